@@ -1,0 +1,15 @@
+// All of Allfold's C++ API. docs/cpp.md is its manual.
+#pragma once
+
+#include "allfold/buffer.hpp"
+#include "allfold/communicator.hpp"
+#include "allfold/error.hpp"
+#include "allfold/group.hpp"
+#include "allfold/memory.hpp"
+#include "allfold/narrow_float.hpp"
+#include "allfold/options.hpp"
+#include "allfold/reduce_op.hpp"
+#include "allfold/status.hpp"
+#include "allfold/system.hpp"
+#include "allfold/types.hpp"
+#include "allfold/unique_id.hpp"

@@ -1,0 +1,140 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "allfold/buffer.hpp"
+#include "allfold/error.hpp"
+#include "allfold/export.hpp"
+#include "allfold/options.hpp"
+#include "allfold/reduce_op.hpp"
+#include "allfold/types.hpp"
+#include "allfold/unique_id.hpp"
+
+namespace allfold {
+
+namespace comm {
+class Member;
+}
+
+/// The pieces of an uneven buffer, one for each rank, in elements.
+struct Pieces {
+  std::span<const std::size_t> counts;
+  /// Where each piece starts. Empty: they lie end to end and fill the buffer.
+  std::span<const std::size_t> offsets{};
+};
+
+/// Keeps a buffer registered until it is destroyed or reset.
+using Registration = std::shared_ptr<void>;
+
+/// One rank's end of a set of ranks that make the same collective calls in the same order.
+///
+/// On the CPU a call returns when its result is ready (see group.hpp for the non-blocking form).
+/// On a GPU it is ordered on `stream`, and a failure surfaces in `synchronize`, `error` or the
+/// next call. One thread at a time may make calls; `abort` and the const members suit any thread.
+///
+/// Below, n is `size()`. Buffers may not overlap, except in the in-place form that each call names.
+class ALLFOLD_API Communicator {
+ public:
+  /// The `color` of a rank that takes part in `split` but joins no new communicator.
+  static constexpr int no_color = -1;
+
+  /// Holds no rank.
+  Communicator();
+  /// Joins as `rank` of `size`, and waits for the others. In a group, it is ready when that ends.
+  Communicator(int size, int rank, const UniqueId& id, const Options& options = {});
+  /// Joins the job that `allfold run`, `torchrun`, `mpirun` or `srun` started; with no launcher,
+  /// makes a communicator of one rank. The default GPU is the local rank modulo their number.
+  static Communicator from_environment(const Options& options = {});
+  /// Makes every rank in this process: rank i on `devices[i]`.
+  static std::vector<Communicator> create_all(std::span<const Device> devices,
+                                              const Options& options = {});
+  /// Makes `size` ranks in this process, all on the device of `options`.
+  static std::vector<Communicator> create_all(int size, const Options& options = {});
+
+  Communicator(Communicator&& other) noexcept;
+  Communicator& operator=(Communicator&& other) noexcept;
+  ~Communicator();
+
+  /// False if it holds no rank: default-made, moved from, destroyed, or split with `no_color`.
+  explicit operator bool() const;
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+  [[nodiscard]] Device device() const;
+  /// The options in force, with the device, timeout and instruction set filled in.
+  [[nodiscard]] Options options() const;
+  /// How this rank's latest collective ran.
+  [[nodiscard]] Choice last_choice() const;
+
+  /// Every rank gets the reduction of all inputs. In place: `send` is `recv`.
+  void all_reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, Stream stream = {});
+  void all_reduce(Buffer in_place, const ReduceOp& op, Stream stream = {}) {
+    all_reduce(in_place, in_place, op, stream);
+  }
+  /// Only `root` gets it; the others' `recv` is ignored. In place: `send` is `recv`.
+  void reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, int root, Stream stream = {});
+  /// Rank r gets piece r of the reduction; `send` holds n pieces. In place: `recv` is piece r.
+  void reduce_scatter(ConstBuffer send, Buffer recv, const ReduceOp& op, Stream stream = {});
+  /// The same with uneven pieces of `send`. Every rank passes the same counts.
+  void reduce_scatter(ConstBuffer send, Pieces pieces, Buffer recv, const ReduceOp& op,
+                      Stream stream = {});
+
+  /// Piece r of every `recv` gets rank r's `send`. In place: `send` is this rank's piece.
+  void all_gather(ConstBuffer send, Buffer recv, Stream stream = {});
+  /// The same with uneven pieces of `recv`. Every rank passes the same counts.
+  void all_gather(ConstBuffer send, Buffer recv, Pieces pieces, Stream stream = {});
+  /// `all_gather` to `root` alone; the others' `recv` is ignored.
+  void gather(ConstBuffer send, Buffer recv, int root, Stream stream = {});
+  /// Rank r gets piece r of `root`'s `send`; the others' `send` is ignored. In place: `root`'s
+  /// `recv` is its own piece.
+  void scatter(ConstBuffer send, Buffer recv, int root, Stream stream = {});
+  /// Every rank gets `root`'s `send`; the others' `send` is ignored. In place: `send` is `recv`.
+  void broadcast(ConstBuffer send, Buffer recv, int root, Stream stream = {});
+  void broadcast(Buffer in_place, int root, Stream stream = {}) {
+    broadcast(in_place, in_place, root, stream);
+  }
+  /// Piece j of rank i's `send` becomes piece i of rank j's `recv`. In place: `send` is `recv`.
+  void all_to_all(ConstBuffer send, Buffer recv, Stream stream = {});
+  /// The same with uneven pieces. In place: `send` is `recv` and both have the same pieces.
+  void all_to_all(ConstBuffer send, Pieces send_pieces, Buffer recv, Pieces recv_pieces,
+                  Stream stream = {});
+  /// Completes on no rank before every rank has reached it.
+  void barrier(Stream stream = {});
+
+  /// Sends to one peer are matched with its receives in order, and must agree in type and count.
+  /// A send may wait for its receive: put an exchange, or a send to oneself, in a group.
+  void send(ConstBuffer data, int peer, Stream stream = {});
+  void recv(Buffer data, int peer, Stream stream = {});
+
+  /// Ranks that pass the same `color` form a new communicator, ordered by `key`, then by rank.
+  /// Every rank calls it. Unset options are inherited.
+  [[nodiscard]] Communicator split(int color, int key, const Options& options = {});
+  /// A new communicator of the ranks that are left, in their old order. It drops `exclude`, which
+  /// is the same on every caller, and the ranks that died, left or timed out. Every other rank
+  /// calls it; it works after a failure.
+  [[nodiscard]] Communicator shrink(std::span<const int> exclude = {}, const Options& options = {});
+
+  /// Says that a buffer will be used often, so that peers may read it in place where the back end
+  /// can arrange that. Optional and local. Drop the registration before freeing the buffer.
+  [[nodiscard]] Registration register_buffer(ConstBuffer buffer);
+
+  /// Waits for every call made so far, non-blocking and GPU ones included; throws if one failed.
+  void synchronize();
+  /// The communicator's first failure, which every later call throws too. Never waits.
+  [[nodiscard]] std::optional<Error> error() const;
+  /// Fails the communicator on every rank, with no help from them. Blocked calls throw.
+  void abort();
+  /// Finishes pending calls and frees everything, as the destructor does. Needs no peer.
+  void destroy();
+
+ private:
+  explicit Communicator(std::shared_ptr<comm::Member> member);
+  [[nodiscard]] comm::Member& member() const;
+
+  std::shared_ptr<comm::Member> member_;
+};
+
+}  // namespace allfold

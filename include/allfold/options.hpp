@@ -1,0 +1,56 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "allfold/export.hpp"
+#include "allfold/types.hpp"
+
+namespace allfold {
+
+/// Who reduces what. No choice changes a bit of the result.
+enum class Algorithm : std::uint8_t {
+  automatic,
+  one_shot,  ///< Each rank reads every input it needs, in one hop.
+  two_shot,  ///< Each rank reduces one slice, then the slices are gathered.
+};
+
+/// How the bytes travel.
+enum class Protocol : std::uint8_t {
+  automatic,
+  ll,      ///< Low latency: flags travel with the data.
+  simple,  ///< Through the library's scratch memory, then a flag.
+  direct,  ///< Peers read the caller's buffers in place.
+};
+
+/// The CPU's reduction kernels.
+enum class InstructionSet : std::uint8_t { automatic, portable, avx2, avx512 };
+
+ALLFOLD_API std::string_view name(Algorithm algorithm);
+ALLFOLD_API std::string_view name(Protocol protocol);
+ALLFOLD_API std::string_view name(InstructionSet instruction_set);
+
+/// What a call ran with.
+struct Choice {
+  Algorithm algorithm = Algorithm::automatic;
+  Protocol protocol = Protocol::automatic;
+
+  bool operator==(const Choice&) const = default;
+};
+
+/// A field left unset or `automatic` takes its ALLFOLD_* variable's value, then the default.
+struct Options {
+  /// Default: the current GPU, or the CPU if there is none.
+  std::optional<Device> device{};
+  /// How long set-up and each call wait for late ranks. Default: 10 minutes.
+  std::optional<std::chrono::duration<double>> timeout{};
+  /// Forces the algorithm of `all_reduce` and `reduce`. The same on every rank.
+  Algorithm algorithm = Algorithm::automatic;
+  /// Forces the protocol. The same on every rank.
+  Protocol protocol = Protocol::automatic;
+  InstructionSet instruction_set = InstructionSet::automatic;
+};
+
+}  // namespace allfold

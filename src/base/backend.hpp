@@ -1,0 +1,43 @@
+// What the API needs from one kind of hardware.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "allfold/options.hpp"
+#include "base/call.hpp"
+
+namespace allfold {
+
+/// One rank's engine. One thread at a time calls it, except where noted. Its destructor finishes
+/// pending work (which a failure cuts short) and needs no peer.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  /// Throws InvalidArgumentError, naming `argument`, unless this back end can use the memory.
+  virtual void check_buffer(const char* argument, const void* data, std::size_t bytes) = 0;
+  /// Runs a call outside any group. If it throws, the API fails the communicator, except for
+  /// InvalidArgumentError and UsageError, which promise that no peer has seen the call.
+  virtual void run(const Call& call) = 0;
+  /// Returns once every call handed over has finished or been cut short by a failure.
+  virtual void drain() = 0;
+  /// The session has just failed on this rank's own account: wake whatever waits. Any thread.
+  virtual void notice_failure() noexcept = 0;
+  /// The result keeps the buffer registered, and may outlive the back end. Null if there is
+  /// nothing to keep.
+  virtual std::shared_ptr<void> register_buffer(const void* data, std::size_t bytes) = 0;
+  /// Any thread.
+  [[nodiscard]] virtual Choice last_choice() const = 0;
+};
+
+/// One call of a group. Each back end has a function that runs a span of its own, in issue order.
+struct Submission {
+  Backend* backend = nullptr;
+  Call call;
+};
+
+}  // namespace allfold

@@ -1,0 +1,61 @@
+// Owners for descriptors and mappings, and errors for failed system calls.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+namespace allfold {
+
+/// Throws ResourceError for `errno`: "could not <action>: <reason>", and the limit that was hit.
+[[noreturn]] void throw_system_error(std::string_view action);
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int fd) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor();
+
+  explicit operator bool() const { return fd_ >= 0; }
+  [[nodiscard]] int get() const { return fd_; }
+
+ private:
+  int fd_ = -1;
+};
+
+/// A file in memory with no name in any file system: nothing outlives its last user, and the
+/// size of /dev/shm does not matter. It can grow but never shrink, so a mapping never faults.
+Descriptor make_memory_file(const char* name, std::size_t bytes);
+
+std::uint64_t file_size(int fd);
+
+class Mapping {
+ public:
+  enum class Access : std::uint8_t { read, read_write };
+
+  Mapping() = default;
+  Mapping(int fd, std::uint64_t offset, std::size_t bytes, Access access);
+  Mapping(Mapping&& other) noexcept
+      : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
+  Mapping& operator=(Mapping&& other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+  ~Mapping();
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] std::size_t size() const { return size_; }
+
+ private:
+  std::byte* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+}  // namespace allfold

@@ -1,0 +1,38 @@
+// The ALLFOLD_* variables. docs/settings.md lists them for users.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "allfold/options.hpp"
+#include "base/clock.hpp"
+
+namespace allfold {
+
+enum class LogLevel : std::uint8_t { off, warn, info };
+
+struct Settings {
+  LogLevel log = LogLevel::warn;
+  /// Empty, "cpu", "cuda" or "cuda:N".
+  std::string device;
+  Seconds timeout{600};
+  Algorithm algorithm = Algorithm::automatic;
+  Protocol protocol = Protocol::automatic;
+  InstructionSet instruction_set = InstructionSet::automatic;
+  /// Where every protocol counter starts, so that a test can cross a wrap.
+  std::uint64_t first_epoch = 0;
+};
+
+/// Reads the environment afresh. Throws InvalidArgumentError for a bad value, and warns of an
+/// unknown variable.
+Settings read_settings();
+
+/// What `read_settings` would throw or warn about.
+std::vector<std::string> settings_problems();
+
+/// Prints a line on standard error if ALLFOLD_LOG allows `level`, and only once in a process.
+void log_once(LogLevel level, const std::string& line);
+
+}  // namespace allfold

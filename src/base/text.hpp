@@ -1,0 +1,45 @@
+// Building messages.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+namespace allfold {
+
+namespace detail {
+void append(std::string& text, std::string_view part);
+void append(std::string& text, const char* part);
+void append(std::string& text, const void* address);
+void append(std::string& text, double number);
+
+template <class T>
+requires std::is_integral_v<T>
+void append(std::string& text, T number) { text += std::to_string(number); }
+
+template <class T>
+requires std::is_enum_v<T>
+void append(std::string& text, T value) { text += name(value); }
+}  // namespace detail
+
+/// Joins strings, numbers, addresses and enumerators that have a `name`.
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::string text;
+  (detail::append(text, parts), ...);
+  return text;
+}
+
+/// "rank 2", "rank 2 and rank 5", "rank 1, rank 2 and rank 5"; a long list ends in a count.
+std::string spell_ranks(std::span<const int> ranks);
+
+/// "512 B", "1.5 MiB".
+std::string spell_bytes(std::uint64_t bytes);
+
+/// The candidate that takes the fewest edits to reach, ignoring case.
+std::string_view nearest(std::string_view word, std::span<const std::string_view> candidates);
+
+}  // namespace allfold

@@ -1,0 +1,163 @@
+// The layout of the memory in which ranks post their state. `allfold status` reads it too, and
+// any rank may die in mid-write, so every reader checks what it finds.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "allfold/error.hpp"
+#include "base/signature.hpp"
+
+namespace allfold::control {
+
+/// The most ranks that a communicator may have.
+inline constexpr int max_ranks = 4096;
+
+inline constexpr const char* board_file_name = "allfold-board";
+
+enum class Presence : std::uint8_t { present, left, dead };
+
+class RankSet {
+ public:
+  void assign(const std::vector<int>& ranks);
+  /// Those below `size`, ascending.
+  [[nodiscard]] std::vector<int> list(int size) const;
+
+ private:
+  std::array<std::atomic<std::uint64_t>, max_ranks / 64> words_;
+};
+
+struct PostedCall {
+  std::uint64_t number = 0;
+  /// How many collectives the rank had made, this one included. Equal ones must match.
+  std::uint64_t collective = 0;
+  Signature signature{};
+};
+
+/// A call that one thread writes while others may read.
+class CallCell {
+ public:
+  void store(const PostedCall& call) {
+    number_.store(0, std::memory_order_relaxed);
+    collective_.store(call.collective, std::memory_order_release);
+    word_.store(call.signature.word, std::memory_order_release);
+    count_.store(call.signature.count, std::memory_order_release);
+    number_.store(call.number, std::memory_order_release);
+  }
+  /// Nothing if it is empty or being written.
+  [[nodiscard]] std::optional<PostedCall> load() const;
+
+ private:
+  std::atomic<std::uint64_t> number_, collective_, word_, count_;
+};
+
+/// A rank's last calls.
+class History {
+ public:
+  static constexpr std::size_t length = 32;
+
+  std::uint64_t add(const Signature& signature) {
+    ++calls_;
+    collectives_ += is_point_to_point(signature.kind()) ? 0 : 1;
+    ring_[calls_ % length].store({calls_, collectives_, signature});
+    return calls_;
+  }
+  /// Oldest first.
+  [[nodiscard]] std::vector<PostedCall> calls() const;
+
+ private:
+  std::uint64_t calls_, collectives_;  // The owner's alone.
+  std::array<CallCell, length> ring_;
+};
+
+/// A failure, written in full by one rank before the header points to it.
+struct FailureReport {
+  static constexpr std::size_t max_message_bytes = 1536;
+
+  void store(const Error& error);
+  [[nodiscard]] Error load(int size) const;
+
+  std::atomic<std::uint32_t> claimed;
+  std::uint32_t kind;
+  std::uint64_t call;
+  RankSet ranks;
+  std::array<char, max_message_bytes> message;
+};
+
+/// The wait that a rank is in, once it has lasted an inspection period.
+struct PostedWait {
+  CallCell call;
+  /// On the steady clock, in nanoseconds. `seen` is the rank's latest inspection.
+  std::atomic<std::int64_t> since, seen;
+  RankSet awaited;
+};
+
+/// What a rank brings to a `split` or to an attempt at `shrink`.
+struct Ballot {
+  std::atomic<std::uint64_t> round;
+  /// By the round's parity: a rank is never more than one round ahead of another.
+  std::array<std::atomic<std::uint64_t>, 2> value;
+};
+
+struct alignas(128) RankSlot {
+  std::int32_t pid;
+  std::int32_t device;
+  std::atomic<std::uint32_t> left;
+  Ballot split, shrink, shrink_ready;
+  PostedWait wait;
+  alignas(128) History history;
+  alignas(128) FailureReport report;
+};
+
+class FirstFailure {
+ public:
+  [[nodiscard]] bool is_set() const { return reporter_.load() != 0; }
+  /// The rank whose slot holds the report, as a peer wrote it: check it before use.
+  [[nodiscard]] std::uint32_t reporter() const { return reporter_.load() - 1; }
+  void offer(int rank) {
+    std::uint32_t none = 0;
+    reporter_.compare_exchange_strong(none, rank + 1);
+  }
+
+ private:
+  std::atomic<std::uint32_t> reporter_;
+};
+
+struct alignas(128) BoardHeader {
+  /// Changes with the layout, so that `allfold status` skips the jobs of other releases.
+  static constexpr std::uint64_t current_layout = 0x0001'646C'6F66'6C61;
+
+  std::atomic<std::uint64_t> layout;
+  std::uint64_t job;
+  std::int32_t size;
+  FirstFailure failure;
+  /// The outcome of each attempt at `shrink`, by its parity.
+  std::array<std::atomic<std::uint64_t>, 2> shrink_verdict;
+};
+
+/// A view of a board. All zeroes is a valid empty one.
+class Board {
+ public:
+  static constexpr std::size_t bytes(int size) {
+    return sizeof(BoardHeader) + size * sizeof(RankSlot);
+  }
+
+  Board(std::byte* memory, int size) : memory_(memory), size_(size) {}
+
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] BoardHeader& header() const { return *reinterpret_cast<BoardHeader*>(memory_); }
+  [[nodiscard]] RankSlot& slot(int rank) const {
+    return reinterpret_cast<RankSlot*>(memory_ + sizeof(BoardHeader))[rank];
+  }
+  [[nodiscard]] std::optional<Error> failure() const;
+
+ private:
+  std::byte* memory_;
+  int size_;
+};
+
+}  // namespace allfold::control

@@ -1,0 +1,93 @@
+// What every rank of a communicator knows about the others, whatever hardware moves the data:
+// who is alive, their last calls, who waits for whom, and the first failure.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "allfold/error.hpp"
+#include "allfold/types.hpp"
+#include "base/clock.hpp"
+#include "base/signature.hpp"
+#include "control/board.hpp"
+#include "control/rendezvous.hpp"
+
+namespace allfold::control {
+
+/// A call that is blocked.
+struct Wait {
+  std::uint64_t call = 0;
+  Signature signature{};
+  /// When it last made progress.
+  Clock::time_point since;
+  /// Whether it needs something from this rank that has not come. Must read fresh state.
+  std::function<bool(int rank)> awaits;
+};
+
+/// One rank's view of the board. Any thread may call it, except `record`.
+class Session {
+ public:
+  Session(Rendezvous& rendezvous, Device device, Seconds timeout);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  /// Tells the others that this rank has left. That fails only calls that need it.
+  ~Session();
+
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] Seconds timeout() const { return timeout_; }
+  /// The same on all ranks, and different for every communicator.
+  [[nodiscard]] std::uint64_t job() const { return job_; }
+  /// The rank's `process_token()`.
+  [[nodiscard]] std::uint64_t process(int rank) const { return processes_[rank]; }
+  [[nodiscard]] bool same_process(int rank) const { return process(rank) == process(rank_); }
+
+  /// Enters a call in this rank's history and returns its number.
+  std::uint64_t record(const Signature& signature) { return own().history.add(signature); }
+
+  [[nodiscard]] bool failed() const { return board_.header().failure.is_set(); }
+  /// The first failure on any rank.
+  [[nodiscard]] std::optional<Error> failure() const;
+  void throw_if_failed() const {
+    if (failed()) [[unlikely]] {
+      failure()->raise();
+    }
+  }
+
+  /// Each of these records a failure for all ranks, unless one came first.
+  void fail(const Error& error) noexcept;
+  void fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
+                     const Signature& b);
+
+  /// The slow path of every wait, to be run each `inspection_period`. Shows the wait to
+  /// `allfold status`, and records a failure if a rank has died, an awaited rank has left or made
+  /// a different call, or the timeout has passed.
+  void inspect(const Wait& wait);
+  /// The wait that `inspect` showed is over.
+  void end_wait();
+  /// Records a failure if a rank has died. For calls that can finish without waiting; it looks at
+  /// most once each `inspection_period`.
+  void look_for_deaths();
+
+  [[nodiscard]] Presence presence(int rank) const;
+  [[nodiscard]] const Board& board() const { return board_; }
+
+ private:
+  [[nodiscard]] RankSlot& own() const { return board_.slot(rank_); }
+  [[nodiscard]] std::optional<Error> find_deaths(const Wait* wait) const;
+
+  int size_;
+  int rank_;
+  Seconds timeout_;
+  std::vector<std::uint64_t> processes_;
+  std::shared_ptr<SharedMemory> memory_;
+  Board board_;
+  std::uint64_t job_ = 0;
+  std::atomic<std::int64_t> next_look_{0};
+};
+
+}  // namespace allfold::control

@@ -1,0 +1,1 @@
+allfold_layer(cuda USES control numeric SOURCES absent.cpp)

@@ -1,0 +1,33 @@
+// The CUDA entry points of a build without CUDA.
+#include "allfold/error.hpp"
+#include "cuda/entry.hpp"
+
+namespace allfold::cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw CudaError("this Allfold was built without CUDA; build it again with nvcc on the PATH");
+}
+
+}  // namespace
+
+bool built() { return false; }
+int device_count() { return 0; }
+int current_device() { refuse(); }
+GpuInfo describe_device(int /*index*/) { refuse(); }
+std::optional<int> device_of(const void* /*address*/) { return std::nullopt; }
+void* allocate(std::size_t /*bytes*/, int /*device*/) { refuse(); }
+bool deallocate(void* /*memory*/) { return false; }
+void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stream /*stream*/) {
+  refuse();
+}
+
+std::unique_ptr<Backend> make_backend(control::Rendezvous& /*rendezvous*/,
+                                      control::Session& /*session*/, const Options& /*options*/,
+                                      const Settings& /*settings*/) {
+  refuse();
+}
+
+void run_group(std::span<const Submission> /*calls*/) { refuse(); }
+
+}  // namespace allfold::cuda

@@ -1,0 +1,43 @@
+// The CUDA back end as the API sees it, with no CUDA type. CMake links either the real one or
+// absent.cpp. Every function leaves the thread's current device as it found it.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "allfold/options.hpp"
+#include "allfold/system.hpp"
+#include "base/backend.hpp"
+#include "base/settings.hpp"
+#include "control/rendezvous.hpp"
+#include "control/session.hpp"
+
+namespace allfold::cuda {
+
+bool built();
+/// 0 without a driver.
+int device_count();
+int current_device();
+GpuInfo describe_device(int index);
+
+/// The GPU that owns `address`, if the CPU cannot read it. It never starts CUDA, and takes well
+/// under a microsecond in a process that has not loaded the driver.
+std::optional<int> device_of(const void* address);
+
+void* allocate(std::size_t bytes, int device);
+/// False if `memory` is not from `allocate`.
+bool deallocate(void* memory);
+/// At least one side is GPU memory.
+void copy(void* to, const void* from, std::size_t bytes, Stream stream);
+
+/// Collective. `options` is filled in; `session` outlives the result.
+std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::Session& session,
+                                      const Options& options, const Settings& settings);
+
+/// Puts a group's calls, on back ends from `make_backend`, on their streams. It throws as
+/// `Backend::run` does.
+void run_group(std::span<const Submission> calls);
+
+}  // namespace allfold::cuda

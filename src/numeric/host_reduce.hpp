@@ -1,0 +1,36 @@
+// Reductions on host memory, with the bits that docs/numerics.md defines.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "allfold/options.hpp"
+#include "allfold/types.hpp"
+
+namespace allfold::numeric {
+
+/// No alignment is needed, and no byte outside the `bytes` of each pointer is touched. An output
+/// may be exactly one of the inputs.
+struct Reduction {
+  /// One for each rank, in rank order. A single one is reduced like any other number, not copied.
+  const std::byte* const* inputs = nullptr;
+  int ranks = 0;
+  /// For the pre-multiplied sum, each rank's scalar (scalar.hpp).
+  const std::uint64_t* scalars = nullptr;
+  std::byte* output = nullptr;
+  /// Null, or a second place for the result.
+  std::byte* second_output = nullptr;
+  std::size_t bytes = 0;
+};
+
+/// Works in any floating-point mode, and leaves the mode as it was.
+using ReduceKernel = void (*)(const Reduction&);
+
+/// `set` must be one of `host_instruction_sets()`, and `supports(type, op)` must hold.
+ReduceKernel find_kernel(InstructionSet set, DataType type, Op op);
+
+/// Those that this CPU runs, best first.
+std::vector<InstructionSet> host_instruction_sets();
+
+}  // namespace allfold::numeric
