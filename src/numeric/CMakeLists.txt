@@ -1,1 +1,19 @@
-allfold_layer(numeric USES base)
+allfold_layer(numeric USES base SOURCES host_reduce.cpp narrow_float.cpp scalar.cpp)
+
+# Builds the kernels for one instruction set, into the namespace of that name.
+function(allfold_kernels set)
+  set(target allfold_numeric_${set})
+  add_library(${target} OBJECT simd/kernels.cpp)
+  target_compile_definitions(${target} PRIVATE ALLFOLD_SIMD=${set})
+  target_compile_options(${target} PRIVATE ${ARGN})
+  target_include_directories(${target} PRIVATE
+                             $<TARGET_PROPERTY:allfold_numeric,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_link_libraries(${target} PRIVATE allfold_warnings)
+  set_property(GLOBAL APPEND PROPERTY ALLFOLD_OBJECTS $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+allfold_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  allfold_kernels(avx2 -mavx2 -mf16c)
+  allfold_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
+endif()

@@ -98,11 +98,12 @@ struct IntegerFormat {
   ALLFOLD_HOST_DEVICE static Integer narrow(Integer value) { return value; }
 };
 
-template <class Float, class Bits>
+template <class Float, class Bits, Bits Infinite>
 struct WideFloatFormat {
   using Storage = Float;
   using Accumulator = Float;
   static constexpr Bits nan = ~Bits{0} >> 1;
+  static constexpr Bits infinite = Infinite;
   ALLFOLD_HOST_DEVICE static Float widen(Float value) { return value; }
   ALLFOLD_HOST_DEVICE static Float narrow(Float value) {
     return bits_as<Float>(value != value ? nan : bits_as<Bits>(value));
@@ -125,8 +126,8 @@ template <> struct Format<DataType::int64> : IntegerFormat<std::int64_t> {};
 template <> struct Format<DataType::uint64> : IntegerFormat<std::uint64_t> {};
 template <> struct Format<DataType::float8_e4m3> : SmallFloatFormat<std::uint8_t, 4, 3, 0x7E, 0x7E> {};
 template <> struct Format<DataType::float8_e5m2> : SmallFloatFormat<std::uint8_t, 5, 2, 0x7B, 0x7C> {};
-template <> struct Format<DataType::float32> : WideFloatFormat<float, std::uint32_t> {};
-template <> struct Format<DataType::float64> : WideFloatFormat<double, std::uint64_t> {};
+template <> struct Format<DataType::float32> : WideFloatFormat<float, std::uint32_t, float_infinity> {};
+template <> struct Format<DataType::float64> : WideFloatFormat<double, std::uint64_t, 0x7FFULL << 52> {};
 // clang-format on
 
 template <>
@@ -156,6 +157,7 @@ struct Format<DataType::bfloat16> {
   using Storage = std::uint16_t;
   using Accumulator = float;
   static constexpr Storage nan = 0x7FFF;
+  static constexpr Storage infinite = 0x7F80;
 
   ALLFOLD_HOST_DEVICE static float widen(Storage value) {
     return bits_as<float>(std::uint32_t{value} << 16);

@@ -1,0 +1,138 @@
+// `Format` for a whole vector of floats. `Codec<Type>::widen` gives the elements times `scale`, and
+// `narrow` expects the same. A NaN given to `narrow` is quiet, or comes straight from `widen`.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "numeric/format.hpp"
+#include "numeric/simd/half.hpp"
+#include "numeric/simd/vector.hpp"
+
+namespace allfold::numeric::ALLFOLD_SIMD {
+
+/// The upper and lower halves of the lanes of two vectors, as lanes of type `Lane`: those of the
+/// first in the even places, those of the second in the odd ones.
+template <class Lane>
+struct Split {
+  template <class V>
+  Split(V even, V odd) {
+    constexpr int bits = 8 * sizeof(Lane);
+    constexpr Lane lower_half = static_cast<Lane>(-1);
+    upper = as<Lane>(even >> bits | (odd & ~(V{} + lower_half)));
+    lower = as<Lane>((even & lower_half) | odd << bits);
+  }
+
+  /// Whether dropping `lower` must add one to `upper`, for rounding to nearest even.
+  [[nodiscard]] auto rounds_up() const {
+    constexpr Lane tie = Lane{1} << (8 * sizeof(Lane) - 1);
+    return (lower | (upper & 1)) > tie;
+  }
+
+  Vector<Lane> upper;
+  Vector<Lane> lower;
+};
+
+/// `result`, with the canonical NaN wherever `tested` is above `infinity` in magnitude.
+template <class Lane>
+Bytes mark_nans(Vector<Lane> result, Vector<Lane> tested, Lane infinity) {
+  using Signed = std::make_signed_t<Lane>;
+  constexpr Lane nan = static_cast<Lane>(-1) >> 1;
+  return as<std::uint8_t>(as<Signed>(tested & nan) > static_cast<Signed>(infinity) ? splat(nan)
+                                                                                   : result);
+}
+
+struct Unscaled {
+  static constexpr float scale = 1;
+};
+
+template <DataType Type>
+struct Codec : Unscaled {
+  using Float = typename Format<Type>::Accumulator;
+
+  static Vector<Float> widen(Bytes bytes) { return as<Float>(bytes); }
+  static Bytes narrow(Vector<Float> value) {
+    const Vector<Float> nan = as<Float>(splat(Format<Type>::nan));
+    return as<std::uint8_t>(value != value ? nan : value);  // NOLINT(misc-redundant-expression)
+  }
+};
+
+template <>
+struct Codec<DataType::bfloat16> : Unscaled {
+  static Pair<Floats> widen(Bytes bytes) {
+    const Words words = as<std::uint32_t>(bytes);
+    return {as<float>(words << 16), as<float>(words & 0xFFFF'0000)};
+  }
+  static Bytes narrow(Pair<Floats> value) {
+    const Split<std::uint16_t> split(as<std::uint32_t>(value.first),
+                                     as<std::uint32_t>(value.second));
+    const Shorts rounded = split.rounds_up() ? split.upper + 1 : split.upper;
+    return mark_nans<std::uint16_t>(rounded, split.upper, 0x7F80);
+  }
+};
+
+template <>
+struct Codec<DataType::float16> : Unscaled {
+  static Pair<Floats> widen(Bytes bytes) { return widen_halves(as<std::uint16_t>(bytes)); }
+  static Bytes narrow(Pair<Floats> value) {
+    const Shorts halves = narrow_halves(value);
+    return mark_nans<std::uint16_t>(halves, halves, 0x7C00);
+  }
+};
+
+// Both float8 formats travel by way of float16, which CPUs convert.
+
+/// Keeps 6 mantissa bits, and sets the last if any was dropped. float16 holds that exactly down to
+/// half of the smallest float8, so rounding it again to 2 or 3 bits is like rounding once.
+inline Floats round_to_odd(Floats value) {
+  constexpr std::uint32_t dropped = (1U << 17) - 1;
+  const Words bits = as<std::uint32_t>(value);
+  return as<float>((bits | ((bits & dropped) + dropped)) & ~dropped);
+}
+
+inline Shorts to_odd_halves(Pair<Floats> value) {
+  return saturate_halves({round_to_odd(value.first), round_to_odd(value.second)});
+}
+
+/// e5m2 is the upper byte of a float16.
+template <>
+struct Codec<DataType::float8_e5m2> : Unscaled {
+  static Pair<Pair<Floats>> widen(Bytes bytes) {
+    const Shorts shorts = as<std::uint16_t>(bytes);
+    return {widen_halves(shorts << 8), widen_halves(shorts & 0xFF00)};
+  }
+  static Bytes narrow(Pair<Pair<Floats>> value) {
+    const Split<std::uint8_t> split(to_odd_halves(value.first), to_odd_halves(value.second));
+    const Bytes rounded = split.rounds_up() ? split.upper + 1 : split.upper;
+    const auto has_room = as<std::int8_t>(split.upper & 0x7F) < 0x7B;
+    return mark_nans<std::uint8_t>(has_room ? rounded : split.upper, split.upper, 0x7C);
+  }
+};
+
+/// With a fifth exponent bit of zero, e4m3 is a float16 of 1/256 its value.
+template <>
+struct Codec<DataType::float8_e4m3> {
+  static constexpr float scale = 0x1p-8F;
+
+  static Pair<Floats> widen_upper(Shorts shorts) {
+    // The shift copies the sign into the fifth bit. Adding one to the code flips that copy for NaN
+    // alone, so the exclusive or leaves the bit set for NaN and clear for all else.
+    const Shorts shifted = as<std::uint16_t>(as<std::int16_t>(shorts) >> 1);
+    return widen_halves(shifted ^ ((shifted + 0x80) & 0x4000));
+  }
+  static Pair<Pair<Floats>> widen(Bytes bytes) {
+    const Shorts shorts = as<std::uint16_t>(bytes);
+    return {widen_upper(shorts << 8), widen_upper(shorts & 0xFF00)};
+  }
+  static Bytes narrow(Pair<Pair<Floats>> value) {
+    const Shorts even = to_odd_halves(value.first);
+    const Shorts odd = to_odd_halves(value.second);
+    const Bytes upper = Split<std::uint8_t>(even, odd).upper;
+    const Split<std::uint8_t> magnitude(even << 1, odd << 1);
+    const Bytes rounded = magnitude.rounds_up() ? magnitude.upper + 1 : magnitude.upper;
+    const Bytes code = lesser(rounded, splat<std::uint8_t>(0x7E));
+    return mark_nans<std::uint8_t>(code | (upper & 0x80), upper, 0x7C);
+  }
+};
+
+}  // namespace allfold::numeric::ALLFOLD_SIMD

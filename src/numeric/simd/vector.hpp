@@ -1,0 +1,80 @@
+// Vectors of the widest kind that the compiler's flags allow.
+//
+// This folder is compiled once for each instruction set, into the namespace ALLFOLD_SIMD. Its code
+// must not call an inline function from outside that namespace, not even std::min: the linker
+// keeps one copy of each, and might keep the AVX-512 one. A test checks the objects' symbols.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+namespace allfold::numeric::ALLFOLD_SIMD {
+
+#if defined(__AVX512BW__)
+inline constexpr std::size_t vector_bytes = 64;
+#elif defined(__AVX2__)
+inline constexpr std::size_t vector_bytes = 32;
+#else
+inline constexpr std::size_t vector_bytes = 16;
+#endif
+
+template <class Lane, std::size_t Size>
+struct VectorOf {
+  using Type [[gnu::vector_size(Size)]] = Lane;
+};
+template <class Lane, std::size_t Size = vector_bytes>
+using Vector = typename VectorOf<Lane, Size>::Type;
+
+using Bytes = Vector<std::uint8_t>;
+using Shorts = Vector<std::uint16_t>;
+using Words = Vector<std::uint32_t>;
+using Floats = Vector<float>;
+
+/// The same bits in other lanes.
+template <class Lane, class V>
+Vector<Lane> as(V vector) {
+  return reinterpret_cast<Vector<Lane>>(vector);
+}
+
+template <class Lane>
+Vector<Lane> splat(Lane value) {
+  return value - Vector<Lane>{};
+}
+
+template <class V>
+V lesser(V a, V b) {
+  return a < b ? a : b;
+}
+
+template <class V>
+V greater(V a, V b) {
+  return a < b ? b : a;
+}
+
+/// What one vector becomes when its lanes double in width. Which lanes go where is up to whoever
+/// widens and narrows it.
+template <class V>
+struct Pair {
+  V first;
+  V second;
+
+  friend Pair operator+(Pair a, Pair b) { return {a.first + b.first, a.second + b.second}; }
+  friend Pair operator*(Pair a, Pair b) { return {a.first * b.first, a.second * b.second}; }
+  friend Pair operator*(Pair a, float b) { return {a.first * b, a.second * b}; }
+  friend Pair operator/(Pair a, float b) { return {a.first / b, a.second / b}; }
+};
+
+template <class T>
+T load(const std::byte* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+void store(std::byte* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+}  // namespace allfold::numeric::ALLFOLD_SIMD

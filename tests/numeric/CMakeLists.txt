@@ -1,0 +1,10 @@
+allfold_test(numeric_test contract_test.cpp float_mode_test.cpp kernels_test.cpp reference.cpp)
+
+foreach(set IN ITEMS avx2 avx512)
+  if(TARGET allfold_numeric_${set})
+    add_test(NAME numeric_${set}_symbols
+             COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DSET=${set}
+                     -DOBJECT=$<TARGET_OBJECTS:allfold_numeric_${set}>
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+  endif()
+endforeach()
