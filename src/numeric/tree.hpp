@@ -1,5 +1,6 @@
 // The order of every reduction: a pairwise tree over the ranks. `leaf(rank)` gives a value of any
-// type, a whole vector for one, and `combine(left, right)` joins two.
+// type, a whole vector for one, and `combine(left, right)` joins two. Such values are not declared
+// const here, because GCC 12 keeps a const struct in memory.
 #pragma once
 
 #include "numeric/format.hpp"
@@ -22,7 +23,7 @@ ALLFOLD_HOST_DEVICE auto fold_fixed(const Leaf& leaf, const Combine& combine, in
     return leaf(first);
   } else {
     constexpr int half = left_ranks<Ranks>;
-    const auto left = fold_fixed<half>(leaf, combine, first);
+    auto left = fold_fixed<half>(leaf, combine, first);
     return combine(left, fold_fixed<Ranks - half>(leaf, combine, first + half));
   }
 }
@@ -37,7 +38,7 @@ ALLFOLD_HOST_DEVICE auto fold_up_to(int ranks, const Leaf& leaf, const Combine& 
     return leaf(first);
   } else {
     constexpr int half = Limit / 2;
-    const auto left = fold_up_to<half>(ranks, leaf, combine, first);
+    auto left = fold_up_to<half>(ranks, leaf, combine, first);
     if (ranks <= half) return left;
     return combine(left, fold_up_to<half>(ranks - half, leaf, combine, first + half));
   }

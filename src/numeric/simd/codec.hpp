@@ -64,8 +64,7 @@ struct Codec<DataType::bfloat16> : Unscaled {
     return {as<float>(words << 16), as<float>(words & 0xFFFF'0000)};
   }
   static Bytes narrow(Pair<Floats> value) {
-    const Split<std::uint16_t> split(as<std::uint32_t>(value.first),
-                                     as<std::uint32_t>(value.second));
+    Split<std::uint16_t> split(as<std::uint32_t>(value.first), as<std::uint32_t>(value.second));
     const Shorts rounded = split.rounds_up() ? split.upper + 1 : split.upper;
     return mark_nans<std::uint16_t>(rounded, split.upper, 0x7F80);
   }
@@ -102,7 +101,7 @@ struct Codec<DataType::float8_e5m2> : Unscaled {
     return {widen_halves(shorts << 8), widen_halves(shorts & 0xFF00)};
   }
   static Bytes narrow(Pair<Pair<Floats>> value) {
-    const Split<std::uint8_t> split(to_odd_halves(value.first), to_odd_halves(value.second));
+    Split<std::uint8_t> split(to_odd_halves(value.first), to_odd_halves(value.second));
     const Bytes rounded = split.rounds_up() ? split.upper + 1 : split.upper;
     const auto has_room = as<std::int8_t>(split.upper & 0x7F) < 0x7B;
     return mark_nans<std::uint8_t>(has_room ? rounded : split.upper, split.upper, 0x7C);
@@ -128,7 +127,7 @@ struct Codec<DataType::float8_e4m3> {
     const Shorts even = to_odd_halves(value.first);
     const Shorts odd = to_odd_halves(value.second);
     const Bytes upper = Split<std::uint8_t>(even, odd).upper;
-    const Split<std::uint8_t> magnitude(even << 1, odd << 1);
+    Split<std::uint8_t> magnitude(even << 1, odd << 1);
     const Bytes rounded = magnitude.rounds_up() ? magnitude.upper + 1 : magnitude.upper;
     const Bytes code = lesser(rounded, splat<std::uint8_t>(0x7E));
     return mark_nans<std::uint8_t>(code | (upper & 0x80), upper, 0x7C);

@@ -1,4 +1,4 @@
-// Loads and stores of 1 to `vector_bytes` bytes that touch nothing else.
+// Loads and stores of less than a vector that touch nothing else.
 //
 // The bytes are covered by two pieces of one power-of-two size, one at each end, which may overlap.
 // Each holds whole elements, and an element's result does not depend on its lane. Masked accesses
@@ -43,8 +43,9 @@ struct LargeEnds {
   }
 };
 
+/// Calls `visitor` with the kind of ends that cover `size` bytes.
 template <class Visitor>
-auto with_ends(std::size_t size, const Visitor& visitor) {
+void with_ends(std::size_t size, const Visitor& visitor) {
   if constexpr (vector_bytes > 32) {
     if (size > 32) return visitor(LargeEnds<0, 1, 2, 3>{});
   }
@@ -55,15 +56,6 @@ auto with_ends(std::size_t size, const Visitor& visitor) {
   if (size >= 4) return visitor(SmallEnds<std::uint32_t>{});
   if (size >= 2) return visitor(SmallEnds<std::uint16_t>{});
   return visitor(SmallEnds<std::uint8_t>{});
-}
-
-/// The lanes left over are zero.
-inline Bytes load_partial(const std::byte* from, std::size_t size) {
-  return as<std::uint8_t>(with_ends(size, [&](auto ends) { return ends.read(from, size); }));
-}
-
-inline void store_partial(std::byte* to, std::size_t size, Bytes bytes) {
-  with_ends(size, [&](auto ends) { ends.write(to, size, as<std::uint64_t>(bytes)); });
 }
 
 }  // namespace allfold::numeric::ALLFOLD_SIMD
