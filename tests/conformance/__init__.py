@@ -1,0 +1,1 @@
+"""The numeric contract, checked through the Python package against an independent oracle."""
