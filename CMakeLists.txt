@@ -10,6 +10,7 @@ option(ALLFOLD_WERROR "Treat warnings as errors" OFF)
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(GNUInstallDirs)
 include(Flags)
+include(Cuda)
 include(Layers)
 find_package(Threads REQUIRED)
 
