@@ -1,0 +1,85 @@
+# Finds tools, and installs those that are missing. With nothing missing it uses no network.
+# Source it from the repository's root.
+# shellcheck shell=bash
+
+say() { printf '==> %s\n' "$*"; }
+
+have_gpu() { nvidia-smi -L 2>/dev/null | grep -q '^GPU'; }
+
+# `name` is a command, an absolute path, or a shell function that tests for something.
+present() {
+  if declare -F "$1" >/dev/null; then "$1"; else [[ -e $1 && $1 == /* ]] || command -v "$1"; fi
+} >/dev/null 2>&1
+
+apt_get() {
+  local as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o Acquire::Retries=1 "$@"
+}
+
+# need NAME:PACKAGE...: installs each Debian PACKAGE whose NAME is not present.
+# Fails if any is still absent, and leaves those packages in `lacking`.
+need() {
+  local entry
+  lacking=()
+  for entry; do present "${entry%:*}" || lacking+=("${entry##*:}"); done
+  ((${#lacking[@]})) || return 0
+  say "Installing with apt-get: ${lacking[*]}"
+  [[ -v apt_is_updated ]] || apt_get update || true
+  apt_is_updated=1
+  apt_get install -y --no-install-recommends "${lacking[@]}" >/dev/null
+}
+
+# Prints the Python packages among the arguments that python3 does not have.
+missing_python_packages() {
+  python3 - "$@" <<'PYTHON'
+import sys
+from importlib import metadata
+print(*(name for name in sys.argv[1:] if not any(metadata.distributions(name=name))))
+PYTHON
+}
+
+# Makes .venv on top of python3, so that what is installed already need not be fetched again.
+make_venv() {
+  local inherited
+  inherited=$(python3 -c 'import site; print(*site.getsitepackages(), sep="\n")')
+  python3 -m venv --without-pip .venv || return
+  PATH=$PWD/.venv/bin:$PATH
+  echo "$inherited" >"$(python3 -c 'import site; print(site.getsitepackages()[0])')/inherited.pth"
+}
+
+has_pip() { python3 -m pip --version; }
+
+# need_python PACKAGE...: installs into .venv the packages that python3 lacks. Fails as `need` does.
+need_python() {
+  need python3:python3 has_pip:python3-pip || return
+  read -ra lacking < <(missing_python_packages "$@")
+  ((${#lacking[@]})) || return 0
+  say "Installing with pip into .venv: ${lacking[*]}"
+  [[ -e .venv/bin/python3 ]] || make_venv || return
+  python3 -m pip install --quiet --retries 1 "${lacking[@]}"
+}
+
+has_python_headers() {
+  [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]]
+}
+
+need_compiler() { need c++:g++ cmake:cmake ninja:ninja-build; }
+
+# What building and importing the Python package takes.
+need_python_build() {
+  need_compiler && need_python nanobind numpy ml_dtypes && need has_python_headers:python3-dev
+}
+
+# build FOLDER CMAKE_ARGUMENT... [-- TARGET...]: configures and builds build/FOLDER.
+build() {
+  local folder=build/$1 options=()
+  shift
+  while (($#)) && [[ $1 != -- ]]; do options+=("$1") && shift; done
+  cmake -S . -B "$folder" -G Ninja --log-level=WARNING --no-warn-unused-cli \
+    -DPython_EXECUTABLE="$(command -v python3)" "${options[@]}" >/dev/null &&
+    cmake --build "$folder" --parallel "$jobs" --target "${2:-all}" "${@:3}"
+}
+
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+[[ ! -e .venv/bin/python3 ]] || PATH=$PWD/.venv/bin:$PATH
