@@ -12,9 +12,15 @@ include(GNUInstallDirs)
 include(Flags)
 include(Cuda)
 include(Layers)
+include(Install)
 find_package(Threads REQUIRED)
 
 add_subdirectory(src)
+allfold_install_library()
+
+if(ALLFOLD_PYTHON)
+  add_subdirectory(bindings/python)
+endif()
 
 if(ALLFOLD_TESTS)
   enable_testing()

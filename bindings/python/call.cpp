@@ -1,0 +1,168 @@
+#include "call.hpp"
+
+#include <cstdint>
+#include <limits>
+#include <string>
+
+#include "allfold/group.hpp"
+
+namespace allfold::python {
+namespace {
+
+/// By the values of `allfold.Op`, which begin with NCCL's.
+constexpr std::array ops{Op::sum, Op::prod,    Op::max,    Op::min,
+                         Op::avg, Op::bit_and, Op::bit_or, Op::bit_xor};
+
+/// An element's code is its DataType, plus this for a pair of them that is a complex number.
+constexpr long complex_code = 256;
+
+// The package fills these when it first meets an array, so that nothing imports NumPy early.
+nb::handle known_array_types;
+nb::handle codes_by_dtype;
+nb::handle dtype_attribute;
+
+ReduceOp premul_sum(nb::handle scalar, bool is_address) {
+  if (is_address) return ReduceOp::premul_sum_at(to_address(scalar));
+  if (PyLong_Check(scalar.ptr())) return ReduceOp::premul_sum(nb::cast<std::int64_t>(scalar));
+  return ReduceOp::premul_sum(nb::cast<double>(scalar));
+}
+
+}  // namespace
+
+Rank::~Rank() {
+  if (!comm) return;
+  const nb::error_scope pending_exception;
+  without_gil([this] { comm = Communicator{}; });
+  if (PyErr_Occurred() != nullptr) PyErr_WriteUnraisable(nullptr);
+}
+
+// Whatever is unusual or wrong about a buffer is left to the package, which can explain it.
+Buffer Call::read(nb::handle object, const char* name, bool writable) {
+  if (const auto buffer = read_known_array(object, writable)) return *buffer;
+  const auto view = nb::borrow<nb::tuple>(invoke_with(helpers().describe_buffer, object,
+                                                      nb::str(name), nb::bool_(writable),
+                                                      nb::int_(device_.index()), stream_argument_));
+  if (!view[3].is_none()) follow(to_address(view[3]));
+  return accept(to_address(view[0]), nb::cast<std::size_t>(view[1]), view[2], view[4]);
+}
+
+std::optional<Buffer> Call::read_known_array(nb::handle object, bool writable) {
+  if (!device_.is_cpu() || PySet_Contains(known_array_types.ptr(), object.type().ptr()) != 1) {
+    return std::nullopt;
+  }
+  PyObject* code = PyDict_GetItem(codes_by_dtype.ptr(), nb::getattr(object, dtype_attribute).ptr());
+  if (code == nullptr) return std::nullopt;
+  // Asking for no format lets ml_dtypes' types through.
+  Py_buffer view;
+  const int flags = PyBUF_C_CONTIGUOUS | (writable ? PyBUF_WRITABLE : 0);
+  if (PyObject_GetBuffer(object.ptr(), &view, flags) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  void* data = view.buf;
+  const auto bytes = static_cast<std::size_t>(view.len);
+  PyBuffer_Release(&view);
+  return accept(data, bytes, code, object);
+}
+
+Buffer Call::accept(void* data, std::size_t bytes, nb::handle element_code, nb::handle owner) {
+  const long code = PyLong_AsLong(element_code.ptr());
+  const Element element{static_cast<DataType>(code % complex_code), code >= complex_code};
+  if (element_ && element_->complex != element.complex) {
+    const auto spell = [](Element of) {
+      return (of.complex ? "complex " : "") + std::string{name(of.type)};
+    };
+    throw InvalidArgumentError("recvbuf holds " + spell(element) + ", but sendbuf holds " +
+                               spell(*element_));
+  }
+  element_ = element;
+  owners_.at(owner_count_++) = nb::borrow(owner);
+  return {data, bytes / size_of(element.type), element.type};
+}
+
+ReduceOp Call::op(nb::handle object) {
+  ReduceOp result;
+  if (PyLong_Check(object.ptr()) && !PyBool_Check(object.ptr())) {
+    int overflow = 0;
+    const long value = PyLong_AsLongAndOverflow(object.ptr(), &overflow);
+    if (value < 0 || value >= std::ssize(ops)) refuse("op", object, "an allfold.Op");
+    result = ops[value];
+  } else {
+    const auto scalar = nb::borrow<nb::tuple>(
+        invoke_with(helpers().describe_op, object, nb::int_(static_cast<int>(element_->type))));
+    const bool is_address = !scalar[1].is_none();
+    result = premul_sum(scalar[0], is_address);
+    owners_.at(owner_count_++) = scalar[1];
+  }
+  if (element_->complex && result.op() != Op::sum && result.op() != Op::avg) {
+    refuse("op", object, "defined on complex numbers: only SUM and AVG are");
+  }
+  return result;
+}
+
+std::vector<std::size_t> Call::sizes(nb::handle sequence, const std::string& name) const {
+  constexpr const char* expected = "a sequence of non-negative integers, one for each rank";
+  const Py_ssize_t length = PySequence_Size(sequence.ptr());
+  PyErr_Clear();
+  if (length != rank_.comm.size()) refuse(name, sequence, expected);
+  std::vector<std::size_t> result;
+  for (const nb::handle item : sequence) {
+    std::int64_t size = -1;
+    if (PyIndex_Check(item.ptr()) == 0 || !nb::try_cast(item, size) || size < 0) {
+      refuse(name, sequence, expected);
+    }
+    result.push_back(static_cast<std::size_t>(size) * (element_->complex ? 2 : 1));
+  }
+  return result;
+}
+
+PieceLists Call::pieces(nb::handle counts, nb::handle offsets, const char* prefix) const {
+  PieceLists lists{sizes(counts, std::string{prefix} + "counts"), {}};
+  if (!offsets.is_none()) lists.offsets = sizes(offsets, std::string{prefix} + "offsets");
+  return lists;
+}
+
+void Call::check_even_pieces(ConstBuffer send) const {
+  const auto ranks = static_cast<std::size_t>(rank_.comm.size());
+  if (element_->complex && send.count / 2 % ranks != 0) {
+    throw InvalidArgumentError("sendbuf has " + std::to_string(send.count / 2) +
+                               " complex elements, which " + std::to_string(ranks) +
+                               " ranks cannot share evenly");
+  }
+}
+
+void Call::follow(Stream stream) {
+  if (stream_ && *stream_ != stream) {
+    throw InvalidArgumentError(
+        "stream is None, but sendbuf and recvbuf have different current streams: name one");
+  }
+  stream_ = stream;
+}
+
+Stream Call::stream() const {
+  if (device_.is_cpu()) return {};
+  if (stream_) return *stream_;
+  return to_address(
+      invoke_with(helpers().choose_stream, stream_argument_, nb::int_(device_.index())));
+}
+
+void Call::hold_if_queued() {
+  if (group_depth() == 0) return;
+  hold_for_group(nb::find(rank_));
+  for (std::size_t i = 0; i < owner_count_; ++i) hold_for_group(owners_[i]);
+}
+
+void bind_calls(nb::module_& module) {
+  known_array_types = nb::set{}.release();
+  codes_by_dtype = nb::dict{}.release();
+  dtype_attribute = PyUnicode_InternFromString("dtype");
+  module.attr("known_array_types") = known_array_types;
+  module.attr("codes_by_dtype") = codes_by_dtype;
+  module.attr("COMPLEX") = complex_code;
+
+  nb::list names;
+  for (const DataType type : all_data_types) names.append(std::string{name(type)}.c_str());
+  module.attr("TYPE_NAMES") = names;
+}
+
+}  // namespace allfold::python

@@ -1,0 +1,97 @@
+// From the Python objects of one call to the arguments of the C++ API.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "allfold/communicator.hpp"
+#include "interpreter.hpp"
+
+namespace allfold::python {
+
+/// The object behind `allfold.Communicator`. The GIL guards its members.
+struct Rank {
+  explicit Rank(Communicator joined) : comm(std::move(joined)) {}
+  Rank(Rank&&) = default;
+  ~Rank();
+
+  Communicator comm;
+  /// Threads that are inside `comm`, which must not be destroyed under them.
+  int users = 0;
+
+  /// Runs `work(comm)` without the GIL.
+  template <class Work>
+  decltype(auto) use(Work&& work) {
+    struct User {
+      int& users;
+      ~User() { --users; }
+    } const user{++users};
+    return without_gil([&]() -> decltype(auto) { return work(comm); });
+  }
+};
+
+/// Counts and offsets of uneven pieces, in the library's elements.
+struct PieceLists {
+  std::vector<std::size_t> counts;
+  std::vector<std::size_t> offsets;
+
+  operator Pieces() const { return {counts, offsets}; }
+};
+
+/// Read the buffers first: the operator and the pieces depend on their type.
+class Call {
+ public:
+  Call(Rank& rank, nb::handle stream)
+      : rank_(rank), device_(rank.comm.device()), stream_argument_(stream) {}
+
+  ConstBuffer input(nb::handle object, const char* name = "sendbuf") {
+    return read(object, name, false);
+  }
+  Buffer output(nb::handle object) { return read(object, "recvbuf", true); }
+  ReduceOp op(nb::handle object);
+  /// `prefix` comes before "counts" and "offsets" in the arguments' names.
+  PieceLists pieces(nb::handle counts, nb::handle offsets, const char* prefix = "") const;
+  /// Refuses to cut a complex number in two, which the library would not notice.
+  void check_even_pieces(ConstBuffer send) const;
+
+  /// Runs `work(comm, stream)` without the GIL. In a group, the arguments then live until it ends.
+  template <class Work>
+  void run(Work&& work) {
+    const Stream on = stream();
+    rank_.use([&](Communicator& comm) { work(comm, on); });
+    hold_if_queued();
+  }
+
+ private:
+  /// A complex number is two elements of `type`.
+  struct Element {
+    DataType type;
+    bool complex;
+    bool operator==(const Element&) const = default;
+  };
+
+  Buffer read(nb::handle object, const char* name, bool writable);
+  std::optional<Buffer> read_known_array(nb::handle object, bool writable);
+  Buffer accept(void* data, std::size_t bytes, nb::handle element_code, nb::handle owner);
+  std::vector<std::size_t> sizes(nb::handle sequence, const std::string& name) const;
+  void follow(Stream stream);
+  [[nodiscard]] Stream stream() const;
+  void hold_if_queued();
+
+  Rank& rank_;
+  Device device_;
+  nb::handle stream_argument_;
+  std::optional<Stream> stream_;
+  std::optional<Element> element_;
+  std::array<nb::object, 3> owners_;
+  std::size_t owner_count_ = 0;
+};
+
+/// Keeps `object` alive until the calls of this thread's open group are done.
+void hold_for_group(nb::handle object);
+
+void bind_collectives(nb::class_<Rank>& type);
+
+}  // namespace allfold::python

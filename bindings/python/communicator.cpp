@@ -1,0 +1,136 @@
+// Making, inspecting and ending communicators.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <initializer_list>
+
+#include "call.hpp"
+
+namespace allfold::python {
+namespace {
+
+using Text = std::optional<std::string>;
+
+template <class Enum>
+Enum choose(const char* argument, nb::handle value, std::initializer_list<Enum> choices) {
+  if (value.is_none()) return Enum::automatic;
+  std::string names;
+  for (const Enum choice : choices) {
+    const std::string spelled{name(choice)};
+    if (value.equal(nb::str(spelled.c_str()))) return choice;
+    names += (names.empty() ? "one of " : ", ") + spelled;
+  }
+  refuse(argument, value, names.c_str());
+}
+
+Options make_options(const Text& device, std::optional<double> timeout, nb::handle algorithm,
+                     nb::handle protocol, nb::handle instruction_set) {
+  Options options;
+  if (device) options.device = Device::parse(*device);
+  if (timeout) options.timeout = std::chrono::duration<double>{*timeout};
+  options.algorithm = choose("algorithm", algorithm,
+                             {Algorithm::automatic, Algorithm::one_shot, Algorithm::two_shot});
+  options.protocol =
+      choose("protocol", protocol,
+             {Protocol::automatic, Protocol::ll, Protocol::simple, Protocol::direct});
+  options.instruction_set = choose("instruction_set", instruction_set,
+                                   {InstructionSet::automatic, InstructionSet::portable,
+                                    InstructionSet::avx2, InstructionSet::avx512});
+  return options;
+}
+
+Rank join(nb::handle nranks, nb::handle rank, const std::string& id, const Options& options) {
+  const int size = to_int(nranks, "nranks");
+  const int index = to_int(rank, "rank");
+  return Rank{without_gil([&] {
+    return Communicator{size, index, UniqueId::from_hex(id), options};
+  })};
+}
+
+Rank join_launch(const Options& options) {
+  return Rank{without_gil([&] { return Communicator::from_environment(options); })};
+}
+
+nb::list create_all(const std::vector<std::string>& device_names, const Options& options) {
+  std::vector<Device> devices;
+  devices.reserve(device_names.size());
+  for (const std::string& device : device_names) devices.push_back(Device::parse(device));
+  nb::list ranks;
+  for (auto& comm : without_gil([&] { return Communicator::create_all(devices, options); })) {
+    ranks.append(Rank{std::move(comm)});
+  }
+  return ranks;
+}
+
+Rank split(Rank& rank, nb::handle color, nb::handle key, const Options& options) {
+  const int group = color.is_none() ? Communicator::no_color : to_int(color, "color");
+  const int order = to_int(key, "key");
+  return Rank{rank.use([&](Communicator& comm) { return comm.split(group, order, options); })};
+}
+
+Rank shrink(Rank& rank, const nb::list& exclude_ranks, const Options& options) {
+  std::vector<int> exclude;
+  for (const nb::handle item : exclude_ranks) {
+    exclude.push_back(to_int(item, "an item of exclude_ranks"));
+  }
+  return Rank{rank.use([&](Communicator& comm) { return comm.shrink(exclude, options); })};
+}
+
+nb::capsule register_buffer(Rank& rank, nb::handle address, std::size_t bytes) {
+  const ConstBuffer buffer{to_address(address), bytes, DataType::uint8};
+  auto* registration =
+      new Registration{rank.use([&](Communicator& comm) { return comm.register_buffer(buffer); })};
+  return nb::capsule{registration,
+                     [](void* held) noexcept { delete static_cast<Registration*>(held); }};
+}
+
+nb::object first_error(const Rank& rank) {
+  const auto error = rank.comm.error();
+  return error ? to_exception(*error) : nb::none();
+}
+
+void destroy(Rank& rank) {
+  if (!rank.comm) return;
+  if (rank.users > 0) {
+    // After a failure the other thread is on its way out, and the last reference frees the rank.
+    if (rank.comm.error()) return;
+    throw UsageError("destroy: another thread is in a call on this communicator; abort it first");
+  }
+  rank.use([](Communicator& comm) { comm.destroy(); });
+}
+
+}  // namespace
+
+void bind_communicator(nb::module_& module) {
+  const auto any = nb::arg().none();
+  nb::class_<Options>(module, "Options").def_static("make", make_options, any, any, any, any, any);
+
+  nb::class_<Rank> type(module, "Rank");
+  type.def_static("none", [] { return Rank{Communicator{}}; })
+      .def_static("join", join, any, any, nb::arg(), nb::arg())
+      .def_static("join_launch", join_launch)
+      .def_static("create_all", create_all)
+      .def("is_held", [](const Rank& rank) { return static_cast<bool>(rank.comm); })
+      .def("rank", [](const Rank& rank) { return rank.comm.rank(); })
+      .def("size", [](const Rank& rank) { return rank.comm.size(); })
+      .def("device", [](const Rank& rank) { return name(rank.comm.device()); })
+      .def("timeout", [](const Rank& rank) { return rank.comm.options().timeout->count(); })
+      .def("last_choice",
+           [](const Rank& rank) {
+             const Choice choice = rank.comm.last_choice();
+             return nb::make_tuple(std::string{name(choice.algorithm)},
+                                   std::string{name(choice.protocol)});
+           })
+      .def("split", split, any, any, nb::arg())
+      .def("shrink", shrink)
+      .def("register_buffer", register_buffer)
+      .def("synchronize", [](Rank& rank) { rank.use(std::mem_fn(&Communicator::synchronize)); })
+      .def("error", first_error)
+      .def("abort", [](Rank& rank) { rank.use(std::mem_fn(&Communicator::abort)); })
+      .def("destroy", destroy);
+  bind_collectives(type);
+}
+
+}  // namespace allfold::python

@@ -1,0 +1,99 @@
+// allfold._core. Its types are in python/allfold/_core.pyi.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "allfold/status.hpp"
+#include "allfold/system.hpp"
+#include "allfold/unique_id.hpp"
+#include "interpreter.hpp"
+
+namespace allfold::python {
+namespace {
+
+nb::dict to_dict(const GpuInfo& gpu) {
+  nb::dict fields;
+  fields["name"] = gpu.name;
+  fields["compute_capability"] = gpu.compute_capability;
+  fields["multiprocessors"] = gpu.multiprocessors;
+  fields["memory_bytes"] = gpu.memory_bytes;
+  fields["under_mps"] = gpu.under_mps;
+  fields["peers"] = gpu.peers;
+  return fields;
+}
+
+nb::dict to_dict(const CallRecord& call) {
+  nb::dict fields;
+  fields["number"] = call.number;
+  fields["description"] = call.description;
+  return fields;
+}
+
+nb::dict to_dict(const RankStatus& rank) {
+  nb::dict fields;
+  fields["rank"] = rank.rank;
+  fields["pid"] = rank.pid != 0 ? nb::cast(rank.pid) : nb::none();
+  fields["device"] = rank.device;
+  fields["state"] = rank.state;
+  fields["waiting_in"] = rank.waiting_in ? nb::object{to_dict(*rank.waiting_in)} : nb::none();
+  fields["waited_seconds"] = rank.waited_seconds;
+  fields["waiting_for"] = rank.waiting_for;
+  nb::list calls;
+  for (const CallRecord& call : rank.last_calls) calls.append(to_dict(call));
+  fields["last_calls"] = calls;
+  return fields;
+}
+
+nb::list jobs() {
+  nb::list all;
+  for (const JobStatus& job : without_gil(live_jobs)) {
+    nb::list ranks;
+    for (const RankStatus& rank : job.ranks) ranks.append(to_dict(rank));
+    nb::dict fields;
+    fields["name"] = job.name;
+    fields["error"] = job.error.empty() ? nb::none() : nb::cast(job.error);
+    fields["ranks"] = ranks;
+    all.append(fields);
+  }
+  return all;
+}
+
+nb::list instruction_set_names() {
+  nb::list names;
+  for (const InstructionSet set : instruction_sets()) names.append(name(set));
+  return names;
+}
+
+nb::list environment_problems() {
+  nb::list problems;
+  for (const std::string& problem : check_environment()) problems.append(to_text(problem));
+  return problems;
+}
+
+void bind_system(nb::module_& module) {
+  module.def("version", version)
+      .def("instruction_sets", instruction_set_names)
+      .def("built_with_cuda", built_with_cuda)
+      .def("gpu_count", [] { return without_gil(gpu_count); })
+      .def("gpu_info", [](int index) { return to_dict(gpu_info(index)); })
+      .def("default_device", [] { return name(without_gil(default_device)); })
+      .def("parse_device", [](std::string_view text) { return name(Device::parse(text)); })
+      .def("check_environment", environment_problems)
+      .def("generate_id", [] { return UniqueId::generate().hex(); })
+      .def("live_jobs", jobs);
+}
+
+}  // namespace
+}  // namespace allfold::python
+
+NB_MODULE(_core, module) {
+  using namespace allfold::python;
+  // Daemon threads and running calls keep objects past the interpreter's end, on purpose.
+  nb::set_leak_warnings(false);
+  bind_interpreter(module);
+  bind_calls(module);
+  bind_communicator(module);
+  bind_groups(module);
+  bind_memory(module);
+  bind_system(module);
+}

@@ -1,0 +1,5 @@
+import sys
+
+from allfold.cli import main
+
+sys.exit(main())

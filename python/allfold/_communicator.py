@@ -1,0 +1,234 @@
+"""Making, inspecting and ending communicators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from allfold import _core
+from allfold._collectives import Array, Collectives
+from allfold._devices import Device, device_name, gpu_count, to_device
+from allfold._errors import Error, InvalidArgumentError, UsageError
+from allfold._nccl import CommShrinkFlag, NCCLConfig, Result, WindowFlag, check_config, result_of
+from allfold._options import Options, to_library
+from allfold._resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
+from allfold._unique_id import UniqueId, to_hex
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+_Handle = TypeVar("_Handle", bound=RegisteredBufferHandle)
+
+
+class Choice(NamedTuple):
+    """How a collective ran."""
+
+    algorithm: str
+    protocol: str
+
+
+class Communicator(Collectives):
+    """One rank's end of a set of ranks that make the same collective calls in the same order.
+
+    One thread at a time may make calls; `abort`, `error` and the properties suit any thread.
+    Whatever makes a communicator takes these options:
+
+    - `device`: "cpu", "cuda", "cuda:1" or an index. Default: the current GPU, else the CPU.
+    - `timeout`: the seconds that set-up and each call wait for late ranks. Default: 600.
+    - `algorithm`, `protocol`, `instruction_set`: force a path. None of them changes a result.
+    """
+
+    def __init__(self) -> None:
+        """Holds no rank. See `init`, `init_all` and `allfold.init`."""
+        self._rank = _core.Rank.none()
+        self._ended = False
+        self._registrations: list[RegisteredBufferHandle] = []
+
+    @classmethod
+    def _of(cls, rank: _core.Rank) -> Self:
+        comm = cls()
+        comm._rank = rank
+        return comm
+
+    @classmethod
+    def init(
+        cls,
+        nranks: int,
+        rank: int,
+        unique_id: UniqueId | list[UniqueId],
+        config: NCCLConfig | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """Joins as `rank` of `nranks` and waits for the others. In a group, the end waits."""
+        check_config(config)
+        return cls._of(_core.Rank.join(nranks, rank, to_hex(unique_id), to_library(options)))
+
+    @classmethod
+    def init_all(
+        cls, devices: int | Iterable[object] | None = None, **options: Unpack[Options]
+    ) -> list[Self]:
+        """Makes every rank in this process: rank i on `devices[i]`, which may repeat.
+
+        A number n means the first n GPUs, and None means all of them. With the `device` option,
+        or where there is no GPU, they mean n ranks, or one, on that device or on the CPU.
+        """
+        names = _place_ranks(devices, options.pop("device", None))
+        ranks = _core.Rank.create_all(names, to_library(options)) if names else []
+        return [cls._of(rank) for rank in ranks]
+
+    @property
+    def rank(self) -> int:
+        return self._rank.rank()
+
+    @property
+    def nranks(self) -> int:
+        return self._rank.size()
+
+    @property
+    def device(self) -> Device:
+        return Device(self._rank.device())
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that a call waits for late ranks."""
+        return self._rank.timeout()
+
+    @property
+    def is_valid(self) -> bool:
+        """False after `destroy` or `abort`, and for the result of `split` with no color."""
+        return not self._ended and self._rank.is_held()
+
+    @property
+    def last_choice(self) -> Choice:
+        """The algorithm and protocol of this rank's latest collective."""
+        return Choice(*self._rank.last_choice())
+
+    def split(
+        self,
+        color: int | None = None,
+        key: int = 0,
+        config: NCCLConfig | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """Ranks that pass the same `color` form a new communicator, ordered by `key`, then rank.
+
+        Every rank calls it; one that passes None joins none. Options are inherited.
+        """
+        check_config(config)
+        return self._of(self._rank.split(color, key, to_library(options)))
+
+    def shrink(
+        self,
+        exclude_ranks: Iterable[int] | None = None,
+        config: NCCLConfig | None = None,
+        flag: CommShrinkFlag = CommShrinkFlag.DEFAULT,
+        **options: Unpack[Options],
+    ) -> Self:
+        """A new communicator of the ranks that are left, in their old order.
+
+        It drops `exclude_ranks`, the same on every caller, and the ranks that died, left or timed
+        out. Every other rank calls it. It works after a failure, whatever `flag` is.
+        """
+        check_config(config)
+        if exclude_ranks is not None and not isinstance(exclude_ranks, Iterable):
+            raise InvalidArgumentError(f"exclude_ranks is {exclude_ranks!r}, not a list of ranks")
+        exclude = [] if exclude_ranks is None else list(exclude_ranks)
+        return self._of(self._rank.shrink(exclude, to_library(options)))
+
+    def create_pre_mul_sum(self, scalar: Any, datatype: object = None) -> CustomRedOp:
+        """An operator that multiplies this rank's input by `scalar`, then sums.
+
+        A number serves any type; with `datatype`, it is rounded to that type and serves no other.
+        A one-element tensor on the communicator's device is read each time a collective runs.
+        """
+        return CustomRedOp(scalar, datatype, self.device.device_id)
+
+    def register_buffer(self, buffer: Array) -> RegisteredBufferHandle:
+        """Says that `buffer` will be used often, so peers may read it in place. Optional, local."""
+        return self._register(RegisteredBufferHandle, buffer)
+
+    def register_window(
+        self, buffer: Array, flags: WindowFlag | None = None
+    ) -> RegisteredWindowHandle:
+        """The same as `register_buffer`."""
+        return self._register(RegisteredWindowHandle, buffer)
+
+    def _register(self, kind: type[_Handle], buffer: Array) -> _Handle:
+        handle = kind(self._rank, self.device.device_id, buffer)
+        self._registrations = [*(old for old in self._registrations if old.is_valid), handle]
+        return handle
+
+    def synchronize(self) -> None:
+        """Waits for every call so far, non-blocking and GPU ones too. Raises if one failed."""
+        try:
+            self._rank.synchronize()
+        finally:
+            _core.release_finished()
+
+    def error(self) -> Error | None:
+        """The first failure, which every later call raises too. Never waits."""
+        return self._rank.error()
+
+    def get_async_error(self) -> Result:
+        """`error()` as one of NCCL's result codes: 0 if there is none."""
+        return result_of(self.error())
+
+    def get_last_error(self) -> str:
+        """The message of `error()`; empty if there is none."""
+        return str(self.error() or "")
+
+    def finalize(self) -> None:
+        """`synchronize`, unless the communicator has ended."""
+        if self.is_valid:
+            self.synchronize()
+
+    def abort(self) -> None:
+        """Fails the communicator on every rank, from any thread. Blocked calls raise."""
+        if self._rank.is_held():
+            self._rank.abort()
+        self._ended = True
+
+    def destroy(self) -> None:
+        """Finishes pending calls and frees everything, as dropping it does. Needs no peer."""
+        self._rank.destroy()
+        self._ended = True
+        while self._registrations:
+            self._registrations.pop().close()
+        _core.release_finished()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.destroy()
+
+    def __reduce__(self) -> str:
+        raise UsageError("a communicator cannot be pickled or copied: pass a UniqueId instead")
+
+    def __repr__(self) -> str:
+        try:
+            return f"<allfold.Communicator: rank {self.rank} of {self.nranks} on {self.device}>"
+        except UsageError:
+            return "<allfold.Communicator: no rank>"
+
+
+def _place_ranks(devices: Any, device: object) -> list[str]:
+    if isinstance(devices, Iterable) and not isinstance(devices, str):
+        if device is not None:
+            raise InvalidArgumentError(f"device is {device!r}, but devices already lists them")
+        return [to_device(each) for each in devices]
+    if devices is not None and (not hasattr(devices, "__index__") or devices < 0):
+        raise InvalidArgumentError(f"devices is {devices!r}, not a count or a list of devices")
+    shared = to_device(device)
+    if device is None and shared != "cpu":
+        return [device_name(index) for index in range(gpu_count() if devices is None else devices)]
+    return [shared] * (1 if devices is None else devices)
+
+
+def init(**options: Unpack[Options]) -> Communicator:
+    """Joins the job that `allfold run`, `torchrun`, `mpirun` or `srun` started.
+
+    With no launcher, it makes a communicator of one rank. The default GPU is the local rank modulo
+    the number of GPUs. The options are those of `Communicator`.
+    """
+    return Communicator._of(_core.Rank.join_launch(to_library(options)))
