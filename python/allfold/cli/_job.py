@@ -1,0 +1,46 @@
+"""What to run, and how each rank starts."""
+
+import dataclasses
+import os
+import subprocess
+from collections.abc import Iterator
+
+from allfold import get_unique_id
+from allfold.cli._processes import die_with
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    command: list[str]
+    size: int
+    keep_going: bool
+    labels: bool
+    grace: float
+
+    def start(self) -> Iterator[subprocess.Popen[bytes]]:
+        """Starts each rank as the leader of a process group. Call it before starting a thread."""
+        environment = {
+            # Output arrives as it is printed, although it goes to a pipe.
+            "PYTHONUNBUFFERED": "1",
+            # Or every rank's BLAS takes every core.
+            "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // self.size)),
+            **os.environ,
+            "ALLFOLD_SIZE": str(self.size),
+            "ALLFOLD_ID": get_unique_id().hex(),
+        }
+        supervisor = os.getpid()
+
+        def prepare() -> None:
+            os.setpgid(0, 0)
+            die_with(supervisor)
+
+        output = subprocess.PIPE if self.labels else None
+        for rank in range(self.size):
+            yield subprocess.Popen(
+                self.command,
+                env=environment | {"ALLFOLD_RANK": str(rank), "ALLFOLD_LOCAL_RANK": str(rank)},
+                stdin=None if rank == 0 else subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                preexec_fn=prepare,
+            )
