@@ -2,6 +2,7 @@
 // `narrow` expects the same. A NaN given to `narrow` is quiet, or comes straight from `widen`.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -23,10 +24,10 @@ struct Split {
     lower = as<Lane>((even & lower_half) | odd << bits);
   }
 
-  /// Whether dropping `lower` must add one to `upper`, for rounding to nearest even.
-  [[nodiscard]] auto rounds_up() const {
+  /// `upper`, rounded to nearest even. Only signed lanes compare in one instruction.
+  [[nodiscard]] Vector<Lane> rounded() const {
     constexpr Lane tie = Lane{1} << (8 * sizeof(Lane) - 1);
-    return (lower | (upper & 1)) > tie;
+    return upper - as<Lane>(as<std::make_signed_t<Lane>>((lower | (upper & 1)) ^ tie) > 0);
   }
 
   Vector<Lane> upper;
@@ -50,7 +51,7 @@ template <DataType Type>
 struct Codec : Unscaled {
   using Float = typename Format<Type>::Accumulator;
 
-  static Vector<Float> widen(Bytes bytes) { return as<Float>(bytes); }
+  static Vector<Float> widen(const std::byte* from) { return load<Vector<Float>>(from); }
   static Bytes narrow(Vector<Float> value) {
     const Vector<Float> nan = as<Float>(splat(Format<Type>::nan));
     return as<std::uint8_t>(value != value ? nan : value);  // NOLINT(misc-redundant-expression)
@@ -59,27 +60,30 @@ struct Codec : Unscaled {
 
 template <>
 struct Codec<DataType::bfloat16> : Unscaled {
-  static Pair<Floats> widen(Bytes bytes) {
-    const Words words = as<std::uint32_t>(bytes);
+  static Pair<Floats> widen(const std::byte* from) {
+    const auto words = load<Words>(from);
     return {as<float>(words << 16), as<float>(words & 0xFFFF'0000)};
   }
   static Bytes narrow(Pair<Floats> value) {
     Split<std::uint16_t> split(as<std::uint32_t>(value.first), as<std::uint32_t>(value.second));
-    const Shorts rounded = split.rounds_up() ? split.upper + 1 : split.upper;
-    return mark_nans<std::uint16_t>(rounded, split.upper, 0x7F80);
+    return mark_nans<std::uint16_t>(split.rounded(), split.upper, 0x7F80);
   }
 };
 
 template <>
 struct Codec<DataType::float16> : Unscaled {
-  static Pair<Floats> widen(Bytes bytes) { return widen_halves(as<std::uint16_t>(bytes)); }
+  static Pair<Floats> widen(const std::byte* from) {
+    return load_halves(from, [](auto halves) { return halves; });
+  }
   static Bytes narrow(Pair<Floats> value) {
     const Shorts halves = narrow_halves(value);
     return mark_nans<std::uint16_t>(halves, halves, 0x7C00);
   }
 };
 
-// Both float8 formats travel by way of float16, which CPUs convert.
+// Both float8 formats travel by way of float16, which CPUs convert. So `narrow` rounds twice, and
+// what it is given must have been through `round_to_odd`, unless it is the sum of just two values:
+// that has too few significant bits to come near a tie without being exact.
 
 /// Keeps 6 mantissa bits, and sets the last if any was dropped. float16 holds that exactly down to
 /// half of the smallest float8, so rounding it again to 2 or 3 bits is like rounding once.
@@ -89,22 +93,22 @@ inline Floats round_to_odd(Floats value) {
   return as<float>((bits | ((bits & dropped) + dropped)) & ~dropped);
 }
 
-inline Shorts to_odd_halves(Pair<Floats> value) {
-  return saturate_halves({round_to_odd(value.first), round_to_odd(value.second)});
+template <class V>
+Pair<V> round_to_odd(Pair<V> value) {
+  return {round_to_odd(value.first), round_to_odd(value.second)};
 }
 
 /// e5m2 is the upper byte of a float16.
 template <>
 struct Codec<DataType::float8_e5m2> : Unscaled {
-  static Pair<Pair<Floats>> widen(Bytes bytes) {
-    const Shorts shorts = as<std::uint16_t>(bytes);
-    return {widen_halves(shorts << 8), widen_halves(shorts & 0xFF00)};
+  static Pair<Pair<Floats>> widen(const std::byte* from) {
+    return {load_halves(from, [](auto shorts) { return shorts << 8; }),
+            load_halves(from, [](auto shorts) { return shorts & 0xFF00; })};
   }
   static Bytes narrow(Pair<Pair<Floats>> value) {
-    Split<std::uint8_t> split(to_odd_halves(value.first), to_odd_halves(value.second));
-    const Bytes rounded = split.rounds_up() ? split.upper + 1 : split.upper;
+    Split<std::uint8_t> split(saturate_halves(value.first), saturate_halves(value.second));
     const auto has_room = as<std::int8_t>(split.upper & 0x7F) < 0x7B;
-    return mark_nans<std::uint8_t>(has_room ? rounded : split.upper, split.upper, 0x7C);
+    return mark_nans<std::uint8_t>(has_room ? split.rounded() : split.upper, split.upper, 0x7C);
   }
 };
 
@@ -119,16 +123,15 @@ struct Codec<DataType::float8_e4m3> {
     const Shorts shifted = as<std::uint16_t>(as<std::int16_t>(shorts) >> 1);
     return widen_halves(shifted ^ ((shifted + 0x80) & 0x4000));
   }
-  static Pair<Pair<Floats>> widen(Bytes bytes) {
-    const Shorts shorts = as<std::uint16_t>(bytes);
+  static Pair<Pair<Floats>> widen(const std::byte* from) {
+    const auto shorts = load<Shorts>(from);
     return {widen_upper(shorts << 8), widen_upper(shorts & 0xFF00)};
   }
   static Bytes narrow(Pair<Pair<Floats>> value) {
-    const Shorts even = to_odd_halves(value.first);
-    const Shorts odd = to_odd_halves(value.second);
+    const Shorts even = saturate_halves(value.first);
+    const Shorts odd = saturate_halves(value.second);
     const Bytes upper = Split<std::uint8_t>(even, odd).upper;
-    Split<std::uint8_t> magnitude(even << 1, odd << 1);
-    const Bytes rounded = magnitude.rounds_up() ? magnitude.upper + 1 : magnitude.upper;
+    const Bytes rounded = Split<std::uint8_t>(even + even, odd + odd).rounded();
     const Bytes code = lesser(rounded, splat<std::uint8_t>(0x7E));
     return mark_nans<std::uint8_t>(code | (upper & 0x80), upper, 0x7C);
   }

@@ -1,7 +1,8 @@
 // Between float16 and float32: by the CPU where it can, else as format.hpp does it.
 //
-// `narrow_halves` rounds to nearest even. `saturate_halves` needs a value that is exact in
-// float16, or whose rounding does not matter, and keeps a finite one finite. Both make NaNs quiet.
+// `load_halves` widens what `prepare` makes of each 16 bits in memory. `narrow_halves` rounds to
+// nearest even. `saturate_halves` needs a value that is exact in float16, or whose rounding does
+// not matter, and keeps a finite one finite. Both make NaNs quiet.
 #pragma once
 
 #include <cstdint>
@@ -18,10 +19,12 @@ namespace allfold::numeric::ALLFOLD_SIMD {
 #if defined(__AVX512BW__)
 
 // The masked forms, because the plain ones trip GCC 12's warning about uninitialised values.
+inline Floats widen_part(__m256i halves) { return _mm512_maskz_cvtph_ps(0xFFFF, halves); }
+
 inline Pair<Floats> widen_halves(Shorts halves) {
   const auto all = reinterpret_cast<__m512i>(halves);
-  return {_mm512_maskz_cvtph_ps(0xFFFF, _mm512_maskz_extracti64x4_epi64(0xFF, all, 0)),
-          _mm512_maskz_cvtph_ps(0xFFFF, _mm512_maskz_extracti64x4_epi64(0xFF, all, 1))};
+  return {widen_part(_mm512_maskz_extracti64x4_epi64(0xFF, all, 0)),
+          widen_part(_mm512_maskz_extracti64x4_epi64(0xFF, all, 1))};
 }
 
 template <int Rounding>
@@ -33,10 +36,11 @@ Shorts convert_to_halves(Pair<Floats> floats) {
 
 #elif defined(__AVX2__) && defined(__F16C__)
 
+inline Floats widen_part(__m128i halves) { return _mm256_cvtph_ps(halves); }
+
 inline Pair<Floats> widen_halves(Shorts halves) {
   const auto all = reinterpret_cast<__m256i>(halves);
-  return {_mm256_cvtph_ps(_mm256_castsi256_si128(all)),
-          _mm256_cvtph_ps(_mm256_extracti128_si256(all, 1))};
+  return {widen_part(_mm256_castsi256_si128(all)), widen_part(_mm256_extracti128_si256(all, 1))};
 }
 
 template <int Rounding>
@@ -48,6 +52,15 @@ Shorts convert_to_halves(Pair<Floats> floats) {
 #endif
 
 #if defined(__AVX2__) && defined(__F16C__)
+
+/// Loading each half of the vector by itself is cheaper than taking the vector apart.
+template <class Prepare>
+Pair<Floats> load_halves(const std::byte* from, const Prepare& prepare) {
+  using Part = Vector<std::uint16_t, vector_bytes / 2>;
+  using Register = Vector<long long, vector_bytes / 2>;
+  return {widen_part(reinterpret_cast<Register>(prepare(load<Part>(from)))),
+          widen_part(reinterpret_cast<Register>(prepare(load<Part>(from + sizeof(Part)))))};
+}
 
 inline Shorts narrow_halves(Pair<Floats> floats) {
   return convert_to_halves<_MM_FROUND_TO_NEAREST_INT>(floats);
@@ -94,6 +107,11 @@ inline Words narrow_to_lower(Floats floats, std::uint32_t overflow) {
 inline Pair<Floats> widen_halves(Shorts halves) {
   const Words words = as<std::uint32_t>(halves);
   return {widen_upper(words << 16), widen_upper(words)};
+}
+
+template <class Prepare>
+Pair<Floats> load_halves(const std::byte* from, const Prepare& prepare) {
+  return widen_halves(prepare(load<Shorts>(from)));
 }
 
 inline Shorts convert_to_halves(Pair<Floats> floats, std::uint32_t overflow) {

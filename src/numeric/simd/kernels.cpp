@@ -32,50 +32,84 @@ struct ShortInputs {
   const std::byte* inputs[block_ranks];
 };
 
-[[gnu::noinline]] void write_short(const Reduction& job, std::size_t at, std::size_t size,
-                                   Bytes result) {
-  with_ends(size, [&](auto ends) {
-    const Longs lanes = as<std::uint64_t>(result);
-    ends.write(job.output + at, size, lanes);
-    if (job.second_output != nullptr) ends.write(job.second_output + at, size, lanes);
-  });
-}
+/// Where a result goes. A local copy stays in registers, since no store can change it.
+struct Outputs {
+  explicit Outputs(const Reduction& job) : first(job.output), second(job.second_output) {}
 
-inline void write_whole(const Reduction& job, std::size_t at, Bytes result) {
-  store(job.output + at, result);
-  if (job.second_output != nullptr) store(job.second_output + at, result);
+  void write(std::size_t at, Bytes result) const {
+    store(first + at, result);
+    if (second != nullptr) store(second + at, result);
+  }
+
+  template <class Ends>
+  void write_ends(Ends ends, std::size_t at, std::size_t size, Bytes result) const {
+    ends.write(first + at, size, as<std::uint64_t>(result));
+    if (second != nullptr) ends.write(second + at, size, as<std::uint64_t>(result));
+  }
+
+  std::byte* first;
+  std::byte* second;
+};
+
+[[gnu::noinline]] void write_short(Outputs outputs, std::size_t at, std::size_t size,
+                                   Bytes result) {
+  with_ends(size, [&](auto ends) { outputs.write_ends(ends, at, size, result); });
 }
 
 template <DataType Type, Op Operator>
 struct Kernel {
   using Reducer = VectorReducer<Type, Operator>;
 
-  /// The common reductions get a loop of their own for each number of ranks in one block.
   static constexpr bool is_common =
       Operator == Op::sum || (Operator == Op::avg && is_floating(Type));
+  /// Each number of ranks from 2 to this has a loop of its own.
+  static constexpr int most_fixed_ranks = is_common ? block_ranks : 2;
+  /// A few counters or losses are the usual tiny message, and there every nanosecond shows.
+  static constexpr bool has_tiny_path = is_common && size_of(Type) >= 4;
+
+  static std::uint64_t scalar_of(const std::uint64_t* scalars, int rank) {
+    return Operator == Op::premul_sum ? scalars[rank] : 0;
+  }
+
+  /// Reduces less than a vector on one block of ranks.
+  [[gnu::flatten]] static void reduce_tiny(const Reduction& job) {
+    const Reducer reducer(job.ranks);
+    const std::size_t size = job.bytes;
+    with_ends<size_of(Type)>(size, [&](auto ends) {
+      auto leaf = [&](int rank) {
+        const Longs lanes = ends.read(job.inputs[rank], size);
+        return Reducer::leaf(reinterpret_cast<const std::byte*>(&lanes), 0);
+      };
+      const Bytes result = reducer.finish(fold_up_to<block_ranks>(job.ranks, leaf, reducer));
+      Outputs(job).write_ends(ends, 0, size, result);
+    });
+  }
 
   /// Reduces the whole vectors, and returns where they end.
   template <int Ranks>
-  [[gnu::flatten]] static std::size_t reduce_fixed(const Reduction& shared) {
-    // Local copies, which a store to the output cannot change.
-    Reduction job = shared;
+  [[gnu::flatten, gnu::noinline]] static std::size_t reduce_fixed(const Reduction& job) {
+    const Outputs outputs(job);
     const std::byte* inputs[Ranks];
+    std::uint64_t scalars[Ranks];
 #pragma GCC unroll 8
-    for (int rank = 0; rank < Ranks; ++rank) inputs[rank] = job.inputs[rank];
+    for (int rank = 0; rank < Ranks; ++rank) {
+      inputs[rank] = job.inputs[rank];
+      scalars[rank] = scalar_of(job.scalars, rank);
+    }
 
     Reducer reducer(Ranks);
-    std::size_t at = 0;
-    for (; at + vector_bytes <= job.bytes; at += vector_bytes) {
-      auto leaf = [&](int rank) { return Reducer::leaf(load<Bytes>(inputs[rank] + at), 0); };
-      write_whole(job, at, reducer.finish(fold_fixed<Ranks>(leaf, reducer)));
+    const std::size_t end = job.bytes - job.bytes % vector_bytes;
+    for (std::size_t at = 0; at != end; at += vector_bytes) {
+      auto leaf = [&](int rank) { return Reducer::leaf(inputs[rank] + at, scalars[rank]); };
+      outputs.write(at, reducer.finish(fold_fixed<Ranks>(leaf, reducer)));
     }
-    return at;
+    return end;
   }
 
   /// Returns 0 if there is no loop for the job's number of ranks.
   template <int Ranks = 2>
   static std::size_t try_fixed(const Reduction& job) {
-    if constexpr (is_common && Ranks <= block_ranks) {
+    if constexpr (Ranks <= most_fixed_ranks) {
       return job.ranks == Ranks ? reduce_fixed<Ranks>(job) : try_fixed<Ranks + 1>(job);
     }
     return 0;
@@ -93,29 +127,32 @@ struct Kernel {
       at = 0;
     }
     auto leaf = [&](int rank) {
-      return Reducer::leaf(load<Bytes>(inputs[rank] + at),
-                           Operator == Op::premul_sum ? job.scalars[first + rank] : 0);
+      return Reducer::leaf(inputs[rank] + at, scalar_of(job.scalars, first + rank));
     };
     return fold_up_to<block_ranks>(ranks, leaf, reducer);
   }
 
   /// Reduces the bytes from `at` on, however few, on any number of ranks.
-  [[gnu::flatten]] static void reduce_any(const Reduction& shared, std::size_t at) {
-    Reduction job = shared;
+  [[gnu::flatten, gnu::noinline]] static void reduce_any(const Reduction& job, std::size_t at) {
+    const Outputs outputs(job);
     Reducer reducer(job.ranks);
     const int blocks = (job.ranks + block_ranks - 1) / block_ranks;
-    for (; at < job.bytes; at += vector_bytes) {
-      const std::size_t size = job.bytes - at;
+    for (const std::size_t end = job.bytes; at < end; at += vector_bytes) {
+      const std::size_t size = end - at;
       auto leaf = [&](int block) {
         return fold_block(job, reducer, block * block_ranks, at, size);
       };
       const Bytes result = reducer.finish(fold(blocks, leaf, reducer));
-      if (size < vector_bytes) return write_short(shared, at, size, result);
-      write_whole(job, at, result);
+      if (size < vector_bytes) return write_short(outputs, at, size, result);
+      outputs.write(at, result);
     }
   }
 
   static void reduce(const Reduction& job) {
+    if constexpr (has_tiny_path) {
+      const bool is_tiny = job.bytes != 0 && job.bytes < vector_bytes;
+      if (is_tiny && job.ranks <= block_ranks) return reduce_tiny(job);
+    }
     const std::size_t done = job.bytes < vector_bytes ? 0 : try_fixed(job);
     if (done != job.bytes) reduce_any(job, done);
   }

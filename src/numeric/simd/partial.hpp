@@ -43,8 +43,8 @@ struct LargeEnds {
   }
 };
 
-/// Calls `visitor` with the kind of ends that cover `size` bytes.
-template <class Visitor>
+/// Calls `visitor` with the kind of ends that cover `size` bytes, which are `Least` or more.
+template <std::size_t Least = 1, class Visitor>
 void with_ends(std::size_t size, const Visitor& visitor) {
   if constexpr (vector_bytes > 32) {
     if (size > 32) return visitor(LargeEnds<0, 1, 2, 3>{});
@@ -52,8 +52,8 @@ void with_ends(std::size_t size, const Visitor& visitor) {
   if constexpr (vector_bytes > 16) {
     if (size > 16) return visitor(LargeEnds<0, 1>{});
   }
-  if (size >= 8) return visitor(SmallEnds<std::uint64_t>{});
-  if (size >= 4) return visitor(SmallEnds<std::uint32_t>{});
+  if (Least >= 8 || size >= 8) return visitor(SmallEnds<std::uint64_t>{});
+  if (Least >= 4 || size >= 4) return visitor(SmallEnds<std::uint32_t>{});
   if (size >= 2) return visitor(SmallEnds<std::uint16_t>{});
   return visitor(SmallEnds<std::uint8_t>{});
 }

@@ -2,6 +2,7 @@
 // made from the number of ranks, and `uses_floats` says whether the floating-point mode matters.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -15,7 +16,7 @@ namespace allfold::numeric::ALLFOLD_SIMD {
 template <DataType Type, Op Operator>
 class FloatArithmetic {
   using Float = typename Format<Type>::Accumulator;
-  using Value = decltype(Codec<Type>::widen(Bytes{}));
+  using Value = decltype(Codec<Type>::widen(nullptr));
   /// A sum or an average of scaled values is the scaled result, exactly. A product is not.
   static constexpr bool rescales =
       Codec<Type>::scale != 1 && (Operator == Op::prod || Operator == Op::premul_sum);
@@ -24,12 +25,13 @@ class FloatArithmetic {
   static constexpr bool uses_floats = true;
 
   explicit FloatArithmetic(int ranks)
-      : divides_((ranks & (ranks - 1)) != 0),
+      : adds_two_(ranks == 2 && (Operator == Op::sum || Operator == Op::avg)),
+        divides_((ranks & (ranks - 1)) != 0),
         factor_(Operator != Op::avg || divides_ ? static_cast<Float>(ranks)
                                                 : 1 / static_cast<Float>(ranks)) {}
 
-  static Value leaf(Bytes bytes, std::uint64_t scalar) {
-    Value value = Codec<Type>::widen(bytes);
+  static Value leaf(const std::byte* from, std::uint64_t scalar) {
+    Value value = Codec<Type>::widen(from);
     if constexpr (rescales) value = value * (1 / Codec<Type>::scale);
     if constexpr (Operator == Op::premul_sum) {
       value = value * __builtin_bit_cast(Float, static_cast<Wrapping<Float>>(scalar));
@@ -42,10 +44,14 @@ class FloatArithmetic {
   [[nodiscard]] Bytes finish(Value root) const {
     if constexpr (rescales) root = root * Codec<Type>::scale;
     if constexpr (Operator == Op::avg) root = divides_ ? root / factor_ : root * factor_;
+    if constexpr (size_of(Type) == 1) {
+      if (!adds_two_) root = round_to_odd(root);
+    }
     return Codec<Type>::narrow(root);
   }
 
  private:
+  bool adds_two_;
   /// Multiplying by the reciprocal is faster, and the same for a power of two.
   bool divides_;
   Float factor_;
@@ -67,8 +73,8 @@ class FloatExtreme {
 
   explicit FloatExtreme(int /*ranks*/) {}
 
-  static Vector<Key> leaf(Bytes bytes, std::uint64_t /*scalar*/) {
-    const Vector<Key> bits = as<Key>(bytes);
+  static Vector<Key> leaf(const std::byte* from, std::uint64_t /*scalar*/) {
+    const auto bits = load<Vector<Key>>(from);
     return (bits & nan) > last_number ? splat(nan) : orient(flip_negatives(bits));
   }
 
@@ -114,10 +120,11 @@ class IntegerArithmetic {
 
   explicit IntegerArithmetic(int ranks) : ranks_(ranks) {}
 
-  static Value leaf(Bytes bytes, std::uint64_t scalar) {
-    if constexpr (Type == DataType::boolean) return lesser(bytes, splat<Lane>(1));
-    if constexpr (Operator == Op::premul_sum) return as<Lane>(bytes) * static_cast<Lane>(scalar);
-    return as<Lane>(bytes);
+  static Value leaf(const std::byte* from, std::uint64_t scalar) {
+    const auto value = load<Value>(from);
+    if constexpr (Type == DataType::boolean) return lesser(value, splat<Lane>(1));
+    if constexpr (Operator == Op::premul_sum) return value * static_cast<Lane>(scalar);
+    return value;
   }
 
   Value operator()(Value a, Value b) const {
