@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from conformance import oracle, samples
+from conformance import golden, oracle, samples
 
 INFINITY = float("inf")
 EXAMPLES = [
@@ -80,3 +80,9 @@ def test_samples_expose_rounding_at_each_hop(type_name):
     assert (
         np.count_nonzero(oracle.bits(hop_by_hop) != oracle.bits(oracle.reduce(inputs, "sum"))) >= 3
     )
+
+
+@pytest.mark.parametrize("ranks", golden.RANK_COUNTS)
+def test_the_oracle_gives_the_stored_hashes(ranks):
+    block = golden.blocks(ranks)[0]
+    assert golden.hashes(block, block.after) == golden.stored_hashes(ranks)

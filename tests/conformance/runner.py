@@ -1,0 +1,156 @@
+"""Runs blocks (batch.py) on ranks in this process, or in a process each."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import allfold
+from conformance import memory, oracle
+from conformance.batch import Block, Step
+
+TIMEOUT = 60
+OPS = {
+    "sum": allfold.SUM,
+    "prod": allfold.PROD,
+    "min": allfold.MIN,
+    "max": allfold.MAX,
+    "avg": allfold.AVG,
+    "bit_and": allfold.BAND,
+    "bit_or": allfold.BOR,
+    "bit_xor": allfold.BXOR,
+}
+
+
+def every_path(device: str) -> list[dict[str, str]]:
+    """The options that force each algorithm and protocol, and each instruction set of a CPU."""
+    choices = {"algorithm": ["one_shot", "two_shot"], "protocol": ["ll", "simple", "direct"]}
+    if device == "cpu":
+        choices["instruction_set"] = allfold.instruction_sets()
+    forced = itertools.product(*choices.values())
+    return [{}, *(dict(zip(choices, values, strict=True)) for values in forced)]
+
+
+class Ranks:
+    """The communicators that this thread drives, each with a stream if they share a GPU."""
+
+    def __init__(self, comms: Sequence[allfold.Communicator]):
+        self.comms = comms
+        self._streams = [None] * len(comms)
+        if len(comms) > 1 and comms[0].device != "cpu":
+            import torch
+
+            self._streams = [torch.cuda.Stream() for _ in comms]
+
+    def call(self, make_call: Callable[[allfold.Communicator, object], None]) -> None:
+        with allfold.group() if len(self.comms) > 1 else contextlib.nullcontext():
+            for comm, stream in zip(self.comms, self._streams, strict=True):
+                make_call(comm, stream)
+
+    def synchronize(self) -> None:
+        for comm in self.comms:
+            comm.synchronize()
+
+
+@contextlib.contextmanager
+def local_ranks(size: int, device: str, **options: str) -> Iterator[Ranks]:
+    comms = allfold.Communicator.init_all(size, device=device, timeout=TIMEOUT, **options)
+    with contextlib.ExitStack() as stack:
+        yield Ranks([stack.enter_context(comm) for comm in comms])
+
+
+def _make_call(comm, stream, step: Step, place):
+    dtype = oracle.DTYPES[step.type_name]
+    send, recv = (place.view(dtype, span.count, span.offset) for span in (step.send, step.recv))
+    op = comm.create_pre_mul_sum(step.scalar) if step.op == "premul_sum" else OPS[step.op]
+    if step.collective == "all_reduce":
+        comm.allreduce(send, recv, op, stream=stream)
+    elif step.collective == "reduce":
+        comm.reduce(send, recv, op, root=step.root, stream=stream)
+    elif step.collective == "reduce_scatter":
+        comm.reduce_scatter(send, recv, op, stream=stream)
+    else:
+        comm.reduce_scatter(send, recv, op, counts=step.counts, stream=stream)
+
+
+def execute(ranks: Ranks, blocks: Sequence[Block], options: dict[str, str]) -> list[np.ndarray]:
+    """Makes every call of `blocks`, one for each of `ranks`, and returns their memory."""
+    first = ranks.comms[0]
+    shared = len(blocks) < first.nranks and options.get("protocol") == "direct"
+    places = {
+        block.rank: memory.allocate(block.before.size, first.device, shared) for block in blocks
+    }
+    for block in blocks:
+        places[block.rank].write(block.before)
+    for steps in zip(*(block.steps for block in blocks), strict=True):
+        by_rank = dict(zip(places, steps, strict=True))
+        ranks.call(
+            lambda comm, stream, steps=by_rank: _make_call(
+                comm, stream, steps[comm.rank], places[comm.rank]
+            )
+        )
+        if steps[0].collective == "all_reduce" and first.nranks > 1:
+            for name in options.keys() & {"algorithm", "protocol"}:
+                assert getattr(first.last_choice, name) == options[name], f"{steps[0]}, {options}"
+    ranks.synchronize()
+    return [places[block.rank].read(block.before.size) for block in blocks]
+
+
+def _in_this_process(blocks, device, paths):
+    for options in paths:
+        with local_ranks(len(blocks), device, **options) as ranks:
+            yield execute(ranks, blocks, options)
+
+
+def _in_processes(blocks, device, paths):
+    with tempfile.TemporaryDirectory() as folder:
+        for block in blocks:
+            Path(folder, f"{block.rank}.job").write_bytes(pickle.dumps((block, paths)))
+        launcher = [sys.executable, "-m", "allfold", "run", "-n", str(len(blocks))]
+        search_path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+        subprocess.run(
+            [*launcher, sys.executable, "-m", __name__, folder, device],
+            env={**os.environ, "PYTHONPATH": search_path},
+            check=True,
+        )
+        for index in range(len(paths)):
+            yield [np.load(Path(folder, f"{block.rank}.{index}.npy")) for block in blocks]
+
+
+def _serve_as_rank(folder, device):
+    with allfold.init(device=device, timeout=TIMEOUT) as world:
+        block, paths = pickle.loads(Path(folder, f"{world.rank}.job").read_bytes())
+        for index, options in enumerate(paths):
+            with world.split(0, world.rank, **options) as comm:
+                (result,) = execute(Ranks([comm]), [block], options)
+            np.save(Path(folder, f"{world.rank}.{index}.npy"), result)
+
+
+PLACEMENTS = {"one_process": _in_this_process, "processes": _in_processes}
+
+
+def check(
+    blocks: Sequence[Block],
+    device: str,
+    placement: str = "one_process",
+    paths: Sequence[dict[str, str]] | None = None,
+    inspect: Callable[[Block, np.ndarray], None] | None = None,
+) -> None:
+    """Runs `blocks` on each of `paths`, by default all, and compares every byte with the oracle."""
+    paths = paths or every_path(device)
+    for options, memories in zip(paths, PLACEMENTS[placement](blocks, device, paths), strict=True):
+        for block, result in zip(blocks, memories, strict=True):
+            block.verify(result, options)
+            if inspect:
+                inspect(block, result)
+
+
+if __name__ == "__main__":
+    _serve_as_rank(*sys.argv[1:])
