@@ -1,0 +1,51 @@
+"""Trains a classifier, loses a rank to SIGKILL on the way, and finishes on the others.
+
+allfold run -n 4 --keep-going examples/survive.py
+"""
+
+import os
+import signal
+
+import numpy as np
+from digits import Classifier
+
+import allfold
+
+STEPS = 300
+VICTIM, FATAL_STEP = 2, 100
+
+
+def catch_up(comm: allfold.Communicator, model: Classifier, step: int) -> int:
+    """Gives every rank the newest state: the call that failed on one may have ended on another."""
+    steps = model.to_device(np.full(comm.nranks, step))
+    comm.allgather(steps[comm.rank : comm.rank + 1], steps)
+    comm.broadcast(model.state, model.state, root=int(steps.argmax()))
+    return int(steps.max())
+
+
+def main() -> None:
+    comm = allfold.init()
+    is_victim = comm.rank == VICTIM
+    model = Classifier(comm.device)
+    step = 0
+    while step < STEPS:
+        if is_victim and step == FATAL_STEP:
+            os.kill(os.getpid(), signal.SIGKILL)
+        gradients = model.gradients(step, comm.rank)
+        try:
+            comm.allreduce(gradients, gradients, allfold.AVG)
+            comm.synchronize()  # On a GPU, this is where a failure shows.
+        except allfold.PeerLostError as error:
+            with comm as failed:
+                comm = failed.shrink()
+            step = catch_up(comm, model, step)
+            print(f"{error}; carrying on from step {step} as rank {comm.rank} of {comm.nranks}")
+            continue
+        model.update(gradients)
+        step += 1
+    print(f"Finished on {comm.nranks} ranks: {model.summary()}")
+    comm.destroy()
+
+
+if __name__ == "__main__":
+    main()
