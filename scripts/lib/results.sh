@@ -9,11 +9,14 @@ fail() {
   return 1
 }
 
-# check NAME COMMAND...: one check, which passes if the command does.
-check() {
+# step NAME COMMAND...: a preparation, which counts only if it fails.
+step() {
   say "$1"
-  if "${@:2}"; then ((++passed)); else fail "$1"; fi
+  "${@:2}" || fail "$1"
 }
+
+# check NAME COMMAND...: one check, which passes if the command does.
+check() { step "$@" && ((++passed)); }
 
 # skip NAME REASON: a check that cannot run here. CI may not do without any.
 skip() {

@@ -66,9 +66,9 @@ has_python_headers() {
 
 need_compiler() { need c++:g++ cmake:cmake ninja:ninja-build; }
 
-# What building and importing the Python package takes.
+# need_python_build PACKAGE...: what building and importing the Python package takes, and these.
 need_python_build() {
-  need_compiler && need_python nanobind numpy ml_dtypes && need has_python_headers:python3-dev
+  need_compiler && need_python nanobind numpy ml_dtypes "$@" && need has_python_headers:python3-dev
 }
 
 # build FOLDER CMAKE_ARGUMENT... [-- TARGET...]: configures and builds build/FOLDER.
