@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
+#include <ctime>
 
 namespace allfold {
 
@@ -15,6 +17,17 @@ inline constexpr std::chrono::milliseconds inspection_period{20};
 inline Clock::time_point deadline_after(Seconds limit) {
   constexpr Seconds century{100.0 * 365 * 86400};
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(std::min(limit, century));
+}
+
+inline std::int64_t to_nanoseconds(Clock::time_point time) {
+  return std::chrono::nanoseconds{time.time_since_epoch()}.count();
+}
+
+/// The same clock to within a few milliseconds, cheap enough to read in every call.
+inline std::int64_t coarse_nanoseconds() {
+  timespec time{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
 
 }  // namespace allfold

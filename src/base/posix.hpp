@@ -6,7 +6,15 @@
 #include <string_view>
 #include <utility>
 
+#include "allfold/error.hpp"
+
 namespace allfold {
+
+/// Lets the caller that knows how many descriptors it needs say so.
+class OutOfDescriptors : public ResourceError {
+ public:
+  using ResourceError::ResourceError;
+};
 
 /// Throws ResourceError for `errno`: "could not <action>: <reason>", and the limit that was hit.
 [[noreturn]] void throw_system_error(std::string_view action);
@@ -33,6 +41,7 @@ class Descriptor {
 /// size of /dev/shm does not matter. It can grow but never shrink, so a mapping never faults.
 Descriptor make_memory_file(const char* name, std::size_t bytes);
 
+void grow_file(int fd, std::uint64_t bytes);
 std::uint64_t file_size(int fd);
 
 class Mapping {

@@ -41,6 +41,7 @@ T& per_process() {
 }
 
 void fill_random(std::span<std::byte> bytes);
+std::uint64_t random_word();
 
 /// Starts a thread that takes none of the application's signals. Throws ResourceError.
 std::thread start_thread(const char* name, std::function<void()> body);

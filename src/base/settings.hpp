@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "allfold/options.hpp"
@@ -13,10 +14,18 @@ namespace allfold {
 
 enum class LogLevel : std::uint8_t { off, warn, info };
 
+/// "cpu", "cuda" or "cuda:1": a device whose index may be left open.
+struct DeviceName {
+  static std::optional<DeviceName> parse(std::string_view text);
+
+  bool is_cuda = false;
+  /// -1 if it is left open.
+  int index = -1;
+};
+
 struct Settings {
   LogLevel log = LogLevel::warn;
-  /// Empty, "cpu", "cuda" or "cuda:N".
-  std::string device;
+  std::optional<DeviceName> device;
   Seconds timeout{600};
   Algorithm algorithm = Algorithm::automatic;
   Protocol protocol = Protocol::automatic;

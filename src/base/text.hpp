@@ -1,8 +1,11 @@
-// Building messages.
+// Building messages and reading words.
 #pragma once
 
+#include <array>
+#include <charconv>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -32,6 +35,28 @@ std::string concat(const Parts&... parts) {
   (detail::append(text, parts), ...);
   return text;
 }
+
+/// An enumerator's entry in `names`. A peer or a cast can supply any value.
+template <std::size_t Count, class Enum>
+std::string_view name_in(const std::array<const char*, Count>& names, Enum value) {
+  const auto index = static_cast<std::size_t>(value);
+  return index < Count ? names[index] : "unknown";
+}
+
+/// Nothing unless all of `text` is one number that `T` can hold.
+template <class T>
+std::optional<T> parse_number(std::string_view text) {
+  T number{};
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  return error == std::errc{} && stop == end ? std::optional{number} : std::nullopt;
+}
+
+/// In lower case, without the spaces around it.
+std::string normalised(std::string_view text);
+
+/// Two digits for each byte.
+std::string to_hex(std::span<const std::byte> bytes);
 
 /// "rank 2", "rank 2 and rank 5", "rank 1, rank 2 and rank 5"; a long list ends in a count.
 std::string spell_ranks(std::span<const int> ranks);

@@ -19,6 +19,10 @@ inline constexpr int max_ranks = 4096;
 
 inline constexpr const char* board_file_name = "allfold-board";
 
+constexpr bool is_error_kind(std::uint32_t number) {
+  return number <= static_cast<std::uint32_t>(ErrorKind::cuda);
+}
+
 enum class Presence : std::uint8_t { present, left, dead };
 
 class RankSet {
@@ -66,6 +70,12 @@ class History {
     ring_[calls_ % length].store({calls_, collectives_, signature});
     return calls_;
   }
+  /// Undoes the latest `add`, of the same signature.
+  void retract(const Signature& signature) {
+    ring_[calls_ % length].store({});
+    --calls_;
+    collectives_ -= is_point_to_point(signature.kind()) ? 0 : 1;
+  }
   /// Oldest first.
   [[nodiscard]] std::vector<PostedCall> calls() const;
 
@@ -90,25 +100,52 @@ struct FailureReport {
 
 /// The wait that a rank is in, once it has lasted an inspection period.
 struct PostedWait {
-  CallCell call;
-  /// On the steady clock, in nanoseconds. `seen` is the rank's latest inspection.
-  std::atomic<std::int64_t> since, seen;
-  RankSet awaited;
+  PostedCall call;
+  /// On the steady clock, in nanoseconds: its last progress, and its latest inspection.
+  std::int64_t since = 0;
+  std::int64_t seen = 0;
+  /// The rank can do nothing at all until every awaited one has moved.
+  bool exclusive = false;
+  std::vector<int> awaited;
 };
 
-/// What a rank brings to a `split` or to an attempt at `shrink`.
-struct Ballot {
+/// A wait that one thread at a time writes while others may read.
+class WaitCell {
+ public:
+  void store(const PostedWait& wait);
+  void clear() { seen_.store(0); }
+  /// Nothing if it is empty or being written.
+  [[nodiscard]] std::optional<PostedWait> load(int size) const;
+
+ private:
+  CallCell call_;
+  std::atomic<std::int64_t> since_, seen_, exclusive_;
+  RankSet awaited_;
+};
+
+/// What a rank brings to each `split`; they are counted from 1.
+struct SplitBallot {
   std::atomic<std::uint64_t> round;
   /// By the round's parity: a rank is never more than one round ahead of another.
-  std::array<std::atomic<std::uint64_t>, 2> value;
+  std::array<std::atomic<std::uint64_t>, 2> color_and_key;
+  /// The latest round in which it could not set its new communicator up.
+  std::atomic<std::uint64_t> withdrawn;
+};
+
+/// What a rank brings to each attempt at `shrink`; they are counted from 1.
+struct ShrinkBallot {
+  std::atomic<std::uint64_t> attempt_and_checksum;
+  /// The latest attempt in which it set the new communicator up.
+  std::atomic<std::uint64_t> ready;
 };
 
 struct alignas(128) RankSlot {
   std::int32_t pid;
   std::int32_t device;
   std::atomic<std::uint32_t> left;
-  Ballot split, shrink, shrink_ready;
-  PostedWait wait;
+  SplitBallot split;
+  ShrinkBallot shrink;
+  WaitCell wait;
   alignas(128) History history;
   alignas(128) FailureReport report;
 };

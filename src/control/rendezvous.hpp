@@ -18,6 +18,7 @@
 
 namespace allfold::control {
 
+class Seat;
 class Star;
 
 /// Lives only during set-up. Every rank makes the same calls in the same order; each throws if
@@ -58,9 +59,12 @@ class Rendezvous {
 
  private:
   void all_gather_bytes(std::span<const std::byte> mine, std::span<std::byte> all);
+  Descriptor pass_descriptor(int from, int fd);
 
   int size_;
   int rank_;
+  std::unique_ptr<Seat> seat_;
+  /// Null with one rank.
   std::unique_ptr<Star> star_;
   std::vector<std::uint64_t> processes_;
 };

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "base/clock.hpp"
 #include "base/signature.hpp"
 #include "control/board.hpp"
+#include "control/liveness.hpp"
 #include "control/rendezvous.hpp"
 
 namespace allfold::control {
@@ -26,16 +28,19 @@ struct Wait {
   Clock::time_point since;
   /// Whether it needs something from this rank that has not come. Must read fresh state.
   std::function<bool(int rank)> awaits;
+  /// This rank can start or advance nothing else meanwhile, and needs every rank that it awaits.
+  /// A cycle of such waits is reported at once, as a disagreement.
+  bool exclusive = false;
 };
 
-/// One rank's view of the board. Any thread may call it, except `record`.
+/// One rank's view of the board. Any thread may call it, except `record` and `retract`.
 class Session {
  public:
   Session(Rendezvous& rendezvous, Device device, Seconds timeout);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   /// Tells the others that this rank has left. That fails only calls that need it.
-  ~Session();
+  ~Session() = default;
 
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int rank() const { return rank_; }
@@ -48,6 +53,8 @@ class Session {
 
   /// Enters a call in this rank's history and returns its number.
   std::uint64_t record(const Signature& signature) { return own().history.add(signature); }
+  /// Takes back the latest call, which was refused before any peer saw it.
+  void retract(const Signature& signature) { own().history.retract(signature); }
 
   [[nodiscard]] bool failed() const { return board_.header().failure.is_set(); }
   /// The first failure on any rank.
@@ -78,7 +85,8 @@ class Session {
 
  private:
   [[nodiscard]] RankSlot& own() const { return board_.slot(rank_); }
-  [[nodiscard]] std::optional<Error> find_deaths(const Wait* wait) const;
+  [[nodiscard]] std::optional<Error> diagnose(const Wait& wait, const PostedWait& posted) const;
+  [[nodiscard]] std::vector<int> peers_that_are(Presence presence) const;
 
   int size_;
   int rank_;
@@ -87,6 +95,8 @@ class Session {
   std::shared_ptr<SharedMemory> memory_;
   Board board_;
   std::uint64_t job_ = 0;
+  LifeSign life_sign_;
+  std::mutex wait_mutex_;
   std::atomic<std::int64_t> next_look_{0};
 };
 

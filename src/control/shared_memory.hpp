@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
+#include <string>
 
 #include "base/posix.hpp"
 
@@ -13,7 +15,11 @@ class SharedMemory {
   /// Maps `file`, or closes it and returns the mapping that this process already has.
   static std::shared_ptr<SharedMemory> attach(Descriptor file, std::size_t bytes);
 
-  SharedMemory(Descriptor file, std::size_t bytes);
+  /// Shows `look` the memory file at `path`, if that can be opened. Closing any descriptor of a
+  /// file drops the process's locks on it (liveness.hpp), so one that is attached is not reopened.
+  static void peek(const std::string& path, const std::function<void(const SharedMemory&)>& look);
+
+  SharedMemory(Descriptor file, std::size_t bytes, Mapping::Access access);
 
   [[nodiscard]] std::byte* data() const { return mapping_.data(); }
   [[nodiscard]] std::size_t size() const { return mapping_.size(); }

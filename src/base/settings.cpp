@@ -1,0 +1,171 @@
+#include "base/settings.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <mutex>
+#include <set>
+
+#include "allfold/error.hpp"
+#include "allfold/unique_id.hpp"
+#include "base/process.hpp"
+#include "base/text.hpp"
+
+namespace allfold {
+
+static std::string_view name(LogLevel level) {
+  static constexpr std::array names{"off", "warn", "info"};
+  return name_in(names, level);
+}
+
+namespace {
+
+/// What is wrong with a value, as the end of a sentence about it; nothing if it was taken.
+using Complaint = std::optional<std::string>;
+
+std::string suggest(std::string_view value, std::span<const std::string_view> valid) {
+  std::string all;
+  for (const std::string_view word : valid) all += concat(all.empty() ? "" : ", ", word);
+  return concat("is not valid; did you mean ", nearest(value, valid), "? (Valid: ", all, ")");
+}
+
+template <auto Field, auto Last>
+Complaint read_word(const std::string& value, Settings& settings) {
+  using Enum = decltype(Last);
+  std::vector<std::string_view> valid;
+  for (int i = 0; i <= static_cast<int>(Last); ++i) valid.push_back(name(static_cast<Enum>(i)));
+  std::string word = value == "auto" ? "automatic" : value;
+  std::ranges::replace(word, '-', '_');
+  const auto found = std::ranges::find(valid, word);
+  if (found == valid.end()) return suggest(value, valid);
+  settings.*Field = static_cast<Enum>(found - valid.begin());
+  return {};
+}
+
+Complaint read_device(const std::string& value, Settings& settings) {
+  static constexpr std::array<std::string_view, 3> examples{"cuda", "cpu", "cuda:0"};
+  settings.device = DeviceName::parse(value);
+  if (settings.device) return {};
+  return suggest(value == "gpu" ? "cuda" : value, examples);
+}
+
+Complaint read_timeout(const std::string& value, Settings& settings) {
+  const auto seconds = parse_number<double>(value);
+  if (!seconds || !(*seconds > 0)) return "is not a positive number of seconds, such as 600 or 0.5";
+  settings.timeout = Seconds{*seconds};
+  return {};
+}
+
+Complaint read_first_epoch(const std::string& value, Settings& settings) {
+  const auto epoch = parse_number<std::uint64_t>(value);
+  if (!epoch || *epoch >> 62U != 0) return "is not a whole number below 2^62";
+  settings.first_epoch = *epoch;
+  return {};
+}
+
+Complaint check_count(const std::string& value, Settings& /*settings*/) {
+  if (parse_number<int>(value).value_or(-1) >= 0) return {};
+  return "is not a whole number from 0 up";
+}
+
+Complaint check_id(const std::string& value, Settings& /*settings*/) {
+  constexpr std::size_t digits = 2 * sizeof(UniqueId);
+  if (value.size() == digits && value.find_first_not_of("0123456789abcdef") == value.npos)
+    return {};
+  return concat("is not the ", digits, " hexadecimal digits of a unique id");
+}
+
+struct Variable {
+  std::string_view name;
+  Complaint (*read)(const std::string& value, Settings& settings);
+};
+
+constexpr std::array variables{
+    Variable{"ALLFOLD_LOG", read_word<&Settings::log, LogLevel::info>},
+    Variable{"ALLFOLD_DEVICE", read_device},
+    Variable{"ALLFOLD_TIMEOUT", read_timeout},
+    Variable{"ALLFOLD_ALGORITHM", read_word<&Settings::algorithm, Algorithm::two_shot>},
+    Variable{"ALLFOLD_PROTOCOL", read_word<&Settings::protocol, Protocol::direct>},
+    Variable{"ALLFOLD_INSTRUCTION_SET",
+             read_word<&Settings::instruction_set, InstructionSet::avx512>},
+    Variable{"ALLFOLD_FIRST_EPOCH", read_first_epoch},
+    Variable{"ALLFOLD_SIZE", check_count},
+    Variable{"ALLFOLD_RANK", check_count},
+    Variable{"ALLFOLD_LOCAL_RANK", check_count},
+    Variable{"ALLFOLD_ID", check_id},
+};
+
+struct Reading {
+  Settings settings;
+  std::vector<std::string> bad_values;
+  std::vector<std::string> unknown_names;
+};
+
+void read_variable(std::string_view key, std::string_view value, Reading& reading) {
+  const auto* known = std::ranges::find(variables, key, &Variable::name);
+  if (known == variables.end()) {
+    std::array<std::string_view, variables.size()> names;
+    std::ranges::transform(variables, names.begin(), &Variable::name);
+    reading.unknown_names.push_back(
+        concat(key, " is not a setting and is ignored; did you mean ", nearest(key, names), "?"));
+    return;
+  }
+  const std::string word = normalised(value);
+  if (word.empty()) return;
+  if (const Complaint complaint = known->read(word, reading.settings)) {
+    constexpr std::size_t most_shown = 32;
+    reading.bad_values.push_back(concat(key, "=", value.substr(0, most_shown), " ", *complaint));
+  }
+}
+
+Reading read_environment() {
+  Reading reading;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const std::size_t equals = text.find('=');
+    if (!text.starts_with("ALLFOLD_") || equals == text.npos) continue;
+    read_variable(text.substr(0, equals), text.substr(equals + 1), reading);
+  }
+  return reading;
+}
+
+struct PrintedLines {
+  std::mutex mutex;
+  std::set<std::string> lines;
+};
+
+}  // namespace
+
+std::optional<DeviceName> DeviceName::parse(std::string_view text) {
+  const std::string word = normalised(text);
+  if (word == "cpu") return DeviceName{false};
+  if (word == "cuda") return DeviceName{true};
+  constexpr std::string_view prefix = "cuda:";
+  if (!word.starts_with(prefix)) return std::nullopt;
+  const int index = parse_number<int>(word.substr(prefix.size())).value_or(-1);
+  return index >= 0 ? std::optional{DeviceName{true, index}} : std::nullopt;
+}
+
+Settings read_settings() {
+  const Reading reading = read_environment();
+  for (const std::string& line : reading.unknown_names) log_once(LogLevel::warn, line);
+  if (!reading.bad_values.empty()) throw InvalidArgumentError(reading.bad_values.front());
+  return reading.settings;
+}
+
+std::vector<std::string> settings_problems() {
+  Reading reading = read_environment();
+  std::ranges::move(reading.unknown_names, std::back_inserter(reading.bad_values));
+  return reading.bad_values;
+}
+
+void log_once(LogLevel level, const std::string& line) {
+  if (level > read_environment().settings.log) return;
+  auto& printed = per_process<PrintedLines>();
+  const std::lock_guard lock(printed.mutex);
+  if (printed.lines.insert(line).second) std::fprintf(stderr, "allfold: %s\n", line.c_str());
+}
+
+}  // namespace allfold

@@ -1,0 +1,32 @@
+// Works out from the board why a call is blocked, and puts that into words.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "allfold/error.hpp"
+#include "base/clock.hpp"
+#include "control/board.hpp"
+
+namespace allfold::control {
+
+Error mismatch_error(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
+                     const Signature& b);
+
+/// `call` is the one that needed them, if there is one.
+Error death_error(const Board& board, const std::vector<int>& dead, const PostedCall& call);
+Error departure_error(const Board& board, const std::vector<int>& gone, const PostedCall& call);
+
+/// Blames the ranks at the far end of the chain of waits, not those that are held up as well.
+Error timeout_error(const Board& board, const PostedWait& wait, Seconds timeout);
+
+/// The first collective, up to `call`, for which another rank's history has a different one.
+std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t call);
+
+/// A cycle of exclusive waits through `rank`, such as two ranks that both receive first.
+std::optional<Error> find_deadlock(const Board& board, int rank, std::int64_t now);
+
+/// Whether its rank has inspected it lately. A stopped rank leaves its last one behind.
+bool is_current(const PostedWait& wait, std::int64_t now);
+
+}  // namespace allfold::control

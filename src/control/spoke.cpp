@@ -1,0 +1,80 @@
+// A rank that found the hub already there.
+#include <algorithm>
+
+#include "base/process.hpp"
+#include "control/board.hpp"
+#include "control/star.hpp"
+
+namespace allfold::control {
+namespace {
+
+/// How long a rank whose time is up waits for the hub to say who is missing.
+constexpr Seconds answer_time{0.5};
+
+/// Nothing if the seat's time and `grace` pass first.
+std::optional<Delivery> await_delivery(Seat& seat, const Link& link, Seconds grace = {}) {
+  for (;;) {
+    if (auto delivery = link.receive()) return delivery;
+    if (seat.overdue(grace)) return std::nullopt;
+    pollfd event{link.fd(), POLLIN, 0};
+    seat.wait({&event, 1});
+  }
+}
+
+class Spoke final : public Star {
+ public:
+  Spoke(Seat& seat, Link link, int hub) : seat_(seat), link_(std::move(link)), hub_(hub) {}
+
+  Descriptor exchange(std::span<const std::byte> mine, std::span<std::byte> all,
+                      Parcel parcel) override {
+    seat_.send(link_, hub_, Data{{mine.begin(), mine.end()}}, parcel.fd);
+    Descriptor received;
+    while (!all.empty()) {
+      Delivery delivery = next();
+      if (const auto* failure = delivery.as<Failure>()) failure->error.raise();
+      const auto* data = delivery.as<Data>();
+      if (data == nullptr || data->bytes.size() > all.size()) throw lost_in_set_up(hub_);
+      std::ranges::copy(data->bytes, all.begin());
+      all = all.subspan(data->bytes.size());
+      if (delivery.file) received = std::move(delivery.file);
+    }
+    return received;
+  }
+
+  void fail(const Error& error) override { link_.send(Failure{error}); }
+
+ private:
+  Delivery next() {
+    auto delivery = await_delivery(seat_, link_);
+    if (!delivery) {
+      link_.send(Overdue{seat_.timeout.count()});
+      delivery = await_delivery(seat_, link_, answer_time);
+    }
+    if (!delivery) throw late_for_set_up({hub_}, seat_.timeout);
+    return std::move(*delivery);
+  }
+
+  Seat& seat_;
+  Link link_;
+  int hub_;
+};
+
+}  // namespace
+
+std::unique_ptr<Star> join_hub(Seat& seat, Link link) {
+  if (!seat.trusts(link)) return nullptr;
+  const auto first = await_delivery(seat, link);
+  const auto* challenge = first ? first->as<Challenge>() : nullptr;
+  if (challenge == nullptr) return nullptr;
+
+  const std::uint64_t nonce = random_word();
+  link.send(Hello{prove(seat.id, "member", challenge->nonce), nonce, protocol_version, seat.size,
+                  seat.rank});
+  const auto second = await_delivery(seat, link);
+  const auto* admission = second ? second->as<Admission>() : nullptr;
+  if (admission == nullptr || admission->proof != prove(seat.id, "hub", nonce)) return nullptr;
+  if (admission->hub_rank < 0 || admission->hub_rank >= max_ranks) return nullptr;
+  return std::make_unique<Spoke>(seat, std::move(link), static_cast<int>(admission->hub_rank));
+}
+
+}  // namespace allfold::control

@@ -1,0 +1,127 @@
+// Finds boards through the descriptors listed in /proc, and reads them without their owners' help.
+#include "control/status.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "base/clock.hpp"
+#include "base/text.hpp"
+#include "control/board.hpp"
+#include "control/liveness.hpp"
+#include "control/shared_memory.hpp"
+
+namespace allfold {
+namespace control {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Processes come and go while they are listed, and other users' are closed.
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    entries.push_back(entry->path());
+  }
+  return entries;
+}
+
+bool is_board(const fs::path& descriptor) {
+  std::error_code error;
+  return fs::read_symlink(descriptor, error)
+      .string()
+      .starts_with(concat("/memfd:", board_file_name, " "));
+}
+
+bool is_stopped(int pid) {
+  std::string line;
+  std::getline(std::ifstream(concat("/proc/", pid, "/stat")), line);
+  const std::size_t name_end = line.rfind(") ");
+  return name_end != line.npos && (line[name_end + 2] == 'T' || line[name_end + 2] == 't');
+}
+
+CallRecord record_of(const PostedCall& call) { return {call.number, describe(call.signature)}; }
+
+RankStatus read_rank(const Board& board, int rank, std::optional<int> pid) {
+  const RankSlot& slot = board.slot(rank);
+  RankStatus status;
+  status.rank = rank;
+  status.pid = pid.value_or(0);
+  const int device = slot.device;
+  status.device = name(device < 0 ? Device::cpu() : Device::cuda(device));
+  for (const PostedCall& call : slot.history.calls()) status.last_calls.push_back(record_of(call));
+  if (slot.left.load() != 0 || !pid) {
+    status.state = slot.left.load() != 0 ? "left" : "dead";
+    return status;
+  }
+  status.state = "running";
+  if (const auto wait = slot.wait.load(board.size())) {
+    status.state = "waiting";
+    status.waiting_in = record_of(wait->call);
+    status.waited_seconds = static_cast<double>(to_nanoseconds(Clock::now()) - wait->since) / 1e9;
+    status.waiting_for = wait->awaited;
+  }
+  if (is_stopped(*pid)) status.state = "stopped";
+  return status;
+}
+
+std::optional<JobStatus> read_file(const SharedMemory& memory) {
+  return read_job({memory.data(), memory.size()}, [&](int rank, int posted_pid) {
+    const std::optional<int> pid = find_life_sign(memory.fd(), rank);
+    return !pid && posted_pid == getpid() ? posted_pid : pid;
+  });
+}
+
+/// A forked child keeps the board of a job that is over.
+bool is_live(const JobStatus& job) {
+  return std::ranges::any_of(job.ranks, [](const RankStatus& rank) {
+    return rank.state != "left" && rank.state != "dead";
+  });
+}
+
+}  // namespace
+
+std::optional<JobStatus> read_job(std::span<std::byte> memory,
+                                  const std::function<std::optional<int>(int, int)>& find_pid) {
+  if (memory.size() < sizeof(BoardHeader)) return std::nullopt;
+  const BoardHeader& header = Board(memory.data(), 0).header();
+  if (header.layout.load() != BoardHeader::current_layout) return std::nullopt;
+  const int size = header.size;
+  if (size < 1 || size > max_ranks || Board::bytes(size) > memory.size()) return std::nullopt;
+
+  const Board board(memory.data(), size);
+  JobStatus job;
+  job.name = to_hex(std::as_bytes(std::span{&header.job, 1}));
+  if (const auto failure = board.failure()) job.error = failure->what();
+  for (int rank = 0; rank < size; ++rank) {
+    job.ranks.push_back(read_rank(board, rank, find_pid(rank, board.slot(rank).pid)));
+  }
+  return job;
+}
+
+}  // namespace control
+
+std::vector<JobStatus> live_jobs() {
+  using namespace control;
+  std::map<std::string, JobStatus> found;
+  const auto look = [&](const SharedMemory& memory) {
+    if (const auto job = read_file(memory); job && is_live(*job)) found.emplace(job->name, *job);
+  };
+  for (const auto& process : entries_of("/proc")) {
+    if (!parse_number<int>(process.filename().string())) continue;
+    for (const auto& descriptor : entries_of(process / "fd")) {
+      if (is_board(descriptor)) SharedMemory::peek(descriptor, look);
+    }
+  }
+  std::vector<JobStatus> jobs;
+  jobs.reserve(found.size());
+  for (auto& [name, job] : found) jobs.push_back(std::move(job));
+  return jobs;
+}
+
+}  // namespace allfold

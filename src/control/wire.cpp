@@ -1,0 +1,100 @@
+#include "control/wire.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <string_view>
+#include <type_traits>
+
+#include "control/board.hpp"
+
+namespace allfold::control {
+namespace {
+
+// A message is its index in `Message`, in one byte, and then its body.
+using Bytes = std::span<const std::byte>;
+
+/// Followed by the ranks, then the text.
+struct FailureHead {
+  std::uint32_t kind;
+  std::uint32_t ranks;
+};
+
+static_assert(1 + sizeof(FailureHead) + max_ranks * sizeof(int) +
+                  FailureReport::max_message_bytes <=
+              max_message_bytes);
+
+template <class T>
+void put(std::vector<std::byte>& out, std::span<const T> values) {
+  const Bytes bytes = std::as_bytes(values);
+  out.insert(out.end(), bytes.begin(), bytes.end());
+}
+
+template <class Body>
+void put_body(std::vector<std::byte>& out, const Body& body) {
+  static_assert(std::is_trivially_copyable_v<Body>);
+  put<Body>(out, {&body, 1});
+}
+
+void put_body(std::vector<std::byte>& out, const Data& data) { put<std::byte>(out, data.bytes); }
+
+void put_body(std::vector<std::byte>& out, const Failure& failure) {
+  const Error& error = failure.error;
+  put_body(out, FailureHead{static_cast<std::uint32_t>(error.kind()),
+                            static_cast<std::uint32_t>(error.ranks().size())});
+  put<int>(out, error.ranks());
+  put<char>(out, std::string_view{error.what()}.substr(0, FailureReport::max_message_bytes));
+}
+
+template <class T>
+std::optional<T> take(Bytes& bytes) {
+  if (bytes.size() < sizeof(T)) return std::nullopt;
+  T value;
+  std::memcpy(&value, bytes.data(), sizeof(T));
+  bytes = bytes.subspan(sizeof(T));
+  return value;
+}
+
+template <class Body>
+std::optional<Message> decode_fixed(Bytes bytes) {
+  if (bytes.size() != sizeof(Body)) return std::nullopt;
+  return *take<Body>(bytes);
+}
+
+std::optional<Message> decode_data(Bytes bytes) {
+  if (bytes.size() > max_data_bytes) return std::nullopt;
+  return Data{{bytes.begin(), bytes.end()}};
+}
+
+std::optional<Message> decode_failure(Bytes bytes) {
+  const auto head = take<FailureHead>(bytes);
+  if (!head || !is_error_kind(head->kind) || head->ranks > max_ranks) return std::nullopt;
+  std::vector<int> ranks;
+  while (ranks.size() < head->ranks) {
+    ranks.push_back(take<int>(bytes).value_or(-1));
+    if (ranks.back() < 0 || ranks.back() >= max_ranks) return std::nullopt;
+  }
+  const std::string text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  if (text.size() > FailureReport::max_message_bytes || text.find('\0') != text.npos)
+    return std::nullopt;
+  return Failure{Error{static_cast<ErrorKind>(head->kind), text, std::move(ranks)}};
+}
+
+}  // namespace
+
+std::vector<std::byte> encode(const Message& message) {
+  std::vector<std::byte> out{static_cast<std::byte>(message.index())};
+  std::visit([&](const auto& body) { put_body(out, body); }, message);
+  return out;
+}
+
+std::optional<Message> decode(std::span<const std::byte> bytes) {
+  static constexpr std::array decoders{decode_fixed<Challenge>, decode_fixed<Hello>,
+                                       decode_fixed<Admission>, decode_data,
+                                       decode_fixed<Overdue>,   decode_failure};
+  static_assert(decoders.size() == std::variant_size_v<Message>);
+  const auto index = take<std::uint8_t>(bytes);
+  if (!index || *index >= decoders.size()) return std::nullopt;
+  return decoders[*index](bytes);
+}
+
+}  // namespace allfold::control
