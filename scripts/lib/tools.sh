@@ -6,15 +6,25 @@ say() { printf '==> %s\n' "$*"; }
 
 have_gpu() { nvidia-smi -L 2>/dev/null | grep -q '^GPU'; }
 
-# `name` is a command, an absolute path, or a shell function that tests for something.
+# present NAME: whether a command exists, or a shell function that tests for something succeeds.
 present() {
-  if declare -F "$1" >/dev/null; then "$1"; else [[ -e $1 && $1 == /* ]] || command -v "$1"; fi
+  if declare -F "$1"; then "$1"; else command -v "$1"; fi
 } >/dev/null 2>&1
 
-apt_get() {
-  local as_root=()
-  ((EUID == 0)) || as_root=(sudo)
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o Acquire::Retries=1 "$@"
+# install_lacking INSTALLER DESCRIPTION: installs the packages in `lacking`, unless that failed before.
+install_lacking() {
+  ((${#lacking[@]})) || return 0
+  [[ ${unavailable:-} != *"<${lacking[*]}>"* ]] || return
+  say "Installing $2: ${lacking[*]}"
+  "$1" "${lacking[@]}" || { unavailable+="<${lacking[*]}>" && return 1; }
+}
+
+apt_install() {
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o Acquire::Retries=1)
+  ((EUID == 0)) || apt=(sudo "${apt[@]}")
+  [[ -v apt_is_updated ]] || "${apt[@]}" update || true
+  apt_is_updated=1
+  "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
 }
 
 # need NAME:PACKAGE...: installs each Debian PACKAGE whose NAME is not present.
@@ -23,11 +33,7 @@ need() {
   local entry
   lacking=()
   for entry; do present "${entry%:*}" || lacking+=("${entry##*:}"); done
-  ((${#lacking[@]})) || return 0
-  say "Installing with apt-get: ${lacking[*]}"
-  [[ -v apt_is_updated ]] || apt_get update || true
-  apt_is_updated=1
-  apt_get install -y --no-install-recommends "${lacking[@]}" >/dev/null
+  install_lacking apt_install "with apt-get"
 }
 
 # Prints the Python packages among the arguments that python3 does not have.
@@ -42,10 +48,16 @@ PYTHON
 # Makes .venv on top of python3, so that what is installed already need not be fetched again.
 make_venv() {
   local inherited
-  inherited=$(python3 -c 'import site; print(*site.getsitepackages(), sep="\n")')
+  inherited=$(python3 -c 'import site
+print(site.getusersitepackages(), *site.getsitepackages(), sep="\n")')
   python3 -m venv --without-pip .venv || return
   PATH=$PWD/.venv/bin:$PATH
   echo "$inherited" >"$(python3 -c 'import site; print(site.getsitepackages()[0])')/inherited.pth"
+}
+
+pip_install() {
+  [[ -e .venv/bin/python3 ]] || make_venv || return
+  python3 -m pip install --quiet --retries 1 "$@"
 }
 
 has_pip() { python3 -m pip --version; }
@@ -54,21 +66,17 @@ has_pip() { python3 -m pip --version; }
 need_python() {
   need python3:python3 has_pip:python3-pip || return
   read -ra lacking < <(missing_python_packages "$@")
-  ((${#lacking[@]})) || return 0
-  say "Installing with pip into .venv: ${lacking[*]}"
-  [[ -e .venv/bin/python3 ]] || make_venv || return
-  python3 -m pip install --quiet --retries 1 "${lacking[@]}"
+  install_lacking pip_install "with pip into .venv"
 }
 
 has_python_headers() {
   [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]]
 }
 
-need_compiler() { need c++:g++ cmake:cmake ninja:ninja-build; }
-
 # need_python_build PACKAGE...: what building and importing the Python package takes, and these.
 need_python_build() {
-  need_compiler && need_python nanobind numpy ml_dtypes "$@" && need has_python_headers:python3-dev
+  need c++:g++ cmake:cmake ninja:ninja-build && need_python nanobind numpy ml_dtypes "$@" &&
+    need has_python_headers:python3-dev
 }
 
 # build FOLDER CMAKE_ARGUMENT... [-- TARGET...]: configures and builds build/FOLDER.
