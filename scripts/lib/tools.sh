@@ -36,12 +36,15 @@ need() {
   install_lacking apt_install "with apt-get"
 }
 
-# Prints the Python packages among the arguments that python3 does not have.
+# Prints the Python packages among the arguments, each NAME or NAME==VERSION, that python3 lacks.
 missing_python_packages() {
   python3 - "$@" <<'PYTHON'
 import sys
 from importlib import metadata
-print(*(name for name in sys.argv[1:] if not any(metadata.distributions(name=name))))
+for wanted in sys.argv[1:]:
+    name, _, version = wanted.partition("==")
+    if not any(version in ("", found.version) for found in metadata.distributions(name=name)):
+        print(wanted)
 PYTHON
 }
 
@@ -65,7 +68,7 @@ has_pip() { python3 -m pip --version; }
 # need_python PACKAGE...: installs into .venv the packages that python3 lacks. Fails as `need` does.
 need_python() {
   need python3:python3 has_pip:python3-pip || return
-  read -ra lacking < <(missing_python_packages "$@")
+  mapfile -t lacking < <(missing_python_packages "$@")
   install_lacking pip_install "with pip into .venv"
 }
 
