@@ -1,3 +1,4 @@
+// From what a call threw on one rank to the failure of its communicator.
 #pragma once
 
 #include <exception>
@@ -20,6 +21,20 @@ inline Error as_seen_by_peers(const std::exception_ptr& thrown, int rank) {
   } catch (...) {
     return {ErrorKind::aborted, concat("rank ", rank, " was interrupted"), {rank}};
   }
+}
+
+/// The same for a communicator whose call was in a group with the one that threw. The ranks that
+/// the cause names may be another communicator's.
+inline Error in_group_with(const std::exception_ptr& thrown, int rank) {
+  return AbortedError(
+      concat("rank ", rank, " gave up a group of calls: ", as_seen_by_peers(thrown, rank).what()),
+      {rank});
+}
+
+/// Whether a call was refused before any peer saw it.
+inline bool is_refusal(const std::exception_ptr& thrown) {
+  const ErrorKind kind = as_seen_by_peers(thrown, 0).kind();
+  return kind == ErrorKind::invalid_argument || kind == ErrorKind::usage;
 }
 
 }  // namespace allfold

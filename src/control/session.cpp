@@ -104,9 +104,17 @@ void Session::look_for_deaths() {
   next_look_.store(now + std::chrono::nanoseconds{inspection_period}.count(),
                    std::memory_order_relaxed);
   const std::vector<int> dead = peers_that_are(Presence::dead);
-  if (dead.empty()) return;
+  if (!dead.empty()) fail(death_error(board_, dead, latest_call()));
+}
+
+void Session::fail_departure(int rank) {
+  fail(departure_error(board_, {rank}, latest_call()));
+  throw_if_failed();
+}
+
+PostedCall Session::latest_call() const {
   const std::vector<PostedCall> calls = own().history.calls();
-  fail(death_error(board_, dead, calls.empty() ? PostedCall{} : calls.back()));
+  return calls.empty() ? PostedCall{} : calls.back();
 }
 
 Presence Session::presence(int rank) const {

@@ -79,6 +79,10 @@ class Session {
   /// Records a failure if a rank has died. For calls that can finish without waiting; it looks at
   /// most once each `inspection_period`.
   void look_for_deaths();
+  /// Fails the latest call if `rank` has left. For a send, which might otherwise go to nobody.
+  void throw_if_left(int rank) {
+    if (board_.slot(rank).left.load(std::memory_order_relaxed) != 0) fail_departure(rank);
+  }
 
   [[nodiscard]] Presence presence(int rank) const;
   [[nodiscard]] const Board& board() const { return board_; }
@@ -86,6 +90,8 @@ class Session {
  private:
   [[nodiscard]] RankSlot& own() const { return board_.slot(rank_); }
   [[nodiscard]] std::optional<Error> diagnose(const Wait& wait, const PostedWait& posted) const;
+  [[nodiscard]] PostedCall latest_call() const;
+  void fail_departure(int rank);
   [[nodiscard]] std::vector<int> peers_that_are(Presence presence) const;
 
   int size_;

@@ -1,0 +1,137 @@
+// Making, dividing and ending communicators. calls.cpp has the calls that move data.
+#include "allfold/communicator.hpp"
+
+#include <algorithm>
+
+#include "comm/group.hpp"
+#include "comm/member.hpp"
+#include "comm/options.hpp"
+#include "control/identity.hpp"
+#include "control/launcher.hpp"
+
+namespace allfold {
+namespace {
+
+using comm::Member;
+
+void check_size(std::int64_t size) {
+  if (size >= 1 && size <= control::max_ranks) return;
+  throw InvalidArgumentError(
+      concat("size is ", size, ", but must be from 1 to ", control::max_ranks));
+}
+
+std::vector<int> checked_exclusions(std::span<const int> exclude, int size, int own_rank) {
+  std::vector<int> ranks(exclude.begin(), exclude.end());
+  for (const int rank : ranks) {
+    if (rank < 0 || rank >= size) {
+      throw InvalidArgumentError(
+          concat("shrink: exclude holds ", rank, ", but the ranks are 0 to ", size - 1));
+    }
+    if (rank == own_rank) {
+      throw InvalidArgumentError(
+          concat("shrink: exclude holds ", rank,
+                 ", the caller; a rank that is dropped does not call shrink"));
+    }
+  }
+  std::ranges::sort(ranks);
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  return ranks;
+}
+
+}  // namespace
+
+Communicator::Communicator() = default;
+Communicator::Communicator(std::shared_ptr<Member> member) : member_(std::move(member)) {}
+Communicator::Communicator(Communicator&& other) noexcept = default;
+Communicator& Communicator::operator=(Communicator&& other) noexcept = default;
+Communicator::~Communicator() = default;
+
+Communicator::Communicator(int size, int rank, const UniqueId& id, const Options& options) {
+  check_size(size);
+  if (rank < 0 || rank >= size) {
+    throw InvalidArgumentError(concat("rank is ", rank, ", but the ranks are 0 to ", size - 1));
+  }
+  control::check_id(id);
+  member_ = std::make_shared<Member>(options);
+  comm::submit_set_up(
+      {member_, nullptr,
+       [member = member_, place = control::Place{id, size, rank}] { member->join(place); }});
+}
+
+Communicator Communicator::from_environment(const Options& options) {
+  const Settings settings = read_settings();
+  const std::optional<control::Job> job = control::find_job();
+  if (!job) return {1, 0, UniqueId::generate(), options};
+  if (job->spans_hosts) {
+    throw UsageError(concat(
+        "this ", job->launch.launcher,
+        " job has ranks on other hosts, and this release of Allfold joins ranks on one host only"));
+  }
+  Options chosen = options;
+  if (!chosen.device) chosen.device = comm::choose_device(settings.device, job->launch.local_rank);
+  // The hub frees the id's name before any rank returns, so each call can use the same id.
+  return {job->launch.size, job->launch.rank, job->id, chosen};
+}
+
+std::vector<Communicator> Communicator::create_all(std::span<const Device> devices,
+                                                   const Options& options) {
+  check_size(static_cast<std::int64_t>(devices.size()));
+  const UniqueId id = UniqueId::generate();
+  std::vector<Communicator> all;
+  all.reserve(devices.size());
+  group([&] {
+    for (const Device device : devices) {
+      all.emplace_back(devices.size(), all.size(), id, comm::inherit({device}, options));
+    }
+  });
+  return all;
+}
+
+std::vector<Communicator> Communicator::create_all(int size, const Options& options) {
+  check_size(size);
+  const Device device =
+      options.device ? *options.device : comm::choose_device(read_settings().device);
+  return create_all(std::vector(size, device), options);
+}
+
+Communicator Communicator::split(int color, int key, const Options& options) {
+  if (color < no_color) {
+    throw InvalidArgumentError(
+        concat("split: color is ", color, ", but must be from 0 up, or no_color (-1)"));
+  }
+  const auto child = std::make_shared<Member>(comm::inherit(options, member().options()));
+  comm::submit_set_up(
+      {child, member_, [=, parent = member_] { child->join_split_of(*parent, color, key); }});
+  return color == no_color ? Communicator{} : Communicator{child};
+}
+
+Communicator Communicator::shrink(std::span<const int> exclude, const Options& options) {
+  const std::vector<int> dropped = checked_exclusions(exclude, size(), rank());
+  const auto child = std::make_shared<Member>(comm::inherit(options, member().options()));
+  comm::submit_set_up(
+      {child, member_, [=, parent = member_] { child->join_survivors_of(*parent, dropped); }});
+  return Communicator{child};
+}
+
+Communicator::operator bool() const { return member_ && member_->alive(); }
+int Communicator::rank() const { return member().rank(); }
+int Communicator::size() const { return member().size(); }
+Device Communicator::device() const { return *member().options().device; }
+Options Communicator::options() const { return member().options(); }
+Choice Communicator::last_choice() const { return member().last_choice(); }
+std::optional<Error> Communicator::error() const { return member().error(); }
+void Communicator::synchronize() { member().synchronize(); }
+
+Registration Communicator::register_buffer(ConstBuffer buffer) {
+  return member().register_buffer({"buffer", buffer});
+}
+
+void Communicator::abort() {
+  if (member_) member_->abort();
+}
+
+void Communicator::destroy() {
+  if (member_) member_->destroy();
+}
+
+}  // namespace allfold

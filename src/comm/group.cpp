@@ -1,0 +1,87 @@
+// Opening, filling and closing a thread's groups.
+#include "comm/group.hpp"
+
+#include <vector>
+
+#include "comm/member.hpp"
+
+namespace allfold {
+namespace comm {
+namespace {
+
+struct Queue {
+  /// How much was queued when a group started.
+  struct Mark {
+    std::size_t calls;
+    std::size_t set_ups;
+  };
+
+  std::vector<Mark> marks;
+  std::vector<QueuedCall> calls;
+  std::vector<QueuedSetUp> set_ups;
+};
+
+thread_local Queue queue;
+
+Queue::Mark close_group() {
+  const Queue::Mark mark = queue.marks.back();
+  queue.marks.pop_back();
+  --open_groups;
+  return mark;
+}
+
+Request end_group(Waiting waiting) {
+  if (!in_group()) throw UsageError("group_end: this thread has no group open");
+  close_group();
+  if (in_group()) return {};
+  // An interrupt check may run code that opens a group of its own on this thread.
+  auto calls = std::exchange(queue.calls, {});
+  auto set_ups = std::exchange(queue.set_ups, {});
+  run_set_ups(set_ups);
+  return run_calls(calls, waiting);
+}
+
+}  // namespace
+
+void queue_call(std::shared_ptr<Member> member, Call&& call) {
+  constexpr std::size_t usual_most = 4;
+  if (queue.calls.empty()) queue.calls.reserve(usual_most);
+  queue.calls.push_back({std::move(member), std::move(call)});
+}
+
+void submit_set_up(QueuedSetUp set_up) {
+  if (in_group()) return queue.set_ups.push_back(std::move(set_up));
+  run_set_ups({&set_up, 1});
+}
+
+}  // namespace comm
+
+void group_start() {
+  comm::Queue& queue = comm::queue;
+  queue.marks.push_back({queue.calls.size(), queue.set_ups.size()});
+  ++comm::open_groups;
+}
+
+void group_end() { comm::end_group(comm::Waiting::yes); }
+
+Request group_end_async() {
+  if (comm::open_groups > 1) {
+    group_discard();
+    throw UsageError(
+        "a non-blocking call cannot be made inside a group; make the whole group non-blocking");
+  }
+  return comm::end_group(comm::Waiting::no);
+}
+
+void group_discard() noexcept {
+  if (!comm::in_group()) return;
+  comm::Queue& queue = comm::queue;
+  const auto [calls, set_ups] = comm::close_group();
+  queue.calls.resize(calls);
+  for (; queue.set_ups.size() > set_ups; queue.set_ups.pop_back())
+    queue.set_ups.back().member->abandon();
+}
+
+int group_depth() { return comm::open_groups; }
+
+}  // namespace allfold

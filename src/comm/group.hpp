@@ -1,0 +1,42 @@
+// What a thread's open group holds, and how that is run.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "allfold/group.hpp"
+#include "base/call.hpp"
+
+namespace allfold::comm {
+
+class Member;
+
+struct QueuedCall {
+  std::shared_ptr<Member> member;
+  Call call;
+};
+
+/// A set-up, `split` or `shrink`.
+struct QueuedSetUp {
+  std::shared_ptr<Member> member;
+  /// Null for a plain set-up. Those with one parent run in order.
+  std::shared_ptr<Member> parent;
+  std::function<void()> join;
+};
+
+inline thread_local constinit int open_groups = 0;
+
+inline bool in_group() { return open_groups > 0; }
+
+void queue_call(std::shared_ptr<Member> member, Call&& call);
+/// Runs it now, unless a group is open.
+void submit_set_up(QueuedSetUp set_up);
+
+/// All at once, since they may wait for each other. The first failure cancels the rest.
+void run_set_ups(std::span<QueuedSetUp> set_ups);
+
+enum class Waiting : bool { no, yes };
+Request run_calls(std::span<QueuedCall> calls, Waiting waiting);
+
+}  // namespace allfold::comm

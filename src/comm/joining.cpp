@@ -1,0 +1,139 @@
+// The three ways in which a member is set up.
+#include <algorithm>
+#include <set>
+
+#include "allfold/system.hpp"
+#include "base/failure.hpp"
+#include "comm/member.hpp"
+#include "cuda/entry.hpp"
+#include "host/entry.hpp"
+
+namespace allfold::comm {
+namespace {
+
+/// What all ranks must have chosen alike.
+struct Terms {
+  std::uint64_t first_epoch;
+  std::uint32_t on_gpu;
+  std::uint16_t algorithm;
+  std::uint16_t protocol;
+
+  [[nodiscard]] std::array<std::string, 4> spelled() const {
+    return {on_gpu != 0 ? "device cuda" : "device cpu",
+            concat("algorithm ", static_cast<Algorithm>(algorithm)),
+            concat("protocol ", static_cast<Protocol>(protocol)),
+            concat("ALLFOLD_FIRST_EPOCH=", first_epoch)};
+  }
+  bool operator==(const Terms&) const = default;
+};
+
+void agree_on_terms(control::Rendezvous& rendezvous, const Options& options,
+                    const Settings& settings) {
+  const std::vector<Terms> all = rendezvous.all_gather(Terms{
+      settings.first_epoch, options.device->is_cuda() ? 1U : 0U,
+      static_cast<std::uint16_t>(options.algorithm), static_cast<std::uint16_t>(options.protocol)});
+  for (int rank = 1; rank < rendezvous.size(); ++rank) {
+    if (all[rank] == all[0]) continue;
+    const auto first = all[0].spelled();
+    const auto other = all[rank].spelled();
+    const auto [a, b] = std::mismatch(first.begin(), first.end() - 1, other.begin());
+    throw MismatchError(concat("set-up: rank 0 has ", *a, ", rank ", rank, " has ", *b), {0, rank});
+  }
+}
+
+void log_choices(const control::Rendezvous& rendezvous, const Options& options) {
+  const std::set processes(rendezvous.processes().begin(), rendezvous.processes().end());
+  const Device device = *options.device;
+  const std::string hardware = device.is_cpu() ? concat(options.instruction_set, " kernels")
+                                               : cuda::describe_device(device.index()).name;
+  log_once(LogLevel::info, concat("version ", version(), ": size ", rendezvous.size(),
+                                  ", processes ", processes.size(), ", device ", name(device), " (",
+                                  hardware, "), algorithm ", options.algorithm, ", protocol ",
+                                  options.protocol, ", timeout ", options.timeout->count(), " s"));
+}
+
+/// The hub has a socket for each rank, and every process has each other one's allocator file.
+std::string descriptors_needed(int size) {
+  return concat("; setting up ", size, " ranks needs up to ", 2 * size + 8,
+                " free ones in each process");
+}
+
+}  // namespace
+
+void Member::throw_if_aborted(std::uint64_t before) const {
+  if (aborts_.load() != before) throw AbortedError("set-up was aborted");
+}
+
+void Member::set_up(const control::Place& place) {
+  release();
+  size_ = place.size;
+  rank_ = place.rank;
+  id_ = place.id;
+  throw_if_aborted(0);
+  std::optional<control::Rendezvous> rendezvous;
+  // These outlive the report of a failure, so the peers hear its cause before anything else.
+  std::unique_ptr<control::Session> session;
+  std::unique_ptr<Backend> backend;
+  try {
+    try {
+      rendezvous.emplace(place.id, size_, rank_, *options_.timeout, [&] {
+        throw_if_aborted(0);
+        if (place.watch) place.watch();
+      });
+      agree_on_terms(*rendezvous, options_, settings_);
+      session =
+          std::make_unique<control::Session>(*rendezvous, *options_.device, *options_.timeout);
+      backend =
+          options_.device->is_cpu()
+              ? host::make_backend(*rendezvous, *session, options_, settings_, cuda::device_of)
+              : cuda::make_backend(*rendezvous, *session, options_, settings_);
+      rendezvous->barrier();
+    } catch (const OutOfDescriptors& error) {
+      throw ResourceError(error.what() + descriptors_needed(size_));
+    }
+  } catch (...) {
+    const Error error = as_seen_by_peers(std::current_exception(), rank_);
+    if (rendezvous) rendezvous->fail(error);
+    if (session) session->fail(error);
+    throw;
+  }
+  if (rank_ == 0 && settings_.log == LogLevel::info) log_choices(*rendezvous, options_);
+  const std::lock_guard lock(mutex_);
+  session_ = std::move(session);
+  backend_ = std::move(backend);
+}
+
+void Member::open() {
+  seated_.store(true);
+  state_.store(State::ready);
+  if (aborts_.load() != 0) abort();
+}
+
+void Member::join(const control::Place& place) {
+  set_up(place);
+  open();
+}
+
+void Member::join_split_of(Member& parent, int color, int key) {
+  const Turn turn(parent);
+  parent.drain();
+  parent.session_->throw_if_failed();
+  const std::uint64_t call = parent.session_->record(control::split_signature);
+  control::Election election(*parent.session_, parent.id_, [&, before = parent.aborts_.load()] {
+    if (parent.aborts_.load() != before) parent.session_->throw_if_failed();
+    throw_if_aborted(0);
+  });
+  election.split(call, color, key, [&](const control::Place& place) { join(place); });
+}
+
+void Member::join_survivors_of(Member& parent, std::span<const int> exclude) {
+  const Turn turn(parent);
+  control::Election election(*parent.session_, parent.id_, [&, before = parent.aborts_.load()] {
+    parent.throw_if_aborted(before);
+    throw_if_aborted(0);
+  });
+  election.shrink(exclude, *options_.timeout, [&](const control::Place& place) { set_up(place); });
+  open();
+}
+
+}  // namespace allfold::comm

@@ -1,0 +1,156 @@
+// A member's calls and its end. joining.cpp has its beginning.
+#include "comm/member.hpp"
+
+#include <thread>
+
+#include "base/failure.hpp"
+#include "comm/group.hpp"
+#include "comm/options.hpp"
+
+namespace allfold::comm {
+
+Member::Member(const Options& options) : options_(resolve(options, settings_)) {}
+
+Member::~Member() {
+  if (in_own_process()) return;
+  // A forked child has none of the threads, and must not tell the peers that this rank has left.
+  static_cast<void>(backend_.release());
+  static_cast<void>(session_.release());
+}
+
+void Member::refuse_use() const {
+  if (!in_own_process()) {
+    throw UsageError(
+        "this communicator belongs to the parent process; a forked child must make its own");
+  }
+  const State state = state_.load();
+  if (state == State::pending)
+    throw UsageError("this communicator is not ready until its group ends");
+  if (state != State::ended) throw UsageError("another thread is in a call on this communicator");
+  const std::lock_guard lock(mutex_);
+  if (last_error_ && !seated_.load()) last_error_->raise();
+  throw UsageError("this communicator has been destroyed");
+}
+
+void Member::check_memory(const Call& call, const Argument& send, const Argument& recv) const {
+  try {
+    for (const auto& [name, buffer] : {send, recv}) {
+      if (buffer.count > 0) backend_->check_buffer(name, buffer.data, buffer.bytes());
+    }
+    if (call.scalar_address != nullptr)
+      backend_->check_buffer("op's scalar", call.scalar_address, size_of(call.type));
+  } catch (const InvalidArgumentError& error) {
+    throw InvalidArgumentError(concat(call.kind, ": ", error.what()));
+  }
+}
+
+void Member::submit(Call& call, const Argument& send, const Argument& recv) {
+  const Turn turn(*this);
+  session_->throw_if_failed();
+  check_memory(call, send, recv);
+  if (in_group()) return queue_call(shared_from_this(), std::move(call));
+  call.number = session_->record(call.signature);
+  try {
+    backend_->run(call);
+  } catch (...) {
+    if (is_refusal(std::current_exception())) {
+      session_->retract(call.signature);
+    } else {
+      fail(std::current_exception());
+    }
+    throw;
+  }
+}
+
+void Member::fail(const std::exception_ptr& thrown) const {
+  session_->fail(as_seen_by_peers(thrown, rank_));
+  backend_->notice_failure();
+}
+
+Registration Member::register_buffer(const Argument& buffer) {
+  const Turn turn(*this);
+  const auto [data, count, type] = buffer.buffer;
+  if (count == 0) return nullptr;
+  if (data == nullptr)
+    throw InvalidArgumentError(
+        concat("register_buffer: buffer is null, but has ", count, " elements"));
+  backend_->check_buffer(buffer.name, data, buffer.buffer.bytes());
+  return backend_->register_buffer(data, buffer.buffer.bytes());
+}
+
+void Member::drain() const {
+  try {
+    backend_->drain();
+  } catch (...) {
+    fail(std::current_exception());
+    throw;
+  }
+}
+
+void Member::synchronize() {
+  const Turn turn(*this);
+  drain();
+  session_->throw_if_failed();
+}
+
+Choice Member::last_choice() const {
+  if (!in_own_process()) refuse_use();
+  const std::lock_guard lock(mutex_);
+  return backend_ ? backend_->last_choice() : Choice{};
+}
+
+std::optional<Error> Member::error() const {
+  if (!in_own_process()) refuse_use();
+  const std::lock_guard lock(mutex_);
+  if (!session_) return last_error_;
+  session_->look_for_deaths();
+  return session_->failure();
+}
+
+void Member::abort() {
+  if (!in_own_process()) return;
+  cancel();
+  const std::lock_guard lock(mutex_);
+  if (!session_) return;
+  const int rank = session_->rank();
+  session_->fail(AbortedError(concat("rank ", rank, " aborted the communicator"), {rank}));
+  backend_->notice_failure();
+}
+
+void Member::destroy() {
+  if (!in_own_process()) return state_.store(State::ended);
+  for (State state = State::ready; !state_.compare_exchange_strong(state, State::ended);
+       state = State::ready) {
+    if (state == State::ended) return;
+    if (state == State::pending) return cancel();
+    // Another thread is in a call, which must end before its memory does.
+    abort();
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});
+  }
+  try {
+    drain();
+  } catch (const Error&) {
+    // `error()` has it.
+  } catch (...) {
+    release();
+    throw;
+  }
+  release();
+}
+
+void Member::abandon(const std::exception_ptr& reason) noexcept {
+  release();
+  const std::lock_guard lock(mutex_);
+  if (reason) last_error_ = as_seen_by_peers(reason, rank_);
+  state_.store(State::ended);
+}
+
+void Member::release() {
+  std::unique_lock lock(mutex_);
+  if (session_) last_error_ = session_->failure();
+  const auto session = std::move(session_);
+  const auto backend = std::move(backend_);
+  lock.unlock();
+}
+
+}  // namespace allfold::comm

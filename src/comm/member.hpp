@@ -1,0 +1,116 @@
+// One rank of one communicator, from before its set-up until after its end.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+
+#include "base/backend.hpp"
+#include "base/process.hpp"
+#include "base/settings.hpp"
+#include "comm/arguments.hpp"
+#include "control/election.hpp"
+#include "control/session.hpp"
+
+namespace allfold::comm {
+
+class Member : public std::enable_shared_from_this<Member> {
+ public:
+  /// The right to make calls, which one thread at a time has.
+  class Turn {
+   public:
+    /// Throws UsageError if another thread has it, or if the member cannot be used.
+    explicit Turn(Member& member) : member_(&member) {
+      State ready = State::ready;
+      if (!member.in_own_process() || !member.state_.compare_exchange_strong(ready, State::busy))
+        member.refuse_use();
+    }
+    Turn(Turn&& other) noexcept : member_(std::exchange(other.member_, nullptr)) {}
+    Turn& operator=(Turn&&) = delete;
+    ~Turn() {
+      if (member_ != nullptr) member_->state_.store(State::ready, std::memory_order_release);
+    }
+
+   private:
+    Member* member_;
+  };
+
+  explicit Member(const Options& options);
+  Member(const Member&) = delete;
+  Member& operator=(const Member&) = delete;
+  ~Member();
+
+  /// One of these three sets the member up; `parent` is used meanwhile.
+  void join(const control::Place& place);
+  void join_split_of(Member& parent, int color, int key);
+  void join_survivors_of(Member& parent, std::span<const int> exclude);
+  /// Makes a set-up under way give up. Any thread.
+  void cancel() { ++aborts_; }
+  /// Ends a member whose set-up failed or never ran. Later calls throw `reason`, if there is one.
+  void abandon(const std::exception_ptr& reason = nullptr) noexcept;
+
+  /// Whether it is set up, or may yet be.
+  [[nodiscard]] bool alive() const { return state_.load() != State::ended; }
+  /// Whether set-up has worked, and `rank` and `size` are known.
+  [[nodiscard]] bool seated() const { return seated_.load(std::memory_order_acquire); }
+  [[nodiscard]] int rank() const {
+    if (!seated()) refuse_use();
+    return rank_;
+  }
+  [[nodiscard]] int size() const {
+    if (!seated()) refuse_use();
+    return size_;
+  }
+  [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] Choice last_choice() const;
+  [[nodiscard]] std::optional<Error> error() const;
+
+  /// Runs a call, or queues it if this thread has a group open.
+  void submit(Call& call, const Argument& send, const Argument& recv);
+  [[nodiscard]] Registration register_buffer(const Argument& buffer);
+  void synchronize();
+  void abort();
+  void destroy();
+
+  /// For the holder of the turn.
+  [[nodiscard]] Backend& backend() const { return *backend_; }
+  [[nodiscard]] control::Session& session() const { return *session_; }
+  /// Fails the communicator on every rank, because of what a call threw.
+  void fail(const std::exception_ptr& thrown) const;
+
+ private:
+  enum class State : std::uint8_t { pending, ready, busy, ended };
+
+  [[nodiscard]] bool in_own_process() const { return process_ == process_token(); }
+  [[noreturn]] void refuse_use() const;
+  void check_memory(const Call& call, const Argument& send, const Argument& recv) const;
+  void drain() const;
+
+  void set_up(const control::Place& place);
+  void open();
+  void release();
+  /// Throws once `abort` or `cancel` has been called more than `before` times.
+  void throw_if_aborted(std::uint64_t before) const;
+
+  const std::uint64_t process_ = process_token();
+  const Settings settings_ = read_settings();
+  const Options options_;
+  std::atomic<State> state_{State::pending};
+  std::atomic<bool> seated_{false};
+  int size_ = 0;
+  int rank_ = 0;
+  UniqueId id_;
+  std::atomic<std::uint64_t> aborts_{0};
+
+  /// Keeps the rest alive for threads that do not have the turn.
+  mutable std::mutex mutex_;
+  std::unique_ptr<control::Session> session_;
+  std::unique_ptr<Backend> backend_;
+  std::optional<Error> last_error_;
+};
+
+}  // namespace allfold::comm

@@ -1,0 +1,73 @@
+#include "comm/options.hpp"
+
+#include <algorithm>
+
+#include "allfold/error.hpp"
+#include "base/text.hpp"
+#include "cuda/entry.hpp"
+#include "numeric/host_reduce.hpp"
+
+namespace allfold::comm {
+namespace {
+
+template <class Enum>
+void check_known(const char* argument, Enum value, Enum last) {
+  if (value <= last) return;
+  throw InvalidArgumentError(concat(argument, " has the unknown value ", static_cast<int>(value)));
+}
+
+InstructionSet choose_instruction_set(InstructionSet wanted) {
+  const std::vector<InstructionSet> available = numeric::host_instruction_sets();
+  if (wanted == InstructionSet::automatic) return available.front();
+  if (std::ranges::count(available, wanted) > 0) return wanted;
+  throw InvalidArgumentError(concat("instruction_set is ", wanted,
+                                    ", but the best that this CPU runs is ", available.front()));
+}
+
+}  // namespace
+
+Device choose_device(std::optional<DeviceName> name, std::optional<int> local_rank) {
+  // Counting GPUs starts the driver, which a CPU job that forks may not want.
+  if (name && !name->is_cuda) return Device::cpu();
+  if (name && name->index >= 0) return Device::cuda(name->index);
+  const int gpus = cuda::device_count();
+  if (gpus == 0) return name ? Device::cuda(0) : Device::cpu();
+  return Device::cuda(local_rank ? *local_rank % gpus : cuda::current_device());
+}
+
+void check_device(Device device) {
+  if (device.is_cpu()) return;
+  const int gpus = cuda::device_count();
+  if (device.index() < gpus) return;
+  const std::string subject = concat("device is ", name(device), ", but ");
+  if (gpus > 0) throw InvalidArgumentError(concat(subject, "the last GPU is cuda:", gpus - 1));
+  throw CudaError(subject + (cuda::built() ? "this process sees no GPU"
+                                           : "this Allfold was built without CUDA"));
+}
+
+Options inherit(Options options, const Options& defaults) {
+  if (!options.device) options.device = defaults.device;
+  if (!options.timeout) options.timeout = defaults.timeout;
+  if (options.algorithm == Algorithm::automatic) options.algorithm = defaults.algorithm;
+  if (options.protocol == Protocol::automatic) options.protocol = defaults.protocol;
+  if (options.instruction_set == InstructionSet::automatic)
+    options.instruction_set = defaults.instruction_set;
+  return options;
+}
+
+Options resolve(const Options& options, const Settings& settings) {
+  Options result = inherit(options, {std::nullopt, settings.timeout, settings.algorithm,
+                                     settings.protocol, settings.instruction_set});
+  if (!result.device) result.device = choose_device(settings.device);
+  check_device(*result.device);
+  if (!(result.timeout->count() > 0)) {
+    throw InvalidArgumentError(
+        concat("timeout is ", result.timeout->count(), " s, but must be positive"));
+  }
+  check_known("algorithm", result.algorithm, Algorithm::two_shot);
+  check_known("protocol", result.protocol, Protocol::direct);
+  result.instruction_set = choose_instruction_set(result.instruction_set);
+  return result;
+}
+
+}  // namespace allfold::comm

@@ -1,0 +1,133 @@
+#include "host/arena.hpp"
+
+#include <fcntl.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/math.hpp"
+#include "base/process.hpp"
+#include "base/text.hpp"
+#include "host/entry.hpp"
+
+namespace allfold::host {
+namespace {
+
+struct Current {
+  std::mutex mutex;
+  std::weak_ptr<Arena> arena;
+};
+
+/// The first process of this line of forks to have allocated.
+std::atomic<std::uint64_t> first_to_allocate{0};
+
+/// A memory file is not charged until it is touched, and then a shortage is fatal.
+void check_that_machine_has(std::size_t bytes) {
+  struct sysinfo facts {};
+  if (sysinfo(&facts) != 0) return;
+  const std::uint64_t all = (std::uint64_t{facts.totalram} + facts.totalswap) * facts.mem_unit;
+  if (bytes <= all) return;
+  throw ResourceError(concat("could not allocate ", spell_bytes(bytes), ": this machine has ",
+                             spell_bytes(all), " of memory"));
+}
+
+}  // namespace
+
+std::shared_ptr<Arena> Arena::of_this_process() {
+  auto& current = per_process<Current>();
+  const std::lock_guard lock(current.mutex);
+  std::shared_ptr<Arena> arena = current.arena.lock();
+  if (!arena) current.arena = arena = std::make_shared<Arena>();
+  return arena;
+}
+
+std::shared_ptr<Arena> Arena::existing() {
+  auto& current = per_process<Current>();
+  const std::lock_guard lock(current.mutex);
+  return current.arena.lock();
+}
+
+void* Arena::allocate(std::size_t bytes) {
+  check_that_machine_has(bytes);
+  bytes = round_up(bytes, getpagesize());
+  const std::lock_guard lock(mutex_);
+  const std::uint64_t offset = take_range(bytes);
+  try {
+    Mapping mapping(fd(), offset, bytes, Mapping::Access::read_write);
+    std::byte* memory = mapping.data();
+    blocks_.emplace(reinterpret_cast<std::uintptr_t>(memory),
+                    Block{offset, std::move(mapping), shared_from_this()});
+    return memory;
+  } catch (...) {
+    return_range(offset, bytes);
+    throw;
+  }
+}
+
+bool Arena::deallocate(void* memory) {
+  const std::lock_guard lock(mutex_);
+  const auto found = blocks_.find(reinterpret_cast<std::uintptr_t>(memory));
+  if (found == blocks_.end()) return false;
+  const Block& block = found->second;
+  fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(block.offset),
+            static_cast<off_t>(block.mapping.size()));
+  return_range(block.offset, block.mapping.size());
+  blocks_.erase(found);
+  return true;
+}
+
+std::optional<std::uint64_t> Arena::offset_of(const void* data, std::size_t bytes) const {
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const std::lock_guard lock(mutex_);
+  const auto after = blocks_.upper_bound(address);
+  if (after == blocks_.begin()) return std::nullopt;
+  const auto& [start, block] = *std::prev(after);
+  if (address + bytes > start + block.mapping.size()) return std::nullopt;
+  return block.offset + (address - start);
+}
+
+std::uint64_t Arena::take_range(std::uint64_t bytes) {
+  const auto find_room = [&] {
+    return std::ranges::find_if(free_, [&](const auto& range) { return range.second >= bytes; });
+  };
+  if (find_room() == free_.end()) {
+    // Peers map the file afresh when it grows, so it at least doubles.
+    const std::uint64_t growth = std::max(bytes, file_bytes_);
+    grow_file(fd(), file_bytes_ + growth);
+    return_range(std::exchange(file_bytes_, file_bytes_ + growth), growth);
+  }
+  const auto [offset, length] = *find_room();
+  free_.erase(offset);
+  if (length > bytes) free_[offset + bytes] = length - bytes;
+  return offset;
+}
+
+void Arena::return_range(std::uint64_t offset, std::uint64_t bytes) {
+  if (const auto next = free_.extract(offset + bytes)) bytes += next.mapped();
+  const auto after = free_.upper_bound(offset);
+  if (after != free_.begin()) {
+    auto& [start, length] = *std::prev(after);
+    if (start + length == offset) {
+      length += bytes;
+      return;
+    }
+  }
+  free_[offset] = bytes;
+}
+
+void* allocate(std::size_t bytes) {
+  std::uint64_t none = 0;
+  first_to_allocate.compare_exchange_strong(none, process_token());
+  return Arena::of_this_process()->allocate(bytes);
+}
+
+bool deallocate(void* memory) {
+  const std::shared_ptr<Arena> arena = Arena::existing();
+  if (arena && arena->deallocate(memory)) return true;
+  // In a forked child it may be the parent's, which the parent still needs.
+  const std::uint64_t first = first_to_allocate.load();
+  return first != 0 && first != process_token();
+}
+
+}  // namespace allfold::host

@@ -1,0 +1,126 @@
+// Decides which thread runs a call: the caller's, unless it is non-blocking or follows one.
+#include <algorithm>
+#include <array>
+
+#include "base/failure.hpp"
+#include "host/entry.hpp"
+#include "host/executor.hpp"
+#include "host/worker.hpp"
+
+namespace allfold::host {
+namespace {
+
+class HostBackend final : public Backend {
+ public:
+  HostBackend(control::Rendezvous& rendezvous, control::Session& session, const Options& options,
+              const Settings& settings, FindGpu find_gpu)
+      : engine(rendezvous, session, options, settings), find_gpu_(find_gpu) {}
+
+  void check_buffer(const char* argument, const void* data, std::size_t /*bytes*/) override {
+    // Asking the driver takes longer than a small call. It maps GPU memory in 2 MiB regions.
+    const std::uintptr_t region = 1 + (reinterpret_cast<std::uintptr_t>(data) >> 21U);
+    std::uintptr_t& known = host_regions_[region % host_regions_.size()];
+    if (known == region) return;
+    if (const std::optional<int> gpu = find_gpu_(data)) {
+      throw InvalidArgumentError(concat(argument, " at ", data, " is on cuda:", *gpu,
+                                        ", but the communicator is on the cpu"));
+    }
+    known = region;
+  }
+
+  void run(const Call& call) override {
+    if (!worker.busy()) return run_alone(engine, call);
+    const Submission submission{this, call};
+    run_group({&submission, 1});
+  }
+
+  void drain() override {
+    try {
+      worker.drain(true);
+    } catch (...) {
+      stop(as_seen_by_peers(std::current_exception(), engine.rank));
+      throw;
+    }
+  }
+
+  void notice_failure() noexcept override { engine.wake_all(); }
+
+  /// Memory cannot be made shareable after the fact.
+  std::shared_ptr<void> register_buffer(const void* /*data*/, std::size_t /*bytes*/) override {
+    return nullptr;
+  }
+
+  [[nodiscard]] Choice last_choice() const override {
+    return engine.last_choice.load(std::memory_order_relaxed);
+  }
+
+  /// Fails the communicator, and returns when the worker has let go of every buffer.
+  void stop(const Error& error) {
+    engine.session.fail(error);
+    notice_failure();
+    worker.drain(false);
+  }
+
+  Engine engine;
+  Worker worker{engine};
+
+ private:
+  FindGpu find_gpu_;
+  std::array<std::uintptr_t, 61> host_regions_{};
+};
+
+HostBackend& backend_of(const Submission& submission) {
+  return static_cast<HostBackend&>(*submission.backend);
+}
+
+void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {
+  for (const Submission& submission : calls) {
+    HostBackend& backend = backend_of(submission);
+    backend.stop(in_group_with(thrown, backend.engine.rank));
+  }
+}
+
+void run_on_workers(std::span<const Submission> calls) {
+  const std::shared_ptr<Completion> completion = start_group(calls);
+  try {
+    completion->wait_until(Clock::time_point::max());
+  } catch (...) {
+    if (!completion->done()) stop_all(calls, std::current_exception());
+    throw;
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::Session& session,
+                                      const Options& options, const Settings& settings,
+                                      FindGpu find_gpu) {
+  if (options.algorithm == Algorithm::two_shot && options.protocol == Protocol::ll) {
+    throw InvalidArgumentError(
+        "algorithm is two_shot, which the CPU does not run with protocol ll");
+  }
+  return std::make_unique<HostBackend>(rendezvous, session, options, settings, find_gpu);
+}
+
+void run_group(std::span<const Submission> calls) {
+  const auto follows_worker = [](const Submission& call) { return backend_of(call).worker.busy(); };
+  if (std::ranges::any_of(calls, follows_worker)) return run_on_workers(calls);
+  Executor executor;
+  for (const Submission& submission : calls)
+    executor.add(backend_of(submission).engine, submission.call);
+  executor.run();
+}
+
+std::shared_ptr<Completion> start_group(std::span<const Submission> calls) {
+  auto completion = std::make_shared<Completion>(calls.size());
+  try {
+    for (const Submission& submission : calls)
+      backend_of(submission).worker.submit(submission.call, completion);
+  } catch (...) {
+    stop_all(calls, std::current_exception());
+    throw;
+  }
+  return completion;
+}
+
+}  // namespace allfold::host

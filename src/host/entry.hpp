@@ -1,0 +1,37 @@
+// The CPU back end as the API sees it.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "allfold/options.hpp"
+#include "base/backend.hpp"
+#include "base/completion.hpp"
+#include "base/settings.hpp"
+#include "control/rendezvous.hpp"
+#include "control/session.hpp"
+
+namespace allfold::host {
+
+/// Memory that the ranks of other processes can read in place.
+void* allocate(std::size_t bytes);
+/// False if `memory` is not from `allocate`.
+bool deallocate(void* memory);
+
+/// The GPU that owns an address, if the CPU cannot read it.
+using FindGpu = std::optional<int> (*)(const void* address);
+
+/// Collective. `options` is filled in; `session` outlives the result.
+std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::Session& session,
+                                      const Options& options, const Settings& settings,
+                                      FindGpu find_gpu);
+
+/// Runs a group's calls, on back ends from `make_backend`, side by side. If it throws, it has
+/// failed every communicator whose calls it cut short.
+void run_group(std::span<const Submission> calls);
+/// The same in the background.
+std::shared_ptr<Completion> start_group(std::span<const Submission> calls);
+
+}  // namespace allfold::host

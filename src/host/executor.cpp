@@ -1,0 +1,97 @@
+#include "host/executor.hpp"
+
+#include <algorithm>
+
+#include "base/failure.hpp"
+
+namespace allfold::host {
+namespace {
+
+int lane_key(const Call& call) {
+  if (!is_point_to_point(call.kind)) return -1;
+  return 2 * call.root + (call.kind == CallKind::send ? 0 : 1);
+}
+
+}  // namespace
+
+void run_alone(Engine& engine, const Call& call) {
+  try {
+    Job job{&engine, &call, engine.start(call)};
+    Job* const jobs = &job;
+    while (!job.task.finished()) {
+      Waiter{}.wait({&jobs, 1});
+      job.resume();
+    }
+  } catch (...) {
+    engine.give_up(as_seen_by_peers(std::current_exception(), engine.rank));
+    throw;
+  }
+}
+
+void Executor::add(Engine& engine, const Call& call, OnEnd on_end) {
+  const int key = lane_key(call);
+  auto lane = std::ranges::find_if(
+      lanes_, [&](const Lane& known) { return known.job.engine == &engine && known.key == key; });
+  if (lane == lanes_.end()) lane = lanes_.insert(lane, Lane{key, {&engine}});
+  lane->entries.push_back({&call, std::move(on_end)});
+}
+
+bool Executor::advance(Lane& lane) {
+  Job& job = lane.job;
+  bool moved = false;
+  while (!lane.entries.empty()) {
+    if (!job.task.started()) {
+      job.call = lane.entries.front().call;
+      job.task = job.engine->start(*job.call);
+    } else if (!moved && job.task.condition().met()) {
+      job.resume();
+    } else {
+      break;
+    }
+    moved = true;
+    if (!job.task.finished()) break;
+    job.task = {};
+    if (const OnEnd& on_end = lane.entries.front().on_end) on_end(nullptr);
+    lane.entries.pop_front();
+  }
+  return moved;
+}
+
+void Executor::run() {
+  const Engine* running = nullptr;
+  try {
+    do {
+      bool moved = false;
+      for (Lane& lane : lanes_) {
+        running = lane.job.engine;
+        moved |= advance(lane);
+      }
+      running = nullptr;
+      std::erase_if(lanes_, [](const Lane& lane) { return lane.entries.empty(); });
+      if (idle()) return;
+      blocked_.clear();
+      for (Lane& lane : lanes_) blocked_.push_back(&lane.job);
+      waiter_.keep_watch(blocked_);
+      if (!moved) waiter_.wait(blocked_);
+    } while (news_ == nullptr || !news_->load());
+  } catch (...) {
+    cut_short(std::current_exception(), running);
+    throw;
+  }
+}
+
+void Executor::cut_short(const std::exception_ptr& thrown, const Engine* culprit) {
+  if (culprit != nullptr) culprit->give_up(as_seen_by_peers(thrown, culprit->rank));
+  const std::vector<Lane> lanes = std::exchange(lanes_, {});
+  for (const Lane& lane : lanes) {
+    if (!lane.entries.empty())
+      lane.job.engine->give_up(in_group_with(thrown, lane.job.engine->rank));
+  }
+  for (const Lane& lane : lanes) {
+    for (const Entry& entry : lane.entries) {
+      if (entry.on_end) entry.on_end(thrown);
+    }
+  }
+}
+
+}  // namespace allfold::host

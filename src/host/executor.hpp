@@ -1,0 +1,57 @@
+// Advances many calls on one thread. On each rank the collectives form one lane, and so do the
+// sends to each peer and the receives from each peer. Lanes keep their order and run side by side.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <functional>
+#include <list>
+#include <vector>
+
+#include "host/waiter.hpp"
+
+namespace allfold::host {
+
+/// Runs one call to its end. If it throws, it has failed the communicator.
+void run_alone(Engine& engine, const Call& call);
+
+class Executor {
+ public:
+  /// Told once of a call's end, with its failure or null.
+  using OnEnd = std::function<void(const std::exception_ptr&)>;
+
+  explicit Executor(const std::atomic<bool>* news = nullptr) : news_(news), waiter_(news) {}
+
+  /// `call` must last until it has ended.
+  void add(Engine& engine, const Call& call, OnEnd on_end = nullptr);
+
+  /// Runs until all calls have ended, or there is news. A failure ends every call that is left,
+  /// fails their communicators and is thrown.
+  void run();
+
+  [[nodiscard]] bool idle() const { return lanes_.empty(); }
+
+ private:
+  struct Entry {
+    const Call* call;
+    OnEnd on_end;
+  };
+
+  struct Lane {
+    int key;
+    /// The front entry's.
+    Job job;
+    std::list<Entry> entries{};
+  };
+
+  /// As far as it can go without waiting.
+  static bool advance(Lane& lane);
+  void cut_short(const std::exception_ptr& thrown, const Engine* culprit);
+
+  const std::atomic<bool>* news_;
+  Waiter waiter_;
+  std::vector<Lane> lanes_;
+  std::vector<Job*> blocked_;
+};
+
+}  // namespace allfold::host

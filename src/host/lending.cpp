@@ -1,0 +1,114 @@
+#include "host/lending.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <map>
+#include <thread>
+
+#include "base/process.hpp"
+#include "base/text.hpp"
+
+namespace allfold::host {
+
+/// An arena as its borrowers see it. A process has one view of each, for all its communicators.
+class ArenaView {
+ public:
+  static std::shared_ptr<ArenaView> of(Descriptor file) {
+    struct Known {
+      std::mutex mutex;
+      std::map<ino_t, std::weak_ptr<ArenaView>> views;
+    };
+    struct stat facts {};
+    if (!file || fstat(file.get(), &facts) != 0) throw_system_error("open a rank's memory");
+    auto& known = per_process<Known>();
+    const std::lock_guard lock(known.mutex);
+    std::erase_if(known.views, [](const auto& entry) { return entry.second.expired(); });
+    std::shared_ptr<ArenaView> view = known.views[facts.st_ino].lock();
+    if (!view) known.views[facts.st_ino] = view = std::make_shared<ArenaView>(std::move(file));
+    return view;
+  }
+
+  explicit ArenaView(Descriptor file) : file_(std::move(file)) {}
+
+  /// All of the file as it is now.
+  std::shared_ptr<const Mapping> map() {
+    const std::lock_guard lock(mutex_);
+    const std::uint64_t bytes = file_size(file_.get());
+    if (bytes > mapping_->size())
+      mapping_ = std::make_shared<Mapping>(file_.get(), 0, bytes, Mapping::Access::read);
+    return mapping_;
+  }
+
+ private:
+  Descriptor file_;
+  std::mutex mutex_;
+  std::shared_ptr<const Mapping> mapping_ = std::make_shared<Mapping>();
+};
+
+namespace {
+
+/// Marks a loan that is an offset in the lender's arena. Any other is an address.
+constexpr Loan in_arena = Loan{1} << 63U;
+
+bool covers(const Mapping& mapping, std::uint64_t start, std::size_t offset, std::size_t bytes) {
+  const std::size_t size = mapping.size();
+  return start <= size && offset <= size - start && bytes <= size - start - offset;
+}
+
+}  // namespace
+
+Lending::Reading::Reading(const Lending& lending, bool borrows) {
+  if (!borrows) return;
+  auto& flag = lending.scratch_.whereabouts(lending.session_.rank()).reading;
+  // Pairs with wait_for_readers: either the lender sees this flag, or this rank sees the failure.
+  flag.store(1);
+  if (lending.session_.failed()) {
+    flag.store(0);
+    lending.session_.throw_if_failed();
+  }
+  flag_ = &flag;
+}
+
+Lending::Lending(control::Rendezvous& rendezvous, control::Session& session, const Scratch& scratch)
+    : session_(session), scratch_(scratch), peers_(session.size()) {
+  const auto neighbours = std::ranges::count(rendezvous.processes(), process_token());
+  one_process_ = neighbours == session.size();
+  if (one_process_) return;
+  arena_ = Arena::of_this_process();
+  if (neighbours > 1) {
+    const auto own = ArenaView::of(Descriptor{fcntl(arena_->fd(), F_DUPFD_CLOEXEC, 0)});
+    for (Peer& peer : peers_) peer.arena = own;
+  }
+  rendezvous.share_descriptors(arena_->fd(), [&](int rank, Descriptor file) {
+    peers_[rank].arena = ArenaView::of(std::move(file));
+  });
+}
+
+Loan Lending::make_loan(const void* data, std::size_t bytes, bool within_process) const {
+  if (bytes == 0) return 0;
+  if (within_process) return reinterpret_cast<Loan>(data);
+  const auto offset = arena_->offset_of(data, bytes);
+  return offset ? in_arena | *offset : 0;
+}
+
+const std::byte* Lending::borrow(int lender, Loan loan, std::size_t offset, std::size_t bytes) {
+  if ((loan & in_arena) == 0 && session_.same_process(lender))
+    return reinterpret_cast<const std::byte*>(loan) + offset;
+  auto& [arena, mapping] = peers_[lender];
+  const std::uint64_t start = loan ^ in_arena;
+  if (mapping && covers(*mapping, start, offset, bytes)) return mapping->data() + start + offset;
+  if (arena) mapping = arena->map();
+  if (mapping && covers(*mapping, start, offset, bytes)) return mapping->data() + start + offset;
+  throw MismatchError(concat("rank ", lender, " lent memory that it does not have"), {lender});
+}
+
+void Lending::wait_for_readers() const {
+  for (int rank = 0; rank < session_.size(); ++rank) {
+    if (!session_.same_process(rank)) continue;
+    while (scratch_.whereabouts(rank).reading.load() != 0) std::this_thread::yield();
+  }
+}
+
+}  // namespace allfold::host

@@ -1,0 +1,66 @@
+// Reading other ranks' buffers in place. Within a process any buffer can be lent; between
+// processes, one from the arena. Borrowers only read, so a rank that fails is never written to.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "control/session.hpp"
+#include "host/arena.hpp"
+#include "host/scratch.hpp"
+
+namespace allfold::host {
+
+class ArenaView;
+
+class Lending {
+ public:
+  /// Spans every use of borrowed memory, and no `co_await`. A lender that fails returns to its
+  /// caller, who may free the buffer; so it first waits until no rank in its process is reading.
+  class Reading {
+   public:
+    /// Does nothing unless `borrows`.
+    Reading(const Lending& lending, bool borrows);
+    Reading(const Reading&) = delete;
+    Reading& operator=(const Reading&) = delete;
+    ~Reading() {
+      if (flag_ != nullptr) flag_->store(0, std::memory_order_release);
+    }
+
+   private:
+    std::atomic<std::uint32_t>* flag_ = nullptr;
+  };
+
+  /// Collective.
+  Lending(control::Rendezvous& rendezvous, control::Session& session, const Scratch& scratch);
+
+  /// To every rank, or to one.
+  [[nodiscard]] Loan lend(const void* data, std::size_t bytes) const {
+    return make_loan(data, bytes, one_process_);
+  }
+  [[nodiscard]] Loan lend_to(int peer, const void* data, std::size_t bytes) const {
+    return make_loan(data, bytes, session_.same_process(peer));
+  }
+
+  /// The `bytes` at `offset` in a lent buffer, until the next `borrow` from that rank.
+  const std::byte* borrow(int lender, Loan loan, std::size_t offset, std::size_t bytes);
+
+  /// Once the session has failed.
+  void wait_for_readers() const;
+
+ private:
+  struct Peer {
+    std::shared_ptr<ArenaView> arena;
+    std::shared_ptr<const Mapping> mapping;
+  };
+
+  [[nodiscard]] Loan make_loan(const void* data, std::size_t bytes, bool within_process) const;
+
+  control::Session& session_;
+  const Scratch& scratch_;
+  bool one_process_;
+  std::shared_ptr<Arena> arena_;
+  std::vector<Peer> peers_;
+};
+
+}  // namespace allfold::host

@@ -1,0 +1,204 @@
+// One hop: each rank reads what it needs from every other, and copies or reduces it. That serves
+// every collective; a barrier is the one with no bytes.
+#include <algorithm>
+
+#include "base/text.hpp"
+#include "host/route.hpp"
+
+namespace allfold::host {
+namespace {
+
+class OneShot {
+ public:
+  OneShot(Engine& engine, const Call& call, plan::HostPlan plan)
+      : engine_(engine),
+        call_(call),
+        plan_(plan),
+        rounds_(engine, call),
+        route_(call, engine.rank),
+        step_(plan.step),
+        longest_(call.count * size_of(call.type)) {}
+
+  [[nodiscard]] Rounds& rounds() { return rounds_; }
+
+  /// Fills the first round's slot.
+  void open() {
+    if (!is_ll()) make_offer();
+    rounds_.report(plan_.choice, lent_);
+    stage();
+  }
+
+  /// Reads what the others said in the first round.
+  void take_stock() {
+    rounds_.agree();
+    if (is_ll()) return;
+    rounds_.collect_offers();
+    if (call_.uneven) read_pieces();
+    bool all_lent = true;
+    for (int peer = 0; peer < engine_.size; ++peer) {
+      const bool lent = engine_.offers[peer].input != 0;
+      any_lent_ |= lent;
+      all_lent &= lent || !route_.sends(peer);
+    }
+    if (all_lent) step_ = plan::host_direct_step;
+    if (any_lent_ && !route_.sends(engine_.rank)) rounds_.report(plan_.choice, true);
+  }
+
+  /// Copies the current step of this rank's input into its next slot.
+  void stage() const {
+    if (lent_ || !route_.sends(engine_.rank)) return;
+    if (!route_.addressed()) return stage_for(0);
+    // Downwards, so that the line with the flag, which the others poll, is written last.
+    for (int peer = engine_.size - 1; peer >= 0; --peer) {
+      if (peer != engine_.rank) stage_for(peer);
+    }
+  }
+
+  /// Writes the current step of this rank's output. False if that was the last.
+  bool deliver() {
+    const Lending::Reading reading(engine_.lending, any_lent_);
+    if (is_reduction(call_.kind)) {
+      reduce();
+    } else {
+      copy();
+    }
+    at_ += step_;
+    return at_ < longest_;
+  }
+
+  /// A lender must know that all have finished reading. And in an uneven all-to-all, only its
+  /// receiver knows of a piece with the wrong count.
+  [[nodiscard]] bool needs_closing_round() const {
+    return any_lent_ || call_.kind == CallKind::all_to_all_uneven;
+  }
+
+ private:
+  [[nodiscard]] bool is_ll() const { return plan_.choice.protocol == Protocol::ll; }
+
+  [[nodiscard]] std::byte* staging(int from, int to, std::uint64_t round) const {
+    std::byte* start =
+        is_ll() ? engine_.scratch.packet(from, round) : engine_.scratch.slot(from, round);
+    return route_.addressed() ? start + to * plan_.step : start;
+  }
+
+  void make_offer() {
+    std::size_t end = 0;
+    std::size_t longest = 0;
+    for (int peer = 0; peer < (route_.addressed() ? engine_.size : 1); ++peer) {
+      const auto [offset, bytes] = route_.outgoing(peer);
+      end = std::max(end, offset + bytes);
+      longest = std::max(longest, bytes);
+    }
+    if (call_.uneven && route_.addressed()) {
+      std::ranges::copy(call_.uneven->input, engine_.scratch.pieces(engine_.rank, rounds_.next()));
+    }
+    // In these in-place forms a rank overwrites the very bytes that the others need.
+    const bool overwrites = call_.in_place && (call_.kind == CallKind::all_reduce ||
+                                               call_.kind == CallKind::all_to_all ||
+                                               call_.kind == CallKind::all_to_all_uneven);
+    const bool lends =
+        plan_.choice.protocol == Protocol::direct && route_.sends(engine_.rank) && !overwrites;
+    const Loan loan = lends ? engine_.lending.lend(call_.input, end) : 0;
+    lent_ = loan != 0;
+    rounds_.offer({loan, 0, longest});
+  }
+
+  void read_pieces() {
+    longest_ = std::ranges::max(engine_.offers, {}, &RoundHeader::Offer::longest).longest;
+    if (!route_.addressed()) return;
+    for (int peer = 0; peer < engine_.size; ++peer) {
+      const Extent piece = engine_.scratch.pieces(peer, rounds_.latest())[engine_.rank];
+      engine_.piece_offsets[peer] = route_.in_bytes(piece).offset;
+      if (route_.in_bytes(piece).bytes != route_.incoming(peer).bytes)
+        fail_on_piece(peer, piece.count);
+    }
+  }
+
+  void fail_on_piece(int peer, std::size_t sent) const {
+    const int rank = engine_.rank;
+    const std::size_t expected = route_.incoming(peer).bytes / size_of(call_.type);
+    engine_.session.fail(MismatchError(
+        concat("call ", call_.number, ": in ", call_.kind, ", rank ", peer, " has ", sent, " × ",
+               call_.type, " for rank ", rank, ", which expects ", expected),
+        {std::min(rank, peer), std::max(rank, peer)}, call_.number));
+    engine_.session.throw_if_failed();
+  }
+
+  void stage_for(int peer) const {
+    const auto [offset, bytes] = route_.outgoing(peer).step(at_, step_);
+    if (bytes == 0 || engine_.size == 1) return;
+    std::byte* to = staging(engine_.rank, peer, rounds_.next());
+    const std::byte* from = call_.input + offset;
+    constexpr std::size_t head = sizeof(RoundHeader::packet);
+    if (is_ll() && bytes > head) {
+      std::memcpy(to + head, from + head, bytes - head);
+      std::memcpy(to, from, head);
+    } else {
+      std::memcpy(to, from, bytes);
+    }
+  }
+
+  /// Where the current step from `peer` can be read.
+  [[nodiscard]] const std::byte* source(int peer, std::size_t bytes) const {
+    const int rank = engine_.rank;
+    if (peer == rank) return call_.input + route_.outgoing(rank).offset + at_;
+    const Loan loan = any_lent_ ? engine_.offers[peer].input : 0;
+    if (loan == 0) return staging(peer, rank, rounds_.latest());
+    const bool own_offsets = call_.uneven && route_.addressed();
+    const std::size_t offset =
+        own_offsets ? engine_.piece_offsets[peer] : route_.outgoing(rank).offset;
+    return engine_.lending.borrow(peer, loan, offset + at_, bytes);
+  }
+
+  void reduce() const {
+    const auto [offset, bytes] = route_.incoming(0).step(at_, step_);
+    if (bytes == 0 || !route_.hears(0)) return;
+    for (int peer = 0; peer < engine_.size; ++peer) engine_.operands[peer] = source(peer, bytes);
+    rounds_.reduce(call_.output + offset, nullptr, bytes);
+  }
+
+  void copy() const {
+    // Each rank starts with its own piece, which spreads the readers over the senders.
+    for (int turn = 0, peer = engine_.rank; turn < engine_.size;
+         ++turn, peer = peer + 1 == engine_.size ? 0 : peer + 1) {
+      if (!route_.hears(peer)) continue;
+      const auto [offset, bytes] = route_.incoming(peer).step(at_, step_);
+      if (bytes == 0) continue;
+      const std::byte* from = source(peer, bytes);
+      if (from != call_.output + offset) std::memcpy(call_.output + offset, from, bytes);
+    }
+  }
+
+  Engine& engine_;
+  const Call& call_;
+  plan::HostPlan plan_;
+  Rounds rounds_;
+  Route route_;
+  /// Every transfer advances by `step_` bytes a round, and has come to `at_`.
+  std::size_t step_;
+  std::size_t at_ = 0;
+  std::size_t longest_;
+  bool lent_ = false;
+  bool any_lent_ = false;
+};
+
+}  // namespace
+
+Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
+  OneShot shot(engine, call, plan);
+  Rounds& rounds = shot.rounds();
+  shot.open();
+  co_await rounds.post_first();
+  shot.take_stock();
+  while (shot.deliver()) {
+    shot.stage();
+    co_await rounds.post();
+    rounds.passed();
+  }
+  if (shot.needs_closing_round()) {
+    co_await rounds.post();
+    rounds.passed();
+  }
+}
+
+}  // namespace allfold::host

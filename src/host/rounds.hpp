@@ -1,0 +1,100 @@
+// A collective is a sequence of rounds. In each, every rank fills its slot, posts the round's
+// number, waits for everyone else's, and reads their slots. Two slots are enough: a rank that has
+// seen all of round r + 1 knows that everyone has finished reading round r.
+#pragma once
+
+#include <cstring>
+
+#include "host/engine.hpp"
+#include "numeric/scalar.hpp"
+
+namespace allfold::host {
+
+/// A run of bytes within a buffer.
+struct Stretch {
+  /// What is left of it from `at` on, up to `most` bytes.
+  [[nodiscard]] Stretch step(std::size_t at, std::size_t most) const {
+    return at < bytes ? Stretch{offset + at, std::min(most, bytes - at)} : Stretch{};
+  }
+
+  std::size_t offset = 0;
+  std::size_t bytes = 0;
+};
+
+/// What the algorithms share: posting rounds, checking the first one, and reducing.
+class Rounds {
+ public:
+  Rounds(Engine& engine, const Call& call) : engine_(engine), call_(call) {}
+
+  [[nodiscard]] std::uint64_t latest() const { return engine_.round; }
+  [[nodiscard]] std::uint64_t next() const { return engine_.round + 1; }
+
+  /// Posts the next round. The result is for `co_await`, after which comes `passed` or `agree`.
+  Condition post() {
+    // A lender that has failed may have reused a buffer while this rank read it.
+    engine_.session.throw_if_failed();
+    const std::uint64_t round = ++engine_.round;
+    const Scratch& scratch = engine_.scratch;
+    scratch.header(engine_.rank, round).round.store(round, std::memory_order_release);
+    return {&scratch.header(0, round).round, round, 0, engine_.size, scratch.header_stride()};
+  }
+
+  /// The same for the call's first round, which carries its signature.
+  Condition post_first() {
+    RoundHeader& header = engine_.scratch.header(engine_.rank, next());
+    header.signature = call_.signature;
+    header.scalar = call_.scalar_address == nullptr
+                        ? call_.scalar
+                        : numeric::load_scalar(call_.type, call_.scalar_address);
+    return post();
+  }
+
+  /// Only the last rank to post can end another's wait, and it gets here at once.
+  void passed() const { engine_.wake_all(); }
+
+  /// After the first round: fails unless every rank has made the same call.
+  void agree() {
+    passed();
+    const Signature first = engine_.scratch.header(0, latest()).signature;
+    for (int peer = 0; peer < engine_.size; ++peer) {
+      const RoundHeader& header = engine_.scratch.header(peer, latest());
+      engine_.scalars[peer] = header.scalar;
+      if (header.signature == first) continue;
+      engine_.session.fail_mismatch(call_.number, 0, first, peer, header.signature);
+      engine_.session.throw_if_failed();
+    }
+  }
+
+  void offer(const RoundHeader::Offer& offer) const {
+    engine_.scratch.header(engine_.rank, next()).offer = offer;
+  }
+
+  /// After the first round: the slots will be reused, so the offers are kept.
+  void collect_offers() {
+    for (int peer = 0; peer < engine_.size; ++peer)
+      engine_.offers[peer] = engine_.scratch.header(peer, latest()).offer;
+  }
+
+  /// Notes for `last_choice` what this rank did.
+  void report(Choice planned, bool lent) const {
+    if (planned.protocol == Protocol::direct && !lent) planned.protocol = Protocol::simple;
+    engine_.last_choice.store(planned, std::memory_order_relaxed);
+  }
+
+  /// Reduces the engine's operands. `second_output` may be null.
+  void reduce(std::byte* output, std::byte* second_output, std::size_t bytes) const {
+    if (engine_.size == 1 && call_.op != Op::premul_sum) {
+      std::memmove(output, engine_.operands[0], bytes);
+      return;
+    }
+    numeric::find_kernel(engine_.instruction_set, call_.type,
+                         call_.op)({engine_.operands.data(), engine_.size, engine_.scalars.data(),
+                                    output, second_output, bytes});
+  }
+
+ private:
+  Engine& engine_;
+  const Call& call_;
+};
+
+}  // namespace allfold::host

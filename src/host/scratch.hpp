@@ -1,0 +1,122 @@
+// The layout of a CPU communicator's shared memory. Its size depends on the ranks alone, and a
+// page costs nothing until a call touches it.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "base/call.hpp"
+#include "control/rendezvous.hpp"
+#include "host/task.hpp"
+
+namespace allfold::host {
+
+/// Where a peer may read a buffer in place (lending.hpp); 0 if it may not.
+using Loan = std::uint64_t;
+
+/// What a rank posts in a round of a collective: one cache line, so that the flag brings the
+/// signature with it, and a tiny message too.
+struct alignas(64) RoundHeader {
+  struct Offer {
+    Loan input;
+    Loan output;
+    /// The most bytes that the rank has for any other.
+    std::uint64_t longest;
+  };
+
+  Counter round;
+  Signature signature;
+  std::uint64_t scalar;
+  union {
+    Offer offer;
+    /// With the `ll` protocol the data starts here, and runs on past the header.
+    std::array<std::byte, 32> packet;
+  };
+};
+
+/// One part of a message from one rank to another. What does not fit in `packet` follows it.
+struct alignas(64) CellHeader {
+  Counter number;
+  Signature signature;
+  Loan loan;
+  std::array<std::byte, 32> packet;
+};
+
+/// What the others need to know to wait for a rank, and to wake it. It rarely changes.
+struct alignas(128) Whereabouts {
+  /// A futex: 1 while the rank sleeps.
+  std::atomic<std::uint32_t> asleep;
+  /// The core on which it last waited.
+  std::atomic<std::int32_t> core;
+  /// 1 while it reads the buffers of other ranks in its own process.
+  alignas(128) std::atomic<std::uint32_t> reading;
+};
+
+class Scratch {
+ public:
+  static constexpr std::size_t cells_per_channel = 8;
+
+  /// Collective.
+  explicit Scratch(control::Rendezvous& rendezvous);
+
+  /// How many ranks are asleep, or about to be.
+  [[nodiscard]] std::atomic<std::uint32_t>& sleepers() const {
+    return *reinterpret_cast<std::atomic<std::uint32_t>*>(base_);
+  }
+  [[nodiscard]] Whereabouts& whereabouts(int rank) const {
+    return reinterpret_cast<Whereabouts*>(base_)[1 + rank];
+  }
+
+  /// Each rank has two slots, and fills them in turn.
+  [[nodiscard]] RoundHeader& header(int rank, std::uint64_t round) const {
+    return *reinterpret_cast<RoundHeader*>(headers_ + rank * header_stride() +
+                                           round % 2 * header_bytes_);
+  }
+  [[nodiscard]] std::size_t header_stride() const { return 2 * header_bytes_; }
+  [[nodiscard]] std::byte* packet(int rank, std::uint64_t round) const {
+    return reinterpret_cast<std::byte*>(&header(rank, round)) + offsetof(RoundHeader, packet);
+  }
+  /// In an uneven call, where the rank's input has its piece for each other rank.
+  [[nodiscard]] Extent* pieces(int rank, std::uint64_t round) const {
+    return reinterpret_cast<Extent*>(&header(rank, round) + 1);
+  }
+  [[nodiscard]] std::byte* slot(int rank, std::uint64_t round) const {
+    return slots_ + (2 * rank + round % 2) * slot_bytes_;
+  }
+
+  /// The number of the last cell that `to` has emptied.
+  [[nodiscard]] Counter& credit(int from, int to) const {
+    return *reinterpret_cast<Counter*>(channel(from, to));
+  }
+  [[nodiscard]] CellHeader& cell(int from, int to, std::uint64_t number) const {
+    return *reinterpret_cast<CellHeader*>(channel(from, to) + credit_bytes +
+                                          number % cells_per_channel * cell_stride());
+  }
+  [[nodiscard]] std::size_t cell_capacity() const { return cell_capacity_; }
+
+ private:
+  static constexpr std::size_t credit_bytes = 128;
+
+  [[nodiscard]] std::size_t cell_stride() const { return cell_capacity_ + 2 * sizeof(CellHeader); }
+  [[nodiscard]] std::size_t channel_bytes() const {
+    return credit_bytes + cells_per_channel * cell_stride();
+  }
+  [[nodiscard]] std::byte* channel(int from, int to) const {
+    return channels_ + (from * ranks_ + to) * channel_bytes();
+  }
+
+  std::size_t ranks_;
+  std::size_t header_bytes_;
+  std::size_t slot_bytes_;
+  std::size_t cell_capacity_;
+  std::shared_ptr<control::SharedMemory> memory_;
+  std::byte* base_ = nullptr;
+  std::byte* headers_ = nullptr;
+  std::byte* slots_ = nullptr;
+  std::byte* channels_ = nullptr;
+};
+
+}  // namespace allfold::host

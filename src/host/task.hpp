@@ -1,0 +1,93 @@
+// A call in progress is a coroutine that stops wherever it needs a peer. So one thread can advance
+// many calls, on many ranks, and each algorithm still reads from top to bottom.
+#pragma once
+
+#include <atomic>
+#include <coroutine>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <utility>
+
+namespace allfold::host {
+
+/// Counts up from the first epoch. At 64 bits it never wraps.
+using Counter = std::atomic<std::uint64_t>;
+
+/// That the counters of some consecutive ranks have all reached `target`.
+struct Condition {
+  [[nodiscard]] bool reached_by(int index) const {
+    const auto* counter = reinterpret_cast<const std::byte*>(first) + index * stride;
+    return reinterpret_cast<const Counter*>(counter)->load(std::memory_order_acquire) >= target;
+  }
+  [[nodiscard]] bool met() const {
+    // No early exit: the cache misses overlap.
+    bool all = true;
+    for (int index = 0; index < ranks; ++index) all &= reached_by(index);
+    return all;
+  }
+  [[nodiscard]] bool awaits(int rank) const {
+    return rank >= first_rank && rank < first_rank + ranks && !reached_by(rank - first_rank);
+  }
+
+  const Counter* first = nullptr;
+  std::uint64_t target = 0;
+  int first_rank = 0;
+  int ranks = 1;
+  /// Bytes from one rank's counter to the next one's.
+  std::size_t stride = 0;
+};
+
+/// It runs from its creation up to its first unmet `co_await Condition`.
+class Task {
+ public:
+  struct promise_type {
+    struct Awaiter {
+      [[nodiscard]] bool await_ready() const { return condition.met(); }
+      void await_suspend(std::coroutine_handle<>) const {}
+      void await_resume() const {}
+
+      const Condition& condition;
+    };
+
+    Task get_return_object() { return Task{Handle::from_promise(*this)}; }
+    std::suspend_never initial_suspend() { return {}; }
+    std::suspend_always final_suspend() noexcept { return {}; }
+    void return_void() {}
+    void unhandled_exception() { thrown = std::current_exception(); }
+    Awaiter await_transform(const Condition& next) { return {condition = next}; }
+
+    Condition condition;
+    std::exception_ptr thrown;
+  };
+
+  Task() = default;
+  Task(Task&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
+  Task& operator=(Task&& other) noexcept {
+    std::swap(handle_, other.handle_);
+    return *this;
+  }
+  ~Task() {
+    if (handle_) handle_.destroy();
+  }
+
+  [[nodiscard]] bool started() const { return static_cast<bool>(handle_); }
+  /// Throws what the call threw.
+  [[nodiscard]] bool finished() const {
+    if (!handle_.done()) return false;
+    if (handle_.promise().thrown) std::rethrow_exception(handle_.promise().thrown);
+    return true;
+  }
+  [[nodiscard]] const Condition& condition() const { return handle_.promise().condition; }
+  /// Once the condition is met.
+  void resume() const { handle_.resume(); }
+
+ private:
+  using Handle = std::coroutine_handle<promise_type>;
+
+  explicit Task(Handle handle) : handle_(handle) {}
+
+  Handle handle_;
+};
+
+}  // namespace allfold::host

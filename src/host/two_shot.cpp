@@ -1,0 +1,139 @@
+// Two hops, for a large all-reduce or reduce: each rank reduces one slice, and the slices are then
+// gathered. The hops are pipelined: a round's slot holds step k of the inputs for the other ranks,
+// and in the rank's own place step k - 1 of its result.
+#include <algorithm>
+
+#include "base/math.hpp"
+#include "host/rounds.hpp"
+
+namespace allfold::host {
+namespace {
+
+class TwoShot {
+ public:
+  TwoShot(Engine& engine, const Call& call, plan::HostPlan plan)
+      : engine_(engine),
+        call_(call),
+        plan_(plan),
+        rounds_(engine, call),
+        bytes_(call.count * size_of(call.type)),
+        slice_bytes_(round_up(divide_up(bytes_, engine.size), plan::cache_line)),
+        step_(plan.step) {}
+
+  [[nodiscard]] Rounds& rounds() { return rounds_; }
+  [[nodiscard]] std::size_t step() const { return step_; }
+  [[nodiscard]] std::size_t slice_bytes() const { return slice_bytes_; }
+  [[nodiscard]] bool any_output_lent() const { return any_output_lent_; }
+
+  // Lending is safe in place too: a step of the input is overwritten only by its own result, which
+  // its one reader has by then made.
+  void make_offer() {
+    if (plan_.choice.protocol == Protocol::direct) {
+      mine_.input = engine_.lending.lend(call_.input, bytes_);
+      if (call_.kind == CallKind::all_reduce)
+        mine_.output = engine_.lending.lend(call_.output, bytes_);
+    }
+    rounds_.offer(mine_);
+    rounds_.report(plan_.choice, mine_.input != 0 || mine_.output != 0);
+  }
+
+  void take_stock() {
+    rounds_.agree();
+    rounds_.collect_offers();
+    bool all_lent = true;
+    for (const RoundHeader::Offer& offer : engine_.offers) {
+      any_input_lent_ |= offer.input != 0;
+      any_output_lent_ |= offer.output != 0;
+      all_lent &= offer.input != 0 && offer.output != 0;
+    }
+    if (all_lent)
+      step_ = plan::host_direct_step / engine_.size / plan::cache_line * plan::cache_line;
+  }
+
+  void stage_inputs(std::size_t at) const {
+    if (mine_.input != 0) return;
+    for (int turn = 1; turn < engine_.size; ++turn) {
+      const int owner = (engine_.rank + turn) % engine_.size;
+      const auto [offset, bytes] = slice(owner, at);
+      if (bytes > 0)
+        std::memcpy(part(engine_.rank, owner, rounds_.next()), call_.input + offset, bytes);
+    }
+  }
+
+  void reduce_own_slice(std::size_t at) const {
+    const int rank = engine_.rank;
+    const auto [offset, bytes] = slice(rank, at);
+    if (bytes == 0) return;
+    const Lending::Reading reading(engine_.lending, any_input_lent_);
+    for (int peer = 0; peer < engine_.size; ++peer) {
+      const Loan loan = engine_.offers[peer].input;
+      engine_.operands[peer] = peer == rank ? call_.input + offset
+                               : loan != 0  ? engine_.lending.borrow(peer, loan, offset, bytes)
+                                            : part(peer, rank, rounds_.latest());
+    }
+    if (call_.output == nullptr)
+      return rounds_.reduce(part(rank, rank, rounds_.next()), nullptr, bytes);
+    const bool stages = call_.kind == CallKind::all_reduce && mine_.output == 0;
+    rounds_.reduce(call_.output + offset, stages ? part(rank, rank, rounds_.next()) : nullptr,
+                   bytes);
+  }
+
+  void gather_results(std::size_t at) const {
+    if (call_.output == nullptr) return;
+    const Lending::Reading reading(engine_.lending, any_output_lent_);
+    for (int turn = 1; turn < engine_.size; ++turn) {
+      const int owner = (engine_.rank + turn) % engine_.size;
+      const auto [offset, bytes] = slice(owner, at);
+      if (bytes == 0) continue;
+      const Loan loan = engine_.offers[owner].output;
+      const std::byte* from = loan != 0 ? engine_.lending.borrow(owner, loan, offset, bytes)
+                                        : part(owner, owner, rounds_.latest());
+      std::memcpy(call_.output + offset, from, bytes);
+    }
+  }
+
+ private:
+  /// The step at `at` of the slice that `owner` reduces.
+  [[nodiscard]] Stretch slice(int owner, std::size_t at) const {
+    return Stretch{0, bytes_}.step(owner * slice_bytes_, slice_bytes_).step(at, step_);
+  }
+
+  [[nodiscard]] std::byte* part(int writer, int owner, std::uint64_t round) const {
+    return engine_.scratch.slot(writer, round) + owner * plan_.step;
+  }
+
+  Engine& engine_;
+  const Call& call_;
+  plan::HostPlan plan_;
+  Rounds rounds_;
+  std::size_t bytes_;
+  std::size_t slice_bytes_;
+  std::size_t step_;
+  RoundHeader::Offer mine_{};
+  bool any_input_lent_ = false;
+  bool any_output_lent_ = false;
+};
+
+}  // namespace
+
+Task two_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
+  TwoShot shot(engine, call, plan);
+  Rounds& rounds = shot.rounds();
+  shot.make_offer();
+  shot.stage_inputs(0);
+  co_await rounds.post_first();
+  shot.take_stock();
+  for (std::size_t at = 0; at < shot.slice_bytes(); at += shot.step()) {
+    shot.reduce_own_slice(at);
+    shot.stage_inputs(at + shot.step());
+    co_await rounds.post();
+    rounds.passed();
+    shot.gather_results(at);
+  }
+  if (shot.any_output_lent()) {
+    co_await rounds.post();
+    rounds.passed();
+  }
+}
+
+}  // namespace allfold::host

@@ -1,0 +1,1 @@
+allfold_layer(plan USES base SOURCES host_plan.cpp)

@@ -1,0 +1,58 @@
+// How a CPU communicator runs a call. It depends only on what all ranks agree on, so all choose
+// alike, and it never changes a result.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "allfold/options.hpp"
+#include "base/math.hpp"
+#include "base/signature.hpp"
+
+namespace allfold::plan {
+
+struct HostTopology {
+  int ranks = 1;
+  /// There are more ranks than cores, so every round costs context switches.
+  bool crowded = false;
+  Choice forced{};
+};
+
+struct HostPlan {
+  /// `direct` means that each rank lends its buffers if it can, and stages them if not.
+  Choice choice;
+  /// Bytes that a round carries from one rank to another when they are staged.
+  std::size_t step = 0;
+};
+
+inline constexpr std::size_t cache_line = 64;
+/// What fits beside and behind a round's flag.
+inline constexpr std::size_t host_ll_capacity = 4096 - 32;
+/// A step between ranks that have all lent their buffers. It bounds the time to notice an abort.
+inline constexpr std::size_t host_direct_step = 4 << 20;
+
+/// A rank's staging memory for one round.
+constexpr std::size_t host_slot_bytes(int ranks) {
+  return std::clamp<std::size_t>(ranks * (std::size_t{64} << 10U), 256 << 10, 1 << 20);
+}
+
+/// Whether each receiver gets a piece of its own from a sender, rather than all the same.
+constexpr bool is_addressed(CallKind kind) {
+  return kind == CallKind::reduce_scatter || kind == CallKind::reduce_scatter_uneven ||
+         kind == CallKind::scatter || kind == CallKind::all_to_all ||
+         kind == CallKind::all_to_all_uneven;
+}
+
+constexpr bool is_uneven(CallKind kind) {
+  return kind == CallKind::reduce_scatter_uneven || kind == CallKind::all_gather_uneven ||
+         kind == CallKind::all_to_all_uneven;
+}
+
+/// `bytes` is the most that one rank has for another; an uneven all-to-all, whose ranks do not
+/// know that, ignores it.
+HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topology);
+
+/// Whether a send of `bytes` lends its buffer if it can.
+bool send_lends_on_host(std::size_t bytes, const HostTopology& topology);
+
+}  // namespace allfold::plan
