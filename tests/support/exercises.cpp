@@ -1,0 +1,284 @@
+#include "support/exercises.hpp"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <stdexcept>
+#include <vector>
+
+#include "base/text.hpp"
+
+namespace allfold::test {
+namespace {
+
+using Word = std::uint32_t;
+using Words = std::span<Word>;
+
+constexpr Word poison = 0xDEAD'BEEF;
+constexpr std::size_t guard = 16;
+
+/// One rank's buffers and expectations in one exercise.
+class Trial {
+ public:
+  Trial(Communicator& comm, const Workload& workload)
+      : rank(comm.rank()),
+        size(comm.size()),
+        root(static_cast<int>(workload.iteration % size)),
+        count(workload.count),
+        workload_(workload) {}
+
+  Words poisoned(std::size_t length) {
+    const std::size_t front = guard + (rank + workload_.iteration) % 4;
+    const std::size_t all = front + length + guard;
+    const bool allocated = workload_.memory == Memory::allocated ||
+                           (workload_.memory == Memory::allocated_on_odd_ranks && rank % 2 == 1);
+    Word* start = allocated
+                      ? allocations_.emplace_back(allocate_array<Word>(all, Device::cpu())).get()
+                      : vectors_.emplace_back(all).data();
+    std::fill_n(start, all, poison);
+    guards_.emplace_back(start, front);
+    guards_.emplace_back(start + front + length, guard);
+    return {start + front, length};
+  }
+
+  /// `part` itself if the exercise is in place, else a buffer as long.
+  Words beside(Words part) { return workload_.in_place ? part : poisoned(part.size()); }
+
+  /// Writes this rank's elements from index `first` on.
+  Words fill(Words words, std::size_t first = 0) const {
+    for (std::size_t i = 0; i < words.size(); ++i) words[i] = value(rank, first + i);
+    return words;
+  }
+  Words input(std::size_t length) { return fill(poisoned(length)); }
+
+  void expect_from(int sender, Words words, std::size_t first = 0) const {
+    expect(words, [&](std::size_t i) { return value(sender, first + i); });
+  }
+  void expect_sum(Words words, std::size_t first = 0) const {
+    const Word ranks = size * (size - 1) / 2;
+    expect(words, [&](std::size_t i) { return size * value(0, first + i) + ranks * rank_step; });
+  }
+  void expect_untouched(Words words) const {
+    expect(words, [](std::size_t) { return poison; });
+  }
+
+  /// The count that `from` has for `to`.
+  [[nodiscard]] std::size_t uneven(int from, int to) const {
+    const bool idle = size > 2 && (from == root || to == root);
+    return idle
+               ? 0
+               : count * ((from + (workload_.in_place ? 1 : 2) * to + workload_.iteration) % 3) / 2;
+  }
+  [[nodiscard]] Words piece(Words whole, int index) const {
+    return whole.subspan(index * count, count);
+  }
+
+  const int rank;
+  const int size;
+  const int root;
+  const std::size_t count;
+
+ private:
+  static constexpr Word rank_step = 0x0100'0193;
+
+  [[nodiscard]] Word value(int owner, std::size_t index) const {
+    return owner * rank_step + static_cast<Word>(index) * 0x9E37'79B1 + workload_.iteration * 7919;
+  }
+
+  template <class Expected>
+  void expect(Words words, Expected expected) const {
+    for (std::size_t i = 0; i < words.size(); ++i) {
+      if (words[i] != expected(i))
+        throw std::logic_error(concat("rank ", rank, ": element ", i, " of ", words.size(), " is ",
+                                      words[i], ", not ", expected(i)));
+    }
+    for (const Words fence : guards_) {
+      if (std::ranges::count(fence, poison) != std::ssize(fence))
+        throw std::logic_error("a guard was overwritten");
+    }
+  }
+
+  Workload workload_;
+  std::vector<std::vector<Word>> vectors_;
+  std::vector<Allocation<Word>> allocations_;
+  std::vector<Words> guards_;
+};
+
+/// Uneven pieces in falling order of rank, with a gap after each.
+struct Layout {
+  template <class CountOf>
+  Layout(int size, std::size_t gap, CountOf count_of) : counts(size), offsets(size) {
+    for (int rank = size - 1; rank >= 0; --rank) {
+      counts[rank] = count_of(rank);
+      offsets[rank] = total;
+      total += counts[rank] + gap;
+    }
+  }
+
+  [[nodiscard]] Pieces pieces() const { return {counts, offsets}; }
+  [[nodiscard]] Words piece(Words whole, int rank) const {
+    return whole.subspan(offsets[rank], counts[rank]);
+  }
+
+  std::vector<std::size_t> counts;
+  std::vector<std::size_t> offsets;
+  std::size_t total = 0;
+};
+
+/// The ranks agree on the counts, and not on the offsets.
+Layout shared_counts(const Trial& trial) {
+  return {trial.size, static_cast<std::size_t>(trial.rank % 3),
+          [&](int rank) { return trial.count * ((rank + trial.root + 2) % 3) / 2; }};
+}
+
+void reduce(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const Words send = trial.input(trial.count);
+  const Words recv = trial.beside(send);
+  comm.reduce(send, recv, Op::sum, trial.root);
+  if (trial.rank == trial.root) return trial.expect_sum(recv);
+  trial.expect_from(trial.rank, send);
+  if (!workload.in_place) trial.expect_untouched(recv);
+}
+
+void reduce_scatter(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const Words send = trial.input(trial.size * trial.count);
+  const Words recv = trial.beside(trial.piece(send, trial.rank));
+  comm.reduce_scatter(send, recv, Op::sum);
+  trial.expect_sum(recv, trial.rank * trial.count);
+}
+
+void uneven_reduce_scatter(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const Layout layout = shared_counts(trial);
+  const Words send = trial.poisoned(layout.total);
+  for (int to = 0; to < trial.size; ++to) trial.fill(layout.piece(send, to), to * trial.count);
+  const Words recv = trial.beside(layout.piece(send, trial.rank));
+  comm.reduce_scatter(send, layout.pieces(), recv, Op::sum);
+  trial.expect_sum(recv, trial.rank * trial.count);
+}
+
+void all_gather(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const Words recv = trial.poisoned(trial.size * trial.count);
+  comm.all_gather(trial.fill(trial.beside(trial.piece(recv, trial.rank))), recv);
+  for (int from = 0; from < trial.size; ++from) trial.expect_from(from, trial.piece(recv, from));
+}
+
+void uneven_all_gather(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const Layout layout = shared_counts(trial);
+  const Words recv = trial.poisoned(layout.total);
+  comm.all_gather(trial.fill(trial.beside(layout.piece(recv, trial.rank))), recv, layout.pieces());
+  for (int from = 0; from < trial.size; ++from) {
+    trial.expect_from(from, layout.piece(recv, from));
+    trial.expect_untouched(
+        recv.subspan(layout.offsets[from] + layout.counts[from], trial.rank % 3));
+  }
+}
+
+void gather(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  if (trial.rank != trial.root) return comm.gather(trial.input(trial.count), {}, trial.root);
+  const Words recv = trial.poisoned(trial.size * trial.count);
+  comm.gather(trial.fill(trial.beside(trial.piece(recv, trial.rank))), recv, trial.root);
+  for (int from = 0; from < trial.size; ++from) trial.expect_from(from, trial.piece(recv, from));
+}
+
+void scatter(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const bool is_root = trial.rank == trial.root;
+  const Words send = is_root ? trial.input(trial.size * trial.count) : Words{};
+  const Words recv =
+      is_root ? trial.beside(trial.piece(send, trial.rank)) : trial.poisoned(trial.count);
+  comm.scatter(send, recv, trial.root);
+  trial.expect_from(trial.root, recv, trial.rank * trial.count);
+}
+
+void broadcast(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const Words send = trial.input(trial.count);
+  const Words recv = trial.beside(send);
+  comm.broadcast(send, recv, trial.root);
+  trial.expect_from(trial.root, recv);
+}
+
+void all_to_all(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const Words send = trial.input(trial.size * trial.count);
+  const Words recv = trial.beside(send);
+  comm.all_to_all(send, recv);
+  for (int from = 0; from < trial.size; ++from)
+    trial.expect_from(from, trial.piece(recv, from), trial.rank * trial.count);
+}
+
+void uneven_all_to_all(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const Layout out(trial.size, 1, [&](int to) { return trial.uneven(trial.rank, to); });
+  const Layout in(trial.size, 1, [&](int from) { return trial.uneven(from, trial.rank); });
+  const Words send = trial.poisoned(out.total);
+  for (int to = 0; to < trial.size; ++to) trial.fill(out.piece(send, to), to * trial.count);
+  const Words recv = workload.in_place ? send : trial.poisoned(in.total);
+  comm.all_to_all(send, out.pieces(), recv, in.pieces());
+  for (int from = 0; from < trial.size; ++from) {
+    trial.expect_from(from, in.piece(recv, from), trial.rank * trial.count);
+    trial.expect_untouched(recv.subspan(in.offsets[from] + in.counts[from], 1));
+  }
+}
+
+void barrier(Communicator& comm, const Workload& /*workload*/) { comm.barrier(); }
+
+void ring(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const Words send = trial.input(trial.count);
+  const Words recv = trial.poisoned(trial.count);
+  const int before = (trial.rank + trial.size - 1) % trial.size;
+  group([&] {
+    comm.recv(recv, before);
+    comm.send(send, (trial.rank + 1) % trial.size);
+  });
+  trial.expect_from(before, recv);
+}
+
+}  // namespace
+
+void exercise_all_reduce(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const Words send = trial.input(trial.count);
+  const Words recv = trial.beside(send);
+  comm.all_reduce(send, recv, Op::sum);
+  trial.expect_sum(recv);
+}
+
+std::span<const Exercise> exercises() {
+  static constexpr std::array all{
+      Exercise{"all_reduce", exercise_all_reduce},
+      Exercise{"reduce", reduce},
+      Exercise{"reduce_scatter", reduce_scatter},
+      Exercise{"uneven_reduce_scatter", uneven_reduce_scatter},
+      Exercise{"all_gather", all_gather},
+      Exercise{"uneven_all_gather", uneven_all_gather},
+      Exercise{"gather", gather},
+      Exercise{"scatter", scatter},
+      Exercise{"broadcast", broadcast},
+      Exercise{"all_to_all", all_to_all},
+      Exercise{"uneven_all_to_all", uneven_all_to_all},
+      Exercise{"barrier", barrier},
+      Exercise{"ring", ring},
+  };
+  return all;
+}
+
+void exercise_everything(Communicator& comm, const Workload& workload) {
+  for (const auto& [name, run] : exercises()) {
+    try {
+      run(comm, workload);
+    } catch (const std::logic_error& error) {
+      throw std::logic_error(concat(name, " of ", workload.count,
+                                    workload.in_place ? " in place: " : ": ", error.what()));
+    }
+  }
+}
+
+}  // namespace allfold::test
