@@ -16,6 +16,7 @@ include(Install)
 find_package(Threads REQUIRED)
 
 add_subdirectory(src)
+add_subdirectory(src/bench)
 allfold_install_library()
 
 if(ALLFOLD_PYTHON)

@@ -1,0 +1,31 @@
+# The benchmark uses the library as any program does: it sees the public headers and its own.
+set(view ${PROJECT_BINARY_DIR}/layers/bench)
+file(MAKE_DIRECTORY ${view})
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${view}/bench SYMBOLIC)
+
+add_library(allfold_bench SHARED
+  contenders/allfold.cpp contenders/floor.cpp contenders/gloo.cpp contenders/mpi.cpp
+  contenders/nccl.cpp entry.cpp host_engine.cpp plan.cpp reference.cpp rotation.cpp settings.cpp
+  survey.cpp sweep.cpp timer.cpp watchdog.cpp work.cpp)
+if(ALLFOLD_HAS_CUDA)
+  target_sources(allfold_bench PRIVATE cuda_engine.cu)
+  set_source_files_properties(cuda_engine.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+else()
+  target_sources(allfold_bench PRIVATE no_cuda_engine.cpp)
+endif()
+target_include_directories(allfold_bench PUBLIC ${view})
+target_link_libraries(allfold_bench PUBLIC allfold
+                                    PRIVATE allfold_warnings Threads::Threads ${CMAKE_DL_LIBS})
+# Its CUDA runtime must not show through to a peer that has its own.
+target_link_options(allfold_bench PRIVATE LINKER:--exclude-libs,ALL)
+# As one file it compiles in a third of the time. Developers' tools need the files apart.
+if(NOT ALLFOLD_TESTS)
+  set_target_properties(allfold_bench PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
+
+add_executable(allfold-bench main.cpp)
+target_link_libraries(allfold-bench PRIVATE allfold_bench allfold_warnings)
+
+allfold_ship(allfold_bench)
+allfold_ship(allfold-bench)
+set_property(TARGET allfold-bench APPEND PROPERTY INSTALL_RPATH $ORIGIN)

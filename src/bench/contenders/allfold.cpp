@@ -1,0 +1,94 @@
+#include "allfold/allfold.hpp"
+
+#include "bench/contender.hpp"
+
+namespace allfold::bench {
+namespace {
+
+Communicator join(const Context& context) {
+  const Options options{.device = context.engine.device(),
+                        .timeout = std::chrono::seconds{context.settings.timeout_seconds},
+                        .algorithm = context.settings.algorithm,
+                        .protocol = context.settings.protocol};
+  Team& team = context.team;
+  return {team.size(), team.rank(), team.share(UniqueId::generate), options};
+}
+
+class Allfold final : public Contender {
+ public:
+  explicit Allfold(const Context& context)
+      : Contender(context), comm_(join(context)), stream_(context.engine.stream()) {}
+
+  [[nodiscard]] const char* label() const override { return "allfold"; }
+
+  [[nodiscard]] Record identity() const override {
+    return Record{}.add("instruction_set", name(comm_.options().instruction_set));
+  }
+
+  void explain(Record& record) const override {
+    if (!has_in_place_form(work_.collective)) return;
+    const Choice choice = comm_.last_choice();
+    record.add("algorithm", name(choice.algorithm)).add("protocol", name(choice.protocol));
+  }
+
+  Memory allocate(std::size_t bytes) override {
+    return {static_cast<std::byte*>(allfold::allocate(bytes, comm_.device())), Deallocate{}};
+  }
+
+  std::shared_ptr<void> enrol(std::byte* data, std::size_t bytes) override {
+    return comm_.register_buffer({data, bytes});
+  }
+
+  void call(const std::byte* send, std::byte* recv) override {
+    const ConstBuffer in{send, work_.count, work_.type};
+    const Buffer out{recv, work_.count, work_.type};
+    const ConstBuffer all_in{send, work_.count * work_.ranks, work_.type};
+    const Buffer all_out{recv, work_.count * work_.ranks, work_.type};
+    switch (work_.collective) {
+      case Collective::all_reduce: return comm_.all_reduce(in, out, op_, stream_);
+      case Collective::reduce: return comm_.reduce(in, out, op_, work_.root, stream_);
+      case Collective::reduce_scatter: return comm_.reduce_scatter(all_in, out, op_, stream_);
+      case Collective::all_gather: return comm_.all_gather(in, all_out, stream_);
+      case Collective::gather: return comm_.gather(in, all_out, work_.root, stream_);
+      case Collective::scatter: return comm_.scatter(all_in, out, work_.root, stream_);
+      case Collective::broadcast: return comm_.broadcast(in, out, work_.root, stream_);
+      case Collective::all_to_all: return comm_.all_to_all(all_in, all_out, stream_);
+      case Collective::sendrecv: return group([&] { exchange(send, recv); });
+      case Collective::barrier: return comm_.barrier(stream_);
+    }
+  }
+
+  void settle() override {
+    if (const auto error = comm_.error()) error->raise();
+    Contender::settle();
+  }
+
+ private:
+  bool prepare() override {
+    op_ = work_.op == Op::premul_sum ? ReduceOp::premul_sum(premultiplier(rank_)) : work_.op;
+    return true;
+  }
+
+  void exchange(const std::byte* send, std::byte* recv) {
+    for_each_message(
+        send, recv,
+        [&](const void* data, int to) {
+          comm_.send({data, work_.count, work_.type}, to, stream_);
+        },
+        [&](void* data, int from) {
+          comm_.recv({data, work_.count, work_.type}, from, stream_);
+        });
+  }
+
+  Communicator comm_;
+  Stream stream_;
+  ReduceOp op_;
+};
+
+}  // namespace
+
+std::unique_ptr<Contender> make_allfold(const Context& context) {
+  return std::make_unique<Allfold>(context);
+}
+
+}  // namespace allfold::bench

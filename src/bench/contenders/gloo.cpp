@@ -1,0 +1,46 @@
+#include <random>
+
+#include "bench/contender.hpp"
+
+namespace allfold::bench {
+namespace {
+
+/// The other half is python/allfold/bench/gloo_worker.py.
+class Gloo final : public Contender {
+ public:
+  Gloo(const Context& context, GlooCallback callback) : Contender(context), callback_(callback) {
+    if (callback == nullptr) throw Refusal("Gloo is part of PyTorch: use `allfold bench` for it");
+    const auto job = context.team.share([] {
+      std::random_device random;
+      return std::uniform_int_distribution<std::uint64_t>{}(random);
+    });
+    ask("join", Record{}.add("job", job).add("rank", rank_).add("ranks", context.team.size()));
+  }
+
+  [[nodiscard]] const char* label() const override { return "gloo"; }
+  void call(const std::byte* send, std::byte* recv) override { invoke(nullptr, send, recv); }
+  void settle() override { ask("settle", {}); }
+
+ private:
+  bool prepare() override { return ask("select", describe(work_)); }
+
+  bool ask(std::string_view request, Record details) {
+    return invoke(details.add("request", request).text().c_str(), nullptr, nullptr);
+  }
+
+  bool invoke(const char* request, const void* send, void* recv) {
+    const int answer = callback_(request, send, recv);
+    if (answer < 0) throw std::runtime_error("Gloo failed");
+    return answer > 0;
+  }
+
+  GlooCallback callback_;
+};
+
+}  // namespace
+
+std::unique_ptr<Contender> make_gloo(const Context& context, GlooCallback callback) {
+  return std::make_unique<Gloo>(context, callback);
+}
+
+}  // namespace allfold::bench

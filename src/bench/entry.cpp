@@ -1,0 +1,166 @@
+// Starts the ranks, and turns their failures into messages and an exit status.
+#include "bench/entry.hpp"
+
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <set>
+#include <system_error>
+#include <thread>
+
+#include "allfold/system.hpp"
+#include "bench/sweep.hpp"
+#include "bench/watchdog.hpp"
+
+namespace allfold::bench {
+namespace {
+
+constexpr int failed = 1;
+constexpr int refused = 2;
+
+void complain(const std::string& message) {
+  std::fprintf(stderr, "allfold-bench: %s\n", message.c_str());
+}
+
+/// One rank's place in the job. Without an id, a launcher's environment supplies it.
+struct Seat {
+  int size;
+  int rank;
+  std::optional<UniqueId> id;
+};
+
+/// Gives the calling thread, and those that it starts, an equal share of the cores. With fewer
+/// cores than ranks it leaves them to the scheduler, as MPI's launchers do.
+void bind_to_cores(const Seat& seat) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  const int share = CPU_COUNT(&allowed) / seat.size;
+  if (share == 0) return;
+  for (int core = 0, position = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &allowed) && position++ / share != seat.rank) CPU_CLR(core, &allowed);
+  }
+  sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+/// Ends the process if `step` throws. Tearing down first could hang, on a kernel that spins.
+template <class Step>
+void or_exit(int rank, Team* team, Step step) noexcept {
+  try {
+    try {
+      step();
+    } catch (const Refusal& refusal) {
+      if (rank == 0) complain(refusal.what());
+      if (team != nullptr) team->meet();
+      _exit(refused);
+    }
+  } catch (const std::exception& error) {
+    complain("rank " + std::to_string(rank) + ": " + error.what());
+    _exit(failed);
+  }
+}
+
+int run_rank(const Settings& settings, const Seat& seat, GlooCallback gloo) {
+  expect_progress("the start of the ranks", settings.timeout_seconds);
+  if (settings.bind) bind_to_cores(seat);
+  const Options options{.device = Device::cpu(),
+                        .timeout = std::chrono::seconds{2 * settings.timeout_seconds}};
+  std::optional<Team> team;
+  std::optional<Sweep> sweep;
+  std::size_t wrong = 0;
+  or_exit(seat.rank, nullptr, [&] {
+    team.emplace(seat.id ? Communicator{seat.size, seat.rank, *seat.id, options}
+                         : Communicator::from_environment(options));
+  });
+  or_exit(seat.rank, &*team, [&] {
+    wrong = sweep.emplace(settings, *team, gloo).run();
+    if (wrong > 0 && seat.rank == 0) complain(std::to_string(wrong) + " elements were wrong");
+    team->meet();
+  });
+  return wrong > 0 ? failed : 0;
+}
+
+/// Runs `count` ranks, from `first` on, as threads of this process.
+int run_process(const Settings& settings, const Seat& first, int count, GlooCallback gloo) {
+  if (settings.peer == PeerKind::nccl) prepare_nccl_environment(settings, first.size);
+  if (count == 1) return run_rank(settings, first, gloo);
+  std::vector<int> statuses(count);
+  std::vector<std::jthread> threads(count);
+  for (int i = 0; i < count; ++i) {
+    threads[i] = std::jthread{[&, i] {
+      statuses[i] = run_rank(settings, {first.size, first.rank + i, first.id}, gloo);
+    }};
+  }
+  threads.clear();
+  return std::ranges::max(statuses);
+}
+
+/// Waits for `children`. The first failure ends those that cannot notice it, inside a peer.
+int wait_for(std::set<pid_t> children) {
+  int result = 0;
+  while (!children.empty()) {
+    int status = 0;
+    const pid_t child = wait(&status);
+    if (child < 0) throw std::system_error(errno, std::generic_category(), "wait");
+    if (children.erase(child) == 0 || status == 0 || result != 0) continue;
+    result = WIFEXITED(status) ? WEXITSTATUS(status) : failed;
+    if (WIFSIGNALED(status)) complain(std::string{"a rank died: "} + strsignal(WTERMSIG(status)));
+    for (const pid_t other : children) kill(other, SIGKILL);
+  }
+  return result;
+}
+
+int fork_ranks(const Settings& settings, const UniqueId& id, GlooCallback gloo) {
+  const pid_t parent = getpid();
+  std::set<pid_t> children;
+  for (int rank = 0; rank < settings.ranks; ++rank) {
+    const pid_t child = fork();
+    if (child < 0) throw std::system_error(errno, std::generic_category(), "fork");
+    if (child == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      if (getppid() != parent) _exit(failed);
+      return run_process(settings, {settings.ranks, rank, id}, 1, gloo);
+    }
+    children.insert(child);
+  }
+  return wait_for(children);
+}
+
+int run(const Settings& settings, GlooCallback gloo) {
+  if (settings.help) return std::fputs(usage.data(), stdout) < 0 ? failed : 0;
+  const Launch launch = settings.ranks > 0 ? Launch{.launcher = {}, .size = settings.ranks}
+                                           : find_launch().value_or(Launch{});
+  std::size_t results = 0;
+  for (const Series& series : plan(settings, launch.size)) results += series.size();
+  if (settings.dry_run) {
+    Record record;
+    record.add("record", "plan").add("version", version()).add("results", results);
+    record.add("launcher", launch.launcher).add("ranks", launch.size).add("rank", launch.rank);
+    record.print();
+    return 0;
+  }
+  if (settings.ranks == 0) return run_process(settings, {launch.size, launch.rank, {}}, 1, gloo);
+  const UniqueId id = UniqueId::generate();
+  if (settings.threads) return run_process(settings, {launch.size, 0, id}, launch.size, gloo);
+  return fork_ranks(settings, id, gloo);
+}
+
+}  // namespace
+
+int allfold_bench_main(int argc, char** argv, GlooCallback gloo) {
+  try {
+    return run(parse_arguments({argv + 1, argv + argc}), gloo);
+  } catch (const Refusal& refusal) {
+    complain(refusal.what());
+    return refused;
+  } catch (const std::exception& error) {
+    complain(error.what());
+    return failed;
+  }
+}
+
+}  // namespace allfold::bench

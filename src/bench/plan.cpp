@@ -1,0 +1,95 @@
+#include <algorithm>
+
+#include "allfold/system.hpp"
+#include "bench/settings.hpp"
+
+namespace allfold::bench {
+namespace {
+
+void check_rank(const std::string& option, int rank, int ranks) {
+  if (rank < ranks) return;
+  throw Refusal(option + ": there is no rank " + std::to_string(rank) + " among " +
+                std::to_string(ranks) + " ranks");
+}
+
+/// The forms of a call that differ in more than size and placement.
+std::vector<Work> variants(Work work, const Settings& settings) {
+  if (work.collective == Collective::barrier) return {work};
+  if (work.collective == Collective::sendrecv && settings.pair_lists.empty()) {
+    throw Refusal("sendrecv needs --pairs");
+  }
+  std::vector<Work> all;
+  for (const DataType type : settings.types) {
+    work.type = type;
+    if (reduces(work.collective)) {
+      for (const Op op : settings.ops) {
+        work.op = op;
+        if (supports(type, op)) all.push_back(work);
+      }
+    } else if (work.collective == Collective::sendrecv) {
+      for (const auto& pairs : settings.pair_lists) {
+        work.pairs = pairs;
+        all.push_back(work);
+      }
+    } else {
+      all.push_back(work);
+    }
+  }
+  if (all.empty()) {
+    throw Refusal("--op: " + std::string{name(work.op)} + " is not defined on " +
+                  std::string{name(work.type)});
+  }
+  return all;
+}
+
+/// Rounds each size down to whole elements, and drops those that leave none or nothing new.
+Series at_each_size(Work work, const std::vector<std::size_t>& sizes) {
+  if (work.collective == Collective::barrier) return {work};
+  work.count = 1;
+  const std::size_t least = work.bytes();
+  Series series;
+  for (const std::size_t size : sizes) {
+    work.count = size / least;
+    if (work.count > 0 && (series.empty() || series.back().count != work.count)) {
+      series.push_back(work);
+    }
+  }
+  if (series.empty()) {
+    throw Refusal(std::string{name(work.collective)} + " of " + std::string{name(work.type)} +
+                  " needs a size of at least " + std::to_string(least) + " bytes");
+  }
+  return series;
+}
+
+std::vector<bool> placements(Collective collective, Placement placement) {
+  if (!has_in_place_form(collective) || placement == Placement::out_of_place) return {false};
+  if (placement == Placement::in_place) return {true};
+  return {false, true};
+}
+
+}  // namespace
+
+int ranks_per_gpu(const Settings& settings, int ranks) {
+  const int gpus = settings.gpu >= 0 ? 1 : std::max(gpu_count(), 1);
+  return (ranks + gpus - 1) / gpus;
+}
+
+std::vector<Series> plan(const Settings& settings, int ranks) {
+  check_rank("--root", settings.root, ranks);
+  for (const auto& pairs : settings.pair_lists) {
+    for (const Pair& pair : pairs) check_rank("--pairs", std::max(pair.from, pair.to), ranks);
+  }
+  std::vector<Series> all;
+  for (const Collective collective : settings.collectives) {
+    const Work call{.collective = collective, .ranks = ranks, .root = settings.root, .pairs = {}};
+    for (Work& work : variants(call, settings)) {
+      for (const bool in_place : placements(collective, settings.placement)) {
+        work.in_place = in_place;
+        all.push_back(at_each_size(work, settings.sizes));
+      }
+    }
+  }
+  return all;
+}
+
+}  // namespace allfold::bench

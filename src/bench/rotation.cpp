@@ -1,0 +1,116 @@
+#include "bench/rotation.hpp"
+
+#include <algorithm>
+
+namespace allfold::bench {
+namespace {
+
+// How far apart in a pattern two pieces of a buffer start, and two writes of a slot.
+constexpr std::size_t phase_per_tag = 131;
+constexpr std::size_t phase_per_write = 521;
+
+std::size_t round_up(std::size_t bytes, std::size_t unit) {
+  return (bytes + unit - 1) / unit * unit;
+}
+
+std::size_t slot_bytes(const Work& work) {
+  return round_up(std::max<std::size_t>(work.piece_bytes() * work.width(), 1), 256);
+}
+
+}  // namespace
+
+PatternTable::PatternTable(Engine& engine, const Patterns& patterns, DataType type)
+    : memory_(engine.allocate(patterns.size())), row_bytes_(period * size_of(type)) {
+  engine.upload(memory_.get(), patterns.data(), patterns.size());
+}
+
+std::size_t slots_for(const Work& work, const Settings& settings) {
+  if (settings.calls > 0) return settings.calls;
+  const auto fitting = [&](std::size_t bytes, std::size_t most) {
+    return std::clamp<std::size_t>(bytes / slot_bytes(work), 1, most);
+  };
+  // Long enough to hide the launch and the wait; short enough not to fill CUDA's launch queue.
+  if (settings.cuda) return fitting(256 << 20, settings.graph ? 256 : 64);
+  // Calls with a root overlap when they run back to back, which would hide their latency.
+  if (has_root(work.collective)) return 1;
+  // Few enough that the inputs are still in the core's cache, as if each had just been written.
+  return fitting(64 << 10, 64);
+}
+
+std::size_t area_bytes_for(const Work& work, const Settings& settings) {
+  return round_up(slots_for(work, settings) * slot_bytes(work), 4096);
+}
+
+Rotation::Rotation(const Context& context, Arena& arena, const Work& work,
+                   const PatternTable& patterns, bool fixed)
+    : engine_(context.engine),
+      arena_(arena),
+      work_(work),
+      layout_(work, context.team.rank()),
+      patterns_(patterns),
+      fixed_(fixed),
+      slots_(fixed ? 1 : slots_for(work, context.settings)),
+      stride_(slot_bytes(work)),
+      phases_(fixed ? 1 : context.settings.buffer_sets) {
+  for (std::size_t set = 0; set < sets(); ++set) {
+    // What an earlier call left in the output must not pass for a result.
+    for (Tiling poison : outputs(slots_)) {
+      poison.phase += period / 2;
+      engine_.fill(poison);
+    }
+    advance();
+  }
+}
+
+std::byte* Rotation::send(std::size_t set) const {
+  const std::size_t area = 2 * set + (work_.in_place ? 1 : 0);
+  return arena_.memory.get() + area * arena_.area_bytes + layout_.input_start * work_.piece_bytes();
+}
+
+std::byte* Rotation::recv(std::size_t set) const {
+  return arena_.memory.get() + (2 * set + 1) * arena_.area_bytes +
+         layout_.output_start * work_.piece_bytes();
+}
+
+void Rotation::run(Contender& contender, std::size_t set, std::size_t calls) const {
+  const std::byte* input = send(set);
+  std::byte* output = recv(set);
+  for (std::size_t slot = 0; slot < calls; ++slot) {
+    contender.call(input + slot * stride_, output + slot * stride_);
+  }
+}
+
+std::vector<Tiling> Rotation::tile(std::byte* first, const std::vector<Piece>& pieces,
+                                   std::size_t calls) const {
+  std::vector<Tiling> tilings;
+  tilings.reserve(pieces.size());
+  for (const Piece& piece : pieces) {
+    tilings.push_back({.data = first + tilings.size() * work_.piece_bytes(),
+                       .rows = calls,
+                       .row_stride = stride_,
+                       .count = work_.count,
+                       .element_size = size_of(work_.type),
+                       .pattern = patterns_.of(piece.source),
+                       .phase = phases_[current_] + piece.tag * phase_per_tag});
+  }
+  return tilings;
+}
+
+std::vector<Tiling> Rotation::outputs(std::size_t calls) const {
+  return tile(recv(current_), layout_.output, calls);
+}
+
+void Rotation::advance() {
+  if (!fixed_) phases_[current_] = ++arena_.writes * phase_per_write % period;
+  for (const Tiling& input : tile(send(current_), layout_.input, slots_)) engine_.fill(input);
+  current_ = (current_ + 1) % sets();
+}
+
+void Tally::check(Engine& engine, const std::vector<Tiling>& tilings) {
+  for (const Tiling& tiling : tilings) {
+    checked += tiling.rows * tiling.count;
+    unequal += engine.compare(tiling);
+  }
+}
+
+}  // namespace allfold::bench

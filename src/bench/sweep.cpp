@@ -1,0 +1,206 @@
+#include "bench/sweep.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <deque>
+
+#include "allfold/system.hpp"
+#include "bench/watchdog.hpp"
+
+namespace allfold::bench {
+namespace {
+
+constexpr int floor_turns = 3;
+
+std::unique_ptr<Engine> make_engine(const Settings& settings, int rank) {
+  if (!settings.cuda) return make_host_engine();
+  const int gpus = gpu_count();
+  if (built_with_cuda() && std::max(settings.gpu, 0) >= gpus) {
+    throw Refusal("--device: there is no GPU " + std::to_string(std::max(settings.gpu, 0)) +
+                  "; CUDA shows " + std::to_string(gpus));
+  }
+  return make_cuda_engine(settings.gpu >= 0 ? settings.gpu : rank % std::max(gpus, 1));
+}
+
+std::string spell_bytes(double bytes) {
+  std::array<char, 96> text{};
+  std::snprintf(text.data(), text.size(), "%.0f bytes (%.1f GiB)", bytes, bytes / (1 << 30));
+  return text.data();
+}
+
+void refuse_unless_it_fits(const Context& context, double bytes_per_rank) {
+  const int ranks = context.team.size();
+  const bool cuda = context.settings.cuda;
+  const double needed = bytes_per_rank * (cuda ? ranks_per_gpu(context.settings, ranks) : ranks);
+  const auto free =
+      std::ranges::min(context.team.gather<std::size_t>({context.engine.free_bytes()}));
+  if (needed <= static_cast<double>(free)) return;
+  throw Refusal(std::string{"the buffers do not fit in "} + (cuda ? "the GPU's " : "") +
+                "memory: " + spell_bytes(needed) + " are needed and " +
+                spell_bytes(static_cast<double>(free)) + " are free");
+}
+
+/// The peer's time over Allfold's, round by round.
+Record compare(const Timer& ours, const Timer& theirs) {
+  std::vector<double> ratios = theirs.turn_times();
+  for (std::size_t round = 0; round < ratios.size(); ++round) {
+    ratios[round] /= ours.turn_times()[round];
+  }
+  return Record{}
+      .add("median", median(ratios))
+      .add("lower_quartile", quantile(ratios, 0.25))
+      .add("upper_quartile", quantile(ratios, 0.75));
+}
+
+}  // namespace
+
+Sweep::Sweep(const Settings& settings, Team& team, GlooCallback gloo)
+    : plan_(plan(settings, team.size())),
+      engine_(make_engine(settings, team.rank())),
+      context_{settings, team, *engine_},
+      floor_(make_floor(context_)) {
+  // Streams made one after another get different hardware queues; libraries make more below.
+  team.meet();
+  expect_progress("Allfold's set-up", settings.timeout_seconds);
+  entrants_.push_back({make_allfold(context_)});
+  expect_progress("the peer's set-up", settings.timeout_seconds);
+  switch (settings.peer) {
+    case PeerKind::none: break;
+    case PeerKind::mpi: entrants_.push_back({make_mpi(context_)}); break;
+    case PeerKind::nccl: entrants_.push_back({make_nccl(context_)}); break;
+    case PeerKind::gloo: entrants_.push_back({make_gloo(context_, gloo)}); break;
+  }
+  expect_progress("the set-up of buffers", settings.timeout_seconds);
+  provide_buffers();
+}
+
+void Sweep::provide_buffers() {
+  const Settings& settings = context_.settings;
+  std::size_t area_bytes = 0;
+  for (const Series& series : plan_) {
+    for (const Work& work : series)
+      area_bytes = std::max(area_bytes, area_bytes_for(work, settings));
+  }
+  const bool own = settings.buffers == BufferKind::allocator;
+  const std::size_t areas = 2 * settings.buffer_sets;
+  const std::size_t arenas = own ? entrants_.size() : 1;
+  refuse_unless_it_fits(context_,
+                        static_cast<double>(area_bytes) * static_cast<double>(areas * arenas));
+
+  const std::size_t bytes = area_bytes * areas;
+  std::shared_ptr<Arena> arena;
+  for (Entrant& entrant : entrants_) {
+    if (own || !arena) {
+      Memory memory = own ? entrant.contender->allocate(bytes) : engine_->allocate(bytes);
+      arena = std::make_shared<Arena>(Arena{std::move(memory), area_bytes});
+    }
+    entrant.arena = arena;
+    if (settings.buffers != BufferKind::ordinary) {
+      entrant.registration = entrant.contender->enrol(arena->memory.get(), bytes);
+    }
+  }
+}
+
+Record Sweep::describe_set_up() const {
+  Record record;
+  record.add("record", "set_up").add("allfold", entrants_.front().contender->identity());
+  if (entrants_.size() > 1) record.add("peer", entrants_.back().contender->identity());
+  if (const Device device = engine_->device(); device.is_cuda()) {
+    const GpuInfo gpu = gpu_info(device.index());
+    record.add("gpu", Record{}
+                          .add("name", gpu.name)
+                          .add("count", gpu_count())
+                          .add("memory_bytes", gpu.memory_bytes)
+                          .add("mps", gpu.under_mps));
+  }
+  return record;
+}
+
+std::size_t Sweep::run() {
+  const bool prints = context_.team.rank() == 0;
+  if (prints) describe_set_up().print();
+  for (const Series& series : plan_) {
+    const Work& first = series.front();
+    const PatternTable patterns{*engine_, hard_patterns(first.type, first.op, first.ranks),
+                                first.type};
+    const bool surveyed =
+        context_.settings.check && entrants_.size() > 1 && Survey::applies_to(first);
+    for (Entrant& entrant : entrants_) {
+      entrant.survey.reset();
+      if (surveyed) entrant.survey.emplace(context_, first.type);
+    }
+    for (const Work& work : series) {
+      const Record record = measure(work, patterns);
+      if (prints) record.print();
+    }
+  }
+  engine_->finish();
+  context_.team.meet();
+  expect_progress("the teardown", context_.settings.timeout_seconds);
+  return wrong_;
+}
+
+Record Sweep::measure(const Work& work, const PatternTable& patterns) {
+  // Deques, because timers point to rotations.
+  std::deque<Rotation> rotations;
+  std::deque<Timer> timers;
+  for (Entrant& entrant : entrants_) {
+    if (!entrant.contender->select(work)) break;
+    if (rotations.empty() || entrant.arena != entrants_.front().arena) {
+      rotations.emplace_back(context_, *entrant.arena, work, patterns);
+    }
+    timers.emplace_back(context_, *entrant.contender, rotations.back());
+  }
+  for (int round = 0; round < context_.settings.rounds; ++round) {
+    // Each goes first in every other round.
+    for (std::size_t turn = 0; turn < timers.size(); ++turn) {
+      timers[(round + turn) % timers.size()].take_turn();
+    }
+  }
+
+  Record record;
+  record.add("record", "result").add("call", describe(work));
+  record.add("allfold", report(entrants_.front(), work, timers.front()));
+  if (timers.size() > 1) {
+    record.add("peer", report(entrants_.back(), work, timers.back()));
+    record.add("ratio", compare(timers.front(), timers.back()));
+    record.add("floor_us", time_floor(work, patterns));
+  }
+  return record;
+}
+
+Record Sweep::report(Entrant& entrant, const Work& work, const Timer& timer) {
+  const bool is_allfold = &entrant == &entrants_.front();
+  Record record;
+  record.add("time_us", median(timer.turn_times()))
+      .add("p99_us", quantile(timer.batch_times(), 0.99))
+      .add("calls_per_batch", timer.calls_per_batch())
+      .add("batches", timer.batch_times().size());
+  entrant.contender->explain(record);
+  if (!work.pairs.empty()) record.add("rank_times_us", timer.rank_times());
+
+  // A peer that rounds in another order is not wrong. The survey says how it rounds.
+  if (context_.settings.check && (is_allfold || !work.rounds())) {
+    const Tally tally = timer.tally().over_all_ranks(context_.team);
+    record.add("checked", tally.checked).add("wrong", tally.unequal);
+    // The sum came through the library under test, so it is not the only witness.
+    if (is_allfold) wrong_ += std::max(tally.unequal, timer.tally().unequal);
+  }
+  if (entrant.survey) {
+    record.add("rounding", entrant.survey->take(*entrant.contender, *entrant.arena, work));
+  }
+  return record;
+}
+
+std::optional<double> Sweep::time_floor(Work work, const PatternTable& patterns) {
+  work.in_place = false;
+  if (!floor_->select(work)) return std::nullopt;
+  Rotation rotation{context_, *entrants_.front().arena, work, patterns};
+  Settings unchecked = context_.settings;
+  unchecked.check = false;
+  Timer timer{{unchecked, context_.team, *engine_}, *floor_, rotation};
+  for (int turn = 0; turn < floor_turns; ++turn) timer.take_turn();
+  return median(timer.turn_times());
+}
+
+}  // namespace allfold::bench

@@ -1,0 +1,61 @@
+// How the benchmark's ranks keep in step and pool their findings, outside the timed calls.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "allfold/communicator.hpp"
+
+namespace allfold::bench {
+
+class Team {
+ public:
+  explicit Team(Communicator on_cpu) : comm_(std::move(on_cpu)) {}
+
+  [[nodiscard]] int rank() const { return comm_.rank(); }
+  [[nodiscard]] int size() const { return comm_.size(); }
+
+  void meet() { comm_.barrier(); }
+
+  /// Ranks leave this at nearly the same moment: the first barrier wakes those that slept.
+  void line_up() {
+    meet();
+    meet();
+  }
+
+  /// What `make` returns on rank 0.
+  template <class Make>
+  auto share(Make make) {
+    decltype(make()) value{};
+    if (rank() == 0) value = make();
+    comm_.broadcast(std::as_writable_bytes(std::span{&value, 1}), 0);
+    return value;
+  }
+
+  /// Every rank's values, in rank order.
+  template <class T>
+  std::vector<T> gather(const std::vector<T>& own) {
+    std::vector<T> all(own.size() * size());
+    comm_.all_gather(std::as_bytes(std::span{own}), std::as_writable_bytes(std::span{all}));
+    return all;
+  }
+
+  template <class T>
+  T sum(T own) {
+    const std::vector<T> all = gather<T>({own});
+    return std::accumulate(all.begin(), all.end(), T{});
+  }
+
+  template <class T>
+  T max(T own) {
+    return std::ranges::max(gather<T>({own}));
+  }
+
+ private:
+  Communicator comm_;
+};
+
+}  // namespace allfold::bench

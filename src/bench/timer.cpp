@@ -1,0 +1,115 @@
+#include "bench/timer.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <limits>
+
+#include "bench/watchdog.hpp"
+
+namespace allfold::bench {
+namespace {
+
+// In microseconds. Turns are short, because a machine's speed drifts within seconds.
+constexpr double longest_batch = 10'000;
+constexpr double turn_length = 4'000;
+constexpr double never = std::numeric_limits<double>::infinity();
+
+double now() {
+  const auto time = std::chrono::steady_clock::now().time_since_epoch();
+  return std::chrono::duration<double, std::micro>{time}.count();
+}
+
+std::size_t how_many_fit(double each, double total, std::size_t most) {
+  return static_cast<std::size_t>(std::clamp(total / each, 1.0, static_cast<double>(most)));
+}
+
+}  // namespace
+
+double quantile(std::vector<double> values, double fraction) {
+  std::sort(values.begin(), values.end());
+  const double position = fraction * static_cast<double>(values.size() - 1);
+  const auto below = static_cast<std::size_t>(position);
+  const std::size_t above = std::min(below + 1, values.size() - 1);
+  return std::lerp(values[below], values[above], position - static_cast<double>(below));
+}
+
+Timer::Timer(const Context& context, Contender& contender, Rotation& rotation)
+    : context_(context),
+      contender_(contender),
+      rotation_(rotation),
+      rank_times_(context.team.size()) {
+  const Settings& settings = context.settings;
+  // The first call is never captured: that is when libraries connect and load their kernels.
+  double one_call = never;
+  for (int call = 0; call <= settings.warm_ups; ++call) {
+    const Interval interval = run_batch();
+    one_call = std::min(one_call, interval.end - interval.start);
+  }
+  calls_ = rotation.slots();
+  if (settings.calls == 0) calls_ = how_many_fit(context.team.max(one_call), longest_batch, calls_);
+
+  if (settings.graph) {
+    context.engine.finish();
+    context.team.meet();
+    for (std::size_t set = 0; set < rotation.sets(); ++set) {
+      graphs_.push_back(context.engine.record([&] { rotation.run(contender, set, calls_); }));
+    }
+  }
+
+  context.team.meet();
+  const double start = now();
+  run_batch();
+  const double with_checks = context.team.max(now() - start);
+  batches_ = settings.batches > 0 ? settings.batches : how_many_fit(with_checks, turn_length, 500);
+}
+
+Timer::Interval Timer::run_batch() {
+  expect_progress(contender_.label(), context_.settings.timeout_seconds);
+  context_.engine.finish();
+  context_.team.line_up();
+
+  const double start = now();
+  if (graphs_.empty()) {
+    rotation_.run(contender_, rotation_.current(), calls_);
+  } else {
+    graphs_[rotation_.current()]();
+  }
+  context_.engine.finish();
+  const double end = now();
+
+  contender_.settle();
+  if (context_.settings.check) tally_.check(context_.engine, rotation_.outputs(calls_));
+  rotation_.advance();
+  return {start, end};
+}
+
+void Timer::take_turn() {
+  // The other contender has just had the caches. A batch that fills a turn is too long to notice.
+  if (batches_ > 1) run_batch();
+  std::vector<Interval> own(batches_);
+  for (Interval& interval : own) interval = run_batch();
+  const std::vector<Interval> all = context_.team.gather(own);
+
+  std::vector<double> times(batches_);
+  for (std::size_t batch = 0; batch < batches_; ++batch) {
+    double start = never;
+    for (std::size_t i = batch; i < all.size(); i += batches_)
+      start = std::min(start, all[i].start);
+    for (std::size_t i = batch; i < all.size(); i += batches_) {
+      const double time = (all[i].end - start) / static_cast<double>(calls_);
+      rank_times_[i / batches_].push_back(time);
+      times[batch] = std::max(times[batch], time);
+    }
+  }
+  batch_times_.insert(batch_times_.end(), times.begin(), times.end());
+  turn_times_.push_back(median(times));
+}
+
+std::vector<double> Timer::rank_times() const {
+  std::vector<double> times(rank_times_.size());
+  std::transform(rank_times_.begin(), rank_times_.end(), times.begin(), median);
+  return times;
+}
+
+}  // namespace allfold::bench

@@ -1,0 +1,93 @@
+// What one call does, described apart from any library.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "allfold/types.hpp"
+#include "bench/record.hpp"
+
+namespace allfold::bench {
+
+enum class Collective : std::uint8_t {
+  all_reduce,
+  reduce,
+  reduce_scatter,
+  all_gather,
+  gather,
+  scatter,
+  broadcast,
+  all_to_all,
+  sendrecv,
+  barrier,
+};
+
+inline constexpr std::array all_collectives{
+    Collective::all_reduce, Collective::reduce,  Collective::reduce_scatter, Collective::all_gather,
+    Collective::gather,     Collective::scatter, Collective::broadcast,      Collective::all_to_all,
+    Collective::sendrecv,   Collective::barrier};
+
+std::string_view name(Collective collective);
+bool reduces(Collective collective);
+bool has_root(Collective collective);
+bool has_in_place_form(Collective collective);
+/// Whether the larger buffer holds a piece for each rank.
+bool has_piece_per_rank(Collective collective);
+
+struct Pair {
+  int from = 0;
+  int to = 0;
+};
+
+struct Work {
+  Collective collective = Collective::all_reduce;
+  DataType type = DataType::float32;
+  Op op = Op::sum;
+  int ranks = 1;
+  int root = 0;
+  std::vector<Pair> pairs;
+  bool in_place = false;
+  /// Elements in one piece.
+  std::size_t count = 0;
+
+  [[nodiscard]] std::size_t piece_bytes() const { return count * size_of(type); }
+  /// The size that nccl-tests reports.
+  [[nodiscard]] std::size_t bytes() const {
+    return piece_bytes() * (has_piece_per_rank(collective) ? ranks : 1);
+  }
+  /// The pieces in the largest buffer of any rank.
+  [[nodiscard]] std::size_t width() const;
+  /// Whether correct libraries may differ in the result's bits.
+  [[nodiscard]] bool rounds() const;
+};
+
+/// The fields that say what a call does.
+Record describe(const Work& work);
+
+/// Each rank's factor in the pre-multiplied sum.
+constexpr int premultiplier(int rank) { return 1 + rank % 3; }
+
+/// What a piece of a buffer holds: the data that rank `source` labels `tag`.
+struct Piece {
+  /// The `source` of the reduction of every rank's data.
+  static constexpr int reduced = -1;
+
+  int source = 0;
+  int tag = 0;
+};
+
+/// One rank's buffers: its input before a call, and its output after.
+struct Layout {
+  Layout(const Work& work, int rank);
+
+  std::vector<Piece> input;
+  std::vector<Piece> output;
+  /// In place, the piece of the one buffer at which each starts.
+  std::size_t input_start = 0;
+  std::size_t output_start = 0;
+};
+
+}  // namespace allfold::bench
