@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import allfold
+from allfold import bench
 from allfold.cli import _doctor, _run, _status
 
 
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"allfold {allfold.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (_run, _status, _doctor):
+    for command in (_run, bench, _status, _doctor):
         command.add_parser(subparsers)
     arguments = parser.parse_args(argv)
     try:

@@ -1,0 +1,201 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from typing import TypeVar
+
+from allfold.bench.pairs import parse_numbers
+from allfold.bench.sizes import parse_size
+
+T = TypeVar("T")
+
+COLLECTIVES = [
+    "all_reduce",
+    "reduce",
+    "reduce_scatter",
+    "all_gather",
+    "gather",
+    "scatter",
+    "broadcast",
+    "all_to_all",
+    "sendrecv",
+    "barrier",
+]
+# Other spellings, nccl-tests' among them, without their underscores.
+_ALIASES = {name.replace("_", ""): name for name in COLLECTIVES} | {
+    "bcast": "broadcast",
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+    "double": "float64",
+    "fp64": "float64",
+    "e4m3": "float8_e4m3",
+    "f8e4m3": "float8_e4m3",
+    "float8e4m3fn": "float8_e4m3",
+    "e5m2": "float8_e5m2",
+    "f8e5m2": "float8_e5m2",
+    "mulsum": "premul_sum",
+    "band": "bit_and",
+    "bor": "bit_or",
+    "bxor": "bit_xor",
+}
+
+
+def _names(text: str) -> list[str]:
+    names = [word.strip().lower().replace("-", "_") for word in text.split(",")]
+    return list(dict.fromkeys(_ALIASES.get(name.replace("_", ""), name) for name in names))
+
+
+def _collectives(text: str) -> list[str]:
+    names = _names(text)
+    return COLLECTIVES if names == ["all"] else names
+
+
+def _explained(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Makes argparse show the reason for a refusal."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return convert
+
+
+def _factor(text: str) -> float:
+    if not 1 < float(text) < 2**48:
+        raise ValueError(f"{text!r} is not a factor above 1")
+    return float(text)
+
+
+def _add_ranks(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("ranks").add_argument
+    add("-n", "--ranks", type=_at_least(1), metavar="N", help="default: a launcher's, or else 2")
+    add("--device", type=str.lower, default="cpu", help="cpu (default), cuda or cuda:INDEX")
+    add("--threads", action="store_true", help="run the ranks as threads of one process")
+    add("--mps", action="store_true", help="run under a private CUDA MPS daemon")
+    add("--timeout", type=_at_least(1), default=60, metavar="SECONDS", help="for one step (60)")
+
+
+def _add_calls(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("calls")
+    add = group.add_argument
+    size = _explained(parse_size)
+    add("-b", "--minbytes", type=size, metavar="SIZE", help="first size (8; on a GPU, 1K)")
+    add("-e", "--maxbytes", type=size, metavar="SIZE", help="last size (64M; on a GPU, 256M)")
+    step = group.add_mutually_exclusive_group().add_argument
+    step("-f", "--stepfactor", type=_explained(_factor), default=2, metavar="X", help="default: 2")
+    step("-i", "--stepbytes", type=size, metavar="SIZE", help="add this in place of multiplying")
+    add(
+        "-d",
+        "--datatype",
+        "--dtype",
+        type=_names,
+        metavar="TYPE,...",
+        help="or all (float32; on a GPU, bfloat16)",
+    )
+    add("-o", "--op", type=_names, default=["sum"], metavar="OP,...", help="or all (sum)")
+    add("-r", "--root", type=_at_least(0), default=0, metavar="RANK", help="default: 0")
+    add(
+        "--placement",
+        choices=["out", "in", "both"],
+        default="both",
+        help="out of place, in place or both (default)",
+    )
+    add(
+        "--buffers",
+        choices=["ordinary", "registered", "allocator"],
+        default="ordinary",
+        help="from malloc or cudaMalloc (default), the same but registered, or the library's own",
+    )
+    add("--rotate", type=_at_least(1), default=1, metavar="N", help="use N sets of buffers in turn")
+    add("--algorithm", default="automatic", help="force one_shot or two_shot")
+    add("--protocol", default="automatic", help="force ll, simple or direct")
+
+
+def _add_patterns(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sendrecv", "By default, neighbours exchange.")
+    add = group.add_mutually_exclusive_group().add_argument
+    numbers = _explained(parse_numbers)
+    add("--pairs", type=numbers, metavar="FROM,TO,...", help="the messages, all sent at once")
+    add("--ranks-per-host", type=numbers, metavar="N[,...]", help="send to the next host's rank")
+    add("--matrix", action="store_true", help="measure every pair alone (at 1M, unless -b or -e)")
+
+
+def _add_method(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("method").add_argument
+    add(
+        "--against",
+        action="append",
+        default=[],
+        metavar="PEER",
+        help="mpi[=PREFIX, LAUNCHER or LIBRARY], nccl[=LIBRARY] or gloo; may be repeated",
+    )
+    add("--iters", type=_at_least(1), metavar="N", help="calls timed together (by size)")
+    add("--rounds", type=_at_least(1), default=9, metavar="N", help="turns of each contender (9)")
+    add(
+        "-w",
+        "--warmup-iters",
+        "--warmup_iters",
+        type=_at_least(0),
+        default=1,
+        metavar="N",
+        help="untimed calls after the first (1)",
+    )
+    add("-c", "--check", type=_at_least(0), default=1, metavar="0|1", help="check results (1)")
+    add(
+        "-G",
+        "--cudagraph",
+        type=_at_least(0),
+        nargs="?",
+        default=0,
+        metavar="N",
+        help="replay the calls from a CUDA graph, N times a round (by size)",
+    )
+
+
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("output").add_argument
+    for option in ("--json", "--csv"):
+        add(option, nargs="?", const="-", metavar="FILE", help="without FILE, replaces the tables")
+    add("--plot", metavar="FILE.png", help="needs matplotlib")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    # Every command imports this module, and only this one needs the rest.
+    from allfold.bench.command import run
+
+    return run(arguments)
+
+
+def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Adds the command `bench`."""
+    parser = subparsers.add_parser(
+        "bench",
+        help="time and check collectives, alone or against MPI, NCCL or Gloo",
+        description="Times collectives over a range of sizes and checks every result.",
+    )
+    parser.add_argument(
+        "collectives",
+        type=_collectives,
+        nargs="?",
+        metavar="COLLECTIVE,...",
+        help=f"{', '.join(COLLECTIVES)} or all (default: all_reduce)",
+    )
+    for add_options in (_add_ranks, _add_calls, _add_patterns, _add_method, _add_output):
+        add_options(parser)
+    parser.set_defaults(run=_run)

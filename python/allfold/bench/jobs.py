@@ -1,0 +1,106 @@
+"""A job is one run of the worker, whose ranks hold Allfold and at most one peer."""
+
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from allfold.bench import mpi, worker
+from allfold.bench.errors import RefusedError
+from allfold.bench.settings import Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    #: "mpi", "nccl", "gloo" or "none".
+    kind: str = "none"
+    library: str = ""
+    #: Given if the worker cannot find it out.
+    version: str = ""
+    program: list[str] = field(default_factory=lambda: [worker.PROGRAM])
+    starts_own_ranks: bool = True
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def arguments(self, settings: Settings, starts_ranks: bool) -> list[str]:
+        peer = f"{self.kind}={self.library}" if self.library else self.kind
+        ranks = ["--ranks", str(settings.ranks)] if starts_ranks else []
+        return [*settings.worker_arguments(), "--against", peer, *ranks]
+
+    def command(self, settings: Settings) -> list[str]:
+        starts_ranks = self.starts_own_ranks and not settings.launcher
+        return [*self.program, *self.arguments(settings, starts_ranks)]
+
+    def dry_run(self, settings: Settings) -> worker.Plan:
+        return worker.dry_run(self.arguments(settings, starts_ranks=True))
+
+
+def _mpi_jobs(where: str, settings: Settings) -> list[Job]:
+    if settings.launcher:
+        library = where if mpi.is_library(where) else mpi.find(where)[0].library
+        return [Job("mpi", library)]
+    crowded = settings.ranks > len(os.sched_getaffinity(0))
+    jobs = []
+    for found in mpi.find(where):
+        if crowded and not found.is_open_mpi:
+            print(
+                f"allfold bench: leaving out {found.launcher}: MPICH does not give up its core, "
+                "so it is no fair peer when ranks outnumber cores",
+                file=sys.stderr,
+            )
+            continue
+        program = [*found.command(settings.ranks), worker.PROGRAM]
+        environment = found.environment(crowded)
+        jobs.append(Job("mpi", found.library, "", program, False, environment))
+    return jobs
+
+
+def _nccl_job(where: str) -> Job:
+    """Without a path, takes the NCCL of this Python's packages, or else the system's."""
+    path = Path(where).expanduser()
+    if not where:
+        folders = [Path(entry, "nvidia", "nccl", "lib") for entry in sys.path]
+    elif path.is_dir():
+        folders = [path / "lib", path]
+    else:
+        return Job("nccl", str(path.absolute()) if path.exists() else where)
+    files = [file.absolute() for folder in folders for file in folder.glob("libnccl.so.2")]
+    if where and not files:
+        raise RefusedError(f"--against: there is no libnccl.so.2 in {where}")
+    return Job("nccl", str(files[0]) if files else "")
+
+
+def _gloo_job() -> Job:
+    if importlib.util.find_spec("torch") is None:
+        raise RefusedError("--against gloo needs PyTorch: pip install torch")
+    return Job(
+        "gloo",
+        version=f"Gloo in PyTorch {importlib.metadata.version('torch')}",
+        program=[sys.executable, str(Path(__file__).with_name("gloo_worker.py")), worker.LIBRARY],
+        environment={"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+    )
+
+
+def _jobs_for(peer: str, settings: Settings) -> list[Job]:
+    kind, _, where = peer.strip().partition("=")
+    if kind.lower() == "mpi":
+        return _mpi_jobs(where, settings)
+    if kind.lower() == "nccl":
+        return [_nccl_job(where)]
+    if kind.lower() == "gloo" and not where:
+        return [_gloo_job()]
+    raise RefusedError(f"--against: {peer!r} is not mpi[=PATH], nccl[=PATH] or gloo")
+
+
+def plan_jobs(against: list[str], settings: Settings) -> list[Job]:
+    """One job for each distinct peer that `--against` names."""
+    if not against:
+        return [Job()]
+    named = [job for peer in ",".join(against).split(",") for job in _jobs_for(peer, settings)]
+    jobs = list({(job.kind, os.path.realpath(job.library)): job for job in named}.values())
+    if not jobs:
+        raise RefusedError("--against: no peer is left")
+    if settings.launcher and len(jobs) > 1:
+        raise RefusedError(f"--against: under {settings.launcher}, name one peer")
+    return jobs
