@@ -1,0 +1,127 @@
+#!/usr/bin/env python3
+"""Rewrites the tables in docs/benchmarks.md from reports of `allfold bench --against ... --json`.
+
+Usage: docs/update_benchmarks.py REPORT.json...
+
+Reports from the CPU replace the CPU's section, and reports from a GPU the GPU's.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+PAGE = Path(__file__).with_name("benchmarks.md")
+SHOWN_SIZES = {
+    "cpu": [8, 2**10, 2**14, 2**18, 2**22, 2**26],
+    "gpu": [2**10, 2**16, 2**20, 2**24, 2**28],
+}
+SERIES = ("collective", "dtype", "op", "pairs", "in_place")
+PEERS = {"mpi": "best MPI", "nccl": "NCCL", "gloo": "Gloo"}
+
+
+def size_text(size: int) -> str:
+    power = max(size.bit_length() - 1, 0) // 10
+    return f"{size / 1024**power:g} {['B', 'KiB', 'MiB', 'GiB'][power]}"
+
+
+def time_text(time: float) -> str:
+    return f"{time:,.{sum(time < limit for limit in (100, 10))}f}"
+
+
+def row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def section_of(report: Json) -> str:
+    return "gpu" if report["machine"]["gpu"] else "cpu"
+
+
+def hardware(report: Json) -> str:
+    machine = report["machine"]
+    if machine["gpu"]:
+        return f"{machine['gpu']['count']} × {machine['gpu']['name']}"
+    return f"{machine['cores']} cores of {machine['cpu']} ({machine['instruction_set']})"
+
+
+def case(report: Json, summary: Json) -> str:
+    settings, gpu = report["settings"], report["machine"]["gpu"]
+    ranks = "threads" if settings["threads"] else "processes"
+    facts = {
+        f"`{summary['collective']}`": summary["collective"] != "all_reduce",
+        f"{settings['ranks']} {ranks}": True,
+        "MPS": gpu and gpu["mps"],
+        "graph" if settings["graph"] else "eager": gpu,
+        f"{settings['buffers']} buffers": settings["buffers"] != "ordinary",
+        summary["dtype"]: summary["dtype"] != ("bfloat16" if gpu else "float32"),
+        "in place": summary["in_place"],
+    }
+    return ", ".join(fact for fact, applies in facts.items() if applies)
+
+
+def best_by_size(report: Json, summary: Json) -> dict[int, Json]:
+    """Each size's comparison with the lowest ratio."""
+    best = {}
+    for result in report["results"]:
+        rivals = [
+            each
+            for each in result["comparisons"]
+            if report["peers"][each["peer"]]["kind"] == summary["peer_kind"]
+        ]
+        if rivals and all(result["call"][key] == summary[key] for key in SERIES):
+            best[result["call"]["bytes"]] = min(rivals, key=lambda each: each["ratio"]["median"])
+    return best
+
+
+def series_rows(report: Json, summary: Json, sizes: list[int]) -> Iterator[str]:
+    best = best_by_size(report, summary)
+    shown = [best.get(size) for size in sizes]
+    ours = [time_text(each["allfold_time_us"]) if each else "" for each in shown]
+    theirs = [time_text(each["timing"]["time_us"]) if each else "" for each in shown]
+    ratios = [f"{each['ratio']['median']:.2f}" if each else "" for each in shown]
+    mean = f"**{summary['geometric_mean_ratio']:.2f}**"
+    lowest = f"{summary['lowest_ratio']:.2f} at {size_text(summary['lowest_ratio_bytes'])}"
+    yield row(case(report, summary), "Allfold, µs", *ours, "", "")
+    yield row("", f"{PEERS[summary['peer_kind']]}, µs", *theirs, "", "")
+    yield row("", "ratio", *ratios, mean, lowest)
+
+
+def table(reports: list[Json], sizes: list[int]) -> Iterator[str]:
+    """For reports from one machine."""
+    peers = ", ".join(dict.fromkeys(peer["name"] for each in reports for peer in each["peers"]))
+    yield f"On {hardware(reports[0])}, against {peers}:"
+    yield ""
+    yield row("Case", "", *map(size_text, sizes), "Geometric mean", "Lowest")
+    yield row("---", "---", *["---:"] * (len(sizes) + 2))
+    for report in reports:
+        for summary in report["summaries"]:
+            yield from series_rows(report, summary, sizes)
+
+
+def load(path: str) -> Json:
+    report: Json = json.loads(Path(path).read_text(encoding="utf-8"))
+    if not (report["passed"] and report["settings"]["check"] and report["summaries"]):
+        sys.exit(f"{path} is not from a checked run against a peer that passed")
+    return report
+
+
+def main(paths: Iterable[str]) -> None:
+    machines: dict[str, dict[str, list[Json]]] = {}
+    for report in map(load, paths):
+        machines.setdefault(section_of(report), {}).setdefault(hardware(report), []).append(report)
+    page = PAGE.read_text(encoding="utf-8")
+    for name, groups in machines.items():
+        tables = ["\n".join(table(reports, SHOWN_SIZES[name])) for reports in groups.values()]
+        start, end = f"<!-- {name} tables -->", f"<!-- end of {name} tables -->"
+        page = re.sub(f"(?s){start}.*{end}", "\n\n".join([start, *tables, end]), page)
+    PAGE.write_text(page, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
+    main(sys.argv[1:])
