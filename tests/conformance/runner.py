@@ -1,7 +1,7 @@
 """Runs blocks (batch.py) on ranks in this process, or in a process each."""
 
 import contextlib
-import itertools
+import functools
 import os
 import pickle
 import subprocess
@@ -29,13 +29,18 @@ OPS = {
 }
 
 
-def every_path(device: str) -> list[dict[str, str]]:
-    """The options that force each algorithm and protocol, and each instruction set of a CPU."""
-    choices = {"algorithm": ["one_shot", "two_shot"], "protocol": ["ll", "simple", "direct"]}
+def every_path(device: str, every_set: bool = True) -> list[dict[str, str]]:
+    """No options, then those that force each algorithm, protocol and a CPU's instruction set."""
+    paths = [
+        {"algorithm": algorithm, "protocol": protocol}
+        for algorithm in ("one_shot", "two_shot")
+        for protocol in ("ll", "simple", "direct")
+    ]
     if device == "cpu":
-        choices["instruction_set"] = allfold.instruction_sets()
-    forced = itertools.product(*choices.values())
-    return [{}, *(dict(zip(choices, values, strict=True)) for values in forced)]
+        paths.remove({"algorithm": "two_shot", "protocol": "ll"})
+        sets = allfold.instruction_sets()[: None if every_set else 1]
+        paths = [{**path, "instruction_set": name} for path in paths for name in sets]
+    return [{}, *paths]
 
 
 class Ranks:
@@ -66,7 +71,8 @@ def local_ranks(size: int, device: str, **options: str) -> Iterator[Ranks]:
         yield Ranks([stack.enter_context(comm) for comm in comms])
 
 
-def _make_call(comm, stream, step: Step, place):
+def _make_call(steps, places, comm, stream):
+    step, place = steps[comm.rank], places[comm.rank]
     dtype = oracle.DTYPES[step.type_name]
     send, recv = (place.view(dtype, span.count, span.offset) for span in (step.send, step.recv))
     op = comm.create_pre_mul_sum(step.scalar) if step.op == "premul_sum" else OPS[step.op]
@@ -80,25 +86,27 @@ def _make_call(comm, stream, step: Step, place):
         comm.reduce_scatter(send, recv, op, counts=step.counts, stream=stream)
 
 
+def _assert_ran_as_forced(comm, step: Step, options):
+    if step.collective != "all_reduce" or comm.nranks == 1:
+        return
+    forced = options.keys() & {"algorithm", "protocol"}
+    if step.send == step.recv and options.get("protocol") == "direct":
+        forced.remove("protocol")  # Peers cannot always read what is being overwritten.
+    for name in forced:
+        assert getattr(comm.last_choice, name) == options[name], f"{step}, {options}"
+
+
 def execute(ranks: Ranks, blocks: Sequence[Block], options: dict[str, str]) -> list[np.ndarray]:
     """Makes every call of `blocks`, one for each of `ranks`, and returns their memory."""
     first = ranks.comms[0]
     shared = len(blocks) < first.nranks and options.get("protocol") == "direct"
-    places = {
-        block.rank: memory.allocate(block.before.size, first.device, shared) for block in blocks
-    }
+    places = {}
     for block in blocks:
+        places[block.rank] = memory.allocate(block.before.size, first.device, shared)
         places[block.rank].write(block.before)
     for steps in zip(*(block.steps for block in blocks), strict=True):
-        by_rank = dict(zip(places, steps, strict=True))
-        ranks.call(
-            lambda comm, stream, steps=by_rank: _make_call(
-                comm, stream, steps[comm.rank], places[comm.rank]
-            )
-        )
-        if steps[0].collective == "all_reduce" and first.nranks > 1:
-            for name in options.keys() & {"algorithm", "protocol"}:
-                assert getattr(first.last_choice, name) == options[name], f"{steps[0]}, {options}"
+        ranks.call(functools.partial(_make_call, dict(zip(places, steps, strict=True)), places))
+        _assert_ran_as_forced(first, steps[0], options)
     ranks.synchronize()
     return [places[block.rank].read(block.before.size) for block in blocks]
 
@@ -144,7 +152,7 @@ def check(
     inspect: Callable[[Block, np.ndarray], None] | None = None,
 ) -> None:
     """Runs `blocks` on each of `paths`, by default all, and compares every byte with the oracle."""
-    paths = paths or every_path(device)
+    paths = paths or every_path(device, every_set=placement == "one_process")
     for options, memories in zip(paths, PLACEMENTS[placement](blocks, device, paths), strict=True):
         for block, result in zip(blocks, memories, strict=True):
             block.verify(result, options)

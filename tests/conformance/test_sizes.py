@@ -12,11 +12,6 @@ def row(type_name, op, ranks):
     return Problem.of(type_name, op, samples.inputs(type_name, ranks, 331))
 
 
-def best_instruction_set(device):
-    best = allfold.instruction_sets()[0]
-    return [path for path in runner.every_path(device) if path.get("instruction_set", best) == best]
-
-
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_every_short_length(ranks, device):
     rows = [row("float8_e5m2", "avg", ranks), row("float32", "sum", ranks)]
@@ -28,12 +23,12 @@ def test_every_short_length(ranks, device):
 def test_one_row_around_every_power_of_two(placement, device):
     base = row("bfloat16", "sum", 4)
     problems = [base.resized(2**power + extra) for power in range(1, 19) for extra in (-1, 0, 1)]
-    runner.check(lay_out(problems), device, placement, best_instruction_set(device))
+    runner.check(lay_out(problems), device, placement, runner.every_path(device, every_set=False))
 
 
 def test_one_row_in_the_longest_message(device):
     blocks = lay_out([row("bfloat16", "sum", 3).resized(2**24)], ["all_reduce"])
-    runner.check(blocks, device, paths=best_instruction_set(device))
+    runner.check(blocks, device, paths=runner.every_path(device, every_set=False))
 
 
 @pytest.mark.parametrize("ranks", [3, 5, 7, 8])
@@ -46,7 +41,7 @@ def test_a_count_that_no_rank_count_divides(ranks, device):
 def test_fewer_elements_than_ranks(ranks, device):
     base = row("float32", "avg", ranks)
     problems = [base.resized(count) for count in range(1, ranks)]
-    runner.check(lay_out(problems), device, paths=best_instruction_set(device))
+    runner.check(lay_out(problems), device, paths=runner.every_path(device, every_set=False))
 
 
 @pytest.mark.parametrize("count", [1, 331, 100_003])
