@@ -27,11 +27,11 @@ _PER_THREAD_STREAM = 2
 
 
 def _inputs(ranks: int) -> list[NDArray[Any]]:
-    """Half of the values cancel between the first and last rank, which exposes a wrong order."""
+    """Half of the values cancel between the first two ranks, which exposes a wrong order."""
     random = np.random.default_rng(0)
     shape = (ranks, _COUNT)
     values = random.normal(size=shape) * 2.0 ** random.integers(-20, 20, shape)
-    values[-1, ::2] = -values[0, ::2]
+    values[1, ::2] = -values[0, ::2]
     return list(values.astype(ml_dtypes.bfloat16))
 
 

@@ -1,0 +1,59 @@
+"""Signals, exit and fork."""
+
+import signal
+
+import pytest
+
+from .harness import DEADLINE, eventually, finish, is_waiting, job, launch, program
+
+
+@pytest.mark.parametrize("place", ["call", "group", "request"])
+def test_ctrl_c_ends_a_wait(place):
+    with job(2, program("faults", "wait_for_rank_1", place)) as (waiter, late):
+        assert waiter.stdout.readline() == "ready\n"
+        eventually(lambda: is_waiting(waiter.pid))
+        waiter.send_signal(signal.SIGINT)
+        assert waiter.wait(DEADLINE) == -signal.SIGINT
+        assert waiter.stderr.read().endswith("KeyboardInterrupt\n")
+        assert "rank 0" in late.communicate(timeout=DEADLINE)[1]
+
+
+def test_ctrl_c_ends_set_up():
+    assert finish(program("faults", "interrupt_set_up")).stderr.endswith("KeyboardInterrupt\n")
+
+
+def test_a_handler_that_returns_lets_the_call_finish():
+    with job(2, program("faults", "wait_for_rank_1", "call")) as (waiter, late):
+        assert waiter.stdout.readline() == "ready\n"
+        eventually(lambda: is_waiting(waiter.pid))
+        waiter.send_signal(signal.SIGUSR1)
+        assert waiter.stdout.readline() == "handled\n"
+        late.stdin.close()
+        assert waiter.stdout.read() == "2.0\n"
+
+
+@pytest.mark.parametrize(
+    "how", ["exit_with_daemon_threads", "exit_with_a_request", "exit_in_a_group"]
+)
+def test_exit_is_clean(how):
+    ended = finish(program("faults", how))
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_exit_with_no_destroy_fails_no_peer():
+    ended = launch(3, *program("faults", "exit_with_no_destroy"))
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_a_forked_child_is_refused_and_harms_nobody():
+    ended = launch(2, *program("faults", "fork_between_calls"))
+    assert ended.returncode == 0, ended.stderr
+    assert ended.stdout.count("the child was refused") == 2
+    assert ended.stdout.count("the parent carried on") == 2
+
+
+def test_data_loader_workers_do_not_hide_a_death():
+    pytest.importorskip("torch")
+    ended = launch(2, "--keep-going", *program("faults", "die_with_data_loader_workers"))
+    lines = [line[4:] for line in ended.stdout.splitlines() if line.startswith("[0]")]
+    assert lines == ["0", "2", "4", "6", "lost (1,)"], ended.stderr
