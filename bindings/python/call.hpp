@@ -11,25 +11,13 @@
 
 namespace allfold::python {
 
-/// The object behind `allfold.Communicator`. The GIL guards its members.
+/// The object behind `allfold.Communicator`. Dropping it can wait, so that frees the GIL.
 struct Rank {
   explicit Rank(Communicator joined) : comm(std::move(joined)) {}
   Rank(Rank&&) = default;
   ~Rank();
 
   Communicator comm;
-  /// Threads that are inside `comm`, which must not be destroyed under them.
-  int users = 0;
-
-  /// Runs `work(comm)` without the GIL.
-  template <class Work>
-  decltype(auto) use(Work&& work) {
-    struct User {
-      int& users;
-      ~User() { --users; }
-    } const user{++users};
-    return without_gil([&]() -> decltype(auto) { return work(comm); });
-  }
 };
 
 /// Counts and offsets of uneven pieces, in the library's elements.
@@ -60,7 +48,7 @@ class Call {
   template <class Work>
   void run(Work&& work) {
     const Stream on = stream();
-    rank_.use([&](Communicator& comm) { work(comm, on); });
+    without_gil([&] { work(rank_.comm, on); });
     hold_if_queued();
   }
 

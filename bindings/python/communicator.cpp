@@ -3,7 +3,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <functional>
 #include <initializer_list>
 
 #include "call.hpp"
@@ -67,7 +66,7 @@ nb::list create_all(const std::vector<std::string>& device_names, const Options&
 Rank split(Rank& rank, nb::handle color, nb::handle key, const Options& options) {
   const int group = color.is_none() ? Communicator::no_color : to_int(color, "color");
   const int order = to_int(key, "key");
-  return Rank{rank.use([&](Communicator& comm) { return comm.split(group, order, options); })};
+  return Rank{without_gil([&] { return rank.comm.split(group, order, options); })};
 }
 
 Rank shrink(Rank& rank, const nb::list& exclude_ranks, const Options& options) {
@@ -75,13 +74,13 @@ Rank shrink(Rank& rank, const nb::list& exclude_ranks, const Options& options) {
   for (const nb::handle item : exclude_ranks) {
     exclude.push_back(to_int(item, "an item of exclude_ranks"));
   }
-  return Rank{rank.use([&](Communicator& comm) { return comm.shrink(exclude, options); })};
+  return Rank{without_gil([&] { return rank.comm.shrink(exclude, options); })};
 }
 
 nb::capsule register_buffer(Rank& rank, nb::handle address, std::size_t bytes) {
   const ConstBuffer buffer{to_address(address), bytes, DataType::uint8};
   auto* registration =
-      new Registration{rank.use([&](Communicator& comm) { return comm.register_buffer(buffer); })};
+      new Registration{without_gil([&] { return rank.comm.register_buffer(buffer); })};
   return nb::capsule{registration,
                      [](void* held) noexcept { delete static_cast<Registration*>(held); }};
 }
@@ -92,13 +91,9 @@ nb::object first_error(const Rank& rank) {
 }
 
 void destroy(Rank& rank) {
-  if (!rank.comm) return;
-  if (rank.users > 0) {
-    // After a failure the other thread is on its way out, and the last reference frees the rank.
-    if (rank.comm.error()) return;
-    throw UsageError("destroy: another thread is in a call on this communicator; abort it first");
-  }
-  rank.use([](Communicator& comm) { comm.destroy(); });
+  // Destroying waits for the current call to end, and that one may be waiting for this handler.
+  const auto end = in_signal_handler() ? &Communicator::abort : &Communicator::destroy;
+  without_gil([&] { (rank.comm.*end)(); });
 }
 
 }  // namespace
@@ -126,9 +121,9 @@ void bind_communicator(nb::module_& module) {
       .def("split", split, any, any, nb::arg())
       .def("shrink", shrink)
       .def("register_buffer", register_buffer)
-      .def("synchronize", [](Rank& rank) { rank.use(std::mem_fn(&Communicator::synchronize)); })
+      .def("synchronize", [](Rank& rank) { without_gil([&] { rank.comm.synchronize(); }); })
       .def("error", first_error)
-      .def("abort", [](Rank& rank) { rank.use(std::mem_fn(&Communicator::abort)); })
+      .def("abort", [](Rank& rank) { without_gil([&] { rank.comm.abort(); }); })
       .def("destroy", destroy);
   bind_collectives(type);
 }

@@ -17,6 +17,7 @@ Helpers installed_helpers;
 
 /// This thread's state while it has given up the GIL in a call of ours.
 thread_local PyThreadState* released_state = nullptr;
+thread_local int running_handlers = 0;
 
 // A daemon thread that wants the GIL while Python exits is ended by `pthread_exit`, and unwinding
 // C++ frames that way aborts the process. So the thread stays here until the process is gone.
@@ -37,7 +38,9 @@ void run_signal_handlers() {
   const bool main_thread = gettid() == getpid();
   if (released_state == nullptr || !main_thread) return;
   take_gil(std::exchange(released_state, nullptr));
+  ++running_handlers;
   const bool raised = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+  --running_handlers;
   released_state = PyEval_SaveThread();
   if (raised) throw Interrupted{};
 }
@@ -66,6 +69,8 @@ WithoutGil::~WithoutGil() {
   released_state = nullptr;
   take_gil(state_);
 }
+
+bool in_signal_handler() { return running_handlers > 0; }
 
 const Helpers& helpers() { return installed_helpers; }
 

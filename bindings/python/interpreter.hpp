@@ -32,7 +32,10 @@ decltype(auto) without_gil(Work&& work) {
   return std::forward<Work>(work)();
 }
 
-/// The functions that allfold/_native.py supplies. They are never released.
+/// Whether this thread runs a signal handler from inside one of the library's waits.
+bool in_signal_handler();
+
+/// The functions that the package supplies when it is imported. They are never released.
 struct Helpers {
   nb::handle make_error;
   nb::handle describe_buffer;

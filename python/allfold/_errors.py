@@ -1,6 +1,7 @@
 """The exceptions, one for each kind of failure in the library. docs/errors.md explains each."""
 
 import builtins
+import re
 from collections.abc import Iterable
 
 
@@ -71,7 +72,23 @@ _BY_KIND = (
 for _type in (Error, NcclInvalid, *_BY_KIND):
     _type.__module__ = "allfold"
 
+# The library names a refused argument as C++ spells it, after the operation and a colon.
+_PYTHON_NAMES = (
+    (r"(?<=: )(send|recv) (?=has|holds|is|at)", r"\1buf "),
+    (r"\b(but|of|overlaps|and) (send|recv)\b", r"\1 \2buf"),
+    (r"^(send|recv): data\b", r"\1: \1buf"),
+    (r"(: |but |so |equal |_)pieces\b", r"\1counts"),
+    (r"(?<=: )exclude\b", "exclude_ranks"),
+    (r"^size is", "nranks is"),
+    (r"^unique id", "unique_id"),
+    (r"no_color \(-1\)", "None"),
+)
+
 
 def from_library(kind: int, message: str, ranks: list[int], call: int) -> Error:
     """The exception for a C++ `allfold::Error`."""
-    return _BY_KIND[kind](message, ranks, call)
+    error_type = _BY_KIND[kind]
+    if error_type is InvalidArgumentError:
+        for cpp, python in _PYTHON_NAMES:
+            message = re.sub(cpp, python, message)
+    return error_type(message, ranks, call)

@@ -58,15 +58,14 @@ def test_set_up_times_out():
     assert (type(error), error.ranks) == (allfold.TimeoutError, (1,))
 
 
-def test_another_thread_may_abort_but_not_call_or_destroy():
+@pytest.mark.parametrize("end", [allfold.Communicator.abort, allfold.Communicator.destroy])
+def test_another_thread_may_end_a_call_but_not_make_one(end):
     first, second = cpu_ranks(2)
     with ThreadPoolExecutor() as pool:
         blocked = pool.submit(first.barrier)
         eventually(lambda: is_waiting(os.getpid()))
         assert isinstance(failure_of(first.barrier), allfold.UsageError)
-        assert isinstance(failure_of(first.destroy), allfold.UsageError)
-        first.abort()
-        first.destroy()
+        end(first)
         assert isinstance(blocked.exception(DEADLINE), allfold.AbortedError)
     error = failure_of(second.barrier)
     assert (type(error), error.ranks) == (allfold.AbortedError, (0,))

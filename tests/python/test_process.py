@@ -18,6 +18,14 @@ def test_ctrl_c_ends_a_wait(place):
         assert "rank 0" in late.communicate(timeout=DEADLINE)[1]
 
 
+def test_a_handler_may_destroy_the_communicator_that_waits():
+    with job(2, program("faults", "wait_for_rank_1", "call")) as (waiter, _late):
+        assert waiter.stdout.readline() == "ready\n"
+        eventually(lambda: is_waiting(waiter.pid))
+        waiter.terminate()
+        assert waiter.wait(DEADLINE) == 9
+
+
 def test_ctrl_c_ends_set_up():
     assert finish(program("faults", "interrupt_set_up")).stderr.endswith("KeyboardInterrupt\n")
 

@@ -27,9 +27,10 @@ def lose_rank_2():
 
 
 def wait_for_rank_1(place):
-    """Rank 1 comes when its input ends. SIGUSR1 has a handler that does not raise."""
+    """Rank 1 comes when its input ends."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+    signal.signal(signal.SIGTERM, lambda *_: (comm.destroy(), sys.exit(9)))
     comm = allfold.init(device="cpu")
     values = np.ones(1000, np.float32)
     comm.barrier()
