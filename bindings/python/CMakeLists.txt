@@ -13,6 +13,9 @@ if(TARGET nanobind-static)
   set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
 target_link_libraries(allfold_python PRIVATE allfold allfold_warnings)
+# A RUNPATH would hide the interpreter's RPATH. Under conda, that would load the system's C++
+# library in place of the environment's, and break every later import that needs the newer one.
+target_link_options(allfold_python PRIVATE LINKER:--disable-new-dtags)
 
 # <build>/python/allfold is the wheel's layout, made of links, so Python edits need no rebuild.
 set(package ${PROJECT_BINARY_DIR}/python/allfold)
@@ -28,7 +31,8 @@ file(CREATE_LINK ../../lib ${package}/lib SYMBOLIC)
 file(CREATE_LINK ../../libexec ${package}/libexec SYMBOLIC)
 
 set_target_properties(allfold_python PROPERTIES OUTPUT_NAME _core
-                      LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)
+                      LIBRARY_OUTPUT_DIRECTORY ${package}
+                      BUILD_RPATH_USE_ORIGIN ON INSTALL_RPATH $ORIGIN/lib)
 get_property(shipped GLOBAL PROPERTY ALLFOLD_SHIPPED)
 if(shipped)
   add_dependencies(allfold_python ${shipped})
