@@ -58,7 +58,7 @@ BAD_CALLS = [
     (lambda c, out: c.alltoall(ones(3, np.complex64), out.view(np.complex64)), "sendbuf", "3"),
     (lambda c, out: c.allgather(ones(3), out, counts=[3]), "counts", "[3]"),
     (lambda c, out: c.allgather(ones(3), out, counts=[3, -3]), "counts", "-3"),
-    (lambda c, out: c.allgather(ones(3), out, counts=[3, 4]), "counts", "7"),
+    (lambda c, out: c.allgather(ones(3), out, counts=[3, 2]), "counts", "5", "recvbuf"),
     (lambda c, out: c.allgather(ones(3), out, offsets=[0, 3]), "counts", "None"),
     (lambda c, out: c.allgather(ones(3), out, counts=[3, 3], offsets=[0, 4]), "recvbuf", "4"),
     (lambda c, out: c.alltoall(ones(6), out, send_counts=[3, 3]), "recv_counts", "None"),

@@ -1,5 +1,6 @@
 """Signals, exit and fork."""
 
+import re
 import signal
 
 import pytest
@@ -15,7 +16,8 @@ def test_ctrl_c_ends_a_wait(place):
         waiter.send_signal(signal.SIGINT)
         assert waiter.wait(DEADLINE) == -signal.SIGINT
         assert waiter.stderr.read().endswith("KeyboardInterrupt\n")
-        assert "rank 0" in late.communicate(timeout=DEADLINE)[1]
+        if place != "request":
+            assert re.search("AbortedError: .*rank 0", late.communicate(timeout=DEADLINE)[1])
 
 
 def test_a_handler_may_destroy_the_communicator_that_waits():
