@@ -1,1 +1,1 @@
-allfold_layer(plan USES base SOURCES host_plan.cpp)
+allfold_layer(plan USES base SOURCES gpu_plan.cpp host_plan.cpp)

@@ -1,0 +1,1 @@
+allfold_layer(algorithms USES plan protocol SOURCES prepare.cpp)

@@ -1,0 +1,70 @@
+// Runs a team's share of a task.
+#pragma once
+
+#include "algorithms/direct.hpp"
+#include "algorithms/one_shot.hpp"
+#include "algorithms/point_to_point.hpp"
+#include "algorithms/two_shot.hpp"
+
+namespace allfold::algorithms {
+
+/// In an uneven all-to-all, only the two ends of a piece know its size: it stands in for the count.
+ALLFOLD_HOST_DEVICE Signature signature_for(const Task& task, Range piece) {
+  Signature signature = task.at.signature;
+  if (task.kind() == CallKind::all_to_all_uneven) {
+    signature.count = piece.bytes / size_of(signature.type());
+  }
+  return signature;
+}
+
+ALLFOLD_HOST_DEVICE protocol::Header header_for(const Task& task, int peer) {
+  const Range piece = task.route.sent_to(peer);
+  return {signature_for(task, piece),
+          read_scalar(task.at.signature.type(), task.scalar),
+          task.span,
+          task.in_place,
+          task.input + piece.offset,
+          task.route.output.only == Side::nobody ? nullptr : task.output};
+}
+
+template <protocol::Team T>
+ALLFOLD_HOST_DEVICE bool run_step(Collective<T>& call, int step) {
+  const Choice choice = call.task.choice;
+  if (choice.protocol == Protocol::direct) return direct_step(call, step);
+  return choice.algorithm == Algorithm::two_shot ? two_shot_step(call, step)
+                                                 : one_shot_step(call, step);
+}
+
+template <protocol::Team T>
+ALLFOLD_HOST_DEVICE bool run_channel(T& team, const Task& task, int index) {
+  const Protocol protocol = task.choice.protocol;
+  Collective<T> call{team, task, {team, task.at, index, protocol == Protocol::ll ? task.chunk : 0}};
+  if (!call.channel.open([&](int peer) { return header_for(task, peer); })) return false;
+  const auto expected = [&](int peer) {
+    return signature_for(task, task.route.received_from(peer));
+  };
+  for (int step = task.first_step;; ++step) {
+    if (step > 0 && !call.channel.receive(expected)) return false;
+    if (!run_step(call, step)) break;
+    // What earlier kernels wrote is public already.
+    call.channel.send(protocol == Protocol::simple || (protocol == Protocol::direct && step > 0));
+    if (task.pause) break;
+  }
+  call.channel.close();
+  return true;
+}
+
+/// Runs the share of team `index` of `teams`. Ranks may have different numbers of teams: all take
+/// the channels in ascending order, so the lowest unfinished one always has everyone's attention.
+/// False if the communicator has failed.
+template <protocol::Team T>
+ALLFOLD_HOST_DEVICE bool run_task(T& team, const Task& task, int index, int teams) {
+  if (is_point_to_point(task.kind())) return run_point_to_point(team, task, index, teams);
+  for (int channel = index; channel < task.channels; channel += teams) {
+    if (channel != index) team.sync();
+    if (!run_channel(team, task, channel)) return false;
+  }
+  return true;
+}
+
+}  // namespace allfold::algorithms

@@ -1,0 +1,49 @@
+// Epochs number the hops of a channel and the chunks of a queue. They live in device memory,
+// because a graph replays a kernel with the arguments that it had when it was captured.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/scratch.hpp"
+#include "protocol/wait.hpp"
+
+namespace allfold::protocol {
+
+template <Team T>
+constexpr std::uint32_t next_epoch(std::uint32_t epoch) {
+  return (epoch + 1) & T::epoch_mask;
+}
+
+/// Whether `epoch` is `goal` or shortly after it.
+template <Team T>
+constexpr bool has_reached(std::uint64_t epoch, std::uint32_t goal) {
+  return ((epoch - goal) & T::epoch_mask) <= T::epoch_mask / 2;
+}
+
+/// Takes the epoch out of `cell`, so that a second kernel cannot use it at the same time. One that
+/// fails never puts it back, which stops those behind it. All lanes call it, and get the same.
+template <Team T>
+ALLFOLD_HOST_DEVICE bool take_epoch(T& team, const Endpoint& at, EpochCell& cell,
+                                    std::uint32_t& epoch) {
+  constexpr std::uint64_t taken = 1;  // Its halves differ, unlike an epoch's.
+  std::uint64_t& shared = team.workspace().epoch_cell;
+  bool found = true;
+  if (team.lane() == 0) {
+    shared = team.exchange(cell.word, taken);
+    found = shared != taken;
+    if (!found) {
+      team.write(at.mailbox().overlapping_call, at.call);
+      wait_for_stop(team, at);
+    }
+  }
+  if (!team.sync_all(found)) return false;
+  epoch = static_cast<std::uint32_t>(shared);
+  return true;
+}
+
+template <Team T>
+ALLFOLD_HOST_DEVICE void return_epoch(T& team, EpochCell& cell, std::uint32_t epoch) {
+  if (team.lane() == 0) team.write(cell.word, std::uint64_t{epoch} << 32U | epoch);
+}
+
+}  // namespace allfold::protocol

@@ -1,0 +1,93 @@
+// Protocols and algorithms are written once, for a team of lanes that all run the same code: a
+// CUDA thread block (cuda/block_team.cuh), or fibres in the simulator (tests/simulator).
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/signature.hpp"
+#include "numeric/format.hpp"
+
+namespace allfold::protocol {
+
+/// The most ranks in a communicator on GPUs.
+inline constexpr int max_ranks = 64;
+
+/// The unit of memory access.
+struct alignas(16) Vector {
+  std::uint32_t x, y, z, w;
+
+  constexpr bool operator==(const Vector&) const = default;
+};
+
+struct Move {
+  std::byte* to;
+  const std::byte* from;
+  std::size_t bytes;
+};
+
+/// One rank's input to a reduction.
+struct Operand {
+  const std::byte* data;
+  std::uint64_t scalar;
+};
+
+/// What one rank tells another in every hop of a collective.
+struct alignas(16) Header {
+  Signature signature;
+  /// For the pre-multiplied sum.
+  std::uint64_t scalar;
+  /// The sender's longest piece. It differs between ranks only in an uneven all-to-all.
+  std::uint64_t span : 63;
+  std::uint64_t in_place : 1;
+  /// For the direct protocol: the input that is meant for the receiver, and the sender's output.
+  const std::byte* input;
+  std::byte* output;
+};
+
+/// Memory that a team's lanes share and no other team sees.
+struct Workspace {
+  static constexpr std::size_t landing_bytes = 16384;
+
+  std::uint64_t epoch_cell;
+  /// By peer: the headers for it and from it, and the bytes that the next packets carry to it.
+  Header told[max_ranks];
+  Header heard[max_ranks];
+  Move parcels[max_ranks];
+  /// Unpacked packets, in a piece for each peer.
+  Vector landing[landing_bytes / sizeof(Vector)];
+};
+
+template <class T>
+concept Team = requires(T& team, std::uint64_t& word, Vector& line, const std::byte* bytes,
+                        Move (*move)(int), Operand (*operand)(int), std::byte* (*output)(int)) {
+  // Epochs count modulo this plus one, a power of two.
+  { T::epoch_mask } -> std::convertible_to<std::uint32_t>;
+  { team.lane() } -> std::same_as<int>;
+  { team.lanes() } -> std::same_as<int>;
+  { team.workspace() } -> std::same_as<Workspace&>;
+  { team.nanoseconds() } -> std::same_as<std::uint64_t>;
+
+  // Barriers among the lanes. The second returns whether every lane passed true.
+  team.sync();
+  { team.sync_all(true) } -> std::same_as<bool>;
+
+  // One lane's accesses to memory that others use at the same time. They are unordered, but for
+  // the fence, and only each 8-byte half of a line is atomic.
+  team.write(word, word);
+  { team.read(word) } -> std::same_as<std::uint64_t>;
+  { team.exchange(word, word) } -> std::same_as<std::uint64_t>;
+  team.post(line, line);
+  { team.peek(line) } -> std::same_as<Vector>;
+  team.fence(/*beyond_this_gpu=*/true);
+
+  // One lane reads up to 16 bytes at any address, and gets zeroes after them.
+  { team.load(bytes, /*count=*/16) } -> std::same_as<Vector>;
+
+  // Work that all lanes share. It is complete only after the next barrier.
+  team.copy(/*moves=*/1, /*longest=*/16, move);
+  team.reduce(DataType{}, Op{}, /*operands=*/1, operand, /*outputs=*/1, output, /*bytes=*/16);
+};
+
+}  // namespace allfold::protocol
