@@ -20,6 +20,11 @@ static std::string_view name(LogLevel level) {
   return name_in(names, level);
 }
 
+static std::string_view name(GpuLink link) {
+  static constexpr std::array names{"automatic", "peer", "host"};
+  return name_in(names, link);
+}
+
 namespace {
 
 /// What is wrong with a value, as the end of a sentence about it; nothing if it was taken.
@@ -70,6 +75,11 @@ Complaint check_count(const std::string& value, Settings& /*settings*/) {
   return "is not a whole number from 0 up";
 }
 
+Complaint read_gpu_blocks(const std::string& value, Settings& settings) {
+  settings.gpu_blocks = parse_number<int>(value).value_or(0);
+  return check_count(value, settings);
+}
+
 Complaint check_id(const std::string& value, Settings& /*settings*/) {
   constexpr std::size_t digits = 2 * sizeof(UniqueId);
   if (value.size() == digits && value.find_first_not_of("0123456789abcdef") == value.npos)
@@ -91,6 +101,8 @@ constexpr std::array variables{
     Variable{"ALLFOLD_INSTRUCTION_SET",
              read_word<&Settings::instruction_set, InstructionSet::avx512>},
     Variable{"ALLFOLD_FIRST_EPOCH", read_first_epoch},
+    Variable{"ALLFOLD_GPU_LINK", read_word<&Settings::gpu_link, GpuLink::host>},
+    Variable{"ALLFOLD_GPU_BLOCKS", read_gpu_blocks},
     Variable{"ALLFOLD_SIZE", check_count},
     Variable{"ALLFOLD_RANK", check_count},
     Variable{"ALLFOLD_LOCAL_RANK", check_count},

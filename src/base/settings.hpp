@@ -14,6 +14,9 @@ namespace allfold {
 
 enum class LogLevel : std::uint8_t { off, warn, info };
 
+/// Makes GPU ranks talk as separate GPUs do, with peer access or through host memory.
+enum class GpuLink : std::uint8_t { automatic, peer, host };
+
 /// "cpu", "cuda" or "cuda:1": a device whose index may be left open.
 struct DeviceName {
   static std::optional<DeviceName> parse(std::string_view text);
@@ -32,6 +35,9 @@ struct Settings {
   InstructionSet instruction_set = InstructionSet::automatic;
   /// Where every protocol counter starts, so that a test can cross a wrap.
   std::uint64_t first_epoch = 0;
+  GpuLink gpu_link = GpuLink::automatic;
+  /// The most thread blocks that a rank keeps waiting for its peers; 0 leaves it to the library.
+  int gpu_blocks = 0;
 };
 
 /// Reads the environment afresh. Throws InvalidArgumentError for a bad value, and warns of an

@@ -1,1 +1,13 @@
-allfold_layer(cuda USES control numeric SOURCES absent.cpp)
+if(NOT ALLFOLD_HAS_CUDA)
+  allfold_layer(cuda USES control numeric SOURCES absent.cpp)
+  return()
+endif()
+
+allfold_layer(cuda USES algorithms control numeric LIBRARIES CUDA::cudart_static
+              SOURCES backend.cpp crew.cpp driver.cpp enqueue.cpp fused.cpp gpu.cpp group.cpp
+                      launcher.cpp memory.cpp placement.cpp shared.cpp system.cpp tasks.cpp
+                      watchdog.cpp device/kernels.cu)
+# A register spill is a warning, and so an error where warnings are.
+set(flags --expt-relaxed-constexpr --threads=0 -Xptxas=--warn-on-spills -Xfatbin=-compress-all
+          $<$<BOOL:${ALLFOLD_WERROR}>:-Werror=all-warnings>)
+target_compile_options(allfold_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")

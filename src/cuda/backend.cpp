@@ -1,0 +1,166 @@
+// Set-up and teardown of a rank on a GPU.
+#include <nvtx3/nvToolsExt.h>
+
+#include <utility>
+
+#include "base/math.hpp"
+#include "base/process.hpp"
+#include "base/text.hpp"
+#include "cuda/crew.hpp"
+#include "cuda/entry.hpp"
+#include "cuda/group.hpp"
+#include "cuda/memory.hpp"
+#include "cuda/once.hpp"
+#include "cuda/patience.hpp"
+#include "cuda/shared.hpp"
+#include "cuda/watchdog.hpp"
+
+namespace allfold::cuda {
+namespace {
+
+enum HostMemoryPart : std::uint8_t { mailboxes_part, scratch_part };
+
+/// Marks a call for profilers.
+class ProfiledRange {
+ public:
+  explicit ProfiledRange(std::string_view name) {
+    nvtxRangePushA(concat("allfold::", name).c_str());
+  }
+  ProfiledRange(const ProfiledRange&) = delete;
+  ProfiledRange& operator=(const ProfiledRange&) = delete;
+  ~ProfiledRange() { nvtxRangePop(); }
+};
+
+/// A region has the protocols' memory, then room for the rank's uploads and for its crew's.
+std::size_t upload_at(const protocol::Geometry& geometry, int index) {
+  return round_up(geometry.region_bytes(), 4096) + index * Sequence::upload_bytes;
+}
+
+Regions share_scratch(const Setup& setup) {
+  const std::size_t bytes = upload_at(setup.placement.geometry, 2);
+  Regions regions;
+  if (!setup.placement.through_host) {
+    regions = share_gpu_memory(setup, bytes);
+    if (regions.base != nullptr) return regions;
+    log_once(LogLevel::warn,
+             "the GPU ranks cannot map each other's memory, so their data goes through the host's");
+  }
+  return share_host_memory(setup, scratch_part, bytes);
+}
+
+algorithms::Station make_station(const Setup& setup, const Regions& scratch,
+                                 const Regions& mailboxes, Choice forced) {
+  const Placement& placement = setup.placement;
+  algorithms::Station station{.shared_addresses = placement.shared_addresses, .forced = forced};
+  station.at.scratch = {placement.geometry, scratch.base,
+                        static_cast<std::uint32_t>(scratch.stride)};
+  station.at.mailboxes = reinterpret_cast<protocol::Mailbox*>(mailboxes.base);
+  station.at.rank = setup.rendezvous.rank();
+  station.at.far = placement.far || scratch.on_host != nullptr;
+  station.at.time_sliced = placement.time_sliced;
+  return station;
+}
+
+class GpuBackend final : public Backend {
+ public:
+  GpuBackend(const Setup& setup, control::Session& session, Choice forced)
+      : mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
+        scratch_(share_scratch(setup)),
+        rank_{session, setup.gpu, make_station(setup, scratch_, mailboxes_, forced),
+              Sequence(upload(setup, session.rank(), 0)),
+              once_in_process<Crew>(setup.job, setup.gpu.index(), setup.placement.crew,
+                                    upload(setup, setup.placement.crew.front(), 1))},
+        watchdog_(session, reinterpret_cast<protocol::Mailbox*>(mailboxes_.on_host),
+                  setup.placement.first_epoch) {
+    setup.gpu.fill(rank_.station.at.scratch.region(session.rank()),
+                   setup.placement.geometry.slots_at(), setup.placement.first_epoch);
+    setup.rendezvous.barrier();
+  }
+
+  ~GpuBackend() override {
+    try {
+      wait_for_kernels([] {});
+      const OnGpu on(rank_.gpu);
+      const RelaxedCapture relaxed;
+      // Nothing tells the library of a graph's launches, and one may still use the scratch memory.
+      if (rank_.sequence.ever_captured()) cudaDeviceSynchronize();
+    } catch (const Error&) {
+      // CUDA has failed or is shutting down, so no kernel is left to wait for.
+    }
+  }
+
+  void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
+    check_reachable(argument, data, bytes, rank_.gpu.index());
+  }
+  void run(const Call& call) override {
+    const ProfiledRange range(name(call.kind));
+    run_orders({make_order(rank_, call)});
+  }
+  void drain() override {
+    wait_for_kernels(check_interrupt);
+    watchdog_.collect_reports();
+  }
+  void notice_failure() noexcept override { watchdog_.collect_reports(); }
+  std::shared_ptr<void> register_buffer(const void* /*data*/, std::size_t /*bytes*/) override {
+    return nullptr;
+  }
+  [[nodiscard]] Choice last_choice() const override { return rank_.last_choice; }
+
+  Rank& rank() { return rank_; }
+
+ private:
+  [[nodiscard]] std::byte* upload(const Setup& setup, int owner, int index) const {
+    return scratch_.base + owner * scratch_.stride + upload_at(setup.placement.geometry, index);
+  }
+
+  void wait_for_kernels(void (*meanwhile)()) const {
+    const OnGpu on(rank_.gpu);
+    const RelaxedCapture relaxed;
+    poll_until([&] { return rank_.sequence.idle() && rank_.crew->sequence().idle(); },
+               [&](Clock::time_point) { meanwhile(); });
+  }
+
+  Regions mailboxes_;
+  Regions scratch_;
+  Rank rank_;
+  Watchdog watchdog_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::Session& session,
+                                      const Options& options, const Settings& settings) {
+  const Gpu& gpu = Gpu::get(options.device->index());
+  const OnGpu on(gpu);
+  const RelaxedCapture relaxed;
+  load_kernels();
+  const std::vector<Site> sites =
+      rendezvous.all_gather(Site{.process = process_token(),
+                                 .gpu = gpu.uuid(),
+                                 .multiprocessors = gpu.multiprocessors(),
+                                 .under_mps = under_mps(gpu.index()),
+                                 .link = settings.gpu_link,
+                                 .block_limit = settings.gpu_blocks,
+                                 .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)});
+  const Placement placement(sites, session.rank());
+  if (options.protocol == Protocol::direct && !placement.shared_addresses) {
+    throw InvalidArgumentError(
+        "protocol is direct, which on GPUs needs all ranks in one process and on one GPU");
+  }
+  log_once(LogLevel::info, placement.describe());
+  return std::make_unique<GpuBackend>(Setup{rendezvous, session.job(), gpu, placement}, session,
+                                      Choice{options.algorithm, options.protocol});
+}
+
+void run_group(std::span<const Submission> calls) {
+  const ProfiledRange range("group");
+  std::vector<Order> orders;
+  orders.reserve(calls.size());
+  for (const Submission& submission : calls) {
+    orders.push_back(
+        make_order(static_cast<GpuBackend*>(submission.backend)->rank(), submission.call));
+  }
+  run_orders(std::move(orders));
+}
+
+}  // namespace allfold::cuda

@@ -1,0 +1,116 @@
+// A thread block as the team of protocol/team.hpp.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/device/copy.cuh"
+#include "cuda/device/reduce.cuh"
+#include "protocol/team.hpp"
+
+namespace allfold::cuda {
+
+/// Holds nothing: its memory is the block's shared memory.
+class BlockTeam {
+ public:
+  static constexpr std::uint32_t epoch_mask = ~0U;
+  /// About a millisecond. A look at the mailbox crosses PCIe.
+  static constexpr std::uint32_t polls_between_looks = 2048;
+
+  /// Volatile, or the compiler keeps all that follows from it in registers across every loop.
+  __device__ static int lane() {
+    int index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    return index;
+  }
+  __device__ static int lanes() { return block_threads; }
+  __device__ static protocol::Workspace& workspace() { return shared<protocol::Workspace>(); }
+  __device__ static std::uint64_t nanoseconds() {
+    std::uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+  }
+
+  __device__ static void sync() { __syncthreads(); }
+  __device__ static bool sync_all(bool value) { return __syncthreads_and(value) != 0; }
+
+  // A volatile access is a relaxed one at system scope.
+  __device__ static void write(std::uint64_t& word, std::uint64_t value) {
+    asm volatile("st.volatile.global.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+  }
+  __device__ static std::uint64_t read(const std::uint64_t& word) {
+    std::uint64_t value;
+    asm volatile("ld.volatile.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+    return value;
+  }
+  __device__ static std::uint64_t exchange(std::uint64_t& word, std::uint64_t value) {
+    std::uint64_t old;
+    asm volatile("atom.global.exch.b64 %0, [%1], %2;"
+                 : "=l"(old)
+                 : "l"(&word), "l"(value)
+                 : "memory");
+    return old;
+  }
+  __device__ static void post(Vector& line, Vector value) {
+    const auto halves = numeric::bits_as<ulonglong2>(value);
+    asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(&line), "l"(halves.x),
+                 "l"(halves.y)
+                 : "memory");
+  }
+  __device__ static Vector peek(const Vector& line) {
+    ulonglong2 halves;
+    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(halves.x), "=l"(halves.y)
+                 : "l"(&line)
+                 : "memory");
+    return numeric::bits_as<Vector>(halves);
+  }
+  __device__ static void fence(bool beyond_this_gpu) {
+    if (beyond_this_gpu) {
+      __threadfence_system();
+    } else {
+      asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    }
+  }
+
+  __device__ static Vector load(const std::byte* from, std::size_t bytes) {
+    return load_vector(from, bytes);
+  }
+
+  // These two list their work in shared memory, for code that exists once in the kernel.
+  template <class MoveAt>
+  __device__ __forceinline__ static void copy(int count, std::size_t longest, const MoveAt& move) {
+    Move* moves = shared<MoveList>().moves;
+    sync();
+    if (lane() < count) moves[lane()] = move(lane());
+    sync();
+    copy_moves(moves, count, longest);
+  }
+
+  template <class OperandAt, class OutputAt>
+  __device__ __forceinline__ static void reduce(DataType type, Op op, int ranks,
+                                                const OperandAt& operand, int outputs,
+                                                const OutputAt& output, std::size_t bytes) {
+    ReduceJob& job = shared<ReduceJob>();
+    const int output_index = lane() - protocol::max_ranks;
+    sync();
+    if (lane() < ranks) job.operands[lane()] = operand(lane());
+    if (output_index >= 0 && output_index < outputs)
+      job.outputs[output_index] = output(output_index);
+    sync();
+    run_reduce_job(job, type, op, ranks, outputs, bytes);
+  }
+
+ private:
+  struct MoveList {
+    Move moves[protocol::max_ranks];
+  };
+
+  template <class T>
+  __device__ __forceinline__ static T& shared() {
+    __shared__ T value;
+    return value;
+  }
+};
+
+}  // namespace allfold::cuda

@@ -1,0 +1,13 @@
+// All kernels are in one unit, so that the reductions are compiled once for each architecture.
+#include "cuda/device/fused.cuh"
+#include "cuda/device/tasks.cuh"
+#include "cuda/kernels.hpp"
+
+namespace allfold::cuda {
+
+const void* tasks_kernel() { return reinterpret_cast<const void*>(run_tasks); }
+const void* reductions_kernel() { return reinterpret_cast<const void*>(run_reductions); }
+const void* moves_kernel() { return reinterpret_cast<const void*>(run_moves); }
+const void* upload_kernel() { return reinterpret_cast<const void*>(run_upload); }
+
+}  // namespace allfold::cuda

@@ -1,0 +1,137 @@
+#include "cuda/fused.hpp"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "base/math.hpp"
+#include "plan/gpu_plan.hpp"
+
+namespace allfold::cuda {
+namespace {
+
+using algorithms::OwnedRoute;
+using algorithms::Range;
+using protocol::Move;
+
+/// How many bytes of each of `jobs` a block takes: `grain` while that leaves some of the GPU idle,
+/// then more, so that starting blocks costs little. Multiprocessors that finish early take more.
+std::size_t share_of(const Gpu& gpu, std::size_t longest, std::size_t jobs, std::size_t grain) {
+  constexpr std::size_t most_grains = 8;
+  const std::size_t resident = gpu.multiprocessors() * blocks_per_multiprocessor;
+  return grain *
+         std::clamp<std::size_t>(divide_up(longest * jobs, resident * grain), 1, most_grains);
+}
+
+std::uint64_t word(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
+
+/// A collective, seen from all ranks at once.
+class Whole {
+ public:
+  explicit Whole(std::span<const Order> orders) : orders_(orders) {
+    routes_.reserve(orders.size());
+    for (int rank = 0; rank < ranks(); ++rank) routes_.emplace_back(call(rank), rank, ranks());
+  }
+
+  [[nodiscard]] bool pieces_agree() const {
+    if (call(0).kind != CallKind::all_to_all_uneven) return true;
+    for (int from = 0; from < ranks(); ++from) {
+      for (int to = 0; to < ranks(); ++to) {
+        if (sent(from, to).bytes != received(from, to).bytes) return false;
+      }
+    }
+    return true;
+  }
+
+  [[nodiscard]] std::vector<Move> moves() const {
+    std::vector<Move> moves;
+    for (int from = 0; from < ranks(); ++from) {
+      for (int to = 0; to < ranks(); ++to) {
+        moves.push_back({output(from, to), input(from, to), received(from, to).bytes});
+      }
+    }
+    return moves;
+  }
+
+  void reduce(Launcher& launcher) const {
+    const Call& first = call(0);
+    const bool to_all = first.kind == CallKind::all_reduce;
+    std::vector<std::uint64_t> words;
+    words.reserve(Payload::capacity / sizeof words[0]);
+    for (int rank = 0; rank < ranks(); ++rank) {
+      words.insert(words.end(), {call(rank).scalar, word(call(rank).scalar_address)});
+    }
+    std::size_t longest = 0;
+    unsigned jobs = 0;
+    for (int to = 0; to < (to_all ? 1 : ranks()); ++to) {
+      const std::size_t bytes = received(to, to).bytes;
+      if (bytes == 0) continue;
+      words.push_back(bytes);
+      for (int from = 0; from < ranks(); ++from) words.push_back(word(input(from, to)));
+      for (int i = 0; i < (to_all ? ranks() : 1); ++i) words.push_back(word(output(to, to + i)));
+      longest = std::max(longest, bytes);
+      ++jobs;
+    }
+    if (jobs == 0) return;
+    const std::size_t share =
+        share_of(orders_[0].rank->gpu, longest, jobs, block_threads * sizeof(protocol::Vector));
+    launcher.launch(reductions_kernel(), dim3(divide_up(longest, share), jobs),
+                    std::as_bytes(std::span{words}),
+                    Reductions{first.type, first.op, ranks(), to_all ? ranks() : 1}, share);
+  }
+
+ private:
+  [[nodiscard]] int ranks() const { return static_cast<int>(orders_.size()); }
+  [[nodiscard]] const Call& call(int rank) const { return *orders_[rank].call; }
+  [[nodiscard]] Range sent(int from, int to) const { return routes_[from].get().sent_to(to); }
+  [[nodiscard]] Range received(int from, int to) const {
+    return routes_[to].get().received_from(from);
+  }
+  [[nodiscard]] const std::byte* input(int from, int to) const {
+    return call(from).input + sent(from, to).offset;
+  }
+  [[nodiscard]] std::byte* output(int from, int to) const {
+    return call(to).output + received(from, to).offset;
+  }
+
+  std::span<const Order> orders_;
+  std::vector<OwnedRoute> routes_;
+};
+
+}  // namespace
+
+bool try_fused_collective(Launcher& launcher, std::span<const Order> orders) {
+  const Rank& rank = *orders[0].rank;
+  const Call& first = *orders[0].call;
+  const bool alone = orders.size() == 1;
+  const bool allowed =
+      rank.station.shared_addresses && plan::may_fuse(first.kind, rank.station.forced);
+  if (!alone && !allowed) return false;
+
+  const bool exchanges =
+      first.kind == CallKind::all_to_all || first.kind == CallKind::all_to_all_uneven;
+  for (const Order& order : orders) {
+    if (order.call->signature != first.signature) return false;
+    if (exchanges && order.call->in_place && !alone) return false;
+  }
+  const Whole whole(orders);
+  if (!whole.pieces_agree()) return false;
+
+  if (is_reduction(first.kind) && (!alone || first.op == Op::premul_sum)) {
+    whole.reduce(launcher);
+  } else {
+    launch_moves(launcher, rank.gpu, whole.moves());
+  }
+  for (const Order& order : orders) order.rank->last_choice = plan::fused_choice(first.kind);
+  return true;
+}
+
+void launch_moves(Launcher& launcher, const Gpu& gpu, std::vector<Move> moves) {
+  std::erase_if(moves, [](const Move& move) { return move.bytes == 0 || move.to == move.from; });
+  if (moves.empty()) return;
+  const std::size_t longest = std::ranges::max(moves, {}, &Move::bytes).bytes;
+  const std::size_t share = share_of(gpu, longest, moves.size(), block_copy_bytes);
+  launcher.launch(moves_kernel(), divide_up(longest, share) * moves.size(),
+                  std::as_bytes(std::span{moves}), static_cast<int>(moves.size()), share);
+}
+
+}  // namespace allfold::cuda

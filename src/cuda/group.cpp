@@ -1,0 +1,80 @@
+#include "cuda/group.hpp"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "cuda/crew.hpp"
+#include "cuda/enqueue.hpp"
+
+namespace allfold::cuda {
+namespace {
+
+/// Sorts by `key`, keeping issue order within one, and returns the runs of equal keys.
+template <class Key>
+std::vector<std::span<Order>> split_by(std::span<Order> orders, const Key& key) {
+  if (orders.size() > 1) std::ranges::stable_sort(orders, {}, key);
+  std::vector<std::span<Order>> runs;
+  for (auto first = orders.begin(); first != orders.end(); first += std::ssize(runs.back())) {
+    const auto differs = [&](const Order& order) { return key(order) != key(*first); };
+    runs.emplace_back(first, std::find_if(first, orders.end(), differs));
+  }
+  return runs;
+}
+
+Crew& crew_of(const Seat& seat) { return *seat.order.rank->crew; }
+
+void meet(std::span<Order> orders) {
+  // By job, so that every process launches for several communicators in the same order.
+  const auto crews = split_by(orders, [](const Order& order) {
+    return std::pair{order.rank->session.job(), order.rank->gpu.index()};
+  });
+  std::vector<Seat> seats(orders.size());
+  for (std::size_t i = 0; i < orders.size(); ++i) seats[i].order = orders[i];
+  std::size_t arrived = 0;
+  try {
+    for (const std::span<Order> crew : crews) {
+      crew_of(seats[arrived]).arrive(std::span{seats}.subspan(arrived, crew.size()));
+      arrived += crew.size();
+    }
+    for (const Seat& seat : seats) crew_of(seat).wait(seat, seats.size() == 1);
+  } catch (...) {
+    for (Seat& seat : std::span{seats}.first(arrived)) crew_of(seat).withdraw(seat);
+    throw;
+  }
+}
+
+void launch_alone(std::span<Order> orders) {
+  const auto place = [](const Order& order) {
+    return std::pair{order.rank->gpu.index(), order.capture};
+  };
+  for (const std::span<Order> run : split_by(orders, place)) {
+    std::vector<Sequence*> sequences;
+    for (const Order& order : run) {
+      Sequence* sequence = &order.rank->sequence;
+      if (std::ranges::find(sequences, sequence) == sequences.end()) sequences.push_back(sequence);
+    }
+    enqueue(run, {}, std::move(sequences));
+  }
+}
+
+}  // namespace
+
+Order make_order(Rank& rank, const Call& call) {
+  // A send can finish without waiting, and so without noticing.
+  if (call.kind == CallKind::send) rank.session.look_for_deaths();
+  const OnGpu on(rank.gpu);
+  auto* stream = static_cast<cudaStream_t>(call.stream.handle);
+  return {&rank, &call, stream, capture_of(stream)};
+}
+
+void run_orders(std::vector<Order> orders) {
+  // Each rank replays its graph when it likes, so captured calls do not meet.
+  const auto alone = std::stable_partition(orders.begin(), orders.end(), [](const Order& order) {
+    return order.capture == 0 && order.rank->crew->meets(*order.call);
+  });
+  meet({orders.begin(), alone});
+  launch_alone({alone, orders.end()});
+}
+
+}  // namespace allfold::cuda

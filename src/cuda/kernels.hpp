@@ -1,0 +1,63 @@
+// The kernels and their arguments, as host code sees them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "algorithms/task.hpp"
+
+namespace allfold::cuda {
+
+inline constexpr int block_threads = 320;
+/// Two blocks fit on a multiprocessor, so that two communicators can wait for peers at once.
+inline constexpr int blocks_per_multiprocessor = 2;
+/// How many loads a thread has in flight while it copies, and so what a block copies at once.
+inline constexpr unsigned copy_depth = 4;
+inline constexpr std::size_t block_copy_bytes = block_threads * copy_depth * 16;
+
+/// A kernel's list of work. A short one travels in the launch itself.
+struct Payload {
+  static constexpr std::size_t capacity = 1664;
+
+  /// If not null, the list is there instead.
+  const std::byte* uploaded;
+  alignas(16) std::byte bytes[capacity];
+};
+
+/// A task, and the blocks that share it. A block runs its tasks in the order of the list.
+struct Assignment {
+  algorithms::Task task;
+  /// Where in the payload an uneven route's pieces are.
+  std::uint32_t uneven_at;
+  std::uint16_t first_block;
+  std::uint16_t blocks;
+};
+
+/// Reductions of one type, operator and shape. The payload has a `Scalar` for each rank and then,
+/// for each reduction, its length, its inputs and its outputs, in a word each.
+struct Reductions {
+  DataType type;
+  Op op;
+  int ranks;
+  int outputs;
+};
+
+/// A run of a payload on its way to device memory. As an argument, it lasts as long as a graph.
+struct Upload {
+  static constexpr std::size_t capacity = 4000;
+
+  std::byte* to;
+  alignas(16) std::byte bytes[capacity];
+};
+
+/// Takes (Payload of Assignment, int count). Its blocks wait for other ranks'.
+const void* tasks_kernel();
+/// Takes (Payload, Reductions, size_t share). Block (x, y) does share x of reduction y.
+const void* reductions_kernel();
+/// Takes (Payload of protocol::Move, int count, size_t share). Block x does share x / count of
+/// move x % count, so that moves from one source find it in the cache.
+const void* moves_kernel();
+/// Takes (Upload), in one block.
+const void* upload_kernel();
+
+}  // namespace allfold::cuda

@@ -1,0 +1,108 @@
+#include "cuda/launcher.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "allfold/error.hpp"
+#include "base/text.hpp"
+
+namespace allfold::cuda {
+namespace {
+
+void record(cudaEvent_t event, cudaStream_t stream) {
+  check(cudaEventRecord(event, stream), "record an event on the stream");
+}
+
+void wait(cudaStream_t stream, cudaEvent_t event) {
+  check(cudaStreamWaitEvent(stream, event, 0), "order the stream after an event");
+}
+
+}  // namespace
+
+void load_kernels() {
+  for (const void* kernel :
+       {tasks_kernel(), reductions_kernel(), moves_kernel(), upload_kernel()}) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel),
+          "load Allfold's kernels (was it built for this GPU? see CMAKE_CUDA_ARCHITECTURES)");
+  }
+}
+
+std::uint64_t capture_of(cudaStream_t stream) {
+  if (stream == nullptr || stream == cudaStreamLegacy) return 0;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(stream, &status, &id), "use the stream");
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+}
+
+Event::Event() : event_(nullptr, cudaEventDestroy) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  event_.reset(event);
+}
+
+bool Sequence::idle() const {
+  const cudaError_t result = cudaEventQuery(last_.get());
+  if (result == cudaErrorNotReady) return false;
+  check(result, "finish the calls on the GPU");
+  return true;
+}
+
+Launcher::Launcher(std::vector<cudaStream_t> streams, std::uint64_t capture,
+                   std::vector<Sequence*> sequences)
+    : streams_(std::move(streams)), capture_(capture), sequences_(std::move(sequences)) {
+  cudaEvent_t joint = sequences_.front()->joint_.get();
+  for (cudaStream_t other : std::span{streams_}.subspan(1)) {
+    record(joint, other);
+    wait(stream(), joint);
+  }
+  for (const Sequence* sequence : sequences_) {
+    // A graph can depend only on what was captured with it.
+    if (capture == 0 || capture == sequence->capture_) wait(stream(), sequence->last(capture));
+  }
+}
+
+void Launcher::finish() {
+  for (Sequence* sequence : sequences_) {
+    record(sequence->last(capture_), stream());
+    if (capture_ != 0) sequence->capture_ = capture_;
+  }
+  for (cudaStream_t other : std::span{streams_}.subspan(1)) {
+    wait(other, sequences_.front()->last(capture_));
+  }
+}
+
+void Launcher::wait_at(const std::uint64_t& word) {
+  const auto address = reinterpret_cast<CUdeviceptr>(&word);
+  check(driver().wait_for_word(stream(), address, 1, CU_STREAM_WAIT_VALUE_EQ),
+        "make the stream wait for other ranks");
+}
+
+void Launcher::pack(std::span<const std::byte> work, Payload& payload) {
+  if (work.size() <= Payload::capacity) {
+    payload.uploaded = nullptr;
+    std::memcpy(payload.bytes, work.data(), work.size());
+    return;
+  }
+  if (work.size() > Sequence::upload_bytes) {
+    throw ResourceError(concat("the group's calls take ", spell_bytes(work.size()),
+                               " to describe, and the limit is ",
+                               spell_bytes(Sequence::upload_bytes), ": split the group"));
+  }
+  std::byte* const memory = sequences_.front()->upload_;
+  payload.uploaded = memory;
+  for (std::size_t done = 0; done < work.size(); done += Upload::capacity) {
+    Upload upload{.to = memory + done, .bytes = {}};
+    std::memcpy(upload.bytes, &work[done], std::min(Upload::capacity, work.size() - done));
+    void* arguments[] = {&upload};
+    launch(upload_kernel(), 1, arguments);
+  }
+}
+
+void Launcher::launch(const void* kernel, dim3 blocks, void** arguments) {
+  check(cudaLaunchKernel(kernel, blocks, block_threads, arguments, 0, stream()), "launch a kernel");
+}
+
+}  // namespace allfold::cuda

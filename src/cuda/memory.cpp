@@ -1,0 +1,104 @@
+// The caller's memory: what kind it is, and allocation on the caller's behalf.
+#include "cuda/memory.hpp"
+
+#include <array>
+#include <map>
+#include <mutex>
+
+#include "allfold/error.hpp"
+#include "base/process.hpp"
+#include "base/text.hpp"
+#include "cuda/entry.hpp"
+#include "cuda/gpu.hpp"
+
+namespace allfold::cuda {
+namespace {
+
+/// All zeroes for memory that CUDA does not know.
+struct PointerFacts {
+  unsigned type = 0;
+  int device = 0;
+  unsigned managed = 0;
+  CUdeviceptr start = 0;
+  std::size_t bytes = 0;
+
+  [[nodiscard]] bool on_gpu_only() const { return type == CU_MEMORYTYPE_DEVICE && managed == 0; }
+};
+
+PointerFacts look_up(const Driver& api, const void* address) {
+  std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                   CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                   CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  PointerFacts facts;
+  std::array<void*, names.size()> values{&facts.type, &facts.device, &facts.managed, &facts.start,
+                                         &facts.bytes};
+  const CUresult result = api.pointer_attributes(names.size(), names.data(), values.data(),
+                                                 reinterpret_cast<CUdeviceptr>(address));
+  return result == CUDA_SUCCESS ? facts : PointerFacts{};
+}
+
+struct Allocations {
+  std::mutex mutex;
+  std::map<void*, const Gpu*> owners;
+};
+
+}  // namespace
+
+void check_reachable(const char* argument, const void* data, std::size_t bytes, int device) {
+  if (bytes == 0) return;
+  const PointerFacts facts = look_up(driver(), data);
+  if (facts.type == 0) {
+    throw InvalidArgumentError(concat(argument, " (", data, ") is ordinary host memory, but the ",
+                                      "communicator is on cuda:", device));
+  }
+  if (facts.on_gpu_only() && facts.device != device) {
+    throw InvalidArgumentError(concat(argument, " (", data, ") is on cuda:", facts.device,
+                                      ", but the communicator is on cuda:", device));
+  }
+  const std::size_t left = facts.start + facts.bytes - reinterpret_cast<CUdeviceptr>(data);
+  if (facts.on_gpu_only() && bytes > left) {
+    throw InvalidArgumentError(concat(argument, " (", data, ") has ", bytes, " bytes, but its ",
+                                      "allocation ends after ", left));
+  }
+}
+
+std::optional<int> device_of(const void* address) {
+  const Driver* api = driver_if_loaded();
+  if (api == nullptr) return std::nullopt;
+  const PointerFacts facts = look_up(*api, address);
+  return facts.on_gpu_only() ? std::optional{facts.device} : std::nullopt;
+}
+
+void* allocate(std::size_t bytes, int device) {
+  const Gpu& gpu = Gpu::get(device);
+  const OnGpu on(gpu);
+  const RelaxedCapture relaxed;
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes), concat("allocate ", spell_bytes(bytes), " on cuda:", device));
+  auto& allocations = per_process<Allocations>();
+  const std::lock_guard lock(allocations.mutex);
+  if (memory != nullptr) allocations.owners[memory] = &gpu;
+  return memory;
+}
+
+bool deallocate(void* memory) {
+  auto& allocations = per_process<Allocations>();
+  std::unique_lock lock(allocations.mutex);
+  const auto owner = allocations.owners.extract(memory);
+  lock.unlock();
+  if (owner.empty()) return false;
+  const OnGpu on(*owner.mapped());
+  const RelaxedCapture relaxed;
+  cudaFree(memory);
+  return true;
+}
+
+void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
+  const OnGpu on(Gpu::get(device_of(to).value_or(device_of(from).value_or(current_device()))));
+  auto* handle = static_cast<cudaStream_t>(stream.handle);
+  const std::string action = concat("copy ", bytes, " bytes from ", from, " to ", to);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle), action);
+  check(cudaStreamSynchronize(handle), action);
+}
+
+}  // namespace allfold::cuda

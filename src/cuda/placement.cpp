@@ -1,0 +1,86 @@
+#include "cuda/placement.hpp"
+
+#include <algorithm>
+
+#include "allfold/error.hpp"
+#include "base/math.hpp"
+#include "base/text.hpp"
+
+namespace allfold::cuda {
+namespace {
+
+constexpr int kib = 1024;
+constexpr int most_channels = 128;
+/// Enough to fill the links between GPUs. The rest of each GPU stays free for computing.
+constexpr int most_far_channels = 32;
+constexpr int slot_bytes = 128 * kib;
+constexpr int all_queues_bytes = 16 * kib * kib;
+constexpr int longest_queue_chunk = 128 * kib;
+
+bool same_crew(const Site& a, const Site& b) { return a.gpu == b.gpu && a.process == b.process; }
+
+bool run_together(const Site& a, const Site& b) {
+  return same_crew(a, b) || (a.gpu == b.gpu && a.under_mps && b.under_mps);
+}
+
+/// Blocks that wait for each other must all be resident, with room left for the kernels ahead of a
+/// late rank's. So the ranks on a GPU have at most one block for each multiprocessor among them.
+int count_channels(std::span<const Site> sites, bool far) {
+  int channels = far ? most_far_channels : most_channels;
+  for (const Site& site : sites) {
+    const auto sharers =
+        std::ranges::count_if(sites, [&](const Site& other) { return run_together(site, other); });
+    channels = std::min(channels, site.multiprocessors / static_cast<int>(sharers));
+    if (site.block_limit > 0) channels = std::min(channels, site.block_limit);
+  }
+  return std::max(channels, 1);
+}
+
+protocol::Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
+  const std::uint32_t queues = std::clamp(channels / 2, 1U, 32U);
+  const std::size_t queue_bytes = round_down(all_queues_bytes / (ranks * queues * 2), 128);
+  const std::size_t packet_bytes = round_down(protocol::Workspace::landing_bytes / ranks, 128);
+  return {.ranks = ranks,
+          .channels = channels,
+          .slot_bytes = static_cast<std::uint32_t>(round_down(slot_bytes / ranks, 128) * ranks),
+          .packet_bytes = static_cast<std::uint32_t>(packet_bytes),
+          .queues = queues,
+          .queue_bytes = std::min<std::uint32_t>(queue_bytes, longest_queue_chunk)};
+}
+
+}  // namespace
+
+Placement::Placement(std::span<const Site> sites, int rank) : first_epoch(sites[0].first_epoch) {
+  const int ranks = static_cast<int>(sites.size());
+  if (ranks > protocol::max_ranks) {
+    throw InvalidArgumentError(concat("size is ", ranks,
+                                      ", but a communicator on GPUs has at most ",
+                                      protocol::max_ranks, " ranks"));
+  }
+  const Site& own = sites[rank];
+  for (int peer = 0; peer < ranks; ++peer) {
+    const Site& site = sites[peer];
+    if (same_crew(site, own)) crew.push_back(peer);
+    leads_process &= peer >= rank || site.process != own.process;
+    one_process &= site.process == own.process;
+    far |= site.gpu != own.gpu || site.link != GpuLink::automatic;
+    through_host |= site.link == GpuLink::host;
+    time_sliced |= std::ranges::any_of(sites, [&](const Site& other) {
+      return site.gpu == other.gpu && !run_together(site, other);
+    });
+  }
+  shared_addresses = one_process && !far;
+  geometry = make_geometry(ranks, count_channels(sites, far));
+}
+
+std::string Placement::describe() const {
+  const char* sharing = time_sliced   ? "processes that take turns on a GPU (MPS would be faster)"
+                        : far         ? "separate GPUs"
+                        : one_process ? "one process on one GPU"
+                                      : "processes under MPS";
+  return concat(geometry.ranks, " GPU ranks: ", sharing, "; up to ", geometry.channels,
+                " blocks and ", spell_bytes(geometry.region_bytes()), " of ",
+                through_host ? "host" : "GPU", " memory a rank");
+}
+
+}  // namespace allfold::cuda

@@ -1,0 +1,48 @@
+// Where a communicator's ranks are, and what follows from that.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/settings.hpp"
+#include "protocol/scratch.hpp"
+
+namespace allfold::cuda {
+
+/// What each rank tells the others about itself at set-up.
+struct Site {
+  std::uint64_t process;
+  std::array<char, 16> gpu;
+  int multiprocessors;
+  bool under_mps;
+  GpuLink link;
+  int block_limit;
+  std::uint32_t first_epoch;
+};
+
+struct Placement {
+  /// Throws InvalidArgumentError for too many ranks.
+  Placement(std::span<const Site> sites, int rank);
+
+  /// Such as "4 ranks in 4 processes under MPS".
+  [[nodiscard]] std::string describe() const;
+
+  protocol::Geometry geometry{};
+  /// The ranks in this process on this GPU, this one included.
+  std::vector<int> crew;
+  /// Whether this is the lowest rank in its process.
+  bool leads_process = true;
+  bool one_process = true;
+  /// Whether ranks are, or are to be treated as, on several GPUs.
+  bool far = false;
+  bool through_host = false;
+  bool time_sliced = false;
+  /// Whether every rank is in the crew, so that kernels can use the callers' buffers as they are.
+  bool shared_addresses = false;
+  std::uint32_t first_epoch;
+};
+
+}  // namespace allfold::cuda

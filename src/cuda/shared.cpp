@@ -1,0 +1,158 @@
+#include "cuda/shared.hpp"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "allfold/error.hpp"
+#include "base/math.hpp"
+#include "base/text.hpp"
+#include "cuda/once.hpp"
+
+namespace allfold::cuda {
+namespace {
+
+/// A multiple of every GPU's unit of mapping.
+constexpr std::size_t page_bytes = std::size_t{2} << 20U;
+constexpr auto as_descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+class PinnedMemory {
+ public:
+  PinnedMemory(const Gpu& gpu, std::shared_ptr<control::SharedMemory> memory)
+      : gpu_(gpu), memory_(std::move(memory)) {
+    check(cudaHostRegister(memory_->data(), memory_->size(),
+                           cudaHostRegisterPortable | cudaHostRegisterMapped),
+          concat("pin ", spell_bytes(memory_->size()), " of host memory"));
+  }
+  PinnedMemory(const PinnedMemory&) = delete;
+  PinnedMemory& operator=(const PinnedMemory&) = delete;
+  ~PinnedMemory() {
+    const OnGpu on(gpu_);
+    const RelaxedCapture relaxed;
+    cudaHostUnregister(memory_->data());
+  }
+
+ private:
+  const Gpu& gpu_;
+  std::shared_ptr<control::SharedMemory> memory_;
+};
+
+/// This process's addresses for the regions. A mapping holds a reference to the memory behind it,
+/// which, unlike legacy IPC, outlives the process that made it.
+class AddressRange {
+ public:
+  AddressRange(const Gpu& gpu, int ranks, std::size_t stride)
+      : gpu_(gpu), stride_(stride), mapped_(ranks) {
+    check(driver().reserve_addresses(&base_, bytes(), page_bytes, 0, 0), "reserve GPU addresses");
+  }
+  AddressRange(const AddressRange&) = delete;
+  AddressRange& operator=(const AddressRange&) = delete;
+  ~AddressRange() {
+    const OnGpu on(gpu_);
+    const RelaxedCapture relaxed;
+    for (std::size_t rank = 0; rank < mapped_.size(); ++rank) {
+      if (mapped_[rank] != 0) driver().unmap(base_ + rank * stride_, stride_);
+    }
+    driver().free_addresses(base_, bytes());
+  }
+
+  [[nodiscard]] std::byte* base() const { return reinterpret_cast<std::byte*>(base_); }
+
+  /// Allocates `rank`'s region on `gpu`, and fills in `exported` unless it is null. If this or
+  /// `import` fails for any reason but lack of memory, `open_to` says so.
+  void create(int rank, const Gpu& gpu, Descriptor* exported) {
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location = location(gpu);
+    if (exported != nullptr) properties.requestedHandleTypes = as_descriptor;
+    CUmemGenericAllocationHandle memory = 0;
+    const CUresult result = driver().create_memory(&memory, stride_, &properties, 0);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+      check(result, concat("allocate ", spell_bytes(stride_), " of scratch on cuda:", gpu.index()));
+    }
+    if (result != CUDA_SUCCESS) return;
+    int fd = -1;
+    if (exported != nullptr &&
+        driver().export_memory(&fd, memory, as_descriptor, 0) == CUDA_SUCCESS) {
+      *exported = Descriptor(fd);
+    }
+    adopt(rank, memory);
+  }
+
+  void import(int rank, const Descriptor& file) {
+    CUmemGenericAllocationHandle memory = 0;
+    auto* handle = reinterpret_cast<void*>(static_cast<std::intptr_t>(file.get()));
+    if (driver().import_memory(&memory, handle, as_descriptor) == CUDA_SUCCESS) adopt(rank, memory);
+  }
+
+  /// False if a region is missing, or out of `gpu`'s reach.
+  [[nodiscard]] bool open_to(const Gpu& gpu) const {
+    const CUmemAccessDesc access{location(gpu), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    return std::ranges::count(mapped_, 0) == 0 &&
+           driver().set_access(base_, bytes(), &access, 1) == CUDA_SUCCESS;
+  }
+
+ private:
+  static CUmemLocation location(const Gpu& gpu) {
+    CUmemLocation result{};
+    result.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    result.id = gpu.index();
+    return result;
+  }
+
+  [[nodiscard]] std::size_t bytes() const { return mapped_.size() * stride_; }
+
+  void adopt(int rank, CUmemGenericAllocationHandle memory) {
+    const bool mapped = driver().map(base_ + rank * stride_, stride_, 0, memory, 0) == CUDA_SUCCESS;
+    driver().release_memory(memory);
+    mapped_[rank] = mapped ? 1 : 0;
+  }
+
+  const Gpu& gpu_;
+  std::size_t stride_;
+  /// Bytes, since ranks set theirs at the same time.
+  std::vector<char> mapped_;
+  CUdeviceptr base_ = 0;
+};
+
+bool all_succeeded(control::Rendezvous& rendezvous, bool success) {
+  return std::ranges::count(rendezvous.all_gather<char>(success ? 1 : 0), 0) == 0;
+}
+
+}  // namespace
+
+Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
+  const auto memory = setup.rendezvous.share_memory("allfold-gpu", setup.rendezvous.size() * bytes);
+  Regions regions{.on_host = memory->data(),
+                  .stride = bytes,
+                  .keeper = once_in_process<PinnedMemory>(setup.job, part, setup.gpu, memory)};
+  check(cudaHostGetDevicePointer(reinterpret_cast<void**>(&regions.base), memory->data(), 0),
+        "map host memory");
+  return regions;
+}
+
+Regions share_gpu_memory(const Setup& setup, std::size_t bytes) {
+  const auto& [rendezvous, job, gpu, placement] = setup;
+  if (!all_succeeded(
+          rendezvous,
+          device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) !=
+              0)) {
+    return {};
+  }
+  const std::size_t stride = round_up(bytes, page_bytes);
+  const auto range = once_in_process<AddressRange>(job, 0, gpu, rendezvous.size(), stride);
+  Descriptor own;
+  range->create(rendezvous.rank(), gpu, placement.one_process ? nullptr : &own);
+  if (!placement.one_process) {
+    rendezvous.share_descriptors(own.get(),
+                                 [&, leads = placement.leads_process](int rank, Descriptor file) {
+                                   if (leads && file) range->import(rank, file);
+                                 });
+  }
+  rendezvous.barrier();
+  const bool leads_crew = placement.crew.front() == rendezvous.rank();
+  if (!all_succeeded(rendezvous, !leads_crew || range->open_to(gpu))) return {};
+  return {.base = range->base(), .stride = stride, .keeper = range};
+}
+
+}  // namespace allfold::cuda

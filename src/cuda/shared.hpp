@@ -1,0 +1,39 @@
+// Memory that every rank's kernels can reach.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "control/rendezvous.hpp"
+#include "cuda/gpu.hpp"
+#include "cuda/placement.hpp"
+
+namespace allfold::cuda {
+
+/// A region for each rank, end to end. It stays mapped when its owner leaves or dies.
+struct Regions {
+  /// As kernels see it.
+  std::byte* base = nullptr;
+  /// As the CPU sees it, if it can.
+  std::byte* on_host = nullptr;
+  std::size_t stride = 0;
+  std::shared_ptr<void> keeper;
+};
+
+/// What a rank needs for set-up. The two functions below are collective.
+struct Setup {
+  control::Rendezvous& rendezvous;
+  std::uint64_t job;
+  const Gpu& gpu;
+  const Placement& placement;
+};
+
+/// Zeroed, pinned host memory. `part` tells a communicator's several apart.
+Regions share_host_memory(const Setup& setup, int part, std::size_t bytes);
+
+/// Each rank's region is on its own GPU. Has no `base`, on any rank, if some GPU or process cannot
+/// map another's memory.
+Regions share_gpu_memory(const Setup& setup, std::size_t bytes);
+
+}  // namespace allfold::cuda

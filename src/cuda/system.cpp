@@ -1,0 +1,38 @@
+// What GPUs there are. None of this makes a context.
+#include "cuda/entry.hpp"
+#include "cuda/gpu.hpp"
+
+namespace allfold::cuda {
+
+bool built() { return true; }
+
+int device_count() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+int current_device() {
+  int index = 0;
+  check(cudaGetDevice(&index), "start CUDA");
+  return index;
+}
+
+GpuInfo describe_device(int index) {
+  require_device(index);
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "describe a GPU");
+  GpuInfo info{.name = properties.name,
+               .compute_capability = properties.major * 10 + properties.minor,
+               .multiprocessors = properties.multiProcessorCount,
+               .memory_bytes = properties.totalGlobalMem,
+               .under_mps = under_mps(index),
+               .peers = {}};
+  for (int peer = 0; peer < device_count(); ++peer) {
+    int reachable = 0;
+    if (peer != index) check(cudaDeviceCanAccessPeer(&reachable, index, peer), "describe a GPU");
+    if (reachable != 0) info.peers.push_back(peer);
+  }
+  return info;
+}
+
+}  // namespace allfold::cuda

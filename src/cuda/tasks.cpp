@@ -1,0 +1,137 @@
+#include "cuda/tasks.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <set>
+#include <tuple>
+#include <vector>
+
+namespace allfold::cuda {
+namespace {
+
+using algorithms::PreparedTask;
+
+/// Tasks that must run in order, on the same blocks: a rank's collective, or its sends to one peer,
+/// or its receives from one.
+struct Strand {
+  std::vector<PreparedTask> tasks;
+  int first_block = 0;
+  int blocks = 1;
+};
+
+/// A send's strand and its receive's differ only in the last field, so all ranks order them alike.
+using StrandKey =
+    std::tuple<std::uint64_t /*job*/, int /*distance*/, int /*sender*/, int /*activity*/>;
+using Strands = std::map<StrandKey, Strand>;
+
+StrandKey key_of(const Order& order) {
+  const Rank& rank = *order.rank;
+  const Call& call = *order.call;
+  const int sender = call.kind == CallKind::recv ? call.root : rank.index();
+  const int receiver = call.kind == CallKind::send ? call.root : rank.index();
+  return {rank.session.job(), (receiver - sender + rank.size()) % rank.size(), sender,
+          protocol::Mailbox::activity(call.kind)};
+}
+
+/// How many blocks the launch may keep waiting: the shares of its ranks in any one communicator.
+int budget_of(std::span<const Order> orders) {
+  std::set<const Rank*> ranks;
+  std::map<std::uint64_t, int> by_job;
+  int budget = 0;
+  for (const Order& order : orders) {
+    if (!ranks.insert(order.rank).second) continue;
+    int& total = by_job[order.rank->session.job()];
+    total += static_cast<int>(order.rank->station.at.scratch.geometry().channels);
+    budget = std::max(budget, total);
+  }
+  return budget;
+}
+
+/// Gives each strand a block of its own, and shares out the rest. Returns the number used.
+int spread(Strands& strands, int budget) {
+  int wanted = 0;
+  for (const auto& [key, strand] : strands) wanted += strand.blocks - 1;
+  const int spare = std::max(budget - static_cast<int>(strands.size()), 0);
+  int blocks = 0;
+  for (auto& [key, strand] : strands) {
+    if (wanted > spare) strand.blocks = 1 + (strand.blocks - 1) * spare / wanted;
+    strand.first_block = blocks;
+    blocks += strand.blocks;
+  }
+  return blocks;
+}
+
+/// With more strands than blocks, they take turns in the order of their keys. No block serves two
+/// activities, so the first unfinished pair of strands always has both ends running.
+int take_turns(Strands& strands, int budget) {
+  constexpr int activities = protocol::Mailbox::activities;
+  const int each = std::max(budget / activities, 1);
+  int seen[activities] = {};
+  for (auto& [key, strand] : strands) {
+    const int activity = std::get<3>(key);
+    strand.first_block = activity * each + seen[activity]++ % each;
+    strand.blocks = 1;
+  }
+  return each * activities;
+}
+
+/// The task kernel's payload, for `count` tasks that start at `step`.
+std::vector<std::byte> describe(const Strands& strands, std::size_t count, int step, bool pause) {
+  std::vector<std::byte> work(count * sizeof(Assignment));
+  std::size_t at = 0;
+  for (const auto& [key, strand] : strands) {
+    for (const PreparedTask& prepared : strand.tasks) {
+      const auto pieces = std::as_bytes(std::span{prepared.route.uneven()});
+      Assignment assignment{
+          .task = prepared.task,
+          .uneven_at = pieces.empty() ? 0 : static_cast<std::uint32_t>(work.size()),
+          .first_block = static_cast<std::uint16_t>(strand.first_block),
+          .blocks = static_cast<std::uint16_t>(strand.blocks)};
+      assignment.task.first_step = step;
+      assignment.task.pause = pause;
+      std::memcpy(&work[at], &assignment, sizeof assignment);
+      at += sizeof assignment;
+      work.insert(work.end(), pieces.begin(), pieces.end());
+    }
+  }
+  return work;
+}
+
+/// While a stream waits at one call's gate, nothing else in the launch moves, and a peer may need
+/// it to. So only a lone collective pauses.
+int pauses_of(const Strands& strands) {
+  const auto& [first_key, first] = *strands.begin();
+  int pauses = first.tasks[0].pauses;
+  for (const auto& [key, strand] : strands) {
+    if (std::get<0>(key) != std::get<0>(first_key)) return 0;
+    pauses = std::min(pauses, strand.tasks[0].pauses);
+  }
+  return pauses;
+}
+
+}  // namespace
+
+void launch_tasks(Launcher& launcher, std::span<const Order> orders) {
+  if (orders.empty()) return;
+  Strands strands;
+  for (const Order& order : orders) {
+    Strand& strand = strands[key_of(order)];
+    const algorithms::Task& task = strand.tasks.emplace_back(order.rank->station, *order.call).task;
+    strand.blocks = std::max(strand.blocks, task.channels);
+    if (!is_point_to_point(task.kind())) order.rank->last_choice = task.choice;
+  }
+  const int budget = budget_of(orders);
+  const int resident = budget * blocks_per_multiprocessor;
+  const int blocks =
+      std::ssize(strands) <= resident ? spread(strands, budget) : take_turns(strands, resident);
+  const int pauses = pauses_of(strands);
+  const protocol::Mailbox& mailbox = strands.begin()->second.tasks[0].task.at.mailbox();
+  for (int step = 0; step <= pauses; ++step) {
+    if (step > 0) launcher.wait_at(mailbox.gate);
+    launcher.launch(tasks_kernel(), blocks, describe(strands, orders.size(), step, step < pauses),
+                    static_cast<int>(orders.size()));
+  }
+}
+
+}  // namespace allfold::cuda
