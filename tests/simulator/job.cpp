@@ -1,0 +1,189 @@
+#include "simulator/job.hpp"
+
+#include <algorithm>
+#include <deque>
+
+#include "algorithms/prepare.hpp"
+#include "algorithms/run.hpp"
+#include "simulator/team.hpp"
+
+namespace allfold::simulator {
+namespace {
+
+using algorithms::PreparedTask;
+using protocol::Mailbox;
+using testing::Bytes;
+using testing::Scenario;
+
+/// The host stops the job if no kernel has ended for this many turns.
+constexpr std::uint64_t patience = 150'000;
+
+/// Small enough that short messages take several rounds.
+protocol::Geometry random_geometry(std::uint32_t ranks, testing::Random& random) {
+  const auto up_to = [&](std::uint32_t most) {
+    return static_cast<std::uint32_t>(1 + random() % most);
+  };
+  return {ranks, up_to(3), 16 * ranks * up_to(3), 16 * up_to(4), up_to(3), 16 * up_to(3)};
+}
+
+struct Rank {
+  /// For each scenario, the rank's memory and its tasks: one, or a send and a receive.
+  std::vector<Bytes> memories;
+  std::vector<std::vector<PreparedTask>> tasks;
+  std::deque<Block> blocks;
+  Machine::Barrier end_of_kernel;
+};
+
+class Job {
+ public:
+  Job(const Setting& setting, const std::vector<Scenario>& scenarios)
+      : setting_(setting),
+        scenarios_(scenarios),
+        random_(setting.seed),
+        machine_(random_()),
+        geometry_(random_geometry(setting.ranks, random_)),
+        words_(setting.ranks * stride() / sizeof words_[0], random_() % (LaneTeam::epoch_mask + 1)),
+        scratch_(geometry_, aligned_words(), stride() - alignof(protocol::EpochCell)),
+        mailboxes_(setting.ranks),
+        ranks_(setting.ranks) {
+    for (int rank = 0; rank < setting.ranks; ++rank) {
+      mailboxes_[rank].limit_nanoseconds = 100 * patience;
+      mailboxes_[rank].arrived = words_[0];
+      prepare(rank);
+      if (rank != setting.absent) start(rank);
+    }
+  }
+
+  Outcome run() {
+    machine_.run([&] { watch(); });
+    for (std::size_t call = scenarios_.size(); call-- > 0;) {
+      for (const testing::Part& part : scenarios_[call]) judge(call, part);
+    }
+    return outcome_;
+  }
+
+ private:
+  [[nodiscard]] std::uint32_t stride() const { return geometry_.region_bytes() / 128 * 128 + 256; }
+  std::byte* aligned_words() {
+    auto* first = reinterpret_cast<std::byte*>(words_.data());
+    return first + -reinterpret_cast<std::uintptr_t>(first) % alignof(protocol::EpochCell);
+  }
+
+  void prepare(int rank) {
+    algorithms::Station station{.shared_addresses = !setting_.time_sliced,
+                                .forced = setting_.forced};
+    station.at = {scratch_, mailboxes_.data(), 0, {}, rank, false, setting_.time_sliced};
+    for (const Scenario& scenario : scenarios_) {
+      Bytes& memory = ranks_[rank].memories.emplace_back(scenario[rank].memory);
+      auto& tasks = ranks_[rank].tasks.emplace_back();
+      for (Call call : scenario[rank].calls_at(memory.data())) {
+        call.number = ranks_[rank].tasks.size();
+        tasks.emplace_back(station, call);
+      }
+    }
+  }
+
+  void start(int rank) {
+    const int teams = 2 + static_cast<int>(random_() % 2);
+    const int lanes = 2 + static_cast<int>(random_() % 5);
+    const int slowness = random_() % 3 == 0 ? 4 : 1;
+    ranks_[rank].end_of_kernel.lanes = teams * lanes;
+    for (int index = 0; index < teams; ++index) {
+      Block& block = ranks_[rank].blocks.emplace_back();
+      block.barrier.lanes = lanes;
+      for (int lane = 0; lane < lanes; ++lane) {
+        machine_.add_lane(rank * 8 + index, slowness * (1 + static_cast<int>(random_() % 2)),
+                          [this, rank, index, lane, &block] {
+                            LaneTeam team(machine_, block, lane, scratch_, setting_.defect);
+                            for (const auto& tasks : ranks_[rank].tasks)
+                              run_call(team, tasks, rank, index);
+                          });
+      }
+    }
+  }
+
+  /// A send and its receive have half of the teams each.
+  void run_call(LaneTeam& team, const std::vector<PreparedTask>& tasks, int rank, int index) {
+    const int count = static_cast<int>(tasks.size());
+    const int teams =
+        (static_cast<int>(ranks_[rank].blocks.size()) - index % count + count - 1) / count;
+    const PreparedTask& prepared = tasks[index % count];
+    algorithms::Task task = prepared.task;
+    for (task.first_step = 0; task.first_step <= prepared.pauses; ++task.first_step) {
+      if (task.first_step > 0) pass_gate(rank);
+      task.pause = task.first_step < prepared.pauses;
+      algorithms::run_task(team, task, index / count, teams);
+      end_kernel(rank);
+    }
+  }
+
+  void pass_gate(int rank) {
+    while (mailboxes_[rank].gate != 1) machine_.yield();
+    // The stream passes once, for all lanes.
+    machine_.sync(ranks_[rank].end_of_kernel, true);
+  }
+
+  void end_kernel(int rank) {
+    machine_.fence();
+    machine_.sync(ranks_[rank].end_of_kernel, true);
+    last_progress_ = machine_.now();
+  }
+
+  /// What the watchdogs do.
+  void watch() {
+    if (!outcome_.mismatch && !outcome_.stuck_on) {
+      for_each_stall([&](int, const protocol::Stall& stall) {
+        if (stall.disagrees != 0) outcome_.mismatch = stall;
+      });
+      if (machine_.now() - last_progress_ > patience) note_awaited();
+      return;
+    }
+    for (Mailbox& mailbox : mailboxes_) mailbox.stop = mailbox.gate = 1;
+  }
+
+  void note_awaited() {
+    auto& ranks = outcome_.stuck_on.emplace();
+    for_each_stall([&](int peer, const protocol::Stall& stall) {
+      if (stall.waited_nanoseconds != 0 && std::ranges::count(ranks, peer) == 0)
+        ranks.push_back(peer);
+    });
+  }
+
+  template <class Visit>
+  void for_each_stall(const Visit& visit) const {
+    for (const Mailbox& mailbox : mailboxes_) {
+      for (const auto& stalls : mailbox.stalls) {
+        for (int peer = 0; peer < setting_.ranks; ++peer) visit(peer, stalls[peer]);
+      }
+    }
+  }
+
+  void judge(std::size_t call, const testing::Part& part) {
+    Bytes memory = ranks_[part.rank].memories[call];
+    if (memory != part.expected) outcome_.wrong_call = call;
+    std::copy_n(&part.memory[part.output.offset], part.output.count * size_of(part.call.type),
+                &memory[part.output.offset]);
+    outcome_.overran |= memory != part.memory;
+  }
+
+  const Setting& setting_;
+  const std::vector<Scenario>& scenarios_;
+  testing::Random random_;
+  Machine machine_;
+  protocol::Geometry geometry_;
+  /// The scratch memory, filled with the first epoch.
+  std::vector<std::uint32_t> words_;
+  protocol::Scratch scratch_;
+  std::vector<Mailbox> mailboxes_;
+  std::vector<Rank> ranks_;
+  std::uint64_t last_progress_ = 0;
+  Outcome outcome_;
+};
+
+}  // namespace
+
+Outcome run_job(const Setting& setting, const std::vector<Scenario>& scenarios) {
+  return Job(setting, scenarios).run();
+}
+
+}  // namespace allfold::simulator

@@ -1,0 +1,43 @@
+// Runs the GPU's protocols and algorithms for a whole communicator on the simulated machine.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "allfold/options.hpp"
+#include "protocol/mailbox.hpp"
+#include "simulator/scenario.hpp"
+
+namespace allfold::simulator {
+
+enum class Defect : std::uint8_t { none, removed_barrier, weakened_release, early_reuse };
+
+struct Setting {
+  int ranks = 2;
+  Choice forced{};
+  bool time_sliced = false;
+  Defect defect = Defect::none;
+  /// Chooses the schedule, each rank's speed and teams, the scratch sizes and the first epoch.
+  std::uint64_t seed = 0;
+  /// A rank that never makes its calls.
+  std::optional<int> absent{};
+};
+
+struct Outcome {
+  /// The first call after which some rank's memory was not as expected.
+  std::optional<std::size_t> wrong_call;
+  /// Whether any rank's memory changed outside its output.
+  bool overran = false;
+  /// The first disagreement that a kernel reported.
+  std::optional<protocol::Stall> mismatch;
+  /// If all progress stopped, the ranks that kernels said they were waiting for.
+  std::optional<std::vector<int>> stuck_on;
+
+  [[nodiscard]] bool is_right() const { return !wrong_call && !mismatch && !stuck_on; }
+};
+
+/// Every rank makes its calls back to back, at its own pace.
+Outcome run_job(const Setting& setting, const std::vector<testing::Scenario>& scenarios);
+
+}  // namespace allfold::simulator

@@ -1,0 +1,154 @@
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "base/text.hpp"
+#include "simulator/job.hpp"
+
+namespace allfold::simulator {
+namespace {
+
+using testing::make_scenario;
+using testing::Random;
+using testing::Recipe;
+using testing::Scenario;
+
+constexpr std::size_t most_bytes = 200;
+
+std::vector<Scenario> repeat(const Recipe& recipe, int calls, Random& random) {
+  std::vector<Scenario> scenarios(calls);
+  for (Scenario& scenario : scenarios) scenario = make_scenario(recipe, random);
+  return scenarios;
+}
+
+/// Enough calls of every kind to wrap the epochs several times.
+void expect_random_calls_right(const Setting& setting) {
+  Random random(setting.seed);
+  std::vector<Recipe> recipes(24);
+  std::vector<Scenario> scenarios;
+  for (Recipe& recipe : recipes) {
+    recipe = testing::random_recipe(setting.ranks, most_bytes, random);
+    scenarios.push_back(make_scenario(recipe, random));
+  }
+  const Outcome outcome = run_job(setting, scenarios);
+  EXPECT_TRUE(outcome.is_right()) << "seed " << setting.seed << (outcome.stuck_on ? ", stuck" : "")
+                                  << (outcome.mismatch ? ", mismatch: " : ": ")
+                                  << describe(recipes[outcome.wrong_call.value_or(0)]);
+}
+
+class EveryChoice : public ::testing::TestWithParam<Choice> {};
+
+TEST_P(EveryChoice, GivesTheRightBytesOnEverySchedule) {
+  for (std::uint64_t seed = 0; seed < 8; ++seed) {
+    expect_random_calls_right(
+        {.ranks = 2 + static_cast<int>(seed % 4), .forced = GetParam(), .seed = seed});
+  }
+  expect_random_calls_right({.ranks = 9, .forced = GetParam(), .seed = 12});
+}
+
+TEST_P(EveryChoice, ReportsADisagreementAndWritesNothingAstray) {
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    Random random(seed);
+    const Recipe ours{.ranks = 3, .count = random() % 100, .type = DataType::float32};
+    Recipe theirs = ours;
+    switch (seed % 4) {
+      case 0: theirs.count = ours.count + 1 + random() % 500; break;
+      case 1: theirs.type = DataType::int32; break;
+      case 2: theirs.op = Op::max; break;
+      default: theirs.kind = CallKind::broadcast;
+    }
+    std::vector<Scenario> scenarios = repeat(ours, 3, random);
+    scenarios[1][seed % 3] = make_scenario(theirs, random)[seed % 3];
+    const Outcome outcome = run_job({.ranks = 3, .forced = GetParam(), .seed = seed}, scenarios);
+    ASSERT_TRUE(outcome.mismatch) << "seed " << seed;
+    EXPECT_EQ(outcome.mismatch->call, 2U);
+    EXPECT_NE(outcome.mismatch->signature, outcome.mismatch->theirs);
+    EXPECT_NE(outcome.wrong_call, 0U);
+    EXPECT_FALSE(outcome.overran);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Simulator, EveryChoice,
+                         ::testing::Values(Choice{}, Choice{Algorithm::one_shot, Protocol::ll},
+                                           Choice{Algorithm::two_shot, Protocol::ll},
+                                           Choice{Algorithm::one_shot, Protocol::simple},
+                                           Choice{Algorithm::two_shot, Protocol::simple},
+                                           Choice{Algorithm::one_shot, Protocol::direct},
+                                           Choice{Algorithm::two_shot, Protocol::direct}),
+                         [](const auto& info) {
+                           return concat(info.param.algorithm, "_", info.param.protocol);
+                         });
+
+TEST(Simulator, KernelsThatPauseAtGatesGiveTheRightBytes) {
+  for (std::uint64_t seed = 0; seed < 8; ++seed) {
+    const Choice forced{seed % 2 == 0 ? Algorithm::automatic : Algorithm::two_shot,
+                        seed % 3 == 0 ? Protocol::ll : Protocol::automatic};
+    expect_random_calls_right({.ranks = 2 + static_cast<int>(seed % 3),
+                               .forced = forced,
+                               .time_sliced = true,
+                               .seed = seed});
+  }
+}
+
+TEST(Simulator, NoPacketFromBeforeAWrapIsAccepted) {
+  for (int gap = 12; gap < 36; ++gap) {
+    Random random(gap);
+    const Recipe wide{.ranks = 2, .count = 16};
+    std::vector<Scenario> scenarios = repeat({.kind = CallKind::barrier, .ranks = 2}, gap, random);
+    scenarios.front() = make_scenario(wide, random);
+    scenarios.back() = make_scenario(wide, random);
+    for (std::uint64_t seed = 0; seed < 4; ++seed) {
+      const Setting setting{.forced = {Algorithm::one_shot, Protocol::ll}, .seed = seed};
+      EXPECT_TRUE(run_job(setting, scenarios).is_right()) << "gap " << gap << ", seed " << seed;
+    }
+  }
+}
+
+TEST(Simulator, AReceiveOfAnotherSizeIsReported) {
+  for (const std::size_t count : {0, 2, 4, 500}) {
+    Random random(count);
+    Recipe ring{.kind = CallKind::send, .ranks = 2, .count = 3, .root = 1};
+    Scenario scenario = make_scenario(ring, random);
+    ring.count = count;
+    scenario[1] = make_scenario(ring, random)[1];
+    const Outcome outcome = run_job({.seed = count}, {scenario});
+    ASSERT_TRUE(outcome.mismatch);
+    EXPECT_EQ(outcome.mismatch->signature.count + outcome.mismatch->theirs.count, 3 + count);
+    EXPECT_FALSE(outcome.overran);
+  }
+}
+
+TEST(Simulator, WaitsNameTheAbsentRankAndEndWhenToldTo) {
+  Random random(1);
+  const Outcome outcome =
+      run_job({.ranks = 4, .absent = 2}, repeat({.ranks = 4, .count = 100}, 3, random));
+  EXPECT_EQ(outcome.stuck_on, std::vector<int>{2});
+}
+
+/// How many of ten schedules go wrong.
+int failures_with(Defect defect) {
+  int failures = 0;
+  for (std::uint64_t seed = 0; seed < 10; ++seed) {
+    Random random(seed);
+    const Setting setting{.ranks = 3,
+                          .forced = {Algorithm::one_shot, Protocol::simple},
+                          .defect = defect,
+                          .seed = seed};
+    failures += run_job(setting, repeat({.ranks = 3, .count = 150}, 8, random)).is_right() ? 0 : 1;
+  }
+  return failures;
+}
+
+TEST(PlantedDefects, NoneIsFoundWhereNoneIs) { EXPECT_EQ(failures_with(Defect::none), 0); }
+TEST(PlantedDefects, ARemovedBarrierIsCaught) {
+  EXPECT_GE(failures_with(Defect::removed_barrier), 5);
+}
+TEST(PlantedDefects, AWeakenedReleaseIsCaught) {
+  EXPECT_GE(failures_with(Defect::weakened_release), 5);
+}
+TEST(PlantedDefects, AnEarlyReuseOfASlotIsCaught) {
+  EXPECT_GE(failures_with(Defect::early_reuse), 5);
+}
+
+}  // namespace
+}  // namespace allfold::simulator

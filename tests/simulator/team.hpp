@@ -1,0 +1,154 @@
+// One lane's view of a simulated team (protocol/team.hpp), with a defect if a test plants one.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "numeric/host_reduce.hpp"
+#include "protocol/scratch.hpp"
+#include "simulator/job.hpp"
+#include "simulator/machine.hpp"
+
+namespace allfold::simulator {
+
+/// What a team's lanes share.
+struct Block {
+  Machine::Barrier barrier;
+  protocol::Workspace workspace{};
+};
+
+class LaneTeam {
+ public:
+  using Vector = protocol::Vector;
+
+  static constexpr std::uint32_t epoch_mask = 15;
+  static constexpr std::uint32_t polls_between_looks = 64;
+
+  LaneTeam(Machine& machine, Block& block, int lane, const protocol::Scratch& scratch,
+           Defect defect)
+      : machine_(machine), block_(block), lane_(lane), scratch_(scratch), defect_(defect) {}
+
+  [[nodiscard]] int lane() const { return lane_; }
+  [[nodiscard]] int lanes() const { return static_cast<int>(block_.barrier.lanes); }
+  [[nodiscard]] protocol::Workspace& workspace() const { return block_.workspace; }
+  [[nodiscard]] std::uint64_t nanoseconds() const { return machine_.now() + 1; }
+
+  void sync() {
+    if (defect_ != Defect::removed_barrier) sync_all(true);
+  }
+  bool sync_all(bool value) { return machine_.sync(block_.barrier, value); }
+
+  void write(std::uint64_t& word, std::uint64_t value) { store(&word, &value, sizeof value); }
+  std::uint64_t read(const std::uint64_t& word) {
+    std::uint64_t value = 0;
+    load(&value, &word, sizeof value);
+    return value;
+  }
+  std::uint64_t exchange(std::uint64_t& word, std::uint64_t value) {
+    const std::uint64_t old = read(word);
+    machine_.store(&word, &value, sizeof value);
+    return old;
+  }
+  void post(Vector& line, Vector value) {
+    store(&line.x, &value.x, 8);
+    machine_.store(&line.z, &value.z, 8);
+  }
+  Vector peek(const Vector& line) {
+    Vector value{};
+    load(&value, &line, sizeof value);
+    return value;
+  }
+  void fence(bool /*beyond_this_gpu*/) {
+    if (defect_ != Defect::weakened_release) machine_.fence();
+  }
+
+  Vector load(const std::byte* from, std::size_t bytes) {
+    Vector value{};
+    load(&value, from, std::min(bytes, sizeof value));
+    return value;
+  }
+
+  template <class MoveAt>
+  void copy(int count, std::size_t longest, const MoveAt& move_at) {
+    for (int i = 0; i < count; ++i) {
+      const protocol::Move move = move_at(i);
+      if (move.to == move.from) continue;
+      share(std::min(move.bytes, longest), [&](std::size_t at, std::size_t bytes) {
+        const Vector value = load(move.from + at, bytes);
+        store(move.to + at, &value, bytes);
+      });
+    }
+  }
+
+  template <class OperandAt, class OutputAt>
+  void reduce(DataType type, Op op, int ranks, const OperandAt& operand, int outputs,
+              const OutputAt& output, std::size_t total) {
+    share(total, [&](std::size_t at, std::size_t bytes) {
+      std::array<Vector, protocol::max_ranks> values{};
+      std::array<const std::byte*, protocol::max_ranks> inputs{};
+      std::array<std::uint64_t, protocol::max_ranks> scalars{};
+      for (int rank = 0; rank < ranks; ++rank) {
+        values[rank] = load(operand(rank).data + at, bytes);
+        inputs[rank] = reinterpret_cast<const std::byte*>(&values[rank]);
+        scalars[rank] = operand(rank).scalar;
+      }
+      std::array<std::byte, sizeof(Vector)> result{};
+      numeric::find_kernel(InstructionSet::portable, type, op)(
+          {inputs.data(), ranks, scalars.data(), result.data(), nullptr, bytes});
+      for (int i = 0; i < outputs; ++i) {
+        if (output(i) != nullptr) store(output(i) + at, result.data(), bytes);
+      }
+    });
+  }
+
+ private:
+  /// Deals out vectors from a different lane each time, so that no lane can count on its own.
+  template <class Visit>
+  void share(std::size_t total, const Visit& visit) {
+    const std::size_t first = (lane_ + ++deals_) % lanes() * sizeof(Vector);
+    for (std::size_t at = first; at < total; at += lanes() * sizeof(Vector)) {
+      visit(at, std::min(total - at, sizeof(Vector)));
+    }
+  }
+
+  void load(void* value, const void* address, std::size_t bytes) {
+    machine_.yield();
+    machine_.load(value, translate(address), bytes);
+  }
+
+  void store(void* address, const void* value, std::size_t bytes) {
+    machine_.yield();
+    // A workspace is also written without the team's help, so it is never delayed.
+    if (offset_from(&workspace(), address) < sizeof(protocol::Workspace)) {
+      std::memcpy(address, value, bytes);
+    } else {
+      machine_.store(translate(address), value, bytes);
+    }
+  }
+
+  static std::size_t offset_from(const void* base, const void* address) {
+    return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(base);
+  }
+
+  /// To reuse slots a hop early, makes each second slot the same memory as the first.
+  [[nodiscard]] std::byte* translate(const void* address) const {
+    auto* byte = static_cast<std::byte*>(const_cast<void*>(address));
+    const protocol::Geometry& geometry = scratch_.geometry();
+    for (int rank = 0; defect_ == Defect::early_reuse && rank < int(geometry.ranks); ++rank) {
+      const std::size_t slot =
+          offset_from(scratch_.slot(rank, 0, 0, 0), byte) / geometry.slot_bytes;
+      if (slot < 2 * geometry.channels && slot % 2 == 1) return byte - geometry.slot_bytes;
+    }
+    return byte;
+  }
+
+  Machine& machine_;
+  Block& block_;
+  int lane_;
+  const protocol::Scratch& scratch_;
+  Defect defect_;
+  int deals_ = 0;
+};
+
+}  // namespace allfold::simulator
