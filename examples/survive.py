@@ -39,7 +39,8 @@ def main() -> None:
             with comm as failed:
                 comm = failed.shrink()
             step = catch_up(comm, model, step)
-            print(f"{error}; carrying on from step {step} as rank {comm.rank} of {comm.nranks}")
+            print(error)
+            print(f"Carrying on from step {step} as rank {comm.rank} of {comm.nranks}")
             continue
         model.update(gradients)
         step += 1

@@ -50,6 +50,7 @@ def test_both_bucket_sizes_give_the_oracles_weights(device, train_with_oracle):
 
 def test_three_ranks_finish_after_one_is_killed(device, train_with_oracle):
     output = run_example("survive.py", device, "--keep-going")
-    assert len(re.findall(r"rank 2\b.*; carrying on from step 100 as rank \d of 3", output)) == 3
+    assert output.count("rank 2 died") == 3
+    assert len(re.findall(r"Carrying on from step 100 as rank \d of 3", output)) == 3
     expected = train_with_oracle(lambda step: 4 if step < 100 else 3)
     assert re.findall(f"Finished on 3 ranks: ({SUMMARY})", output) == [expected] * 3
