@@ -1,10 +1,10 @@
 #include "call.hpp"
 
 #include <cstdint>
-#include <limits>
 #include <string>
 
 #include "allfold/group.hpp"
+#include "known_arrays.hpp"
 
 namespace allfold::python {
 namespace {
@@ -15,11 +15,6 @@ constexpr std::array ops{Op::sum, Op::prod,    Op::max,    Op::min,
 
 /// An element's code is its DataType, plus this for a pair of them that is a complex number.
 constexpr long complex_code = 256;
-
-// The package fills these when it first meets an array, so that nothing imports NumPy early.
-nb::handle known_array_types;
-nb::handle codes_by_dtype;
-nb::handle dtype_attribute;
 
 ReduceOp premul_sum(nb::handle scalar, bool is_address) {
   if (is_address) return ReduceOp::premul_sum_at(to_address(scalar));
@@ -36,33 +31,15 @@ Rank::~Rank() {
   if (PyErr_Occurred() != nullptr) PyErr_WriteUnraisable(nullptr);
 }
 
-// Whatever is unusual or wrong about a buffer is left to the package, which can explain it.
 Buffer Call::read(nb::handle object, const char* name, bool writable) {
-  if (const auto buffer = read_known_array(object, writable)) return *buffer;
+  if (const auto array = device_.is_cpu() ? read_known_array(object, writable) : std::nullopt) {
+    return accept(array->data, array->bytes, array->element_code, object);
+  }
   const auto view = nb::borrow<nb::tuple>(invoke_with(helpers().describe_buffer, object,
                                                       nb::str(name), nb::bool_(writable),
                                                       nb::int_(device_.index()), stream_argument_));
   if (!view[3].is_none()) follow(to_address(view[3]));
   return accept(to_address(view[0]), nb::cast<std::size_t>(view[1]), view[2], view[4]);
-}
-
-std::optional<Buffer> Call::read_known_array(nb::handle object, bool writable) {
-  if (!device_.is_cpu() || PySet_Contains(known_array_types.ptr(), object.type().ptr()) != 1) {
-    return std::nullopt;
-  }
-  PyObject* code = PyDict_GetItem(codes_by_dtype.ptr(), nb::getattr(object, dtype_attribute).ptr());
-  if (code == nullptr) return std::nullopt;
-  // Asking for no format lets ml_dtypes' types through.
-  Py_buffer view;
-  const int flags = PyBUF_C_CONTIGUOUS | (writable ? PyBUF_WRITABLE : 0);
-  if (PyObject_GetBuffer(object.ptr(), &view, flags) != 0) {
-    PyErr_Clear();
-    return std::nullopt;
-  }
-  void* data = view.buf;
-  const auto bytes = static_cast<std::size_t>(view.len);
-  PyBuffer_Release(&view);
-  return accept(data, bytes, code, object);
 }
 
 Buffer Call::accept(void* data, std::size_t bytes, nb::handle element_code, nb::handle owner) {
@@ -153,11 +130,6 @@ void Call::hold_if_queued() {
 }
 
 void bind_calls(nb::module_& module) {
-  known_array_types = nb::set{}.release();
-  codes_by_dtype = nb::dict{}.release();
-  dtype_attribute = PyUnicode_InternFromString("dtype");
-  module.attr("known_array_types") = known_array_types;
-  module.attr("codes_by_dtype") = codes_by_dtype;
   module.attr("COMPLEX") = complex_code;
 
   nb::list names;

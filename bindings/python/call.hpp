@@ -61,7 +61,6 @@ class Call {
   };
 
   Buffer read(nb::handle object, const char* name, bool writable);
-  std::optional<Buffer> read_known_array(nb::handle object, bool writable);
   Buffer accept(void* data, std::size_t bytes, nb::handle element_code, nb::handle owner);
   std::vector<std::size_t> sizes(nb::handle sequence, const std::string& name) const;
   void follow(Stream stream);

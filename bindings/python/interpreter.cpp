@@ -19,17 +19,6 @@ Helpers installed_helpers;
 thread_local PyThreadState* released_state = nullptr;
 thread_local int running_handlers = 0;
 
-// A daemon thread that wants the GIL while Python exits is ended by `pthread_exit`, and unwinding
-// C++ frames that way aborts the process. So the thread stays here until the process is gone.
-template <class Function>
-auto park_if_python_exits(Function function) {
-  try {
-    return function();
-  } catch (...) {
-    for (;;) pause();
-  }
-}
-
 void take_gil(PyThreadState* state) {
   park_if_python_exits([state] { PyEval_RestoreThread(state); });
 }

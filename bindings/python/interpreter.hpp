@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstddef>
@@ -30,6 +31,17 @@ template <class Work>
 decltype(auto) without_gil(Work&& work) {
   const WithoutGil released;
   return std::forward<Work>(work)();
+}
+
+/// A daemon thread that wants the GIL while Python exits is ended by `pthread_exit`, and unwinding
+/// C++ frames that way aborts the process. So the thread stays here until the process is gone.
+template <class Function>
+auto park_if_python_exits(Function function) {
+  try {
+    return function();
+  } catch (...) {
+    for (;;) pause();
+  }
 }
 
 /// Whether this thread runs a signal handler from inside one of the library's waits.
@@ -67,6 +79,7 @@ int to_int(nb::handle value, const char* name);
 inline void* to_address(nb::handle value) { return PyLong_AsVoidPtr(value.ptr()); }
 
 void bind_interpreter(nb::module_& module);
+void bind_known_arrays(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_communicator(nb::module_& module);
 void bind_groups(nb::module_& module);

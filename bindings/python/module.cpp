@@ -91,6 +91,7 @@ NB_MODULE(_core, module) {
   // Daemon threads and running calls keep objects past the interpreter's end, on purpose.
   nb::set_leak_warnings(false);
   bind_interpreter(module);
+  bind_known_arrays(module);
   bind_calls(module);
   bind_communicator(module);
   bind_groups(module);

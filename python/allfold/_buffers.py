@@ -15,7 +15,6 @@ Describer = Callable[[Any, str, bool, int, object], View]
 
 #: How to read each type of object that has been met.
 describers: dict[type, Describer] = {}
-_codes_by_torch_dtype: dict[object, int] = {}
 
 
 def describe(buffer: Any, name: str, writable: bool, device: int, stream: object) -> View:
@@ -49,19 +48,23 @@ def _describe_numpy(array: Any, name: str, writable: bool, device: int, stream: 
     if writable and not array.flags.writeable:
         raise read_only(name, array)
     # From now on, the extension module reads such arrays by itself.
-    _core.known_array_types.add(type(array))
+    _core.numpy_types.add(type(array))
     _core.codes_by_dtype[array.dtype] = code
     return array.ctypes.data, array.nbytes, code, None, array
 
 
 def _describe_torch(tensor: Any, name: str, writable: bool, device: int, stream: object) -> View:
-    code = _codes_by_torch_dtype.get(tensor.dtype)
+    code = _core.codes_by_dtype.get(tensor.dtype)
     if code is None:
-        code = _codes_by_torch_dtype[tensor.dtype] = element_code(name, tensor.dtype)
+        code = element_code(name, tensor.dtype)
+        # The extension module does not look for a lazy conjugate.
+        if code < _core.COMPLEX:
+            _core.codes_by_dtype[tensor.dtype] = code
     if device == CPU:
         handle = None
         if not tensor.is_cpu:
             raise wrong_device(name, tensor.device, device)
+        _core.torch_types.add(type(tensor))
     else:
         handle = _stream_for_tensor(tensor, name, device, stream)
     try:

@@ -7,7 +7,8 @@ from allfold._errors import Error
 
 COMPLEX: int
 TYPE_NAMES: list[str]
-known_array_types: set[type]
+numpy_types: set[type]
+torch_types: set[type]
 codes_by_dtype: dict[object, int]
 
 def set_helpers(

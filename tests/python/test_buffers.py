@@ -79,10 +79,12 @@ def test_frameworks_mix_in_one_call(comm):
     ],
 )
 def test_refused_tensors(comm, tensor, reason):
-    error = failure_of(comm.allreduce, torch.ones(4), tensor(), allfold.SUM)
-    assert isinstance(error, allfold.InvalidArgumentError)
-    assert "recvbuf" in str(error)
-    assert reason in str(error)
+    # The second try meets whatever the first has cached.
+    for _ in range(2):
+        error = failure_of(comm.allreduce, torch.ones(4), tensor(), allfold.SUM)
+        assert isinstance(error, allfold.InvalidArgumentError)
+        assert "recvbuf" in str(error)
+        assert reason in str(error)
 
 
 def test_python_buffers(comm):
