@@ -59,7 +59,7 @@ Buffer Call::accept(void* data, std::size_t bytes, nb::handle element_code, nb::
 
 ReduceOp Call::op(nb::handle object) {
   ReduceOp result;
-  if (PyLong_Check(object.ptr()) && !PyBool_Check(object.ptr())) {
+  if (object.type().is(helpers().op_type) || PyLong_CheckExact(object.ptr())) {
     int overflow = 0;
     const long value = PyLong_AsLongAndOverflow(object.ptr(), &overflow);
     if (value < 0 || value >= std::ssize(ops)) refuse("op", object, "an allfold.Op");

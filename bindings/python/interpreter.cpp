@@ -95,11 +95,12 @@ int to_int(nb::handle value, const char* name) {
 void bind_interpreter(nb::module_& module) {
   nb::register_exception_translator(translate);
   set_interrupt_check(run_signal_handlers);
-  module.def("set_helpers", [](nb::handle make_error, nb::handle describe_buffer,
-                               nb::handle describe_op, nb::handle choose_stream) {
-    installed_helpers = {make_error.inc_ref(), describe_buffer.inc_ref(), describe_op.inc_ref(),
-                         choose_stream.inc_ref()};
-  });
+  module.def(
+      "set_helpers", [](nb::handle op_type, nb::handle make_error, nb::handle describe_buffer,
+                        nb::handle describe_op, nb::handle choose_stream) {
+        installed_helpers = {op_type.inc_ref(), make_error.inc_ref(), describe_buffer.inc_ref(),
+                             describe_op.inc_ref(), choose_stream.inc_ref()};
+      });
 }
 
 }  // namespace allfold::python

@@ -47,8 +47,9 @@ auto park_if_python_exits(Function function) {
 /// Whether this thread runs a signal handler from inside one of the library's waits.
 bool in_signal_handler();
 
-/// The functions that the package supplies when it is imported. They are never released.
+/// What the package supplies when it is imported. None of it is ever released.
 struct Helpers {
+  nb::handle op_type;
   nb::handle make_error;
   nb::handle describe_buffer;
   nb::handle describe_op;

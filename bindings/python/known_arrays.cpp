@@ -10,6 +10,7 @@ nb::handle codes_by_dtype;
 
 struct Names {
   nb::handle dtype = PyUnicode_InternFromString("dtype");
+  nb::handle base = PyUnicode_InternFromString("_base");
   nb::handle is_cpu = PyUnicode_InternFromString("is_cpu");
   nb::handle is_contiguous = PyUnicode_InternFromString("is_contiguous");
   nb::handle is_neg = PyUnicode_InternFromString("is_neg");
@@ -38,15 +39,20 @@ std::optional<HostArray> read_numpy(nb::handle array, bool writable, nb::handle 
   return found;
 }
 
+/// torch frees the GIL in `is_neg`, and aborts if Python exits meanwhile, so it is asked only of
+/// what could be negated: a view, or the imaginary part of a single number.
+bool may_be_negated(nb::handle tensor, std::size_t bytes) {
+  if (bytes > sizeof(double) && nb::getattr(tensor, names().base).is_none()) return false;
+  return !ask(tensor, names().is_neg).is(Py_False);
+}
+
 std::optional<HostArray> read_torch(nb::handle tensor, nb::handle code) {
-  if (!nb::getattr(tensor, names().is_cpu).is(Py_True) ||
-      !ask(tensor, names().is_contiguous).is(Py_True) ||
-      !ask(tensor, names().is_neg).is(Py_False)) {
-    return std::nullopt;
-  }
+  if (!nb::getattr(tensor, names().is_cpu).is(Py_True)) return std::nullopt;
+  if (!ask(tensor, names().is_contiguous).is(Py_True)) return std::nullopt;
   const nb::object address = ask(tensor, names().data_ptr);
   if (!address.is_valid()) return std::nullopt;
   const auto bytes = nb::cast<std::size_t>(nb::getattr(tensor, names().nbytes));
+  if (may_be_negated(tensor, bytes)) return std::nullopt;
   return HostArray{to_address(address), bytes, code};
 }
 

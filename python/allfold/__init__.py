@@ -29,7 +29,7 @@ from allfold._types import DataType, Op
 from allfold._unique_id import UniqueId, get_unique_id
 
 _core.set_helpers(
-    _errors.from_library, _buffers.describe, _resources.describe_op, _devices.choose_stream
+    Op, _errors.from_library, _buffers.describe, _resources.describe_op, _devices.choose_stream
 )
 
 __version__ = _core.version()

@@ -12,6 +12,7 @@ torch_types: set[type]
 codes_by_dtype: dict[object, int]
 
 def set_helpers(
+    op_type: type,
     make_error: Callable[[int, str, list[int], int], Exception],
     describe_buffer: Callable[[object, str, bool, int, object], tuple[object, ...]],
     describe_op: Callable[[object, int], tuple[float, object]],

@@ -74,7 +74,7 @@ for _type in (Error, NcclInvalid, *_BY_KIND):
 
 # The library names a refused argument as C++ spells it, after the operation and a colon.
 _PYTHON_NAMES = (
-    (r"(?<=: )(send|recv) (?=has|is|at)", r"\1buf "),
+    (r"(?<=: )(send|recv) (?=has|is|at|\()", r"\1buf "),
     (r"\b(but|of|overlaps) (send|recv)\b", r"\1 \2buf"),
     (r"^(send|recv): data\b", r"\1: \1buf"),
     (r"(: |but |so |equal |_)pieces\b", r"\1counts"),

@@ -45,6 +45,7 @@ BAD_CALLS = [
     (lambda c, out: c.allreduce(ON_A_GPU, out, SUM), "sendbuf", "cuda", "cpu"),
     (lambda c, out: c.allreduce(ones(6), out, allfold.BXOR), "op", "xor", "float32"),
     (lambda c, out: c.allreduce(ones(6), out, "sum"), "op", "'sum'"),
+    (lambda c, out: c.allreduce(ones(6), out, allfold.INT32), "op", "INT32"),
     (lambda c, out: c.allreduce(ones(6), out, 99), "op", "99"),
     (lambda c, out: c.allreduce(out, out, c.create_pre_mul_sum(1, allfold.HALF)), "op", "float16"),
     (lambda c, out: c.reduce(ones(6), out, SUM, root=2), "root", "2"),

@@ -74,6 +74,7 @@ def test_frameworks_mix_in_one_call(comm):
         (lambda: torch.zeros(4, dtype=torch.float8_e4m3fnuz), "float8_e4m3fnuz"),
         (lambda: torch.zeros(4, dtype=torch.complex64).conj(), "conjugated"),
         (lambda: torch.zeros(1, dtype=torch.complex64).conj().imag, "negated"),
+        (lambda: torch._neg_view(torch.zeros(4)), "negated"),
         (lambda: DLPackOnly(torch.zeros(4, requires_grad=True)), "DLPack"),
         (lambda: DLPackOnly(np.frombuffer(bytes(16), np.float32)), "read-only"),
     ],

@@ -50,6 +50,12 @@ def test_exit_is_clean(how):
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
+def test_exit_is_clean_with_tensors_in_daemon_threads():
+    pytest.importorskip("torch")
+    ended = finish(program("faults", "exit_with_daemon_threads", "torch"))
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
 def test_exit_with_no_destroy_fails_no_peer():
     ended = launch(3, *program("faults", "exit_with_no_destroy"))
     assert (ended.returncode, ended.stderr) == (0, "")

@@ -28,7 +28,10 @@ def die_with(parent: int) -> None:
 
 
 def children() -> set[int]:
-    found = set()
+    found: set[int] = set()
+    if os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
+        # This /proc is another namespace's, whose numbers mean other processes here.
+        return found
     for entry in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError):
             # The command's name comes before these fields, and may hold any character.

@@ -22,8 +22,6 @@ _PATHS = (
     ("two_shot", "direct"),
 )
 _COUNT = 1003
-# CUDA's handle for the calling thread's own stream.
-_PER_THREAD_STREAM = 2
 
 
 def _inputs(ranks: int) -> list[NDArray[Any]]:
@@ -57,7 +55,7 @@ def _check(comms: list[allfold.Communicator]) -> None:
 
     def all_reduce(comm: allfold.Communicator) -> None:
         send, recv = buffers[comm]
-        comm.allreduce(send, recv, allfold.SUM, stream=_PER_THREAD_STREAM)
+        comm.allreduce(send, recv, allfold.SUM)
         comm.synchronize()
 
     with ThreadPoolExecutor(len(comms)) as pool:
@@ -71,12 +69,15 @@ def _check(comms: list[allfold.Communicator]) -> None:
 
 def main(instruction_set: str, *devices: str) -> None:
     rank = int(os.environ["ALLFOLD_RANK"])
+    threads = os.environ["ALLFOLD_SIZE"] == "1"
     ran = []
     for algorithm, protocol in _PATHS:
+        if protocol == "direct" and not threads and devices[0] != "cpu":
+            continue  # On GPUs, it is for the ranks of one process.
         options = Options(
             timeout=20, algorithm=algorithm, protocol=protocol, instruction_set=instruction_set
         )
-        if os.environ["ALLFOLD_SIZE"] == "1":
+        if threads:
             comms = allfold.Communicator.init_all(devices, **options)
         else:
             options["device"] = devices[rank]

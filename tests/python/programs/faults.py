@@ -1,5 +1,6 @@
 """Ranks that meet or cause trouble: `faults.py FUNCTION [ARGUMENT...]`."""
 
+import importlib
 import os
 import signal
 import sys
@@ -70,21 +71,21 @@ def fail_slowly():
     comm.barrier()
 
 
-def exit_with_daemon_threads():
+def exit_with_daemon_threads(framework="numpy"):
     """One is blocked, and the others keep entering and leaving calls while Python exits."""
 
     def loop(comm, values):
         while True:
             comm.allreduce(values, values, allfold.MAX)
 
-    blocked, _late = allfold.Communicator.init_all(2, device="cpu")
+    blocked, late = allfold.Communicator.init_all(2, device="cpu")
     work = [(blocked, np.ones(4))]
-    for values in (np.ones(4), bytearray(4)):
+    for values in (importlib.import_module(framework).ones(4), bytearray(4)):
         work.append((allfold.init(device="cpu"), values))
     for arguments in work:
         threading.Thread(target=loop, args=arguments, daemon=True).start()
     time.sleep(0.1)
-    return _late
+    return late
 
 
 def exit_with_a_request():
