@@ -1,0 +1,114 @@
+// Starting ranks on the first GPU, and giving them data.
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "allfold/allfold.hpp"
+#include "simulator/scenario.hpp"
+
+#define EXPECT_CUDA(call) EXPECT_STREQ(cudaGetErrorName(call), "cudaSuccess")
+
+namespace allfold::testing {
+
+class GpuTest : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (gpu_count() == 0) GTEST_SKIP() << "no GPU";
+  }
+};
+
+/// The first GPU, and a timeout that ends a hang.
+Options gpu_options(Choice forced = {});
+
+/// With no processes, the ranks are threads of this one.
+struct Crowd {
+  int processes = 0;
+  int threads = 1;
+  /// A process that is to end by SIGKILL.
+  std::optional<int> victim{};
+
+  [[nodiscard]] int ranks() const { return std::max(processes, 1) * threads; }
+};
+
+/// Runs `body` on every rank. Each process runs the current test afresh up to this call, so a test
+/// that uses processes makes only one. Whether they are under MPS is up to the environment.
+void on_ranks(const Crowd& crowd, const std::function<void(Communicator&)>& body);
+
+/// Sets a variable for a while.
+class Variable {
+ public:
+  Variable(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
+  Variable(const Variable&) = delete;
+  Variable& operator=(const Variable&) = delete;
+  ~Variable() { unsetenv(name_); }
+
+ private:
+  const char* name_;
+};
+
+class OwnStream {
+ public:
+  OwnStream() { EXPECT_CUDA(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking)); }
+  OwnStream(const OwnStream&) = delete;
+  OwnStream& operator=(const OwnStream&) = delete;
+  ~OwnStream() { cudaStreamDestroy(stream_); }
+
+  [[nodiscard]] cudaStream_t get() const { return stream_; }
+
+ private:
+  cudaStream_t stream_ = nullptr;
+};
+
+class Graph {
+ public:
+  Graph(cudaStream_t stream, const std::function<void()>& calls);
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+  ~Graph() { cudaGraphExecDestroy(graph_); }
+
+  void launch() const { EXPECT_CUDA(cudaGraphLaunch(graph_, stream_)); }
+
+ private:
+  cudaStream_t stream_;
+  cudaGraphExec_t graph_ = nullptr;
+};
+
+/// Memory from `cudaMalloc` that starts as a copy of `values`.
+template <class T>
+class OnDevice {
+ public:
+  OnDevice(const std::vector<T>& values, cudaStream_t stream)
+      : memory_(allocate_array<T>(values.size(), Device::cuda(0))),
+        count_(values.size()),
+        stream_(stream) {
+    copy(data(), values.data(), count_ * sizeof(T), stream);
+  }
+
+  [[nodiscard]] T* data() const { return memory_.get(); }
+  [[nodiscard]] std::size_t size() const { return count_; }
+  /// After the work on the stream.
+  [[nodiscard]] std::vector<T> read() const {
+    std::vector<T> values(count_);
+    copy(values.data(), data(), count_ * sizeof(T), stream_);
+    return values;
+  }
+
+ private:
+  Allocation<T> memory_;
+  std::size_t count_;
+  cudaStream_t stream_;
+};
+
+/// Makes a part's call through the public API, on a copy of its memory at `base`.
+void make_call(Communicator& comm, const Part& part, std::byte* base, cudaStream_t stream);
+
+/// Sums each rank's number plus one, and checks the result.
+void expect_working(Communicator& comm, std::size_t count = 1000);
+
+}  // namespace allfold::testing
