@@ -53,7 +53,7 @@ Timer::Timer(const Context& context, Contender& contender, Rotation& rotation)
     context.engine.finish();
     context.team.meet();
     for (std::size_t set = 0; set < rotation.sets(); ++set) {
-      graphs_.push_back(context.engine.record([&] { rotation.run(contender, set, calls_); }));
+      graphs_.push_back(context.engine.record([&, set] { rotation.run(contender, set, calls_); }));
     }
   }
 

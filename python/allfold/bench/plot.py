@@ -8,26 +8,18 @@ from matplotlib.figure import Figure
 
 from allfold.bench import analysis
 from allfold.bench.errors import RefusedError
-from allfold.bench.report import Comparison, Report, Result
+from allfold.bench.report import Report, Result
 from allfold.bench.sizes import format_size
 
 _PANEL_INCHES = (6, 3.6)
 _MOST_ROWS = 64
+_NAMES = {"mpi": "best MPI", "nccl": "NCCL", "gloo": "Gloo"}
+_COLOURS = {"mpi": "C1", "nccl": "C2", "gloo": "C3"}
 
 
 def check_name(path: str) -> None:
     if Path(path).suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise RefusedError(f"--plot: {path} does not end in .png, .svg or .pdf")
-
-
-def _against(results: list[Result], peer: int) -> tuple[list[int], list[Comparison]]:
-    found = [
-        (result.call.bytes, each)
-        for result in results
-        for each in result.comparisons
-        if each.peer == peer
-    ]
-    return [size for size, _ in found], [each for _, each in found]
 
 
 def _label(axes: Axes, title: str, quantity: str) -> None:
@@ -40,25 +32,29 @@ def _label(axes: Axes, title: str, quantity: str) -> None:
 
 
 def _draw_times(axes: Axes, report: Report, results: list[Result]) -> None:
-    sizes = [result.call.bytes for result in results]
-    axes.plot(sizes, [result.allfold.time_us for result in results], "C0.-", label="Allfold")
-    for index, peer in enumerate(report.peers):
-        sizes, found = _against(results, index)
-        if found:
-            times = [each.timing.time_us for each in found]
-            axes.plot(sizes, times, f"C{index + 1}.-", label=peer.name)
-        if found and index == 0:
-            axes.plot(sizes, [each.floor_us or 0 for each in found], "k:", label="floor")
+    """Times from different runs drift apart, so Allfold's are those taken beside the peer's."""
+    ours = {result.call.bytes: result.allfold.time_us for result in results}
+    floor = {}
+    for kind in reversed(analysis.peer_kinds(report)):
+        best = {call.bytes: each for call, each in analysis.against_best(report, results, kind)}
+        if best:
+            times = [each.timing.time_us for each in best.values()]
+            axes.plot(list(best), times, f"{_COLOURS[kind]}.-", label=_NAMES[kind])
+        ours |= {size: each.allfold_time_us for size, each in best.items()}
+        floor |= {size: each.floor_us for size, each in best.items() if each.floor_us}
+    axes.plot(list(ours), list(ours.values()), "C0.-", label="Allfold")
+    if floor:
+        axes.plot(list(floor), list(floor.values()), "k:", label="floor")
     axes.set_yscale("log")
     _label(axes, analysis.full_title(results[0].call), "time (µs)")
 
 
 def _draw_ratios(axes: Axes, report: Report, results: list[Result]) -> None:
-    for index, peer in enumerate(report.peers):
-        sizes, found = _against(results, index)
-        if found:
-            ratios, colour = [each.ratio for each in found], f"C{index + 1}"
-            axes.plot(sizes, [each.median for each in ratios], f"{colour}.-", label=peer.name)
+    for kind in analysis.peer_kinds(report):
+        if best := analysis.against_best(report, results, kind):
+            sizes, ratios = [call.bytes for call, _ in best], [each.ratio for _, each in best]
+            colour = _COLOURS[kind]
+            axes.plot(sizes, [each.median for each in ratios], f"{colour}.-", label=_NAMES[kind])
             lower = [each.lower_quartile for each in ratios]
             upper = [each.upper_quartile for each in ratios]
             axes.fill_between(sizes, lower, upper, color=colour, alpha=0.2, linewidth=0)
