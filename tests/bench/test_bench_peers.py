@@ -67,6 +67,17 @@ def test_open_mpi_yields_only_when_ranks_outnumber_cores():
         assert peer["environment"]["OMPI_MCA_mpi_yield_when_idle"] == yields
 
 
+def test_the_mps_daemon_is_private_and_ends_after_a_failure(tmp_path):
+    control = tmp_path / "nvidia-cuda-mps-control"
+    control.write_text(f'#!/bin/sh\necho "$CUDA_MPS_PIPE_DIRECTORY $*$(cat)" >> {tmp_path}/log\n')
+    control.chmod(0o755)
+    assert bench("--mps --device cuda:99", PATH=f"{tmp_path}:{os.environ['PATH']}").returncode == 2
+    start, end = (line.split() for line in (tmp_path / "log").read_text().splitlines())
+    assert (start[1], end[1]) == ("-d", "quit")
+    assert start[0] == end[0]
+    assert not os.path.exists(start[0])
+
+
 def test_under_mpirun():
     launcher = [*MPIRUN, *SHARED_MEMORY, "-np", "2"]
     document = report("-d int32 -e 16 --against mpi", launcher=launcher)

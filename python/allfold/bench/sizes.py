@@ -23,8 +23,7 @@ def parse_size(text: str) -> int:
         plain = re.sub("[,' ]", "", plain)
     match = _SIZE.fullmatch(plain)
     if not match:
-        hint = "a point for decimals" if "," in plain else "a size such as 4096, 64K or 1.5M"
-        raise ValueError(f"{text!r} is not a size: write {hint}")
+        raise ValueError(f"{text!r} is not a size such as 4096, 64K or 1.5M")
     number, prefix = match["number"], match["prefix"]
     if not prefix and "." in number and "e" not in number and not number.endswith(".0"):
         raise ValueError(f"{text!r} is not a whole number of bytes")
