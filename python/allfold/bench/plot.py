@@ -34,7 +34,7 @@ def _label(axes: Axes, title: str, quantity: str) -> None:
 def _draw_times(axes: Axes, report: Report, results: list[Result]) -> None:
     """Times from different runs drift apart, so Allfold's are those taken beside the peer's."""
     ours = {result.call.bytes: result.allfold.time_us for result in results}
-    floor = {}
+    floor: dict[int, float] = {}
     for kind in reversed(analysis.peer_kinds(report)):
         best = {call.bytes: each for call, each in analysis.against_best(report, results, kind)}
         if best:
