@@ -5,20 +5,11 @@ import pytest
 
 import allfold
 from conformance import oracle, samples
+from conformance.runner import OPS
 
 from .harness import cpu_ranks, failure_of, on_threads
 
 SIZE = 3
-OPS = {
-    "sum": allfold.SUM,
-    "prod": allfold.PROD,
-    "min": allfold.MIN,
-    "max": allfold.MAX,
-    "avg": allfold.AVG,
-    "bit_and": allfold.BAND,
-    "bit_or": allfold.BOR,
-    "bit_xor": allfold.BXOR,
-}
 
 
 def data(rank, count, dtype):
