@@ -68,7 +68,7 @@ template <Op Which, class T>
 ALLFOLD_HOST_DEVICE T extreme(T a, T b) {
   if constexpr (std::is_floating_point_v<T>) {
     using Bits = Wrapping<T>;
-    if (a != a) return a;
+    if (a != a) return a;  // NOLINT(misc-redundant-expression)
     if (a == b) {
       const auto x = bits_as<Bits>(a);
       const auto y = bits_as<Bits>(b);

@@ -106,6 +106,7 @@ struct WideFloatFormat {
   static constexpr Bits infinite = Infinite;
   ALLFOLD_HOST_DEVICE static Float widen(Float value) { return value; }
   ALLFOLD_HOST_DEVICE static Float narrow(Float value) {
+    // NOLINTNEXTLINE(misc-redundant-expression)
     return bits_as<Float>(value != value ? nan : bits_as<Bits>(value));
   }
 };
