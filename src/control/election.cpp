@@ -148,9 +148,11 @@ std::uint64_t Election::vote_on_shrink(const std::vector<int>& voters, std::uint
   const auto vote_of = [&](int rank) { return slot(rank).shrink.attempt_and_checksum.load(); };
   const int self = session_.rank();
   std::uint64_t attempt = high_of(vote_of(self)) + 1;
+  // A rank that sat out an earlier shrink must not join it now.
+  while (verdict(attempt).has_value()) ++attempt;
   std::vector<int> missing;
   const auto all_voted = [&] {
-    // A rank that sat out, or gave up on, an earlier shrink counts differently.
+    // A rank that gave up on a vote and called again is ahead.
     for (const int rank : voters)
       attempt = std::max<std::uint64_t>(attempt, high_of(vote_of(rank)));
     slot(self).shrink.attempt_and_checksum.store(pack(attempt, checksum));

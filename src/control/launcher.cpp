@@ -1,10 +1,11 @@
 #include "control/launcher.hpp"
 
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <cstdlib>
+#include <fstream>
 #include <initializer_list>
+#include <sstream>
 
 #include "allfold/error.hpp"
 #include "base/text.hpp"
@@ -77,13 +78,29 @@ Job open_mpi_job() {
           has_ranks_elsewhere(launch, "OMPI_COMM_WORLD_LOCAL_SIZE")};
 }
 
-/// MPICH's launcher names no job, but one process of its own made every rank's PMI socket.
+std::string read_proc(int pid, const char* file) {
+  std::ostringstream text;
+  text << std::ifstream(concat("/proc/", pid, "/", file)).rdbuf();
+  return text.str();
+}
+
+/// The nearest ancestor that was not itself started with `variable`.
+int ancestor_without(const char* variable) {
+  int pid = getppid();
+  while (('\0' + read_proc(pid, "environ")).find('\0' + concat(variable, "=")) !=
+         std::string::npos) {
+    const std::string status = read_proc(pid, "status");
+    const std::size_t field = status.find("\nPPid:");
+    if (field == status.npos) break;
+    pid = std::stoi(status.substr(field + 6));
+  }
+  return pid;
+}
+
+/// MPICH's launcher names no job, but one process of its own starts all the ranks of a host.
 Job mpich_job() {
   const Launch launch = read_launch("mpirun", "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID");
-  ucred proxy{getppid(), 0, 0};
-  socklen_t length = sizeof proxy;
-  getsockopt(number_of("PMI_FD", -1), SOL_SOCKET, SO_PEERCRED, &proxy, &length);
-  return {launch, id_from({"PMI_PORT"}, concat("proxy ", proxy.pid)),
+  return {launch, id_from({}, concat("proxy ", ancestor_without("PMI_RANK"))),
           has_ranks_elsewhere(launch, "MPI_LOCALNRANKS")};
 }
 

@@ -104,7 +104,7 @@ Error expect_error(Call&& call, const std::vector<std::string>& parts = {}) {
     expect_mentions(error.what(), parts);
     return error;
   }
-  return Kind("nothing was thrown");
+  return UsageError("nothing was thrown");
 }
 
 }  // namespace allfold::test

@@ -1,0 +1,114 @@
+// Set-up with ranks that are missing or wrong, and with strangers at the door.
+#include <sys/socket.h>
+
+#include "control/identity.hpp"
+#include "control/link.hpp"
+#include "support/exercises.hpp"
+#include "support/ranks.hpp"
+
+namespace allfold::test {
+namespace {
+
+void expect_that_retry_works(const UniqueId& id) {
+  in_parallel(3, [&](int rank) {
+    Communicator comm(3, rank, id, cpu());
+    exercise_all_reduce(comm, {3});
+  });
+}
+
+/// A connection of the test's own, to a set-up that the test has started.
+control::Link knock(const UniqueId& id) {
+  control::Link link;
+  wait_until(
+      [&] { return static_cast<bool>(link = control::Link::connect(control::meeting_place(id))); });
+  return link;
+}
+
+TEST(SetUp, NamesTheRankThatNeverCameWhoeverTimesOutFirst) {
+  for (const int impatient : {0, 1}) {
+    const UniqueId id = UniqueId::generate();
+    in_parallel(2, [&](int index) {
+      if (index == 1) knock(id);
+      const Error error = expect_error<TimeoutError>(
+          [&] { return Communicator(3, 2 * index, id, cpu(index == impatient ? 1 : 60)); },
+          {"rank 1 did not arrive at set-up within 1 s"});
+      EXPECT_EQ(error.ranks(), std::vector{1});
+    });
+    expect_that_retry_works(id);
+  }
+}
+
+TEST(SetUp, RefusesADuplicateRank) {
+  const UniqueId id = UniqueId::generate();
+  in_parallel(3, [&](int index) {
+    expect_error<MismatchError>([&] { return Communicator(3, std::min(index, 1), id, cpu()); },
+                                {"two callers claim to be rank 1"});
+  });
+  expect_that_retry_works(id);
+}
+
+TEST(SetUp, RefusesUnequalSizes) {
+  const UniqueId id = UniqueId::generate();
+  in_parallel(2, [&](int rank) {
+    expect_error<MismatchError>([&] { return Communicator(2 + rank, rank, id, cpu()); },
+                                {"rank 0 passed size 2", "rank 1 passed size 3"});
+  });
+  expect_that_retry_works(id);
+}
+
+TEST(SetUp, RefusesUnequalForcedChoices) {
+  const UniqueId id = UniqueId::generate();
+  in_parallel(2, [&](int rank) {
+    Options options = cpu();
+    if (rank == 1) options.protocol = Protocol::simple;
+    expect_error<MismatchError>([&] { return Communicator(2, rank, id, options); },
+                                {"rank 0 has protocol automatic, rank 1 has protocol simple"});
+  });
+}
+
+TEST(SetUp, IgnoresStrangers) {
+  const UniqueId id = UniqueId::generate();
+  in_parallel(2, [&](int rank) {
+    std::vector<control::Link> strangers;
+    if (rank == 1) {
+      knock(id);
+      for (const std::string_view words : {"abc", "GET / HTTP/1.1\r\n\r\n"}) {
+        send(strangers.emplace_back(knock(id)).fd(), words.data(), words.size(), MSG_NOSIGNAL);
+      }
+      const control::Digest of_another_job = control::prove(UniqueId::generate(), "member", 0);
+      strangers.emplace_back(knock(id)).send(
+          control::Hello{of_another_job, 0, control::protocol_version, 2, 1});
+      for (int silent = 0; silent < 100; ++silent) strangers.push_back(knock(id));
+    }
+    Communicator comm(2, rank, id, cpu());
+    exercise_all_reduce(comm, {3});
+    for (const control::Link& stranger : strangers) {
+      for (auto heard = stranger.receive(); heard && heard->message; heard = stranger.receive()) {
+        EXPECT_TRUE(heard->as<control::Challenge>() && !heard->file);
+      }
+    }
+  });
+}
+
+TEST(SetUp, DoesNotTrustAHubWithoutTheId) {
+  const UniqueId id = UniqueId::generate();
+  const auto listener = control::Listener::open(control::meeting_place(id));
+  in_parallel(2, [&](int index) {
+    if (index == 0) {
+      expect_error<TimeoutError>([&] { return Communicator(2, 0, id, cpu(1)); });
+      return;
+    }
+    control::Link link;
+    wait_until([&] { return static_cast<bool>(link = listener->accept()); });
+    link.send(control::Challenge{1});
+    link.send(control::Admission{{1, 2}, 1});
+    wait_until([&] {
+      const auto heard = link.receive();
+      EXPECT_FALSE(heard && heard->as<control::Data>());
+      return heard && !heard->message;
+    });
+  });
+}
+
+}  // namespace
+}  // namespace allfold::test

@@ -1,0 +1,20 @@
+option(ALLFOLD_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
+
+foreach(target IN ITEMS wire_fuzz board_fuzz)
+  if(NOT ALLFOLD_FUZZ)
+    # Still compiled, and linted, with everything else.
+    add_library(${target} OBJECT ${target}.cpp)
+    target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+    continue()
+  endif()
+  add_executable(${target} ${target}.cpp)
+  target_compile_options(${target} PRIVATE -fsanitize=fuzzer)
+  target_link_options(${target} PRIVATE -fsanitize=fuzzer)
+  target_link_libraries(${target} PRIVATE allfold_base allfold_control)
+  add_test(NAME ${target} COMMAND ${target} -seed=1 -max_total_time=8 -max_len=20480)
+  set_tests_properties(${target} PROPERTIES LABELS fuzz)
+endforeach()
+
+if(ALLFOLD_FUZZ)
+  target_compile_options(allfold_control PRIVATE -fsanitize=fuzzer-no-link)
+endif()

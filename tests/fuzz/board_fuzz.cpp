@@ -1,0 +1,37 @@
+// Everything that a rank, or `allfold status`, reads from the board was written by a peer.
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+
+#include "control/diagnosis.hpp"
+#include "control/status.hpp"
+
+using namespace allfold::control;
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  constexpr int ranks = 3;
+  struct {
+    BoardHeader header;
+    std::array<RankSlot, ranks> slots;
+  } layout{};
+  layout.header.layout = BoardHeader::current_layout;
+  layout.header.size = ranks;
+  const auto memory = std::as_writable_bytes(std::span{&layout, 1});
+
+  // The input is a list of edits, each a word's index and its new value: a board is mostly zeroes.
+  constexpr std::size_t word = sizeof(std::uint64_t);
+  for (; size >= 2 + word; data += 2 + word, size -= 2 + word) {
+    std::memcpy(&memory[(data[0] + 256 * data[1]) * word % memory.size()], data + 2, word);
+  }
+
+  const auto job = read_job(memory, [](int, int) { return 0; });
+  if (job && job->ranks.size() > ranks) std::abort();
+  const Board board(memory.data(), ranks);
+  const std::int64_t now = 1'000'000'000;
+  for (const auto& error :
+       {board.failure(), find_mismatch(board, 0, 100), find_deadlock(board, 0, now),
+        std::optional{timeout_error(board, {{}, 0, now, false, {1}}, allfold::Seconds{1})}}) {
+    if (error && !error->ranks().empty() && error->ranks().back() >= ranks) std::abort();
+  }
+  return 0;
+}
