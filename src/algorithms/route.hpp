@@ -14,8 +14,8 @@ struct Range {
 
   /// The part of this range that `window`, counted from its start, covers.
   [[nodiscard]] constexpr Range clip(Range window) const {
-    if (window.offset >= bytes) return {offset, 0};
-    return {offset + window.offset, std::min(window.bytes, bytes - window.offset)};
+    const std::size_t skipped = std::min(window.offset, bytes);
+    return {offset + skipped, std::min(window.bytes, bytes - skipped)};
   }
 };
 
@@ -38,14 +38,14 @@ struct Route {
   const Range* uneven;
 
   [[nodiscard]] constexpr Range sent_to(int rank) const {
-    return uneven != nullptr ? uneven[2 * rank] : piece(input, rank);
+    return uneven != nullptr ? uneven[2 * rank] : even_piece(input, rank);
   }
   [[nodiscard]] constexpr Range received_from(int rank) const {
-    return uneven != nullptr ? uneven[2 * rank + 1] : piece(output, rank);
+    return uneven != nullptr ? uneven[2 * rank + 1] : even_piece(output, rank);
   }
 
  private:
-  [[nodiscard]] constexpr Range piece(Side side, int rank) const {
+  [[nodiscard]] constexpr Range even_piece(Side side, int rank) const {
     if (side.only != Side::everyone && side.only != rank) return {0, 0};
     return {side.whole ? 0 : rank * bytes, bytes};
   }

@@ -64,7 +64,8 @@ algorithms::Station make_station(const Setup& setup, const Regions& scratch,
 class GpuBackend final : public Backend {
  public:
   GpuBackend(const Setup& setup, control::Session& session, Choice forced)
-      : mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
+      : buffers_(setup.gpu.index()),
+        mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
         scratch_(share_scratch(setup)),
         rank_{session, setup.gpu, make_station(setup, scratch_, mailboxes_, forced),
               Sequence(upload(setup, session.rank(), 0)),
@@ -90,7 +91,7 @@ class GpuBackend final : public Backend {
   }
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
-    check_reachable(argument, data, bytes, rank_.gpu.index());
+    buffers_.require_reachable(argument, data, bytes);
   }
   void run(const Call& call) override {
     const ProfiledRange range(name(call.kind));
@@ -120,6 +121,7 @@ class GpuBackend final : public Backend {
                [&](Clock::time_point) { meanwhile(); });
   }
 
+  BufferCheck buffers_;
   Regions mailboxes_;
   Regions scratch_;
   Rank rank_;

@@ -18,11 +18,8 @@ std::unique_lock<std::mutex> lock_eagerly(std::mutex& mutex) {
   return lock;
 }
 
-Seat* pop(std::deque<Seat*>& line) {
-  Seat* first = line.front();
-  line.pop_front();
-  return first;
-}
+/// How long a thread leaves matched seats to the one that should launch them.
+constexpr std::chrono::microseconds deference{20};
 
 }  // namespace
 
@@ -44,39 +41,54 @@ Crew::Line& Crew::line_of(const Order& order) {
 }
 
 void Crew::arrive(std::span<Seat> seats) {
-  std::vector<Seat*> taken;
-  {
-    const auto lock = lock_eagerly(mutex_);
-    for (Seat& seat : seats) line_of(seat.order).push_back(&seat);
-    take_collectives(taken);
-    take_pairs(taken);
-    if (!taken.empty()) launch(taken);
-  }
-  for (Seat* seat : taken) seat->done.store(true, std::memory_order_release);
+  const auto lock = lock_eagerly(mutex_);
+  for (Seat& seat : seats) line_of(seat.order).push_back(&seat);
+  unmatched_ += seats.size();
+  match();
+  if (matched_.empty()) return;
+  any_matched_ = true;
+  // The driver is a fifth faster when the same thread always calls it. While seats are unmatched,
+  // their partners may be just behind, and one launch for all costs less than several.
+  const auto rank_of = [](const Seat* seat) { return seat->order.rank->index(); };
+  if (unmatched_ == 0) launcher_ = std::ranges::min(matched_, {}, rank_of)->thread;
 }
 
-void Crew::take_collectives(std::vector<Seat*>& taken) {
+void Crew::match() {
+  const auto take = [&](Line& line) {
+    matched_.push_back(line.front());
+    line.pop_front();
+    --unmatched_;
+  };
   while (
       std::ranges::none_of(collectives_, [](const auto& entry) { return entry.second.empty(); })) {
-    for (auto& [rank, line] : collectives_) taken.push_back(pop(line));
+    for (auto& [rank, line] : collectives_) take(line);
   }
-}
-
-void Crew::take_pairs(std::vector<Seat*>& taken) {
   for (auto& [ends, lines] : transfers_) {
     while (!lines.sends.empty() && !lines.receives.empty()) {
-      taken.push_back(pop(lines.sends));
-      taken.push_back(pop(lines.receives));
+      take(lines.sends);
+      take(lines.receives);
     }
   }
 }
 
-void Crew::launch(std::span<Seat* const> taken) {
-  control::Session& session = taken[0]->order.rank->session;
+void Crew::launch_matched() {
+  std::vector<Seat*> seats;
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock && !matched_.empty()) {
+    any_matched_ = false;
+    launcher_ = std::thread::id{};
+    seats = matched_;
+    matched_.clear();
+    launch(seats);
+  }
+  for (Seat* seat : seats) seat->done.store(true, std::memory_order_release);
+}
+
+void Crew::launch(std::span<Seat* const> seats) {
+  control::Session& session = seats[0]->order.rank->session;
   try {
     std::vector<Order> collectives;
     std::vector<Order> pairs;
-    for (const Seat* seat : taken) {
+    for (const Seat* seat : seats) {
       Order order = seat->order;
       // That handle would mean this thread's stream. The legacy stream is ordered with them all.
       if (order.stream == cudaStreamPerThread) order.stream = nullptr;
@@ -103,13 +115,17 @@ void Crew::wait(const Seat& seat, bool is_only_call) {
   control::Session& session = seat.order.rank->session;
   const Call& call = *seat.order.call;
   bool shown = false;
-  poll_until([&] { return seat.done.load(std::memory_order_acquire) || session.failed(); },
-             [&](Clock::time_point since) {
-               check_interrupt();
-               session.inspect({call.number, call.signature, since,
-                                [&](int rank) { return awaits(seat, rank); }, is_only_call});
-               shown = true;
-             });
+  const Clock::time_point own_turn = Clock::now() + deference;
+  const auto is_over = [&] {
+    if (any_matched_ && (launcher_ == seat.thread || Clock::now() > own_turn)) launch_matched();
+    return seat.done.load(std::memory_order_acquire) || session.failed();
+  };
+  poll_until(is_over, [&](Clock::time_point since) {
+    check_interrupt();
+    session.inspect({call.number, call.signature, since,
+                     [&](int rank) { return awaits(seat, rank); }, is_only_call});
+    shown = true;
+  });
   if (shown) session.end_wait();
   session.throw_if_failed();
 }
@@ -118,9 +134,17 @@ void Crew::withdraw(Seat& seat) {
   if (seat.done.load(std::memory_order_acquire)) return;
   {
     const auto lock = lock_eagerly(mutex_);
-    if (std::erase(line_of(seat.order), &seat) != 0) return;
+    if (std::erase(line_of(seat.order), &seat) != 0) {
+      --unmatched_;
+      return;
+    }
   }
-  poll_until([&] { return seat.done.load(std::memory_order_acquire); }, [](Clock::time_point) {});
+  // It has its partners, so it runs.
+  const auto is_done = [&] {
+    launch_matched();
+    return seat.done.load(std::memory_order_acquire);
+  };
+  poll_until(is_done, [](Clock::time_point) {});
 }
 
 }  // namespace allfold::cuda

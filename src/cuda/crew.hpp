@@ -1,6 +1,6 @@
 // The ranks of a communicator that share a process and a GPU. Their kernels must not wait for each
 // other: a shared stream, `cudaFree` or the first launch of any kernel would hold one back for
-// ever. So they meet on the host, and the last to arrive launches for all.
+// ever. So they meet on the host, and one of them launches for all.
 #pragma once
 
 #include <atomic>
@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <span>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -18,8 +19,9 @@
 namespace allfold::cuda {
 
 /// A call that waits for its partners. It must stay where it is until it is `done`.
-struct Seat {
+struct alignas(64) Seat {
   Order order{};
+  std::thread::id thread = std::this_thread::get_id();
   std::atomic<bool> done{false};
 };
 
@@ -31,10 +33,10 @@ class Crew {
   [[nodiscard]] bool meets(const Call& call) const;
   [[nodiscard]] const Sequence& sequence() const { return sequence_; }
 
-  /// Takes seats in issue order, and launches all that they complete. A failed launch fails the
-  /// communicator.
+  /// Takes seats in issue order.
   void arrive(std::span<Seat> seats);
-  /// Waits until the seat is done. Throws if the communicator fails first.
+  /// Waits until the seat is done, and may launch for others meanwhile. Throws if the communicator
+  /// fails first; a failed launch fails it.
   void wait(const Seat& seat, bool is_only_call);
   /// Gives up a seat that has arrived. No other thread touches it afterwards.
   void withdraw(Seat& seat);
@@ -46,9 +48,9 @@ class Crew {
   };
 
   Line& line_of(const Order& order);
-  void take_collectives(std::vector<Seat*>& taken);
-  void take_pairs(std::vector<Seat*>& taken);
-  void launch(std::span<Seat* const> taken);
+  void match();
+  void launch_matched();
+  void launch(std::span<Seat* const> seats);
   bool awaits(const Seat& seat, int rank);
 
   std::mutex mutex_;
@@ -56,7 +58,14 @@ class Crew {
   std::map<int, Line> collectives_;
   /// By sender and receiver.
   std::map<std::pair<int, int>, Transfers> transfers_;
+  std::size_t unmatched_ = 0;
+  /// Seats that have their partners: collectives by rank, and each send before its receive.
+  std::vector<Seat*> matched_;
   Sequence sequence_;
+
+  alignas(64) std::atomic<bool> any_matched_{false};
+  /// The thread that should launch them at once, if any.
+  std::atomic<std::thread::id> launcher_{};
 };
 
 }  // namespace allfold::cuda

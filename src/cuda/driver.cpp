@@ -33,6 +33,7 @@ std::optional<Driver> bind(void* library) {
                      ALLFOLD_FIND(cuDeviceGetAttribute),
                      ALLFOLD_FIND(cuDeviceGetUuid),
                      ALLFOLD_FIND(cuDevicePrimaryCtxRetain),
+                     ALLFOLD_FIND(cuEventDestroy),
                      ALLFOLD_FIND(cuGetErrorString),
                      ALLFOLD_FIND(cuMemAddressFree),
                      ALLFOLD_FIND(cuMemAddressReserve),

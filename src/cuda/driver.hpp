@@ -15,6 +15,7 @@ struct Driver {
   decltype(&cuDeviceGetAttribute) device_attribute;
   decltype(&cuDeviceGetUuid) device_uuid;
   decltype(&cuDevicePrimaryCtxRetain) retain_primary_context;
+  decltype(&cuEventDestroy) destroy_event;
   decltype(&cuGetErrorString) error_string;
   decltype(&cuMemAddressFree) free_addresses;
   decltype(&cuMemAddressReserve) reserve_addresses;

@@ -72,8 +72,7 @@ class Whole {
       ++jobs;
     }
     if (jobs == 0) return;
-    const std::size_t share =
-        share_of(orders_[0].rank->gpu, longest, jobs, block_threads * sizeof(protocol::Vector));
+    const std::size_t share = share_of(orders_[0].rank->gpu, longest, jobs, block_vector_bytes);
     launcher.launch(reductions_kernel(), dim3(divide_up(longest, share), jobs),
                     std::as_bytes(std::span{words}),
                     Reductions{first.type, first.op, ranks(), to_all ? ranks() : 1}, share);

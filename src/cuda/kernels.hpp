@@ -8,16 +8,19 @@
 
 namespace allfold::cuda {
 
+inline constexpr unsigned warp_threads = 32;
 inline constexpr int block_threads = 320;
 /// Two blocks fit on a multiprocessor, so that two communicators can wait for peers at once.
 inline constexpr int blocks_per_multiprocessor = 2;
+inline constexpr unsigned block_vector_bytes = block_threads * sizeof(protocol::Vector);
 /// How many loads a thread has in flight while it copies, and so what a block copies at once.
-inline constexpr unsigned copy_depth = 4;
-inline constexpr std::size_t block_copy_bytes = block_threads * copy_depth * 16;
+inline constexpr unsigned copy_depth = 8;
+inline constexpr unsigned block_copy_bytes = block_vector_bytes * copy_depth;
 
-/// A kernel's list of work. A short one travels in the launch itself.
+/// A kernel's list of work. A short one travels in the launch itself, which takes longer with each
+/// byte of capacity.
 struct Payload {
-  static constexpr std::size_t capacity = 1664;
+  static constexpr std::size_t capacity = 800;
 
   /// If not null, the list is there instead.
   const std::byte* uploaded;
@@ -52,6 +55,8 @@ struct Upload {
 
 /// Takes (Payload of Assignment, int count). Its blocks wait for other ranks'.
 const void* tasks_kernel();
+/// Takes (algorithms::Task) for which `can_go_express` holds, with a block for each channel.
+const void* express_kernel();
 /// Takes (Payload, Reductions, size_t share). Block (x, y) does share x of reduction y.
 const void* reductions_kernel();
 /// Takes (Payload of protocol::Move, int count, size_t share). Block x does share x / count of

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "allfold/error.hpp"
+#include "base/math.hpp"
 #include "base/text.hpp"
 
 namespace allfold::cuda {
@@ -22,7 +23,7 @@ void wait(cudaStream_t stream, cudaEvent_t event) {
 
 void load_kernels() {
   for (const void* kernel :
-       {tasks_kernel(), reductions_kernel(), moves_kernel(), upload_kernel()}) {
+       {tasks_kernel(), express_kernel(), reductions_kernel(), moves_kernel(), upload_kernel()}) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel),
           "load Allfold's kernels (was it built for this GPU? see CMAKE_CUDA_ARCHITECTURES)");
@@ -37,7 +38,7 @@ std::uint64_t capture_of(cudaStream_t stream) {
   return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
 }
 
-Event::Event() : event_(nullptr, cudaEventDestroy) {
+Event::Event() : event_(nullptr, driver().destroy_event) {
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
   event_.reset(event);
@@ -58,20 +59,35 @@ Launcher::Launcher(std::vector<cudaStream_t> streams, std::uint64_t capture,
     record(joint, other);
     wait(stream(), joint);
   }
+  if (capture == 0) check(cudaStreamGetId(stream(), &stream_id_), "use the stream");
   for (const Sequence* sequence : sequences_) {
     // A graph can depend only on what was captured with it.
-    if (capture == 0 || capture == sequence->capture_) wait(stream(), sequence->last(capture));
+    const bool follows =
+        capture != 0 ? capture == sequence->capture_ : stream_id_ != sequence->stream_;
+    if (follows) wait(stream(), sequence->last(capture));
   }
 }
 
 void Launcher::finish() {
   for (Sequence* sequence : sequences_) {
     record(sequence->last(capture_), stream());
-    if (capture_ != 0) sequence->capture_ = capture_;
+    if (capture_ != 0) {
+      sequence->capture_ = capture_;
+    } else {
+      sequence->stream_ = stream_id_;
+    }
   }
   for (cudaStream_t other : std::span{streams_}.subspan(1)) {
     wait(other, sequences_.front()->last(capture_));
   }
+}
+
+void Launcher::launch_express(algorithms::Task task) {
+  // The headers have a warp to themselves, so that they travel beside the data.
+  const unsigned threads =
+      round_up(task.chunk / sizeof(protocol::Vector), warp_threads) + warp_threads;
+  void* arguments[] = {&task};
+  launch(express_kernel(), task.channels, threads, arguments);
 }
 
 void Launcher::wait_at(const std::uint64_t& word) {
@@ -97,12 +113,12 @@ void Launcher::pack(std::span<const std::byte> work, Payload& payload) {
     Upload upload{.to = memory + done, .bytes = {}};
     std::memcpy(upload.bytes, &work[done], std::min(Upload::capacity, work.size() - done));
     void* arguments[] = {&upload};
-    launch(upload_kernel(), 1, arguments);
+    launch(upload_kernel(), 1, block_threads, arguments);
   }
 }
 
-void Launcher::launch(const void* kernel, dim3 blocks, void** arguments) {
-  check(cudaLaunchKernel(kernel, blocks, block_threads, arguments, 0, stream()), "launch a kernel");
+void Launcher::launch(const void* kernel, dim3 blocks, unsigned threads, void** arguments) {
+  check(cudaLaunchKernel(kernel, blocks, threads, arguments, 0, stream()), "launch a kernel");
 }
 
 }  // namespace allfold::cuda

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <type_traits>
 #include <vector>
@@ -26,7 +27,8 @@ class Event {
   [[nodiscard]] cudaEvent_t get() const { return event_.get(); }
 
  private:
-  std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, decltype(&cudaEventDestroy)> event_;
+  /// The runtime's own function would make a context current.
+  std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, decltype(&cuEventDestroy)> event_;
 };
 
 /// Launches that use the same protocol state, and so must run one at a time, whatever their
@@ -50,7 +52,9 @@ class Sequence {
   }
 
   std::byte* upload_;
-  Event last_, last_captured_, joint_;
+  Event joint_, last_, last_captured_;
+  /// Where the last two were recorded. A stream is known by its id, since handles are reused.
+  std::optional<std::uint64_t> stream_;
   std::uint64_t capture_ = 0;
 };
 
@@ -68,8 +72,10 @@ class Launcher {
     Payload payload;
     pack(work, payload);
     void* list[] = {&payload, &arguments...};
-    launch(kernel, blocks, list);
+    launch(kernel, blocks, block_threads, list);
   }
+
+  void launch_express(algorithms::Task task);
 
   /// Holds the stream, with no kernel running, until `word` is 1.
   void wait_at(const std::uint64_t& word);
@@ -79,11 +85,12 @@ class Launcher {
 
  private:
   void pack(std::span<const std::byte> work, Payload& payload);
-  void launch(const void* kernel, dim3 blocks, void** arguments);
+  void launch(const void* kernel, dim3 blocks, unsigned threads, void** arguments);
   [[nodiscard]] cudaStream_t stream() const { return streams_.front(); }
 
   std::vector<cudaStream_t> streams_;
   std::uint64_t capture_;
+  unsigned long long stream_id_ = 0;
   std::vector<Sequence*> sequences_;
 };
 

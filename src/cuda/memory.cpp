@@ -1,6 +1,7 @@
 // The caller's memory: what kind it is, and allocation on the caller's behalf.
 #include "cuda/memory.hpp"
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <mutex>
@@ -44,22 +45,28 @@ struct Allocations {
 
 }  // namespace
 
-void check_reachable(const char* argument, const void* data, std::size_t bytes, int device) {
-  if (bytes == 0) return;
+void BufferCheck::require_reachable(const char* argument, const void* data, std::size_t bytes) {
+  const auto first = reinterpret_cast<std::uintptr_t>(data);
+  const auto holds = [&](const Allocation& known) {
+    return first >= known.start && first < known.end && bytes <= known.end - first;
+  };
+  if (bytes == 0 || std::ranges::any_of(recent_, holds)) return;
   const PointerFacts facts = look_up(driver(), data);
   if (facts.type == 0) {
     throw InvalidArgumentError(concat(argument, " (", data, ") is ordinary host memory, but the ",
-                                      "communicator is on cuda:", device));
+                                      "communicator is on cuda:", device_));
   }
-  if (facts.on_gpu_only() && facts.device != device) {
+  if (!facts.on_gpu_only()) return;
+  if (facts.device != device_) {
     throw InvalidArgumentError(concat(argument, " (", data, ") is on cuda:", facts.device,
-                                      ", but the communicator is on cuda:", device));
+                                      ", but the communicator is on cuda:", device_));
   }
-  const std::size_t left = facts.start + facts.bytes - reinterpret_cast<CUdeviceptr>(data);
-  if (facts.on_gpu_only() && bytes > left) {
+  const Allocation allocation{facts.start, facts.start + facts.bytes};
+  if (!holds(allocation)) {
     throw InvalidArgumentError(concat(argument, " (", data, ") has ", bytes, " bytes, but its ",
-                                      "allocation ends after ", left));
+                                      "allocation ends after ", allocation.end - first));
   }
+  recent_[seen_++ % recent_.size()] = allocation;
 }
 
 std::optional<int> device_of(const void* address) {

@@ -5,6 +5,7 @@
 #include "allfold/error.hpp"
 #include "base/math.hpp"
 #include "base/text.hpp"
+#include "cuda/kernels.hpp"
 
 namespace allfold::cuda {
 namespace {
@@ -13,7 +14,10 @@ constexpr int kib = 1024;
 constexpr int most_channels = 128;
 /// Enough to fill the links between GPUs. The rest of each GPU stays free for computing.
 constexpr int most_far_channels = 32;
-constexpr int slot_bytes = 128 * kib;
+constexpr int all_slots_bytes = 33 * kib * kib;
+constexpr std::uint32_t longest_slot = 512 * kib;
+/// What the express kernel has threads for.
+constexpr std::size_t most_packet_bytes = (block_threads - warp_threads) * sizeof(protocol::Vector);
 constexpr int all_queues_bytes = 16 * kib * kib;
 constexpr int longest_queue_chunk = 128 * kib;
 
@@ -39,7 +43,9 @@ int count_channels(std::span<const Site> sites, bool far) {
 protocol::Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
   const std::uint32_t queues = std::clamp(channels / 2, 1U, 32U);
   const std::size_t queue_bytes = round_down(all_queues_bytes / (ranks * queues * 2), 128);
-  const std::size_t packet_bytes = round_down(protocol::Workspace::landing_bytes / ranks, 128);
+  const std::size_t packet_bytes =
+      std::min(round_down(protocol::Workspace::landing_bytes / ranks, 128), most_packet_bytes);
+  const std::uint32_t slot_bytes = std::min(all_slots_bytes / (2 * channels), longest_slot);
   return {.ranks = ranks,
           .channels = channels,
           .slot_bytes = static_cast<std::uint32_t>(round_down(slot_bytes / ranks, 128) * ranks),

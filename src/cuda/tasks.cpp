@@ -7,6 +7,8 @@
 #include <tuple>
 #include <vector>
 
+#include "algorithms/express.hpp"
+
 namespace allfold::cuda {
 namespace {
 
@@ -121,14 +123,17 @@ void launch_tasks(Launcher& launcher, std::span<const Order> orders) {
     strand.blocks = std::max(strand.blocks, task.channels);
     if (!is_point_to_point(task.kind())) order.rank->last_choice = task.choice;
   }
+  const algorithms::Task& first = strands.begin()->second.tasks[0].task;
+  if (orders.size() == 1 && algorithms::can_go_express(first))
+    return launcher.launch_express(first);
+
   const int budget = budget_of(orders);
   const int resident = budget * blocks_per_multiprocessor;
   const int blocks =
       std::ssize(strands) <= resident ? spread(strands, budget) : take_turns(strands, resident);
   const int pauses = pauses_of(strands);
-  const protocol::Mailbox& mailbox = strands.begin()->second.tasks[0].task.at.mailbox();
   for (int step = 0; step <= pauses; ++step) {
-    if (step > 0) launcher.wait_at(mailbox.gate);
+    if (step > 0) launcher.wait_at(first.at.mailbox().gate);
     launcher.launch(tasks_kernel(), blocks, describe(strands, orders.size(), step, step < pauses),
                     static_cast<int>(orders.size()));
   }

@@ -162,6 +162,8 @@ bool Watchdog::is_behind(int rank) const {
 }
 
 bool Watchdog::awaits(int rank) const {
+  // A lane that waits for nobody in particular names its own rank.
+  if (rank == session_.rank()) return false;
   if (is_behind(rank)) return true;
   const bool present = session_.presence(rank) == control::Presence::present;
   for (auto& stalls : own().stalls) {

@@ -1,17 +1,12 @@
-// One team's share of a collective, as a series of hops. In a hop every rank sends a header to
-// every other, and perhaps data: as packets (LL), or staged in its slot for them to read (simple).
-//
-// Every hop is a barrier, whatever the collective, so two slots and two inboxes are enough: a rank
-// that has received hop e + 1 knows that all have finished with hop e. The header is in the same
-// place for every protocol, so ranks that disagree about the call still see each other.
+// One team's share of a collective, as a series of hops (inbox.hpp). A hop's data goes as packets
+// (LL), or is staged in the sender's slot for its peers to read (simple).
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "protocol/epoch.hpp"
 #include "protocol/gate.hpp"
-#include "protocol/packet.hpp"
+#include "protocol/inbox.hpp"
 
 namespace allfold::protocol {
 
@@ -21,24 +16,21 @@ class Channel {
  public:
   /// With `packet_bytes`, each hop carries that much to every peer as packets.
   ALLFOLD_HOST_DEVICE Channel(T& team, const Endpoint& at, int index, std::uint32_t packet_bytes)
-      : team_(team), at_(at), index_(index), packet_bytes_(packet_bytes) {}
+      : team_(team), at_(at), inboxes_(team, at, index), packet_bytes_(packet_bytes) {}
 
-  [[nodiscard]] ALLFOLD_HOST_DEVICE int index() const { return index_; }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE int index() const { return inboxes_.channel(); }
 
   /// `header(peer)` goes to `peer` in every hop. False if the communicator has failed.
   template <class MakeHeader>
   ALLFOLD_HOST_DEVICE bool open(const MakeHeader& header) {
-    // From the last lane down, since the first is busy with the epoch.
-    for (int peer = team_.lanes() - 1 - team_.lane(); peer < at_.ranks(); peer += team_.lanes()) {
+    for (int peer = team_.lane(); peer < at_.ranks(); peer += team_.lanes()) {
       work().told[peer] = work().heard[peer] = header(peer);
       work().parcels[peer].bytes = 0;
     }
-    return take_epoch(team_, at_, at_.scratch.epoch_cell(at_.rank, index_), epoch_);
+    return inboxes_.open();
   }
 
-  ALLFOLD_HOST_DEVICE void close() {
-    return_epoch(team_, at_.scratch.epoch_cell(at_.rank, index_), epoch_);
-  }
+  ALLFOLD_HOST_DEVICE void close() { inboxes_.close(); }
 
   /// Readies the bytes of `parcel(peer)`, at most `longest`, for each peer's `piece_from`.
   template <class Parcel>
@@ -47,7 +39,7 @@ class Channel {
     team_.copy(at_.ranks() - 1, longest, [&](int i) {
       const int peer = at_.peer_at(i + 1);
       Move move = parcel(peer);
-      move.to = at_.scratch.slot(at_.rank, index_, epoch_ + 1, peer);
+      move.to = at_.scratch.slot(at_.rank, index(), inboxes_.epoch() + 1, peer);
       return move;
     });
   }
@@ -62,19 +54,20 @@ class Channel {
   /// A result that is written here costs `offer_whole` no copy.
   [[nodiscard]] ALLFOLD_HOST_DEVICE std::byte* outbox() const {
     return packet_bytes_ != 0 ? landing(at_.rank)
-                              : at_.scratch.slot(at_.rank, index_, epoch_ + 1, 0);
+                              : at_.scratch.slot(at_.rank, index(), inboxes_.epoch() + 1, 0);
   }
 
   /// Starts a hop. With `publish`, peers that receive it see all that this team has written.
   ALLFOLD_HOST_DEVICE void send(bool publish) {
-    epoch_ = next_epoch<T>(epoch_);
+    inboxes_.start_hop();
     team_.sync();
     for_each_vector([&](int peer, std::uint32_t vector) {
       if (publish) team_.fence(at_.far);
-      send_packets(team_, place(peer, at_.rank, vector), epoch_, outgoing(peer, vector));
+      inboxes_.send(peer, vector, outgoing(peer, vector));
       return true;
     });
-    if (at_.time_sliced && index_ == 0 && team_.lane() == 0) arrive_at_gate(team_, at_, epoch_);
+    if (at_.time_sliced && index() == 0 && team_.lane() == 0)
+      arrive_at_gate(team_, at_, inboxes_.epoch());
   }
 
   /// Ends the hop, once every peer has sent `expected(peer)` as its signature. False on failure.
@@ -82,21 +75,14 @@ class Channel {
   ALLFOLD_HOST_DEVICE bool receive(const Expected& expected) {
     const bool received = for_each_vector([&](int peer, std::uint32_t vector) {
       Vector data;
-      if (!receive_packets(team_, at_, peer, place(at_.rank, peer, vector), epoch_, data)) {
+      if (!inboxes_.receive(
+              peer, vector, [&] { return expected(peer); }, data))
         return false;
-      }
-      // At once, since lanes that wait for the rest of a different call would never finish.
-      if (vector == 0 && numeric::bits_as<Signature>(data) != expected(peer)) {
-        disagree(team_, at_, peer, expected(peer), numeric::bits_as<Signature>(data));
-        return false;
-      }
       keep(peer, vector, data);
-      if (packet_bytes_ == 0) team_.fence(at_.far);
+      if (packet_bytes_ == 0) team_.acquire(at_.far);
       return true;
     });
-    if (!team_.sync_all(received)) return false;
-    if ((epoch_ & T::epoch_mask / 2) < 2) overwrite_old_packets();
-    return true;
+    return inboxes_.end_hop(received);
   }
 
   // What the last hop brought. It lasts until the next `send`.
@@ -104,10 +90,12 @@ class Channel {
     return work().heard[rank];
   }
   [[nodiscard]] ALLFOLD_HOST_DEVICE const std::byte* piece_from(int peer) const {
-    return packet_bytes_ != 0 ? landing(peer) : at_.scratch.slot(peer, index_, epoch_, at_.rank);
+    return packet_bytes_ != 0 ? landing(peer)
+                              : at_.scratch.slot(peer, index(), inboxes_.epoch(), at_.rank);
   }
   [[nodiscard]] ALLFOLD_HOST_DEVICE const std::byte* whole_from(int rank) const {
-    return packet_bytes_ != 0 ? landing(rank) : at_.scratch.slot(rank, index_, epoch_, 0);
+    return packet_bytes_ != 0 ? landing(rank)
+                              : at_.scratch.slot(rank, index(), inboxes_.epoch(), 0);
   }
 
  private:
@@ -115,12 +103,6 @@ class Channel {
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE std::byte* landing(int rank) const {
     return reinterpret_cast<std::byte*>(work().landing) + rank * packet_bytes_;
-  }
-
-  [[nodiscard]] ALLFOLD_HOST_DEVICE PacketPlace place(int owner, int sender,
-                                                      std::uint32_t vector) const {
-    Vector* inbox = at_.scratch.inbox(owner, index_, epoch_, sender);
-    return {inbox[vector], inbox[at_.scratch.geometry().inbox_vectors() + vector]};
   }
 
   template <class Parcel>
@@ -164,23 +146,10 @@ class Channel {
     return reinterpret_cast<Vector*>(&header)[vector];
   }
 
-  /// A packet that no later hop was long enough to replace would look fresh once the epoch has
-  /// wrapped. So twice in each wrap, every packet is given the epoch that has just ended.
-  ALLFOLD_HOST_DEVICE void overwrite_old_packets() {
-    Vector* lines = at_.scratch.inbox(at_.rank, index_, epoch_, 0);
-    const std::uint32_t count = at_.ranks() * at_.scratch.geometry().inbox_vectors() * 2;
-    for (std::uint32_t line = team_.lane(); line < count; line += team_.lanes()) {
-      team_.post(lines[line], Vector{0, epoch_, 0, epoch_});
-    }
-    team_.fence(at_.far);
-  }
-
   T& team_;
   const Endpoint& at_;
-  int index_;
+  Inboxes<T> inboxes_;
   std::uint32_t packet_bytes_;
-  /// The hop that was last sent.
-  std::uint32_t epoch_ = 0;
 };
 
 }  // namespace allfold::protocol

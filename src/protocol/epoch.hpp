@@ -26,9 +26,10 @@ template <Team T>
 ALLFOLD_HOST_DEVICE bool take_epoch(T& team, const Endpoint& at, EpochCell& cell,
                                     std::uint32_t& epoch) {
   constexpr std::uint64_t taken = 1;  // Its halves differ, unlike an epoch's.
-  std::uint64_t& shared = team.workspace().epoch_cell;
+  std::uint64_t& shared = team.shared_word();
   bool found = true;
-  if (team.lane() == 0) {
+  // The first lanes have other work to start.
+  if (team.lane() == team.lanes() - 1) {
     shared = team.exchange(cell.word, taken);
     found = shared != taken;
     if (!found) {
@@ -43,7 +44,7 @@ ALLFOLD_HOST_DEVICE bool take_epoch(T& team, const Endpoint& at, EpochCell& cell
 
 template <Team T>
 ALLFOLD_HOST_DEVICE void return_epoch(T& team, EpochCell& cell, std::uint32_t epoch) {
-  if (team.lane() == 0) team.write(cell.word, std::uint64_t{epoch} << 32U | epoch);
+  if (team.lane() == team.lanes() - 1) team.write(cell.word, std::uint64_t{epoch} << 32U | epoch);
 }
 
 }  // namespace allfold::protocol

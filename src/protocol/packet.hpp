@@ -21,16 +21,21 @@ ALLFOLD_HOST_DEVICE void send_packets(T& team, PacketPlace place, std::uint32_t 
   team.post(place.high, Vector{data.z, epoch, data.w, epoch});
 }
 
+/// Whether they have come. It never waits.
+template <Team T>
+ALLFOLD_HOST_DEVICE bool look_for_packets(T& team, PacketPlace place, std::uint32_t epoch,
+                                          Vector& data) {
+  const Vector low = team.peek(place.low);
+  const Vector high = team.peek(place.high);
+  data = {low.x, low.z, high.x, high.z};
+  return ((low.y ^ epoch) | (low.w ^ epoch) | (high.y ^ epoch) | (high.w ^ epoch)) == 0;
+}
+
 /// False if it gave up.
 template <Team T>
 ALLFOLD_HOST_DEVICE bool receive_packets(T& team, const Endpoint& at, int peer, PacketPlace place,
                                          std::uint32_t epoch, Vector& data) {
-  return wait_for(team, at, peer, [&] {
-    const Vector low = team.peek(place.low);
-    const Vector high = team.peek(place.high);
-    data = {low.x, low.z, high.x, high.z};
-    return ((low.y ^ epoch) | (low.w ^ epoch) | (high.y ^ epoch) | (high.w ^ epoch)) == 0;
-  });
+  return wait_for(team, at, peer, [&] { return look_for_packets(team, place, epoch, data); });
 }
 
 }  // namespace allfold::protocol

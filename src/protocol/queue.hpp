@@ -70,7 +70,7 @@ class Queue {
     bool ready = true;
     if (team_.lane() == 0) {
       ready = wait();
-      team_.fence(at_.far);
+      team_.acquire(at_.far);
     }
     return team_.sync_all(ready);
   }

@@ -74,10 +74,12 @@ class Scratch {
         geometry_(geometry),
         stride_(stride),
         piece_bytes_(geometry.piece_bytes()),
+        inbox_vectors_(geometry.inbox_vectors()),
         inboxes_at_(geometry.inboxes_at()),
         slots_at_(geometry.slots_at()) {}
 
   [[nodiscard]] constexpr const Geometry& geometry() const { return geometry_; }
+  [[nodiscard]] constexpr std::uint32_t inbox_vectors() const { return inbox_vectors_; }
   [[nodiscard]] constexpr std::byte* region(int owner) const {
     return base_ + std::size_t{stride_} * owner;
   }
@@ -89,8 +91,7 @@ class Scratch {
   [[nodiscard]] ALLFOLD_HOST_DEVICE Vector* inbox(int owner, int channel, std::uint32_t epoch,
                                                   int sender) const {
     const std::uint32_t index = (channel * 2 + epoch % 2) * geometry_.ranks + sender;
-    return reinterpret_cast<Vector*>(region(owner) + inboxes_at_) +
-           index * geometry_.inbox_vectors() * 2;
+    return reinterpret_cast<Vector*>(region(owner) + inboxes_at_) + index * inbox_vectors_ * 2;
   }
   [[nodiscard]] constexpr std::byte* slot(int owner, int channel, std::uint32_t epoch,
                                           int piece) const {
@@ -114,7 +115,7 @@ class Scratch {
   Geometry geometry_;
   std::uint32_t stride_;
   // Worked out once: a GPU takes long over a division.
-  std::uint32_t piece_bytes_, inboxes_at_, slots_at_;
+  std::uint32_t piece_bytes_, inbox_vectors_, inboxes_at_, slots_at_;
 };
 
 }  // namespace allfold::protocol

@@ -9,10 +9,18 @@
 #include "base/signature.hpp"
 #include "numeric/format.hpp"
 
+#ifdef __CUDA_ARCH__
+#define ALLFOLD_UNROLL _Pragma("unroll")
+#else
+#define ALLFOLD_UNROLL
+#endif
+
 namespace allfold::protocol {
 
 /// The most ranks in a communicator on GPUs.
 inline constexpr int max_ranks = 64;
+/// The most for which a lane can hold a vector of each.
+inline constexpr int register_ranks = 8;
 
 /// The unit of memory access.
 struct alignas(16) Vector {
@@ -50,7 +58,6 @@ struct alignas(16) Header {
 struct Workspace {
   static constexpr std::size_t landing_bytes = 16384;
 
-  std::uint64_t epoch_cell;
   /// By peer: the headers for it and from it, and the bytes that the next packets carry to it.
   Header told[max_ranks];
   Header heard[max_ranks];
@@ -60,13 +67,14 @@ struct Workspace {
 };
 
 template <class T>
-concept Team = requires(T& team, std::uint64_t& word, Vector& line, const std::byte* bytes,
+concept Team = requires(T& team, std::uint64_t& word, Vector& line, std::byte* bytes,
                         Move (*move)(int), Operand (*operand)(int), std::byte* (*output)(int)) {
   // Epochs count modulo this plus one, a power of two.
   { T::epoch_mask } -> std::convertible_to<std::uint32_t>;
   { team.lane() } -> std::same_as<int>;
   { team.lanes() } -> std::same_as<int>;
   { team.workspace() } -> std::same_as<Workspace&>;
+  { team.shared_word() } -> std::same_as<std::uint64_t&>;
   { team.nanoseconds() } -> std::same_as<std::uint64_t>;
 
   // Barriers among the lanes. The second returns whether every lane passed true.
@@ -81,9 +89,14 @@ concept Team = requires(T& team, std::uint64_t& word, Vector& line, const std::b
   team.post(line, line);
   { team.peek(line) } -> std::same_as<Vector>;
   team.fence(/*beyond_this_gpu=*/true);
+  // Half a fence: it keeps later accesses behind earlier loads.
+  team.acquire(/*beyond_this_gpu=*/true);
 
-  // One lane reads up to 16 bytes at any address, and gets zeroes after them.
+  // One lane reads or writes up to 16 bytes at any address, or an aligned vector.
   { team.load(bytes, /*count=*/16) } -> std::same_as<Vector>;
+  team.store(bytes, /*count=*/16, line);
+  { team.load_whole(bytes) } -> std::same_as<Vector>;
+  team.store_whole(bytes, line);
 
   // Work that all lanes share. It is complete only after the next barrier.
   team.copy(/*moves=*/1, /*longest=*/16, move);

@@ -134,7 +134,7 @@ void play_in_groups(const Script& script, Choice forced, std::size_t calls_in_gr
 }
 
 TEST_F(Exact, EveryTypeAndOperator) {
-  for (const int ranks : {1, 2, 3, 6, 8, 9}) {
+  for (const int ranks : {1, 2, 3, 4, 6, 8, 9}) {
     Script script(ranks, 0, 0);
     for (const auto [type, op] : numeric::testing::supported_pairs()) {
       script.add({.ranks = ranks, .count = 1027, .type = type, .op = op, .misaligned = ranks == 3});

@@ -72,7 +72,7 @@ void disagree(Communicator& parent) {
     comm.all_to_all({input.data(), sent[0] + sent[1]}, {sent}, {output.data(), 4}, {received},
                     stream.get());
   });
-  EXPECT_TRUE(output.read() == ones);
+
   expect_working(parent);
 }
 

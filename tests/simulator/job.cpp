@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "algorithms/express.hpp"
 #include "algorithms/prepare.hpp"
 #include "algorithms/run.hpp"
 #include "simulator/team.hpp"
@@ -32,7 +33,16 @@ struct Rank {
   std::vector<std::vector<PreparedTask>> tasks;
   std::deque<Block> blocks;
   Machine::Barrier end_of_kernel;
+  /// Whether it has the teams and lanes for express calls. Others run the same calls without.
+  bool express = false;
 };
+
+void run_express(LaneTeam& team, const algorithms::Task& task, int channel) {
+  const Signature& call = task.at.signature;
+  algorithms::Express(team, task, channel).run([&](const protocol::Vector* values) {
+    return reduce_vectors(call.type(), call.op(), task.at.ranks(), values, nullptr);
+  });
+}
 
 class Job {
  public:
@@ -84,8 +94,11 @@ class Job {
   }
 
   void start(int rank) {
-    const int teams = 2 + static_cast<int>(random_() % 2);
-    const int lanes = 2 + static_cast<int>(random_() % 5);
+    const bool express = ranks_[rank].express = setting_.ranks <= 4 && random_() % 2 == 0;
+    const int express_lanes =
+        (setting_.ranks - 1) * protocol::header_vectors + geometry_.packet_bytes / 16;
+    const int teams = express ? 3 : 2 + static_cast<int>(random_() % 2);
+    const int lanes = express ? express_lanes : 2 + static_cast<int>(random_() % 5);
     const int slowness = random_() % 3 == 0 ? 4 : 1;
     ranks_[rank].end_of_kernel.lanes = teams * lanes;
     for (int index = 0; index < teams; ++index) {
@@ -109,6 +122,10 @@ class Job {
         (static_cast<int>(ranks_[rank].blocks.size()) - index % count + count - 1) / count;
     const PreparedTask& prepared = tasks[index % count];
     algorithms::Task task = prepared.task;
+    if (ranks_[rank].express && algorithms::can_go_express(task)) {
+      if (index < task.channels) run_express(team, task, index);
+      return end_kernel(rank);
+    }
     for (task.first_step = 0; task.first_step <= prepared.pauses; ++task.first_step) {
       if (task.first_step > 0) pass_gate(rank);
       task.pause = task.first_step < prepared.pauses;

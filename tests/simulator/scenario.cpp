@@ -198,16 +198,23 @@ Recipe random_recipe(int ranks, std::size_t most_bytes, Random& random) {
                                     all_to_all_uneven,
                                     barrier,
                                     send};
+  static constexpr std::array floats{DataType::float8_e4m3, DataType::float8_e5m2,
+                                     DataType::float16, DataType::bfloat16, DataType::float32};
   static const auto pairs = numeric::testing::supported_pairs();
   Recipe recipe{.kind = kinds[random() % kinds.size()], .ranks = ranks};
-  const auto [type, op] = pairs[random() % pairs.size()];
+  // Half the calls are of the sort that programs make, and that has code of its own.
+  const bool usual = random() % 2 == 0;
+  const numeric::TypeAndOp float_sum{floats[random() % floats.size()],
+                                     random() % 2 == 0 ? Op::sum : Op::avg};
+  const auto [type, op] = usual ? float_sum : pairs[random() % pairs.size()];
   recipe.type = type;
   recipe.op = is_reduction(recipe.kind) ? op : Op::sum;
   // Short messages are as likely as long ones.
   recipe.count = random() % ((most_bytes >> random() % 4 * 3) / size_of(type) + 2);
   recipe.root = static_cast<int>(random() % ranks);
   recipe.in_place = random() % 2 == 0;
-  recipe.misaligned = random() % 2 == 0;
+  recipe.misaligned = random() % (usual ? 8 : 2) == 0;
+  if (usual && random() % 4 != 0) recipe.count = round_up(recipe.count, 16 / size_of(type));
   return recipe;
 }
 

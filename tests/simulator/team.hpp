@@ -16,7 +16,21 @@ namespace allfold::simulator {
 struct Block {
   Machine::Barrier barrier;
   protocol::Workspace workspace{};
+  std::uint64_t word = 0;
 };
+
+inline protocol::Vector reduce_vectors(DataType type, Op op, int ranks,
+                                       const protocol::Vector* values,
+                                       const std::uint64_t* scalars) {
+  std::array<const std::byte*, protocol::max_ranks> inputs{};
+  for (int rank = 0; rank < ranks; ++rank)
+    inputs[rank] = reinterpret_cast<const std::byte*>(&values[rank]);
+  protocol::Vector result{};
+  numeric::find_kernel(InstructionSet::portable, type,
+                       op)({inputs.data(), ranks, scalars, reinterpret_cast<std::byte*>(&result),
+                            nullptr, sizeof result});
+  return result;
+}
 
 class LaneTeam {
  public:
@@ -32,6 +46,7 @@ class LaneTeam {
   [[nodiscard]] int lane() const { return lane_; }
   [[nodiscard]] int lanes() const { return static_cast<int>(block_.barrier.lanes); }
   [[nodiscard]] protocol::Workspace& workspace() const { return block_.workspace; }
+  [[nodiscard]] std::uint64_t& shared_word() const { return block_.word; }
   [[nodiscard]] std::uint64_t nanoseconds() const { return machine_.now() + 1; }
 
   void sync() {
@@ -63,6 +78,14 @@ class LaneTeam {
     if (defect_ != Defect::weakened_release) machine_.fence();
   }
 
+  /// Loads are never reordered here.
+  void acquire(bool /*beyond_this_gpu*/) {}
+
+  Vector load_whole(const std::byte* from) { return load(from, sizeof(Vector)); }
+  void store_whole(std::byte* to, Vector value) { store(to, sizeof value, value); }
+  void store(std::byte* to, std::size_t bytes, Vector value) {
+    store(to, &value, std::min(bytes, sizeof value));
+  }
   Vector load(const std::byte* from, std::size_t bytes) {
     Vector value{};
     load(&value, from, std::min(bytes, sizeof value));
@@ -86,18 +109,14 @@ class LaneTeam {
               const OutputAt& output, std::size_t total) {
     share(total, [&](std::size_t at, std::size_t bytes) {
       std::array<Vector, protocol::max_ranks> values{};
-      std::array<const std::byte*, protocol::max_ranks> inputs{};
       std::array<std::uint64_t, protocol::max_ranks> scalars{};
       for (int rank = 0; rank < ranks; ++rank) {
         values[rank] = load(operand(rank).data + at, bytes);
-        inputs[rank] = reinterpret_cast<const std::byte*>(&values[rank]);
         scalars[rank] = operand(rank).scalar;
       }
-      std::array<std::byte, sizeof(Vector)> result{};
-      numeric::find_kernel(InstructionSet::portable, type, op)(
-          {inputs.data(), ranks, scalars.data(), result.data(), nullptr, bytes});
+      const Vector result = reduce_vectors(type, op, ranks, values.data(), scalars.data());
       for (int i = 0; i < outputs; ++i) {
-        if (output(i) != nullptr) store(output(i) + at, result.data(), bytes);
+        if (output(i) != nullptr) store(output(i) + at, bytes, result);
       }
     });
   }

@@ -25,6 +25,7 @@ class BlockTeam {
   }
   __device__ static int lanes() { return block_threads; }
   __device__ static protocol::Workspace& workspace() { return shared<protocol::Workspace>(); }
+  __device__ static std::uint64_t& shared_word() { return shared<std::uint64_t>(); }
   __device__ static std::uint64_t nanoseconds() {
     std::uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -73,6 +74,23 @@ class BlockTeam {
     }
   }
 
+  __device__ static void acquire(bool beyond_this_gpu) {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
+    if (beyond_this_gpu) {
+      asm volatile("fence.acquire.sys;" ::: "memory");
+    } else {
+      asm volatile("fence.acquire.gpu;" ::: "memory");
+    }
+#else
+    fence(beyond_this_gpu);
+#endif
+  }
+
+  __device__ static Vector load_whole(const std::byte* from) { return vector_at(from); }
+  __device__ static void store_whole(std::byte* to, Vector value) { vector_at(to) = value; }
+  __device__ static void store(std::byte* to, std::size_t bytes, Vector value) {
+    store_vector(to, bytes, value);
+  }
   __device__ static Vector load(const std::byte* from, std::size_t bytes) {
     return load_vector(from, bytes);
   }
@@ -94,11 +112,16 @@ class BlockTeam {
     ReduceJob& job = shared<ReduceJob>();
     const int output_index = lane() - protocol::max_ranks;
     sync();
-    if (lane() < ranks) job.operands[lane()] = operand(lane());
-    if (output_index >= 0 && output_index < outputs)
-      job.outputs[output_index] = output(output_index);
-    sync();
-    run_reduce_job(job, type, op, ranks, outputs, bytes);
+    bool aligned = true;
+    if (lane() < ranks) {
+      const protocol::Operand own = operand(lane());
+      job.operands[lane()] = own;
+      aligned = low_bits(own.data) == 0;
+    }
+    if (output_index >= 0 && output_index < outputs) {
+      aligned = low_bits(job.outputs[output_index] = output(output_index)) == 0;
+    }
+    run_reduce_job(job, type, op, ranks, outputs, bytes, sync_all(aligned));
   }
 
  private:

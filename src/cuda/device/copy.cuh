@@ -12,16 +12,21 @@ namespace allfold::cuda {
 using protocol::Move;
 using protocol::Vector;
 
-inline constexpr unsigned warp_threads = 32;
-
 /// The low bits of an address; or them together to find the alignment that several share.
 __device__ __forceinline__ unsigned low_bits(const void* address) {
   return static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(address)) % sizeof(Vector);
 }
 
+__device__ __forceinline__ const Vector& vector_at(const std::byte* aligned) {
+  return *reinterpret_cast<const Vector*>(aligned);
+}
+__device__ __forceinline__ Vector& vector_at(std::byte* aligned) {
+  return *reinterpret_cast<Vector*>(aligned);
+}
+
 /// Reads at most 16 of `bytes`, and gives zeroes after them.
 __device__ __forceinline__ Vector load_vector(const std::byte* from, std::size_t bytes) {
-  if (bytes >= sizeof(Vector) && low_bits(from) == 0) return *reinterpret_cast<const Vector*>(from);
+  if (bytes >= sizeof(Vector) && low_bits(from) == 0) return vector_at(from);
   const auto count = static_cast<unsigned>(bytes < sizeof(Vector) ? bytes : sizeof(Vector));
   std::uint32_t words[4] = {};
 #pragma unroll
@@ -34,7 +39,7 @@ __device__ __forceinline__ Vector load_vector(const std::byte* from, std::size_t
 /// Writes at most 16 of `bytes`.
 __device__ __forceinline__ void store_vector(std::byte* to, std::size_t bytes, Vector value) {
   if (bytes >= sizeof(Vector) && low_bits(to) == 0) {
-    *reinterpret_cast<Vector*>(to) = value;
+    vector_at(to) = value;
     return;
   }
   const auto count = static_cast<unsigned>(bytes < sizeof(Vector) ? bytes : sizeof(Vector));

@@ -1,4 +1,5 @@
 // All kernels are in one unit, so that the reductions are compiled once for each architecture.
+#include "cuda/device/express.cuh"
 #include "cuda/device/fused.cuh"
 #include "cuda/device/tasks.cuh"
 #include "cuda/kernels.hpp"
@@ -6,6 +7,7 @@
 namespace allfold::cuda {
 
 const void* tasks_kernel() { return reinterpret_cast<const void*>(run_tasks); }
+const void* express_kernel() { return reinterpret_cast<const void*>(run_express); }
 const void* reductions_kernel() { return reinterpret_cast<const void*>(run_reductions); }
 const void* moves_kernel() { return reinterpret_cast<const void*>(run_moves); }
 const void* upload_kernel() { return reinterpret_cast<const void*>(run_upload); }

@@ -1,0 +1,28 @@
+// The kernel for a lone, short collective.
+#pragma once
+
+#include "algorithms/express.hpp"
+#include "cuda/device/block_team.cuh"
+
+namespace allfold::cuda {
+
+/// It has only as many lanes as the message needs.
+struct ExpressTeam : BlockTeam {
+  __device__ static int lane() { return static_cast<int>(threadIdx.x); }
+  __device__ static int lanes() { return static_cast<int>(blockDim.x); }
+};
+
+__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
+    run_express(const __grid_constant__ algorithms::Task task) {
+  ExpressTeam team;
+  algorithms::Express(team, task, blockIdx.x).run([&](const Vector(&inputs)[register_ranks]) {
+    return with_common_type(task.at.signature.type(), [&]<DataType Type>(TypeTag<Type>) {
+      const int ranks = task.at.ranks();
+      return task.at.signature.op() == Op::sum
+                 ? reduce_vector<numeric::Reducer<Type, Op::sum>, true>(nullptr, ranks, inputs)
+                 : reduce_vector<numeric::Reducer<Type, Op::avg>, false>(nullptr, ranks, inputs);
+    });
+  });
+}
+
+}  // namespace allfold::cuda

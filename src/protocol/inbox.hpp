@@ -1,0 +1,86 @@
+// A channel's inboxes. In each hop every rank sends every other a header and perhaps data, as
+// packets. The header is in the same place for every protocol, so ranks that disagree about the
+// call still see each other.
+//
+// Every hop is a barrier, whatever the collective, so two inboxes and two slots are enough: a rank
+// that has received hop e + 1 knows that all have finished with hop e.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/epoch.hpp"
+#include "protocol/packet.hpp"
+
+namespace allfold::protocol {
+
+template <Team T>
+class Inboxes {
+ public:
+  ALLFOLD_HOST_DEVICE Inboxes(T& team, const Endpoint& at, int channel)
+      : team_(team), at_(at), channel_(channel) {}
+
+  [[nodiscard]] ALLFOLD_HOST_DEVICE int channel() const { return channel_; }
+  /// The hop that was last started.
+  [[nodiscard]] ALLFOLD_HOST_DEVICE std::uint32_t epoch() const { return epoch_; }
+
+  // All lanes make these four calls together. Those that return false have given up.
+  ALLFOLD_HOST_DEVICE bool open() { return take_epoch(team_, at_, cell(), epoch_); }
+  ALLFOLD_HOST_DEVICE void close() { return_epoch(team_, cell(), epoch_); }
+  ALLFOLD_HOST_DEVICE void start_hop() { epoch_ = next_epoch<T>(epoch_); }
+  ALLFOLD_HOST_DEVICE bool end_hop(bool received) {
+    if (!team_.sync_all(received)) return false;
+    if ((epoch_ & T::epoch_mask / 2) < 2) overwrite_old_packets();
+    return true;
+  }
+
+  ALLFOLD_HOST_DEVICE void send(int peer, std::uint32_t vector, Vector data) {
+    send_packets(team_, place(peer, at_.rank, vector), epoch_, data);
+  }
+
+  /// Never waits.
+  ALLFOLD_HOST_DEVICE bool look(int peer, std::uint32_t vector, Vector& data) {
+    return look_for_packets(team_, place(at_.rank, peer, vector), epoch_, data);
+  }
+
+  /// Vector 0 is a signature, which must be `expected()`. That is checked at once, since lanes that
+  /// wait for the rest of a different call would never finish.
+  template <class Expected>
+  ALLFOLD_HOST_DEVICE bool receive(int peer, std::uint32_t vector, const Expected& expected,
+                                   Vector& data) {
+    if (!receive_packets(team_, at_, peer, place(at_.rank, peer, vector), epoch_, data))
+      return false;
+    if (vector != 0 || numeric::bits_as<Signature>(data) == expected()) return true;
+    disagree(team_, at_, peer, expected(), numeric::bits_as<Signature>(data));
+    return false;
+  }
+
+ private:
+  [[nodiscard]] ALLFOLD_HOST_DEVICE EpochCell& cell() const {
+    return at_.scratch.epoch_cell(at_.rank, channel_);
+  }
+
+  [[nodiscard]] ALLFOLD_HOST_DEVICE PacketPlace place(int owner, int sender,
+                                                      std::uint32_t vector) const {
+    Vector* inbox = at_.scratch.inbox(owner, channel_, epoch_, sender);
+    return {inbox[vector], inbox[at_.scratch.inbox_vectors() + vector]};
+  }
+
+  /// A packet that no later hop was long enough to replace would look fresh once the epoch has
+  /// wrapped. So twice in each wrap, every packet is given the epoch that has just ended.
+  ALLFOLD_HOST_DEVICE void overwrite_old_packets() {
+    Vector* lines = at_.scratch.inbox(at_.rank, channel_, epoch_, 0);
+    const std::uint32_t count = at_.ranks() * at_.scratch.inbox_vectors() * 2;
+    for (std::uint32_t line = team_.lane(); line < count; line += team_.lanes()) {
+      team_.post(lines[line], Vector{0, epoch_, 0, epoch_});
+    }
+    team_.fence(at_.far);
+    team_.sync();
+  }
+
+  T& team_;
+  const Endpoint& at_;
+  int channel_;
+  std::uint32_t epoch_ = 0;
+};
+
+}  // namespace allfold::protocol
