@@ -9,7 +9,9 @@
 namespace allfold::cuda {
 
 inline constexpr unsigned warp_threads = 32;
-inline constexpr int block_threads = 320;
+inline constexpr int block_threads = 256;
+/// At most. One warp carries the headers.
+inline constexpr int express_threads = block_threads + warp_threads;
 /// Two blocks fit on a multiprocessor, so that two communicators can wait for peers at once.
 inline constexpr int blocks_per_multiprocessor = 2;
 inline constexpr unsigned block_vector_bytes = block_threads * sizeof(protocol::Vector);

@@ -17,7 +17,7 @@ constexpr int most_far_channels = 32;
 constexpr int all_slots_bytes = 33 * kib * kib;
 constexpr std::uint32_t longest_slot = 512 * kib;
 /// What the express kernel has threads for.
-constexpr std::size_t most_packet_bytes = (block_threads - warp_threads) * sizeof(protocol::Vector);
+constexpr std::size_t most_packet_bytes = block_vector_bytes;
 constexpr int all_queues_bytes = 16 * kib * kib;
 constexpr int longest_queue_chunk = 128 * kib;
 

@@ -9,9 +9,9 @@ namespace {
 
 constexpr std::size_t kib = 1024;
 
-// Crossovers measured on one H100, in the bytes that a rank receives in a hop.
-constexpr std::size_t one_shot_packet_limit = 192 * kib;
-constexpr std::size_t two_shot_packet_limit = 384 * kib;
+// Crossovers measured on one H200, in the bytes that a rank receives in a hop.
+constexpr std::size_t packet_limit = 400 * kib;
+constexpr std::size_t staged_one_shot_limit = 4096 * kib;
 
 /// A channel is worth starting for this many bytes from all peers together.
 constexpr std::size_t packet_grain = 4 * kib;
@@ -40,27 +40,37 @@ std::size_t align(std::size_t bytes) { return round_up(bytes, bytes > 1024 ? 128
 
 std::size_t peers(const GpuTopology& topology) { return std::max(topology.ranks - 1, 1); }
 
+std::size_t slice_of(std::size_t bytes, const GpuTopology& topology) {
+  return align(divide_up(bytes, topology.ranks));
+}
+
+/// Packets need no fence, but take twice the bytes, and pay only while one round holds them all.
+bool suits_packets(std::size_t span, const GpuTopology& topology) {
+  return span <=
+         std::min(packet_limit / peers(topology), topology.channels * topology.packet_bytes);
+}
+
 Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const GpuTopology& topology,
                            Choice forced) {
   if (!has_two_shot(kind)) return Algorithm::one_shot;
   if (forced.algorithm != Algorithm::automatic) return forced.algorithm;
   if (forced.protocol == Protocol::direct) return Algorithm::two_shot;
   // Between processes that take turns, a hop costs more than any amount of reading.
-  const bool few_hops = topology.time_sliced || bytes <= one_shot_packet_limit / peers(topology);
-  return few_hops ? Algorithm::one_shot : Algorithm::two_shot;
+  if (topology.time_sliced || suits_packets(bytes, topology)) return Algorithm::one_shot;
+  if (topology.shared_addresses || suits_packets(slice_of(bytes, topology), topology)) {
+    return Algorithm::two_shot;
+  }
+  return bytes <= staged_one_shot_limit / peers(topology) ? Algorithm::one_shot
+                                                          : Algorithm::two_shot;
 }
 
-Protocol choose_protocol(CallKind kind, Algorithm algorithm, std::size_t span,
-                         const GpuTopology& topology) {
-  if (topology.time_sliced) return Protocol::simple;
-  const Protocol bulk = topology.shared_addresses ? Protocol::direct : Protocol::simple;
-  // Its size is a local fact.
-  if (kind == CallKind::all_to_all_uneven) return bulk;
-  const bool two_shot = algorithm == Algorithm::two_shot;
-  if (two_shot && topology.shared_addresses) return bulk;
-  const std::size_t limit = two_shot ? two_shot_packet_limit : one_shot_packet_limit;
-  const std::size_t one_round = topology.channels * topology.packet_bytes;
-  return span <= std::min(limit / peers(topology), one_round) ? Protocol::ll : bulk;
+Protocol choose_protocol(CallKind kind, std::size_t span, const GpuTopology& topology) {
+  // The size of an uneven all-to-all is a local fact.
+  if (kind != CallKind::all_to_all_uneven && !topology.time_sliced &&
+      suits_packets(span, topology)) {
+    return Protocol::ll;
+  }
+  return topology.shared_addresses ? Protocol::direct : Protocol::simple;
 }
 
 std::size_t longest_chunk(CallKind kind, Choice choice, const GpuTopology& topology) {
@@ -91,10 +101,10 @@ GpuPlan plan_gpu(CallKind kind, std::size_t bytes, const GpuTopology& topology, 
   }
   plan.choice.algorithm = choose_algorithm(kind, bytes, topology, forced);
   const bool two_shot = plan.choice.algorithm == Algorithm::two_shot;
-  if (two_shot) plan.span = align(divide_up(bytes, topology.ranks));
+  if (two_shot) plan.span = slice_of(bytes, topology);
   plan.choice.protocol = forced.protocol != Protocol::automatic
                              ? forced.protocol
-                             : choose_protocol(kind, plan.choice.algorithm, plan.span, topology);
+                             : choose_protocol(kind, plan.span, topology);
 
   const std::size_t longest = longest_chunk(kind, plan.choice, topology);
   if (kind == CallKind::all_to_all_uneven) {

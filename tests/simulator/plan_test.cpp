@@ -20,7 +20,7 @@ Choice choose(std::size_t bytes, const GpuTopology& topology, Choice forced = {}
 
 TEST(GpuPlan, LongerMessagesTakeFewerBytesAndMoreHops) {
   EXPECT_EQ(choose(kib, under_mps), (Choice{Algorithm::one_shot, Protocol::ll}));
-  EXPECT_EQ(choose(128 * kib, under_mps), (Choice{Algorithm::two_shot, Protocol::ll}));
+  EXPECT_EQ(choose(256 * kib, under_mps), (Choice{Algorithm::two_shot, Protocol::ll}));
   EXPECT_EQ(choose(16384 * kib, under_mps), (Choice{Algorithm::two_shot, Protocol::simple}));
 }
 

@@ -12,7 +12,7 @@ struct ExpressTeam : BlockTeam {
   __device__ static int lanes() { return static_cast<int>(blockDim.x); }
 };
 
-__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
+__global__ void __launch_bounds__(express_threads, blocks_per_multiprocessor)
     run_express(const __grid_constant__ algorithms::Task task) {
   ExpressTeam team;
   algorithms::Express(team, task, blockIdx.x).run([&](const Vector(&inputs)[register_ranks]) {
