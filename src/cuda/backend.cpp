@@ -12,6 +12,7 @@
 #include "cuda/memory.hpp"
 #include "cuda/once.hpp"
 #include "cuda/patience.hpp"
+#include "cuda/self_test.hpp"
 #include "cuda/shared.hpp"
 #include "cuda/watchdog.hpp"
 
@@ -38,12 +39,13 @@ std::size_t upload_at(const protocol::Geometry& geometry, int index) {
 
 Regions share_scratch(const Setup& setup) {
   const std::size_t bytes = upload_at(setup.placement.geometry, 2);
-  Regions regions;
   if (!setup.placement.through_host) {
-    regions = share_gpu_memory(setup, bytes);
-    if (regions.base != nullptr) return regions;
-    log_once(LogLevel::warn,
-             "the GPU ranks cannot map each other's memory, so their data goes through the host's");
+    Regions regions = share_gpu_memory(setup, bytes);
+    const bool mapped = regions.base != nullptr;
+    if (mapped && (!setup.placement.far || passes_self_test(setup, regions))) return regions;
+    log_once(LogLevel::warn, concat(mapped ? "peer access between the GPUs failed its self-test"
+                                           : "the GPU ranks cannot map each other's memory",
+                                    ", so their data goes through host memory, which is slower"));
   }
   return share_host_memory(setup, scratch_part, bytes);
 }

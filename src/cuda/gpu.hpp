@@ -23,7 +23,10 @@ class Gpu {
   [[nodiscard]] const std::array<char, 16>& uuid() const { return uuid_; }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
 
-  /// Sets `bytes` of memory to copies of `word`, and waits for that but for nothing else.
+  /// The library's own, for set-up. It waits for no other stream.
+  [[nodiscard]] cudaStream_t stream() const { return stream_; }
+
+  /// Sets `bytes` of memory to copies of `word`, and waits for that.
   void fill(std::byte* memory, std::size_t bytes, std::uint32_t word) const;
 
  private:

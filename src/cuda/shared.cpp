@@ -115,11 +115,11 @@ class AddressRange {
   CUdeviceptr base_ = 0;
 };
 
+}  // namespace
+
 bool all_succeeded(control::Rendezvous& rendezvous, bool success) {
   return std::ranges::count(rendezvous.all_gather<char>(success ? 1 : 0), 0) == 0;
 }
-
-}  // namespace
 
 Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
   const auto memory = setup.rendezvous.share_memory("allfold-gpu", setup.rendezvous.size() * bytes);
@@ -133,12 +133,9 @@ Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
 
 Regions share_gpu_memory(const Setup& setup, std::size_t bytes) {
   const auto& [rendezvous, job, gpu, placement] = setup;
-  if (!all_succeeded(
-          rendezvous,
-          device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) !=
-              0)) {
-    return {};
-  }
+  const int can_map =
+      device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+  if (!all_succeeded(rendezvous, can_map != 0)) return {};
   const std::size_t stride = round_up(bytes, page_bytes);
   const auto range = once_in_process<AddressRange>(job, 0, gpu, rendezvous.size(), stride);
   Descriptor own;

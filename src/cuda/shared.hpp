@@ -21,13 +21,15 @@ struct Regions {
   std::shared_ptr<void> keeper;
 };
 
-/// What a rank needs for set-up. The two functions below are collective.
+/// What a rank needs for set-up. The functions below are collective.
 struct Setup {
   control::Rendezvous& rendezvous;
   std::uint64_t job;
   const Gpu& gpu;
   const Placement& placement;
 };
+
+bool all_succeeded(control::Rendezvous& rendezvous, bool success);
 
 /// Zeroed, pinned host memory. `part` tells a communicator's several apart.
 Regions share_host_memory(const Setup& setup, int part, std::size_t bytes);

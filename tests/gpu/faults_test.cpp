@@ -132,6 +132,25 @@ void abort_while_stuck_twice(Communicator& parent) {
   expect_working(parent);
 }
 
+/// Freeing or allocating GPU memory can wait for every kernel, such as one that waits for a peer.
+void come_and_go_while_stuck(Communicator& parent) {
+  Communicator stuck = parent.split(0, 0);
+  Communicator idle = parent.split(0, 0);
+  expect_working(idle);
+  if (parent.rank() == 0) {
+    const OwnStream stream;
+    const Graph graph(stream.get(), [&] { stuck.barrier(stream.get()); });
+    expect_failure(stuck, ErrorKind::aborted, {0}, "abort", [&] {
+      graph.launch();
+      idle.destroy();
+      Communicator(1, 0, UniqueId::generate(), gpu_options()).destroy();
+      stuck.abort();
+      EXPECT_CUDA(cudaStreamSynchronize(stream.get()));
+    });
+  }
+  while (!stuck.error()) std::this_thread::sleep_for(10ms);
+}
+
 void survive_everything(Communicator& comm) {
   Communicator pair = comm.split(comm.rank() / 2, 0);
   disagree(pair);
@@ -164,6 +183,10 @@ using Faults = GpuTest;
 
 TEST_F(Faults, AmongThreads) { on_ranks({.threads = 4}, survive_everything); }
 TEST_F(Faults, AmongProcesses) { on_ranks({.processes = 4}, survive_everything); }
+
+TEST_F(Faults, AStuckCommunicatorHoldsUpNoOther) {
+  on_ranks({.processes = 2}, come_and_go_while_stuck);
+}
 
 TEST_F(Faults, AStoppedProcessIsNamedAndTheOthersShrink) {
   on_ranks({.processes = 3, .victim = 1},

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cuda/shared.hpp"
+
+namespace allfold::cuda {
+
+/// Whether every rank's kernels can read and write every region. A driver grants peer access that
+/// a PCIe switch or an IOMMU then silently drops. Collective; overwrites the regions' first pages.
+bool passes_self_test(const Setup& setup, const Regions& regions);
+
+}  // namespace allfold::cuda
