@@ -153,6 +153,9 @@ def check(
 ) -> None:
     """Runs `blocks` on each of `paths`, by default all, and compares every byte with the oracle."""
     paths = paths or every_path(device, every_set=placement == "one_process")
+    if device != "cpu" and placement == "processes":
+        # On a GPU, a process cannot read another's buffers in place.
+        paths = [path for path in paths if path.get("protocol") != "direct"]
     for options, memories in zip(paths, PLACEMENTS[placement](blocks, device, paths), strict=True):
         for block, result in zip(blocks, memories, strict=True):
             block.verify(result, options)

@@ -109,6 +109,10 @@ std::string name(Placement placement) {
 }
 
 void on_ranks(Placement placement, int size, const RankBody& body, const Options& options) {
+#ifdef __SANITIZE_THREAD__
+  // It sees no race between processes, and lets no forked child of a threaded one start a thread.
+  placement = Placement::threads;
+#endif
   const UniqueId id = UniqueId::generate();
   const auto run_threads = [&](int first, int count) {
     in_parallel(count, [&](int index) { run_rank(size, first + index, id, body, options); });
