@@ -5,6 +5,11 @@ foreach(layer IN ITEMS base numeric plan control protocol algorithms host cuda c
   endif()
 endforeach()
 
+# A small call passes small structures along. Vectorised, their copies stall on store forwarding.
+foreach(layer IN ITEMS plan host comm)
+  target_compile_options(allfold_${layer} PRIVATE -fno-tree-vectorize -fno-plt)
+endforeach()
+
 get_property(objects GLOBAL PROPERTY ALLFOLD_OBJECTS)
 get_property(libraries GLOBAL PROPERTY ALLFOLD_LIBRARIES)
 

@@ -25,9 +25,10 @@ struct Draft {
     return root == rank;
   }
 
-  void set_buffers(ConstBuffer from, ConstBuffer to) {
-    send.buffer = from;
-    recv.buffer = to;
+  void set_buffers(const ConstBuffer& from, const ConstBuffer& to) {
+    // Field by field: one wide load of what the caller has just stored would stall.
+    send.buffer = {from.data, from.count, from.type};
+    recv.buffer = {to.data, to.count, to.type};
     call.type = check.pair(send, recv);
   }
 

@@ -38,14 +38,15 @@ Request end_group(Waiting waiting) {
   auto calls = std::exchange(queue.calls, {});
   auto set_ups = std::exchange(queue.set_ups, {});
   run_set_ups(set_ups);
-  return run_calls(calls, waiting);
+  Request request = run_calls(calls, waiting);
+  calls.clear();
+  if (queue.calls.capacity() == 0) queue.calls = std::move(calls);
+  return request;
 }
 
 }  // namespace
 
 void queue_call(std::shared_ptr<Member> member, Call&& call) {
-  constexpr std::size_t usual_most = 4;
-  if (queue.calls.empty()) queue.calls.reserve(usual_most);
   queue.calls.push_back({std::move(member), std::move(call)});
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/completion.hpp"
 #include "base/failure.hpp"
+#include "base/stack_memory.hpp"
 #include "comm/group.hpp"
 #include "comm/member.hpp"
 #include "cuda/entry.hpp"
@@ -36,7 +37,7 @@ void cancel_all(std::span<QueuedSetUp> set_ups) {
 class Handover {
  public:
   explicit Handover(std::span<QueuedCall> calls) : calls_(calls) {
-    std::vector<Member*> members;
+    std::pmr::vector<Member*> members(&memory_);
     members.reserve(calls.size());
     for (const QueuedCall& queued : calls) members.push_back(queued.member.get());
     std::ranges::sort(members);
@@ -51,7 +52,7 @@ class Handover {
   /// Numbers the calls of one kind of hardware and passes them to `run`, if there are any.
   template <class Run>
   void hand_over(bool on_gpu, Run run) {
-    std::vector<Submission> submissions;
+    std::pmr::vector<Submission> submissions(&memory_);
     for (const auto& [member, call] : calls_) {
       if (member->options().device->is_cuda() != on_gpu) continue;
       if (submissions.empty()) submissions.reserve(calls_.size());
@@ -83,7 +84,8 @@ class Handover {
   }
 
   std::span<QueuedCall> calls_;
-  std::vector<Member::Turn> turns_;
+  StackMemory memory_;
+  std::pmr::vector<Member::Turn> turns_{&memory_};
 };
 
 }  // namespace

@@ -34,9 +34,8 @@ void Member::refuse_use() const {
 
 void Member::check_memory(const Call& call, const Argument& send, const Argument& recv) const {
   try {
-    for (const auto& [name, buffer] : {send, recv}) {
-      if (buffer.count > 0) backend_->check_buffer(name, buffer.data, buffer.bytes());
-    }
+    if (send.buffer.count > 0) backend_->check_buffer(send.name, call.input, send.buffer.bytes());
+    if (recv.buffer.count > 0) backend_->check_buffer(recv.name, call.output, recv.buffer.bytes());
     if (call.scalar_address != nullptr)
       backend_->check_buffer("op's scalar", call.scalar_address, size_of(call.type));
   } catch (const InvalidArgumentError& error) {

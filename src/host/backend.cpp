@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/failure.hpp"
+#include "base/stack_memory.hpp"
 #include "host/entry.hpp"
 #include "host/executor.hpp"
 #include "host/worker.hpp"
@@ -66,7 +67,7 @@ class HostBackend final : public Backend {
 
  private:
   FindGpu find_gpu_;
-  std::array<std::uintptr_t, 61> host_regions_{};
+  std::array<std::uintptr_t, 64> host_regions_{};
 };
 
 HostBackend& backend_of(const Submission& submission) {
@@ -105,7 +106,8 @@ std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::
 void run_group(std::span<const Submission> calls) {
   const auto follows_worker = [](const Submission& call) { return backend_of(call).worker.busy(); };
   if (std::ranges::any_of(calls, follows_worker)) return run_on_workers(calls);
-  Executor executor;
+  StackMemory memory;
+  Executor executor(&memory);
   for (const Submission& submission : calls)
     executor.add(backend_of(submission).engine, submission.call);
   executor.run();

@@ -54,6 +54,7 @@ struct Engine {
   const plan::HostTopology topology;
   const Scratch scratch;
   Lending lending;
+  FramePool frames;
   std::atomic<Choice> last_choice{};
 
   /// The last round that this rank has posted.

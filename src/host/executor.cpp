@@ -32,7 +32,10 @@ void Executor::add(Engine& engine, const Call& call, OnEnd on_end) {
   const int key = lane_key(call);
   auto lane = std::ranges::find_if(
       lanes_, [&](const Lane& known) { return known.job.engine == &engine && known.key == key; });
-  if (lane == lanes_.end()) lane = lanes_.insert(lane, Lane{key, {&engine}});
+  if (lane == lanes_.end()) {
+    lanes_.push_back({key, {&engine}, std::pmr::list<Entry>{lanes_.get_allocator()}});
+    lane = lanes_.end() - 1;
+  }
   lane->entries.push_back({&call, std::move(on_end)});
 }
 
@@ -82,16 +85,18 @@ void Executor::run() {
 
 void Executor::cut_short(const std::exception_ptr& thrown, const Engine* culprit) {
   if (culprit != nullptr) culprit->give_up(as_seen_by_peers(thrown, culprit->rank));
-  const std::vector<Lane> lanes = std::exchange(lanes_, {});
-  for (const Lane& lane : lanes) {
-    if (!lane.entries.empty())
-      lane.job.engine->give_up(in_group_with(thrown, lane.job.engine->rank));
+  for (Lane& lane : lanes_) {
+    Job& job = lane.job;
+    job.task = {};
+    if (!lane.entries.empty()) job.engine->give_up(in_group_with(thrown, job.engine->rank));
   }
-  for (const Lane& lane : lanes) {
+  // The last of these hands the engine back to its caller's thread.
+  for (const Lane& lane : lanes_) {
     for (const Entry& entry : lane.entries) {
       if (entry.on_end) entry.on_end(thrown);
     }
   }
+  lanes_.clear();
 }
 
 }  // namespace allfold::host

@@ -6,6 +6,7 @@
 #include <exception>
 #include <functional>
 #include <list>
+#include <memory_resource>
 #include <vector>
 
 #include "host/waiter.hpp"
@@ -20,7 +21,11 @@ class Executor {
   /// Told once of a call's end, with its failure or null.
   using OnEnd = std::function<void(const std::exception_ptr&)>;
 
-  explicit Executor(const std::atomic<bool>* news = nullptr) : news_(news), waiter_(news) {}
+  explicit Executor(std::pmr::memory_resource* memory, const std::atomic<bool>* news = nullptr)
+      : news_(news), waiter_(news), lanes_(memory), blocked_(memory) {
+    constexpr std::size_t usual_most = 4;
+    lanes_.reserve(usual_most);
+  }
 
   /// `call` must last until it has ended.
   void add(Engine& engine, const Call& call, OnEnd on_end = nullptr);
@@ -41,7 +46,7 @@ class Executor {
     int key;
     /// The front entry's.
     Job job;
-    std::list<Entry> entries{};
+    std::pmr::list<Entry> entries;
   };
 
   /// As far as it can go without waiting.
@@ -50,8 +55,8 @@ class Executor {
 
   const std::atomic<bool>* news_;
   Waiter waiter_;
-  std::vector<Lane> lanes_;
-  std::vector<Job*> blocked_;
+  std::pmr::vector<Lane> lanes_;
+  std::pmr::vector<Job*> blocked_;
 };
 
 }  // namespace allfold::host

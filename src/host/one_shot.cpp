@@ -76,9 +76,9 @@ class OneShot {
   [[nodiscard]] bool is_ll() const { return plan_.choice.protocol == Protocol::ll; }
 
   [[nodiscard]] std::byte* staging(int from, int to, std::uint64_t round) const {
-    std::byte* start =
-        is_ll() ? engine_.scratch.packet(from, round) : engine_.scratch.slot(from, round);
-    return route_.addressed() ? start + to * plan_.step : start;
+    const Scratch& scratch = engine_.scratch;
+    if (is_ll()) return scratch.packet(from, round) + (route_.addressed() ? to * plan_.step : 0);
+    return route_.addressed() ? scratch.mailbox(from, to, round) : scratch.slot(from, round);
   }
 
   void make_offer() {
@@ -107,6 +107,7 @@ class OneShot {
     longest_ = std::ranges::max(engine_.offers, {}, &RoundHeader::Offer::longest).longest;
     if (!route_.addressed()) return;
     for (int peer = 0; peer < engine_.size; ++peer) {
+      if (peer == engine_.rank) continue;
       const Extent piece = engine_.scratch.pieces(peer, rounds_.latest())[engine_.rank];
       engine_.piece_offsets[peer] = route_.in_bytes(piece).offset;
       if (route_.in_bytes(piece).bytes != route_.incoming(peer).bytes)

@@ -1,6 +1,7 @@
 // A collective is a sequence of rounds. In each, every rank fills its slot, posts the round's
 // number, waits for everyone else's, and reads their slots. Two slots are enough: a rank that has
-// seen all of round r + 1 knows that everyone has finished reading round r.
+// seen all of round r + 1 knows that everyone has finished reading round r. A rank finishes
+// reading a round before it writes the next, which may lie in the same place (scratch.hpp).
 #pragma once
 
 #include <cstring>
@@ -36,16 +37,18 @@ class Rounds {
     const std::uint64_t round = ++engine_.round;
     const Scratch& scratch = engine_.scratch;
     scratch.header(engine_.rank, round).round.store(round, std::memory_order_release);
-    return {&scratch.header(0, round).round, round, 0, engine_.size, scratch.header_stride()};
+    return scratch.all_posted(engine_.rank, round);
   }
 
   /// The same for the call's first round, which carries its signature.
   Condition post_first() {
     RoundHeader& header = engine_.scratch.header(engine_.rank, next());
+    std::uint64_t& scalar = engine_.scalars[engine_.rank];
+    scalar = call_.scalar_address == nullptr
+                 ? call_.scalar
+                 : numeric::load_scalar(call_.type, call_.scalar_address);
     header.signature = call_.signature;
-    header.scalar = call_.scalar_address == nullptr
-                        ? call_.scalar
-                        : numeric::load_scalar(call_.type, call_.scalar_address);
+    header.scalar = scalar;
     return post();
   }
 
@@ -55,24 +58,23 @@ class Rounds {
   /// After the first round: fails unless every rank has made the same call.
   void agree() {
     passed();
-    const Signature first = engine_.scratch.header(0, latest()).signature;
     for (int peer = 0; peer < engine_.size; ++peer) {
+      if (peer == engine_.rank) continue;
       const RoundHeader& header = engine_.scratch.header(peer, latest());
       engine_.scalars[peer] = header.scalar;
-      if (header.signature == first) continue;
-      engine_.session.fail_mismatch(call_.number, 0, first, peer, header.signature);
-      engine_.session.throw_if_failed();
+      if (header.signature != call_.signature) fail_on_signature(peer, header.signature);
     }
   }
 
   void offer(const RoundHeader::Offer& offer) const {
-    engine_.scratch.header(engine_.rank, next()).offer = offer;
+    engine_.offers[engine_.rank] = engine_.scratch.header(engine_.rank, next()).offer = offer;
   }
 
-  /// After the first round: the slots will be reused, so the offers are kept.
+  /// After the first round: the headers will be reused, so the offers are kept.
   void collect_offers() {
-    for (int peer = 0; peer < engine_.size; ++peer)
-      engine_.offers[peer] = engine_.scratch.header(peer, latest()).offer;
+    for (int peer = 0; peer < engine_.size; ++peer) {
+      if (peer != engine_.rank) engine_.offers[peer] = engine_.scratch.header(peer, latest()).offer;
+    }
   }
 
   /// Notes for `last_choice` what this rank did.
@@ -93,6 +95,13 @@ class Rounds {
   }
 
  private:
+  /// Whichever rank gets here first, rank 0 is one side of the report.
+  [[gnu::cold]] void fail_on_signature(int peer, Signature theirs) const {
+    const int first = engine_.rank == 0 || peer == 0 ? engine_.rank : 0;
+    engine_.session.fail_mismatch(call_.number, first, call_.signature, peer, theirs);
+    engine_.session.throw_if_failed();
+  }
+
   Engine& engine_;
   const Call& call_;
 };

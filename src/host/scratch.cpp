@@ -29,15 +29,18 @@ Scratch::Scratch(control::Rendezvous& rendezvous)
                              page) +
                     skew),
       slot_bytes_(plan::host_slot_bytes(rendezvous.size())),
+      mailbox_bytes_(plan::host_mailbox_bytes(rendezvous.size()) + skew),
       cell_capacity_(cell_capacity_for(ranks_)) {
   const std::size_t headers_at = round_up((1 + ranks_) * sizeof(Whereabouts), page);
-  const std::size_t slots_at = round_up(headers_at + ranks_ * header_stride(), page);
-  const std::size_t channels_at = slots_at + 2 * ranks_ * slot_bytes_;
+  const std::size_t slots_at = round_up(headers_at + 2 * ranks_ * header_bytes_, page);
+  const std::size_t mailboxes_at = slots_at + 2 * ranks_ * slot_bytes_;
+  const std::size_t channels_at = mailboxes_at + ranks_ * ranks_ * mailbox_bytes_;
   memory_ =
       rendezvous.share_memory("allfold-scratch", channels_at + ranks_ * ranks_ * channel_bytes());
   base_ = memory_->data();
   headers_ = base_ + headers_at;
   slots_ = base_ + slots_at;
+  mailboxes_ = base_ + mailboxes_at;
   channels_ = base_ + channels_at;
 }
 

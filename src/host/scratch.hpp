@@ -70,21 +70,33 @@ class Scratch {
     return reinterpret_cast<Whereabouts*>(base_)[1 + rank];
   }
 
-  /// Each rank has two slots, and fills them in turn.
+  // Writing a line that another core has read costs a trip to that core. Writing one that this
+  // core has just read often costs none. So memory with one reader changes direction each round.
+
+  /// Each rank has two headers and two slots, which it fills in turn for everyone to read. Two
+  /// ranks swap one of each instead: a rank must not read back what it has posted.
   [[nodiscard]] RoundHeader& header(int rank, std::uint64_t round) const {
-    return *reinterpret_cast<RoundHeader*>(headers_ + rank * header_stride() +
-                                           round % 2 * header_bytes_);
+    return *reinterpret_cast<RoundHeader*>(headers_ + turn(rank, round) * header_bytes_);
   }
-  [[nodiscard]] std::size_t header_stride() const { return 2 * header_bytes_; }
+  [[nodiscard]] std::byte* slot(int rank, std::uint64_t round) const {
+    return slots_ + turn(rank, round) * slot_bytes_;
+  }
+  /// For what one rank has for one other. It is where `to` wrote to `from` a round earlier.
+  [[nodiscard]] std::byte* mailbox(int from, int to, std::uint64_t round) const {
+    if (round % 2 != 0) std::swap(from, to);
+    return mailboxes_ + (from * ranks_ + to) * mailbox_bytes_;
+  }
+  /// That every rank but `rank`, which has, has posted the round.
+  [[nodiscard]] Condition all_posted(int rank, std::uint64_t round) const {
+    if (ranks_ == 2) return {&header(1 - rank, round).round, round, 1 - rank};
+    return {&header(0, round).round, round, 0, static_cast<int>(ranks_), 2 * header_bytes_};
+  }
   [[nodiscard]] std::byte* packet(int rank, std::uint64_t round) const {
     return reinterpret_cast<std::byte*>(&header(rank, round)) + offsetof(RoundHeader, packet);
   }
   /// In an uneven call, where the rank's input has its piece for each other rank.
   [[nodiscard]] Extent* pieces(int rank, std::uint64_t round) const {
     return reinterpret_cast<Extent*>(&header(rank, round) + 1);
-  }
-  [[nodiscard]] std::byte* slot(int rank, std::uint64_t round) const {
-    return slots_ + (2 * rank + round % 2) * slot_bytes_;
   }
 
   /// The number of the last cell that `to` has emptied.
@@ -100,6 +112,9 @@ class Scratch {
  private:
   static constexpr std::size_t credit_bytes = 128;
 
+  [[nodiscard]] std::size_t turn(int rank, std::uint64_t round) const {
+    return ranks_ == 2 ? (rank + round) % 2 : 2 * rank + round % 2;
+  }
   [[nodiscard]] std::size_t cell_stride() const { return cell_capacity_ + 2 * sizeof(CellHeader); }
   [[nodiscard]] std::size_t channel_bytes() const {
     return credit_bytes + cells_per_channel * cell_stride();
@@ -111,11 +126,13 @@ class Scratch {
   std::size_t ranks_;
   std::size_t header_bytes_;
   std::size_t slot_bytes_;
+  std::size_t mailbox_bytes_;
   std::size_t cell_capacity_;
   std::shared_ptr<control::SharedMemory> memory_;
   std::byte* base_ = nullptr;
   std::byte* headers_ = nullptr;
   std::byte* slots_ = nullptr;
+  std::byte* mailboxes_ = nullptr;
   std::byte* channels_ = nullptr;
 };
 

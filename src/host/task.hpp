@@ -9,6 +9,8 @@
 #include <exception>
 #include <utility>
 
+#include "host/frames.hpp"
+
 namespace allfold::host {
 
 /// Counts up from the first epoch. At 64 bits it never wraps.
@@ -50,12 +52,19 @@ class Task {
       const Condition& condition;
     };
 
+    /// Every algorithm's first argument is the engine.
+    template <class Engine, class... Rest>
+    static void* operator new(std::size_t bytes, Engine& engine, const Rest&... /*rest*/) {
+      return engine.frames.take(bytes);
+    }
+    static void operator delete(void* frame) { FramePool::give_back(frame); }
+
     Task get_return_object() { return Task{Handle::from_promise(*this)}; }
     std::suspend_never initial_suspend() { return {}; }
     std::suspend_always final_suspend() noexcept { return {}; }
     void return_void() {}
     void unhandled_exception() { thrown = std::current_exception(); }
-    Awaiter await_transform(const Condition& next) { return {condition = next}; }
+    Awaiter await_transform(Condition next) { return {condition = next}; }
 
     Condition condition;
     std::exception_ptr thrown;

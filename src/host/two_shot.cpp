@@ -1,6 +1,6 @@
 // Two hops, for a large all-reduce or reduce: each rank reduces one slice, and the slices are then
-// gathered. The hops are pipelined: a round's slot holds step k of the inputs for the other ranks,
-// and in the rank's own place step k - 1 of its result.
+// gathered. The hops are pipelined: in one round a rank posts step k of its input in the other
+// ranks' mailboxes, and step k - 1 of its result in its slot.
 #include <algorithm>
 
 #include "base/math.hpp"
@@ -56,7 +56,8 @@ class TwoShot {
       const int owner = (engine_.rank + turn) % engine_.size;
       const auto [offset, bytes] = slice(owner, at);
       if (bytes > 0)
-        std::memcpy(part(engine_.rank, owner, rounds_.next()), call_.input + offset, bytes);
+        std::memcpy(engine_.scratch.mailbox(engine_.rank, owner, rounds_.next()),
+                    call_.input + offset, bytes);
     }
   }
 
@@ -69,13 +70,12 @@ class TwoShot {
       const Loan loan = engine_.offers[peer].input;
       engine_.operands[peer] = peer == rank ? call_.input + offset
                                : loan != 0  ? engine_.lending.borrow(peer, loan, offset, bytes)
-                                            : part(peer, rank, rounds_.latest());
+                                            : engine_.scratch.mailbox(peer, rank, rounds_.latest());
     }
-    if (call_.output == nullptr)
-      return rounds_.reduce(part(rank, rank, rounds_.next()), nullptr, bytes);
+    std::byte* slot = engine_.scratch.slot(rank, rounds_.next());
+    if (call_.output == nullptr) return rounds_.reduce(slot, nullptr, bytes);
     const bool stages = call_.kind == CallKind::all_reduce && mine_.output == 0;
-    rounds_.reduce(call_.output + offset, stages ? part(rank, rank, rounds_.next()) : nullptr,
-                   bytes);
+    rounds_.reduce(call_.output + offset, stages ? slot : nullptr, bytes);
   }
 
   void gather_results(std::size_t at) const {
@@ -87,7 +87,7 @@ class TwoShot {
       if (bytes == 0) continue;
       const Loan loan = engine_.offers[owner].output;
       const std::byte* from = loan != 0 ? engine_.lending.borrow(owner, loan, offset, bytes)
-                                        : part(owner, owner, rounds_.latest());
+                                        : engine_.scratch.slot(owner, rounds_.latest());
       std::memcpy(call_.output + offset, from, bytes);
     }
   }
@@ -96,10 +96,6 @@ class TwoShot {
   /// The step at `at` of the slice that `owner` reduces.
   [[nodiscard]] Stretch slice(int owner, std::size_t at) const {
     return Stretch{0, bytes_}.step(owner * slice_bytes_, slice_bytes_).step(at, step_);
-  }
-
-  [[nodiscard]] std::byte* part(int writer, int owner, std::uint64_t round) const {
-    return engine_.scratch.slot(writer, round) + owner * plan_.step;
   }
 
   Engine& engine_;

@@ -36,7 +36,7 @@ void Worker::drain(bool interruptible) {
 }
 
 void Worker::serve() {
-  Executor executor(&news_);
+  Executor executor(std::pmr::new_delete_resource(), &news_);
   for (;;) {
     std::unique_lock lock(mutex_);
     ordered_.wait(lock, [&] { return !executor.idle() || !inbox_.empty() || closing_; });

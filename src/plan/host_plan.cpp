@@ -47,7 +47,8 @@ HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topo
     }
   }
 
-  const std::size_t part = round_down(host_slot_bytes(topology.ranks) / parts, cache_line);
+  const std::size_t part =
+      parts > 1 ? host_mailbox_bytes(topology.ranks) : host_slot_bytes(topology.ranks);
   if (kind == CallKind::all_to_all_uneven) bytes = host_slot_bytes(topology.ranks);
   const std::size_t transfer = two_shot ? divide_up(bytes, parts) : bytes;
   return {{algorithm, is_worth_lending(bytes, topology) ? Protocol::direct : Protocol::simple},

@@ -31,9 +31,14 @@ inline constexpr std::size_t host_ll_capacity = 4096 - 32;
 /// A step between ranks that have all lent their buffers. It bounds the time to notice an abort.
 inline constexpr std::size_t host_direct_step = 4 << 20;
 
-/// A rank's staging memory for one round.
+/// What a rank can stage for all others in a round.
 constexpr std::size_t host_slot_bytes(int ranks) {
   return std::clamp<std::size_t>(ranks * (std::size_t{64} << 10U), 256 << 10, 1 << 20);
+}
+
+/// What one rank can stage for one other in a round.
+constexpr std::size_t host_mailbox_bytes(int ranks) {
+  return round_down(host_slot_bytes(ranks) / ranks, cache_line);
 }
 
 /// Whether each receiver gets a piece of its own from a sender, rather than all the same.
