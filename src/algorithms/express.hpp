@@ -140,12 +140,17 @@ class Express {
   }
 
   ALLFOLD_HOST_DEVICE bool exchange_data(std::uint32_t index) {
-    const int own = task_.at.rank;
+    Vector kept{};
     for_each_rank([&](int rank, const Vector& vector) {
-      if (rank != own) inboxes_.send(rank, index, vector);
+      if (rank == task_.at.rank) {
+        kept = vector;
+      } else {
+        inboxes_.send(rank, index, vector);
+      }
     });
     // It leaves naming the late peers to the header's lanes.
-    return protocol::wait_for(team_, task_.at, own, [&] {
+    return protocol::wait_for(team_, task_.at, task_.at.rank, [&] {
+      fill(kept);
       return look_for_batch<0>(index) &&
              (task_.at.ranks() <= batch || look_for_batch<batch>(index));
     });

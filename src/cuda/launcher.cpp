@@ -2,14 +2,22 @@
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
+#include <set>
 #include <utility>
 
 #include "allfold/error.hpp"
 #include "base/math.hpp"
+#include "base/process.hpp"
 #include "base/text.hpp"
 
 namespace allfold::cuda {
 namespace {
+
+struct LiveSequences {
+  std::mutex mutex;
+  std::set<const Sequence*> all;
+};
 
 void record(cudaEvent_t event, cudaStream_t stream) {
   check(cudaEventRecord(event, stream), "record an event on the stream");
@@ -42,6 +50,26 @@ Event::Event() : event_(nullptr, driver().destroy_event) {
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
   event_.reset(event);
+}
+
+Sequence::Sequence(std::byte* upload) : upload_(upload) {
+  auto& live = per_process<LiveSequences>();
+  const std::lock_guard lock(live.mutex);
+  live.all.insert(this);
+}
+
+Sequence::~Sequence() {
+  auto& live = per_process<LiveSequences>();
+  const std::lock_guard lock(live.mutex);
+  live.all.erase(this);
+}
+
+bool Sequence::all_at_rest() {
+  auto& live = per_process<LiveSequences>();
+  const std::lock_guard lock(live.mutex);
+  return std::ranges::none_of(live.all, [](const Sequence* sequence) {
+    return sequence->ever_captured() || cudaEventQuery(sequence->last_.get()) == cudaErrorNotReady;
+  });
 }
 
 bool Sequence::idle() const {

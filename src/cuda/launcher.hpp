@@ -1,6 +1,7 @@
 // Puts kernels on a stream so that they are ordered on several, and after earlier launches.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -38,7 +39,13 @@ class Sequence {
   static constexpr std::size_t upload_bytes = 256 * Upload::capacity;
 
   /// `upload` is device memory for payloads that do not fit in a launch.
-  explicit Sequence(std::byte* upload) : upload_(upload) {}
+  explicit Sequence(std::byte* upload);
+  Sequence(const Sequence&) = delete;
+  Sequence& operator=(const Sequence&) = delete;
+  ~Sequence();
+
+  /// Whether no sequence in this process has a launch unfinished, or may have one in a graph.
+  static bool all_at_rest();
 
   /// Whether all launches so far have finished, apart from those in graphs. Any thread.
   [[nodiscard]] bool idle() const;
@@ -55,7 +62,7 @@ class Sequence {
   Event joint_, last_, last_captured_;
   /// Where the last two were recorded. A stream is known by its id, since handles are reused.
   std::optional<std::uint64_t> stream_;
-  std::uint64_t capture_ = 0;
+  std::atomic<std::uint64_t> capture_ = 0;
 };
 
 /// Works on the current GPU. The streams are distinct, and all in `capture` or in none.

@@ -8,6 +8,7 @@
 #include "base/math.hpp"
 #include "base/text.hpp"
 #include "cuda/once.hpp"
+#include "cuda/pinned.hpp"
 
 namespace allfold::cuda {
 namespace {
@@ -15,27 +16,6 @@ namespace {
 /// A multiple of every GPU's unit of mapping.
 constexpr std::size_t page_bytes = std::size_t{2} << 20U;
 constexpr auto as_descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-
-class PinnedMemory {
- public:
-  PinnedMemory(const Gpu& gpu, std::shared_ptr<control::SharedMemory> memory)
-      : gpu_(gpu), memory_(std::move(memory)) {
-    check(cudaHostRegister(memory_->data(), memory_->size(),
-                           cudaHostRegisterPortable | cudaHostRegisterMapped),
-          concat("pin ", spell_bytes(memory_->size()), " of host memory"));
-  }
-  PinnedMemory(const PinnedMemory&) = delete;
-  PinnedMemory& operator=(const PinnedMemory&) = delete;
-  ~PinnedMemory() {
-    const OnGpu on(gpu_);
-    const RelaxedCapture relaxed;
-    cudaHostUnregister(memory_->data());
-  }
-
- private:
-  const Gpu& gpu_;
-  std::shared_ptr<control::SharedMemory> memory_;
-};
 
 /// This process's addresses for the regions. A mapping holds a reference to the memory behind it,
 /// which, unlike legacy IPC, outlives the process that made it.
@@ -123,10 +103,9 @@ bool all_succeeded(control::Rendezvous& rendezvous, bool success) {
 
 Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
   const auto memory = setup.rendezvous.share_memory("allfold-gpu", setup.rendezvous.size() * bytes);
-  Regions regions{.on_host = memory->data(),
-                  .stride = bytes,
-                  .keeper = once_in_process<PinnedMemory>(setup.job, part, setup.gpu, memory)};
-  check(cudaHostGetDevicePointer(reinterpret_cast<void**>(&regions.base), memory->data(), 0),
+  const auto pinned = once_in_process<PinnedMemory>(setup.job, part, setup.gpu, *memory);
+  Regions regions{.on_host = pinned->data(), .stride = bytes, .keeper = pinned};
+  check(cudaHostGetDevicePointer(reinterpret_cast<void**>(&regions.base), pinned->data(), 0),
         "map host memory");
   return regions;
 }

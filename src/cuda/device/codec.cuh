@@ -57,6 +57,15 @@ struct ElementCodec {
 template <DataType Type>
 struct Codec : ElementCodec<Type> {};
 
+/// Before Hopper, float8 takes dozens of instructions.
+#if __CUDA_ARCH__ >= 900
+template <DataType Type>
+inline constexpr bool has_packed_conversions = true;
+#else
+template <DataType Type>
+inline constexpr bool has_packed_conversions = size_of(Type) > 1;
+#endif
+
 template <DataType Type>
 __device__ __forceinline__ Pack<Type> widen_halves(std::uint32_t low, std::uint32_t high) {
   const auto first = ElementCodec<DataType::float16>::widen(low);

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(express_threads, blocks_per_multiprocessor)
     return with_common_type(task.at.signature.type(), [&]<DataType Type>(TypeTag<Type>) {
       const int ranks = task.at.ranks();
       return task.at.signature.op() == Op::sum
-                 ? reduce_vector<numeric::Reducer<Type, Op::sum>, true>(nullptr, ranks, inputs)
+                 ? reduce_vector<numeric::Reducer<Type, Op::sum>, has_packed_conversions<Type>>(
+                       nullptr, ranks, inputs)
                  : reduce_vector<numeric::Reducer<Type, Op::avg>, false>(nullptr, ranks, inputs);
     });
   });

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/posix.hpp"
+#include "control/shared_memory.hpp"
+#include "cuda/gpu.hpp"
+
+namespace allfold::cuda {
+
+/// A mapping of shared host memory that every GPU's kernels can reach.
+class PinnedMemory {
+ public:
+  PinnedMemory(const Gpu& gpu, const control::SharedMemory& memory);
+  PinnedMemory(const PinnedMemory&) = delete;
+  PinnedMemory& operator=(const PinnedMemory&) = delete;
+  /// Unpinning waits for every kernel on the GPU. So while another communicator's may be waiting
+  /// for a peer, the memory is left for a later destructor to free.
+  ~PinnedMemory();
+
+  [[nodiscard]] std::byte* data() const { return mapping_.data(); }
+
+ private:
+  const Gpu& gpu_;
+  Mapping mapping_;
+};
+
+}  // namespace allfold::cuda
