@@ -11,24 +11,18 @@
 namespace allfold::cuda {
 namespace {
 
-/// Ranks arrive together and hold the lock briefly; to sleep on it would cost more than the call.
-std::unique_lock<std::mutex> lock_eagerly(std::mutex& mutex) {
-  std::unique_lock lock(mutex, std::defer_lock);
-  poll_until([&] { return lock.try_lock(); }, [](Clock::time_point) {});
-  return lock;
-}
-
-/// How long a thread leaves matched seats to the one that should launch them.
+/// How long a thread leaves the launch to the one that leads, and that one waits for stragglers.
 constexpr std::chrono::microseconds deference{20};
 
 }  // namespace
 
-Crew::Crew(const std::vector<int>& ranks, std::byte* upload) : sequence_(upload) {
+Crew::Crew(const std::vector<int>& ranks, std::byte* upload) : ranks_(ranks), sequence_(upload) {
   for (const int rank : ranks) collectives_[rank];
 }
 
 bool Crew::meets(const Call& call) const {
-  return is_point_to_point(call.kind) ? collectives_.contains(call.root) : collectives_.size() > 1;
+  return is_point_to_point(call.kind) ? std::ranges::binary_search(ranks_, call.root)
+                                      : ranks_.size() > 1;
 }
 
 Crew::Line& Crew::line_of(const Order& order) {
@@ -41,23 +35,30 @@ Crew::Line& Crew::line_of(const Order& order) {
 }
 
 void Crew::arrive(std::span<Seat> seats) {
-  const auto lock = lock_eagerly(mutex_);
-  for (Seat& seat : seats) line_of(seat.order).push_back(&seat);
-  unmatched_ += seats.size();
-  match();
-  if (matched_.empty()) return;
-  any_matched_ = true;
-  // The driver is a fifth faster when the same thread always calls it. While seats are unmatched,
-  // their partners may be just behind, and one launch for all costs less than several.
-  const auto rank_of = [](const Seat* seat) { return seat->order.rank->index(); };
-  if (unmatched_ == 0) launcher_ = std::ranges::min(matched_, {}, rank_of)->thread;
+  int own = ranks_.back();
+  int partner = ranks_.back();
+  for (const Seat& seat : seats) {
+    const Call& call = *seat.order.call;
+    own = std::min(own, seat.order.rank->index());
+    partner = std::min(partner, is_point_to_point(call.kind) ? call.root : ranks_.front());
+  }
+  for (Seat& seat : seats) {
+    seat.leads = own <= partner;
+    seat.next = &seat == &seats.back() ? nullptr : &seat + 1;
+  }
+  while (!arrivals_.compare_exchange_weak(seats.back().next, &seats.front())) {
+  }
 }
 
-void Crew::match() {
+void Crew::match_arrivals() {
+  for (Seat* seat = arrivals_.exchange(nullptr); seat != nullptr; seat = seat->next) {
+    line_of(seat->order).push_back(seat);
+    ++in_line_;
+  }
   const auto take = [&](Line& line) {
     matched_.push_back(line.front());
     line.pop_front();
-    --unmatched_;
+    --in_line_;
   };
   while (
       std::ranges::none_of(collectives_, [](const auto& entry) { return entry.second.empty(); })) {
@@ -71,14 +72,15 @@ void Crew::match() {
   }
 }
 
-void Crew::launch_matched() {
+void Crew::serve(bool overdue) {
+  if (arrivals_ == nullptr && !(overdue && any_matched_)) return;
   std::vector<Seat*> seats;
-  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock && !matched_.empty()) {
-    any_matched_ = false;
-    launcher_ = std::thread::id{};
-    seats = matched_;
-    matched_.clear();
-    launch(seats);
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
+    match_arrivals();
+    // The partners of seats in line may be just behind, and one launch costs less than several.
+    if (in_line_ == 0 || overdue) seats.swap(matched_);
+    any_matched_ = !matched_.empty();
+    if (!seats.empty()) launch(seats);
   }
   for (Seat* seat : seats) seat->done.store(true, std::memory_order_release);
 }
@@ -88,6 +90,7 @@ void Crew::launch(std::span<Seat* const> seats) {
   try {
     std::vector<Order> collectives;
     std::vector<Order> pairs;
+    collectives.reserve(seats.size());
     for (const Seat* seat : seats) {
       Order order = seat->order;
       // That handle would mean this thread's stream. The legacy stream is ordered with them all.
@@ -117,7 +120,8 @@ void Crew::wait(const Seat& seat, bool is_only_call) {
   bool shown = false;
   const Clock::time_point own_turn = Clock::now() + deference;
   const auto is_over = [&] {
-    if (any_matched_ && (launcher_ == seat.thread || Clock::now() > own_turn)) launch_matched();
+    const bool overdue = Clock::now() > own_turn;
+    if (seat.leads || overdue) serve(overdue);
     return seat.done.load(std::memory_order_acquire) || session.failed();
   };
   poll_until(is_over, [&](Clock::time_point since) {
@@ -133,15 +137,17 @@ void Crew::wait(const Seat& seat, bool is_only_call) {
 void Crew::withdraw(Seat& seat) {
   if (seat.done.load(std::memory_order_acquire)) return;
   {
-    const auto lock = lock_eagerly(mutex_);
+    const std::lock_guard lock(mutex_);
+    match_arrivals();
+    any_matched_ = !matched_.empty();
     if (std::erase(line_of(seat.order), &seat) != 0) {
-      --unmatched_;
+      --in_line_;
       return;
     }
   }
   // It has its partners, so it runs.
   const auto is_done = [&] {
-    launch_matched();
+    serve(true);
     return seat.done.load(std::memory_order_acquire);
   };
   poll_until(is_done, [](Clock::time_point) {});

@@ -9,7 +9,6 @@
 #include <map>
 #include <mutex>
 #include <span>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -18,22 +17,26 @@
 
 namespace allfold::cuda {
 
-/// A call that waits for its partners. It must stay where it is until it is `done`.
+/// A call that waits for its partners. It must stay where it is until it is `done` or withdrawn.
 struct alignas(64) Seat {
   Order order{};
-  std::thread::id thread = std::this_thread::get_id();
+  Seat* next = nullptr;
+  /// Whether its thread has the lowest rank among those it meets, and so should launch. The driver
+  /// is a fifth faster when the same thread always calls it.
+  bool leads = false;
   std::atomic<bool> done{false};
 };
 
 class Crew {
  public:
+  /// `ranks` ascend.
   Crew(const std::vector<int>& ranks, std::byte* upload);
 
   /// Whether a call, outside a graph, has partners in the crew.
   [[nodiscard]] bool meets(const Call& call) const;
   [[nodiscard]] const Sequence& sequence() const { return sequence_; }
 
-  /// Takes seats in issue order.
+  /// Takes one thread's seats, in issue order.
   void arrive(std::span<Seat> seats);
   /// Waits until the seat is done, and may launch for others meanwhile. Throws if the communicator
   /// fails first; a failed launch fails it.
@@ -47,25 +50,26 @@ class Crew {
     Line sends, receives;
   };
 
-  Line& line_of(const Order& order);
-  void match();
-  void launch_matched();
-  void launch(std::span<Seat* const> seats);
+  void serve(bool overdue);
   bool awaits(const Seat& seat, int rank);
+  // These need the lock.
+  Line& line_of(const Order& order);
+  void match_arrivals();
+  void launch(std::span<Seat* const> seats);
 
-  std::mutex mutex_;
-  /// By rank; the keys never change.
+  const std::vector<int> ranks_;
+  /// Seats that are not yet in line. Threads arrive together, so they take no lock.
+  alignas(64) std::atomic<Seat*> arrivals_{nullptr};
+  std::atomic<bool> any_matched_{false};
+
+  alignas(64) std::mutex mutex_;
   std::map<int, Line> collectives_;
   /// By sender and receiver.
   std::map<std::pair<int, int>, Transfers> transfers_;
-  std::size_t unmatched_ = 0;
+  std::size_t in_line_ = 0;
   /// Seats that have their partners: collectives by rank, and each send before its receive.
   std::vector<Seat*> matched_;
   Sequence sequence_;
-
-  alignas(64) std::atomic<bool> any_matched_{false};
-  /// The thread that should launch them at once, if any.
-  std::atomic<std::thread::id> launcher_{};
 };
 
 }  // namespace allfold::cuda

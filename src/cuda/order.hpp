@@ -22,7 +22,8 @@ struct Rank {
   /// The launches that this rank makes on its own.
   Sequence sequence;
   std::shared_ptr<Crew> crew;
-  std::atomic<Choice> last_choice{};
+  /// Apart, since the thread that launches for a crew writes it.
+  alignas(64) std::atomic<Choice> last_choice{};
 
   [[nodiscard]] int index() const { return station.at.rank; }
   [[nodiscard]] int size() const { return station.at.ranks(); }
