@@ -36,7 +36,7 @@ struct Settings {
   /// Where every protocol counter starts, so that a test can cross a wrap.
   std::uint64_t first_epoch = 0;
   GpuLink gpu_link = GpuLink::automatic;
-  /// The most thread blocks that a rank keeps waiting for its peers; 0 leaves it to the library.
+  /// The most thread blocks in a rank's kernels; 0 leaves it to the library.
   int gpu_blocks = 0;
 };
 

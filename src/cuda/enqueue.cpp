@@ -67,7 +67,9 @@ void launch_pairs(Launcher& launcher, std::span<const Order> pairs, Wave& tasks)
       tasks.insert(tasks.end(), {pairs[i], pairs[i + 1]});
     }
   }
-  if (!moves.empty()) launch_moves(launcher, pairs[0].rank->gpu, std::move(moves));
+  if (moves.empty()) return;
+  const Capacity capacity = pairs[0].rank->capacity_for(static_cast<int>(moves.size()));
+  launch_moves(launcher, capacity, std::move(moves));
 }
 
 }  // namespace

@@ -15,11 +15,14 @@ using protocol::Move;
 
 /// How many bytes of each of `jobs` a block takes: `grain` while that leaves some of the GPU idle,
 /// then more, so that starting blocks costs little. Multiprocessors that finish early take more.
-std::size_t share_of(const Gpu& gpu, std::size_t longest, std::size_t jobs, std::size_t grain) {
-  constexpr std::size_t most_grains = 8;
-  const std::size_t resident = gpu.multiprocessors() * blocks_per_multiprocessor;
-  return grain *
-         std::clamp<std::size_t>(divide_up(longest * jobs, resident * grain), 1, most_grains);
+std::size_t share_of(const Capacity& capacity, std::size_t longest, std::size_t jobs,
+                     std::size_t grain) {
+  const bool limited = capacity.block_limit > 0;
+  // A block counts its bytes in 32 bits.
+  const std::size_t most_grains = limited ? (std::size_t{1} << 30U) / grain : 8;
+  const std::size_t blocks =
+      limited ? capacity.block_limit : capacity.multiprocessors * blocks_per_multiprocessor;
+  return grain * std::clamp<std::size_t>(divide_up(longest * jobs, blocks * grain), 1, most_grains);
 }
 
 std::uint64_t word(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
@@ -52,7 +55,7 @@ class Whole {
     return moves;
   }
 
-  void reduce(Launcher& launcher) const {
+  void reduce(Launcher& launcher, const Capacity& capacity) const {
     const Call& first = call(0);
     const bool to_all = first.kind == CallKind::all_reduce;
     std::vector<std::uint64_t> words;
@@ -72,7 +75,7 @@ class Whole {
       ++jobs;
     }
     if (jobs == 0) return;
-    const std::size_t share = share_of(orders_[0].rank->gpu, longest, jobs, block_vector_bytes);
+    const std::size_t share = share_of(capacity, longest, jobs, block_vector_bytes);
     launcher.launch(reductions_kernel(), dim3(divide_up(longest, share), jobs),
                     std::as_bytes(std::span{words}),
                     Reductions{first.type, first.op, ranks(), to_all ? ranks() : 1}, share);
@@ -115,20 +118,21 @@ bool try_fused_collective(Launcher& launcher, std::span<const Order> orders) {
   const Whole whole(orders);
   if (!whole.pieces_agree()) return false;
 
+  const Capacity capacity = rank.capacity_for(rank.size());
   if (is_reduction(first.kind) && (!alone || first.op == Op::premul_sum)) {
-    whole.reduce(launcher);
+    whole.reduce(launcher, capacity);
   } else {
-    launch_moves(launcher, rank.gpu, whole.moves());
+    launch_moves(launcher, capacity, whole.moves());
   }
   for (const Order& order : orders) order.rank->last_choice = plan::fused_choice(first.kind);
   return true;
 }
 
-void launch_moves(Launcher& launcher, const Gpu& gpu, std::vector<Move> moves) {
+void launch_moves(Launcher& launcher, const Capacity& capacity, std::vector<Move> moves) {
   std::erase_if(moves, [](const Move& move) { return move.bytes == 0 || move.to == move.from; });
   if (moves.empty()) return;
   const std::size_t longest = std::ranges::max(moves, {}, &Move::bytes).bytes;
-  const std::size_t share = share_of(gpu, longest, moves.size(), block_copy_bytes);
+  const std::size_t share = share_of(capacity, longest, moves.size(), block_copy_bytes);
   launcher.launch(moves_kernel(), divide_up(longest, share) * moves.size(),
                   std::as_bytes(std::span{moves}), static_cast<int>(moves.size()), share);
 }

@@ -16,6 +16,6 @@ namespace allfold::cuda {
 /// memory.
 bool try_fused_collective(Launcher& launcher, std::span<const Order> orders);
 
-void launch_moves(Launcher& launcher, const Gpu& gpu, std::vector<protocol::Move> moves);
+void launch_moves(Launcher& launcher, const Capacity& capacity, std::vector<protocol::Move> moves);
 
 }  // namespace allfold::cuda

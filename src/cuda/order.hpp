@@ -15,9 +15,17 @@ namespace allfold::cuda {
 
 class Crew;
 
+/// What a kernel that never waits may use.
+struct Capacity {
+  int multiprocessors;
+  /// 0 for no limit.
+  int block_limit;
+};
+
 struct Rank {
   control::Session& session;
   const Gpu& gpu;
+  int block_limit;
   algorithms::Station station;
   /// The launches that this rank makes on its own.
   Sequence sequence;
@@ -27,6 +35,9 @@ struct Rank {
 
   [[nodiscard]] int index() const { return station.at.rank; }
   [[nodiscard]] int size() const { return station.at.ranks(); }
+  [[nodiscard]] Capacity capacity_for(int ranks) const {
+    return {gpu.multiprocessors(), block_limit * ranks};
+  }
 };
 
 struct Order {

@@ -29,13 +29,11 @@ bool run_together(const Site& a, const Site& b) {
 
 /// Blocks that wait for each other must all be resident, with room left for the kernels ahead of a
 /// late rank's. So the ranks on a GPU have at most one block for each multiprocessor among them.
-int count_channels(std::span<const Site> sites, bool far) {
-  int channels = far ? most_far_channels : most_channels;
+int count_channels(std::span<const Site> sites, int channels) {
   for (const Site& site : sites) {
     const auto sharers =
         std::ranges::count_if(sites, [&](const Site& other) { return run_together(site, other); });
     channels = std::min(channels, site.multiprocessors / static_cast<int>(sharers));
-    if (site.block_limit > 0) channels = std::min(channels, site.block_limit);
   }
   return std::max(channels, 1);
 }
@@ -71,12 +69,16 @@ Placement::Placement(std::span<const Site> sites, int rank) : first_epoch(sites[
     one_process &= site.process == own.process;
     far |= site.gpu != own.gpu || site.link != GpuLink::automatic;
     through_host |= site.link == GpuLink::host;
+    if (site.block_limit > 0 && (block_limit == 0 || site.block_limit < block_limit))
+      block_limit = site.block_limit;
     time_sliced |= std::ranges::any_of(sites, [&](const Site& other) {
       return site.gpu == other.gpu && !run_together(site, other);
     });
   }
   shared_addresses = one_process && !far;
-  geometry = make_geometry(ranks, count_channels(sites, far));
+  const int most = far ? most_far_channels : most_channels;
+  geometry = make_geometry(
+      ranks, count_channels(sites, block_limit > 0 ? std::min(block_limit, most) : most));
 }
 
 std::string Placement::describe() const {

@@ -43,6 +43,8 @@ struct Placement {
   /// Whether every rank is in the crew, so that kernels can use the callers' buffers as they are.
   bool shared_addresses = false;
   std::uint32_t first_epoch;
+  /// The lowest that any rank has set, or 0.
+  int block_limit = 0;
 };
 
 }  // namespace allfold::cuda
