@@ -54,7 +54,7 @@ TEST(Disagreement, OnTheRoot) {
   on_threads(3, [](Communicator& comm) {
     Floats data(4);
     expect_error<MismatchError>([&] { comm.reduce(data, data, Op::sum, comm.rank()); },
-                                {"root 0", "root 1"});
+                                {"root 0", "sum, root "});
   });
 }
 
