@@ -59,6 +59,9 @@ struct Engine {
 
   /// The last round that this rank has posted.
   std::uint64_t round;
+  /// How many rounds have been meant for the slots, and for the mailboxes, lent or not.
+  std::uint64_t slot_turn = 0;
+  std::uint64_t mailbox_turn = 0;
   std::vector<Cursors> cursors;
   /// By rank, for the collective in progress.
   std::vector<RoundHeader::Offer> offers;

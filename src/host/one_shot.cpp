@@ -62,6 +62,7 @@ class OneShot {
     } else {
       copy();
     }
+    if (!is_ll()) ++(route_.addressed() ? engine_.mailbox_turn : engine_.slot_turn);
     at_ += step_;
     return at_ < longest_;
   }
@@ -78,7 +79,8 @@ class OneShot {
   [[nodiscard]] std::byte* staging(int from, int to, std::uint64_t round) const {
     const Scratch& scratch = engine_.scratch;
     if (is_ll()) return scratch.packet(from, round) + (route_.addressed() ? to * plan_.step : 0);
-    return route_.addressed() ? scratch.mailbox(from, to, round) : scratch.slot(from, round);
+    return route_.addressed() ? scratch.mailbox(from, to, engine_.mailbox_turn)
+                              : scratch.slot(from, engine_.slot_turn);
   }
 
   void make_offer() {

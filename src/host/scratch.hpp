@@ -71,19 +71,19 @@ class Scratch {
   }
 
   // Writing a line that another core has read costs a trip to that core. Writing one that this
-  // core has just read often costs none. So memory with one reader changes direction each round.
+  // core has just read often costs none. So memory with one reader changes direction each turn.
 
   /// Each rank has two headers and two slots, which it fills in turn for everyone to read. Two
   /// ranks swap one of each instead: a rank must not read back what it has posted.
   [[nodiscard]] RoundHeader& header(int rank, std::uint64_t round) const {
-    return *reinterpret_cast<RoundHeader*>(headers_ + turn(rank, round) * header_bytes_);
+    return *reinterpret_cast<RoundHeader*>(headers_ + place(rank, round) * header_bytes_);
   }
-  [[nodiscard]] std::byte* slot(int rank, std::uint64_t round) const {
-    return slots_ + turn(rank, round) * slot_bytes_;
+  [[nodiscard]] std::byte* slot(int rank, std::uint64_t turn) const {
+    return slots_ + place(rank, turn) * slot_bytes_;
   }
-  /// For what one rank has for one other. It is where `to` wrote to `from` a round earlier.
-  [[nodiscard]] std::byte* mailbox(int from, int to, std::uint64_t round) const {
-    if (round % 2 != 0) std::swap(from, to);
+  /// For what one rank has for one other. It is where `to` wrote to `from` a turn earlier.
+  [[nodiscard]] std::byte* mailbox(int from, int to, std::uint64_t turn) const {
+    if (turn % 2 != 0) std::swap(from, to);
     return mailboxes_ + (from * ranks_ + to) * mailbox_bytes_;
   }
   /// That every rank but `rank`, which has, has posted the round.
@@ -112,8 +112,8 @@ class Scratch {
  private:
   static constexpr std::size_t credit_bytes = 128;
 
-  [[nodiscard]] std::size_t turn(int rank, std::uint64_t round) const {
-    return ranks_ == 2 ? (rank + round) % 2 : 2 * rank + round % 2;
+  [[nodiscard]] std::size_t place(int rank, std::uint64_t turn) const {
+    return ranks_ == 2 ? (rank + turn) % 2 : 2 * rank + turn % 2;
   }
   [[nodiscard]] std::size_t cell_stride() const { return cell_capacity_ + 2 * sizeof(CellHeader); }
   [[nodiscard]] std::size_t channel_bytes() const {

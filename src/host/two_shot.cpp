@@ -56,7 +56,7 @@ class TwoShot {
       const int owner = (engine_.rank + turn) % engine_.size;
       const auto [offset, bytes] = slice(owner, at);
       if (bytes > 0)
-        std::memcpy(engine_.scratch.mailbox(engine_.rank, owner, rounds_.next()),
+        std::memcpy(engine_.scratch.mailbox(engine_.rank, owner, engine_.mailbox_turn),
                     call_.input + offset, bytes);
     }
   }
@@ -69,10 +69,11 @@ class TwoShot {
     for (int peer = 0; peer < engine_.size; ++peer) {
       const Loan loan = engine_.offers[peer].input;
       engine_.operands[peer] = peer == rank ? call_.input + offset
-                               : loan != 0  ? engine_.lending.borrow(peer, loan, offset, bytes)
-                                            : engine_.scratch.mailbox(peer, rank, rounds_.latest());
+                               : loan != 0
+                                   ? engine_.lending.borrow(peer, loan, offset, bytes)
+                                   : engine_.scratch.mailbox(peer, rank, engine_.mailbox_turn);
     }
-    std::byte* slot = engine_.scratch.slot(rank, rounds_.next());
+    std::byte* slot = engine_.scratch.slot(rank, engine_.slot_turn);
     if (call_.output == nullptr) return rounds_.reduce(slot, nullptr, bytes);
     const bool stages = call_.kind == CallKind::all_reduce && mine_.output == 0;
     rounds_.reduce(call_.output + offset, stages ? slot : nullptr, bytes);
@@ -87,7 +88,7 @@ class TwoShot {
       if (bytes == 0) continue;
       const Loan loan = engine_.offers[owner].output;
       const std::byte* from = loan != 0 ? engine_.lending.borrow(owner, loan, offset, bytes)
-                                        : engine_.scratch.slot(owner, rounds_.latest());
+                                        : engine_.scratch.slot(owner, engine_.slot_turn);
       std::memcpy(call_.output + offset, from, bytes);
     }
   }
@@ -121,10 +122,12 @@ Task two_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
   shot.take_stock();
   for (std::size_t at = 0; at < shot.slice_bytes(); at += shot.step()) {
     shot.reduce_own_slice(at);
+    ++engine.mailbox_turn;
     shot.stage_inputs(at + shot.step());
     co_await rounds.post();
     rounds.passed();
     shot.gather_results(at);
+    ++engine.slot_turn;
   }
   if (shot.any_output_lent()) {
     co_await rounds.post();

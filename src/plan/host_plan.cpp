@@ -6,13 +6,13 @@ namespace {
 constexpr std::size_t kib = 1024;
 constexpr std::size_t most_for_ll = 1 * kib;
 /// Lending costs a closing round, which a saved copy must pay for.
-constexpr std::size_t least_to_lend = 8 * kib;
+constexpr std::size_t least_to_lend = 16 * kib;
 constexpr std::size_t least_to_lend_when_crowded = 64 * kib;
 
 /// One-shot saves a round, but every rank reads all of every input.
 std::size_t most_for_one_shot(const HostTopology& topology) {
   if (topology.ranks <= 2) return 16 * kib;
-  return (topology.crowded ? 64 * kib : 8 * kib) / (topology.ranks - 1);
+  return (topology.crowded ? 96 * kib : 8 * kib) / (topology.ranks - 1);
 }
 
 Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const HostTopology& topology) {

@@ -33,7 +33,7 @@ inline constexpr std::size_t host_direct_step = 4 << 20;
 
 /// What a rank can stage for all others in a round.
 constexpr std::size_t host_slot_bytes(int ranks) {
-  return std::clamp<std::size_t>(ranks * (std::size_t{64} << 10U), 256 << 10, 1 << 20);
+  return std::min<std::size_t>(ranks * (std::size_t{64} << 10U), 1 << 20);
 }
 
 /// What one rank can stage for one other in a round.

@@ -165,7 +165,7 @@ TEST(Refusals, OfDescriptorsSayHowManyAreNeeded) {
 TEST(Refusals, OfMemorySayHowMuchIsNeeded) {
   for (const auto resource : {RLIMIT_AS, RLIMIT_FSIZE}) {
     Child starved([&] {
-      limit(resource, (resource == RLIMIT_AS ? status_field("VmSize:") : 0) + (300 << 10));
+      limit(resource, (resource == RLIMIT_AS ? status_field("VmSize:") : 0) + (200 << 10));
       expect_error<ResourceError>([] { return Communicator(1, 0, UniqueId::generate(), cpu()); },
                                   {" KiB of ", "ulimit"});
     });
