@@ -49,6 +49,7 @@ Record describe(const Work& work) {
     return applies ? std::optional{value} : std::nullopt;
   };
   std::vector<std::vector<int>> pairs;
+  pairs.reserve(work.pairs.size());
   for (const Pair& pair : work.pairs) pairs.push_back({pair.from, pair.to});
   return Record{}
       .add("collective", name(work.collective))

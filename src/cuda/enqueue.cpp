@@ -81,8 +81,9 @@ void enqueue(std::span<const Order> orders, std::span<const Order> pairs,
   Launcher launcher(streams_of(orders, pairs), first.capture, std::move(sequences));
   std::vector<Wave> waves = waves_of(orders);
   for (Wave& wave : waves) {
+    const bool is_last = &wave == &waves.back();
     Wave tasks = launch_fused(launcher, std::move(wave));
-    if (&wave == &waves.back()) {
+    if (is_last) {
       launch_pairs(launcher, pairs, tasks);
       std::ranges::copy_if(orders, std::back_inserter(tasks),
                            [](const Order& order) { return is_point_to_point(order.call->kind); });

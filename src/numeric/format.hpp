@@ -69,13 +69,13 @@ struct SmallFloatFormat : Layout<ExponentBits, MantissaBits> {
   using Accumulator = float;
   static constexpr std::uint32_t overflow = Overflow;
   static constexpr std::uint32_t infinite = Infinite;
+  static constexpr bool has_infinity = Infinite == Base::top_exponent;
 
   ALLFOLD_HOST_DEVICE static float widen(Storage value) {
     const std::uint32_t sign = std::uint32_t{value} << (32 - Base::width) & float_sign;
     const std::uint32_t code = value & Base::nan;
     if (code > infinite) return bits_as<float>(sign | float_nan);
-    if (code == infinite && code == Base::top_exponent)
-      return bits_as<float>(sign | float_infinity);
+    if (has_infinity && code == infinite) return bits_as<float>(sign | float_infinity);
     return bits_as<float>(sign | Base::widen_magnitude(code));
   }
 

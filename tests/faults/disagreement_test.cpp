@@ -70,7 +70,7 @@ TEST(Disagreement, OnTheOperation) {
 }
 
 TEST(Disagreement, OnUnevenPiecesWithEqualTotals) {
-  const auto gather = [](std::vector<std::size_t> counts) -> Call {
+  const auto gather = [](const std::vector<std::size_t>& counts) -> Call {
     return [=](Communicator& comm, Floats& memory) {
       comm.all_gather(Floats(counts[comm.rank()]), {memory.data(), 6}, Pieces{counts});
     };
