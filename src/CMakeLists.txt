@@ -1,8 +1,6 @@
 # Lowest layer first. A layer sees the headers of those that it uses, and no others.
 foreach(layer IN ITEMS base numeric plan control protocol algorithms host cuda comm)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${layer}/CMakeLists.txt)
-    add_subdirectory(${layer})
-  endif()
+  add_subdirectory(${layer})
 endforeach()
 
 # A small call passes small structures along. Vectorised, their copies stall on store forwarding.

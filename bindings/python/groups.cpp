@@ -26,12 +26,23 @@ std::vector<Running>& running() {
   return *all;
 }
 
-void release_finished() {
+/// Returns how many requests still run.
+std::size_t release_finished() {
   // Releasing an object can run any code, this function included, so that comes last.
   std::vector<Running> before = std::exchange(running(), {});
   for (Running& each : before) {
     if (!each.request.done()) running().push_back(std::move(each));
   }
+  return running().size();
+}
+
+/// The same, but so seldom among many requests that the cost for each stays constant.
+void release_some_finished() {
+  constexpr std::size_t requests_per_call = 16;
+  static std::size_t calls = 0;
+  if (++calls * requests_per_call < running().size()) return;
+  calls = 0;
+  release_finished();
 }
 
 /// What the group holds, if the next end is its outermost.
@@ -45,7 +56,7 @@ void end() {
 }
 
 Request end_async() {
-  release_finished();
+  release_some_finished();
   nb::object held = take_if_outermost();
   Request request = without_gil(group_end_async);
   running().push_back({request, std::move(held)});
@@ -81,7 +92,8 @@ void bind_groups(nb::module_& module) {
       .def("group_end_async", end_async)
       .def("group_discard", discard)
       .def("group_depth", group_depth)
-      .def("release_finished", release_finished);
+      .def("release_finished", release_finished)
+      .def("release_some_finished", release_some_finished);
 }
 
 }  // namespace allfold::python

@@ -112,9 +112,9 @@ class ALLFOLD_API Communicator {
   /// Ranks that pass the same `color` form a new communicator, ordered by `key`, then by rank.
   /// Every rank calls it. Unset options are inherited.
   [[nodiscard]] Communicator split(int color, int key, const Options& options = {});
-  /// A new communicator of the ranks that are left, in their old order. It drops `exclude`, which
-  /// is the same on every caller, and the ranks that died, left or timed out. Every other rank
-  /// calls it; it works after a failure.
+  /// A new communicator of the ranks that are left, in their old order. It drops the ranks that
+  /// died or left, and `exclude`, which is the same on every caller. If that is empty, it drops the
+  /// ranks that timed out. Every other rank calls it; it works after a failure.
   [[nodiscard]] Communicator shrink(std::span<const int> exclude = {}, const Options& options = {});
 
   /// Says that a buffer will be used often, so that peers may read it in place where the back end

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from allfold import _core
+from allfold._children import destroy_when_child_exits
 from allfold._collectives import Array, Collectives
 from allfold._devices import Device, device_name, gpu_count, to_device
 from allfold._errors import Error, InvalidArgumentError, UsageError
@@ -48,6 +49,7 @@ class Communicator(Collectives):
     def _of(cls, rank: _core.Rank) -> Self:
         comm = cls()
         comm._rank = rank
+        destroy_when_child_exits(comm)
         return comm
 
     @classmethod
@@ -126,8 +128,9 @@ class Communicator(Collectives):
     ) -> Self:
         """A new communicator of the ranks that are left, in their old order.
 
-        It drops `exclude_ranks`, the same on every caller, and the ranks that died, left or timed
-        out. Every other rank calls it. It works after a failure, whatever `flag` is.
+        It drops the ranks that died or left, and `exclude_ranks`, the same on every caller. With no
+        list, it drops the ranks that timed out. Every other rank calls it. It works after a
+        failure, whatever `flag` is.
         """
         check_config(config)
         if exclude_ranks is not None and not isinstance(exclude_ranks, Iterable):
@@ -184,8 +187,7 @@ class Communicator(Collectives):
 
     def abort(self) -> None:
         """Fails the communicator on every rank, from any thread. Blocked calls raise."""
-        if self._rank.is_held():
-            self._rank.abort()
+        self._rank.abort()
         self._ended = True
 
     def destroy(self) -> None:

@@ -13,8 +13,8 @@ from allfold._options import to_seconds
 class Request:
     """The calls of a `group(blocking=False)`, which run in the background once its block ends.
 
-    Their buffers stay alive until they are done. Dropping the request does not cancel them.
-    GPU calls count as done once they are on their streams.
+    Their buffers stay alive until they are done. Dropping the request does not cancel them, but
+    the program's exit does not wait for them. GPU calls count as done once they are on their streams.
     """
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class Request:
     def done(self) -> bool:
         """Whether every call has finished or failed. Never waits."""
         done = self._request().done()
-        _core.release_finished()
+        _core.release_some_finished()
         return done
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -34,7 +34,7 @@ class Request:
         try:
             return self._request().wait(to_seconds(timeout))
         finally:
-            _core.release_finished()
+            _core.release_some_finished()
 
     def _request(self) -> _core.Request:
         if self._started is None:

@@ -66,6 +66,11 @@ Options resolve(const Options& options, const Settings& settings) {
   }
   check_known("algorithm", result.algorithm, Algorithm::two_shot);
   check_known("protocol", result.protocol, Protocol::direct);
+  if (result.device->is_cpu() && result.algorithm == Algorithm::two_shot &&
+      result.protocol == Protocol::ll) {
+    throw InvalidArgumentError(
+        "algorithm is two_shot, which the CPU does not run with protocol ll");
+  }
   result.instruction_set = choose_instruction_set(result.instruction_set);
   return result;
 }

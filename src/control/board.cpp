@@ -39,7 +39,8 @@ void WaitCell::store(const PostedWait& wait) {
   clear();
   call_.store(wait.call);
   since_.store(wait.since);
-  exclusive_.store(wait.exclusive ? 1 : 0);
+  still_since_.store(wait.standstill ? wait.standstill->since : 0);
+  needs_all_.store(wait.standstill && wait.standstill->needs_all ? 1 : 0);
   awaited_.assign(wait.awaited);
   seen_.store(wait.seen);
 }
@@ -47,8 +48,10 @@ void WaitCell::store(const PostedWait& wait) {
 std::optional<PostedWait> WaitCell::load(int size) const {
   const std::int64_t seen = seen_.load();
   if (seen <= 0) return std::nullopt;
-  PostedWait wait{call_.load().value_or(PostedCall{}), since_.load(), seen, exclusive_.load() != 0,
+  PostedWait wait{call_.load().value_or(PostedCall{}), since_.load(), seen, std::nullopt,
                   awaited_.list(size)};
+  if (const std::int64_t since = still_since_.load(); since > 0)
+    wait.standstill = {since, needs_all_.load() != 0};
   if (seen_.load() != seen || wait.since < 0) return std::nullopt;
   return wait;
 }

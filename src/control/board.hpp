@@ -98,14 +98,21 @@ struct FailureReport {
   std::array<char, max_message_bytes> message;
 };
 
+/// A rank can start and advance nothing until a rank that it awaits has moved.
+struct Standstill {
+  /// On the steady clock, in nanoseconds.
+  std::int64_t since = 0;
+  /// It takes every awaited rank, and not just one, to end it.
+  bool needs_all = true;
+};
+
 /// The wait that a rank is in, once it has lasted an inspection period.
 struct PostedWait {
   PostedCall call;
   /// On the steady clock, in nanoseconds: its last progress, and its latest inspection.
   std::int64_t since = 0;
   std::int64_t seen = 0;
-  /// The rank can do nothing at all until every awaited one has moved.
-  bool exclusive = false;
+  std::optional<Standstill> standstill;
   std::vector<int> awaited;
 };
 
@@ -119,7 +126,7 @@ class WaitCell {
 
  private:
   CallCell call_;
-  std::atomic<std::int64_t> since_, seen_, exclusive_;
+  std::atomic<std::int64_t> since_, seen_, still_since_, needs_all_;
   RankSet awaited_;
 };
 

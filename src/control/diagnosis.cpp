@@ -62,6 +62,25 @@ Error deadlock_error(const std::map<int, PostedCall>& cycle, std::uint64_t call)
   return MismatchError(text, std::move(ranks), call);
 }
 
+/// The ranks that stood still at `moment`, and that only others of them could set going.
+std::map<int, PostedWait> find_stuck(const Board& board, std::int64_t moment) {
+  std::map<int, PostedWait> stuck;
+  for (int rank = 0; rank < board.size(); ++rank) {
+    auto wait = board.slot(rank).wait.load(board.size());
+    if (wait && wait->standstill && wait->standstill->since <= moment && wait->seen >= moment)
+      stuck.emplace(rank, std::move(*wait));
+  }
+  const auto may_move = [&](const auto& entry) {
+    const PostedWait& wait = entry.second;
+    const auto held =
+        std::ranges::count_if(wait.awaited, [&](int rank) { return stuck.contains(rank); });
+    return held == 0 || (!wait.standstill->needs_all && held < std::ssize(wait.awaited));
+  };
+  for (auto mover = stuck.begin(); (mover = std::ranges::find_if(stuck, may_move)) != stuck.end();)
+    stuck.erase(mover);
+  return stuck;
+}
+
 }  // namespace
 
 bool is_current(const PostedWait& wait, std::int64_t now) { return now - wait.seen < 10 * period; }
@@ -115,7 +134,7 @@ std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t c
 
 std::optional<Error> find_deadlock(const Board& board, int rank, std::int64_t now) {
   // Waits that all span one moment were all unmet at that moment, whenever they are read.
-  const std::int64_t moment = now - 5 * period;
+  const std::map<int, PostedWait> stuck = find_stuck(board, now - 5 * period);
   struct Step {
     int from;
     PostedCall call;
@@ -124,10 +143,9 @@ std::optional<Error> find_deadlock(const Board& board, int rank, std::int64_t no
   for (std::vector<int> open{rank}; !open.empty();) {
     const int waiter = open.back();
     open.pop_back();
-    const auto wait = board.slot(waiter).wait.load(board.size());
-    if (!wait || !wait->exclusive || wait->since > moment || wait->seen < moment) continue;
-    reached[waiter].call = wait->call;
-    for (const int awaited : wait->awaited) {
+    if (!stuck.contains(waiter)) continue;
+    reached[waiter].call = stuck.at(waiter).call;
+    for (const int awaited : stuck.at(waiter).awaited) {
       if (reached.insert({awaited, {waiter, {}}}).second) open.push_back(awaited);
       if (awaited != rank) continue;
       std::map<int, PostedCall> cycle;

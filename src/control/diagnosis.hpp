@@ -23,7 +23,7 @@ Error timeout_error(const Board& board, const PostedWait& wait, Seconds timeout)
 /// The first collective, up to `call`, for which another rank's history has a different one.
 std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t call);
 
-/// A cycle of exclusive waits through `rank`, such as two ranks that both receive first.
+/// A cycle of standstills through `rank`, such as two ranks that both receive first.
 std::optional<Error> find_deadlock(const Board& board, int rank, std::int64_t now);
 
 /// Whether its rank has inspected it lately. A stopped rank leaves its last one behind.

@@ -12,8 +12,8 @@
 namespace allfold::control {
 namespace {
 
-Descriptor make_socket() {
-  Descriptor made{socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)};
+Socket make_socket() {
+  Socket made([] { return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
   if (!made) throw_system_error("open a socket");
   return made;
 }
@@ -65,7 +65,7 @@ struct Envelope {
 }  // namespace
 
 Link Link::connect(const std::string& place) {
-  Descriptor socket = make_socket();
+  Socket socket = make_socket();
   if (at_place(::connect, socket.get(), place) == 0) return Link{std::move(socket)};
   if (errno == ECONNREFUSED || errno == ENOENT || errno == EAGAIN || errno == EINTR) return {};
   throw_system_error("connect to the other ranks");
@@ -114,7 +114,7 @@ std::optional<Delivery> Link::receive() const {
 }
 
 std::optional<Listener> Listener::open(const std::string& place) {
-  Descriptor socket = make_socket();
+  Socket socket = make_socket();
   if (at_place(bind, socket.get(), place) != 0) {
     if (errno == EADDRINUSE) return std::nullopt;
     throw_system_error("name a socket");
@@ -124,7 +124,7 @@ std::optional<Listener> Listener::open(const std::string& place) {
 }
 
 Link Listener::accept() const {
-  Descriptor socket{accept4(fd(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)};
+  Socket socket([&] { return accept4(fd(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK); });
   if (!socket && errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
     throw_system_error("accept another rank");
   }

@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "base/posix.hpp"
+#include "base/socket.hpp"
 #include "control/wire.hpp"
 
 namespace allfold::control {
@@ -30,7 +31,7 @@ class Link {
   static Link connect(const std::string& place);
 
   Link() = default;
-  explicit Link(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit Link(Socket socket) : socket_(std::move(socket)) {}
 
   explicit operator bool() const { return static_cast<bool>(socket_); }
   [[nodiscard]] int fd() const { return socket_.get(); }
@@ -42,7 +43,7 @@ class Link {
   [[nodiscard]] std::optional<Delivery> receive() const;
 
  private:
-  Descriptor socket_;
+  Socket socket_;
 };
 
 class Listener {
@@ -55,9 +56,9 @@ class Listener {
   [[nodiscard]] Link accept() const;
 
  private:
-  explicit Listener(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit Listener(Socket socket) : socket_(std::move(socket)) {}
 
-  Descriptor socket_;
+  Socket socket_;
 };
 
 }  // namespace allfold::control

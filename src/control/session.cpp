@@ -39,6 +39,20 @@ Session::Session(Rendezvous& rendezvous, Device device, Seconds timeout)
 std::optional<Error> Session::failure() const { return board_.failure(); }
 
 void Session::fail(const Error& error) noexcept {
+  try {
+    if (error.kind() == ErrorKind::aborted && !failed()) report_deaths();
+  } catch (const std::exception&) {
+    // `error` needs no memory.
+  }
+  report(error);
+}
+
+void Session::report_deaths() {
+  const std::vector<int> dead = peers_that_are(Presence::dead);
+  if (!dead.empty()) report(death_error(board_, dead, latest_call()));
+}
+
+void Session::report(const Error& error) noexcept {
   FailureReport& report = own().report;
   if (failed()) return;
   if (report.claimed.exchange(1) == 0) {
@@ -59,23 +73,24 @@ void Session::inspect(const Wait& wait) {
   PostedWait posted{{wait.call, 0, wait.signature},
                     to_nanoseconds(wait.since),
                     to_nanoseconds(Clock::now()),
-                    wait.exclusive,
+                    std::nullopt,
                     {}};
   for (int rank = 0; rank < size_; ++rank) {
     if (wait.awaits(rank)) posted.awaited.push_back(rank);
   }
-  {
-    const std::lock_guard lock(wait_mutex_);
-    own().wait.store(posted);
-  }
-  if (const auto error = diagnose(wait, posted)) fail(*error);
+  if (wait.standstill) posted.standstill = wait.standstill();
+  std::unique_lock lock(wait_mutex_);
+  own().wait.store(posted);
+  const Seconds waited = wait_clock_.waited(wait.since, Clock::now());
+  lock.unlock();
+  if (const auto error = diagnose(wait, posted, waited)) fail(*error);
 }
 
-std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& posted) const {
+std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& posted,
+                                       Seconds waited) const {
   if (auto mismatch = find_mismatch(board_, rank_, wait.call)) return mismatch;
 
   // A rank may have done its part just before it went, so `awaits` is asked afresh.
-  const Seconds waited = Clock::now() - wait.since;
   const std::vector<int> dead = peers_that_are(Presence::dead);
   if (!dead.empty() && (waited >= time_to_finish || std::ranges::any_of(dead, wait.awaits))) {
     return death_error(board_, dead, posted.call);
@@ -103,11 +118,11 @@ void Session::look_for_deaths() {
   if (now < next_look_.load(std::memory_order_relaxed)) return;
   next_look_.store(now + std::chrono::nanoseconds{inspection_period}.count(),
                    std::memory_order_relaxed);
-  const std::vector<int> dead = peers_that_are(Presence::dead);
-  if (!dead.empty()) fail(death_error(board_, dead, latest_call()));
+  report_deaths();
 }
 
 void Session::fail_departure(int rank) {
+  report_deaths();
   fail(departure_error(board_, {rank}, latest_call()));
   throw_if_failed();
 }

@@ -17,6 +17,7 @@
 #include "control/board.hpp"
 #include "control/liveness.hpp"
 #include "control/rendezvous.hpp"
+#include "control/wait_clock.hpp"
 
 namespace allfold::control {
 
@@ -28,9 +29,8 @@ struct Wait {
   Clock::time_point since;
   /// Whether it needs something from this rank that has not come. Must read fresh state.
   std::function<bool(int rank)> awaits;
-  /// This rank can start or advance nothing else meanwhile, and needs every rank that it awaits.
-  /// A cycle of such waits is reported at once, as a disagreement.
-  bool exclusive = false;
+  /// Optional, and asked after `awaits`. A cycle of standstills is reported at once.
+  std::function<std::optional<Standstill>()> standstill{};
 };
 
 /// One rank's view of the board. Any thread may call it, except `record` and `retract`.
@@ -65,7 +65,8 @@ class Session {
     }
   }
 
-  /// Each of these records a failure for all ranks, unless one came first.
+  /// Each of these records a failure for all ranks, unless one came first. If a rank has died,
+  /// that is recorded in place of an abort, which is then most likely its consequence.
   void fail(const Error& error) noexcept;
   void fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
                      const Signature& b);
@@ -89,7 +90,10 @@ class Session {
 
  private:
   [[nodiscard]] RankSlot& own() const { return board_.slot(rank_); }
-  [[nodiscard]] std::optional<Error> diagnose(const Wait& wait, const PostedWait& posted) const;
+  [[nodiscard]] std::optional<Error> diagnose(const Wait& wait, const PostedWait& posted,
+                                              Seconds waited) const;
+  void report(const Error& error) noexcept;
+  void report_deaths();
   [[nodiscard]] PostedCall latest_call() const;
   void fail_departure(int rank);
   [[nodiscard]] std::vector<int> peers_that_are(Presence presence) const;
@@ -103,6 +107,7 @@ class Session {
   std::uint64_t job_ = 0;
   LifeSign life_sign_;
   std::mutex wait_mutex_;
+  WaitClock wait_clock_;
   std::atomic<std::int64_t> next_look_{0};
 };
 

@@ -126,8 +126,10 @@ void Crew::wait(const Seat& seat, bool is_only_call) {
   };
   poll_until(is_over, [&](Clock::time_point since) {
     check_interrupt();
-    session.inspect({call.number, call.signature, since,
-                     [&](int rank) { return awaits(seat, rank); }, is_only_call});
+    control::Wait wait{call.number, call.signature, since,
+                       [&](int rank) { return awaits(seat, rank); }};
+    if (is_only_call) wait.standstill = [&] { return control::Standstill{to_nanoseconds(since)}; };
+    session.inspect(wait);
     shown = true;
   });
   if (shown) session.end_wait();

@@ -96,10 +96,6 @@ void run_on_workers(std::span<const Submission> calls) {
 std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::Session& session,
                                       const Options& options, const Settings& settings,
                                       FindGpu find_gpu) {
-  if (options.algorithm == Algorithm::two_shot && options.protocol == Protocol::ll) {
-    throw InvalidArgumentError(
-        "algorithm is two_shot, which the CPU does not run with protocol ll");
-  }
   return std::make_unique<HostBackend>(rendezvous, session, options, settings, find_gpu);
 }
 

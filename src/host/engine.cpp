@@ -48,6 +48,8 @@ Engine::Engine(control::Rendezvous& rendezvous, control::Session& session, const
 }
 
 Task Engine::start(const Call& call) {
+  // A call that was queued behind a failed one would find the peers in the middle of that one.
+  session.throw_if_failed();
   if (call.kind == CallKind::send) return send(*this, call);
   if (call.kind == CallKind::recv) return receive(*this, call);
   const plan::HostPlan plan =

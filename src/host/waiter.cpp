@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <optional>
 #include <set>
 
 #include "base/process.hpp"
@@ -12,6 +13,8 @@ namespace {
 
 using std::chrono::microseconds;
 using Jobs = std::span<Job* const>;
+/// Since when no job has moved, if no new one can come either.
+using StillSince = std::optional<Clock::time_point>;
 
 /// Waking a sleeping core takes some 60 µs, so a rank stays awake through many times that.
 constexpr microseconds time_awake{1000};
@@ -51,19 +54,34 @@ void throw_if_stranded(Jobs jobs) {
 }
 
 /// All of one rank's jobs as one wait. A timeout is blamed on what holds up the oldest.
-void inspect_rank(Engine& engine, Jobs jobs, Clock::time_point now, bool exclusive) {
+void inspect_rank(Engine& engine, Jobs jobs, Clock::time_point now, StillSince still_since) {
   std::vector<const Job*> own;
   std::ranges::copy_if(jobs, std::back_inserter(own),
                        [&](const Job* job) { return job->engine == &engine; });
   const Job& oldest = *std::ranges::min(own, {}, &Job::since);
   if (now - oldest.since < inspection_period / 2) return engine.session.end_wait();
-  if (now - oldest.since >= engine.session.timeout()) own = {&oldest};
+  if (own.size() > 1 && now - oldest.since >= engine.session.timeout()) {
+    own = {&oldest};
+    still_since.reset();
+  }
   const auto awaits = [&](int rank) {
     return std::ranges::any_of(own,
                                [&](const Job* job) { return job->task.condition().awaits(rank); });
   };
+  const auto standstill = [&]() -> std::optional<control::Standstill> {
+    const auto can_move = [](const Job* job) { return job->task.condition().met(); };
+    if (!still_since || std::ranges::any_of(own, can_move)) return std::nullopt;
+    return control::Standstill{to_nanoseconds(*still_since), own.size() == 1};
+  };
   engine.session.inspect(
-      {oldest.call->number, oldest.call->signature, oldest.since, awaits, exclusive});
+      {oldest.call->number, oldest.call->signature, oldest.since, awaits, standstill});
+}
+
+void inspect(Jobs jobs, Clock::time_point now, StillSince still_since) {
+  check_interrupt();
+  std::set<Engine*> engines;
+  for (const Job* job : jobs) engines.insert(job->engine);
+  for (Engine* engine : engines) inspect_rank(*engine, jobs, now, still_since);
 }
 
 void note_blocked(Jobs jobs, Clock::time_point now) {
@@ -119,7 +137,7 @@ void Waiter::idle(Jobs jobs) {
     const auto waited = std::chrono::duration_cast<microseconds>(now - start);
     if (now >= next_inspection) {
       inspected = true;
-      inspect(jobs, now);
+      inspect(jobs, now, news_ == nullptr ? StillSince{start} : std::nullopt);
       next_inspection = Clock::now() + inspection_period;
     } else if (waited < time_awake) {
       if (!spin(jobs)) sched_yield();
@@ -141,17 +159,9 @@ void Waiter::keep_watch(Jobs jobs) {
     return;
   const Clock::time_point now = Clock::now();
   note_blocked(jobs, now);
-  inspect(jobs, now);
+  inspect(jobs, now, std::nullopt);
   for (const Job* job : jobs) job->engine->session.end_wait();
   throw_if_stranded(jobs);
-}
-
-void Waiter::inspect(Jobs jobs, Clock::time_point now) const {
-  check_interrupt();
-  std::set<Engine*> engines;
-  for (const Job* job : jobs) engines.insert(job->engine);
-  const bool exclusive = jobs.size() == 1 && news_ == nullptr;
-  for (Engine* engine : engines) inspect_rank(*engine, jobs, now, exclusive);
 }
 
 }  // namespace allfold::host

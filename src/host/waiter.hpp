@@ -38,7 +38,6 @@ class Waiter {
   [[nodiscard]] bool has_work(std::span<Job* const> jobs) const;
   bool spin(std::span<Job* const> jobs) const;
   void idle(std::span<Job* const> jobs);
-  void inspect(std::span<Job* const> jobs, Clock::time_point now) const;
 
   const std::atomic<bool>* news_;
   std::int64_t next_watch_ = 0;

@@ -221,5 +221,39 @@ TEST(Status, ShowsWhoWaitsForWhomEvenIfOneIsStopped) {
   join_all(ranks);
 }
 
+TEST(Death, IsNamedOnEveryCommunicatorOfAGroup) {
+  auto ranks = start_ranks(3, [](Communicator& comm) {
+    Communicator other = comm.split(0, 0);
+    other.barrier();
+    if (comm.rank() == 2) raise(SIGKILL);
+    const auto both = [&] {
+      comm.barrier();
+      other.barrier();
+    };
+    expect_error<PeerLostError>([&] { group(both); }, {"rank 2 died"});
+    expect_error<PeerLostError>([&] { comm.barrier(); }, {"rank 2 died"});
+    expect_error<PeerLostError>([&] { other.barrier(); }, {"rank 2 died"});
+  });
+  join_all(ranks, {2});
+}
+
+TEST(Stop, OfTheWholeJobDoesNotCountTowardsTheTimeout) {
+  const auto scene = shared<Scene>();
+  auto ranks = start_ranks(2, [&](Communicator& patient) {
+    Communicator comm = patient.split(0, 0, cpu(2));
+    ++scene->running;
+    if (comm.rank() == 1) wait_until([&] { return scene->noticed > 0; });
+    comm.barrier();
+  });
+  wait_until([&] { return scene->running == 2; });
+  sleep_for(0.1);
+  ranks[0].signal(SIGSTOP);
+  sleep_for(2.2);
+  ranks[0].signal(SIGCONT);
+  sleep_for(0.1);
+  ++scene->noticed;
+  join_all(ranks);
+}
+
 }  // namespace
 }  // namespace allfold::test

@@ -152,5 +152,40 @@ TEST(Disagreement, ReachesANonBlockingCallAndLeavesRoomToShrink) {
   });
 }
 
+TEST(Disagreement, OfAGroupWithACollectiveIsNamed) {
+  on_threads(2, [](Communicator& comm) {
+    Floats out(1), in(1);
+    const auto exchange = [&] {
+      for (int i = 0; i < 100; ++i) comm.send(out, 1);
+      comm.recv(in, 1);
+    };
+    const Error error = expect_error<MismatchError>(
+        [&] { comm.rank() == 0 ? group(exchange) : comm.all_reduce(out, Op::sum); },
+        {"rank 1 passed all_reduce(", "each waits for another"});
+    EXPECT_EQ(error.ranks(), (std::vector{0, 1}));
+  });
+}
+
+TEST(Disagreement, AGroupThatALateRankFreesIsNoDeadlock) {
+  on_threads(3, [](Communicator& comm) {
+    Floats data{static_cast<float>(comm.rank())}, later(1);
+    if (comm.rank() == 0) {
+      group([&] {
+        comm.recv(later, 1);
+        comm.recv(data, 2);
+      });
+      EXPECT_EQ(later, Floats{2});
+    } else if (comm.rank() == 1) {
+      comm.recv(data, 2);
+      comm.send(data, 0);
+    } else {
+      sleep_for(0.4);
+      comm.send(data, 0);
+      comm.send(data, 1);
+    }
+    EXPECT_EQ(data, Floats{2});
+  });
+}
+
 }  // namespace
 }  // namespace allfold::test

@@ -110,5 +110,27 @@ TEST(SetUp, DoesNotTrustAHubWithoutTheId) {
   });
 }
 
+TEST(SetUp, AChildForkedMeanwhileDoesNotKeepTheMeetingPlace) {
+  const UniqueId id = UniqueId::generate();
+  auto listener = control::Listener::open(control::meeting_place(id));
+  const auto running = shared<std::atomic<bool>>();
+  const Child worker([&] {
+    *running = true;
+    sleep_for(60);
+  });
+  wait_until([&] { return running->load(); });
+  listener.reset();
+  EXPECT_FALSE(control::Link::connect(control::meeting_place(id)));
+  expect_that_retry_works(id);
+}
+
+TEST(SetUp, ASplitWithImpossibleOptionsLeavesTheParentUsable) {
+  on_threads(2, [](Communicator& comm) {
+    const Options impossible{.algorithm = Algorithm::two_shot, .protocol = Protocol::ll};
+    expect_error<InvalidArgumentError>([&] { return comm.split(0, 0, impossible); });
+    exercise_all_reduce(comm, {3});
+  });
+}
+
 }  // namespace
 }  // namespace allfold::test

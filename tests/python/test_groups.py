@@ -7,7 +7,7 @@ import pytest
 
 import allfold
 
-from .harness import cpu_ranks, failure_of, on_threads
+from .harness import cpu_ranks, eventually, failure_of, on_threads
 
 
 def watched(array, references):
@@ -102,3 +102,15 @@ def test_misuse():
         with pytest.raises(allfold.UsageError), allfold.group(blocking=False):
             pass
     assert request.wait()
+
+
+def test_abort_ends_a_destroy_that_waits_for_a_request():
+    comm, _late = cpu_ranks(2)
+    with allfold.group(blocking=False) as request:
+        comm.barrier()
+    destroyer = threading.Thread(target=comm.destroy)
+    destroyer.start()
+    eventually(lambda: not comm.is_valid)
+    comm.abort()
+    destroyer.join()
+    assert isinstance(failure_of(request.wait), allfold.AbortedError)

@@ -61,6 +61,12 @@ def test_exit_with_no_destroy_fails_no_peer():
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
+@pytest.mark.parametrize("sender", ["main", "thread"])
+def test_the_end_of_a_child_of_multiprocessing_fails_no_peer(sender):
+    ended = finish(program("faults", "end_a_child_of_multiprocessing", sender))
+    assert ended.stdout == "[0, 0, 0]\n", ended.stderr
+
+
 def test_a_forked_child_is_refused_and_harms_nobody():
     ended = launch(2, *program("faults", "fork_between_calls"))
     assert ended.returncode == 0, ended.stderr

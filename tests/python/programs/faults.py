@@ -1,6 +1,7 @@
 """Ranks that meet or cause trouble: `faults.py FUNCTION [ARGUMENT...]`."""
 
 import importlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -113,6 +114,35 @@ def exit_with_no_destroy():
     elif comm.rank == 2:
         comm.recv(pids, peer=1)
     return comm
+
+
+def end_a_child_of_multiprocessing(sender):
+    """Rank 0 ends while rank 1 waits for rank 2."""
+    unique_id = allfold.get_unique_id()
+    kept = []
+
+    def send_later(comm):
+        time.sleep(0.1 if comm.rank == 0 else 1)
+        comm.send(np.ones(1), peer=1)
+
+    def run(rank):
+        comm = allfold.Communicator.init(3, rank, unique_id, device="cpu")
+        kept.append(comm)
+        if rank == 1:
+            comm.recv(np.zeros(1), peer=2)
+            comm.recv(np.zeros(1), peer=0)
+        elif sender == "main":
+            send_later(comm)
+        else:
+            threading.Thread(target=send_later, args=(comm,)).start()
+
+    context = multiprocessing.get_context("fork")
+    children = [context.Process(target=run, args=(rank,)) for rank in range(3)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    print([child.exitcode for child in children])
 
 
 def fork_between_calls():
