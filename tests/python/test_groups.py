@@ -1,5 +1,6 @@
 """Groups, the non-blocking form, and how long their buffers live."""
 
+import threading
 import weakref
 
 import numpy as np
