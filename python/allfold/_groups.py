@@ -14,7 +14,8 @@ class Request:
     """The calls of a `group(blocking=False)`, which run in the background once its block ends.
 
     Their buffers stay alive until they are done. Dropping the request does not cancel them, but
-    the program's exit does not wait for them. GPU calls count as done once they are on their streams.
+    the program's exit does not wait for them. GPU calls count as done once they are on their
+    streams.
     """
 
     def __init__(self) -> None:
