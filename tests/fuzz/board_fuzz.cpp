@@ -30,7 +30,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const std::int64_t now = 1'000'000'000;
   for (const auto& error :
        {board.failure(), find_mismatch(board, 0, 100), find_deadlock(board, 0, now),
-        std::optional{timeout_error(board, {{}, 0, now, false, {1}}, allfold::Seconds{1})}}) {
+        std::optional{timeout_error(board, {{}, 0, now, {}, {1}}, allfold::Seconds{1})}}) {
     if (error && !error->ranks().empty() && error->ranks().back() >= ranks) std::abort();
   }
   return 0;
