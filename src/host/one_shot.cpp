@@ -8,13 +8,20 @@
 namespace allfold::host {
 namespace {
 
+/// Whether the call's count is that of one of the ranks' equal pieces.
+bool has_pieces(CallKind kind) {
+  return kind == CallKind::all_gather || kind == CallKind::reduce_scatter ||
+         kind == CallKind::all_to_all;
+}
+
 class OneShot {
  public:
   OneShot(Engine& engine, const Call& call, plan::HostPlan plan)
       : engine_(engine),
         call_(call),
         plan_(plan),
-        rounds_(engine, call),
+        rounds_(engine, call,
+                call.count * size_of(call.type) * (has_pieces(call.kind) ? engine.size : 1)),
         route_(call, engine.rank),
         step_(plan.step),
         longest_(call.count * size_of(call.type)) {}
@@ -137,7 +144,7 @@ class OneShot {
       std::memcpy(to + head, from + head, bytes - head);
       std::memcpy(to, from, head);
     } else {
-      std::memcpy(to, from, bytes);
+      rounds_.copy(to, from, bytes);
     }
   }
 
@@ -168,7 +175,7 @@ class OneShot {
       const auto [offset, bytes] = route_.incoming(peer).step(at_, step_);
       if (bytes == 0) continue;
       const std::byte* from = source(peer, bytes);
-      if (from != call_.output + offset) std::memcpy(call_.output + offset, from, bytes);
+      if (from != call_.output + offset) rounds_.copy(call_.output + offset, from, bytes);
     }
   }
 

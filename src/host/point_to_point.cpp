@@ -2,6 +2,7 @@
 // far the receiver has emptied it. A message takes at least one cell, and each has its signature.
 #include <cstring>
 
+#include "host/copy.hpp"
 #include "host/engine.hpp"
 
 namespace allfold::host {
@@ -42,6 +43,7 @@ Task send(Engine& engine, const Call& call) {
   Engine::Cursors& cursors = engine.cursors[peer];
   const Counter& credit = engine.scratch.credit(engine.rank, peer);
   const std::size_t total = call.count * size_of(call.type);
+  const bool cold = plan::is_cold_on_host(total, engine.topology);
   const Loan loan = plan::send_lends_on_host(total, engine.topology)
                         ? engine.lending.lend_to(peer, call.input, total)
                         : 0;
@@ -56,7 +58,7 @@ Task send(Engine& engine, const Call& call) {
     CellHeader& cell = engine.scratch.cell(engine.rank, peer, ++cursors.sent);
     const std::size_t bytes =
         loan != 0 ? total : std::min(engine.scratch.cell_capacity(), total - at);
-    if (loan == 0 && bytes > 0) std::memcpy(payload(cell, bytes), call.input + at, bytes);
+    if (loan == 0 && bytes > 0) copy_step(payload(cell, bytes), call.input + at, bytes, cold);
     cell.signature = call.signature;
     cell.loan = loan;
     cell.number.store(cursors.sent, std::memory_order_release);
@@ -71,6 +73,7 @@ Task receive(Engine& engine, const Call& call) {
   look_around(engine);
   std::uint64_t& received = engine.cursors[peer].received;
   const std::size_t total = call.count * size_of(call.type);
+  const bool cold = plan::is_cold_on_host(total, engine.topology);
 
   std::size_t at = 0;
   do {
@@ -83,7 +86,7 @@ Task receive(Engine& engine, const Call& call) {
     if (loan != 0) {
       copy_borrowed(engine, call, loan, total);
     } else if (bytes > 0) {
-      std::memcpy(call.output + at, payload(cell, bytes), bytes);
+      copy_step(call.output + at, payload(cell, bytes), bytes, cold);
     }
     engine.scratch.credit(peer, engine.rank).store(++received, std::memory_order_release);
     engine.wake(peer);

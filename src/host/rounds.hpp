@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "host/copy.hpp"
 #include "host/engine.hpp"
 #include "numeric/scalar.hpp"
 
@@ -25,7 +26,15 @@ struct Stretch {
 /// What the algorithms share: posting rounds, checking the first one, and reducing.
 class Rounds {
  public:
-  Rounds(Engine& engine, const Call& call) : engine_(engine), call_(call) {}
+  /// `bytes` is about the length of the call's longer buffer.
+  Rounds(Engine& engine, const Call& call, std::size_t bytes)
+      : engine_(engine), call_(call), cold_(plan::is_cold_on_host(bytes, engine.topology)) {}
+
+  [[nodiscard]] bool cold() const { return cold_; }
+  /// From or to a step of one of the caller's buffers.
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) const {
+    copy_step(to, from, bytes, cold_);
+  }
 
   [[nodiscard]] std::uint64_t latest() const { return engine_.round; }
   [[nodiscard]] std::uint64_t next() const { return engine_.round + 1; }
@@ -89,9 +98,9 @@ class Rounds {
       std::memmove(output, engine_.operands[0], bytes);
       return;
     }
-    numeric::find_kernel(engine_.instruction_set, call_.type,
-                         call_.op)({engine_.operands.data(), engine_.size, engine_.scalars.data(),
-                                    output, second_output, bytes});
+    numeric::find_kernel(engine_.instruction_set, call_.type, call_.op)(
+        {engine_.operands.data(), engine_.size, engine_.scalars.data(), output, second_output,
+         bytes, cold_ ? engine_.operands[engine_.rank] : nullptr});
   }
 
  private:
@@ -104,6 +113,7 @@ class Rounds {
 
   Engine& engine_;
   const Call& call_;
+  bool cold_;
 };
 
 }  // namespace allfold::host

@@ -1,6 +1,9 @@
 // Two hops, for a large all-reduce or reduce: each rank reduces one slice, and the slices are then
 // gathered. The hops are pipelined: in one round a rank posts step k of its input in the other
 // ranks' mailboxes, and step k - 1 of its result in its slot.
+//
+// Two ranks that stage everything relay instead: each writes its result over the operand that it
+// was sent, and the next operand goes over that. Half as many cache lines then change hands.
 #include <algorithm>
 
 #include "base/math.hpp"
@@ -15,7 +18,7 @@ class TwoShot {
       : engine_(engine),
         call_(call),
         plan_(plan),
-        rounds_(engine, call),
+        rounds_(engine, call, call.count * size_of(call.type)),
         bytes_(call.count * size_of(call.type)),
         slice_bytes_(round_up(divide_up(bytes_, engine.size), plan::cache_line)),
         step_(plan.step) {}
@@ -56,8 +59,8 @@ class TwoShot {
       const int owner = (engine_.rank + turn) % engine_.size;
       const auto [offset, bytes] = slice(owner, at);
       if (bytes > 0)
-        std::memcpy(engine_.scratch.mailbox(engine_.rank, owner, engine_.mailbox_turn),
-                    call_.input + offset, bytes);
+        rounds_.copy(engine_.scratch.mailbox(engine_.rank, owner, engine_.mailbox_turn),
+                     call_.input + offset, bytes);
     }
   }
 
@@ -89,11 +92,42 @@ class TwoShot {
       const Loan loan = engine_.offers[owner].output;
       const std::byte* from = loan != 0 ? engine_.lending.borrow(owner, loan, offset, bytes)
                                         : engine_.scratch.slot(owner, engine_.slot_turn);
-      std::memcpy(call_.output + offset, from, bytes);
+      rounds_.copy(call_.output + offset, from, bytes);
     }
   }
 
+  [[nodiscard]] bool relays() const {
+    return engine_.size == 2 && call_.kind == CallKind::all_reduce && !any_input_lent_ &&
+           !any_output_lent_;
+  }
+
+  void reduce_in_mailbox(std::size_t at) const {
+    const auto [offset, bytes] = slice(engine_.rank, at);
+    if (bytes == 0) return;
+    std::byte* mailbox = incoming_mailbox();
+    engine_.operands[engine_.rank] = call_.input + offset;
+    engine_.operands[1 - engine_.rank] = mailbox;
+    rounds_.reduce(call_.output + offset, mailbox, bytes);
+  }
+
+  void swap_result_for_next_input(std::size_t at) const {
+    const Stretch result = slice(1 - engine_.rank, at);
+    const Stretch input = slice(1 - engine_.rank, at + step_);
+    std::byte* mailbox = incoming_mailbox();
+    if (rounds_.cold() && result.bytes == input.bytes) {
+      return exchange_cold(call_.output + result.offset, mailbox, call_.input + input.offset,
+                           input.bytes);
+    }
+    std::memcpy(call_.output + result.offset, mailbox, result.bytes);
+    std::memcpy(mailbox, call_.input + input.offset, input.bytes);
+  }
+
  private:
+  /// Of two ranks. A turn later it is the outgoing one.
+  [[nodiscard]] std::byte* incoming_mailbox() const {
+    return engine_.scratch.mailbox(1 - engine_.rank, engine_.rank, engine_.mailbox_turn);
+  }
+
   /// The step at `at` of the slice that `owner` reduces.
   [[nodiscard]] Stretch slice(int owner, std::size_t at) const {
     return Stretch{0, bytes_}.step(owner * slice_bytes_, slice_bytes_).step(at, step_);
@@ -120,6 +154,18 @@ Task two_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
   shot.stage_inputs(0);
   co_await rounds.post_first();
   shot.take_stock();
+  for (std::size_t at = 0; shot.relays();) {
+    shot.reduce_in_mailbox(at);
+    ++engine.mailbox_turn;
+    co_await rounds.post();
+    rounds.passed();
+    shot.swap_result_for_next_input(at);
+    ++engine.mailbox_turn;
+    at += shot.step();
+    if (at >= shot.slice_bytes()) co_return;
+    co_await rounds.post();
+    rounds.passed();
+  }
   for (std::size_t at = 0; at < shot.slice_bytes(); at += shot.step()) {
     shot.reduce_own_slice(at);
     ++engine.mailbox_turn;

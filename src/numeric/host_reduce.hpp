@@ -22,6 +22,8 @@ struct Reduction {
   /// Null, or a second place for the result.
   std::byte* second_output = nullptr;
   std::size_t bytes = 0;
+  /// Null, or an input that is probably in no cache, like `output` and what follows them both.
+  const std::byte* cold_input = nullptr;
 };
 
 /// Works in any floating-point mode, and leaves the mode as it was.

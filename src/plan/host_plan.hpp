@@ -57,6 +57,12 @@ constexpr bool is_uneven(CallKind kind) {
 /// know that, ignores it.
 HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topology);
 
+/// Whether buffers this long on every rank are unlikely to be in the caches.
+constexpr bool is_cold_on_host(std::size_t bytes, const HostTopology& topology) {
+  constexpr std::size_t least_in_all = 8 << 20;
+  return bytes * topology.ranks >= least_in_all;
+}
+
 /// Whether a send of `bytes` lends its buffer if it can.
 bool send_lends_on_host(std::size_t bytes, const HostTopology& topology);
 

@@ -37,6 +37,12 @@ def test_a_count_that_no_rank_count_divides(ranks, device):
     runner.check(blocks, device, paths=[{}, {"protocol": "simple"}])
 
 
+@pytest.mark.parametrize("count", [2**15 + 1, 2**15 + 17, 3 * 2**15 - 1, 2**20 + 40_001])
+def test_two_ranks_that_stage_steps_of_unequal_length(count, device):
+    blocks = lay_out([row("float32", "sum", 2).resized(count)])
+    runner.check(blocks, device, paths=[{"protocol": "simple"}])
+
+
 @pytest.mark.parametrize("ranks", [5, 7, 16])
 def test_fewer_elements_than_ranks(ranks, device):
     base = row("float32", "avg", ranks)

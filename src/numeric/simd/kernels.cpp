@@ -5,6 +5,7 @@
 #include "numeric/dispatch.hpp"
 #include "numeric/float_mode.hpp"
 #include "numeric/kernel_table.hpp"
+#include "numeric/prefetch.hpp"
 #include "numeric/simd/partial.hpp"
 #include "numeric/simd/reducers.hpp"
 #include "numeric/tree.hpp"
@@ -99,7 +100,12 @@ struct Kernel {
 
     Reducer reducer(Ranks);
     const std::size_t end = job.bytes - job.bytes % vector_bytes;
+    const std::byte* const cold = job.cold_input;
     for (std::size_t at = 0; at != end; at += vector_bytes) {
+      if (cold != nullptr) {
+        __builtin_prefetch(cold + at + prefetch_distance);
+        __builtin_prefetch(outputs.first + at + prefetch_distance, 1);
+      }
       auto leaf = [&](int rank) { return Reducer::leaf(inputs[rank] + at, scalars[rank]); };
       outputs.write(at, reducer.finish(fold_fixed<Ranks>(leaf, reducer)));
     }
