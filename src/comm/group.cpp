@@ -1,6 +1,9 @@
 // Opening, filling and closing a thread's groups.
 #include "comm/group.hpp"
 
+#include <pthread.h>
+
+#include <climits>
 #include <vector>
 
 #include "comm/member.hpp"
@@ -21,9 +24,24 @@ struct Queue {
   std::vector<QueuedSetUp> set_ups;
 };
 
-thread_local Queue queue;
+/// Not a `thread_local` object, which `exit` would destroy before the handlers that may still use
+/// it.
+Queue& own_queue() {
+  thread_local constinit Queue* queue = nullptr;
+  if (queue != nullptr) [[likely]] {
+    return *queue;
+  }
+  static const pthread_key_t key = [] {
+    pthread_key_t made = PTHREAD_KEYS_MAX;
+    pthread_key_create(&made, [](void*) { delete std::exchange(queue, nullptr); });
+    return made;
+  }();
+  queue = new Queue;
+  pthread_setspecific(key, queue);
+  return *queue;
+}
 
-Queue::Mark close_group() {
+Queue::Mark close_group(Queue& queue) {
   const Queue::Mark mark = queue.marks.back();
   queue.marks.pop_back();
   --open_groups;
@@ -32,7 +50,8 @@ Queue::Mark close_group() {
 
 Request end_group(Waiting waiting) {
   if (!in_group()) throw UsageError("group_end: this thread has no group open");
-  close_group();
+  Queue& queue = own_queue();
+  close_group(queue);
   if (in_group()) return {};
   // An interrupt check may run code that opens a group of its own on this thread.
   auto calls = std::exchange(queue.calls, {});
@@ -47,18 +66,18 @@ Request end_group(Waiting waiting) {
 }  // namespace
 
 void queue_call(std::shared_ptr<Member> member, Call&& call) {
-  queue.calls.push_back({std::move(member), std::move(call)});
+  own_queue().calls.push_back({std::move(member), std::move(call)});
 }
 
 void submit_set_up(QueuedSetUp set_up) {
-  if (in_group()) return queue.set_ups.push_back(std::move(set_up));
+  if (in_group()) return own_queue().set_ups.push_back(std::move(set_up));
   run_set_ups({&set_up, 1});
 }
 
 }  // namespace comm
 
 void group_start() {
-  comm::Queue& queue = comm::queue;
+  comm::Queue& queue = comm::own_queue();
   queue.marks.push_back({queue.calls.size(), queue.set_ups.size()});
   ++comm::open_groups;
 }
@@ -76,8 +95,8 @@ Request group_end_async() {
 
 void group_discard() noexcept {
   if (!comm::in_group()) return;
-  comm::Queue& queue = comm::queue;
-  const auto [calls, set_ups] = comm::close_group();
+  comm::Queue& queue = comm::own_queue();
+  const auto [calls, set_ups] = comm::close_group(queue);
   queue.calls.resize(calls);
   for (; queue.set_ups.size() > set_ups; queue.set_ups.pop_back())
     queue.set_ups.back().member->abandon();
