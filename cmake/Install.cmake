@@ -8,6 +8,8 @@ function(allfold_install_library)
   endif()
   set(package ${CMAKE_INSTALL_LIBDIR}/cmake/allfold)
   install(TARGETS allfold EXPORT allfold LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} ${namelink})
+  install(TARGETS allfold_nccl EXPORT allfold
+          LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/allfold ${namelink})
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
   install(EXPORT allfold NAMESPACE allfold:: FILE allfold-config.cmake DESTINATION ${package})
   write_basic_package_version_file(${PROJECT_BINARY_DIR}/allfold-config-version.cmake

@@ -6,3 +6,4 @@ from allfold import _core
 
 PREFIX = Path(_core.__file__).parent
 LIBEXEC = PREFIX / "libexec" / "allfold"
+NCCL_LIBRARY = PREFIX / "lib" / "allfold" / "libnccl.so.2"

@@ -66,10 +66,11 @@ def assert_package_works(run, environment):
     assert output.count(str(environment)) == output.count("[3. 3. 3.]") == 2
 
 
-def build_cpp_example(run, prefix):
-    run("cmake", "-S", ROOT / "examples/cpp", "-B", "average", f"-DCMAKE_PREFIX_PATH={prefix}")
-    run("cmake", "--build", "average")
-    return "average/average"
+def build_example(run, language, prefix):
+    source = ROOT / "examples" / language
+    run("cmake", "-S", source, "-B", language, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", language)
+    return f"{language}/average"
 
 
 def test_a_wheel_built_from_the_source_archive(run, environment, tmp_path):
@@ -80,8 +81,12 @@ def test_a_wheel_built_from_the_source_archive(run, environment, tmp_path):
     assert_package_works(run, environment)
 
     (package,) = environment.glob("lib/python*/site-packages/allfold")
-    output = run(environment / "bin/allfold", "run", "-n", "4", build_cpp_example(run, package))
-    assert output.count("of 4: the average is 1.5\n") == 4
+    allfold = environment / "bin/allfold"
+    assert run(allfold, "nccl-path") == f"{package.resolve()}/lib/allfold/libnccl.so.2\n"
+    for language, *options in (["cpp"], ["c", "--nccl"]):
+        example = build_example(run, language, package)
+        output = run(allfold, "run", "-n", "4", *options, example, ALLFOLD_DEVICE="cpu")
+        assert output.count("of 4: the average is 1.5\n") == 4
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
@@ -96,4 +101,6 @@ def test_cmake_install(run, tmp_path):
     run("cmake", "--build", folder)
     run("cmake", "--install", folder, "--prefix", "first")
     moved = (tmp_path / "first").rename(tmp_path / "moved")
-    assert run(build_cpp_example(run, moved)) == "rank 0 of 1: the average is 0\n"
+    for language in ("cpp", "c"):
+        output = run(build_example(run, language, moved), ALLFOLD_DEVICE="cpu")
+        assert output == "rank 0 of 1: the average is 0\n"

@@ -16,6 +16,7 @@ class Job:
     keep_going: bool
     labels: bool
     grace: float
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def start(self) -> Iterator[subprocess.Popen[bytes]]:
         """Starts each rank as the leader of a process group. Call it before starting a thread."""
@@ -25,6 +26,7 @@ class Job:
             # Or every rank's BLAS takes every core.
             "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // self.size)),
             **os.environ,
+            **self.variables,
             "ALLFOLD_SIZE": str(self.size),
             "ALLFOLD_ID": get_unique_id().hex(),
         }

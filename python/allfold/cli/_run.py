@@ -16,7 +16,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from allfold.cli import _processes
+from allfold.cli import _nccl, _processes
 from allfold.cli._job import Job
 from allfold.cli._supervisor import ENDING_SIGNALS, Supervisor
 
@@ -35,10 +35,14 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         "run",
         help="start the ranks of a job on this host",
         description="Starts N copies of a program, which join each other with allfold.init().",
-        usage="%(prog)s -n N [options] PROGRAM [ARGUMENT ...]",
+        usage="%(prog)s -n N [options] PROGRAM [ARGUMENT ...]\n"
+        "       %(prog)s --nccl PROGRAM [ARGUMENT ...]",
     )
+    parser.add_argument("-n", "--ranks", type=_rank_count, metavar="N", help="how many ranks")
     parser.add_argument(
-        "-n", "--ranks", type=_rank_count, required=True, metavar="N", help="how many ranks"
+        "--nccl",
+        action="store_true",
+        help="use Allfold in place of NCCL; without -n, run one program that starts its own ranks",
     )
     parser.add_argument(
         "--keep-going",
@@ -61,7 +65,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         metavar="PROGRAM",
         help="the program and its arguments; a .py file runs under this Python",
     )
-    parser.set_defaults(run=lambda arguments: launch(_to_job(parser, arguments)))
+    parser.set_defaults(run=lambda arguments: _start(parser, arguments))
 
 
 def _rank_count(text: str) -> int:
@@ -77,19 +81,40 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
-def _to_job(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Job:
+def _start(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    if arguments.ranks is None and not arguments.nccl:
+        parser.error("say how many ranks with -n")
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         parser.error("name the PROGRAM to run")
     if command[0].endswith(".py") and (os.path.exists(command[0]) or not shutil.which(command[0])):
         command = [sys.executable, *command]
-    return Job(
+    variables = _nccl.preloading() if arguments.nccl else {}
+    if arguments.ranks is None:
+        if arguments.keep_going:
+            parser.error("--keep-going needs -n")
+        return _become(command, variables)
+    job = Job(
         command=command,
         size=arguments.ranks,
         keep_going=arguments.keep_going,
         labels=not arguments.no_labels,
         grace=arguments.grace,
+        variables=variables,
     )
+    return launch(job)
+
+
+def _become(command: list[str], variables: dict[str, str]) -> int:
+    """Replaces this process with `command`, or returns the shell's status for why it could not."""
+    # Python ignores these, and the program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, os.environ | variables)
+    except OSError as error:
+        print(f"allfold run: cannot start {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
 
 
 def launch(job: Job) -> int:

@@ -1,0 +1,141 @@
+// What an ncclComm_t stands for.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "allfold/communicator.hpp"
+#include "failure.hpp"
+
+namespace allfold::nccl {
+
+/// Things that a communicator has handed out by number. Any thread may use it.
+template <class Value>
+class Numbered {
+ public:
+  void insert(std::uintptr_t number, Value value) {
+    const std::lock_guard lock(mutex_);
+    values_.insert_or_assign(number, std::move(value));
+  }
+  [[nodiscard]] std::optional<Value> find(std::uintptr_t number) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = values_.find(number);
+    return found == values_.end() ? std::nullopt : std::optional{found->second};
+  }
+  bool erase(std::uintptr_t number) {
+    const std::lock_guard lock(mutex_);
+    return values_.erase(number) != 0;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::map<std::uintptr_t, Value> values_;
+};
+
+struct PreMulSum {
+  DataType type;
+  ReduceOp op;
+};
+
+/// A `Communicator` with NCCL's life cycle. Any thread may call its members.
+class Comm {
+ public:
+  enum class Phase : std::uint8_t {
+    joining,
+    not_joined,  ///< Set-up failed.
+    open,
+    /// As `open`, but the caller has dealt with any failure. Lasts until the next call.
+    shrunk,
+    finalized,
+    revoked,
+    ended,
+  };
+
+  explicit Comm(bool blocking) : blocking_(blocking) {}
+
+  [[nodiscard]] bool blocking() const { return blocking_; }
+  [[nodiscard]] Phase phase() const { return phase_.load(); }
+  /// False, with no change, if the phase is not `from`.
+  bool advance(Phase from, Phase to) { return phase_.compare_exchange_strong(from, to); }
+
+  /// Throws unless set-up has worked.
+  Communicator& joined();
+  /// The same, and no job of it is in the background.
+  Communicator& at_rest();
+  /// The same, and it still takes calls.
+  Communicator& open() {
+    if (phase() != Phase::open || jobs_.load() != 0) [[unlikely]] {
+      reopen();
+    }
+    return core_;
+  }
+
+  [[nodiscard]] bool in_progress() const { return jobs_.load() != 0 || phase() == Phase::joining; }
+  /// That of its latest job, else of its calls.
+  [[nodiscard]] std::optional<Failure> failure() const;
+
+  /// For set-up, which passes communicators whose group has not ended, so that they can be aborted.
+  /// A go-between is one that is needed only meanwhile.
+  void adopt(Communicator core);
+  void adopt_go_between(Communicator go_between);
+  Communicator& go_between() { return go_between_; }
+
+  void enter_background() { ++jobs_; }
+  void leave_background() { --jobs_; }
+  /// Takes the outcome of a job, and ends set-up if that is what it was.
+  void conclude(const std::optional<Failure>& outcome);
+
+  /// Makes whatever waits, on any rank, fail.
+  void interrupt();
+  /// Frees everything, after pending calls unless `by_force`.
+  void end(bool by_force);
+
+  /// Held around each use of the `Communicator` that admits one thread at a time. NCCL's clients
+  /// register buffers from one thread while another makes calls.
+  std::mutex turn;
+  Numbered<PreMulSum> operators;
+  Numbered<Registration> registrations;
+
+ private:
+  void reopen();
+
+  const bool blocking_;
+  std::atomic<Phase> phase_{Phase::joining};
+  std::atomic<int> jobs_{0};
+
+  mutable std::mutex mutex_;
+  /// Each is assigned once, under the mutex, while joining.
+  Communicator core_;
+  Communicator go_between_;
+  std::optional<Failure> outcome_;
+};
+
+using CommPtr = std::shared_ptr<Comm>;
+
+/// Holds the turns of several communicators. `comms` may have repeats, and must outlive it.
+class Turns {
+ public:
+  explicit Turns(std::vector<CommPtr>& comms);
+  Turns(const Turns&) = delete;
+  Turns& operator=(const Turns&) = delete;
+  ~Turns();
+
+ private:
+  const std::vector<CommPtr>& comms_;
+};
+
+/// A handle is a number that is never used again, so a stale one is refused, and a communicator
+/// that one thread aborts lives on until another thread's call has returned.
+ncclComm_t make_handle(CommPtr comm);
+void drop_handle(ncclComm_t handle);
+/// Null if there is none.
+CommPtr look_up(ncclComm_t handle);
+/// Throws if there is none.
+CommPtr find(ncclComm_t handle);
+
+}  // namespace allfold::nccl

@@ -1,0 +1,117 @@
+// Finalizing, revoking, destroying and aborting. As in NCCL, each accepts a null communicator.
+#include <chrono>
+#include <condition_variable>
+
+#include "entry.hpp"
+#include "group.hpp"
+
+namespace allfold::nccl {
+namespace {
+
+using Phase = Comm::Phase;
+
+/// How long an abort waits for the communicator's memory to be freed.
+constexpr std::chrono::milliseconds abort_patience{500};
+
+/// Waits until the calls made so far have finished or been cut short.
+ncclResult_t drain(const CommPtr& comm, bool reports_failure) {
+  const auto wait = [=] {
+    try {
+      comm->joined().synchronize();
+    } catch (const Error&) {
+      if (reports_failure) throw;
+    }
+  };
+  // The CPU's calls are done by the time that they return.
+  const bool blocking = comm->blocking() || comm->joined().device().is_cpu();
+  return submit_ending(
+      [=] { return run_together({{.comm = comm, .blocking = blocking, .finish = wait}}); });
+}
+
+[[noreturn]] void refuse_second_ending(const Comm& comm) {
+  refuse("comm has already been ", comm.phase() == Phase::revoked ? "revoked" : "finalized");
+}
+
+ncclResult_t finalize(const CommPtr& comm) {
+  comm->at_rest();
+  if (comm->advance(Phase::open, Phase::finalized)) return drain(comm, true);
+  if (comm->advance(Phase::shrunk, Phase::finalized)) return drain(comm, false);
+  refuse_second_ending(*comm);
+}
+
+ncclResult_t revoke(const CommPtr& comm, int flags) {
+  if (flags != NCCL_REVOKE_DEFAULT) refuse("flags is ", flags, ", not NCCL_REVOKE_DEFAULT");
+  comm->joined();
+  if (!comm->advance(Phase::open, Phase::revoked) && !comm->advance(Phase::shrunk, Phase::revoked))
+    refuse_second_ending(*comm);
+  comm->interrupt();
+  return drain(comm, false);
+}
+
+/// The handle lasts to the end, so that another thread can abort a destruction that is stuck.
+ncclResult_t destroy(ncclComm_t handle) {
+  const CommPtr comm = find(handle);
+  return submit_ending([=] {
+    comm->end(false);
+    drop_handle(handle);
+    return ncclSuccess;
+  });
+}
+
+/// Memory can be freed only once the kernels have run, and those may be queued behind another
+/// communicator's, which the caller will abort next. So a thread frees it, if need be later.
+void abort_and_free(ncclComm_t handle) {
+  struct Progress {
+    std::mutex mutex;
+    std::condition_variable changed;
+    bool done = false;
+  };
+  const CommPtr comm = find(handle);
+  drop_handle(handle);
+  comm->interrupt();
+  const auto progress = std::make_shared<Progress>();
+  const auto free_memory = [=] {
+    guarded("ncclCommAbort", [&] { comm->end(true); });
+    const std::lock_guard lock(progress->mutex);
+    progress->done = true;
+    progress->changed.notify_one();
+  };
+  std::thread thread;
+  try {
+    thread = start_background(free_memory);
+  } catch (const Failure&) {
+    return free_memory();
+  }
+  std::unique_lock lock(progress->mutex);
+  if (progress->changed.wait_for(lock, abort_patience, [&] { return progress->done; })) {
+    thread.join();
+  } else {
+    thread.detach();
+  }
+}
+
+}  // namespace
+}  // namespace allfold::nccl
+
+using namespace allfold::nccl;
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  return comm == nullptr ? ncclSuccess : groupable(__func__, [&] { return finalize(find(comm)); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommFinalize);
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
+  return comm == nullptr ? ncclSuccess
+                         : groupable(__func__, [&] { return revoke(find(comm), flags); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommRevoke);
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  return comm == nullptr ? ncclSuccess : guarded(__func__, [&] { return destroy(comm); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommDestroy);
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  return comm == nullptr ? ncclSuccess : guarded(__func__, [&] { abort_and_free(comm); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommAbort);

@@ -1,0 +1,65 @@
+// From exceptions to result codes and messages.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "allfold/error.hpp"
+#include "allfold/nccl/nccl.h"
+
+namespace allfold::nccl {
+
+class Failure : public std::runtime_error {
+ public:
+  Failure(ncclResult_t result, const std::string& message)
+      : std::runtime_error(message), result_(result) {}
+  explicit Failure(const Error& error);
+
+  /// What is being caught.
+  static Failure current();
+
+  [[nodiscard]] ncclResult_t result() const { return result_; }
+
+ private:
+  ncclResult_t result_;
+};
+
+/// A word or a number in a message.
+struct Part {
+  Part(const char* words) : text(words) {}
+  Part(std::string_view words) : text(words) {}
+  Part(int number) : text(std::to_string(number)) {}
+  Part(std::size_t number) : text(std::to_string(number)) {}
+
+  std::string text;
+};
+
+[[noreturn]] void fail(ncclResult_t result, std::initializer_list<Part> parts);
+
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(Parts... parts) {
+  fail(ncclInvalidArgument, {parts...});
+}
+
+/// What a pointer argument points to.
+template <class T>
+T& required(const char* name, T* pointer) {
+  if (pointer == nullptr) refuse(name, " is null");
+  return *pointer;
+}
+
+/// Makes `message` the latest of this thread and of the process, and prints it under NCCL_DEBUG.
+void remember(std::string message);
+/// This thread's latest message, else the process's, else nothing.
+std::string latest_message();
+
+/// Remembers what is being caught in `function`, and returns its code.
+ncclResult_t report_current(const char* function) noexcept;
+
+/// Says once which library this is, if NCCL_DEBUG asks.
+void announce();
+
+}  // namespace allfold::nccl

@@ -1,0 +1,97 @@
+#include "job.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "allfold/group.hpp"
+
+namespace allfold::nccl {
+namespace {
+
+std::vector<CommPtr> comms_of(const std::vector<Job>& jobs) {
+  std::vector<CommPtr> comms;
+  for (const Job& job : jobs) {
+    comms.push_back(job.comm);
+    if (job.parent) comms.push_back(job.parent);
+  }
+  return comms;
+}
+
+void take_steps(const std::vector<Job>& jobs) {
+  for (const auto step : {&Job::prepare, &Job::agree, &Job::finish}) {
+    group([&] {
+      for (const Job& job : jobs) {
+        if (job.comm->phase() == Comm::Phase::ended)
+          fail(ncclInvalidUsage, {"the communicator was destroyed or aborted meanwhile"});
+        if (job.*step) (job.*step)();
+      }
+    });
+  }
+}
+
+std::optional<Failure> execute(const std::vector<Job>& jobs) {
+  std::optional<Failure> outcome;
+  std::vector<CommPtr> comms = comms_of(jobs);
+  const Turns turns(comms);
+  try {
+    take_steps(jobs);
+  } catch (...) {
+    outcome = Failure::current();
+  }
+  for (const Job& job : jobs) job.comm->conclude(outcome);
+  return outcome;
+}
+
+void execute_in_background(const std::vector<Job>& jobs, const std::vector<CommPtr>& comms) {
+  std::optional<Failure> outcome;
+  try {
+    outcome = execute(jobs);
+  } catch (...) {
+    outcome = Failure::current();
+  }
+  // Callers poll the parent as well as the child.
+  for (const CommPtr& comm : comms) comm->conclude(outcome);
+  for (const CommPtr& comm : comms) comm->leave_background();
+}
+
+}  // namespace
+
+ncclResult_t run_together(const std::vector<Job>& jobs) {
+  if (jobs.empty()) return ncclSuccess;
+  if (std::none_of(jobs.begin(), jobs.end(), [](const Job& job) { return job.blocking; })) {
+    const std::vector<CommPtr> comms = comms_of(jobs);
+    for (const CommPtr& comm : comms) comm->enter_background();
+    try {
+      start_background([jobs, comms] { execute_in_background(jobs, comms); }).detach();
+      return ncclInProgress;
+    } catch (...) {
+      for (const CommPtr& comm : comms) comm->leave_background();
+      for (const Job& job : jobs) job.comm->conclude(Failure::current());
+      throw;
+    }
+  }
+  if (const auto outcome = execute(jobs)) throw Failure(*outcome);
+  return ncclSuccess;
+}
+
+std::thread start_background(std::function<void()> body) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  try {
+    std::thread thread([body = std::move(body)] {
+      pthread_setname_np(pthread_self(), "allfold-nccl");
+      body();
+    });
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    return thread;
+  } catch (const std::exception& error) {
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    fail(ncclSystemError, {"could not start one more thread: ", error.what()});
+  }
+}
+
+}  // namespace allfold::nccl

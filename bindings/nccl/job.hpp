@@ -1,0 +1,33 @@
+// Work that waits for other ranks or for the GPU, which a non-blocking communicator does in the
+// background.
+#pragma once
+
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "comm.hpp"
+
+namespace allfold::nccl {
+
+struct Job {
+  /// The communicator that it makes or changes.
+  CommPtr comm;
+  /// The one that it is made from, if any.
+  CommPtr parent{};
+  bool blocking = true;
+
+  // Jobs that run together take each of these steps in one group, since they may be ranks that
+  // wait for each other. The first two may be empty.
+  std::function<void()> prepare{};
+  std::function<void()> agree{};
+  std::function<void()> finish{};
+};
+
+/// Gives ncclInProgress at once if none of them blocks. Else it waits, and throws if they fail.
+ncclResult_t run_together(const std::vector<Job>& jobs);
+
+/// Starts a thread that takes none of the application's signals.
+std::thread start_background(std::function<void()> body);
+
+}  // namespace allfold::nccl

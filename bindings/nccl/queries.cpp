@@ -1,0 +1,135 @@
+// Questions about the library, its failures and its communicators.
+#include <cstddef>
+#include <cstring>
+
+#include "comm.hpp"
+#include "entry.hpp"
+#include "storage.hpp"
+#include "team.hpp"
+
+namespace allfold::nccl {
+namespace {
+
+struct ShownMessage {
+  std::string text;
+};
+
+/// The start of `ncclCommProperties_t`. The rest describes the device API, and zero means none.
+struct Properties {
+  std::size_t size;
+  unsigned magic;
+  unsigned version;
+  int rank;
+  int ranks;
+  int cuda_device;
+  int nvml_device;
+};
+
+ncclResult_t state_of(const Comm& comm) {
+  if (comm.in_progress()) return ncclInProgress;
+  const std::optional<Failure> failure = comm.failure();
+  if (!failure) return ncclSuccess;
+  remember(failure->what());
+  return failure->result();
+}
+
+}  // namespace
+}  // namespace allfold::nccl
+
+using namespace allfold::nccl;
+
+ncclResult_t ncclGetVersion(int* version) {
+  return guarded(__func__, [&] { required("version", version) = NCCL_VERSION_CODE; });
+}
+ALLFOLD_PROFILING_NAME(ncclGetVersion);
+
+// Some clients show nothing but this, so it says where the rest is.
+#define ALLFOLD_WITH_HINT(text) text " (Allfold prints the cause under NCCL_DEBUG=WARN)"
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  switch (result) {
+    case ncclSuccess: return "no error";
+    case ncclUnhandledCudaError: return ALLFOLD_WITH_HINT("CUDA failed");
+    case ncclSystemError: return ALLFOLD_WITH_HINT("the system refused a resource");
+    case ncclInternalError: return ALLFOLD_WITH_HINT("internal error");
+    case ncclInvalidArgument: return ALLFOLD_WITH_HINT("invalid argument");
+    case ncclInvalidUsage: return ALLFOLD_WITH_HINT("invalid usage");
+    case ncclRemoteError: return ALLFOLD_WITH_HINT("a rank died, left or aborted");
+    case ncclInProgress: return "in progress";
+    case ncclTimeout: return ALLFOLD_WITH_HINT("a rank did not arrive before the timeout");
+    default: return "unknown result code";
+  }
+}
+ALLFOLD_PROFILING_NAME(ncclGetErrorString);
+
+const char* ncclGetLastError(ncclComm_t comm) {
+  try {
+    const CommPtr found = look_up(comm);
+    const std::optional<Failure> failure = found ? found->failure() : std::nullopt;
+    const std::string message = failure ? failure->what() : latest_message();
+    std::string& shown = per_thread<ShownMessage>().text;
+    // Asking twice in one printf must not move the text.
+    if (shown != message) shown = message;
+    return shown.c_str();
+  } catch (...) {
+    return "out of memory";
+  }
+}
+ALLFOLD_PROFILING_NAME(ncclGetLastError);
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  return guarded(__func__, [&] { required("state", state) = state_of(*find(comm)); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommGetAsyncError);
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int* size) {
+  return guarded(__func__, [&] { required("size", size) = find(comm)->joined().size(); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommCount);
+
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
+  return guarded(__func__, [&] { required("rank", rank) = find(comm)->joined().rank(); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommUserRank);
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
+  return guarded(__func__,
+                 [&] { required("device", device) = find(comm)->joined().device().index(); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommCuDevice);
+
+// NCCL declares the rest with its device API. This is how a client learns that there is none.
+
+extern "C" ALLFOLD_API ncclResult_t ncclCommQueryProperties(ncclComm_t comm, void* out) {
+  return guarded(__func__, [&] {
+    const CommPtr found = find(comm);
+    const allfold::Communicator& core = found->joined();
+    auto* properties = static_cast<Properties*>(out);
+    check_initialized("properties", properties, sizeof(Properties),
+                      "NCCL_COMM_PROPERTIES_INITIALIZER");
+    properties->rank = core.rank();
+    properties->ranks = core.size();
+    properties->cuda_device = core.device().index();
+    properties->nvml_device = -1;
+    std::memset(properties + 1, 0, properties->size - sizeof(Properties));
+  });
+}
+ALLFOLD_PROFILING_NAME(ncclCommQueryProperties);
+
+extern "C" ALLFOLD_API Team ncclTeamWorld(ncclComm_t comm) {
+  Team team{};
+  guarded(__func__, [&] {
+    const CommPtr found = find(comm);
+    team = {found->joined().size(), found->joined().rank(), 1};
+  });
+  return team;
+}
+ALLFOLD_PROFILING_NAME(ncclTeamWorld);
+
+extern "C" ALLFOLD_API int ncclTeamRankToWorld(ncclComm_t comm, Team team, int rank) {
+  int in_world = -1;
+  guarded(__func__,
+          [&] { in_world = find(comm)->joined().rank() + (rank - team.rank) * team.stride; });
+  return in_world;
+}
+ALLFOLD_PROFILING_NAME(ncclTeamRankToWorld);

@@ -1,0 +1,264 @@
+// Every way of making a communicator.
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdlib>
+#include <string_view>
+#include <vector>
+
+#include "allfold/system.hpp"
+#include "entry.hpp"
+#include "group.hpp"
+
+namespace allfold::nccl {
+namespace {
+
+constexpr Options on_cpu{.device = Device::cpu()};
+
+/// As in NCCL, the variable wins. Only the start of `config` is read, which all versions share.
+bool blocks(const ncclConfig_t* config, bool without_config = true) {
+  if (config != nullptr) {
+    check_initialized("config", config, offsetof(ncclConfig_t, blocking) + sizeof(int),
+                      "NCCL_CONFIG_INITIALIZER");
+    const int blocking = config->blocking;
+    if (blocking != 0 && blocking != 1 && blocking != NCCL_CONFIG_UNDEF_INT)
+      refuse("config's blocking is ", blocking, ", but must be 0 or 1");
+  }
+  const char* variable = std::getenv("NCCL_COMM_BLOCKING");
+  const std::string_view forced = variable == nullptr ? "" : variable;
+  if (forced == "0" || forced == "1") return forced == "1";
+  return config == nullptr ? without_config : config->blocking != 0;
+}
+
+/// Nulls the caller's handle first, so that it is null after any refusal.
+ncclComm_t& cleared(const char* name, ncclComm_t* handle) {
+  return required(name, handle) = nullptr;
+}
+
+UniqueId read_id(const char* name, const ncclUniqueId* id) {
+  return std::bit_cast<UniqueId>(required(name, id));
+}
+
+/// The handle is there at once, so that another thread can abort the set-up. After this returns it
+/// is never written again: a set-up that fails later leaves a communicator that says why.
+ncclResult_t start(Job job, ncclComm_t& out) {
+  announce();
+  auto* const handle = make_handle(job.comm);
+  out = handle;
+  try {
+    return submit_set_up(std::move(job));
+  } catch (...) {
+    drop_handle(handle);
+    out = nullptr;
+    throw;
+  }
+}
+
+Job joining(int size, int rank, const UniqueId& id, Device device, bool blocking) {
+  if (size < 1) refuse("size is ", size, ", but must be at least 1");
+  if (rank < 0 || rank >= size) refuse("rank is ", rank, ", but the ranks are 0 to ", size - 1);
+  const auto comm = std::make_shared<Comm>(blocking);
+  return {.comm = comm, .blocking = blocking, .finish = [=] {
+            comm->adopt(Communicator(size, rank, id, {.device = device}));
+          }};
+}
+
+ncclResult_t join(ncclComm_t& out, int size, int rank, const UniqueId& id,
+                  const ncclConfig_t* config) {
+  return start(joining(size, rank, id, default_device(), blocks(config)), out);
+}
+
+ncclResult_t join_all(ncclComm_t* out, int size, const int* devices) {
+  if (size < 0) refuse("size is ", size, ", but must not be negative");
+  std::fill_n(&required("comms", out), size, nullptr);
+  const bool on_gpus = default_device().is_cuda();
+  const UniqueId id = UniqueId::generate();
+  std::vector<Job> jobs;
+  jobs.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    const int gpu = devices == nullptr ? rank : devices[rank];
+    jobs.push_back(joining(size, rank, id, on_gpus ? Device::cuda(gpu) : Device::cpu(), true));
+  }
+  announce();
+  const bool queues = in_group();
+  if (!queues) run_together(jobs);
+  for (int rank = 0; rank < size; ++rank) {
+    out[rank] = make_handle(jobs[rank].comm);
+    if (queues) submit_set_up(jobs[rank]);
+  }
+  return ncclSuccess;
+}
+
+/// A job with no steps yet. As in NCCL, the parent decides whether it blocks.
+Job descending(ncclComm_t handle, const ncclConfig_t* config) {
+  const CommPtr parent = find(handle);
+  parent->at_rest();
+  if (parent->phase() == Comm::Phase::finalized)
+    fail(ncclInvalidUsage, {"comm has been finalized"});
+  return {std::make_shared<Comm>(blocks(config, parent->blocking())), parent, parent->blocking()};
+}
+
+bool is_revoked(const Comm& comm) { return comm.phase() == Comm::Phase::revoked; }
+
+ncclResult_t split(ncclComm_t handle, int color, int key, ncclComm_t& out,
+                   const ncclConfig_t* config) {
+  if (color < NCCL_SPLIT_NOCOLOR)
+    refuse("color is ", color, ", but must be from 0 up, or NCCL_SPLIT_NOCOLOR");
+  Job job = descending(handle, config);
+  const CommPtr parent = job.parent;
+  const CommPtr child = job.comm;
+  if (is_revoked(*parent)) {
+    // A communicator that has failed can only be shrunk.
+    job.prepare = [=] { child->adopt_go_between(parent->joined().shrink({}, on_cpu)); };
+    job.finish = [=] {
+      child->adopt(child->go_between().split(color, key, parent->joined().options()));
+    };
+  } else {
+    job.finish = [=] { child->adopt(parent->joined().split(color, key)); };
+  }
+  return color == NCCL_SPLIT_NOCOLOR ? submit_set_up(std::move(job)) : start(std::move(job), out);
+}
+
+std::vector<int> read_exclusions(const int* exclude, int count, const Communicator& parent) {
+  if (count < 0) refuse("exclude_count is ", count, ", but must not be negative");
+  if (count > 0) required("exclude", exclude);
+  std::vector<int> ranks(exclude, exclude + count);
+  for (const int rank : ranks) {
+    if (rank < 0 || rank >= parent.size())
+      refuse("exclude holds ", rank, ", but the ranks are 0 to ", parent.size() - 1);
+    if (rank == parent.rank())
+      refuse("exclude holds ", rank, ", the caller; a rank that is dropped does not call this");
+  }
+  return ranks;
+}
+
+ncclResult_t shrink(ncclComm_t handle, const int* exclude, int count, ncclComm_t& out,
+                    const ncclConfig_t* config, int flags) {
+  if (flags != NCCL_SHRINK_DEFAULT && flags != NCCL_SHRINK_ABORT)
+    refuse("flags is ", flags, ", not NCCL_SHRINK_DEFAULT or NCCL_SHRINK_ABORT");
+  Job job = descending(handle, config);
+  job.finish = [parent = job.parent, child = job.comm,
+                dropped = read_exclusions(exclude, count, job.parent->joined())] {
+    child->adopt(parent->joined().shrink(dropped));
+  };
+  // Callers poll the parent to learn how the shrink went, and must not find its cause there.
+  job.parent->advance(Comm::Phase::open, Comm::Phase::shrunk);
+  if (flags == NCCL_SHRINK_ABORT) job.parent->interrupt();
+  return start(std::move(job), out);
+}
+
+/// The one id among those that the old ranks passed; all zeroes stands for none.
+UniqueId the_id_in(const std::vector<UniqueId>& passed) {
+  UniqueId found;
+  for (const UniqueId& id : passed) {
+    if (id == UniqueId{}) continue;
+    if (found != UniqueId{} && id != found)
+      fail(ncclInvalidUsage, {"the ranks passed different ids"});
+    found = id;
+  }
+  if (found == UniqueId{}) refuse("id is null on every rank of comm, but one must pass it");
+  return found;
+}
+
+ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank, ncclComm_t& out,
+                  const ncclConfig_t* config) {
+  if (handle == nullptr) return join(out, size, rank, read_id("id", id), config);
+  Job job = descending(handle, config);
+  const CommPtr parent = job.parent;
+  const CommPtr child = job.comm;
+  const int old_size = parent->joined().size();
+  if (rank != -1) refuse("rank is ", rank, ", but the ranks of comm keep theirs and pass -1");
+  if (size <= old_size) refuse("size is ", size, ", but comm has ", old_size, " ranks already");
+
+  const auto passed = std::make_shared<std::vector<UniqueId>>();
+  job.blocking = child->blocking();
+  // The id travels on the CPU, where it needs no stream and no GPU memory.
+  job.prepare = [=] {
+    Communicator& old = parent->joined();
+    child->adopt_go_between(is_revoked(*parent) ? old.shrink({}, on_cpu) : old.split(0, 0, on_cpu));
+  };
+  job.agree = [=, own = id == nullptr ? UniqueId{} : read_id("id", id)] {
+    passed->resize(child->go_between().size());
+    child->go_between().all_gather(
+        own.bytes, {passed->data(), passed->size() * sizeof(UniqueId), DataType::uint8});
+  };
+  job.finish = [=] {
+    const Communicator& old = parent->joined();
+    child->adopt(Communicator(size, old.rank(), the_id_in(*passed), old.options()));
+  };
+  return start(std::move(job), out);
+}
+
+void generate_id(ncclUniqueId* id) {
+  required("id", id) = std::bit_cast<ncclUniqueId>(UniqueId::generate());
+}
+
+}  // namespace
+}  // namespace allfold::nccl
+
+using namespace allfold::nccl;
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  return guarded(__func__, [&] { generate_id(id); });
+}
+ALLFOLD_PROFILING_NAME(ncclGetUniqueId);
+
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id) {
+  return guarded(__func__, [&] {
+    find(comm)->joined();
+    generate_id(id);
+  });
+}
+ALLFOLD_PROFILING_NAME(ncclCommGetUniqueId);
+
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
+  return groupable(__func__, [&] {
+    return join(cleared("comm", comm), size, rank, read_id("id", &id), nullptr);
+  });
+}
+ALLFOLD_PROFILING_NAME(ncclCommInitRank);
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  return groupable(__func__, [&] {
+    return join(cleared("comm", comm), size, rank, read_id("id", &id), config);
+  });
+}
+ALLFOLD_PROFILING_NAME(ncclCommInitRankConfig);
+
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int size, int rank, int id_count,
+                                      ncclUniqueId* ids, ncclConfig_t* config) {
+  return groupable(__func__, [&] {
+    ncclComm_t& out = cleared("comm", comm);
+    if (id_count < 1) refuse("id_count is ", id_count, ", but must be at least 1");
+    return join(out, size, rank, read_id("ids", ids), config);
+  });
+}
+ALLFOLD_PROFILING_NAME(ncclCommInitRankScalable);
+
+ncclResult_t ncclCommInitAll(ncclComm_t* comms, int size, const int* devices) {
+  return groupable(__func__, [&] { return join_all(comms, size, devices); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommInitAll);
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* child,
+                           ncclConfig_t* config) {
+  return groupable(__func__,
+                   [&] { return split(comm, color, key, cleared("child", child), config); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommSplit);
+
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* exclude, int exclude_count, ncclComm_t* child,
+                            ncclConfig_t* config, int flags) {
+  return groupable(__func__, [&] {
+    return shrink(comm, exclude, exclude_count, cleared("child", child), config, flags);
+  });
+}
+ALLFOLD_PROFILING_NAME(ncclCommShrink);
+
+ncclResult_t ncclCommGrow(ncclComm_t comm, int size, const ncclUniqueId* id, int rank,
+                          ncclComm_t* child, ncclConfig_t* config) {
+  return groupable(__func__,
+                   [&] { return grow(comm, size, id, rank, cleared("child", child), config); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommGrow);
