@@ -66,20 +66,10 @@ def check_calls():
     dist.all_reduce(values, dist._make_nccl_premul_sum(full(1, RANK)))
     assert values.tolist() == [SIZE * (SIZE - 1)] * 3
 
-    pool = torch.cuda.MemPool(dist.group.WORLD._get_backend(DEVICE).mem_allocator)
-    with torch.cuda.use_mem_pool(pool):
-        values = full(1 << 20, 1)
-    for symm in (False, True):
-        dist.group.WORLD._get_backend(DEVICE).register_mem_pool(pool, symm=symm)
-        dist.all_reduce(values)
-        dist.group.WORLD._get_backend(DEVICE).deregister_mem_pool(pool)
-    assert (values == SIZE**2).all()
-
-    evens = dist.split_group(split_ranks=[list(range(0, SIZE, 2))])
-    if RANK % 2 == 0:
-        values = full(1, RANK)
-        dist.all_reduce(values, group=evens)
-        assert values.item() == sum(range(0, SIZE, 2))
+    halves = [list(range(parity, SIZE, 2)) for parity in (0, 1)]
+    values = full(1, RANK)
+    dist.all_reduce(values, group=dist.split_group(split_ranks=halves))
+    assert values.item() == sum(halves[RANK % 2])
 
 
 def check_mistake():
@@ -98,6 +88,8 @@ def check_mistake():
 def main():
     # Or the watchdog ends the process when it sees the mistake.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    # Every block of memory that PyTorch allocates is then registered.
+    os.environ["TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"] = "1"
     assert torch.cuda.nccl.unique_id().startswith(b"allfold")
     torch.cuda.set_device(DEVICE)
     dist.init_process_group("nccl", device_id=DEVICE)
