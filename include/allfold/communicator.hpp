@@ -108,6 +108,8 @@ class ALLFOLD_API Communicator {
   /// A send may wait for its receive: put an exchange, or a send to oneself, in a group.
   void send(ConstBuffer data, int peer, Stream stream = {});
   void recv(Buffer data, int peer, Stream stream = {});
+  /// Whether `peer` has begun a send that has not been received yet. Never waits. CPU only.
+  [[nodiscard]] bool has_message(int peer) const;
 
   /// Ranks that pass the same `color` form a new communicator, ordered by `key`, then by rank.
   /// Every rank calls it. Unset options are inherited.
@@ -121,6 +123,8 @@ class ALLFOLD_API Communicator {
   /// can arrange that. Optional and local. Drop the registration before freeing the buffer.
   [[nodiscard]] Registration register_buffer(ConstBuffer buffer);
 
+  /// Changes how long this rank waits for late ones, in pending calls too. Any thread.
+  void set_timeout(std::chrono::duration<double> timeout);
   /// Waits for every call made so far, non-blocking and GPU ones included; throws if one failed.
   void synchronize();
   /// The communicator's first failure, which every later call throws too. Never waits.

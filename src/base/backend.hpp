@@ -30,6 +30,8 @@ class Backend {
   /// The result keeps the buffer registered, and may outlive the back end. Null if there is
   /// nothing to keep.
   virtual std::shared_ptr<void> register_buffer(const void* data, std::size_t bytes) = 0;
+  /// Any thread. Only asked of the CPU.
+  [[nodiscard]] virtual bool has_message(int /*peer*/) const { return false; }
   /// Any thread.
   [[nodiscard]] virtual Choice last_choice() const = 0;
 };

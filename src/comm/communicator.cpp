@@ -99,7 +99,7 @@ Communicator Communicator::split(int color, int key, const Options& options) {
     throw InvalidArgumentError(
         concat("split: color is ", color, ", but must be from 0 up, or no_color (-1)"));
   }
-  const auto child = std::make_shared<Member>(comm::inherit(options, member().options()));
+  const auto child = std::make_shared<Member>(comm::inherit(options, this->options()));
   comm::submit_set_up(
       {child, member_, [=, parent = member_] { child->join_split_of(*parent, color, key); }});
   return color == no_color ? Communicator{} : Communicator{child};
@@ -107,7 +107,7 @@ Communicator Communicator::split(int color, int key, const Options& options) {
 
 Communicator Communicator::shrink(std::span<const int> exclude, const Options& options) {
   const std::vector<int> dropped = checked_exclusions(exclude, size(), rank());
-  const auto child = std::make_shared<Member>(comm::inherit(options, member().options()));
+  const auto child = std::make_shared<Member>(comm::inherit(options, this->options()));
   comm::submit_set_up(
       {child, member_, [=, parent = member_] { child->join_survivors_of(*parent, dropped); }});
   return Communicator{child};
@@ -117,10 +117,17 @@ Communicator::operator bool() const { return member_ && member_->alive(); }
 int Communicator::rank() const { return member().rank(); }
 int Communicator::size() const { return member().size(); }
 Device Communicator::device() const { return *member().options().device; }
-Options Communicator::options() const { return member().options(); }
 Choice Communicator::last_choice() const { return member().last_choice(); }
 std::optional<Error> Communicator::error() const { return member().error(); }
 void Communicator::synchronize() { member().synchronize(); }
+bool Communicator::has_message(int peer) const { return member().has_message(peer); }
+void Communicator::set_timeout(Seconds timeout) { member().set_timeout(timeout); }
+
+Options Communicator::options() const {
+  Options options = member().options();
+  options.timeout = member().timeout();
+  return options;
+}
 
 Registration Communicator::register_buffer(ConstBuffer buffer) {
   return member().register_buffer({"buffer", buffer});

@@ -106,6 +106,38 @@ std::optional<Error> Member::error() const {
   return session_->failure();
 }
 
+std::unique_lock<std::mutex> Member::hold() const {
+  if (!in_own_process()) refuse_use();
+  std::unique_lock lock(mutex_);
+  if (session_) return lock;
+  lock.unlock();
+  refuse_use();
+}
+
+bool Member::has_message(int peer) const {
+  if (options_.device->is_cuda()) throw UsageError("has_message: the communicator is on a GPU");
+  if (peer < 0 || peer >= size()) {
+    throw InvalidArgumentError(
+        concat("has_message: peer is ", peer, ", but the ranks are 0 to ", size() - 1));
+  }
+  const auto held = hold();
+  session_->look_for_deaths();
+  session_->throw_if_failed();
+  return backend_->has_message(peer);
+}
+
+Seconds Member::timeout() const {
+  if (!in_own_process()) return *options_.timeout;
+  const std::lock_guard lock(mutex_);
+  return session_ ? session_->timeout() : *options_.timeout;
+}
+
+void Member::set_timeout(Seconds timeout) {
+  check_timeout(timeout);
+  const auto held = hold();
+  session_->set_timeout(timeout);
+}
+
 void Member::abort() {
   if (!in_own_process()) return;
   cancel();

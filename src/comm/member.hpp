@@ -68,6 +68,9 @@ class Member : public std::enable_shared_from_this<Member> {
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] Choice last_choice() const;
   [[nodiscard]] std::optional<Error> error() const;
+  [[nodiscard]] bool has_message(int peer) const;
+  [[nodiscard]] Seconds timeout() const;
+  void set_timeout(Seconds timeout);
 
   /// Runs a call, or queues it if this thread has a group open.
   void submit(Call& call, const Argument& send, const Argument& recv);
@@ -89,6 +92,8 @@ class Member : public std::enable_shared_from_this<Member> {
   [[noreturn]] void refuse_use() const;
   void check_memory(const Call& call, const Argument& send, const Argument& recv) const;
   void drain() const;
+  /// Keeps the session and the back end alive without the turn. Throws if there are none.
+  [[nodiscard]] std::unique_lock<std::mutex> hold() const;
 
   void set_up(const control::Place& place);
   void open();

@@ -45,6 +45,11 @@ void check_device(Device device) {
                                            : "this Allfold was built without CUDA"));
 }
 
+void check_timeout(Seconds timeout) {
+  if (timeout.count() > 0) return;
+  throw InvalidArgumentError(concat("timeout is ", timeout.count(), " s, but must be positive"));
+}
+
 Options inherit(Options options, const Options& defaults) {
   if (!options.device) options.device = defaults.device;
   if (!options.timeout) options.timeout = defaults.timeout;
@@ -60,10 +65,7 @@ Options resolve(const Options& options, const Settings& settings) {
                                      settings.protocol, settings.instruction_set});
   if (!result.device) result.device = choose_device(settings.device);
   check_device(*result.device);
-  if (!(result.timeout->count() > 0)) {
-    throw InvalidArgumentError(
-        concat("timeout is ", result.timeout->count(), " s, but must be positive"));
-  }
+  check_timeout(*result.timeout);
   check_known("algorithm", result.algorithm, Algorithm::two_shot);
   check_known("protocol", result.protocol, Protocol::direct);
   if (result.device->is_cpu() && result.algorithm == Algorithm::two_shot &&

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "allfold/options.hpp"
+#include "base/clock.hpp"
 #include "base/settings.hpp"
 
 namespace allfold::comm {
@@ -14,6 +15,7 @@ Device choose_device(std::optional<DeviceName> name, std::optional<int> local_ra
 
 /// Throws unless this process can use the device.
 void check_device(Device device);
+void check_timeout(Seconds timeout);
 
 /// Takes what `options` leaves open from `defaults`.
 Options inherit(Options options, const Options& defaults);

@@ -104,7 +104,8 @@ std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& poste
                         : death_error(board_, dead, posted.call);
   }
   if (auto deadlock = find_deadlock(board_, rank_, posted.seen)) return deadlock;
-  if (waited >= timeout_ && !posted.awaited.empty()) return timeout_error(board_, posted, timeout_);
+  const Seconds limit = timeout();
+  if (waited >= limit && !posted.awaited.empty()) return timeout_error(board_, posted, limit);
   return std::nullopt;
 }
 

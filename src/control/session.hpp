@@ -44,7 +44,8 @@ class Session {
 
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] Seconds timeout() const { return timeout_; }
+  [[nodiscard]] Seconds timeout() const { return timeout_.load(std::memory_order_relaxed); }
+  void set_timeout(Seconds timeout) { timeout_.store(timeout, std::memory_order_relaxed); }
   /// The same on all ranks, and different for every communicator.
   [[nodiscard]] std::uint64_t job() const { return job_; }
   /// The rank's `process_token()`.
@@ -100,7 +101,7 @@ class Session {
 
   int size_;
   int rank_;
-  Seconds timeout_;
+  std::atomic<Seconds> timeout_;
   std::vector<std::uint64_t> processes_;
   std::shared_ptr<SharedMemory> memory_;
   Board board_;

@@ -55,8 +55,7 @@ void report_mismatch(control::Session& session, int peer, Stall& stall) {
 Watchdog::Watchdog(control::Session& session, protocol::Mailbox* mailboxes,
                    std::uint32_t first_epoch)
     : session_(session), mailboxes_(mailboxes) {
-  const auto limit = deadline_after(session.timeout() + kernel_grace) - Clock::now();
-  write(own().limit_nanoseconds, std::chrono::nanoseconds{limit}.count());
+  post_limit();
   write(own().arrived, first_epoch);
   write(own().gate, 1);
   thread_ = start_thread("allfold-gpu", [this] { run(); });
@@ -71,9 +70,15 @@ Watchdog::~Watchdog() {
   thread_.join();
 }
 
+void Watchdog::post_limit() {
+  const auto limit = deadline_after(session_.timeout() + kernel_grace) - Clock::now();
+  write(own().limit_nanoseconds, std::chrono::nanoseconds{limit}.count());
+}
+
 void Watchdog::run() {
   std::unique_lock lock(mutex_);
   while (!wake_.wait_for(lock, inspection_period, [this] { return ending_; })) {
+    post_limit();
     try {
       if (!session_.failed()) inspect();
     } catch (...) {

@@ -26,6 +26,7 @@ class Watchdog {
 
  private:
   [[nodiscard]] protocol::Mailbox& own() const { return mailboxes_[session_.rank()]; }
+  void post_limit();
   void run();
   void record_reports();
   void inspect();

@@ -51,6 +51,11 @@ class HostBackend final : public Backend {
     return nullptr;
   }
 
+  [[nodiscard]] bool has_message(int peer) const override {
+    const std::uint64_t next = engine.scratch.credit(peer, engine.rank).load() + 1;
+    return engine.scratch.cell(peer, engine.rank, next).number.load() >= next;
+  }
+
   [[nodiscard]] Choice last_choice() const override {
     return engine.last_choice.load(std::memory_order_relaxed);
   }

@@ -34,6 +34,30 @@ TEST(Groups, MatchManySendsAndReceivesInOrder) {
   }
 }
 
+TEST(Messages, ShowUntilTheyAreReceived) {
+  auto comms = Communicator::create_all(2, cpu());
+  Ints data{7};
+  for (int round = 0; round < 20; ++round) {
+    EXPECT_FALSE(comms[1].has_message(0));
+    comms[0].send(data, 1);
+    EXPECT_TRUE(comms[1].has_message(0));
+    EXPECT_FALSE(comms[0].has_message(1));
+    comms[1].recv(data, 0);
+  }
+  expect_error<InvalidArgumentError>([&] { return comms[0].has_message(2); }, {"peer is 2"});
+  comms[0].abort();
+  expect_error<AbortedError>([&] { return comms[1].has_message(0); });
+}
+
+TEST(Timeouts, ChangeForPendingCalls) {
+  auto comms = Communicator::create_all(2, cpu());
+  const Request request = async([&] { comms[0].barrier(); });
+  expect_error<InvalidArgumentError>([&] { comms[0].set_timeout(Seconds{0}); }, {"positive"});
+  comms[0].set_timeout(Seconds{0.05});
+  EXPECT_EQ(comms[0].options().timeout, Seconds{0.05});
+  expect_error<TimeoutError>([&] { request.wait(); }, {"rank 1", "0.05 s"});
+}
+
 TEST(Groups, LetOneThreadDriveEveryRank) {
   auto comms = Communicator::create_all(4, cpu());
   for (const std::size_t count : {std::size_t{3}, large}) {
