@@ -22,6 +22,7 @@ allfold_install_library()
 
 if(ALLFOLD_PYTHON)
   add_subdirectory(bindings/python)
+  add_subdirectory(bindings/torch)
 endif()
 
 if(ALLFOLD_TESTS)

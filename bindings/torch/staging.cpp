@@ -1,0 +1,171 @@
+#include "staging.hpp"
+
+#include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include <cstring>
+
+#include "errors.hpp"
+
+namespace allfold::pytorch {
+namespace {
+
+std::optional<DataType> type_of(const at::Tensor& tensor) {
+  switch (c10::toRealValueType(tensor.scalar_type())) {
+    case at::kBool: return DataType::boolean;
+    case at::kChar: return DataType::int8;
+    case at::kByte: return DataType::uint8;
+    case at::kShort: return DataType::int16;
+    case at::kUInt16: return DataType::uint16;
+    case at::kInt: return DataType::int32;
+    case at::kUInt32: return DataType::uint32;
+    case at::kLong: return DataType::int64;
+    case at::kUInt64: return DataType::uint64;
+    case at::kFloat8_e4m3fn: return DataType::float8_e4m3;
+    case at::kFloat8_e5m2: return DataType::float8_e5m2;
+    case at::kHalf: return DataType::float16;
+    case at::kBFloat16: return DataType::bfloat16;
+    case at::kFloat: return DataType::float32;
+    case at::kDouble: return DataType::float64;
+    default: return std::nullopt;
+  }
+}
+
+DataType carrier_of(const at::Tensor& tensor) { return type_of(tensor).value_or(DataType::uint8); }
+
+Op op_of(const c10d::ReduceOp& op) {
+  switch (op.op_) {
+    case c10d::ReduceOp::SUM: return Op::sum;
+    case c10d::ReduceOp::AVG: return Op::avg;
+    case c10d::ReduceOp::PRODUCT: return Op::prod;
+    case c10d::ReduceOp::MIN: return Op::min;
+    case c10d::ReduceOp::MAX: return Op::max;
+    case c10d::ReduceOp::BAND: return Op::bit_and;
+    case c10d::ReduceOp::BOR: return Op::bit_or;
+    case c10d::ReduceOp::BXOR: return Op::bit_xor;
+    case c10d::ReduceOp::PREMUL_SUM: return Op::premul_sum;
+    default: refuse("op has the unknown value ", static_cast<int>(op.op_));
+  }
+}
+
+/// Whether its memory holds its values, in order.
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+bool lie_end_to_end(at::TensorList tensors) {
+  if (tensors.size() == 1) return is_plain(tensors[0]);
+  std::int64_t next = tensors[0].storage_offset();
+  for (const at::Tensor& tensor : tensors) {
+    if (!is_plain(tensor) || !tensor.is_alias_of(tensors[0]) || tensor.storage_offset() != next ||
+        tensor.numel() == 0)
+      return false;
+    next += tensor.numel();
+  }
+  return true;
+}
+
+enum class Direction : bool { to_flat, from_flat };
+
+void copy_pieces(const at::Tensor& flat, at::TensorList tensors, Direction direction) {
+  // A collective is invisible to autograd, and its results may be inference tensors.
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  const bool to_flat = direction == Direction::to_flat;
+  std::int64_t offset = 0;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.numel() == 0) continue;
+    if (flat.is_cpu() && is_plain(tensor)) {
+      void* piece = static_cast<std::byte*>(flat.data_ptr()) + offset * flat.itemsize();
+      std::memcpy(to_flat ? piece : tensor.data_ptr(), to_flat ? tensor.const_data_ptr() : piece,
+                  tensor.nbytes());
+    } else {
+      const at::Tensor piece = flat.narrow(0, offset, tensor.numel()).view(tensor.sizes());
+      (to_flat ? piece : tensor).copy_(to_flat ? tensor : piece);
+    }
+    offset += tensor.numel();
+  }
+}
+
+}  // namespace
+
+std::size_t count_of(const at::Tensor& tensor) {
+  return tensor.numel() * (tensor.itemsize() / size_of(carrier_of(tensor)));
+}
+
+std::vector<std::size_t> counts_of(at::TensorList tensors) {
+  std::vector<std::size_t> counts;
+  counts.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) counts.push_back(count_of(tensor));
+  return counts;
+}
+
+void Staging::check(const at::Tensor& tensor, const at::Tensor& first) const {
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized())
+    refuse("a tensor is sparse, nested or quantized, but this call takes only dense ones");
+  if (tensor.device() != device_)
+    refuse("one tensor is on ", tensor.device(), " and another on ", device_);
+  if (tensor.dtype() != first.dtype())
+    refuse("one tensor in a list has type ", first.dtype(), " and another ", tensor.dtype());
+}
+
+Buffer Staging::stage(at::TensorList tensors, bool is_read, bool is_written) {
+  if (tensors.empty()) refuse("a list of tensors is empty");
+  const at::Tensor& first = tensors[0];
+  std::size_t count = 0;
+  std::int64_t elements = 0;
+  for (const at::Tensor& tensor : tensors) {
+    check(tensor, first);
+    if (is_written && at::has_internal_overlap(tensor) == at::MemOverlap::Yes)
+      refuse("an output is an expanded tensor, whose elements share their memory");
+    storages_.push_back(tensor.storage());
+    count += count_of(tensor);
+    elements += tensor.numel();
+  }
+  if (lie_end_to_end(tensors)) {
+    void* data = is_written ? first.data_ptr() : const_cast<void*>(first.const_data_ptr());
+    return {data, count, carrier_of(first)};
+  }
+  const at::Tensor flat = at::empty({elements}, at::device(device_).dtype(first.dtype()));
+  storages_.push_back(flat.storage());
+  if (is_read) copy_pieces(flat, tensors, Direction::to_flat);
+  if (is_written) results_.push_back({flat, tensors.vec()});
+  return {flat.data_ptr(), count, carrier_of(first)};
+}
+
+ConstBuffer Staging::apart(ConstBuffer input, Buffer output,
+                           std::optional<std::ptrdiff_t> in_place) {
+  const auto bytes = static_cast<std::intptr_t>(input.bytes());
+  const auto lead =
+      reinterpret_cast<std::intptr_t>(input.data) - reinterpret_cast<std::intptr_t>(output.data);
+  if (bytes == 0 || lead <= -bytes || std::cmp_greater_equal(lead, output.bytes())) return input;
+  if (in_place && lead == *in_place * static_cast<std::intptr_t>(size_of(input.type))) return input;
+  const at::Tensor copy =
+      at::from_blob(const_cast<void*>(input.data), {bytes}, at::device(device_).dtype(at::kByte))
+          .clone();
+  storages_.push_back(copy.storage());
+  return {copy.const_data_ptr(), input.count, input.type};
+}
+
+ReduceOp Staging::reduction(const c10d::ReduceOp& op, const at::Tensor& operand) {
+  const Op chosen = op_of(op);
+  const bool linear = chosen == Op::sum || chosen == Op::avg || chosen == Op::premul_sum;
+  if (!type_of(operand) || (operand.is_complex() && !linear))
+    refuse("op is ", name(chosen), ", which is not defined on ", operand.dtype());
+  if (chosen != Op::premul_sum) return chosen;
+
+  const auto* factor = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  if (factor == nullptr) refuse("op is a pre-multiplied sum with no factor");
+  if (!factor->tensor_factor.defined()) return ReduceOp::premul_sum(factor->double_factor);
+  if (factor->tensor_factor.is_cpu())
+    return ReduceOp::premul_sum(factor->tensor_factor.item<double>());
+  const at::Tensor scalar =
+      factor->tensor_factor.to(device_, c10::toRealValueType(operand.scalar_type()));
+  return ReduceOp::premul_sum_at(read(scalar).data);
+}
+
+void Staging::write_back() const {
+  for (const auto& [flat, tensors] : results_) copy_pieces(flat, tensors, Direction::from_flat);
+}
+
+}  // namespace allfold::pytorch

@@ -1,0 +1,47 @@
+"""Tells PyTorch the name of Allfold's back end.
+
+Every `import torch` runs this. So it stands outside the `allfold` package, and loads nothing of
+that until a process group is asked for.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import KeysView
+from datetime import timedelta
+from typing import Any
+
+NAME = "allfold"
+
+
+class _Plugins(dict[str, Any]):
+    """PyTorch's table of outside back ends, which does not list ours.
+
+    If that list has any entry, older releases give groups such as "cpu:gloo" no default back end.
+    Installing Allfold must not change the programs that do not use it.
+    """
+
+    def keys(self) -> KeysView[str]:  # type: ignore[override]
+        return {name: None for name in self if name != NAME.upper()}.keys()
+
+
+def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    from allfold.torch import _backend
+
+    return _backend.create(store, rank, size, timeout)
+
+
+def register() -> None:
+    from torch.distributed import Backend
+
+    if NAME.upper() in Backend._plugins:
+        return
+    if not Backend._plugins:
+        Backend._plugins = _Plugins()
+    Backend.register_backend(NAME, _create, devices=["cpu", "cuda"])
+
+
+def autoload() -> None:
+    """An exception here would break `import torch`. `import allfold.torch` shows it instead."""
+    with contextlib.suppress(Exception):
+        register()

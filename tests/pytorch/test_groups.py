@@ -1,0 +1,80 @@
+"""Subgroups, splitting, shrinking, and other back ends beside ours."""
+
+import os
+import signal
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from allfold.torch import _backend
+from pytorch.ranks import meet, on_ranks
+
+
+def members(device, group=None):
+    """The global ranks in `group`, in its order."""
+    ranks = torch.empty(dist.get_world_size(group), device=device)
+    dist.all_gather_into_tensor(
+        ranks, torch.tensor([dist.get_rank()], device=device).float(), group
+    )
+    return ranks.int().tolist()
+
+
+@on_ranks(4, bound=True)
+def test_subgroups(rank, device):
+    odd = dist.new_group([1, 3])
+    if rank % 2:
+        assert members(device, odd) == [1, 3]
+        dist.destroy_process_group(odd)
+    alone, _ = dist.new_subgroups(1)
+    assert members(device, alone) == [rank]
+
+    mesh = init_device_mesh(device, (2, 2))
+    assert members(device, mesh.get_group(0)) == [rank % 2, rank % 2 + 2]
+    assert members(device, mesh.get_group(1)) == [rank // 2 * 2, rank // 2 * 2 + 1]
+
+    part = dist.group.WORLD.split_group([0, 2, 3], group_name="part")
+    assert (part is None) == (rank == 1)
+    assert part is None or members(device, part) == [0, 2, 3]
+
+
+@on_ranks(3, exits={1: -signal.SIGKILL}, bound=True)
+def test_shrinking_after_a_death(rank, device):
+    assert members(device) == [0, 1, 2]
+    meet("alive")
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(dist.DistBackendError, match="rank 1 died"):
+        dist.barrier()
+    survivors = dist.shrink_group([1])
+    dist.all_reduce(x := torch.tensor([rank + 1], device=device), group=survivors)
+    assert x.item() == 4
+
+
+@on_ranks(2, backend="cpu:gloo,cuda:allfold")
+def test_beside_gloo(rank, device):
+    assert members(device) == [0, 1]
+    name = dist.group.WORLD._get_backend(torch.device(device)).name()
+    assert name == {"cpu": "gloo", "cuda": "allfold"}[device]
+    assert members(device, dist.new_group(backend="allfold")) == [0, 1]
+
+
+@on_ranks(2)
+def test_groups_leave_nothing_behind(rank):
+    def use_a_group():
+        group = dist.new_group()
+        dist.all_reduce(torch.ones(3), group=group, async_op=True).wait()
+        dist.destroy_process_group(group)
+        return len(os.listdir("/proc/self/fd"))
+
+    first = use_a_group()
+    assert [use_a_group() for _ in range(20)][-1] <= first
+
+
+def test_ranks_on_two_hosts_are_refused():
+    store = dist.HashStore()
+    store.set("allfold/host", "another-boot elsewhere")
+    with pytest.raises(dist.DistBackendError, match=r"another rank on elsewhere.*one host only"):
+        _backend.create(store, 1, 2, timedelta(seconds=5))
