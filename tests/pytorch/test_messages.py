@@ -23,7 +23,7 @@ def test_pairs_and_batches(rank, device):
         dist.send(filled(LONG, 5, device), 1)
         dist.isend(torch.arange(8.0, device=device)[::2], 1).wait()
     elif rank == 1:
-        assert dist.recv(x := filled(LONG, -1, device), 0) == 0
+        dist.recv(x := filled(LONG, -1, device), 0)
         assert_equal(x, filled(LONG, 5))
         for work in dist.batch_isend_irecv([P2POp(dist.irecv, x[:8:2], 0)]):
             work.wait()

@@ -27,7 +27,7 @@ class BuildError(Exception):
 
 def build() -> Path:
     """The module's file. Of the processes that ask at once, one compiles it and the others wait."""
-    module = _cache() / _fingerprint() / (MODULE + sysconfig.get_config_var("EXT_SUFFIX"))
+    module = _cache() / _fingerprint() / f"{MODULE}{sysconfig.get_config_var('EXT_SUFFIX')}"
     if module.exists():
         return module
     try:
@@ -61,7 +61,7 @@ def _cache() -> Path:
 
 
 def _fingerprint() -> str:
-    """Of all that the module is made from, and of no path: a cache may move with its environment."""
+    """Of all that the module is made from, and of no path, so a cache may be moved."""
     digest = hashlib.sha256(f"{torch.version.git_version} {torch.version.cuda}".encode())
     digest.update(
         str((Path(torch.__file__).parent / "lib/libtorch_cpu.so").stat().st_size).encode()

@@ -1,0 +1,124 @@
+"""Times the back end beside PyTorch's own, in interleaved rounds. docs/pytorch.md has the figures.
+
+torchrun --nproc-per-node 4 bindings/torch/benchmark.py all_reduce ddp fsdp --against gloo
+"""
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+import allfold
+
+Step = Callable[[], object]
+Groups = dict[str, dist.ProcessGroup]
+
+SIZES = [8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 16 << 20, 64 << 20]
+SECONDS_A_TURN = 0.03
+
+
+def seconds_for(step: Step, repeats: int, device: str) -> float:
+    """Of one step, on the slowest rank."""
+    finish = torch.cuda.synchronize if device == "cuda" else lambda: None
+    finish()
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    finish()
+    seconds = torch.tensor((time.perf_counter() - start) / repeats)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return float(seconds)
+
+
+def compare(title: str, steps: dict[str, Step], device: str, rounds: int) -> None:
+    """Prints each one's median, and the median of its ratios to the first's."""
+    repeats = {}
+    for name, step in steps.items():
+        seconds_for(step, 2, device)
+        repeats[name] = max(1, int(SECONDS_A_TURN / seconds_for(step, 3, device)))
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            times[name].append(seconds_for(step, repeats[name], device))
+    cells = []
+    for name, own in times.items():
+        ratio = statistics.median(a / b for a, b in zip(own, times["allfold"], strict=True))
+        cells.append(f"{name} {1e6 * statistics.median(own):.1f} µs ({ratio:.2f}×)")
+    if dist.get_rank() == 0:
+        print(f"{title:24}", *cells, sep="  ", flush=True)
+
+
+def time_all_reduce(groups: Groups, device: str, rounds: int) -> None:
+    with allfold.init(device=device) as comm:
+        for size in SIZES:
+            x = torch.zeros(size // 4, device=device)
+            steps: dict[str, Step] = {
+                name: partial(dist.all_reduce, x, group=group) for name, group in groups.items()
+            }
+            array = x.numpy() if device == "cpu" else x
+            steps["without torch.distributed"] = partial(comm.allreduce, array, array, allfold.SUM)
+            compare(f"all_reduce {size} B", steps, device, rounds)
+
+
+def training_step(kind: str, group: dist.ProcessGroup, device: str) -> Step:
+    """A step of a transformer in float32: 3 M weights on the CPU, 50 M on a GPU."""
+    width, batch, tokens = (256, 2, 32) if device == "cpu" else (1024, 4, 128)
+    torch.manual_seed(0)
+    with torch.device(device):
+        layers = [nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0) for _ in range(4)]
+        x = torch.randn(tokens, batch, width)
+    model = nn.Sequential(*layers)
+    if kind == "ddp":
+        model = nn.parallel.DistributedDataParallel(model, process_group=group)
+    else:
+        mesh = DeviceMesh.from_group(group, device)
+        for module in (*layers, model):
+            fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("subjects", nargs="+", choices=["all_reduce", "ddp", "fsdp"])
+    parser.add_argument("--against", default="gloo", help="back ends, with commas between them")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    device = arguments.device
+
+    # Gloo's threads are several times faster when they do not preempt each other.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("allfold")
+    names = ["allfold", *arguments.against.split(",")]
+    groups = {name: dist.new_group(backend=name) for name in names}
+    for subject in arguments.subjects:
+        if subject == "all_reduce":
+            time_all_reduce(groups, device, arguments.rounds)
+        else:
+            steps = {name: training_step(subject, group, device) for name, group in groups.items()}
+            compare(f"{subject} step", steps, device, arguments.rounds)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
