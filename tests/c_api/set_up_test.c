@@ -71,17 +71,18 @@ static void test_bad_set_ups(void) {
 static void test_non_blocking(void) {
   ncclComm_t comms[2];
   ncclComm_t children[2];
-  ncclConfig_t config = non_blocking();
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 1;
+  setenv("NCCL_COMM_BLOCKING", "0", 1);
   const ncclUniqueId id = new_id();
   ncclResult_t state;
   GIVES(ncclCommInitRankConfig(&comms[0], 2, id, 0, &config), ncclInProgress, "");
   OK(ncclCommGetAsyncError(comms[0], &state));
   CHECK(state == ncclInProgress);
   GIVES(ncclBcast(NULL, 0, ncclInt, 0, comms[0], NULL), ncclInvalidArgument, "still in progress");
-  setenv("NCCL_COMM_BLOCKING", "0", 1);
   GIVES(ncclCommInitRank(&comms[1], 2, id, 1), ncclInProgress, "");
-  unsetenv("NCCL_COMM_BLOCKING");
   check_working(comms, 2);
+  unsetenv("NCCL_COMM_BLOCKING");
 
   GIVES(ncclCommSplit(comms[0], 0, 1, &children[1], NULL), ncclInProgress, "");
   OK(ncclCommGetAsyncError(comms[0], &state));
