@@ -1,0 +1,194 @@
+#include "keyed/arrival.hpp"
+
+#include <algorithm>
+
+#include "allfold/group.hpp"
+
+namespace allfold::keyed {
+namespace {
+
+bool is_left_out(const ConstBuffer& buffer) { return buffer.data == nullptr && buffer.count == 0; }
+
+std::uintptr_t address_of(const ConstBuffer& buffer) {
+  return reinterpret_cast<std::uintptr_t>(buffer.data);
+}
+
+/// Empty if the buffer is sound in itself.
+std::string flaw_in(const ConstBuffer& buffer) {
+  if (buffer.type > DataType::float64) return "has an unknown type";
+  if (buffer.count == 0) return {};
+  if (buffer.data == nullptr) return words("is null, but has ", buffer.count, " elements");
+  if (buffer.count > std::size_t{1} << 50U)
+    return words("has ", buffer.count, " elements, more than memory holds");
+  if ((address_of(buffer) & (size_of(buffer.type) - 1)) != 0)
+    return words("is not aligned for ", buffer.type);
+  return {};
+}
+
+}  // namespace
+
+Arrival::Arrival(Kind kind, bool sends, const Manager::Collective& collective,
+                 const Manager::Participant& participant, const ReduceOp& reduction,
+                 Device default_device, Manager::Callback&& callback)
+    : key(collective.key),
+      local{collective.local_size.value_or(collective.size), collective.wait_for_ready, nullptr},
+      rank(participant.rank.value_or(unranked)),
+      device(participant.device.value_or(default_device)),
+      input(kind == Kind::broadcast && !sends ? ConstBuffer{} : participant.input),
+      output(participant.output),
+      op(reduction) {
+  if (collective.communicator_key)
+    local.communicator_key = std::make_shared<UniqueId>(*collective.communicator_key);
+  claim = {.size = collective.size,
+           .speaker = rank,
+           .sender = sends ? rank : nobody,
+           .kind = kind,
+           .op = op.op(),
+           .on_gpu = device.is_cuda()};
+  std::optional<Fault> fault = read(collective, participant.rank.has_value());
+  if (!fault && rank != unranked) fault = check_buffers();
+  if (!fault && device.is_cuda()) {
+    try {
+      mark = mark_end_of(participant.stream, device);
+    } catch (const Error& error) {
+      fault = refuse(error.what(), error.kind());
+    }
+  }
+  if (fault) refusal = std::make_unique<Fault>(std::move(*fault));
+  // Last, so that a constructor that throws has not taken it.
+  on_done = std::move(callback);
+}
+
+Arrival::~Arrival() {
+  if (!on_done) return;
+  static const Fault dropped{ErrorKind::resource, "out of memory"};
+  finish(&dropped);
+}
+
+void Arrival::finish(const Fault* fault) noexcept {
+  try {
+    const Manager::Callback callback = std::exchange(on_done, nullptr);
+    Manager::Outcome outcome{.rank = rank};
+    if (fault != nullptr)
+      outcome.error.emplace(fault->kind, words("key \"", key, "\": ", fault->text), fault->ranks);
+    callback(outcome);
+  } catch (...) {
+    // There is nobody to tell.
+  }
+}
+
+Fault Arrival::refuse(const std::string& text, ErrorKind kind) const {
+  if (rank < 0) return {kind, words(claim.kind, ": ", text)};
+  return {kind, words(claim.kind, " of rank ", rank, ": ", text), {rank}};
+}
+
+std::optional<Fault> Arrival::read(const Manager::Collective& collective, bool is_ranked) {
+  const int size = claim.size;
+  const auto out_of_range = [&](const char* what, int value) {
+    return invalid(what, " ", value, " is out of range: the ranks are 0 to ", size - 1);
+  };
+  if (key.size() > longest_key)
+    return invalid("the key has ", key.size(), " bytes, but the limit is ", longest_key);
+  if (size < 1 || size > most_ranks)
+    return invalid("the participant count is ", size, ", but must be from 1 to ", most_ranks);
+  if (local.size < 1 || local.size > size)
+    return invalid("the local participant count is ", local.size, ", but must be from 1 to ", size);
+  if (is_ranked && (rank < 0 || rank >= size)) return out_of_range("rank", rank);
+  if (local.size < size && (!local.communicator_key || !is_ranked)) {
+    return invalid(local.size, " of ", size, " participants are local, so each needs a ",
+                   is_ranked ? "communicator key" : "rank");
+  }
+
+  const bool sends = claim.sender != nobody;
+  if (claim.kind == Kind::reduce && !collective.root) return invalid("it needs a root");
+  if (collective.root && (claim.kind == Kind::reduce || claim.kind == Kind::broadcast)) {
+    claim.root = *collective.root;
+    if (claim.root < 0 || claim.root >= size) return out_of_range("root", claim.root);
+  }
+  if (sends && is_ranked) {
+    if (claim.root != nobody && claim.root != rank)
+      return refuse(words("it sends, but has the source rank ", claim.root), ErrorKind::mismatch);
+    claim.root = rank;
+  }
+  claim.root_speaker = rank;
+
+  const ConstBuffer leading = claim.kind == Kind::broadcast && !sends ? output : input;
+  claim.type = leading.type;
+  claim.count = leading.count / claim.input_pieces();
+  if (leading.count % claim.input_pieces() != 0)
+    return invalid("input has ", input.count, " elements, which do not divide among ", size);
+  if (const std::string flaw = flaw_in(input); !flaw.empty()) return invalid("input ", flaw);
+  if (reduces(claim.kind) && !supports(claim.type, claim.op))
+    return invalid("op is ", claim.op, ", which is not defined on ", claim.type);
+  return std::nullopt;
+}
+
+std::optional<Fault> Arrival::check_buffers() {
+  const bool sends = claim.sender != nobody;
+  if ((claim.kind == Kind::reduce && rank != claim.root) || (sends && is_left_out(output))) {
+    output = {};
+    return std::nullopt;
+  }
+  if (const std::string flaw = flaw_in(output); !flaw.empty()) return invalid("output ", flaw);
+  if (output.count != claim.count * claim.output_pieces()) {
+    return invalid("output has ", output.count, " elements, but needs ",
+                   claim.count * claim.output_pieces());
+  }
+  if (output.type != claim.type && !is_left_out(output))
+    return invalid("output has type ", output.type, ", but input has type ", claim.type);
+  output.type = claim.type;
+
+  const std::uintptr_t in = address_of(input);
+  const std::uintptr_t out = address_of(output);
+  if (input.count == 0 || in + input.bytes() <= out || out + output.bytes() <= in)
+    return std::nullopt;
+  const std::size_t own_piece = rank * claim.piece_bytes();
+  if (in + (claim.kind == Kind::reduce_scatter ? own_piece : 0) ==
+      out + (claim.kind == Kind::all_gather ? own_piece : 0))
+    return std::nullopt;
+  return invalid("input and output overlap, but not in place");
+}
+
+std::optional<Fault> Arrival::check_against(Communicator& comm) const {
+  const char* subject = "input: ";
+  try {
+    static_cast<void>(comm.register_buffer(input));
+    subject = "output: ";
+    static_cast<void>(comm.register_buffer(output));
+    if (op.op() != Op::premul_sum) return std::nullopt;
+    // A call in a group is checked at once.
+    subject = "";
+    group_start();
+    struct Discard {
+      ~Discard() { group_discard(); }
+    } const discard;
+    comm.all_reduce(Buffer{nullptr, 0, claim.type}, op);
+    return std::nullopt;
+  } catch (const InvalidArgumentError& error) {
+    return invalid(subject, error.what());
+  }
+}
+
+std::vector<int> Use::ranks() const {
+  std::vector<int> all;
+  all.reserve(arrivals.size());
+  for (const ArrivalPtr& arrival : arrivals) all.push_back(arrival->rank);
+  return all;
+}
+
+Seats Use::seats() const {
+  Seats seats{claim.size, ranks(), {}};
+  for (const ArrivalPtr& arrival : arrivals) seats.devices.push_back(arrival->device);
+  return seats;
+}
+
+bool Use::sits_in(const Seats& seats) const {
+  if (claim.size != seats.size || arrivals.size() != seats.ranks.size()) return false;
+  for (std::size_t i = 0; i < arrivals.size(); ++i) {
+    if (arrivals[i]->rank != seats.ranks[i] || arrivals[i]->device != seats.devices[i])
+      return false;
+  }
+  return true;
+}
+
+}  // namespace allfold::keyed

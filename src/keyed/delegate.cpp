@@ -1,0 +1,244 @@
+#include "keyed/delegate.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace allfold::keyed {
+namespace {
+
+/// A key with less time than this left gets it all the same, for the nodes to meet in.
+constexpr std::chrono::milliseconds least_patience{200};
+constexpr std::chrono::milliseconds time_to_part{500};
+
+}  // namespace
+
+void Delegate::propose(UsePtr use) {
+  if (ended_) return office_.fail(*use, *ended_);
+  backlog_.push_back(std::move(use));
+}
+
+void Delegate::offer(Seats seats) {
+  if (!team_ && !ended_) offered_ = std::move(seats);
+}
+
+void Delegate::report_progress(Use& use) {
+  if (link_ && !ended_) reminders_.push_back(make_report(use, Report::State::filling));
+}
+
+void Delegate::fail(Use& use, Fault fault) {
+  office_.fail(use, fault);
+  use.arrivals.clear();
+  use.fault = std::move(fault);
+}
+
+void Delegate::advance(Clock::time_point now) {
+  if (!link_ && !ended_) assemble(now);
+  if (!link_) return;
+  try {
+    confer(now);
+    if (!ended_ || (!link_->has_ended() && now < parting_deadline_)) return;
+    link_.reset();
+  } catch (const Error&) {
+    const Fault fault = in_ranks(current_fault());
+    link_.reset();
+    end(fault, fault, now);
+  }
+}
+
+void Delegate::assemble(Clock::time_point now) {
+  if (team_) {
+    if (std::optional<Assembly> assembly = team_->take_assembly()) {
+      ranks_ = std::move(assembly->ranks);
+      checkers_ = std::move(assembly->checkers);
+      link_.emplace(std::move(assembly->nodes), office_.bell);
+      if (link_->node() != 0) return;
+      arbiter_.emplace(ranks_, [this](int node, const Verdict& verdict) {
+        if (node == 0) return obey(verdict);
+        link_->post(node, verdict);
+      });
+      return;
+    }
+    const std::optional<Fault> fault = team_->failure();
+    if (!fault) return;
+    team_.reset();
+    fail_assembly(*fault, now);
+  }
+  const auto founder =
+      std::ranges::find_if(backlog_, [](const UsePtr& use) { return !use->fault; });
+  const bool has_founder = founder != backlog_.end();
+  if (!has_founder && !offered_) return;
+  founder_ = has_founder ? (*founder)->ticket : 0;
+  Seats seats = has_founder ? (*founder)->seats() : std::move(*offered_);
+  offered_.reset();
+  const Clock::duration left = has_founder ? (*founder)->deadline - now : office_.timeout;
+  team_ = std::make_unique<Team>(office_, std::move(seats), communicator_key_,
+                                 std::max<Seconds>(left, least_patience));
+}
+
+void Delegate::fail_assembly(const Fault& fault, Clock::time_point now) {
+  // A conflict may be the founder's alone, and later keys have time left. Those try again.
+  const bool late = fault.kind == ErrorKind::timeout;
+  const Fault told =
+      late && !fault.ranks.empty() ? ranks_are_late(fault.ranks, office_.seconds()) : fault;
+  for (const UsePtr& use : backlog_) {
+    const bool spared =
+        late ? use->deadline > now + least_patience : fault.kind == ErrorKind::mismatch;
+    if (!use->fault && (use->ticket == founder_ || !spared)) fail(*use, told);
+  }
+}
+
+Fault Delegate::misplacement(const Use& use) const {
+  const Seats& seats = team_->seats();
+  const auto unlike = [&](const std::string& here, const std::string& there) {
+    return Fault{ErrorKind::mismatch, words(here, ", but its communicator key has ", there),
+                 use.ranks()};
+  };
+  if (use.claim.size != seats.size)
+    return unlike(words("its participant count is ", use.claim.size), words(seats.size));
+  for (const int rank : use.ranks()) {
+    if (!std::ranges::binary_search(seats.ranks, rank))
+      return duplicate_rank(rank, ": the communicator key has it on another node");
+  }
+  if (use.arrivals.size() != seats.ranks.size()) {
+    return unlike(words("its local participant count is ", use.arrivals.size()),
+                  words(seats.ranks.size()));
+  }
+  std::size_t i = 0;
+  while (use.arrivals[i]->device == seats.devices[i]) ++i;
+  return unlike(words("rank ", seats.ranks[i], " is on ", name(use.arrivals[i]->device)),
+                words("it on ", name(seats.devices[i])));
+}
+
+std::optional<Fault> Delegate::vet(const Use& use) {
+  if (!use.sits_in(team_->seats())) return misplacement(use);
+  for (std::size_t i = 0; i < use.arrivals.size(); ++i) {
+    if (auto fault = use.arrivals[i]->check_against(*checkers_[i])) return fault;
+  }
+  return std::nullopt;
+}
+
+Report Delegate::make_report(Use& use, Report::State state) const {
+  Report report{use.ticket, use.key, state, !use.reported, use.overdue ? office_.seconds() : 0};
+  use.reported = use.arrivals.size();
+  switch (state) {
+    case Report::State::filling: report.present = use.ranks(); break;
+    case Report::State::ready: report.claim = use.claim; break;
+    case Report::State::failed: report.fault = *use.fault; break;
+  }
+  return report;
+}
+
+void Delegate::send(const Report& report) {
+  if (arbiter_) return arbiter_->hear(0, report);
+  link_->post(0, report);
+}
+
+void Delegate::confer(Clock::time_point now) {
+  link_->receive([&](int node, std::span<const std::byte> message, bool farewell) {
+    if (farewell) {
+      const Fault reason = read_fault(message);
+      end(reason, reason, now);
+    }
+    while (!ended_ && !message.empty()) {
+      if (arbiter_) {
+        arbiter_->hear(node, read_report(message));
+      } else {
+        obey(read_verdict(message));
+      }
+    }
+  });
+  if (ended_) return;
+  if (const std::optional<Fault> fault = team_->failure()) return end(*fault, *fault, now);
+
+  for (UsePtr& use : backlog_) {
+    if (!use->fault) {
+      if (auto fault = vet(*use)) fail(*use, std::move(*fault));
+    }
+    const Report report =
+        make_report(*use, use->fault ? Report::State::failed : Report::State::ready);
+    UsePtr reported = std::move(use);
+    if (!reported->fault) awaiting_.emplace(report.ticket, std::move(reported));
+    send(report);
+  }
+  backlog_.clear();
+  for (const Report& report : std::exchange(reminders_, {})) send(report);
+  if (arbiter_) arbiter_->launch();
+  link_->flush();
+}
+
+void Delegate::obey(const Verdict& verdict) {
+  if (verdict.action == Verdict::Action::launch) return team_->run(std::exchange(next_batch_, {}));
+  auto entry = awaiting_.extract(verdict.ticket);
+  if (verdict.action == Verdict::Action::fail) {
+    if (!entry) return table_.fail(verdict.key, verdict.ticket, verdict.fault);
+    return office_.fail(*entry.mapped(), verdict.fault);
+  }
+  if (!entry) refuse_message("it runs a collective that is not ready");
+  entry.mapped()->claim.root = verdict.root;
+  next_batch_.push_back(std::move(entry.mapped()));
+}
+
+void Delegate::sweep(Clock::time_point now) {
+  for (const UsePtr& use : backlog_) {
+    if (use->fault || now < use->deadline + grace) continue;
+    fail(*use, ranks_are_late(absent_ranks(use->claim.size, use->ranks()), office_.seconds()));
+  }
+  for (const auto& [ticket, use] : awaiting_) {
+    if (now >= use->deadline + grace) {
+      const Fault silence{ErrorKind::timeout,
+                          words("the manager of ", list_ranks(ranks_[0]), " did not answer within ",
+                                spell_seconds(office_.seconds())),
+                          ranks_[0]};
+      link_.reset();
+      return end(silence, silence, now);
+    }
+    if (now >= use->deadline && !std::exchange(use->overdue, true))
+      reminders_.push_back(make_report(*use, Report::State::ready));
+  }
+}
+
+void Delegate::abort(const Fault& fault, Clock::time_point now) {
+  if (!team_) return end(fault, fault, now);
+  const std::vector<int>& ranks = team_->seats().ranks;
+  const Fault gone{ErrorKind::aborted,
+                   words("the manager of ", list_ranks(ranks), " was aborted or destroyed"), ranks};
+  team_->abort(fault);
+  end(fault, gone, now);
+}
+
+void Delegate::end(const Fault& own, const Fault& for_others, Clock::time_point now) {
+  if (ended_) return;
+  ended_ = own;
+  parting_deadline_ = now + time_to_part;
+  try {
+    if (link_ && arbiter_) arbiter_->launch();
+    if (link_) link_->say_farewell(for_others);
+  } catch (const Error&) {
+    // The next receive finds the same.
+  }
+  for (const auto& [ticket, use] : std::exchange(awaiting_, {})) office_.fail(*use, own);
+  for (Batch* batch : {&next_batch_, &backlog_}) {
+    for (const UsePtr& use : std::exchange(*batch, {})) {
+      if (use) office_.fail(*use, own);
+    }
+  }
+  table_.fail_all(&communicator_key_, own);
+  if (team_) team_->retire();
+}
+
+Fault Delegate::in_ranks(const Fault& of_nodes) const {
+  std::vector<int> ranks;
+  for (const int node : of_nodes.ranks) {
+    if (node >= 0 && node < std::ssize(ranks_))
+      ranks.insert(ranks.end(), ranks_[node].begin(), ranks_[node].end());
+  }
+  if (ranks.empty()) return of_nodes;
+  std::ranges::sort(ranks);
+  const std::string manager = words("the manager of ", list_ranks(ranks));
+  if (of_nodes.kind == ErrorKind::peer_lost)
+    return {of_nodes.kind, words("the process of ", list_ranks(ranks), " died or exited"), ranks};
+  if (of_nodes.kind == ErrorKind::aborted) return {of_nodes.kind, manager + " gave up", ranks};
+  return {of_nodes.kind, words(manager, " failed: ", of_nodes.text), ranks};
+}
+
+}  // namespace allfold::keyed

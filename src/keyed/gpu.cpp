@@ -1,0 +1,187 @@
+#include "keyed/gpu.hpp"
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "allfold/memory.hpp"
+#include "keyed/fault.hpp"
+
+namespace allfold::keyed {
+namespace {
+
+void require(cudaError_t result, const char* action) {
+  if (result == cudaSuccess) return;
+  throw Error(result == cudaErrorMemoryAllocation ? ErrorKind::resource : ErrorKind::cuda,
+              words("could not ", action, ": ", cudaGetErrorString(result)));
+}
+
+void select(int gpu) {
+  const cudaError_t result = cudaSetDevice(gpu);
+  // If there is no such GPU, that says so in the library's own words.
+  if (result != cudaSuccess) static_cast<void>(allocate(0, Device::cuda(gpu)));
+  require(result, "select the GPU");
+}
+
+/// Going back with `cudaSetDevice` would make a context on a GPU that the caller never used.
+struct ContextApi {
+  ContextApi() {
+    void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+    if (driver == nullptr) return;
+    get = reinterpret_cast<decltype(get)>(dlsym(driver, "cuCtxGetCurrent"));
+    set = reinterpret_cast<decltype(set)>(dlsym(driver, "cuCtxSetCurrent"));
+  }
+
+  decltype(&cuCtxGetCurrent) get = nullptr;
+  decltype(&cuCtxSetCurrent) set = nullptr;
+};
+
+/// Puts back a caller's context, and lets it query a stream while a graph is being captured.
+class Visit {
+ public:
+  Visit() {
+    if (api().get != nullptr) api().get(&context_);
+  }
+  Visit(const Visit&) = delete;
+  Visit& operator=(const Visit&) = delete;
+  ~Visit() {
+    if (entered_) cudaThreadExchangeStreamCaptureMode(&mode_);
+    if (api().set != nullptr) api().set(context_);
+  }
+
+  void enter(int gpu) {
+    select(gpu);
+    entered_ = cudaThreadExchangeStreamCaptureMode(&mode_) == cudaSuccess;
+  }
+
+ private:
+  static const ContextApi& api() {
+    static const ContextApi found;
+    return found;
+  }
+
+  CUcontext context_ = nullptr;
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+  bool entered_ = false;
+};
+
+struct SpareEvents {
+  std::mutex mutex;
+  std::map<int, std::vector<void*>> by_gpu;
+};
+
+/// Never destroyed: a manager may outlive any static.
+SpareEvents& spare_events() {
+  static auto* spare = new SpareEvents;
+  return *spare;
+}
+
+Mark take_event(int gpu) {
+  {
+    const std::lock_guard lock(spare_events().mutex);
+    std::vector<void*>& spare = spare_events().by_gpu[gpu];
+    if (!spare.empty()) {
+      Mark mark{spare.back(), {gpu}};
+      spare.pop_back();
+      return mark;
+    }
+  }
+  cudaEvent_t event = nullptr;
+  require(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  return {event, {gpu}};
+}
+
+cudaStream_t as_stream(void* handle) { return static_cast<cudaStream_t>(handle); }
+cudaEvent_t as_event(void* handle) { return static_cast<cudaEvent_t>(handle); }
+
+}  // namespace
+
+void RecycleEvent::operator()(void* event) const noexcept {
+  try {
+    const std::lock_guard lock(spare_events().mutex);
+    spare_events().by_gpu[gpu].push_back(event);
+  } catch (const std::exception&) {
+    cudaEventDestroy(as_event(event));
+  }
+}
+
+Mark mark_end_of(Stream stream, Device device) {
+  Visit visit;
+  visit.enter(device.index());
+  cudaStream_t handle = as_stream(stream.handle);
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  require(cudaStreamIsCapturing(handle, &capture), "use the stream");
+  if (capture != cudaStreamCaptureStatusNone)
+    throw UsageError("the stream is being captured, and a graph cannot hold a keyed collective");
+  const cudaError_t state = cudaStreamQuery(handle);
+  if (state == cudaSuccess) return nullptr;
+  if (state != cudaErrorNotReady) require(state, "use the stream");
+  Mark mark = take_event(device.index());
+  require(cudaEventRecord(as_event(mark.get()), handle), "record an event on the stream");
+  return mark;
+}
+
+GpuQueue::GpuQueue(Device device) : gpu_(device.index()) {
+  select(gpu_);
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  // Left to its first launch, loading could wait behind a kernel that waits for that launch.
+  cudaFuncAttributes attributes{};
+  require(cudaFuncGetAttributes(&attributes, move_list_kernel()), "load the manager's kernel");
+  cudaStream_t stream = nullptr;
+  require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  stream_ = stream;
+  cudaEvent_t event = nullptr;
+  const cudaError_t result =
+      cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync);
+  drained_ = event;
+  if (result != cudaSuccess) release();
+  require(result, "create an event");
+}
+
+GpuQueue::~GpuQueue() { release(); }
+
+void GpuQueue::release() {
+  if (drained_ != nullptr) cudaEventDestroy(as_event(drained_));
+  cudaStreamDestroy(as_stream(stream_));
+}
+
+void GpuQueue::follow(const Mark& mark) {
+  require(cudaStreamWaitEvent(as_stream(stream_), as_event(mark.get()), 0),
+          "wait for a participant's stream");
+}
+
+void GpuQueue::copy(std::span<const Move> moves) {
+  if (!moves.empty()) select(gpu_);
+  MoveList list{};
+  void* arguments[] = {&list};
+  while (!moves.empty()) {
+    const std::size_t count = std::min(moves.size(), MoveList::capacity);
+    std::copy_n(moves.begin(), count, list.moves);
+    require(cudaLaunchKernel(move_list_kernel(), dim3(count), dim3(threads_per_move), arguments, 0,
+                             as_stream(stream_)),
+            "launch a kernel");
+    moves = moves.subspan(count);
+  }
+}
+
+void GpuQueue::wait() {
+  using Clock = std::chrono::steady_clock;
+  select(gpu_);
+  cudaEvent_t event = as_event(drained_);
+  require(cudaEventRecord(event, as_stream(stream_)), "record an event on the stream");
+  // Being woken takes longer than most batches do.
+  const Clock::time_point bedtime = Clock::now() + std::chrono::microseconds{300};
+  cudaError_t state = cudaErrorNotReady;
+  while (state == cudaErrorNotReady && Clock::now() < bedtime) state = cudaEventQuery(event);
+  if (state == cudaErrorNotReady) state = cudaEventSynchronize(event);
+  require(state, "finish the work on the GPU");
+}
+
+}  // namespace allfold::keyed

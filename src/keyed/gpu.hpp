@@ -1,0 +1,50 @@
+// What the manager needs of CUDA beyond Allfold's API. CMake links gpu.cpp or no_gpu.cpp.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "allfold/types.hpp"
+#include "keyed/moves.hpp"
+
+namespace allfold::keyed {
+
+struct RecycleEvent {
+  void operator()(void* event) const noexcept;
+
+  int gpu = 0;
+};
+
+/// A point in a stream's work. Null if all before it is done.
+using Mark = std::unique_ptr<void, RecycleEvent>;
+
+/// Marks the present end of a caller's stream, and leaves the thread's device as it was.
+Mark mark_end_of(Stream stream, Device device);
+
+/// A stream of the manager's own, for one thread of the manager. On the participants' streams, two
+/// nodes could put the kernels of two communicators in opposite orders, and wait for ever.
+class GpuQueue {
+ public:
+  explicit GpuQueue(Device device);
+  GpuQueue(const GpuQueue&) = delete;
+  GpuQueue& operator=(const GpuQueue&) = delete;
+  ~GpuQueue();
+
+  [[nodiscard]] Stream stream() const { return stream_; }
+
+  void follow(const Mark& mark);
+  /// In no order among themselves.
+  void copy(std::span<const Move> moves);
+  /// Until the stream is empty.
+  void wait();
+
+ private:
+  void release();
+
+  int gpu_;
+  void* stream_ = nullptr;
+  void* drained_ = nullptr;
+};
+
+}  // namespace allfold::keyed

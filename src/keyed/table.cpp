@@ -1,0 +1,268 @@
+#include "keyed/table.hpp"
+
+#include <algorithm>
+
+namespace allfold::keyed {
+namespace {
+
+std::uint64_t bit_of(int rank) { return rank < 0 ? 0 : std::uint64_t{1} << (rank % 64U); }
+
+bool has_rank(const Use& use, int rank) {
+  return (use.rank_bits & bit_of(rank)) != 0 &&
+         std::ranges::any_of(use.arrivals, [&](const ArrivalPtr& at) { return at->rank == rank; });
+}
+
+void seat(Use& use, ArrivalPtr arrival) {
+  use.rank_bits |= bit_of(arrival->rank);
+  use.arrivals.push_back(std::move(arrival));
+}
+
+void sort_by_rank(Use& use) {
+  std::ranges::sort(use.arrivals, {}, [](const ArrivalPtr& arrival) { return arrival->rank; });
+}
+
+bool same_communicator(const LocalTerms& a, const LocalTerms& b) {
+  if (!a.communicator_key || !b.communicator_key) return a.communicator_key == b.communicator_key;
+  return *a.communicator_key == *b.communicator_key;
+}
+
+/// Merges the participant's claim, or says why it does not fit.
+std::optional<Fault> admit(Use& use, const Arrival& arrival) {
+  if (arrival.refusal) return *arrival.refusal;
+  if (use.arrivals.empty()) return std::nullopt;
+  if (has_rank(use, arrival.rank)) return duplicate_rank(arrival.rank);
+  if (auto conflict = merge(use.claim, arrival.claim)) return conflict;
+
+  const auto differ = [&](const char* subject, auto describe) {
+    return difference(subject, use.claim.speaker, describe(use.local), arrival.rank,
+                      describe(arrival.local));
+  };
+  if (use.local.size != arrival.local.size) {
+    return differ("local participant count",
+                  [](const LocalTerms& of) { return words("expects ", of.size); });
+  }
+  if (!same_communicator(use.local, arrival.local)) {
+    // The bytes admit their holder, so they stay out of messages.
+    return differ("communicator key", [&](const LocalTerms& of) {
+      if (!of.communicator_key) return "has none";
+      return &of == &use.local ? "has one" : "has its own";
+    });
+  }
+  if (use.local.wait_for_ready != arrival.local.wait_for_ready) {
+    return differ("wait_for_ready",
+                  [](const LocalTerms& of) { return of.wait_for_ready ? "waits" : "does not"; });
+  }
+  if (std::ssize(use.arrivals) < use.local.size) return std::nullopt;
+  return Fault{ErrorKind::mismatch,
+               words("more participants came than the local participant count, ", use.local.size)};
+}
+
+/// The root goes to the one that sends, or that has the output. The others take the free ranks by
+/// device, then as they came.
+std::optional<Fault> assign_ranks(Use& use) {
+  std::vector<Arrival*> waiting;
+  for (const ArrivalPtr& arrival : use.arrivals) {
+    if (arrival->rank == unranked) waiting.push_back(arrival.get());
+  }
+  std::ranges::stable_sort(waiting, {}, [](const Arrival* at) { return at->device.index(); });
+  std::vector<int> free = absent_ranks(use.claim.size, use.ranks());
+  const auto rooted = std::ranges::find_if(waiting, [](const Arrival* at) {
+    return at->claim.sender != nobody || (at->claim.kind == Kind::reduce && at->output.count > 0);
+  });
+  if (rooted != waiting.end() && std::erase(free, use.claim.root) > 0)
+    free.insert(free.begin() + (rooted - waiting.begin()), use.claim.root);
+
+  for (std::size_t i = 0; i < waiting.size(); ++i) waiting[i]->rank = free[i];
+  if (use.claim.sender == unranked) {
+    const int sender = (*rooted)->rank;
+    if (use.claim.root != nobody && use.claim.root != sender) {
+      return Fault{ErrorKind::mismatch,
+                   words("the source rank is ", use.claim.root, ", but that rank receives"),
+                   {use.claim.root}};
+    }
+    use.claim.sender = use.claim.root = sender;
+  }
+  for (Arrival* arrival : waiting) {
+    if (auto fault = arrival->check_buffers()) return fault;
+  }
+  return std::nullopt;
+}
+
+/// The checks that need all of this node's participants.
+std::optional<Fault> settle(Use& use) {
+  if (!use.spans_nodes()) {
+    if (auto fault = check_source(use.claim)) return fault;
+    const auto is_unranked = [](const ArrivalPtr& arrival) { return arrival->rank == unranked; };
+    if (std::ranges::any_of(use.arrivals, is_unranked)) {
+      if (auto fault = assign_ranks(use)) return fault;
+    }
+  }
+  sort_by_rank(use);
+  return std::nullopt;
+}
+
+}  // namespace
+
+bool Table::Wreck::lacks(const Arrival& arrival) const {
+  return use->arrivals.size() < expected && (has_duplicate || !has_rank(*use, arrival.rank));
+}
+
+bool Table::Wreck::cleared() const {
+  return use->arrivals.size() >= expected && (use->signalled || !use->local.wait_for_ready);
+}
+
+void Table::add(ArrivalPtr arrival, Clock::time_point now) {
+  if (arrival->is_signal) return signal(arrival->key);
+  if (!wrecks_.empty() && give_to_wreck(arrival)) return;
+  auto entry = open_.find(arrival->key);
+  if (entry == open_.end()) entry = open(*arrival, now);
+  Use& use = *entry->second;
+  if (auto fault = admit(use, *arrival))
+    return wreck(entry, std::move(*fault), std::move(arrival), true);
+  seat(use, std::move(arrival));
+  close_if_ready(entry);
+}
+
+Table::Open::iterator Table::open(const Arrival& first, Clock::time_point now) {
+  auto use = std::make_unique<Use>();
+  use->key = first.key;
+  use->claim = first.claim;
+  use->local = first.local;
+  use->arrivals.reserve(std::clamp(first.local.size, 1, most_ranks));
+  use->deadline = now + office_.timeout;
+  use->ticket = ++tickets_;
+  if (first.local.wait_for_ready) {
+    const auto early = signals_.find(first.key);
+    use->signalled = early != signals_.end();
+    if (use->signalled && --early->second == 0) signals_.erase(early);
+  }
+  const std::string_view key = use->key;
+  return open_.emplace(key, std::move(use)).first;
+}
+
+void Table::close_if_ready(Open::iterator entry) {
+  Use& use = *entry->second;
+  if (std::ssize(use.arrivals) < use.local.size) return;
+  if (use.local.wait_for_ready && !use.signalled) return;
+  if (auto fault = settle(use)) return wreck(entry, std::move(*fault), nullptr, true);
+  listener_.on_ready(std::move(open_.extract(entry).mapped()));
+}
+
+void Table::signal(const std::string& key) {
+  const auto awaits_it = [](const Use& use) { return use.local.wait_for_ready && !use.signalled; };
+  const auto entry = open_.find(key);
+  if (entry != open_.end() && awaits_it(*entry->second)) {
+    entry->second->signalled = true;
+    return close_if_ready(entry);
+  }
+  if (const auto found = wrecks_.find(key); found != wrecks_.end()) {
+    std::vector<Wreck>& wrecks = found->second;
+    const auto owed =
+        std::ranges::find_if(wrecks, [&](const Wreck& wreck) { return awaits_it(*wreck.use); });
+    if (owed != wrecks.end()) {
+      owed->use->signalled = true;
+      if (owed->cleared()) wrecks.erase(owed);
+      if (wrecks.empty()) wrecks_.erase(found);
+      return;
+    }
+  }
+  if (entry == open_.end()) ++signals_[key];
+}
+
+void Table::wreck(Open::iterator entry, Fault fault, ArrivalPtr culprit, bool tell) {
+  UsePtr use = std::move(open_.extract(entry).mapped());
+  use->fault = std::move(fault);
+  office_.fail(*use, *use->fault);
+  if (tell) listener_.on_failed(*use, culprit.get());
+  const std::size_t expected = std::clamp(use->local.size, 1, most_ranks);
+  Wreck remains{std::move(use), expected, true, false};
+  add_to(remains, std::move(culprit));
+  if (remains.cleared()) return;
+  std::vector<Wreck>& wrecks = wrecks_[remains.use->key];
+  wrecks.push_back(std::move(remains));
+}
+
+void Table::add_to(Wreck& wreck, ArrivalPtr arrival) {
+  Use& use = *wreck.use;
+  if (arrival) {
+    office_.fail(*arrival, *use.fault);
+    arrival->mark.reset();
+    wreck.has_duplicate |= has_rank(use, arrival->rank);
+    wreck.orderly &=
+        !wreck.has_duplicate && arrival->rank >= 0 && arrival->rank < use.claim.size &&
+        arrival->claim.size == use.claim.size && arrival->claim.on_gpu == use.claim.on_gpu &&
+        arrival->local.size == use.local.size && same_communicator(arrival->local, use.local);
+    wreck.expected =
+        std::max<std::size_t>(wreck.expected, std::clamp(arrival->local.size, 1, most_ranks));
+    seat(use, std::move(arrival));
+  }
+  if (!wreck.orderly || !use.spans_nodes() || std::ssize(use.arrivals) != use.local.size) return;
+  sort_by_rank(use);
+  if (use.claim.size <= most_ranks) listener_.on_seated(use);
+}
+
+bool Table::give_to_wreck(ArrivalPtr& arrival) {
+  const auto found = wrecks_.find(arrival->key);
+  if (found == wrecks_.end()) return false;
+  std::vector<Wreck>& wrecks = found->second;
+  const auto owed =
+      std::ranges::find_if(wrecks, [&](const Wreck& wreck) { return wreck.lacks(*arrival); });
+  if (owed == wrecks.end()) return false;
+  add_to(*owed, std::move(arrival));
+  if (owed->cleared()) wrecks.erase(owed);
+  if (wrecks.empty()) wrecks_.erase(found);
+  return true;
+}
+
+Fault Table::time_out(const Use& use) const {
+  std::vector<int> present = use.ranks();
+  std::ranges::sort(present);
+  const bool all_ranked = present.front() != unranked;
+  const std::string tally = words(present.size(), " of ", use.local.size);
+  if (std::ssize(present) == use.local.size) {
+    return signal_is_late(all_ranked ? present : absent_ranks(use.claim.size, {}),
+                          office_.seconds());
+  }
+  if (all_ranked && !use.spans_nodes())
+    return ranks_are_late(absent_ranks(use.claim.size, present), office_.seconds());
+  const std::string text = words("only ", tally, " local participants arrived within ",
+                                 spell_seconds(office_.seconds()));
+  if (!all_ranked) return {ErrorKind::timeout, text};
+  std::vector<int> absent = absent_ranks(use.claim.size, present);
+  return {ErrorKind::timeout, words(text, "; this node has not heard of ", list_ranks(absent)),
+          std::move(absent)};
+}
+
+void Table::sweep(Clock::time_point now) {
+  for (auto next = open_.begin(); next != open_.end();) {
+    const auto entry = next++;
+    Use& use = *entry->second;
+    const bool newly_overdue = !use.overdue && now >= use.deadline;
+    use.overdue |= newly_overdue;
+    // The arbiter knows who is missing on every node, so the verdict is left to it.
+    if (use.spans_nodes() && (newly_overdue || use.reported != use.arrivals.size()))
+      listener_.on_stalled(use);
+    if (use.overdue && (!use.reported || now >= use.deadline + grace))
+      wreck(entry, time_out(use), nullptr, true);
+  }
+}
+
+void Table::fail(const std::string& key, std::uint64_t ticket, const Fault& fault) {
+  const auto entry = open_.find(key);
+  if (entry != open_.end() && entry->second->ticket == ticket) wreck(entry, fault, nullptr, false);
+}
+
+void Table::fail_all(const UniqueId* communicator_key, const Fault& fault) {
+  for (auto next = open_.begin(); next != open_.end();) {
+    const auto entry = next++;
+    const Use& use = *entry->second;
+    if (communicator_key == nullptr) {
+      office_.fail(use, fault);
+      open_.erase(entry);
+    } else if (use.spans_nodes() && *use.local.communicator_key == *communicator_key) {
+      wreck(entry, fault, nullptr, false);
+    }
+  }
+}
+
+}  // namespace allfold::keyed

@@ -1,0 +1,80 @@
+// Matches this node's participants by key.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "keyed/arrival.hpp"
+#include "keyed/office.hpp"
+
+namespace allfold::keyed {
+
+/// A key has one open use at a time. A use that fails before it fills stays behind until the
+/// participants that it lacks have come for its error: else they would join the key's next use,
+/// and mix one step's data with another's.
+class Table {
+ public:
+  class Listener {
+   public:
+    virtual void on_ready(UsePtr use) = 0;
+    /// `culprit` is the participant that did not fit in, or null.
+    virtual void on_failed(const Use& use, const Arrival* culprit) = 0;
+    /// A failed use that spans nodes has all its participants, and they agree on their seats.
+    virtual void on_seated(const Use& use) = 0;
+    /// An open use that spans nodes has changed, or is overdue.
+    virtual void on_stalled(Use& use) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  Table(Office& office, Listener& listener) : office_(office), listener_(listener) {}
+
+  void add(ArrivalPtr arrival, Clock::time_point now);
+  /// Reports the uses that are slow to fill, and times them out.
+  void sweep(Clock::time_point now);
+
+  /// Fails that use on the arbiter's word, if it is still open.
+  void fail(const std::string& key, std::uint64_t ticket, const Fault& fault);
+  /// Fails the open uses of one communicator key, or of any if it is null, and tells nobody else.
+  void fail_all(const UniqueId* communicator_key, const Fault& fault);
+
+  [[nodiscard]] bool idle() const { return open_.empty(); }
+
+ private:
+  using Open = std::unordered_map<std::string_view, UsePtr>;
+
+  struct Wreck {
+    [[nodiscard]] bool lacks(const Arrival& arrival) const;
+    [[nodiscard]] bool cleared() const;
+
+    UsePtr use;
+    /// The highest local count that any participant gave.
+    std::size_t expected;
+    /// Whether all participants so far have a rank of their own, and agree on the counts.
+    bool orderly;
+    /// Once a rank has come twice, its coming again does not show that a new use has begun.
+    bool has_duplicate;
+  };
+
+  bool give_to_wreck(ArrivalPtr& arrival);
+  void add_to(Wreck& wreck, ArrivalPtr arrival);
+  void signal(const std::string& key);
+  Open::iterator open(const Arrival& first, Clock::time_point now);
+  void close_if_ready(Open::iterator entry);
+  void wreck(Open::iterator entry, Fault fault, ArrivalPtr culprit, bool tell);
+  [[nodiscard]] Fault time_out(const Use& use) const;
+
+  Office& office_;
+  Listener& listener_;
+  Open open_;
+  std::unordered_map<std::string, std::vector<Wreck>> wrecks_;
+  /// Ready signals that came before their use.
+  std::unordered_map<std::string, int> signals_;
+  std::uint64_t tickets_ = 0;
+};
+
+}  // namespace allfold::keyed

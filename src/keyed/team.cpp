@@ -1,0 +1,185 @@
+#include "keyed/team.hpp"
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+#include <limits>
+
+#include "allfold/group.hpp"
+#include "keyed/wire.hpp"
+
+namespace allfold::keyed {
+
+Team::Team(Office& office, Seats seats)
+    : office_(office),
+      seats_(std::move(seats)),
+      spans_nodes_(false),
+      assembling_(false),
+      thread_(hire(&office, "allfold-team", [this] { serve(); })) {}
+
+Team::Team(Office& office, Seats seats, const UniqueId& communicator_key, Seconds patience)
+    : office_(office),
+      seats_(std::move(seats)),
+      spans_nodes_(true),
+      assembling_(true),
+      thread_(hire(&office, "allfold-team", [=, this] {
+        try {
+          assemble(communicator_key, patience);
+        } catch (...) {
+          give_up();
+        }
+        serve();
+      })) {}
+
+Team::~Team() {
+  retire();
+  thread_.join();
+}
+
+void Team::run(Batch batch) {
+  unfinished_ += batch.size();
+  batches_.put(std::move(batch));
+}
+
+void Team::abort(const Fault& fault) {
+  const std::lock_guard lock(mutex_);
+  if (!failure_) failure_ = fault;
+  retire();
+  if (assembly_) assembly_->nodes.abort();
+  // Other nodes may still be finishing a call in which this one has done its part.
+  if (unfinished_ == 0 && !assembling_) return;
+  for (Communicator& comm : comms_) comm.abort();
+}
+
+std::optional<Assembly> Team::take_assembly() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(assembly_, std::nullopt);
+}
+
+std::optional<Fault> Team::failure() const {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+void Team::join(const UniqueId& id, const Options& options, bool on_cpu,
+                const std::function<void()>& more) {
+  // Set-up waits only when the group ends. By then `abort` can reach the communicators.
+  group([&] {
+    const std::lock_guard lock(mutex_);
+    if (failure_) throw AbortedError(failure_->text);
+    for (std::size_t i = 0; i < seats_.ranks.size(); ++i) {
+      Options own = options;
+      own.device = on_cpu ? Device::cpu() : seats_.devices[i];
+      comms_.emplace_back(seats_.size, seats_.ranks[i], id, own);
+    }
+    if (more) more();
+  });
+}
+
+void Team::assemble(const UniqueId& communicator_key, Seconds patience) {
+  // No node knows how many others there are, but all know how many ranks. So the ranks meet.
+  join(communicator_key, {.timeout = patience}, true, nullptr);
+  const Greeting own{protocol_version, seats_.ranks.front()};
+  std::vector greetings(comms_.size(), std::vector<Greeting>(seats_.size));
+  std::vector ids(comms_.size(), std::array{UniqueId::generate(), UniqueId::generate()});
+  group([&] {
+    for (std::size_t i = 0; i < comms_.size(); ++i) {
+      comms_[i].all_gather(std::as_bytes(std::span{&own, 1}),
+                           std::as_writable_bytes(std::span{greetings[i]}));
+      comms_[i].broadcast(std::as_writable_bytes(std::span{ids[i]}), 0);
+    }
+  });
+  release();
+
+  Assembly assembly{{}, read_greetings(greetings[0]), {}};
+  const auto place = std::ranges::find(assembly.ranks, seats_.ranks);
+  if (place == assembly.ranks.end()) throw MismatchError("another node claims this one's ranks");
+  // Managers wait for each other's news for as long as they live.
+  const Options forever{Device::cpu(), Seconds{std::numeric_limits<double>::infinity()}};
+  join(ids[0][0], office_.options, false, [&] {
+    comms_.emplace_back(assembly.ranks.size(), place - assembly.ranks.begin(), ids[0][1], forever);
+  });
+  runner_.emplace(seats_, std::span{comms_}.first(seats_.ranks.size()));
+  for (const Device device : seats_.devices) {
+    const std::size_t first = std::ranges::find(seats_.devices, device) - seats_.devices.begin();
+    assembly.checkers.push_back(
+        first < assembly.checkers.size()
+            ? assembly.checkers[first]
+            : std::make_shared<Communicator>(1, 0, UniqueId::generate(), Options{device}));
+  }
+
+  const std::lock_guard lock(mutex_);
+  assembly.nodes = std::move(comms_.back());
+  comms_.pop_back();
+  assembly_ = std::move(assembly);
+  assembling_ = false;
+  office_.bell->ring();
+}
+
+void Team::serve() {
+  for (std::vector<Batch> batches; !(batches = batches_.take()).empty();) {
+    // With no other node to keep in step with, all that has piled up can go together.
+    if (!spans_nodes_) {
+      for (Batch& later : std::span{batches}.subspan(1))
+        std::ranges::move(later, std::back_inserter(batches.front()));
+      batches.resize(1);
+    }
+    for (Batch& batch : batches) execute(batch);
+  }
+  release();
+}
+
+void Team::execute(Batch& batch) {
+  std::optional<Fault> fault = failure();
+  try {
+    if (!fault && !runner_) {
+      join(UniqueId::generate(), office_.options, false, nullptr);
+      runner_.emplace(seats_, comms_);
+    }
+    if (!fault && !spans_nodes_) refuse_unfit(batch);
+    if (!fault) runner_->run(batch, [this](std::span<UsePtr> uses) { finish(uses, nullptr); });
+  } catch (...) {
+    fault = give_up();
+  }
+  if (!fault) return;
+  std::erase(batch, nullptr);
+  finish(batch, &*fault);
+}
+
+void Team::refuse_unfit(Batch& batch) {
+  for (UsePtr& use : batch) {
+    for (std::size_t i = 0; use && i < comms_.size(); ++i) {
+      if (const auto fault = use->arrivals[i]->check_against(comms_[i])) finish({&use, 1}, &*fault);
+    }
+  }
+  std::erase(batch, nullptr);
+}
+
+void Team::finish(std::span<UsePtr> uses, const Fault* fault) {
+  unfinished_ -= uses.size();
+  for (UsePtr& use : uses) {
+    for (const ArrivalPtr& arrival : use->arrivals) arrival->finish(fault);
+    use.reset();
+  }
+}
+
+Fault Team::give_up() {
+  Fault fault = current_fault();
+  for (Communicator& comm : comms_) comm.abort();
+  if (runner_) runner_->abandon();
+  release();
+  const std::lock_guard lock(mutex_);
+  if (failure_) return *failure_;
+  if (spans_nodes_) failure_ = fault;
+  office_.bell->ring();
+  return fault;
+}
+
+void Team::release() {
+  runner_.reset();
+  std::vector<Communicator> ended;
+  const std::lock_guard lock(mutex_);
+  ended.swap(comms_);
+}
+
+}  // namespace allfold::keyed

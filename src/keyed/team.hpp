@@ -1,0 +1,81 @@
+// This node's ranks of one communicator, and the thread that makes their calls.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "allfold/communicator.hpp"
+#include "keyed/office.hpp"
+#include "keyed/runner.hpp"
+
+namespace allfold::keyed {
+
+/// What a team that spans nodes learns when it meets the others.
+struct Assembly {
+  /// A rank for each node, in the order of their lowest ranks.
+  Communicator nodes;
+  /// By node.
+  std::vector<std::vector<int>> ranks;
+  /// By seat: a rank alone on its device, to check buffers on while the team's own are busy.
+  std::vector<std::shared_ptr<Communicator>> checkers;
+};
+
+class Team {
+ public:
+  /// Has all ranks. After a failure it sets them up afresh.
+  Team(Office& office, Seats seats);
+  /// Looks for the other nodes for as long as `patience`. Its first failure is its end.
+  Team(Office& office, Seats seats, const UniqueId& communicator_key, Seconds patience);
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+  /// Waits for its batches and their callbacks.
+  ~Team();
+
+  [[nodiscard]] const Seats& seats() const { return seats_; }
+
+  /// If it spans nodes, each must give its team the same batches in the same order.
+  void run(Batch batch);
+  /// Lets it finish its batches, and free its communicators.
+  void retire() { batches_.close(); }
+  /// Fails its batches instead.
+  void abort(const Fault& fault);
+
+  /// The office's bell rings when either of these has come to have a value.
+  [[nodiscard]] std::optional<Assembly> take_assembly();
+  [[nodiscard]] std::optional<Fault> failure() const;
+
+ private:
+  void serve();
+  void assemble(const UniqueId& communicator_key, Seconds patience);
+  /// Sets `comms_` up, together with whatever `more` adds to it.
+  void join(const UniqueId& id, const Options& options, bool on_cpu,
+            const std::function<void()>& more);
+  void execute(Batch& batch);
+  void refuse_unfit(Batch& batch);
+  void finish(std::span<UsePtr> uses, const Fault* fault);
+  /// Ends the communicators because of the current exception, and returns what to report.
+  Fault give_up();
+  void release();
+
+  Office& office_;
+  const Seats seats_;
+  const bool spans_nodes_;
+  Tray<Batch> batches_;
+  /// Collectives that it has been given, and that may still need the communicators.
+  std::atomic<std::size_t> unfinished_{0};
+
+  /// Only the team's thread changes `comms_`, so it reads them without the lock.
+  mutable std::mutex mutex_;
+  std::vector<Communicator> comms_;
+  bool assembling_;
+  std::optional<Assembly> assembly_;
+  std::optional<Fault> failure_;
+
+  std::optional<Runner> runner_;
+  std::thread thread_;
+};
+
+}  // namespace allfold::keyed

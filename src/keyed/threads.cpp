@@ -1,0 +1,55 @@
+#include "keyed/threads.hpp"
+
+#include <pthread.h>
+
+#include <csignal>
+#include <system_error>
+
+#include "keyed/fault.hpp"
+
+namespace allfold::keyed {
+
+std::thread hire(const void* manager, const char* name, std::function<void()> body) {
+  // A new thread inherits its creator's mask.
+  struct Mask {
+    ~Mask() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+    sigset_t before;
+  } mask{};
+  sigset_t everything;
+  sigfillset(&everything);
+  pthread_sigmask(SIG_SETMASK, &everything, &mask.before);
+  try {
+    return std::thread([=, body = std::move(body)] {
+      employer = manager;
+      pthread_setname_np(pthread_self(), name);
+      body();
+    });
+  } catch (const std::system_error& error) {
+    throw ResourceError(words("could not start the thread ", name, ": ", error.what()));
+  }
+}
+
+void Doorbell::ring() {
+  if (rung_.exchange(true) || !asleep_) return;
+  // Once the lock has been free, the sleeper is either waiting or has yet to look.
+  { const std::lock_guard lock(mutex_); }
+  woken_.notify_one();
+}
+
+void Doorbell::wait(Clock::time_point deadline) {
+  // Work comes in bursts, and a wake-up costs the ringer more than many submissions.
+  const Clock::time_point bedtime = Clock::now() + std::chrono::microseconds{50};
+  while (!rung_ && Clock::now() < bedtime) std::this_thread::yield();
+  if (rung_.exchange(false)) return;
+  std::unique_lock lock(mutex_);
+  asleep_ = true;
+  const auto has_rung = [&] { return rung_.exchange(false); };
+  if (deadline == Clock::time_point::max()) {
+    woken_.wait(lock, has_rung);
+  } else {
+    woken_.wait_until(lock, deadline, has_rung);
+  }
+  asleep_ = false;
+}
+
+}  // namespace allfold::keyed

@@ -1,0 +1,78 @@
+// What managers say to each other. The readers trust nothing, and throw MismatchError.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "keyed/claim.hpp"
+
+namespace allfold::keyed {
+
+inline constexpr std::int32_t protocol_version = 1;
+
+/// A sender starts a new message once one is longer than this. A record is under 128 KiB.
+inline constexpr std::size_t usual_message_limit = 1 << 20;
+inline constexpr std::size_t message_limit = 2 * usual_message_limit;
+
+/// Every rank's, when the nodes meet.
+struct Greeting {
+  std::int32_t version;
+  /// The lowest rank on the same node.
+  std::int32_t leader;
+};
+
+/// The ranks of each node.
+std::vector<std::vector<int>> read_greetings(std::span<const Greeting> greetings);
+
+/// From a node to the arbiter, about one use of a key.
+struct Report {
+  enum class State : std::uint8_t { filling, ready, failed };
+
+  std::uint64_t ticket = 0;
+  std::string key;
+  State state = State::filling;
+  /// Whether no report has had this ticket before.
+  bool first = false;
+  /// The timeout in seconds, if it has passed; else 0.
+  double overdue = 0;
+  /// One of these three, by `state`.
+  std::vector<int> present{};
+  Claim claim{};
+  Fault fault{};
+};
+
+/// From the arbiter to a node. Each ticket gets one.
+struct Verdict {
+  enum class Action : std::uint8_t {
+    run,     ///< Adds the use to the next batch.
+    launch,  ///< Ends that batch. It has no ticket.
+    fail,
+  };
+
+  Action action = Action::launch;
+  std::uint64_t ticket = 0;
+  /// For `run`.
+  int root = nobody;
+  /// For `fail`.
+  std::string key{};
+  Fault fault{};
+};
+
+using Bytes = std::vector<std::byte>;
+
+void write(Bytes& message, const Report& report);
+void write(Bytes& message, const Verdict& verdict);
+void write(Bytes& message, const Fault& fault);
+
+/// Each takes one record off the front of `message`.
+Report read_report(std::span<const std::byte>& message);
+Verdict read_verdict(std::span<const std::byte>& message);
+Fault read_fault(std::span<const std::byte>& message);
+
+[[noreturn]] void refuse_message(std::string_view flaw);
+
+}  // namespace allfold::keyed
