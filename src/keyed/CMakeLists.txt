@@ -1,6 +1,6 @@
 # It uses no other layer: only the public API and, for streams of its own, CUDA.
 set(sources arbiter.cpp arrival.cpp claim.cpp delegate.cpp dispatcher.cpp link.cpp manager.cpp
-            runner.cpp table.cpp team.cpp threads.cpp wire.cpp)
+            runner.cpp slab.cpp table.cpp team.cpp threads.cpp wire.cpp)
 if(NOT ALLFOLD_HAS_CUDA)
   allfold_layer(keyed SOURCES ${sources} no_gpu.cpp)
   return()

@@ -191,4 +191,12 @@ bool Use::sits_in(const Seats& seats) const {
   return true;
 }
 
+void look_ahead(std::span<const UsePtr> uses, std::size_t index) {
+  if (index + 6 < uses.size()) prefetch(uses[index + 6].get(), sizeof(Use));
+  if (index + 4 < uses.size()) prefetch(uses[index + 4]->arrivals.data(), 1);
+  if (index + 2 >= uses.size()) return;
+  for (const ArrivalPtr& arrival : uses[index + 2]->arrivals)
+    prefetch(arrival.get(), sizeof(Arrival));
+}
+
 }  // namespace allfold::keyed

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,7 @@
 #include "allfold/manager.hpp"
 #include "keyed/claim.hpp"
 #include "keyed/gpu.hpp"
+#include "keyed/slab.hpp"
 #include "keyed/threads.hpp"
 
 namespace allfold::keyed {
@@ -22,7 +24,7 @@ struct LocalTerms {
   std::shared_ptr<const UniqueId> communicator_key;
 };
 
-struct Arrival {
+struct Arrival : OnSlab<Arrival> {
   /// A ready signal.
   explicit Arrival(std::string_view signalled_key) : key(signalled_key), is_signal(true) {}
   /// A participant, on its caller's thread. What is wrong with it ends up in `refusal`.
@@ -76,7 +78,7 @@ struct Seats {
 };
 
 /// One use of a key, as far as this node's participants go.
-struct Use {
+struct Use : OnSlab<Use> {
   [[nodiscard]] bool spans_nodes() const {
     return local.communicator_key && local.size < claim.size;
   }
@@ -89,7 +91,7 @@ struct Use {
   Claim claim;
   LocalTerms local;
   /// In the order of their ranks, once all have come.
-  std::vector<ArrivalPtr> arrivals;
+  std::vector<ArrivalPtr, SlabAllocator<ArrivalPtr>> arrivals;
   /// Bit r % 64 of each rank r that has come.
   std::uint64_t rank_bits = 0;
   bool signalled = false;
@@ -106,5 +108,8 @@ struct Use {
 
 using UsePtr = std::unique_ptr<Use>;
 using Batch = std::vector<UsePtr>;
+
+/// For a loop that is at `uses[index]`: fetches what it will need, one link of the chain at a time.
+void look_ahead(std::span<const UsePtr> uses, std::size_t index);
 
 }  // namespace allfold::keyed

@@ -151,6 +151,7 @@ void Delegate::confer(Clock::time_point now) {
   if (const std::optional<Fault> fault = team_->failure()) return end(*fault, *fault, now);
 
   for (UsePtr& use : backlog_) {
+    look_ahead(backlog_, &use - backlog_.data());
     if (!use->fault) {
       if (auto fault = vet(*use)) fail(*use, std::move(*fault));
     }

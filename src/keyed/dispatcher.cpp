@@ -46,8 +46,11 @@ void Dispatcher::abort() {
 
 std::vector<ArrivalPtr> Dispatcher::take_arrivals() {
   std::vector<ArrivalPtr> taken;
-  for (Arrival* at = arrivals_.exchange(nullptr); at != nullptr; at = at->next)
+  for (Arrival* at = arrivals_.exchange(nullptr); at != nullptr; at = at->next) {
+    // The one before it is most often its neighbour in a slab.
+    prefetch(at - 8, 1);
     taken.emplace_back(at);
+  }
   std::ranges::reverse(taken);
   return taken;
 }
@@ -86,6 +89,7 @@ void Dispatcher::work(Clock::time_point now, bool sweep) {
          now);
   }
   for (ArrivalPtr& arrival : arrivals) {
+    if (&arrivals.back() - &arrival >= 4) prefetch((&arrival)[4].get(), sizeof(Arrival));
     if (!stopped_) {
       table_.add(std::move(arrival), now);
     } else if (!arrival->is_signal) {

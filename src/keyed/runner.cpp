@@ -29,6 +29,17 @@ auto pack_of(const Claim& claim) {
   return std::tuple{claim.kind, claim.type, claim.op, claim.root};
 }
 
+void copy_on_cpu(std::span<const Move> moves) {
+  constexpr std::size_t ahead = 2;
+  for (std::size_t i = 0; i < moves.size(); ++i) {
+    if (i + ahead < moves.size()) {
+      prefetch(moves[i + ahead].from, moves[i + ahead].bytes);
+      prefetch(moves[i + ahead].to, moves[i + ahead].bytes);
+    }
+    std::memcpy(moves[i].to, moves[i].from, moves[i].bytes);
+  }
+}
+
 }  // namespace
 
 Runner::Runner(const Seats& seats, std::span<Communicator> comms)
@@ -123,6 +134,7 @@ void Runner::run_packed(std::span<const UsePtr> uses) {
   const auto for_each_buffer = [&](auto copy_pieces) {
     std::size_t offset = 0;
     for (const UsePtr& use : uses) {
+      look_ahead(uses, &use - uses.data());
       for (std::size_t i = 0; i < members_.size(); ++i) {
         copy_pieces(*members_[i].lane, members_[i].staging.get() + offset, *use->arrivals[i],
                     use->claim.piece_bytes());
@@ -135,7 +147,7 @@ void Runner::run_packed(std::span<const UsePtr> uses) {
   for_each_buffer([&](Lane& lane, std::byte* packed, const Arrival& arrival, std::size_t bytes) {
     const auto* input = static_cast<const std::byte*>(arrival.input.data);
     for (std::size_t p = 0; arrival.input.count > 0 && p < inputs; ++p)
-      move(lane, {packed + p * stride, input + p * bytes, bytes});
+      lane.moves.push_back({packed + p * stride, input + p * bytes, bytes});
   });
   for (Member& member : members_) {
     member.input = {member.staging.get(), inputs * pack.count, pack.type};
@@ -147,19 +159,17 @@ void Runner::run_packed(std::span<const UsePtr> uses) {
     auto* output = static_cast<std::byte*>(arrival.output.data);
     if (arrival.claim.sender != nobody && output == arrival.input.data) return;
     for (std::size_t p = 0; arrival.output.count > 0 && p < outputs; ++p)
-      move(lane, {output + p * bytes, packed + output_at + p * stride, bytes});
+      lane.moves.push_back({output + p * bytes, packed + output_at + p * stride, bytes});
   });
 }
 
-void Runner::move(Lane& lane, const Move& move) {
-  if (on_gpu_) return lane.moves.push_back(move);
-  std::memcpy(move.to, move.from, move.bytes);
-}
-
 void Runner::flush_moves() {
-  if (!on_gpu_) return;
   for (Lane& lane : lanes_) {
-    lane.queue->copy(lane.moves);
+    if (on_gpu_) {
+      lane.queue->copy(lane.moves);
+    } else {
+      copy_on_cpu(lane.moves);
+    }
     lane.moves.clear();
   }
 }

@@ -50,7 +50,6 @@ class Runner {
   [[nodiscard]] std::size_t next_step(std::span<const UsePtr> uses) const;
   void run_alone(const Use& use);
   void run_packed(std::span<const UsePtr> uses);
-  void move(Lane& lane, const Move& move);
   void flush_moves();
   void call(const Claim& claim);
   void wait();

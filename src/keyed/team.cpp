@@ -148,6 +148,7 @@ void Team::execute(Batch& batch) {
 
 void Team::refuse_unfit(Batch& batch) {
   for (UsePtr& use : batch) {
+    look_ahead(batch, &use - batch.data());
     for (std::size_t i = 0; use && i < comms_.size(); ++i) {
       if (const auto fault = use->arrivals[i]->check_against(comms_[i])) finish({&use, 1}, &*fault);
     }

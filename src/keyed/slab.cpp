@@ -1,0 +1,79 @@
+#include "keyed/slab.hpp"
+
+#include <atomic>
+#include <cstdint>
+#include <new>
+#include <utility>
+
+namespace allfold::keyed {
+namespace {
+
+/// A slab is aligned to its size, so a record's address leads to it.
+constexpr std::size_t slab_bytes = 16 << 10;
+constexpr std::size_t grain = 64;
+
+#ifdef __SANITIZE_ADDRESS__
+/// The sanitizer must see each record.
+constexpr std::size_t longest_record = 0;
+#else
+constexpr std::size_t longest_record = 1 << 10;
+#endif
+
+struct alignas(grain) Slab {
+  /// Bytes that have not been returned, the uncut ones included.
+  std::atomic<std::size_t> out{slab_bytes - grain};
+};
+
+void give_back(Slab* slab, std::size_t bytes) {
+  if (slab->out.fetch_sub(bytes, std::memory_order_acq_rel) == bytes)
+    ::operator delete (slab, std::align_val_t{slab_bytes});
+}
+
+/// It has no destructor, so it still works while its thread's other variables are destroyed.
+struct Cutter {
+  void drop_slab() {
+    if (left > 0) give_back(slab, std::exchange(left, 0));
+  }
+
+  Slab* slab = nullptr;
+  std::size_t left = 0;
+  bool thread_has_ended = false;
+};
+
+thread_local constinit Cutter cutter;
+
+struct EndOfThread {
+  ~EndOfThread() {
+    cutter.drop_slab();
+    cutter.thread_has_ended = true;
+  }
+};
+
+std::size_t in_grains(std::size_t bytes) { return (bytes + grain - 1) / grain * grain; }
+
+bool fits_slab(std::size_t bytes) { return bytes > 0 && bytes <= longest_record; }
+
+}  // namespace
+
+void* take_from_slab(std::size_t bytes) {
+  if (!fits_slab(bytes)) return ::operator new(bytes);
+  Cutter& own = cutter;
+  if (own.left < in_grains(bytes)) {
+    static thread_local const EndOfThread end_of_thread;
+    own.drop_slab();
+    own.slab = new (::operator new (slab_bytes, std::align_val_t{slab_bytes})) Slab;
+    own.left = slab_bytes - grain;
+  }
+  void* record = reinterpret_cast<std::byte*>(own.slab) + slab_bytes - own.left;
+  own.left -= in_grains(bytes);
+  if (own.thread_has_ended) own.drop_slab();
+  return record;
+}
+
+void return_to_slab(void* memory, std::size_t bytes) noexcept {
+  if (!fits_slab(bytes)) return ::operator delete(memory);
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(memory) / slab_bytes * slab_bytes;
+  give_back(reinterpret_cast<Slab*>(start), in_grains(bytes));
+}
+
+}  // namespace allfold::keyed
