@@ -8,7 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(allfold_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   call.cpp collectives.cpp communicator.cpp groups.cpp interpreter.cpp known_arrays.cpp
-  memory.cpp module.cpp)
+  manager.cpp memory.cpp module.cpp)
 if(TARGET nanobind-static)
   # Its files are made to be compiled as one, which takes half the time.
   set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -31,7 +31,7 @@ Rank::~Rank() {
   if (PyErr_Occurred() != nullptr) PyErr_WriteUnraisable(nullptr);
 }
 
-Buffer Call::read(nb::handle object, const char* name, bool writable) {
+Buffer Arguments::read(nb::handle object, const char* name, bool writable) {
   if (const auto array = device_.is_cpu() ? read_known_array(object, writable) : std::nullopt) {
     return accept(array->data, array->bytes, array->element_code, object);
   }
@@ -42,7 +42,7 @@ Buffer Call::read(nb::handle object, const char* name, bool writable) {
   return accept(to_address(view[0]), nb::cast<std::size_t>(view[1]), view[2], view[4]);
 }
 
-Buffer Call::accept(void* data, std::size_t bytes, nb::handle element_code, nb::handle owner) {
+Buffer Arguments::accept(void* data, std::size_t bytes, nb::handle element_code, nb::handle owner) {
   const long code = PyLong_AsLong(element_code.ptr());
   const Element element{static_cast<DataType>(code % complex_code), code >= complex_code};
   if (element_ && element_->complex != element.complex) {
@@ -57,7 +57,7 @@ Buffer Call::accept(void* data, std::size_t bytes, nb::handle element_code, nb::
   return {data, bytes / size_of(element.type), element.type};
 }
 
-ReduceOp Call::op(nb::handle object) {
+ReduceOp Arguments::op(nb::handle object) {
   ReduceOp result;
   if (object.type().is(helpers().op_type) || PyLong_CheckExact(object.ptr())) {
     int overflow = 0;
@@ -88,7 +88,7 @@ std::vector<std::size_t> Call::sizes(nb::handle sequence, const std::string& nam
     if (PyIndex_Check(item.ptr()) == 0 || !nb::try_cast(item, size) || size < 0) {
       refuse(name, sequence, expected);
     }
-    result.push_back(static_cast<std::size_t>(size) * (element_->complex ? 2 : 1));
+    result.push_back(static_cast<std::size_t>(size) * (is_complex() ? 2 : 1));
   }
   return result;
 }
@@ -99,8 +99,7 @@ PieceLists Call::pieces(nb::handle counts, nb::handle offsets, const char* prefi
   return lists;
 }
 
-void Call::check_even_pieces(ConstBuffer send) const {
-  const auto ranks = static_cast<std::size_t>(rank_.comm.size());
+void Arguments::check_even_pieces(ConstBuffer send, std::size_t ranks) const {
   if (element_->complex && send.count / 2 % ranks != 0) {
     throw InvalidArgumentError("sendbuf has " + std::to_string(send.count / 2) +
                                " complex elements, which " + std::to_string(ranks) +
@@ -108,7 +107,7 @@ void Call::check_even_pieces(ConstBuffer send) const {
   }
 }
 
-void Call::follow(Stream stream) {
+void Arguments::follow(Stream stream) {
   if (stream_ && *stream_ != stream) {
     throw InvalidArgumentError(
         "stream is None, but sendbuf and recvbuf have different current streams: name one");
@@ -116,7 +115,7 @@ void Call::follow(Stream stream) {
   stream_ = stream;
 }
 
-Stream Call::stream() const {
+Stream Arguments::stream() const {
   if (device_.is_cpu()) return {};
   if (stream_) return *stream_;
   return to_address(
@@ -126,7 +125,7 @@ Stream Call::stream() const {
 void Call::hold_if_queued() {
   if (group_depth() == 0) return;
   hold_for_group(nb::find(rank_));
-  for (std::size_t i = 0; i < owner_count_; ++i) hold_for_group(owners_[i]);
+  for (const nb::object& owner : owners()) hold_for_group(owner);
 }
 
 void bind_calls(nb::module_& module) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "allfold/communicator.hpp"
@@ -28,29 +29,28 @@ struct PieceLists {
   operator Pieces() const { return {counts, offsets}; }
 };
 
-/// Read the buffers first: the operator and the pieces depend on their type.
-class Call {
+/// The buffers, operator and stream of a call on one device. Read the buffers first: the others
+/// depend on them.
+class Arguments {
  public:
-  Call(Rank& rank, nb::handle stream)
-      : rank_(rank), device_(rank.comm.device()), stream_argument_(stream) {}
+  Arguments(Device device, nb::handle stream) : device_(device), stream_argument_(stream) {}
 
   ConstBuffer input(nb::handle object, const char* name = "sendbuf") {
     return read(object, name, false);
   }
   Buffer output(nb::handle object) { return read(object, "recvbuf", true); }
   ReduceOp op(nb::handle object);
-  /// `prefix` comes before "counts" and "offsets" in the arguments' names.
-  PieceLists pieces(nb::handle counts, nb::handle offsets, const char* prefix = "") const;
+  [[nodiscard]] Stream stream() const;
   /// Refuses to cut a complex number in two, which the library would not notice.
-  void check_even_pieces(ConstBuffer send) const;
+  void check_even_pieces(ConstBuffer send, std::size_t ranks) const;
 
-  /// Runs `work(comm, stream)` without the GIL. In a group, the arguments then live until it ends.
-  template <class Work>
-  void run(Work&& work) {
-    const Stream on = stream();
-    without_gil([&] { work(rank_.comm, on); });
-    hold_if_queued();
+  /// What keeps the memory alive.
+  [[nodiscard]] std::span<const nb::object> owners() const {
+    return {owners_.data(), owner_count_};
   }
+
+ protected:
+  [[nodiscard]] bool is_complex() const { return element_->complex; }
 
  private:
   /// A complex number is two elements of `type`.
@@ -62,18 +62,37 @@ class Call {
 
   Buffer read(nb::handle object, const char* name, bool writable);
   Buffer accept(void* data, std::size_t bytes, nb::handle element_code, nb::handle owner);
-  std::vector<std::size_t> sizes(nb::handle sequence, const std::string& name) const;
   void follow(Stream stream);
-  [[nodiscard]] Stream stream() const;
-  void hold_if_queued();
 
-  Rank& rank_;
   Device device_;
   nb::handle stream_argument_;
   std::optional<Stream> stream_;
   std::optional<Element> element_;
   std::array<nb::object, 3> owners_;
   std::size_t owner_count_ = 0;
+};
+
+/// The same for a call on a communicator.
+class Call : public Arguments {
+ public:
+  Call(Rank& rank, nb::handle stream) : Arguments(rank.comm.device(), stream), rank_(rank) {}
+
+  /// `prefix` comes before "counts" and "offsets" in the arguments' names.
+  PieceLists pieces(nb::handle counts, nb::handle offsets, const char* prefix = "") const;
+
+  /// Runs `work(comm, stream)` without the GIL. In a group, the arguments then live until it ends.
+  template <class Work>
+  void run(Work&& work) {
+    const Stream on = stream();
+    without_gil([&] { work(rank_.comm, on); });
+    hold_if_queued();
+  }
+
+ private:
+  std::vector<std::size_t> sizes(nb::handle sequence, const std::string& name) const;
+  void hold_if_queued();
+
+  Rank& rank_;
 };
 
 /// Keeps `object` alive until the calls of this thread's open group are done.

@@ -76,7 +76,7 @@ void all_to_all(Rank& rank, Any sendbuf, Any recvbuf, Any stream) {
   Call call{rank, stream};
   const ConstBuffer send = call.input(sendbuf);
   const Buffer recv = call.output(recvbuf);
-  call.check_even_pieces(send);
+  call.check_even_pieces(send, rank.comm.size());
   call.run([&](Communicator& comm, Stream on) { comm.all_to_all(send, recv, on); });
 }
 

@@ -84,6 +84,7 @@ void bind_known_arrays(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_communicator(nb::module_& module);
 void bind_groups(nb::module_& module);
+void bind_manager(nb::module_& module);
 void bind_memory(nb::module_& module);
 
 }  // namespace allfold::python

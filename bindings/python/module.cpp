@@ -95,6 +95,7 @@ NB_MODULE(_core, module) {
   bind_calls(module);
   bind_communicator(module);
   bind_groups(module);
+  bind_manager(module);
   bind_memory(module);
   bind_system(module);
 }

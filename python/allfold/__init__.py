@@ -22,6 +22,7 @@ from allfold._errors import (
     UsageError,
 )
 from allfold._groups import Request, group, group_end, group_start
+from allfold._manager import Manager
 from allfold._memory import Buffer, mem_alloc, mem_free
 from allfold._nccl import CommShrinkFlag, CTAPolicy, NCCLConfig, Result, WindowFlag
 from allfold._resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
@@ -109,6 +110,7 @@ __all__ = [
     "Device",
     "Error",
     "InvalidArgumentError",
+    "Manager",
     "MismatchError",
     "NCCLConfig",
     "NcclDataType",

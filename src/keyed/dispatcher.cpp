@@ -47,8 +47,9 @@ void Dispatcher::abort() {
 std::vector<ArrivalPtr> Dispatcher::take_arrivals() {
   std::vector<ArrivalPtr> taken;
   for (Arrival* at = arrivals_.exchange(nullptr); at != nullptr; at = at->next) {
-    // The one before it is most often its neighbour in a slab.
-    prefetch(at - 8, 1);
+    // The ones before it are most often its neighbours in a slab.
+    __builtin_prefetch(
+        reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(at) - 8 * sizeof *at));
     taken.emplace_back(at);
   }
   std::ranges::reverse(taken);

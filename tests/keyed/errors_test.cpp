@@ -329,6 +329,21 @@ TEST_P(KeyedErrors, CallbackMayDestroyTheManager) {
   ledger.expect_failure(ErrorKind::aborted, "key \"pending\"");
 }
 
+TEST_P(KeyedErrors, MemoryOnTheWrongDeviceFailsOnlyItsKey) {
+  if (gpu_count() == 0) GTEST_SKIP() << "no GPU";
+  const Allocation<float> on_gpu = allocate_array<float>(8, Device::cuda(0));
+  std::array<float, 8> on_cpu{};
+  for (const int nodes : {1, 2}) {
+    start(nodes);
+    Entry astray = entry("bad", 3);
+    astray.self.input.data = GetParam() ? on_cpu.data() : on_gpu.get();
+    submit("bad", {0, 1, 2}, ledger);
+    submit(3, astray, ledger);
+    expect_to_work("good");
+    ledger.expect_failure(ErrorKind::invalid_argument, "all_reduce of rank 3: input");
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, KeyedErrors, testing::Bool(), device_name);
 
 TEST(KeyedArguments, AreRefusedAtOnceOnlyWhereNobodyCanBeTold) {

@@ -1,0 +1,173 @@
+// Keyed collectives. The manager's threads never take the GIL: they queue each outcome, and a
+// Python thread takes them in bulk.
+#include "allfold/manager.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "call.hpp"
+
+namespace allfold::python {
+namespace {
+
+class Outcomes {
+ public:
+  using Entry = std::pair<std::uint64_t, Manager::Outcome>;
+
+  void put(std::uint64_t token, const Manager::Outcome& outcome) {
+    const std::lock_guard lock(mutex_);
+    entries_.emplace_back(token, outcome);
+    changed_.notify_one();
+  }
+
+  void close() {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+    changed_.notify_one();
+  }
+
+  /// Waits for some. Empty once no more can come.
+  std::vector<Entry> take() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return closed_ || !entries_.empty(); });
+    return std::exchange(entries_, {});
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Entry> entries_;
+  bool closed_ = false;
+};
+
+/// The object behind `allfold.Manager`. A call shares in the manager while it is without the GIL.
+class Node {
+ public:
+  explicit Node(const Options& options) {
+    // In a forked child the lock may be held for ever, and the condition has a waiter that is not
+    // there, so both are left alone.
+    const auto is_own = [process = getpid()] { return getpid() == process; };
+    outcomes_.reset(new Outcomes, [is_own](Outcomes* outcomes) {
+      if (is_own()) delete outcomes;
+    });
+    manager_.reset(new Manager(options), [is_own, outcomes = outcomes_](Manager* manager) {
+      delete manager;
+      if (is_own()) outcomes->close();
+    });
+  }
+
+  /// Runs `work(manager)` without the GIL. False once it has been destroyed.
+  template <class Work>
+  bool use(Work&& work) {
+    std::shared_ptr<Manager> shared = manager_;
+    if (!shared) return false;
+    without_gil([&] { work(*std::exchange(shared, nullptr)); });
+    return true;
+  }
+
+  void destroy() {
+    std::shared_ptr<Manager> last = std::move(manager_);
+    without_gil([&] { last.reset(); });
+  }
+
+  [[nodiscard]] Manager::Callback callback(std::uint64_t token) const {
+    return [outcomes = outcomes_.get(), token](const Manager::Outcome& outcome) {
+      outcomes->put(token, outcome);
+    };
+  }
+
+  nb::list take() {
+    nb::list taken;
+    for (const auto& [token, outcome] : without_gil([&] { return outcomes_->take(); })) {
+      const std::optional<Error>& error = outcome.error;
+      const nb::object failure = error ? nb::make_tuple(static_cast<int>(error->kind()),
+                                                        to_text(error->what()), error->ranks())
+                                       : nb::object{nb::none()};
+      taken.append(nb::make_tuple(token, outcome.rank, failure));
+    }
+    return taken;
+  }
+
+ private:
+  std::shared_ptr<Outcomes> outcomes_;
+  std::shared_ptr<Manager> manager_;
+};
+
+std::optional<int> to_optional_int(nb::handle value, const char* name) {
+  return value.is_none() ? std::nullopt : std::optional{to_int(value, name)};
+}
+
+std::string to_key(nb::handle key) {
+  std::string text;
+  if (!nb::try_cast(key, text)) refuse("key", key, "a string");
+  return text;
+}
+
+/// `common` is (key, nranks, local_nranks, communicator key, root, wait_for_ready).
+Manager::Collective to_collective(const nb::tuple& common) {
+  Manager::Collective collective{.key = to_key(common[0]),
+                                 .size = to_int(common[1], "nranks"),
+                                 .local_size = to_optional_int(common[2], "local_nranks"),
+                                 .root = to_optional_int(common[4], "root"),
+                                 .wait_for_ready = nb::cast<bool>(common[5])};
+  if (!common[3].is_none())
+    collective.communicator_key = UniqueId::from_hex(nb::cast<std::string>(common[3]));
+  return collective;
+}
+
+/// Adds what must stay alive to `held`.
+bool submit(Node& node, std::uint64_t token, nb::list held, const std::string& call,
+            const nb::tuple& common, nb::handle sendbuf, nb::handle recvbuf, nb::handle op,
+            nb::handle rank, int gpu, nb::handle stream) {
+  const Manager::Collective collective = to_collective(common);
+  Manager::Participant self{.rank = to_optional_int(rank, "rank"),
+                            .device = gpu < 0 ? Device::cpu() : Device::cuda(gpu)};
+  Arguments arguments{*self.device, stream};
+  const bool receives = call == "broadcast" && sendbuf.is_none();
+  const bool may_lack_output = call == "reduce" || (call == "broadcast" && !receives);
+  if (!receives) self.input = arguments.input(sendbuf);
+  if (!may_lack_output || !recvbuf.is_none()) self.output = arguments.output(recvbuf);
+  const bool reduces = call.find("reduce") != std::string::npos;
+  const ReduceOp how = reduces ? arguments.op(op) : ReduceOp{};
+  if (call == "all_to_all") arguments.check_even_pieces(self.input, std::max(collective.size, 1));
+  self.stream = arguments.stream();
+  for (const nb::object& owner : arguments.owners()) held.append(owner);
+
+  return node.use([&](Manager& manager) {
+    Manager::Callback done = node.callback(token);
+    if (call == "all_reduce") return manager.all_reduce(collective, self, how, std::move(done));
+    if (call == "reduce") return manager.reduce(collective, self, how, std::move(done));
+    if (reduces) return manager.reduce_scatter(collective, self, how, std::move(done));
+    if (call == "all_gather") return manager.all_gather(collective, self, std::move(done));
+    if (call == "all_to_all") return manager.all_to_all(collective, self, std::move(done));
+    if (receives) return manager.broadcast_recv(collective, self, std::move(done));
+    manager.broadcast_send(collective, self, std::move(done));
+  });
+}
+
+}  // namespace
+
+void bind_manager(nb::module_& module) {
+  const auto any = nb::arg().none();
+  nb::class_<Node>(module, "Node")
+      .def(nb::init<const Options&>())
+      .def("submit", submit, any, any, any, any, any, any, any, any, any, any)
+      .def("take", &Node::take)
+      .def(
+          "signal_ready",
+          [](Node& node, nb::handle key) {
+            node.use([text = to_key(key)](Manager& manager) { manager.signal_ready(text); });
+          },
+          any)
+      .def("abort", [](Node& node) { node.use([](Manager& manager) { manager.abort(); }); })
+      .def("destroy", &Node::destroy);
+}
+
+}  // namespace allfold::python
