@@ -54,13 +54,14 @@ class Node {
     // In a forked child the lock may be held for ever, and the condition has a waiter that is not
     // there, so both are left alone.
     const auto is_own = [process = getpid()] { return getpid() == process; };
-    outcomes_.reset(new Outcomes, [is_own](Outcomes* outcomes) {
+    outcomes_ = std::shared_ptr<Outcomes>(new Outcomes, [is_own](Outcomes* outcomes) {
       if (is_own()) delete outcomes;
     });
-    manager_.reset(new Manager(options), [is_own, outcomes = outcomes_](Manager* manager) {
-      delete manager;
-      if (is_own()) outcomes->close();
-    });
+    manager_ = std::shared_ptr<Manager>(new Manager(options),
+                                        [is_own, outcomes = outcomes_](Manager* manager) {
+                                          delete manager;
+                                          if (is_own()) outcomes->close();
+                                        });
   }
 
   /// Runs `work(manager)` without the GIL. False once it has been destroyed.

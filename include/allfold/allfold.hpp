@@ -5,6 +5,7 @@
 #include "allfold/communicator.hpp"
 #include "allfold/error.hpp"
 #include "allfold/group.hpp"
+#include "allfold/manager.hpp"
 #include "allfold/memory.hpp"
 #include "allfold/narrow_float.hpp"
 #include "allfold/options.hpp"

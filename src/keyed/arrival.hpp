@@ -24,7 +24,7 @@ struct LocalTerms {
   std::shared_ptr<const UniqueId> communicator_key;
 };
 
-struct Arrival : OnSlab<Arrival> {
+struct Arrival : OnSlab {
   /// A ready signal.
   explicit Arrival(std::string_view signalled_key) : key(signalled_key), is_signal(true) {}
   /// A participant, on its caller's thread. What is wrong with it ends up in `refusal`.
@@ -78,7 +78,7 @@ struct Seats {
 };
 
 /// One use of a key, as far as this node's participants go.
-struct Use : OnSlab<Use> {
+struct Use : OnSlab {
   [[nodiscard]] bool spans_nodes() const {
     return local.communicator_key && local.size < claim.size;
   }

@@ -11,10 +11,9 @@ void* take_from_slab(std::size_t bytes);
 void return_to_slab(void* memory, std::size_t bytes) noexcept;
 
 /// A base for classes whose objects come from there.
-template <class Derived>
 struct OnSlab {
   static void* operator new(std::size_t bytes) { return take_from_slab(bytes); }
-  static void operator delete(void* memory) { return_to_slab(memory, sizeof(Derived)); }
+  static void operator delete(void* memory, std::size_t bytes) { return_to_slab(memory, bytes); }
 };
 
 template <class T>

@@ -246,7 +246,8 @@ TEST_P(KeyedResults, BroadcastFromEachRankInEachForm) {
 TEST_P(KeyedResults, EachCollectiveTooLongToPack) {
   std::vector<Job> jobs;
   for (int call = 0; call < 6; ++call) {
-    const std::size_t count = call < 2 || call == 5 ? 66'000 : 16'500;
+    // The first is long enough for the CPU's ranks to get a thread each.
+    const std::size_t count = call == 0 ? 66'000 : call == 1 || call == 5 ? 8400 : 2100;
     jobs.push_back({static_cast<Call>(call), count, DataType::float64, Op::sum, 1,
                     static_cast<Output>(call % 3)});
   }
