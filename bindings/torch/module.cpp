@@ -2,8 +2,24 @@
 #include <pybind11/chrono.h>
 #include <pybind11/pybind11.h>
 
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
 #include "backend.hpp"
 #include "background.hpp"
+
+namespace allfold::pytorch {
+namespace {
+
+/// PyTorch's own group calls every outside back end "custom", in DDP's logs for one. Python sees
+/// this as a plain ProcessGroup, which is the only kind that it coalesces for.
+class NamedGroup final : public c10d::ProcessGroup {
+ public:
+  using ProcessGroup::ProcessGroup;
+  const std::string getBackendName() const override { return "allfold"; }
+};
+
+}  // namespace
+}  // namespace allfold::pytorch
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 
@@ -24,5 +40,9 @@ PYBIND11_MODULE(_allfold_backend, module) {
         return c10::make_intrusive<Backend>(store, rank, size, timeout);
       },
       without_gil);
+  module.def("named_group", [](const Backend::StorePtr& store, int rank, int size) {
+    return c10::intrusive_ptr<c10d::ProcessGroup>(
+        c10::make_intrusive<NamedGroup>(store, rank, size));
+  });
   module.def("prepare_for_exit", &prepare_for_exit, without_gil);
 }

@@ -7,6 +7,7 @@ that until a process group is asked for.
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import KeysView
 from datetime import timedelta
 from typing import Any
@@ -28,7 +29,8 @@ class _Plugins(dict[str, Any]):
 def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     from allfold.torch import _backend
 
-    return _backend.create(store, rank, size, timeout)
+    backend = _backend.create(store, rank, size, timeout)
+    return _backend.in_named_group(backend, sys._getframe(1).f_locals)
 
 
 def register() -> None:

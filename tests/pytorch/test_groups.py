@@ -24,6 +24,9 @@ def members(device, group=None):
 
 @on_ranks(4, bound=True)
 def test_subgroups(rank, device):
+    assert type(dist.group.WORLD) is dist.ProcessGroup
+    assert dist.group.WORLD.name() == "allfold"
+    assert (dist.group.WORLD.bound_device_id is None) == (device == "cpu")
     odd = dist.new_group([1, 3])
     if rank % 2:
         assert members(device, odd) == [1, 3]

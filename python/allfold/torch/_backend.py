@@ -4,12 +4,14 @@ import atexit
 import functools
 import importlib.util
 import socket
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch.distributed import DistBackendError
+import torch
+from torch.distributed import DebugLevel, DistBackendError, ProcessGroup, get_debug_level
 
 from allfold.torch import _build
 
@@ -50,3 +52,21 @@ def _require_one_host(store: Any, rank: int) -> None:
 def create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     _require_one_host(store, rank)
     return load().create(store, rank, size, timeout)
+
+
+def in_named_group(backend: Any, caller: Mapping[str, Any]) -> Any:
+    """A group to replace the one that PyTorch is filling, if `backend` would be all that it holds.
+
+    Only the variables of PyTorch's calling function tell that. Where they do not, or PyTorch is
+    about to wrap it for debugging, `backend` itself serves as well in all but the group's name.
+    """
+    plain: Any = caller.get("pg")
+    alone = caller.get("backend") == "allfold" and isinstance(plain, ProcessGroup)
+    if not alone or get_debug_level() == DebugLevel.DETAIL:
+        return backend
+    group = load().named_group(plain.get_group_store(), backend.rank(), backend.size())
+    group.bound_device_id = plain.bound_device_id
+    group._set_default_backend(ProcessGroup.BackendType.CUSTOM)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), ProcessGroup.BackendType.CUSTOM, backend)
+    return group
