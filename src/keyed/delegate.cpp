@@ -163,7 +163,8 @@ void Delegate::confer(Clock::time_point now) {
   }
   backlog_.clear();
   for (const Report& report : std::exchange(reminders_, {})) send(report);
-  if (arbiter_) arbiter_->launch();
+  // Nodes cannot join batches by themselves, so the next one grows here while the teams are busy.
+  if (arbiter_ && (std::exchange(launch_is_due_, false) || !team_->is_behind())) arbiter_->launch();
   link_->flush();
 }
 
@@ -184,18 +185,21 @@ void Delegate::sweep(Clock::time_point now) {
     if (use->fault || now < use->deadline + grace) continue;
     fail(*use, ranks_are_late(absent_ranks(use->claim.size, use->ranks()), office_.seconds()));
   }
+  launch_is_due_ = true;
+  const auto is_forgotten = [&](const UsePtr& use) { return now >= use->deadline + grace; };
+  bool is_silent = std::ranges::any_of(next_batch_, is_forgotten);
   for (const auto& [ticket, use] : awaiting_) {
-    if (now >= use->deadline + grace) {
-      const Fault silence{ErrorKind::timeout,
-                          words("the manager of ", list_ranks(ranks_[0]), " did not answer within ",
-                                spell_seconds(office_.seconds())),
-                          ranks_[0]};
-      link_.reset();
-      return end(silence, silence, now);
-    }
+    is_silent |= is_forgotten(use);
     if (now >= use->deadline && !std::exchange(use->overdue, true))
       reminders_.push_back(make_report(*use, Report::State::ready));
   }
+  if (!is_silent) return;
+  const Fault silence{ErrorKind::timeout,
+                      words("the manager of ", list_ranks(ranks_[0]), " did not answer within ",
+                            spell_seconds(office_.seconds())),
+                      ranks_[0]};
+  link_.reset();
+  end(silence, silence, now);
 }
 
 void Delegate::abort(const Fault& fault, Clock::time_point now) {
@@ -212,7 +216,6 @@ void Delegate::end(const Fault& own, const Fault& for_others, Clock::time_point 
   ended_ = own;
   parting_deadline_ = now + time_to_part;
   try {
-    if (link_ && arbiter_) arbiter_->launch();
     if (link_) link_->say_farewell(for_others);
   } catch (const Error&) {
     // The next receive finds the same.

@@ -38,7 +38,7 @@ class Delegate {
 
   /// Whether nothing here has a deadline.
   [[nodiscard]] bool idle() const {
-    return (backlog_.empty() || !team_) && awaiting_.empty() && !parting();
+    return (backlog_.empty() || !team_) && awaiting_.empty() && next_batch_.empty() && !parting();
   }
   /// Whether it is waiting for the other nodes' farewells.
   [[nodiscard]] bool parting() const { return link_ && ended_; }
@@ -78,6 +78,8 @@ class Delegate {
   /// News of uses that are filling or overdue. It follows the backlog, with its earlier uses.
   std::vector<Report> reminders_;
   Batch next_batch_;
+  /// Other nodes must not take a batch that is held back for a silent arbiter.
+  bool launch_is_due_ = false;
   std::optional<Fault> ended_;
   Clock::time_point parting_deadline_;
 };

@@ -19,7 +19,7 @@ Dispatcher::~Dispatcher() {
   ending_ = true;
   office_.bell->ring();
   thread_.join();
-  teams_.clear();
+  rosters_.clear();
   delegates_.clear();
   office_.close();
   // What the last callbacks have submitted.
@@ -97,9 +97,7 @@ void Dispatcher::work(Clock::time_point now, bool sweep) {
       office_.fail(*arrival, *stopped_);
     }
   }
-  for (auto& [team, ready] : teams_) {
-    if (!ready.empty()) team->run(std::exchange(ready, {}));
-  }
+  for (Roster& roster : rosters_) roster.flush();
   if (sweep) table_.sweep(now);
   for (std::size_t i = 0; i < delegates_.size(); ++i) {
     if (sweep) delegates_[i]->sweep(now);
@@ -111,10 +109,7 @@ void Dispatcher::stop(const Fault& fault, Clock::time_point now) {
   if (stopped_) return;
   stopped_ = fault;
   table_.fail_all(nullptr, fault);
-  for (auto& [team, ready] : teams_) {
-    team->abort(fault);
-    for (const UsePtr& use : std::exchange(ready, {})) office_.fail(*use, fault);
-  }
+  for (Roster& roster : rosters_) roster.abort(fault);
   for (const auto& delegate : delegates_) delegate->abort(fault, now);
 }
 
@@ -129,15 +124,14 @@ void Dispatcher::on_ready(UsePtr use) {
     Delegate& delegate = delegate_for(*use->local.communicator_key);
     return delegate.propose(std::move(use));
   }
-  auto local = std::ranges::find_if(
-      teams_, [&](const LocalTeam& known) { return use->sits_in(known.team->seats()); });
+  auto roster = std::ranges::find_if(
+      rosters_, [&](const Roster& known) { return use->sits_in(known.seats()); });
   try {
-    if (local == teams_.end())
-      local = teams_.insert(local, {std::make_unique<Team>(office_, use->seats()), {}});
+    if (roster == rosters_.end()) roster = rosters_.emplace(roster, office_, use->seats());
   } catch (const ResourceError&) {
     return office_.fail(*use, current_fault());
   }
-  local->ready.push_back(std::move(use));
+  roster->add(std::move(use));
 }
 
 void Dispatcher::on_failed(const Use& use, const Arrival* culprit) {

@@ -9,8 +9,8 @@
 
 #include "keyed/delegate.hpp"
 #include "keyed/office.hpp"
+#include "keyed/roster.hpp"
 #include "keyed/table.hpp"
-#include "keyed/team.hpp"
 
 namespace allfold::keyed {
 
@@ -35,11 +35,6 @@ class Dispatcher final : Table::Listener {
   unsigned generation = 0;
 
  private:
-  struct LocalTeam {
-    std::unique_ptr<Team> team;
-    Batch ready;
-  };
-
   void serve();
   /// Oldest first.
   std::vector<ArrivalPtr> take_arrivals();
@@ -54,7 +49,7 @@ class Dispatcher final : Table::Listener {
 
   Office office_;
   Table table_{office_, *this};
-  std::vector<LocalTeam> teams_;
+  std::vector<Roster> rosters_;
   std::vector<std::unique_ptr<Delegate>> delegates_;
   std::optional<Fault> stopped_;
 

@@ -179,7 +179,12 @@ void GpuQueue::wait() {
   // Being woken takes longer than most batches do.
   const Clock::time_point bedtime = Clock::now() + std::chrono::microseconds{300};
   cudaError_t state = cudaErrorNotReady;
-  while (state == cudaErrorNotReady && Clock::now() < bedtime) state = cudaEventQuery(event);
+  while (state == cudaErrorNotReady && Clock::now() < bedtime) {
+    // Each query takes a lock that the threads which submit need too.
+    for (const auto next = Clock::now() + std::chrono::microseconds{3}; Clock::now() < next;) {
+    }
+    state = cudaEventQuery(event);
+  }
   if (state == cudaErrorNotReady) state = cudaEventSynchronize(event);
   require(state, "finish the work on the GPU");
 }

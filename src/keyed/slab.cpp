@@ -1,5 +1,6 @@
 #include "keyed/slab.hpp"
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <new>
@@ -24,9 +25,24 @@ struct alignas(grain) Slab {
   std::atomic<std::size_t> out{slab_bytes - grain};
 };
 
+/// malloc would hand their pages back to the system. There is no lock for a fork to leave held.
+std::array<std::atomic<void*>, 128> spare_slabs{};
+
+Slab* make_slab() {
+  for (std::atomic<void*>& slot : spare_slabs) {
+    if (slot.load(std::memory_order_relaxed) == nullptr) continue;
+    if (void* spare = slot.exchange(nullptr)) return new (spare) Slab;
+  }
+  return new (::operator new (slab_bytes, std::align_val_t{slab_bytes})) Slab;
+}
+
 void give_back(Slab* slab, std::size_t bytes) {
-  if (slab->out.fetch_sub(bytes, std::memory_order_acq_rel) == bytes)
-    ::operator delete (slab, std::align_val_t{slab_bytes});
+  if (slab->out.fetch_sub(bytes, std::memory_order_acq_rel) != bytes) return;
+  for (std::atomic<void*>& slot : spare_slabs) {
+    void* none = slot.load(std::memory_order_relaxed);
+    if (none == nullptr && slot.compare_exchange_strong(none, slab)) return;
+  }
+  ::operator delete (slab, std::align_val_t{slab_bytes});
 }
 
 /// It has no destructor, so it still works while its thread's other variables are destroyed.
@@ -61,7 +77,7 @@ void* take_from_slab(std::size_t bytes) {
   if (own.left < in_grains(bytes)) {
     static thread_local const EndOfThread end_of_thread;
     own.drop_slab();
-    own.slab = new (::operator new (slab_bytes, std::align_val_t{slab_bytes})) Slab;
+    own.slab = make_slab();
     own.left = slab_bytes - grain;
   }
   void* record = reinterpret_cast<std::byte*>(own.slab) + slab_bytes - own.left;

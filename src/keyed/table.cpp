@@ -7,6 +7,8 @@ namespace {
 
 std::uint64_t bit_of(int rank) { return rank < 0 ? 0 : std::uint64_t{1} << (rank % 64U); }
 
+std::size_t count_of(const LocalTerms& terms) { return std::clamp(terms.size, 1, most_ranks); }
+
 bool has_rank(const Use& use, int rank) {
   return (use.rank_bits & bit_of(rank)) != 0 &&
          std::ranges::any_of(use.arrivals, [&](const ArrivalPtr& at) { return at->rank == rank; });
@@ -104,11 +106,12 @@ std::optional<Fault> settle(Use& use) {
 }  // namespace
 
 bool Table::Wreck::lacks(const Arrival& arrival) const {
-  return use->arrivals.size() < expected && (has_duplicate || !has_rank(*use, arrival.rank));
+  return use->arrivals.size() < std::max(fewest, count_of(arrival.local)) &&
+         (has_duplicate || !has_rank(*use, arrival.rank));
 }
 
-bool Table::Wreck::cleared() const {
-  return use->arrivals.size() >= expected && (use->signalled || !use->local.wait_for_ready);
+bool Table::Wreck::is_cleared(std::size_t count) const {
+  return use->arrivals.size() >= count && (use->signalled || !use->local.wait_for_ready);
 }
 
 void Table::add(ArrivalPtr arrival, Clock::time_point now) {
@@ -128,7 +131,7 @@ Table::Open::iterator Table::open(const Arrival& first, Clock::time_point now) {
   use->key = first.key;
   use->claim = first.claim;
   use->local = first.local;
-  use->arrivals.reserve(std::clamp(first.local.size, 1, most_ranks));
+  use->arrivals.reserve(count_of(first.local));
   use->deadline = now + office_.timeout;
   use->ticket = ++tickets_;
   if (first.local.wait_for_ready) {
@@ -161,7 +164,7 @@ void Table::signal(const std::string& key) {
         std::ranges::find_if(wrecks, [&](const Wreck& wreck) { return awaits_it(*wreck.use); });
     if (owed != wrecks.end()) {
       owed->use->signalled = true;
-      if (owed->cleared()) wrecks.erase(owed);
+      if (owed->is_cleared(owed->most)) wrecks.erase(owed);
       if (wrecks.empty()) wrecks_.erase(found);
       return;
     }
@@ -174,10 +177,10 @@ void Table::wreck(Open::iterator entry, Fault fault, ArrivalPtr culprit, bool te
   use->fault = std::move(fault);
   office_.fail(*use, *use->fault);
   if (tell) listener_.on_failed(*use, culprit.get());
-  const std::size_t expected = std::clamp(use->local.size, 1, most_ranks);
-  Wreck remains{std::move(use), expected, true, false};
+  const std::size_t count = count_of(use->local);
+  Wreck remains{std::move(use), count, count, true, false};
   add_to(remains, std::move(culprit));
-  if (remains.cleared()) return;
+  if (remains.is_cleared(remains.most)) return;
   std::vector<Wreck>& wrecks = wrecks_[remains.use->key];
   wrecks.push_back(std::move(remains));
 }
@@ -192,8 +195,8 @@ void Table::add_to(Wreck& wreck, ArrivalPtr arrival) {
         !wreck.has_duplicate && arrival->rank >= 0 && arrival->rank < use.claim.size &&
         arrival->claim.size == use.claim.size && arrival->claim.on_gpu == use.claim.on_gpu &&
         arrival->local.size == use.local.size && same_communicator(arrival->local, use.local);
-    wreck.expected =
-        std::max<std::size_t>(wreck.expected, std::clamp(arrival->local.size, 1, most_ranks));
+    wreck.fewest = std::min(wreck.fewest, count_of(arrival->local));
+    wreck.most = std::max(wreck.most, count_of(arrival->local));
     seat(use, std::move(arrival));
   }
   if (!wreck.orderly || !use.spans_nodes() || std::ssize(use.arrivals) != use.local.size) return;
@@ -207,11 +210,18 @@ bool Table::give_to_wreck(ArrivalPtr& arrival) {
   std::vector<Wreck>& wrecks = found->second;
   const auto owed =
       std::ranges::find_if(wrecks, [&](const Wreck& wreck) { return wreck.lacks(*arrival); });
-  if (owed == wrecks.end()) return false;
-  add_to(*owed, std::move(arrival));
-  if (owed->cleared()) wrecks.erase(owed);
+  const bool is_owed = owed != wrecks.end();
+  if (is_owed) {
+    add_to(*owed, std::move(arrival));
+    if (owed->is_cleared(owed->most)) wrecks.erase(owed);
+  } else {
+    // Where the counts differed, the key's next use shows which was meant.
+    std::erase_if(wrecks, [&](const Wreck& wreck) {
+      return wreck.is_cleared(std::max(wreck.fewest, count_of(arrival->local)));
+    });
+  }
   if (wrecks.empty()) wrecks_.erase(found);
-  return true;
+  return is_owed;
 }
 
 Fault Table::time_out(const Use& use) const {

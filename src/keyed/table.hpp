@@ -49,11 +49,12 @@ class Table {
 
   struct Wreck {
     [[nodiscard]] bool lacks(const Arrival& arrival) const;
-    [[nodiscard]] bool cleared() const;
+    /// Whether nothing more is to come, if it has that many participants.
+    [[nodiscard]] bool is_cleared(std::size_t count) const;
 
     UsePtr use;
-    /// The highest local count that any participant gave.
-    std::size_t expected;
+    /// The lowest and the highest local count that its participants gave.
+    std::size_t fewest, most;
     /// Whether all participants so far have a rank of their own, and agree on the counts.
     bool orderly;
     /// Once a rank has come twice, its coming again does not show that a new use has begun.

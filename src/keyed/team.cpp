@@ -38,6 +38,7 @@ Team::~Team() {
 
 void Team::run(Batch batch) {
   unfinished_ += batch.size();
+  if (spans_nodes_) ++unbegun_;
   batches_.put(std::move(batch));
 }
 
@@ -130,6 +131,7 @@ void Team::serve() {
 }
 
 void Team::execute(Batch& batch) {
+  if (spans_nodes_ && --unbegun_ == 0) office_.bell->ring();
   std::optional<Fault> fault = failure();
   try {
     if (!fault && !runner_) {

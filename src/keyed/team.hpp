@@ -36,6 +36,11 @@ class Team {
 
   [[nodiscard]] const Seats& seats() const { return seats_; }
 
+  /// The collectives that it has yet to finish.
+  [[nodiscard]] std::size_t load() const { return unfinished_; }
+  /// Whether it spans nodes, and has a batch that it has not begun. The bell rings when it has.
+  [[nodiscard]] bool is_behind() const { return unbegun_ > 0; }
+
   /// If it spans nodes, each must give its team the same batches in the same order.
   void run(Batch batch);
   /// Lets it finish its batches, and free its communicators.
@@ -66,6 +71,7 @@ class Team {
   Tray<Batch> batches_;
   /// Collectives that it has been given, and that may still need the communicators.
   std::atomic<std::size_t> unfinished_{0};
+  std::atomic<std::size_t> unbegun_{0};
 
   /// Only the team's thread changes `comms_`, so it reads them without the lock.
   mutable std::mutex mutex_;

@@ -197,6 +197,15 @@ TEST_P(KeyedErrors, SeveralNodesNeedRanksAndACommunicatorKey) {
   expect_to_work("d");
 }
 
+TEST_P(KeyedErrors, ACountThatIsTooHighCostsTheKeysNextUseNobody) {
+  Manager manager(options());
+  for (const int size : {3, 4, 3}) manager.all_gather({"key", size}, {}, ledger.callback());
+  ledger.expect_failure(ErrorKind::mismatch, "differ in participant count");
+  for (const int size : {3, 3, 3, 4, 4, 4, 4})
+    manager.all_gather({"key", size}, {}, ledger.callback());
+  ledger.expect_success();
+}
+
 TEST_P(KeyedErrors, LateArrivalGetsTheErrorWhileOthersTryAgain) {
   for (const int nodes : {1, 2}) {
     start(nodes);
