@@ -5,9 +5,11 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <map>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "allfold/memory.hpp"
@@ -82,14 +84,14 @@ SpareEvents& spare_events() {
   return *spare;
 }
 
-Mark take_event(int gpu) {
+Event take_event(int gpu) {
   {
     const std::lock_guard lock(spare_events().mutex);
     std::vector<void*>& spare = spare_events().by_gpu[gpu];
     if (!spare.empty()) {
-      Mark mark{spare.back(), {gpu}};
+      Event event{spare.back(), {gpu}};
       spare.pop_back();
-      return mark;
+      return event;
     }
   }
   cudaEvent_t event = nullptr;
@@ -120,10 +122,12 @@ Mark mark_end_of(Stream stream, Device device) {
   if (capture != cudaStreamCaptureStatusNone)
     throw UsageError("the stream is being captured, and a graph cannot hold a keyed collective");
   const cudaError_t state = cudaStreamQuery(handle);
-  if (state == cudaSuccess) return nullptr;
+  if (state == cudaSuccess) return {};
   if (state != cudaErrorNotReady) require(state, "use the stream");
-  Mark mark = take_event(device.index());
-  require(cudaEventRecord(as_event(mark.get()), handle), "record an event on the stream");
+  static std::atomic<unsigned long long> marks{0};
+  Mark mark{.event = take_event(device.index()), .serial = ++marks};
+  require(cudaStreamGetId(handle, &mark.stream_id), "use the stream");
+  require(cudaEventRecord(as_event(mark.event.get()), handle), "record an event on the stream");
   return mark;
 }
 
@@ -152,9 +156,15 @@ void GpuQueue::release() {
   cudaStreamDestroy(as_stream(stream_));
 }
 
-void GpuQueue::follow(const Mark& mark) {
-  require(cudaStreamWaitEvent(as_stream(stream_), as_event(mark.get()), 0),
-          "wait for a participant's stream");
+void GpuQueue::follow(std::span<const Mark*> marks) {
+  std::ranges::sort(marks, {}, [](const Mark* mark) {
+    return std::pair{mark->stream_id, mark->serial};
+  });
+  for (std::size_t i = 0; i < marks.size(); ++i) {
+    if (i + 1 < marks.size() && marks[i + 1]->stream_id == marks[i]->stream_id) continue;
+    require(cudaStreamWaitEvent(as_stream(stream_), as_event(marks[i]->event.get()), 0),
+            "wait for a participant's stream");
+  }
 }
 
 void GpuQueue::copy(std::span<const Move> moves) {

@@ -16,8 +16,16 @@ struct RecycleEvent {
   int gpu = 0;
 };
 
-/// A point in a stream's work. Null if all before it is done.
-using Mark = std::unique_ptr<void, RecycleEvent>;
+using Event = std::unique_ptr<void, RecycleEvent>;
+
+/// A point in a stream's work.
+struct Mark {
+  /// Null if all before it was done.
+  Event event;
+  unsigned long long stream_id = 0;
+  /// Of two marks on a stream, the higher also follows all that the lower was made to follow.
+  unsigned long long serial = 0;
+};
 
 /// Marks the present end of a caller's stream, and leaves the thread's device as it was.
 Mark mark_end_of(Stream stream, Device device);
@@ -33,7 +41,8 @@ class GpuQueue {
 
   [[nodiscard]] Stream stream() const { return stream_; }
 
-  void follow(const Mark& mark);
+  /// Makes the stream wait for those marks, which have events, and reorders them.
+  void follow(std::span<const Mark*> marks);
   /// In no order among themselves.
   void copy(std::span<const Move> moves);
   /// Until the stream is empty.

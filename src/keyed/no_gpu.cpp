@@ -16,7 +16,7 @@ Mark mark_end_of(Stream /*stream*/, Device /*device*/) { refuse_gpu(); }
 
 GpuQueue::GpuQueue(Device device) : gpu_(device.index()) { refuse_gpu(); }
 GpuQueue::~GpuQueue() = default;
-void GpuQueue::follow(const Mark& /*mark*/) { refuse_gpu(); }
+void GpuQueue::follow(std::span<const Mark*> /*marks*/) { refuse_gpu(); }
 void GpuQueue::copy(std::span<const Move> /*moves*/) { refuse_gpu(); }
 void GpuQueue::wait() { refuse_gpu(); }
 

@@ -14,7 +14,7 @@ constexpr std::size_t share = 32;
 std::size_t most_teams_for(const Seats& seats) {
   cpu_set_t cores;
   if (seats.devices.front().is_cuda() || sched_getaffinity(0, sizeof cores, &cores) != 0) return 1;
-  return std::clamp(CPU_COUNT(&cores) / 2, 1, 4);
+  return std::clamp(CPU_COUNT(&cores), 1, 4);
 }
 
 }  // namespace

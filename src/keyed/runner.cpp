@@ -85,12 +85,8 @@ void Runner::run(Batch& batch, const OnDone& on_done) {
   while (!unfinished.empty()) {
     const std::span<UsePtr> rest = unfinished.subspan(launched);
     const std::span<UsePtr> step = rest.first(next_step(rest));
-    for (const UsePtr& use : step) {
-      bytes_in_flight += footprint(use->claim);
-      for (std::size_t i = 0; on_gpu_ && i < members_.size(); ++i) {
-        if (const Mark& mark = use->arrivals[i]->mark) members_[i].lane->queue->follow(mark);
-      }
-    }
+    for (const UsePtr& use : step) bytes_in_flight += footprint(use->claim);
+    if (on_gpu_) follow_streams(step);
     if (step.size() == 1) {
       run_alone(*step.front());
     } else {
@@ -104,6 +100,19 @@ void Runner::run(Batch& batch, const OnDone& on_done) {
     on_done(unfinished.first(launched));
     unfinished = unfinished.subspan(std::exchange(launched, 0));
     bytes_in_flight = 0;
+  }
+}
+
+void Runner::follow_streams(std::span<const UsePtr> uses) {
+  std::vector<const Mark*> marks;
+  for (const Lane& lane : lanes_) {
+    marks.clear();
+    for (const UsePtr& use : uses) {
+      for (const ArrivalPtr& arrival : use->arrivals) {
+        if (arrival->device == lane.device && arrival->mark.event) marks.push_back(&arrival->mark);
+      }
+    }
+    lane.queue->follow(marks);
   }
 }
 

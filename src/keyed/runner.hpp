@@ -48,6 +48,7 @@ class Runner {
 
   [[nodiscard]] bool is_small(const Claim& claim) const;
   [[nodiscard]] std::size_t next_step(std::span<const UsePtr> uses) const;
+  void follow_streams(std::span<const UsePtr> uses);
   void run_alone(const Use& use);
   void run_packed(std::span<const UsePtr> uses);
   void flush_moves();

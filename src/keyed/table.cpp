@@ -189,7 +189,7 @@ void Table::add_to(Wreck& wreck, ArrivalPtr arrival) {
   Use& use = *wreck.use;
   if (arrival) {
     office_.fail(*arrival, *use.fault);
-    arrival->mark.reset();
+    arrival->mark = {};
     wreck.has_duplicate |= has_rank(use, arrival->rank);
     wreck.orderly &=
         !wreck.has_duplicate && arrival->rank >= 0 && arrival->rank < use.claim.size &&
