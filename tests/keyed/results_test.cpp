@@ -1,13 +1,13 @@
 // Keyed collectives give the bits that the numeric rules define, in whatever order they come.
 #include <algorithm>
-#include <atomic>
 #include <bit>
-#include <cmath>
 #include <cstring>
 #include <memory>
 #include <random>
 #include <thread>
 
+#include "allfold/communicator.hpp"
+#include "allfold/group.hpp"
 #include "keyed/fixture.hpp"
 
 namespace allfold::test {
@@ -272,6 +272,49 @@ TEST_P(KeyedResults, FourNodesOfEightInDifferentOrders) {
 TEST_P(KeyedResults, OneRankAndThreeNodesOfOne) {
   Workload(1, mixed_jobs(1, 60, 9)).run(options(), 1, 1, ledger);
   Workload(3, mixed_jobs(3, 60, 9)).run(options(), 3, 1, ledger);
+}
+
+TEST_P(KeyedResults, PackingChangesNoBitOfAnyType) {
+  constexpr int size = 3;
+  constexpr std::size_t slot = 128;
+  std::vector<std::pair<DataType, Op>> jobs;
+  for (const DataType type : all_data_types) {
+    for (const Op op : {Op::sum, Op::min, Op::avg, Op::bit_xor}) {
+      if (supports(type, op)) jobs.insert(jobs.end(), 3, {type, op});
+    }
+  }
+  std::mt19937 random(1);
+  std::vector<std::byte> expected(jobs.size() * size * slot);
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    const bool is_bool = jobs[i / (size * slot)].first == DataType::boolean;
+    expected[i] = static_cast<std::byte>(random() % (is_bool ? 2 : 256));
+  }
+  const Allocation<std::byte> memory = allocate_array<std::byte>(expected.size(), device());
+  allfold::copy(memory.get(), expected.data(), expected.size());
+  const auto buffer = [&](std::byte* base, std::size_t job, int rank) {
+    const DataType type = jobs[job].first;
+    return Buffer{base + (job * size + rank) * slot + rank * size_of(type), 3 + job % 3 * 5, type};
+  };
+
+  std::vector<Communicator> comms = Communicator::create_all(size, {Device::cpu()});
+  for (std::size_t job = 0; job < jobs.size(); ++job) {
+    group([&] {
+      for (int rank = 0; rank < size; ++rank)
+        comms[rank].all_reduce(buffer(expected.data(), job, rank), jobs[job].second);
+    });
+  }
+  Manager manager(options());
+  for (int rank = 0; rank < size; ++rank) {
+    for (std::size_t job = 0; job < jobs.size(); ++job) {
+      const Buffer own = buffer(memory.get(), job, rank);
+      manager.all_reduce({std::to_string(job), size}, {own, own, rank}, jobs[job].second,
+                         ledger.callback());
+    }
+  }
+  ledger.expect_success();
+  std::vector<std::byte> got(expected.size());
+  allfold::copy(got.data(), memory.get(), got.size());
+  EXPECT_TRUE(got == expected);
 }
 
 TEST_P(KeyedResults, ManagerAssignsRanks) {

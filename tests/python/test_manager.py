@@ -163,7 +163,8 @@ def test_timeout_abort_and_dropping_fail_what_is_pending():
 
 
 def test_nodes_as_processes_and_one_that_dies(device):
-    with job(2, program("keyed_node", device)) as nodes:
+    keys = [allfold.Manager.generate_communicator_key().hex() for _ in range(2)]
+    with job(2, program("keyed_node", device, *keys)) as nodes:
         assert [node.stdout.readline() for node in nodes] == ["agreed\n"] * 2
         nodes[1].communicate("\n", DEADLINE)
         output, errors = nodes[0].communicate(timeout=DEADLINE)

@@ -1,4 +1,4 @@
-"""One of two nodes, of two ranks each. They agree on an order, and then node 1 dies."""
+"""One of two nodes, which mix the keys of two communicators in any order. Then node 1 dies."""
 
 import os
 import random
@@ -11,18 +11,18 @@ import allfold
 
 device = sys.argv[1]
 node = int(os.environ["ALLFOLD_RANK"])
-communicator_key = allfold.UniqueId.from_hex(os.environ["ALLFOLD_ID"])
+communicator_keys = [allfold.UniqueId.from_hex(text) for text in sys.argv[2:]]
 manager = allfold.Manager(timeout=50)
 
 
 def submit(key, rank, count):
     buffer = allfold.mem_alloc(4 * count, device).view(allfold.FLOAT32)
     buffer.copy_from(np.full(count, rank + count, np.float32))
-    place = {"nranks": 4, "local_nranks": 2, "communicator_key": communicator_key}
+    place = {"nranks": 4, "local_nranks": 2, "communicator_key": communicator_keys[count % 2]}
     return manager.allreduce(key, buffer, buffer, allfold.SUM, rank=rank, **place), buffer
 
 
-tasks = [(count, rank) for count in (*range(1, 40), 200_000) for rank in (node, node + 2)]
+tasks = [(count, rank) for count in (*range(1, 40), 200_000, 200_001) for rank in (node, node + 2)]
 random.Random(node).shuffle(tasks)
 for count, (future, buffer) in [(count, submit(str(count), rank, count)) for count, rank in tasks]:
     future.result()
