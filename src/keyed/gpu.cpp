@@ -44,7 +44,7 @@ struct ContextApi {
   decltype(&cuCtxSetCurrent) set = nullptr;
 };
 
-/// Puts back a caller's context, and lets it query a stream while a graph is being captured.
+/// Puts back a caller's context, and meanwhile keeps its thread from disturbing a graph's capture.
 class Visit {
  public:
   Visit() {
@@ -121,9 +121,7 @@ Mark mark_end_of(Stream stream, Device device) {
   require(cudaStreamIsCapturing(handle, &capture), "use the stream");
   if (capture != cudaStreamCaptureStatusNone)
     throw UsageError("the stream is being captured, and a graph cannot hold a keyed collective");
-  const cudaError_t state = cudaStreamQuery(handle);
-  if (state == cudaSuccess) return {};
-  if (state != cudaErrorNotReady) require(state, "use the stream");
+  // Asking whether the stream is idle would take as long as this does.
   static std::atomic<unsigned long long> marks{0};
   Mark mark{.event = take_event(device.index()), .serial = ++marks};
   require(cudaStreamGetId(handle, &mark.stream_id), "use the stream");

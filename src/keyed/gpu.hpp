@@ -20,7 +20,6 @@ using Event = std::unique_ptr<void, RecycleEvent>;
 
 /// A point in a stream's work.
 struct Mark {
-  /// Null if all before it was done.
   Event event;
   unsigned long long stream_id = 0;
   /// Of two marks on a stream, the higher also follows all that the lower was made to follow.
@@ -41,7 +40,7 @@ class GpuQueue {
 
   [[nodiscard]] Stream stream() const { return stream_; }
 
-  /// Makes the stream wait for those marks, which have events, and reorders them.
+  /// Makes the stream wait for those marks, and reorders them.
   void follow(std::span<const Mark*> marks);
   /// In no order among themselves.
   void copy(std::span<const Move> moves);

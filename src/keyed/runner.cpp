@@ -109,7 +109,7 @@ void Runner::follow_streams(std::span<const UsePtr> uses) {
     marks.clear();
     for (const UsePtr& use : uses) {
       for (const ArrivalPtr& arrival : use->arrivals) {
-        if (arrival->device == lane.device && arrival->mark.event) marks.push_back(&arrival->mark);
+        if (arrival->device == lane.device) marks.push_back(&arrival->mark);
       }
     }
     lane.queue->follow(marks);

@@ -30,6 +30,20 @@ void greet(Input input) {
   if (seated != greetings.size()) std::abort();
 }
 
+/// Sets one byte of it, since random bytes are hardly ever a whole claim.
+Report spoil_sound_report(Input& input) {
+  Bytes message;
+  write(message, Report{.ticket = 1,
+                        .key = "k",
+                        .state = Report::State::ready,
+                        .first = true,
+                        .claim = {.size = 4}});
+  message[std::to_integer<std::size_t>(input[0]) % message.size()] = input[1];
+  input = input.subspan(2);
+  Input unread = message;
+  return read_and_rewrite(read_report, unread);
+}
+
 /// Whatever three nodes report, each verdict can be read by the node that gets it.
 void arbitrate(Input input) {
   Arbiter arbiter({{0, 3}, {1}, {2}}, [](int node, const Verdict& verdict) {
@@ -47,7 +61,9 @@ void arbitrate(Input input) {
     // One report may come from several nodes, or matches would be too rare to find.
     const auto speakers = std::to_integer<unsigned>(input.front());
     input = input.subspan(1);
-    const Report report = read_and_rewrite(read_report, input);
+    const Report report = speakers < 128 && input.size() >= 2
+                              ? spoil_sound_report(input)
+                              : read_and_rewrite(read_report, input);
     for (int node = 0; node < 3; ++node) {
       if ((speakers >> node & 1U) != 0) arbiter.hear(node, report);
     }

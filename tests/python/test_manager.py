@@ -1,6 +1,7 @@
 """Keyed collectives, as far as Python adds to them. tests/keyed has the rest."""
 
 import gc
+import os
 import random
 import threading
 import weakref
@@ -127,6 +128,17 @@ def test_buffers_live_until_the_future_is_done(manager):
     ]
     assert second.tolist() == [2, 2, 2]
     eventually(lambda: watch() is None)
+
+
+def test_communicators_are_reused(manager):
+    def run(key):
+        results([manager.allgather(key, np.ones(1), np.ones(5), nranks=5) for _ in range(5)])
+        own = [each for each in allfold._core.live_jobs() if each["ranks"][0]["pid"] == os.getpid()]
+        return [each["name"] for each in own if len(each["ranks"]) == 5]
+
+    first = run("a")
+    assert first
+    assert sorted(run("b")) == sorted(run("a")) == sorted(first)
 
 
 def test_a_callback_submits_more_and_destroys(manager):
