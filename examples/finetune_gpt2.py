@@ -31,6 +31,11 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def loss_on(model: torch.nn.Module, rows: torch.Tensor) -> float:
+    with torch.no_grad():
+        return float(model.eval()(rows, labels=rows).loss)
+
+
 def fine_tune(
     arguments: argparse.Namespace, rows: torch.Tensor, group: dist.ProcessGroup, bucket_mb: float
 ) -> str:
@@ -38,20 +43,20 @@ def fine_tune(
     model = AutoModelForCausalLM.from_pretrained(
         arguments.model, dtype=torch.bfloat16, attn_implementation="eager"
     ).to(arguments.device)
-    parallel = DistributedDataParallel(model.train(), process_group=group, bucket_cap_mb=bucket_mb)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    losses = []
+    parallel = DistributedDataParallel(model, process_group=group, bucket_cap_mb=bucket_mb)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    before = loss_on(model, rows[:4])
+    model.train()
     for step in range(arguments.steps):
         row = rows[(step * dist.get_world_size() + dist.get_rank()) % len(rows)][None]
-        loss = parallel(row, labels=row).loss
         optimizer.zero_grad()
-        loss.backward()
+        parallel(row, labels=row).loss.backward()
         optimizer.step()
-        losses.append(f"{loss.item():.3f}")
+    after = loss_on(model, rows[:4])
     digest = hashlib.sha256()
     for weights in model.parameters():
         digest.update(weights.detach().cpu().view(torch.uint8).numpy())
-    return f"losses {' '.join(losses)}, weights {digest.hexdigest()[:16]}"
+    return f"loss {before:.3f} to {after:.3f}, weights {digest.hexdigest()[:16]}"
 
 
 def main() -> None:

@@ -136,7 +136,7 @@ WorkPtr Backend::run_on_host(const Operation& operation, Calls calls) {
 }
 
 WorkPtr Backend::transfer(const Message& message, int tag) {
-  return translating([&]() -> WorkPtr {
+  try {
     checked_rank("the peer", message.peer);
     if (message.tensor.is_cuda()) {
       if (const std::lock_guard lock(batch_mutex_); batch_) {
@@ -148,7 +148,12 @@ WorkPtr Backend::transfer(const Message& message, int tag) {
     const WorkPtr work = message.outgoing ? post_->send(message.tensor, message.peer, tag)
                                           : post_->receive(message.tensor, message.peer, tag);
     return joins_batch(work) ? nullptr : work;
-  });
+  } catch (...) {
+    // Python never ends a batch that an exception has interrupted.
+    const std::lock_guard lock(batch_mutex_);
+    batch_.reset();
+    std::rethrow_exception(translate(std::current_exception()));
+  }
 }
 
 WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -25,10 +26,15 @@ class Pool {
   }
 
   void post(Task task) {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
+    try {
+      if (tasks_.size() >= idle_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {
+      lock.unlock();
+      return run(std::move(task));
+    }
     tasks_.push_back(std::move(task));
-    if (tasks_.size() <= idle_) return posted_.notify_one();
-    std::thread([this] { serve(); }).detach();
+    posted_.notify_one();
   }
 
   /// Runs `task` and drops it.

@@ -69,6 +69,25 @@ def time_all_reduce(groups: Groups, device: str, rounds: int) -> None:
             compare(f"all_reduce {size} B", steps, device, rounds)
 
 
+def pass_around(outgoing: torch.Tensor, incoming: torch.Tensor, group: dist.ProcessGroup) -> None:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    batch = [
+        dist.P2POp(dist.irecv, incoming, (rank - 1) % size, group),
+        dist.P2POp(dist.isend, outgoing, (rank + 1) % size, group),
+    ]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+
+
+def time_ring(groups: Groups, device: str, rounds: int) -> None:
+    for size in SIZES[1::2]:
+        buffers = torch.zeros(2, size // 4, device=device)
+        steps: dict[str, Step] = {
+            name: partial(pass_around, *buffers, group) for name, group in groups.items()
+        }
+        compare(f"ring {size} B", steps, device, rounds)
+
+
 def training_step(kind: str, group: dist.ProcessGroup, device: str) -> Step:
     """A step of a transformer in float32: 3 M weights on the CPU, 50 M on a GPU."""
     width, batch, tokens = (256, 2, 32) if device == "cpu" else (1024, 4, 128)
@@ -95,7 +114,7 @@ def training_step(kind: str, group: dist.ProcessGroup, device: str) -> Step:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("subjects", nargs="+", choices=["all_reduce", "ddp", "fsdp"])
+    parser.add_argument("subjects", nargs="+", choices=["all_reduce", "ring", "ddp", "fsdp"])
     parser.add_argument("--against", default="gloo", help="back ends, with commas between them")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=9)
@@ -114,6 +133,8 @@ def main() -> None:
     for subject in arguments.subjects:
         if subject == "all_reduce":
             time_all_reduce(groups, device, arguments.rounds)
+        elif subject == "ring":
+            time_ring(groups, device, arguments.rounds)
         else:
             steps = {name: training_step(subject, group, device) for name, group in groups.items()}
             compare(f"{subject} step", steps, device, arguments.rounds)

@@ -60,7 +60,8 @@ Counts row_counts(const at::Tensor& tensor, const Backend::Sizes& rows, const Co
 }
 
 std::ptrdiff_t start_of_own_piece(const Counts& counts, const Communicator& comm) {
-  return std::accumulate(counts.begin(), counts.begin() + comm.rank(), std::ptrdiff_t{0});
+  return static_cast<std::ptrdiff_t>(
+      std::accumulate(counts.begin(), counts.begin() + comm.rank(), std::size_t{0}));
 }
 
 void gather_to_all(Communicator& comm, Staging& staging, Stream stream, at::TensorList input,

@@ -82,10 +82,12 @@ void Post::close() {
 }
 
 template <class Step>
-void Post::or_fail_receives(const Step& step) noexcept {
+void Post::or_fail_receives(const Step& step) {
   try {
     step();
   } catch (...) {
+    // The data of an open envelope must not pass for the next envelope.
+    comm_.abort();
     fail_receives(std::current_exception());
   }
 }

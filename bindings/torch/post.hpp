@@ -63,7 +63,7 @@ class Post : public std::enable_shared_from_this<Post> {
   };
 
   template <class Step>
-  void or_fail_receives(const Step& step) noexcept;
+  void or_fail_receives(const Step& step);
   void fail_receives(const std::exception_ptr& failure);
   void listen(int peer);
   void open_envelope(int peer);

@@ -24,8 +24,9 @@ at::Tensor gather_columns(Backend& backend, const at::Tensor& columns, Milliseco
 
 }  // namespace
 
-/// Each rank pads its values with zeros to every index that any rank has, so the result has the
-/// bits of the dense one. It blocks, since the size of the result depends on the other ranks.
+/// Each rank pads its values with zeros to every index that any rank has, so the values are
+/// reduced as dense ones would be. It blocks, since the size of the result depends on the other
+/// ranks.
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
   const at::NoGradGuard untracked;
   const at::Tensor& tensor = only(tensors);

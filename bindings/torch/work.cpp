@@ -24,8 +24,7 @@ void HostWork::follow(const Request& request) {
 }
 
 void HostWork::end(const std::exception_ptr& failure) {
-  const std::lock_guard lock(hand_out_);
-  if (!handed_out_) return complete(failure);
+  if (const std::lock_guard lock(hand_out_); !handed_out_) return complete(failure);
   // A callback may wait for another collective, as PowerSGD's do.
   in_background([work = self(), failure] { work->complete(failure); });
 }

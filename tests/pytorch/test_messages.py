@@ -39,6 +39,16 @@ def test_pairs_and_batches(rank, device):
             assert_equal(received[source], filled(count, 10 * source + rank))
 
 
+@on_ranks(1)
+def test_a_refusal_ends_its_batch(rank):
+    with pytest.raises(dist.DistBackendError, match="expanded"):
+        dist.batch_isend_irecv([P2POp(dist.irecv, filled(1, 0).expand(2), 0)])
+    sent = dist.isend(filled(2, 5), 0)
+    dist.irecv(x := filled(2, -1), 0).wait()
+    sent.wait()
+    assert_equal(x, [5, 5])
+
+
 @on_ranks(2)
 def test_tags(rank):
     messages = [(7, LONG), (3, 2), (7, 5), (0, 0), (4, LONG)]

@@ -97,7 +97,10 @@ def compiled(reference):
     model = torch.compile(DistributedDataParallel(make_model()), backend="aot_eager")
     assert_same(on_own_share(model), reference)
 
-    @torch.compile(fullgraph=True)
+    # Probing the instruction sets and precompiling headers would take up to a minute.
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+
+    @torch.compile(fullgraph=True, options=quick)
     def collectives(x):
         share = functional.reduce_scatter_tensor(x * 2, "sum", 0, dist.group.WORLD)
         return functional.all_gather_tensor(share + 1, 0, dist.group.WORLD)
