@@ -1,7 +1,6 @@
 #include "keyed/team.hpp"
 
 #include <algorithm>
-#include <array>
 #include <iterator>
 #include <limits>
 
@@ -62,45 +61,55 @@ std::optional<Fault> Team::failure() const {
   return failure_;
 }
 
-void Team::join(const UniqueId& id, const Options& options, bool on_cpu,
-                const std::function<void()>& more) {
+void Team::set_up(const std::function<void()>& add_comms) {
   // Set-up waits only when the group ends. By then `abort` can reach the communicators.
   group([&] {
     const std::lock_guard lock(mutex_);
     if (failure_) throw AbortedError(failure_->text);
-    for (std::size_t i = 0; i < seats_.ranks.size(); ++i) {
-      Options own = options;
-      own.device = on_cpu ? Device::cpu() : seats_.devices[i];
-      comms_.emplace_back(seats_.size, seats_.ranks[i], id, own);
-    }
-    if (more) more();
+    add_comms();
   });
 }
 
+Options Team::options_for(std::size_t seat) const {
+  Options options = office_.options;
+  options.device = seats_.devices[seat];
+  return options;
+}
+
 void Team::assemble(const UniqueId& communicator_key, Seconds patience) {
+  const std::size_t seats = seats_.ranks.size();
   // No node knows how many others there are, but all know how many ranks. So the ranks meet.
-  join(communicator_key, {.timeout = patience}, true, nullptr);
+  set_up([&] {
+    for (const int rank : seats_.ranks)
+      comms_.emplace_back(seats_.size, rank, communicator_key, Options{Device::cpu(), patience});
+  });
   const Greeting own{protocol_version, seats_.ranks.front()};
-  std::vector greetings(comms_.size(), std::vector<Greeting>(seats_.size));
-  std::vector ids(comms_.size(), std::array{UniqueId::generate(), UniqueId::generate()});
+  std::vector greetings(seats, std::vector<Greeting>(seats_.size));
   group([&] {
-    for (std::size_t i = 0; i < comms_.size(); ++i) {
+    for (std::size_t i = 0; i < seats; ++i) {
       comms_[i].all_gather(std::as_bytes(std::span{&own, 1}),
                            std::as_writable_bytes(std::span{greetings[i]}));
-      comms_[i].broadcast(std::as_writable_bytes(std::span{ids[i]}), 0);
     }
   });
-  release();
-
   Assembly assembly{{}, read_greetings(greetings[0]), {}};
-  const auto place = std::ranges::find(assembly.ranks, seats_.ranks);
-  if (place == assembly.ranks.end()) throw MismatchError("another node claims this one's ranks");
+  if (std::ranges::find(assembly.ranks, seats_.ranks) == assembly.ranks.end())
+    refuse_message("it claims this node's ranks");
+
   // Managers wait for each other's news for as long as they live.
   const Options forever{Device::cpu(), Seconds{std::numeric_limits<double>::infinity()}};
-  join(ids[0][0], office_.options, false, [&] {
-    comms_.emplace_back(assembly.ranks.size(), place - assembly.ranks.begin(), ids[0][1], forever);
+  set_up([&] {
+    for (std::size_t i = 0; i < seats; ++i) comms_.push_back(comms_[i].split(0, 0, options_for(i)));
+    comms_.push_back(comms_[0].split(0, 0, forever));
+    for (std::size_t i = 1; i < seats; ++i)
+      static_cast<void>(comms_[i].split(Communicator::no_color, 0));
   });
-  runner_.emplace(seats_, std::span{comms_}.first(seats_.ranks.size()));
+  // No rank may leave the meeting while another is still splitting it.
+  group([&] {
+    for (std::size_t i = 0; i < seats; ++i) comms_[i].barrier();
+  });
+  release(seats);
+
+  runner_.emplace(seats_, std::span{comms_}.first(seats));
   for (const Device device : seats_.devices) {
     const std::size_t first = std::ranges::find(seats_.devices, device) - seats_.devices.begin();
     assembly.checkers.push_back(
@@ -127,7 +136,7 @@ void Team::serve() {
     }
     for (Batch& batch : batches) execute(batch);
   }
-  release();
+  release(comms_.size());
 }
 
 void Team::execute(Batch& batch) {
@@ -135,7 +144,11 @@ void Team::execute(Batch& batch) {
   std::optional<Fault> fault = failure();
   try {
     if (!fault && !runner_) {
-      join(UniqueId::generate(), office_.options, false, nullptr);
+      const UniqueId id = UniqueId::generate();
+      set_up([&] {
+        for (const int rank : seats_.ranks)
+          comms_.emplace_back(seats_.size, rank, id, options_for(rank));
+      });
       runner_.emplace(seats_, comms_);
     }
     if (!fault && !spans_nodes_) refuse_unfit(batch);
@@ -170,7 +183,7 @@ Fault Team::give_up() {
   Fault fault = current_fault();
   for (Communicator& comm : comms_) comm.abort();
   if (runner_) runner_->abandon();
-  release();
+  release(comms_.size());
   const std::lock_guard lock(mutex_);
   if (failure_) return *failure_;
   if (spans_nodes_) failure_ = fault;
@@ -178,11 +191,14 @@ Fault Team::give_up() {
   return fault;
 }
 
-void Team::release() {
+void Team::release(std::size_t count) {
   runner_.reset();
+  // They end once the lock is free, since that can take a while.
   std::vector<Communicator> ended;
   const std::lock_guard lock(mutex_);
-  ended.swap(comms_);
+  const auto last = comms_.begin() + static_cast<std::ptrdiff_t>(count);
+  ended.assign(std::make_move_iterator(comms_.begin()), std::make_move_iterator(last));
+  comms_.erase(comms_.begin(), last);
 }
 
 }  // namespace allfold::keyed

@@ -55,15 +55,16 @@ class Team {
  private:
   void serve();
   void assemble(const UniqueId& communicator_key, Seconds patience);
-  /// Sets `comms_` up, together with whatever `more` adds to it.
-  void join(const UniqueId& id, const Options& options, bool on_cpu,
-            const std::function<void()>& more);
+  /// Sets up, all at once, what `add_comms` adds to `comms_`.
+  void set_up(const std::function<void()>& add_comms);
+  [[nodiscard]] Options options_for(std::size_t seat) const;
   void execute(Batch& batch);
   void refuse_unfit(Batch& batch);
   void finish(std::span<UsePtr> uses, const Fault* fault);
   /// Ends the communicators because of the current exception, and returns what to report.
   Fault give_up();
-  void release();
+  /// Ends the first `count` of `comms_`.
+  void release(std::size_t count);
 
   Office& office_;
   const Seats seats_;
