@@ -1,0 +1,93 @@
+#include "plan/net_plan.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "base/math.hpp"
+#include "plan/drafter.hpp"
+
+namespace allfold::plan {
+namespace {
+
+constexpr std::size_t kib = 1024;
+
+/// Doubling takes half the steps of halving, but sends everything in each. Two ranks have one step.
+Algorithm choose_across_hosts(const Call& call, const NetTopology& topology) {
+  if (!is_reduction(call.kind)) return Algorithm::one_shot;
+  if (call.kind != CallKind::all_reduce) return Algorithm::two_shot;
+  if (topology.forced != Algorithm::automatic) return topology.forced;
+  const std::size_t most = topology.hosts.ranks() == 2 ? 256 * kib : 16 * kib;
+  return call.count * size_of(call.type) <= most ? Algorithm::one_shot : Algorithm::two_shot;
+}
+
+std::size_t chunk_bytes(CallKind kind, std::size_t ranks) {
+  if (kind == CallKind::broadcast || is_point_to_point(kind)) return 1024 * kib;
+  if (kind == CallKind::all_reduce || kind == CallKind::reduce)
+    return std::clamp(ranks * 128 * kib, 1024 * kib, 8192 * kib);
+  return std::clamp(round_down(4096 * kib / ranks, kib), 4 * kib, 512 * kib);
+}
+
+std::size_t longest_piece(const Call& call) {
+  if (!call.uneven) return call.count;
+  std::size_t longest = 0;
+  for (const auto* pieces : {&call.uneven->input, &call.uneven->output}) {
+    for (const Extent& piece : *pieces) longest = std::max(longest, piece.count);
+  }
+  return longest;
+}
+
+}  // namespace
+
+Hosts::Hosts(std::span<const std::uint64_t> keys) : run_ends_(keys.size()) {
+  std::map<std::uint64_t, int> numbers;
+  for (const std::uint64_t key : keys) {
+    const auto [entry, is_new] = numbers.emplace(key, count());
+    if (is_new) members_.emplace_back();
+    members_[entry->second].push_back(ranks());
+    host_of_.push_back(entry->second);
+  }
+  for (int rank = ranks() - 1; rank >= 0; --rank) {
+    const bool runs_on = rank + 1 < ranks() && of(rank + 1) == of(rank);
+    run_ends_[rank] = runs_on ? run_ends_[rank + 1] : rank + 1;
+  }
+}
+
+NetPlan plan_across_hosts(const Call& call, const NetTopology& topology) {
+  const std::size_t step = chunk_bytes(call.kind, topology.hosts.ranks()) / size_of(call.type);
+  return {choose_across_hosts(call, topology), step,
+          std::max<std::size_t>(divide_up(longest_piece(call), step), 1)};
+}
+
+Schedule schedule_chunk(const Call& call, const NetTopology& topology, const NetPlan& plan,
+                        int rank, std::size_t chunk) {
+  Drafter drafter(call, topology, plan, rank, chunk);
+  switch (call.kind) {
+    case CallKind::all_reduce:
+      (plan.algorithm == Algorithm::one_shot ? draft_doubling : draft_halving)(drafter);
+      break;
+    case CallKind::reduce: draft_halving(drafter); break;
+    case CallKind::reduce_scatter:
+    case CallKind::reduce_scatter_uneven: draft_reduce_scatter(drafter); break;
+    case CallKind::all_gather:
+    case CallKind::all_gather_uneven:
+    case CallKind::split: draft_all_gather(drafter); break;
+    case CallKind::gather: draft_gather(drafter); break;
+    case CallKind::scatter: draft_scatter(drafter); break;
+    case CallKind::broadcast: draft_broadcast(drafter); break;
+    case CallKind::all_to_all:
+    case CallKind::all_to_all_uneven: draft_all_to_all(drafter); break;
+    case CallKind::send:
+    case CallKind::recv: draft_message(drafter); break;
+    case CallKind::none:
+    case CallKind::barrier: break;
+  }
+  // A rank that gets data must have heard, through others, from all; these calls' data does not
+  // see to that.
+  const bool needs_barrier = call.kind == CallKind::barrier || call.kind == CallKind::broadcast ||
+                             call.kind == CallKind::scatter ||
+                             call.kind == CallKind::all_to_all_uneven;
+  if (needs_barrier && chunk == 0) draft_barrier(drafter);
+  return std::move(drafter.schedule);
+}
+
+}  // namespace allfold::plan
