@@ -17,6 +17,7 @@ find_package(Threads REQUIRED)
 
 add_subdirectory(src)
 add_subdirectory(src/bench)
+add_subdirectory(src/planner)
 add_subdirectory(bindings/nccl)
 allfold_install_library()
 

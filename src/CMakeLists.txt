@@ -1,5 +1,5 @@
 # Lowest layer first. A layer sees the headers of those that it uses, and no others.
-foreach(layer IN ITEMS base numeric plan control protocol algorithms host cuda comm keyed)
+foreach(layer IN ITEMS base numeric plan control protocol algorithms host cuda net comm keyed)
   add_subdirectory(${layer})
 endforeach()
 

@@ -72,7 +72,7 @@ ncclResult_t join_all(ncclComm_t* out, int size, const int* devices) {
   if (size < 0) refuse("size is ", size, ", but must not be negative");
   std::fill_n(&required("comms", out), size, nullptr);
   const bool on_gpus = default_device().is_cuda();
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   std::vector<Job> jobs;
   jobs.reserve(size);
   for (int rank = 0; rank < size; ++rank) {

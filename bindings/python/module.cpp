@@ -79,7 +79,10 @@ void bind_system(nb::module_& module) {
       .def("default_device", [] { return name(without_gil(default_device)); })
       .def("parse_device", [](std::string_view text) { return name(Device::parse(text)); })
       .def("check_environment", environment_problems)
-      .def("generate_id", [] { return UniqueId::generate().hex(); })
+      .def("generate_id",
+           [](bool local) {
+             return (local ? UniqueId::generate_local() : UniqueId::generate()).hex();
+           })
       .def("live_jobs", jobs);
 }
 

@@ -82,9 +82,13 @@ class UniqueId:
 UniqueId.__module__ = "allfold"
 
 
-def get_unique_id(empty: bool = False) -> UniqueId:
-    """A new id, which holds no resource. An `empty` one is all zeros, to receive into."""
-    return UniqueId() if empty else UniqueId.from_hex(_core.generate_id())
+def get_unique_id(empty: bool = False, *, local: bool = False) -> UniqueId:
+    """A new id. An `empty` one is all zeros, to receive into.
+
+    Ranks on other hosts meet through this process, which listens for them until one of its own
+    ranks has been set up with the id. A `local` id serves one host, and holds no resource.
+    """
+    return UniqueId() if empty else UniqueId.from_hex(_core.generate_id(local))
 
 
 def to_hex(unique_id: object) -> str:

@@ -56,10 +56,17 @@ Complaint read_device(const std::string& value, Settings& settings) {
   return suggest(value == "gpu" ? "cuda" : value, examples);
 }
 
-Complaint read_timeout(const std::string& value, Settings& settings) {
+template <auto Field>
+Complaint read_text(const std::string& value, Settings& settings) {
+  settings.*Field = value;
+  return {};
+}
+
+template <auto Field>
+Complaint read_seconds(const std::string& value, Settings& settings) {
   const auto seconds = parse_number<double>(value);
   if (!seconds || !(*seconds > 0)) return "is not a positive number of seconds, such as 600 or 0.5";
-  settings.timeout = Seconds{*seconds};
+  settings.*Field = Seconds{*seconds};
   return {};
 }
 
@@ -95,7 +102,7 @@ struct Variable {
 constexpr std::array variables{
     Variable{"ALLFOLD_LOG", read_word<&Settings::log, LogLevel::info>},
     Variable{"ALLFOLD_DEVICE", read_device},
-    Variable{"ALLFOLD_TIMEOUT", read_timeout},
+    Variable{"ALLFOLD_TIMEOUT", read_seconds<&Settings::timeout>},
     Variable{"ALLFOLD_ALGORITHM", read_word<&Settings::algorithm, Algorithm::two_shot>},
     Variable{"ALLFOLD_PROTOCOL", read_word<&Settings::protocol, Protocol::direct>},
     Variable{"ALLFOLD_INSTRUCTION_SET",
@@ -103,6 +110,10 @@ constexpr std::array variables{
     Variable{"ALLFOLD_FIRST_EPOCH", read_first_epoch},
     Variable{"ALLFOLD_GPU_LINK", read_word<&Settings::gpu_link, GpuLink::host>},
     Variable{"ALLFOLD_GPU_BLOCKS", read_gpu_blocks},
+    Variable{"ALLFOLD_INTERFACE", read_text<&Settings::interface>},
+    Variable{"ALLFOLD_HOST_ID", read_text<&Settings::host_id>},
+    Variable{"ALLFOLD_ADDRESS", read_text<&Settings::address>},
+    Variable{"ALLFOLD_HEARTBEAT", read_seconds<&Settings::heartbeat>},
     Variable{"ALLFOLD_SIZE", check_count},
     Variable{"ALLFOLD_RANK", check_count},
     Variable{"ALLFOLD_LOCAL_RANK", check_count},

@@ -38,6 +38,12 @@ struct Settings {
   GpuLink gpu_link = GpuLink::automatic;
   /// The most thread blocks in a rank's kernels; 0 leaves it to the library.
   int gpu_blocks = 0;
+  /// These three are in lower case, and empty if unset.
+  std::string interface;
+  std::string host_id;
+  std::string address;
+  /// How long another host may be silent.
+  Seconds heartbeat{10};
 };
 
 /// Reads the environment afresh. Throws InvalidArgumentError for a bad value, and warns of an

@@ -144,7 +144,7 @@ int run(const Settings& settings, GlooCallback gloo) {
     return 0;
   }
   if (settings.ranks == 0) return run_process(settings, {launch.size, launch.rank, {}}, 1, gloo);
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   if (settings.threads) return run_process(settings, {launch.size, 0, id}, launch.size, gloo);
   return fork_ranks(settings, id, gloo);
 }

@@ -8,6 +8,7 @@
 #include "comm/options.hpp"
 #include "control/identity.hpp"
 #include "control/launcher.hpp"
+#include "net/entry.hpp"
 
 namespace allfold {
 namespace {
@@ -61,22 +62,22 @@ Communicator::Communicator(int size, int rank, const UniqueId& id, const Options
 Communicator Communicator::from_environment(const Options& options) {
   const Settings settings = read_settings();
   const std::optional<control::Job> job = control::find_job();
-  if (!job) return {1, 0, UniqueId::generate(), options};
-  if (job->spans_hosts) {
-    throw UsageError(concat(
-        "this ", job->launch.launcher,
-        " job has ranks on other hosts, and this release of Allfold joins ranks on one host only"));
-  }
+  if (!job) return {1, 0, UniqueId::generate_local(), options};
   Options chosen = options;
   if (!chosen.device) chosen.device = comm::choose_device(settings.device, job->launch.local_rank);
   // The hub frees the id's name before any rank returns, so each call can use the same id.
-  return {job->launch.size, job->launch.rank, job->id, chosen};
+  if (!job->spans_hosts) return {job->launch.size, job->launch.rank, job->id, chosen};
+  check_size(job->launch.size);
+  const auto member = std::make_shared<Member>(chosen);
+  comm::submit_set_up(
+      {member, nullptr, [member, place = net::place_in(*job, settings)] { member->join(place); }});
+  return Communicator{member};
 }
 
 std::vector<Communicator> Communicator::create_all(std::span<const Device> devices,
                                                    const Options& options) {
   check_size(static_cast<std::int64_t>(devices.size()));
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   std::vector<Communicator> all;
   all.reserve(devices.size());
   group([&] {

@@ -11,6 +11,7 @@
 #include "comm/member.hpp"
 #include "cuda/entry.hpp"
 #include "host/entry.hpp"
+#include "net/entry.hpp"
 
 namespace allfold::comm {
 namespace {
@@ -33,6 +34,23 @@ void cancel_all(std::span<QueuedSetUp> set_ups) {
   }
 }
 
+enum class Route : std::uint8_t { cpu, gpu, cpu_across_hosts, gpu_across_hosts };
+
+Route route_of(const Member& member) {
+  const bool on_gpu = member.options().device->is_cuda();
+  if (member.spans_hosts()) return on_gpu ? Route::gpu_across_hosts : Route::cpu_across_hosts;
+  return on_gpu ? Route::gpu : Route::cpu;
+}
+
+/// Done when all of `parts` are.
+std::shared_ptr<Completion> all_of(const std::vector<std::shared_ptr<Completion>>& parts) {
+  if (parts.size() <= 1) return parts.empty() ? nullptr : parts.front();
+  auto whole = std::make_shared<Completion>(parts.size());
+  for (const auto& part : parts)
+    part->on_done([whole](const std::exception_ptr& failure) { whole->finish_part(failure); });
+  return whole;
+}
+
 /// A group's calls on their way to the back ends, holding the turn of each member concerned.
 class Handover {
  public:
@@ -49,12 +67,17 @@ class Handover {
     }
   }
 
-  /// Numbers the calls of one kind of hardware and passes them to `run`, if there are any.
+  [[nodiscard]] bool has(Route route) const {
+    return std::ranges::any_of(
+        calls_, [&](const QueuedCall& queued) { return route_of(*queued.member) == route; });
+  }
+
+  /// Numbers the calls that take one route and passes them to `run`, if there are any.
   template <class Run>
-  void hand_over(bool on_gpu, Run run) {
+  void hand_over(Route route, Run run) {
     std::pmr::vector<Submission> submissions(&memory_);
     for (const auto& [member, call] : calls_) {
-      if (member->options().device->is_cuda() != on_gpu) continue;
+      if (route_of(*member) != route) continue;
       if (submissions.empty()) submissions.reserve(calls_.size());
       submissions.push_back({&member->backend(), call});
       submissions.back().call.number = member->session().record(call.signature);
@@ -63,9 +86,20 @@ class Handover {
     try {
       run(std::span<const Submission>{submissions});
     } catch (...) {
-      // The CPU back end knows which of its communicators were cut short, and has failed those.
-      if (on_gpu) undo_or_fail_gpu_calls(std::current_exception());
+      // The other back ends know which of their communicators were cut short, and have failed
+      // those.
+      if (route == Route::gpu) undo_or_fail_gpu_calls(std::current_exception());
       throw;
+    }
+  }
+
+  /// After a failure, which leaves no call of the group running.
+  void stop_all(const std::exception_ptr& thrown) const {
+    for (const QueuedCall& queued : calls_) {
+      const Member& member = *queued.member;
+      member.session().fail(in_group_with(thrown, member.rank()));
+      member.backend().notice_failure();
+      member.backend().drain();
     }
   }
 
@@ -73,7 +107,7 @@ class Handover {
   void undo_or_fail_gpu_calls(const std::exception_ptr& thrown) const {
     for (auto queued = calls_.rbegin(); queued != calls_.rend(); ++queued) {
       const Member& member = *queued->member;
-      if (member.options().device->is_cpu()) continue;
+      if (route_of(member) != Route::gpu) continue;
       if (is_refusal(thrown)) {
         member.session().retract(queued->call.signature);
       } else {
@@ -87,6 +121,31 @@ class Handover {
   StackMemory memory_;
   std::pmr::vector<Member::Turn> turns_{&memory_};
 };
+
+/// One route's calls run on this thread, and those of any other in the background.
+Request run_across_hosts(std::span<QueuedCall> calls, Handover& handover, Waiting waiting) {
+  for (const auto& [member, call] : calls) {
+    if (member->spans_hosts()) net::check_stream(member->backend(), call.stream);
+  }
+  handover.hand_over(Route::gpu, cuda::run_group);
+  const bool thread_is_free = waiting == Waiting::yes && !handover.has(Route::gpu_across_hosts);
+  std::vector<std::shared_ptr<Completion>> started;
+  try {
+    handover.hand_over(
+        Route::cpu, [&](auto submissions) { started.push_back(host::start_group(submissions)); });
+    handover.hand_over(Route::cpu_across_hosts, [&](auto submissions) {
+      if (thread_is_free) return net::run_group(submissions);
+      started.push_back(net::start_group(submissions));
+    });
+    handover.hand_over(Route::gpu_across_hosts, net::run_group);
+    if (waiting == Waiting::no) return Request{all_of(started)};
+    for (const auto& part : started) part->wait_until(Clock::time_point::max());
+  } catch (...) {
+    if (!started.empty()) handover.stop_all(std::current_exception());
+    throw;
+  }
+  return {};
+}
 
 }  // namespace
 
@@ -129,9 +188,12 @@ void run_set_ups(std::span<QueuedSetUp> set_ups) {
 
 Request run_calls(std::span<QueuedCall> calls, Waiting waiting) {
   Handover handover(calls);
+  const bool spans_hosts = std::ranges::any_of(
+      calls, [](const QueuedCall& queued) { return queued.member->spans_hosts(); });
+  if (spans_hosts) return run_across_hosts(calls, handover, waiting);
   Request request;
-  handover.hand_over(true, cuda::run_group);
-  handover.hand_over(false, [&](std::span<const Submission> submissions) {
+  handover.hand_over(Route::gpu, cuda::run_group);
+  handover.hand_over(Route::cpu, [&](std::span<const Submission> submissions) {
     if (waiting == Waiting::yes) return host::run_group(submissions);
     request = Request{host::start_group(submissions)};
   });

@@ -7,6 +7,7 @@
 #include "comm/member.hpp"
 #include "cuda/entry.hpp"
 #include "host/entry.hpp"
+#include "net/entry.hpp"
 
 namespace allfold::comm {
 namespace {
@@ -27,8 +28,8 @@ struct Terms {
   bool operator==(const Terms&) const = default;
 };
 
-void agree_on_terms(control::Rendezvous& rendezvous, const Options& options,
-                    const Settings& settings) {
+template <class Rendezvous>
+void agree_on_terms(Rendezvous& rendezvous, const Options& options, const Settings& settings) {
   const std::vector<Terms> all = rendezvous.all_gather(Terms{
       settings.first_epoch, options.device->is_cuda() ? 1U : 0U,
       static_cast<std::uint16_t>(options.algorithm), static_cast<std::uint16_t>(options.protocol)});
@@ -69,17 +70,76 @@ void Member::set_up(const control::Place& place) {
   size_ = place.size;
   rank_ = place.rank;
   id_ = place.id;
+  spans_hosts_ = false;
   throw_if_aborted(0);
+  const std::function<void()> watch = [&] {
+    throw_if_aborted(0);
+    if (place.watch) place.watch();
+  };
+  if (control::venue_of(place.id).port == 0) return set_up_on_host(place, watch);
+  net::Guest guest(place, settings_, *options_.timeout, watch);
+  if (!place.spans_hosts && try_on_host(place, guest, watch)) return;
+  // A launcher may count several nodes on one host.
+  if (!set_up_across_hosts(guest)) set_up_on_host(place, watch);
+}
+
+// The ranks look for each other here first, so that one host needs no network.
+bool Member::try_on_host(const control::Place& place, net::Guest& guest,
+                         const std::function<void()>& watch) {
+  control::Place here = place;
+  if (!settings_.host_id.empty()) here.id = control::derive_id(place.id, settings_.host_id);
+  bool called_off = false;
+  try {
+    set_up_on_host(here, [&] {
+      watch();
+      called_off = guest.sees_other_hosts();
+      if (called_off) throw AbortedError("set-up moves to the network");
+    });
+    return true;
+  } catch (const Error& error) {
+    // Another rank of this host may have heard first, and left.
+    const ErrorKind kind = error.kind();
+    const bool was_left =
+        (kind == ErrorKind::aborted || kind == ErrorKind::peer_lost) && !error.ranks().empty();
+    if (called_off || (was_left && guest.ask_for_other_hosts())) return false;
+    if (kind != ErrorKind::timeout) throw;
+    throw TimeoutError(error.what() + guest.unreached(), error.ranks());
+  }
+}
+
+bool Member::set_up_across_hosts(net::Guest& guest) {
+  std::unique_ptr<control::Session> session;
+  std::unique_ptr<Backend> backend;
+  try {
+    if (std::ranges::count(guest.all_gather(guest.host()), guest.host()) == size_) {
+      guest.leave();
+      return false;
+    }
+    agree_on_terms(guest, options_, settings_);
+    session = std::make_unique<control::Session>(size_, rank_, *options_.timeout);
+    const Device device = *options_.device;
+    backend = net::make_backend(
+        guest, *session, options_, settings_,
+        device.is_cpu() ? host::make_stager(cuda::device_of) : cuda::make_stager(device.index()));
+  } catch (...) {
+    guest.fail(as_seen_by_peers(std::current_exception(), rank_));
+    throw;
+  }
+  spans_hosts_ = true;
+  const std::lock_guard lock(mutex_);
+  session_ = std::move(session);
+  backend_ = std::move(backend);
+  return true;
+}
+
+void Member::set_up_on_host(const control::Place& place, const std::function<void()>& watch) {
   std::optional<control::Rendezvous> rendezvous;
   // These outlive the report of a failure, so the peers hear its cause before anything else.
   std::unique_ptr<control::Session> session;
   std::unique_ptr<Backend> backend;
   try {
     try {
-      rendezvous.emplace(place.id, size_, rank_, *options_.timeout, [&] {
-        throw_if_aborted(0);
-        if (place.watch) place.watch();
-      });
+      rendezvous.emplace(place.id, size_, rank_, *options_.timeout, watch);
       agree_on_terms(*rendezvous, options_, settings_);
       session =
           std::make_unique<control::Session>(*rendezvous, *options_.device, *options_.timeout);
@@ -119,20 +179,28 @@ void Member::join_split_of(Member& parent, int color, int key) {
   parent.drain();
   parent.session_->throw_if_failed();
   const std::uint64_t call = parent.session_->record(control::split_signature);
-  control::Election election(*parent.session_, parent.id_, [&, before = parent.aborts_.load()] {
+  const auto watch = [&, before = parent.aborts_.load()] {
     if (parent.aborts_.load() != before) parent.session_->throw_if_failed();
     throw_if_aborted(0);
-  });
-  election.split(call, color, key, [&](const control::Place& place) { join(place); });
+  };
+  const auto join_at = [&](const control::Place& place) { join(place); };
+  if (parent.spans_hosts_) return net::split(*parent.backend_, call, color, key, watch, join_at);
+  control::Election(*parent.session_, parent.id_, watch).split(call, color, key, join_at);
 }
 
 void Member::join_survivors_of(Member& parent, std::span<const int> exclude) {
   const Turn turn(parent);
-  control::Election election(*parent.session_, parent.id_, [&, before = parent.aborts_.load()] {
+  const auto watch = [&, before = parent.aborts_.load()] {
     parent.throw_if_aborted(before);
     throw_if_aborted(0);
-  });
-  election.shrink(exclude, *options_.timeout, [&](const control::Place& place) { set_up(place); });
+  };
+  const auto set_up_at = [&](const control::Place& place) { set_up(place); };
+  if (parent.spans_hosts_) {
+    net::shrink(*parent.backend_, exclude, *options_.timeout, watch, set_up_at);
+  } else {
+    control::Election(*parent.session_, parent.id_, watch)
+        .shrink(exclude, *options_.timeout, set_up_at);
+  }
   open();
 }
 

@@ -16,6 +16,10 @@
 #include "control/election.hpp"
 #include "control/session.hpp"
 
+namespace allfold::net {
+class Guest;
+}
+
 namespace allfold::comm {
 
 class Member : public std::enable_shared_from_this<Member> {
@@ -80,6 +84,7 @@ class Member : public std::enable_shared_from_this<Member> {
   void destroy();
 
   /// For the holder of the turn.
+  [[nodiscard]] bool spans_hosts() const { return spans_hosts_; }
   [[nodiscard]] Backend& backend() const { return *backend_; }
   [[nodiscard]] control::Session& session() const { return *session_; }
   /// Fails the communicator on every rank, because of what a call threw.
@@ -96,6 +101,12 @@ class Member : public std::enable_shared_from_this<Member> {
   [[nodiscard]] std::unique_lock<std::mutex> hold() const;
 
   void set_up(const control::Place& place);
+  void set_up_on_host(const control::Place& place, const std::function<void()>& watch);
+  /// False if the ranks turn out to be on several hosts.
+  bool try_on_host(const control::Place& place, net::Guest& guest,
+                   const std::function<void()>& watch);
+  /// False if they turn out to be on one.
+  bool set_up_across_hosts(net::Guest& guest);
   void open();
   void release();
   /// Throws once `abort` or `cancel` has been called more than `before` times.
@@ -108,6 +119,7 @@ class Member : public std::enable_shared_from_this<Member> {
   std::atomic<bool> seated_{false};
   int size_ = 0;
   int rank_ = 0;
+  bool spans_hosts_ = false;
   UniqueId id_;
   std::atomic<std::uint64_t> aborts_{0};
 

@@ -76,6 +76,8 @@ class History {
     --calls_;
     collectives_ -= is_point_to_point(signature.kind()) ? 0 : 1;
   }
+  /// Enters a call of a rank on another host.
+  void mirror(const PostedCall& call) { ring_[call.number % length].store(call); }
   /// Oldest first.
   [[nodiscard]] std::vector<PostedCall> calls() const;
 
@@ -149,6 +151,7 @@ struct ShrinkBallot {
 struct alignas(128) RankSlot {
   std::int32_t pid;
   std::int32_t device;
+  /// A `Presence`. Only a replica has `dead` here.
   std::atomic<std::uint32_t> left;
   SplitBallot split;
   ShrinkBallot shrink;

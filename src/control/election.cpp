@@ -30,13 +30,13 @@ std::vector<int> those(std::vector<int> ranks, Predicate holds) {
   return ranks;
 }
 
+}  // namespace
+
 TimeoutError late_for_shrink(const std::vector<int>& late, Seconds timeout) {
   return TimeoutError(concat("shrink: ", spell_ranks(late), " did not arrive within ",
                              timeout.count(), " s; exclude a rank that will not call it"),
                       late);
 }
-
-}  // namespace
 
 Place Election::place_among(const std::vector<int>& members, std::string purpose) const {
   for (const int member : members) purpose += concat(" ", member);
@@ -120,7 +120,7 @@ std::vector<int> Election::vote_on_split(std::uint64_t call, std::uint64_t round
 // different places, until one of them notices and decides against the attempt. The verdict is one
 // word that is written once, so the ranks never part ways on whether set-up worked.
 void Election::shrink(std::span<const int> exclude, Seconds timeout, const SetUp& set_up) {
-  const std::vector<int> voters = candidates(exclude);
+  const std::vector<int> voters = shrink_candidates(session_, exclude);
   std::uint64_t checksum = 0;
   for (const int rank : exclude) checksum = mix_into(checksum, rank);
   const auto is_present = [&](int rank) { return session_.presence(rank) == Presence::present; };
@@ -130,16 +130,16 @@ void Election::shrink(std::span<const int> exclude, Seconds timeout, const SetUp
   }
 }
 
-std::vector<int> Election::candidates(std::span<const int> exclude) const {
-  const std::optional<Error> failure = session_.failure();
+std::vector<int> shrink_candidates(const Session& session, std::span<const int> exclude) {
+  const std::optional<Error> failure = session.failure();
   if (exclude.empty() && failure && failure->kind() == ErrorKind::timeout) {
     exclude = failure->ranks();
-    if (std::ranges::binary_search(exclude, session_.rank())) {
+    if (std::ranges::binary_search(exclude, session.rank())) {
       throw TimeoutError(concat("shrink drops this rank, which came too late: ", failure->what()),
                          failure->ranks(), failure->call());
     }
   }
-  return those(all_ranks(session_.size()),
+  return those(all_ranks(session.size()),
                [&](int rank) { return !std::ranges::binary_search(exclude, rank); });
 }
 

@@ -21,7 +21,19 @@ struct Place {
   int rank = 0;
   /// For the rendezvous: throws if set-up can no longer succeed.
   std::function<void()> watch{};
+  /// Its ranks are known to be on several hosts. Otherwise set-up finds out.
+  bool spans_hosts = false;
+  /// Then: this rank brings them together, at the id's venue.
+  bool serves = false;
+  /// And the venue's port is the one that this process has open already.
+  bool port_is_open = false;
+  /// The key of this rank's host, if it has one from an earlier communicator.
+  std::optional<std::uint64_t> host{};
 };
+
+/// The ranks that `shrink` keeps if they are present. Throws if the caller is not among them.
+std::vector<int> shrink_candidates(const Session& session, std::span<const int> exclude);
+TimeoutError late_for_shrink(const std::vector<int>& late, Seconds timeout);
 
 class Election {
  public:
@@ -45,7 +57,6 @@ class Election {
 
   std::vector<int> vote_on_split(std::uint64_t call, std::uint64_t round, int color, int key);
 
-  [[nodiscard]] std::vector<int> candidates(std::span<const int> exclude) const;
   std::uint64_t vote_on_shrink(const std::vector<int>& voters, std::uint64_t checksum,
                                Seconds timeout);
   bool try_shrink(std::uint64_t attempt, const std::vector<int>& members, Seconds timeout,

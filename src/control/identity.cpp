@@ -19,7 +19,7 @@ struct IdLayout {
   std::array<char, 8> magic = expected_magic;
   std::uint64_t own_user_only = 0;
   Digest secret{};
-  std::array<std::byte, 96> reserved{};
+  Venue venue{};
 };
 
 IdLayout layout_of(const UniqueId& id) { return std::bit_cast<IdLayout>(id); }
@@ -85,6 +85,7 @@ Digest prove(const UniqueId& id, std::string_view role, std::uint64_t nonce) {
 
 UniqueId derive_id(const UniqueId& parent, std::string_view purpose) {
   IdLayout child = layout_of(parent);
+  child.venue = {};
   child.secret = digest(child.secret, concat("child ", purpose));
   return std::bit_cast<UniqueId>(child);
 }
@@ -94,11 +95,23 @@ UniqueId id_for_job(std::string_view job) {
       IdLayout{.own_user_only = 1, .secret = digest({geteuid(), 0}, job)});
 }
 
+UniqueId id_for_wide_job(std::string_view job) {
+  return std::bit_cast<UniqueId>(IdLayout{.own_user_only = 1, .secret = digest({0, 1}, job)});
+}
+
+Venue venue_of(const UniqueId& id) { return layout_of(id).venue; }
+
+UniqueId with_venue(const UniqueId& id, const Venue& venue) {
+  IdLayout layout = layout_of(id);
+  layout.venue = venue;
+  return std::bit_cast<UniqueId>(layout);
+}
+
 bool admits_own_user_only(const UniqueId& id) { return layout_of(id).own_user_only != 0; }
 
 }  // namespace control
 
-UniqueId UniqueId::generate() {
+UniqueId UniqueId::generate_local() {
   return std::bit_cast<UniqueId>(control::IdLayout{.secret = {random_word(), random_word()}});
 }
 

@@ -13,6 +13,21 @@ namespace allfold::control {
 
 using Digest = std::array<std::uint64_t, 2>;
 
+/// IPv6, or IPv4 mapped into it. All zeroes is none.
+using Address = std::array<std::uint8_t, 16>;
+
+/// Where ranks on other hosts find the process that brings an id's holders together.
+struct Venue {
+  /// Equal for processes that share a loopback interface; 0 if it is not known.
+  std::uint64_t machine = 0;
+  /// 0 for an id that is confined to one host.
+  std::uint64_t port = 0;
+  std::array<Address, 5> addresses{};
+};
+
+Venue venue_of(const UniqueId& id);
+UniqueId with_venue(const UniqueId& id, const Venue& venue);
+
 /// SipHash-2-4.
 std::uint64_t keyed_hash(const Digest& key, std::string_view message);
 
@@ -25,11 +40,14 @@ std::string meeting_place(const UniqueId& id);
 /// Only a holder of `id` can compute it.
 Digest prove(const UniqueId& id, std::string_view role, std::uint64_t nonce);
 
-/// An id that every holder of `parent` arrives at, and that reveals nothing about it.
+/// An id that every holder of `parent` arrives at, and that reveals nothing about it. It is
+/// confined to one host.
 UniqueId derive_id(const UniqueId& parent, std::string_view purpose);
 
 /// The id of a job whose launcher hands out no secret. It admits this user's processes only.
 UniqueId id_for_job(std::string_view job);
+/// The same for a job on several hosts, where one user may have several numbers.
+UniqueId id_for_wide_job(std::string_view job);
 bool admits_own_user_only(const UniqueId& id);
 
 }  // namespace allfold::control

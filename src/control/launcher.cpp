@@ -44,9 +44,22 @@ Launch read_launch(const char* launcher, const char* size, const char* rank,
   return launch;
 }
 
-UniqueId id_from(std::initializer_list<const char*> variables, std::string job = {}) {
-  for (const char* variable : variables) job += concat(" ", variable, "=", text_of(variable));
-  return id_for_job(job);
+std::string spelled(std::initializer_list<const char*> variables) {
+  std::string text;
+  for (const char* variable : variables) text += concat(" ", variable, "=", text_of(variable));
+  return text;
+}
+
+/// What lies after the first `start` in `text`, up to any of `stops`.
+std::string word_after(const std::string& text, std::string_view start, std::string_view stops) {
+  const std::size_t at = text.find(start);
+  if (at == text.npos) return {};
+  const std::string rest = text.substr(at + start.size());
+  return rest.substr(0, rest.find_first_of(stops));
+}
+
+Job wide_job(const Launch& launch, const std::string& name, const std::string& head) {
+  return {launch, id_for_wide_job(name), true, head};
 }
 
 bool has_ranks_elsewhere(const Launch& launch, const char* local_size) {
@@ -63,19 +76,30 @@ Job allfold_run_job() {
 
 Job torchrun_job() {
   const Launch launch = read_launch("torchrun", "WORLD_SIZE", "RANK", "LOCAL_RANK");
-  return {
-      launch,
-      id_from({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}),
-      has_ranks_elsewhere(launch, "LOCAL_WORLD_SIZE")};
+  const std::string name =
+      spelled({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"});
+  if (!has_ranks_elsewhere(launch, "LOCAL_WORLD_SIZE")) return {launch, id_for_job(name)};
+  // Each host counts its own restarts.
+  return wide_job(launch, spelled({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}),
+                  text_of("MASTER_ADDR"));
+}
+
+/// Where mpirun runs. Open MPI 4 gives its addresses, and 5 names the job "program-host-pid@1".
+std::string open_mpi_head() {
+  const std::string addresses = word_after(text_of("OMPI_MCA_orte_hnp_uri"), "tcp://", ":;");
+  if (!addresses.empty()) return addresses;
+  const std::string host_and_pid = word_after(text_of("PMIX_NAMESPACE"), "-", "@");
+  return host_and_pid.substr(0, host_and_pid.rfind('-'));
 }
 
 Job open_mpi_job() {
   const Launch launch = read_launch("mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
                                     "OMPI_COMM_WORLD_LOCAL_RANK");
-  return {launch,
-          id_from({"PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR", "OMPI_MCA_orte_precondition_transports",
-                   "OMPI_MCA_opal_precondition_transports"}),
-          has_ranks_elsewhere(launch, "OMPI_COMM_WORLD_LOCAL_SIZE")};
+  const std::string name = spelled({"PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports",
+                                    "OMPI_MCA_opal_precondition_transports"});
+  if (has_ranks_elsewhere(launch, "OMPI_COMM_WORLD_LOCAL_SIZE"))
+    return wide_job(launch, name, open_mpi_head());
+  return {launch, id_for_job(name + spelled({"PMIX_SERVER_TMPDIR"}))};
 }
 
 std::string read_proc(int pid, const char* file) {
@@ -100,15 +124,35 @@ int ancestor_without(const char* variable) {
 /// MPICH's launcher names no job, but one process of its own starts all the ranks of a host.
 Job mpich_job() {
   const Launch launch = read_launch("mpirun", "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID");
-  return {launch, id_from({}, concat("proxy ", ancestor_without("PMI_RANK"))),
-          has_ranks_elsewhere(launch, "MPI_LOCALNRANKS")};
+  const int proxy = ancestor_without("PMI_RANK");
+  if (!has_ranks_elsewhere(launch, "MPI_LOCALNRANKS"))
+    return {launch, id_for_job(concat("proxy ", proxy))};
+  using namespace std::string_view_literals;
+  const std::string mpirun = word_after(read_proc(proxy, "cmdline"), "--control-port\0"sv, "\0"sv);
+  return wide_job(launch, mpirun, mpirun.substr(0, mpirun.rfind(':')));
+}
+
+/// The first in a list such as "node[08-11,14],gpu3".
+std::string first_of_slurm_list(const std::string& list) {
+  std::string name;
+  for (std::size_t at = 0; at < list.size() && list[at] != ','; ++at) {
+    if (list[at] != '[') {
+      name += list[at];
+      continue;
+    }
+    name += word_after(list.substr(at), "[", "-,]");
+    at = std::min(list.find(']', at), list.size());
+  }
+  return name;
 }
 
 Job srun_job() {
   const char* size = is_set("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
-  return {read_launch("srun", size, "SLURM_PROCID", "SLURM_LOCALID"),
-          id_from({"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID"}),
-          number_of("SLURM_STEP_NUM_NODES", 1) > 1};
+  const Launch launch = read_launch("srun", size, "SLURM_PROCID", "SLURM_LOCALID");
+  const std::string name =
+      spelled({"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID"});
+  if (number_of("SLURM_STEP_NUM_NODES", 1) <= 1) return {launch, id_for_job(name)};
+  return wide_job(launch, name, first_of_slurm_list(text_of("SLURM_STEP_NODELIST")));
 }
 
 /// A batch script has a SLURM_PROCID too, but no step; an interactive shell's step is no number.

@@ -10,9 +10,11 @@ namespace allfold::control {
 
 struct Job {
   Launch launch;
-  /// The same in all of the job's processes, and in no other job's on this host.
+  /// The same in all of the job's processes, and in no other job's.
   UniqueId id;
   bool spans_hosts = false;
+  /// If it spans hosts: one of them, by name or address; empty if the launcher names none.
+  std::string head{};
 };
 
 /// The innermost launcher's job. Throws InvalidArgumentError if its variables make no sense.

@@ -36,6 +36,17 @@ Session::Session(Rendezvous& rendezvous, Device device, Seconds timeout)
   board_.header().layout.store(BoardHeader::current_layout);
 }
 
+Session::Session(int size, int rank, Seconds timeout)
+    : size_(size),
+      rank_(rank),
+      timeout_(timeout),
+      memory_(SharedMemory::attach(make_memory_file("allfold-replica", Board::bytes(size)),
+                                   Board::bytes(size))),
+      board_(memory_->data(), size),
+      is_replica_(true) {
+  own().pid = getpid();
+}
+
 std::optional<Error> Session::failure() const { return board_.failure(); }
 
 void Session::fail(const Error& error) noexcept {
@@ -134,6 +145,7 @@ PostedCall Session::latest_call() const {
 }
 
 Presence Session::presence(int rank) const {
+  if (is_replica_) return static_cast<Presence>(board_.slot(rank).left.load());
   // A rank that leaves says so before its lock goes.
   const bool alive = same_process(rank) || find_life_sign(memory_->fd(), rank);
   if (board_.slot(rank).left.load() != 0) return Presence::left;

@@ -37,6 +37,9 @@ struct Wait {
 class Session {
  public:
   Session(Rendezvous& rendezvous, Device device, Seconds timeout);
+  /// For ranks on several hosts. The board is a private replica, in which the caller enters what
+  /// it hears of the others.
+  Session(int size, int rank, Seconds timeout);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   /// Tells the others that this rank has left. That fails only calls that need it.
@@ -106,6 +109,7 @@ class Session {
   std::shared_ptr<SharedMemory> memory_;
   Board board_;
   std::uint64_t job_ = 0;
+  bool is_replica_ = false;
   LifeSign life_sign_;
   std::mutex wait_mutex_;
   WaitClock wait_clock_;

@@ -5,8 +5,6 @@
 #include <string_view>
 #include <type_traits>
 
-#include "control/board.hpp"
-
 namespace allfold::control {
 namespace {
 
@@ -17,6 +15,7 @@ using Bytes = std::span<const std::byte>;
 struct FailureHead {
   std::uint32_t kind;
   std::uint32_t ranks;
+  std::uint64_t call;
 };
 
 static_assert(1 + sizeof(FailureHead) + max_ranks * sizeof(int) +
@@ -40,9 +39,15 @@ void put_body(std::vector<std::byte>& out, const Data& data) { put<std::byte>(ou
 void put_body(std::vector<std::byte>& out, const Failure& failure) {
   const Error& error = failure.error;
   put_body(out, FailureHead{static_cast<std::uint32_t>(error.kind()),
-                            static_cast<std::uint32_t>(error.ranks().size())});
+                            static_cast<std::uint32_t>(error.ranks().size()), error.call()});
   put<int>(out, error.ranks());
   put<char>(out, std::string_view{error.what()}.substr(0, FailureReport::max_message_bytes));
+}
+
+void put_body(std::vector<std::byte>& out, const Report& report) {
+  put_body(out, report.head);
+  put<PostedCall>(out, report.calls);
+  put<int>(out, report.awaited);
 }
 
 template <class T>
@@ -76,7 +81,24 @@ std::optional<Message> decode_failure(Bytes bytes) {
   const std::string text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   if (text.size() > FailureReport::max_message_bytes || text.find('\0') != text.npos)
     return std::nullopt;
-  return Failure{Error{static_cast<ErrorKind>(head->kind), text, std::move(ranks)}};
+  return Failure{Error{static_cast<ErrorKind>(head->kind), text, std::move(ranks), head->call}};
+}
+
+std::optional<Message> decode_report(Bytes bytes) {
+  const auto head = take<Report::Head>(bytes);
+  if (!head || head->calls > History::length) return std::nullopt;
+  Report report{*head, {}, {}};
+  while (report.calls.size() < head->calls) {
+    const auto call = take<PostedCall>(bytes);
+    if (!call) return std::nullopt;
+    report.calls.push_back(*call);
+  }
+  while (!bytes.empty()) {
+    const int rank = take<int>(bytes).value_or(-1);
+    if (rank < 0 || rank >= max_ranks || report.awaited.size() == max_ranks) return std::nullopt;
+    report.awaited.push_back(rank);
+  }
+  return report;
 }
 
 }  // namespace
@@ -88,9 +110,11 @@ std::vector<std::byte> encode(const Message& message) {
 }
 
 std::optional<Message> decode(std::span<const std::byte> bytes) {
-  static constexpr std::array decoders{decode_fixed<Challenge>, decode_fixed<Hello>,
-                                       decode_fixed<Admission>, decode_data,
-                                       decode_fixed<Overdue>,   decode_failure};
+  static constexpr std::array decoders{
+      decode_fixed<Challenge>, decode_fixed<Hello>,  decode_fixed<Admission>, decode_data,
+      decode_fixed<Overdue>,   decode_failure,       decode_fixed<Knock>,     decode_fixed<Spread>,
+      decode_fixed<Gone>,      decode_fixed<Survey>, decode_report,           decode_fixed<Noted>,
+      decode_fixed<Vote>};
   static_assert(decoders.size() == std::variant_size_v<Message>);
   const auto index = take<std::uint8_t>(bytes);
   if (!index || *index >= decoders.size()) return std::nullopt;

@@ -1,4 +1,4 @@
-// The messages that ranks send each other during set-up.
+// The messages that ranks send each other during set-up and, between hosts, about their state.
 #pragma once
 
 #include <cstddef>
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "allfold/error.hpp"
+#include "control/board.hpp"
 #include "control/identity.hpp"
 
 namespace allfold::control {
@@ -52,7 +53,63 @@ struct Failure {
   Error error;
 };
 
-using Message = std::variant<Challenge, Hello, Admission, Data, Overdue, Failure>;
+/// A `Hello` over TCP, where one port serves many ids.
+struct Knock {
+  Digest place;
+  Hello hello;
+  std::uint64_t host;
+  std::uint64_t process;
+};
+
+/// What a meeting's server has learnt from those who knocked.
+struct Spread {
+  /// Not 0 once they are on more than one host.
+  std::int32_t spans_hosts;
+  /// A rank in the server's process, or -1.
+  std::int32_t server_rank;
+};
+
+struct Gone {
+  std::int32_t rank;
+  /// A `Presence`.
+  std::uint32_t presence;
+};
+
+/// A rank is about to time out, and asks all for a `Report`.
+struct Survey {
+  std::uint64_t nonce;
+};
+
+/// A rank's last calls, and whom it waits for.
+struct Report {
+  struct Head {
+    std::int32_t rank;
+    std::uint32_t calls;
+    /// The nonce of the survey that it answers, or 0 if it is for the neighbours alone.
+    std::uint64_t survey;
+  };
+
+  Head head;
+  std::vector<PostedCall> calls;
+  std::vector<int> awaited;
+};
+
+/// A neighbour has read the last report, and has room for another.
+struct Noted {
+  std::uint64_t unused;
+};
+
+/// A rank's word on the `shrink` of that number.
+struct Vote {
+  std::int32_t rank;
+  std::uint32_t shrink;
+  /// Checksums: of the ranks that it excludes, and of those that it has been set up with, or 0.
+  std::uint64_t excluded;
+  std::uint64_t members;
+};
+
+using Message = std::variant<Challenge, Hello, Admission, Data, Overdue, Failure, Knock, Spread,
+                             Gone, Survey, Report, Noted, Vote>;
 
 std::vector<std::byte> encode(const Message& message);
 /// Nothing unless `bytes` is exactly one well-formed message.

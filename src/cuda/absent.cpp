@@ -22,6 +22,8 @@ void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stream /*st
   refuse();
 }
 
+std::unique_ptr<Stager> make_stager(int /*device*/) { refuse(); }
+
 std::unique_ptr<Backend> make_backend(control::Rendezvous& /*rendezvous*/,
                                       control::Session& /*session*/, const Options& /*options*/,
                                       const Settings& /*settings*/) {

@@ -11,6 +11,7 @@
 #include "allfold/system.hpp"
 #include "base/backend.hpp"
 #include "base/settings.hpp"
+#include "base/stager.hpp"
 #include "control/rendezvous.hpp"
 #include "control/session.hpp"
 
@@ -31,6 +32,8 @@ void* allocate(std::size_t bytes, int device);
 bool deallocate(void* memory);
 /// At least one side is GPU memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);
+
+std::unique_ptr<Stager> make_stager(int device);
 
 /// Collective. `options` is filled in; `session` outlives the result.
 std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::Session& session,

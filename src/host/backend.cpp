@@ -1,11 +1,11 @@
 // Decides which thread runs a call: the caller's, unless it is non-blocking or follows one.
 #include <algorithm>
-#include <array>
 
 #include "base/failure.hpp"
 #include "base/stack_memory.hpp"
 #include "host/entry.hpp"
 #include "host/executor.hpp"
+#include "host/region_check.hpp"
 #include "host/worker.hpp"
 
 namespace allfold::host {
@@ -15,18 +15,10 @@ class HostBackend final : public Backend {
  public:
   HostBackend(control::Rendezvous& rendezvous, control::Session& session, const Options& options,
               const Settings& settings, FindGpu find_gpu)
-      : engine(rendezvous, session, options, settings), find_gpu_(find_gpu) {}
+      : engine(rendezvous, session, options, settings), regions_(find_gpu) {}
 
   void check_buffer(const char* argument, const void* data, std::size_t /*bytes*/) override {
-    // Asking the driver takes longer than a small call. It maps GPU memory in 2 MiB regions.
-    const std::uintptr_t region = 1 + (reinterpret_cast<std::uintptr_t>(data) >> 21U);
-    std::uintptr_t& known = host_regions_[region % host_regions_.size()];
-    if (known == region) return;
-    if (const std::optional<int> gpu = find_gpu_(data)) {
-      throw InvalidArgumentError(concat(argument, " at ", data, " is on cuda:", *gpu,
-                                        ", but the communicator is on the cpu"));
-    }
-    known = region;
+    regions_.require_on_host(argument, data);
   }
 
   void run(const Call& call) override {
@@ -71,8 +63,7 @@ class HostBackend final : public Backend {
   Worker worker{engine};
 
  private:
-  FindGpu find_gpu_;
-  std::array<std::uintptr_t, 64> host_regions_{};
+  RegionCheck regions_;
 };
 
 HostBackend& backend_of(const Submission& submission) {

@@ -10,6 +10,7 @@
 #include "base/backend.hpp"
 #include "base/completion.hpp"
 #include "base/settings.hpp"
+#include "base/stager.hpp"
 #include "control/rendezvous.hpp"
 #include "control/session.hpp"
 
@@ -22,6 +23,8 @@ bool deallocate(void* memory);
 
 /// The GPU that owns an address, if the CPU cannot read it.
 using FindGpu = std::optional<int> (*)(const void* address);
+
+std::unique_ptr<Stager> make_stager(FindGpu find_gpu);
 
 /// Collective. `options` is filled in; `session` outlives the result.
 std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::Session& session,

@@ -113,7 +113,7 @@ TEST_F(Arguments, UnevenPieces) {
 }
 
 TEST_F(Arguments, SetUp) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   refused([&] { return Communicator(0, 0, id, cpu()); }, {"size is 0"});
   refused([&] { return Communicator(2, 2, id, cpu()); }, {"rank is 2"});
   refused([&] { return Communicator(2, 0, UniqueId{}, cpu()); }, {"unique id"});

@@ -113,7 +113,7 @@ TEST(Reductions, UseEachRanksOwnScalar) {
 }
 
 TEST(Reductions, CopyTheBitsOnOneRank) {
-  Communicator comm(1, 0, UniqueId::generate(), cpu());
+  Communicator comm(1, 0, UniqueId::generate_local(), cpu());
   const std::uint32_t odd_nan = 0xFFC0'1234;
   std::uint32_t result = 0;
   comm.all_reduce({&odd_nan, 1, DataType::float32}, {&result, 1, DataType::float32}, Op::avg);

@@ -17,7 +17,9 @@ std::deque<ScopedVariable> set(const Variables& variables) {
   return scope;
 }
 
-Communicator alone(const Options& options = {}) { return {1, 0, UniqueId::generate(), options}; }
+Communicator alone(const Options& options = {}) {
+  return {1, 0, UniqueId::generate_local(), options};
+}
 
 TEST(Settings, FillWhatOptionsLeaveOpenHoweverTheyAreTyped) {
   const auto scope = set({{"ALLFOLD_DEVICE", " CPU "},
@@ -73,7 +75,7 @@ TEST(Settings, NothingIsPrintedUnlessAskedAndThenOnce) {
 }
 
 TEST(Launchers, EachOnesRanksFindEachOther) {
-  const std::string id = UniqueId::generate().hex();
+  const std::string id = UniqueId::generate_local().hex();
   const std::vector<std::tuple<const char*, const char*, Variables>> launchers{
       {"allfold run", "ALLFOLD_RANK", {{"ALLFOLD_SIZE", "3"}, {"ALLFOLD_ID", id}}},
       {"torchrun", "RANK", {{"WORLD_SIZE", "3"}, {"TORCHELASTIC_RUN_ID", id}}},
@@ -120,11 +122,11 @@ TEST(Launchers, NonsenseAndOtherHostsAreRefused) {
         join({{"ALLFOLD_RANK", "0"}});
       },
       {"ALLFOLD_SIZE is not set"});
-  expect_error<UsageError>(
+  expect_error<InvalidArgumentError>(
       [&] {
         join({{"RANK", "0"}, {"WORLD_SIZE", "4"}, {"LOCAL_WORLD_SIZE", "2"}});
       },
-      {"other hosts"});
+      {"spans hosts", "set ALLFOLD_ADDRESS"});
 }
 
 TEST(KeyedHash, GivesTheValueInSipHashsSpecification) {

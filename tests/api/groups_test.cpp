@@ -88,7 +88,7 @@ TEST(Groups, SpanCommunicatorsInAnyOrder) {
 }
 
 TEST(Groups, RunOnlyAtTheOutermostEndAndForgetWhatThrew) {
-  Communicator comm(1, 0, UniqueId::generate(), cpu());
+  Communicator comm(1, 0, UniqueId::generate_local(), cpu());
   const Ints one{1};
   Ints kept{0};
   Ints dropped{0};
@@ -109,7 +109,7 @@ TEST(Groups, RunOnlyAtTheOutermostEndAndForgetWhatThrew) {
 }
 
 TEST(Groups, SetUpAndSplitSeveralRanksFromOneThread) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   std::vector<Communicator> comms;
   group([&] {
     for (int rank = 0; rank < 4; ++rank) comms.emplace_back(4, rank, id, cpu());

@@ -72,7 +72,7 @@ TEST(Destroy, NeedsNoPeerAndEndsAllUse) {
 }
 
 TEST(UniqueIds, CanBeUsedAgain) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   in_parallel(3, [&](int rank) {
     std::vector<Communicator> all;
     all.reserve(20);

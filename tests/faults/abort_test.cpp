@@ -89,7 +89,7 @@ TEST(Interrupt, ReachesTheCallerAndNamesItToTheOthers) {
   auto comms = Communicator::create_all(2, cpu());
   set_interrupt_check([] { throw Interrupted{}; });
   EXPECT_THROW(comms[0].barrier(), Interrupted);
-  EXPECT_THROW(Communicator(2, 0, UniqueId::generate(), cpu()), Interrupted);
+  EXPECT_THROW(Communicator(2, 0, UniqueId::generate_local(), cpu()), Interrupted);
   set_interrupt_check(nullptr);
   expect_error<AbortedError>([&] { comms[1].barrier(); }, {"rank 0 was interrupted"});
 }

@@ -133,7 +133,7 @@ TEST(Death, OfASecondRankDuringShrinkLeavesTheRestAgreed) {
 
 TEST(Death, DuringSetUpIsNamed) {
   for (const bool victim_is_first : {false, true}) {
-    const UniqueId id = UniqueId::generate();
+    const UniqueId id = UniqueId::generate_local();
     const auto join_late = [&](bool late, int rank) {
       if (late) sleep_for(0.3);
       const Communicator comm(3, rank, id, cpu());
@@ -167,7 +167,7 @@ TEST(Fork, TheChildsCallsFailAndTheParentCarriesOn) {
       comm.abort();
       comm = {};
       kept.reset();
-      Communicator own(1, 0, UniqueId::generate(), cpu());
+      Communicator own(1, 0, UniqueId::generate_local(), cpu());
       exercise_all_reduce(own, {.count = 3, .memory = Memory::allocated});
     });
     EXPECT_EQ(worker.join(), 0);

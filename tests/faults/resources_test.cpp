@@ -60,7 +60,7 @@ TEST(Holdings, StayFlatOver2000RoundsOfCreateSplitSumAndEnd) {
     limit(RLIMIT_NOFILE, 128);
     const Holdings before = Holdings::measure();
     for (unsigned round = 0; round < 2000; ++round) {
-      UniqueId id = UniqueId::generate();
+      UniqueId id = UniqueId::generate_local();
       world.broadcast(id.bytes, 0);
       Communicator comm(3, world.rank(), id, cpu());
       Communicator part = comm.split(world.rank() / 2, 0);
@@ -76,7 +76,7 @@ TEST(Holdings, StayFlatOver2000RoundsOfCreateSplitSumAndEnd) {
 TEST(Holdings, StayFlatOverAMillionCallsAndUnusedIds) {
   auto comms = Communicator::create_all(2, cpu());
   const Holdings before = Holdings::measure();
-  for (int i = 0; i < 2000; ++i) UniqueId::generate();
+  for (int i = 0; i < 2000; ++i) UniqueId::generate_local();
   std::array<std::array<int, 1>, 2> data{{{1}, {2}}};
   for (int i = 0; i < 1'000'000; ++i) {
     group([&] {
@@ -129,7 +129,7 @@ bool fail_in_set_up(const UniqueId& id, int victim, bool victim_is_hub, int k) {
 }
 
 TEST(Refusals, OfAnyCallInSetUpFailAllRanksLeakNothingAndAllowARetry) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   const auto retry = [&] {
     in_parallel(3, [&](int rank) { Communicator(3, rank, id, cpu()).barrier(); });
   };
@@ -146,7 +146,7 @@ TEST(Refusals, OfAnyCallInSetUpFailAllRanksLeakNothingAndAllowARetry) {
 
 TEST(Refusals, OfDescriptorsSayHowManyAreNeeded) {
   for (const int spare : {0, 1, 2}) {
-    const UniqueId id = UniqueId::generate();
+    const UniqueId id = UniqueId::generate_local();
     Child peer(
         [&] { expect_error<Error>([&] { return Communicator(2, 0, id, cpu(0.5)); }, {"rank 1"}); });
     Child starved([&] {
@@ -166,7 +166,7 @@ TEST(Refusals, OfMemorySayHowMuchIsNeeded) {
   for (const auto resource : {RLIMIT_AS, RLIMIT_FSIZE}) {
     Child starved([&] {
       limit(resource, (resource == RLIMIT_AS ? status_field("VmSize:") : 0) + (200 << 10));
-      expect_error<ResourceError>([] { return Communicator(1, 0, UniqueId::generate(), cpu()); },
+      expect_error<ResourceError>([] { return Communicator(1, 0, UniqueId::generate_local(), cpu()); },
                                   {" KiB of ", "ulimit"});
     });
     EXPECT_EQ(starved.join(), 0);

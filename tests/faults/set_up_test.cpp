@@ -26,7 +26,7 @@ control::Link knock(const UniqueId& id) {
 
 TEST(SetUp, NamesTheRankThatNeverCameWhoeverTimesOutFirst) {
   for (const int impatient : {0, 1}) {
-    const UniqueId id = UniqueId::generate();
+    const UniqueId id = UniqueId::generate_local();
     in_parallel(2, [&](int index) {
       if (index == 1) knock(id);
       const Error error = expect_error<TimeoutError>(
@@ -39,7 +39,7 @@ TEST(SetUp, NamesTheRankThatNeverCameWhoeverTimesOutFirst) {
 }
 
 TEST(SetUp, RefusesADuplicateRank) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   in_parallel(3, [&](int index) {
     expect_error<MismatchError>([&] { return Communicator(3, std::min(index, 1), id, cpu()); },
                                 {"two callers claim to be rank 1"});
@@ -48,7 +48,7 @@ TEST(SetUp, RefusesADuplicateRank) {
 }
 
 TEST(SetUp, RefusesUnequalSizes) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   in_parallel(2, [&](int rank) {
     expect_error<MismatchError>([&] { return Communicator(2 + rank, rank, id, cpu()); },
                                 {"rank 0 passed size 2", "rank 1 passed size 3"});
@@ -57,7 +57,7 @@ TEST(SetUp, RefusesUnequalSizes) {
 }
 
 TEST(SetUp, RefusesUnequalForcedChoices) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   in_parallel(2, [&](int rank) {
     Options options = cpu();
     if (rank == 1) options.protocol = Protocol::simple;
@@ -67,7 +67,7 @@ TEST(SetUp, RefusesUnequalForcedChoices) {
 }
 
 TEST(SetUp, IgnoresStrangers) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   in_parallel(2, [&](int rank) {
     std::vector<control::Link> strangers;
     if (rank == 1) {
@@ -75,7 +75,7 @@ TEST(SetUp, IgnoresStrangers) {
       for (const std::string_view words : {"abc", "GET / HTTP/1.1\r\n\r\n"}) {
         send(strangers.emplace_back(knock(id)).fd(), words.data(), words.size(), MSG_NOSIGNAL);
       }
-      const control::Digest of_another_job = control::prove(UniqueId::generate(), "member", 0);
+      const control::Digest of_another_job = control::prove(UniqueId::generate_local(), "member", 0);
       strangers.emplace_back(knock(id)).send(
           control::Hello{of_another_job, 0, control::protocol_version, 2, 1});
       for (int silent = 0; silent < 100; ++silent) strangers.push_back(knock(id));
@@ -91,7 +91,7 @@ TEST(SetUp, IgnoresStrangers) {
 }
 
 TEST(SetUp, DoesNotTrustAHubWithoutTheId) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   const auto listener = control::Listener::open(control::meeting_place(id));
   in_parallel(2, [&](int index) {
     if (index == 0) {
@@ -111,7 +111,7 @@ TEST(SetUp, DoesNotTrustAHubWithoutTheId) {
 }
 
 TEST(SetUp, AChildForkedMeanwhileDoesNotKeepTheMeetingPlace) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   auto listener = control::Listener::open(control::meeting_place(id));
   const auto running = shared<std::atomic<bool>>();
   const Child worker([&] {

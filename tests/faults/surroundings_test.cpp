@@ -68,7 +68,7 @@ TEST_F(Namespaces, NoNetworkAndAHostnameThatDoesNotResolve) {
 }
 
 TEST_F(Namespaces, RanksThatAreAllPid1SeeNoFalseDeathAndATrueOne) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   std::vector<Child> containers;
   containers.reserve(2);
   for (int rank = 0; rank < 2; ++rank) {
@@ -90,7 +90,7 @@ TEST_F(Namespaces, RanksThatAreAllPid1SeeNoFalseDeathAndATrueOne) {
 
 TEST(Permissions, ARankNeedNotBeReadableByTheOthers) {
   for (const bool before_set_up : {true, false}) {
-    const UniqueId id = UniqueId::generate();
+    const UniqueId id = UniqueId::generate_local();
     std::vector<Child> ranks;
     ranks.reserve(2);
     for (int rank = 0; rank < 2; ++rank) {
@@ -135,7 +135,7 @@ TEST(Neighbours, AJobKilledAtAnyMomentLeavesNothingAndDisturbsNoOther) {
   const std::filesystem::path folder = testing::TempDir() + "allfold-" + std::to_string(getpid());
   std::filesystem::create_directory(folder);
   for (int moment = 0; moment < 20; ++moment) {
-    const UniqueId id = UniqueId::generate();
+    const UniqueId id = UniqueId::generate_local();
     std::vector<Child> doomed;
     doomed.reserve(3);
     for (int rank = 0; rank < 3; ++rank) {

@@ -143,7 +143,7 @@ void come_and_go_while_stuck(Communicator& parent) {
     expect_failure(stuck, ErrorKind::aborted, {0}, "abort", [&] {
       graph.launch();
       idle.destroy();
-      Communicator(1, 0, UniqueId::generate(), gpu_options()).destroy();
+      Communicator(1, 0, UniqueId::generate_local(), gpu_options()).destroy();
       stuck.abort();
       EXPECT_CUDA(cudaStreamSynchronize(stream.get()));
     });

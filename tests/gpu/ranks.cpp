@@ -72,12 +72,12 @@ Options gpu_options(Choice forced) {
 }
 
 void on_ranks(const Crowd& crowd, const Body& body) {
-  if (crowd.processes == 0) return run_threads(crowd, 0, UniqueId::generate(), body);
+  if (crowd.processes == 0) return run_threads(crowd, 0, UniqueId::generate_local(), body);
   if (const char* process = std::getenv(process_variable)) {
     run_threads(crowd, std::stoi(process), UniqueId::from_hex(std::getenv(id_variable)), body);
     std::exit(::testing::Test::HasFailure() ? 1 : 0);
   }
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   std::vector<pid_t> pids(crowd.processes);
   for (int process = 0; process < crowd.processes; ++process)
     pids[process] = start_process(process, id);

@@ -205,7 +205,7 @@ TEST_F(Usage, ScratchIsBoundedAndGivenBack) {
 
 TEST_F(Usage, AThreadWithNoContextIsLeftWithNone) {
   std::jthread([] {
-    Communicator comm(1, 0, UniqueId::generate(), gpu_options());
+    Communicator comm(1, 0, UniqueId::generate_local(), gpu_options());
     comm.barrier();
     comm.destroy();
     CUcontext context = nullptr;

@@ -88,7 +88,7 @@ int Child::join() {
 }
 
 std::vector<Child> start_ranks(int size, const RankBody& body, const Options& options) {
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   std::vector<Child> children;
   children.reserve(size);
   for (int rank = 0; rank < size; ++rank)
@@ -113,7 +113,7 @@ void on_ranks(Placement placement, int size, const RankBody& body, const Options
   // It sees no race between processes, and lets no forked child of a threaded one start a thread.
   placement = Placement::threads;
 #endif
-  const UniqueId id = UniqueId::generate();
+  const UniqueId id = UniqueId::generate_local();
   const auto run_threads = [&](int first, int count) {
     in_parallel(count, [&](int index) { run_rank(size, first + index, id, body, options); });
   };

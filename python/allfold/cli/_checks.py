@@ -111,12 +111,15 @@ def _peer_access(gpus: list["_core.GpuInfo"]) -> Finding:
 
 def _ucx() -> Finding:
     # Loading UCX would install its signal handlers.
-    found = ctypes.util.find_library("ucp") or "not installed"
+    found = ctypes.util.find_library("ucp")
     if program := shutil.which("ucx_info"):
         with contextlib.suppress(OSError, subprocess.SubprocessError, IndexError):
             answer = subprocess.run([program, "-v"], capture_output=True, text=True, timeout=10)
             found = answer.stdout.splitlines()[0].lstrip("# ")
-    return Finding("ok", "UCX", f"{found}; ranks on one host do not need it")
+    if found:
+        return Finding("ok", "UCX", f"{found}, for ranks on several hosts")
+    advice = "For several hosts, install libucx-dev or conda-forge's ucx, and build Allfold again."
+    return Finding("note", "UCX", "not installed; ranks on one host do not need it", advice)
 
 
 def _limits() -> Iterator[Finding]:

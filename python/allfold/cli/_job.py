@@ -28,7 +28,7 @@ class Job:
             **os.environ,
             **self.variables,
             "ALLFOLD_SIZE": str(self.size),
-            "ALLFOLD_ID": get_unique_id().hex(),
+            "ALLFOLD_ID": get_unique_id(local=True).hex(),
         }
         supervisor = os.getpid()
 

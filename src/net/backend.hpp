@@ -1,0 +1,44 @@
+// One rank of a communicator that spans hosts.
+#pragma once
+
+#include "base/backend.hpp"
+#include "net/driver.hpp"
+#include "net/guest.hpp"
+#include "net/overlay.hpp"
+
+namespace allfold::net {
+
+class NetBackend final : public Backend {
+ public:
+  /// Collective.
+  NetBackend(Guest& guest, control::Session& session, const Options& options,
+             const Settings& settings, std::unique_ptr<Stager> stager);
+  ~NetBackend() override;
+
+  void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
+    engine.stager().check_buffer(argument, data, bytes);
+  }
+  void run(const Call& call) override;
+  void drain() override;
+  /// Whatever waits looks for failures by itself.
+  void notice_failure() noexcept override {}
+  std::shared_ptr<void> register_buffer(const void* /*data*/, std::size_t /*bytes*/) override {
+    return nullptr;
+  }
+  [[nodiscard]] bool has_message(int peer) const override { return engine.has_message(peer); }
+  [[nodiscard]] Choice last_choice() const override { return engine.last_choice(); }
+
+  /// Ends this rank's part in good order.
+  void leave();
+
+  const std::uint64_t nonce;
+  Overlay overlay;
+  const Roster roster;
+  mutable Engine engine;
+  BackgroundDriver background{engine};
+  /// How many of each this rank has called.
+  std::uint32_t splits = 0;
+  std::uint32_t shrinks = 0;
+};
+
+}  // namespace allfold::net

@@ -1,0 +1,160 @@
+#include "net/connection.hpp"
+
+#include <netinet/tcp.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+#include "base/posix.hpp"
+#include "base/text.hpp"
+
+namespace allfold::net {
+namespace {
+
+using Length = std::uint32_t;
+
+Socket open_tcp(int family) {
+  return Socket([&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+void set_option(const Socket& socket, int level, int option, int value) {
+  setsockopt(socket.get(), level, option, &value, sizeof value);
+}
+
+}  // namespace
+
+Connection Connection::open(const Address& address, std::uint16_t port) {
+  SocketAddress peer(address, port);
+  Socket socket = open_tcp(peer.storage.ss_family);
+  if (!socket && errno != EAFNOSUPPORT) throw_system_error("open a TCP socket");
+  if (connect(socket.get(), peer.get(), peer.size) != 0 && errno != EINPROGRESS) return {};
+  return Connection{std::move(socket)};
+}
+
+Connection::Connection(Socket socket) : socket_(std::move(socket)) {
+  if (socket_) set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
+}
+
+bool Connection::fell_silent() const {
+  return error_ == ETIMEDOUT || error_ == EHOSTUNREACH || error_ == ENETUNREACH;
+}
+
+void Connection::end_after_silence(Seconds limit) const {
+  // The kernel looks at the limit only when it probes, once a second.
+  constexpr Seconds longest{86'400};
+  const double milliseconds = 1000 * std::clamp(limit - Seconds{1}, Seconds{1}, longest).count();
+  set_option(socket_, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket_, IPPROTO_TCP, TCP_KEEPIDLE, 1);
+  set_option(socket_, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  set_option(socket_, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(milliseconds));
+}
+
+pollfd Connection::event() const {
+  return {socket_.get(), static_cast<short>(flushed() ? POLLIN : POLLIN | POLLOUT), 0};
+}
+
+Address Connection::own_address() const {
+  SocketAddress own;
+  getsockname(socket_.get(), own.get(), &own.size);
+  return own.address();
+}
+
+Address Connection::peer_address() const {
+  SocketAddress peer;
+  getpeername(socket_.get(), peer.get(), &peer.size);
+  return peer.address();
+}
+
+void Connection::send(const Message& message) {
+  if (!socket_) return;
+  const std::vector<std::byte> body = control::encode(message);
+  const auto length = static_cast<Length>(body.size());
+  const bool was_flushed = flushed();
+  const std::size_t at = outgoing_.size();
+  outgoing_.resize(at + sizeof length + length);
+  std::memcpy(&outgoing_[at], &length, sizeof length);
+  std::memcpy(&outgoing_[at + sizeof length], body.data(), length);
+  if (was_flushed) flush();
+}
+
+void Connection::note_error() {
+  if (error_ == 0 && errno != EAGAIN && errno != EINTR) error_ = errno;
+}
+
+void Connection::flush() {
+  if (flushed()) return;
+  const ssize_t sent = ::send(socket_.get(), outgoing_.data(), outgoing_.size(), MSG_NOSIGNAL);
+  if (sent < 0) note_error();
+  outgoing_.erase(outgoing_.begin(),
+                  error_ != 0 ? outgoing_.end() : outgoing_.begin() + std::max<ssize_t>(sent, 0));
+}
+
+std::optional<Message> Connection::receive() {
+  if (!socket_) return std::nullopt;
+  flush();
+  for (;;) {
+    const std::size_t have = incoming_.size();
+    Length length = 0;
+    if (have >= sizeof length) std::memcpy(&length, incoming_.data(), sizeof length);
+    if (length > control::max_message_bytes) break;
+    if (have == sizeof length + length) {
+      auto message = control::decode(std::span{incoming_}.subspan(sizeof length));
+      incoming_.clear();
+      if (message) return message;
+      break;
+    }
+    incoming_.resize(sizeof length + length);
+    const ssize_t got = recv(socket_.get(), &incoming_[have], incoming_.size() - have, 0);
+    if (got < 0) note_error();
+    incoming_.resize(have + std::max<ssize_t>(got, 0));
+    if (got < 0 && error_ == 0) return std::nullopt;
+    if (got <= 0) break;
+  }
+  socket_ = {};
+  outgoing_.clear();
+  return std::nullopt;
+}
+
+Port::Port(std::uint16_t number, bool loopback_only) {
+  Address address = loopback;
+  if (!loopback_only) socket_ = open_tcp(AF_INET6);
+  if (socket_) {
+    address = {};
+    set_option(socket_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  } else {
+    socket_ = open_tcp(AF_INET);
+    if (!loopback_only) std::fill(address.end() - 4, address.end(), 0);
+  }
+  if (!socket_) throw_system_error("open a TCP socket");
+  if (number != 0) set_option(socket_, SOL_SOCKET, SO_REUSEADDR, 1);
+  SocketAddress own(address, number);
+  if (bind(socket_.get(), own.get(), own.size) != 0 || listen(socket_.get(), SOMAXCONN) != 0 ||
+      getsockname(socket_.get(), own.get(), &own.size) != 0) {
+    throw_system_error(concat("listen on TCP port ", number));
+  }
+  number_ = own.port();
+}
+
+Connection Port::accept() const {
+  return Connection{Socket(
+      [&] { return accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); })};
+}
+
+Bell::Bell() : counter_([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); }) {
+  if (!counter_) throw_system_error("make an event descriptor");
+}
+
+void Bell::ring() const { eventfd_write(counter_.get(), 1); }
+
+void Bell::reset() const {
+  eventfd_t rings = 0;
+  eventfd_read(counter_.get(), &rings);
+}
+
+void wait_for_any(std::vector<pollfd> events, std::chrono::milliseconds limit) {
+  poll(events.data(), events.size(), static_cast<int>(limit.count()));
+}
+
+}  // namespace allfold::net

@@ -1,0 +1,85 @@
+// TCP connections that carry control messages. No call's data travels on them.
+#pragma once
+
+#include <poll.h>
+
+#include <optional>
+#include <vector>
+
+#include "base/clock.hpp"
+#include "base/socket.hpp"
+#include "control/wire.hpp"
+#include "net/address.hpp"
+
+namespace allfold::net {
+
+using control::Message;
+
+/// No member waits.
+class Connection {
+ public:
+  /// Messages can be sent at once. If it cannot be made, it ends.
+  static Connection open(const Address& address, std::uint16_t port);
+
+  Connection() = default;
+  explicit Connection(Socket socket);
+
+  /// False once `receive` has found its end.
+  explicit operator bool() const { return static_cast<bool>(socket_); }
+  /// After its end: whether the other host went silent, rather than the other process hung up.
+  [[nodiscard]] bool fell_silent() const;
+  /// Has the kernel probe the other host, which answers for a stopped process too.
+  void end_after_silence(Seconds limit) const;
+
+  /// What `poll` should wait for.
+  [[nodiscard]] pollfd event() const;
+  [[nodiscard]] bool flushed() const { return outgoing_.empty(); }
+  [[nodiscard]] Address own_address() const;
+  [[nodiscard]] Address peer_address() const;
+
+  void send(const Message& message);
+  /// Also sends what had found no room. Nonsense ends the connection.
+  std::optional<Message> receive();
+
+ private:
+  void flush();
+  void note_error();
+
+  Socket socket_;
+  std::vector<std::byte> outgoing_;
+  /// One message at most, after its length.
+  std::vector<std::byte> incoming_;
+  int error_ = 0;
+};
+
+class Port {
+ public:
+  /// On all interfaces, or on loopback alone. Number 0 takes any that is free.
+  Port(std::uint16_t number, bool loopback_only);
+
+  [[nodiscard]] std::uint16_t number() const { return number_; }
+  [[nodiscard]] pollfd event() const { return {socket_.get(), POLLIN, 0}; }
+  /// One that has ended, if nobody is waiting.
+  [[nodiscard]] Connection accept() const;
+
+ private:
+  Socket socket_;
+  std::uint16_t number_;
+};
+
+/// Ends another thread's `poll`.
+class Bell {
+ public:
+  Bell();
+
+  [[nodiscard]] pollfd event() const { return {counter_.get(), POLLIN, 0}; }
+  void ring() const;
+  void reset() const;
+
+ private:
+  Socket counter_;
+};
+
+void wait_for_any(std::vector<pollfd> events, std::chrono::milliseconds limit);
+
+}  // namespace allfold::net

@@ -1,0 +1,65 @@
+#include "net/dialer.hpp"
+
+#include <algorithm>
+
+#include "base/process.hpp"
+#include "base/text.hpp"
+
+namespace allfold::net {
+
+Dialer::Dialer(const UniqueId& id, std::vector<Address> addresses, std::uint16_t port,
+               Caller caller, Seconds silence)
+    : id_(id), port_(port), caller_(caller), silence_(silence) {
+  for (const Address& address : addresses) lines_.push_back({address});
+}
+
+std::optional<Connection> Dialer::advance() {
+  for (Line& line : lines_) {
+    if (advance(line)) return std::move(line.connection);
+  }
+  return std::nullopt;
+}
+
+bool Dialer::advance(Line& line) const {
+  using control::prove;
+  if (!line.connection) {
+    if (Clock::now() < line.redial) return false;
+    line.connection = Connection::open(line.address, port_);
+    line.connection.end_after_silence(silence_);
+    line.nonce = 0;
+  }
+  while (const auto message = line.connection.receive()) {
+    const auto* challenge = std::get_if<control::Challenge>(&*message);
+    const auto* admission = std::get_if<control::Admission>(&*message);
+    if (line.nonce != 0 && admission != nullptr &&
+        admission->proof == prove(id_, "office", line.nonce))
+      return true;
+    if (line.nonce != 0 || challenge == nullptr) {
+      line.connection = {};
+      break;
+    }
+    line.nonce = random_word() | 1U;
+    const control::Hello hello{prove(id_, "caller", challenge->nonce), line.nonce,
+                               control::protocol_version, caller_.size, caller_.rank};
+    line.connection.send(control::Knock{office_name(id_), hello, caller_.host, process_token()});
+  }
+  if (!line.connection) {
+    line.refused = true;
+    line.redial = Clock::now() + inspection_period;
+  }
+  return false;
+}
+
+bool Dialer::was_refused() const { return std::ranges::all_of(lines_, &Line::refused); }
+
+void Dialer::add_events(std::vector<pollfd>& events) const {
+  for (const Line& line : lines_) events.push_back(line.connection.event());
+}
+
+std::string Dialer::destination() const {
+  std::string text;
+  for (const Line& line : lines_) text += concat(text.empty() ? "" : " and ", spell(line.address));
+  return concat(text.empty() ? "no address" : text, ", port ", port_);
+}
+
+}  // namespace allfold::net

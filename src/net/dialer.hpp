@@ -1,0 +1,55 @@
+// Reaches an office (switchboard.hpp), and makes sure that both ends hold its id.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "net/connection.hpp"
+
+namespace allfold::net {
+
+/// Who is calling.
+struct Caller {
+  int size;
+  int rank;
+  std::uint64_t host;
+};
+
+/// Tries all addresses at once, so a dead end delays nothing. No member waits.
+class Dialer {
+ public:
+  Dialer(const UniqueId& id, std::vector<Address> addresses, std::uint16_t port, Caller caller,
+         Seconds silence);
+
+  /// The first connection that has been admitted. Until then, it dials again where it must.
+  std::optional<Connection> advance();
+  /// Whether every address has turned it away, or stayed silent, at least once.
+  [[nodiscard]] bool was_refused() const;
+  void add_events(std::vector<pollfd>& events) const;
+  /// "10.0.0.1 and fd00::1, port 20001"
+  [[nodiscard]] std::string destination() const;
+
+ private:
+  struct Line {
+    Address address;
+    Connection connection{};
+    /// Not 0 once it has knocked.
+    std::uint64_t nonce = 0;
+    Clock::time_point redial{};
+    bool refused = false;
+  };
+
+  /// True once it has been admitted.
+  bool advance(Line& line) const;
+
+  UniqueId id_;
+  std::uint16_t port_;
+  Caller caller_;
+  Seconds silence_;
+  std::vector<Line> lines_;
+};
+
+/// Under which the switchboard lists the id's office.
+inline control::Digest office_name(const UniqueId& id) { return control::prove(id, "office", 0); }
+
+}  // namespace allfold::net

@@ -1,0 +1,171 @@
+#include "net/engine.hpp"
+
+#include <algorithm>
+
+#include "base/failure.hpp"
+
+namespace allfold::net {
+namespace {
+
+/// A connection breaks when its rank dies, leaves or fails, and news of that gets this long to
+/// come.
+constexpr std::chrono::milliseconds time_to_explain{700};
+constexpr std::chrono::milliseconds time_to_flush{500};
+
+int queue_of(const Call& call) {
+  if (!is_point_to_point(call.kind)) return -1;
+  return 2 * call.root + (call.kind == CallKind::send ? 0 : 1);
+}
+
+std::exception_ptr failure_of(const control::Session& session) {
+  try {
+    session.throw_if_failed();
+    throw UsageError("this communicator has been destroyed");
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+bool has_reached(const control::Session& session, int rank, std::uint64_t collective) {
+  const std::vector<control::PostedCall> calls = session.board().slot(rank).history.calls();
+  return !calls.empty() && calls.back().collective >= collective;
+}
+
+}  // namespace
+
+bool Engine::has_message(int peer) {
+  const std::lock_guard lock(mutex_);
+  if (!workshop_.network) return false;
+  workshop_.network->progress();
+  return workshop_.wires_to(peer).has_parcel(peer, window);
+}
+
+void Engine::submit(const Call& call, std::shared_ptr<Completion> completion) {
+  // A call that only sends can end without ever waiting, and so without noticing a death.
+  session().look_for_deaths();
+  if (call.kind == CallKind::send) session().throw_if_left(call.root);
+  session().throw_if_failed();
+  const std::lock_guard lock(mutex_);
+  if (!workshop_.network) std::rethrow_exception(failure_of(session()));
+  const std::uint64_t collective = is_point_to_point(call.kind) ? 0 : ++collectives_;
+  const Job& job =
+      queues_[queue_of(call)].emplace_back(workshop_, call, collective, std::move(completion));
+  ++jobs_;
+  if (collective != 0)
+    last_choice_.store({job.plan.algorithm, Protocol::simple}, std::memory_order_relaxed);
+}
+
+bool Engine::advance() {
+  const std::lock_guard lock(mutex_);
+  if (!busy()) return false;
+  try {
+    bool moved = advance_jobs();
+    if (busy() && workshop_.network->progress()) {
+      advance_jobs();
+      moved = true;
+    }
+    // A peer may finish a call and then fail the communicator; the call has still succeeded.
+    if (busy() && !moved) session().throw_if_failed();
+    if (const std::int64_t now = coarse_nanoseconds(); busy() && now >= next_inspection_) {
+      next_inspection_ = now + std::chrono::nanoseconds{inspection_period}.count();
+      session().throw_if_failed();
+      inspect(Clock::now());
+    }
+    if (!busy() && std::exchange(wait_is_posted_, false)) session().end_wait();
+    return moved;
+  } catch (...) {
+    session().fail(as_seen_by_peers(std::current_exception(), session().rank()));
+    end_all(failure_of(session()));
+    return true;
+  }
+}
+
+bool Engine::advance_jobs() {
+  bool moved = false;
+  for (auto entry = queues_.begin(); entry != queues_.end();) {
+    std::list<Job>& queue = entry->second;
+    while (!queue.empty()) {
+      moved |= queue.front().advance();
+      if (!queue.front().finished()) break;
+      const std::shared_ptr<Completion> completion = queue.front().completion;
+      queue.pop_front();
+      --jobs_;
+      completion->finish_part(nullptr);
+    }
+    entry = queue.empty() ? queues_.erase(entry) : std::next(entry);
+  }
+  return moved;
+}
+
+void Engine::inspect(Clock::time_point now) {
+  Job* oldest = nullptr;
+  for (auto& [key, queue] : queues_) {
+    Job& job = queue.front();
+    if (job.since == Clock::time_point{}) job.since = now;
+    if (oldest == nullptr || job.since < oldest->since) oldest = &job;
+  }
+  if (oldest == nullptr || oldest->since == now) {
+    if (std::exchange(wait_is_posted_, false)) session().end_wait();
+    return;
+  }
+  // A rank hears from few others, so at the timeout it also blames those that a survey shows late.
+  const bool overdue = now - oldest->since >= session().timeout();
+  const auto awaits = [&](int rank) {
+    if (overdue)
+      return oldest->awaits(rank) ||
+             (oldest->collective != 0 && !has_reached(session(), rank, oldest->collective));
+    return std::ranges::any_of(
+        queues_, [&](const auto& entry) { return entry.second.front().awaits(rank); });
+  };
+  wait_is_posted_ = true;
+  const Call& call = oldest->call;
+  session().inspect({call.number, call.signature, oldest->since, awaits});
+
+  if (now - oldest->since < time_to_explain) return;
+  for (int rank = 0; rank < session().size(); ++rank) {
+    const auto reason = workshop_.network->breakdown(rank);
+    if (!reason || !oldest->awaits(rank)) continue;
+    session().fail(PeerLostError(
+        concat("call ", call.number, ", ", describe(call.signature), ": UCX cannot reach rank ",
+               rank, " from rank ", session().rank(), ": ", *reason),
+        {rank}, call.number));
+  }
+}
+
+void Engine::tend() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || !workshop_.network) return;
+  try {
+    constexpr int most_turns = 16;
+    for (int turn = 0; turn < most_turns && workshop_.network->progress(); ++turn) {
+    }
+  } catch (...) {
+    session().fail(as_seen_by_peers(std::current_exception(), session().rank()));
+  }
+}
+
+void Engine::give_up(const Error& error) {
+  session().fail(error);
+  const std::lock_guard lock(mutex_);
+  if (busy()) end_all(failure_of(session()));
+}
+
+void Engine::close() {
+  const std::lock_guard lock(mutex_);
+  if (workshop_.network && !busy() && !session().failed()) workshop_.network->flush(time_to_flush);
+  end_all(failure_of(session()));
+}
+
+void Engine::end_all(const std::exception_ptr& failure) {
+  workshop_.network.reset();
+  workshop_.rings.reset();
+  session().end_wait();
+  const auto queues = std::exchange(queues_, {});
+  jobs_ = 0;
+  given_up_ = true;
+  for (const auto& [key, queue] : queues) {
+    for (const Job& job : queue) job.completion->finish_part(failure);
+  }
+}
+
+}  // namespace allfold::net

@@ -1,0 +1,41 @@
+// Communicators that span hosts, as the API sees them.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "base/backend.hpp"
+#include "base/completion.hpp"
+#include "base/stager.hpp"
+#include "control/election.hpp"
+#include "control/launcher.hpp"
+#include "net/guest.hpp"
+
+namespace allfold::net {
+
+/// Opens a meeting for `id` in this process, and returns the id with the way to it.
+UniqueId publish(const UniqueId& id, const Settings& settings);
+/// Where a rank of a launcher's job on several hosts meets the others.
+control::Place place_in(const control::Job& job, const Settings& settings);
+
+/// Collective. `session` is a replica, and outlives the result.
+std::unique_ptr<Backend> make_backend(Guest& guest, control::Session& session,
+                                      const Options& options, const Settings& settings,
+                                      std::unique_ptr<Stager> stager);
+
+// These take back ends from `make_backend`.
+
+/// As the CPU's. `run_group` also advances the calls of ranks on GPUs, and only it may.
+void run_group(std::span<const Submission> calls);
+std::shared_ptr<Completion> start_group(std::span<const Submission> calls);
+/// Throws UsageError if no call can be made on the stream now.
+void check_stream(Backend& backend, Stream stream);
+
+/// As `control::Election`'s.
+void split(Backend& parent, std::uint64_t call, int color, int key,
+           const std::function<void()>& watch, const control::Election::SetUp& set_up);
+void shrink(Backend& parent, std::span<const int> exclude, Seconds timeout,
+            const std::function<void()>& watch, const control::Election::SetUp& set_up);
+
+}  // namespace allfold::net

@@ -1,0 +1,158 @@
+#include "net/guest.hpp"
+
+#include <thread>
+#include <utility>
+
+#include "net/meeting.hpp"
+#include "net/switchboard.hpp"
+
+namespace allfold::net {
+namespace {
+
+constexpr std::chrono::milliseconds time_to_meet_here{50};
+constexpr std::chrono::milliseconds time_to_answer{500};
+
+bool is_at_venue(const UniqueId& id) { return control::venue_of(id).machine == machine_key(); }
+
+std::vector<Address> addresses_to_try(const UniqueId& id) {
+  if (is_at_venue(id)) return {loopback};
+  std::vector<Address> addresses;
+  for (const Address& address : control::venue_of(id).addresses) {
+    if (address != Address{}) addresses.push_back(address);
+  }
+  return addresses;
+}
+
+}  // namespace
+
+Guest::Guest(const control::Place& place, const Settings& settings, Seconds timeout,
+             std::function<void()> watch)
+    : seat_(place.id, place.size, place.rank, timeout, std::move(watch)),
+      host_(place.host.value_or(control::keyed_hash({machine_key(), 0}, settings.host_id))),
+      expects_other_hosts_(place.spans_hosts),
+      first_call_(Clock::now() +
+                  (is_at_venue(place.id) && settings.host_id.empty() ? 1 : 0) * time_to_meet_here),
+      dialer_(place.id, addresses_to_try(place.id), control::venue_of(place.id).port,
+              {place.size, place.rank, host_}, settings.heartbeat) {
+  if (!place.serves) return;
+  try {
+    open_meeting(place.id, place.port_is_open ? 0 : control::venue_of(place.id).port, settings);
+  } catch (const ResourceError& error) {
+    if (place.port_is_open) throw;
+    // Another of the job's nodes may be on this host, and have the port.
+    refusal_ = concat("; rank ", place.rank, " ", error.what());
+  }
+}
+
+Guest::~Guest() { close_office(seat_.id); }
+
+void Guest::advance() {
+  if (!connection_) connection_ = dialer_.advance();
+  if (!connection_) return;
+  while (auto message = connection_->receive()) {
+    auto* data = std::get_if<control::Data>(&*message);
+    if (data != nullptr && std::ssize(received_) < size()) {
+      received_.push_back(std::move(data->bytes));
+    } else if (const auto* spread = std::get_if<control::Spread>(&*message)) {
+      spread_ = *spread;
+    } else if (const auto* failure = std::get_if<control::Failure>(&*message)) {
+      if (!failure_) failure_ = failure->error;
+    } else {
+      *connection_ = {};
+    }
+  }
+}
+
+bool Guest::sees_other_hosts() {
+  if (expects_other_hosts_) return true;
+  if (Clock::now() >= first_call_) advance();
+  return spread_ && spread_->spans_hosts != 0;
+}
+
+bool Guest::ask_for_other_hosts() {
+  first_call_ = {};
+  const Clock::time_point deadline = Clock::now() + time_to_answer;
+  while (!sees_other_hosts() && !spread_ && !dialer_.was_refused() && Clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});
+  return sees_other_hosts();
+}
+
+std::string Guest::unreached() const {
+  if (connection_ || (is_at_venue(seat_.id) && !expects_other_hosts_)) return {};
+  return concat("; nothing answered at ", dialer_.destination(),
+                ", where ranks on several hosts meet", refusal_);
+}
+
+void Guest::throw_if_failed() const {
+  if (failure_) failure_->raise();
+  if (!connection_ || *connection_) return;
+  const int server = spread_ ? spread_->server_rank : -1;
+  if (server >= 0 && server < size()) throw control::lost_in_set_up(server);
+  throw PeerLostError(concat("set-up: the process that brings the ranks together, at ",
+                             dialer_.destination(), ", has gone"));
+}
+
+void Guest::check() {
+  advance();
+  throw_if_failed();
+  seat_.wait({}, {});
+  check_time();
+}
+
+void Guest::check_time() {
+  if (!seat_.overdue()) return;
+  if (connection_ && !std::exchange(said_overdue_, true))
+    connection_->send(control::Overdue{seat_.timeout.count()});
+  if (connection_ && !seat_.overdue(time_to_answer)) return;
+  throw TimeoutError(
+      concat("set-up did not end within ", seat_.timeout.count(), " s", unreached()));
+}
+
+void Guest::wait_until(const std::function<bool()>& done) {
+  for (advance(); !done(); advance()) {
+    throw_if_failed();
+    std::vector<pollfd> events;
+    if (connection_) {
+      events.push_back(connection_->event());
+    } else {
+      dialer_.add_events(events);
+    }
+    seat_.wait(events);
+    advance();
+    if (!done()) check_time();
+  }
+}
+
+std::vector<Guest::Record> Guest::exchange(std::span<const std::byte> mine) {
+  wait_until([&] { return connection_.has_value(); });
+  connection_->send(control::Data{{mine.begin(), mine.end()}});
+  wait_until([&] { return std::ssize(received_) == size(); });
+  std::vector<Record> records;
+  for (std::vector<std::byte>& bytes : std::exchange(received_, {})) {
+    Record record{{}, std::move(bytes)};
+    record.address = read<Address>(record, records.size());
+    record.bytes.erase(record.bytes.begin(), record.bytes.begin() + sizeof(Address));
+    records.push_back(std::move(record));
+  }
+  return records;
+}
+
+void Guest::leave() {
+  connection_->send(control::Data{});
+  wait_until([&] { return !received_.empty(); });
+}
+
+void Guest::fail(const Error& error) noexcept {
+  try {
+    if (!connection_) return;
+    connection_->send(control::Failure{error});
+    // If the meeting is in this process, it must have passed the failure on before it closes.
+    const Clock::time_point deadline = Clock::now() + time_to_answer;
+    for (; !failure_ && *connection_ && Clock::now() < deadline; advance())
+      wait_for_any({connection_->event()}, inspection_period);
+  } catch (const std::exception&) {
+    // The others will see this rank hang up, and name it.
+  }
+}
+
+}  // namespace allfold::net

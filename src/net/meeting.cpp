@@ -1,0 +1,151 @@
+// Once guests have come from two hosts, the meeting runs rounds: when each has sent a record, it
+// sends all of them to each. An empty record ends the meeting. Until then the guests may yet find
+// each other on their one host, and leave.
+#include "net/meeting.hpp"
+
+#include <algorithm>
+#include <list>
+
+#include "base/process.hpp"
+#include "control/star.hpp"
+#include "net/switchboard.hpp"
+
+namespace allfold::net {
+namespace {
+
+class Meeting final : public Office {
+ public:
+  explicit Meeting(Seconds silence) : silence_(silence) {}
+
+  /// A launcher's id is used again at once.
+  [[nodiscard]] bool is_open() const override { return !over_; }
+
+  void admit(Connection connection, const control::Knock& knock) override {
+    connection.end_after_silence(silence_);
+    if (!present_.empty() && !failure_ && !conflict_) conflict_ = conflict_with(knock.hello);
+    const control::Spread before = spread_;
+    if (knock.process == process_token()) spread_.server_rank = knock.hello.rank;
+    if (!present_.empty() && knock.host != present_.front().knock.host) spread_.spans_hosts = 1;
+    if (spread_.spans_hosts != before.spans_hosts || spread_.server_rank != before.server_rank)
+      tell_all(spread_);
+    connection.send(spread_);
+    if (failure_) return connection.send(control::Failure{*failure_});
+    present_.push_back({std::move(connection), knock});
+    if (conflict_ && spread_.spans_hosts != 0) fail(*conflict_);
+  }
+
+  void serve(std::vector<pollfd>& events) override {
+    for (Attendee& guest : present_) hear(guest);
+    if (present_.remove_if([](const Attendee& guest) { return !guest.connection; }) > 0 &&
+        present_.empty())
+      conflict_.reset();
+    if (!failure_ && !present_.empty() && silent_ranks().empty()) finish_round();
+    for (const Attendee& guest : present_) events.push_back(guest.connection.event());
+  }
+
+ private:
+  struct Attendee {
+    Connection connection;
+    control::Knock knock;
+    std::optional<std::vector<std::byte>> record{};
+  };
+
+  [[nodiscard]] std::optional<Error> conflict_with(const control::Hello& hello) const {
+    const control::Hello& first = present_.front().knock.hello;
+    const auto differ = [&](const char* what, std::uint64_t theirs, std::uint64_t own) {
+      std::vector<int> ranks{std::min(first.rank, hello.rank), std::max(first.rank, hello.rank)};
+      if (first.rank == hello.rank) ranks.pop_back();
+      return MismatchError(
+          concat("set-up: rank ", first.rank, what, theirs, ", rank ", hello.rank, what, own),
+          ranks);
+    };
+    if (hello.version != first.version)
+      return differ(" runs an Allfold with protocol ", first.version, hello.version);
+    if (hello.size != first.size) return differ(" passed size ", first.size, hello.size);
+    const auto is_twin = [&](const Attendee& guest) {
+      return guest.knock.hello.rank == hello.rank;
+    };
+    if (std::ranges::none_of(present_, is_twin)) return std::nullopt;
+    return MismatchError(concat("set-up: two callers claim to be rank ", hello.rank), {hello.rank});
+  }
+
+  [[nodiscard]] std::vector<int> silent_ranks() const {
+    std::vector<bool> heard(control::max_ranks);
+    for (const Attendee& guest : present_) heard[guest.knock.hello.rank] = guest.record.has_value();
+    std::vector<int> ranks;
+    for (int rank = 0; rank < present_.front().knock.hello.size; ++rank) {
+      if (!heard[rank]) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  void hear(Attendee& guest) {
+    while (auto message = guest.connection.receive()) {
+      auto* data = std::get_if<control::Data>(&*message);
+      if (data != nullptr && data->bytes.size() + sizeof(Address) <= control::max_data_bytes) {
+        guest.record = std::move(data->bytes);
+      } else if (const auto* overdue = std::get_if<control::Overdue>(&*message)) {
+        if (auto late = silent_ranks(); !late.empty())
+          fail(control::late_for_set_up(std::move(late), Seconds{overdue->seconds}));
+      } else if (const auto* failure = std::get_if<control::Failure>(&*message)) {
+        fail(failure->error);
+      } else {
+        guest.connection = {};
+      }
+    }
+    if (!guest.connection && spread_.spans_hosts != 0 && !over_)
+      fail(control::lost_in_set_up(guest.knock.hello.rank));
+  }
+
+  /// Each record follows the address at which the others can reach its sender.
+  void finish_round() {
+    present_.sort([](const Attendee& a, const Attendee& b) {
+      return a.knock.hello.rank < b.knock.hello.rank;
+    });
+    over_ = present_.front().record->empty();
+    if (over_) tell_all(control::Data{});
+    Address here = loopback;
+    for (const Attendee& guest : present_) {
+      if (!is_loopback(guest.connection.peer_address())) here = guest.connection.own_address();
+    }
+    for (Attendee& guest : present_) {
+      std::vector<std::byte> record = *std::exchange(guest.record, std::nullopt);
+      if (over_) continue;
+      const Address seen = guest.connection.peer_address();
+      const auto address = std::as_bytes(std::span{is_loopback(seen) ? here : seen});
+      record.insert(record.begin(), address.begin(), address.end());
+      tell_all(control::Data{std::move(record)});
+    }
+  }
+
+  void tell_all(const Message& message) {
+    for (Attendee& guest : present_) guest.connection.send(message);
+  }
+
+  void fail(const Error& error) {
+    if (failure_) return;
+    failure_ = error;
+    tell_all(control::Failure{error});
+  }
+
+  Seconds silence_;
+  std::list<Attendee> present_;
+  control::Spread spread_{0, -1};
+  /// On one host, the guests find this out themselves.
+  std::optional<Error> conflict_;
+  std::optional<Error> failure_;
+  bool over_ = false;
+};
+
+}  // namespace
+
+bool is_loopback_only(const Settings& settings) {
+  return !settings.interface.empty() && is_loopback(interfaces(settings.interface).front().address);
+}
+
+std::uint16_t open_meeting(const UniqueId& id, std::uint16_t port, const Settings& settings) {
+  return open_office(id, std::make_shared<Meeting>(settings.heartbeat), port,
+                     is_loopback_only(settings));
+}
+
+}  // namespace allfold::net

@@ -1,0 +1,17 @@
+// The office at which the ranks of one communicator meet during set-up. `Guest` is its client.
+#pragma once
+
+#include <cstdint>
+
+#include "allfold/unique_id.hpp"
+#include "base/settings.hpp"
+
+namespace allfold::net {
+
+/// Opens it in this process, on `port` or any, and returns the port.
+std::uint16_t open_meeting(const UniqueId& id, std::uint16_t port, const Settings& settings);
+
+/// Whether the settings keep all traffic on the loopback interface.
+bool is_loopback_only(const Settings& settings);
+
+}  // namespace allfold::net

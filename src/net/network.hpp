@@ -1,0 +1,33 @@
+// The channels between hosts. UCX moves the bytes; CMake links ucx_absent.cpp if it has no headers.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/clock.hpp"
+#include "base/settings.hpp"
+#include "net/wires.hpp"
+
+namespace allfold::net {
+
+class Network : public Wires {
+ public:
+  using Contact = std::vector<std::byte>;
+
+  [[nodiscard]] virtual Contact contact() const = 0;
+  /// Takes every rank's. It connects to a rank only when a parcel needs that.
+  virtual void introduce(std::vector<Contact> contacts) = 0;
+  /// Lets UCX work, which it does at no other time. True if anything happened.
+  virtual bool progress() = 0;
+  /// Waits, for at most `limit`, until what has been sent is out of this rank's hands.
+  virtual void flush(Seconds limit) = 0;
+  /// Why no more bytes can travel to or from `peer`, if that is so.
+  [[nodiscard]] virtual std::optional<std::string> breakdown(int peer) const = 0;
+};
+
+/// Loads UCX, or throws ResourceError that says what to install.
+std::unique_ptr<Network> make_network(int rank, std::uint64_t token, const std::string& interface,
+                                      const Settings& settings);
+
+}  // namespace allfold::net

@@ -1,0 +1,93 @@
+#include "net/set_up.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "net/rings.hpp"
+
+namespace allfold::net {
+namespace {
+
+std::string interface_with(const Address& address) {
+  const std::vector<Interface> all = interfaces();
+  const auto found = std::ranges::find(all, address, &Interface::address);
+  if (found != all.end()) return found->name;
+  throw ResourceError(concat("the other hosts see this one as ", spell(address),
+                             ", which none of its interfaces has; set ALLFOLD_INTERFACE"));
+}
+
+std::unique_ptr<Network> join_network(Guest& guest, const Roster& roster,
+                                      const Settings& settings) {
+  auto network = make_network(guest.rank(), control::prove(roster.id, "token", 0)[0],
+                              interface_with(roster.ranks[guest.rank()].address), settings);
+  std::vector<Network::Contact> contacts;
+  for (Guest::Record& record : guest.exchange(network->contact()))
+    contacts.push_back(std::move(record.bytes));
+  network->introduce(std::move(contacts));
+  return network;
+}
+
+std::unique_ptr<Wires> join_host(Guest& guest, const Roster& roster,
+                                 const std::vector<int>& members, Seconds timeout) {
+  const auto own = static_cast<int>(std::ranges::find(members, guest.rank()) - members.begin());
+  try {
+    // The meeting's deadline, which names the ranks by their own numbers, comes first.
+    control::Rendezvous rendezvous(control::derive_id(roster.id, concat("host ", members.front())),
+                                   static_cast<int>(members.size()), own, timeout + Seconds{1},
+                                   [&] { guest.check(); });
+    auto rings = make_rings(rendezvous, members);
+    rendezvous.barrier();
+    return rings;
+  } catch (const Error& error) {
+    // This one numbers only the ranks of this host, and the meeting hears of the same cause.
+    const Clock::time_point deadline = deadline_after(Seconds{1});
+    for (; !error.ranks().empty() && Clock::now() < deadline; guest.check())
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    throw;
+  }
+}
+
+}  // namespace
+
+Roster make_roster(Guest& guest, std::uint64_t nonce, std::uint16_t port,
+                   const Settings& settings) {
+  Roster::Entry own{{}, guest.host(), nonce, getpid(), port};
+  if (!settings.interface.empty()) own.address = interfaces(settings.interface).front().address;
+  Roster roster;
+  for (const Guest::Record& record : guest.exchange(std::as_bytes(std::span{&own, 1}))) {
+    auto& entry =
+        roster.ranks.emplace_back(Guest::read<Roster::Entry>(record, roster.ranks.size()));
+    if (entry.address == Address{}) entry.address = record.address;
+  }
+  roster.id = control::derive_id(guest.id(), concat("roster ", roster.ranks.front().nonce));
+  return roster;
+}
+
+Workshop make_workshop(Guest& guest, const Roster& roster, control::Session& session,
+                       const Options& options, const Settings& settings,
+                       std::unique_ptr<Stager> stager) {
+  if (options.protocol != Protocol::automatic && options.protocol != Protocol::simple) {
+    throw InvalidArgumentError(
+        concat("protocol is ", options.protocol, ", but ranks on several hosts have only simple"));
+  }
+  std::vector<std::uint64_t> keys(roster.size());
+  std::ranges::transform(roster.ranks, keys.begin(), &Roster::Entry::host);
+  const plan::Hosts hosts(keys);
+  auto network = join_network(guest, roster, settings);
+  auto rings = join_host(guest, roster, hosts.members(hosts.of(guest.rank())), *options.timeout);
+  if (guest.rank() == 0) {
+    log_once(LogLevel::info,
+             concat("size ", guest.size(), ", hosts ", hosts.count(), ", device ",
+                    name(*options.device), ", address ", spell(roster.ranks[0].address),
+                    ", timeout ", options.timeout->count(), " s"));
+  }
+  return {session,
+          {hosts, options.device->is_cuda(), options.algorithm},
+          options.instruction_set,
+          std::move(stager),
+          std::move(rings),
+          std::move(network)};
+}
+
+}  // namespace allfold::net

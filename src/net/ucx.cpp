@@ -1,0 +1,146 @@
+#include "net/ucx.hpp"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "allfold/error.hpp"
+#include "base/process.hpp"
+#include "base/text.hpp"
+
+namespace allfold::net {
+namespace {
+
+constexpr unsigned least_minor_version = 12;
+constexpr const char* remedy =
+    "install libucx0 (Debian, Ubuntu) or ucx (conda-forge), version 1.12 or later";
+
+/// UCX reads some of its settings only from the environment, as it loads. The user's own win.
+class Defaults {
+ public:
+  Defaults(std::initializer_list<std::pair<const char*, const char*>> variables) {
+    for (const auto& [name, value] : variables) {
+      if (std::getenv(name) == nullptr && setenv(name, value, 0) == 0) names_.push_back(name);
+    }
+  }
+  Defaults(const Defaults&) = delete;
+  Defaults& operator=(const Defaults&) = delete;
+  ~Defaults() {
+    for (const char* name : names_) unsetenv(name);
+  }
+
+ private:
+  std::vector<const char*> names_;
+};
+
+Ucx open_library(const Settings& settings) {
+  // No signal handlers, no hooks in malloc and mmap, no printing, and no GPU runtime.
+  const Defaults defaults{{"UCX_ERROR_SIGNALS", ""},
+                          {"UCX_HANDLE_ERRORS", "none"},
+                          {"UCX_DEBUG_SIGNO", "0"},
+                          {"UCX_MEM_EVENTS", "n"},
+                          {"UCX_MEMTYPE_CACHE", "n"},
+                          {"UCX_MODULES", "^cuda,rocm,ze,fuse"},
+                          {"UCX_VFS_ENABLE", "n"},
+                          {"UCX_LOG_LEVEL", settings.log == LogLevel::info ? "warn" : "fatal"}};
+  void* library = dlopen("libucp.so.0", RTLD_NOW | RTLD_NODELETE);
+  if (library == nullptr)
+    throw ResourceError(concat("ranks on several hosts need UCX (", dlerror(), "): ", remedy));
+  const auto find = [&]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(library, name));
+    if (function == nullptr) throw ResourceError(concat("this UCX lacks ", name, ": ", remedy));
+  };
+  Ucx ucx{};
+  find(ucx.tag_recv_nbx, "ucp_tag_recv_nbx");
+  find(ucx.tag_send_nbx, "ucp_tag_send_nbx");
+  find(ucx.config_modify, "ucp_config_modify");
+  find(ucx.config_read, "ucp_config_read");
+  find(ucx.config_release, "ucp_config_release");
+  find(ucx.ep_close_nbx, "ucp_ep_close_nbx");
+  find(ucx.ep_create, "ucp_ep_create");
+  find(ucx.init_version, "ucp_init_version");
+  find(ucx.request_check_status, "ucp_request_check_status");
+  find(ucx.request_cancel, "ucp_request_cancel");
+  find(ucx.request_free, "ucp_request_free");
+  find(ucx.worker_create, "ucp_worker_create");
+  find(ucx.worker_destroy, "ucp_worker_destroy");
+  find(ucx.worker_flush_nbx, "ucp_worker_flush_nbx");
+  find(ucx.worker_get_address, "ucp_worker_get_address");
+  find(ucx.worker_progress, "ucp_worker_progress");
+  find(ucx.worker_release_address, "ucp_worker_release_address");
+  find(ucx.tag_recv_request_test, "ucp_tag_recv_request_test");
+  find(ucx.status_string, "ucs_status_string");
+  decltype(&ucp_get_version_string) version = nullptr;
+  find(version, "ucp_get_version_string");
+  log_once(LogLevel::info, concat("UCX ", version(), " carries the data between hosts"));
+  return ucx;
+}
+
+/// Each after a comma. UCX prefers them where they reach the peer.
+std::string rdma_devices() {
+  namespace fs = std::filesystem;
+  std::string devices;
+  std::error_code ignored;
+  for (const auto& device : fs::directory_iterator("/sys/class/infiniband", ignored)) {
+    for (const auto& port : fs::directory_iterator(device.path() / "ports", ignored))
+      devices +=
+          concat(",", device.path().filename().string(), ":", port.path().filename().string());
+  }
+  return devices;
+}
+
+struct Contexts {
+  std::mutex mutex;
+  std::map<std::string, ucp_context_h> by_interface;
+};
+
+}  // namespace
+
+void Ucx::check(ucs_status_t status, std::string_view action) const {
+  if (status != UCS_OK)
+    throw ResourceError(concat("UCX could not ", action, ": ", status_string(status)));
+}
+
+ucp_context_h Ucx::context(const std::string& interface) const {
+  auto& contexts = per_process<Contexts>();
+  const std::lock_guard lock(contexts.mutex);
+  ucp_context_h& context = contexts.by_interface[interface];
+  if (context != nullptr) return context;
+
+  ucp_config_t* config = nullptr;
+  check(config_read(nullptr, nullptr, &config), "read its settings");
+  const auto prefer = [&](const char* variable, const char* name, const std::string& value) {
+    if (std::getenv(variable) == nullptr) config_modify(config, name, value.c_str());
+  };
+  const std::string rdma = rdma_devices();
+  prefer("UCX_NET_DEVICES", "NET_DEVICES", interface + rdma);
+  // Both need a handshake between the two ends, during which a death makes UCX 1.13 abort. Over
+  // TCP a rendezvous saves no copy, and the overlay looks after liveness.
+  if (rdma.empty()) prefer("UCX_RNDV_THRESH", "RNDV_THRESH", "inf");
+  prefer("UCX_KEEPALIVE_INTERVAL", "KEEPALIVE_INTERVAL", "inf");
+  // Ranks that share memory never get here, though network namespaces look like one host to UCX.
+  prefer("UCX_TLS", "TLS", "^sm,self");
+  // A blocking connect waits minutes for a silent host, and aborts if the peer has just gone.
+  prefer("UCX_TCP_CONN_NB", "CONN_NB", "y");
+  prefer("UCX_TCP_TX_SEG_SIZE", "TX_SEG_SIZE", "64K");
+  prefer("UCX_TCP_RX_SEG_SIZE", "RX_SEG_SIZE", "64K");
+  ucp_params_t params{};
+  params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+  params.features = UCP_FEATURE_TAG;
+  params.mt_workers_shared = 1;
+  const ucs_status_t status = init_version(1, least_minor_version, &params, config, &context);
+  config_release(config);
+  check(status, concat("start on interface ", interface));
+  return context;
+}
+
+const Ucx& load_ucx(const Settings& settings) {
+  static const Ucx ucx = open_library(settings);
+  return ucx;
+}
+
+}  // namespace allfold::net

@@ -1,0 +1,43 @@
+// UCX, found at run time so that the library loads without it.
+#pragma once
+
+#include <ucp/api/ucp.h>
+
+#include <string>
+#include <string_view>
+
+#include "base/settings.hpp"
+
+namespace allfold::net {
+
+struct Ucx {
+  /// Throws ResourceError: "UCX could not <action>: <reason>".
+  void check(ucs_status_t status, std::string_view action) const;
+  /// This process's context for an interface. It is kept until the process ends.
+  [[nodiscard]] ucp_context_h context(const std::string& interface) const;
+
+  decltype(&ucp_tag_recv_nbx) tag_recv_nbx;
+  decltype(&ucp_tag_send_nbx) tag_send_nbx;
+  decltype(&ucp_config_modify) config_modify;
+  decltype(&ucp_config_read) config_read;
+  decltype(&ucp_config_release) config_release;
+  decltype(&ucp_ep_close_nbx) ep_close_nbx;
+  decltype(&ucp_ep_create) ep_create;
+  decltype(&ucp_init_version) init_version;
+  decltype(&ucp_request_check_status) request_check_status;
+  decltype(&ucp_request_cancel) request_cancel;
+  decltype(&ucp_request_free) request_free;
+  decltype(&ucp_worker_create) worker_create;
+  decltype(&ucp_worker_destroy) worker_destroy;
+  decltype(&ucp_worker_flush_nbx) worker_flush_nbx;
+  decltype(&ucp_worker_get_address) worker_get_address;
+  decltype(&ucp_worker_progress) worker_progress;
+  decltype(&ucp_worker_release_address) worker_release_address;
+  decltype(&ucp_tag_recv_request_test) tag_recv_request_test;
+  decltype(&ucs_status_string) status_string;
+};
+
+/// Throws ResourceError that says what to install.
+const Ucx& load_ucx(const Settings& settings);
+
+}  // namespace allfold::net

@@ -1,0 +1,133 @@
+#include "net/ucx_worker.hpp"
+
+#include <thread>
+#include <utility>
+
+namespace allfold::net {
+namespace {
+
+ucp_request_param_t on_host(std::uint32_t more = 0) {
+  ucp_request_param_t params{};
+  params.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | more;
+  params.memory_type = UCS_MEMORY_TYPE_HOST;
+  return params;
+}
+
+}  // namespace
+
+UcxWorker::UcxWorker(const Ucx& ucx, const std::string& interface)
+    : ucx_(ucx), sender_(make_worker(interface)), receiver_(make_worker(interface)) {}
+
+UcxWorker::Worker UcxWorker::make_worker(const std::string& interface) const {
+  ucp_worker_params_t params{};
+  params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+  params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+  ucp_worker_h worker = nullptr;
+  ucx_.check(ucx_.worker_create(ucx_.context(interface), &params, &worker), "make a worker");
+  return {worker, ucx_.worker_destroy};
+}
+
+UcxWorker::~UcxWorker() {
+  for (const auto& [request, worker] : requests_) ucx_.request_cancel(worker, request);
+  ucp_request_param_t force{};
+  force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  force.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  for (const auto& [rank, peer] : peers_) {
+    if (peer.endpoint != nullptr) finish(ucx_.ep_close_nbx(peer.endpoint, &force), Seconds{0.1});
+  }
+  for (const auto& [request, worker] : requests_) ucx_.request_free(request);
+}
+
+bool UcxWorker::progress() {
+  const bool sent = sends_under_way_ > 0 && ucx_.worker_progress(sender_.get()) != 0;
+  return ucx_.worker_progress(receiver_.get()) != 0 || sent;
+}
+
+std::vector<std::byte> UcxWorker::address() const {
+  ucp_address_t* address = nullptr;
+  std::size_t bytes = 0;
+  ucx_.check(ucx_.worker_get_address(receiver_.get(), &address, &bytes), "give its address");
+  const auto* first = reinterpret_cast<const std::byte*>(address);
+  std::vector<std::byte> copy(first, first + bytes);
+  ucx_.worker_release_address(receiver_.get(), address);
+  return copy;
+}
+
+void UcxWorker::connect(Peer& peer, int rank) {
+  ucp_ep_params_t params{};
+  params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  params.address = reinterpret_cast<const ucp_address_t*>(addresses_[rank].data());
+  params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  params.err_handler = {
+      [](void* peer, ucp_ep_h, ucs_status_t status) { static_cast<Peer*>(peer)->status = status; },
+      &peer};
+  const ucs_status_t status = ucx_.ep_create(sender_.get(), &params, &peer.endpoint);
+  if (status != UCS_OK) peer = {nullptr, status};
+}
+
+UcxWorker::Operation UcxWorker::send(int peer, std::uint64_t tag, std::span<const std::byte> data) {
+  Peer& to = peers_[peer];
+  if (to.endpoint == nullptr && to.status == UCS_OK) connect(to, peer);
+  if (to.status != UCS_OK) return {peer, nullptr, true};
+  const ucp_request_param_t params = on_host();
+  return note_start(peer, ucx_.tag_send_nbx(to.endpoint, data.data(), data.size(), tag, &params),
+                    sender_);
+}
+
+UcxWorker::Operation UcxWorker::receive(int peer, std::uint64_t tag, std::span<std::byte> data) {
+  // Only a request tells the length in every release.
+  const ucp_request_param_t params = on_host(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+  return note_start(peer,
+                    ucx_.tag_recv_nbx(receiver_.get(), data.data(), data.size(), tag, -1, &params),
+                    receiver_);
+}
+
+UcxWorker::Operation UcxWorker::note_start(int peer, void* request, const Worker& worker) {
+  if (UCS_PTR_IS_ERR(request)) {
+    peers_[peer].status = UCS_PTR_STATUS(request);
+    return {peer, nullptr, true};
+  }
+  if (request == nullptr) return {peer};
+  requests_.emplace(request, worker.get());
+  if (worker == sender_) ++sends_under_way_;
+  return {peer, request};
+}
+
+bool UcxWorker::has_ended(Operation& operation, std::size_t* bytes) {
+  if (operation.request == nullptr) return !operation.failed;
+  ucp_tag_recv_info_t facts{};
+  const ucs_status_t status = bytes == nullptr
+                                  ? ucx_.request_check_status(operation.request)
+                                  : ucx_.tag_recv_request_test(operation.request, &facts);
+  if (status == UCS_INPROGRESS) return false;
+  if (bytes != nullptr) *bytes = facts.length;
+  if (requests_.extract(operation.request).mapped() == sender_.get()) --sends_under_way_;
+  ucx_.request_free(std::exchange(operation.request, nullptr));
+  operation.failed = status != UCS_OK;
+  if (operation.failed) peers_[operation.peer].status = status;
+  return !operation.failed;
+}
+
+void UcxWorker::finish(void* request, Seconds limit) {
+  if (!UCS_PTR_IS_PTR(request)) return;
+  const Clock::time_point deadline = deadline_after(limit);
+  while (ucx_.request_check_status(request) == UCS_INPROGRESS && Clock::now() < deadline) {
+    if (ucx_.worker_progress(sender_.get()) == 0)
+      std::this_thread::sleep_for(std::chrono::microseconds{50});
+  }
+  ucx_.request_free(request);
+}
+
+void UcxWorker::flush(Seconds limit) {
+  const ucp_request_param_t plain{};
+  finish(ucx_.worker_flush_nbx(sender_.get(), &plain), limit);
+}
+
+std::optional<std::string> UcxWorker::breakdown(int peer) const {
+  const auto found = peers_.find(peer);
+  if (found == peers_.end() || found->second.status == UCS_OK) return std::nullopt;
+  return ucx_.status_string(found->second.status);
+}
+
+}  // namespace allfold::net

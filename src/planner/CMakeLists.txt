@@ -1,0 +1,4 @@
+# The planner as a program, for `allfold plan`. Schedules are no part of the public API.
+add_executable(allfold-plan main.cpp $<TARGET_OBJECTS:allfold_base>)
+target_link_libraries(allfold-plan PRIVATE allfold_plan allfold_warnings Threads::Threads)
+allfold_ship(allfold-plan)

@@ -1,0 +1,204 @@
+"""Hosts for the tests: network namespaces of their own making, joined by a bridge.
+
+Where those are not allowed, `Loopback` stands in, with a host id for each host.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1]
+
+
+class Hosts:
+    def __init__(self):
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def spawn(self, command, **options):
+        process = self._stack.enter_context(
+            subprocess.Popen([str(word) for word in command], text=True, **options)
+        )
+        self._stack.callback(process.kill)
+        return process
+
+    def start(self, host, command, **variables):
+        """Runs a command on a host, with pipes for its input and output."""
+        prefix, own = self.way_into(host)
+        search_path = os.pathsep.join([str(TESTS), *sys.path])
+        environment = (
+            os.environ
+            | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
+            | own
+            | variables
+        )
+        return self.spawn(
+            [*prefix, *command], env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+
+    def start_ranks(self, layout, program, *arguments, **variables):
+        """Runs a function of programs.py on each rank of `layout`, such as "aab".
+
+        Rank 0 makes the unique id, and it travels through pipes.
+        """
+        ranks = [
+            self.start(
+                ord(letter) - ord("a"),
+                [sys.executable, "-m", "net.programs", len(layout), rank, program, *arguments],
+                **variables,
+            )
+            for rank, letter in enumerate(layout)
+        ]
+        unique_id = ranks[0].stdout.readline()
+        for rank in ranks[1:]:
+            print(unique_id.strip(), file=rank.stdin, flush=True)
+        return ranks
+
+
+class Loopback(Hosts):
+    def way_into(self, host):
+        return [], {"ALLFOLD_INTERFACE": "lo", "ALLFOLD_HOST_ID": str(host)}
+
+
+class Namespaces(Hosts):
+    """Host h has the interface eth0, at 10.9.0.(h + 1) or at fd09::(h + 1).
+
+    A dead end is an interface that is listed before it, with the same address on every host.
+    """
+
+    def __init__(self, count, ipv6=False, dead_end=False):
+        super().__init__()
+        self._as_user = os.geteuid() != 0
+        self.ipv6 = ipv6
+        try:
+            self._switch = self._hold(["unshare", *(["-Ur"] if self._as_user else []), "-n"])
+            self._ip(self._switch, "link add switch type bridge", "link set switch up")
+            self._holders = [
+                self._hold([*self._enter(self._switch), "unshare", "-n"]) for _ in range(count)
+            ]
+            for host, holder in enumerate(self._holders):
+                if dead_end:
+                    self.ip(
+                        host,
+                        "link add dead0 type veth peer name dead1",
+                        "address add 10.8.0.1/24 dev dead0",
+                        "link set dead0 up",
+                        "link set dead1 up",
+                    )
+                self._ip(
+                    self._switch,
+                    f"link add port{host} type veth peer name eth0 netns {holder}",
+                    f"link set port{host} master switch up",
+                )
+                suffix = "/64 dev eth0 nodad" if ipv6 else "/24 dev eth0"
+                self.ip(
+                    host,
+                    f"address add {self.address(host)}{suffix}",
+                    "link set eth0 up",
+                    "link set lo up",
+                )
+            for holder in self._holders:
+                self._wait_for_carrier(holder)
+        except BaseException:
+            self._stack.close()
+            raise
+
+    def _hold(self, prefix):
+        holder = self.spawn(
+            [*prefix, "sh", "-c", "echo ready; read line"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        if holder.stdout.readline() != "ready\n":
+            raise OSError("could not make a network namespace")
+        return holder.pid
+
+    def _enter(self, pid):
+        return [
+            "nsenter",
+            "-t",
+            str(pid),
+            "-n",
+            *(["-U", "--preserve-credentials"] if self._as_user else []),
+        ]
+
+    def _ip(self, pid, *commands):
+        subprocess.run(
+            [*self._enter(pid), "ip", "-batch", "-"],
+            input="\n".join(commands),
+            text=True,
+            check=True,
+        )
+
+    def _wait_for_carrier(self, pid):
+        """The kernel reports it up to a second late, and UCX passes over an interface without."""
+        command = [*self._enter(pid), "ip", "link", "show", "eth0"]
+        while "state UP" not in subprocess.check_output(command, text=True):
+            time.sleep(0.02)
+
+    def ip(self, host, *commands):
+        self._ip(self._holders[host], *commands)
+
+    def address(self, host):
+        return f"fd09::{host + 1}" if self.ipv6 else f"10.9.0.{host + 1}"
+
+    def way_into(self, host):
+        return self._enter(self._holders[host]), {}
+
+    def mpirun(self, folder, ranks_per_host):
+        """Open MPI 4's command line for host 0. A script in `folder` stands in for ssh."""
+        agent = Path(folder, "agent")
+        lines = ["#!/bin/sh", "host=$1; shift", "case $host in"]
+        for host, holder in enumerate(self._holders):
+            # Open MPI tells hosts apart by their names.
+            lines.append(
+                f'{self.address(host)}) exec nsenter -t {holder} -n unshare -u sh -c "hostname host{host}; $*";;'
+            )
+        agent.write_text("\n".join([*lines, "esac\n"]))
+        agent.chmod(0o755)
+        slots = ",".join(
+            f"{self.address(host)}:{ranks_per_host}" for host in range(len(self._holders))
+        )
+        options = {
+            "plm_rsh_agent": agent,
+            "plm_rsh_no_tree_spawn": 1,
+            "pml": "ob1",
+            "btl": "self,vader,tcp",
+            "btl_tcp_if_include": "eth0",
+            "oob_tcp_if_include": "eth0",
+        }
+        command = [
+            "env",
+            "HWLOC_COMPONENTS=-gl",
+            "mpirun",
+            "--allow-run-as-root",
+            "--bind-to",
+            "none",
+            "--host",
+            slots,
+        ]
+        return command + [word for pair in options.items() for word in ("--mca", *pair)]
+
+    def cut(self, host):
+        """Its packets vanish, and nobody is told. Returns when."""
+        self._ip(self._switch, f"link set port{host} nomaster")
+        return time.monotonic()
+
+    def bytes_sent(self, host):
+        lines = Path(f"/proc/{self._holders[host]}/net/dev").read_text().splitlines()
+        return next(int(line.split()[9]) for line in lines if line.split()[0] == "eth0:")
+
+
+def finish(processes):
+    """Their lines of output, once all have ended well."""
+    outputs = [process.communicate(timeout=100)[0].splitlines() for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+    return outputs

@@ -1,0 +1,118 @@
+"""Usage: python -m net.programs SIZE RANK PROGRAM [ARGUMENT...]. See `Hosts.start_ranks`."""
+
+import pickle
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import allfold
+
+
+def conformance(join, folder, device):
+    from conformance import runner
+
+    with join(device=device) as world:
+        for index, (blocks, options) in enumerate(pickle.loads(Path(folder, "jobs").read_bytes())):
+            with world.split(0, world.rank, **options) as comm:
+                (result,) = runner.execute(runner.Ranks([comm]), [blocks[comm.rank]], options)
+            np.save(Path(folder, f"{world.rank}.{index}.npy"), result)
+
+
+def total(comm):
+    values = np.full(100_000, comm.rank + 1, np.int32)
+    comm.allreduce(values, values, allfold.SUM)
+    assert (values == values[0]).all()
+    return values[0]
+
+
+def add_up(join, timeout="60"):
+    try:
+        print(total(join(timeout=float(timeout))))
+    except allfold.Error as error:
+        print(type(error).__name__, error)
+
+
+def carry_on(join):
+    comm = join()
+    total(comm)
+    print("running")
+    try:
+        while True:
+            total(comm)
+    except allfold.PeerLostError as error:
+        print(time.monotonic())
+        print(list(error.ranks), error)
+    print(total(comm.shrink()))
+
+
+def on_cue(join, dtype, count):
+    with join() as comm:
+        values = np.ones(int(count), allfold.DataType(dtype).numpy_dtype)
+        for _ in range(2):
+            comm.allreduce(values, values, allfold.SUM)
+            print("done")
+            input()
+
+
+def on_streams(join):
+    """Every call that only moves data, on a GPU, behind work that is still running."""
+    import torch
+
+    with join(device="cuda:0") as comm, torch.cuda.stream(torch.cuda.Stream()):
+        rank, size, count = comm.rank, comm.nranks, 700_001
+        pieces = torch.arange(size * size * count, device="cuda").view(size, size, count)
+        own, whole = torch.empty_like(pieces[0, 0]), torch.empty_like(pieces[0])
+
+        def late(values):
+            torch.cuda._sleep(10_000_000)
+            return values.clone()
+
+        comm.alltoall(late(pieces[rank]), whole)
+        assert whole.equal(pieces[:, rank])
+        comm.allgather(late(pieces[0, rank]), whole)
+        assert whole.equal(pieces[0])
+        comm.broadcast(late(pieces[1, rank]), own, root=1)
+        assert own.equal(pieces[1, 1])
+        comm.scatter(late(pieces[rank]), own, root=2)
+        assert own.equal(pieces[2, rank])
+        comm.gather(late(pieces[3, rank]), whole, root=3)
+        assert rank != 3 or whole.equal(pieces[3])
+        sent = late(pieces[rank, 0])
+        with allfold.group():
+            comm.send(sent, peer=(rank + 1) % size)
+            comm.recv(own, peer=(rank - 1) % size)
+        assert own.equal(pieces[rank - 1, 0])
+        try:
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                own.zero_()
+                comm.allreduce(own, own, allfold.SUM)
+        except allfold.UsageError as error:
+            print(error)
+        try:
+            comm.allreduce(own[: 9 if rank == 2 else 8], own[: 9 if rank == 2 else 8], allfold.SUM)
+        except allfold.MismatchError as error:
+            print(error)
+        with comm.shrink() as mended:
+            mended.allreduce(late(pieces[rank]), whole, allfold.SUM)
+        assert whole.equal(pieces.sum(0))
+
+
+def main(size, rank, program, *arguments):
+    if rank == "0":
+        unique_id = allfold.get_unique_id()
+        print(unique_id.hex())
+    else:
+        unique_id = allfold.UniqueId.from_hex(input())
+
+    def join(device="cpu", timeout=60):
+        return allfold.Communicator.init(
+            int(size), int(rank), unique_id, device=device, timeout=timeout
+        )
+
+    globals()[program](join, *arguments)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

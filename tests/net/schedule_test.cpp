@@ -1,0 +1,185 @@
+// The schedules across hosts, proved on symbols. Elements are float8: one byte, four as partials.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+#include <random>
+
+#include "net/symbolic.hpp"
+
+namespace allfold::test {
+namespace {
+
+enum class Spread : std::uint8_t { eight_a_host, one_a_host, uneven, round_robin, random };
+constexpr std::array spreads{Spread::eight_a_host, Spread::one_a_host, Spread::uneven,
+                             Spread::round_robin, Spread::random};
+
+plan::Hosts place(int ranks, Spread spread) {
+  std::mt19937 random(ranks);
+  std::vector<std::uint64_t> keys(ranks);
+  for (int rank = 1; rank < ranks; ++rank) {
+    const std::array<std::uint64_t, 5> choices{
+        rank / 8U, rank + 0U, keys[rank - 1] + (random() % 5 == 0 ? 1 : 0), rank % (2U + ranks / 8),
+        random() % (2U + ranks / 8)};
+    keys[rank] = choices[static_cast<std::size_t>(spread)];
+  }
+  if (std::ranges::count(keys, 0) == ranks) keys.back() = 1;
+  return plan::Hosts(keys);
+}
+
+Symbol symbol(int first, int ranks, std::size_t offset) {
+  return {static_cast<short>(first), static_cast<short>(ranks), static_cast<unsigned>(offset)};
+}
+
+/// Some are empty.
+std::size_t uneven_count(int a, int b = 0) { return (3 * a + 5 * b + 1) % 4; }
+
+std::vector<Extent> lay_out(int ranks, const std::function<std::size_t(int)>& count_of) {
+  std::vector<Extent> pieces{{0, count_of(0)}};
+  for (int rank = 1; rank < ranks; ++rank)
+    pieces.push_back({pieces.back().offset + pieces.back().count, count_of(rank)});
+  return pieces;
+}
+
+Call call_of(Call call, int rank, int ranks) {
+  call.type = DataType::float8_e4m3;
+  const auto even = [&] { return lay_out(ranks, [](int peer) { return uneven_count(peer); }); };
+  if (call.kind == CallKind::reduce_scatter_uneven)
+    call.uneven = std::make_shared<UnevenPieces>(UnevenPieces{even(), {}});
+  if (call.kind == CallKind::all_gather_uneven)
+    call.uneven = std::make_shared<UnevenPieces>(UnevenPieces{{}, even()});
+  if (call.kind == CallKind::all_to_all_uneven) {
+    call.uneven = std::make_shared<UnevenPieces>(
+        UnevenPieces{lay_out(ranks, [&](int to) { return uneven_count(rank, to); }),
+                     lay_out(ranks, [&](int from) { return uneven_count(from, rank); })});
+  }
+  return call;
+}
+
+std::vector<Symbol> expected_output(const std::vector<Call>& calls, int rank) {
+  const Call& call = calls[rank];
+  const int ranks = static_cast<int>(calls.size());
+  std::vector<Symbol> output;
+  const auto add = [&](int first, int many, Extent piece) {
+    for (std::size_t at = 0; at < piece.count; ++at)
+      output.push_back(symbol(first, many, piece.offset + at));
+  };
+  if ((call.kind == CallKind::reduce || call.kind == CallKind::gather) && rank != call.root)
+    return {};
+  switch (call.kind) {
+    case CallKind::all_reduce:
+    case CallKind::reduce: add(0, ranks, {0, call.count}); break;
+    case CallKind::reduce_scatter:
+    case CallKind::reduce_scatter_uneven: add(0, ranks, call.input_piece(rank)); break;
+    case CallKind::broadcast: add(call.root, 1, {0, call.count}); break;
+    case CallKind::scatter: add(call.root, 1, call.input_piece(rank)); break;
+    case CallKind::all_to_all:
+    case CallKind::all_to_all_uneven:
+      for (int from = 0; from < ranks; ++from) add(from, 1, calls[from].input_piece(rank));
+      break;
+    default:
+      for (int from = 0; from < ranks; ++from) add(from, 1, {0, call.output_piece(from).count});
+  }
+  return output;
+}
+
+Outcome prove(const Call& model, const plan::NetTopology& topology, std::size_t step) {
+  const int ranks = topology.hosts.ranks();
+  SCOPED_TRACE(testing::Message() << name(model.kind) << " (" << static_cast<int>(model.kind)
+                                  << ") of " << model.count << ", root " << model.root << ", on "
+                                  << ranks << " ranks and " << topology.hosts.count() << " hosts");
+  std::vector<Call> calls;
+  calls.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) calls.push_back(call_of(model, rank, ranks));
+  const bool whole = model.kind == CallKind::all_reduce || model.kind == CallKind::reduce ||
+                     model.kind == CallKind::broadcast;
+  const std::size_t bytes = whole ? model.count : ranks * (calls[0].uneven ? 3 : model.count);
+  Outcome outcome;
+  EXPECT_NO_THROW(outcome = run_symbolically(calls, topology, bytes, step));
+  const bool to_root = model.kind == CallKind::reduce || model.kind == CallKind::gather;
+  for (int rank = 0; rank < std::ssize(outcome.outputs); ++rank) {
+    std::vector<Symbol> expected = expected_output(calls, rank);
+    expected.resize(bytes);
+    EXPECT_TRUE(outcome.outputs[rank] == expected) << "rank " << rank;
+    EXPECT_TRUE(outcome.heard_all[rank] || (to_root && rank != model.root)) << "rank " << rank;
+    if (testing::Test::HasFailure()) break;
+  }
+  return outcome;
+}
+
+TEST(Schedules, EveryCallOnFewRanks) {
+  for (const int ranks : {2, 3, 4, 5, 6, 7, 8, 9, 11, 16, 17, 24}) {
+    for (const Spread spread : spreads) {
+      for (int kind = 1; kind <= static_cast<int>(CallKind::barrier) && !HasFailure(); ++kind) {
+        for (const int variant : {0, 1, 2, 3}) {
+          const Call call{
+              .kind = static_cast<CallKind>(kind),
+              .op = variant == 2 ? Op::premul_sum : Op::sum,
+              .root = variant * 5 % ranks,
+              .count = variant == 3 || kind == static_cast<int>(CallKind::barrier) ? 0U : 7U};
+          prove(call,
+                {place(ranks, spread), variant == 1,
+                 variant % 2 == 0 ? Algorithm::one_shot : Algorithm::two_shot},
+                variant == 0 ? 2 : 5);
+        }
+      }
+    }
+  }
+}
+
+TEST(Schedules, AllReduceIsTheContractsTreeOnUpTo1024Ranks) {
+  std::vector<int> sizes{100, 127, 128, 129, 200, 513, 777, 1023, 1024};
+  for (int ranks = 2; ranks <= 66; ++ranks) sizes.push_back(ranks);
+  for (const int ranks : sizes) {
+    for (const Spread spread : spreads) {
+      for (const Algorithm algorithm : {Algorithm::one_shot, Algorithm::two_shot}) {
+        const std::size_t count = algorithm == Algorithm::one_shot ? 2 : ranks + 3;
+        const Outcome outcome =
+            prove({.kind = CallKind::all_reduce, .count = count, .in_place = ranks % 2 == 0},
+                  {place(ranks, spread), false, algorithm}, count);
+        const std::size_t levels = std::bit_width(static_cast<unsigned>(ranks - 1));
+        EXPECT_LE(outcome.most_steps, 4 * levels);
+        EXPECT_LE(outcome.most_peers, 6 * levels);
+        if (HasFailure()) return;
+      }
+    }
+  }
+}
+
+TEST(Schedules, TheOtherCallsNeedFewConnectionsOnManyRanks) {
+  for (const int ranks : {513, 1024}) {
+    for (const Spread spread :
+         {Spread::eight_a_host, Spread::one_a_host, Spread::uneven, Spread::random}) {
+      for (const CallKind kind : {CallKind::reduce, CallKind::reduce_scatter, CallKind::all_gather,
+                                  CallKind::gather, CallKind::scatter, CallKind::broadcast}) {
+        const std::size_t count = kind == CallKind::reduce ? ranks : 1;
+        EXPECT_LE(prove({.kind = kind, .root = 77, .count = count}, {place(ranks, spread)}, count)
+                      .most_peers,
+                  60);
+      }
+    }
+  }
+}
+
+TEST(Schedules, AHostSendsItsPartialsOnceAndItsResultsOnce) {
+  constexpr std::size_t count = 1024;
+  for (const std::size_t hosts : {2, 16, 128}) {
+    const Outcome outcome = prove(
+        {.kind = CallKind::all_reduce, .count = count},
+        {place(8 * static_cast<int>(hosts), Spread::eight_a_host), false, Algorithm::two_shot},
+        count);
+    for (const std::size_t sent : outcome.bytes_sent)
+      EXPECT_EQ(sent, (4 + 1) * count * (hosts - 1) / hosts);
+  }
+}
+
+TEST(Schedules, TheProofNoticesRanksThatDisagree) {
+  const plan::NetTopology topology{place(4, Spread::one_a_host)};
+  std::vector<Call> calls(4, Call{.kind = CallKind::broadcast, .count = 2});
+  calls[3].root = 2;
+  EXPECT_THROW(run_symbolically(calls, topology, 2, 2), std::logic_error);
+}
+
+}  // namespace
+}  // namespace allfold::test

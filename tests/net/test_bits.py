@@ -1,0 +1,65 @@
+"""Every placement gives the oracle's bits, and the hashes that were stored for one host."""
+
+import json
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from conformance import golden, samples
+from conformance.batch import Problem, lay_out
+from net.network import finish
+
+
+@pytest.mark.parametrize("layout", ["aaaabbbb", "aabbccdd", "aaabcc", "ababa", "aabb", "ab"])
+def test_every_pair_of_type_and_operator(layout, hosts, device, tmp_path):
+    ranks = len(layout)
+    inputs = samples.inputs("bfloat16", ranks, golden.COUNT)
+    long = lay_out([Problem.of("bfloat16", "avg", inputs).resized(600_011)])
+    jobs = [(golden.blocks(ranks), {"algorithm": name}) for name in ("one_shot", "two_shot")]
+    jobs.append((long, {}))
+    (tmp_path / "jobs").write_bytes(pickle.dumps(jobs))
+    finish(hosts(len(set(layout))).start_ranks(layout, "conformance", tmp_path, device))
+    for index, (blocks, options) in enumerate(jobs):
+        for block in blocks:
+            memory = np.load(tmp_path / f"{block.rank}.{index}.npy")
+            block.verify(memory, options)
+            if blocks is not long:
+                assert golden.hashes(block, memory) == golden.stored_hashes(ranks)
+
+
+@pytest.mark.gpu
+def test_calls_on_gpus_follow_their_streams(hosts):
+    for captured, mismatched in finish(hosts(2).start_ranks("aabb", "on_streams")):
+        assert "cannot be captured" in captured
+        assert "rank 2 passed all_reduce(9 × int64" in mismatched
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("float32", 2**24), ("bfloat16", 2**25)])
+def test_the_wire_carries_what_the_plan_says(dtype, count, namespaces):
+    network = namespaces(2)
+    ranks = network.start_ranks("aabb", "on_cue", dtype, count)
+    counters = []
+    for _ in range(2):
+        assert [rank.stdout.readline() for rank in ranks] == ["done\n"] * 4
+        counters.append(np.array([network.bytes_sent(host) for host in range(2)]))
+        for rank in ranks:
+            print(file=rank.stdin, flush=True)
+    finish(ranks)
+    command = [
+        sys.executable,
+        "-m",
+        "allfold",
+        "plan",
+        "-n4",
+        "--hosts=2",
+        "--dtype",
+        dtype,
+        "--json",
+    ]
+    planned = [host["bytes_sent"] for host in json.loads(subprocess.check_output(command))["hosts"]]
+    excess = (counters[1] - counters[0]) / planned
+    print("sent over planned:", excess)
+    assert ((excess >= 1) & (excess <= 1.05)).all()

@@ -1,0 +1,90 @@
+"""Jobs on two hosts under each launcher."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from net.network import finish
+
+ADD_UP = """
+import allfold, os
+from net.programs import total
+for _ in range(2):
+    with allfold.init(device="cpu", timeout=60) as comm:
+        result = total(comm)
+os.write(1, f"{result} {'libucp' in open('/proc/self/maps').read()}\\n".encode())
+"""
+
+
+def slurm(rank, nodes):
+    return {
+        "SLURM_JOB_ID": "7",
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_TASKS": "4",
+        "SLURM_STEP_NUM_NODES": "2",
+        "SLURM_STEP_NODELIST": nodes,
+        "SLURM_PROCID": str(rank),
+        "SLURM_LOCALID": str(rank % 2),
+    }
+
+
+@pytest.mark.parametrize(
+    ("nodes", "address"), [("10.9.0.[1-2],other", ""), ("nowhere[1-2]", "10.9.0.1:4000")]
+)
+def test_the_variables_of_srun(nodes, address, namespaces):
+    network = namespaces(2)
+    ranks = [
+        network.start(
+            rank // 2, [sys.executable, "-c", ADD_UP], ALLFOLD_ADDRESS=address, **slurm(rank, nodes)
+        )
+        for rank in range(4)
+    ]
+    assert finish(ranks) == [["10 True"]] * 4
+
+
+def test_two_nodes_that_are_one_host_need_no_ucx(namespaces):
+    network = namespaces(1)
+    ranks = [
+        network.start(0, [sys.executable, "-c", ADD_UP], **slurm(rank, "10.9.0.1"))
+        for rank in range(4)
+    ]
+    assert finish(ranks) == [["10 False"]] * 4
+
+
+@pytest.mark.skipif(not shutil.which("orted"), reason="needs Open MPI 4")
+def test_mpirun(namespaces, tmp_path):
+    network = namespaces(2)
+    command = [*network.mpirun(tmp_path, ranks_per_host=2), sys.executable, "-c", ADD_UP]
+    assert finish([network.start(0, command)]) == [["10 True"] * 4]
+
+
+@pytest.mark.timeout(400)
+def test_ddp_under_torchrun_gives_the_weights_of_one_node(namespaces):
+    pytest.importorskip("torch")
+    from allfold.torch import _build
+
+    _build.build()
+    network = namespaces(2)
+
+    def torchrun(nodes):
+        command = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            f"--nnodes={nodes}",
+            f"--nproc-per-node={4 // nodes}",
+            "--master-addr=10.9.0.1",
+            f"--master-port={29500 + nodes}",
+        ]
+        program = Path(__file__).with_name("ddp.py")
+        jobs = [
+            network.start(node, [*command, f"--node-rank={node}", program]) for node in range(nodes)
+        ]
+        return [line.split() for lines in finish(jobs) for line in lines]
+
+    one_node, two_nodes = torchrun(1), torchrun(2)
+    weights = one_node[0][0]
+    assert one_node == [[weights, "False"]] * 4
+    assert two_nodes == [[weights, "True"]] * 4
