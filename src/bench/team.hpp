@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <fstream>
 #include <numeric>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -13,10 +15,18 @@ namespace allfold::bench {
 
 class Team {
  public:
-  explicit Team(Communicator on_cpu) : comm_(std::move(on_cpu)) {}
+  explicit Team(Communicator on_cpu) : comm_(std::move(on_cpu)) {
+    std::string boot;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+    const std::size_t kernel = std::hash<std::string>{}(boot);
+    shares_clock_ = std::ranges::count(gather<std::size_t>({kernel}), kernel) == size();
+  }
 
   [[nodiscard]] int rank() const { return comm_.rank(); }
   [[nodiscard]] int size() const { return comm_.size(); }
+
+  /// Whether all ranks run under one kernel, so that their times can be compared.
+  [[nodiscard]] bool shares_clock() const { return shares_clock_; }
 
   void meet() { comm_.barrier(); }
 
@@ -56,6 +66,7 @@ class Team {
 
  private:
   Communicator comm_;
+  bool shares_clock_ = false;
 };
 
 }  // namespace allfold::bench

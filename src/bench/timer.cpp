@@ -81,7 +81,7 @@ Timer::Interval Timer::run_batch() {
   contender_.settle();
   if (context_.settings.check) tally_.check(context_.engine, rotation_.outputs(calls_));
   rotation_.advance();
-  return {start, end};
+  return context_.team.shares_clock() ? Interval{start, end} : Interval{0, end - start};
 }
 
 void Timer::take_turn() {

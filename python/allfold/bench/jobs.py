@@ -74,11 +74,12 @@ def _nccl_job(where: str) -> Job:
 def _gloo_job() -> Job:
     if importlib.util.find_spec("torch") is None:
         raise RefusedError("--against gloo needs PyTorch: pip install torch")
+    defaults = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     return Job(
         "gloo",
         version=f"Gloo in PyTorch {importlib.metadata.version('torch')}",
         program=[sys.executable, str(Path(__file__).with_name("gloo_worker.py")), worker.LIBRARY],
-        environment={"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        environment={name: os.environ.get(name, value) for name, value in defaults.items()},
     )
 
 
