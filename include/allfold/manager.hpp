@@ -75,7 +75,8 @@ class ALLFOLD_API Manager {
   /// Fails what is pending, and waits for the callbacks, unless it is called from one.
   ~Manager();
 
-  /// Make it anywhere, and hand it to every node by any means.
+  /// Make it on one node, and hand it to the others by any means. It is a unique id, so
+  /// `UniqueId::generate_local` serves too where all nodes are on one host.
   static UniqueId generate_communicator_key() { return UniqueId::generate(); }
 
   void all_reduce(const Collective& collective, const Participant& participant, const ReduceOp& op,

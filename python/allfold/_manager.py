@@ -76,7 +76,7 @@ class Manager:
 
     @staticmethod
     def generate_communicator_key() -> UniqueId:
-        """Make it anywhere, and hand it to every node by any means."""
+        """A unique id. Make it on one node, and hand it to the others by any means."""
         return get_unique_id()
 
     def allreduce(

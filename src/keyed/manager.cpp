@@ -32,7 +32,7 @@ Options filled_in(const Options& options) {
   struct Discard {
     ~Discard() { group_discard(); }
   } const discard;
-  return Communicator(1, 0, UniqueId::generate(), options).options();
+  return Communicator(1, 0, UniqueId::generate_local(), options).options();
 }
 
 void submit(Dispatcher& dispatcher, Kind kind, bool sends, const Manager::Collective& collective,

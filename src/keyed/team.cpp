@@ -115,7 +115,7 @@ void Team::assemble(const UniqueId& communicator_key, Seconds patience) {
     assembly.checkers.push_back(
         first < assembly.checkers.size()
             ? assembly.checkers[first]
-            : std::make_shared<Communicator>(1, 0, UniqueId::generate(), Options{device}));
+            : std::make_shared<Communicator>(1, 0, UniqueId::generate_local(), Options{device}));
   }
 
   const std::lock_guard lock(mutex_);
@@ -144,7 +144,7 @@ void Team::execute(Batch& batch) {
   std::optional<Fault> fault = failure();
   try {
     if (!fault && !runner_) {
-      const UniqueId id = UniqueId::generate();
+      const UniqueId id = UniqueId::generate_local();
       set_up([&] {
         for (const int rank : seats_.ranks)
           comms_.emplace_back(seats_.size, rank, id, options_for(rank));

@@ -55,7 +55,7 @@ class Benchmark {
   explicit Benchmark(Device device)
       : comms_(Communicator::create_all(ranks, {device})),
         managers_{Manager({device}), Manager({device})} {
-    const UniqueId communicator_key = Manager::generate_communicator_key();
+    const UniqueId communicator_key = UniqueId::generate_local();
     for (int call = 0; call < calls; ++call) {
       const std::string key = "gradient " + std::to_string(call);
       collectives_[0].push_back({key, ranks});

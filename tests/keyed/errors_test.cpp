@@ -94,7 +94,7 @@ class KeyedErrors : public OnEachDevice {
     managers.clear();
     for (int node = 0; node < nodes; ++node)
       managers.push_back(std::make_unique<Manager>(options(timeout)));
-    communicator_key = Manager::generate_communicator_key();
+    communicator_key = UniqueId::generate_local();
     for (Buffer& buffer : buffers) buffer = upload(std::vector<float>(8, 1));
   }
 
@@ -163,7 +163,7 @@ TEST_P(KeyedErrors, CommunicatorKeysDiffer) {
     start(nodes);
     expect_to_work("first");
     submit_spoilt("bad", [](Entry& e, int r) {
-      if (r == 0) e.collective.communicator_key = Manager::generate_communicator_key();
+      if (r == 0) e.collective.communicator_key = UniqueId::generate_local();
     });
     EXPECT_EQ(ledger.expect_failure(ErrorKind::mismatch, "differ in communicator key").culprits,
               (std::vector{0, 1}));
@@ -238,7 +238,7 @@ TEST_P(KeyedErrors, KeysThatNeverFillSayWhoIsMissing) {
     submit(rank, held, cases[3]);
 
     Entry stranger = entry("never met", rank);
-    static const UniqueId unshared = Manager::generate_communicator_key();
+    static const UniqueId unshared = UniqueId::generate_local();
     stranger.collective.communicator_key = unshared;
     if (rank < 2) submit(rank, stranger, cases[4]);
 
@@ -281,7 +281,7 @@ TEST_P(KeyedErrors, AbortFailsWhatIsPendingOnEveryNodeAndWhatComesLater) {
   EXPECT_EQ(sound.expect_failure(ErrorKind::aborted, "the manager of ranks 0 and 1").culprits,
             (std::vector{0, 1}));
 
-  communicator_key = Manager::generate_communicator_key();
+  communicator_key = UniqueId::generate_local();
   managers[0] = std::make_unique<Manager>(options());
   expect_to_work("later");
 }

@@ -62,7 +62,7 @@ class Workload {
     const Allocation<std::byte> memory = allocate_array<std::byte>(before_.size(), *options.device);
     allfold::copy(memory.get(), before_.data(), before_.size());
     Collective common{.key = "", .size = size_, .local_size = size_ / nodes};
-    if (nodes > 1) common.communicator_key = Manager::generate_communicator_key();
+    if (nodes > 1) common.communicator_key = UniqueId::generate_local();
 
     std::vector<std::vector<std::size_t>> shares(nodes * threads_a_node);
     for (std::size_t i = 0; i < places_.size(); ++i) {
@@ -355,7 +355,7 @@ TEST_P(KeyedResults, EachParticipantHasItsOwnScalar) {
 TEST_P(KeyedResults, CallbacksUseTheirKeyAgain) {
   for (const int nodes : {1, 2}) {
     const std::array buffers{upload({1}), upload({0})};
-    const Collective collective{"step", 2, 2 / nodes, Manager::generate_communicator_key()};
+    const Collective collective{"step", 2, 2 / nodes, UniqueId::generate_local()};
     std::function<void(int, int)> step;
     std::array managers{Manager(options()), Manager(options())};
     step = [&](int rank, int left) {
@@ -372,7 +372,7 @@ TEST_P(KeyedResults, CallbacksUseTheirKeyAgain) {
 }
 
 TEST_P(KeyedResults, NodesNeedNotReachEachOthersFirstKeyOrCommunicator) {
-  const std::array keys{Manager::generate_communicator_key(), Manager::generate_communicator_key()};
+  const std::array keys{UniqueId::generate_local(), Manager::generate_communicator_key()};
   std::array managers{Manager(options()), Manager(options())};
   std::vector<Buffer> buffers;
   const auto submit = [&](int node, int i) {
@@ -391,7 +391,7 @@ TEST_P(KeyedResults, NodesNeedNotReachEachOthersFirstKeyOrCommunicator) {
 TEST_P(KeyedResults, ReadySignalHoldsANodeBack) {
   const std::array buffers{upload({1}), upload({2})};
   const std::array others{upload({0}), upload({0})};
-  const Collective unheld{"other", 2, 1, Manager::generate_communicator_key()};
+  const Collective unheld{"other", 2, 1, UniqueId::generate_local()};
   Collective held = unheld;
   held.key = "held";
   held.wait_for_ready = true;

@@ -16,6 +16,11 @@ import allfold
 from .harness import DEADLINE, eventually, failure_of, job, launch, program
 
 
+@pytest.fixture(autouse=True)
+def on_loopback(monkeypatch):
+    monkeypatch.setenv("ALLFOLD_INTERFACE", "lo")
+
+
 @pytest.fixture
 def manager():
     with allfold.Manager(timeout=DEADLINE) as made:
@@ -174,9 +179,13 @@ def test_timeout_abort_and_dropping_fail_what_is_pending():
     assert isinstance(future.exception(DEADLINE), allfold.AbortedError)
 
 
-def test_nodes_as_processes_and_one_that_dies(device):
-    keys = [allfold.Manager.generate_communicator_key().hex() for _ in range(2)]
-    with job(2, program("keyed_node", device, *keys)) as nodes:
+@pytest.mark.parametrize(
+    ("device", "hosts"),
+    [("cpu", "aa"), ("cpu", "ab"), pytest.param("cuda", "aa", marks=pytest.mark.gpu)],
+)
+def test_nodes_as_processes_and_one_that_dies(device, hosts):
+    with job(2, program("keyed_node", device, hosts)) as nodes:
+        print(nodes[0].stdout.readline(), end="", file=nodes[1].stdin, flush=True)
         assert [node.stdout.readline() for node in nodes] == ["agreed\n"] * 2
         nodes[1].communicate("\n", DEADLINE)
         output, errors = nodes[0].communicate(timeout=DEADLINE)

@@ -9,9 +9,14 @@ import numpy as np
 
 import allfold
 
-device = sys.argv[1]
+device, hosts = sys.argv[1:]
 node = int(os.environ["ALLFOLD_RANK"])
-communicator_keys = [allfold.UniqueId.from_hex(text) for text in sys.argv[2:]]
+os.environ["ALLFOLD_HOST_ID"] = hosts[node]
+if node == 0:
+    communicator_keys = [allfold.Manager.generate_communicator_key() for _ in range(2)]
+    print(*(key.hex() for key in communicator_keys))
+else:
+    communicator_keys = [allfold.UniqueId.from_hex(text) for text in input().split()]
 manager = allfold.Manager(timeout=50)
 
 
