@@ -12,7 +12,12 @@ namespace allfold::pytorch {
 Backend::Backend(StorePtr store, int rank, int size, Milliseconds timeout)
     : c10d::Backend(rank, size), seat_{std::move(store), rank, size, timeout} {
   translating([&] {
-    host_.comm = Communicator(size, rank, seat_.id_for("cpu"), {Device::cpu(), timeout});
+    const UniqueId id = seat_.id_for("cpu");
+    host_.comm = Communicator(size, rank, id, {Device::cpu(), timeout});
+    // A later group may get the same store, and must not find these ids in it. No rank can begin
+    // one before the key is gone, since the next set-up waits for rank 0.
+    if (rank == 0) seat_.store->deleteKey(seat_.prefix + "cpu");
+    seat_.prefix += c10::str(std::hash<std::string>{}(id.hex()), "/");
     post_ = std::make_shared<Post>(seat_);
   });
   init();

@@ -43,13 +43,18 @@ struct Seat {
   /// The first rank to ask chooses the id. So nobody waits in the store, and it is Allfold's set-up
   /// that names a rank which never comes.
   [[nodiscard]] UniqueId id_for(const std::string& name) const {
-    return UniqueId::from_hex(store->compareSet("allfold/" + name, "", UniqueId::generate().hex()));
+    const UniqueId own = UniqueId::generate();
+    const UniqueId first = UniqueId::from_hex(store->compareSet(prefix + name, "", own.hex()));
+    if (first != own) own.withdraw();
+    return first;
   }
 
   c10::intrusive_ptr<c10d::Store> store;
   int rank;
   int size;
   std::atomic<Milliseconds> timeout;
+  /// Of its keys in the store.
+  std::string prefix = "allfold/";
 };
 
 struct Link {

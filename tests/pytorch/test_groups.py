@@ -2,14 +2,12 @@
 
 import os
 import signal
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from allfold.torch import _backend
 from pytorch.ranks import meet, on_ranks
 
 
@@ -76,8 +74,10 @@ def test_groups_leave_nothing_behind(rank):
     assert [use_a_group() for _ in range(20)][-1] <= first
 
 
-def test_ranks_on_two_hosts_are_refused():
-    store = dist.HashStore()
-    store.set("allfold/host", "another-boot elsewhere")
-    with pytest.raises(dist.DistBackendError, match=r"another rank on elsewhere.*one host only"):
-        _backend.create(store, 1, 2, timedelta(seconds=5))
+@on_ranks(2)
+def test_a_store_serves_again(rank, device):
+    store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
+    for _ in range(3):
+        dist.destroy_process_group()
+        dist.init_process_group("allfold", store=store, rank=rank, world_size=2)
+        assert members(device) == [0, 1]

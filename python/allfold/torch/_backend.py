@@ -3,10 +3,7 @@
 import atexit
 import functools
 import importlib.util
-import socket
 from collections.abc import Mapping
-from datetime import timedelta
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -28,30 +25,6 @@ def load() -> ModuleType:
     specification.loader.exec_module(module)
     atexit.register(module.prepare_for_exit)
     return module
-
-
-def _boot() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return ""
-
-
-def _require_one_host(store: Any, rank: int) -> None:
-    """Or set-up would wait out its timeout. Containers on one host share its boot, not its name."""
-    boot, host = _boot(), socket.gethostname()
-    first = store.compare_set("allfold/host", "", f"{boot} {host}").decode()
-    first_boot, _, first_host = first.partition(" ")
-    if boot != first_boot and host != first_host:
-        raise DistBackendError(
-            f"allfold: rank {rank} is on {host} and another rank on {first_host}, "
-            "but this release of Allfold joins ranks on one host only"
-        )
-
-
-def create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    _require_one_host(store, rank)
-    return load().create(store, rank, size, timeout)
 
 
 def in_named_group(backend: Any, caller: Mapping[str, Any]) -> Any:
