@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Rewrites the tables in docs/benchmarks.md from reports of `allfold bench --against ... --json`.
 
-Usage: docs/update_benchmarks.py REPORT.json...
+Usage: docs/update_benchmarks.py [--hosts] REPORT.json...
 
-Reports from the CPU replace the CPU's section, and reports from a GPU the GPU's.
+Reports from the CPU replace the CPU's section, and reports from a GPU the GPU's. With
+--hosts, the reports are from two hosts.
 """
 
 import json
@@ -18,6 +19,7 @@ Json = dict[str, Any]
 PAGE = Path(__file__).with_name("benchmarks.md")
 SHOWN_SIZES = {
     "cpu": [8, 2**10, 2**14, 2**18, 2**22, 2**26],
+    "hosts": [8, 2**10, 2**14, 2**18, 2**22, 2**26],
     "gpu": [2**10, 2**16, 2**20, 2**24, 2**28],
 }
 SERIES = ("collective", "dtype", "op", "pairs", "in_place")
@@ -38,6 +40,8 @@ def row(*cells: str) -> str:
 
 
 def section_of(report: Json) -> str:
+    if "--hosts" in sys.argv:
+        return "hosts"
     return "gpu" if report["machine"]["gpu"] else "cpu"
 
 
@@ -51,9 +55,11 @@ def hardware(report: Json) -> str:
 def case(report: Json, summary: Json) -> str:
     settings, gpu = report["settings"], report["machine"]["gpu"]
     ranks = "threads" if settings["threads"] else "processes"
+    across_hosts = section_of(report) == "hosts"
     facts = {
         f"`{summary['collective']}`": summary["collective"] != "all_reduce",
-        f"{settings['ranks']} {ranks}": True,
+        f"{settings['ranks']} {ranks}": not across_hosts,
+        f"2 × {settings['ranks'] // 2} ranks": across_hosts,
         "MPS": gpu and gpu["mps"],
         "graph" if settings["graph"] else "eager": gpu,
         f"{settings['buffers']} buffers": settings["buffers"] != "ordinary",
@@ -122,6 +128,7 @@ def main(paths: Iterable[str]) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+    given = [word for word in sys.argv[1:] if word != "--hosts"]
+    if not given or given[0].startswith("-"):
         sys.exit(__doc__)
-    main(sys.argv[1:])
+    main(given)

@@ -19,7 +19,8 @@ struct RankStatus {
   int rank = 0;
   int pid = 0;         ///< As this process sees it; 0 if that is not known.
   std::string device;  ///< "cpu" or "cuda:0".
-  /// "running" (outside a wait), "waiting", "stopped", "left" or "dead".
+  /// "running" (outside a wait), "waiting", "stopped", "left", "dead" or "remote" (on another
+  /// host).
   std::string state;
   std::optional<CallRecord> waiting_in;
   double waited_seconds = 0;

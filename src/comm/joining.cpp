@@ -116,8 +116,9 @@ bool Member::set_up_across_hosts(net::Guest& guest) {
       return false;
     }
     agree_on_terms(guest, options_, settings_);
-    session = std::make_unique<control::Session>(size_, rank_, *options_.timeout);
     const Device device = *options_.device;
+    const std::uint64_t job = guest.all_gather(random_word()).front();
+    session = std::make_unique<control::Session>(size_, rank_, job, device, *options_.timeout);
     backend = net::make_backend(
         guest, *session, options_, settings_,
         device.is_cpu() ? host::make_stager(cuda::device_of) : cuda::make_stager(device.index()));

@@ -181,6 +181,8 @@ struct alignas(128) BoardHeader {
   std::atomic<std::uint64_t> layout;
   std::uint64_t job;
   std::int32_t size;
+  /// In a replica, 1 more than the rank that keeps it; otherwise 0.
+  std::int32_t keeper;
   FirstFailure failure;
   /// The outcome of each attempt at `shrink`, by its parity.
   std::array<std::atomic<std::uint64_t>, 2> shrink_verdict;

@@ -26,25 +26,35 @@ Session::Session(Rendezvous& rendezvous, Device device, Seconds timeout)
       board_(memory_->data(), size_),
       // After this step no thread of this process has a second descriptor of the board to close.
       job_(rendezvous.all_gather(random_word()).front()) {
-  own().pid = getpid();
-  own().device = device.index();
-  life_sign_.show(memory_->fd(), rank_, own().left);
+  take_seat(device);
   rendezvous.barrier();
-  if (rank_ != 0) return;
-  board_.header().job = job_;
-  board_.header().size = size_;
-  board_.header().layout.store(BoardHeader::current_layout);
+  if (rank_ == 0) publish();
 }
 
-Session::Session(int size, int rank, Seconds timeout)
+Session::Session(int size, int rank, std::uint64_t job, Device device, Seconds timeout)
     : size_(size),
       rank_(rank),
       timeout_(timeout),
-      memory_(SharedMemory::attach(make_memory_file("allfold-replica", Board::bytes(size)),
+      memory_(SharedMemory::attach(make_memory_file(board_file_name, Board::bytes(size)),
                                    Board::bytes(size))),
       board_(memory_->data(), size),
+      job_(job),
       is_replica_(true) {
+  board_.header().keeper = rank + 1;
+  take_seat(device);
+  publish();
+}
+
+void Session::take_seat(Device device) {
   own().pid = getpid();
+  own().device = device.index();
+  life_sign_.show(memory_->fd(), rank_, own().left);
+}
+
+void Session::publish() const {
+  board_.header().job = job_;
+  board_.header().size = size_;
+  board_.header().layout.store(BoardHeader::current_layout);
 }
 
 std::optional<Error> Session::failure() const { return board_.failure(); }

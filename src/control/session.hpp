@@ -39,7 +39,7 @@ class Session {
   Session(Rendezvous& rendezvous, Device device, Seconds timeout);
   /// For ranks on several hosts. The board is a private replica, in which the caller enters what
   /// it hears of the others.
-  Session(int size, int rank, Seconds timeout);
+  Session(int size, int rank, std::uint64_t job, Device device, Seconds timeout);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   /// Tells the others that this rank has left. That fails only calls that need it.
@@ -96,6 +96,9 @@ class Session {
   [[nodiscard]] RankSlot& own() const { return board_.slot(rank_); }
   [[nodiscard]] std::optional<Error> diagnose(const Wait& wait, const PostedWait& posted,
                                               Seconds waited) const;
+  void take_seat(Device device);
+  /// Shows the board to `allfold status`.
+  void publish() const;
   void report(const Error& error) noexcept;
   void report_deaths();
   [[nodiscard]] PostedCall latest_call() const;

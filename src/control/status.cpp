@@ -55,8 +55,17 @@ RankStatus read_rank(const Board& board, int rank, std::optional<int> pid) {
   const int device = slot.device;
   status.device = name(device < 0 ? Device::cpu() : Device::cuda(device));
   for (const PostedCall& call : slot.history.calls()) status.last_calls.push_back(record_of(call));
-  if (slot.left.load() != 0 || !pid) {
-    status.state = slot.left.load() != 0 ? "left" : "dead";
+  const auto presence = static_cast<Presence>(slot.left.load());
+  const int keeper = board.header().keeper;
+  if (keeper != 0 && keeper != rank + 1) {
+    status.pid = 0;
+    if (presence == Presence::present) {
+      status.state = "remote";
+      return status;
+    }
+  }
+  if (presence != Presence::present || !pid) {
+    status.state = presence == Presence::left ? "left" : "dead";
     return status;
   }
   status.state = "running";
@@ -77,11 +86,8 @@ std::optional<JobStatus> read_file(const SharedMemory& memory) {
   });
 }
 
-/// A forked child keeps the board of a job that is over.
-bool is_live(const JobStatus& job) {
-  return std::ranges::any_of(job.ranks, [](const RankStatus& rank) {
-    return rank.state != "left" && rank.state != "dead";
-  });
+bool is_live(const RankStatus& rank) {
+  return rank.state != "left" && rank.state != "dead" && rank.state != "remote";
 }
 
 }  // namespace
@@ -110,7 +116,14 @@ std::vector<JobStatus> live_jobs() {
   using namespace control;
   std::map<std::string, JobStatus> found;
   const auto look = [&](const SharedMemory& memory) {
-    if (const auto job = read_file(memory); job && is_live(*job)) found.emplace(job->name, *job);
+    const auto job = read_file(memory);
+    // A forked child keeps the board of a job that is over.
+    if (!job || std::ranges::none_of(job->ranks, is_live)) return;
+    // Across hosts, each rank has a replica that knows its own state best.
+    std::vector<RankStatus>& ranks = found.emplace(job->name, *job).first->second.ranks;
+    for (const RankStatus& rank : job->ranks) {
+      if (is_live(rank) && rank.rank < std::ssize(ranks)) ranks[rank.rank] = rank;
+    }
   };
   for (const auto& process : entries_of("/proc")) {
     if (!parse_number<int>(process.filename().string())) continue;

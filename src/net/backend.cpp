@@ -51,7 +51,7 @@ NetBackend::NetBackend(Guest& guest, control::Session& session, const Options& o
                        const Settings& settings, std::unique_ptr<Stager> stager)
     : nonce(random_word()),
       overlay(session, guest.id(), nonce, settings),
-      roster(make_roster(guest, nonce, overlay.port(), settings)),
+      roster(make_roster(guest, nonce, overlay.port(), *options.device, settings)),
       engine(make_workshop(guest, roster, session, options, settings, std::move(stager))) {
   try {
     overlay.start(roster, [this] { engine.tend(); });

@@ -57,7 +57,9 @@ void Overlay::start(const Roster& roster, std::function<void()> tick) {
   tick_ = std::move(tick);
   const int size = roster.size();
   for (int rank = 0; rank < size; ++rank) {
-    if (rank != session_.rank()) session_.board().slot(rank).pid = roster.ranks[rank].pid;
+    if (rank == session_.rank()) continue;
+    session_.board().slot(rank).pid = roster.ranks[rank].pid;
+    session_.board().slot(rank).device = roster.ranks[rank].device;
   }
   for (int distance = 1; distance < size; distance *= 2) dial((session_.rank() + distance) % size);
   thread_ = start_thread("allfold-peers", [this] { run(); });

@@ -15,8 +15,9 @@ struct Roster {
     std::uint64_t host;
     std::uint64_t nonce;
     std::int32_t pid;
+    std::int32_t device;
     /// Of its process's switchboard.
-    std::uint32_t port;
+    std::uint64_t port;
   };
 
   [[nodiscard]] int size() const { return static_cast<int>(ranks.size()); }

@@ -50,9 +50,9 @@ std::unique_ptr<Wires> join_host(Guest& guest, const Roster& roster,
 
 }  // namespace
 
-Roster make_roster(Guest& guest, std::uint64_t nonce, std::uint16_t port,
+Roster make_roster(Guest& guest, std::uint64_t nonce, std::uint16_t port, Device device,
                    const Settings& settings) {
-  Roster::Entry own{{}, guest.host(), nonce, getpid(), port};
+  Roster::Entry own{{}, guest.host(), nonce, getpid(), device.index(), port};
   if (!settings.interface.empty()) own.address = interfaces(settings.interface).front().address;
   Roster roster;
   for (const Guest::Record& record : guest.exchange(std::as_bytes(std::span{&own, 1}))) {

@@ -7,7 +7,8 @@
 
 namespace allfold::net {
 
-Roster make_roster(Guest& guest, std::uint64_t nonce, std::uint16_t port, const Settings& settings);
+Roster make_roster(Guest& guest, std::uint64_t nonce, std::uint16_t port, Device device,
+                   const Settings& settings);
 
 Workshop make_workshop(Guest& guest, const Roster& roster, control::Session& session,
                        const Options& options, const Settings& settings,

@@ -96,6 +96,22 @@ TEST_F(ProcessesAcrossHosts, ATimeoutNamesEveryLateRankAndNoOther) {
   join_all(ranks, {1, 4});
 }
 
+TEST_F(ProcessesAcrossHosts, StatusShowsEachRankOfThisMachineInOneJob) {
+  std::vector<Child> ranks = start_on_hosts("aab", [&](Communicator& comm) {
+    if (comm.rank() == 1) raise(SIGSTOP);
+    comm.barrier();
+  });
+  wait_until([&] {
+    return std::ranges::any_of(live_jobs(), [&](const JobStatus& job) {
+      return job.ranks.size() == 3 && job.ranks[0].pid == ranks[0].pid() &&
+             job.ranks[0].waiting_for == std::vector{1} && job.ranks[1].state == "stopped" &&
+             job.ranks[2].state == "waiting";
+    });
+  });
+  ranks[1].signal(SIGCONT);
+  join_all(ranks);
+}
+
 TEST_F(ProcessesAcrossHosts, AKilledRankIsNamedInEveryCallAtSeededMoments) {
   std::mt19937 random(6);
   for (const Exercise& exercise : exercises()) {

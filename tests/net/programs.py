@@ -1,5 +1,7 @@
 """Usage: python -m net.programs SIZE RANK PROGRAM [ARGUMENT...]. See `Hosts.start_ranks`."""
 
+import ctypes
+import functools
 import pickle
 import sys
 import time
@@ -56,6 +58,26 @@ def on_cue(join, dtype, count):
             input()
 
 
+def through_nccl(join):
+    class UniqueId(ctypes.Structure):
+        _fields_ = [("bytes", ctypes.c_byte * 128)]
+
+    size, rank, unique_id = join.args
+    library = ctypes.CDLL(
+        str(Path(allfold._core.__file__).with_name("lib") / "allfold/libnccl.so.2")
+    )
+    comm, values = ctypes.c_void_p(), np.full(1000, rank + 1, np.int32)
+    given = UniqueId.from_buffer_copy(bytes.fromhex(unique_id.hex()))
+    assert library.ncclCommInitRank(ctypes.byref(comm), size, given, rank) == 0
+    data, count = values.ctypes.data_as(ctypes.c_void_p), ctypes.c_size_t(values.size)
+    assert (
+        library.ncclAllReduce(data, data, count, allfold.DataType.INT32, allfold.SUM, comm, None)
+        == 0
+    )
+    assert library.ncclCommDestroy(comm) == 0
+    print(values[-1])
+
+
 def on_streams(join):
     """Every call that only moves data, on a GPU, behind work that is still running."""
     import torch
@@ -106,11 +128,9 @@ def main(size, rank, program, *arguments):
     else:
         unique_id = allfold.UniqueId.from_hex(input())
 
-    def join(device="cpu", timeout=60):
-        return allfold.Communicator.init(
-            int(size), int(rank), unique_id, device=device, timeout=timeout
-        )
-
+    join = functools.partial(
+        allfold.Communicator.init, int(size), int(rank), unique_id, device="cpu", timeout=60
+    )
     globals()[program](join, *arguments)
 
 

@@ -44,6 +44,32 @@ def test_ipv6_alone(namespaces):
     assert finish(namespaces(2, ipv6=True).start_ranks("abb", "add_up")) == [["6"]] * 3
 
 
+def test_a_name_with_both_families_in_opposite_orders(namespaces):
+    network = namespaces(3)
+    for host in range(3):
+        network.ip(host, f"address add fd09::{host + 1}/64 dev eth0 nodad")
+    program = (
+        "import allfold, net.programs as p; print(p.total(allfold.init(device='cpu', timeout=60)))"
+    )
+    ranks = [
+        network.start(
+            rank,
+            [sys.executable, "-c", program],
+            RANK=str(rank),
+            WORLD_SIZE="3",
+            LOCAL_WORLD_SIZE="1",
+            LOCAL_RANK="0",
+            ALLFOLD_ADDRESS=addresses,
+        )
+        for rank, addresses in enumerate(["127.0.1.1", "fd09::1,10.9.0.1", "10.9.0.1,fd09::1"])
+    ]
+    assert finish(ranks) == [["6"]] * 3
+
+
+def test_the_interface_of_nccl(hosts):
+    assert finish(hosts(2).start_ranks("aab", "through_nccl", ALLFOLD_DEVICE="cpu")) == [["6"]] * 3
+
+
 def test_hosts_that_cannot_reach_each_other_list_the_addresses_tried(namespaces):
     network = namespaces(2)
     network.cut(1)

@@ -92,8 +92,15 @@ Vector<Integer> divide_lanes(Vector<Integer> sums, int ranks) {
   if constexpr (sizeof(Integer) == 8) {
     return sums / static_cast<Integer>(ranks);
   } else if constexpr (sizeof(Integer) == 4) {
-    const auto wide = __builtin_convertvector(sums, Vector<double, 2 * vector_bytes>);
-    return __builtin_convertvector(wide / static_cast<double>(ranks), Vector<Integer>);
+    // In halves: without optimisation, GCC 12 crashes on a conversion to two AVX-512 vectors.
+    using Half = Vector<Integer, vector_bytes / 2>;
+    const auto divide_half = [&](Half half) {
+      const auto wide = __builtin_convertvector(half, Vector<double>);
+      return __builtin_convertvector(wide / static_cast<double>(ranks), Half);
+    };
+    const auto halves = __builtin_bit_cast(Pair<Half>, sums);
+    return __builtin_bit_cast(Vector<Integer>,
+                              (Pair<Half>{divide_half(halves.first), divide_half(halves.second)}));
   } else {
     using Extending = std::conditional_t<std::is_signed_v<Integer>, std::int32_t, std::uint32_t>;
     constexpr int bits = 8 * sizeof(Integer);
