@@ -15,7 +15,10 @@ Dialer::Dialer(const UniqueId& id, std::vector<Address> addresses, std::uint16_t
 
 std::optional<Connection> Dialer::advance() {
   for (Line& line : lines_) {
-    if (advance(line)) return std::move(line.connection);
+    if (!advance(line)) continue;
+    Connection admitted = std::move(line.connection);
+    for (Line& other : lines_) other.connection = {};
+    return admitted;
   }
   return std::nullopt;
 }
@@ -26,6 +29,7 @@ bool Dialer::advance(Line& line) const {
     if (Clock::now() < line.redial) return false;
     line.connection = Connection::open(line.address, port_);
     line.connection.end_after_silence(silence_);
+    line.challenge.reset();
     line.nonce = 0;
   }
   while (const auto message = line.connection.receive()) {
@@ -34,12 +38,17 @@ bool Dialer::advance(Line& line) const {
     if (line.nonce != 0 && admission != nullptr &&
         admission->proof == prove(id_, "office", line.nonce))
       return true;
-    if (line.nonce != 0 || challenge == nullptr) {
+    if (line.challenge || challenge == nullptr) {
       line.connection = {};
       break;
     }
+    line.challenge = challenge->nonce;
+  }
+  // Several addresses may lead to one office, which must not admit this rank twice.
+  const auto is_knocking = [](const Line& each) { return each.connection && each.nonce != 0; };
+  if (line.connection && line.challenge && std::ranges::none_of(lines_, is_knocking)) {
     line.nonce = random_word() | 1U;
-    const control::Hello hello{prove(id_, "caller", challenge->nonce), line.nonce,
+    const control::Hello hello{prove(id_, "caller", *line.challenge), line.nonce,
                                control::protocol_version, caller_.size, caller_.rank};
     line.connection.send(control::Knock{office_name(id_), hello, caller_.host, process_token()});
   }

@@ -33,6 +33,7 @@ class Dialer {
   struct Line {
     Address address;
     Connection connection{};
+    std::optional<std::uint64_t> challenge{};
     /// Not 0 once it has knocked.
     std::uint64_t nonce = 0;
     Clock::time_point redial{};

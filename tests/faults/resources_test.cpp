@@ -166,8 +166,9 @@ TEST(Refusals, OfMemorySayHowMuchIsNeeded) {
   for (const auto resource : {RLIMIT_AS, RLIMIT_FSIZE}) {
     Child starved([&] {
       limit(resource, (resource == RLIMIT_AS ? status_field("VmSize:") : 0) + (200 << 10));
-      expect_error<ResourceError>([] { return Communicator(1, 0, UniqueId::generate_local(), cpu()); },
-                                  {" KiB of ", "ulimit"});
+      expect_error<ResourceError>(
+          [] { return Communicator(1, 0, UniqueId::generate_local(), cpu()); },
+          {" KiB of ", "ulimit"});
     });
     EXPECT_EQ(starved.join(), 0);
   }

@@ -75,7 +75,8 @@ TEST(SetUp, IgnoresStrangers) {
       for (const std::string_view words : {"abc", "GET / HTTP/1.1\r\n\r\n"}) {
         send(strangers.emplace_back(knock(id)).fd(), words.data(), words.size(), MSG_NOSIGNAL);
       }
-      const control::Digest of_another_job = control::prove(UniqueId::generate_local(), "member", 0);
+      const control::Digest of_another_job =
+          control::prove(UniqueId::generate_local(), "member", 0);
       strangers.emplace_back(knock(id)).send(
           control::Hello{of_another_job, 0, control::protocol_version, 2, 1});
       for (int silent = 0; silent < 100; ++silent) strangers.push_back(knock(id));

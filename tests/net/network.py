@@ -159,9 +159,8 @@ class Namespaces(Hosts):
         lines = ["#!/bin/sh", "host=$1; shift", "case $host in"]
         for host, holder in enumerate(self._holders):
             # Open MPI tells hosts apart by their names.
-            lines.append(
-                f'{self.address(host)}) exec nsenter -t {holder} -n unshare -u sh -c "hostname host{host}; $*";;'
-            )
+            shell = f'unshare -u sh -c "hostname host{host}; $*"'
+            lines.append(f"{self.address(host)}) exec nsenter -t {holder} -n {shell};;")
         agent.write_text("\n".join([*lines, "esac\n"]))
         agent.chmod(0o755)
         slots = ",".join(

@@ -80,7 +80,7 @@ def _make_plan(given: argparse.Namespace) -> dict[str, Any]:
         "root": given.root,
         "rank": given.rank,
     }
-    command = [LIBEXEC / "allfold-plan", *map(str, [*call.values(), *placement])]
+    command = [str(word) for word in (LIBEXEC / "allfold-plan", *call.values(), *placement)]
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
     if answer.returncode != 0:
         raise InvalidArgumentError(f"plan: {answer.stderr.strip()}")
