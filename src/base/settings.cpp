@@ -114,6 +114,7 @@ constexpr std::array variables{
     Variable{"ALLFOLD_HOST_ID", read_text<&Settings::host_id>},
     Variable{"ALLFOLD_ADDRESS", read_text<&Settings::address>},
     Variable{"ALLFOLD_HEARTBEAT", read_seconds<&Settings::heartbeat>},
+    Variable{"ALLFOLD_SECRET", [](const std::string&, Settings&) { return Complaint{}; }},
     Variable{"ALLFOLD_SIZE", check_count},
     Variable{"ALLFOLD_RANK", check_count},
     Variable{"ALLFOLD_LOCAL_RANK", check_count},

@@ -6,6 +6,7 @@
 #include "base/failure.hpp"
 #include "comm/group.hpp"
 #include "comm/options.hpp"
+#include "net/entry.hpp"
 
 namespace allfold::comm {
 
@@ -48,6 +49,7 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
   session_->throw_if_failed();
   check_memory(call, send, recv);
   if (in_group()) return queue_call(shared_from_this(), std::move(call));
+  if (spans_hosts_) net::check_stream(*backend_, call.stream);
   call.number = session_->record(call.signature);
   try {
     backend_->run(call);

@@ -59,7 +59,7 @@ std::string word_after(const std::string& text, std::string_view start, std::str
 }
 
 Job wide_job(const Launch& launch, const std::string& name, const std::string& head) {
-  return {launch, id_for_wide_job(name), true, head};
+  return {launch, id_for_wide_job(name + spelled({"ALLFOLD_SECRET"})), true, head};
 }
 
 bool has_ranks_elsewhere(const Launch& launch, const char* local_size) {

@@ -94,12 +94,13 @@ struct Report {
   std::vector<int> awaited;
 };
 
-/// A neighbour has read the last report, and has room for another.
+/// A neighbour has read this much more.
 struct Noted {
-  std::uint64_t unused;
+  std::uint64_t bytes;
 };
 
-/// A rank's word on the `shrink` of that number.
+/// A rank's word on the `shrink` of that number. With number 0, it has given up the `split` that
+/// `excluded` counts.
 struct Vote {
   std::int32_t rank;
   std::uint32_t shrink;

@@ -84,7 +84,6 @@ void NetBackend::leave() {
 
 void NetBackend::run(const Call& call) {
   const Submission submission{this, call};
-  check_stream(*this, call.stream);
   run_group({&submission, 1});
 }
 

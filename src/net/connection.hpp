@@ -56,6 +56,10 @@ class Port {
  public:
   /// On all interfaces, or on loopback alone. Number 0 takes any that is free.
   Port(std::uint16_t number, bool loopback_only);
+  Port(const Port&) = delete;
+  Port& operator=(const Port&) = delete;
+  /// Frees the number at once, even while another thread's `poll` holds the socket.
+  ~Port() { shutdown(socket_.get(), SHUT_RDWR); }
 
   [[nodiscard]] std::uint16_t number() const { return number_; }
   [[nodiscard]] pollfd event() const { return {socket_.get(), POLLIN, 0}; }

@@ -163,9 +163,9 @@ void split(Backend& parent, std::uint64_t call, int color, int key, const Watch&
            const control::Election::SetUp& set_up) {
   auto& backend = static_cast<NetBackend&>(parent);
   control::Session& session = backend.engine.session();
+  const std::uint32_t round = ++backend.splits;
   try {
     const std::vector<int> members = vote_on_split(backend, call, color, key);
-    const std::uint32_t round = ++backend.splits;
     if (color < 0) return;
     control::Place place = place_among(backend, members, concat("split ", round));
     // Not the session's failure as such: ranks of another colour may be done and have aborted it.
@@ -176,6 +176,11 @@ void split(Backend& parent, std::uint64_t call, int color, int key, const Watch&
       std::ranges::sort(dead);
       if (!dead.empty())
         control::death_error(session.board(), dead, {call, 0, control::split_signature}).raise();
+      for (const control::Vote& vote : backend.overlay.votes()) {
+        if (vote.shrink == 0 && vote.excluded == round &&
+            std::ranges::count(members, vote.rank) > 0)
+          session.throw_if_failed();
+      }
     };
     try {
       set_up(place);
@@ -187,6 +192,7 @@ void split(Backend& parent, std::uint64_t call, int color, int key, const Watch&
     }
   } catch (...) {
     session.fail(as_seen_by_peers(std::current_exception(), session.rank()));
+    backend.overlay.cast({session.rank(), 0, round, 0});
     throw;
   }
 }

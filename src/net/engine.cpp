@@ -10,7 +10,8 @@ namespace {
 /// A connection breaks when its rank dies, leaves or fails, and news of that gets this long to
 /// come.
 constexpr std::chrono::milliseconds time_to_explain{700};
-constexpr std::chrono::milliseconds time_to_flush{500};
+/// For a slow link. A peer that is stopped holds a leaving rank up for this long.
+constexpr Seconds time_to_flush{10};
 
 int queue_of(const Call& call) {
   if (!is_point_to_point(call.kind)) return -1;
@@ -152,7 +153,12 @@ void Engine::give_up(const Error& error) {
 
 void Engine::close() {
   const std::lock_guard lock(mutex_);
-  if (workshop_.network && !busy() && !session().failed()) workshop_.network->flush(time_to_flush);
+  // News of this rank's leaving must not overtake its data.
+  const auto is_worth_waiting = [&, deadline = deadline_after(time_to_flush)](int peer) {
+    return !session().failed() && session().presence(peer) == control::Presence::present &&
+           Clock::now() < deadline;
+  };
+  if (workshop_.network && !busy()) workshop_.network->flush(is_worth_waiting);
   end_all(failure_of(session()));
 }
 

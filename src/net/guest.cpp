@@ -35,12 +35,22 @@ Guest::Guest(const control::Place& place, const Settings& settings, Seconds time
       dialer_(place.id, addresses_to_try(place.id), control::venue_of(place.id).port,
               {place.size, place.rank, host_}, settings.heartbeat) {
   if (!place.serves) return;
+  if (place.port_is_open) {
+    open_meeting(place.id, 0, settings);
+    return;
+  }
+  open_ = [this, &settings] { open_meeting(id(), control::venue_of(id()).port, settings); };
+  try_to_open();
+}
+
+// Another of the job's nodes may be on this host and have the port, for this meeting or the last.
+void Guest::try_to_open() {
   try {
-    open_meeting(place.id, place.port_is_open ? 0 : control::venue_of(place.id).port, settings);
+    open_();
+    open_ = nullptr;
+    refusal_.clear();
   } catch (const ResourceError& error) {
-    if (place.port_is_open) throw;
-    // Another of the job's nodes may be on this host, and have the port.
-    refusal_ = concat("; rank ", place.rank, " ", error.what());
+    refusal_ = concat("; rank ", rank(), " ", error.what());
   }
 }
 
@@ -48,6 +58,7 @@ Guest::~Guest() { close_office(seat_.id); }
 
 void Guest::advance() {
   if (!connection_) connection_ = dialer_.advance();
+  if (!connection_ && open_ && dialer_.was_refused()) try_to_open();
   if (!connection_) return;
   while (auto message = connection_->receive()) {
     auto* data = std::get_if<control::Data>(&*message);

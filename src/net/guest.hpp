@@ -73,6 +73,7 @@ class Guest {
   void fail(const Error& error) noexcept;
 
  private:
+  void try_to_open();
   void advance();
   void throw_if_failed() const;
   void check_time();
@@ -87,7 +88,8 @@ class Guest {
   std::optional<control::Spread> spread_;
   std::vector<std::vector<std::byte>> received_;
   std::optional<Error> failure_;
-  /// Why this rank could not open the meeting.
+  /// Set while this rank has yet to open the meeting, and then why it could not.
+  std::function<void()> open_;
   std::string refusal_;
   bool said_overdue_ = false;
 };

@@ -84,6 +84,9 @@ class Meeting final : public Office {
       auto* data = std::get_if<control::Data>(&*message);
       if (data != nullptr && data->bytes.size() + sizeof(Address) <= control::max_data_bytes) {
         guest.record = std::move(data->bytes);
+        // Its launcher has told it so.
+        spread_.spans_hosts = 1;
+        if (conflict_) fail(*conflict_);
       } else if (const auto* overdue = std::get_if<control::Overdue>(&*message)) {
         if (auto late = silent_ranks(); !late.empty())
           fail(control::late_for_set_up(std::move(late), Seconds{overdue->seconds}));

@@ -1,6 +1,7 @@
 // The channels between hosts. UCX moves the bytes; CMake links ucx_absent.cpp if it has no headers.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -20,8 +21,8 @@ class Network : public Wires {
   virtual void introduce(std::vector<Contact> contacts) = 0;
   /// Lets UCX work, which it does at no other time. True if anything happened.
   virtual bool progress() = 0;
-  /// Waits, for at most `limit`, until what has been sent is out of this rank's hands.
-  virtual void flush(Seconds limit) = 0;
+  /// Until each peer has all that was sent to it, or is no longer worth waiting for.
+  virtual void flush(const std::function<bool(int)>& is_worth_waiting) = 0;
   /// Why no more bytes can travel to or from `peer`, if that is so.
   [[nodiscard]] virtual std::optional<std::string> breakdown(int peer) const = 0;
 };

@@ -16,15 +16,12 @@ constexpr std::chrono::milliseconds survey_life{600};
 
 }  // namespace
 
-void Overlay::hear(Link& link, const Message& message) {
+void Overlay::hear(const Message& message) {
   const auto* report = std::get_if<control::Report>(&message);
   if (const auto* failure = std::get_if<control::Failure>(&message)) {
     session_.fail(failure->error);
-  } else if (std::holds_alternative<control::Noted>(message)) {
-    link.has_room = true;
   } else if (report != nullptr && report->head.survey == 0) {
     enter(*report);
-    link.connection.send(control::Noted{});
     // Ranks that disagree may wait for different peers, and never get each other's data. But some
     // two of them are neighbours.
     if (const auto mismatch = control::find_mismatch(session_.board(), session_.rank(), -1))
@@ -38,7 +35,11 @@ void Overlay::spread(const Message& news) {
   const std::vector<std::byte> bytes = control::encode(news);
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   if (!known_.insert(control::keyed_hash({}, text)).second) return;
-  for (Link& link : links_) link.connection.send(news);
+  const bool lasts =
+      std::holds_alternative<control::Gone>(news) || std::holds_alternative<control::Vote>(news);
+  for (Link& link : links_) {
+    if (lasts || link.held_back() < 2 * roster_.ranks.size()) link.send(news);
+  }
   act_on(news);
 }
 
@@ -60,10 +61,8 @@ void Overlay::act_on(const Message& news) {
   } else if (const auto* survey = std::get_if<control::Survey>(&news)) {
     next_survey_ = Clock::now() + survey_life / 3;
     spread(report_on(session_.rank(), survey->nonce));
-    // A neighbour that is stopped cannot answer for itself.
-    for (const Link& link : links_) {
-      if (!link.has_room) spread(report_on(link.rank, survey->nonce));
-    }
+    // The next rank may be stopped, and unable to answer for itself.
+    spread(report_on((session_.rank() + 1) % roster_.size(), survey->nonce));
   }
 }
 
@@ -95,18 +94,16 @@ control::Report Overlay::report_on(int rank, std::uint64_t survey) const {
 void Overlay::tell_neighbours() {
   if (session_.failed() && !std::exchange(failure_told_, true)) {
     past_.emplace_back(control::Failure{*session_.failure()});
-    for (Link& link : links_) link.connection.send(past_.back());
+    for (Link& link : links_) link.send(past_.back());
   }
   if (Clock::now() < next_report_) return;
   next_report_ = Clock::now() + 2 * inspection_period;
   const control::Report report = report_on(session_.rank(), 0);
   if (report.calls.empty()) return;
   for (Link& link : links_) {
-    // Reports that piled up at a stopped neighbour would make its host look silent.
-    if (!link.has_room || link.told == report.calls.back().number) continue;
-    link.connection.send(report);
+    if (!link.is_up_to_date() || link.told == report.calls.back().number) continue;
+    link.send(report);
     link.told = report.calls.back().number;
-    link.has_room = false;
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/failure.hpp"
 #include "base/process.hpp"
+#include "control/diagnosis.hpp"
 #include "net/meeting.hpp"
 
 namespace allfold::net {
@@ -26,7 +27,7 @@ class Overlay::Inbox final : public Office {
  public:
   void admit(Connection connection, const control::Knock& knock) override {
     const std::lock_guard lock(mutex_);
-    links_.push_back({knock.hello.rank, std::move(connection)});
+    links_.emplace_back(knock.hello.rank, std::move(connection));
     bell.ring();
   }
 
@@ -85,6 +86,7 @@ void Overlay::leave() {
       advance();
       spread(report_on(session_.rank(), last_word));
       spread(control::Gone{session_.rank(), static_cast<std::uint32_t>(Presence::left)});
+      for (Link& link : links_) link.send_all();
     }
   } catch (const std::exception&) {
     // The others will take this rank for dead.
@@ -119,11 +121,12 @@ void Overlay::advance() {
     if (link.rank < roster_.size()) add_link(link.rank, std::move(link.connection));
   }
   if (mending_ && !left_) mend();
+  if (!past_.empty() && !left_) dial_awaited();
   advance_dialers();
   for (Link& link : links_) {
-    while (const auto message = link.connection.receive()) {
+    while (const auto message = link.receive()) {
       // A rank that was given up for dead may only have been cut off. It has no more say.
-      if (session_.presence(link.rank) != Presence::dead) hear(link, *message);
+      if (session_.presence(link.rank) != Presence::dead) hear(*message);
     }
   }
   for (const Link& link : links_) {
@@ -150,7 +153,7 @@ void Overlay::advance_dialers() {
       unreachable_ = PeerLostError(concat("set-up: rank ", session_.rank(), " cannot reach rank ",
                                           rank, " at ", dialer.destination()),
                                    {rank});
-      if (mending_) lose(rank, false);
+      if (mending_ || !past_.empty()) lose(rank, false);
     } else {
       ++entry;
       continue;
@@ -165,10 +168,25 @@ void Overlay::mend() {
   if (next != session_.rank() && std::ranges::count(links_, next, &Link::rank) == 0) dial(next);
 }
 
+// Once ranks have left, there may be none to bring news of those that this one waits for.
+void Overlay::dial_awaited() {
+  constexpr std::int64_t patience = std::chrono::nanoseconds{10 * inspection_period}.count();
+  constexpr std::size_t most_at_once = 8;
+  const std::int64_t now = to_nanoseconds(Clock::now());
+  const auto wait = session_.board().slot(session_.rank()).wait.load(roster_.size());
+  if (!wait || !control::is_current(*wait, now) || now - wait->since < patience) return;
+  for (const int rank :
+       std::span{wait->awaited}.first(std::min(wait->awaited.size(), most_at_once))) {
+    if (rank != session_.rank() && is_present(rank) &&
+        std::ranges::count(links_, rank, &Link::rank) == 0)
+      dial(rank);
+  }
+}
+
 void Overlay::add_link(int rank, Connection connection) {
   connection.end_after_silence(silence_);
-  for (const Message& news : past_) connection.send(news);
-  links_.push_back({rank, std::move(connection)});
+  Link& link = links_.emplace_back(rank, std::move(connection));
+  for (const Message& news : past_) link.send(news);
 }
 
 void Overlay::lose(int rank, bool fell_silent) {

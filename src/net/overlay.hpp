@@ -12,6 +12,7 @@
 #include "base/settings.hpp"
 #include "control/session.hpp"
 #include "net/dialer.hpp"
+#include "net/link.hpp"
 #include "net/roster.hpp"
 #include "net/switchboard.hpp"
 
@@ -43,13 +44,6 @@ class Overlay {
   [[nodiscard]] std::vector<control::Vote> votes() const;
 
  private:
-  struct Link {
-    int rank;
-    Connection connection;
-    /// The last of this rank's calls that it has been told of.
-    std::uint64_t told = 0;
-    bool has_room = true;
-  };
   class Inbox;
 
   void run();
@@ -57,10 +51,11 @@ class Overlay {
   void dial(int rank);
   void advance_dialers();
   void mend();
+  void dial_awaited();
   void add_link(int rank, Connection connection);
   void lose(int rank, bool fell_silent);
 
-  void hear(Link& link, const Message& message);
+  void hear(const Message& message);
   /// Passes news on, and acts on it, unless it is known.
   void spread(const Message& news);
   void act_on(const Message& news);

@@ -68,7 +68,7 @@ Ucx open_library(const Settings& settings) {
   find(ucx.request_free, "ucp_request_free");
   find(ucx.worker_create, "ucp_worker_create");
   find(ucx.worker_destroy, "ucp_worker_destroy");
-  find(ucx.worker_flush_nbx, "ucp_worker_flush_nbx");
+  find(ucx.ep_flush_nbx, "ucp_ep_flush_nbx");
   find(ucx.worker_get_address, "ucp_worker_get_address");
   find(ucx.worker_progress, "ucp_worker_progress");
   find(ucx.worker_release_address, "ucp_worker_release_address");
@@ -140,6 +140,12 @@ ucp_context_h Ucx::context(const std::string& interface) const {
 
 const Ucx& load_ucx(const Settings& settings) {
   static const Ucx ucx = open_library(settings);
+  static const std::uint64_t loader = process_token();
+  if (loader != process_token()) {
+    throw UsageError(
+        "UCX does not work in a forked child of a process that has used it; start this rank with "
+        "spawn or exec");
+  }
   return ucx;
 }
 

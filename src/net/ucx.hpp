@@ -29,7 +29,7 @@ struct Ucx {
   decltype(&ucp_request_free) request_free;
   decltype(&ucp_worker_create) worker_create;
   decltype(&ucp_worker_destroy) worker_destroy;
-  decltype(&ucp_worker_flush_nbx) worker_flush_nbx;
+  decltype(&ucp_ep_flush_nbx) ep_flush_nbx;
   decltype(&ucp_worker_get_address) worker_get_address;
   decltype(&ucp_worker_progress) worker_progress;
   decltype(&ucp_worker_release_address) worker_release_address;

@@ -28,7 +28,9 @@ class UcxNetwork final : public Network {
 
   [[nodiscard]] Contact contact() const override { return worker_.address(); }
   void introduce(std::vector<Contact> contacts) override { worker_.introduce(std::move(contacts)); }
-  void flush(Seconds limit) override { worker_.flush(limit); }
+  void flush(const std::function<bool(int)>& is_worth_waiting) override {
+    worker_.flush(is_worth_waiting);
+  }
   [[nodiscard]] std::optional<std::string> breakdown(int peer) const override {
     return worker_.breakdown(peer);
   }

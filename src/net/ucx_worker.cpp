@@ -28,7 +28,9 @@ UcxWorker::Worker UcxWorker::make_worker(const std::string& interface) const {
 }
 
 UcxWorker::~UcxWorker() {
-  for (const auto& [request, worker] : requests_) ucx_.request_cancel(worker, request);
+  for (const auto& [request, worker] : requests_) {
+    if (worker == receiver_.get()) ucx_.request_cancel(worker, request);
+  }
   ucp_request_param_t force{};
   force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   force.flags = UCP_EP_CLOSE_FLAG_FORCE;
@@ -39,8 +41,10 @@ UcxWorker::~UcxWorker() {
 }
 
 bool UcxWorker::progress() {
-  const bool sent = sends_under_way_ > 0 && ucx_.worker_progress(sender_.get()) != 0;
-  return ucx_.worker_progress(receiver_.get()) != 0 || sent;
+  const bool received = ucx_.worker_progress(receiver_.get()) != 0;
+  // Even a send that has ended may have left some bytes with UCX, if the socket was full.
+  const bool sent = (sends_under_way_ > 0 || !received) && ucx_.worker_progress(sender_.get()) != 0;
+  return received || sent;
 }
 
 std::vector<std::byte> UcxWorker::address() const {
@@ -119,9 +123,19 @@ void UcxWorker::finish(void* request, Seconds limit) {
   ucx_.request_free(request);
 }
 
-void UcxWorker::flush(Seconds limit) {
+// Unlike the worker's flush, an endpoint's waits for the peer to have the data.
+void UcxWorker::flush(const std::function<bool(int)>& is_worth_waiting) {
   const ucp_request_param_t plain{};
-  finish(ucx_.worker_flush_nbx(sender_.get(), &plain), limit);
+  std::vector<Operation> flushes;
+  for (const auto& [rank, peer] : peers_) {
+    if (peer.status == UCS_OK && peer.endpoint != nullptr && is_worth_waiting(rank))
+      flushes.push_back(note_start(rank, ucx_.ep_flush_nbx(peer.endpoint, &plain), sender_));
+  }
+  for (Operation& flush : flushes) {
+    while (!has_ended(flush) && !flush.failed && is_worth_waiting(flush.peer)) {
+      if (!progress()) std::this_thread::sleep_for(std::chrono::microseconds{50});
+    }
+  }
 }
 
 std::optional<std::string> UcxWorker::breakdown(int peer) const {

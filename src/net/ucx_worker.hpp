@@ -1,6 +1,7 @@
 // One rank's end of UCX: tagged messages to and from the other ranks.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -42,7 +43,8 @@ class UcxWorker {
   bool has_ended(Operation& operation, std::size_t* bytes = nullptr);
 
   bool progress();
-  void flush(Seconds limit);
+  /// Until each peer has all that was sent to it, or is no longer worth waiting for.
+  void flush(const std::function<bool(int)>& is_worth_waiting);
   [[nodiscard]] std::optional<std::string> breakdown(int peer) const;
 
  private:

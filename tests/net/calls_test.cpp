@@ -41,6 +41,24 @@ TEST_F(AcrossHosts, ASenderRunsAheadOnlySoFarAndOrderHolds) {
   });
 }
 
+TEST_F(ProcessesAcrossHosts, TheEndOfAMessageLeavesAFullSocket) {
+  const ScopedVariable sending("UCX_TCP_SNDBUF", "8k");
+  const ScopedVariable receiving("UCX_TCP_RCVBUF", "8k");
+  on_hosts(
+      "ab",
+      [](Communicator& comm) {
+        std::vector<int> data(4000, comm.rank());
+        for (int burst = 1; burst < 8; ++burst) {
+          if (comm.rank() == 1) sleep_for(0.02);
+          for (int index = 0; index < burst; ++index)
+            comm.rank() == 0 ? comm.send(data, 1) : comm.recv(data, 0);
+          comm.rank() == 1 ? comm.send(data, 0) : comm.recv(data, 1);
+        }
+        EXPECT_EQ(data.back(), 0);
+      },
+      cpu(10));
+}
+
 TEST_F(AcrossHosts, SplitsAndGroupsOfAllKindsOfCommunicator) {
   on_hosts("aabb", [](Communicator& world) {
     const int rank = world.rank();

@@ -165,6 +165,21 @@ TEST_F(ProcessesAcrossHosts, SurvivorsAgreeWhenTheIdsHostDiesAndAnotherRankDiesI
   }
 }
 
+TEST_F(ProcessesAcrossHosts, ADeathIsFoundAfterAllNeighboursHaveLeft) {
+  std::vector<Child> ranks = start_on_hosts(
+      "aaabbb",
+      [&](Communicator& comm) {
+        Floats data(1);
+        if (comm.rank() == 0)
+          expect_error<PeerLostError>([&] { comm.recv(data, 3); }, {"rank 3 died"});
+        if (comm.rank() == 3) sleep_for(60);
+      },
+      cpu(20));
+  join_all(ranks, {0, 3});
+  ranks[3].signal(SIGKILL);
+  EXPECT_EQ(ranks[0].join(), 0);
+}
+
 TEST_F(ProcessesAcrossHosts, AForkedChildNeitherHidesADeathNorMakesCalls) {
   const auto forked = shared<std::atomic<bool>>();
   std::vector<Child> ranks = start_on_hosts("ab", [&](Communicator& comm) {
@@ -173,6 +188,15 @@ TEST_F(ProcessesAcrossHosts, AForkedChildNeitherHidesADeathNorMakesCalls) {
       expect_error<PeerLostError>([&] { comm.barrier(); }, {"rank 1 died"});
     } else if (fork() == 0) {
       expect_error<UsageError>([&] { comm.barrier(); });
+      const UniqueId id = UniqueId::generate();
+      std::vector<Communicator> own;
+      expect_error<UsageError>(
+          [&] {
+            group([&] {
+              for (int rank = 0; rank < 2; ++rank) own.push_back(join("ab", rank, id));
+            });
+          },
+          {"spawn or exec"});
       *forked = !HasFailure();
       sleep_for(2);
       _exit(0);

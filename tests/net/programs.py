@@ -49,6 +49,13 @@ def carry_on(join):
     print(total(comm.shrink()))
 
 
+def leave_at_once(join):
+    with join() as comm:
+        values = np.full(500_000, comm.rank + 1, np.int32)
+        comm.reduce(values, values, allfold.SUM, root=0)
+    print(values[-1])
+
+
 def on_cue(join, dtype, count):
     with join() as comm:
         values = np.ones(int(count), allfold.DataType(dtype).numpy_dtype)

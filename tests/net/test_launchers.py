@@ -11,9 +11,8 @@ from net.network import finish
 ADD_UP = """
 import allfold, os
 from net.programs import total
-for _ in range(2):
-    with allfold.init(device="cpu", timeout=60) as comm:
-        result = total(comm)
+comms = [allfold.init(device="cpu", timeout=20) for _ in range(3)]
+(result,) = {total(comm) for comm in comms}
 os.write(1, f"{result} {'libucp' in open('/proc/self/maps').read()}\\n".encode())
 """
 

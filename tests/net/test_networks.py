@@ -40,6 +40,14 @@ def test_a_dead_end_interface_does_no_harm(interface, namespaces):
     assert finish(network.start_ranks("aab", "add_up", ALLFOLD_INTERFACE=interface)) == [["6"]] * 3
 
 
+def test_data_on_a_slow_link_outlasts_its_sender(namespaces):
+    network = namespaces(2)
+    shaping = "tc qdisc add dev eth0 root tbf rate 50mbit burst 32k latency 50ms"
+    if network.start(1, shaping.split()).wait() != 0:
+        pytest.skip("this kernel cannot slow a link down")
+    assert finish(network.start_ranks("ab", "leave_at_once")) == [["3"], ["2"]]
+
+
 def test_ipv6_alone(namespaces):
     assert finish(namespaces(2, ipv6=True).start_ranks("abb", "add_up")) == [["6"]] * 3
 
