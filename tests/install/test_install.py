@@ -66,6 +66,16 @@ def assert_package_works(run, environment):
     assert output.count(str(environment)) == output.count("[3. 3. 3.]") == 2
 
 
+def assert_pytorch_finds_the_back_end(run, environment):
+    program = """
+import sys, torch, torch.distributed as dist
+dist.init_process_group("allfold", store=dist.HashStore(), rank=0, world_size=1)
+dist.all_reduce(torch.ones(1))
+print(dist.group.WORLD.name(), sys.modules["_allfold_torch"].__file__)
+"""
+    assert f"allfold {environment}" in run(environment / "bin/python", "-c", program)
+
+
 def build_example(run, language, prefix):
     source = ROOT / "examples" / language
     run("cmake", "-S", source, "-B", language, f"-DCMAKE_PREFIX_PATH={prefix}")
@@ -83,6 +93,8 @@ def test_a_wheel_built_from_the_source_archive(run, environment, tmp_path):
     (package,) = environment.glob("lib/python*/site-packages/allfold")
     allfold = environment / "bin/allfold"
     assert run(allfold, "nccl-path") == f"{package.resolve()}/lib/allfold/libnccl.so.2\n"
+    assert "hierarchical" in run(allfold, "plan", "-n", "4", "--hosts", "2")
+    assert_pytorch_finds_the_back_end(run, environment)
     for language, *options in (["cpp"], ["c", "--nccl"]):
         example = build_example(run, language, package)
         output = run(allfold, "run", "-n", "4", *options, example, ALLFOLD_DEVICE="cpu")
