@@ -86,7 +86,7 @@ Job torchrun_job() {
 
 /// Where mpirun runs. Open MPI 4 gives its addresses, and 5 names the job "program-host-pid@1".
 std::string open_mpi_head() {
-  const std::string addresses = word_after(text_of("OMPI_MCA_orte_hnp_uri"), "tcp://", ":;");
+  std::string addresses = word_after(text_of("OMPI_MCA_orte_hnp_uri"), "tcp://", ":;");
   if (!addresses.empty()) return addresses;
   const std::string host_and_pid = word_after(text_of("PMIX_NAMESPACE"), "-", "@");
   return host_and_pid.substr(0, host_and_pid.rfind('-'));

@@ -7,7 +7,7 @@
 
 namespace allfold::net {
 
-Dialer::Dialer(const UniqueId& id, std::vector<Address> addresses, std::uint16_t port,
+Dialer::Dialer(const UniqueId& id, const std::vector<Address>& addresses, std::uint16_t port,
                Caller caller, Seconds silence)
     : id_(id), port_(port), caller_(caller), silence_(silence) {
   for (const Address& address : addresses) lines_.push_back({address});

@@ -18,8 +18,8 @@ struct Caller {
 /// Tries all addresses at once, so a dead end delays nothing. No member waits.
 class Dialer {
  public:
-  Dialer(const UniqueId& id, std::vector<Address> addresses, std::uint16_t port, Caller caller,
-         Seconds silence);
+  Dialer(const UniqueId& id, const std::vector<Address>& addresses, std::uint16_t port,
+         Caller caller, Seconds silence);
 
   /// The first connection that has been admitted. Until then, it dials again where it must.
   std::optional<Connection> advance();

@@ -1,7 +1,6 @@
 allfold_layer(numeric USES base SOURCES host_reduce.cpp narrow_float.cpp partials.cpp scalar.cpp)
 # Its conversions are plain loops, which GCC leaves scalar at -O2.
-set_source_files_properties(partials.cpp PROPERTIES
-  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
+set_source_files_properties(partials.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 # Builds the kernels for one instruction set, into the namespace of that name.
 function(allfold_kernels set)
