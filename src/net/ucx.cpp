@@ -113,21 +113,26 @@ ucp_context_h Ucx::context(const std::string& interface) const {
 
   ucp_config_t* config = nullptr;
   check(config_read(nullptr, nullptr, &config), "read its settings");
-  const auto prefer = [&](const char* variable, const char* name, const std::string& value) {
-    if (std::getenv(variable) == nullptr) config_modify(config, name, value.c_str());
+  const auto prefer = [&](const std::string& name, const std::string& value) {
+    if (std::getenv(("UCX_" + name).c_str()) != nullptr) return;
+    config_modify(config, name.c_str(), value.c_str());
+    // Older releases know a transport's settings only without its prefix.
+    constexpr std::string_view prefix = "TCP_";
+    if (name.starts_with(prefix))
+      config_modify(config, name.c_str() + prefix.size(), value.c_str());
   };
   const std::string rdma = rdma_devices();
-  prefer("UCX_NET_DEVICES", "NET_DEVICES", interface + rdma);
+  prefer("NET_DEVICES", interface + rdma);
   // Both need a handshake between the two ends, during which a death makes UCX 1.13 abort. Over
   // TCP a rendezvous saves no copy, and the overlay looks after liveness.
-  if (rdma.empty()) prefer("UCX_RNDV_THRESH", "RNDV_THRESH", "inf");
-  prefer("UCX_KEEPALIVE_INTERVAL", "KEEPALIVE_INTERVAL", "inf");
+  if (rdma.empty()) prefer("RNDV_THRESH", "inf");
+  prefer("KEEPALIVE_INTERVAL", "inf");
   // Ranks that share memory never get here, though network namespaces look like one host to UCX.
-  prefer("UCX_TLS", "TLS", "^sm,self");
+  prefer("TLS", "^sm,self");
   // A blocking connect waits minutes for a silent host, and aborts if the peer has just gone.
-  prefer("UCX_TCP_CONN_NB", "CONN_NB", "y");
-  prefer("UCX_TCP_TX_SEG_SIZE", "TX_SEG_SIZE", "64K");
-  prefer("UCX_TCP_RX_SEG_SIZE", "RX_SEG_SIZE", "64K");
+  prefer("TCP_CONN_NB", "y");
+  prefer("TCP_TX_SEG_SIZE", "64K");
+  prefer("TCP_RX_SEG_SIZE", "64K");
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
   params.features = UCP_FEATURE_TAG;
