@@ -122,10 +122,10 @@ void Engine::inspect(Clock::time_point now) {
   const Call& call = oldest->call;
   session().inspect({call.number, call.signature, oldest->since, awaits});
 
-  if (now - oldest->since < time_to_explain) return;
   for (int rank = 0; rank < session().size(); ++rank) {
     const auto reason = workshop_.network->breakdown(rank);
     if (!reason || !oldest->awaits(rank)) continue;
+    if (now - broken_since_.try_emplace(rank, now).first->second < time_to_explain) continue;
     session().fail(PeerLostError(
         concat("call ", call.number, ", ", describe(call.signature), ": UCX cannot reach rank ",
                rank, " from rank ", session().rank(), ": ", *reason),

@@ -50,6 +50,8 @@ class Engine {
   std::uint64_t collectives_ = 0;
   std::atomic<Choice> last_choice_{};
   std::int64_t next_inspection_ = 0;
+  /// By peer: when a job first waited on a broken connection.
+  std::map<int, Clock::time_point> broken_since_;
   bool wait_is_posted_ = false;
 };
 
