@@ -110,6 +110,8 @@ void bind_communicator(nb::module_& module) {
       .def("is_held", [](const Rank& rank) { return static_cast<bool>(rank.comm); })
       .def("rank", [](const Rank& rank) { return rank.comm.rank(); })
       .def("size", [](const Rank& rank) { return rank.comm.size(); })
+      .def("host_of", [](const Rank& rank,
+                         nb::handle peer) { return rank.comm.host_of(to_int(peer, "rank")); })
       .def("device", [](const Rank& rank) { return name(rank.comm.device()); })
       .def("timeout", [](const Rank& rank) { return rank.comm.options().timeout->count(); })
       .def("last_choice",

@@ -63,6 +63,8 @@ class ALLFOLD_API Communicator {
   explicit operator bool() const;
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
+  /// Hosts are numbered from 0, in the order of their first ranks.
+  [[nodiscard]] int host_of(int rank) const;
   [[nodiscard]] Device device() const;
   /// The options in force, with the device, timeout and instruction set filled in.
   [[nodiscard]] Options options() const;

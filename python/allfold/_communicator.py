@@ -105,6 +105,10 @@ class Communicator(Collectives):
         """The algorithm and protocol of this rank's latest collective."""
         return Choice(*self._rank.last_choice())
 
+    def host_of(self, rank: int) -> int:
+        """Hosts are numbered from 0, in the order of their first ranks."""
+        return self._rank.host_of(rank)
+
     def split(
         self,
         color: int | None = None,

@@ -44,7 +44,8 @@ plan::GpuTopology topology_of(const Station& station) {
           .piece_bytes = geometry.piece_bytes(),
           .packet_bytes = geometry.packet_bytes,
           .queues = static_cast<int>(geometry.queues),
-          .queue_bytes = geometry.queue_bytes};
+          .queue_bytes = geometry.queue_bytes,
+          .thresholds = station.thresholds};
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "algorithms/task.hpp"
 #include "base/call.hpp"
+#include "base/tuning.hpp"
 
 namespace allfold::algorithms {
 
@@ -31,6 +32,7 @@ struct Station {
   protocol::Endpoint at{};
   bool shared_addresses = false;
   Choice forced;
+  Thresholds thresholds{};
 };
 
 struct PreparedTask {

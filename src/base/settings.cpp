@@ -97,6 +97,7 @@ Complaint check_id(const std::string& value, Settings& /*settings*/) {
 struct Variable {
   std::string_view name;
   Complaint (*read)(const std::string& value, Settings& settings);
+  bool keeps_case = false;
 };
 
 constexpr std::array variables{
@@ -107,6 +108,7 @@ constexpr std::array variables{
     Variable{"ALLFOLD_PROTOCOL", read_word<&Settings::protocol, Protocol::direct>},
     Variable{"ALLFOLD_INSTRUCTION_SET",
              read_word<&Settings::instruction_set, InstructionSet::avx512>},
+    Variable{"ALLFOLD_TUNING", read_text<&Settings::tuning_path>, true},
     Variable{"ALLFOLD_FIRST_EPOCH", read_first_epoch},
     Variable{"ALLFOLD_GPU_LINK", read_word<&Settings::gpu_link, GpuLink::host>},
     Variable{"ALLFOLD_GPU_BLOCKS", read_gpu_blocks},
@@ -136,7 +138,7 @@ void read_variable(std::string_view key, std::string_view value, Reading& readin
         concat(key, " is not a setting and is ignored; did you mean ", nearest(key, names), "?"));
     return;
   }
-  const std::string word = normalised(value);
+  const std::string word = known->keeps_case ? std::string{trimmed(value)} : normalised(value);
   if (word.empty()) return;
   if (const Complaint complaint = known->read(word, reading.settings)) {
     constexpr std::size_t most_shown = 32;
@@ -181,6 +183,11 @@ Settings read_settings() {
 
 std::vector<std::string> settings_problems() {
   Reading reading = read_environment();
+  try {
+    Tuning::load(reading.settings.tuning_path);
+  } catch (const InvalidArgumentError& error) {
+    reading.bad_values.emplace_back(error.what());
+  }
   std::ranges::move(reading.unknown_names, std::back_inserter(reading.bad_values));
   return reading.bad_values;
 }

@@ -9,6 +9,7 @@
 
 #include "allfold/options.hpp"
 #include "base/clock.hpp"
+#include "base/tuning.hpp"
 
 namespace allfold {
 
@@ -44,13 +45,17 @@ struct Settings {
   std::string address;
   /// How long another host may be silent.
   Seconds heartbeat{10};
+  /// As it was typed; empty if unset.
+  std::string tuning_path;
+  /// Set-up takes these from that file, once it knows the ranks and where they are.
+  Thresholds thresholds;
 };
 
 /// Reads the environment afresh. Throws InvalidArgumentError for a bad value, and warns of an
 /// unknown variable.
 Settings read_settings();
 
-/// What `read_settings` would throw or warn about.
+/// What `read_settings` would throw or warn about, and what is wrong with the tuning file.
 std::vector<std::string> settings_problems();
 
 /// Prints a line on standard error if ALLFOLD_LOG allows `level`, and only once in a process.

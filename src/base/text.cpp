@@ -40,12 +40,17 @@ void detail::append(std::string& text, const void* address) {
   text += address == nullptr ? "null" : format("%p", address);
 }
 
-std::string normalised(std::string_view text) {
+std::string_view trimmed(std::string_view text) {
   const auto is_space = [](unsigned char letter) { return std::isspace(letter) != 0; };
   while (!text.empty() && is_space(text.front())) text.remove_prefix(1);
   while (!text.empty() && is_space(text.back())) text.remove_suffix(1);
+  return text;
+}
+
+std::string normalised(std::string_view text) {
   std::string result;
-  for (const unsigned char letter : text) result += static_cast<char>(std::tolower(letter));
+  for (const unsigned char letter : trimmed(text))
+    result += static_cast<char>(std::tolower(letter));
   return result;
 }
 

@@ -52,7 +52,9 @@ std::optional<T> parse_number(std::string_view text) {
   return error == std::errc{} && stop == end ? std::optional{number} : std::nullopt;
 }
 
-/// In lower case, without the spaces around it.
+/// Without the spaces around it.
+std::string_view trimmed(std::string_view text);
+/// The same, in lower case.
 std::string normalised(std::string_view text);
 
 /// Two digits for each byte.

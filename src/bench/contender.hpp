@@ -71,7 +71,7 @@ class Contender {
   Work work_;
 };
 
-std::unique_ptr<Contender> make_allfold(const Context& context);
+std::unique_ptr<Contender> make_allfold(const Context& context, Choice forced);
 std::unique_ptr<Contender> make_mpi(const Context& context);
 std::unique_ptr<Contender> make_nccl(const Context& context);
 std::unique_ptr<Contender> make_gloo(const Context& context, GlooCallback callback);

@@ -130,8 +130,22 @@ int fork_ranks(const Settings& settings, const UniqueId& id, GlooCallback gloo) 
   return wait_for(children);
 }
 
+int print_hosts(const Settings& settings) {
+  std::vector<int> hosts;
+  {
+    Communicator comm = Communicator::from_environment(
+        {.device = Device::cpu(), .timeout = std::chrono::seconds{2 * settings.timeout_seconds}});
+    for (int rank = 0; rank < comm.size(); ++rank) hosts.push_back(comm.host_of(rank));
+    // The next run meets at the same place, so no rank may still be in this set-up.
+    comm.barrier();
+  }
+  Record{}.add("record", "hosts").add("hosts", hosts).print();
+  return 0;
+}
+
 int run(const Settings& settings, GlooCallback gloo) {
   if (settings.help) return std::fputs(usage.data(), stdout) < 0 ? failed : 0;
+  if (settings.find_hosts) return print_hosts(settings);
   const Launch launch = settings.ranks > 0 ? Launch{.launcher = {}, .size = settings.ranks}
                                            : find_launch().value_or(Launch{});
   std::size_t results = 0;

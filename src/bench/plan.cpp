@@ -69,12 +69,26 @@ std::vector<bool> placements(Collective collective, Placement placement) {
 
 }  // namespace
 
+int local_rank(const Settings& settings, int rank) {
+  const std::vector<int>& hosts = settings.hosts;
+  if (hosts.empty()) return rank;
+  return static_cast<int>(std::count(hosts.begin(), hosts.begin() + rank, hosts[rank]));
+}
+
+int ranks_per_host(const Settings& settings, int ranks) {
+  int most = 0;
+  for (int rank = 0; rank < ranks; ++rank) most = std::max(most, local_rank(settings, rank) + 1);
+  return most;
+}
+
 int ranks_per_gpu(const Settings& settings, int ranks) {
   const int gpus = settings.gpu >= 0 ? 1 : std::max(gpu_count(), 1);
-  return (ranks + gpus - 1) / gpus;
+  return (ranks_per_host(settings, ranks) + gpus - 1) / gpus;
 }
 
 std::vector<Series> plan(const Settings& settings, int ranks) {
+  if (!settings.hosts.empty() && std::ssize(settings.hosts) != ranks)
+    throw Refusal("--host-of-rank needs a host for each of " + std::to_string(ranks) + " ranks");
   check_rank("--root", settings.root, ranks);
   for (const auto& pairs : settings.pair_lists) {
     for (const Pair& pair : pairs) check_rank("--pairs", std::max(pair.from, pair.to), ranks);

@@ -15,6 +15,8 @@ Times and checks collectives, and prints a line of JSON for each size.
   --ranks N          start N ranks (default: be one rank of a launcher's job)
   --threads          start them as threads, not processes
   --bind             give each rank its own cores, if there are enough
+  --find-hosts       only print, on every rank, which host each rank is on
+  --host-of-rank H,...  what that printed (default: one host)
   --device D         cpu, cuda or cuda:INDEX
   --sizes BYTES,...  --datatype TYPE,...|all  --op OP,...|all  --root RANK
   --pairs FROM,TO,...  the messages of sendrecv; each use makes one more series
@@ -22,6 +24,7 @@ Times and checks collectives, and prints a line of JSON for each size.
   --buffers B        ordinary, registered or allocator
   --rotate N         sets of buffers to use in turn
   --algorithm A      --protocol P
+  --rivals A/P,...   also time Allfold forced to each of these, interleaved
   --against PEER     mpi[=LIBRARY], under that MPI's launcher, or nccl[=LIBRARY]
   --warmup-iters N   --rounds N  --batches N (in a round)  --iters N (calls in a batch)
   --graph            replay each batch from a CUDA graph
@@ -33,6 +36,10 @@ namespace {
 constexpr int most_ranks = 4096;
 constexpr int most_repeats = 10'000;
 constexpr std::size_t most_bytes = std::size_t{1} << 48;
+
+constexpr std::array algorithms{Algorithm::automatic, Algorithm::one_shot, Algorithm::two_shot};
+constexpr std::array protocols{Protocol::automatic, Protocol::ll, Protocol::simple,
+                               Protocol::direct};
 
 using Text = std::string_view;
 
@@ -81,12 +88,22 @@ std::vector<T> named_list(Text text, const std::array<T, N>& values) {
   return list_of(text, [&](Text item) { return named(item, values); });
 }
 
+std::vector<int> numbers_of(Text text) {
+  return list_of(text, [](Text item) { return number(item, 0, most_ranks); });
+}
+
 std::vector<Pair> pairs_of(Text text) {
-  const auto ranks = list_of(text, [](Text item) { return number(item, 0, most_ranks); });
+  const std::vector<int> ranks = numbers_of(text);
   if (ranks.size() % 2 != 0) throw Refusal(quote(text) + " has an odd length");
   std::vector<Pair> pairs;
   for (std::size_t i = 0; i < ranks.size(); i += 2) pairs.push_back({ranks[i], ranks[i + 1]});
   return pairs;
+}
+
+Choice choice_of(Text text) {
+  const std::size_t slash = text.find('/');
+  if (slash == Text::npos) throw Refusal(quote(text) + " is not ALGORITHM/PROTOCOL");
+  return {named(text.substr(0, slash), algorithms), named(text.substr(slash + 1), protocols)};
 }
 
 void read_device(Text text, Settings& settings) {
@@ -114,13 +131,10 @@ Reader enumerator(Enum& field, const std::vector<Text>& names) {
 }
 
 std::map<Text, Reader> options_of(Settings& s) {
-  static constexpr std::array algorithms{Algorithm::automatic, Algorithm::one_shot,
-                                         Algorithm::two_shot};
-  static constexpr std::array protocols{Protocol::automatic, Protocol::ll, Protocol::simple,
-                                        Protocol::direct};
   const auto size = [](Text text) { return number(text, std::size_t{0}, most_bytes); };
   return {
       {"--ranks", integer(s.ranks, 1, most_ranks)},
+      {"--host-of-rank", [&](Text text) { s.hosts = numbers_of(text); }},
       {"--device", [&](Text text) { read_device(text, s); }},
       {"--sizes", [&s, size](Text text) { s.sizes = list_of(text, size); }},
       {"--datatype", [&](Text text) { s.types = named_list(text, all_data_types); }},
@@ -132,6 +146,7 @@ std::map<Text, Reader> options_of(Settings& s) {
       {"--rotate", integer(s.buffer_sets, 1, most_repeats)},
       {"--algorithm", [&](Text text) { s.algorithm = named(text, algorithms); }},
       {"--protocol", [&](Text text) { s.protocol = named(text, protocols); }},
+      {"--rivals", [&](Text text) { s.rivals = list_of(text, choice_of); }},
       {"--against", [&](Text text) { read_peer(text, s); }},
       {"--warmup-iters", integer(s.warm_ups, 0, most_repeats)},
       {"--rounds", integer(s.rounds, 1, most_repeats)},
@@ -147,6 +162,8 @@ void check_combination(const Settings& settings) {
     throw Refusal("MPI and Gloo are compared on the CPU, with ranks as processes");
   }
   if (!settings.cuda && settings.peer == PeerKind::nccl) throw Refusal("NCCL needs --device cuda");
+  if (!settings.rivals.empty() && settings.peer != PeerKind::none)
+    throw Refusal("--rivals cannot be used with --against");
   if (!settings.cuda && settings.graph) throw Refusal("CUDA graphs need --device cuda");
   if (settings.threads && settings.ranks == 0) {
     throw Refusal("--threads needs --ranks, and cannot run under a launcher");
@@ -159,9 +176,10 @@ Settings parse_arguments(std::span<char* const> arguments) {
   Settings settings;
   const std::map<Text, Reader> options = options_of(settings);
   const std::map<Text, std::pair<bool*, bool>> switches{
-      {"--threads", {&settings.threads, true}}, {"--bind", {&settings.bind, true}},
-      {"--graph", {&settings.graph, true}},     {"--no-check", {&settings.check, false}},
-      {"--dry-run", {&settings.dry_run, true}}, {"--help", {&settings.help, true}}};
+      {"--threads", {&settings.threads, true}},      {"--bind", {&settings.bind, true}},
+      {"--graph", {&settings.graph, true}},          {"--no-check", {&settings.check, false}},
+      {"--dry-run", {&settings.dry_run, true}},      {"--help", {&settings.help, true}},
+      {"--find-hosts", {&settings.find_hosts, true}}};
 
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const std::string word = arguments[i];

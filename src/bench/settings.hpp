@@ -35,6 +35,8 @@ struct Settings {
 
   /// How many ranks to start; 0 to be one rank of a launcher's job.
   int ranks = 0;
+  /// By rank; empty for one host.
+  std::vector<int> hosts;
   bool threads = false;
   bool bind = false;
   bool cuda = false;
@@ -42,6 +44,8 @@ struct Settings {
   int gpu = -1;
   Algorithm algorithm = Algorithm::automatic;
   Protocol protocol = Protocol::automatic;
+  /// Further communicators, each forced to one of these, take turns with the first.
+  std::vector<Choice> rivals;
   PeerKind peer = PeerKind::none;
   std::string peer_library;
 
@@ -57,6 +61,7 @@ struct Settings {
   int timeout_seconds = 60;
 
   bool dry_run = false;
+  bool find_hosts = false;
   bool help = false;
 };
 
@@ -64,7 +69,10 @@ extern const std::string_view usage;
 
 Settings parse_arguments(std::span<char* const> arguments);
 
-/// The most ranks that run on any one GPU.
+/// How many ranks before this one share its host.
+int local_rank(const Settings& settings, int rank);
+/// The most ranks that run on any one host, and on any one GPU.
+int ranks_per_host(const Settings& settings, int ranks);
 int ranks_per_gpu(const Settings& settings, int ranks);
 
 /// The same call at each size.

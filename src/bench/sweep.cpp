@@ -19,7 +19,8 @@ std::unique_ptr<Engine> make_engine(const Settings& settings, int rank) {
     throw Refusal("--device: there is no GPU " + std::to_string(std::max(settings.gpu, 0)) +
                   "; CUDA shows " + std::to_string(gpus));
   }
-  return make_cuda_engine(settings.gpu >= 0 ? settings.gpu : rank % std::max(gpus, 1));
+  return make_cuda_engine(settings.gpu >= 0 ? settings.gpu
+                                            : local_rank(settings, rank) % std::max(gpus, 1));
 }
 
 std::string spell_bytes(double bytes) {
@@ -31,7 +32,8 @@ std::string spell_bytes(double bytes) {
 void refuse_unless_it_fits(const Context& context, double bytes_per_rank) {
   const int ranks = context.team.size();
   const bool cuda = context.settings.cuda;
-  const double needed = bytes_per_rank * (cuda ? ranks_per_gpu(context.settings, ranks) : ranks);
+  const double needed =
+      bytes_per_rank * (cuda ? ranks_per_gpu : ranks_per_host)(context.settings, ranks);
   const auto free =
       std::ranges::min(context.team.gather<std::size_t>({context.engine.free_bytes()}));
   if (needed <= static_cast<double>(free)) return;
@@ -62,7 +64,8 @@ Sweep::Sweep(const Settings& settings, Team& team, GlooCallback gloo)
   // Streams made one after another get different hardware queues; libraries make more below.
   team.meet();
   expect_progress("Allfold's set-up", settings.timeout_seconds);
-  entrants_.push_back({make_allfold(context_)});
+  entrants_.push_back({make_allfold(context_, {settings.algorithm, settings.protocol})});
+  for (const Choice rival : settings.rivals) entrants_.push_back({make_allfold(context_, rival)});
   expect_progress("the peer's set-up", settings.timeout_seconds);
   switch (settings.peer) {
     case PeerKind::none: break;
@@ -83,14 +86,14 @@ void Sweep::provide_buffers() {
   }
   const bool own = settings.buffers == BufferKind::allocator;
   const std::size_t areas = 2 * settings.buffer_sets;
-  const std::size_t arenas = own ? entrants_.size() : 1;
+  const std::size_t arenas = own && has_peer() ? entrants_.size() : 1;
   refuse_unless_it_fits(context_,
                         static_cast<double>(area_bytes) * static_cast<double>(areas * arenas));
 
   const std::size_t bytes = area_bytes * areas;
   std::shared_ptr<Arena> arena;
   for (Entrant& entrant : entrants_) {
-    if (own || !arena) {
+    if (arenas > 1 || !arena) {
       Memory memory = own ? entrant.contender->allocate(bytes) : engine_->allocate(bytes);
       arena = std::make_shared<Arena>(Arena{std::move(memory), area_bytes});
     }
@@ -104,7 +107,7 @@ void Sweep::provide_buffers() {
 Record Sweep::describe_set_up() const {
   Record record;
   record.add("record", "set_up").add("allfold", entrants_.front().contender->identity());
-  if (entrants_.size() > 1) record.add("peer", entrants_.back().contender->identity());
+  if (has_peer()) record.add("peer", entrants_.back().contender->identity());
   if (const Device device = engine_->device(); device.is_cuda()) {
     const GpuInfo gpu = gpu_info(device.index());
     record.add("gpu", Record{}
@@ -123,8 +126,7 @@ std::size_t Sweep::run() {
     const Work& first = series.front();
     const PatternTable patterns{*engine_, hard_patterns(first.type, first.op, first.ranks),
                                 first.type};
-    const bool surveyed =
-        context_.settings.check && entrants_.size() > 1 && Survey::applies_to(first);
+    const bool surveyed = context_.settings.check && has_peer() && Survey::applies_to(first);
     for (Entrant& entrant : entrants_) {
       entrant.survey.reset();
       if (surveyed) entrant.survey.emplace(context_, first.type);
@@ -161,7 +163,14 @@ Record Sweep::measure(const Work& work, const PatternTable& patterns) {
   Record record;
   record.add("record", "result").add("call", describe(work));
   record.add("allfold", report(entrants_.front(), work, timers.front()));
-  if (timers.size() > 1) {
+  if (!context_.settings.rivals.empty()) {
+    std::vector<Record> rivals;
+    for (std::size_t i = 1; i < timers.size(); ++i) {
+      rivals.push_back(report(entrants_[i], work, timers[i]));
+      rivals.back().add("ratio", compare(timers.front(), timers[i]));
+    }
+    record.add("rivals", rivals);
+  } else if (timers.size() > 1) {
     record.add("peer", report(entrants_.back(), work, timers.back()));
     record.add("ratio", compare(timers.front(), timers.back()));
     record.add("floor_us", time_floor(work, patterns));
@@ -170,7 +179,7 @@ Record Sweep::measure(const Work& work, const PatternTable& patterns) {
 }
 
 Record Sweep::report(Entrant& entrant, const Work& work, const Timer& timer) {
-  const bool is_allfold = &entrant == &entrants_.front();
+  const bool is_allfold = !has_peer() || &entrant == &entrants_.front();
   Record record;
   record.add("time_us", median(timer.turn_times()))
       .add("p99_us", quantile(timer.batch_times(), 0.99))

@@ -30,6 +30,7 @@ class Sweep {
     std::optional<Survey> survey{};
   };
 
+  [[nodiscard]] bool has_peer() const { return context_.settings.peer != PeerKind::none; }
   void provide_buffers();
   [[nodiscard]] Record describe_set_up() const;
   Record measure(const Work& work, const PatternTable& patterns);
@@ -40,7 +41,7 @@ class Sweep {
   std::unique_ptr<Engine> engine_;
   Context context_;
   std::unique_ptr<Contender> floor_;
-  /// The first entrant is Allfold; a second is the peer.
+  /// The first entrant is Allfold; then come the peer or the rivals.
   std::vector<Entrant> entrants_;
   std::size_t wrong_ = 0;
 };

@@ -117,6 +117,7 @@ Communicator Communicator::shrink(std::span<const int> exclude, const Options& o
 Communicator::operator bool() const { return member_ && member_->alive(); }
 int Communicator::rank() const { return member().rank(); }
 int Communicator::size() const { return member().size(); }
+int Communicator::host_of(int rank) const { return member().host_of(rank); }
 Device Communicator::device() const { return *member().options().device; }
 Choice Communicator::last_choice() const { return member().last_choice(); }
 std::optional<Error> Communicator::error() const { return member().error(); }

@@ -18,21 +18,26 @@ struct Terms {
   std::uint32_t on_gpu;
   std::uint16_t algorithm;
   std::uint16_t protocol;
+  Thresholds thresholds;
 
-  [[nodiscard]] std::array<std::string, 4> spelled() const {
-    return {on_gpu != 0 ? "device cuda" : "device cpu",
-            concat("algorithm ", static_cast<Algorithm>(algorithm)),
-            concat("protocol ", static_cast<Protocol>(protocol)),
-            concat("ALLFOLD_FIRST_EPOCH=", first_epoch)};
+  [[nodiscard]] std::vector<std::string> spelled() const {
+    std::vector<std::string> terms{on_gpu != 0 ? "device cuda" : "device cpu",
+                                   concat("algorithm ", static_cast<Algorithm>(algorithm)),
+                                   concat("protocol ", static_cast<Protocol>(protocol)),
+                                   concat("ALLFOLD_FIRST_EPOCH=", first_epoch)};
+    for (const std::string& line : thresholds.spelled())
+      terms.push_back(concat(line, " (ALLFOLD_TUNING)"));
+    return terms;
   }
   bool operator==(const Terms&) const = default;
 };
 
 template <class Rendezvous>
 void agree_on_terms(Rendezvous& rendezvous, const Options& options, const Settings& settings) {
-  const std::vector<Terms> all = rendezvous.all_gather(Terms{
-      settings.first_epoch, options.device->is_cuda() ? 1U : 0U,
-      static_cast<std::uint16_t>(options.algorithm), static_cast<std::uint16_t>(options.protocol)});
+  const std::vector<Terms> all = rendezvous.all_gather(
+      Terms{settings.first_epoch, options.device->is_cuda() ? 1U : 0U,
+            static_cast<std::uint16_t>(options.algorithm),
+            static_cast<std::uint16_t>(options.protocol), settings.thresholds});
   for (int rank = 1; rank < rendezvous.size(); ++rank) {
     if (all[rank] == all[0]) continue;
     const auto first = all[0].spelled();
@@ -65,12 +70,25 @@ void Member::throw_if_aborted(std::uint64_t before) const {
   if (aborts_.load() != before) throw AbortedError("set-up was aborted");
 }
 
+// This waits until the ranks have met, so that all hear at once of a file that one cannot read.
+void Member::choose_thresholds(Medium medium) {
+  if (!tuning_) tuning_ = Tuning::load(settings_.tuning_path);
+  settings_.thresholds = tuning_->select(medium, size_);
+  if (rank_ != 0 || settings_.tuning_path.empty()) return;
+  std::string moved;
+  for (const std::string& line : settings_.thresholds.spelled()) {
+    if (!line.ends_with("default")) moved += concat(moved.empty() ? "" : ", ", line);
+  }
+  log_once(LogLevel::info, concat(settings_.tuning_path, " gives ", size_, " ranks ",
+                                  moved.empty() ? "no threshold" : moved));
+}
+
 void Member::set_up(const control::Place& place) {
   release();
   size_ = place.size;
   rank_ = place.rank;
   id_ = place.id;
-  spans_hosts_ = false;
+  hosts_.reset();
   throw_if_aborted(0);
   const std::function<void()> watch = [&] {
     throw_if_aborted(0);
@@ -110,11 +128,13 @@ bool Member::try_on_host(const control::Place& place, net::Guest& guest,
 bool Member::set_up_across_hosts(net::Guest& guest) {
   std::unique_ptr<control::Session> session;
   std::unique_ptr<Backend> backend;
+  std::optional<plan::Hosts> hosts;
   try {
-    if (std::ranges::count(guest.all_gather(guest.host()), guest.host()) == size_) {
+    if (hosts.emplace(guest.all_gather(guest.host())).count() == 1) {
       guest.leave();
       return false;
     }
+    choose_thresholds(Medium::hosts);
     agree_on_terms(guest, options_, settings_);
     const Device device = *options_.device;
     const std::uint64_t job = guest.all_gather(random_word()).front();
@@ -126,7 +146,7 @@ bool Member::set_up_across_hosts(net::Guest& guest) {
     guest.fail(as_seen_by_peers(std::current_exception(), rank_));
     throw;
   }
-  spans_hosts_ = true;
+  hosts_ = std::move(hosts);
   const std::lock_guard lock(mutex_);
   session_ = std::move(session);
   backend_ = std::move(backend);
@@ -141,6 +161,7 @@ void Member::set_up_on_host(const control::Place& place, const std::function<voi
   try {
     try {
       rendezvous.emplace(place.id, size_, rank_, *options_.timeout, watch);
+      choose_thresholds(options_.device->is_cpu() ? Medium::cpu : Medium::cuda);
       agree_on_terms(*rendezvous, options_, settings_);
       session =
           std::make_unique<control::Session>(*rendezvous, *options_.device, *options_.timeout);
@@ -177,6 +198,7 @@ void Member::join(const control::Place& place) {
 
 void Member::join_split_of(Member& parent, int color, int key) {
   const Turn turn(parent);
+  tuning_ = parent.tuning_;
   parent.drain();
   parent.session_->throw_if_failed();
   const std::uint64_t call = parent.session_->record(control::split_signature);
@@ -185,18 +207,19 @@ void Member::join_split_of(Member& parent, int color, int key) {
     throw_if_aborted(0);
   };
   const auto join_at = [&](const control::Place& place) { join(place); };
-  if (parent.spans_hosts_) return net::split(*parent.backend_, call, color, key, watch, join_at);
+  if (parent.spans_hosts()) return net::split(*parent.backend_, call, color, key, watch, join_at);
   control::Election(*parent.session_, parent.id_, watch).split(call, color, key, join_at);
 }
 
 void Member::join_survivors_of(Member& parent, std::span<const int> exclude) {
   const Turn turn(parent);
+  tuning_ = parent.tuning_;
   const auto watch = [&, before = parent.aborts_.load()] {
     parent.throw_if_aborted(before);
     throw_if_aborted(0);
   };
   const auto set_up_at = [&](const control::Place& place) { set_up(place); };
-  if (parent.spans_hosts_) {
+  if (parent.spans_hosts()) {
     net::shrink(*parent.backend_, exclude, *options_.timeout, watch, set_up_at);
   } else {
     control::Election(*parent.session_, parent.id_, watch)

@@ -49,7 +49,7 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
   session_->throw_if_failed();
   check_memory(call, send, recv);
   if (in_group()) return queue_call(shared_from_this(), std::move(call));
-  if (spans_hosts_) net::check_stream(*backend_, call.stream);
+  if (spans_hosts()) net::check_stream(*backend_, call.stream);
   call.number = session_->record(call.signature);
   try {
     backend_->run(call);
@@ -92,6 +92,14 @@ void Member::synchronize() {
   const Turn turn(*this);
   drain();
   session_->throw_if_failed();
+}
+
+int Member::host_of(int rank) const {
+  if (rank < 0 || rank >= size()) {
+    throw InvalidArgumentError(
+        concat("host_of: rank is ", rank, ", but the ranks are 0 to ", size() - 1));
+  }
+  return hosts_ ? hosts_->of(rank) : 0;
 }
 
 Choice Member::last_choice() const {

@@ -15,6 +15,7 @@
 #include "comm/arguments.hpp"
 #include "control/election.hpp"
 #include "control/session.hpp"
+#include "plan/net_plan.hpp"
 
 namespace allfold::net {
 class Guest;
@@ -69,6 +70,7 @@ class Member : public std::enable_shared_from_this<Member> {
     if (!seated()) refuse_use();
     return size_;
   }
+  [[nodiscard]] int host_of(int rank) const;
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] Choice last_choice() const;
   [[nodiscard]] std::optional<Error> error() const;
@@ -84,7 +86,7 @@ class Member : public std::enable_shared_from_this<Member> {
   void destroy();
 
   /// For the holder of the turn.
-  [[nodiscard]] bool spans_hosts() const { return spans_hosts_; }
+  [[nodiscard]] bool spans_hosts() const { return hosts_.has_value(); }
   [[nodiscard]] Backend& backend() const { return *backend_; }
   [[nodiscard]] control::Session& session() const { return *session_; }
   /// Fails the communicator on every rank, because of what a call threw.
@@ -100,6 +102,7 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Keeps the session and the back end alive without the turn. Throws if there are none.
   [[nodiscard]] std::unique_lock<std::mutex> hold() const;
 
+  void choose_thresholds(Medium medium);
   void set_up(const control::Place& place);
   void set_up_on_host(const control::Place& place, const std::function<void()>& watch);
   /// False if the ranks turn out to be on several hosts.
@@ -113,13 +116,16 @@ class Member : public std::enable_shared_from_this<Member> {
   void throw_if_aborted(std::uint64_t before) const;
 
   const std::uint64_t process_ = process_token();
-  const Settings settings_ = read_settings();
+  Settings settings_ = read_settings();
   const Options options_;
+  /// A `split` or `shrink` keeps its parent's, whatever has become of the file.
+  std::optional<Tuning> tuning_;
   std::atomic<State> state_{State::pending};
   std::atomic<bool> seated_{false};
   int size_ = 0;
   int rank_ = 0;
-  bool spans_hosts_ = false;
+  /// Only if there are several.
+  std::optional<plan::Hosts> hosts_;
   UniqueId id_;
   std::atomic<std::uint64_t> aborts_{0};
 

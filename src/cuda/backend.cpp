@@ -51,9 +51,11 @@ Regions share_scratch(const Setup& setup) {
 }
 
 algorithms::Station make_station(const Setup& setup, const Regions& scratch,
-                                 const Regions& mailboxes, Choice forced) {
+                                 const Regions& mailboxes, Choice forced,
+                                 const Thresholds& thresholds) {
   const Placement& placement = setup.placement;
-  algorithms::Station station{.shared_addresses = placement.shared_addresses, .forced = forced};
+  algorithms::Station station{
+      .shared_addresses = placement.shared_addresses, .forced = forced, .thresholds = thresholds};
   station.at.scratch = {placement.geometry, scratch.base,
                         static_cast<std::uint32_t>(scratch.stride)};
   station.at.mailboxes = reinterpret_cast<protocol::Mailbox*>(mailboxes.base);
@@ -65,14 +67,15 @@ algorithms::Station make_station(const Setup& setup, const Regions& scratch,
 
 class GpuBackend final : public Backend {
  public:
-  GpuBackend(const Setup& setup, control::Session& session, Choice forced)
+  GpuBackend(const Setup& setup, control::Session& session, Choice forced,
+             const Thresholds& thresholds)
       : buffers_(setup.gpu.index()),
         mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
         scratch_(share_scratch(setup)),
         rank_{session,
               setup.gpu,
               setup.placement.block_limit,
-              make_station(setup, scratch_, mailboxes_, forced),
+              make_station(setup, scratch_, mailboxes_, forced, thresholds),
               Sequence(upload(setup, session.rank(), 0)),
               once_in_process<Crew>(setup.job, setup.gpu.index(), setup.placement.crew,
                                     upload(setup, setup.placement.crew.front(), 1))},
@@ -156,7 +159,8 @@ std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::
   }
   log_once(LogLevel::info, placement.describe());
   return std::make_unique<GpuBackend>(Setup{rendezvous, session.job(), gpu, placement}, session,
-                                      Choice{options.algorithm, options.protocol});
+                                      Choice{options.algorithm, options.protocol},
+                                      settings.thresholds);
 }
 
 void run_group(std::span<const Submission> calls) {

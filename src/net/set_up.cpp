@@ -83,7 +83,7 @@ Workshop make_workshop(Guest& guest, const Roster& roster, control::Session& ses
                     ", timeout ", options.timeout->count(), " s"));
   }
   return {session,
-          {hosts, options.device->is_cuda(), options.algorithm},
+          {hosts, options.device->is_cuda(), options.algorithm, settings.thresholds},
           options.instruction_set,
           std::move(stager),
           std::move(rings),

@@ -46,8 +46,8 @@ std::size_t slice_of(std::size_t bytes, const GpuTopology& topology) {
 
 /// Packets need no fence, but take twice the bytes, and pay only while one round holds them all.
 bool suits_packets(std::size_t span, const GpuTopology& topology) {
-  return span <=
-         std::min(packet_limit / peers(topology), topology.channels * topology.packet_bytes);
+  return span <= topology.thresholds.ll_up_to.value_or(std::min(
+                     packet_limit / peers(topology), topology.channels * topology.packet_bytes));
 }
 
 Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const GpuTopology& topology,
@@ -55,6 +55,8 @@ Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const GpuTopology& 
   if (!has_two_shot(kind)) return Algorithm::one_shot;
   if (forced.algorithm != Algorithm::automatic) return forced.algorithm;
   if (forced.protocol == Protocol::direct) return Algorithm::two_shot;
+  if (const Threshold most = topology.thresholds.one_shot_up_to; most.is_set())
+    return bytes <= most.value_or(0) ? Algorithm::one_shot : Algorithm::two_shot;
   // Between processes that take turns, a hop costs more than any amount of reading.
   if (topology.time_sliced || suits_packets(bytes, topology)) return Algorithm::one_shot;
   if (topology.shared_addresses || suits_packets(slice_of(bytes, topology), topology)) {

@@ -5,6 +5,7 @@
 
 #include "allfold/options.hpp"
 #include "base/signature.hpp"
+#include "base/tuning.hpp"
 
 namespace allfold::plan {
 
@@ -22,6 +23,8 @@ struct GpuTopology {
   std::size_t packet_bytes = 0;
   int queues = 1;
   std::size_t queue_bytes = 0;
+
+  Thresholds thresholds{};
 };
 
 struct GpuPlan {

@@ -19,13 +19,15 @@ Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const HostTopology&
   if (kind != CallKind::all_reduce && kind != CallKind::reduce) return Algorithm::one_shot;
   if (topology.forced.algorithm != Algorithm::automatic) return topology.forced.algorithm;
   if (topology.forced.protocol == Protocol::ll || topology.ranks == 1) return Algorithm::one_shot;
-  return bytes <= most_for_one_shot(topology) ? Algorithm::one_shot : Algorithm::two_shot;
+  const std::size_t most = topology.thresholds.one_shot_up_to.value_or(most_for_one_shot(topology));
+  return bytes <= most ? Algorithm::one_shot : Algorithm::two_shot;
 }
 
 bool is_worth_lending(std::size_t bytes, const HostTopology& topology) {
   if (topology.forced.protocol != Protocol::automatic)
     return topology.forced.protocol == Protocol::direct;
-  return bytes >= (topology.crowded ? least_to_lend_when_crowded : least_to_lend);
+  return bytes >= topology.thresholds.direct_from.value_or(
+                      topology.crowded ? least_to_lend_when_crowded : least_to_lend);
 }
 
 }  // namespace
@@ -38,13 +40,13 @@ HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topo
 
   constexpr std::size_t widest_element = 8;
   const std::size_t packed = round_up(bytes, widest_element);
-  if (!two_shot && !is_uneven(kind)) {
-    if (forced == Protocol::automatic && packed * parts <= most_for_ll)
-      return {{algorithm, Protocol::ll}, packed};
-    if (forced == Protocol::ll && parts * widest_element <= host_ll_capacity) {
-      return {{algorithm, Protocol::ll},
-              std::min(packed, round_down(host_ll_capacity / parts, widest_element))};
-    }
+  const bool wants_ll = forced == Protocol::automatic
+                            ? packed * parts <= topology.thresholds.ll_up_to.value_or(most_for_ll)
+                            : forced == Protocol::ll;
+  if (wants_ll && !two_shot && !is_uneven(kind)) {
+    if (packed * parts <= host_ll_capacity) return {{algorithm, Protocol::ll}, packed};
+    const std::size_t step = round_down(host_ll_capacity / parts, widest_element);
+    if (step > 0) return {{algorithm, Protocol::ll}, step};
   }
 
   const std::size_t part =
@@ -56,11 +58,12 @@ HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topo
 }
 
 bool send_lends_on_host(std::size_t bytes, const HostTopology& topology) {
-  // A lent send waits for its receive, where a staged one of modest size would not.
+  // A lent send waits for its receive, where a staged one of modest size would not. So no
+  // threshold lowers this: a program that ran might then deadlock.
   constexpr std::size_t least = 64 * kib;
   if (topology.forced.protocol != Protocol::automatic)
     return topology.forced.protocol == Protocol::direct;
-  return bytes >= least;
+  return bytes >= least && bytes >= topology.thresholds.direct_from.value_or(0);
 }
 
 }  // namespace allfold::plan

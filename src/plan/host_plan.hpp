@@ -8,6 +8,7 @@
 #include "allfold/options.hpp"
 #include "base/math.hpp"
 #include "base/signature.hpp"
+#include "base/tuning.hpp"
 
 namespace allfold::plan {
 
@@ -16,6 +17,7 @@ struct HostTopology {
   /// There are more ranks than cores, so every round costs context switches.
   bool crowded = false;
   Choice forced{};
+  Thresholds thresholds{};
 };
 
 struct HostPlan {

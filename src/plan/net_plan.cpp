@@ -16,7 +16,8 @@ Algorithm choose_across_hosts(const Call& call, const NetTopology& topology) {
   if (!is_reduction(call.kind)) return Algorithm::one_shot;
   if (call.kind != CallKind::all_reduce) return Algorithm::two_shot;
   if (topology.forced != Algorithm::automatic) return topology.forced;
-  const std::size_t most = topology.hosts.ranks() == 2 ? 256 * kib : 16 * kib;
+  const std::size_t most = topology.thresholds.one_shot_up_to.value_or(
+      topology.hosts.ranks() == 2 ? 256 * kib : 16 * kib);
   return call.count * size_of(call.type) <= most ? Algorithm::one_shot : Algorithm::two_shot;
 }
 

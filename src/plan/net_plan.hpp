@@ -7,6 +7,7 @@
 
 #include "allfold/options.hpp"
 #include "base/call.hpp"
+#include "base/tuning.hpp"
 #include "plan/schedule.hpp"
 
 namespace allfold::plan {
@@ -37,6 +38,7 @@ struct NetTopology {
   /// The callers' buffers are on GPUs, so only copies may touch them.
   bool staged = false;
   Algorithm forced = Algorithm::automatic;
+  Thresholds thresholds{};
 };
 
 /// A call is cut into chunks, which need no order among them.

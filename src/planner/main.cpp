@@ -7,6 +7,7 @@
 #include <span>
 #include <stdexcept>
 
+#include "base/settings.hpp"
 #include "base/text.hpp"
 #include "plan/traffic.hpp"
 
@@ -57,7 +58,10 @@ std::string answer(std::span<char*> arguments) {
     throw std::invalid_argument(concat(call.type, " has no ", call.op));
   std::vector<std::uint64_t> keys;
   for (const char* host : arguments.subspan(first_host)) keys.push_back(number(host));
-  const plan::NetTopology topology{plan::Hosts(keys)};
+  const Tuning tuning = Tuning::load(read_settings().tuning_path);
+  const plan::NetTopology topology{
+      .hosts = plan::Hosts(keys),
+      .thresholds = tuning.select(Medium::hosts, static_cast<int>(keys.size()))};
   const plan::NetPlan plan = plan::plan_across_hosts(call, topology);
   const plan::Schedule schedule =
       plan::schedule_chunk(call, topology, plan, static_cast<int>(number(arguments[5])), 0);

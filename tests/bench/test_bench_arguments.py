@@ -43,6 +43,7 @@ def test_patterns():
     assert pairs.neighbours(5) == [(0, 1), (1, 0), (2, 3), (3, 2), (4, 4)]
     assert pairs.across_hosts([2], 5) == [(0, 2), (1, 3), (2, 4), (3, 1), (4, 0)]
     assert pairs.across_hosts([3, 1, 2], 6) == [(0, 3), (1, 5), (2, 2), (3, 4), (4, 0), (5, 1)]
+    assert pairs.to_next_host([0, 1, 0, 1]) == [(0, 1), (1, 0), (2, 3), (3, 2)]
 
 
 def test_the_names_of_nccl_tests():

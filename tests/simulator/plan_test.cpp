@@ -33,6 +33,18 @@ TEST(GpuPlan, ThePlacementDecidesForLongMessages) {
   EXPECT_EQ(choose(16384 * kib, taking_turns), (Choice{Algorithm::one_shot, Protocol::simple}));
 }
 
+TEST(GpuPlan, ATuningMovesEachThreshold) {
+  GpuTopology tuned = under_mps;
+  tuned.thresholds = {.ll_up_to = Threshold{2 * kib}, .one_shot_up_to = Threshold{4 * kib}};
+  EXPECT_EQ(choose(2 * kib, tuned), (Choice{Algorithm::one_shot, Protocol::ll}));
+  EXPECT_EQ(choose(4 * kib, tuned), (Choice{Algorithm::one_shot, Protocol::simple}));
+  EXPECT_EQ(choose(8 * kib, tuned), (Choice{Algorithm::two_shot, Protocol::ll}));
+  EXPECT_EQ(choose(9 * kib, tuned), (Choice{Algorithm::two_shot, Protocol::simple}));
+  // Packets are polled, and processes that take turns must never spin.
+  tuned.time_sliced = true;
+  EXPECT_EQ(choose(2 * kib, tuned).protocol, Protocol::simple);
+}
+
 TEST(GpuPlan, AForcedChoiceCoversAnySizeWithinTheScratchMemory) {
   for (const Algorithm algorithm : {Algorithm::one_shot, Algorithm::two_shot}) {
     for (const Protocol protocol : {Protocol::ll, Protocol::simple}) {

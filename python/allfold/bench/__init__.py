@@ -1,4 +1,4 @@
-"""`allfold bench`. The timing loops are in a C++ worker; this package starts it and reports."""
+"""`allfold bench` and `allfold tune`. They start a C++ worker, which has the timing loops."""
 
 from allfold.bench.arguments import add_parser
 

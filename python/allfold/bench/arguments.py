@@ -82,12 +82,16 @@ def _factor(text: str) -> float:
     return float(text)
 
 
-def _add_ranks(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("ranks").add_argument
-    add("-n", "--ranks", type=_at_least(1), metavar="N", help="default: a launcher's, or else 2")
+def _add_placement(add: Callable[..., object]) -> None:
     add("--device", type=str.lower, default="cpu", help="cpu (default), cuda or cuda:INDEX")
     add("--threads", action="store_true", help="run the ranks as threads of one process")
     add("--mps", action="store_true", help="run under a private CUDA MPS daemon")
+
+
+def _add_ranks(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("ranks").add_argument
+    add("-n", "--ranks", type=_at_least(1), metavar="N", help="default: a launcher's, or else 2")
+    _add_placement(add)
     add("--timeout", type=_at_least(1), default=60, metavar="SECONDS", help="for one step (60)")
 
 
@@ -128,7 +132,9 @@ def _add_calls(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_patterns(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("sendrecv", "By default, neighbours exchange.")
+    group = parser.add_argument_group(
+        "sendrecv", "By default, neighbours exchange; across hosts, each sends to the next host."
+    )
     add = group.add_mutually_exclusive_group().add_argument
     numbers = _explained(parse_numbers)
     add("--pairs", type=numbers, metavar="FROM,TO,...", help="the messages, all sent at once")
@@ -177,13 +183,40 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     # Every command imports this module, and only this one needs the rest.
-    from allfold.bench.command import run
+    from allfold.bench.command import bench, run
 
-    return run(arguments)
+    return run("bench", lambda: bench(arguments))
+
+
+def _run_tune(arguments: argparse.Namespace) -> int:
+    from allfold.bench.command import run
+    from allfold.bench.tune import tune
+
+    return run("tune", lambda: tune(arguments))
+
+
+def _add_tune(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = subparsers.add_parser(
+        "tune",
+        help="measure this machine's crossovers and write a file for ALLFOLD_TUNING",
+        description="Finds the sizes at which another algorithm or protocol becomes faster here.",
+    )
+    add = parser.add_argument
+    add(
+        "-n",
+        "--ranks",
+        type=_explained(parse_numbers),
+        metavar="N,...",
+        help="default: 2, 4, 8 and the number of cores; on GPUs, up to their number",
+    )
+    _add_placement(add)
+    add("--rounds", type=_at_least(1), metavar="N", help="turns of each choice (a minute's worth)")
+    add("-o", "--output", default="allfold.tuning", metavar="FILE", help="or - (allfold.tuning)")
+    parser.set_defaults(run=_run_tune)
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    """Adds the command `bench`."""
+    """Adds the commands `bench` and `tune`."""
     parser = subparsers.add_parser(
         "bench",
         help="time and check collectives, alone or against MPI, NCCL or Gloo",
@@ -199,3 +232,4 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     for add_options in (_add_ranks, _add_calls, _add_patterns, _add_method, _add_output):
         add_options(parser)
     parser.set_defaults(run=_run)
+    _add_tune(subparsers)

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -17,15 +18,20 @@ from allfold.bench.settings import resolve
 from allfold.bench.sizes import format_size
 
 
-def _check_outputs(given: argparse.Namespace) -> None:
+def check_writable(option: str, path: str | None) -> None:
     """Before the run, so that a slip does not waste it."""
+    if path is None or path == "-":
+        return
+    file = Path(path)
+    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise RefusedError(f"{option}: cannot write {path!r}")
+
+
+def _check_outputs(given: argparse.Namespace) -> None:
     if given.json == given.csv == "-":
         raise RefusedError("--json and --csv cannot both be printed: give one a file")
     for option, path in (("--json", given.json), ("--csv", given.csv), ("--plot", given.plot)):
-        if path not in (None, "-"):
-            file = Path(path)
-            if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
-                raise RefusedError(f"{option}: cannot write {path!r}")
+        check_writable(option, path)
     if given.plot:
         if importlib.util.find_spec("matplotlib") is None:
             raise RefusedError("--plot needs matplotlib: pip install matplotlib")
@@ -61,7 +67,7 @@ def _write_outputs(given: argparse.Namespace, report: Report) -> None:
         plot.save(report, given.plot)
 
 
-def _bench(given: argparse.Namespace) -> None:
+def bench(given: argparse.Namespace) -> None:
     launch = worker.dry_run([])
     settings = resolve(given, launch)
     _check_outputs(given)
@@ -81,15 +87,15 @@ def _bench(given: argparse.Namespace) -> None:
             _write_outputs(given, report)
 
 
-def run(given: argparse.Namespace) -> int:
-    """Returns the exit status."""
+def run(name: str, command: Callable[[], None]) -> int:
+    """Runs `allfold bench` or `allfold tune`, and returns the exit status."""
     # Being told to end must unwind too, or the ranks and the MPS daemon would stay behind.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        _bench(given)
+        command()
     except (BenchError, OSError) as error:
         if str(error):
-            print(f"allfold bench: {error}", file=sys.stderr)
+            print(f"allfold {name}: {error}", file=sys.stderr)
         return error.status if isinstance(error, BenchError) else BenchError.status
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -71,10 +71,12 @@ def _nccl_job(where: str) -> Job:
     return Job("nccl", str(files[0]) if files else "")
 
 
-def _gloo_job() -> Job:
+def _gloo_job(settings: Settings) -> Job:
     if importlib.util.find_spec("torch") is None:
         raise RefusedError("--against gloo needs PyTorch: pip install torch")
-    defaults = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    defaults = {"OMP_NUM_THREADS": "1"} | (
+        {} if settings.spans_hosts else {"GLOO_SOCKET_IFNAME": "lo"}
+    )
     return Job(
         "gloo",
         version=f"Gloo in PyTorch {importlib.metadata.version('torch')}",
@@ -90,7 +92,7 @@ def _jobs_for(peer: str, settings: Settings) -> list[Job]:
     if kind.lower() == "nccl":
         return [_nccl_job(where)]
     if kind.lower() == "gloo" and not where:
-        return [_gloo_job()]
+        return [_gloo_job(settings)]
     raise RefusedError(f"--against: {peer!r} is not mpi[=PATH], nccl[=PATH] or gloo")
 
 

@@ -1,7 +1,7 @@
 """Who sends to whom in `sendrecv`."""
 
 import re
-from itertools import accumulate, permutations
+from itertools import permutations
 
 from allfold.bench.errors import RefusedError
 
@@ -34,20 +34,25 @@ def neighbours(ranks: int) -> Pairs:
     return [(rank, min(rank ^ 1, ranks - 1)) for rank in range(ranks)]
 
 
-def across_hosts(per_host: list[int], ranks: int) -> Pairs:
+def to_next_host(hosts: list[int]) -> Pairs:
     """Each rank sends to its counterpart on the next host that has one, round to the first."""
+    members = [[rank for rank, at in enumerate(hosts) if at == host] for host in sorted(set(hosts))]
+    pairs: Pairs = []
+    for place in range(max(map(len, members))):
+        ring = [ranks[place] for ranks in members if place < len(ranks)]
+        pairs += zip(ring, ring[1:] + ring[:1], strict=True)
+    return sorted(pairs)
+
+
+def across_hosts(per_host: list[int], ranks: int) -> Pairs:
+    """The same, with runs of consecutive ranks for hosts."""
     if min(per_host) < 1:
         raise RefusedError(f"--ranks-per-host: {min(per_host)} is not at least 1")
     if len(per_host) == 1:
         per_host = [min(per_host[0], ranks - first) for first in range(0, ranks, per_host[0])]
     if sum(per_host) != ranks:
         raise RefusedError(f"--ranks-per-host adds up to {sum(per_host)} ranks, not {ranks}")
-    hosts = list(zip(accumulate(per_host, initial=0), per_host, strict=False))
-    pairs: Pairs = []
-    for place in range(max(per_host)):
-        ring = [first + place for first, size in hosts if place < size]
-        pairs += zip(ring, ring[1:] + ring[:1], strict=True)
-    return sorted(pairs)
+    return to_next_host([host for host, size in enumerate(per_host) for _ in range(size)])
 
 
 def each_link(ranks: int) -> list[Pairs]:

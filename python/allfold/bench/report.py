@@ -119,9 +119,15 @@ def _timing(record: Record, call: Call, ranks: int) -> Timing:
 
 
 def _allfold_variables() -> dict[str, str]:
-    """Leaves out the launcher's, one of which admits whoever holds it to the job."""
-    from_launcher = {"ALLFOLD_ID", "ALLFOLD_SIZE", "ALLFOLD_RANK", "ALLFOLD_LOCAL_RANK"}
-    names = {name for name in os.environ if name.startswith("ALLFOLD_")} - from_launcher
+    """Leaves out the launcher's, and the two that admit whoever holds them to the job."""
+    left_out = {
+        "ALLFOLD_ID",
+        "ALLFOLD_SECRET",
+        "ALLFOLD_SIZE",
+        "ALLFOLD_RANK",
+        "ALLFOLD_LOCAL_RANK",
+    }
+    names = {name for name in os.environ if name.startswith("ALLFOLD_")} - left_out
     return {name: os.environ[name] for name in sorted(names)}
 
 

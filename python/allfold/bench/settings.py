@@ -10,7 +10,7 @@ from itertools import chain
 from allfold.bench import pairs
 from allfold.bench.errors import RefusedError
 from allfold.bench.sizes import sweep
-from allfold.bench.worker import Plan
+from allfold.bench.worker import Plan, find_hosts
 
 _MATRIX_SIZE = 2**20
 
@@ -33,6 +33,8 @@ class Settings:
     protocol: str
     ranks: int
     launcher: str | None
+    #: Under a launcher, each rank's host.
+    hosts: list[int] | None
     threads: bool
     device: str
     graph: bool
@@ -42,6 +44,10 @@ class Settings:
     rounds: int
     check: bool
     timeout: int
+
+    @property
+    def spans_hosts(self) -> bool:
+        return any(self.hosts or ())
 
     def worker_arguments(self) -> list[str]:
         """All but those that say who starts the ranks."""
@@ -55,6 +61,7 @@ class Settings:
             "--rotate": self.rotate,
             "--algorithm": self.algorithm,
             "--protocol": self.protocol,
+            "--host-of-rank": _joined(self.hosts) if self.hosts else None,
             "--device": self.device,
             "--iters": self.iters,
             "--batches": self.batches,
@@ -88,14 +95,14 @@ def _sizes(given: argparse.Namespace, on_gpu: bool) -> list[int]:
     return sweep(first, given.maxbytes or max(first, last), given.stepfactor, given.stepbytes)
 
 
-def _pair_lists(given: argparse.Namespace, ranks: int) -> list[pairs.Pairs]:
+def _pair_lists(given: argparse.Namespace, ranks: int, hosts: list[int]) -> list[pairs.Pairs]:
     if given.matrix:
         return pairs.each_link(ranks)
     if given.pairs:
         return [pairs.explicit(given.pairs, ranks)]
     if given.ranks_per_host:
         return [pairs.across_hosts(given.ranks_per_host, ranks)]
-    return [pairs.neighbours(ranks)]
+    return [pairs.to_next_host(hosts) if any(hosts) else pairs.neighbours(ranks)]
 
 
 def resolve(given: argparse.Namespace, launch: Plan) -> Settings:
@@ -114,6 +121,7 @@ def resolve(given: argparse.Namespace, launch: Plan) -> Settings:
     on_gpu = given.device != "cpu"
     if given.mps and not on_gpu:
         raise RefusedError("--mps needs --device cuda")
+    hosts = find_hosts(launch, given.timeout)
 
     return Settings(
         collectives=collectives,
@@ -121,7 +129,7 @@ def resolve(given: argparse.Namespace, launch: Plan) -> Settings:
         ops=given.op,
         sizes=_sizes(given, on_gpu),
         root=given.root,
-        pair_lists=_pair_lists(given, ranks) if "sendrecv" in collectives else [],
+        pair_lists=_pair_lists(given, ranks, hosts) if "sendrecv" in collectives else [],
         matrix=given.matrix,
         placement=given.placement,
         buffers=given.buffers,
@@ -130,6 +138,7 @@ def resolve(given: argparse.Namespace, launch: Plan) -> Settings:
         protocol=given.protocol,
         ranks=ranks,
         launcher=launch.launcher if launched else None,
+        hosts=hosts or None,
         threads=given.threads,
         device=given.device,
         graph=given.cudagraph != 0,

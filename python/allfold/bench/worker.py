@@ -69,3 +69,11 @@ def dry_run(arguments: Sequence[str]) -> Plan:
     (record,) = records([PROGRAM, "--dry-run", *arguments], {})
     del record["record"]
     return Plan(**record)
+
+
+def find_hosts(launch: Plan, timeout: int = 60) -> list[int]:
+    """Each rank's host in a launcher's job, which all of its ranks must ask; else nothing."""
+    if launch.ranks == 1:
+        return []
+    (record,) = records([PROGRAM, "--find-hosts", "--timeout", str(timeout)], {})
+    return list(record["hosts"])

@@ -5,19 +5,19 @@
 namespace allfold::bench {
 namespace {
 
-Communicator join(const Context& context) {
+Communicator join(const Context& context, Choice forced) {
   const Options options{.device = context.engine.device(),
                         .timeout = std::chrono::seconds{context.settings.timeout_seconds},
-                        .algorithm = context.settings.algorithm,
-                        .protocol = context.settings.protocol};
+                        .algorithm = forced.algorithm,
+                        .protocol = forced.protocol};
   Team& team = context.team;
   return {team.size(), team.rank(), team.share(UniqueId::generate), options};
 }
 
 class Allfold final : public Contender {
  public:
-  explicit Allfold(const Context& context)
-      : Contender(context), comm_(join(context)), stream_(context.engine.stream()) {}
+  Allfold(const Context& context, Choice forced)
+      : Contender(context), comm_(join(context, forced)), stream_(context.engine.stream()) {}
 
   [[nodiscard]] const char* label() const override { return "allfold"; }
 
@@ -87,8 +87,8 @@ class Allfold final : public Contender {
 
 }  // namespace
 
-std::unique_ptr<Contender> make_allfold(const Context& context) {
-  return std::make_unique<Allfold>(context);
+std::unique_ptr<Contender> make_allfold(const Context& context, Choice forced) {
+  return std::make_unique<Allfold>(context, forced);
 }
 
 }  // namespace allfold::bench

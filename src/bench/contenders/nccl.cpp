@@ -141,8 +141,10 @@ class Nccl final : public Contender {
 
 void prepare_nccl_environment(const Settings& settings, int ranks) {
   set_default("NCCL_DEBUG", "WARN");
-  set_default("NCCL_SOCKET_IFNAME", "lo");
-  set_default("NCCL_IB_DISABLE", "1");
+  if (ranks_per_host(settings, ranks) == ranks) {
+    set_default("NCCL_SOCKET_IFNAME", "lo");
+    set_default("NCCL_IB_DISABLE", "1");
+  }
   set_default("NCCL_RAS_ENABLE", "0");
   if (settings.threads) {
     // NCCL's own streams must not queue behind a rank's spinning kernel, nor may a rank connect

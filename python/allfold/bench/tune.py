@@ -1,0 +1,144 @@
+"""`allfold tune` from start to end."""
+
+import argparse
+import math
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+
+import allfold
+from allfold.bench import crossovers, mps, worker
+from allfold.bench.command import check_writable
+from allfold.bench.crossovers import Fit, Medium
+from allfold.bench.errors import RefusedError
+from allfold.bench.machine import Machine
+from allfold.bench.progress import Progress
+from allfold.bench.sizes import format_size
+
+FORMAT_VERSION = 1
+
+#: Shared among the numbers of ranks. They take about a minute.
+_ALL_ROUNDS = 60
+_MOST_RANKS = 64
+#: Two runs of one choice differ by about this much.
+_NOISE = 0.02
+#: These would change the choice that the others are measured against.
+_UNSET = {"ALLFOLD_TUNING": "", "ALLFOLD_ALGORITHM": "", "ALLFOLD_PROTOCOL": ""}
+
+
+@dataclass
+class _Run:
+    """The measurements for one section."""
+
+    medium: Medium
+    ranks: int
+    hardware: str = ""
+    times: dict[int, dict[str, float]] = field(default_factory=dict)
+
+    def add(self, record: worker.Record) -> None:
+        if record["record"] == "set_up":
+            machine, gpu = Machine(), record.get("gpu")
+            self.hardware = f"{machine.cores} cores of {machine.cpu}"
+            if gpu:
+                self.hardware = f"{gpu['count']} x {gpu['name']}{' under MPS' * gpu['mps']}"
+        else:
+            ratios = [rival["ratio"]["median"] for rival in record["rivals"]]
+            self.times[record["call"]["bytes"]] = dict(
+                zip(self.medium.choices, ratios, strict=True)
+            )
+
+
+def _rank_counts(given: argparse.Namespace, launch: worker.Plan) -> list[int]:
+    counts: list[int] = list(dict.fromkeys(given.ranks or ()))
+    if launch.ranks > 1:
+        if counts not in ([], [launch.ranks]) or given.threads or given.mps:
+            raise RefusedError(f"-n, --threads and --mps cannot be used under {launch.launcher}")
+        return [launch.ranks]
+    if counts and min(counts) < 2:
+        raise RefusedError(f"-n is {min(counts)}, but a collective needs 2 ranks to be tuned")
+    if given.device == "cpu":
+        return counts or sorted({2, 4, 8, max(min(Machine().cores, _MOST_RANKS), 2)})
+    gpus = allfold.gpu_count() if given.device == "cuda" else 1
+    return counts or ([2, 4] if gpus < 2 else sorted({min(count, gpus) for count in (2, 4, 8)}))
+
+
+def _command(given: argparse.Namespace, run: _Run, rounds: int, hosts: list[int]) -> list[str]:
+    on_gpu = given.device != "cpu"
+    options = {
+        "--device": given.device,
+        "--datatype": "bfloat16" if on_gpu else "float32",
+        "--sizes": ",".join(map(str, run.medium.sizes())),
+        "--rivals": ",".join(run.medium.choices),
+        "--placement": "out",
+        "--buffers": "allocator" if run.medium is crossovers.CPU else "ordinary",
+        "--rounds": rounds,
+    }
+    words = [str(word) for option in options.items() for word in option]
+    if hosts:
+        words += ["--host-of-rank", ",".join(map(str, hosts))]
+    else:
+        words += ["--ranks", str(run.ranks), "--bind"]
+    # In a graph, the launch does not hide the differences between kernels.
+    words += ["--graph"] * (run.medium is crossovers.CUDA) + ["--threads"] * given.threads
+    return [worker.PROGRAM, "all_reduce", *words]
+
+
+def _spell(size: float) -> str:
+    return "never" if size in (0, math.inf) else format_size(int(size))
+
+
+def section(medium: Medium, ranks: int, fit: Fit) -> Iterator[str]:
+    yield f"[{medium.name}, {ranks} ranks]  # {fit.gain:.2f} times the speed of the defaults"
+    # A GPU's defaults can change the algorithm more than once, which these cannot.
+    keeps_defaults = medium is crossovers.CUDA and fit.gain < 1 - _NOISE
+    for name, size in fit.thresholds.items():
+        yield f"{'# ' * keeps_defaults}{name} = {_spell(size)}"
+
+
+def _text(runs: list[_Run], threads: bool) -> str:
+    lines = [
+        f"# Written by allfold tune {allfold.__version__} on {date.today()}, for ranks as "
+        f"{'threads' if threads else 'processes'}",
+        f"# on {runs[0].hardware}. Name this file in ALLFOLD_TUNING.",
+        f"format = {FORMAT_VERSION}",
+    ]
+    for run in runs:
+        fit = crossovers.fit(run.times, run.medium, run.ranks, lends_any_buffer=threads)
+        lines += ["", *section(run.medium, run.ranks, fit)]
+    return "\n".join(lines) + "\n"
+
+
+def tune(given: argparse.Namespace) -> None:
+    on_gpu = given.device != "cpu"
+    if given.mps and not on_gpu:
+        raise RefusedError("--mps needs --device cuda")
+    if given.threads and on_gpu:
+        raise RefusedError("--threads is for the CPU; GPUs are tuned with processes")
+    os.environ.update(_UNSET)
+    launch = worker.dry_run([])
+    counts = _rank_counts(given, launch)
+    if launch.rank == 0:
+        check_writable("--output", given.output)
+    hosts = worker.find_hosts(launch)
+    medium = crossovers.HOSTS if any(hosts) else crossovers.CUDA if on_gpu else crossovers.CPU
+    runs = [_Run(medium, count) for count in counts]
+    rounds = given.rounds or max(_ALL_ROUNDS // len(runs), 9)
+    with ExitStack() as stack:
+        progress = stack.enter_context(closing(Progress(len(runs) * len(medium.sizes()))))
+        environment = stack.enter_context(mps.private_daemon()) if given.mps else {}
+        for run in runs:
+            command = _command(given, run, rounds, hosts)
+            for record in stack.enter_context(closing(worker.records(command, environment))):
+                run.add(record)
+                if run.times:
+                    progress.advance(f"{run.ranks} ranks, {format_size(max(run.times))}")
+    if launch.rank == 0:
+        text = _text(runs, given.threads)
+        print(text, end="")
+        if given.output != "-":
+            Path(given.output).write_text(text, encoding="utf-8")
+            print(f"\n# export ALLFOLD_TUNING={shlex.quote(os.path.abspath(given.output))}")

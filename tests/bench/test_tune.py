@@ -1,0 +1,111 @@
+import math
+import re
+import subprocess
+import sys
+
+import pytest
+from running import report
+
+from allfold.bench import crossovers, tune
+
+KIB = 1024
+
+
+def run_tune(*arguments, cwd, launcher=()):
+    command = [*launcher, sys.executable, "-m", "allfold", "tune", "--rounds", "1", *arguments]
+    return subprocess.run(
+        command, cwd=cwd, capture_output=True, text=True, timeout=100, check=False
+    )
+
+
+def times_of(medium, costs):
+    """Each choice costs a latency and a time for each byte; the library's own is the fastest."""
+    times = {}
+    for size in medium.sizes():
+        each = {choice: start + size * slope for choice, (start, slope) in costs.items()}
+        times[size] = {choice: time / min(each.values()) for choice, time in each.items()}
+    return times
+
+
+ON_A_CPU = {
+    "one_shot/ll": (0, 8),
+    "one_shot/simple": (4.5 * KIB, 4),  # Overtakes ll at 1.125 KiB,
+    "two_shot/simple": (22.5 * KIB, 2),  # this that at 9 KiB,
+    "two_shot/direct": (92.5 * KIB, 1),  # and this that at 70 KiB.
+    "one_shot/direct": (80 * KIB, 3),
+}
+
+
+def test_the_crossovers_are_found():
+    fit = crossovers.fit(times_of(crossovers.CPU, ON_A_CPU), crossovers.CPU, 4, False)
+    assert fit.thresholds == {"one_shot_up_to": 8 * KIB, "ll_up_to": KIB, "direct_from": 96 * KIB}
+    assert fit.gain == pytest.approx(1)
+
+
+def test_one_stray_measurement_moves_nothing():
+    times = times_of(crossovers.CPU, ON_A_CPU)
+    times[32 * KIB]["two_shot/simple"] *= 1.9
+    assert crossovers.fit(times, crossovers.CPU, 4, False).thresholds["one_shot_up_to"] == 8 * KIB
+
+
+def test_what_never_wins_is_turned_off():
+    losing = {"one_shot/ll": (1e9, 9), "one_shot/direct": (1e9, 9), "two_shot/direct": (1e9, 9)}
+    fit = crossovers.fit(times_of(crossovers.CPU, ON_A_CPU | losing), crossovers.CPU, 4, False)
+    assert (fit.thresholds["ll_up_to"], fit.thresholds["direct_from"]) == (0, math.inf)
+    lines = list(tune.section(crossovers.CPU, 4, fit))
+    assert lines[1:] == ["one_shot_up_to = 8 KiB", "ll_up_to = never", "direct_from = never"]
+
+
+def test_on_a_gpu_packets_carry_the_slices_of_longer_calls():
+    costs = {
+        "one_shot/ll": (0, 8),
+        "one_shot/simple": (400 * KIB, 4),  # Overtakes ll at 100 KiB.
+        "two_shot/ll": (100 * KIB, 4),  # Overtakes one_shot at 25 KiB.
+        "two_shot/simple": (900 * KIB, 2),
+    }
+    fit = crossovers.fit(times_of(crossovers.CUDA, costs), crossovers.CUDA, 4, False)
+    assert fit.thresholds == {"one_shot_up_to": 24 * KIB, "ll_up_to": 96 * KIB}
+
+
+def test_a_gpu_keeps_defaults_that_are_faster():
+    lines = tune.section(crossovers.CUDA, 4, crossovers.Fit({"ll_up_to": KIB}, gain=0.9))
+    assert list(lines)[1:] == ["# ll_up_to = 1 KiB"]
+
+
+def test_the_library_follows_the_file_and_its_edits(tmp_path, device):
+    run = run_tune("-n", "3", "--device", device, cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    file = tmp_path / "allfold.tuning"
+    text = file.read_text()
+    assert text in run.stdout
+    assert re.search(rf"^format = 1\n\n\[{device[:4]}, 3 ranks\]", text, re.MULTILINE)
+
+    edited = re.sub("(# )?one_shot_up_to = .*", "One_Shot_Up_To = 300k # mine", text)
+    file.write_text(edited, encoding="utf-8-sig", newline="\r\n")
+    bench = f"-n 3 --device {device} -b 300K -e 301K -i 1K --placement out"
+    results = report(bench, ALLFOLD_TUNING=str(file))["results"]
+    assert [each["allfold"]["algorithm"] for each in results] == ["one_shot", "two_shot"]
+
+
+def test_under_a_launcher_rank_0_reports(tmp_path):
+    launcher = [sys.executable, "-m", "allfold", "run", "--no-labels", "-n", "2"]
+    run = run_tune("-o", "-", cwd=tmp_path, launcher=launcher)
+    assert (run.returncode, run.stdout.count("[cpu, 2 ranks]")) == (0, 1), run.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-n 1", "-n is 1"),
+        ("-n two", "'two'"),
+        ("-o no/such/folder", "cannot write"),
+        ("--mps", "needs --device cuda"),
+        ("--device tpu", "'tpu'"),
+    ],
+)
+def test_refusals_write_nothing(arguments, message, tmp_path):
+    run = run_tune(*arguments.split(), cwd=tmp_path)
+    assert run.returncode == 2
+    assert message in run.stderr
+    assert not list(tmp_path.iterdir())
