@@ -55,8 +55,10 @@ Request end_group(Waiting waiting) {
   if (in_group()) return {};
   // An interrupt check may run code that opens a group of its own on this thread.
   auto calls = std::exchange(queue.calls, {});
-  auto set_ups = std::exchange(queue.set_ups, {});
-  run_set_ups(set_ups);
+  if (!queue.set_ups.empty()) {
+    auto set_ups = std::exchange(queue.set_ups, {});
+    run_set_ups(set_ups);
+  }
   Request request = run_calls(calls, waiting);
   calls.clear();
   if (queue.calls.capacity() == 0) queue.calls = std::move(calls);
@@ -65,8 +67,12 @@ Request end_group(Waiting waiting) {
 
 }  // namespace
 
-void queue_call(std::shared_ptr<Member> member, Call&& call) {
-  own_queue().calls.push_back({std::move(member), std::move(call)});
+void queue_call(Member& member, Call&& call) {
+  std::vector<QueuedCall>& calls = own_queue().calls;
+  const bool is_held = !calls.empty() && calls.back().member.get() == &member;
+  calls.emplace_back(is_held ? std::shared_ptr<Member>{std::shared_ptr<Member>{}, &member}
+                             : member.shared_from_this(),
+                     std::move(call));
 }
 
 void submit_set_up(QueuedSetUp set_up) {
@@ -97,7 +103,7 @@ void group_discard() noexcept {
   if (!comm::in_group()) return;
   comm::Queue& queue = comm::own_queue();
   const auto [calls, set_ups] = comm::close_group(queue);
-  queue.calls.resize(calls);
+  while (queue.calls.size() > calls) queue.calls.pop_back();
   for (; queue.set_ups.size() > set_ups; queue.set_ups.pop_back())
     queue.set_ups.back().member->abandon();
 }

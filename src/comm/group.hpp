@@ -13,6 +13,10 @@ namespace allfold::comm {
 class Member;
 
 struct QueuedCall {
+  QueuedCall(std::shared_ptr<Member> member, Call&& call)
+      : member(std::move(member)), call(std::move(call)) {}
+
+  /// Of a run of calls on one member, only the first owns it.
   std::shared_ptr<Member> member;
   Call call;
 };
@@ -29,7 +33,7 @@ inline thread_local constinit int open_groups = 0;
 
 inline bool in_group() { return open_groups > 0; }
 
-void queue_call(std::shared_ptr<Member> member, Call&& call);
+void queue_call(Member& member, Call&& call);
 /// Runs it now, unless a group is open.
 void submit_set_up(QueuedSetUp set_up);
 

@@ -1,5 +1,6 @@
 // Running what a group has queued.
 #include <algorithm>
+#include <array>
 #include <map>
 #include <thread>
 #include <vector>
@@ -122,6 +123,25 @@ class Handover {
   std::pmr::vector<Member::Turn> turns_{&memory_};
 };
 
+/// Runs the usual small group, such as an exchange with neighbours, unless it is some other kind.
+bool try_few_on_one_cpu_rank(std::span<QueuedCall> calls) {
+  if (calls.empty() || calls.size() > host::most_started_together) return false;
+  Member& member = *calls[0].member;
+  std::array<const Call*, host::most_started_together> room{};
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    if (calls[i].member.get() != &member) return false;
+    room[i] = &calls[i].call;
+  }
+  const std::span few{room.data(), calls.size()};
+  const Member::Turn turn(member);
+  if (route_of(member) != Route::cpu || !host::can_run_few(member.backend(), few)) return false;
+  member.session().throw_if_failed();
+  for (QueuedCall& queued : calls)
+    queued.call.number = member.session().record(queued.call.signature);
+  host::run_few(member.backend(), few);
+  return true;
+}
+
 /// One route's calls run on this thread, and those of any other in the background.
 Request run_across_hosts(std::span<QueuedCall> calls, Handover& handover, Waiting waiting) {
   for (const auto& [member, call] : calls) {
@@ -187,6 +207,7 @@ void run_set_ups(std::span<QueuedSetUp> set_ups) {
 }
 
 Request run_calls(std::span<QueuedCall> calls, Waiting waiting) {
+  if (waiting == Waiting::yes && try_few_on_one_cpu_rank(calls)) return {};
   Handover handover(calls);
   const bool spans_hosts = std::ranges::any_of(
       calls, [](const QueuedCall& queued) { return queued.member->spans_hosts(); });

@@ -48,7 +48,7 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
   const Turn turn(*this);
   session_->throw_if_failed();
   check_memory(call, send, recv);
-  if (in_group()) return queue_call(shared_from_this(), std::move(call));
+  if (in_group()) return queue_call(*this, std::move(call));
   if (spans_hosts()) net::check_stream(*backend_, call.stream);
   call.number = session_->record(call.signature);
   try {

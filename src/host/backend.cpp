@@ -44,7 +44,7 @@ class HostBackend final : public Backend {
   }
 
   [[nodiscard]] bool has_message(int peer) const override {
-    const std::uint64_t next = engine.scratch.credit(peer, engine.rank).load() + 1;
+    const std::uint64_t next = engine.scratch.credit(peer, engine.rank).emptied.load() + 1;
     return engine.scratch.cell(peer, engine.rank, next).number.load() >= next;
   }
 
@@ -103,6 +103,14 @@ void run_group(std::span<const Submission> calls) {
   for (const Submission& submission : calls)
     executor.add(backend_of(submission).engine, submission.call);
   executor.run();
+}
+
+bool can_run_few(Backend& backend, std::span<const Call* const> calls) {
+  return !static_cast<HostBackend&>(backend).worker.busy() && can_start_together(calls);
+}
+
+void run_few(Backend& backend, std::span<const Call* const> calls) {
+  run_together(static_cast<HostBackend&>(backend).engine, calls);
 }
 
 std::shared_ptr<Completion> start_group(std::span<const Submission> calls) {

@@ -1,33 +1,100 @@
 #include "host/copy.hpp"
 
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+#include <algorithm>
+#include <cstdint>
+
 #include "numeric/prefetch.hpp"
 #include "plan/host_plan.hpp"
 
 namespace allfold::host {
+namespace {
 
 using numeric::prefetch_distance;
 using plan::cache_line;
 
-void copy_cold(std::byte* to, const std::byte* from, std::size_t bytes) {
-  std::size_t at = 0;
-  for (; at + cache_line <= bytes; at += cache_line) {
-    __builtin_prefetch(from + at + prefetch_distance);
-    __builtin_prefetch(to + at + prefetch_distance, 1);
-    std::memcpy(to + at, from + at, cache_line);
-  }
-  std::memcpy(to + at, from + at, bytes - at);
+/// Intel's servers have a shared cache that is little faster than memory, and a string copy that
+/// takes a line from another core without fetching what it held.
+bool is_intel() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel") != 0;
+#else
+  return false;
+#endif
 }
 
-void exchange_cold(std::byte* to, std::byte* staging, const std::byte* from, std::size_t bytes) {
-  std::size_t at = 0;
-  for (; at + cache_line <= bytes; at += cache_line) {
-    __builtin_prefetch(from + at + prefetch_distance);
-    __builtin_prefetch(to + at + prefetch_distance, 1);
-    std::memcpy(to + at, staging + at, cache_line);
-    std::memcpy(staging + at, from + at, cache_line);
+struct CachedLines {
+  static void write(std::byte* to, const std::byte* from) {
+    __builtin_prefetch(to + prefetch_distance, 1);
+    std::memcpy(to, from, cache_line);
   }
-  std::memcpy(to + at, staging + at, bytes - at);
-  std::memcpy(staging + at, from + at, bytes - at);
+  static void finish() {}
+};
+
+#if defined(__x86_64__)
+struct StreamedLines {
+  static void write(std::byte* to, const std::byte* from) {
+#pragma GCC unroll 4
+    for (std::size_t at = 0; at < cache_line; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    }
+  }
+  /// A release store does not order these.
+  static void finish() { _mm_sfence(); }
+};
+#else
+using StreamedLines = CachedLines;
+#endif
+
+/// Copies `from` to `to`, and calls `then(at, bytes)` after each line of `to` or part of one.
+template <class Lines, class Then>
+void copy_lines(std::byte* to, const std::byte* from, std::size_t bytes, Then then) {
+  std::size_t at = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % cache_line);
+  std::memcpy(to, from, at);
+  then(0, at);
+  for (; at + cache_line <= bytes; at += cache_line) {
+    Lines::write(to + at, from + at);
+    then(at, cache_line);
+  }
+  std::memcpy(to + at, from + at, bytes - at);
+  then(at, bytes - at);
+  Lines::finish();
+}
+
+template <class Lines>
+void copy_ahead(std::byte* to, const std::byte* from, std::size_t bytes) {
+  copy_lines<Lines>(to, from, bytes, [from](std::size_t at, std::size_t /*part*/) {
+    __builtin_prefetch(from + at + prefetch_distance);
+  });
+}
+
+}  // namespace
+
+bool Copier::is_worth_streaming(std::size_t bytes) {
+  return bytes >= std::size_t{is_intel() ? 4U : 32U} << 20U;
+}
+
+void Copier::stage_cold(std::byte* to, const std::byte* from, std::size_t bytes) {
+  if (!is_intel()) return copy_ahead<CachedLines>(to, from, bytes);
+  std::memcpy(to, from, bytes);
+}
+
+void Copier::deliver_cold(std::byte* to, const std::byte* from, std::size_t bytes) const {
+  (streams_ ? copy_ahead<StreamedLines> : copy_ahead<CachedLines>)(to, from, bytes);
+}
+
+void Copier::exchange(std::byte* to, std::byte* staging, const std::byte* from,
+                      std::size_t bytes) const {
+  const auto refill = [staging, from](std::size_t at, std::size_t part) {
+    __builtin_prefetch(from + at + prefetch_distance);
+    std::memcpy(staging + at, from + at, part);
+  };
+  if (streams_) return copy_lines<StreamedLines>(to, staging, bytes, refill);
+  copy_lines<CachedLines>(to, staging, bytes, refill);
 }
 
 }  // namespace allfold::host

@@ -1,4 +1,4 @@
-// Copies between a caller's buffer and staging memory.
+// Copies between a caller's buffer and staging memory, each in the way that suits its length.
 #pragma once
 
 #include <cstddef>
@@ -6,15 +6,43 @@
 
 namespace allfold::host {
 
-/// For a step of a buffer that is too long for the caches. It fetches ahead on both sides.
-void copy_cold(std::byte* to, const std::byte* from, std::size_t bytes);
+/// Serves one call. How it copies is each rank's own choice.
+class Copier {
+ public:
+  /// `bytes` is about the length of the call's longer buffer.
+  Copier(std::size_t bytes, int ranks, bool overwrites_input)
+      : cold_(bytes * ranks >= least_cold_in_all),
+        streams_(cold_ && !overwrites_input && is_worth_streaming(bytes)) {}
 
-/// Copies `staging` to `to`, then `from` to `staging`, in one pass: both buffers' misses overlap.
-void exchange_cold(std::byte* to, std::byte* staging, const std::byte* from, std::size_t bytes);
+  /// Whether the ranks' buffers are unlikely to be in the caches.
+  [[nodiscard]] bool cold() const { return cold_; }
 
-inline void copy_step(std::byte* to, const std::byte* from, std::size_t bytes, bool cold) {
-  if (cold) return copy_cold(to, from, bytes);
-  std::memcpy(to, from, bytes);
-}
+  /// A step of the input, into staging memory.
+  void stage(std::byte* to, const std::byte* from, std::size_t bytes) const {
+    if (cold_) return stage_cold(to, from, bytes);
+    std::memcpy(to, from, bytes);
+  }
+
+  /// A step of the output, from anywhere.
+  void deliver(std::byte* to, const std::byte* from, std::size_t bytes) const {
+    if (cold_) return deliver_cold(to, from, bytes);
+    std::memcpy(to, from, bytes);
+  }
+
+  /// Delivers `staging` and stages `from` over it, in one pass, so that the two buffers' misses
+  /// overlap. That pays only if they are cold.
+  void exchange(std::byte* to, std::byte* staging, const std::byte* from, std::size_t bytes) const;
+
+ private:
+  static constexpr std::size_t least_cold_in_all = 8 << 20;
+
+  static bool is_worth_streaming(std::size_t bytes);
+  static void stage_cold(std::byte* to, const std::byte* from, std::size_t bytes);
+  void deliver_cold(std::byte* to, const std::byte* from, std::size_t bytes) const;
+
+  bool cold_;
+  /// The output bypasses the caches, which saves reading it before it is written.
+  bool streams_;
+};
 
 }  // namespace allfold::host

@@ -40,20 +40,21 @@ Engine::Engine(control::Rendezvous& rendezvous, control::Session& session, const
                {options.algorithm, options.protocol},
                settings.thresholds},
       scratch(rendezvous),
-      lending(rendezvous, session, scratch),
+      lending(rendezvous, session, scratch, plan::may_fetch_on_host(topology)),
       round(settings.first_epoch),
-      cursors(size, {round, round, round}),
       offers(size),
       scalars(size),
       piece_offsets(size),
       operands(size) {
+  lines.reserve(size);
+  for (int peer = 0; peer < size; ++peer) lines.emplace_back(rank, peer, round);
   scratch.whereabouts(rank).core.store(sched_getcpu());
 }
 
-Task Engine::start(const Call& call) {
+Task Engine::start(const Call& call, bool receives_too) {
   // A call that was queued behind a failed one would find the peers in the middle of that one.
   session.throw_if_failed();
-  if (call.kind == CallKind::send) return send(*this, call);
+  if (call.kind == CallKind::send) return send(*this, call, receives_too);
   if (call.kind == CallKind::recv) return receive(*this, call);
   const plan::HostPlan plan =
       plan::plan_on_host(call.kind, longest_count(call) * size_of(call.type), topology);

@@ -9,6 +9,7 @@
 #include "base/settings.hpp"
 #include "control/session.hpp"
 #include "host/lending.hpp"
+#include "host/line.hpp"
 #include "host/scratch.hpp"
 #include "host/task.hpp"
 #include "numeric/host_reduce.hpp"
@@ -17,21 +18,13 @@
 namespace allfold::host {
 
 struct Engine {
-  /// Where this rank stands in its two channels with one peer.
-  struct Cursors {
-    std::uint64_t sent;
-    /// What the peer is known to have emptied.
-    std::uint64_t credited;
-    std::uint64_t received;
-  };
-
   /// Collective.
   Engine(control::Rendezvous& rendezvous, control::Session& session, const Options& options,
          const Settings& settings);
 
   /// `call` must outlive the task. Collectives run one at a time, as do the sends to one peer and
-  /// the receives from one peer.
-  Task start(const Call& call);
+  /// the receives from one peer. `receives_too` says that a receive runs beside it.
+  Task start(const Call& call, bool receives_too = false);
 
   /// After a change that a sleeping rank may be waiting for. Any thread.
   void wake(int peer) const {
@@ -62,7 +55,8 @@ struct Engine {
   /// How many rounds have been meant for the slots, and for the mailboxes, lent or not.
   std::uint64_t slot_turn = 0;
   std::uint64_t mailbox_turn = 0;
-  std::vector<Cursors> cursors;
+  /// By peer.
+  std::vector<Line> lines;
   /// By rank, for the collective in progress.
   std::vector<RoundHeader::Offer> offers;
   std::vector<std::uint64_t> scalars;
@@ -75,7 +69,7 @@ struct Engine {
 
 Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan);
 Task two_shot(Engine& engine, const Call& call, plan::HostPlan plan);
-Task send(Engine& engine, const Call& call);
+Task send(Engine& engine, const Call& call, bool receives_too);
 Task receive(Engine& engine, const Call& call);
 
 }  // namespace allfold::host

@@ -34,7 +34,11 @@ std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::
 /// Runs a group's calls, on back ends from `make_backend`, side by side. If it throws, it has
 /// failed every communicator whose calls it cut short.
 void run_group(std::span<const Submission> calls);
-/// The same in the background.
+/// A quicker way to run a few calls of one rank, which not every group can take.
+inline constexpr std::size_t most_started_together = 4;
+bool can_run_few(Backend& backend, std::span<const Call* const> calls);
+void run_few(Backend& backend, std::span<const Call* const> calls);
+/// As `run_group`, in the background.
 std::shared_ptr<Completion> start_group(std::span<const Submission> calls);
 
 }  // namespace allfold::host

@@ -1,6 +1,7 @@
 #include "host/executor.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "base/failure.hpp"
 
@@ -11,6 +12,8 @@ int lane_key(const Call& call) {
   if (!is_point_to_point(call.kind)) return -1;
   return 2 * call.root + (call.kind == CallKind::send ? 0 : 1);
 }
+
+bool is_receive(const Call* call) { return call->kind == CallKind::recv; }
 
 }  // namespace
 
@@ -28,6 +31,46 @@ void run_alone(Engine& engine, const Call& call) {
   }
 }
 
+bool can_start_together(std::span<const Call* const> calls) {
+  if (calls.size() > most_started_together) return false;
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    const auto shares_lane = [&](const Call* call) {
+      return lane_key(*call) == lane_key(*calls[i]);
+    };
+    if (std::ranges::any_of(calls.first(i), shares_lane)) return false;
+  }
+  return true;
+}
+
+void run_together(Engine& engine, std::span<const Call* const> calls) {
+  try {
+    std::array<Job, most_started_together> jobs;
+    std::array<Job*, most_started_together> blocked{};
+    std::size_t count = 0;
+    const bool receives_too = std::ranges::any_of(calls, is_receive);
+    // Receives come last: polling a cell before it is written would make the write slow.
+    for (const bool receives : {false, true}) {
+      for (const Call* call : calls) {
+        if (is_receive(call) != receives) continue;
+        Job& job = jobs[count] = {&engine, call, engine.start(*call, receives_too)};
+        if (!job.task.finished()) blocked[count++] = &job;
+      }
+    }
+    for (Waiter waiter; count > 0;) {
+      waiter.wait({blocked.data(), count});
+      const auto ends = [](Job* job) {
+        if (job->task.condition().met()) job->resume();
+        return job->task.finished();
+      };
+      count = std::remove_if(blocked.begin(), blocked.begin() + count, ends) - blocked.begin();
+      if (count > 0) waiter.keep_watch({blocked.data(), count});
+    }
+  } catch (...) {
+    engine.give_up(as_seen_by_peers(std::current_exception(), engine.rank));
+    throw;
+  }
+}
+
 void Executor::add(Engine& engine, const Call& call, OnEnd on_end) {
   const int key = lane_key(call);
   auto lane = std::ranges::find_if(
@@ -36,16 +79,17 @@ void Executor::add(Engine& engine, const Call& call, OnEnd on_end) {
     lanes_.push_back({key, {&engine}, std::pmr::list<Entry>{lanes_.get_allocator()}});
     lane = lanes_.end() - 1;
   }
+  receives_ |= is_receive(&call);
   lane->entries.push_back({&call, std::move(on_end)});
 }
 
-bool Executor::advance(Lane& lane) {
+bool Executor::advance(Lane& lane) const {
   Job& job = lane.job;
   bool moved = false;
   while (!lane.entries.empty()) {
     if (!job.task.started()) {
       job.call = lane.entries.front().call;
-      job.task = job.engine->start(*job.call);
+      job.task = job.engine->start(*job.call, receives_);
     } else if (!moved && job.task.condition().met()) {
       job.resume();
     } else {
@@ -71,6 +115,7 @@ void Executor::run() {
       }
       running = nullptr;
       std::erase_if(lanes_, [](const Lane& lane) { return lane.entries.empty(); });
+      receives_ &= !idle();
       if (idle()) return;
       blocked_.clear();
       for (Lane& lane : lanes_) blocked_.push_back(&lane.job);

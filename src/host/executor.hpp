@@ -9,12 +9,18 @@
 #include <memory_resource>
 #include <vector>
 
+#include "host/entry.hpp"
 #include "host/waiter.hpp"
 
 namespace allfold::host {
 
 /// Runs one call to its end. If it throws, it has failed the communicator.
 void run_alone(Engine& engine, const Call& call);
+
+/// The same for a few calls of one rank, none of which must follow another. It spares a small
+/// exchange the executor's lists, which would double its time.
+bool can_start_together(std::span<const Call* const> calls);
+void run_together(Engine& engine, std::span<const Call* const> calls);
 
 class Executor {
  public:
@@ -50,11 +56,13 @@ class Executor {
   };
 
   /// As far as it can go without waiting.
-  static bool advance(Lane& lane);
+  bool advance(Lane& lane) const;
   void cut_short(const std::exception_ptr& thrown, const Engine* culprit);
 
   const std::atomic<bool>* news_;
   Waiter waiter_;
+  /// It has been given a receive since it was last idle.
+  bool receives_ = false;
   std::pmr::vector<Lane> lanes_;
   std::pmr::vector<Job*> blocked_;
 };

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <thread>
 
@@ -51,6 +52,8 @@ namespace {
 
 /// Marks a loan that is an offset in the lender's arena. Any other is an address.
 constexpr Loan in_arena = Loan{1} << 63U;
+/// Marks an address that is to be fetched.
+constexpr Loan through_kernel = Loan{1} << 62U;
 
 bool covers(const Mapping& mapping, std::uint64_t start, std::size_t offset, std::size_t bytes) {
   const std::size_t size = mapping.size();
@@ -71,13 +74,16 @@ Lending::Reading::Reading(const Lending& lending, bool borrows) {
   flag_ = &flag;
 }
 
-Lending::Lending(control::Rendezvous& rendezvous, control::Session& session, const Scratch& scratch)
-    : session_(session), scratch_(scratch), peers_(session.size()) {
-  const auto neighbours = std::ranges::count(rendezvous.processes(), process_token());
-  one_process_ = neighbours == session.size();
+Lending::Lending(control::Rendezvous& rendezvous, control::Session& session, const Scratch& scratch,
+                 bool may_fetch)
+    : session_(session),
+      scratch_(scratch),
+      one_process_(std::ranges::count(rendezvous.processes(), process_token()) == session.size()),
+      fetching_(rendezvous, session, may_fetch && !one_process_),
+      peers_(session.size()) {
   if (one_process_) return;
   arena_ = Arena::of_this_process();
-  if (neighbours > 1) {
+  if (std::ranges::count(rendezvous.processes(), process_token()) > 1) {
     const auto own = ArenaView::of(Descriptor{fcntl(arena_->fd(), F_DUPFD_CLOEXEC, 0)});
     for (Peer& peer : peers_) peer.arena = own;
   }
@@ -91,6 +97,27 @@ Loan Lending::make_loan(const void* data, std::size_t bytes, bool within_process
   if (within_process) return reinterpret_cast<Loan>(data);
   const auto offset = arena_->offset_of(data, bytes);
   return offset ? in_arena | *offset : 0;
+}
+
+Loan Lending::lend_through_kernel(const void* data, std::size_t bytes) const {
+  const auto address = reinterpret_cast<Loan>(data);
+  const bool can_lend = bytes > 0 && address < through_kernel && fetching_.can_offer(data, bytes);
+  return can_lend ? through_kernel | address : 0;
+}
+
+void Lending::copy(int lender, Loan loan, std::size_t offset, std::size_t bytes, std::byte* to,
+                   const Copier& copier) {
+  if ((loan & through_kernel) != 0) {
+    loan ^= through_kernel;
+    if (!session_.same_process(lender)) return fetching_.fetch(lender, loan + offset, to, bytes);
+  }
+  const std::byte* from = borrow(lender, loan, offset, bytes);
+  // Within one process, a rank may be sent the very bytes that it receives into.
+  if (std::less<>{}(from, to + bytes) && std::less<>{}(to, from + bytes)) {
+    std::memmove(to, from, bytes);
+  } else {
+    copier.deliver(to, from, bytes);
+  }
 }
 
 const std::byte* Lending::borrow(int lender, Loan loan, std::size_t offset, std::size_t bytes) {

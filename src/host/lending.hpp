@@ -1,5 +1,6 @@
 // Reading other ranks' buffers in place. Within a process any buffer can be lent; between
-// processes, one from the arena. Borrowers only read, so a rank that fails is never written to.
+// processes, one from the arena, or any through the kernel. Borrowers only read, so a rank that
+// fails is never written to.
 #pragma once
 
 #include <memory>
@@ -7,6 +8,8 @@
 
 #include "control/session.hpp"
 #include "host/arena.hpp"
+#include "host/copy.hpp"
+#include "host/fetching.hpp"
 #include "host/scratch.hpp"
 
 namespace allfold::host {
@@ -32,7 +35,8 @@ class Lending {
   };
 
   /// Collective.
-  Lending(control::Rendezvous& rendezvous, control::Session& session, const Scratch& scratch);
+  Lending(control::Rendezvous& rendezvous, control::Session& session, const Scratch& scratch,
+          bool may_fetch);
 
   /// To every rank, or to one.
   [[nodiscard]] Loan lend(const void* data, std::size_t bytes) const {
@@ -42,8 +46,15 @@ class Lending {
     return make_loan(data, bytes, session_.same_process(peer));
   }
 
+  /// For a buffer that those refuse, if its borrowers will only `copy` it.
+  [[nodiscard]] Loan lend_through_kernel(const void* data, std::size_t bytes) const;
+
   /// The `bytes` at `offset` in a lent buffer, until the next `borrow` from that rank.
   const std::byte* borrow(int lender, Loan loan, std::size_t offset, std::size_t bytes);
+
+  /// The same bytes, copied.
+  void copy(int lender, Loan loan, std::size_t offset, std::size_t bytes, std::byte* to,
+            const Copier& copier);
 
   /// Once the session has failed.
   void wait_for_readers() const;
@@ -59,6 +70,7 @@ class Lending {
   control::Session& session_;
   const Scratch& scratch_;
   bool one_process_;
+  Fetching fetching_;
   std::shared_ptr<Arena> arena_;
   std::vector<Peer> peers_;
 };

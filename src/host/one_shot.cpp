@@ -53,7 +53,7 @@ class OneShot {
 
   /// Copies the current step of this rank's input into its next slot.
   void stage() const {
-    if (lent_ || !route_.sends(engine_.rank)) return;
+    if (lent_ || exchanged_ || !route_.sends(engine_.rank)) return;
     if (!route_.addressed()) return stage_for(0);
     // Downwards, so that the line with the flag, which the others poll, is written last.
     for (int peer = engine_.size - 1; peer >= 0; --peer) {
@@ -67,6 +67,7 @@ class OneShot {
     if (is_reduction(call_.kind)) {
       reduce();
     } else {
+      exchanged_ = can_exchange();
       copy();
     }
     if (!is_ll()) ++(route_.addressed() ? engine_.mailbox_turn : engine_.slot_turn);
@@ -101,13 +102,12 @@ class OneShot {
     if (call_.uneven && route_.addressed()) {
       std::ranges::copy(call_.uneven->input, engine_.scratch.pieces(engine_.rank, rounds_.next()));
     }
-    // In these in-place forms a rank overwrites the very bytes that the others need.
-    const bool overwrites = call_.in_place && (call_.kind == CallKind::all_reduce ||
-                                               call_.kind == CallKind::all_to_all ||
-                                               call_.kind == CallKind::all_to_all_uneven);
-    const bool lends =
-        plan_.choice.protocol == Protocol::direct && route_.sends(engine_.rank) && !overwrites;
-    const Loan loan = lends ? engine_.lending.lend(call_.input, end) : 0;
+    const bool lends = plan_.choice.protocol == Protocol::direct && route_.sends(engine_.rank) &&
+                       !overwrites_input(call_);
+    Loan loan = lends ? engine_.lending.lend(call_.input, end) : 0;
+    if (lends && loan == 0 &&
+        plan::fetches_on_host(call_.kind, longest, !call_.in_place, engine_.topology))
+      loan = engine_.lending.lend_through_kernel(call_.input, end);
     lent_ = loan != 0;
     rounds_.offer({loan, 0, longest});
   }
@@ -144,20 +144,27 @@ class OneShot {
       std::memcpy(to + head, from + head, bytes - head);
       std::memcpy(to, from, head);
     } else {
-      rounds_.copy(to, from, bytes);
+      rounds_.copier().stage(to, from, bytes);
     }
+  }
+
+  [[nodiscard]] Loan loan_of(int peer) const {
+    return any_lent_ && peer != engine_.rank ? engine_.offers[peer].input : 0;
+  }
+
+  /// Where the current step lies in what `peer` has lent.
+  [[nodiscard]] std::size_t lent_offset(int peer) const {
+    const bool own_offsets = call_.uneven && route_.addressed();
+    return at_ + (own_offsets ? engine_.piece_offsets[peer] : route_.outgoing(engine_.rank).offset);
   }
 
   /// Where the current step from `peer` can be read.
   [[nodiscard]] const std::byte* source(int peer, std::size_t bytes) const {
     const int rank = engine_.rank;
     if (peer == rank) return call_.input + route_.outgoing(rank).offset + at_;
-    const Loan loan = any_lent_ ? engine_.offers[peer].input : 0;
+    const Loan loan = loan_of(peer);
     if (loan == 0) return staging(peer, rank, rounds_.latest());
-    const bool own_offsets = call_.uneven && route_.addressed();
-    const std::size_t offset =
-        own_offsets ? engine_.piece_offsets[peer] : route_.outgoing(rank).offset;
-    return engine_.lending.borrow(peer, loan, offset + at_, bytes);
+    return engine_.lending.borrow(peer, loan, lent_offset(peer), bytes);
   }
 
   void reduce() const {
@@ -167,6 +174,14 @@ class OneShot {
     rounds_.reduce(call_.output + offset, nullptr, bytes);
   }
 
+  /// Whether a whole next step for each peer is to be staged just where this one lies.
+  [[nodiscard]] bool can_exchange() const {
+    const bool is_mutual = call_.kind == CallKind::all_to_all ||
+                           (call_.kind == CallKind::all_gather && engine_.size == 2);
+    return rounds_.copier().cold() && is_mutual && !is_ll() && !any_lent_ &&
+           at_ + 2 * step_ <= longest_;
+  }
+
   void copy() const {
     // Each rank starts with its own piece, which spreads the readers over the senders.
     for (int turn = 0, peer = engine_.rank; turn < engine_.size;
@@ -174,8 +189,15 @@ class OneShot {
       if (!route_.hears(peer)) continue;
       const auto [offset, bytes] = route_.incoming(peer).step(at_, step_);
       if (bytes == 0) continue;
-      const std::byte* from = source(peer, bytes);
-      if (from != call_.output + offset) rounds_.copy(call_.output + offset, from, bytes);
+      std::byte* to = call_.output + offset;
+      if (const Loan loan = loan_of(peer); loan != 0) {
+        engine_.lending.copy(peer, loan, lent_offset(peer), bytes, to, rounds_.copier());
+      } else if (exchanged_ && peer != engine_.rank) {
+        const std::byte* next = call_.input + route_.outgoing(peer).offset + at_ + step_;
+        rounds_.copier().exchange(to, staging(peer, engine_.rank, rounds_.latest()), next, bytes);
+      } else if (const std::byte* from = source(peer, bytes); from != to) {
+        rounds_.copier().deliver(to, from, bytes);
+      }
     }
   }
 
@@ -190,6 +212,8 @@ class OneShot {
   std::size_t longest_;
   bool lent_ = false;
   bool any_lent_ = false;
+  /// `deliver` has staged the next step too.
+  bool exchanged_ = false;
 };
 
 }  // namespace

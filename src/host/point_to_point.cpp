@@ -1,5 +1,4 @@
-// Sends and receives. Each ordered pair of ranks has a ring of cells, and a credit that says how
-// far the receiver has emptied it. A message takes at least one cell, and each has its signature.
+// Sends and receives. A message takes at least one cell (line.hpp), and each has its signature.
 #include <cstring>
 
 #include "host/copy.hpp"
@@ -8,8 +7,13 @@
 namespace allfold::host {
 namespace {
 
-std::byte* payload(CellHeader& cell, std::size_t bytes) {
-  return bytes <= cell.packet.size() ? cell.packet.data() : reinterpret_cast<std::byte*>(&cell + 1);
+/// Takes the line away from its last reader now, so that the next send need not wait for that.
+void claim(Cell& cell) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %0" : : "m"(cell.number));
+#else
+  __builtin_prefetch(&cell, 1);
+#endif
 }
 
 void check_signature(const Engine& engine, const Call& call, const Signature& sent) {
@@ -18,11 +22,20 @@ void check_signature(const Engine& engine, const Call& call, const Signature& se
   engine.session.throw_if_failed();
 }
 
-void copy_borrowed(Engine& engine, const Call& call, Loan loan, std::size_t total) {
+Loan offer_loan(const Engine& engine, const Call& call, std::size_t total, bool receives_too) {
+  if (!plan::send_lends_on_host(total, engine.topology)) return 0;
+  const Loan loan = engine.lending.lend_to(call.root, call.input, total);
+  if (loan != 0 || !plan::fetches_on_host(call.kind, total, receives_too, engine.topology))
+    return loan;
+  return engine.lending.lend_through_kernel(call.input, total);
+}
+
+void copy_borrowed(Engine& engine, const Call& call, const Copier& copier, Loan loan,
+                   std::size_t total) {
   for (std::size_t at = 0; at < total; at += plan::host_direct_step) {
     const std::size_t bytes = std::min(plan::host_direct_step, total - at);
     const Lending::Reading reading(engine.lending, true);
-    std::memmove(call.output + at, engine.lending.borrow(call.root, loan, at, bytes), bytes);
+    engine.lending.copy(call.root, loan, at, bytes, call.output + at, copier);
   }
   // A sender that has failed may have reused its buffer meanwhile.
   engine.session.throw_if_failed();
@@ -36,59 +49,70 @@ void look_around(const Engine& engine) {
 
 }  // namespace
 
-Task send(Engine& engine, const Call& call) {
+Task send(Engine& engine, const Call& call, bool receives_too) {
   const int peer = call.root;
   look_around(engine);
   engine.session.throw_if_left(peer);
-  Engine::Cursors& cursors = engine.cursors[peer];
-  const Counter& credit = engine.scratch.credit(engine.rank, peer);
+  const Scratch& scratch = engine.scratch;
+  Line& line = engine.lines[peer];
+  const Credit& credit = scratch.credit(engine.rank, peer);
   const std::size_t total = call.count * size_of(call.type);
-  const bool cold = plan::is_cold_on_host(total, engine.topology);
-  const Loan loan = plan::send_lends_on_host(total, engine.topology)
-                        ? engine.lending.lend_to(peer, call.input, total)
-                        : 0;
+  const Copier copier(total, engine.size, false);
+  const Loan loan = offer_loan(engine, call, total, receives_too);
 
   std::size_t at = 0;
   do {
-    if (cursors.sent - cursors.credited >= Scratch::cells_per_channel) {
-      co_await Condition{&credit, cursors.credited + 1, peer};
-      cursors.credited = credit.load(std::memory_order_acquire);
+    if (!line.has_free_cell()) {
+      co_await Condition{&credit.emptied, line.credited + 1, peer};
+      line.collect(credit);
       engine.session.throw_if_failed();
     }
-    CellHeader& cell = engine.scratch.cell(engine.rank, peer, ++cursors.sent);
-    const std::size_t bytes =
-        loan != 0 ? total : std::min(engine.scratch.cell_capacity(), total - at);
-    if (loan == 0 && bytes > 0) copy_step(payload(cell, bytes), call.input + at, bytes, cold);
+    Cell& cell = scratch.cell(engine.rank, peer, ++line.sent);
+    const std::size_t bytes = loan != 0 ? total : std::min(scratch.block_capacity(), total - at);
+    if (loan == 0 && bytes > cell.packet.size()) {
+      const Block block = line.take_block();
+      copier.stage(scratch.block(engine.rank, peer, block), call.input + at, bytes);
+      cell.packet[0] = std::byte{block};
+    } else if (loan == 0 && bytes > 0) {
+      std::memcpy(cell.packet.data(), call.input + at, bytes);
+    }
     cell.signature = call.signature;
     cell.loan = loan;
-    cell.number.store(cursors.sent, std::memory_order_release);
+    cell.number.store(line.sent, std::memory_order_release);
     engine.wake(peer);
     at += bytes;
   } while (at < total);
-  if (loan != 0) co_await Condition{&credit, cursors.sent, peer};
+  if (loan != 0) co_await Condition{&credit.emptied, line.sent, peer};
+  if (line.has_free_cell()) claim(scratch.cell(engine.rank, peer, line.sent + 1));
 }
 
 Task receive(Engine& engine, const Call& call) {
   const int peer = call.root;
   look_around(engine);
-  std::uint64_t& received = engine.cursors[peer].received;
+  const Scratch& scratch = engine.scratch;
+  Line& line = engine.lines[peer];
+  Credit& credit = scratch.credit(peer, engine.rank);
   const std::size_t total = call.count * size_of(call.type);
-  const bool cold = plan::is_cold_on_host(total, engine.topology);
+  const Copier copier(total, engine.size, false);
 
   std::size_t at = 0;
   do {
-    CellHeader& cell = engine.scratch.cell(peer, engine.rank, received + 1);
-    co_await Condition{&cell.number, received + 1, peer};
+    const std::uint64_t number = line.received + 1;
+    const Cell& cell = scratch.cell(peer, engine.rank, number);
+    co_await Condition{&cell.number, number, peer};
     check_signature(engine, call, cell.signature);
     const Loan loan = at == 0 ? cell.loan : 0;
-    const std::size_t bytes =
-        loan != 0 ? total : std::min(engine.scratch.cell_capacity(), total - at);
+    const std::size_t bytes = loan != 0 ? total : std::min(scratch.block_capacity(), total - at);
     if (loan != 0) {
-      copy_borrowed(engine, call, loan, total);
+      copy_borrowed(engine, call, copier, loan, total);
+    } else if (bytes > cell.packet.size()) {
+      const auto block = std::to_integer<Block>(cell.packet[0]);
+      copier.deliver(call.output + at, scratch.block(engine.rank, peer, block), bytes);
+      credit.blocks[number % Scratch::cells_per_channel] = line.trade(block);
     } else if (bytes > 0) {
-      copy_step(call.output + at, payload(cell, bytes), bytes, cold);
+      std::memcpy(call.output + at, cell.packet.data(), bytes);
     }
-    engine.scratch.credit(peer, engine.rank).store(++received, std::memory_order_release);
+    credit.emptied.store(line.received = number, std::memory_order_release);
     engine.wake(peer);
     at += bytes;
   } while (at < total);

@@ -23,18 +23,20 @@ struct Stretch {
   std::size_t bytes = 0;
 };
 
+/// In these in-place forms a rank overwrites the very bytes that the others need.
+inline bool overwrites_input(const Call& call) {
+  return call.in_place && (call.kind == CallKind::all_reduce || call.kind == CallKind::all_to_all ||
+                           call.kind == CallKind::all_to_all_uneven);
+}
+
 /// What the algorithms share: posting rounds, checking the first one, and reducing.
 class Rounds {
  public:
   /// `bytes` is about the length of the call's longer buffer.
   Rounds(Engine& engine, const Call& call, std::size_t bytes)
-      : engine_(engine), call_(call), cold_(plan::is_cold_on_host(bytes, engine.topology)) {}
+      : engine_(engine), call_(call), copier_(bytes, engine.size, overwrites_input(call)) {}
 
-  [[nodiscard]] bool cold() const { return cold_; }
-  /// From or to a step of one of the caller's buffers.
-  void copy(std::byte* to, const std::byte* from, std::size_t bytes) const {
-    copy_step(to, from, bytes, cold_);
-  }
+  [[nodiscard]] const Copier& copier() const { return copier_; }
 
   [[nodiscard]] std::uint64_t latest() const { return engine_.round; }
   [[nodiscard]] std::uint64_t next() const { return engine_.round + 1; }
@@ -100,7 +102,7 @@ class Rounds {
     }
     numeric::find_kernel(engine_.instruction_set, call_.type, call_.op)(
         {engine_.operands.data(), engine_.size, engine_.scalars.data(), output, second_output,
-         bytes, cold_ ? engine_.operands[engine_.rank] : nullptr});
+         bytes, copier_.cold() ? engine_.operands[engine_.rank] : nullptr});
   }
 
  private:
@@ -113,7 +115,7 @@ class Rounds {
 
   Engine& engine_;
   const Call& call_;
-  bool cold_;
+  Copier copier_;
 };
 
 }  // namespace allfold::host

@@ -13,8 +13,8 @@ constexpr std::size_t page = 4096;
 /// Added to strides, so that the same place in every rank's memory is not one cache set.
 constexpr std::size_t skew = 128;
 
-/// There is a channel for each pair of ranks, so cells shrink as the ranks grow.
-std::size_t cell_capacity_for(std::size_t ranks) {
+/// There is a channel for each pair of ranks, so blocks shrink as the ranks grow.
+std::size_t block_capacity_for(std::size_t ranks) {
   constexpr std::size_t address_space = 256 << 20;
   const std::size_t share = address_space / (ranks * ranks * Scratch::cells_per_channel);
   return std::bit_floor(std::clamp<std::size_t>(share, 256, 32 << 10));
@@ -30,7 +30,7 @@ Scratch::Scratch(control::Rendezvous& rendezvous)
                     skew),
       slot_bytes_(plan::host_slot_bytes(rendezvous.size())),
       mailbox_bytes_(plan::host_mailbox_bytes(rendezvous.size()) + skew),
-      cell_capacity_(cell_capacity_for(ranks_)) {
+      block_capacity_(block_capacity_for(ranks_)) {
   const std::size_t headers_at = round_up((1 + ranks_) * sizeof(Whereabouts), page);
   const std::size_t slots_at = round_up(headers_at + 2 * ranks_ * header_bytes_, page);
   const std::size_t mailboxes_at = slots_at + 2 * ranks_ * slot_bytes_;

@@ -37,12 +37,24 @@ struct alignas(64) RoundHeader {
   };
 };
 
-/// One part of a message from one rank to another. What does not fit in `packet` follows it.
-struct alignas(64) CellHeader {
+/// Which of the blocks that two ranks trade (line.hpp).
+using Block = std::uint8_t;
+
+/// One part of a message from one rank to another.
+struct alignas(64) Cell {
   Counter number;
   Signature signature;
   Loan loan;
+  /// A part that is longer lies in a block, whose number is the first of these bytes.
   std::array<std::byte, 32> packet;
+};
+
+/// What a receiver tells a sender.
+struct alignas(128) Credit {
+  /// The number of the last cell that it has emptied.
+  Counter emptied;
+  /// By place in the ring, the block that it hands back.
+  std::array<Block, 8> blocks;
 };
 
 /// What the others need to know to wait for a rank, and to wake it. It rarely changes.
@@ -57,7 +69,8 @@ struct alignas(128) Whereabouts {
 
 class Scratch {
  public:
-  static constexpr std::size_t cells_per_channel = 8;
+  static constexpr std::size_t cells_per_channel = sizeof(Credit::blocks);
+  static constexpr std::size_t blocks_per_channel = 2 * cells_per_channel;
 
   /// Collective.
   explicit Scratch(control::Rendezvous& rendezvous);
@@ -99,25 +112,31 @@ class Scratch {
     return reinterpret_cast<Extent*>(&header(rank, round) + 1);
   }
 
-  /// The number of the last cell that `to` has emptied.
-  [[nodiscard]] Counter& credit(int from, int to) const {
-    return *reinterpret_cast<Counter*>(channel(from, to));
+  [[nodiscard]] Credit& credit(int from, int to) const {
+    return *reinterpret_cast<Credit*>(channel(from, to));
   }
-  [[nodiscard]] CellHeader& cell(int from, int to, std::uint64_t number) const {
-    return *reinterpret_cast<CellHeader*>(channel(from, to) + credit_bytes +
-                                          number % cells_per_channel * cell_stride());
+  [[nodiscard]] Cell& cell(int from, int to, std::uint64_t number) const {
+    return *reinterpret_cast<Cell*>(channel(from, to) + sizeof(Credit) +
+                                    number % cells_per_channel * cell_stride);
   }
-  [[nodiscard]] std::size_t cell_capacity() const { return cell_capacity_; }
+  /// The same whichever way round the two ranks are. Any number is safe.
+  [[nodiscard]] std::byte* block(int one, int other, Block number) const {
+    if ((one < other) != (number < blocks_per_channel)) std::swap(one, other);
+    return channel(one, other) + blocks_at + number % blocks_per_channel * block_stride();
+  }
+  [[nodiscard]] std::size_t block_capacity() const { return block_capacity_; }
 
  private:
-  static constexpr std::size_t credit_bytes = 128;
+  /// A core that fetches one line may fetch its neighbour too.
+  static constexpr std::size_t cell_stride = 2 * sizeof(Cell);
+  static constexpr std::size_t blocks_at = sizeof(Credit) + cells_per_channel * cell_stride;
 
   [[nodiscard]] std::size_t place(int rank, std::uint64_t turn) const {
     return ranks_ == 2 ? (rank + turn) % 2 : 2 * rank + turn % 2;
   }
-  [[nodiscard]] std::size_t cell_stride() const { return cell_capacity_ + 2 * sizeof(CellHeader); }
+  [[nodiscard]] std::size_t block_stride() const { return block_capacity_ + cell_stride; }
   [[nodiscard]] std::size_t channel_bytes() const {
-    return credit_bytes + cells_per_channel * cell_stride();
+    return blocks_at + blocks_per_channel * block_stride();
   }
   [[nodiscard]] std::byte* channel(int from, int to) const {
     return channels_ + (from * ranks_ + to) * channel_bytes();
@@ -127,7 +146,7 @@ class Scratch {
   std::size_t header_bytes_;
   std::size_t slot_bytes_;
   std::size_t mailbox_bytes_;
-  std::size_t cell_capacity_;
+  std::size_t block_capacity_;
   std::shared_ptr<control::SharedMemory> memory_;
   std::byte* base_ = nullptr;
   std::byte* headers_ = nullptr;

@@ -59,8 +59,8 @@ class TwoShot {
       const int owner = (engine_.rank + turn) % engine_.size;
       const auto [offset, bytes] = slice(owner, at);
       if (bytes > 0)
-        rounds_.copy(engine_.scratch.mailbox(engine_.rank, owner, engine_.mailbox_turn),
-                     call_.input + offset, bytes);
+        rounds_.copier().stage(engine_.scratch.mailbox(engine_.rank, owner, engine_.mailbox_turn),
+                               call_.input + offset, bytes);
     }
   }
 
@@ -92,7 +92,7 @@ class TwoShot {
       const Loan loan = engine_.offers[owner].output;
       const std::byte* from = loan != 0 ? engine_.lending.borrow(owner, loan, offset, bytes)
                                         : engine_.scratch.slot(owner, engine_.slot_turn);
-      rounds_.copy(call_.output + offset, from, bytes);
+      rounds_.copier().deliver(call_.output + offset, from, bytes);
     }
   }
 
@@ -114,9 +114,9 @@ class TwoShot {
     const Stretch result = slice(1 - engine_.rank, at);
     const Stretch input = slice(1 - engine_.rank, at + step_);
     std::byte* mailbox = incoming_mailbox();
-    if (rounds_.cold() && result.bytes == input.bytes) {
-      return exchange_cold(call_.output + result.offset, mailbox, call_.input + input.offset,
-                           input.bytes);
+    if (rounds_.copier().cold() && result.bytes == input.bytes) {
+      return rounds_.copier().exchange(call_.output + result.offset, mailbox,
+                                       call_.input + input.offset, input.bytes);
     }
     std::memcpy(call_.output + result.offset, mailbox, result.bytes);
     std::memcpy(mailbox, call_.input + input.offset, input.bytes);

@@ -20,7 +20,9 @@ using StillSince = std::optional<Clock::time_point>;
 constexpr microseconds time_awake{1000};
 constexpr microseconds time_spinning{20};
 constexpr microseconds time_spinning_when_crowded{3};
+/// A poll takes up to 50 ns.
 constexpr int polls_between_clocks = 64;
+constexpr int polls_between_clocks_when_crowded = 16;
 
 void relax() {
 #if defined(__x86_64__)
@@ -109,8 +111,9 @@ bool Waiter::spin(Jobs jobs) const {
     return std::ranges::any_of(jobs, [](const Job* job) { return awaits_rank_on_own_core(*job); });
   };
   if (crowded && should_yield()) return false;
+  const int polls = crowded ? polls_between_clocks_when_crowded : polls_between_clocks;
   for (Clock::time_point end{};;) {
-    for (int poll = 0; poll < polls_between_clocks; ++poll) {
+    for (int poll = 0; poll < polls; ++poll) {
       if (has_work(jobs)) return true;
       relax();
     }

@@ -4,10 +4,15 @@ namespace allfold::plan {
 namespace {
 
 constexpr std::size_t kib = 1024;
-constexpr std::size_t most_for_ll = 1 * kib;
 /// Lending costs a closing round, which a saved copy must pay for.
 constexpr std::size_t least_to_lend = 16 * kib;
 constexpr std::size_t least_to_lend_when_crowded = 64 * kib;
+
+/// Beyond this, memory that changes direction each turn is faster, where there is such memory and
+/// the ranks run at once.
+std::size_t most_for_ll(CallKind kind, const HostTopology& topology) {
+  return topology.crowded || kind == CallKind::broadcast ? 2 * kib : kib;
+}
 
 /// One-shot saves a round, but every rank reads all of every input.
 std::size_t most_for_one_shot(const HostTopology& topology) {
@@ -30,6 +35,20 @@ bool is_worth_lending(std::size_t bytes, const HostTopology& topology) {
                       topology.crowded ? least_to_lend_when_crowded : least_to_lend);
 }
 
+std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
+                         const HostTopology& topology) {
+  const int ranks = topology.ranks;
+  const std::size_t room = addressed ? host_mailbox_bytes(ranks) : host_slot_bytes(ranks);
+  // A reduction has more buffers to keep in its core's cache.
+  const std::size_t reduced = ranks == 2 && !topology.crowded ? 128 * kib : 64 * kib;
+  if (is_reduction(kind)) return std::min(room, (addressed ? 1 : ranks) * reduced);
+  if (topology.crowded) return room;
+  // The root stages a step while the others read the one before, so there must be several.
+  if (kind == CallKind::broadcast && bytes > 32 * kib)
+    return std::clamp(round_up(bytes / 4, cache_line), 16 * kib, 128 * kib);
+  return std::min(room, std::max<std::size_t>(addressed ? 0 : ranks * 64 * kib, 256 * kib));
+}
+
 }  // namespace
 
 HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topology) {
@@ -40,21 +59,50 @@ HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topo
 
   constexpr std::size_t widest_element = 8;
   const std::size_t packed = round_up(bytes, widest_element);
-  const bool wants_ll = forced == Protocol::automatic
-                            ? packed * parts <= topology.thresholds.ll_up_to.value_or(most_for_ll)
-                            : forced == Protocol::ll;
+  const bool wants_ll =
+      forced == Protocol::automatic
+          ? packed * parts <= topology.thresholds.ll_up_to.value_or(most_for_ll(kind, topology))
+          : forced == Protocol::ll;
   if (wants_ll && !two_shot && !is_uneven(kind)) {
     if (packed * parts <= host_ll_capacity) return {{algorithm, Protocol::ll}, packed};
     const std::size_t step = round_down(host_ll_capacity / parts, widest_element);
     if (step > 0) return {{algorithm, Protocol::ll}, step};
   }
 
-  const std::size_t part =
-      parts > 1 ? host_mailbox_bytes(topology.ranks) : host_slot_bytes(topology.ranks);
+  const std::size_t part = longest_step(kind, bytes, parts > 1, topology);
   if (kind == CallKind::all_to_all_uneven) bytes = host_slot_bytes(topology.ranks);
   const std::size_t transfer = two_shot ? divide_up(bytes, parts) : bytes;
   return {{algorithm, is_worth_lending(bytes, topology) ? Protocol::direct : Protocol::simple},
           std::min(part, round_up(transfer, cache_line))};
+}
+
+bool may_fetch_on_host(const HostTopology& topology) {
+  return topology.forced.protocol == Protocol::automatic
+             ? topology.thresholds.direct_from != Threshold{Threshold::unlimited}
+             : topology.forced.protocol == Protocol::direct;
+}
+
+// Staging has both ends copy at once, so it wins while the sender has nothing else to do. It also
+// wins while the buffers fit in a core's own cache, and again when they are long enough to stream.
+bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
+                     const HostTopology& topology) {
+  if (is_reduction(kind)) return false;
+  if (topology.forced.protocol == Protocol::direct) return true;
+  constexpr std::size_t mib = kib * kib;
+  const std::size_t all = bytes * topology.ranks;
+  const bool crowded = topology.crowded;
+  const bool is_pair = topology.ranks == 2 && !crowded;
+  if (bytes < 64 * kib) return false;
+  switch (kind) {
+    case CallKind::send:
+      return bytes < 16 * mib && (crowded ? bytes >= 256 * kib : sender_is_busy && bytes >= mib);
+    case CallKind::all_to_all:
+    case CallKind::all_to_all_uneven: return all >= (crowded ? mib / 2 : mib) && all < 4 * mib;
+    case CallKind::all_gather: return is_pair && all >= 2 * mib && all < 4 * mib;
+    case CallKind::broadcast: return is_pair && sender_is_busy && bytes <= 8 * mib;
+    case CallKind::scatter: return true;
+    default: return false;
+  }
 }
 
 bool send_lends_on_host(std::size_t bytes, const HostTopology& topology) {

@@ -35,7 +35,7 @@ inline constexpr std::size_t host_direct_step = 4 << 20;
 
 /// What a rank can stage for all others in a round.
 constexpr std::size_t host_slot_bytes(int ranks) {
-  return std::min<std::size_t>(ranks * (std::size_t{64} << 10U), 1 << 20);
+  return std::min<std::size_t>(ranks * (std::size_t{256} << 10U), 1 << 20);
 }
 
 /// What one rank can stage for one other in a round.
@@ -59,11 +59,13 @@ constexpr bool is_uneven(CallKind kind) {
 /// know that, ignores it.
 HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topology);
 
-/// Whether buffers this long on every rank are unlikely to be in the caches.
-constexpr bool is_cold_on_host(std::size_t bytes, const HostTopology& topology) {
-  constexpr std::size_t least_in_all = 8 << 20;
-  return bytes * topology.ranks >= least_in_all;
-}
+/// Whether a piece of `bytes` that should be lent, but that the peers cannot map, is to be copied
+/// by the kernel rather than staged. Each sender decides for itself; it is busy if it has an output
+/// to write too.
+bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
+                     const HostTopology& topology);
+/// Whether that could be so for any call.
+bool may_fetch_on_host(const HostTopology& topology);
 
 /// Whether a send of `bytes` lends its buffer if it can.
 bool send_lends_on_host(std::size_t bytes, const HostTopology& topology);

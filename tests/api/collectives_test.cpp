@@ -55,6 +55,16 @@ TEST_P(Collectives, AreRightWhenLentBuffersTakeSeveralSteps) {
   on_ranks(GetParam(), 2, [](Communicator& comm) { sweep(comm, {1'100'003}, Memory::allocated); });
 }
 
+TEST_P(Collectives, AreRightWhenBuffersAreTooLongForTheCaches) {
+  Options staged = cpu();
+  staged.protocol = Protocol::simple;
+  for (const int size : {2, 3}) {
+    on_ranks(
+        GetParam(), size, [](Communicator& comm) { sweep(comm, {1'100'003}, Memory::ordinary); },
+        staged);
+  }
+}
+
 TEST_P(Collectives, AreRightOn64Ranks) {
   on_ranks(GetParam(), 64, [](Communicator& comm) {
     exercise_everything(comm, {3});

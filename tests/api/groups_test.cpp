@@ -1,5 +1,7 @@
 // Groups, sends and receives, and non-blocking calls.
 #include <future>
+#include <numeric>
+#include <random>
 
 #include "support/exercises.hpp"
 #include "support/ranks.hpp"
@@ -32,6 +34,40 @@ TEST(Groups, MatchManySendsAndReceivesInOrder) {
       }
     });
   }
+}
+
+// Two ranks trade the blocks that their messages lie in, so each direction affects the other.
+TEST(Messages, StayIntactUnderSeededTrafficInBothDirections) {
+  Options staged = cpu();
+  staged.protocol = Protocol::simple;
+  const auto traffic = [](Communicator& comm) {
+    constexpr std::array<std::size_t, 8> counts{0, 8, 9, 100, 8192, 8193, 30'000, 90'000};
+    const int peer = 1 - comm.rank();
+    std::mt19937 random(1);
+    for (int round = 0; round < 400; ++round) {
+      std::vector<Ints> sent;
+      std::vector<Ints> expected;
+      std::vector<Ints> received;
+      // For stretches of rounds only one of the two sends.
+      const int quiet = round / 20 % 3;
+      group([&] {
+        for (auto left = random() % 12; left > 0; --left) {
+          const int sender = quiet == 2 ? static_cast<int>(random() % 2) : 1 - quiet;
+          Ints message(counts[random() % counts.size()]);
+          std::iota(message.begin(), message.end(), static_cast<int>(random() / 4));
+          if (sender == peer) {
+            comm.recv(received.emplace_back(message.size(), -1), peer);
+            expected.push_back(std::move(message));
+          } else {
+            comm.send(sent.emplace_back(std::move(message)), peer);
+          }
+        }
+      });
+      ASSERT_TRUE(received == expected) << "round " << round;
+    }
+  };
+  on_threads(2, traffic, staged);
+  on_processes(2, traffic, staged);
 }
 
 TEST(Messages, ShowUntilTheyAreReceived) {

@@ -168,7 +168,7 @@ TEST(Refusals, OfMemorySayHowMuchIsNeeded) {
       limit(resource, (resource == RLIMIT_AS ? status_field("VmSize:") : 0) + (200 << 10));
       expect_error<ResourceError>(
           [] { return Communicator(1, 0, UniqueId::generate_local(), cpu()); },
-          {" KiB of ", "ulimit"});
+          {"iB of ", "ulimit"});
     });
     EXPECT_EQ(starved.join(), 0);
   }

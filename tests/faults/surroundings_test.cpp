@@ -31,7 +31,7 @@ bool enter_namespaces(int kinds) {
 }
 
 void work_hard(Communicator& comm) {
-  exercise_everything(comm, {100'000});
+  exercise_everything(comm, {100'000, 1});
   exercise_all_reduce(comm, {.count = 1 << 20, .memory = Memory::allocated});
 }
 

@@ -1,6 +1,6 @@
 option(ALLFOLD_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
 
-foreach(target IN ITEMS wire_fuzz board_fuzz)
+foreach(target IN ITEMS wire_fuzz board_fuzz tuning_fuzz)
   if(NOT ALLFOLD_FUZZ)
     # Still compiled, and linted, with everything else.
     add_library(${target} OBJECT ${target}.cpp)
@@ -17,5 +17,6 @@ foreach(target IN ITEMS wire_fuzz board_fuzz)
 endforeach()
 
 if(ALLFOLD_FUZZ)
+  target_compile_options(allfold_base PRIVATE -fsanitize=fuzzer-no-link)
   target_compile_options(allfold_control PRIVATE -fsanitize=fuzzer-no-link)
 endif()
