@@ -16,16 +16,6 @@ namespace {
 using numeric::prefetch_distance;
 using plan::cache_line;
 
-/// Intel's servers have a shared cache that is little faster than memory, and a string copy that
-/// takes a line from another core without fetching what it held.
-bool is_intel() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("intel") != 0;
-#else
-  return false;
-#endif
-}
-
 struct CachedLines {
   static void write(std::byte* to, const std::byte* from) {
     __builtin_prefetch(to + prefetch_distance, 1);
@@ -76,6 +66,10 @@ void copy_ahead(std::byte* to, const std::byte* from, std::size_t bytes) {
 
 bool Copier::is_worth_streaming(std::size_t bytes) {
   return bytes >= std::size_t{is_intel() ? 4U : 32U} << 20U;
+}
+
+void Copier::stream(std::byte* to, const std::byte* from, std::size_t bytes) {
+  copy_ahead<StreamedLines>(to, from, bytes);
 }
 
 void Copier::stage_cold(std::byte* to, const std::byte* from, std::size_t bytes) {

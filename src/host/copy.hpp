@@ -6,6 +6,17 @@
 
 namespace allfold::host {
 
+/// Intel's servers have one shared cache, which is little faster than memory, and a string copy
+/// that takes a line from another core without fetching what it held. AMD's have a fast cache for
+/// every few cores, and taking a line back from another of those is slower than memory.
+inline bool is_intel() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel") != 0;
+#else
+  return false;
+#endif
+}
+
 /// Serves one call. How it copies is each rank's own choice.
 class Copier {
  public:
@@ -23,6 +34,12 @@ class Copier {
     std::memcpy(to, from, bytes);
   }
 
+  /// The same, into memory that other cores were the last to read.
+  void stage_over_readers(std::byte* to, const std::byte* from, std::size_t bytes) const {
+    if (bytes >= least_to_stream_over_readers && !is_intel()) return stream(to, from, bytes);
+    stage(to, from, bytes);
+  }
+
   /// A step of the output, from anywhere.
   void deliver(std::byte* to, const std::byte* from, std::size_t bytes) const {
     if (cold_) return deliver_cold(to, from, bytes);
@@ -35,8 +52,10 @@ class Copier {
 
  private:
   static constexpr std::size_t least_cold_in_all = 8 << 20;
+  static constexpr std::size_t least_to_stream_over_readers = 8 << 10;
 
   static bool is_worth_streaming(std::size_t bytes);
+  static void stream(std::byte* to, const std::byte* from, std::size_t bytes);
   static void stage_cold(std::byte* to, const std::byte* from, std::size_t bytes);
   void deliver_cold(std::byte* to, const std::byte* from, std::size_t bytes) const;
 

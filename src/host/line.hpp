@@ -34,9 +34,13 @@ class Line {
     }
   }
 
+  /// Whether this rank was the last to read the block that it would take next.
+  [[nodiscard]] bool has_warm_block() const { return warm_ > 0 || !trades_; }
+
   /// For cell `sent`. There are more blocks than cells, so one is always free.
   Block take_block() {
     has_block_[sent % Scratch::cells_per_channel] = true;
+    if (warm_ > 0) --warm_;
     if (trades_ && wanted_ < Scratch::cells_per_channel) ++wanted_;
     return free_[(coldest_ + --free_count_) % free_.size()];
   }
@@ -45,6 +49,7 @@ class Line {
   Block trade(Block emptied) {
     if (wanted_ == 0) return emptied;
     --wanted_;
+    if (warm_ < free_count_) ++warm_;
     const Block coldest = free_[coldest_++ % free_.size()];
     free_[(coldest_ + free_count_ - 1) % free_.size()] = emptied;
     return coldest;
@@ -60,6 +65,7 @@ class Line {
   std::array<Block, Scratch::blocks_per_channel> free_{};
   std::size_t coldest_ = 0;
   std::size_t free_count_ = Scratch::blocks_per_channel;
+  std::size_t warm_ = 0;
   std::array<bool, Scratch::cells_per_channel> has_block_{};
   /// How many blocks it has sent lately without keeping one.
   std::size_t wanted_ = 0;

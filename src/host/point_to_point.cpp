@@ -70,8 +70,9 @@ Task send(Engine& engine, const Call& call, bool receives_too) {
     Cell& cell = scratch.cell(engine.rank, peer, ++line.sent);
     const std::size_t bytes = loan != 0 ? total : std::min(scratch.block_capacity(), total - at);
     if (loan == 0 && bytes > cell.packet.size()) {
+      const auto stage = line.has_warm_block() ? &Copier::stage : &Copier::stage_over_readers;
       const Block block = line.take_block();
-      copier.stage(scratch.block(engine.rank, peer, block), call.input + at, bytes);
+      (copier.*stage)(scratch.block(engine.rank, peer, block), call.input + at, bytes);
       cell.packet[0] = std::byte{block};
     } else if (loan == 0 && bytes > 0) {
       std::memcpy(cell.packet.data(), call.input + at, bytes);
@@ -81,6 +82,7 @@ Task send(Engine& engine, const Call& call, bool receives_too) {
     cell.number.store(line.sent, std::memory_order_release);
     engine.wake(peer);
     at += bytes;
+    if (receives_too && at < total && at >= 2 * bytes) co_await Pause{};
   } while (at < total);
   if (loan != 0) co_await Condition{&credit.emptied, line.sent, peer};
   if (line.has_free_cell()) claim(scratch.cell(engine.rank, peer, line.sent + 1));
@@ -115,6 +117,7 @@ Task receive(Engine& engine, const Call& call) {
     credit.emptied.store(line.received = number, std::memory_order_release);
     engine.wake(peer);
     at += bytes;
+    if (at < total) co_await Pause{};
   } while (at < total);
 }
 

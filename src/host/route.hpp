@@ -18,6 +18,10 @@ class Route {
         to_root_(call.kind == CallKind::reduce || call.kind == CallKind::gather) {}
 
   [[nodiscard]] bool addressed() const { return addressed_; }
+  /// Whether staging memory has the same writer turn after turn.
+  [[nodiscard]] bool is_one_way(int ranks) const {
+    return from_root_ || to_root_ || (!addressed_ && ranks > 2 && !is_reduction(call_.kind));
+  }
   /// Whether the rank has data for others.
   [[nodiscard]] bool sends(int rank) const {
     return from_root_ ? rank == call_.root : !to_root_ || rank != call_.root;

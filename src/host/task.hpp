@@ -40,6 +40,9 @@ struct Condition {
   std::size_t stride = 0;
 };
 
+/// Awaiting this lets the thread's other calls have a turn.
+struct Pause {};
+
 /// It runs from its creation up to its first unmet `co_await Condition`.
 class Task {
  public:
@@ -65,6 +68,10 @@ class Task {
     void return_void() {}
     void unhandled_exception() { thrown = std::current_exception(); }
     Awaiter await_transform(Condition next) { return {condition = next}; }
+    std::suspend_always await_transform(Pause /*pause*/) {
+      condition = {.ranks = 0};
+      return {};
+    }
 
     Condition condition;
     std::exception_ptr thrown;
