@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "host/copy.hpp"
+
 namespace allfold::host {
 namespace {
 
@@ -38,7 +40,8 @@ Engine::Engine(control::Rendezvous& rendezvous, control::Session& session, const
       topology{size,
                has_more_ranks_than_cores(rendezvous),
                {options.algorithm, options.protocol},
-               settings.thresholds},
+               settings.thresholds,
+               is_intel()},
       scratch(rendezvous),
       lending(rendezvous, session, scratch, plan::may_fetch_on_host(topology)),
       round(settings.first_epoch),

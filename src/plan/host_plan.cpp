@@ -93,6 +93,7 @@ bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
   const bool crowded = topology.crowded;
   const bool is_pair = topology.ranks == 2 && !crowded;
   if (bytes < 64 * kib) return false;
+  if (!topology.is_intel) return kind == CallKind::scatter && bytes >= 16 * mib;
   switch (kind) {
     case CallKind::send:
       return bytes < 16 * mib && (crowded ? bytes >= 256 * kib : sender_is_busy && bytes >= mib);

@@ -18,6 +18,8 @@ struct HostTopology {
   bool crowded = false;
   Choice forced{};
   Thresholds thresholds{};
+  /// Ranks may differ in this, so it bears only on what a sender decides for itself.
+  bool is_intel = false;
 };
 
 struct HostPlan {
