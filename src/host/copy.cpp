@@ -5,6 +5,7 @@
 #endif
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 
 #include "numeric/prefetch.hpp"
@@ -15,6 +16,7 @@ namespace {
 
 using numeric::prefetch_distance;
 using plan::cache_line;
+using Clock = std::chrono::steady_clock;
 
 struct CachedLines {
   static void write(std::byte* to, const std::byte* from) {
@@ -62,14 +64,29 @@ void copy_ahead(std::byte* to, const std::byte* from, std::size_t bytes) {
   });
 }
 
+/// Waits for this core's loads and stores.
+void drain() {
+#if defined(__x86_64__)
+  _mm_mfence();
+#endif
+}
+
+template <class Lines>
+Clock::duration time_copy(std::byte* to, const std::byte* from, std::size_t bytes) {
+  // The source's own misses must not count.
+  for (std::size_t at = 0; at < bytes; at += cache_line)
+    static_cast<void>(*static_cast<const volatile std::byte*>(from + at));
+  drain();
+  const Clock::time_point start = Clock::now();
+  copy_lines<Lines>(to, from, bytes, [](std::size_t /*at*/, std::size_t /*part*/) {});
+  drain();
+  return Clock::now() - start;
+}
+
 }  // namespace
 
 bool Copier::is_worth_streaming(std::size_t bytes) {
   return bytes >= std::size_t{is_intel() ? 4U : 32U} << 20U;
-}
-
-void Copier::stream(std::byte* to, const std::byte* from, std::size_t bytes) {
-  copy_ahead<StreamedLines>(to, from, bytes);
 }
 
 void Copier::stage_cold(std::byte* to, const std::byte* from, std::size_t bytes) {
@@ -89,6 +106,22 @@ void Copier::exchange(std::byte* to, std::byte* staging, const std::byte* from,
   };
   if (streams_) return copy_lines<StreamedLines>(to, staging, bytes, refill);
   copy_lines<CachedLines>(to, staging, bytes, refill);
+}
+
+void OneWayStager::stage_long(std::byte* to, const std::byte* from, std::size_t bytes) {
+  std::size_t at = 0;
+  if (++steps_ % steps_between_samples == 0) {
+    const auto streamed = time_copy<StreamedLines>(to, from, sample_bytes);
+    const auto cached =
+        time_copy<CachedLines>(to + sample_bytes, from + sample_bytes, sample_bytes);
+    // Streaming costs the readers too, so it must win clearly.
+    const int vote = cached > streamed * 3 / 2 ? 1 : -1;
+    votes_for_streaming_ = std::clamp(votes_for_streaming_ + vote, 0, most_votes);
+    at = 2 * sample_bytes;
+  }
+  if (2 * votes_for_streaming_ > most_votes)
+    return copy_ahead<StreamedLines>(to + at, from + at, bytes - at);
+  std::memcpy(to + at, from + at, bytes - at);
 }
 
 }  // namespace allfold::host

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstring>
 
+#include "base/call.hpp"
+
 namespace allfold::host {
 
 /// Intel's servers have one shared cache, which is little faster than memory, and a string copy
@@ -21,8 +23,9 @@ inline bool is_intel() {
 class Copier {
  public:
   /// `bytes` is about the length of the call's longer buffer.
-  Copier(std::size_t bytes, int ranks, bool overwrites_input)
-      : cold_(bytes * ranks >= least_cold_in_all),
+  Copier(CallKind kind, std::size_t bytes, int ranks, bool overwrites_input)
+      : cold_(bytes * ranks >= least_cold_in_all &&
+              (is_reduction(kind) || is_intel() || bytes * ranks >= least_cold_to_move_on_amd)),
         streams_(cold_ && !overwrites_input && is_worth_streaming(bytes)) {}
 
   /// Whether the ranks' buffers are unlikely to be in the caches.
@@ -32,12 +35,6 @@ class Copier {
   void stage(std::byte* to, const std::byte* from, std::size_t bytes) const {
     if (cold_) return stage_cold(to, from, bytes);
     std::memcpy(to, from, bytes);
-  }
-
-  /// The same, into memory that other cores were the last to read.
-  void stage_over_readers(std::byte* to, const std::byte* from, std::size_t bytes) const {
-    if (bytes >= least_to_stream_over_readers && !is_intel()) return stream(to, from, bytes);
-    stage(to, from, bytes);
   }
 
   /// A step of the output, from anywhere.
@@ -52,16 +49,37 @@ class Copier {
 
  private:
   static constexpr std::size_t least_cold_in_all = 8 << 20;
-  static constexpr std::size_t least_to_stream_over_readers = 8 << 10;
+  static constexpr std::size_t least_cold_to_move_on_amd = 64 << 20;
 
   static bool is_worth_streaming(std::size_t bytes);
-  static void stream(std::byte* to, const std::byte* from, std::size_t bytes);
   static void stage_cold(std::byte* to, const std::byte* from, std::size_t bytes);
   void deliver_cold(std::byte* to, const std::byte* from, std::size_t bytes) const;
 
   bool cold_;
   /// The output bypasses the caches, which saves reading it before it is written.
   bool streams_;
+};
+
+/// Stages into memory that other cores were the last to read. If they share no cache with this one,
+/// it is faster to bypass the caches than to take the lines back. The scheduler or a hypervisor can
+/// change that at any moment, so it times both ways now and then.
+class OneWayStager {
+ public:
+  void stage(std::byte* to, const std::byte* from, std::size_t bytes) {
+    if (bytes >= 2 * sample_bytes && !is_intel()) return stage_long(to, from, bytes);
+    std::memcpy(to, from, bytes);
+  }
+
+ private:
+  static constexpr std::size_t sample_bytes = 4096;
+  static constexpr unsigned steps_between_samples = 16;
+  /// One odd sample, such as a page fault, changes nothing.
+  static constexpr int most_votes = 3;
+
+  void stage_long(std::byte* to, const std::byte* from, std::size_t bytes);
+
+  unsigned steps_ = 0;
+  int votes_for_streaming_ = 0;
 };
 
 }  // namespace allfold::host

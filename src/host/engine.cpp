@@ -7,8 +7,6 @@
 
 #include <algorithm>
 
-#include "host/copy.hpp"
-
 namespace allfold::host {
 namespace {
 

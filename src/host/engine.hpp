@@ -8,6 +8,7 @@
 #include "base/call.hpp"
 #include "base/settings.hpp"
 #include "control/session.hpp"
+#include "host/copy.hpp"
 #include "host/lending.hpp"
 #include "host/line.hpp"
 #include "host/scratch.hpp"
@@ -55,6 +56,7 @@ struct Engine {
   /// How many rounds have been meant for the slots, and for the mailboxes, lent or not.
   std::uint64_t slot_turn = 0;
   std::uint64_t mailbox_turn = 0;
+  OneWayStager one_way;
   /// By peer.
   std::vector<Line> lines;
   /// By rank, for the collective in progress.

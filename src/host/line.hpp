@@ -9,6 +9,7 @@
 #include <array>
 #include <cstdint>
 
+#include "host/copy.hpp"
 #include "host/scratch.hpp"
 
 namespace allfold::host {
@@ -59,6 +60,8 @@ class Line {
   std::uint64_t sent;
   std::uint64_t credited;
   std::uint64_t received;
+
+  OneWayStager one_way;
 
  private:
   /// A ring, from the block that this rank read longest ago to the one that it read last.

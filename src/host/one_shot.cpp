@@ -144,7 +144,7 @@ class OneShot {
       std::memcpy(to + head, from + head, bytes - head);
       std::memcpy(to, from, head);
     } else if (route_.is_one_way(engine_.size)) {
-      rounds_.copier().stage_over_readers(to, from, bytes);
+      engine_.one_way.stage(to, from, bytes);
     } else {
       rounds_.copier().stage(to, from, bytes);
     }

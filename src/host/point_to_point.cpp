@@ -57,7 +57,7 @@ Task send(Engine& engine, const Call& call, bool receives_too) {
   Line& line = engine.lines[peer];
   const Credit& credit = scratch.credit(engine.rank, peer);
   const std::size_t total = call.count * size_of(call.type);
-  const Copier copier(total, engine.size, false);
+  const Copier copier(call.kind, total, engine.size, false);
   const Loan loan = offer_loan(engine, call, total, receives_too);
 
   std::size_t at = 0;
@@ -70,9 +70,14 @@ Task send(Engine& engine, const Call& call, bool receives_too) {
     Cell& cell = scratch.cell(engine.rank, peer, ++line.sent);
     const std::size_t bytes = loan != 0 ? total : std::min(scratch.block_capacity(), total - at);
     if (loan == 0 && bytes > cell.packet.size()) {
-      const auto stage = line.has_warm_block() ? &Copier::stage : &Copier::stage_over_readers;
+      const bool is_warm = line.has_warm_block();
       const Block block = line.take_block();
-      (copier.*stage)(scratch.block(engine.rank, peer, block), call.input + at, bytes);
+      std::byte* to = scratch.block(engine.rank, peer, block);
+      if (is_warm) {
+        copier.stage(to, call.input + at, bytes);
+      } else {
+        line.one_way.stage(to, call.input + at, bytes);
+      }
       cell.packet[0] = std::byte{block};
     } else if (loan == 0 && bytes > 0) {
       std::memcpy(cell.packet.data(), call.input + at, bytes);
@@ -95,7 +100,7 @@ Task receive(Engine& engine, const Call& call) {
   Line& line = engine.lines[peer];
   Credit& credit = scratch.credit(peer, engine.rank);
   const std::size_t total = call.count * size_of(call.type);
-  const Copier copier(total, engine.size, false);
+  const Copier copier(call.kind, total, engine.size, false);
 
   std::size_t at = 0;
   do {

@@ -34,7 +34,9 @@ class Rounds {
  public:
   /// `bytes` is about the length of the call's longer buffer.
   Rounds(Engine& engine, const Call& call, std::size_t bytes)
-      : engine_(engine), call_(call), copier_(bytes, engine.size, overwrites_input(call)) {}
+      : engine_(engine),
+        call_(call),
+        copier_(call.kind, bytes, engine.size, overwrites_input(call)) {}
 
   [[nodiscard]] const Copier& copier() const { return copier_; }
 
