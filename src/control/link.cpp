@@ -95,8 +95,12 @@ std::optional<Delivery> Link::receive() const {
   std::vector<std::byte> bytes(max_message_bytes);
   Envelope envelope(bytes);
   ssize_t length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
-  // A reset is reported once, ahead of the peer's last words.
-  if (length < 0 && errno == ECONNRESET) length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+  // A reset is reported once, ahead of the peer's last words. So is the end of the connection, if
+  // the peer speaks and hangs up just after the kernel has found nothing to read.
+  if (length == 0 || (length < 0 && errno == ECONNRESET)) {
+    envelope.header.msg_controllen = envelope.control.size();
+    length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+  }
   if (length < 0) {
     if (errno == EAGAIN || errno == EINTR) return std::nullopt;
     if (errno == ECONNRESET) return Delivery{};

@@ -13,6 +13,14 @@ namespace allfold::test {
 namespace {
 
 thread_local int countdown = 0;
+thread_local bool reports_ends_early = false;
+thread_local bool has_reported_end = false;
+
+bool is_end_due(int socket) {
+  if (!reports_ends_early || std::exchange(has_reported_end, false)) return false;
+  char first = 0;
+  return has_reported_end = recv(socket, &first, 1, MSG_PEEK) > 0;
+}
 
 bool is_due() {
   if (countdown == 0 || --countdown > 0) return false;
@@ -24,6 +32,7 @@ bool is_due() {
 
 void fail_call(int k) { countdown = k; }
 bool stop_failing() { return std::exchange(countdown, 0) == 0; }
+void report_ends_early() { reports_ends_early = true; }
 
 // NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-parentheses): the linker's names.
 #define WRAP(Result, name, failure, parameters, arguments) \
@@ -43,9 +52,16 @@ WRAP(int, listen, -1, (int a, int b), (a, b))
 WRAP(int, memfd_create, -1, (const char* a, unsigned b), (a, b))
 WRAP(void*, mmap, MAP_FAILED, (void* a, size_t b, int c, int d, int e, off_t f), (a, b, c, d, e, f))
 WRAP(int, poll, -1, (pollfd * a, nfds_t b, int c), (a, b, c))
-WRAP(ssize_t, recvmsg, -1, (int a, msghdr* b, int c), (a, b, c))
 WRAP(ssize_t, sendmsg, -1, (int a, const msghdr* b, int c), (a, b, c))
 WRAP(int, socket, -1, (int a, int b, int c), (a, b, c))
+
+extern "C" ssize_t __real_recvmsg(int socket, msghdr* header, int flags);
+extern "C" ssize_t __wrap_recvmsg(int socket, msghdr* header, int flags) {
+  if (is_due()) return -1;
+  if (!is_end_due(socket)) return __real_recvmsg(socket, header, flags);
+  header->msg_controllen = 0;
+  return 0;
+}
 // NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses)
 
 }  // namespace allfold::test

@@ -144,6 +144,14 @@ TEST(Refusals, OfAnyCallInSetUpFailAllRanksLeakNothingAndAllowARetry) {
   before.expect_no_growth();
 }
 
+TEST(Refusals, AreNotInferredFromAnEndThatOvertakesAMessage) {
+  on_processes(3, [](Communicator& world) {
+    report_ends_early();
+    Communicator comm = world.split(0, 0, cpu(5));
+    exercise_all_reduce(comm, {100});
+  });
+}
+
 TEST(Refusals, OfDescriptorsSayHowManyAreNeeded) {
   for (const int spare : {0, 1, 2}) {
     const UniqueId id = UniqueId::generate_local();
