@@ -32,8 +32,8 @@ std::string spell_bytes(double bytes) {
 void refuse_unless_it_fits(const Context& context, double bytes_per_rank) {
   const int ranks = context.team.size();
   const bool cuda = context.settings.cuda;
-  const double needed =
-      bytes_per_rank * (cuda ? ranks_per_gpu : ranks_per_host)(context.settings, ranks);
+  const double needed = bytes_per_rank * (cuda ? ranks_per_gpu(context.settings, ranks)
+                                               : context.team.most_on_a_machine());
   const auto free =
       std::ranges::min(context.team.gather<std::size_t>({context.engine.free_bytes()}));
   if (needed <= static_cast<double>(free)) return;

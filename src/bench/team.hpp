@@ -19,14 +19,17 @@ class Team {
     std::string boot;
     std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
     const std::size_t kernel = std::hash<std::string>{}(boot);
-    shares_clock_ = std::ranges::count(gather<std::size_t>({kernel}), kernel) == size();
+    most_on_a_machine_ =
+        max(static_cast<int>(std::ranges::count(gather<std::size_t>({kernel}), kernel)));
   }
 
   [[nodiscard]] int rank() const { return comm_.rank(); }
   [[nodiscard]] int size() const { return comm_.size(); }
 
   /// Whether all ranks run under one kernel, so that their times can be compared.
-  [[nodiscard]] bool shares_clock() const { return shares_clock_; }
+  [[nodiscard]] bool shares_clock() const { return most_on_a_machine_ == size(); }
+  /// Containers on one machine may be several hosts, but share its memory.
+  [[nodiscard]] int most_on_a_machine() const { return most_on_a_machine_; }
 
   void meet() { comm_.barrier(); }
 
@@ -66,7 +69,7 @@ class Team {
 
  private:
   Communicator comm_;
-  bool shares_clock_ = false;
+  int most_on_a_machine_ = 0;
 };
 
 }  // namespace allfold::bench

@@ -33,11 +33,17 @@ struct Terms {
 };
 
 template <class Rendezvous>
-void agree_on_terms(Rendezvous& rendezvous, const Options& options, const Settings& settings) {
-  const std::vector<Terms> all = rendezvous.all_gather(
+void agree_on_terms(Rendezvous& rendezvous, const Options& options, Settings& settings,
+                    bool has_parent) {
+  std::vector<Terms> all = rendezvous.all_gather(
       Terms{settings.first_epoch, options.device->is_cuda() ? 1U : 0U,
             static_cast<std::uint16_t>(options.algorithm),
             static_cast<std::uint16_t>(options.protocol), settings.thresholds});
+  // Files that agreed for the parent may differ for this size, and survivors must be able to go on.
+  if (has_parent) {
+    settings.thresholds = all[0].thresholds;
+    for (Terms& terms : all) terms.thresholds = settings.thresholds;
+  }
   for (int rank = 1; rank < rendezvous.size(); ++rank) {
     if (all[rank] == all[0]) continue;
     const auto first = all[0].spelled();
@@ -135,7 +141,7 @@ bool Member::set_up_across_hosts(net::Guest& guest) {
       return false;
     }
     choose_thresholds(Medium::hosts);
-    agree_on_terms(guest, options_, settings_);
+    agree_on_terms(guest, options_, settings_, has_parent_);
     const Device device = *options_.device;
     const std::uint64_t job = guest.all_gather(random_word()).front();
     session = std::make_unique<control::Session>(size_, rank_, job, device, *options_.timeout);
@@ -162,7 +168,7 @@ void Member::set_up_on_host(const control::Place& place, const std::function<voi
     try {
       rendezvous.emplace(place.id, size_, rank_, *options_.timeout, watch);
       choose_thresholds(options_.device->is_cpu() ? Medium::cpu : Medium::cuda);
-      agree_on_terms(*rendezvous, options_, settings_);
+      agree_on_terms(*rendezvous, options_, settings_, has_parent_);
       session =
           std::make_unique<control::Session>(*rendezvous, *options_.device, *options_.timeout);
       backend =
@@ -198,6 +204,7 @@ void Member::join(const control::Place& place) {
 
 void Member::join_split_of(Member& parent, int color, int key) {
   const Turn turn(parent);
+  has_parent_ = true;
   tuning_ = parent.tuning_;
   parent.drain();
   parent.session_->throw_if_failed();
@@ -213,6 +220,7 @@ void Member::join_split_of(Member& parent, int color, int key) {
 
 void Member::join_survivors_of(Member& parent, std::span<const int> exclude) {
   const Turn turn(parent);
+  has_parent_ = true;
   tuning_ = parent.tuning_;
   const auto watch = [&, before = parent.aborts_.load()] {
     parent.throw_if_aborted(before);

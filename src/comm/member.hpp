@@ -120,6 +120,7 @@ class Member : public std::enable_shared_from_this<Member> {
   const Options options_;
   /// A `split` or `shrink` keeps its parent's, whatever has become of the file.
   std::optional<Tuning> tuning_;
+  bool has_parent_ = false;
   std::atomic<State> state_{State::pending};
   std::atomic<bool> seated_{false};
   int size_ = 0;

@@ -27,12 +27,15 @@ std::uint64_t own_pid_namespace() {
 
 Fetching::Fetching(control::Rendezvous& rendezvous, control::Session& session, bool wanted)
     : session_(session) {
-  if (!wanted) return;
-  const Source own{own_pid_namespace(), getpid(),
+  const Source own{wanted ? own_pid_namespace() : 0, getpid(),
                    reinterpret_cast<std::uint64_t>(&detail::process_token)};
   sources_ = rendezvous.all_gather(own);
   const auto neighbours = std::ranges::count(sources_, own.pid_namespace, &Source::pid_namespace);
-  std::uint8_t reads_all = own.pid_namespace != 0 && neighbours == session.size() ? 1 : 0;
+  if (own.pid_namespace == 0 || neighbours != session.size()) {
+    sources_.clear();
+    return;
+  }
+  std::uint8_t reads_all = 1;
   for (int rank = 0; rank < session.size() && reads_all != 0; ++rank)
     reads_all = read(rank, 0, nullptr, 0) == 0 ? 1 : 0;
   if (std::ranges::count(rendezvous.all_gather(reads_all), 0) > 0) sources_.clear();

@@ -14,7 +14,7 @@ namespace allfold::host {
 
 class Fetching {
  public:
-  /// Collective. Unless `wanted`, which all ranks must agree on, it does not even try.
+  /// Collective. Unless it is `wanted` by all ranks, none even tries.
   Fetching(control::Rendezvous& rendezvous, control::Session& session, bool wanted);
 
   /// Whether every rank can fetch these bytes of this one's. A device's memory may not allow it.

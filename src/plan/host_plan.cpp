@@ -78,7 +78,8 @@ HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topo
 
 bool may_fetch_on_host(const HostTopology& topology) {
   return topology.forced.protocol == Protocol::automatic
-             ? topology.thresholds.direct_from != Threshold{Threshold::unlimited}
+             ? topology.is_intel &&
+                   topology.thresholds.direct_from != Threshold{Threshold::unlimited}
              : topology.forced.protocol == Protocol::direct;
 }
 
@@ -92,11 +93,10 @@ bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
   const std::size_t all = bytes * topology.ranks;
   const bool crowded = topology.crowded;
   const bool is_pair = topology.ranks == 2 && !crowded;
-  if (bytes < 64 * kib) return false;
-  if (!topology.is_intel) return kind == CallKind::scatter && bytes >= 16 * mib;
+  if (bytes < 64 * kib || !topology.is_intel) return false;
   switch (kind) {
     case CallKind::send:
-      return bytes < 16 * mib && (crowded ? bytes >= 256 * kib : sender_is_busy && bytes >= mib);
+      return bytes < 16 * mib && (crowded ? bytes > 256 * kib : sender_is_busy && bytes >= mib);
     case CallKind::all_to_all:
     case CallKind::all_to_all_uneven: return all >= (crowded ? mib / 2 : mib) && all < 4 * mib;
     case CallKind::all_gather: return is_pair && all >= 2 * mib && all < 4 * mib;

@@ -147,6 +147,24 @@ TEST(ProcessesWithTuning, FailAtSetUpIfTheirThresholdsDiffer) {
                        [](const auto& join) { EXPECT_NO_THROW(join()); });
 }
 
+TEST(ProcessesWithTuning, FollowRank0IfTheyDifferOnlyForAChild) {
+  const TuningFile file("format=1\n[cpu 2]\nll_up_to=never");
+  const UniqueId id = UniqueId::generate_local();
+  std::vector<Child> children;
+  children.reserve(3);
+  for (const int rank : {0, 1, 2}) {
+    children.emplace_back([&] {
+      if (rank != 0) unsetenv("ALLFOLD_TUNING");
+      Communicator pair =
+          Communicator(3, rank, id, cpu()).split(rank < 2 ? 0 : Communicator::no_color, 0);
+      if (!pair) return;
+      exercise_all_reduce(pair, {10});
+      EXPECT_EQ(pair.last_choice().protocol, Protocol::simple);
+    });
+  }
+  join_all(children);
+}
+
 TEST(ProcessesWithTuning, AllHearOfOnesBadFile) {
   set_up_with_one_file("format=1\n[cpus]", [](const auto& join) {
     expect_error<Error>(join, {"ALLFOLD_TUNING", "line 2"});

@@ -1,4 +1,3 @@
-import math
 import re
 import subprocess
 import sys
@@ -48,12 +47,12 @@ def test_one_stray_measurement_moves_nothing():
     assert crossovers.fit(times, crossovers.CPU, 4, False).thresholds["one_shot_up_to"] == 8 * KIB
 
 
-def test_what_never_wins_is_turned_off():
+def test_what_never_wins_is_turned_off_for_the_sizes_measured():
     losing = {"one_shot/ll": (1e9, 9), "one_shot/direct": (1e9, 9), "two_shot/direct": (1e9, 9)}
     fit = crossovers.fit(times_of(crossovers.CPU, ON_A_CPU | losing), crossovers.CPU, 4, False)
-    assert (fit.thresholds["ll_up_to"], fit.thresholds["direct_from"]) == (0, math.inf)
+    assert (fit.thresholds["ll_up_to"], fit.thresholds["direct_from"]) == (0, 1024 * KIB)
     lines = list(tune.section(crossovers.CPU, 4, fit))
-    assert lines[1:] == ["one_shot_up_to = 8 KiB", "ll_up_to = never", "direct_from = never"]
+    assert lines[1:] == ["one_shot_up_to = 8 KiB", "ll_up_to = never", "direct_from = 1 MiB"]
 
 
 def test_on_a_gpu_packets_carry_the_slices_of_longer_calls():
@@ -65,6 +64,12 @@ def test_on_a_gpu_packets_carry_the_slices_of_longer_calls():
     }
     fit = crossovers.fit(times_of(crossovers.CUDA, costs), crossovers.CUDA, 4, False)
     assert fit.thresholds == {"one_shot_up_to": 24 * KIB, "ll_up_to": 96 * KIB}
+
+
+def test_a_gpu_that_never_gains_from_two_hops_keeps_to_one():
+    costs = {choice: (KIB, 1 + choice.startswith("two")) for choice in crossovers.CUDA.choices}
+    fit = crossovers.fit(times_of(crossovers.CUDA, costs), crossovers.CUDA, 4, False)
+    assert "one_shot_up_to = always" in tune.section(crossovers.CUDA, 4, fit)
 
 
 def test_a_gpu_keeps_defaults_that_are_faster():

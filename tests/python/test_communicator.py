@@ -50,6 +50,13 @@ def test_properties():
     assert repr(comm) == "<allfold.Communicator: rank 1 of 2 on cpu>"
 
 
+def test_ranks_of_one_process_are_on_host_0():
+    comm = cpu_ranks(2)[0]
+    assert [comm.host_of(rank) for rank in (0, 1)] == [0, 0]
+    with pytest.raises(allfold.InvalidArgumentError, match="rank is 2"):
+        comm.host_of(2)
+
+
 def test_the_default_device(monkeypatch):
     best = "cuda:0" if allfold.gpu_count() else "cpu"
     assert allfold.Communicator.init(1, 0, allfold.get_unique_id()).device == best

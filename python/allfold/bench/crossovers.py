@@ -37,7 +37,7 @@ HOSTS = Medium("hosts", _STAGED, 2**8, 2**22)
 
 @dataclass(frozen=True)
 class Fit:
-    #: In bytes, under their names in a tuning file. Infinite if no size is long enough.
+    #: In bytes, under their names in a tuning file. Infinite for a choice that always wins.
     thresholds: dict[str, float]
     #: The library's own time over that with these thresholds, as a geometric mean.
     gain: float
@@ -52,7 +52,8 @@ def _crossover(sizes: list[int], shorter: Cost, longer: Cost) -> int:
 def fit(times: Times, medium: Medium, ranks: int, lends_any_buffer: bool) -> Fit:
     """Follows the plans in src/plan: `ll` if it may, else `direct` if it may, else `simple`."""
     sizes = sorted(times)
-    up_to, starting = [0, *sizes], [*sizes, math.inf]
+    # Lending gains with the length, so losing at these sizes says nothing about longer ones.
+    up_to, starting = [0, *sizes], [*sizes, 2 * sizes[-1]]
     found: dict[str, float] = {}
 
     def best(*choices: str) -> Cost:
@@ -74,7 +75,10 @@ def fit(times: Times, medium: Medium, ranks: int, lends_any_buffer: bool) -> Fit
         direct = best("one_shot/direct", "two_shot/direct")
         found["direct_from"] = starting[_crossover(sizes, best(*_STAGED), direct)]
     one_shot, two_shot = (planned(algorithm, lends_any_buffer) for algorithm in _ALGORITHMS)
-    most = up_to[_crossover(sizes, one_shot, two_shot)]
+    most: float = up_to[_crossover(sizes, one_shot, two_shot)]
+    # Ranks that take turns on a GPU never gain from a second hop.
+    if medium is CUDA and most == sizes[-1]:
+        most = math.inf
     # The times were taken on buffers that can be lent.
     tuned = [planned(_ALGORITHMS[size > most], lends=True)(size) for size in sizes]
     return Fit({"one_shot_up_to": most, **found}, 1 / geometric_mean(tuned))

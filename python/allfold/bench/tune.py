@@ -88,7 +88,7 @@ def _command(given: argparse.Namespace, run: _Run, rounds: int, hosts: list[int]
 
 
 def _spell(size: float) -> str:
-    return "never" if size in (0, math.inf) else format_size(int(size))
+    return "always" if size == math.inf else format_size(int(size)) if size else "never"
 
 
 def section(medium: Medium, ranks: int, fit: Fit) -> Iterator[str]:
