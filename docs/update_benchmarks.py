@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
-"""Rewrites the tables in docs/benchmarks.md from reports of `allfold bench --against ... --json`.
+"""Rewrites docs/benchmarks.md's results from reports of `allfold bench --against ... --json`.
 
 Usage: docs/update_benchmarks.py [--hosts] REPORT.json...
 
-Reports from the CPU replace the CPU's section, and reports from a GPU the GPU's. With
---hosts, the reports are from two hosts.
+The reports replace their machine's table in the section that they belong to. A CPU section's
+first table has a plot too. With --hosts, the reports are from two hosts.
 """
 
 import json
@@ -14,12 +14,18 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+
 Json = dict[str, Any]
 
 PAGE = Path(__file__).with_name("benchmarks.md")
+CPU_SIZES = [8, 2**10, 2**14, 2**18, 2**22, 2**26]
+PLOTTED = ("cpu", "allocator", "others")
 SHOWN_SIZES = {
-    "cpu": [8, 2**10, 2**14, 2**18, 2**22, 2**26],
-    "hosts": [8, 2**10, 2**14, 2**18, 2**22, 2**26],
+    "cpu": CPU_SIZES,
+    "allocator": [2**18, 2**20, 2**22, 2**24, 2**26],
+    "others": [32, *CPU_SIZES[1:]],
+    "hosts": CPU_SIZES,
     "gpu": [2**10, 2**16, 2**20, 2**24, 2**28],
 }
 SERIES = ("collective", "dtype", "op", "pairs", "in_place")
@@ -42,7 +48,11 @@ def row(*cells: str) -> str:
 def section_of(report: Json) -> str:
     if "--hosts" in sys.argv:
         return "hosts"
-    return "gpu" if report["machine"]["gpu"] else "cpu"
+    if report["machine"]["gpu"]:
+        return "gpu"
+    if any(summary["collective"] != "all_reduce" for summary in report["summaries"]):
+        return "others"
+    return "allocator" if report["settings"]["buffers"] == "allocator" else "cpu"
 
 
 def hardware(report: Json) -> str:
@@ -62,7 +72,7 @@ def case(report: Json, summary: Json) -> str:
         f"2 × {settings['ranks'] // 2} ranks": across_hosts,
         "MPS": gpu and gpu["mps"],
         "graph" if settings["graph"] else "eager": gpu,
-        f"{settings['buffers']} buffers": settings["buffers"] != "ordinary",
+        f"{settings['buffers']} buffers": gpu and settings["buffers"] != "ordinary",
         summary["dtype"]: summary["dtype"] != ("bfloat16" if gpu else "float32"),
         "in place": summary["in_place"],
     }
@@ -108,6 +118,43 @@ def table(reports: list[Json], sizes: list[int]) -> Iterator[str]:
             yield from series_rows(report, summary, sizes)
 
 
+def plot(reports: list[Json], path: Path) -> None:
+    """A panel for each report: its ratios by size."""
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    panels = figure.subplots(1, len(reports), sharey=True, squeeze=False)[0]
+    for axes, report in zip(panels, reports, strict=True):
+        for summary in report["summaries"]:
+            best = best_by_size(report, summary)
+            ratios = [each["ratio"]["median"] for each in best.values()]
+            axes.plot(list(best), ratios, ".-", label=summary["collective"])
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_xscale("log", base=2)
+        axes.set_yscale("log", base=2)
+        axes.xaxis.set_major_formatter(lambda size, _: size_text(int(size)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.locator_params(axis="x", numticks=5)
+        axes.set_title(f"{report['settings']['ranks']} ranks")
+        axes.grid(alpha=0.3)
+    panels[0].set_ylabel("best MPI's time / Allfold's")
+    panels[0].legend(fontsize="small")
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=90)
+
+
+def rewrite(page: str, name: str, machines: dict[str, list[Json]]) -> str:
+    """Keeps the tables of other machines."""
+    start, end = f"<!-- {name} tables -->", f"<!-- end of {name} tables -->"
+    before, rest = page.split(start)
+    old, after = rest.split(end)
+    found = re.finditer(r"(?m)^On (.*), against .*\n\n(\|.*\n)+", old)
+    tables = {each[1]: each[0].strip() for each in found}
+    for machine, reports in machines.items():
+        tables[machine] = "\n".join(table(reports, SHOWN_SIZES[name]))
+    if name in PLOTTED and (first := machines.get(next(iter(tables)))):
+        plot(first, PAGE.with_name("plots") / f"{name}.png")
+    return before + "\n\n".join([start, *tables.values(), end]) + after
+
+
 def load(path: str) -> Json:
     report: Json = json.loads(Path(path).read_text(encoding="utf-8"))
     if not (report["passed"] and report["settings"]["check"] and report["summaries"]):
@@ -121,9 +168,7 @@ def main(paths: Iterable[str]) -> None:
         machines.setdefault(section_of(report), {}).setdefault(hardware(report), []).append(report)
     page = PAGE.read_text(encoding="utf-8")
     for name, groups in machines.items():
-        tables = ["\n".join(table(reports, SHOWN_SIZES[name])) for reports in groups.values()]
-        start, end = f"<!-- {name} tables -->", f"<!-- end of {name} tables -->"
-        page = re.sub(f"(?s){start}.*{end}", "\n\n".join([start, *tables, end]), page)
+        page = rewrite(page, name, groups)
     PAGE.write_text(page, encoding="utf-8")
 
 
