@@ -1,9 +1,11 @@
 // Groups, sends and receives, and non-blocking calls.
 #include <future>
+#include <memory>
 #include <numeric>
 #include <random>
 
 #include "support/exercises.hpp"
+#include "support/ramp.hpp"
 #include "support/ranks.hpp"
 
 namespace allfold::test {
@@ -45,25 +47,29 @@ TEST(Messages, StayIntactUnderSeededTrafficInBothDirections) {
     const int peer = 1 - comm.rank();
     std::mt19937 random(1);
     for (int round = 0; round < 400; ++round) {
-      std::vector<Ints> sent;
-      std::vector<Ints> expected;
-      std::vector<Ints> received;
+      std::vector<std::unique_ptr<std::uint32_t[]>> buffers;
+      std::vector<std::pair<std::span<std::uint32_t>, Ramp>> expected;
       // For stretches of rounds only one of the two sends.
       const int quiet = round / 20 % 3;
       group([&] {
         for (auto left = random() % 12; left > 0; --left) {
           const int sender = quiet == 2 ? static_cast<int>(random() % 2) : 1 - quiet;
-          Ints message(counts[random() % counts.size()]);
-          std::iota(message.begin(), message.end(), static_cast<int>(random() / 4));
+          const std::size_t count = counts[random() % counts.size()];
+          const Ramp content{static_cast<std::uint32_t>(random() / 4), 1};
+          buffers.push_back(std::make_unique_for_overwrite<std::uint32_t[]>(count));
+          const std::span message(buffers.back().get(), count);
           if (sender == peer) {
-            comm.recv(received.emplace_back(message.size(), -1), peer);
-            expected.push_back(std::move(message));
+            Ramp{~0U}.write(message);
+            comm.recv(message, peer);
+            expected.emplace_back(message, content);
           } else {
-            comm.send(sent.emplace_back(std::move(message)), peer);
+            content.write(message);
+            comm.send(message, peer);
           }
         }
       });
-      ASSERT_TRUE(received == expected) << "round " << round;
+      for (const auto& [message, content] : expected)
+        ASSERT_EQ(content.matching(message), message.size()) << "round " << round;
     }
   };
   on_threads(2, traffic, staged);

@@ -1,12 +1,12 @@
 #include "support/exercises.hpp"
 
-#include <algorithm>
 #include <array>
-#include <numeric>
+#include <memory>
 #include <stdexcept>
 #include <vector>
 
 #include "base/text.hpp"
+#include "support/ramp.hpp"
 
 namespace allfold::test {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 using Word = std::uint32_t;
 using Words = std::span<Word>;
 
-constexpr Word poison = 0xDEAD'BEEF;
+constexpr Ramp poison{0xDEAD'BEEF};
 constexpr std::size_t guard = 16;
 
 /// One rank's buffers and expectations in one exercise.
@@ -34,8 +34,8 @@ class Trial {
                            (workload_.memory == Memory::allocated_on_odd_ranks && rank % 2 == 1);
     Word* start = allocated
                       ? allocations_.emplace_back(allocate_array<Word>(all, Device::cpu())).get()
-                      : vectors_.emplace_back(all).data();
-    std::fill_n(start, all, poison);
+                      : arrays_.emplace_back(std::make_unique_for_overwrite<Word[]>(all)).get();
+    poison.write({start, all});
     guards_.emplace_back(start, front);
     guards_.emplace_back(start + front + length, guard);
     return {start + front, length};
@@ -46,21 +46,19 @@ class Trial {
 
   /// Writes this rank's elements from index `first` on.
   Words fill(Words words, std::size_t first = 0) const {
-    for (std::size_t i = 0; i < words.size(); ++i) words[i] = value(rank, first + i);
+    values(rank, first).write(words);
     return words;
   }
   Words input(std::size_t length) { return fill(poisoned(length)); }
 
   void expect_from(int sender, Words words, std::size_t first = 0) const {
-    expect(words, [&](std::size_t i) { return value(sender, first + i); });
+    expect(words, values(sender, first));
   }
   void expect_sum(Words words, std::size_t first = 0) const {
     const Word ranks = size * (size - 1) / 2;
-    expect(words, [&](std::size_t i) { return size * value(0, first + i) + ranks * rank_step; });
+    expect(words, {size * values(0, first).first + ranks * rank_step, size * index_step});
   }
-  void expect_untouched(Words words) const {
-    expect(words, [](std::size_t) { return poison; });
-  }
+  void expect_untouched(Words words) const { expect(words, poison); }
 
   /// The count that `from` has for `to`.
   [[nodiscard]] std::size_t uneven(int from, int to) const {
@@ -80,26 +78,25 @@ class Trial {
 
  private:
   static constexpr Word rank_step = 0x0100'0193;
+  static constexpr Word index_step = 0x9E37'79B1;
 
-  [[nodiscard]] Word value(int owner, std::size_t index) const {
-    return owner * rank_step + static_cast<Word>(index) * 0x9E37'79B1 + workload_.iteration * 7919;
+  /// `owner`'s elements from index `first` on.
+  [[nodiscard]] Ramp values(int owner, std::size_t first) const {
+    return {owner * rank_step + static_cast<Word>(first) * index_step + workload_.iteration * 7919,
+            index_step};
   }
 
-  template <class Expected>
-  void expect(Words words, Expected expected) const {
-    for (std::size_t i = 0; i < words.size(); ++i) {
-      if (words[i] != expected(i))
-        throw std::logic_error(concat("rank ", rank, ": element ", i, " of ", words.size(), " is ",
-                                      words[i], ", not ", expected(i)));
-    }
+  void expect(Words words, const Ramp& expected) const {
+    if (const std::size_t i = expected.matching(words); i < words.size())
+      throw std::logic_error(concat("rank ", rank, ": element ", i, " of ", words.size(), " is ",
+                                    words[i], ", not ", expected.at(i)));
     for (const Words fence : guards_) {
-      if (std::ranges::count(fence, poison) != std::ssize(fence))
-        throw std::logic_error("a guard was overwritten");
+      if (poison.matching(fence) < fence.size()) throw std::logic_error("a guard was overwritten");
     }
   }
 
   Workload workload_;
-  std::vector<std::vector<Word>> vectors_;
+  std::vector<std::unique_ptr<Word[]>> arrays_;
   std::vector<Allocation<Word>> allocations_;
   std::vector<Words> guards_;
 };
