@@ -9,14 +9,6 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(allfold_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   call.cpp collectives.cpp communicator.cpp groups.cpp interpreter.cpp known_arrays.cpp
   manager.cpp memory.cpp module.cpp)
-if(TARGET nanobind-static)
-  # Its files are made to be compiled as one, which takes half the time.
-  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-endif()
-if(NOT ALLFOLD_TESTS)
-  # Likewise, except where the linter needs a command for each file.
-  set_target_properties(allfold_python PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-endif()
 target_link_libraries(allfold_python PRIVATE allfold allfold_warnings)
 # A RUNPATH would hide the interpreter's RPATH. Under conda, that would load the system's C++
 # library in place of the environment's, and break every later import that needs the newer one.

@@ -18,10 +18,6 @@ target_link_libraries(allfold_bench PUBLIC allfold
                                     PRIVATE allfold_warnings Threads::Threads ${CMAKE_DL_LIBS})
 # Its CUDA runtime must not show through to a peer that has its own.
 target_link_options(allfold_bench PRIVATE LINKER:--exclude-libs,ALL)
-# As one file it compiles in a third of the time. Developers' tools need the files apart.
-if(NOT ALLFOLD_TESTS)
-  set_target_properties(allfold_bench PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-endif()
 
 add_executable(allfold-bench main.cpp)
 target_link_libraries(allfold-bench PRIVATE allfold_bench allfold_warnings)

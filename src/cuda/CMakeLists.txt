@@ -11,3 +11,4 @@ allfold_layer(cuda USES algorithms control numeric LIBRARIES CUDA::cudart_static
 set(flags --expt-relaxed-constexpr --threads=0 -Xptxas=--warn-on-spills -Xfatbin=-compress-all
           $<$<BOOL:${ALLFOLD_WERROR}>:-Werror=all-warnings>)
 target_compile_options(allfold_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+set_source_files_properties(device/kernels.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -11,12 +11,3 @@ else()
   list(APPEND sources no_gpu.cpp)
   allfold_layer(keyed SOURCES ${sources})
 endif()
-
-# As one file it compiles in a third of the time. The second target is never built: it gives
-# developers' tools a command for each file.
-set_target_properties(allfold_keyed PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-if(ALLFOLD_TESTS)
-  add_library(allfold_keyed_apart OBJECT EXCLUDE_FROM_ALL ${sources})
-  target_include_directories(allfold_keyed_apart PRIVATE
-                             $<TARGET_PROPERTY:allfold_keyed,INCLUDE_DIRECTORIES>)
-endif()
