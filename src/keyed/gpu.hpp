@@ -36,7 +36,7 @@ class GpuQueue {
   explicit GpuQueue(Device device);
   GpuQueue(const GpuQueue&) = delete;
   GpuQueue& operator=(const GpuQueue&) = delete;
-  ~GpuQueue();
+  ~GpuQueue();  // NOLINT(performance-trivially-destructible): it is, only without CUDA
 
   [[nodiscard]] Stream stream() const { return stream_; }
 
