@@ -98,9 +98,11 @@ bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
     case CallKind::send:
       return bytes < 16 * mib && (crowded ? bytes > 256 * kib : sender_is_busy && bytes >= mib);
     case CallKind::all_to_all:
-    case CallKind::all_to_all_uneven: return all >= (crowded ? mib / 2 : mib) && all < 4 * mib;
-    case CallKind::all_gather: return is_pair && all >= 2 * mib && all < 4 * mib;
-    case CallKind::broadcast: return is_pair && sender_is_busy && bytes <= 8 * mib;
+    case CallKind::all_to_all_uneven:
+      return all >= (crowded ? mib / 2 : mib) && all < (is_pair ? 8 : 4) * mib;
+    case CallKind::all_gather: return is_pair && all >= 2 * mib && all < 8 * mib;
+    case CallKind::broadcast:
+      return is_pair && sender_is_busy && bytes >= 512 * kib && bytes <= 8 * mib;
     case CallKind::scatter: return true;
     default: return false;
   }
