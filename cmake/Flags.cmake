@@ -23,8 +23,10 @@ string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fno-fast-math;-ffp-contract=off>")
 
 # GCC takes the files that are compiled as one for headers, and warns about their private types.
+# Clang's tools read the same commands, and do not know that warning.
 if(CMAKE_UNITY_BUILD)
-  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
+  add_compile_options(
+    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage;-Wno-unknown-warning-option>")
 endif()
 
 add_library(allfold_warnings INTERFACE)
