@@ -96,19 +96,25 @@ void Session::inspect(const Wait& wait) {
                     to_nanoseconds(Clock::now()),
                     std::nullopt,
                     {}};
+  // One reading of the clock and the limit decides both whether the call fails and whom it names.
+  std::unique_lock lock(wait_mutex_);
+  const Seconds waited = wait_clock_.waited(wait.since, Clock::now());
+  const Seconds limit = timeout();
+  lock.unlock();
+
+  const auto& awaits = waited >= limit && wait.is_late ? wait.is_late : wait.awaits;
   for (int rank = 0; rank < size_; ++rank) {
-    if (wait.awaits(rank)) posted.awaited.push_back(rank);
+    if (awaits(rank)) posted.awaited.push_back(rank);
   }
   if (wait.standstill) posted.standstill = wait.standstill();
-  std::unique_lock lock(wait_mutex_);
+  lock.lock();
   own().wait.store(posted);
-  const Seconds waited = wait_clock_.waited(wait.since, Clock::now());
   lock.unlock();
-  if (const auto error = diagnose(wait, posted, waited)) fail(*error);
+  if (const auto error = diagnose(wait, posted, waited, limit)) fail(*error);
 }
 
-std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& posted,
-                                       Seconds waited) const {
+std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& posted, Seconds waited,
+                                       Seconds limit) const {
   if (auto mismatch = find_mismatch(board_, rank_, wait.call)) return mismatch;
 
   // A rank may have done its part just before it went, so `awaits` is asked afresh.
@@ -125,7 +131,6 @@ std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& poste
                         : death_error(board_, dead, posted.call);
   }
   if (auto deadlock = find_deadlock(board_, rank_, posted.seen)) return deadlock;
-  const Seconds limit = timeout();
   if (waited >= limit && !posted.awaited.empty()) return timeout_error(board_, posted, limit);
   return std::nullopt;
 }

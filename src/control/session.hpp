@@ -31,6 +31,8 @@ struct Wait {
   std::function<bool(int rank)> awaits;
   /// Optional, and asked after `awaits`. A cycle of standstills is reported at once.
   std::function<std::optional<Standstill>()> standstill{};
+  /// Optional. Takes the place of `awaits` in naming those who are late, once the time is up.
+  std::function<bool(int rank)> is_late{};
 };
 
 /// One rank's view of the board. Any thread may call it, except `record` and `retract`.
@@ -95,7 +97,7 @@ class Session {
  private:
   [[nodiscard]] RankSlot& own() const { return board_.slot(rank_); }
   [[nodiscard]] std::optional<Error> diagnose(const Wait& wait, const PostedWait& posted,
-                                              Seconds waited) const;
+                                              Seconds waited, Seconds limit) const;
   void take_seat(Device device);
   /// Shows the board to `allfold status`.
   void publish() const;

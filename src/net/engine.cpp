@@ -109,18 +109,18 @@ void Engine::inspect(Clock::time_point now) {
     if (std::exchange(wait_is_posted_, false)) session().end_wait();
     return;
   }
-  // A rank hears from few others, so at the timeout it also blames those that a survey shows late.
-  const bool overdue = now - oldest->since >= session().timeout();
   const auto awaits = [&](int rank) {
-    if (overdue)
-      return oldest->awaits(rank) ||
-             (oldest->collective != 0 && !has_reached(session(), rank, oldest->collective));
     return std::ranges::any_of(
         queues_, [&](const auto& entry) { return entry.second.front().awaits(rank); });
   };
+  // A rank hears from few others, so at the timeout it also blames those that a survey shows late.
+  const auto is_late = [&](int rank) {
+    return oldest->awaits(rank) ||
+           (oldest->collective != 0 && !has_reached(session(), rank, oldest->collective));
+  };
   wait_is_posted_ = true;
   const Call& call = oldest->call;
-  session().inspect({call.number, call.signature, oldest->since, awaits});
+  session().inspect({call.number, call.signature, oldest->since, awaits, nullptr, is_late});
 
   for (int rank = 0; rank < session().size(); ++rank) {
     const auto reason = workshop_.network->breakdown(rank);

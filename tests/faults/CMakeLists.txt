@@ -1,5 +1,6 @@
 # Ranks are threads here, so ThreadSanitizer sees all of it.
-allfold_test(thread_faults_test abort_test.cpp disagreement_test.cpp set_up_test.cpp)
+allfold_test(thread_faults_test abort_test.cpp disagreement_test.cpp set_up_test.cpp
+             timeout_test.cpp)
 set_tests_properties(thread_faults_test PROPERTIES LABELS "thread;address")
 
 allfold_test(process_faults_test death_test.cpp kernel_copies_test.cpp surroundings_test.cpp)
