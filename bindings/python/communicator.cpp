@@ -25,18 +25,24 @@ Enum choose(const char* argument, nb::handle value, std::initializer_list<Enum> 
 }
 
 Options make_options(const Text& device, std::optional<double> timeout, nb::handle algorithm,
-                     nb::handle protocol, nb::handle instruction_set) {
+                     nb::handle protocol, nb::handle instruction_set, nb::handle relaxed) {
   Options options;
   if (device) options.device = Device::parse(*device);
   if (timeout) options.timeout = std::chrono::duration<double>{*timeout};
-  options.algorithm = choose("algorithm", algorithm,
-                             {Algorithm::automatic, Algorithm::one_shot, Algorithm::two_shot});
+  options.algorithm =
+      choose("algorithm", algorithm,
+             {Algorithm::automatic, Algorithm::one_shot, Algorithm::two_shot, Algorithm::general,
+              Algorithm::multimem_one_shot, Algorithm::multimem_two_shot});
   options.protocol =
       choose("protocol", protocol,
              {Protocol::automatic, Protocol::ll, Protocol::simple, Protocol::direct});
   options.instruction_set = choose("instruction_set", instruction_set,
                                    {InstructionSet::automatic, InstructionSet::portable,
                                     InstructionSet::avx2, InstructionSet::avx512});
+  if (!relaxed.is_none()) {
+    if (!nb::isinstance<nb::bool_>(relaxed)) refuse("relaxed", relaxed, "True or False");
+    options.relaxed = nb::cast<bool>(relaxed);
+  }
   return options;
 }
 
@@ -100,7 +106,8 @@ void destroy(Rank& rank) {
 
 void bind_communicator(nb::module_& module) {
   const auto any = nb::arg().none();
-  nb::class_<Options>(module, "Options").def_static("make", make_options, any, any, any, any, any);
+  nb::class_<Options>(module, "Options")
+      .def_static("make", make_options, any, any, any, any, any, any);
 
   nb::class_<Rank> type(module, "Rank");
   type.def_static("none", [] { return Rank{Communicator{}}; })

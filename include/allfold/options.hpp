@@ -10,11 +10,14 @@
 
 namespace allfold {
 
-/// Who reduces what. No choice changes a bit of the result.
+/// Who reduces what. Outside relaxed mode, no choice changes a bit of the result.
 enum class Algorithm : std::uint8_t {
   automatic,
   one_shot,  ///< Each rank reads every input it needs, in one hop.
   two_shot,  ///< Each rank reduces one slice, then the slices are gathered.
+  general,   ///< Two-shot as a pipeline, for long messages. Beyond one host's GPUs, `two_shot`.
+  multimem_one_shot,  ///< In relaxed mode, the NVSwitch adds the whole buffer for each rank.
+  multimem_two_shot,  ///< It adds a slice for each, and spreads the results.
 };
 
 /// How the bytes travel.
@@ -51,6 +54,9 @@ struct Options {
   /// Forces the protocol. The same on every rank.
   Protocol protocol = Protocol::automatic;
   InstructionSet instruction_set = InstructionSet::automatic;
+  /// Gives up the order of a sum's additions, so that an NVSwitch may make them. The same on every
+  /// rank. Default: false.
+  std::optional<bool> relaxed{};
 };
 
 }  // namespace allfold

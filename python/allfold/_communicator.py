@@ -37,6 +37,7 @@ class Communicator(Collectives):
     - `device`: "cpu", "cuda", "cuda:1" or an index. Default: the current GPU, else the CPU.
     - `timeout`: the seconds that set-up and each call wait for late ranks. Default: 600.
     - `algorithm`, `protocol`, `instruction_set`: force a path. None of them changes a result.
+    - `relaxed`: gives up the order of a sum's additions, so that an NVSwitch may make them.
     """
 
     def __init__(self) -> None:

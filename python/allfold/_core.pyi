@@ -29,6 +29,7 @@ class Options:
         algorithm: object,
         protocol: object,
         instruction_set: object,
+        relaxed: object,
         /,
     ) -> Options: ...
 

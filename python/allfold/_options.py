@@ -17,6 +17,7 @@ class Options(TypedDict, total=False):
     algorithm: str | None
     protocol: str | None
     instruction_set: str | None
+    relaxed: bool | None
 
 
 def to_seconds(timeout: object) -> float | None:
@@ -40,4 +41,5 @@ def to_library(options: Options) -> _core.Options:
         options.get("algorithm"),
         options.get("protocol"),
         options.get("instruction_set"),
+        options.get("relaxed"),
     )

@@ -1,1 +1,1 @@
-allfold_layer(algorithms USES plan protocol SOURCES prepare.cpp)
+allfold_layer(algorithms USES plan protocol SOURCES placement.cpp prepare.cpp)

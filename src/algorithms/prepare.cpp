@@ -34,20 +34,6 @@ std::pair<Side, Side> sides(const Call& call, int rank) {
   }
 }
 
-plan::GpuTopology topology_of(const Station& station) {
-  const protocol::Geometry& geometry = station.at.scratch.geometry();
-  return {.ranks = station.at.ranks(),
-          .shared_addresses = station.shared_addresses,
-          .time_sliced = station.at.time_sliced,
-          .channels = static_cast<int>(geometry.channels),
-          .slot_bytes = geometry.slot_bytes,
-          .piece_bytes = geometry.piece_bytes(),
-          .packet_bytes = geometry.packet_bytes,
-          .queues = static_cast<int>(geometry.queues),
-          .queue_bytes = geometry.queue_bytes,
-          .thresholds = station.thresholds};
-}
-
 }  // namespace
 
 OwnedRoute::OwnedRoute(const Call& call, int rank, int ranks)
@@ -76,8 +62,8 @@ void OwnedRoute::list_uneven(const Call& call, int rank, int ranks) {
 
 PreparedTask::PreparedTask(const Station& station, const Call& call)
     : route(call, station.at.rank, station.at.ranks()) {
-  const plan::GpuPlan plan =
-      plan::plan_gpu(call.kind, route.get().bytes, topology_of(station), station.forced);
+  const plan::GpuPlan plan = plan::plan_gpu({call.kind, route.get().bytes, call.type, call.op},
+                                            station.topology, station.forced);
   task = {.at = station.at,
           .route = route.get(),
           .input = call.input,

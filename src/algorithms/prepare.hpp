@@ -5,7 +5,7 @@
 
 #include "algorithms/task.hpp"
 #include "base/call.hpp"
-#include "base/tuning.hpp"
+#include "plan/gpu_topology.hpp"
 
 namespace allfold::algorithms {
 
@@ -30,9 +30,8 @@ class OwnedRoute {
 /// What stays the same in all of one rank's calls.
 struct Station {
   protocol::Endpoint at{};
-  bool shared_addresses = false;
+  plan::GpuTopology topology;
   Choice forced;
-  Thresholds thresholds{};
 };
 
 struct PreparedTask {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "algorithms/direct.hpp"
+#include "algorithms/general.hpp"
+#include "algorithms/multimem.hpp"
 #include "algorithms/one_shot.hpp"
 #include "algorithms/point_to_point.hpp"
 #include "algorithms/two_shot.hpp"
@@ -31,8 +33,13 @@ template <protocol::Team T>
 ALLFOLD_HOST_DEVICE bool run_step(Collective<T>& call, int step) {
   const Choice choice = call.task.choice;
   if (choice.protocol == Protocol::direct) return direct_step(call, step);
-  return choice.algorithm == Algorithm::two_shot ? two_shot_step(call, step)
-                                                 : one_shot_step(call, step);
+  switch (choice.algorithm) {
+    case Algorithm::two_shot: return two_shot_step(call, step);
+    case Algorithm::general: return general_step(call, step);
+    case Algorithm::multimem_one_shot: return multimem_one_shot_step(call, step);
+    case Algorithm::multimem_two_shot: return multimem_two_shot_step(call, step);
+    default: return one_shot_step(call, step);
+  }
 }
 
 template <protocol::Team T>

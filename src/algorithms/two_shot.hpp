@@ -14,28 +14,29 @@ ALLFOLD_HOST_DEVICE void offer_slices(Collective<T>& call, int round) {
   });
 }
 
+/// Into `for_peers` and the caller's output. Returns how many bytes.
 template <protocol::Team T>
-ALLFOLD_HOST_DEVICE void reduce_own_slice(Collective<T>& call, int round) {
+ALLFOLD_HOST_DEVICE std::size_t reduce_own_slice(Collective<T>& call, int round,
+                                                 std::byte* for_peers) {
   const Task& task = call.task;
   const Range part = task.slice(call.rank()).clip(call.window(round));
   const auto source = [&](int rank) {
     return rank == call.rank() ? task.input + part.offset : call.channel.piece_from(rank);
   };
-  const auto output = [&](int i) {
-    return i == 0 ? call.channel.outbox() : task.output + part.offset;
-  };
+  const auto output = [&](int i) { return i == 0 ? for_peers : task.output + part.offset; };
   call.reduce(source, task.route.output.only == Side::nobody ? 1 : 2, output, part.bytes);
-  call.channel.offer_whole(call.channel.outbox(), part.bytes);
+  return part.bytes;
 }
 
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE void collect_slices(Collective<T>& call, int round) {
+/// From `source(peer)`.
+template <protocol::Team T, class Source>
+ALLFOLD_HOST_DEVICE void collect_slices(Collective<T>& call, int round, const Source& source) {
   const Task& task = call.task;
   if (task.route.output.only == Side::nobody) return;
   call.team.copy(call.ranks() - 1, task.chunk, [&](int i) {
     const int peer = task.at.peer_at(i + 1);
     const Range part = task.slice(peer).clip(call.window(round));
-    return protocol::Move{task.output + part.offset, call.channel.whole_from(peer), part.bytes};
+    return protocol::Move{task.output + part.offset, source(peer), part.bytes};
   });
 }
 
@@ -43,10 +44,12 @@ template <protocol::Team T>
 ALLFOLD_HOST_DEVICE bool two_shot_step(Collective<T>& call, int step) {
   const int round = step / 2;
   if (step % 2 == 1) {
-    reduce_own_slice(call, round);
+    const std::size_t bytes = reduce_own_slice(call, round, call.channel.outbox());
+    call.channel.offer_whole(call.channel.outbox(), bytes);
     return true;
   }
-  if (round > 0) collect_slices(call, round - 1);
+  if (round > 0)
+    collect_slices(call, round - 1, [&](int peer) { return call.channel.whole_from(peer); });
   if (!call.task.has_round(round, call.task.span)) return false;
   offer_slices(call, round);
   return true;

@@ -22,7 +22,8 @@ std::string_view name(Op op) {
 }
 
 std::string_view name(Algorithm algorithm) {
-  static constexpr std::array names{"automatic", "one_shot", "two_shot"};
+  static constexpr std::array names{"automatic", "one_shot",          "two_shot",
+                                    "general",   "multimem_one_shot", "multimem_two_shot"};
   return name_in(names, algorithm);
 }
 

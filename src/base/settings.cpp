@@ -70,6 +70,15 @@ Complaint read_seconds(const std::string& value, Settings& settings) {
   return {};
 }
 
+Complaint read_relaxed(const std::string& value, Settings& settings) {
+  static constexpr std::array<std::string_view, 8> words{"0",   "1",  "false", "true",
+                                                         "off", "on", "no",    "yes"};
+  const auto* found = std::ranges::find(words, value);
+  if (found == words.end()) return suggest(value, words);
+  settings.relaxed = (found - words.begin()) % 2 == 1;
+  return {};
+}
+
 Complaint read_first_epoch(const std::string& value, Settings& settings) {
   const auto epoch = parse_number<std::uint64_t>(value);
   if (!epoch || *epoch >> 62U != 0) return "is not a whole number below 2^62";
@@ -104,10 +113,11 @@ constexpr std::array variables{
     Variable{"ALLFOLD_LOG", read_word<&Settings::log, LogLevel::info>},
     Variable{"ALLFOLD_DEVICE", read_device},
     Variable{"ALLFOLD_TIMEOUT", read_seconds<&Settings::timeout>},
-    Variable{"ALLFOLD_ALGORITHM", read_word<&Settings::algorithm, Algorithm::two_shot>},
+    Variable{"ALLFOLD_ALGORITHM", read_word<&Settings::algorithm, Algorithm::multimem_two_shot>},
     Variable{"ALLFOLD_PROTOCOL", read_word<&Settings::protocol, Protocol::direct>},
     Variable{"ALLFOLD_INSTRUCTION_SET",
              read_word<&Settings::instruction_set, InstructionSet::avx512>},
+    Variable{"ALLFOLD_RELAXED", read_relaxed},
     Variable{"ALLFOLD_TUNING", read_text<&Settings::tuning_path>, true},
     Variable{"ALLFOLD_FIRST_EPOCH", read_first_epoch},
     Variable{"ALLFOLD_GPU_LINK", read_word<&Settings::gpu_link, GpuLink::host>},

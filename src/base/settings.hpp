@@ -34,6 +34,7 @@ struct Settings {
   Algorithm algorithm = Algorithm::automatic;
   Protocol protocol = Protocol::automatic;
   InstructionSet instruction_set = InstructionSet::automatic;
+  bool relaxed = false;
   /// Where every protocol counter starts, so that a test can cross a wrap.
   std::uint64_t first_epoch = 0;
   GpuLink gpu_link = GpuLink::automatic;

@@ -1,6 +1,7 @@
 #include "base/tuning.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cmath>
 #include <cstdio>
@@ -21,13 +22,23 @@ constexpr int newest_tuning_format = 1;
 constexpr std::size_t longest_tuning_file = 1 << 20;
 
 constexpr std::array<Text, 3> medium_names{"cpu", "cuda", "hosts"};
-constexpr std::array<Text, 3> threshold_names{"one_shot_up_to", "ll_up_to", "direct_from"};
-constexpr std::array threshold_fields{&Thresholds::one_shot_up_to, &Thresholds::ll_up_to,
-                                      &Thresholds::direct_from};
+constexpr std::array<Text, 6> threshold_names{"one_shot_up_to",
+                                              "ll_up_to",
+                                              "direct_from",
+                                              "two_shot_up_to",
+                                              "multimem_one_shot_up_to",
+                                              "multimem_two_shot_up_to"};
+constexpr std::array threshold_fields{&Thresholds::one_shot_up_to,
+                                      &Thresholds::ll_up_to,
+                                      &Thresholds::direct_from,
+                                      &Thresholds::two_shot_up_to,
+                                      &Thresholds::multimem_one_shot_up_to,
+                                      &Thresholds::multimem_two_shot_up_to};
 
-/// The CPU has every threshold, and each further medium one fewer.
+/// Each medium has the first few.
 std::span<const Text> thresholds_of(Medium medium) {
-  return std::span{threshold_names}.first(threshold_names.size() - static_cast<int>(medium));
+  constexpr std::array<std::size_t, medium_names.size()> counts{3, threshold_names.size(), 1};
+  return std::span{threshold_names}.first(counts[static_cast<int>(medium)]);
 }
 
 std::string with_replaced(std::string text, Text old_part, Text new_part) {
@@ -186,8 +197,8 @@ class Tuning::Parser {
   int ranks_ = 0;
 };
 
-std::array<std::string, 3> Thresholds::spelled() const {
-  std::array<std::string, 3> lines;
+std::vector<std::string> Thresholds::spelled() const {
+  std::vector<std::string> lines(threshold_names.size());
   for (std::size_t i = 0; i < lines.size(); ++i)
     lines[i] = spell_threshold(threshold_names[i], this->*threshold_fields[i]);
   return lines;

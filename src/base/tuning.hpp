@@ -1,7 +1,6 @@
 // Tuning files, which move the sizes at which a plan changes. docs/tuning.md has their format.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -35,9 +34,12 @@ struct Thresholds {
   Threshold ll_up_to{};
   Threshold one_shot_up_to{};
   Threshold direct_from{};
+  Threshold two_shot_up_to{};
+  Threshold multimem_one_shot_up_to{};
+  Threshold multimem_two_shot_up_to{};
 
   /// Each as a line of a file would have it.
-  [[nodiscard]] std::array<std::string, 3> spelled() const;
+  [[nodiscard]] std::vector<std::string> spelled() const;
   bool operator==(const Thresholds&) const = default;
 };
 

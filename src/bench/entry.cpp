@@ -68,7 +68,8 @@ int run_rank(const Settings& settings, const Seat& seat, GlooCallback gloo) {
   expect_progress("the start of the ranks", settings.timeout_seconds);
   if (settings.bind) bind_to_cores(seat);
   const Options options{.device = Device::cpu(),
-                        .timeout = std::chrono::seconds{2 * settings.timeout_seconds}};
+                        .timeout = std::chrono::seconds{2 * settings.timeout_seconds},
+                        .relaxed = false};
   std::optional<Team> team;
   std::optional<Sweep> sweep;
   std::size_t wrong = 0;

@@ -129,6 +129,15 @@ Patterns hard_patterns(DataType type, Op op, int ranks) {
   });
 }
 
+Patterns order_free_patterns(DataType type, int ranks) {
+  const FloatFormat format{type};
+  return tabulate(type, ranks, [&](Random& random, Column& column) {
+    for (std::uint64_t& bits : column)
+      bits = format.encode(with_any_sign(random, static_cast<double>(1 + random() % 255)));
+    return reduce_floats<double>(column, format, Op::sum);
+  });
+}
+
 Patterns plain_patterns(DataType type, int ranks) {
   const FloatFormat format{type};
   return tabulate(type, ranks, [&](Random& random, Column& column) {

@@ -19,6 +19,9 @@ using Patterns = std::vector<std::byte>;
 /// contract demands. It has no NaN, infinity or subnormal, which could slow a peer down.
 Patterns hard_patterns(DataType type, Op op, int ranks);
 
+/// Small whole numbers in a floating type, whose sum is the same in any order.
+Patterns order_free_patterns(DataType type, int ranks);
+
 /// Floats drawn evenly from (-1, 1), with their exact sum rounded once.
 Patterns plain_patterns(DataType type, int ranks);
 

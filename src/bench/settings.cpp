@@ -23,7 +23,7 @@ Times and checks collectives, and prints a line of JSON for each size.
   --placement P      out, in or both
   --buffers B        ordinary, registered or allocator
   --rotate N         sets of buffers to use in turn
-  --algorithm A      --protocol P
+  --algorithm A      --protocol P  --relaxed
   --rivals A/P,...   also time Allfold forced to each of these, interleaved
   --against PEER     mpi[=LIBRARY], under that MPI's launcher, or nccl[=LIBRARY]
   --warmup-iters N   --rounds N  --batches N (in a round)  --iters N (calls in a batch)
@@ -37,7 +37,9 @@ constexpr int most_ranks = 4096;
 constexpr int most_repeats = 10'000;
 constexpr std::size_t most_bytes = std::size_t{1} << 48;
 
-constexpr std::array algorithms{Algorithm::automatic, Algorithm::one_shot, Algorithm::two_shot};
+constexpr std::array algorithms{Algorithm::automatic,         Algorithm::one_shot,
+                                Algorithm::two_shot,          Algorithm::general,
+                                Algorithm::multimem_one_shot, Algorithm::multimem_two_shot};
 constexpr std::array protocols{Protocol::automatic, Protocol::ll, Protocol::simple,
                                Protocol::direct};
 
@@ -176,10 +178,10 @@ Settings parse_arguments(std::span<char* const> arguments) {
   Settings settings;
   const std::map<Text, Reader> options = options_of(settings);
   const std::map<Text, std::pair<bool*, bool>> switches{
-      {"--threads", {&settings.threads, true}},      {"--bind", {&settings.bind, true}},
-      {"--graph", {&settings.graph, true}},          {"--no-check", {&settings.check, false}},
-      {"--dry-run", {&settings.dry_run, true}},      {"--help", {&settings.help, true}},
-      {"--find-hosts", {&settings.find_hosts, true}}};
+      {"--threads", {&settings.threads, true}},       {"--bind", {&settings.bind, true}},
+      {"--graph", {&settings.graph, true}},           {"--no-check", {&settings.check, false}},
+      {"--dry-run", {&settings.dry_run, true}},       {"--help", {&settings.help, true}},
+      {"--find-hosts", {&settings.find_hosts, true}}, {"--relaxed", {&settings.relaxed, true}}};
 
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const std::string word = arguments[i];

@@ -44,6 +44,7 @@ struct Settings {
   int gpu = -1;
   Algorithm algorithm = Algorithm::automatic;
   Protocol protocol = Protocol::automatic;
+  bool relaxed = false;
   /// Further communicators, each forced to one of these, take turns with the first.
   std::vector<Choice> rivals;
   PeerKind peer = PeerKind::none;

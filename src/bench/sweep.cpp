@@ -124,7 +124,11 @@ std::size_t Sweep::run() {
   if (prints) describe_set_up().print();
   for (const Series& series : plan_) {
     const Work& first = series.front();
-    const PatternTable patterns{*engine_, hard_patterns(first.type, first.op, first.ranks),
+    const bool any_order = context_.settings.relaxed && first.op == Op::sum &&
+                           is_floating(first.type) && size_of(first.type) > 1;
+    const PatternTable patterns{*engine_,
+                                any_order ? order_free_patterns(first.type, first.ranks)
+                                          : hard_patterns(first.type, first.op, first.ranks),
                                 first.type};
     const bool surveyed = context_.settings.check && has_peer() && Survey::applies_to(first);
     for (Entrant& entrant : entrants_) {

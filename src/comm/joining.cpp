@@ -15,13 +15,15 @@ namespace {
 /// What all ranks must have chosen alike.
 struct Terms {
   std::uint64_t first_epoch;
-  std::uint32_t on_gpu;
+  std::uint16_t on_gpu;
+  std::uint16_t relaxed;
   std::uint16_t algorithm;
   std::uint16_t protocol;
   Thresholds thresholds;
 
   [[nodiscard]] std::vector<std::string> spelled() const {
     std::vector<std::string> terms{on_gpu != 0 ? "device cuda" : "device cpu",
+                                   relaxed != 0 ? "relaxed mode" : "exact mode",
                                    concat("algorithm ", static_cast<Algorithm>(algorithm)),
                                    concat("protocol ", static_cast<Protocol>(protocol)),
                                    concat("ALLFOLD_FIRST_EPOCH=", first_epoch)};
@@ -35,10 +37,10 @@ struct Terms {
 template <class Rendezvous>
 void agree_on_terms(Rendezvous& rendezvous, const Options& options, Settings& settings,
                     bool has_parent) {
-  std::vector<Terms> all = rendezvous.all_gather(
-      Terms{settings.first_epoch, options.device->is_cuda() ? 1U : 0U,
-            static_cast<std::uint16_t>(options.algorithm),
-            static_cast<std::uint16_t>(options.protocol), settings.thresholds});
+  std::vector<Terms> all = rendezvous.all_gather(Terms{
+      settings.first_epoch, static_cast<std::uint16_t>(options.device->is_cuda()),
+      static_cast<std::uint16_t>(*options.relaxed), static_cast<std::uint16_t>(options.algorithm),
+      static_cast<std::uint16_t>(options.protocol), settings.thresholds});
   // Files that agreed for the parent may differ for this size, and survivors must be able to go on.
   if (has_parent) {
     settings.thresholds = all[0].thresholds;
@@ -58,10 +60,11 @@ void log_choices(const control::Rendezvous& rendezvous, const Options& options) 
   const Device device = *options.device;
   const std::string hardware = device.is_cpu() ? concat(options.instruction_set, " kernels")
                                                : cuda::describe_device(device.index()).name;
-  log_once(LogLevel::info, concat("version ", version(), ": size ", rendezvous.size(),
-                                  ", processes ", processes.size(), ", device ", name(device), " (",
-                                  hardware, "), algorithm ", options.algorithm, ", protocol ",
-                                  options.protocol, ", timeout ", options.timeout->count(), " s"));
+  log_once(LogLevel::info,
+           concat("version ", version(), ": size ", rendezvous.size(), ", processes ",
+                  processes.size(), ", device ", name(device), " (", hardware, "), algorithm ",
+                  options.algorithm, ", protocol ", options.protocol, ", timeout ",
+                  options.timeout->count(), " s", *options.relaxed ? ", relaxed mode" : ""));
 }
 
 /// The hub has a socket for each rank, and every process has each other one's allocator file.

@@ -6,6 +6,7 @@
 #include "base/text.hpp"
 #include "cuda/entry.hpp"
 #include "numeric/host_reduce.hpp"
+#include "plan/gpu_selector.hpp"
 
 namespace allfold::comm {
 namespace {
@@ -57,21 +58,23 @@ Options inherit(Options options, const Options& defaults) {
   if (options.protocol == Protocol::automatic) options.protocol = defaults.protocol;
   if (options.instruction_set == InstructionSet::automatic)
     options.instruction_set = defaults.instruction_set;
+  if (!options.relaxed) options.relaxed = defaults.relaxed;
   return options;
 }
 
 Options resolve(const Options& options, const Settings& settings) {
-  Options result = inherit(options, {std::nullopt, settings.timeout, settings.algorithm,
-                                     settings.protocol, settings.instruction_set});
+  Options result =
+      inherit(options, {std::nullopt, settings.timeout, settings.algorithm, settings.protocol,
+                        settings.instruction_set, settings.relaxed});
   if (!result.device) result.device = choose_device(settings.device);
   check_device(*result.device);
   check_timeout(*result.timeout);
-  check_known("algorithm", result.algorithm, Algorithm::two_shot);
+  check_known("algorithm", result.algorithm, Algorithm::multimem_two_shot);
   check_known("protocol", result.protocol, Protocol::direct);
-  if (result.device->is_cpu() && result.algorithm == Algorithm::two_shot &&
+  if (result.device->is_cpu() && plan::beyond_gpus(result.algorithm) == Algorithm::two_shot &&
       result.protocol == Protocol::ll) {
     throw InvalidArgumentError(
-        "algorithm is two_shot, which the CPU does not run with protocol ll");
+        concat("algorithm is ", result.algorithm, ", which the CPU does not run with protocol ll"));
   }
   result.instruction_set = choose_instruction_set(result.instruction_set);
   return result;

@@ -10,16 +10,25 @@
 #include "cuda/entry.hpp"
 #include "cuda/group.hpp"
 #include "cuda/memory.hpp"
+#include "cuda/multicast.hpp"
 #include "cuda/once.hpp"
 #include "cuda/patience.hpp"
 #include "cuda/self_test.hpp"
 #include "cuda/shared.hpp"
 #include "cuda/watchdog.hpp"
+#include "plan/gpu_selector.hpp"
 
 namespace allfold::cuda {
 namespace {
 
 enum HostMemoryPart : std::uint8_t { mailboxes_part, scratch_part };
+
+static_assert(algorithms::most_packet_bytes <= block_vector_bytes);
+
+struct Multicast {
+  std::shared_ptr<void> keeper;
+  plan::TypeSet types = 0;
+};
 
 /// Marks a call for profilers.
 class ProfiledRange {
@@ -50,12 +59,28 @@ Regions share_scratch(const Setup& setup) {
   return share_host_memory(setup, scratch_part, bytes);
 }
 
+Multicast try_multicast(const Setup& setup, const Regions& scratch, bool relaxed) {
+  if (!relaxed || !setup.placement.may_multicast() || scratch.on_host != nullptr) return {};
+  Multicast multicast{.keeper = map_multicast(setup, scratch)};
+  if (!multicast.keeper) {
+    log_once(LogLevel::info, "the GPUs have no multicast, so relaxed mode changes nothing");
+    return {};
+  }
+  multicast.types = test_switch(setup, scratch);
+  for (const DataType type : plan::switch_types) {
+    if ((multicast.types & plan::set_of(type)) != 0) continue;
+    log_once(LogLevel::warn,
+             concat("multicast failed its self-test for ", type, ", which the GPUs add instead"));
+  }
+  return multicast;
+}
+
 algorithms::Station make_station(const Setup& setup, const Regions& scratch,
-                                 const Regions& mailboxes, Choice forced,
-                                 const Thresholds& thresholds) {
-  const Placement& placement = setup.placement;
-  algorithms::Station station{
-      .shared_addresses = placement.shared_addresses, .forced = forced, .thresholds = thresholds};
+                                 const Regions& mailboxes, const plan::GpuTopology& topology,
+                                 Choice forced) {
+  plan::check_forced(topology, forced);
+  const algorithms::Placement& placement = setup.placement;
+  algorithms::Station station{.topology = topology, .forced = forced};
   station.at.scratch = {placement.geometry, scratch.base,
                         static_cast<std::uint32_t>(scratch.stride)};
   station.at.mailboxes = reinterpret_cast<protocol::Mailbox*>(mailboxes.base);
@@ -67,15 +92,18 @@ algorithms::Station make_station(const Setup& setup, const Regions& scratch,
 
 class GpuBackend final : public Backend {
  public:
-  GpuBackend(const Setup& setup, control::Session& session, Choice forced,
+  GpuBackend(const Setup& setup, control::Session& session, const Options& options,
              const Thresholds& thresholds)
       : buffers_(setup.gpu.index()),
         mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
         scratch_(share_scratch(setup)),
+        multicast_(try_multicast(setup, scratch_, *options.relaxed)),
         rank_{session,
               setup.gpu,
               setup.placement.block_limit,
-              make_station(setup, scratch_, mailboxes_, forced, thresholds),
+              make_station(setup, scratch_, mailboxes_,
+                           setup.placement.topology(thresholds, *options.relaxed, multicast_.types),
+                           {options.algorithm, options.protocol}),
               Sequence(upload(setup, session.rank(), 0)),
               once_in_process<Crew>(setup.job, setup.gpu.index(), setup.placement.crew,
                                     upload(setup, setup.placement.crew.front(), 1))},
@@ -100,6 +128,10 @@ class GpuBackend final : public Backend {
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
     buffers_.require_reachable(argument, data, bytes);
+  }
+  void check_algorithm(const Call& call) const override {
+    plan::select_gpu({call.kind, call.count * size_of(call.type), call.type, call.op},
+                     rank_.station.topology, rank_.station.forced);
   }
   void run(const Call& call) override {
     const ProfiledRange range(name(call.kind));
@@ -132,6 +164,7 @@ class GpuBackend final : public Backend {
   BufferCheck buffers_;
   Regions mailboxes_;
   Regions scratch_;
+  Multicast multicast_;
   Rank rank_;
   Watchdog watchdog_;
 };
@@ -144,6 +177,7 @@ std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::
   const OnGpu on(gpu);
   const RelaxedCapture relaxed;
   load_kernels();
+  using algorithms::Site;
   const std::vector<Site> sites =
       rendezvous.all_gather(Site{.process = process_token(),
                                  .gpu = gpu.uuid(),
@@ -152,15 +186,14 @@ std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::
                                  .link = settings.gpu_link,
                                  .block_limit = settings.gpu_blocks,
                                  .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)});
-  const Placement placement(sites, session.rank());
-  if (options.protocol == Protocol::direct && !placement.shared_addresses) {
-    throw InvalidArgumentError(
-        "protocol is direct, which on GPUs needs all ranks in one process and on one GPU");
-  }
+  const algorithms::Placement placement(sites, session.rank());
+  // What fails even with multicast is refused before any memory is taken.
+  plan::check_forced(
+      placement.topology(settings.thresholds, *options.relaxed, plan::all_switch_types),
+      {options.algorithm, options.protocol});
   log_once(LogLevel::info, placement.describe());
   return std::make_unique<GpuBackend>(Setup{rendezvous, session.job(), gpu, placement}, session,
-                                      Choice{options.algorithm, options.protocol},
-                                      settings.thresholds);
+                                      options, settings.thresholds);
 }
 
 void run_group(std::span<const Submission> calls) {

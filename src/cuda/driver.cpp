@@ -96,6 +96,12 @@ const Driver& driver() {
   return started;
 }
 
+void* find_in_driver(const char* symbol) {
+  driver();
+  static void* const library = dlopen(driver_file, RTLD_NOW | RTLD_NOLOAD);
+  return dlsym(library, symbol);
+}
+
 void check(cudaError_t result, std::string_view action) {
   if (result == cudaSuccess) return;
   refuse(result == cudaErrorMemoryAllocation, action, cudaGetErrorString(result));

@@ -35,6 +35,8 @@ struct Driver {
 const Driver& driver();
 /// Null unless something in this process has loaded the driver. It starts nothing.
 const Driver* driver_if_loaded();
+/// A function that older drivers lack; null if this one does.
+void* find_in_driver(const char* symbol);
 
 /// Throw "could not <action>: <reason>": ResourceError for lack of memory, else CudaError.
 void check(cudaError_t result, std::string_view action);

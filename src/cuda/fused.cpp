@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "base/math.hpp"
-#include "plan/gpu_plan.hpp"
+#include "plan/gpu_selector.hpp"
 
 namespace allfold::cuda {
 namespace {
@@ -34,6 +34,8 @@ class Whole {
     routes_.reserve(orders.size());
     for (int rank = 0; rank < ranks(); ++rank) routes_.emplace_back(call(rank), rank, ranks());
   }
+
+  [[nodiscard]] std::size_t longest_piece() const { return routes_[0].get().bytes; }
 
   [[nodiscard]] bool pieces_agree() const {
     if (call(0).kind != CallKind::all_to_all_uneven) return true;
@@ -105,9 +107,7 @@ bool try_fused_collective(Launcher& launcher, std::span<const Order> orders) {
   const Rank& rank = *orders[0].rank;
   const Call& first = *orders[0].call;
   const bool alone = orders.size() == 1;
-  const bool allowed =
-      rank.station.shared_addresses && plan::may_fuse(first.kind, rank.station.forced);
-  if (!alone && !allowed) return false;
+  if (!alone && !rank.station.topology.shared_addresses) return false;
 
   const bool exchanges =
       first.kind == CallKind::all_to_all || first.kind == CallKind::all_to_all_uneven;
@@ -116,6 +116,8 @@ bool try_fused_collective(Launcher& launcher, std::span<const Order> orders) {
     if (exchanges && order.call->in_place && !alone) return false;
   }
   const Whole whole(orders);
+  const plan::GpuCall call{first.kind, whole.longest_piece(), first.type, first.op};
+  if (!alone && !plan::select_fused(call, rank.station.topology, rank.station.forced)) return false;
   if (!whole.pieces_agree()) return false;
 
   const Capacity capacity = rank.capacity_for(rank.size());

@@ -16,13 +16,13 @@ struct KnownGpus {
   std::map<int, Gpu> by_index;
 };
 
+}  // namespace
+
 CUdevice device_at(int index) {
   CUdevice device = 0;
   check(driver().device(&device, index), concat("find cuda:", index));
   return device;
 }
-
-}  // namespace
 
 void require_device(int index) {
   int count = 0;

@@ -37,6 +37,7 @@ class Gpu {
   cudaStream_t stream_ = nullptr;
 };
 
+CUdevice device_at(int index);
 /// 0 if the driver does not know the attribute. It makes no context.
 int device_attribute(int index, CUdevice_attribute attribute);
 bool under_mps(int index);

@@ -64,6 +64,8 @@ const void* reductions_kernel();
 /// Takes (Payload of protocol::Move, int count, size_t share). Block x does share x / count of
 /// move x % count, so that moves from one source find it in the cache.
 const void* moves_kernel();
+/// Takes (protocol::SwitchSum), in one block.
+const void* switch_kernel();
 /// Takes (Upload), in one block.
 const void* upload_kernel();
 

@@ -30,8 +30,8 @@ void wait(cudaStream_t stream, cudaEvent_t event) {
 }  // namespace
 
 void load_kernels() {
-  for (const void* kernel :
-       {tasks_kernel(), express_kernel(), reductions_kernel(), moves_kernel(), upload_kernel()}) {
+  for (const void* kernel : {tasks_kernel(), express_kernel(), reductions_kernel(), moves_kernel(),
+                             switch_kernel(), upload_kernel()}) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel),
           "load Allfold's kernels (was it built for this GPU? see CMAKE_CUDA_ARCHITECTURES)");

@@ -1,9 +1,11 @@
 #include "cuda/self_test.hpp"
 
+#include <algorithm>
 #include <vector>
 
 #include "cuda/fused.hpp"
 #include "cuda/launcher.hpp"
+#include "numeric/order_free.hpp"
 
 namespace allfold::cuda {
 namespace {
@@ -11,7 +13,48 @@ namespace {
 constexpr std::size_t cell_words = 64;
 constexpr std::size_t cell_bytes = cell_words * sizeof(std::uint32_t);
 
+/// A region has a cell for the input, one for the sum that it loaded, and one for each rank's sum.
+bool switch_adds(const Setup& setup, const Regions& regions, DataType type) {
+  constexpr const char* action = "test multicast";
+  constexpr std::size_t bytes = numeric::OrderFreeSum::bytes;
+  const int ranks = setup.rendezvous.size();
+  const int rank = setup.rendezvous.rank();
+  const numeric::OrderFreeSum sum(type, ranks);
+  std::byte* const own = regions.base + rank * regions.stride;
+  std::byte* const everyone = regions.base + ranks * regions.stride;
+  cudaStream_t stream = setup.gpu.stream();
+
+  std::vector<std::byte> cells = sum.inputs[rank];
+  cells.resize((2 + ranks) * bytes);
+  check(cudaMemcpyAsync(own, cells.data(), cells.size(), cudaMemcpyDefault, stream), action);
+  check(cudaStreamSynchronize(stream), action);
+  setup.rendezvous.barrier();
+
+  for (const bool to_everyone : {false, true}) {
+    protocol::SwitchSum job{to_everyone ? everyone + (2 + rank) * bytes : own + bytes, everyone,
+                            bytes, type, to_everyone};
+    void* arguments[] = {&job};
+    check(cudaLaunchKernel(switch_kernel(), 1, block_threads, arguments, 0, stream), action);
+  }
+  check(cudaStreamSynchronize(stream), action);
+  setup.rendezvous.barrier();
+
+  check(cudaMemcpyAsync(cells.data(), own, cells.size(), cudaMemcpyDefault, stream), action);
+  check(cudaStreamSynchronize(stream), action);
+  bool right = true;
+  for (std::size_t at = bytes; at < cells.size(); at += bytes)
+    right &= std::ranges::equal(sum.result, std::span{cells}.subspan(at, bytes));
+  return all_succeeded(setup.rendezvous, right);
+}
+
 }  // namespace
+
+plan::TypeSet test_switch(const Setup& setup, const Regions& regions) {
+  plan::TypeSet passed = 0;
+  for (const DataType type : plan::switch_types)
+    passed |= switch_adds(setup, regions, type) ? plan::set_of(type) : 0;
+  return passed;
+}
 
 bool passes_self_test(const Setup& setup, const Regions& regions) {
   const int ranks = setup.rendezvous.size();

@@ -7,6 +7,7 @@
 #include "allfold/error.hpp"
 #include "base/math.hpp"
 #include "base/text.hpp"
+#include "cuda/mapping.hpp"
 #include "cuda/once.hpp"
 #include "cuda/pinned.hpp"
 
@@ -15,7 +16,6 @@ namespace {
 
 /// A multiple of every GPU's unit of mapping.
 constexpr std::size_t page_bytes = std::size_t{2} << 20U;
-constexpr auto as_descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// This process's addresses for the regions. A mapping holds a reference to the memory behind it,
 /// which, unlike legacy IPC, outlives the process that made it.
@@ -23,7 +23,8 @@ class AddressRange {
  public:
   AddressRange(const Gpu& gpu, int ranks, std::size_t stride)
       : gpu_(gpu), stride_(stride), mapped_(ranks) {
-    check(driver().reserve_addresses(&base_, bytes(), page_bytes, 0, 0), "reserve GPU addresses");
+    check(driver().reserve_addresses(&base_, bytes() + stride_, page_bytes, 0, 0),
+          "reserve GPU addresses");
   }
   AddressRange(const AddressRange&) = delete;
   AddressRange& operator=(const AddressRange&) = delete;
@@ -33,7 +34,7 @@ class AddressRange {
     for (std::size_t rank = 0; rank < mapped_.size(); ++rank) {
       if (mapped_[rank] != 0) driver().unmap(base_ + rank * stride_, stride_);
     }
-    driver().free_addresses(base_, bytes());
+    driver().free_addresses(base_, bytes() + stride_);
   }
 
   [[nodiscard]] std::byte* base() const { return reinterpret_cast<std::byte*>(base_); }
@@ -43,7 +44,7 @@ class AddressRange {
   void create(int rank, const Gpu& gpu, Descriptor* exported) {
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.location = location(gpu);
+    properties.location = location_of(gpu);
     if (exported != nullptr) properties.requestedHandleTypes = as_descriptor;
     CUmemGenericAllocationHandle memory = 0;
     const CUresult result = driver().create_memory(&memory, stride_, &properties, 0);
@@ -51,35 +52,21 @@ class AddressRange {
       check(result, concat("allocate ", spell_bytes(stride_), " of scratch on cuda:", gpu.index()));
     }
     if (result != CUDA_SUCCESS) return;
-    int fd = -1;
-    if (exported != nullptr &&
-        driver().export_memory(&fd, memory, as_descriptor, 0) == CUDA_SUCCESS) {
-      *exported = Descriptor(fd);
-    }
+    if (exported != nullptr) *exported = export_handle(memory);
     adopt(rank, memory);
   }
 
   void import(int rank, const Descriptor& file) {
     CUmemGenericAllocationHandle memory = 0;
-    auto* handle = reinterpret_cast<void*>(static_cast<std::intptr_t>(file.get()));
-    if (driver().import_memory(&memory, handle, as_descriptor) == CUDA_SUCCESS) adopt(rank, memory);
+    if (import_handle(file, memory)) adopt(rank, memory);
   }
 
   /// False if a region is missing, or out of `gpu`'s reach.
   [[nodiscard]] bool open_to(const Gpu& gpu) const {
-    const CUmemAccessDesc access{location(gpu), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    return std::ranges::count(mapped_, 0) == 0 &&
-           driver().set_access(base_, bytes(), &access, 1) == CUDA_SUCCESS;
+    return std::ranges::count(mapped_, 0) == 0 && grant_access(gpu, base_, bytes());
   }
 
  private:
-  static CUmemLocation location(const Gpu& gpu) {
-    CUmemLocation result{};
-    result.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    result.id = gpu.index();
-    return result;
-  }
-
   [[nodiscard]] std::size_t bytes() const { return mapped_.size() * stride_; }
 
   void adopt(int rank, CUmemGenericAllocationHandle memory) {

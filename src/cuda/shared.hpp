@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <memory>
 
+#include "algorithms/placement.hpp"
 #include "control/rendezvous.hpp"
 #include "cuda/gpu.hpp"
-#include "cuda/placement.hpp"
 
 namespace allfold::cuda {
 
@@ -26,7 +26,7 @@ struct Setup {
   control::Rendezvous& rendezvous;
   std::uint64_t job;
   const Gpu& gpu;
-  const Placement& placement;
+  const algorithms::Placement& placement;
 };
 
 bool all_succeeded(control::Rendezvous& rendezvous, bool success);
@@ -35,7 +35,7 @@ bool all_succeeded(control::Rendezvous& rendezvous, bool success);
 Regions share_host_memory(const Setup& setup, int part, std::size_t bytes);
 
 /// Each rank's region is on its own GPU. Has no `base`, on any rank, if some GPU or process cannot
-/// map another's memory.
+/// map another's memory. The addresses of one more region are kept free, for multicast.
 Regions share_gpu_memory(const Setup& setup, std::size_t bytes);
 
 }  // namespace allfold::cuda

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "net/rings.hpp"
+#include "plan/gpu_selector.hpp"
 
 namespace allfold::net {
 namespace {
@@ -67,10 +68,8 @@ Roster make_roster(Guest& guest, std::uint64_t nonce, std::uint16_t port, Device
 Workshop make_workshop(Guest& guest, const Roster& roster, control::Session& session,
                        const Options& options, const Settings& settings,
                        std::unique_ptr<Stager> stager) {
-  if (options.protocol != Protocol::automatic && options.protocol != Protocol::simple) {
-    throw InvalidArgumentError(
-        concat("protocol is ", options.protocol, ", but ranks on several hosts have only simple"));
-  }
+  plan::check_forced_across_hosts(options.protocol);
+  const Algorithm forced = plan::beyond_gpus(options.algorithm);
   std::vector<std::uint64_t> keys(roster.size());
   std::ranges::transform(roster.ranks, keys.begin(), &Roster::Entry::host);
   const plan::Hosts hosts(keys);
@@ -83,7 +82,7 @@ Workshop make_workshop(Guest& guest, const Roster& roster, control::Session& ses
                     ", timeout ", options.timeout->count(), " s"));
   }
   return {session,
-          {hosts, options.device->is_cuda(), options.algorithm, settings.thresholds},
+          {hosts, options.device->is_cuda(), forced, settings.thresholds},
           options.instruction_set,
           std::move(stager),
           std::move(rings),

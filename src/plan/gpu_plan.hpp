@@ -1,31 +1,11 @@
-// How a call runs on GPUs. It depends only on facts that all ranks share, so all choose alike.
+// How a call on GPUs is cut into channels and rounds.
 #pragma once
 
 #include <cstddef>
 
-#include "allfold/options.hpp"
-#include "base/signature.hpp"
-#include "base/tuning.hpp"
+#include "plan/gpu_topology.hpp"
 
 namespace allfold::plan {
-
-struct GpuTopology {
-  int ranks = 1;
-  /// Whether every rank's kernels can reach every rank's buffers.
-  bool shared_addresses = false;
-  /// Whether some ranks are processes that take turns on one GPU.
-  bool time_sliced = false;
-
-  /// What the scratch memory has room for (protocol/scratch.hpp).
-  int channels = 1;
-  std::size_t slot_bytes = 0;
-  std::size_t piece_bytes = 0;
-  std::size_t packet_bytes = 0;
-  int queues = 1;
-  std::size_t queue_bytes = 0;
-
-  Thresholds thresholds{};
-};
 
 struct GpuPlan {
   Choice choice;
@@ -37,13 +17,7 @@ struct GpuPlan {
   int hops = 1;
 };
 
-/// `bytes` is the longest piece that one rank has for another. A `forced` direct protocol needs
-/// `shared_addresses`.
-GpuPlan plan_gpu(CallKind kind, std::size_t bytes, const GpuTopology& topology, Choice forced);
-
-/// Whether one kernel that never waits may do the whole call, if it has every rank's buffers.
-bool may_fuse(CallKind kind, Choice forced);
-/// What such a kernel counts as.
-Choice fused_choice(CallKind kind);
+/// With the choice of `select_gpu`, and throws as that does.
+GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced);
 
 }  // namespace allfold::plan

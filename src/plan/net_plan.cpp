@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <map>
 
+#include "allfold/error.hpp"
 #include "base/math.hpp"
+#include "base/text.hpp"
 #include "plan/drafter.hpp"
 
 namespace allfold::plan {
@@ -51,6 +53,12 @@ Hosts::Hosts(std::span<const std::uint64_t> keys) : run_ends_(keys.size()) {
     const bool runs_on = rank + 1 < ranks() && of(rank + 1) == of(rank);
     run_ends_[rank] = runs_on ? run_ends_[rank + 1] : rank + 1;
   }
+}
+
+void check_forced_across_hosts(Protocol forced) {
+  if (forced == Protocol::automatic || forced == Protocol::simple) return;
+  throw InvalidArgumentError(
+      concat("protocol is ", forced, ", but ranks on several hosts have only simple"));
 }
 
 NetPlan plan_across_hosts(const Call& call, const NetTopology& topology) {

@@ -49,6 +49,9 @@ struct NetPlan {
   std::size_t chunks = 1;
 };
 
+/// Throws InvalidArgumentError for a protocol that the network lacks.
+void check_forced_across_hosts(Protocol forced);
+
 NetPlan plan_across_hosts(const Call& call, const NetTopology& topology);
 
 Schedule schedule_chunk(const Call& call, const NetTopology& topology, const NetPlan& plan,

@@ -39,7 +39,7 @@ class Channel {
     team_.copy(at_.ranks() - 1, longest, [&](int i) {
       const int peer = at_.peer_at(i + 1);
       Move move = parcel(peer);
-      move.to = at_.scratch.slot(at_.rank, index(), inboxes_.epoch() + 1, peer);
+      move.to = staging(at_.rank, peer);
       return move;
     });
   }
@@ -53,8 +53,15 @@ class Channel {
 
   /// A result that is written here costs `offer_whole` no copy.
   [[nodiscard]] ALLFOLD_HOST_DEVICE std::byte* outbox() const {
-    return packet_bytes_ != 0 ? landing(at_.rank)
-                              : at_.scratch.slot(at_.rank, index(), inboxes_.epoch() + 1, 0);
+    return packet_bytes_ != 0 ? landing(at_.rank) : staging(at_.rank, 0);
+  }
+
+  /// A piece of the slot that the next hop publishes, and of the one that the last hop did.
+  [[nodiscard]] ALLFOLD_HOST_DEVICE std::byte* staging(int owner, int piece) const {
+    return at_.scratch.slot(owner, index(), inboxes_.epoch() + 1, piece);
+  }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE const std::byte* staged(int owner, int piece) const {
+    return at_.scratch.slot(owner, index(), inboxes_.epoch(), piece);
   }
 
   /// Starts a hop. With `publish`, peers that receive it see all that this team has written.
@@ -90,12 +97,10 @@ class Channel {
     return work().heard[rank];
   }
   [[nodiscard]] ALLFOLD_HOST_DEVICE const std::byte* piece_from(int peer) const {
-    return packet_bytes_ != 0 ? landing(peer)
-                              : at_.scratch.slot(peer, index(), inboxes_.epoch(), at_.rank);
+    return packet_bytes_ != 0 ? landing(peer) : staged(peer, at_.rank);
   }
   [[nodiscard]] ALLFOLD_HOST_DEVICE const std::byte* whole_from(int rank) const {
-    return packet_bytes_ != 0 ? landing(rank)
-                              : at_.scratch.slot(rank, index(), inboxes_.epoch(), 0);
+    return packet_bytes_ != 0 ? landing(rank) : staged(rank, 0);
   }
 
  private:

@@ -1,5 +1,5 @@
 // Protocols and algorithms are written once, for a team of lanes that all run the same code: a
-// CUDA thread block (cuda/block_team.cuh), or fibres in the simulator (tests/simulator).
+// CUDA thread block (cuda/device/block_team.cuh), or fibres in the simulator (tests/simulator).
 #pragma once
 
 #include <concepts>
@@ -39,6 +39,15 @@ struct Move {
 struct Operand {
   const std::byte* data;
   std::uint64_t scalar;
+};
+
+/// Whole vectors for the switch to add. `from` is a multicast address, and `to` may be one.
+struct SwitchSum {
+  std::byte* to;
+  const std::byte* from;
+  std::uint32_t bytes;
+  DataType type;
+  bool to_everyone;
 };
 
 /// What one rank tells another in every hop of a collective.
@@ -101,6 +110,7 @@ concept Team = requires(T& team, std::uint64_t& word, Vector& line, std::byte* b
   // Work that all lanes share. It is complete only after the next barrier.
   team.copy(/*moves=*/1, /*longest=*/16, move);
   team.reduce(DataType{}, Op{}, /*operands=*/1, operand, /*outputs=*/1, output, /*bytes=*/16);
+  team.sum_in_switch(SwitchSum{});
 };
 
 }  // namespace allfold::protocol

@@ -37,9 +37,29 @@ TEST(Settings, FillWhatOptionsLeaveOpenHoweverTheyAreTyped) {
   EXPECT_TRUE(check_environment().empty());
 }
 
+TEST(Settings, RelaxedModeIsOptInAndChildrenKeepIt) {
+  EXPECT_EQ(alone(cpu()).options().relaxed, false);
+  Communicator relaxed = alone({.device = Device::cpu(), .relaxed = true});
+  EXPECT_EQ(relaxed.split(0, 0).options().relaxed, true);
+  EXPECT_EQ(relaxed.split(0, 0, {.relaxed = false}).options().relaxed, false);
+  const ScopedVariable variable("ALLFOLD_RELAXED", " True ");
+  EXPECT_EQ(alone(cpu()).options().relaxed, true);
+  EXPECT_EQ(alone({.device = Device::cpu(), .relaxed = false}).options().relaxed, false);
+}
+
+TEST(Settings, MultimemIsRefusedOnTheCpu) {
+  expect_error<InvalidArgumentError>(
+      [] {
+        alone(
+            {.device = Device::cpu(), .algorithm = Algorithm::multimem_one_shot, .relaxed = true});
+      },
+      {"algorithm is multimem_one_shot", "not on the GPUs of one host"});
+}
+
 TEST(Settings, ABadValueIsRefusedWithTheNearestValidOne) {
   const std::vector<std::array<const char*, 3>> cases{
       {"ALLFOLD_ALGORITHM", "twoshot", "did you mean two_shot?"},
+      {"ALLFOLD_RELAXED", "ture", "did you mean true?"},
       {"ALLFOLD_LOG", "inf", "did you mean info?"},
       {"ALLFOLD_DEVICE", "gpu", "did you mean cuda?"},
       {"ALLFOLD_TIMEOUT", "-1", "positive number"},

@@ -50,6 +50,11 @@ def test_rows_start_with_the_columns_of_nccl_tests():
     assert done.stdout.endswith("0 wrong. OK\n")
 
 
+def test_relaxed_mode_is_checked_too():
+    done = bench("-n 3 -b 1K -e 1K -d bfloat16,float64,int32 -o sum,max --relaxed --rounds 1")
+    assert done.stdout.endswith("0 wrong. OK\n")
+
+
 def test_the_forced_choice_is_shown():
     assert "two_shot/simple" in bench("-b 1K -e 1K --algorithm two_shot --protocol simple").stdout
 

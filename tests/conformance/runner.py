@@ -40,6 +40,8 @@ def every_path(device: str, every_set: bool = True) -> list[dict[str, str]]:
         paths.remove({"algorithm": "two_shot", "protocol": "ll"})
         sets = allfold.instruction_sets()[: None if every_set else 1]
         paths = [{**path, "instruction_set": name} for path in paths for name in sets]
+    else:
+        paths.append({"algorithm": "general", "protocol": "simple"})
     return [{}, *paths]
 
 

@@ -66,6 +66,16 @@ TEST(SetUp, RefusesUnequalForcedChoices) {
   });
 }
 
+TEST(SetUp, OneRankCannotRelaxTheOthers) {
+  const UniqueId id = UniqueId::generate_local();
+  in_parallel(2, [&](int rank) {
+    Options options = cpu();
+    options.relaxed = rank == 1;
+    expect_error<MismatchError>([&] { return Communicator(2, rank, id, options); },
+                                {"rank 0 has exact mode, rank 1 has relaxed mode"});
+  });
+}
+
 TEST(SetUp, IgnoresStrangers) {
   const UniqueId id = UniqueId::generate_local();
   in_parallel(2, [&](int rank) {

@@ -15,7 +15,8 @@ const std::vector<Choice> staged_choices{{},
                                          {Algorithm::one_shot, Protocol::ll},
                                          {Algorithm::two_shot, Protocol::ll},
                                          {Algorithm::one_shot, Protocol::simple},
-                                         {Algorithm::two_shot, Protocol::simple}};
+                                         {Algorithm::two_shot, Protocol::simple},
+                                         {Algorithm::general, Protocol::simple}};
 
 std::vector<Choice> all_choices() {
   std::vector<Choice> choices = staged_choices;

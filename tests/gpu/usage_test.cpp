@@ -176,6 +176,21 @@ TEST_F(Usage, UnreachableMemoryAndUnservableChoicesAreRefused) {
   });
 }
 
+TEST_F(Usage, RelaxedModeWorksWithoutMulticast) {
+  const Variable link("ALLFOLD_GPU_LINK", "peer");
+  on_ranks({.threads = 2}, [](Communicator& parent) {
+    Options options = gpu_options();
+    options.relaxed = true;
+    Communicator comm = parent.split(0, 0, options);
+    expect_working(comm, 1024);
+    EXPECT_EQ(comm.last_choice().algorithm, Algorithm::one_shot);
+    expect_working(comm, 5 * mib);
+    EXPECT_EQ(comm.last_choice().algorithm, Algorithm::general);
+    options.algorithm = Algorithm::multimem_one_shot;
+    EXPECT_THROW((void)parent.split(0, 0, options), InvalidArgumentError);
+  });
+}
+
 TEST_F(Usage, TeardownNeedsNoPeer) {
   on_ranks({.processes = 3}, [](Communicator& comm) {
     const OwnStream stream;

@@ -110,6 +110,7 @@ def test_bad_call(case):
         ("algorithm", "ring"),
         ("protocol", 3),
         ("instruction_set", "sse"),
+        ("relaxed", "no"),
     ],
 )
 def test_bad_set_up(name, value):

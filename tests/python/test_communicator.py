@@ -82,6 +82,16 @@ def test_options_force_a_path(choice):
     assert on_threads(ranks, body) == [choice] * 2
 
 
+def test_relaxed_mode_and_general_keep_the_order_on_the_cpu():
+    def body(comm):
+        values = np.full(64, [1e8, 1, -1e8, 1][comm.rank], np.float32)
+        comm.allreduce(values, values, allfold.SUM)
+        return comm.last_choice[0], values.any()
+
+    ranks = cpu_ranks(4, algorithm="general", relaxed=True)
+    assert on_threads(ranks, body) == [("two_shot", False)] * 4
+
+
 def test_split():
     def body(comm):
         part = comm.split(color=[0, 1, 0, None][comm.rank], key=-comm.rank)

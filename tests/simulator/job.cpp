@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "algorithms/express.hpp"
+#include "algorithms/placement.hpp"
 #include "algorithms/prepare.hpp"
 #include "algorithms/run.hpp"
 #include "simulator/team.hpp"
@@ -52,7 +53,8 @@ class Job {
         random_(setting.seed),
         machine_(random_()),
         geometry_(random_geometry(setting.ranks, random_)),
-        words_(setting.ranks * stride() / sizeof words_[0], random_() % (LaneTeam::epoch_mask + 1)),
+        words_((setting.ranks + 1) * stride() / sizeof words_[0],
+               random_() % (LaneTeam::epoch_mask + 1)),
         scratch_(geometry_, aligned_words(), stride() - alignof(protocol::EpochCell)),
         mailboxes_(setting.ranks),
         ranks_(setting.ranks) {
@@ -80,8 +82,13 @@ class Job {
   }
 
   void prepare(int rank) {
-    algorithms::Station station{.shared_addresses = !setting_.time_sliced,
+    algorithms::Station station{.topology = algorithms::topology_of(geometry_),
                                 .forced = setting_.forced};
+    station.topology.shared_addresses = !setting_.time_sliced && !setting_.multicast;
+    station.topology.time_sliced = setting_.time_sliced;
+    station.topology.separate_gpus = station.topology.relaxed = setting_.multicast;
+    station.topology.multicast = setting_.multicast ? plan::all_switch_types : 0;
+    station.topology.thresholds = setting_.thresholds;
     station.at = {scratch_, mailboxes_.data(), 0, {}, rank, false, setting_.time_sliced};
     for (const Scenario& scenario : scenarios_) {
       Bytes& memory = ranks_[rank].memories.emplace_back(scenario[rank].memory);
@@ -90,6 +97,7 @@ class Job {
         call.number = ranks_[rank].tasks.size();
         tasks.emplace_back(station, call);
       }
+      if (rank == 0) outcome_.choices.push_back(tasks[0].task.choice);
     }
   }
 
@@ -110,6 +118,7 @@ class Job {
                             LaneTeam team(machine_, block, lane, scratch_, setting_.defect);
                             for (const auto& tasks : ranks_[rank].tasks)
                               run_call(team, tasks, rank, index);
+                            leave_view(rank);
                           });
       }
     }
@@ -132,6 +141,13 @@ class Job {
       algorithms::run_task(team, task, index / count, teams);
       end_kernel(rank);
     }
+  }
+
+  /// Only the switch loses the rank's slots, so they are wiped only if nothing else reads them.
+  void leave_view(int rank) {
+    if (!plan::is_multimem(outcome_.choices.back().algorithm)) return;
+    std::fill_n(scratch_.slot(rank, 0, 0, 0), geometry_.channels * 2 * geometry_.slot_bytes,
+                std::byte{});
   }
 
   void pass_gate(int rank) {

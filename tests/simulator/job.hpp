@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "allfold/options.hpp"
+#include "base/tuning.hpp"
 #include "protocol/mailbox.hpp"
 #include "simulator/scenario.hpp"
 
@@ -22,9 +23,14 @@ struct Setting {
   std::uint64_t seed = 0;
   /// A rank that never makes its calls.
   std::optional<int> absent{};
+  /// Relaxed mode on GPUs with multicast. A rank's memory leaves the view when its calls are done.
+  bool multicast = false;
+  Thresholds thresholds{};
 };
 
 struct Outcome {
+  /// What each call ran with.
+  std::vector<Choice> choices;
   /// The first call after which some rank's memory was not as expected.
   std::optional<std::size_t> wrong_call;
   /// Whether any rank's memory changed outside its output.

@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
+#include "algorithms/placement.hpp"
 #include "plan/gpu_plan.hpp"
+#include "plan/gpu_selector.hpp"
 
 namespace allfold::plan {
 namespace {
@@ -15,7 +17,7 @@ constexpr GpuTopology under_mps{.ranks = 4,
                                 .queue_bytes = 128 * kib};
 
 Choice choose(std::size_t bytes, const GpuTopology& topology, Choice forced = {}) {
-  return plan_gpu(CallKind::all_reduce, bytes, topology, forced).choice;
+  return plan_gpu({.bytes = bytes}, topology, forced).choice;
 }
 
 TEST(GpuPlan, LongerMessagesTakeFewerBytesAndMoreHops) {
@@ -49,8 +51,7 @@ TEST(GpuPlan, AForcedChoiceCoversAnySizeWithinTheScratchMemory) {
   for (const Algorithm algorithm : {Algorithm::one_shot, Algorithm::two_shot}) {
     for (const Protocol protocol : {Protocol::ll, Protocol::simple}) {
       for (std::size_t bytes = 0; bytes < std::size_t{1} << 35U; bytes = bytes * 3 + 1) {
-        const GpuPlan plan =
-            plan_gpu(CallKind::all_reduce, bytes, under_mps, {algorithm, protocol});
+        const GpuPlan plan = plan_gpu({.bytes = bytes}, under_mps, {algorithm, protocol});
         const bool two_shot = algorithm == Algorithm::two_shot;
         const std::size_t staged = two_shot ? under_mps.piece_bytes : under_mps.slot_bytes;
         EXPECT_EQ(plan.choice, (Choice{algorithm, protocol}));
@@ -60,6 +61,73 @@ TEST(GpuPlan, AForcedChoiceCoversAnySizeWithinTheScratchMemory) {
         EXPECT_GE(plan.chunk * plan.channels * (plan.hops / (two_shot ? 2 : 1)), plan.span);
       }
     }
+  }
+}
+
+TEST(GpuPlan, ThePipelineTakesOneHopMoreThanItHasRounds) {
+  const GpuCall call{.bytes = 10 * 4 * 33 * under_mps.piece_bytes};
+  EXPECT_EQ(plan_gpu(call, under_mps, {Algorithm::two_shot}).hops, 20);
+  EXPECT_EQ(plan_gpu(call, under_mps, {Algorithm::general}).hops, 11);
+}
+
+TEST(GpuPlan, DirectFromKeepsKernelsOffTheCallersBuffers) {
+  GpuTopology threads = under_mps;
+  threads.shared_addresses = true;
+  threads.thresholds.direct_from = Threshold{8192 * kib};
+  EXPECT_FALSE(select_fused({.bytes = 8191 * kib}, threads, {}));
+  EXPECT_TRUE(select_fused({.bytes = 8192 * kib}, threads, {}));
+  EXPECT_EQ(choose(8191 * kib, threads).protocol, Protocol::simple);
+  // Each rank knows only its own sizes, yet all must choose alike.
+  const auto uneven = [&](std::size_t bytes) {
+    return select_gpu({CallKind::all_to_all_uneven, bytes}, threads, {}).choice.protocol;
+  };
+  EXPECT_EQ(uneven(0), Protocol::direct);
+  threads.thresholds.direct_from = Threshold{Threshold::unlimited};
+  EXPECT_EQ(uneven(1 << 30), Protocol::simple);
+}
+
+TEST(GpuPlan, OneKernelForAllRanksYieldsToAForcedChoice) {
+  GpuTopology threads = under_mps;
+  threads.shared_addresses = true;
+  for (const Choice forced : {Choice{}, {Algorithm::two_shot}, {.protocol = Protocol::direct}})
+    EXPECT_TRUE(select_fused({.bytes = kib}, threads, forced));
+  for (const Choice forced :
+       {Choice{Algorithm::one_shot}, {Algorithm::general}, {.protocol = Protocol::simple}})
+    EXPECT_FALSE(select_fused({.bytes = kib}, threads, forced));
+  EXPECT_TRUE(select_fused({CallKind::all_gather, kib}, threads, {Algorithm::general}));
+  EXPECT_FALSE(select_fused({.bytes = kib}, under_mps, {}));
+}
+
+TEST(GpuPlan, ATypeThatFailedTheSelfTestStaysOffTheSwitch) {
+  GpuTopology nvlink = under_mps;
+  nvlink.separate_gpus = nvlink.relaxed = true;
+  nvlink.multicast = set_of(DataType::float32);
+  EXPECT_EQ(choose(kib, nvlink).algorithm, Algorithm::multimem_one_shot);
+  const Selection other = select_gpu({.bytes = kib, .type = DataType::bfloat16}, nvlink, {});
+  EXPECT_EQ(other.choice.algorithm, Algorithm::one_shot);
+  EXPECT_STREQ(other.no_multimem, "the switch failed its self-test for this type");
+}
+
+/// Ranks that are processes, on these GPUs.
+algorithms::Placement place(std::string_view gpus, GpuLink link = GpuLink::automatic) {
+  std::vector<algorithms::Site> sites;
+  for (const char gpu : gpus) sites.push_back({sites.size(), {gpu}, 132, true, link, 0, 0});
+  return {sites, 0};
+}
+
+TEST(Placement, OnlyRanksWithAGpuEachTryMulticast) {
+  EXPECT_TRUE(place("abcd").may_multicast());
+  EXPECT_FALSE(place("abcc").may_multicast());
+  EXPECT_FALSE(place("aaaa", GpuLink::peer).may_multicast());
+  EXPECT_FALSE(place("abcd", GpuLink::host).may_multicast());
+}
+
+TEST(Placement, ScratchStaysUnder62MiBForAnyNumberOfRanks) {
+  std::string separate;
+  for (char ranks = 1; ranks <= protocol::max_ranks; ++ranks) {
+    separate.push_back(ranks);
+    for (const std::string& gpus : {separate, std::string(ranks, 'a')})
+      EXPECT_LT(place(gpus).geometry.region_bytes(), 62 * kib * kib) << int{ranks};
   }
 }
 

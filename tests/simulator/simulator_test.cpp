@@ -1,8 +1,10 @@
 #include <gtest/gtest.h>
 
+#include <map>
 #include <vector>
 
 #include "base/text.hpp"
+#include "plan/gpu_topology.hpp"
 #include "simulator/job.hpp"
 
 namespace allfold::simulator {
@@ -74,7 +76,8 @@ INSTANTIATE_TEST_SUITE_P(Simulator, EveryChoice,
                                            Choice{Algorithm::one_shot, Protocol::simple},
                                            Choice{Algorithm::two_shot, Protocol::simple},
                                            Choice{Algorithm::one_shot, Protocol::direct},
-                                           Choice{Algorithm::two_shot, Protocol::direct}),
+                                           Choice{Algorithm::two_shot, Protocol::direct},
+                                           Choice{Algorithm::general, Protocol::simple}),
                          [](const auto& info) {
                            return concat(info.param.algorithm, "_", info.param.protocol);
                          });
@@ -85,6 +88,15 @@ TEST(Simulator, KernelsThatPauseAtGatesGiveTheRightBytes) {
                         seed % 3 == 0 ? Protocol::ll : Protocol::automatic};
     expect_random_calls_right({.ranks = 2 + static_cast<int>(seed % 3),
                                .forced = forced,
+                               .time_sliced = true,
+                               .seed = seed});
+  }
+}
+
+TEST(Simulator, ThePipelinePausesAtGatesToo) {
+  for (std::uint64_t seed = 0; seed < 3; ++seed) {
+    expect_random_calls_right({.ranks = 2 + static_cast<int>(seed),
+                               .forced = {Algorithm::general},
                                .time_sliced = true,
                                .seed = seed});
   }
@@ -125,30 +137,103 @@ TEST(Simulator, WaitsNameTheAbsentRankAndEndWhenToldTo) {
   EXPECT_EQ(outcome.stuck_on, std::vector<int>{2});
 }
 
+/// A sum that the switch can make, of up to 12 vectors for each rank.
+Recipe switch_recipe(int ranks, Random& random) {
+  const DataType type = plan::switch_types[random() % plan::switch_types.size()];
+  return {.kind = random() % 4 == 0 ? CallKind::reduce : CallKind::all_reduce,
+          .ranks = ranks,
+          .count = random() % 13 * ranks * 16 / size_of(type),
+          .type = type,
+          .root = static_cast<int>(random() % ranks),
+          .in_place = random() % 2 == 0,
+          .misaligned = random() % 2 == 0};
+}
+
+TEST(Multimem, MixesWithEveryOtherCallOnEverySchedule) {
+  std::map<Algorithm, int> ran;
+  for (std::uint64_t seed = 0; seed < 12; ++seed) {
+    const int ranks = seed == 0 ? 8 : 2 << seed % 2;
+    Random random(seed);
+    std::vector<Scenario> scenarios(20);
+    for (Scenario& scenario : scenarios) {
+      scenario =
+          make_scenario(random() % 2 == 0 ? switch_recipe(ranks, random)
+                                          : testing::random_recipe(ranks, most_bytes, random),
+                        random);
+    }
+    Setting setting{.ranks = ranks, .seed = seed, .multicast = true};
+    setting.thresholds.multimem_one_shot_up_to = Threshold{ranks * 16U * 5};
+    setting.thresholds.multimem_two_shot_up_to = Threshold{ranks * 16U * 10};
+    const Outcome outcome = run_job(setting, scenarios);
+    EXPECT_TRUE(outcome.is_right())
+        << "seed " << seed << ", call " << outcome.wrong_call.value_or(-1);
+    for (const Choice choice : outcome.choices) ++ran[choice.algorithm];
+  }
+  for (const Algorithm algorithm :
+       {Algorithm::multimem_one_shot, Algorithm::multimem_two_shot, Algorithm::general}) {
+    EXPECT_GE(ran[algorithm], 10) << name(algorithm);
+  }
+}
+
+TEST(Multimem, NoRankLeavesTheViewWhileAnotherReadsIt) {
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    Random random(seed);
+    const Choice forced{seed % 2 == 0 ? Algorithm::multimem_one_shot
+                                      : Algorithm::multimem_two_shot};
+    const Setting setting{.ranks = 4, .forced = forced, .seed = seed, .multicast = true};
+    EXPECT_TRUE(run_job(setting, repeat({.ranks = 4, .count = 96}, 1, random)).is_right()) << seed;
+  }
+}
+
+TEST(Multimem, ARankThatChoseAnotherAlgorithmIsReported) {
+  for (std::uint64_t seed = 0; seed < 10; ++seed) {
+    Random random(seed);
+    std::vector<Scenario> scenarios = repeat({.ranks = 2, .count = 64}, 3, random);
+    scenarios[1][1] = make_scenario({.ranks = 2, .count = 63}, random)[1];
+    Setting setting{.seed = seed, .multicast = true};
+    setting.thresholds.multimem_one_shot_up_to = Threshold{seed % 2 * 1000};
+    const Outcome outcome = run_job(setting, scenarios);
+    ASSERT_TRUE(outcome.mismatch) << "seed " << seed;
+    EXPECT_EQ(outcome.mismatch->call, 2U);
+    EXPECT_FALSE(outcome.overran);
+  }
+}
+
 /// How many of ten schedules go wrong.
-int failures_with(Defect defect) {
+int failures_with(Defect defect, Algorithm algorithm) {
   int failures = 0;
   for (std::uint64_t seed = 0; seed < 10; ++seed) {
     Random random(seed);
-    const Setting setting{.ranks = 3,
-                          .forced = {Algorithm::one_shot, Protocol::simple},
+    const Setting setting{.ranks = 2,
+                          .forced = {algorithm, Protocol::simple},
                           .defect = defect,
-                          .seed = seed};
-    failures += run_job(setting, repeat({.ranks = 3, .count = 150}, 8, random)).is_right() ? 0 : 1;
+                          .seed = seed,
+                          .multicast = true};
+    failures += run_job(setting, repeat({.ranks = 2, .count = 160}, 16, random)).is_right() ? 0 : 1;
   }
   return failures;
 }
 
-TEST(PlantedDefects, NoneIsFoundWhereNoneIs) { EXPECT_EQ(failures_with(Defect::none), 0); }
-TEST(PlantedDefects, ARemovedBarrierIsCaught) {
-  EXPECT_GE(failures_with(Defect::removed_barrier), 5);
+class PlantedDefects : public ::testing::TestWithParam<Algorithm> {};
+
+TEST_P(PlantedDefects, NoneIsFoundWhereNoneIs) {
+  EXPECT_EQ(failures_with(Defect::none, GetParam()), 0);
 }
-TEST(PlantedDefects, AWeakenedReleaseIsCaught) {
-  EXPECT_GE(failures_with(Defect::weakened_release), 5);
+TEST_P(PlantedDefects, ARemovedBarrierIsCaught) {
+  EXPECT_GE(failures_with(Defect::removed_barrier, GetParam()), 5);
 }
-TEST(PlantedDefects, AnEarlyReuseOfASlotIsCaught) {
-  EXPECT_GE(failures_with(Defect::early_reuse), 5);
+TEST_P(PlantedDefects, AWeakenedReleaseIsCaught) {
+  EXPECT_GE(failures_with(Defect::weakened_release, GetParam()), 5);
 }
+TEST_P(PlantedDefects, AnEarlyReuseOfASlotIsCaught) {
+  EXPECT_GE(failures_with(Defect::early_reuse, GetParam()), 5);
+}
+
+INSTANTIATE_TEST_SUITE_P(Simulator, PlantedDefects,
+                         ::testing::Values(Algorithm::one_shot, Algorithm::general,
+                                           Algorithm::multimem_one_shot,
+                                           Algorithm::multimem_two_shot),
+                         [](const auto& info) { return concat(info.param); });
 
 }  // namespace
 }  // namespace allfold::simulator

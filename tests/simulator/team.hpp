@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <stdexcept>
 
 #include "numeric/host_reduce.hpp"
 #include "protocol/scratch.hpp"
@@ -119,6 +120,24 @@ class LaneTeam {
         if (output(i) != nullptr) store(output(i) + at, bytes, result);
       }
     });
+  }
+
+  /// The tree's order is one of those that a switch may choose.
+  void sum_in_switch(const protocol::SwitchSum& job) {
+    const int ranks = scratch_.everyone();
+    const auto on_rank = [&](int rank, const std::byte* address) {
+      const std::size_t offset = offset_from(scratch_.region(ranks), address);
+      if (offset >= scratch_.geometry().region_bytes() || (offset | job.bytes) % 16 != 0)
+        throw std::logic_error("not whole vectors at a multicast address");
+      return scratch_.region(rank) + offset;
+    };
+    reduce(
+        job.type, Op::sum, ranks,
+        [&](int rank) {
+          return protocol::Operand{on_rank(rank, job.from), 0};
+        },
+        job.to_everyone ? ranks : 1,
+        [&](int rank) { return job.to_everyone ? on_rank(rank, job.to) : job.to; }, job.bytes);
   }
 
  private:

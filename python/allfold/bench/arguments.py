@@ -45,9 +45,14 @@ _ALIASES = {name.replace("_", ""): name for name in COLLECTIVES} | {
 }
 
 
+def library_name(text: str) -> str:
+    """A collective, type or operator as the C++ library spells it."""
+    name = text.strip().lower().replace("-", "_")
+    return _ALIASES.get(name.replace("_", ""), name)
+
+
 def _names(text: str) -> list[str]:
-    names = [word.strip().lower().replace("-", "_") for word in text.split(",")]
-    return list(dict.fromkeys(_ALIASES.get(name.replace("_", ""), name) for name in names))
+    return list(dict.fromkeys(map(library_name, text.split(","))))
 
 
 def _collectives(text: str) -> list[str]:
@@ -127,8 +132,13 @@ def _add_calls(parser: argparse.ArgumentParser) -> None:
         help="from malloc or cudaMalloc (default), the same but registered, or the library's own",
     )
     add("--rotate", type=_at_least(1), default=1, metavar="N", help="use N sets of buffers in turn")
-    add("--algorithm", default="automatic", help="force one_shot or two_shot")
+    add(
+        "--algorithm",
+        default="automatic",
+        help="force one_shot, two_shot, general, multimem_one_shot or multimem_two_shot",
+    )
     add("--protocol", default="automatic", help="force ll, simple or direct")
+    add("--relaxed", action="store_true", help="relaxed mode, checked on sums that any order gives")
 
 
 def _add_patterns(parser: argparse.ArgumentParser) -> None:

@@ -31,6 +31,7 @@ class Settings:
     rotate: int
     algorithm: str
     protocol: str
+    relaxed: bool
     ranks: int
     launcher: str | None
     #: Under a launcher, each rank's host.
@@ -73,6 +74,7 @@ class Settings:
             "--threads": self.threads,
             "--bind": self.launcher is None,
             "--graph": self.graph,
+            "--relaxed": self.relaxed,
             "--no-check": not self.check,
         }
         words = [_joined(self.collectives), *(name for name, on in switches.items() if on)]
@@ -136,6 +138,7 @@ def resolve(given: argparse.Namespace, launch: Plan) -> Settings:
         rotate=given.rotate,
         algorithm=given.algorithm,
         protocol=given.protocol,
+        relaxed=given.relaxed,
         ranks=ranks,
         launcher=launch.launcher if launched else None,
         hosts=hosts or None,

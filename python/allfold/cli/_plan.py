@@ -1,7 +1,8 @@
-"""`allfold plan`: how a collective runs across hosts."""
+"""`allfold plan`: how a collective runs on GPUs or across hosts, and why."""
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -10,10 +11,19 @@ from typing import Any
 from allfold import DataType, InvalidArgumentError
 from allfold._paths import LIBEXEC
 from allfold._types import dtype_name
+from allfold.bench.arguments import library_name
 from allfold.bench.sizes import format_size, parse_size
 
 _MOST_RANKS = 4096
 _IN_PIECES = ("reduce_scatter", "all_gather", "gather", "scatter", "all_to_all")
+#: With the planner's word for each.
+_TOPOLOGIES = {
+    "nvlink": "peer",
+    "pcie": "peer",
+    "mps": "mps",
+    "time_sliced": "time_sliced",
+    "threads": "threads",
+}
 
 
 def _size(text: str) -> int:
@@ -21,6 +31,10 @@ def _size(text: str) -> int:
         return parse_size(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _word(text: str) -> str:
+    return text.strip().lower().replace("-", "_")
 
 
 def _numbers(text: str) -> list[int]:
@@ -31,33 +45,47 @@ def _numbers(text: str) -> list[int]:
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "show the steps and each host's bytes in a collective across hosts"
+    summary = "show what a collective runs with on GPUs, and why, or its steps across hosts"
     parser = subparsers.add_parser("plan", help=summary, description=summary)
     add = parser.add_argument
     add("collective", nargs="?", default="all_reduce", help="by default all_reduce")
     add("-n", "--ranks", type=int, metavar="N", help="the ranks on all hosts together")
-    where = parser.add_mutually_exclusive_group(required=True).add_argument
+    add(
+        "--topology",
+        type=_word,
+        choices=_TOPOLOGIES,
+        default="nvlink",
+        help="on one host: a GPU each (nvlink, the default, or pcie), or how the ranks share one",
+    )
+    add("--multicast", action="store_true", help="the GPUs have an NVSwitch with multicast")
+    add("--relaxed", action="store_true", help="the communicator is in relaxed mode")
+    add("--graph", action="store_true", help="each rank captures the call into a graph of its own")
+    add("--algorithm", type=_word, help="force one, as ALLFOLD_ALGORITHM does")
+    add("--protocol", type=_word, help="force one, as ALLFOLD_PROTOCOL does")
+    where = parser.add_mutually_exclusive_group().add_argument
     where("--hosts", type=int, metavar="H", help="spread the ranks over H hosts, in order")
     where("--host-of-rank", type=_numbers, metavar="LIST", help="each rank's host: 0,1,0,1")
     add("--size", type=_size, default="64M", help="bytes in the larger buffer (64M)")
     add("--dtype", default="float32", help="the type (float32)")
     add("--op", default="sum", help="the operator (sum)")
     add("--root", type=int, default=0, help="the root (0)")
-    add("--rank", type=int, default=0, help="the rank whose steps are shown (0)")
+    add("--rank", type=int, default=0, help="across hosts, the rank whose steps are shown (0)")
     add("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run)
 
 
 def _placement(given: argparse.Namespace) -> list[int]:
     listed: list[int] = given.host_of_rank or []
+    if given.ranks is None and not listed:
+        raise InvalidArgumentError("plan: -n is missing")
     ranks = len(listed) if given.ranks is None else given.ranks
     if not 2 <= ranks <= _MOST_RANKS:
         raise InvalidArgumentError(f"plan: -n is {ranks}, but must be from 2 to {_MOST_RANKS}")
     if listed and len(listed) != ranks:
         raise InvalidArgumentError(f"plan: -n is {ranks}, but --host-of-rank has {len(listed)}")
-    hosts = len(set(listed)) if listed else given.hosts
-    if not 2 <= hosts <= ranks:
-        raise InvalidArgumentError(f"plan: the hosts are {hosts}, but must be from 2 to {ranks}")
+    hosts = len(set(listed)) if listed else 1 if given.hosts is None else given.hosts
+    if not 1 <= hosts <= ranks:
+        raise InvalidArgumentError(f"plan: the hosts are {hosts}, but must be from 1 to {ranks}")
     for option, rank in (("--root", given.root), ("--rank", given.rank)):
         if not 0 <= rank < ranks:
             raise InvalidArgumentError(
@@ -66,30 +94,53 @@ def _placement(given: argparse.Namespace) -> list[int]:
     return listed or [rank * hosts // ranks for rank in range(ranks)]
 
 
+def _gpu_placement(given: argparse.Namespace) -> str:
+    if given.multicast and given.topology != "nvlink":
+        raise InvalidArgumentError("plan: --multicast needs --topology nvlink")
+    if given.topology == "threads" and given.graph:
+        return "thread_graphs"
+    return "multicast" if given.multicast else _TOPOLOGIES[given.topology]
+
+
+def _ask_planner(given: argparse.Namespace, *arguments: object) -> dict[str, Any]:
+    flags = {
+        "ALLFOLD_ALGORITHM": given.algorithm,
+        "ALLFOLD_PROTOCOL": given.protocol,
+        "ALLFOLD_RELAXED": "1" if given.relaxed else None,
+    }
+    answer = subprocess.run(
+        [str(word) for word in (LIBEXEC / "allfold-plan", *arguments)],
+        env={**os.environ, **{name: value for name, value in flags.items() if value}},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if answer.returncode != 0:
+        raise InvalidArgumentError(f"plan: {answer.stderr.strip()}")
+    plan: dict[str, Any] = json.loads(answer.stdout)
+    return plan
+
+
 def _make_plan(given: argparse.Namespace) -> dict[str, Any]:
     placement = _placement(given)
-    dtype = DataType(given.dtype.lower())
-    collective = given.collective.lower().replace("-", "_")
+    dtype = DataType(library_name(given.dtype).replace("e4m3", "e4m3fn"))
+    collective = library_name(given.collective)
     pieces = len(placement) if collective in _IN_PIECES else 1
     count = 0 if collective == "barrier" else given.size // dtype.itemsize // pieces
     call = {
         "collective": collective,
-        "dtype": dtype_name(dtype),
-        "op": given.op.lower(),
+        "dtype": library_name(dtype_name(dtype)),
+        "op": library_name(given.op),
         "count": count,
         "root": given.root,
-        "rank": given.rank,
     }
-    command = [str(word) for word in (LIBEXEC / "allfold-plan", *call.values(), *placement)]
-    answer = subprocess.run(command, capture_output=True, text=True, check=False)
-    if answer.returncode != 0:
-        raise InvalidArgumentError(f"plan: {answer.stderr.strip()}")
-    facts = {
-        "algorithm": "hierarchical",
-        "ranks": len(placement),
-        "bytes": count * pieces * dtype.itemsize,
-    }
-    return {**facts, **call, **json.loads(answer.stdout)}
+    facts = {"ranks": len(placement), "bytes": count * pieces * dtype.itemsize, **call}
+    gpus = _gpu_placement(given)
+    if len(set(placement)) == 1:
+        answer = _ask_planner(given, *call.values(), "gpus", len(placement), gpus)
+        return {**facts, "topology": given.topology, **answer}
+    answer = _ask_planner(given, *call.values(), given.rank, *placement)
+    return {**facts, "rank": given.rank, **answer}
 
 
 def _spell_transfers(transfers: list[dict[str, Any]], kind: str) -> Iterator[str]:
@@ -105,10 +156,22 @@ def _spell_transfers(transfers: list[dict[str, Any]], kind: str) -> Iterator[str
         )
 
 
-def _lines(plan: dict[str, Any]) -> Iterator[str]:
+def _subject(plan: dict[str, Any]) -> str:
+    size = format_size(plan["bytes"])
+    return f"{plan['collective']} of {size} of {plan['dtype']} on {plan['ranks']} ranks"
+
+
+def _lines_on_gpus(plan: dict[str, Any]) -> Iterator[str]:
     yield (
-        f"{plan['collective']} of {format_size(plan['bytes'])} of {plan['dtype']} on "
-        f"{plan['ranks']} ranks and {len(plan['hosts'])} hosts: {plan['algorithm']}, "
+        f"{_subject(plan)}, {plan['topology']}: "
+        f"{plan['algorithm']}, {plan['protocol']}, hops: {plan['hops']}"
+    )
+    yield from (f"  {part}" for part in plan["reason"].split("; "))
+
+
+def _lines_across_hosts(plan: dict[str, Any]) -> Iterator[str]:
+    yield (
+        f"{_subject(plan)} and {len(plan['hosts'])} hosts: {plan['algorithm']}, "
         f"{plan['schedule']}, chunks: {plan['chunks']}"
     )
     yield ""
@@ -137,5 +200,6 @@ def run(given: argparse.Namespace) -> int:
     except InvalidArgumentError as error:
         print(f"allfold {error}", file=sys.stderr)
         return 2
-    print(json.dumps(plan) if given.json else "\n".join(_lines(plan)))
+    lines = _lines_across_hosts if "hosts" in plan else _lines_on_gpus
+    print(json.dumps(plan) if given.json else "\n".join(lines(plan)))
     return 0

@@ -20,6 +20,7 @@ _PATHS = (
     ("one_shot", "simple"),
     ("two_shot", "simple"),
     ("two_shot", "direct"),
+    ("general", "simple"),
 )
 _COUNT = 1003
 

@@ -9,7 +9,8 @@ Communicator join(const Context& context, Choice forced) {
   const Options options{.device = context.engine.device(),
                         .timeout = std::chrono::seconds{context.settings.timeout_seconds},
                         .algorithm = forced.algorithm,
-                        .protocol = forced.protocol};
+                        .protocol = forced.protocol,
+                        .relaxed = context.settings.relaxed};
   Team& team = context.team;
   return {team.size(), team.rank(), team.share(UniqueId::generate), options};
 }

@@ -6,6 +6,7 @@
 
 #include "cuda/device/copy.cuh"
 #include "cuda/device/reduce.cuh"
+#include "cuda/device/switch.cuh"
 #include "protocol/team.hpp"
 
 namespace allfold::cuda {
@@ -123,6 +124,8 @@ class BlockTeam {
     }
     run_reduce_job(job, type, op, ranks, outputs, bytes, sync_all(aligned));
   }
+
+  __device__ static void sum_in_switch(const protocol::SwitchSum& job) { run_switch_sum(job); }
 
  private:
   struct MoveList {

@@ -36,6 +36,10 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
   BlockTeam::copy(1, part.bytes, [&](int) { return own; });
 }
 
+__global__ void __launch_bounds__(block_threads) run_switch_test(protocol::SwitchSum job) {
+  BlockTeam::sum_in_switch(job);
+}
+
 __global__ void __launch_bounds__(block_threads) run_upload(const __grid_constant__ Upload upload) {
   static_assert(Upload::capacity % sizeof(Vector) == 0);
   for (unsigned i = threadIdx.x; i < Upload::capacity / sizeof(Vector); i += block_threads) {

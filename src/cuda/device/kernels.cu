@@ -10,6 +10,7 @@ const void* tasks_kernel() { return reinterpret_cast<const void*>(run_tasks); }
 const void* express_kernel() { return reinterpret_cast<const void*>(run_express); }
 const void* reductions_kernel() { return reinterpret_cast<const void*>(run_reductions); }
 const void* moves_kernel() { return reinterpret_cast<const void*>(run_moves); }
+const void* switch_kernel() { return reinterpret_cast<const void*>(run_switch_test); }
 const void* upload_kernel() { return reinterpret_cast<const void*>(run_upload); }
 
 }  // namespace allfold::cuda

@@ -1,13 +1,12 @@
-#include "cuda/placement.hpp"
+#include "algorithms/placement.hpp"
 
 #include <algorithm>
 
 #include "allfold/error.hpp"
 #include "base/math.hpp"
 #include "base/text.hpp"
-#include "cuda/kernels.hpp"
 
-namespace allfold::cuda {
+namespace allfold::algorithms {
 namespace {
 
 constexpr int kib = 1024;
@@ -16,8 +15,6 @@ constexpr int most_channels = 128;
 constexpr int most_far_channels = 32;
 constexpr int all_slots_bytes = 33 * kib * kib;
 constexpr std::uint32_t longest_slot = 512 * kib;
-/// What the express kernel has threads for.
-constexpr std::size_t most_packet_bytes = block_vector_bytes;
 constexpr int all_queues_bytes = 16 * kib * kib;
 constexpr int longest_queue_chunk = 128 * kib;
 
@@ -71,6 +68,7 @@ Placement::Placement(std::span<const Site> sites, int rank) : first_epoch(sites[
     through_host |= site.link == GpuLink::host;
     if (site.block_limit > 0 && (block_limit == 0 || site.block_limit < block_limit))
       block_limit = site.block_limit;
+    own_gpus &= std::ranges::count(sites, site.gpu, &Site::gpu) == 1;
     time_sliced |= std::ranges::any_of(sites, [&](const Site& other) {
       return site.gpu == other.gpu && !run_together(site, other);
     });
@@ -79,6 +77,28 @@ Placement::Placement(std::span<const Site> sites, int rank) : first_epoch(sites[
   const int most = far ? most_far_channels : most_channels;
   geometry = make_geometry(
       ranks, count_channels(sites, block_limit > 0 ? std::min(block_limit, most) : most));
+}
+
+plan::GpuTopology topology_of(const protocol::Geometry& geometry) {
+  return {.ranks = static_cast<int>(geometry.ranks),
+          .channels = static_cast<int>(geometry.channels),
+          .slot_bytes = geometry.slot_bytes,
+          .piece_bytes = geometry.piece_bytes(),
+          .packet_bytes = geometry.packet_bytes,
+          .queues = static_cast<int>(geometry.queues),
+          .queue_bytes = geometry.queue_bytes};
+}
+
+plan::GpuTopology Placement::topology(const Thresholds& thresholds, bool relaxed,
+                                      plan::TypeSet multicast) const {
+  plan::GpuTopology result = topology_of(geometry);
+  result.shared_addresses = shared_addresses;
+  result.time_sliced = time_sliced;
+  result.separate_gpus = far;
+  result.relaxed = relaxed;
+  result.multicast = multicast;
+  result.thresholds = thresholds;
+  return result;
 }
 
 std::string Placement::describe() const {
@@ -91,4 +111,4 @@ std::string Placement::describe() const {
                 through_host ? "host" : "GPU", " memory a rank");
 }
 
-}  // namespace allfold::cuda
+}  // namespace allfold::algorithms

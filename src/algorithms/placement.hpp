@@ -8,9 +8,16 @@
 #include <vector>
 
 #include "base/settings.hpp"
+#include "plan/gpu_topology.hpp"
 #include "protocol/scratch.hpp"
 
-namespace allfold::cuda {
+namespace allfold::algorithms {
+
+/// What the express kernel has threads for.
+inline constexpr std::size_t most_packet_bytes = 4096;
+
+/// Only what the scratch memory has room for.
+plan::GpuTopology topology_of(const protocol::Geometry& geometry);
 
 /// What each rank tells the others about itself at set-up.
 struct Site {
@@ -27,6 +34,12 @@ struct Placement {
   /// Throws InvalidArgumentError for too many ranks.
   Placement(std::span<const Site> sites, int rank);
 
+  [[nodiscard]] plan::GpuTopology topology(const Thresholds& thresholds, bool relaxed,
+                                           plan::TypeSet multicast) const;
+  /// Whether to ask the driver for multicast, in relaxed mode.
+  [[nodiscard]] bool may_multicast() const {
+    return own_gpus && !through_host && geometry.ranks > 1;
+  }
   /// Such as "4 ranks in 4 processes under MPS".
   [[nodiscard]] std::string describe() const;
 
@@ -38,6 +51,8 @@ struct Placement {
   bool one_process = true;
   /// Whether ranks are, or are to be treated as, on several GPUs.
   bool far = false;
+  /// Whether no two ranks share a GPU.
+  bool own_gpus = true;
   bool through_host = false;
   bool time_sliced = false;
   /// Whether every rank is in the crew, so that kernels can use the callers' buffers as they are.
@@ -47,4 +62,4 @@ struct Placement {
   int block_limit = 0;
 };
 
-}  // namespace allfold::cuda
+}  // namespace allfold::algorithms

@@ -1,0 +1,62 @@
+"""Usage: disassembly.py LIBRARY
+
+Checks the machine code of the multimem algorithms, which no GPU at hand can run.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+
+ARCHITECTURES = ("sm_90", "sm_100")
+KERNELS = {
+    "run_tasks": "_ZN7allfold4cuda9run_tasksENS0_7PayloadEi",
+    "run_switch_test": "_ZN7allfold4cuda15run_switch_testENS_8protocol9SwitchSumE",
+}
+#: Sums in float32 or wider, rounded to nearest, with subnormals kept and at system scope.
+SUMS = {
+    "LDGMC.E.F32ADD.BF16x8.RN.STRONG.SYS",
+    "LDGMC.E.F32ADD.F16x8.RN.STRONG.SYS",
+    "LDGMC.E.ADD.F32x4.RN.STRONG.SYS",
+    "LDGMC.E.ADD.F64.RN.STRONG.SYS",
+}
+#: `multimem.st` has no instruction of its own: the address makes it a multicast.
+STORE = "STG.E.128.STRONG.SYS"
+
+
+def _tool(name: str) -> str:
+    """From the toolkit, or else from NVIDIA's Python package."""
+    if found := shutil.which(name):
+        return found
+    files = metadata.files(f"nvidia-cuda-{name}") or []
+    return next(str(file.locate()) for file in files if file.name == name)
+
+
+def _instructions(library: str, architecture: str, symbol: str) -> set[str]:
+    listing = subprocess.run(
+        [_tool("cuobjdump"), "-sass", "-arch", architecture, "-fun", symbol, library],
+        env={**os.environ, "NVDISASM_PATH": os.path.dirname(_tool("nvdisasm"))},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return set(re.findall(r"\b(?:LDGMC|STG)\.\S+", listing.stdout))
+
+
+def main(library: str) -> int:
+    wrong = 0
+    for architecture in ARCHITECTURES:
+        for kernel, symbol in KERNELS.items():
+            found = _instructions(library, architecture, symbol)
+            sums = {each for each in found if each.startswith("LDGMC")}
+            if sums != SUMS or STORE not in found:
+                print(f"{kernel} for {architecture} has {sorted(found)}")
+                wrong += 1
+    print(f"{wrong} of {len(ARCHITECTURES) * len(KERNELS)} kernels lack the expected instructions")
+    return min(wrong, 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -1,0 +1,205 @@
+#include "plan/gpu_selector.hpp"
+
+#include "allfold/error.hpp"
+#include "base/text.hpp"
+
+namespace allfold::plan {
+namespace {
+
+constexpr std::size_t kib = 1024;
+constexpr std::size_t mib = kib * kib;
+
+// Crossovers measured on one H200, in the bytes that a rank receives in a hop.
+constexpr std::size_t packet_limit = 400 * kib;
+constexpr std::size_t staged_one_shot_limit = 4 * mib;
+
+// Between GPUs, in the buffer's bytes: the crossovers that torchtitan publishes for 8 H100s.
+constexpr std::size_t far_one_shot_limit = 128 * kib;
+constexpr std::size_t far_two_shot_limit = 16 * mib;
+constexpr std::size_t multimem_one_shot_limit = 64 * kib;
+constexpr std::size_t multimem_two_shot_limit = 32 * mib;
+
+template <class Enum>
+struct Verdict {
+  Enum value;
+  Reason reason;
+};
+
+Reason because(const char* rule, std::size_t limit) { return {rule, Threshold{limit}}; }
+
+bool has_algorithms(CallKind kind) {
+  return kind == CallKind::all_reduce || kind == CallKind::reduce;
+}
+
+/// Packets need no fence, but take twice the bytes, and pay only while one round holds them all.
+std::size_t most_in_packets(const GpuTopology& topology) {
+  return topology.thresholds.ll_up_to.value_or(
+      std::min(packet_limit / topology.peers(), topology.channels * topology.packet_bytes));
+}
+
+bool may_go_direct(const GpuCall& call, const GpuTopology& topology) {
+  const std::size_t least = topology.thresholds.direct_from.value_or(0);
+  // The size of an uneven all-to-all is a local fact.
+  return topology.shared_addresses &&
+         (call.kind == CallKind::all_to_all_uneven ? least != Threshold::unlimited
+                                                   : call.bytes >= least);
+}
+
+// Each of these says what keeps multimem from serving, or else gives null.
+const char* multimem_obstacle(const GpuTopology& topology) {
+  if (!topology.relaxed) return "the communicator is not in relaxed mode";
+  if (topology.ranks != 2 && topology.ranks != 4 && topology.ranks != 8)
+    return "the ranks are not 2, 4 or 8";
+  return topology.multicast == 0 ? "the GPUs have no working multicast" : nullptr;
+}
+
+const char* multimem_obstacle(const GpuCall& call, const GpuTopology& topology) {
+  if (const char* obstacle = multimem_obstacle(topology)) return obstacle;
+  if (call.op != Op::sum) return "the operator is not sum";
+  if ((all_switch_types & set_of(call.type)) == 0)
+    return "the type is not float16, bfloat16, float32 or float64";
+  if ((topology.multicast & set_of(call.type)) == 0)
+    return "the switch failed its self-test for this type";
+  return call.bytes % (std::size_t{16} * topology.ranks) != 0
+             ? "the size is no multiple of 16 bytes for each rank"
+             : nullptr;
+}
+
+Verdict<Algorithm> through_the_switch(std::size_t bytes, const Thresholds& thresholds) {
+  const std::size_t first = thresholds.multimem_one_shot_up_to.value_or(multimem_one_shot_limit);
+  const std::size_t second = thresholds.multimem_two_shot_up_to.value_or(multimem_two_shot_limit);
+  if (bytes <= first)
+    return {Algorithm::multimem_one_shot, because("within multimem_one_shot_up_to", first)};
+  if (bytes <= second)
+    return {Algorithm::multimem_two_shot, because("within multimem_two_shot_up_to", second)};
+  return {Algorithm::general, because("beyond multimem_two_shot_up_to", second)};
+}
+
+Verdict<Algorithm> one_shot_up_to(std::size_t bytes, std::size_t most) {
+  if (bytes <= most) return {Algorithm::one_shot, because("within one_shot_up_to", most)};
+  return {Algorithm::two_shot, because("beyond one_shot_up_to", most)};
+}
+
+Verdict<Algorithm> one_shot_or_two(const GpuCall& call, const GpuTopology& topology) {
+  if (const Threshold most = topology.thresholds.one_shot_up_to; most.is_set())
+    return one_shot_up_to(call.bytes, most.value_or(0));
+  if (topology.time_sliced) {
+    return {Algorithm::one_shot,
+            {"between processes that take turns, a hop costs more than any reading"}};
+  }
+  if (topology.separate_gpus) return one_shot_up_to(call.bytes, far_one_shot_limit);
+  const std::size_t packets = most_in_packets(topology);
+  if (call.bytes <= packets) return {Algorithm::one_shot, {"packets carry the whole buffer"}};
+  if (topology.slice_of(call.bytes) <= packets)
+    return {Algorithm::two_shot, {"packets carry a slice, but not the whole buffer"}};
+  if (may_go_direct(call, topology))
+    return {Algorithm::two_shot, {"in place it reads each input only once"}};
+  return one_shot_up_to(call.bytes, staged_one_shot_limit / topology.peers());
+}
+
+Verdict<Algorithm> choose_algorithm(const GpuCall& call, const GpuTopology& topology, Choice forced,
+                                    bool switch_can_add) {
+  if (!has_algorithms(call.kind)) return {Algorithm::one_shot, {"this call needs only one hop"}};
+  if (forced.algorithm != Algorithm::automatic) return {forced.algorithm, {"forced"}};
+  if (forced.protocol == Protocol::direct)
+    return {Algorithm::two_shot, {"in place it reads each input only once"}};
+  if (forced.protocol == Protocol::ll) return one_shot_or_two(call, topology);
+  if (switch_can_add) return through_the_switch(call.bytes, topology.thresholds);
+  const Verdict<Algorithm> verdict = one_shot_or_two(call, topology);
+  const std::size_t most = topology.thresholds.two_shot_up_to.value_or(
+      topology.separate_gpus ? far_two_shot_limit : Threshold::unlimited);
+  if (verdict.value == Algorithm::one_shot || call.bytes <= most) return verdict;
+  return {Algorithm::general, because("beyond two_shot_up_to", most)};
+}
+
+bool is_always_staged(Algorithm algorithm) {
+  return algorithm == Algorithm::general || is_multimem(algorithm);
+}
+
+Verdict<Protocol> choose_protocol(const GpuCall& call, const GpuTopology& topology, Choice forced,
+                                  Algorithm algorithm) {
+  if (is_point_to_point(call.kind) || is_always_staged(algorithm))
+    return {Protocol::simple, {"it has no other"}};
+  if (forced.protocol != Protocol::automatic) return {forced.protocol, {"forced"}};
+  if (topology.time_sliced) return {Protocol::simple, {"processes that take turns must not poll"}};
+  const std::size_t packets = most_in_packets(topology);
+  const std::size_t span = is_sliced(algorithm) ? topology.slice_of(call.bytes) : call.bytes;
+  // The size of an uneven all-to-all is a local fact.
+  if (call.kind != CallKind::all_to_all_uneven && span <= packets)
+    return {Protocol::ll, because("a peer's share is within ll_up_to", packets)};
+  if (may_go_direct(call, topology))
+    return {Protocol::direct, {"the ranks can reach each other's buffers"}};
+  return {Protocol::simple, because("a peer's share is beyond ll_up_to", packets)};
+}
+
+std::string spell_reason(const Reason& reason) {
+  if (!reason.limit.is_set()) return reason.rule;
+  const std::size_t limit = reason.limit.value_or(0);
+  return concat(reason.rule, " (", limit == Threshold::unlimited ? "always" : spell_bytes(limit),
+                ")");
+}
+
+[[noreturn]] void refuse_multimem(Algorithm algorithm, const char* obstacle) {
+  throw InvalidArgumentError(concat("algorithm is ", algorithm, ", but ", obstacle));
+}
+
+}  // namespace
+
+std::string Selection::explain() const {
+  return concat(choice.algorithm, ": ", spell_reason(algorithm), "; ", choice.protocol, ": ",
+                spell_reason(protocol),
+                no_multimem != nullptr ? concat("; no multimem: ", no_multimem) : "");
+}
+
+void check_forced(const GpuTopology& topology, Choice forced) {
+  if (forced.protocol == Protocol::direct && !topology.shared_addresses) {
+    throw InvalidArgumentError(
+        "protocol is direct, which on GPUs needs all ranks in one process and on one GPU");
+  }
+  if (is_always_staged(forced.algorithm) && forced.protocol != Protocol::automatic &&
+      forced.protocol != Protocol::simple) {
+    throw InvalidArgumentError(concat("protocol is ", forced.protocol, ", but algorithm ",
+                                      forced.algorithm, " has only simple"));
+  }
+  if (const char* obstacle = multimem_obstacle(topology); obstacle && is_multimem(forced.algorithm))
+    refuse_multimem(forced.algorithm, obstacle);
+}
+
+Selection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced) {
+  const bool has_choice = has_algorithms(call.kind);
+  const char* obstacle = multimem_obstacle(call, topology);
+  if (has_choice && obstacle != nullptr && is_multimem(forced.algorithm))
+    refuse_multimem(forced.algorithm, obstacle);
+  const auto algorithm = choose_algorithm(call, topology, forced, obstacle == nullptr);
+  const auto protocol = choose_protocol(call, topology, forced, algorithm.value);
+  return {{algorithm.value, protocol.value},
+          algorithm.reason,
+          protocol.reason,
+          has_choice && topology.separate_gpus ? obstacle : nullptr};
+}
+
+std::optional<Selection> select_fused(const GpuCall& call, const GpuTopology& topology,
+                                      Choice forced) {
+  const Choice choice = fused_choice(call.kind);
+  const bool other_algorithm = has_algorithms(call.kind) &&
+                               forced.algorithm != Algorithm::automatic &&
+                               forced.algorithm != choice.algorithm;
+  const bool direct = forced.protocol == Protocol::automatic ? may_go_direct(call, topology)
+                                                             : forced.protocol == Protocol::direct;
+  if (other_algorithm || !direct) return std::nullopt;
+  return Selection{choice,
+                   {"one kernel does the work of all ranks"},
+                   {"the ranks can reach each other's buffers"}};
+}
+
+Choice fused_choice(CallKind kind) {
+  return {has_algorithms(kind) ? Algorithm::two_shot : Algorithm::one_shot, Protocol::direct};
+}
+
+Algorithm beyond_gpus(Algorithm forced) {
+  if (is_multimem(forced)) refuse_multimem(forced, "the ranks are not on the GPUs of one host");
+  // There two-shot is pipelined already.
+  return forced == Algorithm::general ? Algorithm::two_shot : forced;
+}
+
+}  // namespace allfold::plan

@@ -1,0 +1,48 @@
+// Which algorithm and protocol a call takes on the GPUs of one host, and why. It depends only on
+// facts that all ranks share, so all choose alike.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "allfold/options.hpp"
+#include "plan/gpu_topology.hpp"
+
+namespace allfold::plan {
+
+/// Words that cost a call nothing until somebody asks for them.
+struct Reason {
+  const char* rule = "";
+  /// The size that `rule` ends with, if it names a threshold.
+  Threshold limit{};
+};
+
+struct Selection {
+  Choice choice;
+  Reason algorithm{};
+  Reason protocol{};
+  /// Null unless this is a reduction between GPUs that the switch does not get.
+  const char* no_multimem = nullptr;
+
+  [[nodiscard]] std::string explain() const;
+};
+
+/// Throws InvalidArgumentError if `forced` could serve no call in this topology.
+void check_forced(const GpuTopology& topology, Choice forced);
+
+/// For a kernel on each rank. Throws InvalidArgumentError if `forced` cannot serve this call.
+Selection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced);
+
+/// For a launch that has every rank's buffers. Nothing unless one kernel that never waits may do
+/// the whole call.
+std::optional<Selection> select_fused(const GpuCall& call, const GpuTopology& topology,
+                                      Choice forced);
+/// What such a kernel counts as.
+Choice fused_choice(CallKind kind);
+
+/// What a forced algorithm means on the CPU and across hosts. Throws InvalidArgumentError for one
+/// that needs a switch.
+Algorithm beyond_gpus(Algorithm forced);
+
+}  // namespace allfold::plan

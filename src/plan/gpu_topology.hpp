@@ -1,0 +1,78 @@
+// The facts from which a call on GPUs is planned.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "allfold/options.hpp"
+#include "base/math.hpp"
+#include "base/signature.hpp"
+#include "base/tuning.hpp"
+
+namespace allfold::plan {
+
+/// Those that a switch can add in the contract's accumulator. It would add float8 in float16.
+inline constexpr std::array switch_types{DataType::float16, DataType::bfloat16, DataType::float32,
+                                         DataType::float64};
+
+using TypeSet = std::uint32_t;
+constexpr TypeSet set_of(DataType type) { return TypeSet{1} << static_cast<unsigned>(type); }
+inline constexpr TypeSet all_switch_types = [] {
+  TypeSet set = 0;
+  for (const DataType type : switch_types) set |= set_of(type);
+  return set;
+}();
+
+constexpr bool is_multimem(Algorithm algorithm) {
+  return algorithm == Algorithm::multimem_one_shot || algorithm == Algorithm::multimem_two_shot;
+}
+
+/// Whether each rank reduces only a slice.
+constexpr bool is_sliced(Algorithm algorithm) {
+  return algorithm == Algorithm::two_shot || algorithm == Algorithm::general ||
+         algorithm == Algorithm::multimem_two_shot;
+}
+
+/// Whole cache lines once that wastes little, and whole vectors always.
+inline std::size_t in_whole_lines(std::size_t bytes) {
+  return round_up(bytes, bytes > 1024 ? 128 : 16);
+}
+
+struct GpuTopology {
+  int ranks = 1;
+  /// Whether every rank's kernels can reach every rank's buffers.
+  bool shared_addresses = false;
+  /// Whether some ranks are processes that take turns on one GPU.
+  bool time_sliced = false;
+  bool separate_gpus = false;
+  bool relaxed = false;
+  /// The types for which the ranks have multicast that has passed its self-test.
+  TypeSet multicast = 0;
+
+  /// What the scratch memory has room for (protocol/scratch.hpp).
+  int channels = 1;
+  std::size_t slot_bytes = 0;
+  std::size_t piece_bytes = 0;
+  std::size_t packet_bytes = 0;
+  int queues = 1;
+  std::size_t queue_bytes = 0;
+
+  Thresholds thresholds{};
+
+  [[nodiscard]] std::size_t peers() const { return std::max(ranks - 1, 1); }
+  [[nodiscard]] std::size_t slice_of(std::size_t bytes) const {
+    return in_whole_lines(divide_up(bytes, ranks));
+  }
+};
+
+struct GpuCall {
+  CallKind kind = CallKind::all_reduce;
+  /// The longest piece that one rank has for another.
+  std::size_t bytes = 0;
+  DataType type = DataType::float32;
+  Op op = Op::sum;
+};
+
+}  // namespace allfold::plan
