@@ -54,8 +54,8 @@ struct Options {
   /// Forces the protocol. The same on every rank.
   Protocol protocol = Protocol::automatic;
   InstructionSet instruction_set = InstructionSet::automatic;
-  /// Gives up the order of a sum's additions, so that an NVSwitch may make them. The same on every
-  /// rank. Default: false.
+  /// Gives up the order of a sum's additions, so that an NVSwitch may make them. Ranks may then
+  /// get different bits. The same on every rank. Default: false.
   std::optional<bool> relaxed{};
 };
 

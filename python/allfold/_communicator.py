@@ -38,6 +38,7 @@ class Communicator(Collectives):
     - `timeout`: the seconds that set-up and each call wait for late ranks. Default: 600.
     - `algorithm`, `protocol`, `instruction_set`: force a path. None of them changes a result.
     - `relaxed`: gives up the order of a sum's additions, so that an NVSwitch may make them.
+      Ranks may then get different bits.
     """
 
     def __init__(self) -> None:

@@ -38,7 +38,7 @@ struct Placement {
                                            plan::TypeSet multicast) const;
   /// Whether to ask the driver for multicast, in relaxed mode.
   [[nodiscard]] bool may_multicast() const {
-    return own_gpus && !through_host && geometry.ranks > 1;
+    return own_gpus && !through_host && plan::suits_switch(static_cast<int>(geometry.ranks));
   }
   /// Such as "4 ranks in 4 processes under MPS".
   [[nodiscard]] std::string describe() const;

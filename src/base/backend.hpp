@@ -20,9 +20,6 @@ class Backend {
 
   /// Throws InvalidArgumentError, naming `argument`, unless this back end can use the memory.
   virtual void check_buffer(const char* argument, const void* data, std::size_t bytes) = 0;
-  /// Throws InvalidArgumentError if the forced algorithm cannot serve the call. Only asked when
-  /// that is a multimem one, since the others serve every call.
-  virtual void check_algorithm(const Call& /*call*/) const {}
   /// Runs a call outside any group. If it throws, the API fails the communicator, except for
   /// InvalidArgumentError and UsageError, which promise that no peer has seen the call.
   virtual void run(const Call& call) = 0;

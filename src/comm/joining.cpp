@@ -8,6 +8,7 @@
 #include "cuda/entry.hpp"
 #include "host/entry.hpp"
 #include "net/entry.hpp"
+#include "plan/gpu_topology.hpp"
 
 namespace allfold::comm {
 namespace {
@@ -65,6 +66,12 @@ void log_choices(const control::Rendezvous& rendezvous, const Options& options) 
                   processes.size(), ", device ", name(device), " (", hardware, "), algorithm ",
                   options.algorithm, ", protocol ", options.protocol, ", timeout ",
                   options.timeout->count(), " s", *options.relaxed ? ", relaxed mode" : ""));
+}
+
+void warn_if_multimem_is_forced(const Options& options) {
+  if (!plan::is_multimem(options.algorithm)) return;
+  log_once(LogLevel::warn, concat("algorithm ", options.algorithm,
+                                  " is not used by ranks on the CPU or on several hosts"));
 }
 
 /// The hub has a socket for each rank, and every process has each other one's allocator file.
@@ -144,6 +151,7 @@ bool Member::set_up_across_hosts(net::Guest& guest) {
       return false;
     }
     choose_thresholds(Medium::hosts);
+    if (rank_ == 0) warn_if_multimem_is_forced(options_);
     agree_on_terms(guest, options_, settings_, has_parent_);
     const Device device = *options_.device;
     const std::uint64_t job = guest.all_gather(random_word()).front();
@@ -188,6 +196,7 @@ void Member::set_up_on_host(const control::Place& place, const std::function<voi
     if (session) session->fail(error);
     throw;
   }
+  if (rank_ == 0 && options_.device->is_cpu()) warn_if_multimem_is_forced(options_);
   if (rank_ == 0 && settings_.log == LogLevel::info) log_choices(*rendezvous, options_);
   const std::lock_guard lock(mutex_);
   session_ = std::move(session);

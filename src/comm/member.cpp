@@ -7,7 +7,6 @@
 #include "comm/group.hpp"
 #include "comm/options.hpp"
 #include "net/entry.hpp"
-#include "plan/gpu_topology.hpp"
 
 namespace allfold::comm {
 
@@ -34,13 +33,12 @@ void Member::refuse_use() const {
   throw UsageError("this communicator has been destroyed");
 }
 
-void Member::check_call(const Call& call, const Argument& send, const Argument& recv) const {
+void Member::check_memory(const Call& call, const Argument& send, const Argument& recv) const {
   try {
     if (send.buffer.count > 0) backend_->check_buffer(send.name, call.input, send.buffer.bytes());
     if (recv.buffer.count > 0) backend_->check_buffer(recv.name, call.output, recv.buffer.bytes());
     if (call.scalar_address != nullptr)
       backend_->check_buffer("op's scalar", call.scalar_address, size_of(call.type));
-    if (plan::is_multimem(options_.algorithm)) backend_->check_algorithm(call);
   } catch (const InvalidArgumentError& error) {
     throw InvalidArgumentError(concat(call.kind, ": ", error.what()));
   }
@@ -49,7 +47,7 @@ void Member::check_call(const Call& call, const Argument& send, const Argument& 
 void Member::submit(Call& call, const Argument& send, const Argument& recv) {
   const Turn turn(*this);
   session_->throw_if_failed();
-  check_call(call, send, recv);
+  check_memory(call, send, recv);
   if (in_group()) return queue_call(*this, std::move(call));
   if (spans_hosts()) net::check_stream(*backend_, call.stream);
   call.number = session_->record(call.signature);

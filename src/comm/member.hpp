@@ -97,7 +97,7 @@ class Member : public std::enable_shared_from_this<Member> {
 
   [[nodiscard]] bool in_own_process() const { return process_ == process_token(); }
   [[noreturn]] void refuse_use() const;
-  void check_call(const Call& call, const Argument& send, const Argument& recv) const;
+  void check_memory(const Call& call, const Argument& send, const Argument& recv) const;
   void drain() const;
   /// Keeps the session and the back end alive without the turn. Throws if there are none.
   [[nodiscard]] std::unique_lock<std::mutex> hold() const;

@@ -1,6 +1,7 @@
 // Set-up and teardown of a rank on a GPU.
 #include <nvtx3/nvToolsExt.h>
 
+#include <set>
 #include <utility>
 
 #include "base/math.hpp"
@@ -59,13 +60,11 @@ Regions share_scratch(const Setup& setup) {
   return share_host_memory(setup, scratch_part, bytes);
 }
 
-Multicast try_multicast(const Setup& setup, const Regions& scratch, bool relaxed) {
+Multicast try_multicast(const Setup& setup, const Regions& scratch, const control::Session& session,
+                        bool relaxed) {
   if (!relaxed || !setup.placement.may_multicast() || scratch.on_host != nullptr) return {};
-  Multicast multicast{.keeper = map_multicast(setup, scratch)};
-  if (!multicast.keeper) {
-    log_once(LogLevel::info, "the GPUs have no multicast, so relaxed mode changes nothing");
-    return {};
-  }
+  Multicast multicast{.keeper = map_multicast(setup, scratch, session)};
+  if (!multicast.keeper) return {};
   multicast.types = test_switch(setup, scratch);
   for (const DataType type : plan::switch_types) {
     if ((multicast.types & plan::set_of(type)) != 0) continue;
@@ -78,7 +77,6 @@ Multicast try_multicast(const Setup& setup, const Regions& scratch, bool relaxed
 algorithms::Station make_station(const Setup& setup, const Regions& scratch,
                                  const Regions& mailboxes, const plan::GpuTopology& topology,
                                  Choice forced) {
-  plan::check_forced(topology, forced);
   const algorithms::Placement& placement = setup.placement;
   algorithms::Station station{.topology = topology, .forced = forced};
   station.at.scratch = {placement.geometry, scratch.base,
@@ -97,7 +95,7 @@ class GpuBackend final : public Backend {
       : buffers_(setup.gpu.index()),
         mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
         scratch_(share_scratch(setup)),
-        multicast_(try_multicast(setup, scratch_, *options.relaxed)),
+        multicast_(try_multicast(setup, scratch_, session, *options.relaxed)),
         rank_{session,
               setup.gpu,
               setup.placement.block_limit,
@@ -129,13 +127,9 @@ class GpuBackend final : public Backend {
   void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
     buffers_.require_reachable(argument, data, bytes);
   }
-  void check_algorithm(const Call& call) const override {
-    plan::select_gpu({call.kind, call.count * size_of(call.type), call.type, call.op},
-                     rank_.station.topology, rank_.station.forced);
-  }
   void run(const Call& call) override {
     const ProfiledRange range(name(call.kind));
-    run_orders({make_order(rank_, call)});
+    run_orders({order_for(call)});
   }
   void drain() override {
     wait_for_kernels(check_interrupt);
@@ -147,9 +141,21 @@ class GpuBackend final : public Backend {
   }
   [[nodiscard]] Choice last_choice() const override { return rank_.last_choice; }
 
-  Rank& rank() { return rank_; }
+  Order order_for(const Call& call) {
+    if (plan::is_multimem(rank_.station.forced.algorithm)) warn_if_overruled(call);
+    return make_order(rank_, call);
+  }
 
  private:
+  void warn_if_overruled(const Call& call) {
+    const Choice forced = rank_.station.forced;
+    const plan::GpuCall asked{call.kind, call.count * size_of(call.type), call.type, call.op};
+    const char* obstacle = plan::select_gpu(asked, rank_.station.topology, forced).no_multimem;
+    if (obstacle == nullptr || rank_.index() != 0 || !obstacles_.insert(obstacle).second) return;
+    log_once(LogLevel::warn, concat("algorithm ", forced.algorithm, " is not used for ",
+                                    describe(call.signature), ": ", obstacle));
+  }
+
   [[nodiscard]] std::byte* upload(const Setup& setup, int owner, int index) const {
     return scratch_.base + owner * scratch_.stride + upload_at(setup.placement.geometry, index);
   }
@@ -167,6 +173,8 @@ class GpuBackend final : public Backend {
   Multicast multicast_;
   Rank rank_;
   Watchdog watchdog_;
+  /// Those that have had their warning.
+  std::set<std::string_view> obstacles_;
 };
 
 }  // namespace
@@ -187,10 +195,7 @@ std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::
                                  .block_limit = settings.gpu_blocks,
                                  .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)});
   const algorithms::Placement placement(sites, session.rank());
-  // What fails even with multicast is refused before any memory is taken.
-  plan::check_forced(
-      placement.topology(settings.thresholds, *options.relaxed, plan::all_switch_types),
-      {options.algorithm, options.protocol});
+  plan::check_forced(placement.topology({}, false, 0), {options.algorithm, options.protocol});
   log_once(LogLevel::info, placement.describe());
   return std::make_unique<GpuBackend>(Setup{rendezvous, session.job(), gpu, placement}, session,
                                       options, settings.thresholds);
@@ -201,8 +206,7 @@ void run_group(std::span<const Submission> calls) {
   std::vector<Order> orders;
   orders.reserve(calls.size());
   for (const Submission& submission : calls) {
-    orders.push_back(
-        make_order(static_cast<GpuBackend*>(submission.backend)->rank(), submission.call));
+    orders.push_back(static_cast<GpuBackend*>(submission.backend)->order_for(submission.call));
   }
   run_orders(std::move(orders));
 }

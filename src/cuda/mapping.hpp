@@ -29,9 +29,9 @@ inline bool import_handle(const Descriptor& file, CUmemGenericAllocationHandle& 
   return driver().import_memory(&handle, number, as_descriptor) == CUDA_SUCCESS;
 }
 
-inline bool grant_access(const Gpu& gpu, CUdeviceptr address, std::size_t bytes) {
+inline CUresult grant_access(const Gpu& gpu, CUdeviceptr address, std::size_t bytes) {
   const CUmemAccessDesc access{location_of(gpu), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  return driver().set_access(address, bytes, &access, 1) == CUDA_SUCCESS;
+  return driver().set_access(address, bytes, &access, 1);
 }
 
 }  // namespace allfold::cuda

@@ -63,7 +63,7 @@ class AddressRange {
 
   /// False if a region is missing, or out of `gpu`'s reach.
   [[nodiscard]] bool open_to(const Gpu& gpu) const {
-    return std::ranges::count(mapped_, 0) == 0 && grant_access(gpu, base_, bytes());
+    return std::ranges::count(mapped_, 0) == 0 && grant_access(gpu, base_, bytes()) == CUDA_SUCCESS;
   }
 
  private:

@@ -17,7 +17,7 @@ struct GpuPlan {
   int hops = 1;
 };
 
-/// With the choice of `select_gpu`, and throws as that does.
+/// With the choice of `select_gpu`.
 GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced);
 
 }  // namespace allfold::plan

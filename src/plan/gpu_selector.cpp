@@ -1,5 +1,8 @@
 #include "plan/gpu_selector.hpp"
 
+#include <algorithm>
+#include <utility>
+
 #include "allfold/error.hpp"
 #include "base/text.hpp"
 
@@ -45,34 +48,39 @@ bool may_go_direct(const GpuCall& call, const GpuTopology& topology) {
                                                    : call.bytes >= least);
 }
 
-// Each of these says what keeps multimem from serving, or else gives null.
-const char* multimem_obstacle(const GpuTopology& topology) {
-  if (!topology.relaxed) return "the communicator is not in relaxed mode";
-  if (topology.ranks != 2 && topology.ranks != 4 && topology.ranks != 8)
-    return "the ranks are not 2, 4 or 8";
-  return topology.multicast == 0 ? "the GPUs have no working multicast" : nullptr;
+bool allows_staging(Protocol forced) {
+  return forced == Protocol::automatic || forced == Protocol::simple;
 }
 
-const char* multimem_obstacle(const GpuCall& call, const GpuTopology& topology) {
-  if (const char* obstacle = multimem_obstacle(topology)) return obstacle;
+std::pair<std::size_t, std::size_t> multimem_limits(const Thresholds& thresholds) {
+  return {thresholds.multimem_one_shot_up_to.value_or(multimem_one_shot_limit),
+          thresholds.multimem_two_shot_up_to.value_or(multimem_two_shot_limit)};
+}
+
+/// What keeps multimem from serving, or else null.
+const char* multimem_obstacle(const GpuCall& call, const GpuTopology& topology, Choice forced) {
+  if (!topology.relaxed) return "the communicator is not in relaxed mode";
+  if (!suits_switch(topology.ranks)) return "the ranks are not 2, 4 or 8";
+  if (topology.multicast == 0) return "the GPUs have no working multicast";
   if (call.op != Op::sum) return "the operator is not sum";
   if ((all_switch_types & set_of(call.type)) == 0)
     return "the type is not float16, bfloat16, float32 or float64";
   if ((topology.multicast & set_of(call.type)) == 0)
     return "the switch failed its self-test for this type";
-  return call.bytes % (std::size_t{16} * topology.ranks) != 0
-             ? "the size is no multiple of 16 bytes for each rank"
-             : nullptr;
+  if (call.bytes % (std::size_t{16} * topology.ranks) != 0)
+    return "the size is no multiple of 16 bytes for each rank";
+  if (is_multimem(forced.algorithm)) return nullptr;
+  if (forced.algorithm != Algorithm::automatic || !allows_staging(forced.protocol))
+    return "another choice is forced";
+  const auto [one_shot, two_shot] = multimem_limits(topology.thresholds);
+  return call.bytes > std::max(one_shot, two_shot) ? "beyond multimem_two_shot_up_to" : nullptr;
 }
 
 Verdict<Algorithm> through_the_switch(std::size_t bytes, const Thresholds& thresholds) {
-  const std::size_t first = thresholds.multimem_one_shot_up_to.value_or(multimem_one_shot_limit);
-  const std::size_t second = thresholds.multimem_two_shot_up_to.value_or(multimem_two_shot_limit);
-  if (bytes <= first)
-    return {Algorithm::multimem_one_shot, because("within multimem_one_shot_up_to", first)};
-  if (bytes <= second)
-    return {Algorithm::multimem_two_shot, because("within multimem_two_shot_up_to", second)};
-  return {Algorithm::general, because("beyond multimem_two_shot_up_to", second)};
+  const auto [one_shot, two_shot] = multimem_limits(thresholds);
+  if (bytes <= one_shot)
+    return {Algorithm::multimem_one_shot, because("within multimem_one_shot_up_to", one_shot)};
+  return {Algorithm::multimem_two_shot, because("within multimem_two_shot_up_to", two_shot)};
 }
 
 Verdict<Algorithm> one_shot_up_to(std::size_t bytes, std::size_t most) {
@@ -99,7 +107,8 @@ Verdict<Algorithm> one_shot_or_two(const GpuCall& call, const GpuTopology& topol
 
 Verdict<Algorithm> choose_algorithm(const GpuCall& call, const GpuTopology& topology, Choice forced,
                                     bool switch_can_add) {
-  if (!has_algorithms(call.kind)) return {Algorithm::one_shot, {"this call needs only one hop"}};
+  if (!has_algorithms(call.kind))
+    return {Algorithm::one_shot, {"only all_reduce and reduce have other algorithms"}};
   if (forced.algorithm != Algorithm::automatic) return {forced.algorithm, {"forced"}};
   if (forced.protocol == Protocol::direct)
     return {Algorithm::two_shot, {"in place it reads each input only once"}};
@@ -139,10 +148,6 @@ std::string spell_reason(const Reason& reason) {
                 ")");
 }
 
-[[noreturn]] void refuse_multimem(Algorithm algorithm, const char* obstacle) {
-  throw InvalidArgumentError(concat("algorithm is ", algorithm, ", but ", obstacle));
-}
-
 }  // namespace
 
 std::string Selection::explain() const {
@@ -156,40 +161,38 @@ void check_forced(const GpuTopology& topology, Choice forced) {
     throw InvalidArgumentError(
         "protocol is direct, which on GPUs needs all ranks in one process and on one GPU");
   }
-  if (is_always_staged(forced.algorithm) && forced.protocol != Protocol::automatic &&
-      forced.protocol != Protocol::simple) {
+  if (is_always_staged(forced.algorithm) && !allows_staging(forced.protocol)) {
     throw InvalidArgumentError(concat("protocol is ", forced.protocol, ", but algorithm ",
                                       forced.algorithm, " has only simple"));
   }
-  if (const char* obstacle = multimem_obstacle(topology); obstacle && is_multimem(forced.algorithm))
-    refuse_multimem(forced.algorithm, obstacle);
 }
 
 Selection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced) {
-  const bool has_choice = has_algorithms(call.kind);
-  const char* obstacle = multimem_obstacle(call, topology);
-  if (has_choice && obstacle != nullptr && is_multimem(forced.algorithm))
-    refuse_multimem(forced.algorithm, obstacle);
+  const char* obstacle = multimem_obstacle(call, topology, forced);
+  const bool overruled = obstacle != nullptr && is_multimem(forced.algorithm);
+  if (overruled) forced.algorithm = Algorithm::automatic;
   const auto algorithm = choose_algorithm(call, topology, forced, obstacle == nullptr);
   const auto protocol = choose_protocol(call, topology, forced, algorithm.value);
   return {{algorithm.value, protocol.value},
           algorithm.reason,
           protocol.reason,
-          has_choice && topology.separate_gpus ? obstacle : nullptr};
+          has_algorithms(call.kind) && (topology.separate_gpus || overruled) ? obstacle : nullptr};
 }
 
 std::optional<Selection> select_fused(const GpuCall& call, const GpuTopology& topology,
                                       Choice forced) {
   const Choice choice = fused_choice(call.kind);
-  const bool other_algorithm = has_algorithms(call.kind) &&
-                               forced.algorithm != Algorithm::automatic &&
-                               forced.algorithm != choice.algorithm;
+  const bool other_algorithm =
+      has_algorithms(call.kind) &&
+      (forced.algorithm == Algorithm::one_shot || forced.algorithm == Algorithm::general);
   const bool direct = forced.protocol == Protocol::automatic ? may_go_direct(call, topology)
                                                              : forced.protocol == Protocol::direct;
   if (other_algorithm || !direct) return std::nullopt;
-  return Selection{choice,
-                   {"one kernel does the work of all ranks"},
-                   {"the ranks can reach each other's buffers"}};
+  return Selection{
+      choice,
+      {"one kernel does the work of all ranks"},
+      {"the ranks can reach each other's buffers"},
+      is_multimem(forced.algorithm) ? select_gpu(call, topology, forced).no_multimem : nullptr};
 }
 
 Choice fused_choice(CallKind kind) {
@@ -197,7 +200,7 @@ Choice fused_choice(CallKind kind) {
 }
 
 Algorithm beyond_gpus(Algorithm forced) {
-  if (is_multimem(forced)) refuse_multimem(forced, "the ranks are not on the GPUs of one host");
+  if (is_multimem(forced)) return Algorithm::automatic;
   // There two-shot is pipelined already.
   return forced == Algorithm::general ? Algorithm::two_shot : forced;
 }

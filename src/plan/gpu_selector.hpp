@@ -22,7 +22,7 @@ struct Selection {
   Choice choice;
   Reason algorithm{};
   Reason protocol{};
-  /// Null unless this is a reduction between GPUs that the switch does not get.
+  /// Why the switch does not get this reduction, if it is between GPUs or multimem was forced.
   const char* no_multimem = nullptr;
 
   [[nodiscard]] std::string explain() const;
@@ -31,7 +31,8 @@ struct Selection {
 /// Throws InvalidArgumentError if `forced` could serve no call in this topology.
 void check_forced(const GpuTopology& topology, Choice forced);
 
-/// For a kernel on each rank. Throws InvalidArgumentError if `forced` cannot serve this call.
+/// For a kernel on each rank. A forced multimem algorithm yields where it cannot serve: to refuse
+/// would keep a job from its integer sums, and from shrinking to 7 ranks.
 Selection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced);
 
 /// For a launch that has every rank's buffers. Nothing unless one kernel that never waits may do
@@ -41,8 +42,7 @@ std::optional<Selection> select_fused(const GpuCall& call, const GpuTopology& to
 /// What such a kernel counts as.
 Choice fused_choice(CallKind kind);
 
-/// What a forced algorithm means on the CPU and across hosts. Throws InvalidArgumentError for one
-/// that needs a switch.
+/// What a forced algorithm means on the CPU and across hosts.
 Algorithm beyond_gpus(Algorithm forced);
 
 }  // namespace allfold::plan

@@ -25,6 +25,8 @@ inline constexpr TypeSet all_switch_types = [] {
   return set;
 }();
 
+constexpr bool suits_switch(int ranks) { return ranks == 2 || ranks == 4 || ranks == 8; }
+
 constexpr bool is_multimem(Algorithm algorithm) {
   return algorithm == Algorithm::multimem_one_shot || algorithm == Algorithm::multimem_two_shot;
 }

@@ -40,8 +40,9 @@ std::string across_hosts(const Call& call, const plan::Hosts& hosts, int rank,
                   each.steps, R"(,"peers":)", each.peers, "}");
   };
   return concat(
-      R"({"algorithm":"hierarchical","reason":"the ranks are on several hosts","schedule":")",
-      plan.algorithm, R"(","chunks":)", plan.chunks, R"(,"hosts":)",
+      R"({"algorithm":"hierarchical","reason":"the ranks are on several hosts)",
+      plan::is_multimem(settings.algorithm) ? ", where multimem cannot serve" : "",
+      R"(","schedule":")", plan.algorithm, R"(","chunks":)", plan.chunks, R"(,"hosts":)",
       list(plan::count_traffic(call, topology), host), R"(,"steps":)",
       list(schedule.steps, [&](const plan::Step& step) { return describe(step, topology.hosts); }),
       "}");

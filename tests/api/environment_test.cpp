@@ -47,13 +47,11 @@ TEST(Settings, RelaxedModeIsOptInAndChildrenKeepIt) {
   EXPECT_EQ(alone({.device = Device::cpu(), .relaxed = false}).options().relaxed, false);
 }
 
-TEST(Settings, MultimemIsRefusedOnTheCpu) {
-  expect_error<InvalidArgumentError>(
-      [] {
-        alone(
-            {.device = Device::cpu(), .algorithm = Algorithm::multimem_one_shot, .relaxed = true});
-      },
-      {"algorithm is multimem_one_shot", "not on the GPUs of one host"});
+TEST(Settings, ForcedMultimemGetsAWarningOnTheCpu) {
+  const ScopedVariable variable("ALLFOLD_ALGORITHM", "multimem_one_shot");
+  ::testing::internal::CaptureStderr();
+  alone(cpu()).barrier();
+  expect_mentions(::testing::internal::GetCapturedStderr(), {"multimem_one_shot is not used"});
 }
 
 TEST(Settings, ABadValueIsRefusedWithTheNearestValidOne) {

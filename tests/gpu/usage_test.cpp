@@ -187,7 +187,9 @@ TEST_F(Usage, RelaxedModeWorksWithoutMulticast) {
     expect_working(comm, 5 * mib);
     EXPECT_EQ(comm.last_choice().algorithm, Algorithm::general);
     options.algorithm = Algorithm::multimem_one_shot;
-    EXPECT_THROW((void)parent.split(0, 0, options), InvalidArgumentError);
+    Communicator forced = parent.split(0, 0, options);
+    expect_working(forced, 1024);
+    EXPECT_EQ(forced.last_choice().algorithm, Algorithm::one_shot);
   });
 }
 

@@ -51,13 +51,32 @@ def test_what_the_switch_takes(plan, more):
         (f"{SWITCH} --size 49168", "no multiple of 16 bytes"),
     ],
 )
-def test_what_it_does_not_keeps_the_exact_kernels(plan, capsys, arguments, reason):
+def test_what_it_does_not_keeps_the_exact_kernels(plan, arguments, reason):
     answer = plan(f"--size 48K {arguments}")
     assert answer["algorithm"] == "one_shot"
     assert reason in answer["reason"]
-    forced = f"plan --size 48K {arguments} --algorithm multimem_one_shot"
-    assert main(forced.split()) == 2
-    assert reason in capsys.readouterr().err
+    assert plan(f"--size 48K {arguments} --algorithm multimem_two_shot") == answer
+
+
+@pytest.mark.parametrize("where", ["--topology threads", "--topology mps", "--hosts 2"])
+def test_forced_multimem_yields_and_says_so(plan, where):
+    answer = plan(f"-n 4 --relaxed --algorithm multimem_one_shot {where}")
+    assert answer["algorithm"] == plan(f"-n 4 {where}")["algorithm"]
+    assert "multimem" in answer["reason"]
+
+
+def test_forced_multimem_serves_any_size(plan):
+    answer = plan(f"{SWITCH} --size 1G --algorithm multimem_one_shot")
+    assert answer["algorithm"] == "multimem_one_shot"
+
+
+def test_the_ordinary_choice_follows_where_multimem_ends(plan, tmp_path, monkeypatch):
+    (tmp_path / "tuning").write_text(
+        "format = 1\n[cuda]\nmultimem_one_shot_up_to = never\nmultimem_two_shot_up_to = 1K\n"
+    )
+    monkeypatch.setenv("ALLFOLD_TUNING", str(tmp_path / "tuning"))
+    chosen = [plan(f"{SWITCH} --size {size}")["algorithm"] for size in ("128", "2K", "1M")]
+    assert chosen == ["multimem_two_shot", "one_shot", "two_shot"]
 
 
 @pytest.mark.parametrize("hosts", ["--hosts 2", "-n 2 --host-of-rank 0,1"])
@@ -125,13 +144,17 @@ def test_the_text_gives_the_reasons(capsys):
     ]
 
 
+def test_a_size_is_not_shown_rounded_to_a_threshold(capsys):
+    assert main(f"plan {NVLINK} --size 131076".split()) == 0
+    assert capsys.readouterr().out.startswith("all_reduce of 131,076 B")
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
         ("-n 4 --topology mps --protocol direct", "needs all ranks in one process"),
         ("-n 4 --algorithm general --protocol ll", "general has only simple"),
         ("-n 4 --topology pcie --multicast", "--multicast needs --topology nvlink"),
-        ("-n 4 --hosts 2 --algorithm multimem_one_shot", "not on the GPUs of one host"),
         ("-n 4 --hosts 2 --protocol ll", "several hosts have only simple"),
         ("-n 65", "at most 64 ranks"),
         ("--size 1K", "-n is missing"),

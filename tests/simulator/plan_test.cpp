@@ -117,6 +117,7 @@ algorithms::Placement place(std::string_view gpus, GpuLink link = GpuLink::autom
 
 TEST(Placement, OnlyRanksWithAGpuEachTryMulticast) {
   EXPECT_TRUE(place("abcd").may_multicast());
+  EXPECT_FALSE(place("abc").may_multicast());
   EXPECT_FALSE(place("abcc").may_multicast());
   EXPECT_FALSE(place("aaaa", GpuLink::peer).may_multicast());
   EXPECT_FALSE(place("abcd", GpuLink::host).may_multicast());

@@ -162,6 +162,8 @@ TEST(Multimem, MixesWithEveryOtherCallOnEverySchedule) {
                         random);
     }
     Setting setting{.ranks = ranks, .seed = seed, .multicast = true};
+    setting.thresholds.one_shot_up_to = Threshold{32};
+    setting.thresholds.two_shot_up_to = Threshold{100};
     setting.thresholds.multimem_one_shot_up_to = Threshold{ranks * 16U * 5};
     setting.thresholds.multimem_two_shot_up_to = Threshold{ranks * 16U * 10};
     const Outcome outcome = run_job(setting, scenarios);
@@ -181,7 +183,9 @@ TEST(Multimem, NoRankLeavesTheViewWhileAnotherReadsIt) {
     const Choice forced{seed % 2 == 0 ? Algorithm::multimem_one_shot
                                       : Algorithm::multimem_two_shot};
     const Setting setting{.ranks = 4, .forced = forced, .seed = seed, .multicast = true};
-    EXPECT_TRUE(run_job(setting, repeat({.ranks = 4, .count = 96}, 1, random)).is_right()) << seed;
+    const Outcome outcome = run_job(setting, repeat({.ranks = 4, .count = 96}, 1, random));
+    EXPECT_EQ(outcome.choices[0].algorithm, forced.algorithm);
+    EXPECT_TRUE(outcome.is_right()) << "seed " << seed;
   }
 }
 

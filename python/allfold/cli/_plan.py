@@ -15,6 +15,15 @@ from allfold.bench.arguments import library_name
 from allfold.bench.sizes import format_size, parse_size
 
 _MOST_RANKS = 4096
+_MOST_ON_GPUS = 64
+_ALGORITHMS = (
+    "automatic",
+    "one_shot",
+    "two_shot",
+    "general",
+    "multimem_one_shot",
+    "multimem_two_shot",
+)
 _IN_PIECES = ("reduce_scatter", "all_gather", "gather", "scatter", "all_to_all")
 #: With the planner's word for each.
 _TOPOLOGIES = {
@@ -60,8 +69,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("--multicast", action="store_true", help="the GPUs have an NVSwitch with multicast")
     add("--relaxed", action="store_true", help="the communicator is in relaxed mode")
     add("--graph", action="store_true", help="each rank captures the call into a graph of its own")
-    add("--algorithm", type=_word, help="force one, as ALLFOLD_ALGORITHM does")
-    add("--protocol", type=_word, help="force one, as ALLFOLD_PROTOCOL does")
+    add("--algorithm", type=_word, choices=_ALGORITHMS, help="force one")
+    add("--protocol", type=_word, choices=("automatic", "ll", "simple", "direct"), help="force one")
     where = parser.add_mutually_exclusive_group().add_argument
     where("--hosts", type=int, metavar="H", help="spread the ranks over H hosts, in order")
     where("--host-of-rank", type=_numbers, metavar="LIST", help="each rank's host: 0,1,0,1")
@@ -86,6 +95,10 @@ def _placement(given: argparse.Namespace) -> list[int]:
     hosts = len(set(listed)) if listed else 1 if given.hosts is None else given.hosts
     if not 1 <= hosts <= ranks:
         raise InvalidArgumentError(f"plan: the hosts are {hosts}, but must be from 1 to {ranks}")
+    if hosts == 1 and ranks > _MOST_ON_GPUS:
+        raise InvalidArgumentError(
+            f"plan: -n is {ranks}, but the GPUs of one host have at most {_MOST_ON_GPUS} ranks"
+        )
     for option, rank in (("--root", given.root), ("--rank", given.rank)):
         if not 0 <= rank < ranks:
             raise InvalidArgumentError(
@@ -158,6 +171,8 @@ def _spell_transfers(transfers: list[dict[str, Any]], kind: str) -> Iterator[str
 
 def _subject(plan: dict[str, Any]) -> str:
     size = format_size(plan["bytes"])
+    if parse_size(size) != plan["bytes"]:
+        size = f"{plan['bytes']:,} B"
     return f"{plan['collective']} of {size} of {plan['dtype']} on {plan['ranks']} ranks"
 
 
@@ -174,6 +189,7 @@ def _lines_across_hosts(plan: dict[str, Any]) -> Iterator[str]:
         f"{_subject(plan)} and {len(plan['hosts'])} hosts: {plan['algorithm']}, "
         f"{plan['schedule']}, chunks: {plan['chunks']}"
     )
+    yield f"  {plan['algorithm']}: {plan['reason']}"
     yield ""
     yield f"{'host':>5} {'sent':>11} {'received':>11} {'messages':>9} {'steps':>6} {'peers':>6}"
     for number, host in enumerate(plan["hosts"]):

@@ -1,4 +1,4 @@
-// Sums that the NVSwitch makes, through multicast addresses. They need Hopper and CUDA 12.1; with
+// Sums that the NVSwitch makes, through multicast addresses. They need Hopper and CUDA 12.2; with
 // less, nothing is written, and so the self-test fails.
 #pragma once
 
@@ -7,7 +7,7 @@
 
 namespace allfold::cuda {
 
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
 
 #define ALLFOLD_LOAD_SUM(shape, sum, from)                                                   \
   asm volatile("multimem.ld_reduce.relaxed.sys.global.add." shape " {%0, %1, %2, %3}, [%4];" \
