@@ -10,15 +10,16 @@ import subprocess
 import sys
 from importlib import metadata
 
-ARCHITECTURES = ("sm_90", "sm_100")
+#: With each one's name for adding 16-bit floats in float32. A plain `ADD` would add in 16 bits.
+ARCHITECTURES = {"sm_90": "F32ADD", "sm_100": "HPADD"}
 KERNELS = {
     "run_tasks": "_ZN7allfold4cuda9run_tasksENS0_7PayloadEi",
     "run_switch_test": "_ZN7allfold4cuda15run_switch_testENS_8protocol9SwitchSumE",
 }
 #: Sums in float32 or wider, rounded to nearest, with subnormals kept and at system scope.
 SUMS = {
-    "LDGMC.E.F32ADD.BF16x8.RN.STRONG.SYS",
-    "LDGMC.E.F32ADD.F16x8.RN.STRONG.SYS",
+    "LDGMC.E.{wide}.BF16x8.RN.STRONG.SYS",
+    "LDGMC.E.{wide}.F16x8.RN.STRONG.SYS",
     "LDGMC.E.ADD.F32x4.RN.STRONG.SYS",
     "LDGMC.E.ADD.F64.RN.STRONG.SYS",
 }
@@ -47,11 +48,12 @@ def _instructions(library: str, architecture: str, symbol: str) -> set[str]:
 
 def main(library: str) -> int:
     wrong = 0
-    for architecture in ARCHITECTURES:
+    for architecture, wide in ARCHITECTURES.items():
+        expected = {each.format(wide=wide) for each in SUMS}
         for kernel, symbol in KERNELS.items():
             found = _instructions(library, architecture, symbol)
             sums = {each for each in found if each.startswith("LDGMC")}
-            if sums != SUMS or STORE not in found:
+            if sums != expected or STORE not in found:
                 print(f"{kernel} for {architecture} has {sorted(found)}")
                 wrong += 1
     print(f"{wrong} of {len(ARCHITECTURES) * len(KERNELS)} kernels lack the expected instructions")
