@@ -9,18 +9,19 @@
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using allfold::Medium;
   using allfold::Tuning;
-  const std::string start = "format = 1\n[cpu]\n";
+  // Only this section takes every threshold.
+  const std::string start = "format = 1\n[cuda]\n";
   const std::string text(data, data + size);
   for (const std::string& prefix : {std::string{}, start, start + "ll_up_to ="}) {
     allfold::Thresholds read;
     try {
-      read = Tuning::parse(prefix + text).select(Medium::cpu, 2);
+      read = Tuning::parse(prefix + text).select(Medium::cuda, 2);
     } catch (const allfold::InvalidArgumentError&) {
       continue;
     }
     std::string written = start;
     for (const std::string& line : read.spelled()) written += line + "\n";
-    if (Tuning::parse(written).select(Medium::cpu, 2).spelled() != read.spelled()) std::abort();
+    if (Tuning::parse(written).select(Medium::cuda, 2).spelled() != read.spelled()) std::abort();
   }
   return 0;
 }
