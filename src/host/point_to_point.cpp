@@ -41,6 +41,12 @@ void copy_borrowed(Engine& engine, const Call& call, const Copier& copier, Loan 
   engine.session.throw_if_failed();
 }
 
+/// How many blocks an exchange sends before it starts to receive. Between Intel's cores, a whole
+/// ring's lead saves up to a fifth while the buffers are in the caches.
+std::size_t lead(const Copier& copier) {
+  return is_intel() && !copier.cold() ? Scratch::cells_per_channel : 2;
+}
+
 /// These calls can finish without ever waiting, and so without noticing a death.
 void look_around(const Engine& engine) {
   engine.session.look_for_deaths();
@@ -87,7 +93,7 @@ Task send(Engine& engine, const Call& call, bool receives_too) {
     cell.number.store(line.sent, std::memory_order_release);
     engine.wake(peer);
     at += bytes;
-    if (receives_too && at < total && at >= 2 * bytes) co_await Pause{};
+    if (receives_too && at < total && at >= lead(copier) * bytes) co_await Pause{};
   } while (at < total);
   if (loan != 0) co_await Condition{&credit.emptied, line.sent, peer};
   if (line.has_free_cell()) claim(scratch.cell(engine.rank, peer, line.sent + 1));

@@ -96,7 +96,8 @@ bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
   if (bytes < 64 * kib || !topology.is_intel) return false;
   switch (kind) {
     case CallKind::send:
-      return bytes < 16 * mib && (crowded ? bytes > 256 * kib : sender_is_busy && bytes >= mib);
+      if (bytes >= 16 * mib) return false;
+      return crowded ? bytes > (sender_is_busy ? 128 : 256) * kib : sender_is_busy && bytes >= mib;
     case CallKind::all_to_all:
     case CallKind::all_to_all_uneven:
       return all >= (crowded ? mib / 2 : mib) && all < (is_pair ? 8 : 4) * mib;
