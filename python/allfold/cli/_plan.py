@@ -136,8 +136,7 @@ def _ask_planner(given: argparse.Namespace, *arguments: object) -> dict[str, Any
 
 def _make_plan(given: argparse.Namespace) -> dict[str, Any]:
     placement = _placement(given)
-    numpy_name: Any = library_name(given.dtype).replace("e4m3", "e4m3fn")
-    dtype = DataType(numpy_name)
+    dtype = DataType(library_name(given.dtype).replace("e4m3", "e4m3fn"))  # type: ignore[arg-type]
     collective = library_name(given.collective)
     pieces = len(placement) if collective in _IN_PIECES else 1
     count = 0 if collective == "barrier" else given.size // dtype.itemsize // pieces
