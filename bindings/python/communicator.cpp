@@ -33,9 +33,9 @@ Options make_options(const Text& device, std::optional<double> timeout, nb::hand
       choose("algorithm", algorithm,
              {Algorithm::automatic, Algorithm::one_shot, Algorithm::two_shot, Algorithm::general,
               Algorithm::multimem_one_shot, Algorithm::multimem_two_shot});
-  options.protocol =
-      choose("protocol", protocol,
-             {Protocol::automatic, Protocol::ll, Protocol::simple, Protocol::direct});
+  options.protocol = choose(
+      "protocol", protocol,
+      {Protocol::automatic, Protocol::ll, Protocol::simple, Protocol::direct, Protocol::ll128});
   options.instruction_set = choose("instruction_set", instruction_set,
                                    {InstructionSet::automatic, InstructionSet::portable,
                                     InstructionSet::avx2, InstructionSet::avx512});

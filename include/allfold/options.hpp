@@ -26,6 +26,7 @@ enum class Protocol : std::uint8_t {
   ll,      ///< Low latency: flags travel with the data.
   simple,  ///< Through the library's scratch memory, then a flag.
   direct,  ///< Peers read the caller's buffers in place.
+  ll128,   ///< As `ll`, with one flag in 128 bytes. On the CPU it means `ll`.
 };
 
 /// The CPU's reduction kernels.

@@ -25,7 +25,7 @@ inline constexpr std::size_t longest_express = (std::size_t{1} << 31U) / registe
 inline bool can_go_express(const Task& task) {
   const Signature& call = task.at.signature;
   const bool reduces = is_reduction(call.kind());
-  if (task.choice.protocol != Protocol::ll || task.at.ranks() > register_ranks ||
+  if (!plan::uses_packets(task.choice.protocol) || task.at.ranks() > register_ranks ||
       task.at.time_sliced || task.route.uneven != nullptr || task.route.bytes > longest_express ||
       (reduces && !is_common_reduction(call.type(), call.op()))) {
     return false;
@@ -37,9 +37,14 @@ inline bool can_go_express(const Task& task) {
   return (address(task.input) | address(task.output) | task.route.bytes) % sizeof(Vector) == 0;
 }
 
-/// Lanes take a vector each from the first lane up, and the headers from the last lane down: the
-/// team must have enough for both.
-template <protocol::Team T>
+/// How many lanes carry a task's data.
+constexpr std::uint32_t data_lanes(std::uint32_t chunk, bool wide, std::uint32_t warp_lanes) {
+  return wide ? protocol::positions_for(chunk, warp_lanes) : chunk / sizeof(Vector);
+}
+
+/// Lanes take the data from the first lane up, and the headers from the last lane down: the team
+/// must have enough for both.
+template <protocol::Team T, bool Wide>
 class Express {
  public:
   ALLFOLD_HOST_DEVICE Express(T& team, const Task& task, int channel)
@@ -51,11 +56,12 @@ class Express {
     const std::uint32_t round_bytes = task_.channels * task_.chunk;
     bool second_hop = false;
     for (std::uint32_t start = 0;;) {
-      offset_ = start + inboxes_.channel() * task_.chunk + team_.lane() * sizeof(Vector);
+      offset_ = start + inboxes_.channel() * task_.chunk + own_vector() * sizeof(Vector);
       if (!second_hop) load();
       // Only now, so that the first loads are under way meanwhile.
       if (start == 0 && !second_hop && !inboxes_.open()) return;
       if (!exchange()) return;
+      team_.let_next_kernel_start();
       if (second_hop || !is_reduction(task_.kind())) {
         store_each();
       } else if (const Vector result = reduce(vectors_); two_shot()) {
@@ -75,8 +81,12 @@ class Express {
   }
   [[nodiscard]] ALLFOLD_HOST_DEVICE std::uint32_t bytes() const { return task_.route.bytes; }
   [[nodiscard]] ALLFOLD_HOST_DEVICE std::uint32_t span() const { return task_.span; }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE std::uint32_t lane() const { return team_.lane(); }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE std::uint32_t own_vector() const {
+    return Wide ? protocol::vector_held_at(lane()) : lane();
+  }
   [[nodiscard]] ALLFOLD_HOST_DEVICE bool has_vector() const {
-    return team_.lane() * sizeof(Vector) < task_.chunk;
+    return own_vector() * sizeof(Vector) < task_.chunk && !(Wide && protocol::holds_epoch(lane()));
   }
   [[nodiscard]] ALLFOLD_HOST_DEVICE bool has_data() const {
     return has_vector() && offset_ < span();
@@ -130,8 +140,8 @@ class Express {
     inboxes_.start_hop();
     const std::uint32_t from_last = team_.lanes() - 1 - team_.lane();
     bool received = true;
-    if (has_vector()) {
-      received = exchange_data(protocol::header_vectors + team_.lane());
+    if (lane() < data_lanes(task_.chunk, Wide, T::warp_lanes)) {
+      received = exchange_data();
     } else if (from_last < (task_.at.ranks() - 1) * protocol::header_vectors) {
       received = exchange_header(task_.at.peer_at(from_last / protocol::header_vectors + 1),
                                  from_last % protocol::header_vectors);
@@ -139,33 +149,40 @@ class Express {
     return inboxes_.end_hop(received);
   }
 
-  ALLFOLD_HOST_DEVICE bool exchange_data(std::uint32_t index) {
+  ALLFOLD_HOST_DEVICE bool exchange_data() {
     Vector kept{};
     for_each_rank([&](int rank, const Vector& vector) {
       if (rank == task_.at.rank) {
         kept = vector;
+      } else if constexpr (Wide) {
+        inboxes_.send_wide(rank, lane(), vector);
       } else {
-        inboxes_.send(rank, index, vector);
+        inboxes_.send(rank, protocol::data_at + lane(), vector);
       }
     });
     // It leaves naming the late peers to the header's lanes.
-    return protocol::wait_for(team_, task_.at, task_.at.rank, [&] {
+    return protocol::wait_for<Wide>(team_, task_.at, task_.at.rank, [&] {
       fill(kept);
-      return look_for_batch<0>(index) &&
-             (task_.at.ranks() <= batch || look_for_batch<batch>(index));
+      const bool first = look_for_batch<0>();
+      // A warp's lanes must not part ways.
+      if (task_.at.ranks() <= batch || (!Wide && !first)) return first;
+      return look_for_batch<batch>() && first;
     });
   }
 
   /// With no branch between them, a batch's loads are in flight together. So it also reads inboxes
   /// that it has no use for.
   template <int First>
-  ALLFOLD_HOST_DEVICE bool look_for_batch(std::uint32_t index) {
+  ALLFOLD_HOST_DEVICE bool look_for_batch() {
     bool complete = true;
     ALLFOLD_UNROLL
     for (int rank = First; rank < First + batch; ++rank) {
       const bool wanted = rank < task_.at.ranks() && rank != task_.at.rank;
       Vector data;
-      complete &= inboxes_.look(wanted ? rank : task_.at.rank, index, data) | !wanted;
+      const int sender = wanted ? rank : task_.at.rank;
+      complete &= (Wide ? inboxes_.look_wide(sender, lane(), data)
+                        : inboxes_.look(sender, protocol::data_at + lane(), data)) |
+                  !wanted;
       vectors_[rank] = wanted ? data : vectors_[rank];
     }
     return complete;

@@ -17,6 +17,7 @@ constexpr int all_slots_bytes = 33 * kib * kib;
 constexpr std::uint32_t longest_slot = 512 * kib;
 constexpr int all_queues_bytes = 16 * kib * kib;
 constexpr int longest_queue_chunk = 128 * kib;
+constexpr std::size_t wide_packets_in_warp = 4;
 
 bool same_crew(const Site& a, const Site& b) { return a.gpu == b.gpu && a.process == b.process; }
 
@@ -46,7 +47,9 @@ protocol::Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
           .slot_bytes = static_cast<std::uint32_t>(round_down(slot_bytes / ranks, 128) * ranks),
           .packet_bytes = static_cast<std::uint32_t>(packet_bytes),
           .queues = queues,
-          .queue_bytes = std::min<std::uint32_t>(queue_bytes, longest_queue_chunk)};
+          .queue_bytes = std::min<std::uint32_t>(queue_bytes, longest_queue_chunk),
+          .wide_packets = static_cast<std::uint32_t>(
+              round_down(packet_bytes / protocol::wide_packet_bytes, wide_packets_in_warp))};
 }
 
 }  // namespace
@@ -86,17 +89,21 @@ plan::GpuTopology topology_of(const protocol::Geometry& geometry) {
           .piece_bytes = geometry.piece_bytes(),
           .packet_bytes = geometry.packet_bytes,
           .queues = static_cast<int>(geometry.queues),
-          .queue_bytes = geometry.queue_bytes};
+          .queue_bytes = geometry.queue_bytes,
+          .wide_bytes = std::size_t{geometry.wide_packets} * protocol::wide_data_bytes};
 }
 
 plan::GpuTopology Placement::topology(const Thresholds& thresholds, bool relaxed,
-                                      plan::TypeSet multicast) const {
+                                      const Links& links) const {
   plan::GpuTopology result = topology_of(geometry);
   result.shared_addresses = shared_addresses;
   result.time_sliced = time_sliced;
   result.separate_gpus = far;
   result.relaxed = relaxed;
-  result.multicast = multicast;
+  result.multicast = links.multicast;
+  result.can_lend = links.peer_access && !time_sliced && result.ranks > 1 &&
+                    result.ranks <= plan::most_lending_ranks;
+  if (!links.whole_lines) result.wide_bytes = 0;
   result.thresholds = thresholds;
   return result;
 }

@@ -30,12 +30,21 @@ struct Site {
   std::uint32_t first_epoch;
 };
 
+/// What set-up has found to work between the GPUs.
+struct Links {
+  /// Whether kernels reach the memory of each other's GPUs.
+  bool peer_access = false;
+  /// Whether a warp's access to a cache line there is never torn.
+  bool whole_lines = false;
+  plan::TypeSet multicast = 0;
+};
+
 struct Placement {
   /// Throws InvalidArgumentError for too many ranks.
   Placement(std::span<const Site> sites, int rank);
 
   [[nodiscard]] plan::GpuTopology topology(const Thresholds& thresholds, bool relaxed,
-                                           plan::TypeSet multicast) const;
+                                           const Links& links) const;
   /// Whether to ask the driver for multicast, in relaxed mode.
   [[nodiscard]] bool may_multicast() const {
     return own_gpus && !through_host && plan::suits_switch(static_cast<int>(geometry.ranks));

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "plan/gpu_plan.hpp"
+#include "plan/gpu_selector.hpp"
 
 namespace allfold::algorithms {
 namespace {
@@ -32,6 +33,11 @@ std::pair<Side, Side> sides(const Call& call, int rank) {
     case CallKind::recv: return {{}, root};
     default: return {};
   }
+}
+
+template <class Byte>
+Byte* shifted(Byte* address, std::uintptr_t shift) {
+  return reinterpret_cast<Byte*>(reinterpret_cast<std::uintptr_t>(address) + shift);
 }
 
 }  // namespace
@@ -81,6 +87,45 @@ PreparedTask::PreparedTask(const Station& station, const Call& call)
   task.at.signature = call.signature;
   const bool gated = station.at.time_sliced && !is_point_to_point(call.kind);
   pauses = gated ? plan.hops : 0;
+}
+
+bool lends_input(const Task& task) {
+  const int reader = task.route.input.only;
+  return has_slices(task.kind()) || (reader != Side::nobody && reader != task.at.rank);
+}
+
+bool lends_output(const Task& task) {
+  return has_slices(task.kind()) && task.route.output.only != Side::nobody;
+}
+
+bool should_offer(const Station& station, const Task& task) {
+  const Signature& call = task.at.signature;
+  // Its results would land on pieces that peers have yet to read.
+  if (call.kind() == CallKind::all_to_all && task.in_place) return false;
+  return plan::select_lent({call.kind(), task.route.bytes, call.type(), call.op()},
+                           station.topology, station.forced)
+      .has_value();
+}
+
+LentTask with_offer(const Task& task, const Shifts& input, const Shifts& output) {
+  const int ranks = task.at.ranks();
+  const Route& route = task.route;
+  const bool sliced = has_slices(task.kind());
+  const std::size_t slice_bytes = plan::slice_of(route.bytes, ranks);
+  const auto slice = [&](int rank) {
+    return Range{0, route.bytes}.clip({rank * slice_bytes, slice_bytes});
+  };
+  LentTask lent{.task = task, .bytes = 0, .chunk = 0, .loans = {}};
+  if (sliced || route.output.only != Side::nobody)
+    lent.bytes = sliced ? slice(task.at.rank).bytes : route.bytes;
+  lent.chunk = plan::chunk_in_place(lent.bytes, task.channels);
+  for (int peer = 0; peer < ranks; ++peer) {
+    const std::size_t offset = (sliced ? slice(peer) : route.sent_to(peer)).offset;
+    lent.loans[peer].input = shifted(task.input, input[peer] + offset);
+    if (lends_output(task)) lent.loans[peer].output = shifted(task.output, output[peer] + offset);
+  }
+  if (!sliced) lent.loans[task.at.rank].output = task.output;
+  return lent;
 }
 
 }  // namespace allfold::algorithms

@@ -1,6 +1,8 @@
 // From a call to what a kernel needs, on the host.
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <vector>
 
 #include "algorithms/task.hpp"
@@ -45,5 +47,16 @@ struct PreparedTask {
   /// How many times the task may pause before the kernel that finishes it.
   int pauses;
 };
+
+/// For each rank, what to add to an address in one of this rank's allocations to get its own.
+using Shifts = std::array<std::uintptr_t, plan::most_lending_ranks>;
+
+/// Whether peers would read the task's input, and write its output, if it ran in place.
+bool lends_input(const Task& task);
+bool lends_output(const Task& task);
+
+/// Whether a task that is alone in its launch should offer its buffers.
+bool should_offer(const Station& station, const Task& task);
+LentTask with_offer(const Task& task, const Shifts& input, const Shifts& output);
 
 }  // namespace allfold::algorithms

@@ -45,7 +45,8 @@ ALLFOLD_HOST_DEVICE bool run_step(Collective<T>& call, int step) {
 template <protocol::Team T>
 ALLFOLD_HOST_DEVICE bool run_channel(T& team, const Task& task, int index) {
   const Protocol protocol = task.choice.protocol;
-  Collective<T> call{team, task, {team, task.at, index, protocol == Protocol::ll ? task.chunk : 0}};
+  const std::uint32_t packet_bytes = plan::uses_packets(protocol) ? task.chunk : 0;
+  Collective<T> call{team, task, {team, task.at, index, packet_bytes, protocol == Protocol::ll128}};
   if (!call.channel.open([&](int peer) { return header_for(task, peer); })) return false;
   const auto expected = [&](int peer) {
     return signature_for(task, task.route.received_from(peer));

@@ -7,6 +7,7 @@
 #include "algorithms/route.hpp"
 #include "allfold/options.hpp"
 #include "numeric/element.hpp"
+#include "plan/gpu_topology.hpp"
 #include "protocol/mailbox.hpp"
 
 namespace allfold::algorithms {
@@ -51,6 +52,23 @@ struct Task {
   [[nodiscard]] constexpr Range slice(int rank) const {
     return Range{0, route.bytes}.clip({rank * span, span});
   }
+};
+
+/// What a rank lends one other, at the addresses that it has there: the input that it is to read,
+/// and where it is to write, or null.
+struct alignas(16) Loan {
+  const std::byte* input;
+  std::byte* output;
+};
+
+/// A task with an offer to run it in place (lent.hpp).
+struct LentTask {
+  /// As it runs if the offer is declined. The offer has the same channels.
+  Task task;
+  /// How much this rank takes from each input, and how much of that a channel takes at a time.
+  std::size_t bytes;
+  std::uint32_t chunk;
+  Loan loans[plan::most_lending_ranks];
 };
 
 template <DataType Type>

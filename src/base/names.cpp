@@ -28,7 +28,7 @@ std::string_view name(Algorithm algorithm) {
 }
 
 std::string_view name(Protocol protocol) {
-  static constexpr std::array names{"automatic", "ll", "simple", "direct"};
+  static constexpr std::array names{"automatic", "ll", "simple", "direct", "ll128"};
   return name_in(names, protocol);
 }
 

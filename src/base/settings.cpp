@@ -114,7 +114,7 @@ constexpr std::array variables{
     Variable{"ALLFOLD_DEVICE", read_device},
     Variable{"ALLFOLD_TIMEOUT", read_seconds<&Settings::timeout>},
     Variable{"ALLFOLD_ALGORITHM", read_word<&Settings::algorithm, Algorithm::multimem_two_shot>},
-    Variable{"ALLFOLD_PROTOCOL", read_word<&Settings::protocol, Protocol::direct>},
+    Variable{"ALLFOLD_PROTOCOL", read_word<&Settings::protocol, Protocol::ll128>},
     Variable{"ALLFOLD_INSTRUCTION_SET",
              read_word<&Settings::instruction_set, InstructionSet::avx512>},
     Variable{"ALLFOLD_RELAXED", read_relaxed},

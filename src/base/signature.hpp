@@ -32,6 +32,11 @@ constexpr bool is_reduction(CallKind kind) {
   return kind >= CallKind::all_reduce && kind <= CallKind::reduce_scatter_uneven;
 }
 
+/// Whether each rank may reduce a slice on behalf of the others.
+constexpr bool has_slices(CallKind kind) {
+  return kind == CallKind::all_reduce || kind == CallKind::reduce;
+}
+
 constexpr bool is_point_to_point(CallKind kind) { return kind >= CallKind::send; }
 
 /// The public method's name: uneven forms share it with even ones.

@@ -22,18 +22,22 @@ constexpr int newest_tuning_format = 1;
 constexpr std::size_t longest_tuning_file = 1 << 20;
 
 constexpr std::array<Text, 3> medium_names{"cpu", "cuda", "hosts"};
-constexpr std::array<Text, 6> threshold_names{"one_shot_up_to",
+constexpr std::array<Text, 8> threshold_names{"one_shot_up_to",
                                               "ll_up_to",
                                               "direct_from",
                                               "two_shot_up_to",
                                               "multimem_one_shot_up_to",
-                                              "multimem_two_shot_up_to"};
+                                              "multimem_two_shot_up_to",
+                                              "ll128_up_to",
+                                              "lend_from"};
 constexpr std::array threshold_fields{&Thresholds::one_shot_up_to,
                                       &Thresholds::ll_up_to,
                                       &Thresholds::direct_from,
                                       &Thresholds::two_shot_up_to,
                                       &Thresholds::multimem_one_shot_up_to,
-                                      &Thresholds::multimem_two_shot_up_to};
+                                      &Thresholds::multimem_two_shot_up_to,
+                                      &Thresholds::ll128_up_to,
+                                      &Thresholds::lend_from};
 
 /// Each medium has the first few.
 std::span<const Text> thresholds_of(Medium medium) {

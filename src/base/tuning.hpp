@@ -37,6 +37,8 @@ struct Thresholds {
   Threshold two_shot_up_to{};
   Threshold multimem_one_shot_up_to{};
   Threshold multimem_two_shot_up_to{};
+  Threshold ll128_up_to{};
+  Threshold lend_from{};
 
   /// Each as a line of a file would have it.
   [[nodiscard]] std::vector<std::string> spelled() const;

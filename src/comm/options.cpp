@@ -70,11 +70,12 @@ Options resolve(const Options& options, const Settings& settings) {
   check_device(*result.device);
   check_timeout(*result.timeout);
   check_known("algorithm", result.algorithm, Algorithm::multimem_two_shot);
-  check_known("protocol", result.protocol, Protocol::direct);
+  check_known("protocol", result.protocol, Protocol::ll128);
   if (result.device->is_cpu() && plan::beyond_gpus(result.algorithm) == Algorithm::two_shot &&
-      result.protocol == Protocol::ll) {
-    throw InvalidArgumentError(
-        concat("algorithm is ", result.algorithm, ", which the CPU does not run with protocol ll"));
+      plan::beyond_gpus(result.protocol) == Protocol::ll) {
+    throw InvalidArgumentError(concat("algorithm is ", result.algorithm,
+                                      ", which the CPU does not run with protocol ",
+                                      result.protocol));
   }
   result.instruction_set = choose_instruction_set(result.instruction_set);
   return result;

@@ -4,9 +4,10 @@ if(NOT ALLFOLD_HAS_CUDA)
 endif()
 
 allfold_layer(cuda USES algorithms control numeric LIBRARIES CUDA::cudart_static
-              SOURCES backend.cpp crew.cpp driver.cpp enqueue.cpp fused.cpp gpu.cpp group.cpp
-                      launcher.cpp memory.cpp multicast.cpp pinned.cpp self_test.cpp shared.cpp
-                      stager.cpp system.cpp tasks.cpp watchdog.cpp device/kernels.cu)
+              SOURCES backend.cpp borrower.cpp crew.cpp driver.cpp enqueue.cpp fused.cpp gpu.cpp
+                      group.cpp launcher.cpp lender.cpp links.cpp memory.cpp multicast.cpp
+                      pinned.cpp rest.cpp self_test.cpp shared.cpp stager.cpp system.cpp tasks.cpp
+                      watchdog.cpp device/kernels.cu)
 # A register spill is a warning, and so an error where warnings are.
 set(flags --expt-relaxed-constexpr --threads=0 -Xptxas=--warn-on-spills -Xfatbin=-compress-all
           $<$<BOOL:${ALLFOLD_WERROR}>:-Werror=all-warnings>)

@@ -10,6 +10,8 @@
 #include "cuda/crew.hpp"
 #include "cuda/entry.hpp"
 #include "cuda/group.hpp"
+#include "cuda/lender.hpp"
+#include "cuda/links.hpp"
 #include "cuda/memory.hpp"
 #include "cuda/multicast.hpp"
 #include "cuda/once.hpp"
@@ -74,6 +76,18 @@ Multicast try_multicast(const Setup& setup, const Regions& scratch, const contro
   return multicast;
 }
 
+plan::GpuTopology find_topology(const Setup& setup, const Regions& scratch, plan::TypeSet multicast,
+                                const Options& options, const Thresholds& thresholds) {
+  const bool peer_access = scratch.on_host == nullptr;
+  const bool whole_lines =
+      peer_access && (!setup.placement.far ||
+                      all_succeeded(setup.rendezvous, stores_whole_lines(setup.gpu, setup.sites)));
+  const plan::GpuTopology topology =
+      setup.placement.topology(thresholds, *options.relaxed, {peer_access, whole_lines, multicast});
+  plan::check_forced(topology, {options.algorithm, options.protocol});
+  return topology;
+}
+
 algorithms::Station make_station(const Setup& setup, const Regions& scratch,
                                  const Regions& mailboxes, const plan::GpuTopology& topology,
                                  Choice forced) {
@@ -100,13 +114,18 @@ class GpuBackend final : public Backend {
               setup.gpu,
               setup.placement.block_limit,
               make_station(setup, scratch_, mailboxes_,
-                           setup.placement.topology(thresholds, *options.relaxed, multicast_.types),
+                           find_topology(setup, scratch_, multicast_.types, options, thresholds),
                            {options.algorithm, options.protocol}),
               Sequence(upload(setup, session.rank(), 0)),
               once_in_process<Crew>(setup.job, setup.gpu.index(), setup.placement.crew,
                                     upload(setup, setup.placement.crew.front(), 1))},
         watchdog_(session, reinterpret_cast<protocol::Mailbox*>(mailboxes_.on_host),
                   setup.placement.first_epoch) {
+    const plan::GpuTopology& topology = rank_.station.topology;
+    if (topology.can_lend && !topology.shared_addresses) {
+      rank_.lender = &lender_.emplace(
+          setup, session, std::vector<const Sequence*>{&rank_.sequence, &rank_.crew->sequence()});
+    }
     setup.gpu.fill(rank_.station.at.scratch.region(session.rank()),
                    setup.placement.geometry.slots_at(), setup.placement.first_epoch);
     setup.rendezvous.barrier();
@@ -136,10 +155,14 @@ class GpuBackend final : public Backend {
     watchdog_.collect_reports();
   }
   void notice_failure() noexcept override { watchdog_.collect_reports(); }
-  std::shared_ptr<void> register_buffer(const void* /*data*/, std::size_t /*bytes*/) override {
-    return nullptr;
+  std::shared_ptr<void> register_buffer(const void* data, std::size_t /*bytes*/) override {
+    return make_promise(data);
   }
-  [[nodiscard]] Choice last_choice() const override { return rank_.last_choice; }
+  [[nodiscard]] Choice last_choice() const override {
+    const std::uint64_t offered = rank_.offered_call;
+    if (offered == 0 || offered == watchdog_.declined_call()) return rank_.last_choice;
+    return plan::fused_choice(rank_.offered_kind);
+  }
 
   Order order_for(const Call& call) {
     if (plan::is_multimem(rank_.station.forced.algorithm)) warn_if_overruled(call);
@@ -173,6 +196,7 @@ class GpuBackend final : public Backend {
   Multicast multicast_;
   Rank rank_;
   Watchdog watchdog_;
+  std::optional<Lender> lender_;
   /// Those that have had their warning.
   std::set<std::string_view> obstacles_;
 };
@@ -195,10 +219,9 @@ std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::
                                  .block_limit = settings.gpu_blocks,
                                  .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)});
   const algorithms::Placement placement(sites, session.rank());
-  plan::check_forced(placement.topology({}, false, 0), {options.algorithm, options.protocol});
   log_once(LogLevel::info, placement.describe());
-  return std::make_unique<GpuBackend>(Setup{rendezvous, session.job(), gpu, placement}, session,
-                                      options, settings.thresholds);
+  return std::make_unique<GpuBackend>(Setup{rendezvous, session.job(), gpu, placement, sites},
+                                      session, options, settings.thresholds);
 }
 
 void run_group(std::span<const Submission> calls) {

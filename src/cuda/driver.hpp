@@ -17,6 +17,9 @@ struct Driver {
   decltype(&cuDevicePrimaryCtxRetain) retain_primary_context;
   decltype(&cuEventDestroy) destroy_event;
   decltype(&cuGetErrorString) error_string;
+  decltype(&cuIpcCloseMemHandle) close_ipc;
+  decltype(&cuIpcGetMemHandle) export_ipc;
+  decltype(&cuIpcOpenMemHandle) open_ipc;
   decltype(&cuMemAddressFree) free_addresses;
   decltype(&cuMemAddressReserve) reserve_addresses;
   decltype(&cuMemCreate) create_memory;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cuda/fused.hpp"
+#include "cuda/rest.hpp"
 #include "cuda/tasks.hpp"
 
 namespace allfold::cuda {
@@ -78,7 +79,9 @@ void enqueue(std::span<const Order> orders, std::span<const Order> pairs,
              std::vector<Sequence*> sequences) {
   const Order& first = orders.empty() ? pairs[0] : orders[0];
   const OnGpu on(first.rank->gpu);
-  Launcher launcher(streams_of(orders, pairs), first.capture, std::move(sequences));
+  const auto launching = hold_launching();
+  Launcher launcher(first.rank->gpu, streams_of(orders, pairs), first.capture,
+                    std::move(sequences));
   std::vector<Wave> waves = waves_of(orders);
   for (Wave& wave : waves) {
     const bool is_last = &wave == &waves.back();

@@ -126,7 +126,7 @@ bool try_fused_collective(Launcher& launcher, std::span<const Order> orders) {
   } else {
     launch_moves(launcher, capacity, whole.moves());
   }
-  for (const Order& order : orders) order.rank->last_choice = plan::fused_choice(first.kind);
+  for (const Order& order : orders) order.rank->note_choice(plan::fused_choice(first.kind));
   return true;
 }
 

@@ -1,12 +1,12 @@
 #include "cuda/gpu.hpp"
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 
 #include "allfold/error.hpp"
 #include "base/process.hpp"
 #include "base/text.hpp"
+#include "cuda/kernels.hpp"
 
 namespace allfold::cuda {
 namespace {
@@ -16,12 +16,27 @@ struct KnownGpus {
   std::map<int, Gpu> by_index;
 };
 
+/// The kernels must have been compiled with the wait, and a graph takes such a launch from 12.3 on.
+bool can_start_early() {
+  int version = 0;
+  cudaFuncAttributes attributes{};
+  return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12030 &&
+         cudaFuncGetAttributes(&attributes, moves_kernel()) == cudaSuccess &&
+         attributes.ptxVersion >= 90;
+}
+
 }  // namespace
 
 CUdevice device_at(int index) {
   CUdevice device = 0;
   check(driver().device(&device, index), concat("find cuda:", index));
   return device;
+}
+
+std::array<char, 16> uuid_of(int index) {
+  CUuuid uuid;
+  check(driver().device_uuid(&uuid, device_at(index)), concat("identify cuda:", index));
+  return std::to_array(uuid.bytes);
 }
 
 void require_device(int index) {
@@ -53,14 +68,13 @@ const Gpu& Gpu::get(int index) {
 
 Gpu::Gpu(int index)
     : index_(index),
+      uuid_(uuid_of(index)),
       multiprocessors_(device_attribute(index, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)) {
   const std::string action = concat("open cuda:", index);
-  CUuuid uuid;
-  check(driver().device_uuid(&uuid, device_at(index)), action);
-  std::copy_n(uuid.bytes, uuid_.size(), uuid_.begin());
   check(driver().retain_primary_context(&context_, device_at(index)), action);
   const OnGpu on(*this);
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), action);
+  starts_kernels_early_ = can_start_early();
 }
 
 void Gpu::fill(std::byte* memory, std::size_t bytes, std::uint32_t word) const {

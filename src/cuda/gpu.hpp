@@ -23,6 +23,9 @@ class Gpu {
   [[nodiscard]] const std::array<char, 16>& uuid() const { return uuid_; }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
 
+  /// Whether Allfold's kernels on it may start before the one ahead in their stream has ended.
+  [[nodiscard]] bool starts_kernels_early() const { return starts_kernels_early_; }
+
   /// The library's own, for set-up. It waits for no other stream.
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
 
@@ -35,9 +38,11 @@ class Gpu {
   std::array<char, 16> uuid_{};
   int multiprocessors_;
   cudaStream_t stream_ = nullptr;
+  bool starts_kernels_early_ = false;
 };
 
 CUdevice device_at(int index);
+std::array<char, 16> uuid_of(int index);
 /// 0 if the driver does not know the attribute. It makes no context.
 int device_attribute(int index, CUdevice_attribute attribute);
 bool under_mps(int index);

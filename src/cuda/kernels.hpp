@@ -58,7 +58,9 @@ struct Upload {
 /// Takes (Payload of Assignment, int count). Its blocks wait for other ranks'.
 const void* tasks_kernel();
 /// Takes (algorithms::Task) for which `can_go_express` holds, with a block for each channel.
-const void* express_kernel();
+const void* express_kernel(bool wide);
+/// Takes (algorithms::LentTask), with a block for each channel.
+const void* lent_kernel();
 /// Takes (Payload, Reductions, size_t share). Block (x, y) does share x of reduction y.
 const void* reductions_kernel();
 /// Takes (Payload of protocol::Move, int count, size_t share). Block x does share x / count of

@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "algorithms/express.hpp"
 #include "allfold/error.hpp"
 #include "base/math.hpp"
 #include "base/process.hpp"
@@ -19,6 +20,8 @@ struct LiveSequences {
   std::set<const Sequence*> all;
 };
 
+constexpr auto is_gone = [](const auto& graph) { return graph.second.expired(); };
+
 void record(cudaEvent_t event, cudaStream_t stream) {
   check(cudaEventRecord(event, stream), "record an event on the stream");
 }
@@ -27,11 +30,31 @@ void wait(cudaStream_t stream, cudaEvent_t event) {
   check(cudaStreamWaitEvent(stream, event, 0), "order the stream after an event");
 }
 
+/// The graph that `stream` is being captured into keeps a copy, as does all that is made from it.
+Promise promise_of_graph(cudaStream_t stream) {
+  constexpr const char* action = "attach to the graph that is being captured";
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  cudaGraph_t graph = nullptr;
+  check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph), action);
+  Promise promise = std::make_shared<char>();
+  auto copy = std::make_unique<Promise>(promise);
+  cudaUserObject_t object = nullptr;
+  const auto destroy = [](void* held) { delete static_cast<Promise*>(held); };
+  check(cudaUserObjectCreate(&object, copy.get(), destroy, 1, cudaUserObjectNoDestructorSync),
+        action);
+  static_cast<void>(copy.release());
+  const cudaError_t result = cudaGraphRetainUserObject(graph, object, 1, 0);
+  cudaUserObjectRelease(object, 1);
+  check(result, action);
+  return promise;
+}
+
 }  // namespace
 
 void load_kernels() {
-  for (const void* kernel : {tasks_kernel(), express_kernel(), reductions_kernel(), moves_kernel(),
-                             switch_kernel(), upload_kernel()}) {
+  for (const void* kernel :
+       {tasks_kernel(), express_kernel(false), express_kernel(true), lent_kernel(),
+        reductions_kernel(), moves_kernel(), switch_kernel(), upload_kernel()}) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel),
           "load Allfold's kernels (was it built for this GPU? see CMAKE_CUDA_ARCHITECTURES)");
@@ -67,10 +90,12 @@ Sequence::~Sequence() {
 bool Sequence::all_at_rest() {
   auto& live = per_process<LiveSequences>();
   const std::lock_guard lock(live.mutex);
-  return std::ranges::none_of(live.all, [](const Sequence* sequence) {
-    return sequence->ever_captured() || cudaEventQuery(sequence->last_.get()) == cudaErrorNotReady;
+  return std::ranges::all_of(live.all, [](const Sequence* sequence) {
+    return std::ranges::all_of(sequence->graphs_, is_gone) && sequence->has_finished();
   });
 }
+
+bool Sequence::has_finished() const { return cudaEventQuery(last_.get()) != cudaErrorNotReady; }
 
 bool Sequence::idle() const {
   const cudaError_t result = cudaEventQuery(last_.get());
@@ -79,9 +104,12 @@ bool Sequence::idle() const {
   return true;
 }
 
-Launcher::Launcher(std::vector<cudaStream_t> streams, std::uint64_t capture,
+Launcher::Launcher(const Gpu& gpu, std::vector<cudaStream_t> streams, std::uint64_t capture,
                    std::vector<Sequence*> sequences)
-    : streams_(std::move(streams)), capture_(capture), sequences_(std::move(sequences)) {
+    : starts_early_(gpu.starts_kernels_early()),
+      streams_(std::move(streams)),
+      capture_(capture),
+      sequences_(std::move(sequences)) {
   cudaEvent_t joint = sequences_.front()->joint_.get();
   for (cudaStream_t other : std::span{streams_}.subspan(1)) {
     record(joint, other);
@@ -93,6 +121,18 @@ Launcher::Launcher(std::vector<cudaStream_t> streams, std::uint64_t capture,
     const bool follows =
         capture != 0 ? capture == sequence->capture_ : stream_id_ != sequence->stream_;
     if (follows) wait(stream(), sequence->last(capture));
+  }
+  if (capture != 0) watch_graph();
+}
+
+void Launcher::watch_graph() {
+  const auto& known = sequences_.front()->graphs_;
+  if (const auto entry = known.find(capture_); entry != known.end()) graph_ = entry->second.lock();
+  if (!graph_) graph_ = promise_of_graph(stream());
+  const std::lock_guard lock(per_process<LiveSequences>().mutex);
+  for (Sequence* sequence : sequences_) {
+    if (sequence->graphs_.try_emplace(capture_, graph_).second)
+      std::erase_if(sequence->graphs_, is_gone);
   }
 }
 
@@ -112,13 +152,20 @@ void Launcher::finish() {
 
 void Launcher::launch_express(algorithms::Task task) {
   // The headers have a warp to themselves, so that they travel beside the data.
+  const bool wide = task.choice.protocol == Protocol::ll128;
   const unsigned threads =
-      round_up(task.chunk / sizeof(protocol::Vector), warp_threads) + warp_threads;
+      round_up(algorithms::data_lanes(task.chunk, wide, warp_threads), warp_threads) + warp_threads;
   void* arguments[] = {&task};
-  launch(express_kernel(), task.channels, threads, arguments);
+  launch(express_kernel(wide), task.channels, threads, arguments);
+}
+
+void Launcher::launch_lent(algorithms::LentTask lent) {
+  void* arguments[] = {&lent};
+  launch(lent_kernel(), lent.task.channels, block_threads, arguments);
 }
 
 void Launcher::wait_at(const std::uint64_t& word) {
+  starts_early_ = false;
   const auto address = reinterpret_cast<CUdeviceptr>(&word);
   check(driver().wait_for_word(stream(), address, 1, CU_STREAM_WAIT_VALUE_EQ),
         "make the stream wait for other ranks");
@@ -146,7 +193,11 @@ void Launcher::pack(std::span<const std::byte> work, Payload& payload) {
 }
 
 void Launcher::launch(const void* kernel, dim3 blocks, unsigned threads, void** arguments) {
-  check(cudaLaunchKernel(kernel, blocks, threads, arguments, 0, stream()), "launch a kernel");
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{blocks, threads, 0, stream(), &early, starts_early_ ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 
 }  // namespace allfold::cuda

@@ -4,14 +4,16 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <type_traits>
 #include <vector>
 
-#include "cuda/driver.hpp"
+#include "cuda/gpu.hpp"
 #include "cuda/kernels.hpp"
+#include "cuda/memory.hpp"
 
 namespace allfold::cuda {
 
@@ -44,11 +46,13 @@ class Sequence {
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence();
 
-  /// Whether no sequence in this process has a launch unfinished, or may have one in a graph.
+  /// Whether no sequence in this process has a launch unfinished, or one in a graph that exists.
   static bool all_at_rest();
 
   /// Whether all launches so far have finished, apart from those in graphs. Any thread.
   [[nodiscard]] bool idle() const;
+  /// The same, but it never throws: after CUDA has failed, nothing runs.
+  [[nodiscard]] bool has_finished() const;
   [[nodiscard]] bool ever_captured() const { return capture_ != 0; }
 
  private:
@@ -63,14 +67,20 @@ class Sequence {
   /// Where the last two were recorded. A stream is known by its id, since handles are reused.
   std::optional<std::uint64_t> stream_;
   std::atomic<std::uint64_t> capture_ = 0;
+  /// By capture. Each lasts until CUDA has destroyed the graph and all made from it.
+  std::map<std::uint64_t, std::weak_ptr<void>> graphs_;
 };
 
-/// Works on the current GPU. The streams are distinct, and all in `capture` or in none.
+/// Works on the current GPU. The streams are distinct, and all in `capture` or in none. Where the
+/// GPU allows, a kernel starts while the one ahead of it ends, which hides much of a launch's time.
 class Launcher {
  public:
   /// Makes the first stream wait for the others, and for the sequences.
-  Launcher(std::vector<cudaStream_t> streams, std::uint64_t capture,
+  Launcher(const Gpu& gpu, std::vector<cudaStream_t> streams, std::uint64_t capture,
            std::vector<Sequence*> sequences);
+
+  /// Empty outside a capture.
+  [[nodiscard]] const Promise& graph() const { return graph_; }
 
   /// Launches a kernel that takes a payload and then `arguments`.
   template <class... Arguments>
@@ -83,6 +93,7 @@ class Launcher {
   }
 
   void launch_express(algorithms::Task task);
+  void launch_lent(algorithms::LentTask lent);
 
   /// Holds the stream, with no kernel running, until `word` is 1.
   void wait_at(const std::uint64_t& word);
@@ -91,10 +102,13 @@ class Launcher {
   void finish();
 
  private:
+  void watch_graph();
   void pack(std::span<const std::byte> work, Payload& payload);
   void launch(const void* kernel, dim3 blocks, unsigned threads, void** arguments);
   [[nodiscard]] cudaStream_t stream() const { return streams_.front(); }
 
+  bool starts_early_;
+  Promise graph_;
   std::vector<cudaStream_t> streams_;
   std::uint64_t capture_;
   unsigned long long stream_id_ = 0;

@@ -5,12 +5,16 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "allfold/error.hpp"
+#include "base/clock.hpp"
 #include "base/process.hpp"
 #include "base/text.hpp"
+#include "cuda/borrower.hpp"
 #include "cuda/entry.hpp"
 #include "cuda/gpu.hpp"
+#include "cuda/rest.hpp"
 
 namespace allfold::cuda {
 namespace {
@@ -22,28 +26,89 @@ struct PointerFacts {
   unsigned managed = 0;
   CUdeviceptr start = 0;
   std::size_t bytes = 0;
+  unsigned long long identity = 0;
+  unsigned lendable = 0;
 
   [[nodiscard]] bool on_gpu_only() const { return type == CU_MEMORYTYPE_DEVICE && managed == 0; }
 };
 
 PointerFacts look_up(const Driver& api, const void* address) {
-  std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                   CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                   CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                   CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                   CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                   CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+                   CU_POINTER_ATTRIBUTE_BUFFER_ID,
+                   CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE};
   PointerFacts facts;
-  std::array<void*, names.size()> values{&facts.type, &facts.device, &facts.managed, &facts.start,
-                                         &facts.bytes};
+  std::array<void*, names.size()> values{&facts.type,    &facts.device, &facts.managed,
+                                         &facts.start,   &facts.bytes,  &facts.identity,
+                                         &facts.lendable};
   const CUresult result = api.pointer_attributes(names.size(), names.data(), values.data(),
                                                  reinterpret_cast<CUdeviceptr>(address));
   return result == CUDA_SUCCESS ? facts : PointerFacts{};
 }
 
 struct Allocations {
+  struct Owned {
+    const Gpu* gpu;
+    Promise promise;
+  };
+
   std::mutex mutex;
-  std::map<void*, const Gpu*> owners;
+  std::map<void*, Owned> owners;
+  /// By identity.
+  std::map<std::uint64_t, std::weak_ptr<void>> promises;
 };
 
+/// Peers take a moment to unmap what this rank has freed.
+constexpr int allocation_attempts = 10;
+
 }  // namespace
+
+std::optional<Allocated> find_lendable(const void* data) {
+  const PointerFacts facts = look_up(driver(), data);
+  if (!facts.on_gpu_only() || facts.lendable == 0) return std::nullopt;
+  return Allocated{facts.identity, facts.start, facts.bytes};
+}
+
+bool is_within_reach(std::uintptr_t address) {
+  CUpointer_attribute name = CU_POINTER_ATTRIBUTE_DEVICE_POINTER;
+  CUdeviceptr here = 0;
+  void* value = &here;
+  return driver().pointer_attributes(1, &name, &value, address) == CUDA_SUCCESS && here == address;
+}
+
+Promise make_promise(const void* data) {
+  const std::optional<Allocated> allocation = find_lendable(data);
+  if (!allocation) return nullptr;
+  auto& allocations = per_process<Allocations>();
+  const std::lock_guard lock(allocations.mutex);
+  std::weak_ptr<void>& entry = allocations.promises[allocation->identity];
+  Promise promise = entry.lock();
+  if (promise) return promise;
+  entry = promise = Promise(&allocations, [identity = allocation->identity](Allocations*) {
+    // A forked child has a table of its own.
+    auto& current = per_process<Allocations>();
+    const std::lock_guard held(current.mutex);
+    const auto own = current.promises.find(identity);
+    if (own != current.promises.end() && own->second.expired()) current.promises.erase(own);
+  });
+  return promise;
+}
+
+Promise promise_of(const Allocated& allocation) {
+  auto& allocations = per_process<Allocations>();
+  const std::lock_guard lock(allocations.mutex);
+  const auto entry = allocations.promises.find(allocation.identity);
+  return entry != allocations.promises.end() ? entry->second.lock() : nullptr;
+}
+
+bool any_allocation_is_promised() {
+  auto& allocations = per_process<Allocations>();
+  const std::lock_guard lock(allocations.mutex);
+  return !allocations.promises.empty();
+}
 
 void BufferCheck::require_reachable(const char* argument, const void* data, std::size_t bytes) {
   const auto first = reinterpret_cast<std::uintptr_t>(data);
@@ -81,10 +146,19 @@ void* allocate(std::size_t bytes, int device) {
   const OnGpu on(gpu);
   const RelaxedCapture relaxed;
   void* memory = nullptr;
-  check(cudaMalloc(&memory, bytes), concat("allocate ", spell_bytes(bytes), " on cuda:", device));
+  cudaError_t result = cudaMalloc(&memory, bytes);
+  for (int attempt = 1; result == cudaErrorMemoryAllocation && attempt < allocation_attempts;
+       ++attempt) {
+    std::this_thread::sleep_for(inspection_period);
+    result = cudaMalloc(&memory, bytes);
+  }
+  check(result, concat("allocate ", spell_bytes(bytes), " on cuda:", device));
+  if (memory == nullptr) return nullptr;
+  Promise promise = make_promise(memory);
   auto& allocations = per_process<Allocations>();
   const std::lock_guard lock(allocations.mutex);
-  if (memory != nullptr) allocations.owners[memory] = &gpu;
+  allocations.owners[memory].gpu = &gpu;
+  allocations.owners[memory].promise.swap(promise);
   return memory;
 }
 
@@ -94,9 +168,11 @@ bool deallocate(void* memory) {
   const auto owner = allocations.owners.extract(memory);
   lock.unlock();
   if (owner.empty()) return false;
-  const OnGpu on(*owner.mapped());
+  const OnGpu on(*owner.mapped().gpu);
   const RelaxedCapture relaxed;
   cudaFree(memory);
+  Borrower::give_back_now(*owner.mapped().gpu);
+  release_what_is_due();
   return true;
 }
 

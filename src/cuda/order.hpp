@@ -14,6 +14,7 @@
 namespace allfold::cuda {
 
 class Crew;
+class Lender;
 
 /// What a kernel that never waits may use.
 struct Capacity {
@@ -30,8 +31,19 @@ struct Rank {
   /// The launches that this rank makes on its own.
   Sequence sequence;
   std::shared_ptr<Crew> crew;
-  /// Apart, since the thread that launches for a crew writes it.
+  /// Null unless the rank can lend, and its peers need mappings.
+  Lender* lender = nullptr;
+  /// Apart, since the thread that launches for a crew writes them.
   alignas(64) std::atomic<Choice> last_choice{};
+  /// Unless 0, the latest collective, which came with an offer: then `last_choice` is what it takes
+  /// if that is declined.
+  std::atomic<std::uint64_t> offered_call{0};
+  std::atomic<CallKind> offered_kind{};
+
+  void note_choice(Choice choice) {
+    last_choice.store(choice, std::memory_order_relaxed);
+    offered_call.store(0, std::memory_order_relaxed);
+  }
 
   [[nodiscard]] int index() const { return station.at.rank; }
   [[nodiscard]] int size() const { return station.at.ranks(); }

@@ -1,22 +1,12 @@
 #include "cuda/pinned.hpp"
 
-#include <list>
-#include <mutex>
+#include <memory>
 #include <utility>
 
-#include "base/process.hpp"
 #include "base/text.hpp"
-#include "cuda/launcher.hpp"
+#include "cuda/rest.hpp"
 
 namespace allfold::cuda {
-namespace {
-
-struct Retired {
-  std::mutex mutex;
-  std::list<Mapping> mappings;
-};
-
-}  // namespace
 
 PinnedMemory::PinnedMemory(const Gpu& gpu, const control::SharedMemory& memory)
     : gpu_(gpu), mapping_(memory.fd(), 0, memory.size(), Mapping::Access::read_write) {
@@ -25,16 +15,11 @@ PinnedMemory::PinnedMemory(const Gpu& gpu, const control::SharedMemory& memory)
 }
 
 PinnedMemory::~PinnedMemory() {
-  const OnGpu on(gpu_);
-  const RelaxedCapture relaxed;
-  std::list<Mapping> due;
-  {
-    auto& retired = per_process<Retired>();
-    const std::lock_guard lock(retired.mutex);
-    retired.mappings.push_back(std::move(mapping_));
-    if (Sequence::all_at_rest()) due.swap(retired.mappings);
-  }
-  for (const Mapping& mapping : due) cudaHostUnregister(mapping.data());
+  const OnGpu here(gpu_);
+  release_at_rest([&gpu = gpu_, mapping = std::make_shared<Mapping>(std::move(mapping_))] {
+    const OnGpu on(gpu);
+    cudaHostUnregister(mapping->data());
+  });
 }
 
 }  // namespace allfold::cuda

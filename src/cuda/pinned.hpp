@@ -14,8 +14,7 @@ class PinnedMemory {
   PinnedMemory(const Gpu& gpu, const control::SharedMemory& memory);
   PinnedMemory(const PinnedMemory&) = delete;
   PinnedMemory& operator=(const PinnedMemory&) = delete;
-  /// Unpinning waits for every kernel on the GPU. So while another communicator's may be waiting
-  /// for a peer, the memory is left for a later destructor to free.
+  /// Leaves the memory to `release_at_rest`.
   ~PinnedMemory();
 
   [[nodiscard]] std::byte* data() const { return mapping_.data(); }

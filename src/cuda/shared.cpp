@@ -98,7 +98,7 @@ Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
 }
 
 Regions share_gpu_memory(const Setup& setup, std::size_t bytes) {
-  const auto& [rendezvous, job, gpu, placement] = setup;
+  const auto& [rendezvous, job, gpu, placement, sites] = setup;
   const int can_map =
       device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
   if (!all_succeeded(rendezvous, can_map != 0)) return {};

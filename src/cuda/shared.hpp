@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "algorithms/placement.hpp"
 #include "control/rendezvous.hpp"
@@ -27,6 +28,7 @@ struct Setup {
   std::uint64_t job;
   const Gpu& gpu;
   const algorithms::Placement& placement;
+  std::span<const algorithms::Site> sites;
 };
 
 bool all_succeeded(control::Rendezvous& rendezvous, bool success);

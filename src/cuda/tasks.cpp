@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "algorithms/express.hpp"
+#include "cuda/lender.hpp"
 
 namespace allfold::cuda {
 namespace {
@@ -112,6 +113,17 @@ int pauses_of(const Strands& strands) {
   return pauses;
 }
 
+bool try_offer(Launcher& launcher, Rank& rank, const algorithms::Task& task) {
+  if (!algorithms::should_offer(rank.station, task)) return false;
+  const auto lent = rank.lender != nullptr ? rank.lender->offer(task, launcher.graph())
+                                           : algorithms::with_offer(task, {}, {});
+  if (!lent) return false;
+  launcher.launch_lent(*lent);
+  rank.offered_kind = task.kind();
+  rank.offered_call = task.at.call;
+  return true;
+}
+
 }  // namespace
 
 void launch_tasks(Launcher& launcher, std::span<const Order> orders) {
@@ -121,9 +133,10 @@ void launch_tasks(Launcher& launcher, std::span<const Order> orders) {
     Strand& strand = strands[key_of(order)];
     const algorithms::Task& task = strand.tasks.emplace_back(order.rank->station, *order.call).task;
     strand.blocks = std::max(strand.blocks, task.channels);
-    if (!is_point_to_point(task.kind())) order.rank->last_choice = task.choice;
+    if (!is_point_to_point(task.kind())) order.rank->note_choice(task.choice);
   }
   const algorithms::Task& first = strands.begin()->second.tasks[0].task;
+  if (orders.size() == 1 && try_offer(launcher, *orders[0].rank, first)) return;
   if (orders.size() == 1 && algorithms::can_go_express(first))
     return launcher.launch_express(first);
 

@@ -70,6 +70,8 @@ Watchdog::~Watchdog() {
   thread_.join();
 }
 
+std::uint64_t Watchdog::declined_call() const { return read(own().declined_call); }
+
 void Watchdog::post_limit() {
   const auto limit = deadline_after(session_.timeout() + kernel_grace) - Clock::now();
   write(own().limit_nanoseconds, std::chrono::nanoseconds{limit}.count());

@@ -23,6 +23,8 @@ class Watchdog {
 
   /// Records what the kernels have reported, and releases them after a failure. Any thread.
   void collect_reports() noexcept;
+  /// As in the mailbox. Any thread.
+  [[nodiscard]] std::uint64_t declined_call() const;
 
  private:
   [[nodiscard]] protocol::Mailbox& own() const { return mailboxes_[session_.rank()]; }

@@ -38,7 +38,7 @@ Engine::Engine(control::Rendezvous& rendezvous, control::Session& session, const
       instruction_set(options.instruction_set),
       topology{size,
                has_more_ranks_than_cores(rendezvous),
-               {plan::beyond_gpus(options.algorithm), options.protocol},
+               {plan::beyond_gpus(options.algorithm), plan::beyond_gpus(options.protocol)},
                settings.thresholds,
                is_intel()},
       scratch(rendezvous),

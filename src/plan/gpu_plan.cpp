@@ -31,6 +31,7 @@ bool offers_pieces(CallKind kind) {
 std::size_t longest_chunk(CallKind kind, Choice choice, const GpuTopology& topology) {
   const bool sliced = is_sliced(choice.algorithm);
   if (choice.protocol == Protocol::ll) return topology.packet_bytes;
+  if (choice.protocol == Protocol::ll128) return topology.wide_bytes;
   if (choice.protocol == Protocol::direct && sliced) return direct_chunk;
   return sliced || offers_pieces(kind) ? topology.piece_bytes : topology.slot_bytes;
 }
@@ -68,10 +69,15 @@ GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced
     plan.channels = topology.channels;
     return plan;
   }
-  const std::size_t grain = plan.choice.protocol == Protocol::ll ? packet_grain : bulk_grain;
+  const std::size_t grain = uses_packets(plan.choice.protocol) ? packet_grain : bulk_grain;
   share_out(plan, topology.channels, in_whole_lines(grain / topology.peers()), longest);
   plan.hops = hops_for(plan.hops, plan.choice.algorithm);
   return plan;
+}
+
+std::uint32_t chunk_in_place(std::size_t bytes, int channels) {
+  const std::size_t rounds = std::max<std::size_t>(divide_up(bytes, channels * direct_chunk), 1);
+  return static_cast<std::uint32_t>(in_whole_lines(divide_up(bytes, channels * rounds)));
 }
 
 }  // namespace allfold::plan

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "plan/gpu_topology.hpp"
 
@@ -19,5 +20,8 @@ struct GpuPlan {
 
 /// With the choice of `select_gpu`.
 GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced);
+
+/// How much of `bytes` each of `channels` takes at a time from buffers that are lent.
+std::uint32_t chunk_in_place(std::size_t bytes, int channels);
 
 }  // namespace allfold::plan

@@ -14,6 +14,9 @@ constexpr std::size_t mib = kib * kib;
 
 // Crossovers measured on one H200, in the bytes that a rank receives in a hop.
 constexpr std::size_t packet_limit = 400 * kib;
+constexpr std::size_t narrow_limit = 400 * kib;
+constexpr std::size_t wide_limit = 400 * kib;
+constexpr std::size_t lent_from = 200 * kib;
 constexpr std::size_t staged_one_shot_limit = 4 * mib;
 
 // Between GPUs, in the buffer's bytes: the crossovers that torchtitan publishes for 8 H100s.
@@ -30,14 +33,25 @@ struct Verdict {
 
 Reason because(const char* rule, std::size_t limit) { return {rule, Threshold{limit}}; }
 
-bool has_algorithms(CallKind kind) {
-  return kind == CallKind::all_reduce || kind == CallKind::reduce;
+/// Packets need no fence, but take twice the bytes, and pay only while one round holds them all.
+std::size_t most_in_narrow_packets(const GpuTopology& topology) {
+  const std::size_t limit = topology.wide_bytes != 0 ? narrow_limit : packet_limit;
+  return topology.thresholds.ll_up_to.value_or(
+      std::min(limit / topology.peers(), topology.channels * topology.packet_bytes));
 }
 
-/// Packets need no fence, but take twice the bytes, and pay only while one round holds them all.
+/// A file that has only `ll_up_to` says where `simple` starts.
+std::size_t most_in_wide_packets(const GpuTopology& topology) {
+  const Thresholds& thresholds = topology.thresholds;
+  if (topology.wide_bytes == 0) return 0;
+  return thresholds.ll128_up_to.value_or(
+      thresholds.ll_up_to.is_set()
+          ? 0
+          : std::min(wide_limit / topology.peers(), topology.channels * topology.wide_bytes));
+}
+
 std::size_t most_in_packets(const GpuTopology& topology) {
-  return topology.thresholds.ll_up_to.value_or(
-      std::min(packet_limit / topology.peers(), topology.channels * topology.packet_bytes));
+  return std::max(most_in_narrow_packets(topology), most_in_wide_packets(topology));
 }
 
 bool may_go_direct(const GpuCall& call, const GpuTopology& topology) {
@@ -107,12 +121,12 @@ Verdict<Algorithm> one_shot_or_two(const GpuCall& call, const GpuTopology& topol
 
 Verdict<Algorithm> choose_algorithm(const GpuCall& call, const GpuTopology& topology, Choice forced,
                                     bool switch_can_add) {
-  if (!has_algorithms(call.kind))
+  if (!has_slices(call.kind))
     return {Algorithm::one_shot, {"only all_reduce and reduce have other algorithms"}};
   if (forced.algorithm != Algorithm::automatic) return {forced.algorithm, {"forced"}};
   if (forced.protocol == Protocol::direct)
     return {Algorithm::two_shot, {"in place it reads each input only once"}};
-  if (forced.protocol == Protocol::ll) return one_shot_or_two(call, topology);
+  if (uses_packets(forced.protocol)) return one_shot_or_two(call, topology);
   if (switch_can_add) return through_the_switch(call.bytes, topology.thresholds);
   const Verdict<Algorithm> verdict = one_shot_or_two(call, topology);
   const std::size_t most = topology.thresholds.two_shot_up_to.value_or(
@@ -131,14 +145,45 @@ Verdict<Protocol> choose_protocol(const GpuCall& call, const GpuTopology& topolo
     return {Protocol::simple, {"it has no other"}};
   if (forced.protocol != Protocol::automatic) return {forced.protocol, {"forced"}};
   if (topology.time_sliced) return {Protocol::simple, {"processes that take turns must not poll"}};
-  const std::size_t packets = most_in_packets(topology);
+  const std::size_t narrow = most_in_narrow_packets(topology);
+  const std::size_t wide = most_in_wide_packets(topology);
   const std::size_t span = is_sliced(algorithm) ? topology.slice_of(call.bytes) : call.bytes;
   // The size of an uneven all-to-all is a local fact.
-  if (call.kind != CallKind::all_to_all_uneven && span <= packets)
-    return {Protocol::ll, because("a peer's share is within ll_up_to", packets)};
+  if (call.kind != CallKind::all_to_all_uneven) {
+    if (span <= narrow) return {Protocol::ll, because("a peer's share is within ll_up_to", narrow)};
+    if (span <= wide)
+      return {Protocol::ll128, because("a peer's share is within ll128_up_to", wide)};
+  }
   if (may_go_direct(call, topology))
     return {Protocol::direct, {"the ranks can reach each other's buffers"}};
-  return {Protocol::simple, because("a peer's share is beyond ll_up_to", packets)};
+  if (wide > narrow)
+    return {Protocol::simple, because("a peer's share is beyond ll128_up_to", wide)};
+  return {Protocol::simple, because("a peer's share is beyond ll_up_to", narrow)};
+}
+
+/// Whether `forced` leaves a call to kernels that use every rank's buffers, a slice each.
+bool allows_direct(const GpuCall& call, Choice forced) {
+  return (forced.protocol == Protocol::automatic || forced.protocol == Protocol::direct) &&
+         !(has_slices(call.kind) &&
+           (forced.algorithm == Algorithm::one_shot || forced.algorithm == Algorithm::general));
+}
+
+/// Where a file asks for packets or for one hop, or the crossovers between GPUs do, they get that.
+std::size_t least_to_lend(const GpuCall& call, const GpuTopology& topology, Choice usual) {
+  const Thresholds& thresholds = topology.thresholds;
+  if (has_slices(call.kind) && usual.algorithm == Algorithm::one_shot &&
+      (thresholds.one_shot_up_to.is_set() || topology.separate_gpus)) {
+    return Threshold::unlimited;
+  }
+  if (!uses_packets(usual.protocol)) return 0;
+  if (thresholds.ll_up_to.is_set() || thresholds.ll128_up_to.is_set()) return Threshold::unlimited;
+  return lent_from / topology.peers();
+}
+
+bool has_even_pieces(CallKind kind) {
+  using enum CallKind;
+  return has_slices(kind) || kind == reduce_scatter || kind == all_gather || kind == gather ||
+         kind == scatter || kind == broadcast || kind == all_to_all;
 }
 
 std::string spell_reason(const Reason& reason) {
@@ -161,6 +206,10 @@ void check_forced(const GpuTopology& topology, Choice forced) {
     throw InvalidArgumentError(
         "protocol is direct, which on GPUs needs all ranks in one process and on one GPU");
   }
+  if (forced.protocol == Protocol::ll128 && topology.wide_bytes == 0) {
+    throw InvalidArgumentError(
+        "protocol is ll128, which needs at most 32 ranks, on one GPU or on GPUs joined by NVLink");
+  }
   if (is_always_staged(forced.algorithm) && !allows_staging(forced.protocol)) {
     throw InvalidArgumentError(concat("protocol is ", forced.protocol, ", but algorithm ",
                                       forced.algorithm, " has only simple"));
@@ -176,27 +225,48 @@ Selection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice fo
   return {{algorithm.value, protocol.value},
           algorithm.reason,
           protocol.reason,
-          has_algorithms(call.kind) && (topology.separate_gpus || overruled) ? obstacle : nullptr};
+          has_slices(call.kind) && (topology.separate_gpus || overruled) ? obstacle : nullptr};
 }
 
 std::optional<Selection> select_fused(const GpuCall& call, const GpuTopology& topology,
                                       Choice forced) {
-  const Choice choice = fused_choice(call.kind);
-  const bool other_algorithm =
-      has_algorithms(call.kind) &&
-      (forced.algorithm == Algorithm::one_shot || forced.algorithm == Algorithm::general);
-  const bool direct = forced.protocol == Protocol::automatic ? may_go_direct(call, topology)
-                                                             : forced.protocol == Protocol::direct;
-  if (other_algorithm || !direct) return std::nullopt;
+  if (!allows_direct(call, forced) ||
+      (forced.protocol == Protocol::automatic && !may_go_direct(call, topology))) {
+    return std::nullopt;
+  }
   return Selection{
-      choice,
+      fused_choice(call.kind),
       {"one kernel does the work of all ranks"},
       {"the ranks can reach each other's buffers"},
       is_multimem(forced.algorithm) ? select_gpu(call, topology, forced).no_multimem : nullptr};
 }
 
+std::optional<Selection> select_lent(const GpuCall& call, const GpuTopology& topology,
+                                     Choice forced) {
+  if (!topology.can_lend || call.bytes == 0 || !has_even_pieces(call.kind) ||
+      !allows_direct(call, forced)) {
+    return std::nullopt;
+  }
+  const Selection usual = select_gpu(call, topology, forced);
+  if (is_multimem(usual.choice.algorithm)) return std::nullopt;
+  Selection lent{
+      fused_choice(call.kind),
+      has_slices(call.kind) ? Reason{"in place it reads each input only once"} : usual.algorithm,
+      {"forced"},
+      usual.no_multimem};
+  if (forced.protocol == Protocol::direct) return lent;
+  const Thresholds& thresholds = topology.thresholds;
+  const std::size_t least =
+      thresholds.lend_from.value_or(least_to_lend(call, topology, usual.choice));
+  if (call.bytes < std::max<std::size_t>(least, thresholds.direct_from.value_or(0)))
+    return std::nullopt;
+  lent.protocol = {topology.shared_addresses ? "the ranks can reach each other's buffers"
+                                             : "every rank has lent its buffers"};
+  return lent;
+}
+
 Choice fused_choice(CallKind kind) {
-  return {has_algorithms(kind) ? Algorithm::two_shot : Algorithm::one_shot, Protocol::direct};
+  return {has_slices(kind) ? Algorithm::two_shot : Algorithm::one_shot, Protocol::direct};
 }
 
 Algorithm beyond_gpus(Algorithm forced) {
@@ -204,5 +274,7 @@ Algorithm beyond_gpus(Algorithm forced) {
   // There two-shot is pipelined already.
   return forced == Algorithm::general ? Algorithm::two_shot : forced;
 }
+
+Protocol beyond_gpus(Protocol forced) { return forced == Protocol::ll128 ? Protocol::ll : forced; }
 
 }  // namespace allfold::plan

@@ -39,10 +39,15 @@ Selection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice fo
 /// the whole call.
 std::optional<Selection> select_fused(const GpuCall& call, const GpuTopology& topology,
                                       Choice forced);
-/// What such a kernel counts as.
+/// For a rank that can lend its buffers: what the call takes if all can. Nothing if that is not
+/// worth an offer. Ranks need not agree on it.
+std::optional<Selection> select_lent(const GpuCall& call, const GpuTopology& topology,
+                                     Choice forced);
+/// What those two count as.
 Choice fused_choice(CallKind kind);
 
-/// What a forced algorithm means on the CPU and across hosts.
+/// What a forced choice means on the CPU and across hosts.
 Algorithm beyond_gpus(Algorithm forced);
+Protocol beyond_gpus(Protocol forced);
 
 }  // namespace allfold::plan

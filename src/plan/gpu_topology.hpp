@@ -25,6 +25,13 @@ inline constexpr TypeSet all_switch_types = [] {
   return set;
 }();
 
+/// A launch has room for the addresses of this many.
+inline constexpr int most_lending_ranks = 16;
+
+constexpr bool uses_packets(Protocol protocol) {
+  return protocol == Protocol::ll || protocol == Protocol::ll128;
+}
+
 constexpr bool suits_switch(int ranks) { return ranks == 2 || ranks == 4 || ranks == 8; }
 
 constexpr bool is_multimem(Algorithm algorithm) {
@@ -42,10 +49,16 @@ inline std::size_t in_whole_lines(std::size_t bytes) {
   return round_up(bytes, bytes > 1024 ? 128 : 16);
 }
 
+inline std::size_t slice_of(std::size_t bytes, int ranks) {
+  return in_whole_lines(divide_up(bytes, ranks));
+}
+
 struct GpuTopology {
   int ranks = 1;
   /// Whether every rank's kernels can reach every rank's buffers.
   bool shared_addresses = false;
+  /// Whether a rank may offer its buffers, which the others must map if they cannot reach them.
+  bool can_lend = false;
   /// Whether some ranks are processes that take turns on one GPU.
   bool time_sliced = false;
   bool separate_gpus = false;
@@ -60,12 +73,14 @@ struct GpuTopology {
   std::size_t packet_bytes = 0;
   int queues = 1;
   std::size_t queue_bytes = 0;
+  /// In wide packets; 0 where they could be torn.
+  std::size_t wide_bytes = 0;
 
   Thresholds thresholds{};
 
   [[nodiscard]] std::size_t peers() const { return std::max(ranks - 1, 1); }
   [[nodiscard]] std::size_t slice_of(std::size_t bytes) const {
-    return in_whole_lines(divide_up(bytes, ranks));
+    return plan::slice_of(bytes, ranks);
   }
 };
 

@@ -14,7 +14,7 @@ constexpr int h100_multiprocessors = 132;
 
 /// What the ranks would tell each other at set-up.
 std::vector<algorithms::Site> sites_of(int ranks, std::string_view placement, int block_limit) {
-  const bool own_gpus = placement == "multicast" || placement == "peer";
+  const bool own_gpus = placement == "multicast" || placement == "nvlink" || placement == "pcie";
   std::vector<algorithms::Site> sites;
   sites.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
@@ -37,20 +37,25 @@ std::string as_json(const plan::Selection& selection, int hops) {
 
 }  // namespace
 
-std::string on_gpus(const Call& call, int ranks, std::string_view placement,
+std::string on_gpus(const Call& call, int ranks, std::string_view placement, bool lent,
                     const Settings& settings) {
+  const algorithms::Links links{.peer_access = true,
+                                .whole_lines = placement != "pcie",
+                                .multicast = placement == "multicast" ? plan::all_switch_types : 0};
   const plan::GpuTopology topology =
       algorithms::Placement(sites_of(ranks, placement, settings.gpu_blocks), 0)
           .topology(Tuning::load(settings.tuning_path).select(Medium::cuda, ranks),
-                    settings.relaxed, placement == "multicast" ? plan::all_switch_types : 0);
+                    settings.relaxed, links);
   const Choice forced{settings.algorithm, settings.protocol};
   plan::check_forced(topology, forced);
   const plan::GpuCall asked{call.kind, call.count * size_of(call.type), call.type, call.op};
   if (placement == "threads") {
     if (const auto fused = plan::select_fused(asked, topology, forced)) return as_json(*fused, 0);
   }
-  const plan::Selection selection = plan::select_gpu(asked, topology, forced);
   // In place, one hop opens the call and one closes it.
+  if (const auto offer = plan::select_lent(asked, topology, forced); offer && lent)
+    return as_json(*offer, 2);
+  const plan::Selection selection = plan::select_gpu(asked, topology, forced);
   return as_json(selection, selection.choice.protocol == Protocol::direct
                                 ? 2
                                 : plan::plan_gpu(asked, topology, forced).hops);

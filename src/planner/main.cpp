@@ -1,5 +1,5 @@
 // Usage: allfold-plan COLLECTIVE TYPE OP COUNT ROOT RANK HOST...
-//        allfold-plan COLLECTIVE TYPE OP COUNT ROOT gpus RANKS PLACEMENT
+//        allfold-plan COLLECTIVE TYPE OP COUNT ROOT gpus RANKS PLACEMENT [lent]
 //
 // Prints as JSON how a call runs on ranks with these host numbers, or on the GPUs of one host. It
 // reads the ALLFOLD_* variables. `allfold plan` checks the arguments before it runs this.
@@ -41,7 +41,8 @@ std::string answer(std::span<char*> arguments) {
     throw std::invalid_argument(concat(call.type, " has no ", call.op));
   const Settings settings = read_settings();
   if (arguments[5] == std::string_view{"gpus"})
-    return on_gpus(call, static_cast<int>(number(arguments[6])), arguments[7], settings);
+    return on_gpus(call, static_cast<int>(number(arguments[6])), arguments[7],
+                   arguments.size() > first_host + 2, settings);
   std::vector<std::uint64_t> keys;
   for (const char* host : arguments.subspan(first_host)) keys.push_back(number(host));
   return across_hosts(call, plan::Hosts(keys), static_cast<int>(number(arguments[5])), settings);

@@ -1,5 +1,5 @@
 // One team's share of a collective, as a series of hops (inbox.hpp). A hop's data goes as packets
-// (LL), or is staged in the sender's slot for its peers to read (simple).
+// (LL), as wide packets (LL128), or is staged in the sender's slot for its peers to read (simple).
 #pragma once
 
 #include <cstddef>
@@ -14,9 +14,10 @@ namespace allfold::protocol {
 template <Team T>
 class Channel {
  public:
-  /// With `packet_bytes`, each hop carries that much to every peer as packets.
-  ALLFOLD_HOST_DEVICE Channel(T& team, const Endpoint& at, int index, std::uint32_t packet_bytes)
-      : team_(team), at_(at), inboxes_(team, at, index), packet_bytes_(packet_bytes) {}
+  /// With `packet_bytes`, each hop carries that much to every peer as packets, which may be `wide`.
+  ALLFOLD_HOST_DEVICE Channel(T& team, const Endpoint& at, int index, std::uint32_t packet_bytes,
+                              bool wide)
+      : team_(team), at_(at), inboxes_(team, at, index), packet_bytes_(packet_bytes), wide_(wide) {}
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE int index() const { return inboxes_.channel(); }
 
@@ -73,6 +74,7 @@ class Channel {
       inboxes_.send(peer, vector, outgoing(peer, vector));
       return true;
     });
+    if (wide_) send_wide();
     if (at_.time_sliced && index() == 0 && team_.lane() == 0)
       arrive_at_gate(team_, at_, inboxes_.epoch());
   }
@@ -80,7 +82,7 @@ class Channel {
   /// Ends the hop, once every peer has sent `expected(peer)` as its signature. False on failure.
   template <class Expected>
   ALLFOLD_HOST_DEVICE bool receive(const Expected& expected) {
-    const bool received = for_each_vector([&](int peer, std::uint32_t vector) {
+    bool received = for_each_vector([&](int peer, std::uint32_t vector) {
       Vector data;
       if (!inboxes_.receive(
               peer, vector, [&] { return expected(peer); }, data))
@@ -89,6 +91,8 @@ class Channel {
       if (packet_bytes_ == 0) team_.acquire(at_.far);
       return true;
     });
+    // The barrier keeps a lane that has given up from leaving its warp one short.
+    if (wide_) received = team_.sync_all(received) && receive_wide();
     return inboxes_.end_hop(received);
   }
 
@@ -122,19 +126,53 @@ class Channel {
   template <class Visit>
   ALLFOLD_HOST_DEVICE bool for_each_vector(const Visit& visit) const {
     const std::uint32_t peers = at_.ranks() - 1;
-    const std::uint32_t others = header_vectors - 1 + packet_bytes_ / 16;
+    const std::uint32_t others = header_vectors - 1 + (wide_ ? 0 : packet_bytes_ / 16);
     for (std::uint32_t item = team_.lane(); item < peers * (others + 1); item += team_.lanes()) {
       const std::uint32_t distance = item < peers ? item : (item - peers) / others;
-      const std::uint32_t vector = item < peers ? 0 : item - peers - distance * others + 1;
+      std::uint32_t vector = item < peers ? 0 : item - peers - distance * others + 1;
+      if (vector >= header_vectors) vector += data_at - header_vectors;
       if (!visit(at_.peer_at(distance + 1), vector)) return false;
     }
     return true;
   }
 
+  /// The same for the positions of wide packets, which a warp visits together.
+  template <class Visit>
+  ALLFOLD_HOST_DEVICE bool for_each_position(const Visit& visit) const {
+    const std::uint32_t each = positions_for(packet_bytes_, T::warp_lanes);
+    for (std::uint32_t item = team_.lane(); item < (at_.ranks() - 1) * each;
+         item += team_.lanes()) {
+      const std::uint32_t position = item % each;
+      const std::uint32_t vector = vector_held_at(position);
+      const bool is_data = !holds_epoch(position) && vector < packet_bytes_ / sizeof(Vector);
+      if (!visit(at_.peer_at(item / each + 1), position, is_data, data_at + vector)) return false;
+    }
+    return true;
+  }
+
+  ALLFOLD_HOST_DEVICE void send_wide() {
+    for_each_position([&](int peer, std::uint32_t position, bool is_data, std::uint32_t vector) {
+      inboxes_.send_wide(peer, position, is_data ? outgoing(peer, vector) : Vector{});
+      return true;
+    });
+  }
+
+  ALLFOLD_HOST_DEVICE bool receive_wide() {
+    return for_each_position(
+        [&](int peer, std::uint32_t position, bool is_data, std::uint32_t vector) {
+          Vector data;
+          if (!wait_for<true>(team_, at_, peer,
+                              [&] { return inboxes_.look_wide(peer, position, data); }))
+            return false;
+          if (is_data) keep(peer, vector, data);
+          return true;
+        });
+  }
+
   [[nodiscard]] ALLFOLD_HOST_DEVICE Vector outgoing(int peer, std::uint32_t vector) const {
     if (vector < header_vectors) return vector_of(work().told[peer], vector);
     const Move& parcel = work().parcels[peer];
-    const std::size_t offset = (vector - header_vectors) * sizeof(Vector);
+    const std::size_t offset = (vector - data_at) * sizeof(Vector);
     return offset < parcel.bytes ? team_.load(parcel.from + offset, parcel.bytes - offset)
                                  : Vector{};
   }
@@ -143,7 +181,7 @@ class Channel {
     if (vector < header_vectors) {
       vector_of(work().heard[peer], vector) = data;
     } else {
-      reinterpret_cast<Vector*>(landing(peer))[vector - header_vectors] = data;
+      reinterpret_cast<Vector*>(landing(peer))[vector - data_at] = data;
     }
   }
 
@@ -155,6 +193,7 @@ class Channel {
   const Endpoint& at_;
   Inboxes<T> inboxes_;
   std::uint32_t packet_bytes_;
+  bool wide_;
 };
 
 }  // namespace allfold::protocol

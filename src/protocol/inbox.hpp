@@ -23,18 +23,37 @@ class Inboxes {
   /// The hop that was last started.
   [[nodiscard]] ALLFOLD_HOST_DEVICE std::uint32_t epoch() const { return epoch_; }
 
-  // All lanes make these four calls together. Those that return false have given up.
+  // All lanes make these calls together. Those that return false have given up.
   ALLFOLD_HOST_DEVICE bool open() { return take_epoch(team_, at_, cell(), epoch_); }
   ALLFOLD_HOST_DEVICE void close() { return_epoch(team_, cell(), epoch_); }
   ALLFOLD_HOST_DEVICE void start_hop() { epoch_ = next_epoch<T>(epoch_); }
+  /// For a hop that has carried nothing but an offer.
+  ALLFOLD_HOST_DEVICE void undo_hop() { epoch_ = (epoch_ - 1) & T::epoch_mask; }
   ALLFOLD_HOST_DEVICE bool end_hop(bool received) {
     if (!team_.sync_all(received)) return false;
-    if ((epoch_ & T::epoch_mask / 2) < 2) overwrite_old_packets();
+    end_hop();
     return true;
+  }
+  /// After a barrier that has shown that every lane has received.
+  ALLFOLD_HOST_DEVICE void end_hop() {
+    if ((epoch_ & T::epoch_mask / 2) < 2) overwrite_old_packets();
   }
 
   ALLFOLD_HOST_DEVICE void send(int peer, std::uint32_t vector, Vector data) {
     send_packets(team_, place(peer, at_.rank, vector), epoch_, data);
+  }
+
+  /// Makes what was sent in this hop look as old as what it replaced.
+  ALLFOLD_HOST_DEVICE void retract(int peer, std::uint32_t vector) {
+    send_packets(team_, place(peer, at_.rank, vector), (epoch_ - 2) & T::epoch_mask, {});
+  }
+
+  // As in wide_packet.hpp.
+  ALLFOLD_HOST_DEVICE void send_wide(int peer, std::uint32_t position, Vector data) {
+    protocol::send_wide(team_, wide_place(peer, at_.rank, position), epoch_, data);
+  }
+  ALLFOLD_HOST_DEVICE bool look_wide(int peer, std::uint32_t position, Vector& data) {
+    return look_for_wide(team_, wide_place(at_.rank, peer, position), epoch_, data);
   }
 
   /// Never waits.
@@ -65,11 +84,17 @@ class Inboxes {
     return {inbox[vector], inbox[at_.scratch.inbox_vectors() + vector]};
   }
 
+  [[nodiscard]] ALLFOLD_HOST_DEVICE Vector& wide_place(int owner, int sender,
+                                                       std::uint32_t position) const {
+    return at_.scratch.inbox(owner, channel_, epoch_,
+                             sender)[2 * at_.scratch.inbox_vectors() + position];
+  }
+
   /// A packet that no later hop was long enough to replace would look fresh once the epoch has
   /// wrapped. So twice in each wrap, every packet is given the epoch that has just ended.
   ALLFOLD_HOST_DEVICE void overwrite_old_packets() {
     Vector* lines = at_.scratch.inbox(at_.rank, channel_, epoch_, 0);
-    const std::uint32_t count = at_.ranks() * at_.scratch.inbox_vectors() * 2;
+    const std::uint32_t count = at_.ranks() * at_.scratch.inbox_lines();
     for (std::uint32_t line = team_.lane(); line < count; line += team_.lanes()) {
       team_.post(lines[line], Vector{0, epoch_, 0, epoch_});
     }

@@ -35,6 +35,8 @@ struct alignas(128) Mailbox {
   std::uint64_t expired_call;
   /// A call that found an earlier one still running.
   std::uint64_t overlapping_call;
+  /// The latest call whose offer to lend its buffers some peer could not match.
+  std::uint64_t declined_call;
 
   /// Where processes take turns on a GPU: the hop that this rank has reached, in which call, and
   /// a word that is 1 once all ranks have, which the stream waits for in place of a kernel.

@@ -6,10 +6,16 @@
 #include <cstdint>
 
 #include "protocol/team.hpp"
+#include "protocol/wide_packet.hpp"
 
 namespace allfold::protocol {
 
 inline constexpr std::uint32_t header_vectors = sizeof(Header) / sizeof(Vector);
+/// An inbox has a header, then another that is an offer (algorithms/lent.hpp), then data, which
+/// starts on a cache line.
+inline constexpr std::uint32_t offer_at = header_vectors;
+inline constexpr std::uint32_t data_at = 8;
+static_assert(offer_at + header_vectors <= data_at);
 
 /// Holds the last epoch that a channel or a queue's end has used, in both halves.
 struct alignas(128) EpochCell {
@@ -37,12 +43,18 @@ struct Geometry {
   /// How many queues lead from one rank to another.
   std::uint32_t queues;
   std::uint32_t queue_bytes;
+  /// How many wide packets can go to one peer on a channel in one hop.
+  std::uint32_t wide_packets;
 
   /// One peer's share of a slot.
   [[nodiscard]] constexpr std::uint32_t piece_bytes() const { return slot_bytes / ranks / 16 * 16; }
   /// How many vectors an inbox takes, each as two lines.
   [[nodiscard]] constexpr std::uint32_t inbox_vectors() const {
-    return (header_vectors + packet_bytes / 16 + 1) / 2 * 2;
+    return (data_at + packet_bytes / 16 + 7) / 8 * 8;
+  }
+  /// Its lines, and its wide packets after them.
+  [[nodiscard]] constexpr std::uint32_t inbox_lines() const {
+    return 2 * inbox_vectors() + wide_packets * wide_lanes;
   }
 
   // Where a region's parts start. Those before the slots begin filled with the first epoch.
@@ -53,7 +65,7 @@ struct Geometry {
     return queue_controls_at() + ranks * queues * sizeof(QueueControl);
   }
   [[nodiscard]] constexpr std::uint32_t slots_at() const {
-    return inboxes_at() + channels * 2 * ranks * inbox_vectors() * 2 * sizeof(Vector);
+    return inboxes_at() + channels * 2 * ranks * inbox_lines() * sizeof(Vector);
   }
   [[nodiscard]] constexpr std::uint32_t queue_buffers_at() const {
     return slots_at() + channels * 2 * slot_bytes;
@@ -75,11 +87,13 @@ class Scratch {
         stride_(stride),
         piece_bytes_(geometry.piece_bytes()),
         inbox_vectors_(geometry.inbox_vectors()),
+        inbox_lines_(geometry.inbox_lines()),
         inboxes_at_(geometry.inboxes_at()),
         slots_at_(geometry.slots_at()) {}
 
   [[nodiscard]] constexpr const Geometry& geometry() const { return geometry_; }
   [[nodiscard]] constexpr std::uint32_t inbox_vectors() const { return inbox_vectors_; }
+  [[nodiscard]] constexpr std::uint32_t inbox_lines() const { return inbox_lines_; }
   /// Stands for all owners at once: the multicast view, if there is one, follows the regions.
   [[nodiscard]] constexpr int everyone() const { return static_cast<int>(geometry_.ranks); }
   [[nodiscard]] constexpr std::byte* region(int owner) const {
@@ -93,7 +107,7 @@ class Scratch {
   [[nodiscard]] ALLFOLD_HOST_DEVICE Vector* inbox(int owner, int channel, std::uint32_t epoch,
                                                   int sender) const {
     const std::uint32_t index = (channel * 2 + epoch % 2) * geometry_.ranks + sender;
-    return reinterpret_cast<Vector*>(region(owner) + inboxes_at_) + index * inbox_vectors_ * 2;
+    return reinterpret_cast<Vector*>(region(owner) + inboxes_at_) + index * inbox_lines_;
   }
   [[nodiscard]] constexpr std::byte* slot(int owner, int channel, std::uint32_t epoch,
                                           int piece) const {
@@ -117,7 +131,7 @@ class Scratch {
   Geometry geometry_;
   std::uint32_t stride_;
   // Worked out once: a GPU takes long over a division.
-  std::uint32_t piece_bytes_, inbox_vectors_, inboxes_at_, slots_at_;
+  std::uint32_t piece_bytes_, inbox_vectors_, inbox_lines_, inboxes_at_, slots_at_;
 };
 
 }  // namespace allfold::protocol

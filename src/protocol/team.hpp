@@ -80,6 +80,8 @@ concept Team = requires(T& team, std::uint64_t& word, Vector& line, std::byte* b
                         Move (*move)(int), Operand (*operand)(int), std::byte* (*output)(int)) {
   // Epochs count modulo this plus one, a power of two.
   { T::epoch_mask } -> std::convertible_to<std::uint32_t>;
+  // Lanes come in warps of this many, which can make an access together.
+  { T::warp_lanes } -> std::convertible_to<std::uint32_t>;
   { team.lane() } -> std::same_as<int>;
   { team.lanes() } -> std::same_as<int>;
   { team.workspace() } -> std::same_as<Workspace&>;
@@ -100,6 +102,15 @@ concept Team = requires(T& team, std::uint64_t& word, Vector& line, std::byte* b
   team.fence(/*beyond_this_gpu=*/true);
   // Half a fence: it keeps later accesses behind earlier loads.
   team.acquire(/*beyond_this_gpu=*/true);
+
+  // A warp's accesses to consecutive vectors, of which each cache line is atomic, and its vote.
+  team.post_together(line, line);
+  { team.peek_together(line) } -> std::same_as<Vector>;
+  { team.all_together(true) } -> std::same_as<bool>;
+
+  // Once all of a kernel's teams have said so, the next in its stream may take a place on the GPU,
+  // where it waits for this one to end. Until every peer's team runs, it could take theirs.
+  team.let_next_kernel_start();
 
   // One lane reads or writes up to 16 bytes at any address, or an aligned vector.
   { team.load(bytes, /*count=*/16) } -> std::same_as<Vector>;

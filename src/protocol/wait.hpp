@@ -26,25 +26,32 @@ ALLFOLD_HOST_DEVICE void write_call(T& team, Stall& stall, const Endpoint& at) {
   team.fence(true);
 }
 
-/// One lane polls `ready`, which depends on `peer`. False if it gave up.
-template <Team T, class Ready>
+/// Shows a wait that has lasted, since `start` unless that is 0. Returns whether it should go on.
+template <Team T>
+ALLFOLD_HOST_DEVICE bool show_wait(T& team, const Endpoint& at, int peer, std::uint64_t& start) {
+  Mailbox& mailbox = at.mailbox();
+  if (team.read(mailbox.stop) != 0) return false;
+  if (start == 0) {
+    start = team.nanoseconds();
+    write_call(team, stall_on(at, peer), at);
+  }
+  const std::uint64_t waited = team.nanoseconds() - start;
+  team.write(stall_on(at, peer).waited_nanoseconds, waited + 1);
+  // Signed, since the clock can be set back.
+  if (static_cast<std::int64_t>(waited - team.read(mailbox.limit_nanoseconds)) <= 0) return true;
+  team.write(mailbox.expired_call, at.call);
+  return false;
+}
+
+/// One lane polls `ready`, which depends on `peer`; or with `Together` a warp does, until all its
+/// lanes are ready at once. False if it gave up.
+template <bool Together = false, Team T, class Ready>
 ALLFOLD_HOST_DEVICE bool wait_for(T& team, const Endpoint& at, int peer, const Ready& ready) {
+  const auto agreed = [&](bool own) { return Together ? team.all_together(own) : own; };
   std::uint64_t start = 0;
-  for (std::uint32_t polls = 1; !ready(); ++polls) {
-    if (polls % T::polls_between_looks != 0) continue;
-    Mailbox& mailbox = at.mailbox();
-    if (team.read(mailbox.stop) != 0) return false;
-    if (start == 0) {
-      start = team.nanoseconds();
-      write_call(team, stall_on(at, peer), at);
-    }
-    const std::uint64_t waited = team.nanoseconds() - start;
-    team.write(stall_on(at, peer).waited_nanoseconds, waited + 1);
-    // Signed, since the clock can be set back.
-    if (static_cast<std::int64_t>(waited - team.read(mailbox.limit_nanoseconds)) > 0) {
-      team.write(mailbox.expired_call, at.call);
+  for (std::uint32_t polls = 1; !agreed(ready()); ++polls) {
+    if (polls % T::polls_between_looks == 0 && !agreed(show_wait(team, at, peer, start)))
       return false;
-    }
   }
   if (start != 0) team.write(stall_on(at, peer).waited_nanoseconds, 0);
   return true;

@@ -13,10 +13,13 @@ from pathlib import Path
 import numpy as np
 
 import allfold
+from allfold.bench import mps
 from conformance import memory, oracle
 from conformance.batch import Block, Step
 
 TIMEOUT = 60
+#: Between processes on a GPU, `direct` cannot be forced: a tuning file asks for it instead.
+LENT = {"tuning": "lend_from = always"}
 OPS = {
     "sum": allfold.SUM,
     "prod": allfold.PROD,
@@ -41,6 +44,7 @@ def every_path(device: str, every_set: bool = True) -> list[dict[str, str]]:
         sets = allfold.instruction_sets()[: None if every_set else 1]
         paths = [{**path, "instruction_set": name} for path in paths for name in sets]
     else:
+        paths += [{"algorithm": each, "protocol": "ll128"} for each in ("one_shot", "two_shot")]
         paths.append({"algorithm": "general", "protocol": "simple"})
     return [{}, *paths]
 
@@ -91,6 +95,8 @@ def _make_call(steps, places, comm, stream):
 def _assert_ran_as_forced(comm, step: Step, options):
     if step.collective != "all_reduce" or comm.nranks == 1:
         return
+    if options == LENT:
+        assert comm.last_choice.protocol == "direct", step
     forced = options.keys() & {"algorithm", "protocol"}
     if step.send == step.recv and options.get("protocol") == "direct":
         forced.remove("protocol")  # Peers cannot always read what is being overwritten.
@@ -108,6 +114,8 @@ def execute(ranks: Ranks, blocks: Sequence[Block], options: dict[str, str]) -> l
         places[block.rank].write(block.before)
     for steps in zip(*(block.steps for block in blocks), strict=True):
         ranks.call(functools.partial(_make_call, dict(zip(places, steps, strict=True)), places))
+        if options == LENT:
+            ranks.synchronize()  # Only the kernels know whether every rank has lent.
         _assert_ran_as_forced(first, steps[0], options)
     ranks.synchronize()
     return [places[block.rank].read(block.before.size) for block in blocks]
@@ -119,15 +127,23 @@ def _in_this_process(blocks, device, paths):
             yield execute(ranks, blocks, options)
 
 
-def _in_processes(blocks, device, paths):
-    with tempfile.TemporaryDirectory() as folder:
+def _in_processes(blocks, device, paths, link=None, under_mps=False):
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        variables = stack.enter_context(mps.private_daemon()) if under_mps else {}
+        if link:
+            variables["ALLFOLD_GPU_LINK"] = link
+        if LENT in paths:
+            # Every other path forces its protocol, so the file changes only this one.
+            Path(folder, "tuning").write_text(f"format = 1\n[cuda]\n{LENT['tuning']}\n")
+            variables["ALLFOLD_TUNING"] = str(Path(folder, "tuning"))
         for block in blocks:
             Path(folder, f"{block.rank}.job").write_bytes(pickle.dumps((block, paths)))
         launcher = [sys.executable, "-m", "allfold", "run", "-n", str(len(blocks))]
         search_path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
         subprocess.run(
             [*launcher, sys.executable, "-m", __name__, folder, device],
-            env={**os.environ, "PYTHONPATH": search_path},
+            env={**os.environ, **variables, "PYTHONPATH": search_path},
             check=True,
         )
         for index in range(len(paths)):
@@ -138,12 +154,19 @@ def _serve_as_rank(folder, device):
     with allfold.init(device=device, timeout=TIMEOUT) as world:
         block, paths = pickle.loads(Path(folder, f"{world.rank}.job").read_bytes())
         for index, options in enumerate(paths):
-            with world.split(0, world.rank, **options) as comm:
+            with world.split(0, world.rank, **({} if options == LENT else options)) as comm:
                 (result,) = execute(Ranks([comm]), [block], options)
             np.save(Path(folder, f"{world.rank}.{index}.npy"), result)
 
 
-PLACEMENTS = {"one_process": _in_this_process, "processes": _in_processes}
+PLACEMENTS = {
+    "one_process": _in_this_process,
+    "processes": _in_processes,
+    "mps": functools.partial(_in_processes, under_mps=True),
+    "peer_access": functools.partial(_in_processes, link="peer", under_mps=True),
+    "host_memory": functools.partial(_in_processes, link="host", under_mps=True),
+}
+GPU_PLACEMENTS = ("mps", "peer_access", "host_memory")
 
 
 def check(
@@ -155,9 +178,11 @@ def check(
 ) -> None:
     """Runs `blocks` on each of `paths`, by default all, and compares every byte with the oracle."""
     paths = paths or every_path(device, every_set=placement == "one_process")
-    if device != "cpu" and placement == "processes":
-        # On a GPU, a process cannot read another's buffers in place.
-        paths = [path for path in paths if path.get("protocol") != "direct"]
+    if device != "cpu" and placement != "one_process":
+        refused = {"direct", "ll128"} if placement == "host_memory" else {"direct"}
+        paths = [path for path in paths if path.get("protocol") not in refused]
+        if placement in ("mps", "peer_access"):
+            paths = [path or LENT for path in paths]
     for options, memories in zip(paths, PLACEMENTS[placement](blocks, device, paths), strict=True):
         for block, result in zip(blocks, memories, strict=True):
             block.verify(result, options)

@@ -7,6 +7,8 @@ from conformance import golden, oracle, runner, samples
 from conformance.batch import Problem, lay_out
 from conformance.test_oracle import EXAMPLES, left_to_right
 
+FLOAT8 = ("float8_e4m3", "float8_e5m2")
+
 
 def check_golden(ranks, device, placement):
     def match_hashes(block, memory):
@@ -25,6 +27,13 @@ def test_every_pair_in_separate_processes(ranks, device):
     check_golden(ranks, device, "processes")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("placement", runner.GPU_PLACEMENTS)
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_every_pair_in_processes_that_run_at_once(ranks, placement):
+    check_golden(ranks, "cuda:0", placement)
+
+
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_worked_examples(ranks, device):
     problems = [
@@ -35,12 +44,25 @@ def test_worked_examples(ranks, device):
     runner.check(lay_out(problems), device)
 
 
+def all_pairs(type_name, ranks=2):
+    """Further ranks repeat the second's value."""
+    pairs = np.indices((256, 256), np.uint8).reshape(2, -1).view(oracle.DTYPES[type_name])
+    inputs = [pairs[min(rank, 1)] for rank in range(ranks)]
+    return [Problem.of(type_name, op, inputs) for op in oracle.ops_for(type_name)]
+
+
 @pytest.mark.parametrize("shift", [0, 1])
-@pytest.mark.parametrize("type_name", ["float8_e4m3", "float8_e5m2"])
+@pytest.mark.parametrize("type_name", FLOAT8)
 def test_all_pairs_of_float8(type_name, shift, device):
-    inputs = np.indices((256, 256), np.uint8).reshape(2, -1).view(oracle.DTYPES[type_name])
-    problems = [Problem.of(type_name, op, list(inputs)) for op in oracle.ops_for(type_name)]
-    runner.check(lay_out(problems, shift=shift), device)
+    runner.check(lay_out(all_pairs(type_name), shift=shift), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_all_pairs_of_float8_in_a_kernel_for_each_rank(ranks):
+    """Each of these numbers of ranks has a packed loop of its own."""
+    problems = [problem for name in FLOAT8 for problem in all_pairs(name, ranks)]
+    runner.check(lay_out(problems, shift=0), "cuda:0", "mps")
 
 
 @pytest.mark.parametrize("type_name", ["float8_e5m2", "float16", "bfloat16", "float32", "float64"])

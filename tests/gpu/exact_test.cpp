@@ -10,10 +10,11 @@ namespace {
 
 using Exact = GpuTest;
 
-constexpr std::size_t kib = 1024;
 const std::vector<Choice> staged_choices{{},
                                          {Algorithm::one_shot, Protocol::ll},
                                          {Algorithm::two_shot, Protocol::ll},
+                                         {Algorithm::one_shot, Protocol::ll128},
+                                         {Algorithm::two_shot, Protocol::ll128},
                                          {Algorithm::one_shot, Protocol::simple},
                                          {Algorithm::two_shot, Protocol::simple},
                                          {Algorithm::general, Protocol::simple}};
@@ -172,11 +173,39 @@ TEST_F(Exact, ManyRoundsOnFewBlocks) {
 TEST_F(Exact, EpochsWrap) {
   for (const char* epoch : {"65530", "2147483640", "4294967290"}) {
     const Variable first("ALLFOLD_FIRST_EPOCH", epoch);
-    play_everywhere({.threads = 2}, {{}, {Algorithm::two_shot, Protocol::ll}}, 60, 64 * kib);
+    play_everywhere({.threads = 2},
+                    {{},
+                     {Algorithm::two_shot, Protocol::ll},
+                     {.protocol = Protocol::ll128},
+                     {.protocol = Protocol::direct}},
+                    60, 64 * kib);
   }
 }
 
 TEST_F(Exact, Processes) { play_everywhere({.processes = 4}, staged_choices, 45, 512 * kib); }
+
+TEST_F(Exact, ProcessesOfWhichOneCannotLend) {
+  const Script script(3, 45, 1024 * kib);
+  on_ranks({.processes = 3}, [&](Communicator& comm) {
+    const OwnStream stream;
+    Player player(script, comm.rank(), stream.get());
+    // A launch with two tasks makes no offer.
+    Communicator other = comm.split(0, 0);
+    for (std::size_t i = 0; i < script.scenarios.size(); ++i) {
+      const auto both = [&] {
+        player.call(comm, i);
+        other.barrier(stream.get());
+      };
+      static_cast<int>(i % 3) == comm.rank() ? group(both) : both();
+    }
+    player.check(comm);
+  });
+}
+
+TEST_F(Exact, ThreadsAsIfOnSeparateGpus) {
+  const Variable link("ALLFOLD_GPU_LINK", "peer");
+  play_everywhere({.threads = 3}, {{}, {.protocol = Protocol::ll128}}, 45, 512 * kib);
+}
 
 TEST_F(Exact, ProcessesWithSeveralThreads) {
   play_everywhere({.processes = 2, .threads = 2}, {{}}, 45, 256 * kib);
@@ -184,7 +213,7 @@ TEST_F(Exact, ProcessesWithSeveralThreads) {
 
 TEST_F(Exact, ProcessesAsIfOnSeparateGpus) {
   const Variable link("ALLFOLD_GPU_LINK", "peer");
-  play_everywhere({.processes = 3}, {{}}, 45, 512 * kib);
+  play_everywhere({.processes = 3}, {{}, {.protocol = Protocol::ll128}}, 45, 512 * kib);
 }
 
 TEST_F(Exact, ProcessesThroughHostMemory) {

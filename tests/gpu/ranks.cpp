@@ -128,6 +128,13 @@ void make_call(Communicator& comm, const Part& part, std::byte* base, cudaStream
   }
 }
 
+std::size_t free_bytes() {
+  std::size_t available = 0;
+  std::size_t total = 0;
+  EXPECT_CUDA(cudaMemGetInfo(&available, &total));
+  return available;
+}
+
 void expect_working(Communicator& comm, std::size_t count) {
   const OwnStream stream;
   const OnDevice values(std::vector<int>(count, comm.rank() + 1), stream.get());

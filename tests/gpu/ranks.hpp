@@ -16,6 +16,9 @@
 
 namespace allfold::testing {
 
+inline constexpr std::size_t kib = 1024;
+inline constexpr std::size_t mib = kib * kib;
+
 class GpuTest : public ::testing::Test {
  protected:
   void SetUp() override {
@@ -107,6 +110,9 @@ class OnDevice {
 
 /// Makes a part's call through the public API, on a copy of its memory at `base`.
 void make_call(Communicator& comm, const Part& part, std::byte* base, cudaStream_t stream);
+
+/// On the current GPU.
+std::size_t free_bytes();
 
 /// Sums each rank's number plus one, and checks the result.
 void expect_working(Communicator& comm, std::size_t count = 1000);

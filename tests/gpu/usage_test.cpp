@@ -12,8 +12,6 @@ namespace {
 using namespace std::chrono_literals;
 using Usage = GpuTest;
 
-constexpr std::size_t mib = std::size_t{1} << 20U;
-
 /// Every call changes the input of the next, so a stale or skipped one shows at the end.
 void replay_graphs(Communicator& comm, int replays) {
   const OwnStream stream;
@@ -205,19 +203,13 @@ TEST_F(Usage, TeardownNeedsNoPeer) {
 }
 
 TEST_F(Usage, ScratchIsBoundedAndGivenBack) {
-  const auto free_bytes = [] {
-    std::size_t available = 0;
-    std::size_t total = 0;
-    EXPECT_CUDA(cudaMemGetInfo(&available, &total));
-    return static_cast<std::int64_t>(available);
-  };
   Communicator::create_all(1, gpu_options());
-  const std::int64_t before = free_bytes();
+  const std::size_t before = free_bytes();
   for (const int ranks : {1, 2, 4, 8, 64}) {
     const std::vector<Communicator> comms = Communicator::create_all(ranks, gpu_options());
-    EXPECT_LT(before - free_bytes(), static_cast<std::int64_t>(ranks * 64 * mib));
+    EXPECT_GT(free_bytes(), before - ranks * 64 * mib);
   }
-  EXPECT_LT(before - free_bytes(), static_cast<std::int64_t>(8 * mib));
+  EXPECT_GT(free_bytes(), before - 8 * mib);
 }
 
 TEST_F(Usage, AThreadWithNoContextIsLeftWithNone) {

@@ -4,9 +4,11 @@
 #include <deque>
 
 #include "algorithms/express.hpp"
+#include "algorithms/lent.hpp"
 #include "algorithms/placement.hpp"
 #include "algorithms/prepare.hpp"
 #include "algorithms/run.hpp"
+#include "base/math.hpp"
 #include "simulator/team.hpp"
 
 namespace allfold::simulator {
@@ -21,26 +23,30 @@ using testing::Scenario;
 constexpr std::uint64_t patience = 150'000;
 
 /// Small enough that short messages take several rounds.
-protocol::Geometry random_geometry(std::uint32_t ranks, testing::Random& random) {
+protocol::Geometry random_geometry(std::uint32_t ranks, bool wide, testing::Random& random) {
   const auto up_to = [&](std::uint32_t most) {
     return static_cast<std::uint32_t>(1 + random() % most);
   };
-  return {ranks, up_to(3), 16 * ranks * up_to(3), 16 * up_to(4), up_to(3), 16 * up_to(3)};
+  return {ranks,    up_to(3),      16 * ranks * up_to(3), 16 * up_to(4),
+          up_to(3), 16 * up_to(3), wide ? up_to(2) : 0};
 }
 
 struct Rank {
   /// For each scenario, the rank's memory and its tasks: one, or a send and a receive.
   std::vector<Bytes> memories;
   std::vector<std::vector<PreparedTask>> tasks;
+  /// For each scenario.
+  std::vector<std::optional<algorithms::LentTask>> offers;
   std::deque<Block> blocks;
   Machine::Barrier end_of_kernel;
   /// Whether it has the teams and lanes for express calls. Others run the same calls without.
   bool express = false;
 };
 
+template <bool Wide>
 void run_express(LaneTeam& team, const algorithms::Task& task, int channel) {
   const Signature& call = task.at.signature;
-  algorithms::Express(team, task, channel).run([&](const protocol::Vector* values) {
+  algorithms::Express<LaneTeam, Wide>(team, task, channel).run([&](const protocol::Vector* values) {
     return reduce_vectors(call.type(), call.op(), task.at.ranks(), values, nullptr);
   });
 }
@@ -52,7 +58,7 @@ class Job {
         scenarios_(scenarios),
         random_(setting.seed),
         machine_(random_()),
-        geometry_(random_geometry(setting.ranks, random_)),
+        geometry_(random_geometry(setting.ranks, is_wide(), random_)),
         words_((setting.ranks + 1) * stride() / sizeof words_[0],
                random_() % (LaneTeam::epoch_mask + 1)),
         scratch_(geometry_, aligned_words(), stride() - alignof(protocol::EpochCell)),
@@ -75,6 +81,9 @@ class Job {
   }
 
  private:
+  [[nodiscard]] bool is_wide() const {
+    return setting_.forced.protocol == Protocol::ll128 || setting_.thresholds.ll128_up_to.is_set();
+  }
   [[nodiscard]] std::uint32_t stride() const { return geometry_.region_bytes() / 128 * 128 + 256; }
   std::byte* aligned_words() {
     auto* first = reinterpret_cast<std::byte*>(words_.data());
@@ -84,7 +93,9 @@ class Job {
   void prepare(int rank) {
     algorithms::Station station{.topology = algorithms::topology_of(geometry_),
                                 .forced = setting_.forced};
-    station.topology.shared_addresses = !setting_.time_sliced && !setting_.multicast;
+    station.topology.shared_addresses = !setting_.time_sliced && !setting_.multicast &&
+                                        (setting_.offers == 0 || setting_.seed % 4 == 0);
+    station.topology.can_lend = setting_.offers != 0;
     station.topology.time_sliced = setting_.time_sliced;
     station.topology.separate_gpus = station.topology.relaxed = setting_.multicast;
     station.topology.multicast = setting_.multicast ? plan::all_switch_types : 0;
@@ -97,16 +108,22 @@ class Job {
         call.number = ranks_[rank].tasks.size();
         tasks.emplace_back(station, call);
       }
+      auto& offer = ranks_[rank].offers.emplace_back();
+      if (should_offer(station, tasks[0].task) && random_() % 100 < setting_.offers)
+        offer = with_offer(tasks[0].task, {}, {});
       if (rank == 0) outcome_.choices.push_back(tasks[0].task.choice);
     }
   }
 
   void start(int rank) {
     const bool express = ranks_[rank].express = setting_.ranks <= 4 && random_() % 2 == 0;
-    const int express_lanes =
-        (setting_.ranks - 1) * protocol::header_vectors + geometry_.packet_bytes / 16;
-    const int teams = express ? 3 : 2 + static_cast<int>(random_() % 2);
-    const int lanes = express ? express_lanes : 2 + static_cast<int>(random_() % 5);
+    const bool all_channels = express || setting_.offers != 0;
+    const std::size_t enough =
+        setting_.ranks * protocol::header_vectors +
+        std::max(geometry_.packet_bytes / 16, geometry_.wide_packets * protocol::wide_lanes);
+    const int teams = all_channels ? 3 : 2 + static_cast<int>(random_() % 2);
+    const int lanes = static_cast<int>(
+        round_up(all_channels ? enough : 2 + random_() % 5, is_wide() ? LaneTeam::warp_lanes : 1));
     const int slowness = random_() % 3 == 0 ? 4 : 1;
     ranks_[rank].end_of_kernel.lanes = teams * lanes;
     for (int index = 0; index < teams; ++index) {
@@ -116,8 +133,8 @@ class Job {
         machine_.add_lane(rank * 8 + index, slowness * (1 + static_cast<int>(random_() % 2)),
                           [this, rank, index, lane, &block] {
                             LaneTeam team(machine_, block, lane, scratch_, setting_.defect);
-                            for (const auto& tasks : ranks_[rank].tasks)
-                              run_call(team, tasks, rank, index);
+                            for (std::size_t call = 0; call < scenarios_.size(); ++call)
+                              run_call(team, call, rank, index);
                             leave_view(rank);
                           });
       }
@@ -125,14 +142,24 @@ class Job {
   }
 
   /// A send and its receive have half of the teams each.
-  void run_call(LaneTeam& team, const std::vector<PreparedTask>& tasks, int rank, int index) {
+  void run_call(LaneTeam& team, std::size_t call, int rank, int index) {
+    if (const auto& offer = ranks_[rank].offers[call]) {
+      if (index < offer->task.channels) run_offer(team, *offer, index);
+      end_kernel(rank);
+      // Peers' stores must have landed by now, and not only by the end of the job.
+      if (index == 0 && team.lane() == 0) judge(call, scenarios_[call][rank]);
+      return;
+    }
+    const std::vector<PreparedTask>& tasks = ranks_[rank].tasks[call];
     const int count = static_cast<int>(tasks.size());
     const int teams =
         (static_cast<int>(ranks_[rank].blocks.size()) - index % count + count - 1) / count;
     const PreparedTask& prepared = tasks[index % count];
     algorithms::Task task = prepared.task;
     if (ranks_[rank].express && algorithms::can_go_express(task)) {
-      if (index < task.channels) run_express(team, task, index);
+      const auto run =
+          task.choice.protocol == Protocol::ll128 ? run_express<true> : run_express<false>;
+      if (index < task.channels) run(team, task, index);
       return end_kernel(rank);
     }
     for (task.first_step = 0; task.first_step <= prepared.pauses; ++task.first_step) {
@@ -141,6 +168,12 @@ class Job {
       algorithms::run_task(team, task, index / count, teams);
       end_kernel(rank);
     }
+  }
+
+  void run_offer(LaneTeam& team, const algorithms::LentTask& offer, int channel) {
+    const bool declined = algorithms::Lent(team, offer, channel).is_declined();
+    if (team.lane() == 0) ++(declined ? outcome_.declined : outcome_.accepted);
+    if (declined) algorithms::run_channel(team, offer.task, channel);
   }
 
   /// Only the switch loses the rank's slots, so they are wiped only if nothing else reads them.

@@ -12,7 +12,13 @@
 
 namespace allfold::simulator {
 
-enum class Defect : std::uint8_t { none, removed_barrier, weakened_release, early_reuse };
+enum class Defect : std::uint8_t {
+  none,
+  removed_barrier,
+  weakened_release,
+  early_reuse,
+  torn_line
+};
 
 struct Setting {
   int ranks = 2;
@@ -26,11 +32,16 @@ struct Setting {
   /// Relaxed mode on GPUs with multicast. A rank's memory leaves the view when its calls are done.
   bool multicast = false;
   Thresholds thresholds{};
+  /// How many in a hundred of a rank's calls come with an offer, where one is possible.
+  unsigned offers = 0;
 };
 
 struct Outcome {
   /// What each call ran with.
   std::vector<Choice> choices;
+  /// How often a channel's offer was accepted, and declined.
+  int accepted = 0;
+  int declined = 0;
   /// The first call after which some rank's memory was not as expected.
   std::optional<std::size_t> wrong_call;
   /// Whether any rank's memory changed outside its output.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 #include <utility>
 
 namespace allfold::simulator {
@@ -80,6 +81,14 @@ void Machine::store(void* address, const void* value, std::size_t bytes) {
     if (overlaps && is_visible(earlier)) store.due = std::max(store.due, earlier.due);
   }
   pending_.push_back(store);
+}
+
+void Machine::store_whole(void* address, const void* value, std::size_t bytes) {
+  for (std::size_t at = 0; at < bytes; at += 16)
+    store(static_cast<std::byte*>(address) + at, static_cast<const std::byte*>(value) + at, 16);
+  const std::span parts = std::span{pending_}.last(bytes / 16);
+  const std::uint64_t due = std::ranges::max(parts, {}, &Store::due).due;
+  for (Store& part : parts) part.due = due;
 }
 
 bool Machine::sync(Barrier& barrier, bool value) {

@@ -38,6 +38,8 @@ class Machine {
   void yield();
   void load(void* value, const void* address, std::size_t bytes);
   void store(void* address, const void* value, std::size_t bytes);
+  /// Of a multiple of 16 bytes, which nobody sees in part.
+  void store_whole(void* address, const void* value, std::size_t bytes);
   /// Returns whether all lanes passed true.
   bool sync(Barrier& barrier, bool value);
   /// Publishes the stores that this lane can see.

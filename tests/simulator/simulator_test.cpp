@@ -24,7 +24,7 @@ std::vector<Scenario> repeat(const Recipe& recipe, int calls, Random& random) {
 }
 
 /// Enough calls of every kind to wrap the epochs several times.
-void expect_random_calls_right(const Setting& setting) {
+Outcome expect_random_calls_right(const Setting& setting) {
   Random random(setting.seed);
   std::vector<Recipe> recipes(24);
   std::vector<Scenario> scenarios;
@@ -32,10 +32,11 @@ void expect_random_calls_right(const Setting& setting) {
     recipe = testing::random_recipe(setting.ranks, most_bytes, random);
     scenarios.push_back(make_scenario(recipe, random));
   }
-  const Outcome outcome = run_job(setting, scenarios);
+  Outcome outcome = run_job(setting, scenarios);
   EXPECT_TRUE(outcome.is_right()) << "seed " << setting.seed << (outcome.stuck_on ? ", stuck" : "")
                                   << (outcome.mismatch ? ", mismatch: " : ": ")
                                   << describe(recipes[outcome.wrong_call.value_or(0)]);
+  return outcome;
 }
 
 class EveryChoice : public ::testing::TestWithParam<Choice> {};
@@ -48,8 +49,10 @@ TEST_P(EveryChoice, GivesTheRightBytesOnEverySchedule) {
   expect_random_calls_right({.ranks = 9, .forced = GetParam(), .seed = 12});
 }
 
-TEST_P(EveryChoice, ReportsADisagreementAndWritesNothingAstray) {
+void expect_disagreements_reported(Setting setting) {
+  setting.ranks = 3;
   for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    setting.seed = seed;
     Random random(seed);
     const Recipe ours{.ranks = 3, .count = random() % 100, .type = DataType::float32};
     Recipe theirs = ours;
@@ -61,7 +64,7 @@ TEST_P(EveryChoice, ReportsADisagreementAndWritesNothingAstray) {
     }
     std::vector<Scenario> scenarios = repeat(ours, 3, random);
     scenarios[1][seed % 3] = make_scenario(theirs, random)[seed % 3];
-    const Outcome outcome = run_job({.ranks = 3, .forced = GetParam(), .seed = seed}, scenarios);
+    const Outcome outcome = run_job(setting, scenarios);
     ASSERT_TRUE(outcome.mismatch) << "seed " << seed;
     EXPECT_EQ(outcome.mismatch->call, 2U);
     EXPECT_NE(outcome.mismatch->signature, outcome.mismatch->theirs);
@@ -70,9 +73,15 @@ TEST_P(EveryChoice, ReportsADisagreementAndWritesNothingAstray) {
   }
 }
 
+TEST_P(EveryChoice, ReportsADisagreementAndWritesNothingAstray) {
+  expect_disagreements_reported({.forced = GetParam()});
+}
+
 INSTANTIATE_TEST_SUITE_P(Simulator, EveryChoice,
                          ::testing::Values(Choice{}, Choice{Algorithm::one_shot, Protocol::ll},
                                            Choice{Algorithm::two_shot, Protocol::ll},
+                                           Choice{Algorithm::one_shot, Protocol::ll128},
+                                           Choice{Algorithm::two_shot, Protocol::ll128},
                                            Choice{Algorithm::one_shot, Protocol::simple},
                                            Choice{Algorithm::two_shot, Protocol::simple},
                                            Choice{Algorithm::one_shot, Protocol::direct},
@@ -109,8 +118,9 @@ TEST(Simulator, NoPacketFromBeforeAWrapIsAccepted) {
     std::vector<Scenario> scenarios = repeat({.kind = CallKind::barrier, .ranks = 2}, gap, random);
     scenarios.front() = make_scenario(wide, random);
     scenarios.back() = make_scenario(wide, random);
-    for (std::uint64_t seed = 0; seed < 4; ++seed) {
-      const Setting setting{.forced = {Algorithm::one_shot, Protocol::ll}, .seed = seed};
+    for (std::uint64_t seed = 0; seed < 6; ++seed) {
+      const Setting setting{
+          .forced = {Algorithm::one_shot, seed < 4 ? Protocol::ll : Protocol::ll128}, .seed = seed};
       EXPECT_TRUE(run_job(setting, scenarios).is_right()) << "gap " << gap << ", seed " << seed;
     }
   }
@@ -135,6 +145,72 @@ TEST(Simulator, WaitsNameTheAbsentRankAndEndWhenToldTo) {
   const Outcome outcome =
       run_job({.ranks = 4, .absent = 2}, repeat({.ranks = 4, .count = 100}, 3, random));
   EXPECT_EQ(outcome.stuck_on, std::vector<int>{2});
+}
+
+TEST(Simulator, ATornCacheLineIsCaught) {
+  int failures = 0;
+  for (std::uint64_t seed = 0; seed < 10; ++seed) {
+    Random random(seed);
+    const Setting setting{
+        .forced = {.protocol = Protocol::ll128}, .defect = Defect::torn_line, .seed = seed};
+    failures += run_job(setting, repeat({.ranks = 2, .count = 160}, 8, random)).is_right() ? 0 : 1;
+  }
+  EXPECT_GE(failures, 5);
+}
+
+/// Declined offers go on by packets of both kinds, and staged.
+Setting offering(unsigned offers, int ranks, std::uint64_t seed) {
+  Setting setting{.ranks = ranks, .seed = seed, .offers = offers};
+  setting.thresholds.lend_from = Threshold{0};
+  setting.thresholds.ll_up_to = Threshold{16};
+  if (seed % 2 == 1) setting.thresholds.ll128_up_to = Threshold{64};
+  return setting;
+}
+
+TEST(Offers, AreAcceptedIfEveryRankMakesOne) {
+  for (std::uint64_t seed = 0; seed < 6; ++seed) {
+    const Outcome outcome =
+        expect_random_calls_right(offering(100, 2 + static_cast<int>(seed % 3), seed));
+    EXPECT_GT(outcome.accepted, 10);
+  }
+}
+
+TEST(Offers, GiveWayToRanksThatMakeNone) {
+  int accepted = 0;
+  for (std::uint64_t seed = 0; seed < 12; ++seed) {
+    const Outcome outcome =
+        expect_random_calls_right(offering(70, 2 + static_cast<int>(seed % 3), seed));
+    accepted += outcome.accepted;
+    EXPECT_GT(outcome.declined, 0);
+  }
+  EXPECT_GT(accepted, 50);
+}
+
+TEST(Offers, ReportADisagreementAndWriteNothingAstray) {
+  for (const unsigned offers : {100, 60}) expect_disagreements_reported(offering(offers, 3, 0));
+}
+
+TEST(Offers, WaitsNameOnlyTheAbsentRank) {
+  for (std::uint64_t seed = 0; seed < 6; ++seed) {
+    Random random(seed);
+    Setting setting = offering(seed == 0 ? 100 : 50, 4, 2 * seed + 2);
+    setting.absent = 2;
+    const Outcome outcome = run_job(setting, repeat({.ranks = 4, .count = 100}, 1, random));
+    EXPECT_EQ(outcome.stuck_on, std::vector<int>{2});
+  }
+}
+
+TEST(Offers, AWeakenedReleaseIsCaught) {
+  int failures = 0;
+  for (std::uint64_t seed = 0; seed < 10; ++seed) {
+    Random random(seed);
+    Setting setting = offering(100, 2, 2 * seed);
+    const std::vector<Scenario> scenarios = repeat({.ranks = 2, .count = 160}, 16, random);
+    EXPECT_TRUE(run_job(setting, scenarios).is_right());
+    setting.defect = Defect::weakened_release;
+    failures += run_job(setting, scenarios).is_right() ? 0 : 1;
+  }
+  EXPECT_GE(failures, 3);
 }
 
 /// A sum that the switch can make, of up to 12 vectors for each rank.

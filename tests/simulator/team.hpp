@@ -13,11 +13,18 @@
 
 namespace allfold::simulator {
 
+/// One cache line wide.
+struct Warp {
+  Machine::Barrier barrier{protocol::wide_lanes};
+  std::array<protocol::Vector, protocol::wide_lanes> line{};
+};
+
 /// What a team's lanes share.
 struct Block {
   Machine::Barrier barrier;
   protocol::Workspace workspace{};
   std::uint64_t word = 0;
+  std::array<Warp, 4> warps{};
 };
 
 inline protocol::Vector reduce_vectors(DataType type, Op op, int ranks,
@@ -38,6 +45,7 @@ class LaneTeam {
   using Vector = protocol::Vector;
 
   static constexpr std::uint32_t epoch_mask = 15;
+  static constexpr std::uint32_t warp_lanes = protocol::wide_lanes;
   static constexpr std::uint32_t polls_between_looks = 64;
 
   LaneTeam(Machine& machine, Block& block, int lane, const protocol::Scratch& scratch,
@@ -75,6 +83,28 @@ class LaneTeam {
     load(&value, &line, sizeof value);
     return value;
   }
+  void post_together(Vector& line, Vector value) {
+    warp().line[lane_ % warp_lanes] = value;
+    all_together(true);
+    if (defect_ == Defect::torn_line) {
+      post(line, value);
+    } else if (lane_ % warp_lanes == 0) {
+      machine_.store_whole(&line, warp().line.data(), sizeof warp().line);
+    }
+    all_together(true);
+  }
+  Vector peek_together(const Vector& line) {
+    if (lane_ % warp_lanes == 0) machine_.load(warp().line.data(), &line, sizeof warp().line);
+    all_together(true);
+    const Vector value = warp().line[lane_ % warp_lanes];
+    all_together(true);
+    return value;
+  }
+  bool all_together(bool value) { return machine_.sync(warp().barrier, value); }
+
+  /// Kernels never overlap here.
+  void let_next_kernel_start() {}
+
   void fence(bool /*beyond_this_gpu*/) {
     if (defect_ != Defect::weakened_release) machine_.fence();
   }
@@ -141,6 +171,8 @@ class LaneTeam {
   }
 
  private:
+  [[nodiscard]] Warp& warp() const { return block_.warps.at(lane_ / warp_lanes); }
+
   /// Deals out vectors from a different lane each time, so that no lane can count on its own.
   template <class Visit>
   void share(std::size_t total, const Visit& visit) {

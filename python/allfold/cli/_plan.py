@@ -25,14 +25,8 @@ _ALGORITHMS = (
     "multimem_two_shot",
 )
 _IN_PIECES = ("reduce_scatter", "all_gather", "gather", "scatter", "all_to_all")
-#: With the planner's word for each.
-_TOPOLOGIES = {
-    "nvlink": "peer",
-    "pcie": "peer",
-    "mps": "mps",
-    "time_sliced": "time_sliced",
-    "threads": "threads",
-}
+_TOPOLOGIES = ("nvlink", "pcie", "mps", "time_sliced", "threads")
+_PROTOCOLS = ("automatic", "ll", "ll128", "simple", "direct")
 
 
 def _size(text: str) -> int:
@@ -69,8 +63,9 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("--multicast", action="store_true", help="the GPUs have an NVSwitch with multicast")
     add("--relaxed", action="store_true", help="the communicator is in relaxed mode")
     add("--graph", action="store_true", help="each rank captures the call into a graph of its own")
+    add("--registered", action="store_true", help="the buffers are registered, or from Allfold")
     add("--algorithm", type=_word, choices=_ALGORITHMS, help="force one")
-    add("--protocol", type=_word, choices=("automatic", "ll", "simple", "direct"), help="force one")
+    add("--protocol", type=_word, choices=_PROTOCOLS, help="force one")
     where = parser.add_mutually_exclusive_group().add_argument
     where("--hosts", type=int, metavar="H", help="spread the ranks over H hosts, in order")
     where("--host-of-rank", type=_numbers, metavar="LIST", help="each rank's host: 0,1,0,1")
@@ -112,7 +107,7 @@ def _gpu_placement(given: argparse.Namespace) -> str:
         raise InvalidArgumentError("plan: --multicast needs --topology nvlink")
     if given.topology == "threads" and given.graph:
         return "thread_graphs"
-    return "multicast" if given.multicast else _TOPOLOGIES[given.topology]
+    return "multicast" if given.multicast else str(given.topology)
 
 
 def _ask_planner(given: argparse.Namespace, *arguments: object) -> dict[str, Any]:
@@ -150,7 +145,8 @@ def _make_plan(given: argparse.Namespace) -> dict[str, Any]:
     facts = {"ranks": len(placement), "bytes": count * pieces * dtype.itemsize, **call}
     gpus = _gpu_placement(given)
     if len(set(placement)) == 1:
-        answer = _ask_planner(given, *call.values(), "gpus", len(placement), gpus)
+        lent = ["lent"] * (given.graph or given.registered)
+        answer = _ask_planner(given, *call.values(), "gpus", len(placement), gpus, *lent)
         return {**facts, "topology": given.topology, **answer}
     answer = _ask_planner(given, *call.values(), given.rank, *placement)
     return {**facts, "rank": given.rank, **answer}

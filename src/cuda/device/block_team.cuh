@@ -15,6 +15,7 @@ namespace allfold::cuda {
 class BlockTeam {
  public:
   static constexpr std::uint32_t epoch_mask = ~0U;
+  static constexpr std::uint32_t warp_lanes = warp_threads;
   /// About a millisecond. A look at the mailbox crosses PCIe.
   static constexpr std::uint32_t polls_between_looks = 2048;
 
@@ -67,6 +68,28 @@ class BlockTeam {
                  : "memory");
     return numeric::bits_as<Vector>(halves);
   }
+  __device__ static void post_together(Vector& line, Vector value) {
+    __syncwarp();
+    post(line, value);
+  }
+  __device__ static Vector peek_together(const Vector& line) {
+    __syncwarp();
+    return peek(line);
+  }
+  __device__ static bool all_together(bool value) { return __all_sync(~0U, value) != 0; }
+
+  /// Every thread of a kernel that may start early (launcher.hpp) does this before all else.
+  __device__ static void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  }
+  __device__ static void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  }
+
   __device__ static void fence(bool beyond_this_gpu) {
     if (beyond_this_gpu) {
       __threadfence_system();

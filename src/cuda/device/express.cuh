@@ -12,18 +12,22 @@ struct ExpressTeam : BlockTeam {
   __device__ static int lanes() { return static_cast<int>(blockDim.x); }
 };
 
+template <bool Wide>
 __global__ void __launch_bounds__(express_threads, blocks_per_multiprocessor)
     run_express(const __grid_constant__ algorithms::Task task) {
   ExpressTeam team;
-  algorithms::Express(team, task, blockIdx.x).run([&](const Vector(&inputs)[register_ranks]) {
-    return with_common_type(task.at.signature.type(), [&]<DataType Type>(TypeTag<Type>) {
-      const int ranks = task.at.ranks();
-      return task.at.signature.op() == Op::sum
-                 ? reduce_vector<numeric::Reducer<Type, Op::sum>, has_packed_conversions<Type>>(
-                       nullptr, ranks, inputs)
-                 : reduce_vector<numeric::Reducer<Type, Op::avg>, false>(nullptr, ranks, inputs);
-    });
-  });
+  ExpressTeam::await_earlier_kernels();
+  algorithms::Express<ExpressTeam, Wide>(team, task, blockIdx.x)
+      .run([&](const Vector(&inputs)[register_ranks]) {
+        return with_common_type(task.at.signature.type(), [&]<DataType Type>(TypeTag<Type>) {
+          const int ranks = task.at.ranks();
+          return task.at.signature.op() == Op::sum
+                     ? reduce_vector<numeric::Reducer<Type, Op::sum>, has_packed_conversions<Type>>(
+                           nullptr, ranks, inputs)
+                     : reduce_vector<numeric::Reducer<Type, Op::avg>, false>(nullptr, ranks,
+                                                                             inputs);
+        });
+      });
 }
 
 }  // namespace allfold::cuda

@@ -12,6 +12,8 @@ using algorithms::Scalar;
 
 __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     run_reductions(const __grid_constant__ Payload payload, Reductions shape, std::size_t share) {
+  BlockTeam::await_earlier_kernels();
+  BlockTeam::let_next_kernel_start();
   constexpr std::size_t word = sizeof(std::uint64_t);
   const std::size_t length_at =
       shape.ranks * sizeof(Scalar) + blockIdx.y * (1 + shape.ranks + shape.outputs) * word;
@@ -30,6 +32,8 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
 
 __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     run_moves(const __grid_constant__ Payload payload, int count, std::size_t share) {
+  BlockTeam::await_earlier_kernels();
+  BlockTeam::let_next_kernel_start();
   const auto move = read_payload<Move>(payload, blockIdx.x % count * sizeof(Move));
   const Range part = Range{0, move.bytes}.clip({blockIdx.x / count * share, share});
   const Move own{move.to + part.offset, move.from + part.offset, part.bytes};
@@ -41,6 +45,7 @@ __global__ void __launch_bounds__(block_threads) run_switch_test(protocol::Switc
 }
 
 __global__ void __launch_bounds__(block_threads) run_upload(const __grid_constant__ Upload upload) {
+  BlockTeam::await_earlier_kernels();
   static_assert(Upload::capacity % sizeof(Vector) == 0);
   for (unsigned i = threadIdx.x; i < Upload::capacity / sizeof(Vector); i += block_threads) {
     reinterpret_cast<Vector*>(upload.to)[i] = reinterpret_cast<const Vector*>(upload.bytes)[i];

@@ -1,13 +1,17 @@
 // All kernels are in one unit, so that the reductions are compiled once for each architecture.
 #include "cuda/device/express.cuh"
 #include "cuda/device/fused.cuh"
+#include "cuda/device/lent.cuh"
 #include "cuda/device/tasks.cuh"
 #include "cuda/kernels.hpp"
 
 namespace allfold::cuda {
 
 const void* tasks_kernel() { return reinterpret_cast<const void*>(run_tasks); }
-const void* express_kernel() { return reinterpret_cast<const void*>(run_express); }
+const void* express_kernel(bool wide) {
+  return reinterpret_cast<const void*>(wide ? run_express<true> : run_express<false>);
+}
+const void* lent_kernel() { return reinterpret_cast<const void*>(run_lent); }
 const void* reductions_kernel() { return reinterpret_cast<const void*>(run_reductions); }
 const void* moves_kernel() { return reinterpret_cast<const void*>(run_moves); }
 const void* switch_kernel() { return reinterpret_cast<const void*>(run_switch_test); }

@@ -40,6 +40,7 @@ __device__ __forceinline__ const Assignment& fetch(const Payload& payload, std::
 __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     run_tasks(const __grid_constant__ Payload payload, int count) {
   BlockTeam team;
+  BlockTeam::await_earlier_kernels();
   for (int i = 0; i < count; ++i) {
     if (!is_assigned(payload, i * sizeof(Assignment))) continue;
     const Assignment& own = fetch(payload, i * sizeof(Assignment));

@@ -1,0 +1,71 @@
+// Loans of memory among the ranks of one host, as a table in memory that they share. An owner posts
+// a loan, and each peer maps it and answers with its own address. Once the owner has ended it, each
+// peer unmaps it and takes its answer back, which frees the entry.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+namespace allfold::control {
+
+/// One rank's view. An owner's calls and a borrower's may come from two threads.
+class Ledger {
+ public:
+  static constexpr int most_ranks = 16;
+  /// Of one owner.
+  static constexpr int most_loans = 512;
+  static constexpr std::uintptr_t refusal = 1;
+
+  /// What a peer needs in order to map the memory.
+  using Ticket = std::array<std::byte, 80>;
+
+  static std::size_t bytes_for(int ranks);
+  /// `memory` starts zeroed.
+  Ledger(std::byte* memory, int rank, int ranks);
+
+  // For the owner.
+  /// The loan's number, unless the table is full.
+  std::optional<int> post(const Ticket& ticket);
+  /// An address, `refusal`, or 0 while `peer` has not answered.
+  [[nodiscard]] std::uintptr_t answer(int loan, int peer) const;
+  [[nodiscard]] bool is_answered(int loan) const;
+  /// Only one that is answered.
+  void end(int loan);
+  /// After that, `post` may give its number out again.
+  [[nodiscard]] bool is_returned(int loan) const;
+
+  // For a borrower.
+  /// Answers each new loan with what `map` returns.
+  void borrow(const std::function<std::uintptr_t(const Ticket&)>& map);
+  [[nodiscard]] bool has_ended_loans() const;
+  /// Calls `unmap` for each loan that has ended, or with `all` for every one.
+  void give_back(const std::function<void(const Ticket&, std::uintptr_t)>& unmap, bool all = false);
+
+  /// Every `post` and `end` rings every rank's bell.
+  [[nodiscard]] std::uint32_t rings() const;
+  /// Rings this rank's.
+  void wake() const { ring(rank_); }
+  /// Returns once `rings` is not `heard`, after `limit`, or sooner.
+  void sleep(std::uint32_t heard, std::chrono::milliseconds limit) const;
+
+ private:
+  enum class State : std::uint32_t { unused, posted, ended };
+  struct Entry;
+  struct Page;
+
+  void ring(int rank) const;
+  void announce(Entry& entry, State state) const;
+  template <class Visit>
+  void for_each_of_peers(const Visit& visit) const;
+
+  Page* pages_;
+  int rank_;
+  int ranks_;
+};
+
+}  // namespace allfold::control

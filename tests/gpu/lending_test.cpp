@@ -1,0 +1,151 @@
+// Buffers that other processes use in place. Processes that take turns on the GPU lend nothing, so
+// without MPS these check only the results.
+#include <chrono>
+#include <thread>
+
+#include "gpu/ranks.hpp"
+
+namespace allfold::testing {
+namespace {
+
+using namespace std::chrono_literals;
+using Lending = GpuTest;
+
+constexpr std::size_t length = 2 * mib;
+
+/// From `cudaMalloc`, so that Allfold knows nothing of it.
+class Ordinary {
+ public:
+  explicit Ordinary(std::size_t bytes = length * sizeof(int)) {
+    void* address = nullptr;
+    EXPECT_CUDA(cudaMalloc(&address, bytes));
+    memory_ = {address, cudaFree};
+  }
+  [[nodiscard]] int* data() const { return static_cast<int*>(memory_.get()); }
+
+ private:
+  std::shared_ptr<void> memory_;
+};
+
+/// `run` sums `length` elements at `data` in place.
+void expect_sum(Communicator& comm, int* data, cudaStream_t stream, bool in_place_on_peers,
+                const std::function<void()>& run) {
+  static thread_local int round = 0;
+  std::vector<int> values(length, ++round + comm.rank());
+  copy(data, values.data(), length * sizeof(int), stream);
+  run();
+  copy(values.data(), data, length * sizeof(int), stream);
+  comm.synchronize();
+  const int ranks = comm.size();
+  EXPECT_TRUE(values == std::vector<int>(length, ranks * round + ranks * (ranks - 1) / 2));
+  EXPECT_EQ(comm.last_choice().protocol,
+            in_place_on_peers && gpu_info(0).under_mps ? Protocol::direct : Protocol::simple)
+      << "round " << round;
+}
+
+void expect_sum(Communicator& comm, int* data, cudaStream_t stream, bool in_place_on_peers) {
+  expect_sum(comm, data, stream, in_place_on_peers, [&] {
+    comm.all_reduce({data, length}, Op::sum, stream);
+  });
+}
+
+TEST_F(Lending, ProcessesLendWhatIsRegisteredAllocatedOrCaptured) {
+  on_ranks({.processes = 3}, [](Communicator& comm) {
+    const OwnStream stream;
+    const Ordinary ordinary;
+    expect_sum(comm, ordinary.data(), stream.get(), false);
+    Registration registration = comm.register_buffer({ordinary.data(), length});
+    expect_sum(comm, ordinary.data(), stream.get(), true);
+    if (comm.rank() == 1) registration.reset();
+    expect_sum(comm, ordinary.data(), stream.get(), false);
+    const auto allocated = allocate_array<int>(length, Device::cuda(0));
+    expect_sum(comm, allocated.get(), stream.get(), true);
+
+    const Ordinary captured;
+    // The others have made their last call by the time that this one captures.
+    if (comm.rank() == 2) std::this_thread::sleep_for(200ms);
+    const Graph graph(stream.get(), [&] {
+      EXPECT_CUDA(cudaMemsetAsync(ordinary.data(), 0, 4, stream.get()));
+      comm.all_reduce({captured.data(), length}, Op::sum, stream.get());
+    });
+    for (int replay = 0; replay < 2; ++replay) {
+      expect_sum(comm, captured.data(), stream.get(), true, [&] { graph.launch(); });
+      std::this_thread::sleep_for(100ms);
+    }
+  });
+}
+
+TEST_F(Lending, ProcessesNeverUseAStaleMapping) {
+  on_ranks({.processes = 2}, [](Communicator& comm) {
+    const OwnStream stream;
+    std::vector<Registration> forgotten;
+    for (int round = 0; round < 6; ++round) {
+      const Ordinary buffer;
+      expect_sum(comm, buffer.data(), stream.get(), false);
+      Registration registration = comm.register_buffer({buffer.data(), length});
+      expect_sum(comm, buffer.data(), stream.get(), true);
+      if (round % 2 == 0) forgotten.push_back(registration);
+    }
+  });
+}
+
+TEST_F(Lending, ProcessesMayDropARegistrationBeforeALatePeerComes) {
+  on_ranks({.processes = 2}, [](Communicator& comm) {
+    const OwnStream stream;
+    const Ordinary buffer;
+    Registration registration = comm.register_buffer({buffer.data(), length});
+    expect_sum(comm, buffer.data(), stream.get(), true, [&] {
+      if (comm.rank() == 1) std::this_thread::sleep_for(300ms);
+      comm.all_reduce({buffer.data(), length}, Op::sum, stream.get());
+      registration.reset();
+    });
+  });
+}
+
+TEST_F(Lending, ProcessesGetBackTheMemoryThatTheyFree) {
+  on_ranks({.processes = 2}, [](Communicator& comm) {
+    const OwnStream stream;
+    expect_working(comm);
+    const std::size_t before = free_bytes();
+    for (const bool in_graph : {false, true}) {
+      comm.barrier(stream.get());
+      comm.synchronize();
+      {
+        const Ordinary buffer(1024 * mib);
+        const auto sum = [&] { comm.all_reduce({buffer.data(), length}, Op::sum, stream.get()); };
+        const Registration registration =
+            in_graph ? nullptr : comm.register_buffer({buffer.data(), length});
+        expect_sum(comm, buffer.data(), stream.get(), true,
+                   [&] { in_graph ? Graph(stream.get(), sum).launch() : sum(); });
+      }
+      for (int look = 0; look < 500 && free_bytes() < before - 512 * mib; ++look)
+        std::this_thread::sleep_for(10ms);
+      EXPECT_GE(free_bytes(), before - 512 * mib);
+      expect_working(comm);
+    }
+  });
+}
+
+TEST_F(Lending, ProcessesLeaveAloneTheBuffersOfACallThatFailed) {
+  on_ranks({.processes = 2}, [](Communicator& parent) {
+    const OwnStream stream;
+    const OnDevice values(std::vector<int>(length, 1), stream.get());
+    Communicator comm = parent.split(0, 0);
+    const Graph graph(stream.get(), [&] { comm.all_reduce(values, Op::sum, stream.get()); });
+    parent.barrier(stream.get());
+    parent.synchronize();
+    if (comm.rank() == 0) {
+      graph.launch();
+      std::this_thread::sleep_for(100ms);
+      comm.abort();
+    }
+    parent.barrier(stream.get());
+    if (comm.rank() == 1) graph.launch();
+    parent.barrier(stream.get());
+    // The late rank's own output is undefined.
+    EXPECT_TRUE(values.read() == std::vector<int>(length, 1) || comm.rank() == 1);
+  });
+}
+
+}  // namespace
+}  // namespace allfold::testing
