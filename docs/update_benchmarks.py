@@ -3,7 +3,7 @@
 
 Usage: docs/update_benchmarks.py [--hosts] REPORT.json...
 
-The reports replace their machine's table in the section that they belong to. A CPU section's
+The reports replace their machine's table in the section that they belong to. Some sections'
 first table has a plot too. With --hosts, the reports are from two hosts.
 """
 
@@ -20,13 +20,18 @@ Json = dict[str, Any]
 
 PAGE = Path(__file__).with_name("benchmarks.md")
 CPU_SIZES = [8, 2**10, 2**14, 2**18, 2**22, 2**26]
-PLOTTED = ("cpu", "allocator", "others")
+GPU_SIZES = [2**10, 2**13, 2**16, 2**20, 2**24, 2**28]
+PLOTTED = ("cpu", "allocator", "others", "gpu")
 SHOWN_SIZES = {
     "cpu": CPU_SIZES,
     "allocator": [2**18, 2**20, 2**22, 2**24, 2**26],
     "others": [32, *CPU_SIZES[1:]],
     "hosts": CPU_SIZES,
-    "gpu": [2**10, 2**16, 2**20, 2**24, 2**28],
+    "gpu": GPU_SIZES,
+    "gpu float8": GPU_SIZES,
+    "gpu allocator": GPU_SIZES,
+    "gpu others": GPU_SIZES,
+    "gpu without MPS": GPU_SIZES[:-1],
 }
 SERIES = ("collective", "dtype", "op", "pairs", "in_place")
 PEERS = {"mpi": "best MPI", "nccl": "NCCL", "gloo": "Gloo"}
@@ -48,11 +53,17 @@ def row(*cells: str) -> str:
 def section_of(report: Json) -> str:
     if "--hosts" in sys.argv:
         return "hosts"
-    if report["machine"]["gpu"]:
-        return "gpu"
+    settings, gpu = report["settings"], report["machine"]["gpu"]
+    prefix = "gpu " if gpu else ""
     if any(summary["collective"] != "all_reduce" for summary in report["summaries"]):
-        return "others"
-    return "allocator" if report["settings"]["buffers"] == "allocator" else "cpu"
+        return f"{prefix}others"
+    if settings["buffers"] == "allocator":
+        return f"{prefix}allocator"
+    if not gpu:
+        return "cpu"
+    if not (settings["threads"] or gpu["mps"]):
+        return "gpu without MPS"
+    return "gpu float8" if settings["dtypes"][0].startswith("float8") else "gpu"
 
 
 def hardware(report: Json) -> str:
@@ -72,8 +83,9 @@ def case(report: Json, summary: Json) -> str:
         f"2 × {settings['ranks'] // 2} ranks": across_hosts,
         "MPS": gpu and gpu["mps"],
         "graph" if settings["graph"] else "eager": gpu,
-        f"{settings['buffers']} buffers": gpu and settings["buffers"] != "ordinary",
-        summary["dtype"]: summary["dtype"] != ("bfloat16" if gpu else "float32"),
+        f"against {PEERS[summary['peer_kind']]}": gpu and summary["peer_kind"] != "nccl",
+        "registered": settings["buffers"] == "registered",
+        summary["dtype"]: not gpu and summary["dtype"] != "float32",
         "in place": summary["in_place"],
     }
     return ", ".join(fact for fact, applies in facts.items() if applies)
@@ -101,6 +113,12 @@ def series_rows(report: Json, summary: Json, sizes: list[int]) -> Iterator[str]:
     ratios = [f"{each['ratio']['median']:.2f}" if each else "" for each in shown]
     mean = f"**{summary['geometric_mean_ratio']:.2f}**"
     lowest = f"{summary['lowest_ratio']:.2f} at {size_text(summary['lowest_ratio_bytes'])}"
+    if report["machine"]["gpu"]:
+        cells = [
+            f"{time} ({ratio})" if time else "" for time, ratio in zip(ours, ratios, strict=True)
+        ]
+        yield row(case(report, summary), *cells, mean, lowest)
+        return
     yield row(case(report, summary), "Allfold, µs", *ours, "", "")
     yield row("", f"{PEERS[summary['peer_kind']]}, µs", *theirs, "", "")
     yield row("", "ratio", *ratios, mean, lowest)
@@ -111,31 +129,37 @@ def table(reports: list[Json], sizes: list[int]) -> Iterator[str]:
     peers = ", ".join(dict.fromkeys(peer["name"] for each in reports for peer in each["peers"]))
     yield f"On {hardware(reports[0])}, against {peers}:"
     yield ""
-    yield row("Case", "", *map(size_text, sizes), "Geometric mean", "Lowest")
-    yield row("---", "---", *["---:"] * (len(sizes) + 2))
+    labels = ["Case"] if reports[0]["machine"]["gpu"] else ["Case", ""]
+    yield row(*labels, *map(size_text, sizes), "Geometric mean", "Lowest")
+    yield row(*["---"] * len(labels), *["---:"] * (len(sizes) + 2))
     for report in reports:
         for summary in report["summaries"]:
             yield from series_rows(report, summary, sizes)
 
 
 def plot(reports: list[Json], path: Path) -> None:
-    """A panel for each report: its ratios by size."""
+    """A panel for each number of ranks: its ratios by size."""
+    counts = sorted({report["settings"]["ranks"] for report in reports})
     figure = Figure(figsize=(10, 3.2), layout="constrained")
-    panels = figure.subplots(1, len(reports), sharey=True, squeeze=False)[0]
-    for axes, report in zip(panels, reports, strict=True):
-        for summary in report["summaries"]:
-            best = best_by_size(report, summary)
-            ratios = [each["ratio"]["median"] for each in best.values()]
-            axes.plot(list(best), ratios, ".-", label=summary["collective"])
+    panels = figure.subplots(1, len(counts), sharey=True, squeeze=False)[0]
+    for axes, ranks in zip(panels, counts, strict=True):
+        for report in (each for each in reports if each["settings"]["ranks"] == ranks):
+            for summary in report["summaries"]:
+                best = best_by_size(report, summary)
+                ratios = [each["ratio"]["median"] for each in best.values()]
+                label = summary["collective"]
+                if report["machine"]["gpu"]:
+                    label = case(report, summary).removeprefix(f"{ranks} ")
+                axes.plot(list(best), ratios, ".-", label=label)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_xscale("log", base=2)
         axes.set_yscale("log", base=2)
         axes.xaxis.set_major_formatter(lambda size, _: size_text(int(size)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.locator_params(axis="x", numticks=5)
-        axes.set_title(f"{report['settings']['ranks']} ranks")
+        axes.set_title(f"{ranks} ranks")
         axes.grid(alpha=0.3)
-    panels[0].set_ylabel("best MPI's time / Allfold's")
+    panels[0].set_ylabel(f"{PEERS[reports[0]['peers'][0]['kind']]}'s time / Allfold's")
     panels[0].legend(fontsize="small")
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=90)

@@ -1,6 +1,7 @@
 // One rank's end of a library that is being timed.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 
@@ -19,6 +20,16 @@ struct Context {
   Team& team;
   Engine& engine;
 };
+
+/// The microseconds that the slowest rank takes over `set_up`, which all start together.
+template <class SetUp>
+double time_set_up(Team& team, const SetUp& set_up) {
+  team.meet();
+  const auto start = std::chrono::steady_clock::now();
+  set_up();
+  const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
+  return team.max(time.count());
+}
 
 /// Every rank makes the same calls on it in the same order.
 class Contender {

@@ -65,6 +65,8 @@ __global__ void copy_bytes(std::byte* __restrict__ to, const std::byte* __restri
   for (std::size_t i = vectors * sizeof(uint4) + first; i < bytes; i += step) to[i] = from[i];
 }
 
+__global__ void count_once(Counter* counter) { ++*counter; }
+
 dim3 grid_for(const Tiling& tiling) {
   return {blocks_for(tiling.count), static_cast<unsigned>(tiling.rows)};
 }
@@ -75,6 +77,9 @@ class CudaEngine final : public Engine {
     check(cudaSetDevice(gpu), "cudaSetDevice");
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreate");
     counter_ = CudaEngine::allocate(sizeof(Counter));
+    // The first launch loads the kernel, which could wait for ever between two calls.
+    CudaEngine::compute();
+    CudaEngine::finish();
   }
   ~CudaEngine() override { cudaStreamDestroy(stream_); }
 
@@ -111,6 +116,11 @@ class CudaEngine final : public Engine {
                                           [](auto word) { return &fill_rows<decltype(word)>; });
     kernel<<<grid_for(tiling), block_threads, 0, stream_>>>(tiling);
     check(cudaGetLastError(), "a fill");
+  }
+
+  void compute() override {
+    count_once<<<1, 1, 0, stream_>>>(reinterpret_cast<Counter*>(counter_.get()));
+    check(cudaGetLastError(), "a kernel between calls");
   }
 
   std::size_t compare(const Tiling& tiling) override {

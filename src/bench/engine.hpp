@@ -49,6 +49,8 @@ class Engine {
   /// These two may only be queued.
   virtual void copy(std::byte* to, const std::byte* from, std::size_t bytes) = 0;
   virtual void fill(const Tiling& tiling) = 0;
+  /// Queues the least work that there can be, in place of a program's own between its calls.
+  virtual void compute() {}
   /// How many elements differ from the pattern's.
   virtual std::size_t compare(const Tiling& tiling) = 0;
 

@@ -49,6 +49,7 @@ Rotation::Rotation(const Context& context, Arena& arena, const Work& work,
       layout_(work, context.team.rank()),
       patterns_(patterns),
       fixed_(fixed),
+      computes_(context.settings.kernel_between),
       slots_(fixed ? 1 : slots_for(work, context.settings)),
       stride_(slot_bytes(work)),
       phases_(fixed ? 1 : context.settings.buffer_sets) {
@@ -76,6 +77,7 @@ void Rotation::run(Contender& contender, std::size_t set, std::size_t calls) con
   const std::byte* input = send(set);
   std::byte* output = recv(set);
   for (std::size_t slot = 0; slot < calls; ++slot) {
+    if (computes_) engine_.compute();
     contender.call(input + slot * stride_, output + slot * stride_);
   }
 }

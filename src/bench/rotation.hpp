@@ -66,6 +66,7 @@ class Rotation {
   Layout layout_;
   const PatternTable& patterns_;
   bool fixed_;
+  bool computes_;
   std::size_t slots_;
   std::size_t stride_;
   /// Where each set's data starts in the patterns.

@@ -28,6 +28,7 @@ Times and checks collectives, and prints a line of JSON for each size.
   --against PEER     mpi[=LIBRARY], under that MPI's launcher, or nccl[=LIBRARY]
   --warmup-iters N   --rounds N  --batches N (in a round)  --iters N (calls in a batch)
   --graph            replay each batch from a CUDA graph
+  --kernel-between   run a small kernel on each rank before each call
   --no-check         --timeout SECONDS  --dry-run  --help
 )";
 
@@ -41,7 +42,7 @@ constexpr std::array algorithms{Algorithm::automatic,         Algorithm::one_sho
                                 Algorithm::two_shot,          Algorithm::general,
                                 Algorithm::multimem_one_shot, Algorithm::multimem_two_shot};
 constexpr std::array protocols{Protocol::automatic, Protocol::ll, Protocol::simple,
-                               Protocol::direct};
+                               Protocol::direct, Protocol::ll128};
 
 using Text = std::string_view;
 
@@ -159,10 +160,12 @@ std::map<Text, Reader> options_of(Settings& s) {
 }
 
 void check_combination(const Settings& settings) {
-  const bool cpu_peer = settings.peer == PeerKind::mpi || settings.peer == PeerKind::gloo;
-  if (cpu_peer && (settings.cuda || settings.threads)) {
-    throw Refusal("MPI and Gloo are compared on the CPU, with ranks as processes");
-  }
+  if (settings.peer == PeerKind::mpi && (settings.cuda || settings.threads))
+    throw Refusal("MPI is compared on the CPU, with ranks as processes");
+  if (settings.peer == PeerKind::gloo && (settings.graph || settings.threads))
+    throw Refusal("Gloo is compared with ranks as processes, and without CUDA graphs");
+  if (!settings.cuda && settings.kernel_between)
+    throw Refusal("--kernel-between needs --device cuda");
   if (!settings.cuda && settings.peer == PeerKind::nccl) throw Refusal("NCCL needs --device cuda");
   if (!settings.rivals.empty() && settings.peer != PeerKind::none)
     throw Refusal("--rivals cannot be used with --against");
@@ -178,10 +181,15 @@ Settings parse_arguments(std::span<char* const> arguments) {
   Settings settings;
   const std::map<Text, Reader> options = options_of(settings);
   const std::map<Text, std::pair<bool*, bool>> switches{
-      {"--threads", {&settings.threads, true}},       {"--bind", {&settings.bind, true}},
-      {"--graph", {&settings.graph, true}},           {"--no-check", {&settings.check, false}},
-      {"--dry-run", {&settings.dry_run, true}},       {"--help", {&settings.help, true}},
-      {"--find-hosts", {&settings.find_hosts, true}}, {"--relaxed", {&settings.relaxed, true}}};
+      {"--threads", {&settings.threads, true}},
+      {"--bind", {&settings.bind, true}},
+      {"--graph", {&settings.graph, true}},
+      {"--no-check", {&settings.check, false}},
+      {"--dry-run", {&settings.dry_run, true}},
+      {"--help", {&settings.help, true}},
+      {"--find-hosts", {&settings.find_hosts, true}},
+      {"--relaxed", {&settings.relaxed, true}},
+      {"--kernel-between", {&settings.kernel_between, true}}};
 
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const std::string word = arguments[i];

@@ -58,6 +58,7 @@ struct Settings {
   int batches = 0;
   int calls = 0;
   bool graph = false;
+  bool kernel_between = false;
   bool check = true;
   int timeout_seconds = 60;
 

@@ -65,7 +65,7 @@ Sweep::Sweep(const Settings& settings, Team& team, GlooCallback gloo)
   team.meet();
   expect_progress("Allfold's set-up", settings.timeout_seconds);
   entrants_.push_back({make_allfold(context_, {settings.algorithm, settings.protocol})});
-  for (const Choice rival : settings.rivals) entrants_.push_back({make_allfold(context_, rival)});
+  for (const Choice rival : settings.rivals) add_rival(rival);
   expect_progress("the peer's set-up", settings.timeout_seconds);
   switch (settings.peer) {
     case PeerKind::none: break;
@@ -75,6 +75,23 @@ Sweep::Sweep(const Settings& settings, Team& team, GlooCallback gloo)
   }
   expect_progress("the set-up of buffers", settings.timeout_seconds);
   provide_buffers();
+}
+
+void Sweep::add_rival(Choice forced) {
+  const Settings& settings = context_.settings;
+  const bool polls = forced.protocol == Protocol::ll || forced.protocol == Protocol::ll128;
+  if (polls && settings.cuda && !settings.threads &&
+      ranks_per_gpu(settings, context_.team.size()) > 1 &&
+      !gpu_info(engine_->device().index()).under_mps) {
+    return;
+  }
+  try {
+    entrants_.push_back({make_allfold(context_, forced)});
+    rivals_.push_back(
+        std::string{name(forced.algorithm)}.append("/").append(name(forced.protocol)));
+  } catch (const InvalidArgumentError&) {
+    if (forced.protocol != Protocol::ll128) throw;
+  }
 }
 
 void Sweep::provide_buffers() {
@@ -171,7 +188,7 @@ Record Sweep::measure(const Work& work, const PatternTable& patterns) {
     std::vector<Record> rivals;
     for (std::size_t i = 1; i < timers.size(); ++i) {
       rivals.push_back(report(entrants_[i], work, timers[i]));
-      rivals.back().add("ratio", compare(timers.front(), timers[i]));
+      rivals.back().add("forced", rivals_[i - 1]).add("ratio", compare(timers.front(), timers[i]));
     }
     record.add("rivals", rivals);
   } else if (timers.size() > 1) {

@@ -31,6 +31,8 @@ class Sweep {
   };
 
   [[nodiscard]] bool has_peer() const { return context_.settings.peer != PeerKind::none; }
+  /// Leaves out packets where processes take turns on a GPU, and ll128 where it is refused.
+  void add_rival(Choice forced);
   void provide_buffers();
   [[nodiscard]] Record describe_set_up() const;
   Record measure(const Work& work, const PatternTable& patterns);
@@ -43,6 +45,8 @@ class Sweep {
   std::unique_ptr<Contender> floor_;
   /// The first entrant is Allfold; then come the peer or the rivals.
   std::vector<Entrant> entrants_;
+  /// The forced choices of the entrants after the first.
+  std::vector<std::string> rivals_;
   std::size_t wrong_ = 0;
 };
 

@@ -66,6 +66,28 @@ def test_on_a_gpu_packets_carry_the_slices_of_longer_calls():
     assert fit.thresholds == {"one_shot_up_to": 24 * KIB, "ll_up_to": 96 * KIB}
 
 
+def test_on_a_gpu_each_tier_starts_where_it_overtakes():
+    costs = {
+        "one_shot/ll": (0, 8),
+        "one_shot/ll128": (20 * KIB, 6),  # Overtakes ll at 10 KiB,
+        "one_shot/simple": (420 * KIB, 4),  # and this that at 200 KiB.
+        "two_shot/ll": (1e9, 4),
+        "two_shot/ll128": (1e9, 3),
+        "two_shot/simple": (2620 * KIB, 2),  # Overtakes one_shot at 1100 KiB,
+        "general/simple": (7620 * KIB, 1),  # and this that at 5000 KiB.
+        crossovers.LENT: (17620 * KIB, 0.5),  # Overtakes general at 20,000 KiB.
+    }
+    fit = crossovers.fit(times_of(crossovers.CUDA, costs), crossovers.CUDA, 4, False)
+    assert {name: size // KIB for name, size in fit.thresholds.items()} == {
+        "ll_up_to": 8,
+        "ll128_up_to": 192,
+        "one_shot_up_to": 1024,
+        "two_shot_up_to": 4096,
+        "lend_from": 24 * 1024,
+    }
+    assert fit.gain == pytest.approx(1)
+
+
 def test_a_gpu_that_never_gains_from_two_hops_keeps_to_one():
     costs = {choice: (KIB, 1 + choice.startswith("two")) for choice in crossovers.CUDA.choices}
     fit = crossovers.fit(times_of(crossovers.CUDA, costs), crossovers.CUDA, 4, False)

@@ -137,7 +137,7 @@ def _add_calls(parser: argparse.ArgumentParser) -> None:
         default="automatic",
         help="force one_shot, two_shot, general, multimem_one_shot or multimem_two_shot",
     )
-    add("--protocol", default="automatic", help="force ll, simple or direct")
+    add("--protocol", default="automatic", help="force ll, ll128, simple or direct")
     add("--relaxed", action="store_true", help="relaxed mode, checked on sums that any order gives")
 
 
@@ -162,6 +162,7 @@ def _add_method(parser: argparse.ArgumentParser) -> None:
         help="mpi[=PREFIX, LAUNCHER or LIBRARY], nccl[=LIBRARY] or gloo; may be repeated",
     )
     add("--iters", type=_at_least(1), metavar="N", help="calls timed together (by size)")
+    add("--kernel-between", action="store_true", help="a small kernel on each rank between calls")
     add("--rounds", type=_at_least(1), default=9, metavar="N", help="turns of each contender (9)")
     add(
         "-w",

@@ -9,6 +9,9 @@ from statistics import geometric_mean
 Times = Mapping[int, Mapping[str, float]]
 Cost = Callable[[int], float]
 
+#: On GPUs, the choice of ranks that have all lent their buffers. It cannot be forced.
+LENT = "lent"
+
 _ALGORITHMS = ("one_shot", "two_shot")
 
 
@@ -30,8 +33,9 @@ class Medium:
 
 
 _STAGED = ("one_shot/simple", "two_shot/simple")
+_PACKETS = ("one_shot/ll", "two_shot/ll", "one_shot/ll128", "two_shot/ll128")
 CPU = Medium("cpu", (*_STAGED, "one_shot/ll", "one_shot/direct", "two_shot/direct"), 2**6, 2**19)
-CUDA = Medium("cuda", (*_STAGED, "one_shot/ll", "two_shot/ll"), 2**12, 2**24)
+CUDA = Medium("cuda", (*_STAGED, *_PACKETS, "general/simple"), 2**12, 2**26)
 HOSTS = Medium("hosts", _STAGED, 2**8, 2**22)
 
 
@@ -50,8 +54,12 @@ def _crossover(sizes: list[int], shorter: Cost, longer: Cost) -> int:
 
 
 def fit(times: Times, medium: Medium, ranks: int, lends_any_buffer: bool) -> Fit:
-    """Follows the plans in src/plan: `ll` if it may, else `direct` if it may, else `simple`."""
+    """Follows the plans in src/plan: packets if it may, else `direct` if it may, else `simple`.
+
+    It sets the thresholds of the choices that `times` has.
+    """
     sizes = sorted(times)
+    measured = times[sizes[0]].keys()
     # Lending gains with the length, so losing at these sizes says nothing about longer ones.
     up_to, starting = [0, *sizes], [*sizes, 2 * sizes[-1]]
     found: dict[str, float] = {}
@@ -62,23 +70,38 @@ def fit(times: Times, medium: Medium, ranks: int, lends_any_buffer: bool) -> Fit
     def planned(algorithm: str, lends: bool) -> Cost:
         def cost(size: int) -> float:
             hop = size if algorithm == "one_shot" else size / ranks
-            if f"{algorithm}/ll" in medium.choices and hop <= found["ll_up_to"]:
-                return times[size][f"{algorithm}/ll"]
+            for protocol in ("ll", "ll128"):
+                if f"{algorithm}/{protocol}" in measured and hop <= found[f"{protocol}_up_to"]:
+                    return times[size][f"{algorithm}/{protocol}"]
             direct = lends and size >= found.get("direct_from", math.inf)
             return times[size][f"{algorithm}/{'direct' if direct else 'simple'}"]
 
         return cost
 
-    if "one_shot/ll" in medium.choices:
-        found["ll_up_to"] = up_to[_crossover(sizes, best("one_shot/ll"), best("one_shot/simple"))]
-    if "one_shot/direct" in medium.choices:
+    def last_before(shorter: Cost, longer: Cost) -> float:
+        """On a GPU, what wins to the end of the sizes wins beyond it."""
+        most = up_to[_crossover(sizes, shorter, longer)]
+        return math.inf if medium is CUDA and most == sizes[-1] else most
+
+    ladder = [each for each in ("ll", "ll128", "simple") if f"one_shot/{each}" in measured]
+    for index, protocol in enumerate(ladder[:-1], start=1):
+        later = best(*(f"one_shot/{each}" for each in ladder[index:]))
+        found[f"{protocol}_up_to"] = up_to[_crossover(sizes, best(f"one_shot/{protocol}"), later)]
+    if "one_shot/direct" in measured:
         direct = best("one_shot/direct", "two_shot/direct")
         found["direct_from"] = starting[_crossover(sizes, best(*_STAGED), direct)]
-    one_shot, two_shot = (planned(algorithm, lends_any_buffer) for algorithm in _ALGORITHMS)
-    most: float = up_to[_crossover(sizes, one_shot, two_shot)]
-    # Ranks that take turns on a GPU never gain from a second hop.
-    if medium is CUDA and most == sizes[-1]:
-        most = math.inf
-    # The times were taken on buffers that can be lent.
-    tuned = [planned(_ALGORITHMS[size > most], lends=True)(size) for size in sizes]
+    most = last_before(*(planned(algorithm, lends_any_buffer) for algorithm in _ALGORITHMS))
+    if "general/simple" in measured:
+        found["two_shot_up_to"] = last_before(planned("two_shot", False), best("general/simple"))
+
+    def unlent(size: int) -> float:
+        if size > max(most, found.get("two_shot_up_to", math.inf)):
+            return times[size]["general/simple"]
+        # The times were taken on buffers that can be lent.
+        return planned(_ALGORITHMS[size > most], lends=True)(size)
+
+    if LENT in measured:
+        found["lend_from"] = starting[_crossover(sizes, unlent, best(LENT))]
+    least = found.get("lend_from", math.inf)
+    tuned = [times[size][LENT] if size >= least else unlent(size) for size in sizes]
     return Fit({"one_shot_up_to": most, **found}, 1 / geometric_mean(tuned))

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -33,15 +34,22 @@ _OPS = {
     "bit_xor": "BXOR",
 }
 _IN_PLACE = {"all_reduce", "reduce", "broadcast"}
+_ON_GPUS = {"all_reduce", "broadcast"}
 
 
 class Gloo:
     """Calls the back end's own methods, which skips the checks of `torch.distributed`."""
 
-    def __init__(self, job: int, rank: int, ranks: int) -> None:
+    def __init__(
+        self, job: int, rank: int, ranks: int, gpu: int | None = None, stream: int = 0
+    ) -> None:
         # Else Gloo's polling thread and the caller keep preempting each other.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         self.rank, self.ranks = rank, ranks
+        self.on_gpu = gpu is not None
+        if self.on_gpu:
+            torch.cuda.set_device(gpu)
+            torch.cuda.set_stream(torch.cuda.ExternalStream(stream))
         path = Path(tempfile.gettempdir(), f"allfold-bench-{job:x}")
         store = dist.FileStore(str(path), ranks)
         self.group = dist.ProcessGroupGloo(store, rank, ranks)
@@ -59,6 +67,7 @@ class Gloo:
             work["dtype"] in {*_TYPES, None}
             and work["op"] in _OPS
             and (work["collective"] in _IN_PLACE or not work["in_place"])
+            and (work["collective"] in _ON_GPUS or not self.on_gpu)
             and all(sender != receiver for sender, receiver in work["pairs"] or ())
         )
 
@@ -70,7 +79,12 @@ class Gloo:
     def _pieces(self, address: int, pieces: int) -> Any:
         """A tensor over the worker's memory, with a row for each piece."""
         dtype = getattr(torch, self.work["dtype"])
-        memory = (ctypes.c_byte * (pieces * self.work["count"] * dtype.itemsize)).from_address
+        size = pieces * self.work["count"] * dtype.itemsize
+        if self.on_gpu:
+            facts = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+            array = SimpleNamespace(__cuda_array_interface__=facts)
+            return torch.as_tensor(array, device="cuda").view(dtype).view(pieces, -1)
+        memory = (ctypes.c_byte * size).from_address
         return torch.frombuffer(memory(address), dtype=dtype).view(pieces, -1)
 
     def _prepare(self, send: int, recv: int) -> Call:

@@ -80,6 +80,7 @@ class Peer:
     kind: str
     library: str | None
     environment: dict[str, str]
+    set_up_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -142,18 +143,23 @@ class Report:
     environment: dict[str, str] = field(default_factory=_allfold_variables)
     #: Whether everything was measured and every result of Allfold's was right.
     passed: bool = False
+    #: How long Allfold's communicator took to make, in the first job.
+    set_up_us: float | None = None
     peers: list[Peer] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
 
     def add_set_up(self, job: Job, record: Record) -> None:
         self.machine.instruction_set = record["allfold"]["instruction_set"]
+        self.set_up_us = self.set_up_us or record["allfold"]["set_up_us"]
         self.machine.gpu = Gpu(**record["gpu"]) if "gpu" in record else None
         if (peer := record.get("peer")) is not None:
             # MPICH gives "MPICH Version:   5.0.2", and Open MPI "Open MPI v5.0.11".
             words = peer.get("version", job.version).replace("MPI v", "MPI ").split()
             name = " ".join(word for word in words if word != "Version:")
             environment = job.environment | peer.get("environment", {})
-            self.peers.append(Peer(name, job.kind, peer.get("library"), environment))
+            self.peers.append(
+                Peer(name, job.kind, peer.get("library"), environment, peer.get("set_up_us"))
+            )
 
     def add_result(self, index: int, record: Record) -> None:
         """Every job makes the same calls. The first gives Allfold's times; all count its errors."""

@@ -45,6 +45,7 @@ class Settings:
     rounds: int
     check: bool
     timeout: int
+    kernel_between: bool = False
 
     @property
     def spans_hosts(self) -> bool:
@@ -74,6 +75,7 @@ class Settings:
             "--threads": self.threads,
             "--bind": self.launcher is None,
             "--graph": self.graph,
+            "--kernel-between": self.kernel_between,
             "--relaxed": self.relaxed,
             "--no-check": not self.check,
         }
@@ -151,4 +153,5 @@ def resolve(given: argparse.Namespace, launch: Plan) -> Settings:
         rounds=given.rounds,
         check=given.check != 0,
         timeout=given.timeout,
+        kernel_between=given.kernel_between,
     )

@@ -34,10 +34,14 @@ def _heading(report: Report) -> Iterator[str]:
         f"{settings.ranks} ranks as {'threads' if settings.threads else 'processes'}",
         f"{settings.buffers} buffers",
         *(["CUDA graphs"] if settings.graph else []),
+        *(["a kernel between calls"] if settings.kernel_between else []),
     ]
     yield f"# Allfold {report.allfold_version} on {hardware}: {', '.join(facts)}"
     for peer in report.peers:
         yield f"# Peer: {peer.name}{f' ({peer.library})' if peer.library else ''}"
+        if peer.set_up_us and report.set_up_us:
+            ours, theirs = number(report.set_up_us / 1e3), number(peer.set_up_us / 1e3)
+            yield f"# Set-up: Allfold {ours} ms, the peer {theirs} ms"
 
 
 def _nccl_tests_cells(timing: Timing | None) -> Row:

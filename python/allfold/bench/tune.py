@@ -4,7 +4,8 @@ import argparse
 import math
 import os
 import shlex
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from datetime import date
@@ -23,11 +24,16 @@ FORMAT_VERSION = 1
 
 #: Shared among the numbers of ranks. They take about a minute.
 _ALL_ROUNDS = 60
+#: A GPU's times hardly drift.
+_GPU_ROUNDS = 5
 _MOST_RANKS = 64
 #: Two runs of one choice differ by about this much.
 _NOISE = 0.02
 #: These would change the choice that the others are measured against.
 _UNSET = {"ALLFOLD_TUNING": "", "ALLFOLD_ALGORITHM": "", "ALLFOLD_PROTOCOL": ""}
+#: Lending cannot be forced, so it has a second run with this file, beside a choice of the first.
+_ALWAYS_LEND = "format = 1\n[cuda]\nlend_from = always\n"
+_YARDSTICK = "two_shot/simple"
 
 
 @dataclass
@@ -39,17 +45,12 @@ class _Run:
     hardware: str = ""
     times: dict[int, dict[str, float]] = field(default_factory=dict)
 
-    def add(self, record: worker.Record) -> None:
-        if record["record"] == "set_up":
-            machine, gpu = Machine(), record.get("gpu")
-            self.hardware = f"{machine.cores} cores of {machine.cpu}"
-            if gpu:
-                self.hardware = f"{gpu['count']} x {gpu['name']}{' under MPS' * gpu['mps']}"
-        else:
-            ratios = [rival["ratio"]["median"] for rival in record["rivals"]]
-            self.times[record["call"]["bytes"]] = dict(
-                zip(self.medium.choices, ratios, strict=True)
-            )
+
+def _hardware(set_up: worker.Record) -> str:
+    if gpu := set_up.get("gpu"):
+        return f"{gpu['count']} x {gpu['name']}{' under MPS' * gpu['mps']}"
+    machine = Machine()
+    return f"{machine.cores} cores of {machine.cpu}"
 
 
 def _rank_counts(given: argparse.Namespace, launch: worker.Plan) -> list[int]:
@@ -72,7 +73,6 @@ def _command(given: argparse.Namespace, run: _Run, rounds: int, hosts: list[int]
         "--device": given.device,
         "--datatype": "bfloat16" if on_gpu else "float32",
         "--sizes": ",".join(map(str, run.medium.sizes())),
-        "--rivals": ",".join(run.medium.choices),
         "--placement": "out",
         "--buffers": "allocator" if run.medium is crossovers.CPU else "ordinary",
         "--rounds": rounds,
@@ -85,6 +85,34 @@ def _command(given: argparse.Namespace, run: _Run, rounds: int, hosts: list[int]
     # In a graph, the launch does not hide the differences between kernels.
     words += ["--graph"] * (run.medium is crossovers.CUDA) + ["--threads"] * given.threads
     return [worker.PROGRAM, "all_reduce", *words]
+
+
+def _measure(
+    run: _Run, command: list[str], environment: dict[str, str], progress: Progress
+) -> None:
+    def results(choices: Sequence[str], more: dict[str, str]) -> Iterator[worker.Record]:
+        words = [*command, "--rivals", ",".join(choices)]
+        with closing(worker.records(words, environment | more)) as records:
+            for record in records:
+                if record["record"] == "set_up":
+                    run.hardware = _hardware(record)
+                else:
+                    progress.advance(f"{run.ranks} ranks, {format_size(record['call']['bytes'])}")
+                    yield record
+
+    for record in results(run.medium.choices, {}):
+        ratios = {rival["forced"]: rival["ratio"]["median"] for rival in record["rivals"]}
+        run.times[record["call"]["bytes"]] = ratios
+    if run.medium is not crossovers.CUDA:
+        return
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".tuning") as file:
+        file.write(_ALWAYS_LEND)
+        file.flush()
+        lent = list(results([_YARDSTICK], {"ALLFOLD_TUNING": file.name}))
+    if all(record["allfold"]["protocol"] == "direct" for record in lent):
+        for record in lent:
+            times = run.times[record["call"]["bytes"]]
+            times[crossovers.LENT] = times[_YARDSTICK] / record["rivals"][0]["ratio"]["median"]
 
 
 def _spell(size: float) -> str:
@@ -126,16 +154,14 @@ def tune(given: argparse.Namespace) -> None:
     hosts = worker.find_hosts(launch)
     medium = crossovers.HOSTS if any(hosts) else crossovers.CUDA if on_gpu else crossovers.CPU
     runs = [_Run(medium, count) for count in counts]
-    rounds = given.rounds or max(_ALL_ROUNDS // len(runs), 9)
+    is_cuda = medium is crossovers.CUDA
+    rounds = given.rounds or (_GPU_ROUNDS if is_cuda else max(_ALL_ROUNDS // len(runs), 9))
+    results = len(runs) * len(medium.sizes()) * (1 + is_cuda)
     with ExitStack() as stack:
-        progress = stack.enter_context(closing(Progress(len(runs) * len(medium.sizes()))))
+        progress = stack.enter_context(closing(Progress(results)))
         environment = stack.enter_context(mps.private_daemon()) if given.mps else {}
         for run in runs:
-            command = _command(given, run, rounds, hosts)
-            for record in stack.enter_context(closing(worker.records(command, environment))):
-                run.add(record)
-                if run.times:
-                    progress.advance(f"{run.ranks} ranks, {format_size(max(run.times))}")
+            _measure(run, _command(given, run, rounds, hosts), environment, progress)
     if launch.rank == 0:
         text = _text(runs, given.threads)
         print(text, end="")

@@ -5,25 +5,32 @@
 namespace allfold::bench {
 namespace {
 
-Communicator join(const Context& context, Choice forced) {
+Communicator join(const Context& context, Choice forced, double& set_up_time) {
   const Options options{.device = context.engine.device(),
                         .timeout = std::chrono::seconds{context.settings.timeout_seconds},
                         .algorithm = forced.algorithm,
                         .protocol = forced.protocol,
                         .relaxed = context.settings.relaxed};
   Team& team = context.team;
-  return {team.size(), team.rank(), team.share(UniqueId::generate), options};
+  const UniqueId id = team.share(UniqueId::generate);
+  std::optional<Communicator> comm;
+  set_up_time = time_set_up(team, [&] { comm.emplace(team.size(), team.rank(), id, options); });
+  return std::move(comm).value();
 }
 
 class Allfold final : public Contender {
  public:
   Allfold(const Context& context, Choice forced)
-      : Contender(context), comm_(join(context, forced)), stream_(context.engine.stream()) {}
+      : Contender(context),
+        comm_(join(context, forced, set_up_time_)),
+        stream_(context.engine.stream()) {}
 
   [[nodiscard]] const char* label() const override { return "allfold"; }
 
   [[nodiscard]] Record identity() const override {
-    return Record{}.add("instruction_set", name(comm_.options().instruction_set));
+    return Record{}
+        .add("instruction_set", name(comm_.options().instruction_set))
+        .add("set_up_us", set_up_time_);
   }
 
   void explain(Record& record) const override {
@@ -81,6 +88,7 @@ class Allfold final : public Contender {
         });
   }
 
+  double set_up_time_ = 0;
   Communicator comm_;
   Stream stream_;
   ReduceOp op_;

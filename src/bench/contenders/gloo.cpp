@@ -14,7 +14,13 @@ class Gloo final : public Contender {
       std::random_device random;
       return std::uniform_int_distribution<std::uint64_t>{}(random);
     });
-    ask("join", Record{}.add("job", job).add("rank", rank_).add("ranks", context.team.size()));
+    Record details;
+    details.add("job", job).add("rank", rank_).add("ranks", context.team.size());
+    if (const Device device = context.engine.device(); device.is_cuda()) {
+      const auto stream = reinterpret_cast<std::uintptr_t>(context.engine.stream().handle);
+      details.add("gpu", device.index()).add("stream", stream);
+    }
+    ask("join", details);
   }
 
   [[nodiscard]] const char* label() const override { return "gloo"; }

@@ -44,7 +44,7 @@ class Nccl final : public Contender {
       api_.make_id(&fresh);
       return fresh;
     });
-    api_.init(&comm_, team.size(), id, rank_);
+    set_up_time_ = time_set_up(team, [&] { api_.init(&comm_, team.size(), id, rank_); });
   }
 
   ~Nccl() override { api_.destroy.clean_up(comm_); }
@@ -55,6 +55,7 @@ class Nccl final : public Contender {
     return Record{}
         .add("version", "NCCL " + version_text())
         .add("library", api_.init.file())
+        .add("set_up_us", set_up_time_)
         .add("environment", nccl_environment());
   }
 
@@ -132,6 +133,7 @@ class Nccl final : public Contender {
   NcclApi api_;
   NcclApi::Handle stream_;
   NcclApi::Handle comm_ = nullptr;
+  double set_up_time_ = 0;
   int version_ = 0;
   int type_ = 0;
   int op_ = 0;
