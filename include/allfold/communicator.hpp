@@ -122,7 +122,8 @@ class ALLFOLD_API Communicator {
   [[nodiscard]] Communicator shrink(std::span<const int> exclude = {}, const Options& options = {});
 
   /// Says that a buffer will be used often, so that peers may read it in place where the back end
-  /// can arrange that. Optional and local. Drop the registration before freeing the buffer.
+  /// can arrange that. Optional and local. Drop the registration before freeing the buffer;
+  /// if GPU peers have used it, that may wait for the GPU.
   [[nodiscard]] Registration register_buffer(ConstBuffer buffer);
 
   /// Changes how long this rank waits for late ones, in pending calls too. Any thread.

@@ -36,18 +36,22 @@ class Lent {
     if (answer == Answer::none) {
       // The caller is about to get its buffers back, and a late peer must not touch them.
       if (has_peer()) inboxes_.retract(peer(), protocol::offer_at + part());
+      inboxes_.start_hop();
+      let_peers_finish();
       return false;
     }
     inboxes_.end_hop();
     team_.let_next_kernel_start();
     work();
-    if (return_loans()) inboxes_.close();
+    return_loans() ? inboxes_.close() : let_peers_finish();
     return false;
   }
 
  private:
   enum class Answer : std::uint8_t { accepted, declined, none };
 
+  /// `abort` promises to drain the streams within a second.
+  static constexpr std::size_t most_grace = 400'000'000;
   /// How many looks a lane gives its own peer before it also watches the others.
   static constexpr std::uint32_t patience = T::polls_between_looks / 16;
 
@@ -160,6 +164,18 @@ class Lent {
       team_.acquire(task_.at.far);
     }
     return inboxes_.end_hop(received);
+  }
+
+  /// After a failure, a peer that has accepted the offers may still be writing to this rank's
+  /// output. It gets a nanosecond for each byte to reach the second hop; a dead one never does.
+  ALLFOLD_HOST_DEVICE void let_peers_finish() {
+    if (!writes_to_peers() || !has_peer() || part() != 0) return;
+    const std::uint64_t start = team_.nanoseconds();
+    const std::uint64_t grace =
+        T::grace_nanoseconds + std::min(task_.route.bytes, std::size_t{most_grace});
+    protocol::Vector header;
+    while (!inboxes_.look(peer(), 0, header) && team_.nanoseconds() - start < grace) {
+    }
   }
 
   T& team_;

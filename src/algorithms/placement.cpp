@@ -13,7 +13,9 @@ constexpr int kib = 1024;
 constexpr int most_channels = 128;
 /// Enough to fill the links between GPUs. The rest of each GPU stays free for computing.
 constexpr int most_far_channels = 32;
-constexpr int all_slots_bytes = 33 * kib * kib;
+/// With the uploads, and in whole pages, that is under 64 MiB.
+constexpr std::uint32_t longest_region = 60 * kib * kib;
+constexpr std::uint32_t all_slots_bytes = 33 * kib * kib;
 constexpr std::uint32_t longest_slot = 512 * kib;
 constexpr int all_queues_bytes = 16 * kib * kib;
 constexpr int longest_queue_chunk = 128 * kib;
@@ -41,15 +43,20 @@ protocol::Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
   const std::size_t queue_bytes = round_down(all_queues_bytes / (ranks * queues * 2), 128);
   const std::size_t packet_bytes =
       std::min(round_down(protocol::Workspace::landing_bytes / ranks, 128), most_packet_bytes);
-  const std::uint32_t slot_bytes = std::min(all_slots_bytes / (2 * channels), longest_slot);
-  return {.ranks = ranks,
-          .channels = channels,
-          .slot_bytes = static_cast<std::uint32_t>(round_down(slot_bytes / ranks, 128) * ranks),
-          .packet_bytes = static_cast<std::uint32_t>(packet_bytes),
-          .queues = queues,
-          .queue_bytes = std::min<std::uint32_t>(queue_bytes, longest_queue_chunk),
-          .wide_packets = static_cast<std::uint32_t>(
-              round_down(packet_bytes / protocol::wide_packet_bytes, wide_packets_in_warp))};
+  const std::size_t wide_packets =
+      round_down(packet_bytes / protocol::wide_packet_bytes, wide_packets_in_warp);
+  protocol::Geometry geometry{
+      .ranks = ranks,
+      .channels = channels,
+      .slot_bytes = 0,
+      .packet_bytes = static_cast<std::uint32_t>(packet_bytes),
+      .queues = queues,
+      .queue_bytes = std::min<std::uint32_t>(queue_bytes, longest_queue_chunk),
+      .wide_packets = static_cast<std::uint32_t>(wide_packets)};
+  const std::uint32_t room = std::min(all_slots_bytes, longest_region - geometry.region_bytes());
+  const std::uint32_t slot_bytes = std::min(room / (2 * channels), longest_slot);
+  geometry.slot_bytes = static_cast<std::uint32_t>(round_down(slot_bytes / ranks, 128) * ranks);
+  return geometry;
 }
 
 }  // namespace

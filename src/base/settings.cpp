@@ -70,12 +70,13 @@ Complaint read_seconds(const std::string& value, Settings& settings) {
   return {};
 }
 
-Complaint read_relaxed(const std::string& value, Settings& settings) {
+template <bool Settings::*Field>
+Complaint read_switch(const std::string& value, Settings& settings) {
   static constexpr std::array<std::string_view, 8> words{"0",   "1",  "false", "true",
                                                          "off", "on", "no",    "yes"};
   const auto* found = std::ranges::find(words, value);
   if (found == words.end()) return suggest(value, words);
-  settings.relaxed = (found - words.begin()) % 2 == 1;
+  settings.*Field = (found - words.begin()) % 2 == 1;
   return {};
 }
 
@@ -117,11 +118,12 @@ constexpr std::array variables{
     Variable{"ALLFOLD_PROTOCOL", read_word<&Settings::protocol, Protocol::ll128>},
     Variable{"ALLFOLD_INSTRUCTION_SET",
              read_word<&Settings::instruction_set, InstructionSet::avx512>},
-    Variable{"ALLFOLD_RELAXED", read_relaxed},
+    Variable{"ALLFOLD_RELAXED", read_switch<&Settings::relaxed>},
     Variable{"ALLFOLD_TUNING", read_text<&Settings::tuning_path>, true},
     Variable{"ALLFOLD_FIRST_EPOCH", read_first_epoch},
     Variable{"ALLFOLD_GPU_LINK", read_word<&Settings::gpu_link, GpuLink::host>},
     Variable{"ALLFOLD_GPU_BLOCKS", read_gpu_blocks},
+    Variable{"ALLFOLD_GPU_EARLY_START", read_switch<&Settings::gpu_early_start>},
     Variable{"ALLFOLD_INTERFACE", read_text<&Settings::interface>},
     Variable{"ALLFOLD_HOST_ID", read_text<&Settings::host_id>},
     Variable{"ALLFOLD_ADDRESS", read_text<&Settings::address>},

@@ -40,6 +40,8 @@ struct Settings {
   GpuLink gpu_link = GpuLink::automatic;
   /// The most thread blocks in a rank's kernels; 0 leaves it to the library.
   int gpu_blocks = 0;
+  /// Whether a kernel may start while the one ahead of it in its stream ends.
+  bool gpu_early_start = true;
   /// These three are in lower case, and empty if unset.
   std::string interface;
   std::string host_id;

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <ctime>
 
 namespace allfold::control {
 
@@ -35,7 +34,8 @@ std::optional<int> Ledger::post(const Ticket& ticket) {
   if (loan == most_loans) return std::nullopt;
   page.entries[loan].ticket = ticket;
   page.used = std::max<int>(page.used, loan + 1);
-  announce(page.entries[loan], State::posted);
+  page.entries[loan].state = State::posted;
+  for (int rank = 0; rank < ranks_; ++rank) ring(rank);
   return loan;
 }
 
@@ -50,17 +50,12 @@ bool Ledger::is_answered(int loan) const {
   return true;
 }
 
-void Ledger::end(int loan) { announce(pages_[rank_].entries[loan], State::ended); }
+void Ledger::end(int loan) { pages_[rank_].entries[loan].state = State::ended; }
 
 bool Ledger::is_returned(int loan) const {
   const Entry& entry = pages_[rank_].entries[loan];
   return entry.state == State::ended &&
          std::ranges::all_of(entry.answers, [](const auto& answer) { return answer == 0; });
-}
-
-void Ledger::announce(Entry& entry, State state) const {
-  entry.state = state;
-  for (int rank = 0; rank < ranks_; ++rank) ring(rank);
 }
 
 template <class Visit>
@@ -103,9 +98,8 @@ void Ledger::ring(int rank) const {
   syscall(SYS_futex, &pages_[rank].bell, FUTEX_WAKE, 1, nullptr, nullptr, 0);
 }
 
-void Ledger::sleep(std::uint32_t heard, std::chrono::milliseconds limit) const {
-  const timespec time{limit.count() / 1000, limit.count() % 1000 * 1'000'000};
-  syscall(SYS_futex, &pages_[rank_].bell, FUTEX_WAIT, heard, &time, nullptr, 0);
+void Ledger::sleep(std::uint32_t heard) const {
+  syscall(SYS_futex, &pages_[rank_].bell, FUTEX_WAIT, heard, nullptr, nullptr, 0);
 }
 
 }  // namespace allfold::control

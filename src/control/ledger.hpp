@@ -5,7 +5,6 @@
 
 #include <array>
 #include <atomic>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -13,7 +12,7 @@
 
 namespace allfold::control {
 
-/// One rank's view. An owner's calls and a borrower's may come from two threads.
+/// One rank's view. `borrow` and `sleep` may run beside its other calls.
 class Ledger {
  public:
   static constexpr int most_ranks = 16;
@@ -46,12 +45,12 @@ class Ledger {
   /// Calls `unmap` for each loan that has ended, or with `all` for every one.
   void give_back(const std::function<void(const Ticket&, std::uintptr_t)>& unmap, bool all = false);
 
-  /// Every `post` and `end` rings every rank's bell.
+  /// Every `post` rings every rank's bell.
   [[nodiscard]] std::uint32_t rings() const;
   /// Rings this rank's.
   void wake() const { ring(rank_); }
-  /// Returns once `rings` is not `heard`, after `limit`, or sooner.
-  void sleep(std::uint32_t heard, std::chrono::milliseconds limit) const;
+  /// Returns once `rings` is not `heard`, or sooner.
+  void sleep(std::uint32_t heard) const;
 
  private:
   enum class State : std::uint32_t { unused, posted, ended };
@@ -59,7 +58,6 @@ class Ledger {
   struct Page;
 
   void ring(int rank) const;
-  void announce(Entry& entry, State state) const;
   template <class Visit>
   void for_each_of_peers(const Visit& visit) const;
 

@@ -105,7 +105,7 @@ algorithms::Station make_station(const Setup& setup, const Regions& scratch,
 class GpuBackend final : public Backend {
  public:
   GpuBackend(const Setup& setup, control::Session& session, const Options& options,
-             const Thresholds& thresholds)
+             const Settings& settings)
       : buffers_(setup.gpu.index()),
         mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
         scratch_(share_scratch(setup)),
@@ -113,9 +113,11 @@ class GpuBackend final : public Backend {
         rank_{session,
               setup.gpu,
               setup.placement.block_limit,
-              make_station(setup, scratch_, mailboxes_,
-                           find_topology(setup, scratch_, multicast_.types, options, thresholds),
-                           {options.algorithm, options.protocol}),
+              settings.gpu_early_start && setup.gpu.starts_kernels_early(),
+              make_station(
+                  setup, scratch_, mailboxes_,
+                  find_topology(setup, scratch_, multicast_.types, options, settings.thresholds),
+                  {options.algorithm, options.protocol}),
               Sequence(upload(setup, session.rank(), 0)),
               once_in_process<Crew>(setup.job, setup.gpu.index(), setup.placement.crew,
                                     upload(setup, setup.placement.crew.front(), 1))},
@@ -156,7 +158,13 @@ class GpuBackend final : public Backend {
   }
   void notice_failure() noexcept override { watchdog_.collect_reports(); }
   std::shared_ptr<void> register_buffer(const void* data, std::size_t /*bytes*/) override {
-    return make_promise(data);
+    Promise made = make_promise(data);
+    if (!made) return nullptr;
+    void* const address = made.get();
+    return {address, [promise = std::move(made)](void*) mutable {
+              promise.reset();
+              Lender::settle_all(nullptr);
+            }};
   }
   [[nodiscard]] Choice last_choice() const override {
     const std::uint64_t offered = rank_.offered_call;
@@ -221,7 +229,7 @@ std::unique_ptr<Backend> make_backend(control::Rendezvous& rendezvous, control::
   const algorithms::Placement placement(sites, session.rank());
   log_once(LogLevel::info, placement.describe());
   return std::make_unique<GpuBackend>(Setup{rendezvous, session.job(), gpu, placement, sites},
-                                      session, options, settings.thresholds);
+                                      session, options, settings);
 }
 
 void run_group(std::span<const Submission> calls) {

@@ -3,12 +3,8 @@
 #include <bit>
 #include <cstdlib>
 #include <mutex>
-#include <set>
-#include <utility>
 
-#include "base/clock.hpp"
 #include "base/process.hpp"
-#include "cuda/launcher.hpp"
 #include "cuda/memory.hpp"
 #include "cuda/rest.hpp"
 
@@ -17,17 +13,16 @@ namespace {
 
 using control::Ledger;
 
-struct Borrowers {
-  /// Held for all their calls to CUDA, so that none is under way while the process exits.
+/// No thread may be inside CUDA while the process's exit takes it apart.
+struct Exit {
   std::mutex mutex;
-  std::set<Borrower*> all;
-  bool exiting = false;
+  bool begun = false;
 };
 
 void stop_borrowing() {
-  auto& borrowers = per_process<Borrowers>();
-  const std::lock_guard lock(borrowers.mutex);
-  borrowers.exiting = true;
+  auto& exit = per_process<Exit>();
+  const std::lock_guard lock(exit.mutex);
+  exit.begun = true;
 }
 
 bool is_of_this_process(const Ledger::Ticket& ticket) {
@@ -50,8 +45,7 @@ void unmap_loan(const Ledger::Ticket& ticket, std::uintptr_t address) {
 
 }  // namespace
 
-Borrower::Borrower(const Gpu& gpu, Ledger& ledger, std::function<bool()> tend)
-    : gpu_(gpu), ledger_(ledger), tend_(std::move(tend)) {
+Borrower::Borrower(const Gpu& gpu, Ledger& ledger) : gpu_(gpu), ledger_(ledger) {
   // CUDA has started, so this runs before its own handlers.
   [[maybe_unused]] static const int registered = std::atexit(stop_borrowing);
   thread_ = start_thread("allfold-loans", [this] { run(); });
@@ -61,21 +55,6 @@ Borrower::~Borrower() {
   ending_ = true;
   ledger_.wake();
   thread_.join();
-}
-
-void Borrower::run() {
-  auto& borrowers = per_process<Borrowers>();
-  std::unique_lock lock(borrowers.mutex);
-  borrowers.all.insert(this);
-  for (std::uint32_t heard = ledger_.rings(); !ending_ && !borrowers.exiting;
-       heard = ledger_.rings()) {
-    const bool busy = serve();
-    lock.unlock();
-    ledger_.sleep(heard, busy ? inspection_period : std::chrono::hours{1});
-    lock.lock();
-  }
-  borrowers.all.erase(this);
-  if (borrowers.exiting) return;
   const auto retire = [&gpu = gpu_](const Ledger::Ticket& ticket, std::uintptr_t address) {
     release_at_rest([&gpu, ticket, address] {
       const OnGpu on(gpu);
@@ -85,24 +64,18 @@ void Borrower::run() {
   ledger_.give_back(retire, /*all=*/true);
 }
 
-bool Borrower::serve() {
-  if (ledger_.rings() == 0) return false;
-  const OnGpu on(gpu_);
-  const RelaxedCapture relaxed;
-  ledger_.borrow(map_loan);
-  const bool lends = tend_();
-  if (!ledger_.has_ended_loans()) return lends;
-  if_none_is_launching([&] {
-    if (Sequence::all_at_rest()) ledger_.give_back(unmap_loan);
-  });
-  return true;
-}
+void Borrower::give_back() { ledger_.give_back(unmap_loan); }
 
-void Borrower::give_back_now(const Gpu& gpu) {
-  auto& borrowers = per_process<Borrowers>();
-  const std::lock_guard lock(borrowers.mutex);
-  for (Borrower* borrower : borrowers.all) {
-    if (&borrower->gpu_ == &gpu && !borrowers.exiting) borrower->ledger_.give_back(unmap_loan);
+void Borrower::run() {
+  for (std::uint32_t heard = 0; !ending_;) {
+    ledger_.sleep(heard);
+    heard = ledger_.rings();
+    auto& exit = per_process<Exit>();
+    const std::lock_guard lock(exit.mutex);
+    if (exit.begun || ending_) return;
+    const OnGpu on(gpu_);
+    const RelaxedCapture relaxed;
+    ledger_.borrow(map_loan);
   }
 }
 

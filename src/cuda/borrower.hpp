@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <thread>
 
 #include "control/ledger.hpp"
@@ -22,25 +21,21 @@ struct Deed {
 
 class Borrower {
  public:
-  /// The thread also runs `tend`, again and again for as long as that returns true.
-  Borrower(const Gpu& gpu, control::Ledger& ledger, std::function<bool()> tend);
+  Borrower(const Gpu& gpu, control::Ledger& ledger);
   Borrower(const Borrower&) = delete;
   Borrower& operator=(const Borrower&) = delete;
   /// After the rank's last kernel.
   ~Borrower();
 
-  /// For a thread that has just waited for the whole of `gpu`, and so may do that again: this
-  /// process's ranks on it unmap the loans that have ended, though the process is not at rest.
-  static void give_back_now(const Gpu& gpu);
+  /// Unmaps the loans that have ended. That waits for the whole GPU (rest.hpp), so the thread never
+  /// does it: not even the caller's own kernels may be held up at a time that it did not choose.
+  void give_back();
 
  private:
   void run();
-  /// Returns whether anything is left to wait for.
-  bool serve();
 
   const Gpu& gpu_;
   control::Ledger& ledger_;
-  std::function<bool()> tend_;
   std::atomic<bool> ending_{false};
   std::thread thread_;
 };

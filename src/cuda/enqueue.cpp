@@ -80,7 +80,7 @@ void enqueue(std::span<const Order> orders, std::span<const Order> pairs,
   const Order& first = orders.empty() ? pairs[0] : orders[0];
   const OnGpu on(first.rank->gpu);
   const auto launching = hold_launching();
-  Launcher launcher(first.rank->gpu, streams_of(orders, pairs), first.capture,
+  Launcher launcher(first.rank->starts_early, streams_of(orders, pairs), first.capture,
                     std::move(sequences));
   std::vector<Wave> waves = waves_of(orders);
   for (Wave& wave : waves) {

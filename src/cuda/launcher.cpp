@@ -104,9 +104,9 @@ bool Sequence::idle() const {
   return true;
 }
 
-Launcher::Launcher(const Gpu& gpu, std::vector<cudaStream_t> streams, std::uint64_t capture,
+Launcher::Launcher(bool starts_early, std::vector<cudaStream_t> streams, std::uint64_t capture,
                    std::vector<Sequence*> sequences)
-    : starts_early_(gpu.starts_kernels_early()),
+    : starts_early_(starts_early),
       streams_(std::move(streams)),
       capture_(capture),
       sequences_(std::move(sequences)) {

@@ -11,7 +11,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "cuda/gpu.hpp"
+#include "cuda/driver.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/memory.hpp"
 
@@ -71,12 +71,13 @@ class Sequence {
   std::map<std::uint64_t, std::weak_ptr<void>> graphs_;
 };
 
-/// Works on the current GPU. The streams are distinct, and all in `capture` or in none. Where the
-/// GPU allows, a kernel starts while the one ahead of it ends, which hides much of a launch's time.
+/// Works on the current GPU. The streams are distinct, and all in `capture` or in none. With
+/// `starts_early`, a kernel starts while the one ahead of it ends, which hides much of a launch's
+/// time.
 class Launcher {
  public:
   /// Makes the first stream wait for the others, and for the sequences.
-  Launcher(const Gpu& gpu, std::vector<cudaStream_t> streams, std::uint64_t capture,
+  Launcher(bool starts_early, std::vector<cudaStream_t> streams, std::uint64_t capture,
            std::vector<Sequence*> sequences);
 
   /// Empty outside a capture.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
 #include <utility>
 
 #include "base/process.hpp"
@@ -18,23 +19,36 @@ static_assert(plan::most_lending_ranks <= Ledger::most_ranks);
 
 /// A peer answers in under a millisecond, unless its process is stopped or stuck in the driver.
 constexpr std::chrono::seconds time_to_answer{1};
-/// Freed memory comes back only once peers have unmapped it. With more than this waiting for that,
-/// no more is lent.
-constexpr std::size_t most_unreturned_bytes = std::size_t{1} << 30U;
+/// Ranks that run the same program free their buffers at about the same time.
+constexpr std::chrono::milliseconds time_to_return{100};
+/// Freed memory comes back only once peers have unmapped it. This bounds how much may be waiting
+/// for that when another loan starts, and how much is lent that the caller did not ask to.
+constexpr std::size_t most_lingering_bytes = std::size_t{1} << 30U;
+
+struct Lenders {
+  std::mutex mutex;
+  std::set<Lender*> all;
+};
 
 }  // namespace
 
 Lender::Lender(const Setup& setup, control::Session& session,
                std::vector<const Sequence*> sequences)
-    : session_(session),
+    : gpu_(setup.gpu),
+      session_(session),
       sequences_(std::move(sequences)),
       memory_(setup.rendezvous.share_memory("allfold-loans", Ledger::bytes_for(session.size()))),
-      ledger_(memory_->data(), session.rank(), session.size()) {
-  borrower_.emplace(setup.gpu, ledger_, [this] { return tend(); });
+      ledger_(memory_->data(), session.rank(), session.size()),
+      borrower_(setup.gpu, ledger_) {
+  auto& lenders = per_process<Lenders>();
+  const std::lock_guard lock(lenders.mutex);
+  lenders.all.insert(this);
 }
 
 Lender::~Lender() {
-  borrower_.reset();
+  auto& lenders = per_process<Lenders>();
+  const std::lock_guard lock(lenders.mutex);
+  lenders.all.erase(this);
   if (session_.failed()) return;
   for (const auto& [identity, loan] : loans_) {
     if (ledger_.is_answered(loan.number)) ledger_.end(loan.number);
@@ -56,21 +70,22 @@ std::optional<algorithms::LentTask> Lender::offer(const algorithms::Task& task,
 std::optional<Shifts> Lender::lend(const void* data, const Promise& graph, bool is_used) {
   const std::optional<Allocated> allocation = find_lendable(data);
   if (!allocation) return std::nullopt;
-  const Promise promise = graph ? graph : promise_of(*allocation);
+  const Promise asked = promise_of(*allocation);
+  const Promise& promise = graph ? graph : asked;
   if (!promise) return std::nullopt;
   Shifts shifts{};
   if (!is_used) return shifts;
 
   std::unique_lock lock(mutex_);
   const auto known = loans_.find(allocation->identity);
-  Loan* const loan = known != loans_.end() ? &known->second : post(*allocation);
+  Loan* const loan = known != loans_.end() ? &known->second : post(*allocation, !asked);
   if (loan == nullptr) return std::nullopt;
+  std::erase_if(loan->promises, [](const auto& each) { return each.expired(); });
   if (std::ranges::none_of(loan->promises,
                            [&](const auto& each) { return each.lock() == promise; }))
     loan->promises.push_back(promise);
   const int number = loan->number;
   if (known == loans_.end()) {
-    // The borrower's thread takes the lock, and peers may be waiting for it.
     lock.unlock();
     const Clock::time_point deadline = Clock::now() + time_to_answer;
     poll_until(
@@ -86,48 +101,82 @@ std::optional<Shifts> Lender::lend(const void* data, const Promise& graph, bool 
   return shifts;
 }
 
-bool Lender::may_post() {
+void Lender::forget_returned() {
   std::erase_if(ended_, [&](const auto& entry) { return ledger_.is_returned(entry.first); });
-  std::size_t unreturned = 0;
-  for (const auto& [number, bytes] : ended_) unreturned += bytes;
-  return unreturned <= most_unreturned_bytes && std::ranges::all_of(loans_, [&](const auto& entry) {
-           return ledger_.is_answered(entry.second.number);
-         });
 }
 
-Lender::Loan* Lender::post(const Allocated& allocation) {
+bool Lender::may_post(std::size_t bytes, bool is_unasked) const {
+  std::size_t lingering = is_unasked ? bytes : 0;
+  for (const auto& [number, ended] : ended_) lingering += ended.bytes;
+  for (const auto& [identity, loan] : loans_) {
+    if (!ledger_.is_answered(loan.number)) return false;
+    if (is_unasked && loan.is_unasked) lingering += loan.bytes;
+  }
+  return lingering <= most_lingering_bytes;
+}
+
+Lender::Loan* Lender::post(const Allocated& allocation, bool is_unasked) {
   Deed deed{.handle = {}, .process = process_token(), .start = allocation.start};
   const RelaxedCapture relaxed;
-  if (!may_post() || driver().export_ipc(&deed.handle, allocation.start) != CUDA_SUCCESS)
+  forget_returned();
+  if (!may_post(allocation.bytes, is_unasked) ||
+      driver().export_ipc(&deed.handle, allocation.start) != CUDA_SUCCESS) {
     return nullptr;
+  }
   const std::optional<int> number = ledger_.post(std::bit_cast<Ledger::Ticket>(deed));
   if (!number) return nullptr;
   ended_.erase(*number);
-  return &(loans_[allocation.identity] = {*number, allocation.bytes, {}});
+  return &(loans_[allocation.identity] = {*number, allocation.bytes, is_unasked, {}});
 }
 
-bool Lender::tend() {
+bool Lender::is_over(const Loan& loan) const {
+  return std::ranges::all_of(loan.promises, &std::weak_ptr<void>::expired) &&
+         ledger_.is_answered(loan.number);
+}
+
+void Lender::end_loans() {
+  // A call ends only once every peer has finished with its buffers, unless it has failed.
+  if (!std::ranges::all_of(sequences_, &Sequence::has_finished) || session_.failed()) return;
+  const Clock::time_point now = Clock::now();
+  const bool peers_are_prompt = std::ranges::all_of(
+      ended_, [&](const auto& entry) { return entry.second.awaited_until > now; });
+  std::erase_if(loans_, [&](const auto& entry) {
+    const Loan& loan = entry.second;
+    if (!is_over(loan)) return false;
+    ledger_.end(loan.number);
+    ended_[loan.number] = {loan.bytes, peers_are_prompt ? now + time_to_return : now};
+    return true;
+  });
+}
+
+bool Lender::settle(bool may_unmap) {
   const std::lock_guard lock(mutex_);
-  // After a failure a late peer's kernel may yet start on a call that this rank has given up.
-  if (session_.failed()) return false;
-  for (auto& [identity, loan] : loans_)
-    std::erase_if(loan.promises, [](const auto& promise) { return promise.expired(); });
-  const auto is_over = [&](const auto& entry) {
-    return entry.second.promises.empty() && ledger_.is_answered(entry.second.number);
+  // A peer ends its own loans before it returns this rank's, so those are seen below.
+  forget_returned();
+  const bool any_is_over =
+      std::ranges::any_of(loans_, [&](const auto& entry) { return is_over(entry.second); });
+  if (!any_is_over && ended_.empty() && !ledger_.has_ended_loans()) return false;
+  const OnGpu on(gpu_);
+  const RelaxedCapture relaxed;
+  if_none_is_launching([&] {
+    if (any_is_over) end_loans();
+    may_unmap = may_unmap || Sequence::all_at_rest();
+    if (may_unmap) borrower_.give_back();
+  });
+  return may_unmap && std::ranges::any_of(ended_, [now = Clock::now()](const auto& entry) {
+           return entry.second.awaited_until > now;
+         });
+}
+
+void Lender::settle_all(const Gpu* waited_for) {
+  const auto is_settled = [&] {
+    auto& lenders = per_process<Lenders>();
+    const std::lock_guard lock(lenders.mutex);
+    bool settled = true;
+    for (Lender* lender : lenders.all) settled &= !lender->settle(&lender->gpu_ == waited_for);
+    return settled;
   };
-  if (std::ranges::any_of(loans_, is_over)) {
-    // A call ends only once every peer has finished with its buffers.
-    if_none_is_launching([&] {
-      if (!std::ranges::all_of(sequences_, &Sequence::has_finished) || session_.failed()) return;
-      std::erase_if(loans_, [&](const auto& entry) {
-        if (!is_over(entry)) return false;
-        ledger_.end(entry.second.number);
-        ended_[entry.second.number] = entry.second.bytes;
-        return true;
-      });
-    });
-  }
-  return !loans_.empty();
+  poll_until(is_settled, [](Clock::time_point) {});
 }
 
 }  // namespace allfold::cuda

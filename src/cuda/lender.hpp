@@ -34,19 +34,35 @@ class Lender {
   /// not empty, and every peer has those that it would use. A first loan waits for their answers.
   std::optional<algorithms::LentTask> offer(const algorithms::Task& task, const Promise& graph);
 
+  /// For a caller's thread that has just dropped a promise. The process's ranks end the loans that
+  /// nothing promises, and unmap those that peers have ended: at rest, or on `waited_for`, a GPU
+  /// that the thread has just waited for anyway. It gives peers that do the same a moment to.
+  static void settle_all(const Gpu* waited_for);
+
  private:
   struct Loan {
     int number;
     std::size_t bytes;
+    /// Whether only a graph promised it.
+    bool is_unasked;
     std::vector<std::weak_ptr<void>> promises;
+  };
+  struct Ended {
+    std::size_t bytes;
+    Clock::time_point awaited_until;
   };
 
   std::optional<algorithms::Shifts> lend(const void* data, const Promise& graph, bool is_used);
-  Loan* post(const Allocated& allocation);
-  [[nodiscard]] bool may_post();
-  /// Ends the loans that nothing promises. Returns whether any are left.
-  bool tend();
+  /// Returns whether to look again.
+  bool settle(bool may_unmap);
+  // These need the lock.
+  Loan* post(const Allocated& allocation, bool is_unasked);
+  [[nodiscard]] bool may_post(std::size_t bytes, bool is_unasked) const;
+  [[nodiscard]] bool is_over(const Loan& loan) const;
+  void end_loans();
+  void forget_returned();
 
+  const Gpu& gpu_;
   control::Session& session_;
   std::vector<const Sequence*> sequences_;
   std::shared_ptr<control::SharedMemory> memory_;
@@ -55,9 +71,9 @@ class Lender {
   std::mutex mutex_;
   /// By the allocation's identity: a later one may have the same address.
   std::map<std::uint64_t, Loan> loans_;
-  /// The bytes of those that have ended, by number, until they are returned.
-  std::map<int, std::size_t> ended_;
-  std::optional<Borrower> borrower_;
+  /// By number, until they are returned.
+  std::map<int, Ended> ended_;
+  Borrower borrower_;
 };
 
 }  // namespace allfold::cuda

@@ -5,15 +5,13 @@
 #include <array>
 #include <map>
 #include <mutex>
-#include <thread>
 
 #include "allfold/error.hpp"
-#include "base/clock.hpp"
 #include "base/process.hpp"
 #include "base/text.hpp"
-#include "cuda/borrower.hpp"
 #include "cuda/entry.hpp"
 #include "cuda/gpu.hpp"
+#include "cuda/lender.hpp"
 #include "cuda/rest.hpp"
 
 namespace allfold::cuda {
@@ -61,8 +59,11 @@ struct Allocations {
   std::map<std::uint64_t, std::weak_ptr<void>> promises;
 };
 
-/// Peers take a moment to unmap what this rank has freed.
-constexpr int allocation_attempts = 10;
+/// It may wait for the whole of `gpu`, as `cudaMalloc` and `cudaFree` may.
+void unmap_what_peers_freed(const Gpu& gpu) {
+  Lender::settle_all(&gpu);
+  release_what_is_due();
+}
 
 }  // namespace
 
@@ -147,9 +148,8 @@ void* allocate(std::size_t bytes, int device) {
   const RelaxedCapture relaxed;
   void* memory = nullptr;
   cudaError_t result = cudaMalloc(&memory, bytes);
-  for (int attempt = 1; result == cudaErrorMemoryAllocation && attempt < allocation_attempts;
-       ++attempt) {
-    std::this_thread::sleep_for(inspection_period);
+  if (result == cudaErrorMemoryAllocation) {
+    unmap_what_peers_freed(gpu);
     result = cudaMalloc(&memory, bytes);
   }
   check(result, concat("allocate ", spell_bytes(bytes), " on cuda:", device));
@@ -165,14 +165,14 @@ void* allocate(std::size_t bytes, int device) {
 bool deallocate(void* memory) {
   auto& allocations = per_process<Allocations>();
   std::unique_lock lock(allocations.mutex);
-  const auto owner = allocations.owners.extract(memory);
+  auto owner = allocations.owners.extract(memory);
   lock.unlock();
   if (owner.empty()) return false;
   const OnGpu on(*owner.mapped().gpu);
   const RelaxedCapture relaxed;
   cudaFree(memory);
-  Borrower::give_back_now(*owner.mapped().gpu);
-  release_what_is_due();
+  owner.mapped().promise.reset();
+  unmap_what_peers_freed(*owner.mapped().gpu);
   return true;
 }
 

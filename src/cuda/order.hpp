@@ -27,6 +27,7 @@ struct Rank {
   control::Session& session;
   const Gpu& gpu;
   int block_limit;
+  bool starts_early;
   algorithms::Station station;
   /// The launches that this rank makes on its own.
   Sequence sequence;

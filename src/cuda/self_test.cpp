@@ -78,7 +78,7 @@ bool passes_self_test(const Setup& setup, const Regions& regions) {
   }
   cudaStream_t stream = setup.gpu.stream();
   Sequence sequence(cell(rank, mark + 1));
-  Launcher launcher(setup.gpu, {stream}, 0, {&sequence});
+  Launcher launcher(false, {stream}, 0, {&sequence});
   launch_moves(launcher, {setup.gpu.multiprocessors(), 0}, moves);
   check(cudaStreamSynchronize(stream), "test the links between GPUs");
   setup.rendezvous.barrier();

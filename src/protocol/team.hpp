@@ -80,6 +80,8 @@ concept Team = requires(T& team, std::uint64_t& word, Vector& line, std::byte* b
                         Move (*move)(int), Operand (*operand)(int), std::byte* (*output)(int)) {
   // Epochs count modulo this plus one, a power of two.
   { T::epoch_mask } -> std::convertible_to<std::uint32_t>;
+  // Long enough for a team that is running to do a little work.
+  { T::grace_nanoseconds } -> std::convertible_to<std::uint64_t>;
   // Lanes come in warps of this many, which can make an access together.
   { T::warp_lanes } -> std::convertible_to<std::uint32_t>;
   { team.lane() } -> std::same_as<int>;

@@ -159,14 +159,12 @@ def _serve_as_rank(folder, device):
             np.save(Path(folder, f"{world.rank}.{index}.npy"), result)
 
 
-PLACEMENTS = {
-    "one_process": _in_this_process,
-    "processes": _in_processes,
+PLACEMENTS = {"one_process": _in_this_process, "processes": _in_processes}
+GPU_PLACEMENTS = {
     "mps": functools.partial(_in_processes, under_mps=True),
     "peer_access": functools.partial(_in_processes, link="peer", under_mps=True),
     "host_memory": functools.partial(_in_processes, link="host", under_mps=True),
 }
-GPU_PLACEMENTS = ("mps", "peer_access", "host_memory")
 
 
 def check(
@@ -183,7 +181,8 @@ def check(
         paths = [path for path in paths if path.get("protocol") not in refused]
         if placement in ("mps", "peer_access"):
             paths = [path or LENT for path in paths]
-    for options, memories in zip(paths, PLACEMENTS[placement](blocks, device, paths), strict=True):
+    run = (PLACEMENTS | GPU_PLACEMENTS)[placement]
+    for options, memories in zip(paths, run(blocks, device, paths), strict=True):
         for block, result in zip(blocks, memories, strict=True):
             block.verify(result, options)
             if inspect:

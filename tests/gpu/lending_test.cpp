@@ -107,21 +107,38 @@ TEST_F(Lending, ProcessesGetBackTheMemoryThatTheyFree) {
     const OwnStream stream;
     expect_working(comm);
     const std::size_t before = free_bytes();
-    for (const bool in_graph : {false, true}) {
+    // The wait for peers is short, so the ranks meet before they free.
+    const auto meet = [&] {
       comm.barrier(stream.get());
       comm.synchronize();
+    };
+    for (const bool registered : {true, false, true}) {
+      meet();
       {
-        const Ordinary buffer(1024 * mib);
-        const auto sum = [&] { comm.all_reduce({buffer.data(), length}, Op::sum, stream.get()); };
+        const Ordinary ordinary(registered ? 2048 * mib : mib);
+        const auto allocated = allocate_array<int>(registered ? 1 : 512 * mib, Device::cuda(0));
+        int* const data = registered ? ordinary.data() : allocated.get();
         const Registration registration =
-            in_graph ? nullptr : comm.register_buffer({buffer.data(), length});
-        expect_sum(comm, buffer.data(), stream.get(), true,
-                   [&] { in_graph ? Graph(stream.get(), sum).launch() : sum(); });
+            registered ? comm.register_buffer({data, length}) : nullptr;
+        expect_sum(comm, data, stream.get(), true);
+        meet();
       }
-      for (int look = 0; look < 500 && free_bytes() < before - 512 * mib; ++look)
-        std::this_thread::sleep_for(10ms);
+      meet();
       EXPECT_GE(free_bytes(), before - 512 * mib);
-      expect_working(comm);
+    }
+  });
+}
+
+TEST_F(Lending, ProcessesLendOnlySoMuchForGraphs) {
+  on_ranks({.processes = 2}, [](Communicator& comm) {
+    const OwnStream stream;
+    const std::array buffers{Ordinary(600 * mib), Ordinary(600 * mib)};
+    for (const Ordinary& buffer : buffers) {
+      const Graph graph(stream.get(), [&] {
+        comm.all_reduce({buffer.data(), length}, Op::sum, stream.get());
+      });
+      expect_sum(comm, buffer.data(), stream.get(), &buffer == buffers.data(),
+                 [&] { graph.launch(); });
     }
   });
 }

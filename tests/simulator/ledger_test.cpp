@@ -70,7 +70,7 @@ TEST_F(LedgerOfThree, AFullTableTakesNoMore) {
 
 TEST_F(LedgerOfThree, ALoanWakesASleepingPeer) {
   std::jthread peer([&, heard = first.rings()] {
-    while (first.rings() == heard) first.sleep(heard, std::chrono::hours{1});
+    while (first.rings() == heard) first.sleep(heard);
     first.borrow(map);
   });
   ASSERT_EQ(owner.post(ticket(4)), 0);

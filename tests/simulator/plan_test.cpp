@@ -109,9 +109,10 @@ TEST(GpuPlan, ATypeThatFailedTheSelfTestStaysOffTheSwitch) {
 }
 
 /// Ranks that are processes, on these GPUs.
-algorithms::Placement place(std::string_view gpus, GpuLink link = GpuLink::automatic) {
+algorithms::Placement place(std::string_view gpus, GpuLink link = GpuLink::automatic,
+                            bool mps = true) {
   std::vector<algorithms::Site> sites;
-  for (const char gpu : gpus) sites.push_back({sites.size(), {gpu}, 132, true, link, 0, 0});
+  for (const char gpu : gpus) sites.push_back({sites.size(), {gpu}, 132, mps, link, 0, 0});
   return {sites, 0};
 }
 
@@ -123,12 +124,15 @@ TEST(Placement, OnlyRanksWithAGpuEachTryMulticast) {
   EXPECT_FALSE(place("abcd", GpuLink::host).may_multicast());
 }
 
-TEST(Placement, ScratchStaysUnder62MiBForAnyNumberOfRanks) {
+TEST(Placement, ScratchStaysWithin60MiBForAnyNumberOfRanks) {
   std::string separate;
   for (char ranks = 1; ranks <= protocol::max_ranks; ++ranks) {
     separate.push_back(ranks);
-    for (const std::string& gpus : {separate, std::string(ranks, 'a')})
-      EXPECT_LT(place(gpus).geometry.region_bytes(), 62 * kib * kib) << int{ranks};
+    for (const std::string& gpus : {separate, std::string(ranks, 'a')}) {
+      for (const bool mps : {false, true})
+        EXPECT_LE(place(gpus, GpuLink::automatic, mps).geometry.region_bytes(), 60 * kib * kib)
+            << int{ranks};
+    }
   }
 }
 

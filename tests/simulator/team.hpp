@@ -46,6 +46,7 @@ class LaneTeam {
 
   static constexpr std::uint32_t epoch_mask = 15;
   static constexpr std::uint32_t warp_lanes = protocol::wide_lanes;
+  static constexpr std::uint64_t grace_nanoseconds = 1000;
   static constexpr std::uint32_t polls_between_looks = 64;
 
   LaneTeam(Machine& machine, Block& block, int lane, const protocol::Scratch& scratch,

@@ -92,7 +92,10 @@ def fit(times: Times, medium: Medium, ranks: int, lends_any_buffer: bool) -> Fit
         found["direct_from"] = starting[_crossover(sizes, best(*_STAGED), direct)]
     most = last_before(*(planned(algorithm, lends_any_buffer) for algorithm in _ALGORITHMS))
     if "general/simple" in measured:
-        found["two_shot_up_to"] = last_before(planned("two_shot", False), best("general/simple"))
+        two_shot = planned("two_shot", lends=False)
+        found["two_shot_up_to"] = last_before(
+            two_shot, lambda size: times[size]["general/simple"] if size > most else two_shot(size)
+        )
 
     def unlent(size: int) -> float:
         if size > max(most, found.get("two_shot_up_to", math.inf)):

@@ -16,6 +16,7 @@ class BlockTeam {
  public:
   static constexpr std::uint32_t epoch_mask = ~0U;
   static constexpr std::uint32_t warp_lanes = warp_threads;
+  static constexpr std::uint64_t grace_nanoseconds = 5'000'000;
   /// About a millisecond. A look at the mailbox crosses PCIe.
   static constexpr std::uint32_t polls_between_looks = 2048;
 
