@@ -22,6 +22,11 @@ constexpr bool is_common_reduction(DataType type, Op op) {
 /// Its offsets have 32 bits.
 inline constexpr std::size_t longest_express = (std::size_t{1} << 31U) / register_ranks;
 
+inline bool is_in_whole_vectors(const Task& task) {
+  const auto address = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data); };
+  return (address(task.input) | address(task.output) | task.route.bytes) % sizeof(Vector) == 0;
+}
+
 inline bool can_go_express(const Task& task) {
   const Signature& call = task.at.signature;
   const bool reduces = is_reduction(call.kind());
@@ -33,13 +38,26 @@ inline bool can_go_express(const Task& task) {
   if (reduces && task.route.input.whole && task.choice.algorithm == Algorithm::one_shot)
     return true;
   // A vector for each rank is loaded or stored with no branch between, so each must be whole.
-  const auto address = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data); };
-  return (address(task.input) | address(task.output) | task.route.bytes) % sizeof(Vector) == 0;
+  return is_in_whole_vectors(task);
 }
 
 /// How many lanes carry a task's data.
 constexpr std::uint32_t data_lanes(std::uint32_t chunk, bool wide, std::uint32_t warp_lanes) {
   return wide ? protocol::positions_for(chunk, warp_lanes) : chunk / sizeof(Vector);
+}
+
+/// The share of the headers of a lane that has no data. Only the signature matters to these calls.
+template <protocol::Team T>
+ALLFOLD_HOST_DEVICE bool exchange_signature(T& team, const protocol::Endpoint& at,
+                                            protocol::Inboxes<T>& inboxes, int ranks) {
+  const std::uint32_t from_last = team.lanes() - 1 - team.lane();
+  if (from_last >= (ranks - 1) * protocol::header_vectors) return true;
+  const int peer = at.peer_at(from_last / protocol::header_vectors + 1);
+  const std::uint32_t index = from_last % protocol::header_vectors;
+  Vector data = numeric::bits_as<Vector>(at.signature);
+  inboxes.send(peer, index, data);
+  return inboxes.receive(
+      peer, index, [&] { return at.signature; }, data);
 }
 
 /// Lanes take the data from the first lane up, and the headers from the last lane down: the team
@@ -138,15 +156,10 @@ class Express {
   /// Swaps each peer's vector for the one that it has for this rank.
   ALLFOLD_HOST_DEVICE bool exchange() {
     inboxes_.start_hop();
-    const std::uint32_t from_last = team_.lanes() - 1 - team_.lane();
-    bool received = true;
-    if (lane() < data_lanes(task_.chunk, Wide, T::warp_lanes)) {
-      received = exchange_data();
-    } else if (from_last < (task_.at.ranks() - 1) * protocol::header_vectors) {
-      received = exchange_header(task_.at.peer_at(from_last / protocol::header_vectors + 1),
-                                 from_last % protocol::header_vectors);
-    }
-    return inboxes_.end_hop(received);
+    const bool has_data = lane() < data_lanes(task_.chunk, Wide, T::warp_lanes);
+    return inboxes_.end_hop(has_data
+                                ? exchange_data()
+                                : exchange_signature(team_, task_.at, inboxes_, task_.at.ranks()));
   }
 
   ALLFOLD_HOST_DEVICE bool exchange_data() {
@@ -186,14 +199,6 @@ class Express {
       vectors_[rank] = wanted ? data : vectors_[rank];
     }
     return complete;
-  }
-
-  /// Of the header, only the signature matters to these calls.
-  ALLFOLD_HOST_DEVICE bool exchange_header(int peer, std::uint32_t index) {
-    Vector data = numeric::bits_as<Vector>(task_.at.signature);
-    inboxes_.send(peer, index, data);
-    return inboxes_.receive(
-        peer, index, [&] { return task_.at.signature; }, data);
   }
 
   static constexpr int batch = register_ranks / 2;

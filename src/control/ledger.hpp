@@ -53,7 +53,7 @@ class Ledger {
   void sleep(std::uint32_t heard) const;
 
  private:
-  enum class State : std::uint32_t { unused, posted, ended };
+  enum class State : std::uint8_t { unused, posted, ended };
   struct Entry;
   struct Page;
 

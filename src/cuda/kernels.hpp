@@ -59,6 +59,8 @@ struct Upload {
 const void* tasks_kernel();
 /// Takes (algorithms::Task) for which `can_go_express` holds, with a block for each channel.
 const void* express_kernel(bool wide);
+/// The same, for one that `can_sprint`.
+const void* sprint_kernel(DataType type, int ranks);
 /// Takes (algorithms::LentTask), with a block for each channel.
 const void* lent_kernel();
 /// Takes (Payload, Reductions, size_t share). Block (x, y) does share x of reduction y.

@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "algorithms/express.hpp"
+#include "algorithms/sprint.hpp"
 #include "allfold/error.hpp"
 #include "base/math.hpp"
 #include "base/process.hpp"
@@ -20,8 +20,6 @@ struct LiveSequences {
   std::set<const Sequence*> all;
 };
 
-constexpr auto is_gone = [](const auto& graph) { return graph.second.expired(); };
-
 void record(cudaEvent_t event, cudaStream_t stream) {
   check(cudaEventRecord(event, stream), "record an event on the stream");
 }
@@ -30,31 +28,17 @@ void wait(cudaStream_t stream, cudaEvent_t event) {
   check(cudaStreamWaitEvent(stream, event, 0), "order the stream after an event");
 }
 
-/// The graph that `stream` is being captured into keeps a copy, as does all that is made from it.
-Promise promise_of_graph(cudaStream_t stream) {
-  constexpr const char* action = "attach to the graph that is being captured";
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  cudaGraph_t graph = nullptr;
-  check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph), action);
-  Promise promise = std::make_shared<char>();
-  auto copy = std::make_unique<Promise>(promise);
-  cudaUserObject_t object = nullptr;
-  const auto destroy = [](void* held) { delete static_cast<Promise*>(held); };
-  check(cudaUserObjectCreate(&object, copy.get(), destroy, 1, cudaUserObjectNoDestructorSync),
-        action);
-  static_cast<void>(copy.release());
-  const cudaError_t result = cudaGraphRetainUserObject(graph, object, 1, 0);
-  cudaUserObjectRelease(object, 1);
-  check(result, action);
-  return promise;
-}
-
 }  // namespace
 
 void load_kernels() {
-  for (const void* kernel :
-       {tasks_kernel(), express_kernel(false), express_kernel(true), lent_kernel(),
-        reductions_kernel(), moves_kernel(), switch_kernel(), upload_kernel()}) {
+  std::vector kernels{tasks_kernel(),  express_kernel(false), express_kernel(true),
+                      lent_kernel(),   reductions_kernel(),   moves_kernel(),
+                      switch_kernel(), upload_kernel()};
+  for (const DataType type : all_data_types) {
+    if (!algorithms::is_common_reduction(type, Op::sum)) continue;
+    for (const int ranks : {2, 4, 8}) kernels.push_back(sprint_kernel(type, ranks));
+  }
+  for (const void* kernel : kernels) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel),
           "load Allfold's kernels (was it built for this GPU? see CMAKE_CUDA_ARCHITECTURES)");
@@ -91,7 +75,7 @@ bool Sequence::all_at_rest() {
   auto& live = per_process<LiveSequences>();
   const std::lock_guard lock(live.mutex);
   return std::ranges::all_of(live.all, [](const Sequence* sequence) {
-    return std::ranges::all_of(sequence->graphs_, is_gone) && sequence->has_finished();
+    return !sequence->ever_captured() && sequence->has_finished();
   });
 }
 
@@ -122,18 +106,6 @@ Launcher::Launcher(bool starts_early, std::vector<cudaStream_t> streams, std::ui
         capture != 0 ? capture == sequence->capture_ : stream_id_ != sequence->stream_;
     if (follows) wait(stream(), sequence->last(capture));
   }
-  if (capture != 0) watch_graph();
-}
-
-void Launcher::watch_graph() {
-  const auto& known = sequences_.front()->graphs_;
-  if (const auto entry = known.find(capture_); entry != known.end()) graph_ = entry->second.lock();
-  if (!graph_) graph_ = promise_of_graph(stream());
-  const std::lock_guard lock(per_process<LiveSequences>().mutex);
-  for (Sequence* sequence : sequences_) {
-    if (sequence->graphs_.try_emplace(capture_, graph_).second)
-      std::erase_if(sequence->graphs_, is_gone);
-  }
 }
 
 void Launcher::finish() {
@@ -156,7 +128,10 @@ void Launcher::launch_express(algorithms::Task task) {
   const unsigned threads =
       round_up(algorithms::data_lanes(task.chunk, wide, warp_threads), warp_threads) + warp_threads;
   void* arguments[] = {&task};
-  launch(express_kernel(wide), task.channels, threads, arguments);
+  const void* kernel = algorithms::can_sprint(task)
+                           ? sprint_kernel(task.at.signature.type(), task.at.ranks())
+                           : express_kernel(wide);
+  launch(kernel, task.channels, threads, arguments);
 }
 
 void Launcher::launch_lent(algorithms::LentTask lent) {

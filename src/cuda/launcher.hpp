@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -13,7 +12,6 @@
 
 #include "cuda/driver.hpp"
 #include "cuda/kernels.hpp"
-#include "cuda/memory.hpp"
 
 namespace allfold::cuda {
 
@@ -46,7 +44,9 @@ class Sequence {
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence();
 
-  /// Whether no sequence in this process has a launch unfinished, or one in a graph that exists.
+  /// Whether no sequence in this process has a launch unfinished, or may have one in a graph.
+  /// Nothing tells when a graph is gone: a user object would, but it makes each launch hold a
+  /// second hardware queue, behind which another rank's graph can wait for ever.
   static bool all_at_rest();
 
   /// Whether all launches so far have finished, apart from those in graphs. Any thread.
@@ -67,8 +67,6 @@ class Sequence {
   /// Where the last two were recorded. A stream is known by its id, since handles are reused.
   std::optional<std::uint64_t> stream_;
   std::atomic<std::uint64_t> capture_ = 0;
-  /// By capture. Each lasts until CUDA has destroyed the graph and all made from it.
-  std::map<std::uint64_t, std::weak_ptr<void>> graphs_;
 };
 
 /// Works on the current GPU. The streams are distinct, and all in `capture` or in none. With
@@ -80,8 +78,7 @@ class Launcher {
   Launcher(bool starts_early, std::vector<cudaStream_t> streams, std::uint64_t capture,
            std::vector<Sequence*> sequences);
 
-  /// Empty outside a capture.
-  [[nodiscard]] const Promise& graph() const { return graph_; }
+  [[nodiscard]] bool is_captured() const { return capture_ != 0; }
 
   /// Launches a kernel that takes a payload and then `arguments`.
   template <class... Arguments>
@@ -103,13 +100,11 @@ class Launcher {
   void finish();
 
  private:
-  void watch_graph();
   void pack(std::span<const std::byte> work, Payload& payload);
   void launch(const void* kernel, dim3 blocks, unsigned threads, void** arguments);
   [[nodiscard]] cudaStream_t stream() const { return streams_.front(); }
 
   bool starts_early_;
-  Promise graph_;
   std::vector<cudaStream_t> streams_;
   std::uint64_t capture_;
   unsigned long long stream_id_ = 0;

@@ -55,35 +55,32 @@ Lender::~Lender() {
   }
 }
 
-std::optional<algorithms::LentTask> Lender::offer(const algorithms::Task& task,
-                                                  const Promise& graph) {
-  if (!graph && !any_allocation_is_promised()) return std::nullopt;
+std::optional<algorithms::LentTask> Lender::offer(const algorithms::Task& task, bool captured) {
+  if (!captured && !any_allocation_is_promised()) return std::nullopt;
   const bool has_input = task.route.input.only != algorithms::Side::nobody;
   // A rank with nothing to lend goes by its own buffer too: an offer that is declined costs time.
-  const auto input = lend(has_input ? task.input : task.output, graph, lends_input(task));
+  const auto input = lend(has_input ? task.input : task.output, captured, lends_input(task));
   if (!input) return std::nullopt;
-  const auto output = lends_output(task) && !task.in_place ? lend(task.output, graph, true) : input;
+  const auto output =
+      lends_output(task) && !task.in_place ? lend(task.output, captured, true) : input;
   if (!output) return std::nullopt;
   return with_offer(task, *input, *output);
 }
 
-std::optional<Shifts> Lender::lend(const void* data, const Promise& graph, bool is_used) {
+std::optional<Shifts> Lender::lend(const void* data, bool captured, bool is_used) {
   const std::optional<Allocated> allocation = find_lendable(data);
   if (!allocation) return std::nullopt;
-  const Promise asked = promise_of(*allocation);
-  const Promise& promise = graph ? graph : asked;
-  if (!promise) return std::nullopt;
+  const Promise promise = promise_of(*allocation);
+  if (!promise && !captured) return std::nullopt;
   Shifts shifts{};
   if (!is_used) return shifts;
 
   std::unique_lock lock(mutex_);
   const auto known = loans_.find(allocation->identity);
-  Loan* const loan = known != loans_.end() ? &known->second : post(*allocation, !asked);
+  Loan* const loan = known != loans_.end() ? &known->second : post(*allocation, !promise);
   if (loan == nullptr) return std::nullopt;
-  std::erase_if(loan->promises, [](const auto& each) { return each.expired(); });
-  if (std::ranges::none_of(loan->promises,
-                           [&](const auto& each) { return each.lock() == promise; }))
-    loan->promises.push_back(promise);
+  loan->promise = promise;
+  loan->is_captured |= captured;
   const int number = loan->number;
   if (known == loans_.end()) {
     lock.unlock();
@@ -110,7 +107,7 @@ bool Lender::may_post(std::size_t bytes, bool is_unasked) const {
   for (const auto& [number, ended] : ended_) lingering += ended.bytes;
   for (const auto& [identity, loan] : loans_) {
     if (!ledger_.is_answered(loan.number)) return false;
-    if (is_unasked && loan.is_unasked) lingering += loan.bytes;
+    if (is_unasked && loan.is_unasked) lingering += loan.allocation.bytes;
   }
   return lingering <= most_lingering_bytes;
 }
@@ -126,12 +123,19 @@ Lender::Loan* Lender::post(const Allocated& allocation, bool is_unasked) {
   const std::optional<int> number = ledger_.post(std::bit_cast<Ledger::Ticket>(deed));
   if (!number) return nullptr;
   ended_.erase(*number);
-  return &(loans_[allocation.identity] = {*number, allocation.bytes, is_unasked, {}});
+  return &(loans_[allocation.identity] = {*number, allocation, is_unasked});
 }
 
 bool Lender::is_over(const Loan& loan) const {
-  return std::ranges::all_of(loan.promises, &std::weak_ptr<void>::expired) &&
-         ledger_.is_answered(loan.number);
+  return loan.promise.expired() && !loan.is_captured && ledger_.is_answered(loan.number);
+}
+
+void Lender::release_freed() {
+  for (auto& [identity, loan] : loans_) {
+    if (!loan.is_captured) continue;
+    const auto now = find_lendable(reinterpret_cast<const void*>(loan.allocation.start));
+    loan.is_captured = now && now->identity == identity;
+  }
 }
 
 void Lender::end_loans() {
@@ -144,7 +148,7 @@ void Lender::end_loans() {
     const Loan& loan = entry.second;
     if (!is_over(loan)) return false;
     ledger_.end(loan.number);
-    ended_[loan.number] = {loan.bytes, peers_are_prompt ? now + time_to_return : now};
+    ended_[loan.number] = {loan.allocation.bytes, peers_are_prompt ? now + time_to_return : now};
     return true;
   });
 }
@@ -153,6 +157,7 @@ bool Lender::settle(bool may_unmap) {
   const std::lock_guard lock(mutex_);
   // A peer ends its own loans before it returns this rank's, so those are seen below.
   forget_returned();
+  if (may_unmap) release_freed();
   const bool any_is_over =
       std::ranges::any_of(loans_, [&](const auto& entry) { return is_over(entry.second); });
   if (!any_is_over && ended_.empty() && !ledger_.has_ended_loans()) return false;

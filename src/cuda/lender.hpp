@@ -1,6 +1,6 @@
 // A rank's loans of its caller's allocations, so that peers in other processes, or on other GPUs,
-// can use them in place. An allocation is lent while something promises that it stays: a
-// registration, Allfold's allocator, or a graph that has a call on it.
+// can use them in place. An allocation is lent while a registration or Allfold's allocator promises
+// that it stays. One that a graph has a call on is lent for as long as it exists.
 #pragma once
 
 #include <cstddef>
@@ -30,9 +30,9 @@ class Lender {
   /// After the rank's last kernel.
   ~Lender();
 
-  /// Needs `hold_launching`. Nothing unless the task's buffers are promised, by `graph` if that is
-  /// not empty, and every peer has those that it would use. A first loan waits for their answers.
-  std::optional<algorithms::LentTask> offer(const algorithms::Task& task, const Promise& graph);
+  /// Needs `hold_launching`. Nothing unless the task's buffers are promised or it is `captured`,
+  /// and every peer has those that it would use. A first loan waits for their answers.
+  std::optional<algorithms::LentTask> offer(const algorithms::Task& task, bool captured);
 
   /// For a caller's thread that has just dropped a promise. The process's ranks end the loans that
   /// nothing promises, and unmap those that peers have ended: at rest, or on `waited_for`, a GPU
@@ -42,23 +42,25 @@ class Lender {
  private:
   struct Loan {
     int number;
-    std::size_t bytes;
-    /// Whether only a graph promised it.
+    Allocated allocation;
+    /// Whether it had no promise at the start.
     bool is_unasked;
-    std::vector<std::weak_ptr<void>> promises;
+    bool is_captured = false;
+    std::weak_ptr<void> promise{};
   };
   struct Ended {
     std::size_t bytes;
     Clock::time_point awaited_until;
   };
 
-  std::optional<algorithms::Shifts> lend(const void* data, const Promise& graph, bool is_used);
+  std::optional<algorithms::Shifts> lend(const void* data, bool captured, bool is_used);
   /// Returns whether to look again.
   bool settle(bool may_unmap);
   // These need the lock.
   Loan* post(const Allocated& allocation, bool is_unasked);
   [[nodiscard]] bool may_post(std::size_t bytes, bool is_unasked) const;
   [[nodiscard]] bool is_over(const Loan& loan) const;
+  void release_freed();
   void end_loans();
   void forget_returned();
 

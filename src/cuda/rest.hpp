@@ -1,6 +1,6 @@
 // Unmapping or unpinning memory waits for every kernel of the process, and holds up its launches
 // meanwhile. If one of those kernels waits for a peer, that can be for ever. So it is done at rest:
-// while no call of this process is unfinished on a GPU, and none is left in a graph.
+// while no call of this process is unfinished on a GPU, and none may be in a graph.
 #pragma once
 
 #include <functional>

@@ -115,7 +115,7 @@ int pauses_of(const Strands& strands) {
 
 bool try_offer(Launcher& launcher, Rank& rank, const algorithms::Task& task) {
   if (!algorithms::should_offer(rank.station, task)) return false;
-  const auto lent = rank.lender != nullptr ? rank.lender->offer(task, launcher.graph())
+  const auto lent = rank.lender != nullptr ? rank.lender->offer(task, launcher.is_captured())
                                            : algorithms::with_offer(task, {}, {});
   if (!lent) return false;
   launcher.launch_lent(*lent);

@@ -14,14 +14,16 @@ constexpr std::size_t mib = kib * kib;
 
 // Crossovers measured on one H200, in the bytes that a rank receives in a hop.
 constexpr std::size_t packet_limit = 400 * kib;
-constexpr std::size_t narrow_limit = 400 * kib;
-constexpr std::size_t wide_limit = 400 * kib;
-constexpr std::size_t lent_from = 200 * kib;
 constexpr std::size_t staged_one_shot_limit = 4 * mib;
+
+// An estimate, in the same bytes. Over NVLink, twice this takes about as long as a hop's latency.
+// On one GPU wide packets measure no faster than narrow ones.
+constexpr std::size_t far_narrow_limit = 128 * kib;
 
 // Between GPUs, in the buffer's bytes: the crossovers that torchtitan publishes for 8 H100s.
 constexpr std::size_t far_one_shot_limit = 128 * kib;
-constexpr std::size_t far_two_shot_limit = 16 * mib;
+/// It suits one GPU too.
+constexpr std::size_t two_shot_limit = 16 * mib;
 constexpr std::size_t multimem_one_shot_limit = 64 * kib;
 constexpr std::size_t multimem_two_shot_limit = 32 * mib;
 
@@ -35,7 +37,8 @@ Reason because(const char* rule, std::size_t limit) { return {rule, Threshold{li
 
 /// Packets need no fence, but take twice the bytes, and pay only while one round holds them all.
 std::size_t most_in_narrow_packets(const GpuTopology& topology) {
-  const std::size_t limit = topology.wide_bytes != 0 ? narrow_limit : packet_limit;
+  const std::size_t limit =
+      topology.separate_gpus && topology.wide_bytes != 0 ? far_narrow_limit : packet_limit;
   return topology.thresholds.ll_up_to.value_or(
       std::min(limit / topology.peers(), topology.channels * topology.packet_bytes));
 }
@@ -45,9 +48,9 @@ std::size_t most_in_wide_packets(const GpuTopology& topology) {
   const Thresholds& thresholds = topology.thresholds;
   if (topology.wide_bytes == 0) return 0;
   return thresholds.ll128_up_to.value_or(
-      thresholds.ll_up_to.is_set()
+      thresholds.ll_up_to.is_set() || !topology.separate_gpus
           ? 0
-          : std::min(wide_limit / topology.peers(), topology.channels * topology.wide_bytes));
+          : std::min(packet_limit / topology.peers(), topology.channels * topology.wide_bytes));
 }
 
 std::size_t most_in_packets(const GpuTopology& topology) {
@@ -130,7 +133,7 @@ Verdict<Algorithm> choose_algorithm(const GpuCall& call, const GpuTopology& topo
   if (switch_can_add) return through_the_switch(call.bytes, topology.thresholds);
   const Verdict<Algorithm> verdict = one_shot_or_two(call, topology);
   const std::size_t most = topology.thresholds.two_shot_up_to.value_or(
-      topology.separate_gpus ? far_two_shot_limit : Threshold::unlimited);
+      topology.shared_addresses ? Threshold::unlimited : two_shot_limit);
   if (verdict.value == Algorithm::one_shot || call.bytes <= most) return verdict;
   return {Algorithm::general, because("beyond two_shot_up_to", most)};
 }
@@ -168,16 +171,17 @@ bool allows_direct(const GpuCall& call, Choice forced) {
            (forced.algorithm == Algorithm::one_shot || forced.algorithm == Algorithm::general));
 }
 
-/// Where a file asks for packets or for one hop, or the crossovers between GPUs do, they get that.
-std::size_t least_to_lend(const GpuCall& call, const GpuTopology& topology, Choice usual) {
+/// One hop of packets beats the two of a loan. And where a file asks for packets or for one hop, or
+/// the crossovers between GPUs do, they get that.
+bool is_worth_lending(const GpuCall& call, const GpuTopology& topology, Choice usual) {
   const Thresholds& thresholds = topology.thresholds;
-  if (has_slices(call.kind) && usual.algorithm == Algorithm::one_shot &&
-      (thresholds.one_shot_up_to.is_set() || topology.separate_gpus)) {
-    return Threshold::unlimited;
-  }
-  if (!uses_packets(usual.protocol)) return 0;
-  if (thresholds.ll_up_to.is_set() || thresholds.ll128_up_to.is_set()) return Threshold::unlimited;
-  return lent_from / topology.peers();
+  if (call.bytes < thresholds.direct_from.value_or(0)) return false;
+  if (thresholds.lend_from.is_set()) return call.bytes >= thresholds.lend_from.value_or(0);
+  const bool one_shot = usual.algorithm == Algorithm::one_shot;
+  if (uses_packets(usual.protocol))
+    return !one_shot && !thresholds.ll_up_to.is_set() && !thresholds.ll128_up_to.is_set();
+  return !(has_slices(call.kind) && one_shot &&
+           (thresholds.one_shot_up_to.is_set() || topology.separate_gpus));
 }
 
 bool has_even_pieces(CallKind kind) {
@@ -255,11 +259,7 @@ std::optional<Selection> select_lent(const GpuCall& call, const GpuTopology& top
       {"forced"},
       usual.no_multimem};
   if (forced.protocol == Protocol::direct) return lent;
-  const Thresholds& thresholds = topology.thresholds;
-  const std::size_t least =
-      thresholds.lend_from.value_or(least_to_lend(call, topology, usual.choice));
-  if (call.bytes < std::max<std::size_t>(least, thresholds.direct_from.value_or(0)))
-    return std::nullopt;
+  if (!is_worth_lending(call, topology, usual.choice)) return std::nullopt;
   lent.protocol = {topology.shared_addresses ? "the ranks can reach each other's buffers"
                                              : "every rank has lent its buffers"};
   return lent;

@@ -32,7 +32,7 @@ ALLFOLD_HOST_DEVICE bool take_epoch(T& team, const Endpoint& at, EpochCell& cell
   if (team.lane() == team.lanes() - 1) {
     shared = team.exchange(cell.word, taken);
     found = shared != taken;
-    if (!found) {
+    if (!found) [[unlikely]] {
       team.write(at.mailbox().overlapping_call, at.call);
       wait_for_stop(team, at);
     }

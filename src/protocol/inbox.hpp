@@ -36,11 +36,39 @@ class Inboxes {
   }
   /// After a barrier that has shown that every lane has received.
   ALLFOLD_HOST_DEVICE void end_hop() {
-    if ((epoch_ & T::epoch_mask / 2) < 2) overwrite_old_packets();
+    if ((epoch_ & T::epoch_mask / 2) < 2) [[unlikely]]
+      overwrite_old_packets();
   }
 
   ALLFOLD_HOST_DEVICE void send(int peer, std::uint32_t vector, Vector data) {
     send_packets(team_, place(peer, at_.rank, vector), epoch_, data);
+  }
+
+  /// Sends `own` to every peer, and gives each rank's. It leaves naming the late peers to the lanes
+  /// that wait for their headers.
+  template <int Ranks>
+  ALLFOLD_HOST_DEVICE bool exchange_with_all(std::uint32_t vector, Vector own,
+                                             Vector (&all)[Ranks]) {
+    const std::uint32_t high = at_.scratch.inbox_vectors();
+    Vector* const to = at_.scratch.inbox(0, channel_, epoch_, at_.rank) + vector;
+    Vector* const from = at_.scratch.inbox(at_.rank, channel_, epoch_, 0) + vector;
+    ALLFOLD_UNROLL
+    for (int rank = 0; rank < Ranks; ++rank) {
+      Vector* const low = to + std::size_t{at_.scratch.region_lines()} * rank;
+      if (rank != at_.rank) send_packets(team_, {low[0], low[high]}, epoch_, own);
+    }
+    return wait_for(team_, at_, at_.rank, [&] {
+      // With no branch between them, the loads are in flight together. So it reads its own too.
+      bool complete = true;
+      ALLFOLD_UNROLL
+      for (int rank = 0; rank < Ranks; ++rank) {
+        Vector* const low = from + at_.scratch.inbox_lines() * rank;
+        Vector data;
+        complete &= look_for_packets(team_, {low[0], low[high]}, epoch_, data) | (rank == at_.rank);
+        all[rank] = rank == at_.rank ? own : data;
+      }
+      return complete;
+    });
   }
 
   /// Makes what was sent in this hop look as old as what it replaced.
@@ -68,7 +96,8 @@ class Inboxes {
                                    Vector& data) {
     if (!receive_packets(team_, at_, peer, place(at_.rank, peer, vector), epoch_, data))
       return false;
-    if (vector != 0 || numeric::bits_as<Signature>(data) == expected()) return true;
+    if (vector != 0 || numeric::bits_as<Signature>(data) == expected()) [[likely]]
+      return true;
     disagree(team_, at_, peer, expected(), numeric::bits_as<Signature>(data));
     return false;
   }

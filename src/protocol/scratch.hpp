@@ -94,6 +94,8 @@ class Scratch {
   [[nodiscard]] constexpr const Geometry& geometry() const { return geometry_; }
   [[nodiscard]] constexpr std::uint32_t inbox_vectors() const { return inbox_vectors_; }
   [[nodiscard]] constexpr std::uint32_t inbox_lines() const { return inbox_lines_; }
+  /// From one region to the next.
+  [[nodiscard]] constexpr std::uint32_t region_lines() const { return stride_ / sizeof(Vector); }
   /// Stands for all owners at once: the multicast view, if there is one, follows the regions.
   [[nodiscard]] constexpr int everyone() const { return static_cast<int>(geometry_.ranks); }
   [[nodiscard]] constexpr std::byte* region(int owner) const {

@@ -50,8 +50,9 @@ ALLFOLD_HOST_DEVICE bool wait_for(T& team, const Endpoint& at, int peer, const R
   const auto agreed = [&](bool own) { return Together ? team.all_together(own) : own; };
   std::uint64_t start = 0;
   for (std::uint32_t polls = 1; !agreed(ready()); ++polls) {
-    if (polls % T::polls_between_looks == 0 && !agreed(show_wait(team, at, peer, start)))
-      return false;
+    if (polls % T::polls_between_looks == 0) [[unlikely]] {
+      if (!agreed(show_wait(team, at, peer, start))) return false;
+    }
   }
   if (start != 0) team.write(stall_on(at, peer).waited_nanoseconds, 0);
   return true;

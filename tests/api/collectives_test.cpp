@@ -27,9 +27,9 @@ TEST_P(Collectives, AreRightAtEveryRankCountAndAcrossEachThreshold) {
 
 TEST_P(Collectives, AreRightOnEachForcedPath) {
   constexpr std::array choices{
-      Choice{Algorithm::one_shot, Protocol::ll}, Choice{Algorithm::one_shot, Protocol::simple},
+      Choice{Algorithm::one_shot, Protocol::ll},     Choice{Algorithm::one_shot, Protocol::simple},
       Choice{Algorithm::one_shot, Protocol::direct}, Choice{Algorithm::two_shot, Protocol::simple},
-      Choice{Algorithm::two_shot, Protocol::direct}};
+      Choice{Algorithm::two_shot, Protocol::direct}, Choice{Algorithm::one_shot, Protocol::ll128}};
   for (const Choice choice : choices) {
     Options options = cpu();
     options.algorithm = choice.algorithm;

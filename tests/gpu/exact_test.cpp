@@ -156,6 +156,14 @@ TEST_F(Exact, OneThreadDrivesEveryRank) {
 
 TEST_F(Exact, Threads) { play_everywhere({.threads = 4}, all_choices(), 60, 512 * kib); }
 
+TEST_F(Exact, ThirtyTwoThreads) {
+  const Script script(32, 30, 4 * kib);
+  on_ranks({.threads = 32}, [&](Communicator& comm) {
+    const OwnStream stream;
+    play(comm, script, {}, stream.get(), false);
+  });
+}
+
 TEST_F(Exact, ThreadsOnDefaultStreams) {
   const Script script(3, 40, 64 * kib);
   on_ranks({.threads = 3}, [&](Communicator& comm) {

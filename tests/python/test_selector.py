@@ -103,7 +103,17 @@ def test_one_host_may_be_spelled_out(plan):
         ("threads --size 64M --protocol simple", ("two_shot", "simple")),
         ("threads --size 1K --algorithm general", ("general", "simple")),
         ("mps --size 256K", ("two_shot", "ll")),
-        ("mps --size 256M", ("two_shot", "simple")),
+        ("mps --size 16M", ("two_shot", "simple")),
+        ("mps --size 256M", ("general", "simple")),
+        ("mps --size 256M --registered", ("two_shot", "direct")),
+        ("mps --size 256K --graph", ("two_shot", "direct")),
+        ("mps --size 64K --graph", ("one_shot", "ll")),
+        ("time-sliced --size 16M --registered", ("one_shot", "simple")),
+        ("nvlink --size 16K", ("one_shot", "ll")),
+        ("nvlink --size 64K", ("one_shot", "ll128")),
+        ("pcie --size 64K", ("one_shot", "ll")),
+        ("nvlink --size 128K --registered", ("one_shot", "simple")),
+        ("nvlink --size 1M --registered", ("two_shot", "direct")),
         ("time-sliced --size 1K", ("one_shot", "simple")),
         ("pcie --size 256M --protocol ll", ("two_shot", "ll")),
     ],
@@ -126,6 +136,24 @@ def test_a_tuning_file_moves_each_threshold(plan, tmp_path, monkeypatch):
     assert plan("-n 4 --topology threads --size 1K")["protocol"] == "simple"
 
 
+@pytest.mark.parametrize(
+    ("lines", "protocols"),
+    [
+        ("ll_up_to = 1K\nll128_up_to = 2K\nlend_from = 4K", ["ll", "ll128", "simple", "direct"]),
+        ("ll_up_to = 1K\none_shot_up_to = 3K", ["ll", "simple", "simple", "ll"]),
+        ("lend_from = always", ["direct"] * 4),
+        ("lend_from = always\ndirect_from = 3K", ["ll", "ll", "direct", "direct"]),
+    ],
+)
+def test_a_tuning_file_orders_the_protocols(plan, tmp_path, monkeypatch, lines, protocols):
+    (tmp_path / "tuning").write_text(f"format = 1\n[cuda]\n{lines}\n")
+    monkeypatch.setenv("ALLFOLD_TUNING", str(tmp_path / "tuning"))
+    sizes = (1, 2, 3, 4)
+    assert [
+        plan(f"{NVLINK} --registered --size {size}K")["protocol"] for size in sizes
+    ] == protocols
+
+
 def test_the_variables_count_and_a_flag_wins(plan, monkeypatch):
     monkeypatch.setenv("ALLFOLD_RELAXED", "1")
     assert plan(f"{NVLINK} --multicast --size 1K")["algorithm"] == "multimem_one_shot"
@@ -139,7 +167,7 @@ def test_the_text_gives_the_reasons(capsys):
     assert capsys.readouterr().out.splitlines() == [
         "all_reduce of 64 KiB of bfloat16 on 8 ranks, nvlink: one_shot, simple, hops: 1",
         "  one_shot: within one_shot_up_to (128 KiB)",
-        "  simple: a peer's share is beyond ll_up_to (57.14 KiB)",
+        "  simple: a peer's share is beyond ll128_up_to (56 KiB)",
         "  no multimem: the communicator is not in relaxed mode",
     ]
 
@@ -154,6 +182,7 @@ def test_a_size_is_not_shown_rounded_to_a_threshold(capsys):
     [
         ("-n 4 --topology mps --protocol direct", "needs all ranks in one process"),
         ("-n 4 --algorithm general --protocol ll", "general has only simple"),
+        ("-n 4 --topology pcie --protocol ll128", "joined by NVLink"),
         ("-n 4 --topology pcie --multicast", "--multicast needs --topology nvlink"),
         ("-n 4 --hosts 2 --protocol ll", "several hosts have only simple"),
         ("-n 65", "at most 64 ranks"),

@@ -8,6 +8,7 @@
 #include "algorithms/placement.hpp"
 #include "algorithms/prepare.hpp"
 #include "algorithms/run.hpp"
+#include "algorithms/sprint.hpp"
 #include "base/math.hpp"
 #include "simulator/team.hpp"
 
@@ -46,9 +47,13 @@ struct Rank {
 template <bool Wide>
 void run_express(LaneTeam& team, const algorithms::Task& task, int channel) {
   const Signature& call = task.at.signature;
-  algorithms::Express<LaneTeam, Wide>(team, task, channel).run([&](const protocol::Vector* values) {
+  const auto reduce = [&](const protocol::Vector* values) {
     return reduce_vectors(call.type(), call.op(), task.at.ranks(), values, nullptr);
-  });
+  };
+  if (!can_sprint(task))
+    return algorithms::Express<LaneTeam, Wide>(team, task, channel).run(reduce);
+  task.at.ranks() == 2 ? algorithms::sprint<2>(team, task, channel, reduce)
+                       : algorithms::sprint<4>(team, task, channel, reduce);
 }
 
 class Job {

@@ -126,6 +126,20 @@ TEST(Simulator, NoPacketFromBeforeAWrapIsAccepted) {
   }
 }
 
+TEST(Simulator, ShortSumsOfWholeVectorsMixWithRanksThatTakeTheLongWay) {
+  for (std::uint64_t seed = 0; seed < 12; ++seed) {
+    Random random(seed);
+    const int ranks = 2 << seed % 2;
+    std::vector<Scenario> scenarios(20);
+    for (Scenario& scenario : scenarios)
+      scenario =
+          make_scenario({.ranks = ranks, .count = random() % 5 * 8, .in_place = true}, random);
+    const Setting setting{
+        .ranks = ranks, .forced = {Algorithm::one_shot, Protocol::ll}, .seed = seed};
+    EXPECT_TRUE(run_job(setting, scenarios).is_right()) << "seed " << seed;
+  }
+}
+
 TEST(Simulator, AReceiveOfAnotherSizeIsReported) {
   for (const std::size_t count : {0, 2, 4, 500}) {
     Random random(count);

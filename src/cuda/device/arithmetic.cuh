@@ -41,8 +41,9 @@ template <DataType Type>
 using TypeTag = std::integral_constant<DataType, Type>;
 
 /// Calls `visit(TypeTag<type>{})` for a type that `is_common_reduction` accepts.
+#pragma nv_exec_check_disable
 template <class Visit>
-__device__ __forceinline__ auto with_common_type(DataType type, const Visit& visit) {
+ALLFOLD_HOST_DEVICE auto with_common_type(DataType type, const Visit& visit) {
   if (type == DataType::bfloat16) return visit(TypeTag<DataType::bfloat16>{});
   if (type == DataType::float32) return visit(TypeTag<DataType::float32>{});
   if (type == DataType::float16) return visit(TypeTag<DataType::float16>{});
@@ -119,6 +120,13 @@ __device__ __forceinline__ Vector reduce_vector(const protocol::Operand* operand
     result = shift_in(result, reduce_word<R>(operands, ranks, input));
   }
   return result;
+}
+
+/// For a power of two, both the reciprocal and the product are exact, before the one rounding that
+/// a division has too.
+template <int Ranks>
+__device__ __forceinline__ float scale_for(Op op) {
+  return op == Op::avg ? 1.0F / Ranks : 1.0F;
 }
 
 /// The tree sum of exactly `Ranks` vectors of floats, times `scale`.

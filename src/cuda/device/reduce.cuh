@@ -52,9 +52,7 @@ template <DataType Type, int Ranks>
 __device__ __forceinline__ void sum_vectors(const ReduceJob& job, Op op, int outputs,
                                             unsigned bytes) {
   constexpr unsigned depth = register_ranks / Ranks;
-  // Both this reciprocal and the product are exact, before the one rounding that a division has
-  // too.
-  const float scale = op == Op::avg ? 1.0F / Ranks : 1.0F;
+  const float scale = scale_for<Ranks>(op);
 #pragma unroll 1
   for (unsigned first = threadIdx.x * sizeof(Vector); first < bytes;
        first += depth * block_vector_bytes) {
