@@ -39,7 +39,9 @@ TEST_P(Collectives, AreRightOnEachForcedPath) {
         [&](Communicator& comm) {
           sweep(comm, {0, 1, 2, 1017, 70'001}, Memory::allocated);
           exercise_all_reduce(comm, {.count = 100, .memory = Memory::allocated});
-          EXPECT_EQ(comm.last_choice(), choice);
+          const bool is_wide = choice.protocol == Protocol::ll128;
+          EXPECT_EQ(comm.last_choice(),
+                    (Choice{choice.algorithm, is_wide ? Protocol::ll : choice.protocol}));
         },
         options);
   }

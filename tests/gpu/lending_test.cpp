@@ -143,6 +143,22 @@ TEST_F(Lending, ProcessesLendOnlySoMuchForGraphs) {
   });
 }
 
+TEST_F(Lending, ProcessesKeepALoanForAGraphAfterItsRegistration) {
+  on_ranks({.processes = 2}, [](Communicator& comm) {
+    const OwnStream stream;
+    const Ordinary buffer(2048 * mib);
+    Registration registration = comm.register_buffer({buffer.data(), length});
+    const Graph graph(stream.get(), [&] {
+      comm.all_reduce({buffer.data(), length}, Op::sum, stream.get());
+    });
+    registration.reset();
+    for (int replay = 0; replay < 3; ++replay) {
+      deallocate(allocate(mib, Device::cuda(0)));
+      expect_sum(comm, buffer.data(), stream.get(), true, [&] { graph.launch(); });
+    }
+  });
+}
+
 TEST_F(Lending, ProcessesLeaveAloneTheBuffersOfACallThatFailed) {
   on_ranks({.processes = 2}, [](Communicator& parent) {
     const OwnStream stream;
