@@ -1,13 +1,20 @@
 // The kernels for a lone, short sum or average, one for each type and number of ranks.
 #pragma once
 
+#include <algorithm>
+
 #include "algorithms/sprint.hpp"
 #include "cuda/device/express.cuh"
 
 namespace allfold::cuda {
 
+/// More ranks have shorter packets, and the fewer threads may have more registers.
+template <int Ranks>
+inline constexpr int sprint_threads = std::min<int>(
+    express_threads, protocol::Workspace::landing_bytes / Ranks / sizeof(Vector) + warp_threads);
+
 template <DataType Type, int Ranks>
-__global__ void __launch_bounds__(express_threads, blocks_per_multiprocessor)
+__global__ void __launch_bounds__(sprint_threads<Ranks>, blocks_per_multiprocessor)
     run_sprint(const __grid_constant__ algorithms::Task task) {
   ExpressTeam team;
   const float scale = scale_for<Ranks>(task.at.signature.op());
