@@ -26,18 +26,20 @@ ALLFOLD_HOST_DEVICE void sprint(T& team, const Task& task, int channel, const Re
   const std::uint32_t offset = channel * task.chunk + lane * sizeof(Vector);
   const bool has_vector = lane * sizeof(Vector) < task.chunk;
   const bool has_data = has_vector && offset < static_cast<std::uint32_t>(task.span);
+  if (has_data) team.prefetch(task.input + offset);
+  const bool is_open = inboxes.try_open();
   team.await_earlier_kernels();
 
   const Vector own = has_data ? team.load_whole(task.input + offset) : Vector{};
-  if (!inboxes.open()) return;
+  if (!is_open && !inboxes.open()) return;
   inboxes.start_hop();
   Vector vectors[Ranks] = {};
   const bool received = has_vector
                             ? inboxes.exchange_with_all(protocol::data_at + lane, own, vectors)
                             : exchange_signature(team, at, inboxes, Ranks);
   if (!inboxes.end_hop(received)) return;
-  team.let_next_kernel_start();
   inboxes.close();
+  team.let_next_kernel_start();
   if (has_data) team.store_whole(task.output + offset, reduce(vectors));
 }
 

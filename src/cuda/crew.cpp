@@ -1,6 +1,7 @@
 #include "cuda/crew.hpp"
 
 #include <algorithm>
+#include <bitset>
 #include <exception>
 
 #include "base/failure.hpp"
@@ -13,6 +14,8 @@ namespace {
 
 /// How long a thread leaves the launch to the one that leads, and that one waits for stragglers.
 constexpr std::chrono::microseconds deference{20};
+/// Threads that are in a loop come back within this long of a launch, and can share the next one.
+constexpr std::chrono::microseconds turnaround{6};
 
 }  // namespace
 
@@ -72,15 +75,26 @@ void Crew::match_arrivals() {
   }
 }
 
+bool Crew::all_are_matched() const {
+  std::bitset<protocol::max_ranks> present;
+  for (const Seat* seat : matched_) present.set(seat->order.rank->index());
+  return present.count() == ranks_.size();
+}
+
 void Crew::serve(bool overdue) {
-  if (arrivals_ == nullptr && !(overdue && any_matched_)) return;
+  if (arrivals_ == nullptr && !any_matched_) return;
   std::vector<Seat*> seats;
   if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
     match_arrivals();
     // The partners of seats in line may be just behind, and one launch costs less than several.
-    if (in_line_ == 0 || overdue) seats.swap(matched_);
+    if (overdue ||
+        (in_line_ == 0 && (all_are_matched() || Clock::now() > launched_at_ + turnaround)))
+      seats.swap(matched_);
     any_matched_ = !matched_.empty();
-    if (!seats.empty()) launch(seats);
+    if (!seats.empty()) {
+      launch(seats);
+      launched_at_ = Clock::now();
+    }
   }
   for (Seat* seat : seats) seat->done.store(true, std::memory_order_release);
 }

@@ -55,6 +55,7 @@ class Crew {
   // These need the lock.
   Line& line_of(const Order& order);
   void match_arrivals();
+  [[nodiscard]] bool all_are_matched() const;
   void launch(std::span<Seat* const> seats);
 
   const std::vector<int> ranks_;
@@ -69,6 +70,7 @@ class Crew {
   std::size_t in_line_ = 0;
   /// Seats that have their partners: collectives by rank, and each send before its receive.
   std::vector<Seat*> matched_;
+  Clock::time_point launched_at_;
   Sequence sequence_;
 };
 

@@ -20,26 +20,37 @@ constexpr bool has_reached(std::uint64_t epoch, std::uint32_t goal) {
   return ((epoch - goal) & T::epoch_mask) <= T::epoch_mask / 2;
 }
 
-/// Takes the epoch out of `cell`, so that a second kernel cannot use it at the same time. One that
-/// fails never puts it back, which stops those behind it. All lanes call it, and get the same.
+/// What a cell holds while its epoch is in use. Its halves differ, unlike an epoch's.
+inline constexpr std::uint64_t taken = 1;
+
+/// Takes the epoch out of `cell`, if it is there. All lanes call it, and get the same.
 template <Team T>
-ALLFOLD_HOST_DEVICE bool take_epoch(T& team, const Endpoint& at, EpochCell& cell,
-                                    std::uint32_t& epoch) {
-  constexpr std::uint64_t taken = 1;  // Its halves differ, unlike an epoch's.
+ALLFOLD_HOST_DEVICE bool try_take_epoch(T& team, EpochCell& cell, std::uint32_t& epoch) {
   std::uint64_t& shared = team.shared_word();
   bool found = true;
   // The first lanes have other work to start.
   if (team.lane() == team.lanes() - 1) {
     shared = team.exchange(cell.word, taken);
     found = shared != taken;
-    if (!found) [[unlikely]] {
-      team.write(at.mailbox().overlapping_call, at.call);
-      wait_for_stop(team, at);
-    }
   }
   if (!team.sync_all(found)) return false;
   epoch = static_cast<std::uint32_t>(shared);
   return true;
+}
+
+/// The same once all earlier kernels have ended, so that a second kernel cannot use it at the same
+/// time. One that fails never puts it back, which stops those behind it.
+template <Team T>
+ALLFOLD_HOST_DEVICE bool take_epoch(T& team, const Endpoint& at, EpochCell& cell,
+                                    std::uint32_t& epoch) {
+  if (try_take_epoch(team, cell, epoch)) [[likely]]
+    return true;
+  if (team.lane() == team.lanes() - 1) {
+    team.write(at.mailbox().overlapping_call, at.call);
+    wait_for_stop(team, at);
+  }
+  team.sync();
+  return false;
 }
 
 template <Team T>

@@ -113,8 +113,9 @@ concept Team = requires(T& team, std::uint64_t& word, Vector& line, std::byte* b
   // Once all of a kernel's teams have said so, the next in its stream may take a place on the GPU,
   // where it waits for this one to end. Until every peer's team runs, it could take theirs.
   team.let_next_kernel_start();
-  // That wait. Nothing may touch memory before it.
+  // That wait. Before it, the callers' buffers may only be prefetched.
   team.await_earlier_kernels();
+  team.prefetch(bytes);
 
   // One lane reads or writes up to 16 bytes at any address, or an aligned vector.
   { team.load(bytes, /*count=*/16) } -> std::same_as<Vector>;

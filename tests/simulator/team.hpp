@@ -106,6 +106,7 @@ class LaneTeam {
   /// Kernels never overlap here.
   void let_next_kernel_start() {}
   void await_earlier_kernels() {}
+  void prefetch(const std::byte* /*address*/) {}
 
   void fence(bool /*beyond_this_gpu*/) {
     if (defect_ != Defect::weakened_release) machine_.fence();

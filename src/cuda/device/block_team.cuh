@@ -79,11 +79,14 @@ class BlockTeam {
   }
   __device__ static bool all_together(bool value) { return __all_sync(~0U, value) != 0; }
 
-  /// Every thread of a kernel that may start early (launcher.hpp) does this before all else.
+  /// Every thread of a kernel that may start early (launcher.hpp) does this.
   __device__ static void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+  }
+  __device__ static void prefetch(const std::byte* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
   }
   __device__ static void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
