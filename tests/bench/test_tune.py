@@ -108,6 +108,7 @@ def test_the_library_follows_the_file_and_its_edits(tmp_path, device):
     assert re.search(rf"^format = 1\n\n\[{device[:4]}, 3 ranks\]", text, re.MULTILINE)
 
     edited = re.sub("(# )?one_shot_up_to = .*", "One_Shot_Up_To = 300k # mine", text)
+    edited = re.sub("(two_shot_up_to|lend_from) = .*", r"\1 = default", edited)
     file.write_text(edited, encoding="utf-8-sig", newline="\r\n")
     bench = f"-n 3 --device {device} -b 300K -e 301K -i 1K --placement out"
     results = report(bench, ALLFOLD_TUNING=str(file))["results"]

@@ -90,6 +90,7 @@ void play(Communicator& parent, const Script& script, Choice forced, cudaStream_
     graph.emplace(stream, [&] { player.call_all(comm); });
     // Once one thread's graph waits, the others must do nothing that waits for the whole GPU.
     parent.barrier(stream);
+    parent.synchronize();
     graph->launch();
   } else {
     player.call_all(comm);
@@ -191,6 +192,15 @@ TEST_F(Exact, EpochsWrap) {
 }
 
 TEST_F(Exact, Processes) { play_everywhere({.processes = 4}, staged_choices, 45, 512 * kib); }
+
+/// For compute-sanitizer, which knows only of the mappings that a kernel had at its launch.
+TEST_F(Exact, ProcessesWhoseLoansAreMappedBeforeAnyLaunch) {
+  const Script script(4, 45, 512 * kib);
+  on_ranks({.processes = 4}, [&](Communicator& comm) {
+    const OwnStream stream;
+    for (const Choice forced : staged_choices) play(comm, script, forced, stream.get(), true);
+  });
+}
 
 TEST_F(Exact, ProcessesOfWhichOneCannotLend) {
   const Script script(3, 45, 1024 * kib);

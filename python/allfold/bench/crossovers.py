@@ -87,6 +87,8 @@ def fit(times: Times, medium: Medium, ranks: int, lends_any_buffer: bool) -> Fit
     for index, protocol in enumerate(ladder[:-1], start=1):
         later = best(*(f"one_shot/{each}" for each in ladder[index:]))
         found[f"{protocol}_up_to"] = up_to[_crossover(sizes, best(f"one_shot/{protocol}"), later)]
+    if found.get("ll128_up_to", math.inf) <= found.get("ll_up_to", 0):
+        found["ll128_up_to"] = 0
     if "one_shot/direct" in measured:
         direct = best("one_shot/direct", "two_shot/direct")
         found["direct_from"] = starting[_crossover(sizes, best(*_STAGED), direct)]
