@@ -19,6 +19,15 @@ inline bool is_intel() {
 #endif
 }
 
+inline void prefetch_to_write(const std::byte* address) {
+#if defined(__x86_64__)
+  // The builtin would only read, unless the whole library were built for newer processors.
+  asm("prefetchw %0" ::"m"(*address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 /// Serves one call. How it copies is each rank's own choice.
 class Copier {
  public:

@@ -38,7 +38,7 @@ class OneShot {
   /// Reads what the others said in the first round.
   void take_stock() {
     rounds_.agree();
-    if (is_ll()) return;
+    if (is_ll()) return reclaim_next_packet();
     rounds_.collect_offers();
     if (call_.uneven) read_pieces();
     bool all_lent = true;
@@ -89,6 +89,13 @@ class OneShot {
     if (is_ll()) return scratch.packet(from, round) + (route_.addressed() ? to * plan_.step : 0);
     return route_.addressed() ? scratch.mailbox(from, to, engine_.mailbox_turn)
                               : scratch.slot(from, engine_.slot_turn);
+  }
+
+  /// The next call is likely to be as long. The line with the flag is left to those that poll it.
+  void reclaim_next_packet() const {
+    constexpr std::size_t head = sizeof(RoundHeader::packet);
+    if (step_ <= head || !route_.sends(engine_.rank)) return;
+    rounds_.reclaim(engine_.scratch.packet(engine_.rank, rounds_.next()) + head, step_ - head);
   }
 
   void make_offer() {

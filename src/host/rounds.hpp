@@ -96,6 +96,13 @@ class Rounds {
     engine_.last_choice.store(planned, std::memory_order_relaxed);
   }
 
+  /// Takes memory that this rank will soon write back from the several cores that last read it.
+  void reclaim(const std::byte* staging, std::size_t bytes) const {
+    if (engine_.size <= 2 || engine_.topology.crowded) return;
+    for (std::size_t at = 0; at < std::min(bytes, most_reclaimed); at += plan::cache_line)
+      prefetch_to_write(staging + at);
+  }
+
   /// Reduces the engine's operands. `second_output` may be null.
   void reduce(std::byte* output, std::byte* second_output, std::size_t bytes) const {
     if (engine_.size == 1 && call_.op != Op::premul_sum) {
@@ -108,6 +115,8 @@ class Rounds {
   }
 
  private:
+  static constexpr std::size_t most_reclaimed = 2048;
+
   /// Whichever rank gets here first, rank 0 is one side of the report.
   [[gnu::cold]] void fail_on_signature(int peer, Signature theirs) const {
     const int first = engine_.rank == 0 || peer == 0 ? engine_.rank : 0;

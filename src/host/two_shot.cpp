@@ -40,6 +40,13 @@ class TwoShot {
     rounds_.report(plan_.choice, mine_.input != 0 || mine_.output != 0);
   }
 
+  /// For a longer slice it was measured to cost more than it saves.
+  void reclaim_slot() const {
+    constexpr std::size_t longest = 512;
+    if (slice_bytes_ <= longest)
+      rounds_.reclaim(engine_.scratch.slot(engine_.rank, engine_.slot_turn), slice_bytes_);
+  }
+
   void take_stock() {
     rounds_.agree();
     rounds_.collect_offers();
@@ -152,7 +159,9 @@ Task two_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
   Rounds& rounds = shot.rounds();
   shot.make_offer();
   shot.stage_inputs(0);
-  co_await rounds.post_first();
+  const Condition posted = rounds.post_first();
+  shot.reclaim_slot();
+  co_await posted;
   shot.take_stock();
   for (std::size_t at = 0; shot.relays();) {
     shot.reduce_in_mailbox(at);
