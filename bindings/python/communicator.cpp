@@ -87,8 +87,9 @@ nb::capsule register_buffer(Rank& rank, nb::handle address, std::size_t bytes) {
   const ConstBuffer buffer{to_address(address), bytes, DataType::uint8};
   auto* registration =
       new Registration{without_gil([&] { return rank.comm.register_buffer(buffer); })};
-  return nb::capsule{registration,
-                     [](void* held) noexcept { delete static_cast<Registration*>(held); }};
+  return nb::capsule{registration, [](void* held) noexcept {
+                       without_gil([held] { delete static_cast<Registration*>(held); });
+                     }};
 }
 
 nb::object first_error(const Rank& rank) {

@@ -125,6 +125,8 @@ class ALLFOLD_API Communicator {
   /// can arrange that. Optional and local. Drop the registration before freeing the buffer;
   /// if GPU peers have used it, that may wait for the GPU.
   [[nodiscard]] Registration register_buffer(ConstBuffer buffer);
+  /// Throws InvalidArgumentError if a call would refuse this memory. Local.
+  void check_buffer(ConstBuffer buffer);
 
   /// Changes how long this rank waits for late ones, in pending calls too. Any thread.
   void set_timeout(std::chrono::duration<double> timeout);

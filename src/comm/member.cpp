@@ -68,15 +68,20 @@ void Member::fail(const std::exception_ptr& thrown) const {
   backend_->notice_failure();
 }
 
-Registration Member::register_buffer(const Argument& buffer) {
+void Member::check_buffer(const char* method, const Argument& buffer) {
   const Turn turn(*this);
   const auto [data, count, type] = buffer.buffer;
-  if (count == 0) return nullptr;
+  if (count == 0) return;
   if (data == nullptr)
-    throw InvalidArgumentError(
-        concat("register_buffer: buffer is null, but has ", count, " elements"));
+    throw InvalidArgumentError(concat(method, ": buffer is null, but has ", count, " elements"));
   backend_->check_buffer(buffer.name, data, buffer.buffer.bytes());
-  return backend_->register_buffer(data, buffer.buffer.bytes());
+}
+
+Registration Member::register_buffer(const Argument& buffer) {
+  check_buffer("register_buffer", buffer);
+  const Turn turn(*this);
+  const auto [data, count, type] = buffer.buffer;
+  return count == 0 ? nullptr : backend_->register_buffer(data, buffer.buffer.bytes());
 }
 
 void Member::drain() const {

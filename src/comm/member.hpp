@@ -80,6 +80,7 @@ class Member : public std::enable_shared_from_this<Member> {
 
   /// Runs a call, or queues it if this thread has a group open.
   void submit(Call& call, const Argument& send, const Argument& recv);
+  void check_buffer(const char* method, const Argument& buffer);
   [[nodiscard]] Registration register_buffer(const Argument& buffer);
   void synchronize();
   void abort();

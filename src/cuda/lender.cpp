@@ -107,7 +107,8 @@ bool Lender::may_post(std::size_t bytes, bool is_unasked) const {
   for (const auto& [number, ended] : ended_) lingering += ended.bytes;
   for (const auto& [identity, loan] : loans_) {
     if (!ledger_.is_answered(loan.number)) return false;
-    if (is_unasked && loan.is_unasked) lingering += loan.allocation.bytes;
+    // One whose promise is gone may have been freed, though it could not be ended.
+    if (loan.is_unasked ? is_unasked : loan.promise.expired()) lingering += loan.allocation.bytes;
   }
   return lingering <= most_lingering_bytes;
 }
@@ -163,12 +164,16 @@ bool Lender::settle(bool may_unmap) {
   if (!any_is_over && ended_.empty() && !ledger_.has_ended_loans()) return false;
   const OnGpu on(gpu_);
   const RelaxedCapture relaxed;
+  bool at_rest = false;
   if_none_is_launching([&] {
     if (any_is_over) end_loans();
-    may_unmap = may_unmap || Sequence::all_at_rest();
-    if (may_unmap) borrower_.give_back();
+    at_rest = Sequence::all_at_rest();
+    if (at_rest) borrower_.give_back();
   });
-  return may_unmap && std::ranges::any_of(ended_, [now = Clock::now()](const auto& entry) {
+  // Without the lock: a kernel that this waits for may need a launch on another GPU.
+  if (may_unmap && !at_rest) borrower_.give_back();
+  return (may_unmap || at_rest) &&
+         std::ranges::any_of(ended_, [now = Clock::now()](const auto& entry) {
            return entry.second.awaited_until > now;
          });
 }

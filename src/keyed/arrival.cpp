@@ -152,9 +152,9 @@ std::optional<Fault> Arrival::check_buffers() {
 std::optional<Fault> Arrival::check_against(Communicator& comm) const {
   const char* subject = "input: ";
   try {
-    static_cast<void>(comm.register_buffer(input));
+    comm.check_buffer(input);
     subject = "output: ";
-    static_cast<void>(comm.register_buffer(output));
+    comm.check_buffer(output);
     if (op.op() != Op::premul_sum) return std::nullopt;
     // A call in a group is checked at once.
     subject = "";

@@ -129,5 +129,18 @@ TEST_F(Arguments, SetUp) {
   EXPECT_EQ(UniqueId::from_hex(id.hex()), id);
 }
 
+TEST(CheckBuffer, RefusesWhatACallWould) {
+  on_threads(1, [](Communicator& comm) {
+    const std::vector<float> values(3);
+    EXPECT_NO_THROW(comm.check_buffer(values));
+    EXPECT_NO_THROW(comm.check_buffer({}));
+    expect_error<InvalidArgumentError>(
+        [&] {
+          comm.check_buffer({nullptr, 3, DataType::float32});
+        },
+        {"check_buffer", "is null"});
+  });
+}
+
 }  // namespace
 }  // namespace allfold::test

@@ -45,10 +45,13 @@ def test_worked_examples(ranks, device):
 
 
 def all_pairs(type_name, ranks=2):
-    """Further ranks repeat the second's value."""
+    """Further ranks repeat the second's value. A half fits in one round of packets on 8 ranks."""
     pairs = np.indices((256, 256), np.uint8).reshape(2, -1).view(oracle.DTYPES[type_name])
-    inputs = [pairs[min(rank, 1)] for rank in range(ranks)]
-    return [Problem.of(type_name, op, inputs) for op in oracle.ops_for(type_name)]
+    return [
+        Problem.of(type_name, op, [half[min(rank, 1)] for rank in range(ranks)])
+        for op in oracle.ops_for(type_name)
+        for half in np.split(pairs, 2, axis=1)
+    ]
 
 
 @pytest.mark.parametrize("shift", [0, 1])

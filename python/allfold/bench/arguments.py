@@ -221,7 +221,7 @@ def _add_tune(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -
         help="default: 2, 4, 8 and the number of cores; on GPUs, up to their number",
     )
     _add_placement(add)
-    add("--rounds", type=_at_least(1), metavar="N", help="turns of each choice (a minute's worth)")
+    add("--rounds", type=_at_least(1), metavar="N", help="turns of each (a minute's worth; GPU: 5)")
     add("-o", "--output", default="allfold.tuning", metavar="FILE", help="or - (allfold.tuning)")
     parser.set_defaults(run=_run_tune)
 
