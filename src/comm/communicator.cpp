@@ -135,9 +135,7 @@ Registration Communicator::register_buffer(ConstBuffer buffer) {
   return member().register_buffer({"buffer", buffer});
 }
 
-void Communicator::check_buffer(ConstBuffer buffer) {
-  member().check_buffer("check_buffer", {"buffer", buffer});
-}
+void Communicator::check_buffer(ConstBuffer buffer) { member().check_buffer({"buffer", buffer}); }
 
 void Communicator::abort() {
   if (member_) member_->abort();

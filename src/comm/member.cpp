@@ -68,8 +68,7 @@ void Member::fail(const std::exception_ptr& thrown) const {
   backend_->notice_failure();
 }
 
-void Member::check_buffer(const char* method, const Argument& buffer) {
-  const Turn turn(*this);
+void Member::require_usable(const char* method, const Argument& buffer) const {
   const auto [data, count, type] = buffer.buffer;
   if (count == 0) return;
   if (data == nullptr)
@@ -77,11 +76,16 @@ void Member::check_buffer(const char* method, const Argument& buffer) {
   backend_->check_buffer(buffer.name, data, buffer.buffer.bytes());
 }
 
-Registration Member::register_buffer(const Argument& buffer) {
-  check_buffer("register_buffer", buffer);
+void Member::check_buffer(const Argument& buffer) {
   const Turn turn(*this);
-  const auto [data, count, type] = buffer.buffer;
-  return count == 0 ? nullptr : backend_->register_buffer(data, buffer.buffer.bytes());
+  require_usable("check_buffer", buffer);
+}
+
+Registration Member::register_buffer(const Argument& buffer) {
+  const Turn turn(*this);
+  require_usable("register_buffer", buffer);
+  if (buffer.buffer.count == 0) return nullptr;
+  return backend_->register_buffer(buffer.buffer.data, buffer.buffer.bytes());
 }
 
 void Member::drain() const {

@@ -80,7 +80,7 @@ class Member : public std::enable_shared_from_this<Member> {
 
   /// Runs a call, or queues it if this thread has a group open.
   void submit(Call& call, const Argument& send, const Argument& recv);
-  void check_buffer(const char* method, const Argument& buffer);
+  void check_buffer(const Argument& buffer);
   [[nodiscard]] Registration register_buffer(const Argument& buffer);
   void synchronize();
   void abort();
@@ -99,6 +99,7 @@ class Member : public std::enable_shared_from_this<Member> {
   [[nodiscard]] bool in_own_process() const { return process_ == process_token(); }
   [[noreturn]] void refuse_use() const;
   void check_memory(const Call& call, const Argument& send, const Argument& recv) const;
+  void require_usable(const char* method, const Argument& buffer) const;
   void drain() const;
   /// Keeps the session and the back end alive without the turn. Throws if there are none.
   [[nodiscard]] std::unique_lock<std::mutex> hold() const;

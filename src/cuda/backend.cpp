@@ -113,7 +113,7 @@ class GpuBackend final : public Backend {
         rank_{session,
               setup.gpu,
               setup.placement.block_limit,
-              settings.gpu_early_start && setup.gpu.starts_kernels_early(),
+              settings.gpu_early_start && can_start_early(),
               make_station(
                   setup, scratch_, mailboxes_,
                   find_topology(setup, scratch_, multicast_.types, options, settings.thresholds),

@@ -6,7 +6,6 @@
 #include "allfold/error.hpp"
 #include "base/process.hpp"
 #include "base/text.hpp"
-#include "cuda/kernels.hpp"
 
 namespace allfold::cuda {
 namespace {
@@ -15,15 +14,6 @@ struct KnownGpus {
   std::mutex mutex;
   std::map<int, Gpu> by_index;
 };
-
-/// The kernels must have been compiled with the wait, and a graph takes such a launch from 12.3 on.
-bool can_start_early() {
-  int version = 0;
-  cudaFuncAttributes attributes{};
-  return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12030 &&
-         cudaFuncGetAttributes(&attributes, moves_kernel()) == cudaSuccess &&
-         attributes.ptxVersion >= 90;
-}
 
 }  // namespace
 
@@ -74,7 +64,6 @@ Gpu::Gpu(int index)
   check(driver().retain_primary_context(&context_, device_at(index)), action);
   const OnGpu on(*this);
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), action);
-  starts_kernels_early_ = can_start_early();
 }
 
 void Gpu::fill(std::byte* memory, std::size_t bytes, std::uint32_t word) const {

@@ -23,9 +23,6 @@ class Gpu {
   [[nodiscard]] const std::array<char, 16>& uuid() const { return uuid_; }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
 
-  /// Whether Allfold's kernels on it may start before the one ahead in their stream has ended.
-  [[nodiscard]] bool starts_kernels_early() const { return starts_kernels_early_; }
-
   /// The library's own, for set-up. It waits for no other stream.
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
 
@@ -38,7 +35,6 @@ class Gpu {
   std::array<char, 16> uuid_{};
   int multiprocessors_;
   cudaStream_t stream_ = nullptr;
-  bool starts_kernels_early_ = false;
 };
 
 CUdevice device_at(int index);

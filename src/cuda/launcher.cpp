@@ -45,6 +45,15 @@ void load_kernels() {
   }
 }
 
+/// The kernels must have been compiled with the wait, and a graph takes such a launch from 12.3 on.
+bool can_start_early() {
+  int version = 0;
+  cudaFuncAttributes attributes{};
+  return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12030 &&
+         cudaFuncGetAttributes(&attributes, moves_kernel()) == cudaSuccess &&
+         attributes.ptxVersion >= 90;
+}
+
 std::uint64_t capture_of(cudaStream_t stream) {
   if (stream == nullptr || stream == cudaStreamLegacy) return 0;
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;

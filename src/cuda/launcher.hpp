@@ -18,6 +18,8 @@ namespace allfold::cuda {
 /// Loads the kernels on the current GPU. Left to the first launch, that could wait for ever behind
 /// a kernel that is itself waiting for that launch.
 void load_kernels();
+/// Whether they may start there before the kernel ahead in their stream has ended.
+bool can_start_early();
 
 /// Which graph capture a stream is part of; 0 for none.
 std::uint64_t capture_of(cudaStream_t stream);

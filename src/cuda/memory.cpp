@@ -158,6 +158,7 @@ void* allocate(std::size_t bytes, int device) {
   auto& allocations = per_process<Allocations>();
   const std::lock_guard lock(allocations.mutex);
   allocations.owners[memory].gpu = &gpu;
+  // A promise that was left there must end after the lock, which its end takes.
   allocations.owners[memory].promise.swap(promise);
   return memory;
 }

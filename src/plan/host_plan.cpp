@@ -21,7 +21,7 @@ std::size_t most_for_one_shot(const HostTopology& topology) {
 }
 
 Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const HostTopology& topology) {
-  if (kind != CallKind::all_reduce && kind != CallKind::reduce) return Algorithm::one_shot;
+  if (!has_slices(kind)) return Algorithm::one_shot;
   if (topology.forced.algorithm != Algorithm::automatic) return topology.forced.algorithm;
   if (topology.forced.protocol == Protocol::ll || topology.ranks == 1) return Algorithm::one_shot;
   const std::size_t most = topology.thresholds.one_shot_up_to.value_or(most_for_one_shot(topology));

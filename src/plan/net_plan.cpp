@@ -25,8 +25,7 @@ Algorithm choose_across_hosts(const Call& call, const NetTopology& topology) {
 
 std::size_t chunk_bytes(CallKind kind, std::size_t ranks) {
   if (kind == CallKind::broadcast || is_point_to_point(kind)) return 1024 * kib;
-  if (kind == CallKind::all_reduce || kind == CallKind::reduce)
-    return std::clamp(ranks * 128 * kib, 1024 * kib, 8192 * kib);
+  if (has_slices(kind)) return std::clamp(ranks * 128 * kib, 1024 * kib, 8192 * kib);
   return std::clamp(round_down(4096 * kib / ranks, kib), 4 * kib, 512 * kib);
 }
 
