@@ -3,9 +3,11 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 
 #include "allfold/options.hpp"
 #include "base/call.hpp"
+#include "base/position.hpp"
 
 namespace allfold {
 
@@ -30,6 +32,8 @@ class Backend {
   /// The result keeps the buffer registered, and may outlive the back end. Null if there is
   /// nothing to keep.
   virtual std::shared_ptr<void> register_buffer(const void* data, std::size_t bytes) = 0;
+  /// After `drain`. Nothing where every call has finished or failed by the time that it returns.
+  [[nodiscard]] virtual std::optional<Position> position() { return std::nullopt; }
   /// Any thread. Only asked of the CPU.
   [[nodiscard]] virtual bool has_message(int /*peer*/) const { return false; }
   /// Any thread.
