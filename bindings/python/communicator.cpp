@@ -83,10 +83,23 @@ Rank shrink(Rank& rank, const nb::list& exclude_ranks, const Options& options) {
   return Rank{without_gil([&] { return rank.comm.shrink(exclude, options); })};
 }
 
-nb::capsule register_buffer(Rank& rank, nb::handle address, std::size_t bytes) {
+/// A reference that any thread may drop.
+std::shared_ptr<const void> share(nb::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* held) {
+            if (Py_IsInitialized() == 0) return;
+            park_if_python_exits([held] {
+              const PyGILState_STATE state = PyGILState_Ensure();
+              Py_DECREF(held);
+              PyGILState_Release(state);
+            });
+          }};
+}
+
+nb::capsule register_buffer(Rank& rank, nb::handle address, std::size_t bytes, nb::handle owner) {
+  const std::shared_ptr<const void> shared = share(owner);
   const ConstBuffer buffer{to_address(address), bytes, DataType::uint8};
   auto* registration =
-      new Registration{without_gil([&] { return rank.comm.register_buffer(buffer); })};
+      new Registration{without_gil([&] { return rank.comm.register_buffer(buffer, shared); })};
   return nb::capsule{registration, [](void* held) noexcept {
                        without_gil([held] { delete static_cast<Registration*>(held); });
                      }};

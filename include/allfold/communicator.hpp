@@ -9,6 +9,7 @@
 #include "allfold/buffer.hpp"
 #include "allfold/error.hpp"
 #include "allfold/export.hpp"
+#include "allfold/hold.hpp"
 #include "allfold/options.hpp"
 #include "allfold/reduce_op.hpp"
 #include "allfold/types.hpp"
@@ -121,10 +122,14 @@ class ALLFOLD_API Communicator {
   /// ranks that timed out. Every other rank calls it; it works after a failure.
   [[nodiscard]] Communicator shrink(std::span<const int> exclude = {}, const Options& options = {});
 
-  /// Says that a buffer will be used often, so that peers may read it in place where the back end
-  /// can arrange that. Optional and local. Drop the registration before freeing the buffer;
-  /// if GPU peers have used it, that may wait for the GPU.
-  [[nodiscard]] Registration register_buffer(ConstBuffer buffer);
+  /// Says that a buffer will be used often, so that GPU peers may use it in place. Optional and
+  /// local. They do only if there is an `owner`, which keeps the memory from being freed: the
+  /// library holds that until the last peer has unmapped the memory, and may drop it on any thread.
+  [[nodiscard]] Registration register_buffer(ConstBuffer buffer,
+                                             std::shared_ptr<const void> owner = {});
+  /// From now on a GPU call that fails holds its stream, until `watcher` says otherwise, a call
+  /// throws the failure, or the communicator is aborted or destroyed. Null undoes that. Any thread.
+  void hold_failed_calls(const HoldWatcher& watcher) const;
   /// Throws InvalidArgumentError if a call would refuse this memory. Local.
   void check_buffer(ConstBuffer buffer);
 

@@ -13,7 +13,8 @@ namespace allfold {
 /// copy: every process that shares a communicator with this one can read it, and a forked child
 /// shares it with its parent.
 [[nodiscard]] ALLFOLD_API void* allocate(std::size_t bytes, Device device);
-/// Frees what `allocate` returned; null is ignored.
+/// Frees what `allocate` returned; null is ignored. GPU memory that is lent comes back once the
+/// peers have unmapped it.
 ALLFOLD_API void deallocate(void* memory);
 
 /// Copies between host and GPU memory in any direction, after the work on `stream`, and waits.

@@ -19,7 +19,8 @@ ALLFOLD_API std::string_view version();
 ALLFOLD_API std::vector<InstructionSet> instruction_sets();
 
 ALLFOLD_API bool built_with_cuda();
-/// 0 without a driver, or in a build without CUDA.
+/// 0 without a driver or a GPU, or in a build without CUDA. Throws CudaError if the driver is too
+/// old for the build, or cannot start.
 ALLFOLD_API int gpu_count();
 /// ALLFOLD_DEVICE if it is set, else the current GPU, else the CPU.
 ALLFOLD_API Device default_device();

@@ -37,8 +37,7 @@ class RegisteredBufferHandle(_Resource):
 
     def __init__(self, rank: _core.Rank, device: int, buffer: Any) -> None:
         address, self._size, _, _, owner = describe(buffer, "buffer", False, device, None)
-        # A tuple releases its last item first: the registration ends before the memory can.
-        super().__init__((owner, rank.register_buffer(address, self._size)))
+        super().__init__((owner, rank.register_buffer(address, self._size, owner)))
 
     @property
     def size(self) -> int:

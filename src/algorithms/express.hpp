@@ -68,17 +68,17 @@ class Express {
   ALLFOLD_HOST_DEVICE Express(T& team, const Task& task, int channel)
       : team_(team), task_(task), inboxes_(team, task.at, channel) {}
 
-  /// `reduce(vectors)` gives the reduction of the first `task.at.ranks()`.
+  /// `reduce(vectors)` gives the reduction of the first `task.at.ranks()`. False on failure.
   template <class Reduce>
-  ALLFOLD_HOST_DEVICE void run(const Reduce& reduce) {
+  ALLFOLD_HOST_DEVICE bool run(const Reduce& reduce) {
     const std::uint32_t round_bytes = task_.channels * task_.chunk;
     bool second_hop = false;
     for (std::uint32_t start = 0;;) {
       offset_ = start + inboxes_.channel() * task_.chunk + own_vector() * sizeof(Vector);
       if (!second_hop) load();
       // Only now, so that the first loads are under way meanwhile.
-      if (start == 0 && !second_hop && !inboxes_.open()) return;
-      if (!exchange()) return;
+      if (start == 0 && !second_hop && !inboxes_.open()) return false;
+      if (!exchange()) return false;
       team_.let_next_kernel_start();
       if (second_hop || !is_reduction(task_.kind())) {
         store_each();
@@ -91,6 +91,7 @@ class Express {
       if (!second_hop && (start += round_bytes) >= span()) break;
     }
     inboxes_.close();
+    return true;
   }
 
  private:

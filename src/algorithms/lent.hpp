@@ -13,6 +13,9 @@
 
 namespace allfold::algorithms {
 
+/// A call that is `declined` is still to be made, by `run_task`.
+enum class LentOutcome : std::uint8_t { finished, declined, failed };
+
 /// A block for each channel, with `header_vectors` lanes for each rank or more.
 template <protocol::Team T>
 class Lent {
@@ -20,10 +23,9 @@ class Lent {
   ALLFOLD_HOST_DEVICE Lent(T& team, const LentTask& lent, int channel)
       : team_(team), lent_(lent), task_(lent.task), inboxes_(team, lent.task.at, channel) {}
 
-  /// Returns whether the call is still to be made, by `run_task`.
-  ALLFOLD_HOST_DEVICE bool is_declined() {
+  ALLFOLD_HOST_DEVICE LentOutcome run() {
     const protocol::Vector offer = own_offer();
-    if (!inboxes_.open()) return false;
+    if (!inboxes_.open()) return LentOutcome::failed;
     inboxes_.start_hop();
     const Answer answer = exchange_offers(offer);
     if (answer == Answer::declined) {
@@ -31,20 +33,26 @@ class Lent {
         team_.write(task_.at.mailbox().declined_call, task_.at.call);
       inboxes_.undo_hop();
       inboxes_.close();
-      return true;
+      return LentOutcome::declined;
     }
     if (answer == Answer::none) {
       // The caller is about to get its buffers back, and a late peer must not touch them.
       if (has_peer()) inboxes_.retract(peer(), protocol::offer_at + part());
       inboxes_.start_hop();
       let_peers_finish();
-      return false;
+      return LentOutcome::failed;
     }
     inboxes_.end_hop();
     team_.let_next_kernel_start();
     work();
-    return_loans() ? inboxes_.close() : let_peers_finish();
-    return false;
+    if (return_loans()) {
+      inboxes_.close();
+      return LentOutcome::finished;
+    }
+    // A peer that is still reading must not take what becomes of the buffers for their contents.
+    if (has_peer() && part() == 0) inboxes_.retract(peer(), 0);
+    let_peers_finish();
+    return LentOutcome::failed;
   }
 
  private:
@@ -154,16 +162,28 @@ class Lent {
   ALLFOLD_HOST_DEVICE bool return_loans() {
     inboxes_.start_hop();
     team_.sync();
-    bool received = true;
-    if (has_peer() && part() == 0) {
-      auto data = numeric::bits_as<protocol::Vector>(task_.at.signature);
+    const bool takes_part = has_peer() && part() == 0;
+    if (takes_part) {
       if (writes_to_peers()) team_.fence(task_.at.far);
-      inboxes_.send(peer(), 0, data);
-      received = inboxes_.receive(
-          peer(), 0, [&] { return task_.at.signature; }, data);
-      team_.acquire(task_.at.far);
+      inboxes_.send(peer(), 0, numeric::bits_as<protocol::Vector>(task_.at.signature));
     }
-    return inboxes_.end_hop(received);
+    // After a long wait it looks again: a late peer may have read the buffers of one that gave up.
+    for (;;) {
+      std::uint32_t looks = 0;
+      bool received = true;
+      if (takes_part) {
+        received = protocol::wait_for(team_, task_.at, peer(), [&] {
+          protocol::Vector header;
+          ++looks;
+          return inboxes_.look(peer(), 0, header);
+        });
+        team_.acquire(task_.at.far);
+      }
+      if (team_.sync_all(received && looks < patience)) break;
+      if (!team_.sync_all(received)) return false;
+    }
+    inboxes_.end_hop();
+    return true;
   }
 
   /// After a failure, a peer that has accepted the offers may still be writing to this rank's

@@ -12,8 +12,8 @@ ALLFOLD_HOST_DEVICE bool transfer_chunk(T& team, const Task& task, int index, Ra
   protocol::Queue<T> queue(team, task.at, task.peer, index);
   if (task.kind() == CallKind::send) return queue.push(task.input + part.offset, part.bytes);
   const Signature& own = task.at.signature;
-  return queue.pop(task.output + part.offset, part.bytes,
-                   Signature::make(CallKind::send, own.type(), own.op(), task.at.rank, own.count));
+  const auto send = Signature::make(CallKind::send, own.type(), own.op(), task.at.rank, own.count);
+  return queue.pop(task.output + part.offset, part.bytes, task.at.serial.toggled(send));
 }
 
 /// Runs the share of team `index` of `teams`. False if the communicator has failed.

@@ -66,7 +66,7 @@ void OwnedRoute::list_uneven(const Call& call, int rank, int ranks) {
   }
 }
 
-PreparedTask::PreparedTask(const Station& station, const Call& call)
+PreparedTask::PreparedTask(const Station& station, const Call& call, protocol::Serial serial)
     : route(call, station.at.rank, station.at.ranks()) {
   const plan::GpuPlan plan = plan::plan_gpu({call.kind, route.get().bytes, call.type, call.op},
                                             station.topology, station.forced);
@@ -84,7 +84,8 @@ PreparedTask::PreparedTask(const Station& station, const Call& call)
           .in_place = call.in_place,
           .choice = plan.choice};
   task.at.call = call.number;
-  task.at.signature = call.signature;
+  task.at.signature = serial.toggled(call.signature);
+  task.at.serial = serial;
   const bool gated = station.at.time_sliced && !is_point_to_point(call.kind);
   pauses = gated ? plan.hops : 0;
 }

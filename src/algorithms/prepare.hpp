@@ -37,7 +37,7 @@ struct Station {
 };
 
 struct PreparedTask {
-  PreparedTask(const Station& station, const Call& call);
+  PreparedTask(const Station& station, const Call& call, protocol::Serial serial);
   /// Points into `route`, whose pieces stay where they are when this is moved.
   PreparedTask(PreparedTask&&) = default;
   PreparedTask& operator=(PreparedTask&&) = default;

@@ -52,7 +52,12 @@ ALLFOLD_HOST_DEVICE bool run_channel(T& team, const Task& task, int index) {
     return signature_for(task, task.route.received_from(peer));
   };
   for (int step = task.first_step;; ++step) {
-    if (step > 0 && !call.channel.receive(expected)) return false;
+    // A slice that one peer has written is good only if no other gave up its input meanwhile.
+    const bool confirm = step == 2 && task.choice == Choice{Algorithm::two_shot, Protocol::direct};
+    if (step > 0 && !call.channel.receive(expected, confirm)) {
+      if (protocol == Protocol::direct) call.channel.retract();
+      return false;
+    }
     if (!run_step(call, step)) break;
     // What earlier kernels wrote is public already.
     call.channel.send(protocol == Protocol::simple || (protocol == Protocol::direct && step > 0));

@@ -18,8 +18,9 @@ inline bool can_sprint(const Task& task) {
 }
 
 /// It needs the lanes that `Express` does. `reduce(vectors)` gives the reduction of `Ranks`.
+/// False on failure.
 template <int Ranks, protocol::Team T, class Reduce>
-ALLFOLD_HOST_DEVICE void sprint(T& team, const Task& task, int channel, const Reduce& reduce) {
+ALLFOLD_HOST_DEVICE bool sprint(T& team, const Task& task, int channel, const Reduce& reduce) {
   const protocol::Endpoint& at = task.at;
   protocol::Inboxes<T> inboxes(team, at, channel);
   const std::uint32_t lane = team.lane();
@@ -30,17 +31,19 @@ ALLFOLD_HOST_DEVICE void sprint(T& team, const Task& task, int channel, const Re
   const bool is_open = inboxes.try_open();
   team.await_earlier_kernels();
 
+  const bool failed = protocol::has_failed(team, at);
   const Vector own = has_data ? team.load_whole(task.input + offset) : Vector{};
-  if (!is_open && !inboxes.open()) return;
+  if (!is_open && !inboxes.open()) return false;
   inboxes.start_hop();
   Vector vectors[Ranks] = {};
-  const bool received = has_vector
-                            ? inboxes.exchange_with_all(protocol::data_at + lane, own, vectors)
-                            : exchange_signature(team, at, inboxes, Ranks);
-  if (!inboxes.end_hop(received)) return;
+  const bool received =
+      !failed && (has_vector ? inboxes.exchange_with_all(protocol::data_at + lane, own, vectors)
+                             : exchange_signature(team, at, inboxes, Ranks));
+  if (!inboxes.end_hop(received)) return false;
   inboxes.close();
   team.let_next_kernel_start();
   if (has_data) team.store_whole(task.output + offset, reduce(vectors));
+  return true;
 }
 
 }  // namespace allfold::algorithms

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "allfold/hold.hpp"
 #include "allfold/options.hpp"
 #include "base/call.hpp"
 #include "base/position.hpp"
@@ -22,6 +23,11 @@ class Backend {
 
   /// Throws InvalidArgumentError, naming `argument`, unless this back end can use the memory.
   virtual void check_buffer(const char* argument, const void* data, std::size_t bytes) = 0;
+  /// The same for a call on `stream`.
+  virtual void check_buffer_on(Stream /*stream*/, const char* argument, const void* data,
+                               std::size_t bytes) {
+    check_buffer(argument, data, bytes);
+  }
   /// Runs a call outside any group. If it throws, the API fails the communicator, except for
   /// InvalidArgumentError and UsageError, which promise that no peer has seen the call.
   virtual void run(const Call& call) = 0;
@@ -29,9 +35,8 @@ class Backend {
   virtual void drain() = 0;
   /// The session has just failed on this rank's own account: wake whatever waits. Any thread.
   virtual void notice_failure() noexcept = 0;
-  /// The result keeps the buffer registered, and may outlive the back end. Null if there is
-  /// nothing to keep.
-  virtual std::shared_ptr<void> register_buffer(const void* data, std::size_t bytes) = 0;
+  /// As `Communicator::hold_failed_calls`. Any thread.
+  virtual void set_hold(const HoldWatcher& /*watcher*/) {}
   /// After `drain`. Nothing where every call has finished or failed by the time that it returns.
   [[nodiscard]] virtual std::optional<Position> position() { return std::nullopt; }
   /// Any thread. Only asked of the CPU.

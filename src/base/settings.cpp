@@ -97,6 +97,14 @@ Complaint read_gpu_blocks(const std::string& value, Settings& settings) {
   return check_count(value, settings);
 }
 
+Complaint read_failure_grace(const std::string& value, Settings& settings) {
+  const auto seconds = parse_number<double>(value);
+  if (!seconds || !(*seconds > 0 && *seconds <= 86400))
+    return "is not a number of seconds above 0 and up to 86400";
+  settings.failure_grace = Seconds{*seconds};
+  return {};
+}
+
 Complaint check_id(const std::string& value, Settings& /*settings*/) {
   constexpr std::size_t digits = 2 * sizeof(UniqueId);
   if (value.size() == digits && value.find_first_not_of("0123456789abcdef") == value.npos)
@@ -124,6 +132,8 @@ constexpr std::array variables{
     Variable{"ALLFOLD_GPU_LINK", read_word<&Settings::gpu_link, GpuLink::host>},
     Variable{"ALLFOLD_GPU_BLOCKS", read_gpu_blocks},
     Variable{"ALLFOLD_GPU_EARLY_START", read_switch<&Settings::gpu_early_start>},
+    Variable{"ALLFOLD_GPU_GRAPH_ORDER", read_switch<&Settings::gpu_graph_order>},
+    Variable{"ALLFOLD_FAILURE_GRACE", read_failure_grace},
     Variable{"ALLFOLD_INTERFACE", read_text<&Settings::interface>},
     Variable{"ALLFOLD_HOST_ID", read_text<&Settings::host_id>},
     Variable{"ALLFOLD_ADDRESS", read_text<&Settings::address>},

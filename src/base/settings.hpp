@@ -42,6 +42,10 @@ struct Settings {
   int gpu_blocks = 0;
   /// Whether a kernel may start while the one ahead of it in its stream ends.
   bool gpu_early_start = true;
+  /// Whether graphs get the nodes that order their replays with other calls.
+  bool gpu_graph_order = true;
+  /// How long an adapter leaves a failed GPU call to the program.
+  Seconds failure_grace{10};
   /// These three are in lower case, and empty if unset.
   std::string interface;
   std::string host_id;

@@ -49,7 +49,9 @@ class Contender {
   /// Memory of the kind that suits it best.
   virtual Memory allocate(std::size_t bytes) { return context_.engine.allocate(bytes); }
   /// Tells it of a buffer that will be used often, until the result is dropped.
-  virtual std::shared_ptr<void> enrol(std::byte* /*data*/, std::size_t /*bytes*/) { return {}; }
+  virtual std::shared_ptr<void> enrol(const Memory& /*memory*/, std::size_t /*bytes*/) {
+    return {};
+  }
 
   /// Says what `call` is to do. False if the library cannot do that.
   bool select(const Work& work) {

@@ -116,7 +116,7 @@ void Sweep::provide_buffers() {
     }
     entrant.arena = arena;
     if (settings.buffers != BufferKind::ordinary) {
-      entrant.registration = entrant.contender->enrol(arena->memory.get(), bytes);
+      entrant.registration = entrant.contender->enrol(arena->memory, bytes);
     }
   }
 }

@@ -131,8 +131,12 @@ Options Communicator::options() const {
   return options;
 }
 
-Registration Communicator::register_buffer(ConstBuffer buffer) {
-  return member().register_buffer({"buffer", buffer});
+Registration Communicator::register_buffer(ConstBuffer buffer, std::shared_ptr<const void> owner) {
+  return member().register_buffer({"buffer", buffer}, std::move(owner));
+}
+
+void Communicator::hold_failed_calls(const HoldWatcher& watcher) const {
+  if (member_) member_->set_hold(watcher);
 }
 
 void Communicator::check_buffer(ConstBuffer buffer) { member().check_buffer({"buffer", buffer}); }

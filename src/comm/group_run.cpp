@@ -206,7 +206,7 @@ void run_set_ups(std::span<QueuedSetUp> set_ups) {
   std::rethrow_exception(failure);
 }
 
-Request run_calls(std::span<QueuedCall> calls, Waiting waiting) {
+Request run_calls(std::span<QueuedCall> calls, Waiting waiting) try {
   if (waiting == Waiting::yes && try_few_on_one_cpu_rank(calls)) return {};
   Handover handover(calls);
   const bool spans_hosts = std::ranges::any_of(
@@ -219,6 +219,9 @@ Request run_calls(std::span<QueuedCall> calls, Waiting waiting) {
     request = Request{host::start_group(submissions)};
   });
   return request;
+} catch (...) {
+  for (const auto& [member, call] : calls) member->discard_output(call);
+  throw;
 }
 
 }  // namespace allfold::comm

@@ -6,6 +6,7 @@
 #include "base/failure.hpp"
 #include "comm/group.hpp"
 #include "comm/options.hpp"
+#include "cuda/entry.hpp"
 #include "net/entry.hpp"
 
 namespace allfold::comm {
@@ -35,10 +36,13 @@ void Member::refuse_use() const {
 
 void Member::check_memory(const Call& call, const Argument& send, const Argument& recv) const {
   try {
-    if (send.buffer.count > 0) backend_->check_buffer(send.name, call.input, send.buffer.bytes());
-    if (recv.buffer.count > 0) backend_->check_buffer(recv.name, call.output, recv.buffer.bytes());
+    if (send.buffer.count > 0)
+      backend_->check_buffer_on(call.stream, send.name, call.input, send.buffer.bytes());
+    if (recv.buffer.count > 0)
+      backend_->check_buffer_on(call.stream, recv.name, call.output, recv.buffer.bytes());
     if (call.scalar_address != nullptr)
-      backend_->check_buffer("op's scalar", call.scalar_address, size_of(call.type));
+      backend_->check_buffer_on(call.stream, "op's scalar", call.scalar_address,
+                                size_of(call.type));
   } catch (const InvalidArgumentError& error) {
     throw InvalidArgumentError(concat(call.kind, ": ", error.what()));
   }
@@ -46,7 +50,7 @@ void Member::check_memory(const Call& call, const Argument& send, const Argument
 
 void Member::submit(Call& call, const Argument& send, const Argument& recv) {
   const Turn turn(*this);
-  session_->throw_if_failed();
+  throw_if_failed(call, send, recv);
   check_memory(call, send, recv);
   if (in_group()) return queue_call(*this, std::move(call));
   if (spans_hosts()) net::check_stream(*backend_, call.stream);
@@ -58,6 +62,7 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
       session_->retract(call.signature);
     } else {
       fail(std::current_exception());
+      discard_output(call);
     }
     throw;
   }
@@ -81,11 +86,12 @@ void Member::check_buffer(const Argument& buffer) {
   require_usable("check_buffer", buffer);
 }
 
-Registration Member::register_buffer(const Argument& buffer) {
+Registration Member::register_buffer(const Argument& buffer, std::shared_ptr<const void> owner) {
   const Turn turn(*this);
   require_usable("register_buffer", buffer);
-  if (buffer.buffer.count == 0) return nullptr;
-  return backend_->register_buffer(buffer.buffer.data, buffer.buffer.bytes());
+  // Only the GPUs of one host can share memory after the fact.
+  if (buffer.buffer.count == 0 || !options_.device->is_cuda() || spans_hosts()) return nullptr;
+  return cuda::register_memory(buffer.buffer.data, std::move(owner));
 }
 
 void Member::drain() const {

@@ -81,7 +81,12 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Runs a call, or queues it if this thread has a group open.
   void submit(Call& call, const Argument& send, const Argument& recv);
   void check_buffer(const Argument& buffer);
-  [[nodiscard]] Registration register_buffer(const Argument& buffer);
+  [[nodiscard]] Registration register_buffer(const Argument& buffer,
+                                             std::shared_ptr<const void> owner);
+  void set_hold(const HoldWatcher& watcher) const;
+  /// For a call that is about to throw. If a GPU communicator has failed, it fills the call's
+  /// output with NaN, and ends any hold.
+  void discard_output(const Call& call) const noexcept;
   void synchronize();
   void abort();
   void destroy();
@@ -99,6 +104,8 @@ class Member : public std::enable_shared_from_this<Member> {
   [[nodiscard]] bool in_own_process() const { return process_ == process_token(); }
   [[noreturn]] void refuse_use() const;
   void check_memory(const Call& call, const Argument& send, const Argument& recv) const;
+  /// With `discard_output`.
+  void throw_if_failed(const Call& call, const Argument& send, const Argument& recv) const;
   void require_usable(const char* method, const Argument& buffer) const;
   void drain() const;
   /// Keeps the session and the back end alive without the turn. Throws if there are none.

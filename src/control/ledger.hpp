@@ -5,6 +5,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -27,6 +28,10 @@ class Ledger {
   /// `memory` starts zeroed.
   Ledger(std::byte* memory, int rank, int ranks);
 
+  /// From `attend` until the same thread calls `leave`, or ends, the rank may hold mappings.
+  void attend();
+  void leave();
+
   // For the owner.
   /// The loan's number, unless the table is full.
   std::optional<int> post(const Ticket& ticket);
@@ -37,20 +42,23 @@ class Ledger {
   void end(int loan);
   /// After that, `post` may give its number out again.
   [[nodiscard]] bool is_returned(int loan) const;
+  /// Refuses and returns loans on behalf of the peers that no longer attend. Every peer must have
+  /// begun to.
+  void write_off_absent();
 
   // For a borrower.
   /// Answers each new loan with what `map` returns.
   void borrow(const std::function<std::uintptr_t(const Ticket&)>& map);
-  [[nodiscard]] bool has_ended_loans() const;
-  /// Calls `unmap` for each loan that has ended, or with `all` for every one.
-  void give_back(const std::function<void(const Ticket&, std::uintptr_t)>& unmap, bool all = false);
+  /// Calls `unmap` for each loan that has ended, or with `all` for every one. One for which that
+  /// returns false stays mapped, and then this returns false too.
+  bool give_back(const std::function<bool(const Ticket&, std::uintptr_t)>& unmap, bool all = false);
 
-  /// Every `post` rings every rank's bell.
+  /// `post` and `end` ring every rank's bell, and a return rings the owner's.
   [[nodiscard]] std::uint32_t rings() const;
   /// Rings this rank's.
   void wake() const { ring(rank_); }
-  /// Returns once `rings` is not `heard`, or sooner.
-  void sleep(std::uint32_t heard) const;
+  /// Returns once `rings` is not `heard` or the `limit` has passed, or sooner.
+  void sleep(std::uint32_t heard, std::optional<std::chrono::milliseconds> limit = {}) const;
 
  private:
   enum class State : std::uint8_t { unused, posted, ended };
@@ -58,6 +66,7 @@ class Ledger {
   struct Page;
 
   void ring(int rank) const;
+  [[nodiscard]] bool attends(int rank) const;
   template <class Visit>
   void for_each_of_peers(const Visit& visit) const;
 

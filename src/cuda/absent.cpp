@@ -18,6 +18,11 @@ GpuInfo describe_device(int /*index*/) { refuse(); }
 std::optional<int> device_of(const void* /*address*/) { return std::nullopt; }
 void* allocate(std::size_t /*bytes*/, int /*device*/) { refuse(); }
 bool deallocate(void* /*memory*/) { return false; }
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
+std::shared_ptr<void> register_memory(const void* /*data*/, std::shared_ptr<const void> /*owner*/) {
+  refuse();
+}
+void fill_output(const Call& /*call*/, int /*rank*/, int /*ranks*/, int /*device*/) noexcept {}
 void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stream /*stream*/) {
   refuse();
 }

@@ -1,6 +1,7 @@
 // Set-up and teardown of a rank on a GPU.
 #include <nvtx3/nvToolsExt.h>
 
+#include <list>
 #include <set>
 #include <utility>
 
@@ -16,6 +17,7 @@
 #include "cuda/multicast.hpp"
 #include "cuda/once.hpp"
 #include "cuda/patience.hpp"
+#include "cuda/position.hpp"
 #include "cuda/self_test.hpp"
 #include "cuda/shared.hpp"
 #include "cuda/watchdog.hpp"
@@ -102,14 +104,23 @@ algorithms::Station make_station(const Setup& setup, const Regions& scratch,
   return station;
 }
 
+GraphPolicy graph_policy(const Setup& setup, const Settings& settings) {
+  return {.is_ordered = settings.gpu_graph_order,
+          .needs_other_threads =
+              std::ranges::count(setup.sites, process_token(), &algorithms::Site::process) > 1};
+}
+
 class GpuBackend final : public Backend {
  public:
   GpuBackend(const Setup& setup, control::Session& session, const Options& options,
              const Settings& settings)
-      : buffers_(setup.gpu.index()),
+      : buffers_(setup.gpu),
         mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
         scratch_(share_scratch(setup)),
         multicast_(try_multicast(setup, scratch_, session, *options.relaxed)),
+        crew_(once_in_process<Crew>(setup.job, setup.gpu.index(), setup.gpu, setup.placement.crew,
+                                    session.size(),
+                                    upload(setup, setup.placement.crew.front(), 1))),
         rank_{session,
               setup.gpu,
               setup.placement.block_limit,
@@ -118,18 +129,20 @@ class GpuBackend final : public Backend {
                   setup, scratch_, mailboxes_,
                   find_topology(setup, scratch_, multicast_.types, options, settings.thresholds),
                   {options.algorithm, options.protocol}),
-              Sequence(upload(setup, session.rank(), 0)),
-              once_in_process<Crew>(setup.job, setup.gpu.index(), setup.placement.crew,
-                                    upload(setup, setup.placement.crew.front(), 1))},
+              crew_.get(),
+              Sequence(setup.gpu, upload(setup, session.rank(), 0), graph_policy(setup, settings),
+                       &crew_->sequence())},
         watchdog_(session, reinterpret_cast<protocol::Mailbox*>(mailboxes_.on_host),
-                  setup.placement.first_epoch) {
+                  setup.placement.first_epoch, settings.failure_grace) {
     const plan::GpuTopology& topology = rank_.station.topology;
     if (topology.can_lend && !topology.shared_addresses) {
-      rank_.lender = &lender_.emplace(
-          setup, session, std::vector<const Sequence*>{&rank_.sequence, &rank_.crew->sequence()});
+      lender_ = Lender::start(setup, session, {&rank_.sequence, &crew_->sequence()});
+      rank_.lender = lender_.get();
     }
     setup.gpu.fill(rank_.station.at.scratch.region(session.rank()),
                    setup.placement.geometry.slots_at(), setup.placement.first_epoch);
+    setup.gpu.fill(reinterpret_cast<std::byte*>(&rank_.station.at.progress()),
+                   sizeof(protocol::Progress), 0);
     setup.rendezvous.barrier();
   }
 
@@ -138,8 +151,7 @@ class GpuBackend final : public Backend {
       wait_for_kernels([] {});
       const OnGpu on(rank_.gpu);
       const RelaxedCapture relaxed;
-      // Nothing tells the library of a graph's launches, and one may still use the scratch memory.
-      if (rank_.sequence.ever_captured()) cudaDeviceSynchronize();
+      if (rank_.sequence.has_unordered_graphs()) cudaDeviceSynchronize();
     } catch (const Error&) {
       // CUDA has failed or is shutting down, so no kernel is left to wait for.
     }
@@ -148,29 +160,34 @@ class GpuBackend final : public Backend {
   void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
     buffers_.require_reachable(argument, data, bytes);
   }
+  void check_buffer_on(Stream stream, const char* argument, const void* data,
+                       std::size_t bytes) override {
+    buffers_.require_reachable(argument, data, bytes, static_cast<cudaStream_t>(stream.handle));
+  }
   void run(const Call& call) override {
     const ProfiledRange range(name(call.kind));
+    StreamHold::Calling calling(hold());
     run_orders({order_for(call)});
+    calling.finish();
   }
   void drain() override {
     wait_for_kernels(check_interrupt);
     watchdog_.collect_reports();
+    if (rank_.session.failed()) hold().set(nullptr);
   }
-  void notice_failure() noexcept override { watchdog_.collect_reports(); }
-  std::shared_ptr<void> register_buffer(const void* data, std::size_t /*bytes*/) override {
-    Promise made = make_promise(data);
-    if (!made) return nullptr;
-    void* const address = made.get();
-    return {address, [promise = std::move(made)](void*) mutable {
-              promise.reset();
-              Lender::settle_all(nullptr);
-            }};
+  void notice_failure() noexcept override {
+    hold().set(nullptr);
+    watchdog_.collect_reports();
   }
+  void set_hold(const HoldWatcher& watcher) override { hold().set(watcher); }
+  [[nodiscard]] std::optional<Position> position() override { return read_position(rank_); }
   [[nodiscard]] Choice last_choice() const override {
     const std::uint64_t offered = rank_.offered_call;
     if (offered == 0 || offered == watchdog_.declined_call()) return rank_.last_choice;
     return plan::fused_choice(rank_.offered_kind);
   }
+
+  [[nodiscard]] StreamHold& hold() { return watchdog_.hold(); }
 
   Order order_for(const Call& call) {
     if (plan::is_multimem(rank_.station.forced.algorithm)) warn_if_overruled(call);
@@ -191,20 +208,24 @@ class GpuBackend final : public Backend {
     return scratch_.base + owner * scratch_.stride + upload_at(setup.placement.geometry, index);
   }
 
-  void wait_for_kernels(void (*meanwhile)()) const {
+  /// Its caller is about to hear of a failure, or to end the communicator, so that holds nothing.
+  void wait_for_kernels(void (*meanwhile)()) {
     const OnGpu on(rank_.gpu);
-    const RelaxedCapture relaxed;
-    poll_until([&] { return rank_.sequence.idle() && rank_.crew->sequence().idle(); },
-               [&](Clock::time_point) { meanwhile(); });
+    poll_until([&] { return rank_.sequence.idle() && crew_->sequence().idle(); },
+               [&](Clock::time_point) {
+                 if (rank_.session.failed()) hold().set(nullptr);
+                 meanwhile();
+               });
   }
 
   BufferCheck buffers_;
   Regions mailboxes_;
   Regions scratch_;
   Multicast multicast_;
+  std::shared_ptr<Crew> crew_;
   Rank rank_;
   Watchdog watchdog_;
-  std::optional<Lender> lender_;
+  std::shared_ptr<Lender> lender_;
   /// Those that have had their warning.
   std::set<std::string_view> obstacles_;
 };
@@ -236,10 +257,17 @@ void run_group(std::span<const Submission> calls) {
   const ProfiledRange range("group");
   std::vector<Order> orders;
   orders.reserve(calls.size());
+  std::list<StreamHold::Calling> callings;
+  std::vector<GpuBackend*> backends;
   for (const Submission& submission : calls) {
-    orders.push_back(static_cast<GpuBackend*>(submission.backend)->order_for(submission.call));
+    auto* backend = static_cast<GpuBackend*>(submission.backend);
+    orders.push_back(backend->order_for(submission.call));
+    if (!backend->hold().is_on() || std::ranges::count(backends, backend) != 0) continue;
+    backends.push_back(backend);
+    callings.emplace_back(backend->hold());
   }
   run_orders(std::move(orders));
+  for (StreamHold::Calling& calling : callings) calling.finish();
 }
 
 }  // namespace allfold::cuda

@@ -1,10 +1,8 @@
-// A rank's thread that maps the memory that its peers lend. They cannot wait for the rank's own
-// next call: one that has captured its graphs may never make another.
+// A rank's mappings of the memory that its peers lend.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
-#include <thread>
+#include <mutex>
 
 #include "control/ledger.hpp"
 #include "cuda/gpu.hpp"
@@ -21,23 +19,18 @@ struct Deed {
 
 class Borrower {
  public:
-  Borrower(const Gpu& gpu, control::Ledger& ledger);
-  Borrower(const Borrower&) = delete;
-  Borrower& operator=(const Borrower&) = delete;
-  /// After the rank's last kernel.
-  ~Borrower();
+  Borrower(const Gpu& gpu, control::Ledger& ledger) : gpu_(gpu), ledger_(ledger) {}
 
-  /// Unmaps the loans that have ended. That waits for the whole GPU (rest.hpp), so the thread never
-  /// does it: not even the caller's own kernels may be held up at a time that it did not choose.
-  void give_back();
+  /// Maps the loans that are new, or refuses them. For one thread.
+  void answer(bool refuses);
+  /// Unmaps the loans that have ended, or `all`. That waits for the whole GPU, so unless the caller
+  /// `may_wait` it is done only at rest (rest.hpp). Returns whether none is left. Any thread.
+  bool give_back(bool all, bool may_wait);
 
  private:
-  void run();
-
   const Gpu& gpu_;
   control::Ledger& ledger_;
-  std::atomic<bool> ending_{false};
-  std::thread thread_;
+  std::mutex giving_back_;
 };
 
 }  // namespace allfold::cuda

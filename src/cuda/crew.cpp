@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <bitset>
 #include <exception>
+#include <set>
 
 #include "base/failure.hpp"
 #include "base/process.hpp"
 #include "cuda/enqueue.hpp"
 #include "cuda/patience.hpp"
+#include "cuda/rest.hpp"
 
 namespace allfold::cuda {
 namespace {
@@ -19,7 +21,8 @@ constexpr std::chrono::microseconds turnaround{6};
 
 }  // namespace
 
-Crew::Crew(const std::vector<int>& ranks, std::byte* upload) : ranks_(ranks), sequence_(upload) {
+Crew::Crew(const Gpu& gpu, const std::vector<int>& ranks, int size, std::byte* upload)
+    : ranks_(ranks), size_(size), sequence_(gpu, upload) {
   for (const int rank : ranks) collectives_[rank];
 }
 
@@ -100,7 +103,6 @@ void Crew::serve(bool overdue) {
 }
 
 void Crew::launch(std::span<Seat* const> seats) {
-  control::Session& session = seats[0]->order.rank->session;
   try {
     std::vector<Order> collectives;
     std::vector<Order> pairs;
@@ -111,9 +113,19 @@ void Crew::launch(std::span<Seat* const> seats) {
       if (order.stream == cudaStreamPerThread) order.stream = nullptr;
       (is_point_to_point(order.call->kind) ? pairs : collectives).push_back(order);
     }
-    enqueue(collectives, pairs, {&sequence_});
+    const auto launching = hold_launching();
+    Batch batch(
+        collectives, pairs,
+        sequence_.is_closed() ? own_sequences(collectives, pairs) : std::vector{&sequence_});
+    while (!batch.launch_next()) {
+    }
+    for (Seat* seat : seats) seat->is_launched = true;
   } catch (...) {
-    session.fail(as_seen_by_peers(std::current_exception(), session.rank()));
+    for (const Seat* seat : seats) {
+      control::Session& session = seat->order.rank->session;
+      if (!session.failed())
+        session.fail(as_seen_by_peers(std::current_exception(), session.rank()));
+    }
   }
 }
 
@@ -147,26 +159,35 @@ void Crew::wait(const Seat& seat, bool is_only_call) {
     shown = true;
   });
   if (shown) session.end_wait();
-  session.throw_if_failed();
+  if (!seat.done.load(std::memory_order_acquire) || !seat.is_launched) session.throw_if_failed();
 }
 
-void Crew::withdraw(Seat& seat) {
-  if (seat.done.load(std::memory_order_acquire)) return;
+void Crew::withdraw(std::span<const Seat> seats) {
+  const auto is_done = [](const Seat* seat) { return seat->done.load(std::memory_order_acquire); };
+  std::set<const Seat*> open;
+  for (const Seat& seat : seats) {
+    if (!is_done(&seat)) open.insert(&seat);
+  }
+  if (open.empty()) return;
   {
     const std::lock_guard lock(mutex_);
     match_arrivals();
     any_matched_ = !matched_.empty();
-    if (std::erase(line_of(seat.order), &seat) != 0) {
-      --in_line_;
-      return;
+    const auto leave = [&](Line& line) {
+      in_line_ -= std::erase_if(line, [&](const Seat* seat) { return open.erase(seat) != 0; });
+    };
+    for (auto& [rank, line] : collectives_) leave(line);
+    for (auto& [ends, lines] : transfers_) {
+      leave(lines.sends);
+      leave(lines.receives);
     }
   }
-  // It has its partners, so it runs.
-  const auto is_done = [&] {
+  // The others have their partners, so they run.
+  const auto have_run = [&] {
     serve(true);
-    return seat.done.load(std::memory_order_acquire);
+    return std::ranges::all_of(open, is_done);
   };
-  poll_until(is_done, [](Clock::time_point) {});
+  poll_until(have_run, [](Clock::time_point) {});
 }
 
 }  // namespace allfold::cuda

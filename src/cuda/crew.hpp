@@ -24,25 +24,28 @@ struct alignas(64) Seat {
   /// Whether its thread has the lowest rank among those it meets, and so should launch. The driver
   /// is a fifth faster when the same thread always calls it.
   bool leads = false;
+  bool is_launched = false;
   std::atomic<bool> done{false};
 };
 
 class Crew {
  public:
-  /// `ranks` ascend.
-  Crew(const std::vector<int>& ranks, std::byte* upload);
+  /// `ranks` ascend, and are among `size`.
+  Crew(const Gpu& gpu, const std::vector<int>& ranks, int size, std::byte* upload);
 
   /// Whether a call, outside a graph, has partners in the crew.
   [[nodiscard]] bool meets(const Call& call) const;
-  [[nodiscard]] const Sequence& sequence() const { return sequence_; }
+  [[nodiscard]] bool has_every_rank() const { return std::ssize(ranks_) == size_; }
+  /// Takes the crew's launches until a member makes a capture. Then each has its own take them.
+  [[nodiscard]] Sequence& sequence() { return sequence_; }
 
   /// Takes one thread's seats, in issue order.
   void arrive(std::span<Seat> seats);
   /// Waits until the seat is done, and may launch for others meanwhile. Throws if the communicator
   /// fails first; a failed launch fails it.
   void wait(const Seat& seat, bool is_only_call);
-  /// Gives up a seat that has arrived. No other thread touches it afterwards.
-  void withdraw(Seat& seat);
+  /// Gives up seats that have arrived. No other thread touches them afterwards.
+  void withdraw(std::span<const Seat> seats);
 
  private:
   using Line = std::deque<Seat*>;
@@ -59,6 +62,7 @@ class Crew {
   void launch(std::span<Seat* const> seats);
 
   const std::vector<int> ranks_;
+  const int size_;
   /// Seats that are not yet in line. Threads arrive together, so they take no lock.
   alignas(64) std::atomic<Seat*> arrivals_{nullptr};
   std::atomic<bool> any_matched_{false};

@@ -49,7 +49,8 @@ std::optional<Driver> bind(void* library) {
                      ALLFOLD_FIND(cuMemUnmap),
                      ALLFOLD_FIND(cuMemsetD32Async),
                      ALLFOLD_FIND(cuPointerGetAttributes),
-                     ALLFOLD_FIND(cuStreamWaitValue32)};
+                     ALLFOLD_FIND(cuStreamWaitValue32),
+                     ALLFOLD_FIND(cuThreadExchangeStreamCaptureMode)};
   return complete ? std::optional{found} : std::nullopt;
 }
 
@@ -97,6 +98,14 @@ const Driver& driver() {
     return *found;
   }();
   return started;
+}
+
+bool driver_may_have_gpus() {
+  void* library = dlopen(driver_file, RTLD_LAZY);
+  if (library == nullptr) return false;
+  const auto start = reinterpret_cast<decltype(&cuInit)>(dlsym(library, "cuInit"));
+  const CUresult result = start != nullptr ? start(0) : CUDA_SUCCESS;
+  return result != CUDA_ERROR_NO_DEVICE && result != CUDA_ERROR_STUB_LIBRARY;
 }
 
 void* find_in_driver(const char* symbol) {

@@ -32,12 +32,15 @@ struct Driver {
   decltype(&cuMemsetD32Async) fill_words;
   decltype(&cuPointerGetAttributes) pointer_attributes;
   decltype(&cuStreamWaitValue32) wait_for_word;
+  decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
 };
 
 /// Starts CUDA. Throws CudaError if it cannot.
 const Driver& driver();
 /// Null unless something in this process has loaded the driver. It starts nothing.
 const Driver* driver_if_loaded();
+/// Whether there is a driver that does not say that there is no GPU. It may be too old.
+bool driver_may_have_gpus();
 /// A function that older drivers lack; null if this one does.
 void* find_in_driver(const char* symbol);
 
@@ -45,16 +48,17 @@ void* find_in_driver(const char* symbol);
 void check(cudaError_t result, std::string_view action);
 void check(CUresult result, std::string_view action);
 
-/// Lets this thread allocate and wait while a graph is being captured, by it or by another.
+/// Lets this thread allocate and wait while a graph is being captured, by it or by another. The
+/// runtime's function for that would make a context current.
 class RelaxedCapture {
  public:
-  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
   RelaxedCapture(const RelaxedCapture&) = delete;
   RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
 
  private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 }  // namespace allfold::cuda

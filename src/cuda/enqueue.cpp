@@ -4,8 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "cuda/crew.hpp"
 #include "cuda/fused.hpp"
-#include "cuda/rest.hpp"
 #include "cuda/tasks.hpp"
 
 namespace allfold::cuda {
@@ -56,14 +56,25 @@ Wave launch_fused(Launcher& launcher, Wave wave) {
   return left;
 }
 
-/// Copies the pairs that agree, and adds the others to `tasks`, whose kernel will report them.
+/// Whether an earlier call may fail on the GPU, and leave garbage for this rank to send.
+bool may_have_failed(const Rank& rank) {
+  return !rank.crew->has_every_rank() || rank.sequence.ever_captured() || rank.has_disagreed;
+}
+
+/// Copies the pairs that cannot fail, and adds the others to `tasks`, whose kernel will notice.
 void launch_pairs(Launcher& launcher, std::span<const Order> pairs, Wave& tasks) {
   std::vector<protocol::Move> moves;
   for (std::size_t i = 0; i < pairs.size(); i += 2) {
     const Call& send = *pairs[i].call;
     const Call& receive = *pairs[i + 1].call;
-    if (send.type == receive.type && send.count == receive.count) {
+    Rank& sender = *pairs[i].rank;
+    Rank& receiver = *pairs[i + 1].rank;
+    const bool agree = send.type == receive.type && send.count == receive.count;
+    if (!agree) sender.has_disagreed = receiver.has_disagreed = true;
+    if (agree && (&sender == &receiver || !may_have_failed(sender))) {
       moves.push_back({receive.output, send.input, send.count * size_of(send.type)});
+      ++sender.fused.of(send);
+      ++receiver.fused.of(receive);
     } else {
       tasks.insert(tasks.end(), {pairs[i], pairs[i + 1]});
     }
@@ -75,25 +86,69 @@ void launch_pairs(Launcher& launcher, std::span<const Order> pairs, Wave& tasks)
 
 }  // namespace
 
-void enqueue(std::span<const Order> orders, std::span<const Order> pairs,
-             std::vector<Sequence*> sequences) {
-  const Order& first = orders.empty() ? pairs[0] : orders[0];
-  const OnGpu on(first.rank->gpu);
-  const auto launching = hold_launching();
-  Launcher launcher(first.rank->starts_early, streams_of(orders, pairs), first.capture,
-                    std::move(sequences));
-  std::vector<Wave> waves = waves_of(orders);
-  for (Wave& wave : waves) {
-    const bool is_last = &wave == &waves.back();
-    Wave tasks = launch_fused(launcher, std::move(wave));
-    if (is_last) {
-      launch_pairs(launcher, pairs, tasks);
-      std::ranges::copy_if(orders, std::back_inserter(tasks),
-                           [](const Order& order) { return is_point_to_point(order.call->kind); });
+std::vector<Sequence*> own_sequences(std::span<const Order> orders, std::span<const Order> pairs) {
+  std::vector<Sequence*> sequences;
+  for (const std::span<const Order> list : {orders, pairs}) {
+    for (const Order& order : list) {
+      Sequence* sequence = &order.rank->sequence;
+      if (std::ranges::find(sequences, sequence) == sequences.end()) sequences.push_back(sequence);
     }
-    launch_tasks(launcher, tasks);
   }
-  launcher.finish();
+  return sequences;
+}
+
+Batch::Batch(std::span<const Order> orders, std::span<const Order> pairs,
+             std::vector<Sequence*> sequences)
+    : orders_(orders), pairs_(pairs) {
+  plan_waves();
+  const OnGpu on(first().rank->gpu);
+  launcher_.emplace(first().rank->starts_early, streams_of(orders, pairs), first().capture,
+                    std::move(sequences));
+}
+
+void Batch::plan_waves() {
+  waves_ = waves_of(orders_);
+  if (waves_.size() == 1) return;
+  // Communicators whose ranks are all here go first, so as never to be queued behind a wait.
+  std::map<std::uint64_t, int> ranks_here;
+  for (const Order& order : waves_[0]) ++ranks_here[order.rank->session.job()];
+  const auto is_closed = [&](const Order& order) {
+    const Rank& rank = *order.rank;
+    return ranks_here[rank.session.job()] == rank.size() &&
+           (rank.size() == 1 || rank.station.topology.shared_addresses);
+  };
+  std::vector<Order> sorted(orders_.begin(), orders_.end());
+  std::erase_if(sorted, [](const Order& order) { return is_point_to_point(order.call->kind); });
+  const auto open = std::stable_partition(sorted.begin(), sorted.end(), is_closed);
+  if (open == sorted.begin()) return;
+  waves_ = waves_of({sorted.begin(), open});
+  first_open_ = waves_.size();
+  if (open != sorted.end())
+    std::ranges::move(waves_of({open, sorted.end()}), std::back_inserter(waves_));
+}
+
+void Batch::launch_all_but_last() {
+  Wave all;
+  for (; next_ + 1 < waves_.size(); ++next_)
+    all.insert(all.end(), waves_[next_].begin(), waves_[next_].end());
+  launch_tasks(*launcher_, all, /*is_alone=*/false);
+}
+
+bool Batch::launch_next() {
+  const OnGpu on(first().rank->gpu);
+  Launcher& launcher = *launcher_;
+  if (next_ <= first_open_) launcher.discount_entries();
+  if (launcher.room_in_queue() <= 0) launch_all_but_last();
+  Wave tasks = launch_fused(launcher, std::move(waves_[next_]));
+  const bool is_last = ++next_ == waves_.size();
+  if (is_last) {
+    launch_pairs(launcher, pairs_, tasks);
+    std::ranges::copy_if(orders_, std::back_inserter(tasks),
+                         [](const Order& order) { return is_point_to_point(order.call->kind); });
+  }
+  launch_tasks(launcher, tasks, /*is_alone=*/waves_.size() == 1);
+  if (is_last) launcher.finish();
+  return is_last;
 }
 
 }  // namespace allfold::cuda

@@ -18,7 +18,7 @@
 namespace allfold::cuda {
 
 bool built();
-/// 0 without a driver.
+/// 0 without a driver or a GPU. Throws CudaError if there is a driver and CUDA cannot start.
 int device_count();
 int current_device();
 GpuInfo describe_device(int index);
@@ -30,6 +30,11 @@ std::optional<int> device_of(const void* address);
 void* allocate(std::size_t bytes, int device);
 /// False if `memory` is not from `allocate`.
 bool deallocate(void* memory);
+/// The result has the allocation around `data` lent, and keeps `owner` until no peer has it mapped.
+/// Null if there is nothing to keep.
+std::shared_ptr<void> register_memory(const void* data, std::shared_ptr<const void> owner);
+/// Sets all bits of what a failed call would have written, on its stream, if CUDA still can.
+void fill_output(const Call& call, int rank, int ranks, int device) noexcept;
 /// At least one side is GPU memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);
 

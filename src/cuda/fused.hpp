@@ -16,6 +16,8 @@ namespace allfold::cuda {
 /// memory.
 bool try_fused_collective(Launcher& launcher, std::span<const Order> orders);
 
-void launch_moves(Launcher& launcher, const Capacity& capacity, std::vector<protocol::Move> moves);
+/// The kernel adds 1 to `counter`, unless that is null.
+void launch_moves(Launcher& launcher, const Capacity& capacity, std::vector<protocol::Move> moves,
+                  std::uint64_t* counter = nullptr);
 
 }  // namespace allfold::cuda

@@ -1,11 +1,13 @@
 #include "cuda/group.hpp"
 
 #include <algorithm>
+#include <list>
 #include <span>
 #include <utility>
 
 #include "cuda/crew.hpp"
 #include "cuda/enqueue.hpp"
+#include "cuda/rest.hpp"
 
 namespace allfold::cuda {
 namespace {
@@ -39,7 +41,8 @@ void meet(std::span<Order> orders) {
     }
     for (const Seat& seat : seats) crew_of(seat).wait(seat, seats.size() == 1);
   } catch (...) {
-    for (Seat& seat : std::span{seats}.first(arrived)) crew_of(seat).withdraw(seat);
+    for (std::size_t i = 0, at = 0; at < arrived; at += crews[i++].size())
+      crew_of(seats[at]).withdraw(std::span{seats}.subspan(at, crews[i].size()));
     throw;
   }
 }
@@ -48,24 +51,38 @@ void launch_alone(std::span<Order> orders) {
   const auto place = [](const Order& order) {
     return std::pair{order.rank->gpu.index(), order.capture};
   };
-  for (const std::span<Order> run : split_by(orders, place)) {
-    std::vector<Sequence*> sequences;
-    for (const Order& order : run) {
-      Sequence* sequence = &order.rank->sequence;
-      if (std::ranges::find(sequences, sequence) == sequences.end()) sequences.push_back(sequence);
-    }
-    enqueue(run, {}, std::move(sequences));
+  if (orders.empty()) return;
+  const auto launching = hold_launching();
+  std::list<Batch> batches;
+  for (const std::span<Order> run : split_by(orders, place))
+    batches.emplace_back(run, std::span<const Order>{}, own_sequences(run));
+  // In turn, so that no GPU's queue fills with kernels whose partners are yet to be launched.
+  while (!batches.empty()) {
+    for (auto batch = batches.begin(); batch != batches.end();)
+      batch = batch->launch_next() ? batches.erase(batch) : std::next(batch);
   }
+}
+
+/// A send can finish without waiting, and so without noticing that nobody will receive it.
+void throw_if_receiver_has_ended(Rank& rank, const Call& send) {
+  const std::int64_t now = coarse_nanoseconds();
+  if (now < rank.next_look[send.root]) return;
+  rank.next_look[send.root] = now + std::chrono::nanoseconds{inspection_period}.count();
+  if (rank.session.presence(send.root) == control::Presence::present) return;
+  rank.session.inspect(
+      {send.number, send.signature, Clock::now(), [&](int peer) { return peer == send.root; }});
+  rank.session.throw_if_failed();
 }
 
 }  // namespace
 
 Order make_order(Rank& rank, const Call& call) {
-  // A send can finish without waiting, and so without noticing.
-  if (call.kind == CallKind::send) rank.session.look_for_deaths();
   const OnGpu on(rank.gpu);
   auto* stream = static_cast<cudaStream_t>(call.stream.handle);
-  return {&rank, &call, stream, capture_of(stream)};
+  const std::uint64_t capture = capture_of(stream);
+  if (call.kind == CallKind::send && capture == 0) throw_if_receiver_has_ended(rank, call);
+  const std::uint64_t number = ++(capture != 0 ? rank.captured : rank.eager).of(call);
+  return {&rank, &call, stream, capture, protocol::Serial::make(number, capture != 0)};
 }
 
 void run_orders(std::vector<Order> orders) {

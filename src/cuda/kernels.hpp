@@ -36,6 +36,8 @@ struct Assignment {
   std::uint32_t uneven_at;
   std::uint16_t first_block;
   std::uint16_t blocks;
+  /// As in `algorithms::Share`.
+  bool is_followed;
 };
 
 /// Reductions of one type, operator and shape. The payload has a `Scalar` for each rank and then,
@@ -63,10 +65,11 @@ const void* express_kernel(bool wide);
 const void* sprint_kernel(DataType type, int ranks);
 /// Takes (algorithms::LentTask), with a block for each channel.
 const void* lent_kernel();
-/// Takes (Payload, Reductions, size_t share). Block (x, y) does share x of reduction y.
+/// Takes (Payload, Reductions, size_t share, uint64_t* counter). Block (x, y) does share x of
+/// reduction y. The kernel adds 1 to the counter, unless that is null.
 const void* reductions_kernel();
-/// Takes (Payload of protocol::Move, int count, size_t share). Block x does share x / count of
-/// move x % count, so that moves from one source find it in the cache.
+/// Takes (Payload of protocol::Move, int count, size_t share, uint64_t* counter). Block x does
+/// share x / count of move x % count, so that moves from one source find it in the cache.
 const void* moves_kernel();
 /// Takes (protocol::SwitchSum), in one block.
 const void* switch_kernel();

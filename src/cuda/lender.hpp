@@ -1,8 +1,12 @@
 // A rank's loans of its caller's allocations, so that peers in other processes, or on other GPUs,
-// can use them in place. An allocation is lent while a registration or Allfold's allocator promises
-// that it stays. One that a graph has a call on is lent for as long as it exists.
+// can use them in place. An allocation is lent while it is promised (promise.hpp), and stays
+// allocated until every peer has unmapped it.
+//
+// A thread answers the peers' loans and sees this rank's back. They cannot wait for the rank's next
+// call, which may never come, so the thread outlives the communicator if need be.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -23,59 +27,65 @@ namespace allfold::cuda {
 
 class Lender {
  public:
-  /// Collective. `sequences` have all of the rank's launches.
+  /// Collective; a barrier must follow. `sequences` have all of the rank's launches. The result is
+  /// to be dropped after the rank's last kernel, and before the other two arguments.
+  static std::shared_ptr<Lender> start(const Setup& setup, control::Session& session,
+                                       std::vector<const Sequence*> sequences);
+  /// For `start`.
   Lender(const Setup& setup, control::Session& session, std::vector<const Sequence*> sequences);
-  Lender(const Lender&) = delete;
-  Lender& operator=(const Lender&) = delete;
-  /// After the rank's last kernel.
-  ~Lender();
 
-  /// Needs `hold_launching`. Nothing unless the task's buffers are promised or it is `captured`,
-  /// and every peer has those that it would use. A first loan waits for their answers.
-  std::optional<algorithms::LentTask> offer(const algorithms::Task& task, bool captured);
+  /// Nothing unless the task's buffers are promised, and every peer has those that it would use. A
+  /// first loan waits for their answers.
+  std::optional<algorithms::LentTask> offer(const algorithms::Task& task, Launcher& launcher);
 
-  /// For a caller's thread that has just dropped a promise. The process's ranks end the loans that
-  /// nothing promises, and unmap those that peers have ended: at rest, or on `waited_for`, a GPU
-  /// that the thread has just waited for anyway. It gives peers that do the same a moment to.
+  /// Has the threads look for loans that nothing promises any more.
+  static void wake_all();
+  /// For a caller's thread that has just dropped a promise: it does their work, and gives the peers
+  /// a moment to unmap what it has ended. It may wait for the whole of `waited_for`.
   static void settle_all(const Gpu* waited_for);
 
  private:
   struct Loan {
     int number;
-    Allocated allocation;
-    /// Whether it had no promise at the start.
-    bool is_unasked;
-    bool is_captured = false;
-    std::weak_ptr<void> promise{};
-  };
-  struct Ended {
     std::size_t bytes;
-    Clock::time_point awaited_until;
+    std::shared_ptr<const void> owner;
+    /// Once it has ended.
+    Clock::time_point awaited_until{};
+  };
+  /// What is left after a round of settling.
+  struct Pending {
+    bool any = false;
+    /// Whether a peer is expected to unmap something in a moment.
+    bool is_imminent = false;
   };
 
-  std::optional<algorithms::Shifts> lend(const void* data, bool captured, bool is_used);
-  /// Returns whether to look again.
-  bool settle(bool may_unmap);
+  void run();
+  void retire();
+  std::optional<algorithms::Shifts> lend(const void* data, bool is_used, Launcher& launcher);
+  Pending settle(bool may_wait);
   // These need the lock.
-  Loan* post(const Allocated& allocation, bool is_unasked);
-  [[nodiscard]] bool may_post(std::size_t bytes, bool is_unasked) const;
-  [[nodiscard]] bool is_over(const Loan& loan) const;
-  void release_freed();
-  void end_loans();
+  Loan* post(const Allocated& allocation, const std::shared_ptr<const void>& owner);
+  [[nodiscard]] bool may_post() const;
+  /// Returns whether it ended all that are over.
+  bool end_loans();
   void forget_returned();
 
   const Gpu& gpu_;
+  /// Only for `offer`.
   control::Session& session_;
-  std::vector<const Sequence*> sequences_;
+  /// Whether other ranks' graphs in this process wait for this one's on the same GPU.
+  bool has_crew_;
   std::shared_ptr<control::SharedMemory> memory_;
   control::Ledger ledger_;
+  Borrower borrower_;
+  std::atomic<bool> is_retired_{false};
 
   std::mutex mutex_;
+  std::vector<const Sequence*> sequences_;
   /// By the allocation's identity: a later one may have the same address.
   std::map<std::uint64_t, Loan> loans_;
-  /// By number, until they are returned.
-  std::map<int, Ended> ended_;
-  Borrower borrower_;
+  /// Until they are returned.
+  std::vector<Loan> ended_;
 };
 
 }  // namespace allfold::cuda

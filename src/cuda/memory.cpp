@@ -1,18 +1,19 @@
-// The caller's memory: what kind it is, and allocation on the caller's behalf.
+// The caller's memory: what kind it is, and copies and fills on the caller's behalf.
 #include "cuda/memory.hpp"
+
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <map>
-#include <mutex>
+#include <cerrno>
 
+#include "algorithms/conclude.hpp"
+#include "algorithms/prepare.hpp"
 #include "allfold/error.hpp"
-#include "base/process.hpp"
 #include "base/text.hpp"
 #include "cuda/entry.hpp"
-#include "cuda/gpu.hpp"
-#include "cuda/lender.hpp"
-#include "cuda/rest.hpp"
+#include "cuda/sequence.hpp"
 
 namespace allfold::cuda {
 namespace {
@@ -47,22 +48,32 @@ PointerFacts look_up(const Driver& api, const void* address) {
   return result == CUDA_SUCCESS ? facts : PointerFacts{};
 }
 
-struct Allocations {
-  struct Owned {
-    const Gpu* gpu;
-    Promise promise;
-  };
+/// The kernel reads the signal mask before it finds the request meaningless.
+bool cpu_can_read(const void* address) {
+  constexpr std::uintptr_t mask_bytes = 8;
+  const std::uintptr_t word = reinterpret_cast<std::uintptr_t>(address) / mask_bytes * mask_bytes;
+  return syscall(SYS_rt_sigprocmask, -1, word, nullptr, mask_bytes) == 0 || errno != EFAULT;
+}
 
-  std::mutex mutex;
-  std::map<void*, Owned> owners;
-  /// By identity.
-  std::map<std::uint64_t, std::weak_ptr<void>> promises;
-};
+/// A range of addresses that the program has reserved and maps as it likes.
+bool is_mapped_by_hand(const PointerFacts& facts, std::uintptr_t address) {
+  if (!facts.on_gpu_only() || facts.lendable != 0) return false;
+  CUpointer_attribute name = CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE;
+  CUmemoryPool pool = nullptr;
+  void* value = static_cast<void*>(&pool);
+  return driver().pointer_attributes(1, &name, &value, address) != CUDA_SUCCESS || pool == nullptr;
+}
 
-/// It may wait for the whole of `gpu`, as `cudaMalloc` and `cudaFree` may.
-void unmap_what_peers_freed(const Gpu& gpu) {
-  Lender::settle_all(&gpu);
-  release_what_is_due();
+/// Where the memory that starts at `first` ends, or at least `wanted`. Such ranges may adjoin.
+std::uintptr_t end_of_memory(const PointerFacts& facts, std::uintptr_t first, std::size_t wanted) {
+  std::uintptr_t end = facts.start + facts.bytes;
+  if (end - first >= wanted || !is_mapped_by_hand(facts, first)) return end;
+  while (end - first < wanted) {
+    const PointerFacts next = look_up(driver(), reinterpret_cast<const void*>(end));
+    if (!is_mapped_by_hand(next, end) || next.start + next.bytes <= end) break;
+    end = next.start + next.bytes;
+  }
+  return end;
 }
 
 }  // namespace
@@ -80,58 +91,38 @@ bool is_within_reach(std::uintptr_t address) {
   return driver().pointer_attributes(1, &name, &value, address) == CUDA_SUCCESS && here == address;
 }
 
-Promise make_promise(const void* data) {
-  const std::optional<Allocated> allocation = find_lendable(data);
-  if (!allocation) return nullptr;
-  auto& allocations = per_process<Allocations>();
-  const std::lock_guard lock(allocations.mutex);
-  std::weak_ptr<void>& entry = allocations.promises[allocation->identity];
-  Promise promise = entry.lock();
-  if (promise) return promise;
-  entry = promise = Promise(&allocations, [identity = allocation->identity](Allocations*) {
-    // A forked child has a table of its own.
-    auto& current = per_process<Allocations>();
-    const std::lock_guard held(current.mutex);
-    const auto own = current.promises.find(identity);
-    if (own != current.promises.end() && own->second.expired()) current.promises.erase(own);
-  });
-  return promise;
-}
+BufferCheck::BufferCheck(const Gpu& gpu)
+    : gpu_(gpu),
+      reaches_pageable_memory_(
+          device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0) {}
 
-Promise promise_of(const Allocated& allocation) {
-  auto& allocations = per_process<Allocations>();
-  const std::lock_guard lock(allocations.mutex);
-  const auto entry = allocations.promises.find(allocation.identity);
-  return entry != allocations.promises.end() ? entry->second.lock() : nullptr;
-}
-
-bool any_allocation_is_promised() {
-  auto& allocations = per_process<Allocations>();
-  const std::lock_guard lock(allocations.mutex);
-  return !allocations.promises.empty();
-}
-
-void BufferCheck::require_reachable(const char* argument, const void* data, std::size_t bytes) {
+void BufferCheck::require_reachable(const char* argument, const void* data, std::size_t bytes,
+                                    cudaStream_t stream) {
   const auto first = reinterpret_cast<std::uintptr_t>(data);
   const auto holds = [&](const Allocation& known) {
     return first >= known.start && first < known.end && bytes <= known.end - first;
   };
   if (bytes == 0 || std::ranges::any_of(recent_, holds)) return;
+  const OnGpu on(gpu_);
   const PointerFacts facts = look_up(driver(), data);
+  const auto refuse = [&](const auto&... reason) {
+    // What a graph allocates has no memory behind it yet, or still has an earlier graph's.
+    if (facts.lendable == 0 && capture_of(stream) != 0 && !cpu_can_read(data)) return;
+    throw InvalidArgumentError(concat(argument, " (", data, ") ", reason...));
+  };
   if (facts.type == 0) {
-    throw InvalidArgumentError(concat(argument, " (", data, ") is ordinary host memory, but the ",
-                                      "communicator is on cuda:", device_));
+    if (!cpu_can_read(data)) return refuse("is not memory that CUDA or the CPU knows");
+    if (reaches_pageable_memory_) return;
+    return refuse("is ordinary host memory, but the communicator is on cuda:", gpu_.index());
   }
   if (!facts.on_gpu_only()) return;
-  if (facts.device != device_) {
-    throw InvalidArgumentError(concat(argument, " (", data, ") is on cuda:", facts.device,
-                                      ", but the communicator is on cuda:", device_));
+  if (facts.device != gpu_.index() && !is_within_reach(first)) {
+    return refuse("is on cuda:", facts.device, ", but the communicator is on cuda:", gpu_.index(),
+                  ", which has no peer access to it");
   }
-  const Allocation allocation{facts.start, facts.start + facts.bytes};
-  if (!holds(allocation)) {
-    throw InvalidArgumentError(concat(argument, " (", data, ") has ", bytes, " bytes, but its ",
-                                      "allocation ends after ", allocation.end - first));
-  }
+  const Allocation allocation{facts.start, end_of_memory(facts, first, bytes)};
+  if (!holds(allocation))
+    return refuse("has ", bytes, " bytes, but its allocation ends after ", allocation.end - first);
   recent_[seen_++ % recent_.size()] = allocation;
 }
 
@@ -142,39 +133,18 @@ std::optional<int> device_of(const void* address) {
   return facts.on_gpu_only() ? std::optional{facts.device} : std::nullopt;
 }
 
-void* allocate(std::size_t bytes, int device) {
-  const Gpu& gpu = Gpu::get(device);
-  const OnGpu on(gpu);
-  const RelaxedCapture relaxed;
-  void* memory = nullptr;
-  cudaError_t result = cudaMalloc(&memory, bytes);
-  if (result == cudaErrorMemoryAllocation) {
-    unmap_what_peers_freed(gpu);
-    result = cudaMalloc(&memory, bytes);
+void fill_output(const Call& call, int rank, int ranks, int device) noexcept {
+  try {
+    const OnGpu on(Gpu::get(device));
+    const algorithms::OwnedRoute route(call, rank, ranks);
+    const auto fill = [&](std::byte* data, std::size_t bytes) {
+      cudaMemsetAsync(data, 0xFF, bytes, static_cast<cudaStream_t>(call.stream.handle));
+    };
+    algorithms::for_each_written(call.kind, route.get(), call.input, call.output, rank, ranks,
+                                 fill);
+  } catch (const std::exception&) {
+    // The caller is about to hear of the failure.
   }
-  check(result, concat("allocate ", spell_bytes(bytes), " on cuda:", device));
-  if (memory == nullptr) return nullptr;
-  Promise promise = make_promise(memory);
-  auto& allocations = per_process<Allocations>();
-  const std::lock_guard lock(allocations.mutex);
-  allocations.owners[memory].gpu = &gpu;
-  // A promise that was left there must end after the lock, which its end takes.
-  allocations.owners[memory].promise.swap(promise);
-  return memory;
-}
-
-bool deallocate(void* memory) {
-  auto& allocations = per_process<Allocations>();
-  std::unique_lock lock(allocations.mutex);
-  auto owner = allocations.owners.extract(memory);
-  lock.unlock();
-  if (owner.empty()) return false;
-  const OnGpu on(*owner.mapped().gpu);
-  const RelaxedCapture relaxed;
-  cudaFree(memory);
-  owner.mapped().promise.reset();
-  unmap_what_peers_freed(*owner.mapped().gpu);
-  return true;
 }
 
 void copy(void* to, const void* from, std::size_t bytes, Stream stream) {

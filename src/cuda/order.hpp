@@ -1,9 +1,9 @@
 // A rank, and one of its calls on the way to a kernel.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
-#include <memory>
 
 #include "algorithms/prepare.hpp"
 #include "base/call.hpp"
@@ -23,23 +23,42 @@ struct Capacity {
   int block_limit;
 };
 
+struct CallCounts {
+  [[nodiscard]] std::uint64_t& of(const Call& call) {
+    if (!is_point_to_point(call.kind)) return collectives;
+    return (call.kind == CallKind::send ? sends : receives)[call.root];
+  }
+
+  std::uint64_t collectives = 0;
+  /// By peer.
+  std::array<std::uint64_t, protocol::max_ranks> sends{}, receives{};
+};
+
 struct Rank {
   control::Session& session;
   const Gpu& gpu;
   int block_limit;
   bool starts_early;
   algorithms::Station station;
-  /// The launches that this rank makes on its own.
+  Crew* crew;
+  /// The launches that this rank makes on its own, and after a capture its crew's for it.
   Sequence sequence;
-  std::shared_ptr<Crew> crew;
   /// Null unless the rank can lend, and its peers need mappings.
   Lender* lender = nullptr;
+  /// The calls that it has made.
+  CallCounts eager{}, captured{};
+  /// When a send to each peer next asks whether that has ended, in `coarse_nanoseconds`.
+  std::array<std::int64_t, protocol::max_ranks> next_look{};
   /// Apart, since the thread that launches for a crew writes them.
   alignas(64) std::atomic<Choice> last_choice{};
   /// Unless 0, the latest collective, which came with an offer: then `last_choice` is what it takes
   /// if that is declined.
   std::atomic<std::uint64_t> offered_call{0};
   std::atomic<CallKind> offered_kind{};
+  /// The eager calls that were launched with their partners', in kernels that cannot fail.
+  CallCounts fused{};
+  /// Whether a call was launched that is bound to fail. Such kernels would not notice.
+  bool has_disagreed = false;
 
   void note_choice(Choice choice) {
     last_choice.store(choice, std::memory_order_relaxed);
@@ -59,6 +78,7 @@ struct Order {
   cudaStream_t stream;
   /// From `capture_of`.
   std::uint64_t capture;
+  protocol::Serial serial;
 };
 
 }  // namespace allfold::cuda

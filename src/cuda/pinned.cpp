@@ -15,9 +15,7 @@ PinnedMemory::PinnedMemory(const Gpu& gpu, const control::SharedMemory& memory)
 }
 
 PinnedMemory::~PinnedMemory() {
-  const OnGpu here(gpu_);
-  release_at_rest([&gpu = gpu_, mapping = std::make_shared<Mapping>(std::move(mapping_))] {
-    const OnGpu on(gpu);
+  release_at_rest(gpu_, [mapping = std::make_shared<Mapping>(std::move(mapping_))] {
     cudaHostUnregister(mapping->data());
   });
 }

@@ -77,7 +77,7 @@ bool passes_self_test(const Setup& setup, const Regions& regions) {
     moves.push_back({cell(peer, written + rank), cell(rank, mark), cell_bytes});
   }
   cudaStream_t stream = setup.gpu.stream();
-  Sequence sequence(cell(rank, mark + 1));
+  Sequence sequence(setup.gpu, cell(rank, mark + 1));
   Launcher launcher(false, {stream}, 0, {&sequence});
   launch_moves(launcher, {setup.gpu.multiprocessors(), 0}, moves);
   check(cudaStreamSynchronize(stream), "test the links between GPUs");

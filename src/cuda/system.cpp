@@ -1,4 +1,5 @@
 // What GPUs there are. None of this makes a context.
+#include "base/text.hpp"
 #include "cuda/entry.hpp"
 #include "cuda/gpu.hpp"
 
@@ -8,7 +9,14 @@ bool built() { return true; }
 
 int device_count() {
   int count = 0;
-  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result == cudaSuccess) return count;
+  // The runtime calls a driver that is missing too old.
+  if (result == cudaErrorNoDevice || result == cudaErrorStubLibrary || !driver_may_have_gpus())
+    return 0;
+  throw CudaError(concat("could not start CUDA: ", cudaGetErrorString(result),
+                         " (Allfold was built with CUDA ", CUDART_VERSION / 1000, ".",
+                         CUDART_VERSION % 1000 / 10, "; to use the CPU, set ALLFOLD_DEVICE=cpu)"));
 }
 
 int current_device() {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 #include <map>
 #include <set>
 #include <tuple>
@@ -15,8 +16,8 @@ namespace {
 
 using algorithms::PreparedTask;
 
-/// Tasks that must run in order, on the same blocks: a rank's collective, or its sends to one peer,
-/// or its receives from one.
+/// Tasks that must run in order, on the same blocks: a rank's collectives, or its sends to one
+/// peer, or its receives from one.
 struct Strand {
   std::vector<PreparedTask> tasks;
   int first_block = 0;
@@ -79,25 +80,37 @@ int take_turns(Strands& strands, int budget) {
   return each * activities;
 }
 
-/// The task kernel's payload, for `count` tasks that start at `step`.
+/// The task kernel's payload, for `count` tasks that start at `step`. A block that serves several
+/// ranks takes the first collective of each before any second one, as separate launches would.
 std::vector<std::byte> describe(const Strands& strands, std::size_t count, int step, bool pause) {
   std::vector<std::byte> work(count * sizeof(Assignment));
   std::size_t at = 0;
-  for (const auto& [key, strand] : strands) {
-    for (const PreparedTask& prepared : strand.tasks) {
-      const auto pieces = std::as_bytes(std::span{prepared.route.uneven()});
-      Assignment assignment{
-          .task = prepared.task,
-          .uneven_at = pieces.empty() ? 0 : static_cast<std::uint32_t>(work.size()),
-          .first_block = static_cast<std::uint16_t>(strand.first_block),
-          .blocks = static_cast<std::uint16_t>(strand.blocks)};
-      assignment.task.first_step = step;
-      assignment.task.pause = pause;
-      std::memcpy(&work[at], &assignment, sizeof assignment);
-      at += sizeof assignment;
-      work.insert(work.end(), pieces.begin(), pieces.end());
+  const auto add = [&](const Strand& strand, std::size_t index) {
+    const PreparedTask& prepared = strand.tasks[index];
+    const auto pieces = std::as_bytes(std::span{prepared.route.uneven()});
+    const bool needs_barrier = strand.blocks > 1 || !is_point_to_point(prepared.task.kind());
+    Assignment assignment{.task = prepared.task,
+                          .uneven_at = pieces.empty() ? 0 : static_cast<std::uint32_t>(work.size()),
+                          .first_block = static_cast<std::uint16_t>(strand.first_block),
+                          .blocks = static_cast<std::uint16_t>(strand.blocks),
+                          .is_followed = needs_barrier && index + 1 < strand.tasks.size()};
+    assignment.task.first_step = step;
+    assignment.task.pause = pause;
+    std::memcpy(&work[at], &assignment, sizeof assignment);
+    at += sizeof assignment;
+    work.insert(work.end(), pieces.begin(), pieces.end());
+  };
+  for (std::size_t wave = 0; at < count * sizeof(Assignment); ++wave) {
+    for (const auto& [key, strand] : strands) {
+      if (!is_point_to_point(strand.tasks[0].task.kind())) {
+        if (wave < strand.tasks.size()) add(strand, wave);
+      } else if (wave == 0) {
+        for (std::size_t index = 0; index < strand.tasks.size(); ++index) add(strand, index);
+      }
     }
   }
+  if (work.size() > std::numeric_limits<std::uint32_t>::max())
+    throw ResourceError("the group's calls take more than 4 GiB to describe: split the group");
   return work;
 }
 
@@ -107,7 +120,7 @@ int pauses_of(const Strands& strands) {
   const auto& [first_key, first] = *strands.begin();
   int pauses = first.tasks[0].pauses;
   for (const auto& [key, strand] : strands) {
-    if (std::get<0>(key) != std::get<0>(first_key)) return 0;
+    if (std::get<0>(key) != std::get<0>(first_key) || strand.tasks.size() > 1) return 0;
     pauses = std::min(pauses, strand.tasks[0].pauses);
   }
   return pauses;
@@ -115,7 +128,7 @@ int pauses_of(const Strands& strands) {
 
 bool try_offer(Launcher& launcher, Rank& rank, const algorithms::Task& task) {
   if (!algorithms::should_offer(rank.station, task)) return false;
-  const auto lent = rank.lender != nullptr ? rank.lender->offer(task, launcher.is_captured())
+  const auto lent = rank.lender != nullptr ? rank.lender->offer(task, launcher)
                                            : algorithms::with_offer(task, {}, {});
   if (!lent) return false;
   launcher.launch_lent(*lent);
@@ -126,12 +139,13 @@ bool try_offer(Launcher& launcher, Rank& rank, const algorithms::Task& task) {
 
 }  // namespace
 
-void launch_tasks(Launcher& launcher, std::span<const Order> orders) {
+void launch_tasks(Launcher& launcher, std::span<const Order> orders, bool is_alone) {
   if (orders.empty()) return;
   Strands strands;
   for (const Order& order : orders) {
     Strand& strand = strands[key_of(order)];
-    const algorithms::Task& task = strand.tasks.emplace_back(order.rank->station, *order.call).task;
+    const algorithms::Task& task =
+        strand.tasks.emplace_back(order.rank->station, *order.call, order.serial).task;
     strand.blocks = std::max(strand.blocks, task.channels);
     if (!is_point_to_point(task.kind())) order.rank->note_choice(task.choice);
   }
@@ -145,10 +159,12 @@ void launch_tasks(Launcher& launcher, std::span<const Order> orders) {
   const int blocks =
       std::ssize(strands) <= resident ? spread(strands, budget) : take_turns(strands, resident);
   const int pauses = pauses_of(strands);
-  for (int step = 0; step <= pauses; ++step) {
-    if (step > 0) launcher.wait_at(first.at.mailbox().gate);
-    launcher.launch(tasks_kernel(), blocks, describe(strands, orders.size(), step, step < pauses),
+  for (int step = 0;; ++step) {
+    const bool pause = step < pauses && (is_alone || launcher.room_in_queue() > 0);
+    launcher.launch(tasks_kernel(), blocks, describe(strands, orders.size(), step, pause),
                     static_cast<int>(orders.size()));
+    if (!pause) return;
+    launcher.wait_at(first.at.mailbox().gate);
   }
 }
 

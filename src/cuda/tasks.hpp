@@ -8,7 +8,8 @@
 
 namespace allfold::cuda {
 
-/// `orders` has at most one collective of each rank, and any sends and receives, in issue order.
-void launch_tasks(Launcher& launcher, std::span<const Order> orders);
+/// `orders` are in issue order. If they have sends or receives, they have at most one collective of
+/// each rank. Unless the launch `is_alone` in its group, it keeps to the room in CUDA's queue.
+void launch_tasks(Launcher& launcher, std::span<const Order> orders, bool is_alone);
 
 }  // namespace allfold::cuda

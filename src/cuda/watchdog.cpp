@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <exception>
+#include <map>
 #include <utility>
 
 #include "base/failure.hpp"
@@ -18,10 +19,17 @@ using protocol::Stall;
 
 /// How long after the timeout a kernel gives up without being told to.
 constexpr Seconds kernel_grace{10};
+/// A running kernel's data follows its header at once.
+constexpr std::chrono::nanoseconds time_for_data = 300ms;
 
 std::uint64_t read(std::uint64_t& word) { return std::atomic_ref{word}.load(); }
 void write(std::uint64_t& word, std::uint64_t value) { std::atomic_ref{word}.store(value); }
 Signature read(Signature& signature) { return {read(signature.word), read(signature.count)}; }
+
+Signature signature_of(Stall& stall) {
+  return protocol::Serial{static_cast<std::uint32_t>(read(stall.serial))}.toggled(
+      read(stall.signature));
+}
 
 /// A kernel that has lost its turn on the GPU still shows a wait that the peer has since met.
 /// Only one that keeps renewing it has looked again.
@@ -36,11 +44,53 @@ bool is_renewed(Stall& stall) {
   return seen != 0 && renewals == 2;
 }
 
+/// One side of a disagreement.
+struct Numbered {
+  Signature signature;
+  protocol::Serial serial;
+};
+
+/// Takes the serial number out of what a peer sent. Only a digest of counts reaches as far into the
+/// word as that does, and one is taken to be the expected digest if its other bits are.
+Numbered decode(const Signature& sent, const Numbered& expected) {
+  const auto [word, count] = expected.signature;
+  const bool has_digest =
+      sent.kind() == CallKind::all_gather_uneven || sent.kind() == CallKind::reduce_scatter_uneven;
+  protocol::Serial serial{static_cast<std::uint32_t>(sent.word >> 32U)};
+  if (has_digest) {
+    const bool is_alike = static_cast<std::uint32_t>(sent.word ^ word) == 0 && sent.count == count;
+    serial.bits =
+        is_alike ? serial.bits ^ static_cast<std::uint32_t>(word >> 32U) : expected.serial.bits;
+  }
+  return {serial.toggled(sent), serial};
+}
+
+Error swap_error(std::uint64_t call, const Signature& signature,
+                 const std::map<int, protocol::Serial>& serials) {
+  const char* const noun = is_point_to_point(signature.kind()) ? " message " : " collective ";
+  std::string text = concat("call ", call, ", ", describe(signature), ": ");
+  std::vector<int> ranks;
+  for (const auto& [rank, serial] : serials) {
+    text += concat(ranks.empty() ? "" : ", ", "rank ", rank, " is in its ",
+                   serial.is_captured() ? "captured" : "eager", noun, serial.number());
+    ranks.push_back(rank);
+  }
+  return MismatchError(text + "; ranks must capture, make calls and launch graphs in one order",
+                       std::move(ranks), call);
+}
+
 void report_mismatch(control::Session& session, int peer, Stall& stall) {
   const std::uint64_t call = read(stall.call);
-  const Signature ours = read(stall.signature);
-  const Signature theirs = read(stall.theirs);
   const int rank = session.rank();
+  const protocol::Serial serial{static_cast<std::uint32_t>(read(stall.serial))};
+  const Signature ours = signature_of(stall);
+  const Signature expected =
+      ours.kind() == CallKind::recv
+          ? Signature::make(CallKind::send, ours.type(), ours.op(), rank, ours.count)
+          : ours;
+  const auto [theirs, their_serial] = decode(read(stall.theirs), {expected, serial});
+  if (theirs == expected)
+    return session.fail(swap_error(call, ours, {{rank, serial}, {peer, their_serial}}));
   if (ours.word != theirs.word || ours.kind() != CallKind::all_to_all_uneven) {
     return session.fail_mismatch(call, rank, ours, peer, theirs);
   }
@@ -53,8 +103,8 @@ void report_mismatch(control::Session& session, int peer, Stall& stall) {
 }  // namespace
 
 Watchdog::Watchdog(control::Session& session, protocol::Mailbox* mailboxes,
-                   std::uint32_t first_epoch)
-    : session_(session), mailboxes_(mailboxes) {
+                   std::uint32_t first_epoch, Seconds failure_grace)
+    : session_(session), mailboxes_(mailboxes), hold_(session, own(), failure_grace) {
   post_limit();
   write(own().arrived, first_epoch);
   write(own().gate, 1);
@@ -82,7 +132,7 @@ void Watchdog::run() {
   while (!wake_.wait_for(lock, inspection_period, [this] { return ending_; })) {
     post_limit();
     try {
-      if (!session_.failed()) inspect();
+      session_.failed() ? hold_.watch() : inspect();
     } catch (...) {
       session_.fail(as_seen_by_peers(std::current_exception(), session_.rank()));
     }
@@ -120,7 +170,7 @@ void Watchdog::record_reports() {
     session_.fail(
         UsageError(concat("call ", call, ": rank ", rank, " ran it while another call on ",
                           "the communicator was running; order each graph launch after ",
-                          "the calls before it"),
+                          "the calls before it, or leave ALLFOLD_GPU_GRAPH_ORDER unset"),
                    {rank}, call));
   }
 }
@@ -145,7 +195,7 @@ std::optional<control::Wait> Watchdog::longest_stall() {
       const std::uint64_t waited = read(stalls[peer].waited_nanoseconds);
       if (waited <= longest) continue;
       longest = waited;
-      wait = {read(stalls[peer].call), read(stalls[peer].signature),
+      wait = {read(stalls[peer].call), signature_of(stalls[peer]),
               Clock::now() - std::chrono::nanoseconds(waited), nullptr};
     }
   }
@@ -159,8 +209,7 @@ std::optional<control::Wait> Watchdog::wait_at_gate() {
     parked_since_ = Clock::now();
     return std::nullopt;
   }
-  return control::Wait{read(own().parked.call), read(own().parked.signature), parked_since_,
-                       nullptr};
+  return control::Wait{read(own().parked.call), signature_of(own().parked), parked_since_, nullptr};
 }
 
 bool Watchdog::is_behind(int rank) const {
@@ -168,8 +217,19 @@ bool Watchdog::is_behind(int rank) const {
   return static_cast<std::int32_t>(own_hop - read(mailboxes_[rank].arrived)) > 0;
 }
 
+/// Whether every header of a hop has come, and some peer's data has not. A lane that waits for
+/// nobody in particular names its own rank.
+bool Watchdog::lacks_only_data() const {
+  auto& stalls = own().stalls[protocol::Mailbox::activity(CallKind::all_reduce)];
+  for (int peer = 0; peer < session_.size(); ++peer) {
+    if (peer != session_.rank() && read(stalls[peer].waited_nanoseconds) != 0) return false;
+  }
+  Stall& stall = stalls[session_.rank()];
+  return std::chrono::nanoseconds(read(stall.waited_nanoseconds)) > time_for_data &&
+         is_renewed(stall);
+}
+
 bool Watchdog::awaits(int rank) const {
-  // A lane that waits for nobody in particular names its own rank.
   if (rank == session_.rank()) return false;
   if (is_behind(rank)) return true;
   const bool present = session_.presence(rank) == control::Presence::present;
@@ -177,7 +237,8 @@ bool Watchdog::awaits(int rank) const {
     if (present ? read(stalls[rank].waited_nanoseconds) != 0 : is_renewed(stalls[rank]))
       return true;
   }
-  return false;
+  // Only a kernel that was killed stops between the two.
+  return !present && lacks_only_data();
 }
 
 }  // namespace allfold::cuda

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "control/session.hpp"
+#include "cuda/hold.hpp"
 #include "protocol/mailbox.hpp"
 
 namespace allfold::cuda {
@@ -16,7 +17,8 @@ namespace allfold::cuda {
 class Watchdog {
  public:
   /// `mailboxes` has one for each rank. This rank's is set up here, before any kernel uses it.
-  Watchdog(control::Session& session, protocol::Mailbox* mailboxes, std::uint32_t first_epoch);
+  Watchdog(control::Session& session, protocol::Mailbox* mailboxes, std::uint32_t first_epoch,
+           Seconds failure_grace);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
@@ -25,6 +27,7 @@ class Watchdog {
   void collect_reports() noexcept;
   /// As in the mailbox. Any thread.
   [[nodiscard]] std::uint64_t declined_call() const;
+  [[nodiscard]] StreamHold& hold() { return hold_; }
 
  private:
   [[nodiscard]] protocol::Mailbox& own() const { return mailboxes_[session_.rank()]; }
@@ -35,10 +38,12 @@ class Watchdog {
   std::optional<control::Wait> longest_stall();
   std::optional<control::Wait> wait_at_gate();
   [[nodiscard]] bool is_behind(int rank) const;
+  [[nodiscard]] bool lacks_only_data() const;
   [[nodiscard]] bool awaits(int rank) const;
 
   control::Session& session_;
   protocol::Mailbox* mailboxes_;
+  StreamHold hold_;
   bool showing_ = false;
   /// The hop at which this rank was last seen at its gate, and since when.
   std::optional<std::uint64_t> parked_at_;

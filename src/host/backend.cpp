@@ -38,11 +38,6 @@ class HostBackend final : public Backend {
 
   void notice_failure() noexcept override { engine.wake_all(); }
 
-  /// Memory cannot be made shareable after the fact.
-  std::shared_ptr<void> register_buffer(const void* /*data*/, std::size_t /*bytes*/) override {
-    return nullptr;
-  }
-
   [[nodiscard]] bool has_message(int peer) const override {
     const std::uint64_t next = engine.scratch.credit(peer, engine.rank).emptied.load() + 1;
     return engine.scratch.cell(peer, engine.rank, next).number.load() >= next;

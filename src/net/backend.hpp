@@ -22,9 +22,6 @@ class NetBackend final : public Backend {
   void drain() override;
   /// Whatever waits looks for failures by itself.
   void notice_failure() noexcept override {}
-  std::shared_ptr<void> register_buffer(const void* /*data*/, std::size_t /*bytes*/) override {
-    return nullptr;
-  }
   [[nodiscard]] bool has_message(int peer) const override { return engine.has_message(peer); }
   [[nodiscard]] Choice last_choice() const override { return engine.last_choice(); }
 

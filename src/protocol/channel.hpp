@@ -80,8 +80,9 @@ class Channel {
   }
 
   /// Ends the hop, once every peer has sent `expected(peer)` as its signature. False on failure.
+  /// With `confirm`, none has retracted it by the time that the last has come.
   template <class Expected>
-  ALLFOLD_HOST_DEVICE bool receive(const Expected& expected) {
+  ALLFOLD_HOST_DEVICE bool receive(const Expected& expected, bool confirm) {
     bool received = for_each_vector([&](int peer, std::uint32_t vector) {
       Vector data;
       if (!inboxes_.receive(
@@ -93,7 +94,14 @@ class Channel {
     });
     // The barrier keeps a lane that has given up from leaving its warp one short.
     if (wide_) received = team_.sync_all(received) && receive_wide();
+    if (confirm) received = team_.sync_all(received) && receive_again();
     return inboxes_.end_hop(received);
+  }
+
+  /// After a failure, keeps late peers from ending the hop. It promised them this rank's buffers.
+  ALLFOLD_HOST_DEVICE void retract() {
+    for (int distance = team_.lane() + 1; distance < at_.ranks(); distance += team_.lanes())
+      inboxes_.retract(at_.peer_at(distance), 0);
   }
 
   // What the last hop brought. It lasts until the next `send`.
@@ -146,6 +154,15 @@ class Channel {
       const std::uint32_t vector = vector_held_at(position);
       const bool is_data = !holds_epoch(position) && vector < packet_bytes_ / sizeof(Vector);
       if (!visit(at_.peer_at(item / each + 1), position, is_data, data_at + vector)) return false;
+    }
+    return true;
+  }
+
+  ALLFOLD_HOST_DEVICE bool receive_again() {
+    for (int distance = team_.lane() + 1; distance < at_.ranks(); distance += team_.lanes()) {
+      const int peer = at_.peer_at(distance);
+      Vector data;
+      if (!wait_for(team_, at_, peer, [&] { return inboxes_.look(peer, 0, data); })) return false;
     }
     return true;
   }

@@ -23,15 +23,19 @@ constexpr bool has_reached(std::uint64_t epoch, std::uint32_t goal) {
 /// What a cell holds while its epoch is in use. Its halves differ, unlike an epoch's.
 inline constexpr std::uint64_t taken = 1;
 
-/// Takes the epoch out of `cell`, if it is there. All lanes call it, and get the same.
+/// Takes the epoch out of `cell`, if it is there and the rank has not failed. All lanes call it,
+/// and get the same.
 template <Team T>
-ALLFOLD_HOST_DEVICE bool try_take_epoch(T& team, EpochCell& cell, std::uint32_t& epoch) {
+ALLFOLD_HOST_DEVICE bool try_take_epoch(T& team, const Endpoint& at, EpochCell& cell,
+                                        std::uint32_t& epoch) {
   std::uint64_t& shared = team.shared_word();
   bool found = true;
   // The first lanes have other work to start.
   if (team.lane() == team.lanes() - 1) {
-    shared = team.exchange(cell.word, taken);
-    found = shared != taken;
+    const std::uint64_t word = team.exchange(cell.word, taken);
+    const bool failed = has_failed(team, at);
+    shared = word;
+    found = word != taken && !failed;
   }
   if (!team.sync_all(found)) return false;
   epoch = static_cast<std::uint32_t>(shared);
@@ -39,13 +43,13 @@ ALLFOLD_HOST_DEVICE bool try_take_epoch(T& team, EpochCell& cell, std::uint32_t&
 }
 
 /// The same once all earlier kernels have ended, so that a second kernel cannot use it at the same
-/// time. One that fails never puts it back, which stops those behind it.
+/// time.
 template <Team T>
 ALLFOLD_HOST_DEVICE bool take_epoch(T& team, const Endpoint& at, EpochCell& cell,
                                     std::uint32_t& epoch) {
-  if (try_take_epoch(team, cell, epoch)) [[likely]]
+  if (try_take_epoch(team, at, cell, epoch)) [[likely]]
     return true;
-  if (team.lane() == team.lanes() - 1) {
+  if (team.lane() == team.lanes() - 1 && !has_failed(team, at)) {
     team.write(at.mailbox().overlapping_call, at.call);
     wait_for_stop(team, at);
   }

@@ -25,8 +25,9 @@ class Inboxes {
 
   // All lanes make these calls together. Those that return false have given up.
   ALLFOLD_HOST_DEVICE bool open() { return take_epoch(team_, at_, cell(), epoch_); }
-  /// May come before `await_earlier_kernels`: each of them has taken its epochs, or has ended.
-  ALLFOLD_HOST_DEVICE bool try_open() { return try_take_epoch(team_, cell(), epoch_); }
+  /// May come before `await_earlier_kernels`: each of them has taken its epochs, or has ended. One
+  /// may yet fail, so ask `has_failed` afterwards.
+  ALLFOLD_HOST_DEVICE bool try_open() { return try_take_epoch(team_, at_, cell(), epoch_); }
   ALLFOLD_HOST_DEVICE void close() { return_epoch(team_, cell(), epoch_); }
   ALLFOLD_HOST_DEVICE void start_hop() { epoch_ = next_epoch<T>(epoch_); }
   /// For a hop that has carried nothing but an offer.
@@ -76,6 +77,7 @@ class Inboxes {
   /// Makes what was sent in this hop look as old as what it replaced.
   ALLFOLD_HOST_DEVICE void retract(int peer, std::uint32_t vector) {
     send_packets(team_, place(peer, at_.rank, vector), (epoch_ - 2) & T::epoch_mask, {});
+    team_.fence(at_.far);
   }
 
   // As in wide_packet.hpp.

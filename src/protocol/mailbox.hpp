@@ -6,6 +6,7 @@
 
 #include "base/signature.hpp"
 #include "protocol/scratch.hpp"
+#include "protocol/serial.hpp"
 #include "protocol/team.hpp"
 
 namespace allfold::protocol {
@@ -15,7 +16,9 @@ struct Stall {
   /// 0 if no lane waits. It grows for as long as the kernel runs.
   std::uint64_t waited_nanoseconds;
   std::uint64_t call;
+  /// As it travels, with the bits of a `Serial` mixed in.
   Signature signature;
+  std::uint64_t serial;
   /// Set, after `theirs`, if the peer has made a different call.
   std::uint64_t disagrees;
   Signature theirs;
@@ -30,6 +33,9 @@ struct alignas(128) Mailbox {
 
   /// Set by the host once the communicator's failure is on record; every wait then gives up.
   std::uint64_t stop;
+  /// While the host leaves this set, a kernel whose call has failed does not end, and says so.
+  std::uint64_t hold;
+  std::uint64_t holding;
   /// A wait gives up by itself after this long, in case the host is stopped, and says so.
   std::uint64_t limit_nanoseconds;
   std::uint64_t expired_call;
@@ -53,14 +59,17 @@ struct Endpoint {
   /// One for each rank.
   Mailbox* mailboxes;
   std::uint64_t call;
+  /// With `serial` mixed in.
   Signature signature;
   int rank;
   /// Whether the scratch memory is shared beyond this GPU.
   bool far;
   bool time_sliced;
+  Serial serial{};
 
   [[nodiscard]] constexpr int ranks() const { return static_cast<int>(scratch.geometry().ranks); }
   [[nodiscard]] constexpr Mailbox& mailbox() const { return mailboxes[rank]; }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE Progress& progress() const { return scratch.progress(rank); }
   /// Counts from this rank, so that ranks do not all address the same peer at once.
   [[nodiscard]] constexpr int peer_at(int distance) const {
     return rank + distance - (rank + distance < ranks() ? 0 : ranks());

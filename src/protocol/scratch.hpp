@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/progress.hpp"
 #include "protocol/team.hpp"
 #include "protocol/wide_packet.hpp"
 
@@ -70,8 +71,11 @@ struct Geometry {
   [[nodiscard]] constexpr std::uint32_t queue_buffers_at() const {
     return slots_at() + channels * 2 * slot_bytes;
   }
+  [[nodiscard]] constexpr std::uint32_t progress_at() const {
+    return (queue_buffers_at() + ranks * queues * 2 * queue_bytes + 127) / 128 * 128;
+  }
   [[nodiscard]] constexpr std::uint32_t region_bytes() const {
-    return queue_buffers_at() + ranks * queues * 2 * queue_bytes;
+    return progress_at() + sizeof(Progress);
   }
 
   constexpr bool operator==(const Geometry&) const = default;
@@ -89,7 +93,8 @@ class Scratch {
         inbox_vectors_(geometry.inbox_vectors()),
         inbox_lines_(geometry.inbox_lines()),
         inboxes_at_(geometry.inboxes_at()),
-        slots_at_(geometry.slots_at()) {}
+        slots_at_(geometry.slots_at()),
+        progress_at_(geometry.progress_at()) {}
 
   [[nodiscard]] constexpr const Geometry& geometry() const { return geometry_; }
   [[nodiscard]] constexpr std::uint32_t inbox_vectors() const { return inbox_vectors_; }
@@ -128,12 +133,16 @@ class Scratch {
     return region(owner) + (geometry_.queue_buffers_at() + index * geometry_.queue_bytes);
   }
 
+  [[nodiscard]] ALLFOLD_HOST_DEVICE Progress& progress(int owner) const {
+    return *reinterpret_cast<Progress*>(region(owner) + progress_at_);
+  }
+
  private:
   std::byte* base_;
   Geometry geometry_;
   std::uint32_t stride_;
   // Worked out once: a GPU takes long over a division.
-  std::uint32_t piece_bytes_, inbox_vectors_, inbox_lines_, inboxes_at_, slots_at_;
+  std::uint32_t piece_bytes_, inbox_vectors_, inbox_lines_, inboxes_at_, slots_at_, progress_at_;
 };
 
 }  // namespace allfold::protocol

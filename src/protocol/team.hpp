@@ -99,6 +99,7 @@ concept Team = requires(T& team, std::uint64_t& word, Vector& line, std::byte* b
   team.write(word, word);
   { team.read(word) } -> std::same_as<std::uint64_t>;
   { team.exchange(word, word) } -> std::same_as<std::uint64_t>;
+  team.add(word, word);
   team.post(line, line);
   { team.peek(line) } -> std::same_as<Vector>;
   team.fence(/*beyond_this_gpu=*/true);

@@ -23,7 +23,14 @@ template <Team T>
 ALLFOLD_HOST_DEVICE void write_call(T& team, Stall& stall, const Endpoint& at) {
   team.write(stall.call, at.call);
   write_signature(team, stall.signature, at.signature);
+  team.write(stall.serial, at.serial.bits);
   team.fence(true);
+}
+
+/// Whether a call of this rank has failed on the device.
+template <Team T>
+ALLFOLD_HOST_DEVICE bool has_failed(T& team, const Endpoint& at) {
+  return team.read(at.progress().failed) != 0;
 }
 
 /// Shows a wait that has lasted, since `start` unless that is 0. Returns whether it should go on.
@@ -71,6 +78,7 @@ ALLFOLD_HOST_DEVICE void disagree(T& team, const Endpoint& at, int peer, const S
   team.write(stall.call, at.call);
   write_signature(team, stall.signature, ours);
   write_signature(team, stall.theirs, theirs);
+  team.write(stall.serial, at.serial.bits);
   team.fence(true);
   team.write(stall.disagrees, 1);
   wait_for_stop(team, at);

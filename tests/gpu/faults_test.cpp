@@ -12,25 +12,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Far below the communicators' timeout, so the failure was noticed and not waited out.
-constexpr auto promptly = 5s;
-
-/// Runs `calls` and waits for them, which must end in an error of this kind.
-void expect_failure(Communicator& comm, ErrorKind kind, const std::vector<int>& ranks,
-                    const std::string& words, const std::function<void()>& calls) {
-  const auto start = std::chrono::steady_clock::now();
-  try {
-    calls();
-    comm.synchronize();
-    ADD_FAILURE() << "rank " << comm.rank() << " succeeded, and should have said: " << words;
-  } catch (const Error& error) {
-    EXPECT_EQ(error.kind(), kind) << error.what();
-    EXPECT_EQ(error.ranks(), ranks) << error.what();
-    EXPECT_NE(std::string{error.what()}.find(words), std::string::npos) << error.what();
-  }
-  EXPECT_LT(std::chrono::steady_clock::now() - start, promptly);
-}
-
 Options with_timeout(std::chrono::duration<double> timeout) {
   Options options = gpu_options();
   options.timeout = timeout;
@@ -114,6 +95,7 @@ void leave_out_rank_1(Communicator& parent, bool in_graph) {
 
 void abort_while_stuck_twice(Communicator& parent) {
   std::array comms{parent.split(0, 0), parent.split(0, 0)};
+  Communicator host = on_host(parent);
   if (parent.rank() == 0) {
     const OwnStream stream;
     const std::jthread rescuer([&] {
@@ -128,7 +110,7 @@ void abort_while_stuck_twice(Communicator& parent) {
     });
     EXPECT_CUDA(cudaStreamSynchronize(stream.get()));
   }
-  while (!comms[0].error()) std::this_thread::sleep_for(10ms);
+  host.barrier();
   expect_working(parent);
 }
 
@@ -136,6 +118,7 @@ void abort_while_stuck_twice(Communicator& parent) {
 void come_and_go_while_stuck(Communicator& parent) {
   Communicator stuck = parent.split(0, 0);
   Communicator idle = parent.split(0, 0);
+  Communicator host = on_host(parent);
   expect_working(idle);
   if (parent.rank() == 0) {
     const OwnStream stream;
@@ -148,7 +131,7 @@ void come_and_go_while_stuck(Communicator& parent) {
       EXPECT_CUDA(cudaStreamSynchronize(stream.get()));
     });
   }
-  while (!stuck.error()) std::this_thread::sleep_for(10ms);
+  host.barrier();
 }
 
 void survive_everything(Communicator& comm) {

@@ -1,5 +1,7 @@
 // Buffers that other processes use in place. Processes that take turns on the GPU lend nothing, so
 // without MPS these check only the results.
+#include <unistd.h>
+
 #include <chrono>
 #include <thread>
 
@@ -22,6 +24,10 @@ class Ordinary {
     memory_ = {address, cudaFree};
   }
   [[nodiscard]] int* data() const { return static_cast<int*>(memory_.get()); }
+  [[nodiscard]] Registration register_with(Communicator& comm) const {
+    return comm.register_buffer({data(), length}, memory_);
+  }
+  [[nodiscard]] std::weak_ptr<void> watch() const { return memory_; }
 
  private:
   std::shared_ptr<void> memory_;
@@ -49,42 +55,46 @@ void expect_sum(Communicator& comm, int* data, cudaStream_t stream, bool in_plac
   });
 }
 
-TEST_F(Lending, ProcessesLendWhatIsRegisteredAllocatedOrCaptured) {
+/// It makes no call of the library. A hang ends at the process's deadline.
+void wait_until(const std::function<bool()>& condition) {
+  while (!condition()) std::this_thread::sleep_for(5ms);
+}
+
+TEST_F(Lending, ProcessesLendOnlyWhatTheyCanKeepFromBeingFreed) {
   on_ranks({.processes = 3}, [](Communicator& comm) {
     const OwnStream stream;
     const Ordinary ordinary;
     expect_sum(comm, ordinary.data(), stream.get(), false);
     Registration registration = comm.register_buffer({ordinary.data(), length});
+    expect_sum(comm, ordinary.data(), stream.get(), false);
+    registration = ordinary.register_with(comm);
     expect_sum(comm, ordinary.data(), stream.get(), true);
     if (comm.rank() == 1) registration.reset();
     expect_sum(comm, ordinary.data(), stream.get(), false);
     const auto allocated = allocate_array<int>(length, Device::cuda(0));
-    expect_sum(comm, allocated.get(), stream.get(), true);
-
-    const Ordinary captured;
-    // The others have made their last call by the time that this one captures.
-    if (comm.rank() == 2) std::this_thread::sleep_for(200ms);
-    const Graph graph(stream.get(), [&] {
-      EXPECT_CUDA(cudaMemsetAsync(ordinary.data(), 0, 4, stream.get()));
-      comm.all_reduce({captured.data(), length}, Op::sum, stream.get());
-    });
-    for (int replay = 0; replay < 2; ++replay) {
-      expect_sum(comm, captured.data(), stream.get(), true, [&] { graph.launch(); });
-      std::this_thread::sleep_for(100ms);
+    const Ordinary unregistered;
+    for (int* const data : {allocated.get(), unregistered.data()}) {
+      // The others have made their last call by the time that this one captures.
+      if (comm.rank() == 2) std::this_thread::sleep_for(200ms);
+      const Graph graph(stream.get(), [&] {
+        EXPECT_CUDA(cudaMemsetAsync(ordinary.data(), 0, 4, stream.get()));
+        comm.all_reduce({data, length}, Op::sum, stream.get());
+      });
+      for (int replay = 0; replay < 2; ++replay)
+        expect_sum(comm, data, stream.get(), data == allocated.get(), [&] { graph.launch(); });
     }
+    expect_sum(comm, allocated.get(), stream.get(), true);
   });
 }
 
 TEST_F(Lending, ProcessesNeverUseAStaleMapping) {
   on_ranks({.processes = 2}, [](Communicator& comm) {
     const OwnStream stream;
-    std::vector<Registration> forgotten;
     for (int round = 0; round < 6; ++round) {
       const Ordinary buffer;
       expect_sum(comm, buffer.data(), stream.get(), false);
-      Registration registration = comm.register_buffer({buffer.data(), length});
+      const Registration registration = buffer.register_with(comm);
       expect_sum(comm, buffer.data(), stream.get(), true);
-      if (round % 2 == 0) forgotten.push_back(registration);
     }
   });
 }
@@ -93,7 +103,7 @@ TEST_F(Lending, ProcessesMayDropARegistrationBeforeALatePeerComes) {
   on_ranks({.processes = 2}, [](Communicator& comm) {
     const OwnStream stream;
     const Ordinary buffer;
-    Registration registration = comm.register_buffer({buffer.data(), length});
+    Registration registration = buffer.register_with(comm);
     expect_sum(comm, buffer.data(), stream.get(), true, [&] {
       if (comm.rank() == 1) std::this_thread::sleep_for(300ms);
       comm.all_reduce({buffer.data(), length}, Op::sum, stream.get());
@@ -118,44 +128,95 @@ TEST_F(Lending, ProcessesGetBackTheMemoryThatTheyFree) {
         const Ordinary ordinary(registered ? 2048 * mib : mib);
         const auto allocated = allocate_array<int>(registered ? 1 : 512 * mib, Device::cuda(0));
         int* const data = registered ? ordinary.data() : allocated.get();
-        const Registration registration =
-            registered ? comm.register_buffer({data, length}) : nullptr;
+        const Registration registration = registered ? ordinary.register_with(comm) : nullptr;
         expect_sum(comm, data, stream.get(), true);
         meet();
       }
       meet();
-      EXPECT_GE(free_bytes(), before - 512 * mib);
+      wait_until([&] { return free_bytes() >= before - 512 * mib; });
     }
   });
 }
 
-TEST_F(Lending, ProcessesLendOnlySoMuchForGraphs) {
+/// Rank 1 cannot unmap while its kernel waits for rank 0, which gives up the memory meanwhile.
+TEST_F(Lending, ProcessesFreeNothingThatAPeerHasMapped) {
+  on_ranks({.processes = 2}, [](Communicator& parent) {
+    Communicator host = on_host(parent);
+    const OwnStream stream;
+    for (const bool destroys : {false, true}) {
+      Communicator comm = parent.split(0, 0);
+      std::optional<Ordinary> buffer(std::in_place);
+      const std::weak_ptr<void> owner = buffer->watch();
+      Registration registration = buffer->register_with(comm);
+      expect_sum(comm, buffer->data(), stream.get(), true);
+      if (comm.rank() == 1) parent.barrier(stream.get());
+      host.barrier();
+      if (comm.rank() == 0) {
+        if (destroys) comm.destroy();
+        registration.reset();
+        buffer.reset();
+        EXPECT_EQ(owner.expired(), !gpu_info(0).under_mps);
+        parent.barrier(stream.get());
+        wait_until([&] { return owner.expired(); });
+      }
+      host.barrier();
+    }
+  });
+}
+
+TEST_F(Lending, ProcessesGetBackWhatTheyFreedWhileAPeerWasBusy) {
+  on_ranks({.processes = 2}, [](Communicator& comm) {
+    Communicator host = on_host(comm);
+    const OwnStream stream;
+    auto allocated = allocate_array<int>(1024 * mib, Device::cuda(0));
+    const Graph graph(stream.get(), [&] { comm.barrier(stream.get()); });
+    expect_sum(comm, allocated.get(), stream.get(), true);
+    if (comm.rank() == 1) graph.launch();
+    host.barrier();
+    if (comm.rank() == 0) {
+      const std::size_t before = free_bytes();
+      allocated.reset();
+      graph.launch();
+      wait_until([&] { return free_bytes() > before + 3072 * mib; });
+    }
+    host.barrier();
+    comm.synchronize();
+  });
+}
+
+TEST_F(Lending, ProcessesGetBackWhatTheyLentToAPeerThatHasExited) {
   on_ranks({.processes = 2}, [](Communicator& comm) {
     const OwnStream stream;
-    const std::array buffers{Ordinary(600 * mib), Ordinary(600 * mib)};
-    for (const Ordinary& buffer : buffers) {
+    std::optional<Ordinary> buffer(std::in_place);
+    const std::weak_ptr<void> owner = buffer->watch();
+    Registration registration = buffer->register_with(comm);
+    expect_sum(comm, buffer->data(), stream.get(), true);
+    if (comm.rank() == 1) _exit(HasFailure() ? 1 : 0);
+    expect_failure(comm, ErrorKind::peer_lost, {1}, "rank 1", [&] { comm.barrier(stream.get()); });
+    registration.reset();
+    buffer.reset();
+    wait_until([&] { return owner.expired(); });
+  });
+}
+
+TEST_F(Lending, ProcessesKeepALoanForAsLongAsItsGraph) {
+  on_ranks({.processes = 2}, [](Communicator& comm) {
+    const OwnStream stream;
+    std::weak_ptr<void> owner;
+    {
+      const Ordinary buffer(2048 * mib);
+      owner = buffer.watch();
+      Registration registration = buffer.register_with(comm);
       const Graph graph(stream.get(), [&] {
         comm.all_reduce({buffer.data(), length}, Op::sum, stream.get());
       });
-      expect_sum(comm, buffer.data(), stream.get(), &buffer == buffers.data(),
-                 [&] { graph.launch(); });
+      registration.reset();
+      for (int replay = 0; replay < 3; ++replay) {
+        deallocate(allocate(mib, Device::cuda(0)));
+        expect_sum(comm, buffer.data(), stream.get(), true, [&] { graph.launch(); });
+      }
     }
-  });
-}
-
-TEST_F(Lending, ProcessesKeepALoanForAGraphAfterItsRegistration) {
-  on_ranks({.processes = 2}, [](Communicator& comm) {
-    const OwnStream stream;
-    const Ordinary buffer(2048 * mib);
-    Registration registration = comm.register_buffer({buffer.data(), length});
-    const Graph graph(stream.get(), [&] {
-      comm.all_reduce({buffer.data(), length}, Op::sum, stream.get());
-    });
-    registration.reset();
-    for (int replay = 0; replay < 3; ++replay) {
-      deallocate(allocate(mib, Device::cuda(0)));
-      expect_sum(comm, buffer.data(), stream.get(), true, [&] { graph.launch(); });
-    }
+    wait_until([&] { return owner.expired(); });
   });
 }
 
@@ -175,8 +236,7 @@ TEST_F(Lending, ProcessesLeaveAloneTheBuffersOfACallThatFailed) {
     parent.barrier(stream.get());
     if (comm.rank() == 1) graph.launch();
     parent.barrier(stream.get());
-    // The late rank's own output is undefined.
-    EXPECT_TRUE(values.read() == std::vector<int>(length, 1) || comm.rank() == 1);
+    EXPECT_TRUE(values.read() == std::vector<int>(length, -1) || comm.rank() == 1);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <string>
@@ -17,6 +18,8 @@ namespace {
 constexpr const char* process_variable = "GPU_TEST_PROCESS";
 constexpr const char* id_variable = "GPU_TEST_ID";
 constexpr unsigned process_deadline_seconds = 100;
+/// Far below the communicators' timeout, so a failure was noticed and not waited out.
+constexpr std::chrono::seconds promptly{5};
 
 using Body = std::function<void(Communicator&)>;
 
@@ -93,6 +96,7 @@ Graph::Graph(cudaStream_t stream, const std::function<void()>& calls) : stream_(
   EXPECT_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
   calls();
   EXPECT_CUDA(cudaStreamEndCapture(stream, &graph));
+  EXPECT_CUDA(cudaGraphGetNodes(graph, nullptr, &nodes_));
   EXPECT_CUDA(cudaGraphInstantiate(&graph_, graph, 0));
   EXPECT_CUDA(cudaGraphDestroy(graph));
 }
@@ -126,6 +130,23 @@ void make_call(Communicator& comm, const Part& part, std::byte* base, cudaStream
         comm.recv(recv, part.source, stream);
       });
   }
+}
+
+Communicator on_host(Communicator& comm) { return comm.split(0, 0, {.device = Device::cpu()}); }
+
+void expect_failure(Communicator& comm, ErrorKind kind, const std::vector<int>& ranks,
+                    const std::string& words, const std::function<void()>& calls) {
+  const auto start = std::chrono::steady_clock::now();
+  try {
+    calls();
+    comm.synchronize();
+    ADD_FAILURE() << "rank " << comm.rank() << " succeeded, and should have said: " << words;
+  } catch (const Error& error) {
+    EXPECT_EQ(error.kind(), kind) << error.what();
+    EXPECT_EQ(error.ranks(), ranks) << error.what();
+    EXPECT_NE(std::string{error.what()}.find(words), std::string::npos) << error.what();
+  }
+  EXPECT_LT(std::chrono::steady_clock::now() - start, promptly);
 }
 
 std::size_t free_bytes() {

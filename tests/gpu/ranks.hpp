@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "allfold/allfold.hpp"
@@ -75,11 +76,13 @@ class Graph {
   Graph& operator=(const Graph&) = delete;
   ~Graph() { cudaGraphExecDestroy(graph_); }
 
+  [[nodiscard]] std::size_t nodes() const { return nodes_; }
   void launch() const { EXPECT_CUDA(cudaGraphLaunch(graph_, stream_)); }
 
  private:
   cudaStream_t stream_;
   cudaGraphExec_t graph_ = nullptr;
+  std::size_t nodes_ = 0;
 };
 
 /// Memory from `cudaMalloc` that starts as a copy of `values`.
@@ -90,7 +93,11 @@ class OnDevice {
       : memory_(allocate_array<T>(values.size(), Device::cuda(0))),
         count_(values.size()),
         stream_(stream) {
-    copy(data(), values.data(), count_ * sizeof(T), stream);
+    write(values);
+  }
+
+  void write(const std::vector<T>& values) const {
+    copy(data(), values.data(), count_ * sizeof(T), stream_);
   }
 
   [[nodiscard]] T* data() const { return memory_.get(); }
@@ -110,6 +117,13 @@ class OnDevice {
 
 /// Makes a part's call through the public API, on a copy of its memory at `base`.
 void make_call(Communicator& comm, const Part& part, std::byte* base, cudaStream_t stream);
+
+/// The same ranks on the CPU, where they can meet whatever their streams do. Collective.
+Communicator on_host(Communicator& comm);
+
+/// Runs `calls` and waits for them, which must end in an error of this kind.
+void expect_failure(Communicator& comm, ErrorKind kind, const std::vector<int>& ranks,
+                    const std::string& words, const std::function<void()>& calls);
 
 /// On the current GPU.
 std::size_t free_bytes();

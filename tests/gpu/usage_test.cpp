@@ -112,15 +112,22 @@ TEST_F(Usage, AThreadMayAllocateAndFreeWhileAnotherWaits) {
   });
 }
 
+bool reaches_pageable_memory() {
+  int reaches = 0;
+  EXPECT_CUDA(cudaDeviceGetAttribute(&reaches, cudaDevAttrPageableMemoryAccess, 0));
+  return reaches != 0;
+}
+
 /// Memory that is mapped by hand, as PyTorch's expandable segments are.
-std::shared_ptr<void> map_memory(std::size_t bytes) {
+std::shared_ptr<void> map_memory(std::size_t bytes, void* near = nullptr) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   const cuda::Driver& driver = cuda::driver();
   CUdeviceptr address = 0;
-  cuda::check(driver.reserve_addresses(&address, bytes, 0, 0, 0), "reserve");
+  cuda::check(driver.reserve_addresses(&address, bytes, 0, reinterpret_cast<CUdeviceptr>(near), 0),
+              "reserve");
   for (const std::size_t half : {std::size_t{0}, bytes / 2}) {
     CUmemGenericAllocationHandle memory = 0;
     cuda::check(driver.create_memory(&memory, bytes / 2, &properties, 0), "create");
@@ -162,11 +169,52 @@ void mix_kinds_of_memory(Communicator& comm) {
 TEST_F(Usage, ThreadsMixKindsOfMemory) { on_ranks({.threads = 4}, mix_kinds_of_memory); }
 TEST_F(Usage, ProcessesMixKindsOfMemory) { on_ranks({.processes = 4}, mix_kinds_of_memory); }
 
+TEST_F(Usage, ProcessesUseMemoryThatAGraphAllocates) {
+  on_ranks({.processes = 2}, [](Communicator& comm) {
+    const OwnStream stream;
+    std::vector<int> on_host(8);
+    // A later graph may get an earlier one's addresses.
+    for (const std::size_t count : {kib, 12 * mib, 20 * mib}) {
+      const OnDevice values(std::vector<int>(count, 3), stream.get());
+      const Graph graph(stream.get(), [&] {
+        void* fresh = nullptr;
+        EXPECT_CUDA(cudaMallocAsync(&fresh, count * sizeof(int), stream.get()));
+        const Buffer sum{fresh, count, DataType::int32};
+        comm.all_reduce(values, sum, Op::sum, stream.get());
+        comm.all_reduce(sum, values, Op::sum, stream.get());
+        EXPECT_CUDA(cudaFreeAsync(fresh, stream.get()));
+        if (!reaches_pageable_memory()) {
+          EXPECT_THROW(comm.all_reduce(on_host, Op::sum, stream.get()), InvalidArgumentError);
+        }
+      });
+      graph.launch();
+      graph.launch();
+      EXPECT_TRUE(values.read() == std::vector<int>(count, 48));
+    }
+  });
+}
+
+TEST_F(Usage, ABufferMaySpanRangesThatAdjoin) {
+  Communicator comm(1, 0, UniqueId::generate_local(), gpu_options());
+  EXPECT_CUDA(cudaSetDevice(0));
+  constexpr std::size_t bytes = 64 * mib;
+  const auto first = map_memory(bytes);
+  auto* const data = static_cast<std::byte*>(first.get());
+  EXPECT_THROW(comm.check_buffer({data, 2 * bytes}), InvalidArgumentError);
+  const auto second = map_memory(bytes, data + bytes);
+  if (second.get() != data + bytes) GTEST_SKIP() << "the driver put the second range elsewhere";
+  EXPECT_NO_THROW(comm.check_buffer({data, 2 * bytes}));
+  EXPECT_THROW(comm.check_buffer({data, 3 * bytes}), InvalidArgumentError);
+}
+
 TEST_F(Usage, UnreachableMemoryAndUnservableChoicesAreRefused) {
   on_ranks({.processes = 2}, [](Communicator& comm) {
     std::vector<float> on_host(8);
     const OnDevice on_gpu(on_host, nullptr);
-    EXPECT_THROW(comm.all_reduce(on_host, Op::sum), InvalidArgumentError);
+    if (!reaches_pageable_memory()) {
+      EXPECT_THROW(comm.all_reduce(on_host, Op::sum), InvalidArgumentError);
+    }
+    EXPECT_THROW(comm.all_reduce({reinterpret_cast<int*>(4096), 1}, Op::sum), InvalidArgumentError);
     EXPECT_THROW(comm.all_reduce({on_gpu.data(), 64 * mib}, Op::sum), InvalidArgumentError);
     expect_working(comm);
     EXPECT_THROW((void)comm.split(0, 0, gpu_options({.protocol = Protocol::direct})),
@@ -220,6 +268,31 @@ TEST_F(Usage, AThreadWithNoContextIsLeftWithNone) {
     CUcontext context = nullptr;
     cuda::driver().current_context(&context);
     EXPECT_EQ(context, nullptr);
+  });
+}
+
+TEST_F(Usage, ProcessesLeaveNoContextOnAThreadThatEndsThings) {
+  on_ranks({.processes = 2}, [](Communicator& comm) {
+    const auto on_fresh_thread = [](const std::function<void()>& body) {
+      std::jthread([&] {
+        body();
+        CUcontext context = nullptr;
+        cuda::driver().current_context(&context);
+        EXPECT_EQ(context, nullptr);
+      });
+    };
+    Allocation<int> memory;
+    Registration registration;
+    const auto ordinary = memory_of_kind(0, 8 * mib, nullptr);
+    on_fresh_thread([&] {
+      memory = allocate_array<int>(2 * mib, default_device());
+      registration = comm.register_buffer({ordinary.get(), 8 * mib, DataType::uint8}, ordinary);
+      comm.all_reduce({ordinary.get(), 2 * mib, DataType::int32}, {memory.get(), 2 * mib}, Op::sum);
+      comm.synchronize();
+    });
+    on_fresh_thread([&] { registration.reset(); });
+    on_fresh_thread([&] { comm.destroy(); });
+    on_fresh_thread([&] { memory.reset(); });
   });
 }
 

@@ -8,7 +8,7 @@ import pytest
 
 import allfold
 
-from .harness import DEADLINE, failure_of, on_threads
+from .harness import DEADLINE, failure_of, launch, on_threads, program
 from .test_buffers import DLPackOnly
 
 torch = pytest.importorskip("torch")
@@ -134,3 +134,10 @@ def test_ranks_as_threads_with_a_stream_each():
 
     on_threads(ranks, body)
     assert [tensor.sum().item() for tensor in tensors] == [6 * COUNT] * 3
+
+
+def test_a_registered_tensor_is_let_go_once_no_graph_or_peer_has_it():
+    ended = launch(2, *program("registered_tensor"))
+    assert ended.returncode == 0, ended.stderr
+    lends = allfold._core.gpu_info(0)["under_mps"]
+    assert ended.stdout.count("direct" if lends else "simple") == 2

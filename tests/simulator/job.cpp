@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "algorithms/conclude.hpp"
 #include "algorithms/express.hpp"
 #include "algorithms/lent.hpp"
 #include "algorithms/placement.hpp"
@@ -45,15 +46,15 @@ struct Rank {
 };
 
 template <bool Wide>
-void run_express(LaneTeam& team, const algorithms::Task& task, int channel) {
+bool run_express(LaneTeam& team, const algorithms::Task& task, int channel) {
   const Signature& call = task.at.signature;
   const auto reduce = [&](const protocol::Vector* values) {
     return reduce_vectors(call.type(), call.op(), task.at.ranks(), values, nullptr);
   };
   if (!can_sprint(task))
     return algorithms::Express<LaneTeam, Wide>(team, task, channel).run(reduce);
-  task.at.ranks() == 2 ? algorithms::sprint<2>(team, task, channel, reduce)
-                       : algorithms::sprint<4>(team, task, channel, reduce);
+  return task.at.ranks() == 2 ? algorithms::sprint<2>(team, task, channel, reduce)
+                              : algorithms::sprint<4>(team, task, channel, reduce);
 }
 
 class Job {
@@ -72,6 +73,7 @@ class Job {
     for (int rank = 0; rank < setting.ranks; ++rank) {
       mailboxes_[rank].limit_nanoseconds = 100 * patience;
       mailboxes_[rank].arrived = words_[0];
+      scratch_.progress(rank) = {};
       prepare(rank);
       if (rank != setting.absent) start(rank);
     }
@@ -82,6 +84,7 @@ class Job {
     for (std::size_t call = scenarios_.size(); call-- > 0;) {
       for (const testing::Part& part : scenarios_[call]) judge(call, part);
     }
+    for (int rank = 0; rank < setting_.ranks; ++rank) judge_progress(rank);
     return outcome_;
   }
 
@@ -111,7 +114,9 @@ class Job {
       auto& tasks = ranks_[rank].tasks.emplace_back();
       for (Call call : scenario[rank].calls_at(memory.data())) {
         call.number = ranks_[rank].tasks.size();
-        tasks.emplace_back(station, call);
+        tasks.emplace_back(
+            station, call,
+            protocol::Serial::make(call.number + (rank == setting_.out_of_step ? 1 : 0), false));
       }
       auto& offer = ranks_[rank].offers.emplace_back();
       if (should_offer(station, tasks[0].task) && random_() % 100 < setting_.offers)
@@ -161,24 +166,34 @@ class Job {
         (static_cast<int>(ranks_[rank].blocks.size()) - index % count + count - 1) / count;
     const PreparedTask& prepared = tasks[index % count];
     algorithms::Task task = prepared.task;
+    if (setting_.one_kernel) {
+      const bool is_followed = call + 1 < scenarios_.size();
+      conclude(team, task, {index, teams, is_followed}, run_task(team, task, index, teams));
+      last_progress_ = machine_.now();
+      return;
+    }
     if (ranks_[rank].express && algorithms::can_go_express(task)) {
       const auto run =
           task.choice.protocol == Protocol::ll128 ? run_express<true> : run_express<false>;
-      if (index < task.channels) run(team, task, index);
+      if (index < task.channels)
+        conclude(team, task, {index, task.channels}, run(team, task, index));
       return end_kernel(rank);
     }
     for (task.first_step = 0; task.first_step <= prepared.pauses; ++task.first_step) {
       if (task.first_step > 0) pass_gate(rank);
       task.pause = task.first_step < prepared.pauses;
-      algorithms::run_task(team, task, index / count, teams);
+      conclude(team, task, {index / count, teams}, run_task(team, task, index / count, teams));
       end_kernel(rank);
     }
   }
 
   void run_offer(LaneTeam& team, const algorithms::LentTask& offer, int channel) {
-    const bool declined = algorithms::Lent(team, offer, channel).is_declined();
+    const algorithms::LentOutcome outcome = algorithms::Lent(team, offer, channel).run();
+    const bool declined = outcome == algorithms::LentOutcome::declined;
     if (team.lane() == 0) ++(declined ? outcome_.declined : outcome_.accepted);
-    if (declined) algorithms::run_channel(team, offer.task, channel);
+    conclude(team, offer.task, {channel, offer.task.channels},
+             declined ? run_channel(team, offer.task, channel)
+                      : outcome == algorithms::LentOutcome::finished);
   }
 
   /// Only the switch loses the rank's slots, so they are wiped only if nothing else reads them.
@@ -202,6 +217,14 @@ class Job {
 
   /// What the watchdogs do.
   void watch() {
+    if (setting_.abort_at && machine_.now() > *setting_.abort_at) {
+      const bool is_stuck = machine_.now() - last_progress_ > patience / 8;
+      for (Mailbox& mailbox : mailboxes_) {
+        if (&mailbox == mailboxes_.data() || is_stuck || mailbox.stop != 0)
+          mailbox.stop = mailbox.gate = 1;
+      }
+      return;
+    }
     if (!outcome_.mismatch && !outcome_.stuck_on) {
       for_each_stall([&](int, const protocol::Stall& stall) {
         if (stall.disagrees != 0) outcome_.mismatch = stall;
@@ -235,6 +258,28 @@ class Job {
     std::copy_n(&part.memory[part.output.offset], part.output.count * size_of(part.call.type),
                 &memory[part.output.offset]);
     outcome_.overran |= memory != part.memory;
+  }
+
+  void judge_progress(int rank) {
+    const std::uint64_t finished = scratch_.progress(rank).collectives.finished();
+    outcome_.finished.push_back(finished);
+    if (rank == setting_.absent) return;
+    std::uint64_t collectives = 0;
+    for (std::size_t call = 0; call < scenarios_.size(); ++call) {
+      const algorithms::Task& task = ranks_[rank].tasks[call][0].task;
+      if (is_point_to_point(task.kind())) continue;
+      const testing::Part& part = scenarios_[call][rank];
+      const Bytes& memory = ranks_[rank].memories[call];
+      Bytes right = ++collectives <= finished ? part.expected : part.memory;
+      if (collectives > finished) {
+        algorithms::for_each_written(task.kind(), task.route, task.input, task.output, rank,
+                                     setting_.ranks, [&](const std::byte* data, std::size_t bytes) {
+                                       std::fill_n(right.begin() + (data - memory.data()), bytes,
+                                                   std::byte{0xFF});
+                                     });
+      }
+      outcome_.misleads |= memory != right;
+    }
   }
 
   const Setting& setting_;

@@ -34,6 +34,12 @@ struct Setting {
   Thresholds thresholds{};
   /// How many in a hundred of a rank's calls come with an offer, where one is possible.
   unsigned offers = 0;
+  /// A rank's calls are all in one kernel, as in a long group. They must be collectives.
+  bool one_kernel = false;
+  /// The turn at which rank 0 is told to give up, as by an abort. The others follow once stuck.
+  std::optional<std::uint64_t> abort_at{};
+  /// A rank that numbers its calls one higher than the others do.
+  std::optional<int> out_of_step{};
 };
 
 struct Outcome {
@@ -46,12 +52,16 @@ struct Outcome {
   std::optional<std::size_t> wrong_call;
   /// Whether any rank's memory changed outside its output.
   bool overran = false;
+  /// For each rank, how many of its collectives are counted as finished.
+  std::vector<std::uint64_t> finished;
+  /// Whether one of those has a wrong output, or a later one an output that is not all ones.
+  bool misleads = false;
   /// The first disagreement that a kernel reported.
   std::optional<protocol::Stall> mismatch;
   /// If all progress stopped, the ranks that kernels said they were waiting for.
   std::optional<std::vector<int>> stuck_on;
 
-  [[nodiscard]] bool is_right() const { return !wrong_call && !mismatch && !stuck_on; }
+  [[nodiscard]] bool is_right() const { return !wrong_call && !mismatch && !stuck_on && !misleads; }
 };
 
 /// Every rank makes its calls back to back, at its own pace.

@@ -16,8 +16,12 @@ class LedgerOfThree : public ::testing::Test {
   }
   static std::vector<std::uintptr_t> give_back(Ledger& ledger, bool all = false) {
     std::vector<std::uintptr_t> unmapped;
-    ledger.give_back([&](const auto&, std::uintptr_t address) { unmapped.push_back(address); },
-                     all);
+    ledger.give_back(
+        [&](const auto&, std::uintptr_t address) {
+          unmapped.push_back(address);
+          return true;
+        },
+        all);
     return unmapped;
   }
 
@@ -46,8 +50,8 @@ TEST_F(LedgerOfThree, ANumberIsReusedOnlyOnceEveryPeerHasUnmapped) {
   second.borrow([](const auto&) { return Ledger::refusal; });
   owner.end(0);
   EXPECT_TRUE(give_back(second).empty());
-  EXPECT_FALSE(second.has_ended_loans());
-  EXPECT_TRUE(first.has_ended_loans());
+  EXPECT_FALSE(first.give_back([](const auto&, std::uintptr_t) { return false; }));
+  EXPECT_FALSE(owner.is_returned(0));
   EXPECT_EQ(owner.post(ticket(2)), 1);
   EXPECT_EQ(give_back(first), std::vector<std::uintptr_t>{1001});
   EXPECT_EQ(owner.post(ticket(3)), 0);
@@ -60,6 +64,21 @@ TEST_F(LedgerOfThree, APeerThatLeavesWithdrawsItsAddresses) {
   first.borrow(map);
   EXPECT_EQ(give_back(first, true).size(), 1U);
   EXPECT_EQ(owner.answer(0, 1), Ledger::refusal);
+}
+
+TEST_F(LedgerOfThree, OnlyAPeerThatHasGoneIsWrittenOff) {
+  first.attend();
+  std::jthread([&] { second.attend(); }).join();
+  ASSERT_EQ(owner.post(ticket(1)), 0);
+  first.borrow(map);
+  owner.write_off_absent();
+  EXPECT_EQ(owner.answer(0, 2), Ledger::refusal);
+  owner.end(0);
+  owner.write_off_absent();
+  EXPECT_FALSE(owner.is_returned(0));
+  first.leave();
+  owner.write_off_absent();
+  EXPECT_TRUE(owner.is_returned(0));
 }
 
 TEST_F(LedgerOfThree, AFullTableTakesNoMore) {

@@ -69,12 +69,65 @@ void expect_disagreements_reported(Setting setting) {
     EXPECT_EQ(outcome.mismatch->call, 2U);
     EXPECT_NE(outcome.mismatch->signature, outcome.mismatch->theirs);
     EXPECT_NE(outcome.wrong_call, 0U);
+    EXPECT_EQ(outcome.finished, std::vector<std::uint64_t>(3, 1)) << "seed " << seed;
+    EXPECT_FALSE(outcome.misleads) << "seed " << seed;
     EXPECT_FALSE(outcome.overran);
   }
 }
 
 TEST_P(EveryChoice, ReportsADisagreementAndWritesNothingAstray) {
   expect_disagreements_reported({.forced = GetParam()});
+}
+
+std::vector<Scenario> random_collectives(int ranks, int calls, Random& random) {
+  std::vector<Scenario> scenarios;
+  while (std::ssize(scenarios) < calls) {
+    const Recipe recipe = testing::random_recipe(ranks, most_bytes, random);
+    if (recipe.kind != CallKind::send) scenarios.push_back(make_scenario(recipe, random));
+  }
+  return scenarios;
+}
+
+TEST_P(EveryChoice, RunsManyCallsInOneKernel) {
+  for (std::uint64_t seed = 0; seed < 3; ++seed) {
+    Random random(seed);
+    const int ranks = 2 + static_cast<int>(seed);
+    const Outcome outcome =
+        run_job({.ranks = ranks, .forced = GetParam(), .seed = seed, .one_kernel = true},
+                random_collectives(ranks, 12, random));
+    EXPECT_TRUE(outcome.is_right()) << "seed " << seed;
+    EXPECT_EQ(outcome.finished, std::vector<std::uint64_t>(ranks, 12));
+  }
+}
+
+/// Rank 0 alone gives up, at any moment. Each output on each rank is then right or all ones.
+void expect_no_output_misleads(Setting setting, std::uint64_t seeds) {
+  constexpr int calls = 6;
+  int cut_short = 0;
+  for (std::uint64_t seed = 0; seed < seeds; ++seed) {
+    Random random(seed);
+    setting.seed = seed;
+    setting.ranks = 2 + static_cast<int>(seed % 2);
+    setting.abort_at = random() % 4000;
+    setting.one_kernel = setting.offers == 0 && !setting.time_sliced && seed % 3 == 0;
+    const Outcome outcome = run_job(setting, random_collectives(setting.ranks, calls, random));
+    EXPECT_FALSE(outcome.misleads || outcome.overran) << "seed " << seed;
+    cut_short += outcome.finished[0] < calls ? 1 : 0;
+  }
+  EXPECT_GT(cut_short, 0);
+}
+
+TEST_P(EveryChoice, LeavesEveryOutputRightOrAllOnesAfterAnAbort) {
+  expect_no_output_misleads({.forced = GetParam()}, 16);
+}
+
+TEST_P(EveryChoice, ReportsEqualCallsWithDifferentNumbers) {
+  Random random(1);
+  const Outcome outcome = run_job({.forced = GetParam(), .out_of_step = 1},
+                                  repeat({.ranks = 2, .count = 64}, 2, random));
+  EXPECT_TRUE(outcome.mismatch);
+  EXPECT_EQ(outcome.finished, std::vector<std::uint64_t>(2, 0));
+  EXPECT_FALSE(outcome.misleads);
 }
 
 INSTANTIATE_TEST_SUITE_P(Simulator, EveryChoice,
@@ -100,6 +153,10 @@ TEST(Simulator, KernelsThatPauseAtGatesGiveTheRightBytes) {
                                .time_sliced = true,
                                .seed = seed});
   }
+}
+
+TEST(Simulator, KernelsThatPauseAtGatesLeaveNoOutputThatMisleads) {
+  expect_no_output_misleads({.time_sliced = true}, 16);
 }
 
 TEST(Simulator, ThePipelinePausesAtGatesToo) {
@@ -202,6 +259,10 @@ TEST(Offers, GiveWayToRanksThatMakeNone) {
 
 TEST(Offers, ReportADisagreementAndWriteNothingAstray) {
   for (const unsigned offers : {100, 60}) expect_disagreements_reported(offering(offers, 3, 0));
+}
+
+TEST(Offers, LeaveEveryOutputRightOrAllOnesAfterAnAbort) {
+  for (const unsigned offers : {100, 70}) expect_no_output_misleads(offering(offers, 2, 0), 40);
 }
 
 TEST(Offers, WaitsNameOnlyTheAbsentRank) {

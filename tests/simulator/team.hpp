@@ -75,6 +75,11 @@ class LaneTeam {
     machine_.store(&word, &value, sizeof value);
     return old;
   }
+  /// Nothing else writes such a word, so no store to it is pending.
+  void add(std::uint64_t& word, std::uint64_t value) {
+    machine_.yield();
+    word += value;
+  }
   void post(Vector& line, Vector value) {
     store(&line.x, &value.x, 8);
     machine_.store(&line.z, &value.z, 8);

@@ -74,7 +74,7 @@ def _command(given: argparse.Namespace, run: _Run, rounds: int, hosts: list[int]
         "--datatype": "bfloat16" if on_gpu else "float32",
         "--sizes": ",".join(map(str, run.medium.sizes())),
         "--placement": "out",
-        "--buffers": "allocator" if run.medium is crossovers.CPU else "ordinary",
+        "--buffers": "allocator" if run.medium in (crossovers.CPU, crossovers.CUDA) else "ordinary",
         "--rounds": rounds,
     }
     words = [str(word) for option in options.items() for word in option]

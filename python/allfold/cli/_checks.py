@@ -17,6 +17,7 @@ from allfold import _core
 from allfold._paths import PREFIX
 
 _MIB = 1 << 20
+_DRIVER_ADVICE = "Run nvidia-smi: the driver must work, and be as new as the toolkit of this build."
 
 
 class Finding(NamedTuple):
@@ -62,7 +63,11 @@ def _cores() -> Finding:
 
 
 def _gpus() -> Iterator[Finding]:
-    gpus = [_core.gpu_info(index) for index in range(allfold.gpu_count())]
+    try:
+        gpus = [_core.gpu_info(index) for index in range(allfold.gpu_count())]
+    except allfold.CudaError as error:
+        yield Finding("PROBLEM", "GPUs", str(error), _DRIVER_ADVICE)
+        return
     if not gpus:
         yield _no_gpu()
         yield Finding("ok", "peer access", "needs two GPUs")
@@ -90,8 +95,7 @@ def _no_gpu() -> Finding:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         text = f"none, with CUDA_VISIBLE_DEVICES={visible!r}"
         return Finding("note", "GPUs", text, "Unset it to use them.")
-    advice = "Run nvidia-smi: the driver must work, and be as new as the toolkit of this build."
-    return Finding("PROBLEM", "GPUs", "there is one, but CUDA cannot use it", advice)
+    return Finding("PROBLEM", "GPUs", "there is one, but CUDA cannot use it", _DRIVER_ADVICE)
 
 
 def _peer_access(gpus: list["_core.GpuInfo"]) -> Finding:

@@ -145,7 +145,7 @@ def _make_plan(given: argparse.Namespace) -> dict[str, Any]:
     facts = {"ranks": len(placement), "bytes": count * pieces * dtype.itemsize, **call}
     gpus = _gpu_placement(given)
     if len(set(placement)) == 1:
-        lent = ["lent"] * (given.graph or given.registered)
+        lent = ["lent"] * (gpus == "thread_graphs" or given.registered)
         answer = _ask_planner(given, *call.values(), "gpus", len(placement), gpus, *lent)
         return {**facts, "topology": given.topology, **answer}
     answer = _ask_planner(given, *call.values(), given.rank, *placement)

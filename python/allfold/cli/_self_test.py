@@ -22,7 +22,10 @@ def run_self_tests() -> Iterator[Finding]:
     for name in allfold.instruction_sets():
         yield _self_test(f"cpu, {name}, threads", 1, name, *["cpu"] * _RANKS)
     yield _self_test("cpu, processes", _RANKS, "automatic", *["cpu"] * _RANKS)
-    gpus = [f"cuda:{index}" for index in range(allfold.gpu_count())]
+    try:
+        gpus = [f"cuda:{index}" for index in range(allfold.gpu_count())]
+    except allfold.CudaError:
+        return  # The findings about the machine have it.
     for gpu in gpus:
         yield _self_test(f"{gpu}, threads", 1, "automatic", *[gpu] * _RANKS)
     if gpus:

@@ -43,8 +43,8 @@ class Allfold final : public Contender {
     return {static_cast<std::byte*>(allfold::allocate(bytes, comm_.device())), Deallocate{}};
   }
 
-  std::shared_ptr<void> enrol(std::byte* data, std::size_t bytes) override {
-    return comm_.register_buffer({data, bytes});
+  std::shared_ptr<void> enrol(const Memory& memory, std::size_t bytes) override {
+    return comm_.register_buffer({memory.get(), bytes}, memory);
   }
 
   void call(const std::byte* send, std::byte* recv) override {

@@ -67,7 +67,8 @@ class Nccl final : public Contender {
   }
 
   /// Its own memory becomes a symmetric window, which is its fastest path.
-  std::shared_ptr<void> enrol(std::byte* data, std::size_t bytes) override {
+  std::shared_ptr<void> enrol(const Memory& memory, std::size_t bytes) override {
+    std::byte* const data = memory.get();
     const bool window = context_.settings.buffers == BufferKind::allocator;
     NcclApi::Handle handle = nullptr;
     if (window) {

@@ -55,6 +55,9 @@ class BlockTeam {
                  : "memory");
     return old;
   }
+  __device__ static void add(std::uint64_t& word, std::uint64_t value) {
+    asm volatile("red.global.add.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+  }
   __device__ static void post(Vector& line, Vector value) {
     const auto halves = numeric::bits_as<ulonglong2>(value);
     asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(&line), "l"(halves.x),

@@ -1,6 +1,7 @@
 // The kernel for a lone, short collective.
 #pragma once
 
+#include "algorithms/conclude.hpp"
 #include "algorithms/express.hpp"
 #include "cuda/device/block_team.cuh"
 
@@ -17,17 +18,19 @@ __global__ void __launch_bounds__(express_threads, blocks_per_multiprocessor)
     run_express(const __grid_constant__ algorithms::Task task) {
   ExpressTeam team;
   ExpressTeam::await_earlier_kernels();
-  algorithms::Express<ExpressTeam, Wide>(team, task, blockIdx.x)
-      .run([&](const Vector(&inputs)[register_ranks]) {
-        return with_common_type(task.at.signature.type(), [&]<DataType Type>(TypeTag<Type>) {
-          const int ranks = task.at.ranks();
-          return task.at.signature.op() == Op::sum
-                     ? reduce_vector<numeric::Reducer<Type, Op::sum>, has_packed_conversions<Type>>(
-                           nullptr, ranks, inputs)
-                     : reduce_vector<numeric::Reducer<Type, Op::avg>, false>(nullptr, ranks,
-                                                                             inputs);
-        });
-      });
+  const bool finished =
+      algorithms::Express<ExpressTeam, Wide>(team, task, blockIdx.x)
+          .run([&](const Vector(&inputs)[register_ranks]) {
+            return with_common_type(task.at.signature.type(), [&]<DataType Type>(TypeTag<Type>) {
+              const int ranks = task.at.ranks();
+              return task.at.signature.op() == Op::sum
+                         ? reduce_vector<numeric::Reducer<Type, Op::sum>,
+                                         has_packed_conversions<Type>>(nullptr, ranks, inputs)
+                         : reduce_vector<numeric::Reducer<Type, Op::avg>, false>(nullptr, ranks,
+                                                                                 inputs);
+            });
+          });
+  algorithms::conclude(team, task, {static_cast<int>(blockIdx.x), task.channels}, finished);
 }
 
 }  // namespace allfold::cuda

@@ -10,10 +10,17 @@ namespace allfold::cuda {
 using algorithms::Range;
 using algorithms::Scalar;
 
-__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
-    run_reductions(const __grid_constant__ Payload payload, Reductions shape, std::size_t share) {
+__device__ __forceinline__ void begin_fused(std::uint64_t* counter) {
   BlockTeam::await_earlier_kernels();
   BlockTeam::let_next_kernel_start();
+  if (counter != nullptr && (blockIdx.x | blockIdx.y | threadIdx.x) == 0)
+    BlockTeam::add(*counter, 1);
+}
+
+__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
+    run_reductions(const __grid_constant__ Payload payload, Reductions shape, std::size_t share,
+                   std::uint64_t* counter) {
+  begin_fused(counter);
   constexpr std::size_t word = sizeof(std::uint64_t);
   const std::size_t length_at =
       shape.ranks * sizeof(Scalar) + blockIdx.y * (1 + shape.ranks + shape.outputs) * word;
@@ -31,9 +38,9 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
 }
 
 __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
-    run_moves(const __grid_constant__ Payload payload, int count, std::size_t share) {
-  BlockTeam::await_earlier_kernels();
-  BlockTeam::let_next_kernel_start();
+    run_moves(const __grid_constant__ Payload payload, int count, std::size_t share,
+              std::uint64_t* counter) {
+  begin_fused(counter);
   const auto move = read_payload<Move>(payload, blockIdx.x % count * sizeof(Move));
   const Range part = Range{0, move.bytes}.clip({blockIdx.x / count * share, share});
   const Move own{move.to + part.offset, move.from + part.offset, part.bytes};

@@ -1,6 +1,7 @@
 // The kernel for a lone collective whose buffers are lent.
 #pragma once
 
+#include "algorithms/conclude.hpp"
 #include "algorithms/lent.hpp"
 #include "algorithms/run.hpp"
 #include "cuda/device/block_team.cuh"
@@ -8,21 +9,27 @@
 namespace allfold::cuda {
 
 /// Brings the task into shared memory, where it costs no registers.
-__device__ __forceinline__ void run_declined(const algorithms::Task& task) {
+__device__ __forceinline__ bool run_declined(const algorithms::Task& task) {
   constexpr unsigned count = sizeof task / sizeof(std::uint64_t);
   __shared__ std::uint64_t words[count];
   if (threadIdx.x < count)
     words[threadIdx.x] = reinterpret_cast<const std::uint64_t*>(&task)[threadIdx.x];
   __syncthreads();
   BlockTeam team;
-  algorithms::run_channel(team, *reinterpret_cast<const algorithms::Task*>(words), blockIdx.x);
+  return algorithms::run_channel(team, *reinterpret_cast<const algorithms::Task*>(words),
+                                 blockIdx.x);
 }
 
 __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     run_lent(const __grid_constant__ algorithms::LentTask lent) {
   BlockTeam team;
   BlockTeam::await_earlier_kernels();
-  if (algorithms::Lent(team, lent, blockIdx.x).is_declined()) run_declined(lent.task);
+  using algorithms::LentOutcome;
+  const LentOutcome outcome = algorithms::Lent(team, lent, blockIdx.x).run();
+  const bool finished =
+      outcome == LentOutcome::declined ? run_declined(lent.task) : outcome == LentOutcome::finished;
+  algorithms::conclude(team, lent.task, {static_cast<int>(blockIdx.x), lent.task.channels},
+                       finished);
 }
 
 }  // namespace allfold::cuda

@@ -18,9 +18,10 @@ __global__ void __launch_bounds__(sprint_threads<Ranks>, blocks_per_multiprocess
     run_sprint(const __grid_constant__ algorithms::Task task) {
   ExpressTeam team;
   const float scale = scale_for<Ranks>(task.at.signature.op());
-  algorithms::sprint<Ranks>(team, task, blockIdx.x, [&](const Vector(&inputs)[Ranks]) {
-    return scaled_sum<Type>(inputs, scale);
-  });
+  const bool finished = algorithms::sprint<Ranks>(
+      team, task, blockIdx.x,
+      [&](const Vector(&inputs)[Ranks]) { return scaled_sum<Type>(inputs, scale); });
+  algorithms::conclude(team, task, {static_cast<int>(blockIdx.x), task.channels}, finished);
 }
 
 }  // namespace allfold::cuda

@@ -1,0 +1,36 @@
+// What becomes of a GPU call's output and stream once its communicator has failed.
+#include "comm/member.hpp"
+#include "cuda/entry.hpp"
+
+namespace allfold::comm {
+
+void Member::set_hold(const HoldWatcher& watcher) const {
+  if (!in_own_process()) return;
+  const std::lock_guard lock(mutex_);
+  if (backend_) backend_->set_hold(watcher);
+}
+
+void Member::discard_output(const Call& call) const noexcept {
+  if (!in_own_process() || !options_.device->is_cuda()) return;
+  {
+    const std::lock_guard lock(mutex_);
+    if (!session_ || !backend_ || !session_->failed()) return;
+    backend_->set_hold(nullptr);
+  }
+  cuda::fill_output(call, rank_, size_, options_.device->index());
+}
+
+void Member::throw_if_failed(const Call& call, const Argument& send, const Argument& recv) const {
+  if (!session_->failed()) [[likely]]
+    return;
+  try {
+    backend_->set_hold(nullptr);
+    check_memory(call, send, recv);
+    discard_output(call);
+  } catch (const Error&) {
+    // The failure comes first.
+  }
+  session_->throw_if_failed();
+}
+
+}  // namespace allfold::comm
