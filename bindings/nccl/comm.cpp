@@ -4,6 +4,7 @@
 #include <chrono>
 #include <thread>
 
+#include "../torch/unhandled.hpp"
 #include "storage.hpp"
 
 namespace allfold::nccl {
@@ -41,10 +42,19 @@ Communicator& Comm::at_rest() {
 
 void Comm::reopen() {
   at_rest();
-  advance(Phase::shrunk, Phase::open);
+  if (advance(Phase::shrunk, Phase::open)) hold_failed_calls();
   if (phase() == Phase::finalized) fail(ncclInvalidUsage, {"comm has been finalized"});
   if (phase() == Phase::revoked)
     fail(ncclInvalidUsage, {"comm has been revoked; split or shrink it to carry on"});
+}
+
+void Comm::hold_failed_calls() const {
+  if (!core_.error()) core_.hold_failed_calls(adapters::watch_unhandled(is_watched_));
+}
+
+void Comm::release_streams() const {
+  const std::lock_guard lock(mutex_);
+  core_.hold_failed_calls(nullptr);
 }
 
 std::optional<Failure> Comm::failure() const {
@@ -73,6 +83,7 @@ void Comm::conclude(const std::optional<Failure>& outcome) {
   const std::lock_guard lock(mutex_);
   if (phase() == Phase::not_joined) return;
   outcome_ = outcome;
+  if (!outcome && phase() == Phase::joining && core_) hold_failed_calls();
   advance(Phase::joining, outcome ? Phase::not_joined : Phase::open);
 }
 

@@ -90,6 +90,11 @@ class Comm {
   /// Takes the outcome of a job, and ends set-up if that is what it was.
   void conclude(const std::optional<Failure>& outcome);
 
+  /// The caller has dealt with any failure, so a failed call holds its stream no longer.
+  void release_streams() const;
+  /// A poll has found the failure, so some watchdog may be about to act.
+  void note_watchdog() const { *is_watched_ = true; }
+
   /// Makes whatever waits, on any rank, fail.
   void interrupt();
   /// Frees everything, after pending calls unless `by_force`.
@@ -103,10 +108,12 @@ class Comm {
 
  private:
   void reopen();
+  void hold_failed_calls() const;
 
   const bool blocking_;
   std::atomic<Phase> phase_{Phase::joining};
   std::atomic<int> jobs_{0};
+  const std::shared_ptr<std::atomic<bool>> is_watched_ = std::make_shared<std::atomic<bool>>(false);
 
   mutable std::mutex mutex_;
   /// Each is assigned once, under the mutex, while joining.

@@ -51,6 +51,8 @@ ncclResult_t revoke(const CommPtr& comm, int flags) {
 /// The handle lasts to the end, so that another thread can abort a destruction that is stuck.
 ncclResult_t destroy(ncclComm_t handle) {
   const CommPtr comm = find(handle);
+  // At once: in a group, an earlier ending may wait for calls that are queued behind these.
+  comm->release_streams();
   return submit_ending([=] {
     comm->end(false);
     drop_handle(handle);

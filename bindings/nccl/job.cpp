@@ -40,7 +40,10 @@ std::optional<Failure> execute(const std::vector<Job>& jobs) {
   } catch (...) {
     outcome = Failure::current();
   }
-  for (const Job& job : jobs) job.comm->conclude(outcome);
+  for (const Job& job : jobs) {
+    if (outcome && job.parent && job.parent->failure()) job.parent->release_streams();
+    job.comm->conclude(outcome);
+  }
   return outcome;
 }
 

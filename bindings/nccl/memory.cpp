@@ -8,6 +8,8 @@
 namespace allfold::nccl {
 namespace {
 
+/// It lends nothing: the caller may free the memory as soon as it has deregistered it, and a peer
+/// cannot unmap it while one of its kernels waits.
 Registration register_buffer(Comm& comm, const void* buffer, std::size_t bytes) {
   // Its set-up is in the same group. A registration is only a hint, so it can be left out.
   if (in_group() && comm.phase() == Comm::Phase::joining) return nullptr;

@@ -29,6 +29,7 @@ ncclResult_t state_of(const Comm& comm) {
   if (comm.in_progress()) return ncclInProgress;
   const std::optional<Failure> failure = comm.failure();
   if (!failure) return ncclSuccess;
+  comm.note_watchdog();
   remember(failure->what());
   return failure->result();
 }

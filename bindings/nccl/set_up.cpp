@@ -143,6 +143,7 @@ ncclResult_t shrink(ncclComm_t handle, const int* exclude, int count, ncclComm_t
   };
   // Callers poll the parent to learn how the shrink went, and must not find its cause there.
   job.parent->advance(Comm::Phase::open, Comm::Phase::shrunk);
+  job.parent->release_streams();
   if (flags == NCCL_SHRINK_ABORT) job.parent->interrupt();
   return start(std::move(job), out);
 }

@@ -40,6 +40,7 @@ void Backend::each_communicator(const Visit& visit) {
 
 void Backend::shutdown() {
   translating([&] {
+    gpu_.release_streams();
     post_->close();
     each_communicator([](Communicator& comm) { comm.destroy(); });
   });
@@ -94,6 +95,7 @@ Backend::Ptr Backend::split(const StorePtr& store, const std::vector<int>& ranks
 
 Backend::Ptr Backend::shrink(const Sizes& excluded, int flags, const OptionsPtr& options) {
   constexpr int shrink_abort = 1;
+  gpu_.release_streams();
   if ((flags & shrink_abort) != 0) abort();
   std::vector<int> left;
   for (int rank = 0; rank < size_; ++rank) {

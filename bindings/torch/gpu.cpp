@@ -8,6 +8,7 @@
 
 #include "errors.hpp"
 #include "gpu_work.hpp"
+#include "unhandled.hpp"
 
 namespace allfold::pytorch {
 namespace {
@@ -25,6 +26,21 @@ Stream current_handle(c10::Device device) {
 
 /// Where `rank` is in the communicator of itself and `other`.
 int place_in_pair(int rank, int other) { return rank > other ? 1 : 0; }
+
+/// It polls, since a failed call of `links` may be holding the stream.
+void wait_for(c10::Stream stream, GpuLinks links) {
+  using namespace std::chrono_literals;
+  const auto start = std::chrono::steady_clock::now();
+  std::erase_if(links, [](const auto& link) { return link->has_raised.load(); });
+  while (!stream.query()) {
+    if (std::chrono::steady_clock::now() - start < 1ms) {
+      std::this_thread::yield();
+    } else {
+      raise_failure_of(links);
+      std::this_thread::sleep_for(50us);
+    }
+  }
+}
 
 }  // namespace
 
@@ -73,6 +89,7 @@ void Gpu::set_up(c10::Device device, std::span<const int> peers) {
     const std::string note = fresh.size() == 1 ? fresh.begin()->second->note : "";
     std::rethrow_exception(translate(std::current_exception(), note));
   }
+  for (const auto& entry : fresh) entry.second->comm.hold_failed_calls(adapters::watch_unhandled());
   const std::lock_guard lock(mutex_);
   device_ = device;
   links_.merge(fresh);
@@ -96,7 +113,7 @@ void Gpu::connect(c10::Device device) {
 
 WorkPtr Gpu::launch(const Operation& operation, const GpuLinks& links,
                     c10::function_ref<void(Staging&, Stream)> calls) {
-  if (const std::exception_ptr failure = failure_of(links)) std::rethrow_exception(failure);
+  raise_failure_of(links);
   const c10::Device device = operation.device();
   const c10::DeviceGuard on_device(device);
   c10::OptionalStreamGuard on_own_stream;
@@ -153,10 +170,17 @@ WorkPtr Gpu::exchange(std::span<const Message> messages) {
 void Gpu::synchronize(std::optional<c10::Device> named) {
   const std::lock_guard turn(turn_);
   if (device_) named = device_;
-  if (named && named->is_cuda())
-    current_stream(c10::DeviceGuard(*named).current_device()).synchronize();
-  if (const auto found = links_.find(everybody); found != links_.end())
+  if (!named || !named->is_cuda()) return;
+  const c10::DeviceGuard on_device(*named);
+  wait_for(current_stream(on_device.current_device()), links());
+  if (const auto found = links_.find(everybody); found != links_.end()) {
+    wait_for(found->second->stream, links());
     found->second->comm.synchronize();
+  }
+}
+
+void Gpu::release_streams() const {
+  for (const auto& link : links()) link->comm.hold_failed_calls(nullptr);
 }
 
 }  // namespace allfold::pytorch

@@ -2,6 +2,7 @@
 // building it needs no CUDA toolkit.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <span>
@@ -18,6 +19,8 @@ struct GpuLink : Link {
   c10::Stream stream;
   /// Ends the text of its errors.
   std::string note;
+  /// Whether the program has been given its failure.
+  std::atomic<bool> has_raised{false};
 };
 
 using GpuLinks = std::vector<std::shared_ptr<GpuLink>>;
@@ -42,6 +45,8 @@ class Gpu {
   WorkPtr exchange(std::span<const Message> messages);
   /// Waits for the current stream and for the collectives, if there is a GPU in use or `named`.
   void synchronize(std::optional<c10::Device> named);
+  /// The program is done with the group, so a failed call holds its stream no longer.
+  void release_streams() const;
   /// Those that exist.
   [[nodiscard]] GpuLinks links() const;
 

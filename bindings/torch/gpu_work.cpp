@@ -14,6 +14,17 @@ std::exception_ptr failure_of(const GpuLinks& links) {
   return nullptr;
 }
 
+void raise_failure_of(const GpuLinks& links) {
+  const std::exception_ptr failure = failure_of(links);
+  if (!failure) return;
+  for (const auto& link : links) {
+    if (!link->comm.error()) continue;
+    link->has_raised = true;
+    link->comm.hold_failed_calls(nullptr);
+  }
+  std::rethrow_exception(failure);
+}
+
 GpuWork::GpuWork(int rank, const Operation& operation, GpuLinks links, Staging staging)
     : Work(rank, operation.type, operation.title, operation.inputs.vec()),
       device_(operation.device()),
@@ -47,7 +58,7 @@ bool GpuWork::wait(Milliseconds timeout) {
                      " ms");
     std::this_thread::sleep_for(std::chrono::microseconds{100});
   }
-  if (const std::exception_ptr failure = exception()) std::rethrow_exception(failure);
+  raise_failure_of(links_);
   return true;
 }
 

@@ -10,6 +10,9 @@ namespace allfold::pytorch {
 /// The first failure of any of them, as PyTorch's error, or null.
 std::exception_ptr failure_of(const GpuLinks& links);
 
+/// Throws that, if there is one. Their failed calls then hold no stream.
+void raise_failure_of(const GpuLinks& links);
+
 class GpuWork final : public c10d::Work {
  public:
   /// The operation is the last thing on the current stream.

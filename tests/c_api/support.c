@@ -71,7 +71,11 @@ ncclResult_t settled(ncclComm_t comm) {
 
 ncclResult_t outcome(ncclResult_t result, ncclComm_t comm) {
   if (result != ncclSuccess) return result;
-  wait_for_device();
+#ifdef WITH_CUDA
+  // A call that fails holds its stream.
+  while (on_gpu && cudaStreamQuery(NULL) == cudaErrorNotReady && settled(comm) == ncclSuccess)
+    nap(1);
+#endif
   return settled(comm);
 }
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -74,10 +75,12 @@ def check_calls():
 
 def check_mistake():
     group = dist.new_group()
+    values = full(1000 if RANK else 998, 1)
     try:
-        for _ in range(2):
-            dist.all_reduce(full(1000 if RANK else 998, 1), group=group)
-            torch.cuda.synchronize()
+        # The failed call holds its stream until a later one has raised its error.
+        for _ in range(3000):
+            dist.all_reduce(values, group=group)
+            time.sleep(0.01)
     except dist.DistBackendError as error:
         assert "rank 0 passed all_reduce(998 × float32, sum)" in str(error), error
     else:
