@@ -109,7 +109,9 @@ ncclResult_t split(ncclComm_t handle, int color, int key, ncclComm_t& out,
   const CommPtr child = job.comm;
   if (is_revoked(*parent)) {
     // A communicator that has failed can only be shrunk.
-    job.prepare = [=] { child->adopt_go_between(parent->joined().shrink({}, on_cpu)); };
+    job.prepare = [=] {
+      child->adopt_go_between(parent->joined().shrink({}, on_cpu, {.check_retry = false}));
+    };
     job.finish = [=] {
       child->adopt(child->go_between().split(color, key, parent->joined().options()));
     };
@@ -175,7 +177,8 @@ ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank,
   // The id travels on the CPU, where it needs no stream and no GPU memory.
   job.prepare = [=] {
     Communicator& old = parent->joined();
-    child->adopt_go_between(is_revoked(*parent) ? old.shrink({}, on_cpu) : old.split(0, 0, on_cpu));
+    child->adopt_go_between(is_revoked(*parent) ? old.shrink({}, on_cpu, {.check_retry = false})
+                                                : old.split(0, 0, on_cpu));
   };
   job.agree = [=, own = id == nullptr ? UniqueId{} : read_id("id", id)] {
     passed->resize(child->go_between().size());

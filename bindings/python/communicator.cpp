@@ -75,12 +75,22 @@ Rank split(Rank& rank, nb::handle color, nb::handle key, const Options& options)
   return Rank{without_gil([&] { return rank.comm.split(group, order, options); })};
 }
 
-Rank shrink(Rank& rank, const nb::list& exclude_ranks, const Options& options) {
+Rank shrink(Rank& rank, const nb::list& exclude_ranks, const Options& options,
+            std::optional<bool> require_majority, std::optional<bool> check_retry) {
   std::vector<int> exclude;
   for (const nb::handle item : exclude_ranks) {
     exclude.push_back(to_int(item, "an item of exclude_ranks"));
   }
-  return Rank{without_gil([&] { return rank.comm.shrink(exclude, options); })};
+  return Rank{without_gil([&] {
+    return rank.comm.shrink(exclude, options, {require_majority, check_retry});
+  })};
+}
+
+nb::list survivors(const Rank& rank) {
+  nb::list all;
+  for (const auto& [old_rank, call, collectives] : rank.comm.survivors())
+    all.append(nb::make_tuple(old_rank, call, collectives));
+  return all;
 }
 
 nb::capsule register_buffer(Rank& rank, nb::handle address, std::size_t bytes) {
@@ -129,7 +139,9 @@ void bind_communicator(nb::module_& module) {
                                    std::string{name(choice.protocol)});
            })
       .def("split", split, any, any, nb::arg())
-      .def("shrink", shrink)
+      .def("shrink", shrink, nb::arg(), nb::arg(), any, any)
+      .def("survivors", survivors)
+      .def("lost_ranks", [](const Rank& rank) { return rank.comm.lost_ranks(); })
       .def("register_buffer", register_buffer)
       .def("synchronize", [](Rank& rank) { without_gil([&] { rank.comm.synchronize(); }); })
       .def("error", first_error)

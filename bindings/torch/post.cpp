@@ -175,6 +175,9 @@ void Post::deliver(const Letter& letter, const Receive& receive) const {
 /// Polls every peer for as long as there is a receive from any source.
 void Post::watch() {
   using std::chrono::microseconds;
+  // What a rank on another host has sent may come after the news of its end.
+  constexpr std::chrono::milliseconds time_to_arrive{500};
+  Clock::time_point last_hope = Clock::now();
   for (;;) {
     for (int peer = 0; peer < std::ssize(peers_); ++peer) listen(peer);
     std::unique_lock lock(mutex_);
@@ -182,6 +185,14 @@ void Post::watch() {
     if (oldest == receives_.end()) {
       watching_ = false;
       return;
+    }
+    const std::vector<int> lost = comm_.lost_ranks();
+    if (lost.empty() || lost.size() + 1 < peers_.size() || std::ranges::any_of(peers_, &Peer::busy))
+      last_hope = Clock::now();
+    if (Clock::now() - last_hope >= time_to_arrive) {
+      // Nobody is left to send. A receive from one of them fails with the cause.
+      oldest->source = lost.front();
+      continue;
     }
     const Clock::duration waited = Clock::now() - oldest->since;
     const auto timeout = *comm_.options().timeout;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -25,6 +26,17 @@ struct Pieces {
   std::span<const std::size_t> counts;
   /// Where each piece starts. Empty: they lie end to end and fill the buffer.
   std::span<const std::size_t> offsets{};
+};
+
+/// How far a rank had got in the communicator that it shrank.
+struct Survivor {
+  int old_rank = 0;
+  /// All its calls up to the one with this number had finished. A group finishes as a whole.
+  std::uint64_t last_finished_call = 0;
+  /// Unlike that number, this leaves sends and receives out, so ranks can compare it.
+  std::uint64_t finished_collectives = 0;
+
+  bool operator==(const Survivor&) const = default;
 };
 
 /// Keeps a buffer registered until it is destroyed or reset.
@@ -117,9 +129,13 @@ class ALLFOLD_API Communicator {
   /// Every rank calls it. Unset options are inherited.
   [[nodiscard]] Communicator split(int color, int key, const Options& options = {});
   /// A new communicator of the ranks that are left, in their old order. It drops the ranks that
-  /// died or left, and `exclude`, which is the same on every caller. If that is empty, it drops the
-  /// ranks that timed out. Every other rank calls it; it works after a failure.
-  [[nodiscard]] Communicator shrink(std::span<const int> exclude = {}, const Options& options = {});
+  /// have ended or are cut off, and `exclude`, which is the same on every caller. If that is empty,
+  /// it drops the ranks that timed out. Every other rank calls it; it works after a failure. At
+  /// most one group of ranks carries on, and the others get a PeerLostError.
+  [[nodiscard]] Communicator shrink(std::span<const int> exclude = {}, const Options& options = {},
+                                    const ShrinkOptions& safeguards = {});
+  /// For a communicator that `shrink` made, one for each rank, the same on all; otherwise empty.
+  [[nodiscard]] std::vector<Survivor> survivors() const;
 
   /// Says that a buffer will be used often, so that peers may read it in place where the back end
   /// can arrange that. Optional and local. Drop the registration before freeing the buffer;
@@ -132,9 +148,12 @@ class ALLFOLD_API Communicator {
   void set_timeout(std::chrono::duration<double> timeout);
   /// Waits for every call made so far, non-blocking and GPU ones included; throws if one failed.
   void synchronize();
-  /// The communicator's first failure, which every later call throws too. Never waits.
+  /// This rank's first failure, which every later call throws too. Never waits.
   [[nodiscard]] std::optional<Error> error() const;
-  /// Fails the communicator on every rank, with no help from them. Blocked calls throw.
+  /// The ranks that are known to have ended, failed or been cut off, ascending. Never waits.
+  [[nodiscard]] std::vector<int> lost_ranks() const;
+  /// Fails this rank's calls, blocked ones included, and the other ranks' calls that still need it.
+  /// It takes no help from them.
   void abort();
   /// Finishes pending calls and frees everything, as the destructor does. Needs no peer.
   void destroy();

@@ -60,4 +60,13 @@ struct Options {
   std::optional<bool> relaxed{};
 };
 
+/// The safeguards of `shrink`. A field left unset takes its ALLFOLD_SHRINK_* variable's value, then
+/// the default, which is true.
+struct ShrinkOptions {
+  /// Refuses unless the new communicator has a majority of the ranks that could form another.
+  std::optional<bool> require_majority{};
+  /// If the survivors had got unequally far, refuses a first call that repeats the failed step.
+  std::optional<bool> check_retry{};
+};
+
 }  // namespace allfold

@@ -7,7 +7,7 @@ docs/python.md is the manual.
 """
 
 from allfold import _buffers, _core, _devices, _errors, _resources
-from allfold._communicator import Choice, Communicator, init
+from allfold._communicator import Choice, Communicator, Survivor, init
 from allfold._devices import Device, default_device, gpu_count, instruction_sets
 from allfold._errors import (
     AbortedError,
@@ -123,6 +123,7 @@ __all__ = [
     "Request",
     "ResourceError",
     "Result",
+    "Survivor",
     "TimeoutError",
     "UniqueId",
     "UsageError",

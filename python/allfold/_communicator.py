@@ -28,6 +28,14 @@ class Choice(NamedTuple):
     protocol: str
 
 
+class Survivor(NamedTuple):
+    """How far a rank had got in the communicator that it shrank."""
+
+    old_rank: int
+    last_finished_call: int
+    finished_collectives: int
+
+
 class Communicator(Collectives):
     """One rank's end of a set of ranks that make the same collective calls in the same order.
 
@@ -130,19 +138,39 @@ class Communicator(Collectives):
         exclude_ranks: Iterable[int] | None = None,
         config: NCCLConfig | None = None,
         flag: CommShrinkFlag = CommShrinkFlag.DEFAULT,
+        *,
+        require_majority: bool | None = None,
+        check_retry: bool | None = None,
         **options: Unpack[Options],
     ) -> Self:
         """A new communicator of the ranks that are left, in their old order.
 
-        It drops the ranks that died or left, and `exclude_ranks`, the same on every caller. With no
-        list, it drops the ranks that timed out. Every other rank calls it. It works after a
-        failure, whatever `flag` is.
+        It drops the ranks that have ended or are cut off, and `exclude_ranks`, the same on every
+        caller. With no list, it drops the ranks that timed out. Every other rank calls it. It works
+        after a failure, whatever `flag` is.
+
+        At most one group of ranks carries on, unless `require_majority` is False. If the survivors
+        had got unequally far, a first call that repeats the failed step raises MismatchError,
+        unless `check_retry` is False.
         """
         check_config(config)
         if exclude_ranks is not None and not isinstance(exclude_ranks, Iterable):
             raise InvalidArgumentError(f"exclude_ranks is {exclude_ranks!r}, not a list of ranks")
         exclude = [] if exclude_ranks is None else list(exclude_ranks)
-        return self._of(self._rank.shrink(exclude, to_library(options)))
+        for name, value in ("require_majority", require_majority), ("check_retry", check_retry):
+            if not isinstance(value, (bool, type(None))):
+                raise InvalidArgumentError(f"{name} is {value!r}, not True or False")
+        rank = self._rank.shrink(exclude, to_library(options), require_majority, check_retry)
+        return self._of(rank)
+
+    @property
+    def survivors(self) -> list[Survivor]:
+        """For a communicator that `shrink` made, one for each rank; otherwise empty."""
+        return [Survivor(*each) for each in self._rank.survivors()]
+
+    def lost_ranks(self) -> list[int]:
+        """The ranks that are known to have ended, failed or been cut off. It never waits."""
+        return self._rank.lost_ranks()
 
     def create_pre_mul_sum(self, scalar: Any, datatype: object = None) -> CustomRedOp:
         """An operator that multiplies this rank's input by `scalar`, then sums.

@@ -23,12 +23,22 @@ inline Error as_seen_by_peers(const std::exception_ptr& thrown, int rank) {
   }
 }
 
-/// The same for a communicator whose call was in a group with the one that threw. The ranks that
-/// the cause names may be another communicator's.
-inline Error in_group_with(const std::exception_ptr& thrown, int rank) {
-  return AbortedError(
-      concat("rank ", rank, " gave up a group of calls: ", as_seen_by_peers(thrown, rank).what()),
-      {rank});
+/// Why a communicator fails whose call was in a group with the one that threw.
+class GroupError : public AbortedError {
+ public:
+  /// The ranks that `cause` names may be another communicator's.
+  GroupError(const Error& cause, int rank)
+      : AbortedError(concat("rank ", rank, " gave up a group of calls: ", cause.what()), {rank}),
+        cause_(cause.kind()) {}
+
+  [[nodiscard]] ErrorKind cause() const { return cause_; }
+
+ private:
+  ErrorKind cause_;
+};
+
+inline GroupError in_group_with(const std::exception_ptr& thrown, int rank) {
+  return {as_seen_by_peers(thrown, rank), rank};
 }
 
 /// Whether a call was refused before any peer saw it.

@@ -124,6 +124,8 @@ constexpr std::array variables{
     Variable{"ALLFOLD_GPU_LINK", read_word<&Settings::gpu_link, GpuLink::host>},
     Variable{"ALLFOLD_GPU_BLOCKS", read_gpu_blocks},
     Variable{"ALLFOLD_GPU_EARLY_START", read_switch<&Settings::gpu_early_start>},
+    Variable{"ALLFOLD_SHRINK_MAJORITY", read_switch<&Settings::shrink_majority>},
+    Variable{"ALLFOLD_SHRINK_CHECK_RETRY", read_switch<&Settings::shrink_check_retry>},
     Variable{"ALLFOLD_INTERFACE", read_text<&Settings::interface>},
     Variable{"ALLFOLD_HOST_ID", read_text<&Settings::host_id>},
     Variable{"ALLFOLD_ADDRESS", read_text<&Settings::address>},

@@ -48,6 +48,8 @@ struct Settings {
   std::string address;
   /// How long another host may be silent.
   Seconds heartbeat{10};
+  bool shrink_majority = true;
+  bool shrink_check_retry = true;
   /// As it was typed; empty if unset.
   std::string tuning_path;
   /// Set-up takes these from that file, once it knows the ranks and where they are.

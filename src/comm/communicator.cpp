@@ -106,11 +106,13 @@ Communicator Communicator::split(int color, int key, const Options& options) {
   return color == no_color ? Communicator{} : Communicator{child};
 }
 
-Communicator Communicator::shrink(std::span<const int> exclude, const Options& options) {
+Communicator Communicator::shrink(std::span<const int> exclude, const Options& options,
+                                  const ShrinkOptions& safeguards) {
   const std::vector<int> dropped = checked_exclusions(exclude, size(), rank());
   const auto child = std::make_shared<Member>(comm::inherit(options, this->options()));
-  comm::submit_set_up(
-      {child, member_, [=, parent = member_] { child->join_survivors_of(*parent, dropped); }});
+  comm::submit_set_up({child, member_, [=, parent = member_] {
+                         child->join_survivors_of(*parent, dropped, safeguards);
+                       }});
   return Communicator{child};
 }
 
@@ -121,6 +123,8 @@ int Communicator::host_of(int rank) const { return member().host_of(rank); }
 Device Communicator::device() const { return *member().options().device; }
 Choice Communicator::last_choice() const { return member().last_choice(); }
 std::optional<Error> Communicator::error() const { return member().error(); }
+std::vector<int> Communicator::lost_ranks() const { return member().lost_ranks(); }
+std::vector<Survivor> Communicator::survivors() const { return member().survivors(); }
 void Communicator::synchronize() { member().synchronize(); }
 bool Communicator::has_message(int peer) const { return member().has_message(peer); }
 void Communicator::set_timeout(Seconds timeout) { member().set_timeout(timeout); }

@@ -52,6 +52,29 @@ std::shared_ptr<Completion> all_of(const std::vector<std::shared_ptr<Completion>
   return whole;
 }
 
+/// Calls `run`, unless a communicator has failed, and tells each member how its calls went. The
+/// caller holds their turns.
+template <class Run>
+Request run_and_count(std::span<QueuedCall> calls, Waiting waiting, Run run) {
+  Request request;
+  try {
+    for (const QueuedCall& queued : calls) queued.member->session().throw_if_failed();
+    request = run();
+  } catch (...) {
+    if (is_refusal(std::current_exception())) throw;
+    for (const auto& [member, call] : calls) member->progress().miss(call);
+    throw;
+  }
+  for (const auto& [member, call] : calls) {
+    if (waiting == Waiting::yes) {
+      member->progress().finish(call);
+    } else {
+      member->progress().follow(call, request);
+    }
+  }
+  return request;
+}
+
 /// A group's calls on their way to the back ends, holding the turn of each member concerned.
 class Handover {
  public:
@@ -62,10 +85,7 @@ class Handover {
     std::ranges::sort(members);
     members.erase(std::unique(members.begin(), members.end()), members.end());
     turns_.reserve(members.size());
-    for (Member* member : members) {
-      turns_.emplace_back(*member);
-      member->session().throw_if_failed();
-    }
+    for (Member* member : members) turns_.emplace_back(*member);
   }
 
   [[nodiscard]] bool has(Route route) const {
@@ -135,10 +155,12 @@ bool try_few_on_one_cpu_rank(std::span<QueuedCall> calls) {
   const std::span few{room.data(), calls.size()};
   const Member::Turn turn(member);
   if (route_of(member) != Route::cpu || !host::can_run_few(member.backend(), few)) return false;
-  member.session().throw_if_failed();
-  for (QueuedCall& queued : calls)
-    queued.call.number = member.session().record(queued.call.signature);
-  host::run_few(member.backend(), few);
+  run_and_count(calls, Waiting::yes, [&] {
+    for (QueuedCall& queued : calls)
+      queued.call.number = member.session().record(queued.call.signature);
+    host::run_few(member.backend(), few);
+    return Request{};
+  });
   return true;
 }
 
@@ -165,6 +187,16 @@ Request run_across_hosts(std::span<QueuedCall> calls, Handover& handover, Waitin
     throw;
   }
   return {};
+}
+
+Request run_on_one_host(Handover& handover, Waiting waiting) {
+  Request request;
+  handover.hand_over(Route::gpu, cuda::run_group);
+  handover.hand_over(Route::cpu, [&](std::span<const Submission> submissions) {
+    if (waiting == Waiting::yes) return host::run_group(submissions);
+    request = Request{host::start_group(submissions)};
+  });
+  return request;
 }
 
 }  // namespace
@@ -211,14 +243,10 @@ Request run_calls(std::span<QueuedCall> calls, Waiting waiting) {
   Handover handover(calls);
   const bool spans_hosts = std::ranges::any_of(
       calls, [](const QueuedCall& queued) { return queued.member->spans_hosts(); });
-  if (spans_hosts) return run_across_hosts(calls, handover, waiting);
-  Request request;
-  handover.hand_over(Route::gpu, cuda::run_group);
-  handover.hand_over(Route::cpu, [&](std::span<const Submission> submissions) {
-    if (waiting == Waiting::yes) return host::run_group(submissions);
-    request = Request{host::start_group(submissions)};
+  return run_and_count(calls, waiting, [&] {
+    return spans_hosts ? run_across_hosts(calls, handover, waiting)
+                       : run_on_one_host(handover, waiting);
   });
-  return request;
 }
 
 }  // namespace allfold::comm

@@ -5,6 +5,7 @@
 #include "allfold/system.hpp"
 #include "base/failure.hpp"
 #include "comm/member.hpp"
+#include "control/shrink.hpp"
 #include "cuda/entry.hpp"
 #include "host/entry.hpp"
 #include "net/entry.hpp"
@@ -100,6 +101,8 @@ void Member::choose_thresholds(Medium medium) {
 }
 
 void Member::set_up(const control::Place& place) {
+  // An earlier attempt at `shrink`. A rank that has returned with it must not carry on as well.
+  if (session_) session_->vote([](control::Vote& vote) { vote.superseded = 1; });
   release();
   size_ = place.size;
   rank_ = place.rank;
@@ -153,6 +156,7 @@ bool Member::set_up_across_hosts(net::Guest& guest) {
     choose_thresholds(Medium::hosts);
     if (rank_ == 0) warn_if_multimem_is_forced(options_);
     agree_on_terms(guest, options_, settings_, has_parent_);
+    if (past_) retry_check_.emplace(*past_, guest);
     const Device device = *options_.device;
     const std::uint64_t job = guest.all_gather(random_word()).front();
     session = std::make_unique<control::Session>(size_, rank_, job, device, *options_.timeout);
@@ -180,6 +184,7 @@ void Member::set_up_on_host(const control::Place& place, const std::function<voi
       rendezvous.emplace(place.id, size_, rank_, *options_.timeout, watch);
       choose_thresholds(options_.device->is_cpu() ? Medium::cpu : Medium::cuda);
       agree_on_terms(*rendezvous, options_, settings_, has_parent_);
+      if (past_) retry_check_.emplace(*past_, *rendezvous);
       session =
           std::make_unique<control::Session>(*rendezvous, *options_.device, *options_.timeout);
       backend =
@@ -204,6 +209,7 @@ void Member::set_up_on_host(const control::Place& place, const std::function<voi
 }
 
 void Member::open() {
+  progress_ = Progress(size_);
   seated_.store(true);
   state_.store(State::ready);
   if (aborts_.load() != 0) abort();
@@ -226,11 +232,22 @@ void Member::join_split_of(Member& parent, int color, int key) {
     throw_if_aborted(0);
   };
   const auto join_at = [&](const control::Place& place) { join(place); };
-  if (parent.spans_hosts()) return net::split(*parent.backend_, call, color, key, watch, join_at);
-  control::Election(*parent.session_, parent.id_, watch).split(call, color, key, join_at);
+  const Call split{.kind = CallKind::split, .signature = control::split_signature};
+  try {
+    if (parent.spans_hosts()) {
+      net::split(*parent.backend_, call, color, key, watch, join_at);
+    } else {
+      control::split(*parent.session_, parent.id_, call, color, key, watch, join_at);
+    }
+  } catch (...) {
+    parent.progress_.miss(split);
+    throw;
+  }
+  parent.progress_.finish(split);
 }
 
-void Member::join_survivors_of(Member& parent, std::span<const int> exclude) {
+void Member::join_survivors_of(Member& parent, std::span<const int> exclude,
+                               const ShrinkOptions& safeguards) {
   const Turn turn(parent);
   has_parent_ = true;
   tuning_ = parent.tuning_;
@@ -238,13 +255,23 @@ void Member::join_survivors_of(Member& parent, std::span<const int> exclude) {
     parent.throw_if_aborted(before);
     throw_if_aborted(0);
   };
-  const auto set_up_at = [&](const control::Place& place) { set_up(place); };
+  const auto set_up_at = [&](const control::Place& place) {
+    past_ = parent.past();
+    set_up(place);
+  };
+  const control::ShrinkRequest request{
+      exclude, safeguards.require_majority.value_or(settings_.shrink_majority), *options_.timeout,
+      watch, set_up_at};
   if (parent.spans_hosts()) {
-    net::shrink(*parent.backend_, exclude, *options_.timeout, watch, set_up_at);
+    net::shrink(*parent.backend_, request);
   } else {
-    control::Election(*parent.session_, parent.id_, watch)
-        .shrink(exclude, *options_.timeout, set_up_at);
+    control::shrink(
+        *parent.session_, request,
+        {std::bind_front(control::place_on_host, std::cref(*parent.session_), parent.id_)});
   }
+  past_.reset();
+  checks_retry_ =
+      safeguards.check_retry.value_or(settings_.shrink_check_retry) && retry_check_->is_armed();
   open();
 }
 

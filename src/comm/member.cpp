@@ -46,8 +46,14 @@ void Member::check_memory(const Call& call, const Argument& send, const Argument
 
 void Member::submit(Call& call, const Argument& send, const Argument& recv) {
   const Turn turn(*this);
-  session_->throw_if_failed();
+  if (session_->failed()) [[unlikely]] {
+    progress_.miss(call);
+    session_->throw_if_failed();
+  }
   check_memory(call, send, recv);
+  if (checks_retry_) [[unlikely]] {
+    check_retry(call);
+  }
   if (in_group()) return queue_call(*this, std::move(call));
   if (spans_hosts()) net::check_stream(*backend_, call.stream);
   call.number = session_->record(call.signature);
@@ -57,10 +63,50 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
     if (is_refusal(std::current_exception())) {
       session_->retract(call.signature);
     } else {
+      progress_.miss(call);
       fail(std::current_exception());
     }
     throw;
   }
+  progress_.finish(call);
+}
+
+void Member::check_retry(const Call& call) {
+  if (!retry_check_->is_armed()) return;
+  const std::optional<Error> error = retry_check_->check(call, progress_.calls() + 1);
+  if (!error) return;
+  progress_.miss(call);
+  session_->fail(*error);
+  backend_->notice_failure();
+  error->raise();
+}
+
+RetryCheck::Past Member::past() {
+  Position position = progress_.position();
+  std::uint64_t calls = progress_.calls();
+  if (options_.device->is_cuda() && !spans_hosts() &&
+      (session_->failed() || !session_->lost_ranks().empty())) {
+    // Only the GPU knows what has finished, once nothing is left on it.
+    if (session_->any_failed()) {
+      session_->fail(AbortedError(concat("rank ", rank_, " shrank the communicator"), {rank_}));
+      backend_->notice_failure();
+    }
+    drain();
+    if (const std::optional<Position> on_gpu = backend_->position()) {
+      const Position on_host = std::exchange(position, *on_gpu);
+      if (position.failed_call == 0) position.failed_call = on_host.failed_call;
+      if (position.failed_collective.kind() == CallKind::none)
+        position.failed_collective = on_host.failed_collective;
+    }
+  }
+  if (position.failed_call != 0) calls = position.failed_call - 1;
+  const bool inherits = checks_retry_ && retry_check_->outlasts(calls);
+  return {rank_,
+          session_->failed(),
+          calls,
+          std::move(position),
+          session_->board().slot(rank_).history.calls(),
+          inherits ? &*retry_check_ : nullptr};
 }
 
 void Member::fail(const std::exception_ptr& thrown) const {
@@ -121,8 +167,17 @@ std::optional<Error> Member::error() const {
   if (!in_own_process()) refuse_use();
   const std::lock_guard lock(mutex_);
   if (!session_) return last_error_;
-  session_->look_for_deaths();
   return session_->failure();
+}
+
+std::vector<int> Member::lost_ranks() const {
+  const auto held = hold();
+  return session_->lost_ranks();
+}
+
+std::vector<Survivor> Member::survivors() const {
+  if (!seated()) refuse_use();
+  return retry_check_ ? retry_check_->survivors() : std::vector<Survivor>{};
 }
 
 std::unique_lock<std::mutex> Member::hold() const {
@@ -140,7 +195,6 @@ bool Member::has_message(int peer) const {
         concat("has_message: peer is ", peer, ", but the ranks are 0 to ", size() - 1));
   }
   const auto held = hold();
-  session_->look_for_deaths();
   session_->throw_if_failed();
   return backend_->has_message(peer);
 }

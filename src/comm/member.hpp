@@ -13,6 +13,8 @@
 #include "base/process.hpp"
 #include "base/settings.hpp"
 #include "comm/arguments.hpp"
+#include "comm/progress.hpp"
+#include "comm/retry_check.hpp"
 #include "control/election.hpp"
 #include "control/session.hpp"
 #include "plan/net_plan.hpp"
@@ -52,7 +54,8 @@ class Member : public std::enable_shared_from_this<Member> {
   /// One of these three sets the member up; `parent` is used meanwhile.
   void join(const control::Place& place);
   void join_split_of(Member& parent, int color, int key);
-  void join_survivors_of(Member& parent, std::span<const int> exclude);
+  void join_survivors_of(Member& parent, std::span<const int> exclude,
+                         const ShrinkOptions& safeguards);
   /// Makes a set-up under way give up. Any thread.
   void cancel() { ++aborts_; }
   /// Ends a member whose set-up failed or never ran. Later calls throw `reason`, if there is one.
@@ -74,6 +77,8 @@ class Member : public std::enable_shared_from_this<Member> {
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] Choice last_choice() const;
   [[nodiscard]] std::optional<Error> error() const;
+  [[nodiscard]] std::vector<int> lost_ranks() const;
+  [[nodiscard]] std::vector<Survivor> survivors() const;
   [[nodiscard]] bool has_message(int peer) const;
   [[nodiscard]] Seconds timeout() const;
   void set_timeout(Seconds timeout);
@@ -90,7 +95,8 @@ class Member : public std::enable_shared_from_this<Member> {
   [[nodiscard]] bool spans_hosts() const { return hosts_.has_value(); }
   [[nodiscard]] Backend& backend() const { return *backend_; }
   [[nodiscard]] control::Session& session() const { return *session_; }
-  /// Fails the communicator on every rank, because of what a call threw.
+  [[nodiscard]] Progress& progress() { return progress_; }
+  /// Fails the communicator because of what a call threw.
   void fail(const std::exception_ptr& thrown) const;
 
  private:
@@ -101,6 +107,8 @@ class Member : public std::enable_shared_from_this<Member> {
   void check_memory(const Call& call, const Argument& send, const Argument& recv) const;
   void require_usable(const char* method, const Argument& buffer) const;
   void drain() const;
+  void check_retry(const Call& call);
+  [[nodiscard]] RetryCheck::Past past();
   /// Keeps the session and the back end alive without the turn. Throws if there are none.
   [[nodiscard]] std::unique_lock<std::mutex> hold() const;
 
@@ -130,6 +138,11 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Only if there are several.
   std::optional<plan::Hosts> hosts_;
   UniqueId id_;
+  Progress progress_;
+  /// During the set-up for a `shrink`.
+  std::optional<RetryCheck::Past> past_;
+  std::optional<RetryCheck> retry_check_;
+  bool checks_retry_ = false;
   std::atomic<std::uint64_t> aborts_{0};
 
   /// Keeps the rest alive for threads that do not have the turn.

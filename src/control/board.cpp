@@ -80,4 +80,20 @@ std::optional<Error> Board::failure() const {
   return slot(static_cast<int>(reporter)).report.load(size_);
 }
 
+std::optional<Error> Board::failure_of(int rank) const {
+  if (!has_failed(rank)) return std::nullopt;
+  return slot(rank).report.load(size_);
+}
+
+bool Board::post_failure(int rank, const Error& error) const {
+  FailureReport& report = slot(rank).report;
+  if (report.claimed.exchange(1) != 0) return false;
+  report.store(error);
+  if (error.kind() == ErrorKind::mismatch || error.kind() == ErrorKind::timeout)
+    header().failure.offer(rank);
+  report.posted.store(1);
+  ++header().failed_ranks;
+  return true;
+}
+
 }  // namespace allfold::control

@@ -11,11 +11,9 @@
 
 #include "allfold/error.hpp"
 #include "base/signature.hpp"
+#include "control/vote.hpp"
 
 namespace allfold::control {
-
-/// The most ranks that a communicator may have.
-inline constexpr int max_ranks = 4096;
 
 inline constexpr const char* board_file_name = "allfold-board";
 
@@ -23,7 +21,9 @@ constexpr bool is_error_kind(std::uint32_t number) {
   return number <= static_cast<std::uint32_t>(ErrorKind::cuda);
 }
 
-enum class Presence : std::uint8_t { present, left, dead };
+/// Of two reports on one rank, the lower stands. Only a replica has `ended`, for a rank that is
+/// known to have either left or died.
+enum class Presence : std::uint8_t { present, left, dead, ended };
 
 class RankSet {
  public:
@@ -86,14 +86,15 @@ class History {
   std::array<CallCell, length> ring_;
 };
 
-/// A failure, written in full by one rank before the header points to it.
+/// Why a rank's communicator has failed.
 struct FailureReport {
   static constexpr std::size_t max_message_bytes = 1536;
 
   void store(const Error& error);
   [[nodiscard]] Error load(int size) const;
 
-  std::atomic<std::uint32_t> claimed;
+  /// Set before it is written, and after.
+  std::atomic<std::uint32_t> claimed, posted;
   std::uint32_t kind;
   std::uint64_t call;
   RankSet ranks;
@@ -137,27 +138,32 @@ struct SplitBallot {
   std::atomic<std::uint64_t> round;
   /// By the round's parity: a rank is never more than one round ahead of another.
   std::array<std::atomic<std::uint64_t>, 2> color_and_key;
-  /// The latest round in which it could not set its new communicator up.
-  std::atomic<std::uint64_t> withdrawn;
+  /// The latest round in which it has set its new communicator up.
+  std::atomic<std::uint64_t> completed;
 };
 
-/// What a rank brings to each attempt at `shrink`; they are counted from 1.
-struct ShrinkBallot {
-  std::atomic<std::uint64_t> attempt_and_checksum;
-  /// The latest attempt in which it set the new communicator up.
-  std::atomic<std::uint64_t> ready;
+/// In a replica: how far a rank can have got, once it has failed or ended. Each is 1 more than the
+/// count, or 0 if that is not known.
+struct LastCounts {
+  /// Its own count of the collectives that it finished, and of its sends to the replica's keeper.
+  /// The sends are counted modulo 2^16.
+  std::atomic<std::uint64_t> collectives;
+  std::atomic<std::uint64_t> sends;
+  /// The fewest collectives that any rank had begun when it heard of the end.
+  std::atomic<std::uint64_t> begun_by_all;
 };
 
 struct alignas(128) RankSlot {
   std::int32_t pid;
   std::int32_t device;
-  /// A `Presence`. Only a replica has `dead` here.
+  /// A `Presence`. On one host it is never more than `left`.
   std::atomic<std::uint32_t> left;
   SplitBallot split;
-  ShrinkBallot shrink;
+  LastCounts last;
   WaitCell wait;
   alignas(128) History history;
   alignas(128) FailureReport report;
+  VoteCell vote;
 };
 
 class FirstFailure {
@@ -176,16 +182,19 @@ class FirstFailure {
 
 struct alignas(128) BoardHeader {
   /// Changes with the layout, so that `allfold status` skips the jobs of other releases.
-  static constexpr std::uint64_t current_layout = 0x0001'646C'6F66'6C61;
+  static constexpr std::uint64_t current_layout = 0x0002'646C'6F66'6C61;
 
   std::atomic<std::uint64_t> layout;
   std::uint64_t job;
   std::int32_t size;
   /// In a replica, 1 more than the rank that keeps it; otherwise 0.
   std::int32_t keeper;
+  /// A mismatch or a timeout, which fails the communicator on every rank.
   FirstFailure failure;
-  /// The outcome of each attempt at `shrink`, by its parity.
-  std::array<std::atomic<std::uint64_t>, 2> shrink_verdict;
+  /// How many ranks have posted a failure of any kind.
+  std::atomic<std::uint32_t> failed_ranks;
+  /// In a replica: how many have ended.
+  std::atomic<std::uint32_t> ended_ranks;
 };
 
 /// A view of a board. All zeroes is a valid empty one.
@@ -202,7 +211,12 @@ class Board {
   [[nodiscard]] RankSlot& slot(int rank) const {
     return reinterpret_cast<RankSlot*>(memory_ + sizeof(BoardHeader))[rank];
   }
+  /// The one that every rank shares.
   [[nodiscard]] std::optional<Error> failure() const;
+  [[nodiscard]] bool has_failed(int rank) const { return slot(rank).report.posted.load() != 0; }
+  [[nodiscard]] std::optional<Error> failure_of(int rank) const;
+  /// False if the rank has one already, or another thread is posting one.
+  bool post_failure(int rank, const Error& error) const;
 
  private:
   std::byte* memory_;

@@ -12,10 +12,6 @@ namespace {
 constexpr std::int64_t period = std::chrono::nanoseconds{inspection_period}.count();
 constexpr std::size_t most_ranks_described = 8;
 
-std::string heading(const PostedCall& call) {
-  return call.number == 0 ? "" : concat("call ", call.number, ", ", describe(call.signature), ": ");
-}
-
 std::string last_calls(const Board& board, const std::vector<int>& ranks) {
   std::string text;
   for (std::size_t i = 0; i < std::min(ranks.size(), most_ranks_described); ++i) {
@@ -83,6 +79,10 @@ std::map<int, PostedWait> find_stuck(const Board& board, std::int64_t moment) {
 
 }  // namespace
 
+std::string heading(const PostedCall& call) {
+  return call.number == 0 ? "" : concat("call ", call.number, ", ", describe(call.signature), ": ");
+}
+
 bool is_current(const PostedWait& wait, std::int64_t now) { return now - wait.seen < 10 * period; }
 
 Error mismatch_error(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
@@ -96,7 +96,11 @@ Error mismatch_error(std::uint64_t call, int rank_a, const Signature& a, int ran
 }
 
 Error death_error(const Board& board, const std::vector<int>& dead, const PostedCall& call) {
-  return PeerLostError(concat(heading(call), spell_ranks(dead), " died", last_calls(board, dead)),
+  const bool is_unclear = std::ranges::any_of(dead, [&](int rank) {
+    return static_cast<Presence>(board.slot(rank).left.load()) == Presence::ended;
+  });
+  return PeerLostError(concat(heading(call), spell_ranks(dead),
+                              is_unclear ? " died or exited" : " died", last_calls(board, dead)),
                        dead, call.number);
 }
 
@@ -105,6 +109,13 @@ Error departure_error(const Board& board, const std::vector<int>& gone, const Po
       concat(heading(call), spell_ranks(gone),
              " exited or destroyed the communicator before this call", last_calls(board, gone)),
       gone, call.number);
+}
+
+Error inherited_error(const Error& cause, const PostedCall& call) {
+  std::string_view text = cause.what();
+  if (const std::size_t end = text.find(": "); text.starts_with("call ") && end != text.npos)
+    text.remove_prefix(end + 2);
+  return {cause.kind(), concat(heading(call), text), cause.ranks(), call.number};
 }
 
 Error timeout_error(const Board& board, const PostedWait& wait, Seconds timeout) {

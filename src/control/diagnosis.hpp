@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "allfold/error.hpp"
@@ -13,9 +14,15 @@ namespace allfold::control {
 Error mismatch_error(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
                      const Signature& b);
 
+/// "call 3, barrier(): ", or nothing for no call.
+std::string heading(const PostedCall& call);
+
 /// `call` is the one that needed them, if there is one.
 Error death_error(const Board& board, const std::vector<int>& dead, const PostedCall& call);
 Error departure_error(const Board& board, const std::vector<int>& gone, const PostedCall& call);
+
+/// For a call that needs a rank whose communicator has failed because of `cause`.
+Error inherited_error(const Error& cause, const PostedCall& call);
 
 /// Blames the ranks at the far end of the chain of waits, not those that are held up as well.
 Error timeout_error(const Board& board, const PostedWait& wait, Seconds timeout);

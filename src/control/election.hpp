@@ -31,42 +31,26 @@ struct Place {
   std::optional<std::uint64_t> host{};
 };
 
-/// The ranks that `shrink` keeps if they are present. Throws if the caller is not among them.
-std::vector<int> shrink_candidates(const Session& session, std::span<const int> exclude);
-TimeoutError late_for_shrink(const std::vector<int>& late, Seconds timeout);
+/// Sets this rank up at `place` and keeps the result, in place of any earlier one; or throws.
+using SetUp = std::function<void(const Place& place)>;
 
-class Election {
- public:
-  /// Sets this rank up at `place` and keeps the result, in place of any earlier one; or throws.
-  using SetUp = std::function<void(const Place& place)>;
+/// Where `members`, ranks of `session` on its one host, meet for a `purpose`.
+Place place_on_host(const Session& session, const UniqueId& id, const std::vector<int>& members,
+                    std::string purpose);
 
-  /// `watch` runs now and then in every wait, and may throw to give up.
-  Election(Session& session, const UniqueId& id, std::function<void()> watch)
-      : session_(session), id_(id), watch_(std::move(watch)) {}
+/// Polls `done`. `inspect` runs each `inspection_period`, and may throw to give up.
+void poll_until(const std::function<bool()>& done, const std::function<void()>& inspect);
 
-  /// Calls `set_up` once, unless `color` is negative. `call` is the split's number in the history.
-  void split(std::uint64_t call, int color, int key, const SetUp& set_up);
-
-  /// Calls `set_up` until it has worked on every rank that is left. `exclude` is ascending.
-  void shrink(std::span<const int> exclude, Seconds timeout, const SetUp& set_up);
-
- private:
-  [[nodiscard]] Place place_among(const std::vector<int>& members, std::string purpose) const;
-  [[nodiscard]] RankSlot& slot(int rank) const { return session_.board().slot(rank); }
-  void wait_until(const std::function<bool()>& done, const std::function<void()>& inspect) const;
-
-  std::vector<int> vote_on_split(std::uint64_t call, std::uint64_t round, int color, int key);
-
-  std::uint64_t vote_on_shrink(const std::vector<int>& voters, std::uint64_t checksum,
-                               Seconds timeout);
-  bool try_shrink(std::uint64_t attempt, const std::vector<int>& members, Seconds timeout,
+/// Calls `set_up` at `place`, where the `members` of a split meet, and names a member
+/// that is lost meanwhile by its rank in `session`. A member may be lost for `grace` before that
+/// counts, since it may have finished the split. `watch` runs now and then, and may throw.
+void set_up_split(Session& session, const PostedCall& call, const std::vector<int>& members,
+                  Place place, Seconds grace, const std::function<void()>& watch,
                   const SetUp& set_up);
-  [[nodiscard]] std::optional<bool> verdict(std::uint64_t attempt) const;
-  bool decide(std::uint64_t attempt, bool worked);
 
-  Session& session_;
-  UniqueId id_;
-  std::function<void()> watch_;
-};
+/// For ranks on one host. Calls `set_up` once, unless `color` is negative. `call` is the split's
+/// number in the history.
+void split(Session& session, const UniqueId& id, std::uint64_t call, int color, int key,
+           const std::function<void()>& watch, const SetUp& set_up);
 
 }  // namespace allfold::control

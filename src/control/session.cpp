@@ -5,17 +5,11 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/failure.hpp"
 #include "base/process.hpp"
 #include "control/diagnosis.hpp"
 
 namespace allfold::control {
-namespace {
-
-/// A rank that has done its part may end abruptly while others finish the same call. Its death
-/// fails a wait for somebody else only once that has lasted this long.
-constexpr std::chrono::milliseconds time_to_finish{400};
-
-}  // namespace
 
 Session::Session(Rendezvous& rendezvous, Device device, Seconds timeout)
     : size_(rendezvous.size()),
@@ -57,29 +51,30 @@ void Session::publish() const {
   board_.header().layout.store(BoardHeader::current_layout);
 }
 
-std::optional<Error> Session::failure() const { return board_.failure(); }
+std::optional<Error> Session::failure() const {
+  return failed_.load() ? board_.failure_of(rank_) : board_.failure();
+}
 
 void Session::fail(const Error& error) noexcept {
+  if (failed()) return;
   try {
-    if (error.kind() == ErrorKind::aborted && !failed()) report_deaths();
+    // A death that ends a group's call on one communicator is named on the others that it hit.
+    const auto* in_group = dynamic_cast<const GroupError*>(&error);
+    if (in_group != nullptr && in_group->cause() == ErrorKind::peer_lost) {
+      std::vector<int> dead = lost_ranks();
+      std::erase_if(dead, [&](int rank) { return presence(rank) != Presence::dead; });
+      if (!dead.empty()) return report(loss_error(dead, latest_call()));
+    }
   } catch (const std::exception&) {
     // `error` needs no memory.
   }
   report(error);
 }
 
-void Session::report_deaths() {
-  const std::vector<int> dead = peers_that_are(Presence::dead);
-  if (!dead.empty()) report(death_error(board_, dead, latest_call()));
-}
-
 void Session::report(const Error& error) noexcept {
-  FailureReport& report = own().report;
-  if (failed()) return;
-  if (report.claimed.exchange(1) == 0) {
-    report.store(error);
-    board_.header().failure.offer(rank_);
-  }
+  // One that every rank shares is read from the header, so that all tell of the same.
+  const bool is_shared = error.kind() == ErrorKind::mismatch || error.kind() == ErrorKind::timeout;
+  if (board_.post_failure(rank_, error) && !is_shared) failed_.store(true);
   // Another thread of this rank may be writing the report.
   while (!failed()) std::this_thread::yield();
 }
@@ -117,21 +112,17 @@ std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& poste
                                        Seconds limit) const {
   if (auto mismatch = find_mismatch(board_, rank_, wait.call)) return mismatch;
 
-  // A rank may have done its part just before it went, so `awaits` is asked afresh.
-  const std::vector<int> dead = peers_that_are(Presence::dead);
-  if (!dead.empty() && (waited >= time_to_finish || std::ranges::any_of(dead, wait.awaits))) {
-    return death_error(board_, dead, posted.call);
-  }
-  std::vector<int> gone;
-  for (const int rank : posted.awaited) {
-    if (board_.slot(rank).left.load() != 0 && wait.awaits(rank)) gone.push_back(rank);
-  }
-  if (!gone.empty()) {
-    return dead.empty() ? departure_error(board_, gone, posted.call)
-                        : death_error(board_, dead, posted.call);
-  }
+  // A rank may have done its part just before it went, so this is asked once it is known to be
+  // lost.
+  const bool is_overdue = waited >= limit;
+  std::vector<int> needed = lost_ranks();
+  std::erase_if(needed, [&](int rank) {
+    return !(wait.needs ? wait.needs(rank) || (is_overdue && wait.awaits(rank))
+                        : wait.awaits(rank));
+  });
+  if (!needed.empty()) return loss_error(needed, posted.call);
   if (auto deadlock = find_deadlock(board_, rank_, posted.seen)) return deadlock;
-  if (waited >= limit && !posted.awaited.empty()) return timeout_error(board_, posted, limit);
+  if (is_overdue && !posted.awaited.empty()) return timeout_error(board_, posted, limit);
   return std::nullopt;
 }
 
@@ -140,18 +131,63 @@ void Session::end_wait() {
   own().wait.clear();
 }
 
-void Session::look_for_deaths() {
-  const std::int64_t now = coarse_nanoseconds();
-  if (now < next_look_.load(std::memory_order_relaxed)) return;
-  next_look_.store(now + std::chrono::nanoseconds{inspection_period}.count(),
-                   std::memory_order_relaxed);
-  report_deaths();
+std::vector<int> Session::lost_ranks() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank != rank_ && is_lost(rank)) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
-void Session::fail_departure(int rank) {
-  report_deaths();
-  fail(departure_error(board_, {rank}, latest_call()));
-  throw_if_failed();
+Error Session::loss_error(const std::vector<int>& ranks, const PostedCall& call) const {
+  std::vector<int> dead;
+  std::vector<int> left;
+  std::optional<Error> cause;
+  bool is_cut = false;
+  for (const int rank : ranks) {
+    const Presence state = presence(rank);
+    if (const std::optional<Error> theirs = board_.failure_of(rank)) {
+      if (!cause || (theirs->kind() == ErrorKind::peer_lost && cause->kind() != theirs->kind()))
+        cause = theirs;
+      // That rank could not reach this one, which is here all the same.
+      if (cause->kind() == ErrorKind::peer_lost && std::ranges::count(cause->ranks(), rank_) > 0) {
+        is_cut |= cuts_.count() > 0;
+        cause = PeerLostError(cause->what(), {rank});
+      }
+    } else if (state == Presence::present) {
+      is_cut = true;
+    } else {
+      (state == Presence::left ? left : dead).push_back(rank);
+    }
+  }
+  if (!dead.empty()) return death_error(board_, dead, call);
+  if (is_cut) return cuts_.error(rank_, call);
+  return cause ? inherited_error(*cause, call) : departure_error(board_, left, call);
+}
+
+void Session::fail_for(const std::vector<int>& ranks, const Call& call) {
+  if (!failed()) fail(loss_error(ranks, {call.number, 0, call.signature}));
+  failure()->raise();
+}
+
+void Session::check_receiver(const Call& send) {
+  const int peer = send.root;
+  if (!is_replica_ && !any_failed() && board_.slot(peer).left.load() == 0) {
+    const std::int64_t now = coarse_nanoseconds();
+    if (now < next_look_[peer].load(std::memory_order_relaxed)) return;
+    next_look_[peer].store(now + std::chrono::nanoseconds{inspection_period}.count(),
+                           std::memory_order_relaxed);
+  }
+  if (is_lost(peer)) fail_for({peer}, send);
+}
+
+void Session::vote(const std::function<void(Vote&)>& change) {
+  const std::lock_guard lock(vote_mutex_);
+  Vote vote = own().vote.load();
+  change(vote);
+  vote.rank = rank_;
+  ++vote.version;
+  own().vote.store(vote);
 }
 
 PostedCall Session::latest_call() const {
@@ -165,14 +201,6 @@ Presence Session::presence(int rank) const {
   const bool alive = same_process(rank) || find_life_sign(memory_->fd(), rank);
   if (board_.slot(rank).left.load() != 0) return Presence::left;
   return alive ? Presence::present : Presence::dead;
-}
-
-std::vector<int> Session::peers_that_are(Presence wanted) const {
-  std::vector<int> ranks;
-  for (int rank = 0; rank < size_; ++rank) {
-    if (presence(rank) == wanted) ranks.push_back(rank);
-  }
-  return ranks;
 }
 
 }  // namespace allfold::control

@@ -1,5 +1,9 @@
 // What every rank of a communicator knows about the others, whatever hardware moves the data:
-// who is alive, their last calls, who waits for whom, and the first failure.
+// who is alive, their last calls, who waits for whom, and whose communicator has failed.
+//
+// A mismatch or a timeout fails the communicator on every rank. Any other failure is one rank's
+// alone. That rank is then lost, like one that has ended or is cut off, and a lost rank fails only
+// the calls that need it.
 #pragma once
 
 #include <atomic>
@@ -12,9 +16,11 @@
 
 #include "allfold/error.hpp"
 #include "allfold/types.hpp"
+#include "base/call.hpp"
 #include "base/clock.hpp"
 #include "base/signature.hpp"
 #include "control/board.hpp"
+#include "control/cuts.hpp"
 #include "control/liveness.hpp"
 #include "control/rendezvous.hpp"
 #include "control/wait_clock.hpp"
@@ -33,6 +39,8 @@ struct Wait {
   std::function<std::optional<Standstill>()> standstill{};
   /// Optional. Takes the place of `awaits` in naming those who are late, once the time is up.
   std::function<bool(int rank)> is_late{};
+  /// Optional. Takes the place of `awaits` in telling whether it can end without a lost rank.
+  std::function<bool(int rank)> needs{};
 };
 
 /// One rank's view of the board. Any thread may call it, except `record` and `retract`.
@@ -62,8 +70,10 @@ class Session {
   /// Takes back the latest call, which was refused before any peer saw it.
   void retract(const Signature& signature) { own().history.retract(signature); }
 
-  [[nodiscard]] bool failed() const { return board_.header().failure.is_set(); }
-  /// The first failure on any rank.
+  [[nodiscard]] PostedCall latest_call() const;
+
+  [[nodiscard]] bool failed() const { return failed_.load() || board_.header().failure.is_set(); }
+  /// This rank's first failure.
   [[nodiscard]] std::optional<Error> failure() const;
   void throw_if_failed() const {
     if (failed()) [[unlikely]] {
@@ -71,27 +81,45 @@ class Session {
     }
   }
 
-  /// Each of these records a failure for all ranks, unless one came first. If a rank has died,
-  /// that is recorded in place of an abort, which is then most likely its consequence.
+  /// Each of these records a failure, unless one came first.
   void fail(const Error& error) noexcept;
   void fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
                      const Signature& b);
 
   /// The slow path of every wait, to be run each `inspection_period`. Shows the wait to
-  /// `allfold status`, and records a failure if a rank has died, an awaited rank has left or made
+  /// `allfold status`, and records a failure if a rank that it needs is lost, a rank has made
   /// a different call, or the timeout has passed.
   void inspect(const Wait& wait);
   /// The wait that `inspect` showed is over.
   void end_wait();
-  /// Records a failure if a rank has died. For calls that can finish without waiting; it looks at
-  /// most once each `inspection_period`.
-  void look_for_deaths();
-  /// Fails the latest call if `rank` has left. For a send, which might otherwise go to nobody.
-  void throw_if_left(int rank) {
-    if (board_.slot(rank).left.load(std::memory_order_relaxed) != 0) fail_departure(rank);
-  }
 
+  /// Whether any rank's communicator has failed. It costs one load.
+  [[nodiscard]] bool any_failed() const { return board_.header().failed_ranks.load() != 0; }
+  /// For a replica: false as long as no rank is lost, and no two hosts have lost each other.
+  [[nodiscard]] bool has_heard_of_loss() const {
+    return any_failed() || board_.header().ended_ranks.load() != 0 || cuts_.count() > 0;
+  }
   [[nodiscard]] Presence presence(int rank) const;
+  [[nodiscard]] bool is_lost(int rank) const {
+    return board_.has_failed(rank) || presence(rank) != Presence::present ||
+           cuts_.separate(rank_, rank);
+  }
+  /// Ascending, and without this rank.
+  [[nodiscard]] std::vector<int> lost_ranks() const;
+  /// The first cause of the loss of `ranks`, for a call that needs them.
+  [[nodiscard]] Error loss_error(const std::vector<int>& ranks, const PostedCall& call) const;
+  /// Fails a call that needs the lost `ranks`, and throws this rank's first failure.
+  [[noreturn]] void fail_for(const std::vector<int>& ranks, const Call& call);
+  /// Fails a send to a lost rank, which could otherwise succeed without ever waiting. On one host
+  /// it looks for that rank's death at most once each `inspection_period`.
+  void check_receiver(const Call& send);
+
+  /// Changes this rank's vote.
+  void vote(const std::function<void(Vote&)>& change);
+
+  [[nodiscard]] bool is_replica() const { return is_replica_; }
+  [[nodiscard]] Cuts& cuts() { return cuts_; }
+  [[nodiscard]] const Cuts& cuts() const { return cuts_; }
   [[nodiscard]] const Board& board() const { return board_; }
 
  private:
@@ -102,10 +130,6 @@ class Session {
   /// Shows the board to `allfold status`.
   void publish() const;
   void report(const Error& error) noexcept;
-  void report_deaths();
-  [[nodiscard]] PostedCall latest_call() const;
-  void fail_departure(int rank);
-  [[nodiscard]] std::vector<int> peers_that_are(Presence presence) const;
 
   int size_;
   int rank_;
@@ -118,7 +142,11 @@ class Session {
   LifeSign life_sign_;
   std::mutex wait_mutex_;
   WaitClock wait_clock_;
-  std::atomic<std::int64_t> next_look_{0};
+  std::atomic<bool> failed_{false};
+  /// By rank: when `check_receiver` next looks for its death.
+  std::vector<std::atomic<std::int64_t>> next_look_ = decltype(next_look_)(size_);
+  Cuts cuts_;
+  std::mutex vote_mutex_;
 };
 
 }  // namespace allfold::control

@@ -103,7 +103,9 @@ std::optional<JobStatus> read_job(std::span<std::byte> memory,
   const Board board(memory.data(), size);
   JobStatus job;
   job.name = to_hex(std::as_bytes(std::span{&header.job, 1}));
-  if (const auto failure = board.failure()) job.error = failure->what();
+  std::optional<Error> failure = board.failure();
+  for (int rank = 0; rank < size && !failure; ++rank) failure = board.failure_of(rank);
+  if (failure) job.error = failure->what();
   for (int rank = 0; rank < size; ++rank) {
     job.ranks.push_back(read_rank(board, rank, find_pid(rank, board.slot(rank).pid)));
   }

@@ -18,7 +18,7 @@ struct FailureHead {
   std::uint64_t call;
 };
 
-static_assert(1 + sizeof(FailureHead) + max_ranks * sizeof(int) +
+static_assert(1 + sizeof(int) + sizeof(FailureHead) + max_ranks * sizeof(int) +
                   FailureReport::max_message_bytes <=
               max_message_bytes);
 
@@ -50,11 +50,21 @@ void put_body(std::vector<std::byte>& out, const Report& report) {
   put<int>(out, report.awaited);
 }
 
+void put_body(std::vector<std::byte>& out, const RankFailed& failed) {
+  put_body(out, failed.rank);
+  put_body(out, Failure{failed.error});
+}
+
+void put_body(std::vector<std::byte>& out, const Finished& finished) {
+  put_body(out, finished.head);
+  put<Finished::Sends>(out, finished.sends);
+}
+
 template <class T>
 std::optional<T> take(Bytes& bytes) {
   if (bytes.size() < sizeof(T)) return std::nullopt;
   T value;
-  std::memcpy(&value, bytes.data(), sizeof(T));
+  std::memcpy(static_cast<void*>(&value), bytes.data(), sizeof(T));
   bytes = bytes.subspan(sizeof(T));
   return value;
 }
@@ -101,6 +111,21 @@ std::optional<Message> decode_report(Bytes bytes) {
   return report;
 }
 
+std::optional<Message> decode_rank_failed(Bytes bytes) {
+  const auto rank = take<std::int32_t>(bytes);
+  const auto failure = decode_failure(bytes);
+  if (!rank || !failure) return std::nullopt;
+  return RankFailed{*rank, std::get<Failure>(*failure).error};
+}
+
+std::optional<Message> decode_finished(Bytes bytes) {
+  const auto head = take<Finished::Head>(bytes);
+  if (!head || bytes.size() > max_ranks * sizeof(Finished::Sends)) return std::nullopt;
+  Finished finished{*head, {}};
+  while (const auto sends = take<Finished::Sends>(bytes)) finished.sends.push_back(*sends);
+  return bytes.empty() ? std::optional<Message>{finished} : std::nullopt;
+}
+
 }  // namespace
 
 std::vector<std::byte> encode(const Message& message) {
@@ -110,11 +135,15 @@ std::vector<std::byte> encode(const Message& message) {
 }
 
 std::optional<Message> decode(std::span<const std::byte> bytes) {
-  static constexpr std::array decoders{
-      decode_fixed<Challenge>, decode_fixed<Hello>,  decode_fixed<Admission>, decode_data,
-      decode_fixed<Overdue>,   decode_failure,       decode_fixed<Knock>,     decode_fixed<Spread>,
-      decode_fixed<Gone>,      decode_fixed<Survey>, decode_report,           decode_fixed<Noted>,
-      decode_fixed<Vote>};
+  static constexpr std::array decoders{decode_fixed<Challenge>, decode_fixed<Hello>,
+                                       decode_fixed<Admission>, decode_data,
+                                       decode_fixed<Overdue>,   decode_failure,
+                                       decode_fixed<Knock>,     decode_fixed<Spread>,
+                                       decode_fixed<Gone>,      decode_fixed<Survey>,
+                                       decode_report,           decode_fixed<Noted>,
+                                       decode_fixed<Vote>,      decode_rank_failed,
+                                       decode_finished,         decode_fixed<Begun>,
+                                       decode_fixed<Cut>,       decode_fixed<Unreached>};
   static_assert(decoders.size() == std::variant_size_v<Message>);
   const auto index = take<std::uint8_t>(bytes);
   if (!index || *index >= decoders.size()) return std::nullopt;

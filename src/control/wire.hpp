@@ -16,7 +16,7 @@
 namespace allfold::control {
 
 /// Changes whenever ranks of different releases could no longer work together.
-inline constexpr std::uint64_t protocol_version = 2;
+inline constexpr std::uint64_t protocol_version = 3;
 
 inline constexpr std::size_t max_data_bytes = 16 << 10;
 inline constexpr std::size_t max_message_bytes = 20 << 10;
@@ -99,18 +99,49 @@ struct Noted {
   std::uint64_t bytes;
 };
 
-/// A rank's word on the `shrink` of that number. With number 0, it has given up the `split` that
-/// `excluded` counts.
-struct Vote {
+/// A rank's communicator has failed.
+struct RankFailed {
   std::int32_t rank;
-  std::uint32_t shrink;
-  /// Checksums: of the ranks that it excludes, and of those that it has been set up with, or 0.
-  std::uint64_t excluded;
-  std::uint64_t members;
+  Error error;
 };
 
-using Message = std::variant<Challenge, Hello, Admission, Data, Overdue, Failure, Knock, Spread,
-                             Gone, Survey, Report, Noted, Vote>;
+/// What a rank had finished when it failed or left.
+struct Finished {
+  struct Head {
+    std::int64_t rank;
+    std::uint64_t collectives;
+  };
+  /// Modulo 2^16. There is none for a peer whose count is 0.
+  struct Sends {
+    std::uint16_t peer;
+    std::uint16_t count;
+  };
+
+  Head head;
+  std::vector<Sends> sends;
+};
+
+/// The sender had begun this many collectives when it heard that `rank` had ended.
+struct Begun {
+  std::int64_t rank;
+  std::uint64_t collectives;
+};
+
+/// One host has found that another does not answer.
+struct Cut {
+  std::int32_t finder;
+  std::int32_t silent;
+};
+
+/// A connection for data to this rank has broken, so it should look for a cause on its side.
+struct Unreached {
+  std::int32_t rank;
+  std::int32_t by;
+};
+
+using Message =
+    std::variant<Challenge, Hello, Admission, Data, Overdue, Failure, Knock, Spread, Gone, Survey,
+                 Report, Noted, Vote, RankFailed, Finished, Begun, Cut, Unreached>;
 
 std::vector<std::byte> encode(const Message& message);
 /// Nothing unless `bytes` is exactly one well-formed message.

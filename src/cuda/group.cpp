@@ -62,7 +62,7 @@ void launch_alone(std::span<Order> orders) {
 
 Order make_order(Rank& rank, const Call& call) {
   // A send can finish without waiting, and so without noticing.
-  if (call.kind == CallKind::send) rank.session.look_for_deaths();
+  if (call.kind == CallKind::send) rank.session.check_receiver(call);
   const OnGpu on(rank.gpu);
   auto* stream = static_cast<cudaStream_t>(call.stream.handle);
   return {&rank, &call, stream, capture_of(stream)};

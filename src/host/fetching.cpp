@@ -72,7 +72,7 @@ void Fetching::fetch(int rank, std::uint64_t address, std::byte* to, std::size_t
   // A dying process loses its memory before its lock, which takes a while if it has much.
   const auto deadline = deadline_after(reason == EPERM ? Seconds{0} : Seconds{0.5});
   for (; Clock::now() < deadline; std::this_thread::sleep_for(inspection_period / 4)) {
-    session_.look_for_deaths();
+    if (session_.is_lost(rank)) session_.fail(session_.loss_error({rank}, session_.latest_call()));
     session_.throw_if_failed();
   }
   if (reason == ESRCH)

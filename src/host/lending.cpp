@@ -62,16 +62,29 @@ bool covers(const Mapping& mapping, std::uint64_t start, std::size_t offset, std
 
 }  // namespace
 
-Lending::Reading::Reading(const Lending& lending, bool borrows) {
+Lending::Reading::Reading(const Lending& lending, const Call& call, bool borrows) {
   if (!borrows) return;
   auto& flag = lending.scratch_.whereabouts(lending.session_.rank()).reading;
   // Pairs with wait_for_readers: either the lender sees this flag, or this rank sees the failure.
   flag.store(1);
-  if (lending.session_.failed()) {
+  try {
+    lending.check_lenders(call);
+  } catch (...) {
     flag.store(0);
-    lending.session_.throw_if_failed();
+    throw;
   }
   flag_ = &flag;
+}
+
+void Lending::fail_if_lender_failed(const Call& call) const {
+  session_.throw_if_failed();
+  if (call.kind != CallKind::recv) {
+    const std::vector<int> lost = session_.lost_ranks();
+    // Otherwise the failure is this rank's own, and is being recorded.
+    if (!lost.empty()) session_.fail_for(lost, call);
+  } else if (session_.board().has_failed(call.root)) {
+    session_.fail_for({call.root}, call);
+  }
 }
 
 Lending::Lending(control::Rendezvous& rendezvous, control::Session& session, const Scratch& scratch,

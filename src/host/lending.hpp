@@ -23,7 +23,7 @@ class Lending {
   class Reading {
    public:
     /// Does nothing unless `borrows`.
-    Reading(const Lending& lending, bool borrows);
+    Reading(const Lending& lending, const Call& call, bool borrows);
     Reading(const Reading&) = delete;
     Reading& operator=(const Reading&) = delete;
     ~Reading() {
@@ -56,6 +56,14 @@ class Lending {
   void copy(int lender, Loan loan, std::size_t offset, std::size_t bytes, std::byte* to,
             const Copier& copier);
 
+  /// Throws if this rank has failed, or one that may lend to `call`. No rank finishes a call while
+  /// another reads its buffer, so one that has failed has not done its part.
+  void check_lenders(const Call& call) const {
+    if (session_.any_failed() || session_.failed()) [[unlikely]] {
+      fail_if_lender_failed(call);
+    }
+  }
+
   /// Once the session has failed.
   void wait_for_readers() const;
 
@@ -65,6 +73,7 @@ class Lending {
     std::shared_ptr<const Mapping> mapping;
   };
 
+  void fail_if_lender_failed(const Call& call) const;
   [[nodiscard]] Loan make_loan(const void* data, std::size_t bytes, bool within_process) const;
 
   control::Session& session_;

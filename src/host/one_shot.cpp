@@ -35,6 +35,11 @@ class OneShot {
     stage();
   }
 
+  /// As far as this rank can tell before the first.
+  [[nodiscard]] bool takes_several_rounds() const {
+    return lent_ || (call_.uneven ? call_.kind == CallKind::all_to_all_uneven : longest_ > step_);
+  }
+
   /// Reads what the others said in the first round.
   void take_stock() {
     rounds_.agree();
@@ -63,7 +68,7 @@ class OneShot {
 
   /// Writes the current step of this rank's output. False if that was the last.
   bool deliver() {
-    const Lending::Reading reading(engine_.lending, any_lent_);
+    const Lending::Reading reading(engine_.lending, call_, any_lent_);
     if (is_reduction(call_.kind)) {
       reduce();
     } else {
@@ -231,7 +236,7 @@ Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
   OneShot shot(engine, call, plan);
   Rounds& rounds = shot.rounds();
   shot.open();
-  co_await rounds.post_first();
+  co_await rounds.post_first(shot.takes_several_rounds());
   shot.take_stock();
   while (shot.deliver()) {
     shot.stage();

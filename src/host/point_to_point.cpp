@@ -34,11 +34,11 @@ void copy_borrowed(Engine& engine, const Call& call, const Copier& copier, Loan 
                    std::size_t total) {
   for (std::size_t at = 0; at < total; at += plan::host_direct_step) {
     const std::size_t bytes = std::min(plan::host_direct_step, total - at);
-    const Lending::Reading reading(engine.lending, true);
+    const Lending::Reading reading(engine.lending, call, true);
     engine.lending.copy(call.root, loan, at, bytes, call.output + at, copier);
   }
   // A sender that has failed may have reused its buffer meanwhile.
-  engine.session.throw_if_failed();
+  engine.lending.check_lenders(call);
 }
 
 /// How many blocks an exchange sends before it starts to receive. Between Intel's cores, a whole
@@ -47,18 +47,11 @@ std::size_t lead(const Copier& copier) {
   return is_intel() && !copier.cold() ? Scratch::cells_per_channel : 2;
 }
 
-/// These calls can finish without ever waiting, and so without noticing a death.
-void look_around(const Engine& engine) {
-  engine.session.look_for_deaths();
-  engine.session.throw_if_failed();
-}
-
 }  // namespace
 
 Task send(Engine& engine, const Call& call, bool receives_too) {
   const int peer = call.root;
-  look_around(engine);
-  engine.session.throw_if_left(peer);
+  engine.session.check_receiver(call);
   const Scratch& scratch = engine.scratch;
   Line& line = engine.lines[peer];
   const Credit& credit = scratch.credit(engine.rank, peer);
@@ -101,7 +94,6 @@ Task send(Engine& engine, const Call& call, bool receives_too) {
 
 Task receive(Engine& engine, const Call& call) {
   const int peer = call.root;
-  look_around(engine);
   const Scratch& scratch = engine.scratch;
   Line& line = engine.lines[peer];
   Credit& credit = scratch.credit(peer, engine.rank);

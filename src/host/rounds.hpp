@@ -46,15 +46,12 @@ class Rounds {
   /// Posts the next round. The result is for `co_await`, after which comes `passed` or `agree`.
   Condition post() {
     // A lender that has failed may have reused a buffer while this rank read it.
-    engine_.session.throw_if_failed();
-    const std::uint64_t round = ++engine_.round;
-    const Scratch& scratch = engine_.scratch;
-    scratch.header(engine_.rank, round).round.store(round, std::memory_order_release);
-    return scratch.all_posted(engine_.rank, round);
+    engine_.lending.check_lenders(call_);
+    return advance();
   }
 
   /// The same for the call's first round, which carries its signature.
-  Condition post_first() {
+  Condition post_first(bool more_follow) {
     RoundHeader& header = engine_.scratch.header(engine_.rank, next());
     std::uint64_t& scalar = engine_.scalars[engine_.rank];
     scalar = call_.scalar_address == nullptr
@@ -62,7 +59,9 @@ class Rounds {
                  : numeric::load_scalar(call_.type, call_.scalar_address);
     header.signature = call_.signature;
     header.scalar = scalar;
-    return post();
+    Condition posted = advance();
+    posted.more_follow = more_follow;
+    return posted;
   }
 
   /// Only the last rank to post can end another's wait, and it gets here at once.
@@ -116,6 +115,13 @@ class Rounds {
 
  private:
   static constexpr std::size_t most_reclaimed = 2048;
+
+  Condition advance() {
+    const std::uint64_t round = ++engine_.round;
+    const Scratch& scratch = engine_.scratch;
+    scratch.header(engine_.rank, round).round.store(round, std::memory_order_release);
+    return scratch.all_posted(engine_.rank, round);
+  }
 
   /// Whichever rank gets here first, rank 0 is one side of the report.
   [[gnu::cold]] void fail_on_signature(int peer, Signature theirs) const {

@@ -38,6 +38,8 @@ struct Condition {
   int ranks = 1;
   /// Bytes from one rank's counter to the next one's.
   std::size_t stride = 0;
+  /// Whether the call will need all these ranks again.
+  bool more_follow = false;
 };
 
 /// Awaiting this lets the thread's other calls have a turn.

@@ -75,7 +75,7 @@ class TwoShot {
     const int rank = engine_.rank;
     const auto [offset, bytes] = slice(rank, at);
     if (bytes == 0) return;
-    const Lending::Reading reading(engine_.lending, any_input_lent_);
+    const Lending::Reading reading(engine_.lending, call_, any_input_lent_);
     for (int peer = 0; peer < engine_.size; ++peer) {
       const Loan loan = engine_.offers[peer].input;
       engine_.operands[peer] = peer == rank ? call_.input + offset
@@ -91,7 +91,7 @@ class TwoShot {
 
   void gather_results(std::size_t at) const {
     if (call_.output == nullptr) return;
-    const Lending::Reading reading(engine_.lending, any_output_lent_);
+    const Lending::Reading reading(engine_.lending, call_, any_output_lent_);
     for (int turn = 1; turn < engine_.size; ++turn) {
       const int owner = (engine_.rank + turn) % engine_.size;
       const auto [offset, bytes] = slice(owner, at);
@@ -159,7 +159,7 @@ Task two_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
   Rounds& rounds = shot.rounds();
   shot.make_offer();
   shot.stage_inputs(0);
-  const Condition posted = rounds.post_first();
+  const Condition posted = rounds.post_first(shot.slice_bytes() > 0);
   shot.reclaim_slot();
   co_await posted;
   shot.take_stock();

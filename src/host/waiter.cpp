@@ -47,11 +47,26 @@ bool awaits_rank_on_own_core(const Job& job) {
   return false;
 }
 
+/// Whether the job cannot finish without `rank`.
+bool needs(const Job& job, int rank) {
+  const Condition& condition = job.task.condition();
+  return condition.more_follow || condition.awaits(rank);
+}
+
 /// A peer may finish a call and then fail the communicator; the call has still succeeded.
 void throw_if_stranded(Jobs jobs) {
   for (const Job* job : jobs) {
-    const control::Session& session = job->engine->session;
-    if (session.failed() && !job->task.condition().met()) session.throw_if_failed();
+    control::Session& session = job->engine->session;
+    if (!session.any_failed() && !session.failed()) continue;
+    const Condition& condition = job->task.condition();
+    if (session.failed() && !condition.met()) session.throw_if_failed();
+    for (int rank = condition.first_rank; rank < condition.first_rank + condition.ranks; ++rank) {
+      if (rank == session.rank() || !session.board().has_failed(rank) || !needs(*job, rank))
+        continue;
+      std::vector<int> needed = session.lost_ranks();
+      std::erase_if(needed, [&](int lost) { return !needs(*job, lost); });
+      if (!needed.empty()) session.fail_for(needed, *job->call);
+    }
   }
 }
 
@@ -75,8 +90,11 @@ void inspect_rank(Engine& engine, Jobs jobs, Clock::time_point now, StillSince s
     if (!still_since || std::ranges::any_of(own, can_move)) return std::nullopt;
     return control::Standstill{to_nanoseconds(*still_since), own.size() == 1};
   };
-  engine.session.inspect(
-      {oldest.call->number, oldest.call->signature, oldest.since, awaits, standstill});
+  const auto any_needs = [&](int rank) {
+    return std::ranges::any_of(own, [&](const Job* job) { return needs(*job, rank); });
+  };
+  engine.session.inspect({oldest.call->number, oldest.call->signature, oldest.since, awaits,
+                          standstill, nullptr, any_needs});
 }
 
 void inspect(Jobs jobs, Clock::time_point now, StillSince still_since) {

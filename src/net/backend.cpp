@@ -40,8 +40,13 @@ std::shared_ptr<Completion> submit_all(std::span<const Submission> calls) {
 void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {
   for (const Submission& submission : calls) {
     Engine& engine = backend_of(submission).engine;
-    engine.give_up(
-        (calls.size() == 1 ? as_seen_by_peers : in_group_with)(thrown, engine.session().rank()));
+    const int rank = engine.session().rank();
+    if (calls.size() == 1) {
+      engine.give_up(as_seen_by_peers(thrown, rank));
+    } else {
+      engine.give_up(in_group_with(thrown, rank));
+    }
+    submission.backend->notice_failure();
   }
 }
 
@@ -54,7 +59,8 @@ NetBackend::NetBackend(Guest& guest, control::Session& session, const Options& o
       roster(make_roster(guest, nonce, overlay.port(), *options.device, settings)),
       engine(make_workshop(guest, roster, session, options, settings, std::move(stager))) {
   try {
-    overlay.start(roster, [this] { engine.tend(); });
+    overlay.start(roster,
+                  {[this] { return engine.tend(); }, [this] { return engine.stop_counting(); }});
     for (; !overlay.linked(); guest.check())
       std::this_thread::sleep_for(std::chrono::microseconds{200});
     guest.leave();

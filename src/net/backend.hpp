@@ -20,8 +20,8 @@ class NetBackend final : public Backend {
   }
   void run(const Call& call) override;
   void drain() override;
-  /// Whatever waits looks for failures by itself.
-  void notice_failure() noexcept override {}
+  /// Whatever waits here looks for failures by itself.
+  void notice_failure() noexcept override { overlay.wake(); }
   std::shared_ptr<void> register_buffer(const void* /*data*/, std::size_t /*bytes*/) override {
     return nullptr;
   }
@@ -36,9 +36,6 @@ class NetBackend final : public Backend {
   const Roster roster;
   mutable Engine engine;
   BackgroundDriver background{engine};
-  /// How many of each this rank has called.
-  std::uint32_t splits = 0;
-  std::uint32_t shrinks = 0;
 };
 
 }  // namespace allfold::net

@@ -23,22 +23,46 @@ void set_option(const Socket& socket, int level, int option, int value) {
   setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
+/// While this is on, an ICMP error ends the connection, and is kept for `has_icmp_error`.
+void keep_icmp_errors(const Socket& socket, int on) {
+  set_option(socket, IPPROTO_IP, IP_RECVERR, on);
+  set_option(socket, IPPROTO_IPV6, IPV6_RECVERR, on);
+}
+
+bool has_icmp_error(const Socket& socket) {
+  msghdr message{};
+  return recvmsg(socket.get(), &message, MSG_ERRQUEUE) >= 0;
+}
+
+Socket open_counter() {
+  return Socket([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); });
+}
+
 }  // namespace
 
 Connection Connection::open(const Address& address, std::uint16_t port) {
   SocketAddress peer(address, port);
   Socket socket = open_tcp(peer.storage.ss_family);
   if (!socket && errno != EAFNOSUPPORT) throw_system_error("open a TCP socket");
-  if (connect(socket.get(), peer.get(), peer.size) != 0 && errno != EINPROGRESS) return {};
-  return Connection{std::move(socket)};
+  keep_icmp_errors(socket, 1);
+  Connection connection{std::move(socket)};
+  connection.is_opening_ = true;
+  if (connect(connection.socket_.get(), peer.get(), peer.size) != 0 && errno != EINPROGRESS) {
+    connection.note_error();
+    connection.socket_ = {};
+  }
+  return connection;
 }
 
 Connection::Connection(Socket socket) : socket_(std::move(socket)) {
   if (socket_) set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
 }
 
-bool Connection::fell_silent() const {
-  return error_ == ETIMEDOUT || error_ == EHOSTUNREACH || error_ == ENETUNREACH;
+Connection::Ending Connection::ending() const {
+  if (error_ == 0) return Ending::closed;
+  const bool is_reset =
+      error_ == ECONNRESET || error_ == EPIPE || (error_ == ECONNREFUSED && is_opening_);
+  return is_reset ? Ending::reset : Ending::silence;
 }
 
 void Connection::end_after_silence(Seconds limit) const {
@@ -80,7 +104,10 @@ void Connection::send(const Message& message) {
 }
 
 void Connection::note_error() {
-  if (error_ == 0 && errno != EAGAIN && errno != EINTR) error_ = errno;
+  if (error_ != 0 || errno == EAGAIN || errno == EINTR) return;
+  error_ = errno;
+  // A firewall's refusal has the same number as the other host's.
+  if (error_ == ECONNREFUSED && has_icmp_error(socket_)) error_ = EHOSTUNREACH;
 }
 
 void Connection::flush() {
@@ -111,6 +138,7 @@ std::optional<Message> Connection::receive() {
     incoming_.resize(have + std::max<ssize_t>(got, 0));
     if (got < 0 && error_ == 0) return std::nullopt;
     if (got <= 0) break;
+    if (std::exchange(is_opening_, false)) keep_icmp_errors(socket_, 0);
   }
   socket_ = {};
   outgoing_.clear();
@@ -142,7 +170,7 @@ Connection Port::accept() const {
       [&] { return accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); })};
 }
 
-Bell::Bell() : counter_([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); }) {
+Bell::Bell() : counter_(open_counter()) {
   if (!counter_) throw_system_error("make an event descriptor");
 }
 
@@ -151,6 +179,14 @@ void Bell::ring() const { eventfd_write(counter_.get(), 1); }
 void Bell::reset() const {
   eventfd_t rings = 0;
   eventfd_read(counter_.get(), &rings);
+}
+
+void require_descriptors(int count, std::string_view action) {
+  std::vector<Socket> opened;
+  opened.reserve(count);
+  while (std::ssize(opened) < count) {
+    if (!opened.emplace_back(open_counter())) throw_system_error(action);
+  }
 }
 
 void wait_for_any(std::vector<pollfd> events, std::chrono::milliseconds limit) {

@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "base/clock.hpp"
@@ -18,6 +19,15 @@ using control::Message;
 /// No member waits.
 class Connection {
  public:
+  enum class Ending : std::uint8_t {
+    /// The other process closed it, or spoke nonsense.
+    closed,
+    /// The other host knows nothing of it, or of the port.
+    reset,
+    /// The other host did not answer, or something on the way answered in its place.
+    silence,
+  };
+
   /// Messages can be sent at once. If it cannot be made, it ends.
   static Connection open(const Address& address, std::uint16_t port);
 
@@ -26,8 +36,8 @@ class Connection {
 
   /// False once `receive` has found its end.
   explicit operator bool() const { return static_cast<bool>(socket_); }
-  /// After its end: whether the other host went silent, rather than the other process hung up.
-  [[nodiscard]] bool fell_silent() const;
+  /// After its end.
+  [[nodiscard]] Ending ending() const;
   /// Has the kernel probe the other host, which answers for a stopped process too.
   void end_after_silence(Seconds limit) const;
 
@@ -50,6 +60,8 @@ class Connection {
   /// One message at most, after its length.
   std::vector<std::byte> incoming_;
   int error_ = 0;
+  /// From `open` until the first byte comes.
+  bool is_opening_ = false;
 };
 
 class Port {
@@ -83,6 +95,12 @@ class Bell {
  private:
   Socket counter_;
 };
+
+/// With fewer than this left, a connection that broke is put down to the limit on descriptors.
+inline constexpr int spare_descriptors = 8;
+
+/// Throws ResourceError, "could not <action>: ...", unless this process can open `count` more.
+void require_descriptors(int count, std::string_view action);
 
 void wait_for_any(std::vector<pollfd> events, std::chrono::milliseconds limit);
 

@@ -54,12 +54,24 @@ bool Dialer::advance(Line& line) const {
   }
   if (!line.connection) {
     line.refused = true;
+    const bool answered = line.connection.ending() != Connection::Ending::silence;
+    line.rejections = answered ? line.rejections + 1 : 0;
     line.redial = Clock::now() + inspection_period;
   }
   return false;
 }
 
 bool Dialer::was_refused() const { return std::ranges::all_of(lines_, &Line::refused); }
+
+// A busy switchboard may drop a caller too.
+bool Dialer::found_nobody() const { return lines_.front().rejections >= 3; }
+
+bool Dialer::found_silence() const {
+  // The kernel gives a connection up a second early, and an error from the network sooner still.
+  const Line& line = lines_.front();
+  return !line.connection && line.refused && line.rejections == 0 &&
+         Clock::now() - first_dial_ >= silence_ - Seconds{1.1};
+}
 
 void Dialer::add_events(std::vector<pollfd>& events) const {
   for (const Line& line : lines_) events.push_back(line.connection.event());

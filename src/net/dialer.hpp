@@ -25,6 +25,10 @@ class Dialer {
   std::optional<Connection> advance();
   /// Whether every address has turned it away, or stayed silent, at least once.
   [[nodiscard]] bool was_refused() const;
+  /// Whether its host has said again and again that nobody is there. For a dialer of one address.
+  [[nodiscard]] bool found_nobody() const;
+  /// Whether its host has not answered within the limit of silence. Likewise.
+  [[nodiscard]] bool found_silence() const;
   void add_events(std::vector<pollfd>& events) const;
   /// "10.0.0.1 and fd00::1, port 20001"
   [[nodiscard]] std::string destination() const;
@@ -38,6 +42,8 @@ class Dialer {
     std::uint64_t nonce = 0;
     Clock::time_point redial{};
     bool refused = false;
+    /// How many times in a row the other host has turned it away.
+    int rejections = 0;
   };
 
   /// True once it has been admitted.
@@ -47,6 +53,7 @@ class Dialer {
   std::uint16_t port_;
   Caller caller_;
   Seconds silence_;
+  Clock::time_point first_dial_ = Clock::now();
   std::vector<Line> lines_;
 };
 

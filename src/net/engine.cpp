@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/failure.hpp"
+#include "control/diagnosis.hpp"
+#include "net/connection.hpp"
 
 namespace allfold::net {
 namespace {
@@ -42,13 +44,11 @@ bool Engine::has_message(int peer) {
 }
 
 void Engine::submit(const Call& call, std::shared_ptr<Completion> completion) {
-  // A call that only sends can end without ever waiting, and so without noticing a death.
-  session().look_for_deaths();
-  if (call.kind == CallKind::send) session().throw_if_left(call.root);
   session().throw_if_failed();
   const std::lock_guard lock(mutex_);
   if (!workshop_.network) std::rethrow_exception(failure_of(session()));
   const std::uint64_t collective = is_point_to_point(call.kind) ? 0 : ++collectives_;
+  losses_.check_new(call, collective);
   const Job& job =
       queues_[queue_of(call)].emplace_back(workshop_, call, collective, std::move(completion));
   ++jobs_;
@@ -60,6 +60,7 @@ bool Engine::advance() {
   const std::lock_guard lock(mutex_);
   if (!busy()) return false;
   try {
+    if (counts_are_final_) std::rethrow_exception(failure_of(session()));
     bool moved = advance_jobs();
     if (busy() && workshop_.network->progress()) {
       advance_jobs();
@@ -89,6 +90,7 @@ bool Engine::advance_jobs() {
       moved |= queue.front().advance();
       if (!queue.front().finished()) break;
       const std::shared_ptr<Completion> completion = queue.front().completion;
+      losses_.count_finished(queue.front().call);
       queue.pop_front();
       --jobs_;
       completion->finish_part(nullptr);
@@ -115,27 +117,53 @@ void Engine::inspect(Clock::time_point now) {
   };
   // A rank hears from few others, so at the timeout it also blames those that a survey shows late.
   const auto is_late = [&](int rank) {
-    return oldest->awaits(rank) ||
-           (oldest->collective != 0 && !has_reached(session(), rank, oldest->collective));
+    return oldest->awaits(rank) || (oldest->collective != 0 && !session().is_lost(rank) &&
+                                    !has_reached(session(), rank, oldest->collective));
   };
   wait_is_posted_ = true;
   const Call& call = oldest->call;
-  session().inspect({call.number, call.signature, oldest->since, awaits, nullptr, is_late});
-
-  for (int rank = 0; rank < session().size(); ++rank) {
-    const auto reason = workshop_.network->breakdown(rank);
-    if (!reason || !oldest->awaits(rank)) continue;
-    if (now - broken_since_.try_emplace(rank, now).first->second < time_to_explain) continue;
-    session().fail(PeerLostError(
-        concat("call ", call.number, ", ", describe(call.signature), ": UCX cannot reach rank ",
-               rank, " from rank ", session().rank(), ": ", *reason),
-        {rank}, call.number));
+  // `losses_` knows which call needs a lost rank.
+  session().inspect({call.number, call.signature, oldest->since, awaits, nullptr, is_late,
+                     [](int /*rank*/) { return false; }});
+  const std::vector<int> lost = session().lost_ranks();
+  for (const auto& [key, queue] : queues_) {
+    losses_.check_blocked(queue.front(), lost, now);
+    inspect_connections(queue.front(), now);
   }
 }
 
-void Engine::tend() {
+void Engine::inspect_connections(const Job& job, Clock::time_point now) {
+  const Network& network = *workshop_.network;
+  const control::PostedCall call{job.call.number, 0, job.call.signature};
+  for (const int rank : job.awaited()) {
+    if (&workshop_.wires_to(rank) != &network || session().is_lost(rank)) continue;
+    const auto reason = network.breakdown(rank);
+    if (!reason) {
+      if (network.has_heard(rank)) continue;
+      try {
+        require_descriptors(1, concat("connect to rank ", rank));
+        starved_since_.reset();
+      } catch (const ResourceError&) {
+        starved_since_ = starved_since_.value_or(now);
+        if (now - *starved_since_ >= time_to_explain / 2) throw;
+      }
+      continue;
+    }
+    const auto [broken, is_new] = broken_since_.try_emplace(rank, now);
+    if (is_new) {
+      require_descriptors(spare_descriptors, concat("connect to rank ", rank));
+      newly_broken_.push_back(rank);
+    }
+    if (now - broken->second < time_to_explain) continue;
+    throw PeerLostError(concat(control::heading(call), "UCX cannot reach rank ", rank,
+                               " from rank ", session().rank(), ": ", *reason),
+                        {rank}, call.number);
+  }
+}
+
+std::vector<int> Engine::tend() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || !workshop_.network) return;
+  if (!lock || !workshop_.network) return {};
   try {
     constexpr int most_turns = 16;
     for (int turn = 0; turn < most_turns && workshop_.network->progress(); ++turn) {
@@ -143,6 +171,13 @@ void Engine::tend() {
   } catch (...) {
     session().fail(as_seen_by_peers(std::current_exception(), session().rank()));
   }
+  return std::exchange(newly_broken_, {});
+}
+
+control::Finished Engine::stop_counting() {
+  const std::lock_guard lock(mutex_);
+  counts_are_final_ = true;
+  return losses_.finished();
 }
 
 void Engine::give_up(const Error& error) {
@@ -155,8 +190,7 @@ void Engine::close() {
   const std::lock_guard lock(mutex_);
   // News of this rank's leaving must not overtake its data.
   const auto is_worth_waiting = [&, deadline = deadline_after(time_to_flush)](int peer) {
-    return !session().failed() && session().presence(peer) == control::Presence::present &&
-           Clock::now() < deadline;
+    return !session().failed() && !session().is_lost(peer) && Clock::now() < deadline;
   };
   if (workshop_.network && !busy()) workshop_.network->flush(is_worth_waiting);
   end_all(failure_of(session()));

@@ -10,6 +10,7 @@
 #include "base/stager.hpp"
 #include "control/election.hpp"
 #include "control/launcher.hpp"
+#include "control/shrink.hpp"
 #include "net/guest.hpp"
 
 namespace allfold::net {
@@ -32,10 +33,9 @@ std::shared_ptr<Completion> start_group(std::span<const Submission> calls);
 /// Throws UsageError if no call can be made on the stream now.
 void check_stream(Backend& backend, Stream stream);
 
-/// As `control::Election`'s.
+/// As `control::split` and `control::shrink`.
 void split(Backend& parent, std::uint64_t call, int color, int key,
-           const std::function<void()>& watch, const control::Election::SetUp& set_up);
-void shrink(Backend& parent, std::span<const int> exclude, Seconds timeout,
-            const std::function<void()>& watch, const control::Election::SetUp& set_up);
+           const std::function<void()>& watch, const control::SetUp& set_up);
+void shrink(Backend& parent, const control::ShrinkRequest& request);
 
 }  // namespace allfold::net

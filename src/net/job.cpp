@@ -66,6 +66,17 @@ bool Job::awaits(int rank) const {
   });
 }
 
+std::set<int> Job::awaited() const {
+  std::set<int> ranks;
+  for (const Strand& strand : strands_) {
+    if (!strand.parcels) continue;
+    for (const Parcel& parcel : *strand.parcels) {
+      if (!parcel.done) ranks.insert(parcel.peer);
+    }
+  }
+  return ranks;
+}
+
 void Job::begin() {
   begun_ = true;
   if (call.scalar_address != nullptr) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "base/completion.hpp"
@@ -28,6 +29,8 @@ struct Workshop {
 
   control::Session& session;
   plan::NetTopology topology;
+  /// How long another host may be silent.
+  Seconds heartbeat;
   InstructionSet instruction_set;
   std::unique_ptr<Stager> stager;
   std::unique_ptr<Wires> rings;
@@ -50,6 +53,8 @@ class Job {
   bool advance();
   [[nodiscard]] bool finished() const;
   [[nodiscard]] bool awaits(int rank) const;
+  /// The ranks that it `awaits`.
+  [[nodiscard]] std::set<int> awaited() const;
 
   const Call call;
   const std::uint64_t collective;

@@ -26,6 +26,7 @@ class Link {
 
   std::optional<Message> receive() {
     while (auto message = connection.receive()) {
+      greeted = true;
       const auto* noted = std::get_if<control::Noted>(&*message);
       if (noted == nullptr) {
         read_ += control::encode(*message).size();
@@ -42,6 +43,8 @@ class Link {
   Connection connection;
   /// The last of this rank's calls that it has been told of.
   std::uint64_t told = 0;
+  /// Whether the neighbour has spoken on it. If so, it says that it leaves before it hangs up.
+  bool greeted = false;
 
  private:
   static constexpr std::size_t most_unread = 16 << 10;

@@ -25,6 +25,10 @@ class Network : public Wires {
   virtual void flush(const std::function<bool(int)>& is_worth_waiting) = 0;
   /// Why no more bytes can travel to or from `peer`, if that is so.
   [[nodiscard]] virtual std::optional<std::string> breakdown(int peer) const = 0;
+  /// Whether anything has ever come from `peer`, for which it took a descriptor.
+  [[nodiscard]] virtual bool has_heard(int peer) const = 0;
+  /// Whether bytes that may be from `peer` have come since `moment`.
+  [[nodiscard]] virtual bool may_have_heard(int peer, Clock::time_point moment) const = 0;
 };
 
 /// Loads UCX, or throws ResourceError that says what to install.

@@ -1,6 +1,7 @@
 // What the overlay's neighbours tell each other.
 #include <algorithm>
 
+#include "base/failure.hpp"
 #include "base/process.hpp"
 #include "control/diagnosis.hpp"
 #include "net/overlay.hpp"
@@ -18,52 +19,122 @@ constexpr std::chrono::milliseconds survey_life{600};
 
 void Overlay::hear(const Message& message) {
   const auto* report = std::get_if<control::Report>(&message);
-  if (const auto* failure = std::get_if<control::Failure>(&message)) {
-    session_.fail(failure->error);
-  } else if (report != nullptr && report->head.survey == 0) {
+  if (report != nullptr && report->head.survey == 0) {
     enter(*report);
     // Ranks that disagree may wait for different peers, and never get each other's data. But some
     // two of them are neighbours.
     if (const auto mismatch = control::find_mismatch(session_.board(), session_.rank(), -1))
       session_.fail(*mismatch);
+  } else if (report != nullptr || std::holds_alternative<control::Survey>(message) ||
+             std::holds_alternative<control::Unreached>(message)) {
+    spread_briefly(message);
   } else {
     spread(message);
   }
 }
 
 void Overlay::spread(const Message& news) {
+  const auto take = [&](const auto& body) {
+    if constexpr (requires { this->take_in(body); }) {
+      return take_in(body);
+    } else {
+      return false;
+    }
+  };
+  if (!std::visit(take, news)) return;
+  pass_on(news);
+  const auto* gone = std::get_if<control::Gone>(&news);
+  if (gone == nullptr || session_.presence(gone->rank) == Presence::left) return;
+  const auto calls = session_.board().slot(session_.rank()).history.calls();
+  spread(control::Begun{gone->rank, calls.empty() ? 0 : calls.back().collective});
+}
+
+void Overlay::pass_on(const Message& news) {
+  if (const auto* vote = std::get_if<control::Vote>(&news)) {
+    std::erase_if(past_, [&](const Message& old) {
+      const auto* earlier = std::get_if<control::Vote>(&old);
+      return earlier != nullptr && earlier->rank == vote->rank;
+    });
+  }
+  past_.push_back(news);
+  for (Link& link : links_) link.send(news);
+}
+
+void Overlay::spread_briefly(const Message& news) {
   const std::vector<std::byte> bytes = control::encode(news);
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   if (!known_.insert(control::keyed_hash({}, text)).second) return;
-  const bool lasts =
-      std::holds_alternative<control::Gone>(news) || std::holds_alternative<control::Vote>(news);
   for (Link& link : links_) {
-    if (lasts || link.held_back() < 2 * roster_.ranks.size()) link.send(news);
+    if (link.held_back() < 2 * roster_.ranks.size()) link.send(news);
   }
-  act_on(news);
-}
-
-void Overlay::act_on(const Message& news) {
-  const auto is_rank = [&](int rank) { return rank >= 0 && rank < roster_.size(); };
-  if (const auto* gone = std::get_if<control::Gone>(&news)) {
-    if (!is_rank(gone->rank) || gone->rank == session_.rank() || !is_present(gone->rank)) return;
-    const bool left = gone->presence == static_cast<std::uint32_t>(Presence::left);
-    session_.board()
-        .slot(gone->rank)
-        .left.store(static_cast<std::uint32_t>(left ? Presence::left : Presence::dead));
-    past_.push_back(news);
-  } else if (const auto* vote = std::get_if<control::Vote>(&news)) {
-    if (!is_rank(vote->rank)) return;
-    votes_.push_back(*vote);
-    past_.push_back(news);
-  } else if (const auto* report = std::get_if<control::Report>(&news)) {
+  if (const auto* report = std::get_if<control::Report>(&news)) {
     enter(*report);
   } else if (const auto* survey = std::get_if<control::Survey>(&news)) {
     next_survey_ = Clock::now() + survey_life / 3;
-    spread(report_on(session_.rank(), survey->nonce));
+    spread_briefly(report_on(session_.rank(), survey->nonce));
     // The next rank may be stopped, and unable to answer for itself.
-    spread(report_on((session_.rank() + 1) % roster_.size(), survey->nonce));
+    spread_briefly(report_on((session_.rank() + 1) % roster_.size(), survey->nonce));
+  } else if (const auto* unreached = std::get_if<control::Unreached>(&news)) {
+    if (unreached->rank == session_.rank()) check_own_descriptors(unreached->by);
   }
+}
+
+void Overlay::check_own_descriptors(int unreached_by) {
+  try {
+    require_descriptors(spare_descriptors, concat("take a connection from rank ", unreached_by));
+  } catch (const ResourceError&) {
+    session_.fail(as_seen_by_peers(std::current_exception(), session_.rank()));
+  }
+}
+
+bool Overlay::take_in(const control::Gone& gone) {
+  if (!is_peer(gone.rank) || gone.presence == 0 ||
+      gone.presence > static_cast<std::uint32_t>(Presence::ended))
+    return false;
+  auto& known = session_.board().slot(gone.rank).left;
+  if (known.load() != 0 && known.load() <= gone.presence) return false;
+  if (known.exchange(gone.presence) == 0) ++session_.board().header().ended_ranks;
+  return true;
+}
+
+bool Overlay::take_in(const control::RankFailed& failed) {
+  const auto is_rank = [&](int rank) { return rank < roster_.size(); };
+  return is_peer(failed.rank) && std::ranges::all_of(failed.error.ranks(), is_rank) &&
+         session_.board().post_failure(failed.rank, failed.error);
+}
+
+bool Overlay::take_in(const control::Finished& finished) {
+  if (!is_peer(finished.head.rank)) return false;
+  control::LastCounts& last = session_.board().slot(static_cast<int>(finished.head.rank)).last;
+  if (last.sends.load() != 0) return false;
+  const auto own =
+      std::ranges::find(finished.sends, session_.rank(), &control::Finished::Sends::peer);
+  last.collectives.store(finished.head.collectives + 1);
+  last.sends.store((own == finished.sends.end() ? 0 : own->count) + 1);
+  return true;
+}
+
+bool Overlay::take_in(const control::Begun& begun) {
+  if (!is_peer(begun.rank)) return false;
+  auto& known = session_.board().slot(static_cast<int>(begun.rank)).last.begun_by_all;
+  if (begun.collectives + 1 == 0 || (known.load() != 0 && known.load() <= begun.collectives + 1))
+    return false;
+  known.store(begun.collectives + 1);
+  return true;
+}
+
+bool Overlay::take_in(const control::Cut& cut) {
+  return session_.cuts().add(cut.finder, cut.silent);
+}
+
+bool Overlay::take_in(const control::Vote& vote) {
+  if (!is_peer(vote.rank)) return false;
+  control::VoteCell& cell = session_.board().slot(vote.rank).vote;
+  if (vote.version <= cell.version()) return false;
+  cell.store(vote);
+  if (vote.stage == control::Vote::Stage::voting && !vote.members[session_.rank()])
+    adverse_vote_ = vote;
+  return true;
 }
 
 void Overlay::enter(const control::Report& report) {
@@ -91,11 +162,25 @@ control::Report Overlay::report_on(int rank, std::uint64_t survey) const {
   return report;
 }
 
+bool Overlay::must_tell_failure() const {
+  return session_.board().has_failed(session_.rank()) && !failure_told_.load();
+}
+
+void Overlay::tell_failure(const control::Finished& finished) {
+  failure_told_.store(true);
+  pass_on(finished);
+  pass_on(control::RankFailed{session_.rank(), *session_.board().failure_of(session_.rank())});
+}
+
+void Overlay::tell_vote() {
+  const control::VoteCell& cell = session_.board().slot(session_.rank()).vote;
+  if (cell.version() == vote_told_) return;
+  const control::Vote vote = cell.load();
+  vote_told_ = vote.version;
+  pass_on(vote);
+}
+
 void Overlay::tell_neighbours() {
-  if (session_.failed() && !std::exchange(failure_told_, true)) {
-    past_.emplace_back(control::Failure{*session_.failure()});
-    for (Link& link : links_) link.send(past_.back());
-  }
   if (Clock::now() < next_report_) return;
   next_report_ = Clock::now() + 2 * inspection_period;
   const control::Report report = report_on(session_.rank(), 0);
@@ -113,17 +198,8 @@ void Overlay::survey_if_due() {
   const auto wait = session_.board().slot(session_.rank()).wait.load(roster_.size());
   if (!wait || !control::is_current(*wait, to_nanoseconds(now))) return;
   const std::chrono::nanoseconds waited{to_nanoseconds(now) - wait->since};
-  if (waited + survey_lead >= session_.timeout()) spread(control::Survey{random_word() | 1U});
-}
-
-void Overlay::cast(const control::Vote& vote) {
-  const std::lock_guard lock(mutex_);
-  spread(vote);
-}
-
-std::vector<control::Vote> Overlay::votes() const {
-  const std::lock_guard lock(mutex_);
-  return votes_;
+  if (waited + survey_lead >= session_.timeout())
+    spread_briefly(control::Survey{random_word() | 1U});
 }
 
 }  // namespace allfold::net

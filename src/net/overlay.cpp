@@ -6,6 +6,7 @@
 #include "base/failure.hpp"
 #include "base/process.hpp"
 #include "control/diagnosis.hpp"
+#include "control/shrink.hpp"
 #include "net/meeting.hpp"
 
 namespace allfold::net {
@@ -15,6 +16,37 @@ using control::Presence;
 
 /// In place of a survey's nonce: a report on a rank that is gone is for everyone.
 constexpr std::uint64_t last_word = 2;
+
+/// The limit of silence once something has gone wrong, so that each step does not take a heartbeat.
+constexpr Seconds short_silence{3};
+/// How long a leaving rank waits for its neighbours to read that. Their next word would otherwise
+/// reset the connection, along with what a slow link has yet to carry.
+constexpr Seconds time_for_goodbye{0.2};
+
+/// Stands in for a rank that has carried on without ranks that were cut off. If the link heals,
+/// they must not take its absence for a death, and count a majority of their own.
+class Verdict final : public Office {
+ public:
+  explicit Verdict(std::vector<Message> news) : news_(std::move(news)) {}
+
+  void admit(Connection connection, const control::Knock& /*knock*/) override {
+    for (const Message& message : news_) connection.send(message);
+    callers_.push_back(std::move(connection));
+  }
+
+  void serve(std::vector<pollfd>& events) override {
+    for (Connection& caller : callers_) {
+      while (caller.receive()) {
+      }
+      if (caller) events.push_back(caller.event());
+    }
+    callers_.remove_if([](const Connection& caller) { return !caller; });
+  }
+
+ private:
+  std::vector<Message> news_;
+  std::list<Connection> callers_;
+};
 
 UniqueId office_id(const UniqueId& id, std::uint64_t nonce) {
   return control::derive_id(id, concat("neighbours ", nonce));
@@ -50,18 +82,27 @@ Overlay::Overlay(control::Session& session, const UniqueId& id, std::uint64_t no
       id_(id),
       own_office_(office_id(id, nonce)),
       silence_(settings.heartbeat),
+      loopback_only_(is_loopback_only(settings)),
       inbox_(std::make_shared<Inbox>()),
-      port_(open_office(own_office_, inbox_, 0, is_loopback_only(settings))) {}
+      port_(open_office(own_office_, inbox_, 0, loopback_only_)) {}
 
-void Overlay::start(const Roster& roster, std::function<void()> tick) {
+void Overlay::start(const Roster& roster, Hooks hooks) {
   roster_ = roster;
-  tick_ = std::move(tick);
+  hooks_ = std::move(hooks);
   const int size = roster.size();
+  std::map<std::uint64_t, int> hosts;
+  std::vector<int> host_of;
+  std::vector<std::string> addresses;
   for (int rank = 0; rank < size; ++rank) {
+    const Roster::Entry& entry = roster.ranks[rank];
+    const auto [host, is_new] = hosts.try_emplace(entry.host, hosts.size());
+    host_of.push_back(host->second);
+    if (is_new) addresses.push_back(spell(entry.address));
     if (rank == session_.rank()) continue;
-    session_.board().slot(rank).pid = roster.ranks[rank].pid;
-    session_.board().slot(rank).device = roster.ranks[rank].device;
+    session_.board().slot(rank).pid = entry.pid;
+    session_.board().slot(rank).device = entry.device;
   }
+  session_.cuts().set_hosts(std::move(host_of), std::move(addresses));
   for (int distance = 1; distance < size; distance *= 2) dial((session_.rank() + distance) % size);
   thread_ = start_thread("allfold-peers", [this] { run(); });
 }
@@ -78,82 +119,149 @@ void Overlay::leave() {
   lock.unlock();
   inbox_->bell.ring();
   if (thread_.joinable()) thread_.join();
-  close_office(own_office_);
-  lock.lock();
   try {
-    dialers_.clear();
-    if (roster_.size() > 0) {
-      advance();
-      spread(report_on(session_.rank(), last_word));
-      spread(control::Gone{session_.rank(), static_cast<std::uint32_t>(Presence::left)});
-      for (Link& link : links_) link.send_all();
+    const control::Vote vote = session_.board().slot(session_.rank()).vote.load();
+    if (vote.superseded != 0 && session_.cuts().count() > 0) {
+      const control::Gone gone{session_.rank(), static_cast<std::uint32_t>(Presence::left)};
+      open_office(own_office_, std::make_shared<Verdict>(std::vector<Message>{vote, gone}), 0,
+                  loopback_only_);
+    } else {
+      close_office(own_office_);
     }
+    if (roster_.size() > 0) say_goodbye(hooks_.finished());
   } catch (const std::exception&) {
     // The others will take this rank for dead.
+    close_office(own_office_);
   }
+  lock.lock();
+  dialers_.clear();
   links_.clear();
 }
 
-void Overlay::start_mending() {
+void Overlay::say_goodbye(const control::Finished& finished) {
   const std::lock_guard lock(mutex_);
-  mending_ = true;
-  inbox_->bell.ring();
+  advance();
+  if (must_tell_failure()) tell_failure(finished);
+  spread_briefly(report_on(session_.rank(), last_word));
+  pass_on(finished);
+  pass_on(control::Gone{session_.rank(), static_cast<std::uint32_t>(Presence::left)});
+  for (Link& link : links_) link.send_all();
+  for (const auto deadline = deadline_after(time_for_goodbye); Clock::now() < deadline;) {
+    std::vector<pollfd> events;
+    for (Link& link : links_) {
+      while (link.receive()) {
+      }
+      if (link.connection && !link.is_up_to_date()) events.push_back(link.connection.event());
+    }
+    if (events.empty()) return;
+    wait_for_any(std::move(events), inspection_period);
+  }
+}
+
+void Overlay::wake() const { inbox_->bell.ring(); }
+
+void Overlay::announce_vote() {
+  const std::lock_guard lock(mutex_);
+  if (left_) return;
+  tell_vote();
+  if (!std::exchange(mending_, true)) wake();
+}
+
+void Overlay::probe(const std::vector<int>& ranks) {
+  const std::lock_guard lock(mutex_);
+  const std::size_t before = dialers_.size();
+  for (const int rank : ranks) dial_unless_linked(rank);
+  if (dialers_.size() != before) wake();
 }
 
 void Overlay::run() {
   for (std::unique_lock lock(mutex_); !left_; lock.lock()) {
     std::vector<pollfd> events{inbox_->bell.event()};
     try {
+      lock.unlock();
+      const std::vector<int> unreached = hooks_.tick();
+      std::optional<control::Finished> finished;
+      if (must_tell_failure()) finished = hooks_.finished();
+      lock.lock();
+      if (finished) tell_failure(*finished);
+      for (const int rank : unreached) spread_briefly(control::Unreached{rank, session_.rank()});
       advance();
+      if (left_) return;
       for (const Link& link : links_) events.push_back(link.connection.event());
-      for (const auto& [rank, dialer] : dialers_) dialer.add_events(events);
+      for (const auto& [rank, attempt] : dialers_) attempt.dialer.add_events(events);
     } catch (...) {
       session_.fail(as_seen_by_peers(std::current_exception(), session_.rank()));
     }
-    lock.unlock();
-    tick_();
-    wait_for_any(std::move(events), inspection_period);
+    if (lock) lock.unlock();
+    // `advance` may have reset the bell that rang for a failure.
+    wait_for_any(std::move(events),
+                 must_tell_failure() ? inspection_period / 20 : inspection_period);
   }
 }
 
 void Overlay::advance() {
   for (Link& link : inbox_->take()) {
-    if (link.rank < roster_.size()) add_link(link.rank, std::move(link.connection));
+    if (is_peer(link.rank)) add_link(link.rank, std::move(link.connection));
   }
   if (mending_ && !left_) mend();
-  if (!past_.empty() && !left_) dial_awaited();
+  if (!left_) dial_awaited();
   advance_dialers();
   for (Link& link : links_) {
-    while (const auto message = link.receive()) {
-      // A rank that was given up for dead may only have been cut off. It has no more say.
-      if (session_.presence(link.rank) != Presence::dead) hear(*message);
-    }
+    while (const auto message = link.receive()) hear(*message);
   }
-  for (const Link& link : links_) {
-    if (!link.connection) lose(link.rank, link.connection.fell_silent());
+  std::list<Link> ended;
+  for (auto link = links_.begin(); link != links_.end();) {
+    const auto each = link++;
+    if (!each->connection) ended.splice(ended.end(), links_, each);
   }
-  links_.remove_if([&](const Link& link) { return !link.connection; });
+  for (const Link& link : ended) lose(link);
+  if (adverse_vote_) control::consider_consent(session_, *std::exchange(adverse_vote_, {}));
+  tell_vote();
   tell_neighbours();
   survey_if_due();
 }
 
-void Overlay::dial(int rank) {
+void Overlay::dial(int rank, Presence if_absent) {
   const Roster::Entry& peer = roster_.ranks[rank];
-  dialers_.try_emplace(rank, office_id(id_, peer.nonce), std::vector{peer.address}, peer.port,
-                       Caller{roster_.size(), session_.rank(), 0}, silence_);
+  // Whatever becomes of the network, the ranks of one host reach each other.
+  const Address address = shares_host(rank, session_.rank()) ? loopback : peer.address;
+  const bool in_doubt = if_absent == Presence::dead || session_.cuts().count() > 0;
+  Dialer dialer(office_id(id_, peer.nonce), {address}, peer.port,
+                Caller{roster_.size(), session_.rank(), 0},
+                in_doubt ? std::min(silence_, short_silence) : silence_);
+  const auto [attempt, is_new] = dialers_.try_emplace(rank, Attempt{std::move(dialer), if_absent});
+  attempt->second.if_absent = std::min(attempt->second.if_absent, if_absent);
+}
+
+void Overlay::dial_unless_linked(int rank) {
+  if (is_peer(rank) && is_present(rank) && !session_.cuts().separate(session_.rank(), rank) &&
+      !dialers_.contains(rank) && std::ranges::count(links_, rank, &Link::rank) == 0)
+    dial(rank);
 }
 
 void Overlay::advance_dialers() {
   std::erase_if(dialers_, [&](const auto& entry) { return !is_present(entry.first); });
   for (auto entry = dialers_.begin(); entry != dialers_.end();) {
-    auto& [rank, dialer] = *entry;
-    if (auto connection = dialer.advance()) {
-      add_link(rank, std::move(*connection));
-    } else if (dialer.was_refused()) {
+    const int rank = entry->first;
+    auto& [dialer, if_absent] = entry->second;
+    std::optional<Connection> connection;
+    try {
+      connection = dialer.advance();
+    } catch (const ResourceError& error) {
+      // After set-up the other links may do, until there is a descriptor for this one.
+      unreachable_ = error;
+    }
+    if (!connection && (dialer.found_nobody() || dialer.found_silence())) {
       unreachable_ = PeerLostError(concat("set-up: rank ", session_.rank(), " cannot reach rank ",
                                           rank, " at ", dialer.destination()),
                                    {rank});
-      if (mending_ || !past_.empty()) lose(rank, false);
+    }
+    if (connection) {
+      add_link(rank, std::move(*connection));
+    } else if (dialer.found_nobody()) {
+      find_ended(rank, if_absent);
+    } else if (dialer.found_silence()) {
+      find_silent(rank);
     } else {
       ++entry;
       continue;
@@ -163,12 +271,15 @@ void Overlay::advance_dialers() {
 }
 
 void Overlay::mend() {
-  int next = (session_.rank() + 1) % roster_.size();
-  while (next != session_.rank() && !is_present(next)) next = (next + 1) % roster_.size();
-  if (next != session_.rank() && std::ranges::count(links_, next, &Link::rank) == 0) dial(next);
+  const int self = session_.rank();
+  int next = (self + 1) % roster_.size();
+  while (next != self && (!is_present(next) || session_.cuts().separate(self, next)))
+    next = (next + 1) % roster_.size();
+  dial_unless_linked(next);
 }
 
-// Once ranks have left, there may be none to bring news of those that this one waits for.
+// Once ranks have ended, there may be none to bring news of those that this one waits for. And only
+// a link to a host shows that the path to it is cut.
 void Overlay::dial_awaited() {
   constexpr std::int64_t patience = std::chrono::nanoseconds{10 * inspection_period}.count();
   constexpr std::size_t most_at_once = 8;
@@ -177,38 +288,39 @@ void Overlay::dial_awaited() {
   if (!wait || !control::is_current(*wait, now) || now - wait->since < patience) return;
   for (const int rank :
        std::span{wait->awaited}.first(std::min(wait->awaited.size(), most_at_once))) {
-    if (rank != session_.rank() && is_present(rank) &&
-        std::ranges::count(links_, rank, &Link::rank) == 0)
-      dial(rank);
+    const auto is_beside = [&](int other) { return shares_host(rank, other); };
+    const bool reaches_host =
+        is_beside(session_.rank()) || std::ranges::any_of(links_, is_beside, &Link::rank);
+    if (!past_.empty() || !reaches_host) dial_unless_linked(rank);
   }
 }
 
 void Overlay::add_link(int rank, Connection connection) {
   connection.end_after_silence(silence_);
   Link& link = links_.emplace_back(rank, std::move(connection));
+  link.send(report_on(session_.rank(), 0));
   for (const Message& news : past_) link.send(news);
 }
 
-void Overlay::lose(int rank, bool fell_silent) {
-  if (!is_present(rank)) return;
-  std::vector<int> lost;
-  for (int other = 0; other < roster_.size(); ++other) {
-    const bool shares_host = roster_.ranks[other].host == roster_.ranks[rank].host;
-    if (other == rank || (fell_silent && shares_host && other != session_.rank()))
-      lost.push_back(other);
-  }
-  if (fell_silent) {
-    const std::vector<control::PostedCall> calls = report_on(session_.rank(), 0).calls;
-    const std::uint64_t call = calls.empty() ? 0 : calls.back().number;
-    session_.fail(PeerLostError(
-        concat(call == 0 ? "" : concat("call ", call, ": "), "the host of ", spell_ranks(lost),
-               " (", spell(roster_.ranks[rank].address), ") has gone silent"),
-        lost, call));
-    tell_neighbours();
-  }
-  spread(report_on(rank, last_word));
-  for (const int other : lost)
-    spread(control::Gone{other, static_cast<std::uint32_t>(Presence::dead)});
+// Only a process that ends closes a link that it has spoken on. A reset may also come from a host
+// that gave the link up while the network was down, so the rank is dialled again.
+void Overlay::lose(const Link& link) {
+  if (!is_present(link.rank)) return;
+  const Connection::Ending ending = link.connection.ending();
+  if (ending == Connection::Ending::silence) return find_silent(link.rank);
+  if (ending == Connection::Ending::closed && link.greeted)
+    return find_ended(link.rank, Presence::dead);
+  dial(link.rank, link.greeted ? Presence::dead : Presence::ended);
+}
+
+void Overlay::find_ended(int rank, Presence presence) {
+  spread_briefly(report_on(rank, last_word));
+  spread(control::Gone{rank, static_cast<std::uint32_t>(presence)});
+}
+
+void Overlay::find_silent(int rank) {
+  const control::Cuts& cuts = session_.cuts();
+  spread(control::Cut{cuts.host_of(session_.rank()), cuts.host_of(rank)});
 }
 
 }  // namespace allfold::net

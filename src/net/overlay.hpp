@@ -2,6 +2,7 @@
 // and so on places away, and news spreads from neighbour to neighbour.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <list>
 #include <map>
@@ -21,6 +22,14 @@ namespace allfold::net {
 /// Any thread may call it.
 class Overlay {
  public:
+  /// What it asks of the rank's engine. It holds no lock meanwhile.
+  struct Hooks {
+    /// Runs each `inspection_period`, and returns the ranks that data has failed to reach.
+    std::function<std::vector<int>()> tick;
+    /// Once this rank has failed or is leaving. No call finishes afterwards.
+    std::function<control::Finished()> finished;
+  };
+
   /// Opens an office for the neighbours. `nonce` is this rank's in the roster.
   Overlay(control::Session& session, const UniqueId& id, std::uint64_t nonce,
           const Settings& settings);
@@ -30,40 +39,71 @@ class Overlay {
 
   [[nodiscard]] std::uint16_t port() const { return port_; }
 
-  /// Starts the thread, which dials the neighbours, and calls `tick` each `inspection_period`.
-  void start(const Roster& roster, std::function<void()> tick);
+  /// Starts the thread, which dials the neighbours.
+  void start(const Roster& roster, Hooks hooks);
   /// Whether all that it has dialled have answered. Throws if one cannot be reached.
   [[nodiscard]] bool linked() const;
   /// Tells the others that this rank has left, and ends the thread.
   void leave();
 
-  /// From then on this rank links up with the next live one, so that the survivors stay
-  /// connected, and each death is found, however many there are.
-  void start_mending();
-  void cast(const control::Vote& vote);
-  [[nodiscard]] std::vector<control::Vote> votes() const;
+  /// This rank's communicator has failed, which the others should hear soon.
+  void wake() const;
+  /// Sends this rank's vote. From then on it links up with the next live rank, so that the
+  /// survivors stay connected, and each death is found, however many there are.
+  void announce_vote();
+  /// Dials those that it has no link to.
+  void probe(const std::vector<int>& ranks);
 
  private:
   class Inbox;
 
+  /// A dialer, and what it means if nobody is there.
+  struct Attempt {
+    Dialer dialer;
+    control::Presence if_absent;
+  };
+
   void run();
   void advance();
-  void dial(int rank);
+  void dial(int rank, control::Presence if_absent = control::Presence::ended);
+  void dial_unless_linked(int rank);
   void advance_dialers();
   void mend();
   void dial_awaited();
   void add_link(int rank, Connection connection);
-  void lose(int rank, bool fell_silent);
+  void lose(const Link& link);
+  void find_ended(int rank, control::Presence presence);
+  void find_silent(int rank);
+  void say_goodbye(const control::Finished& finished);
 
   void hear(const Message& message);
-  /// Passes news on, and acts on it, unless it is known.
+  /// Acts on news and passes it on, unless it is known.
   void spread(const Message& news);
-  void act_on(const Message& news);
+  /// The same for news that only matters for a moment, and that a slow neighbour may miss.
+  void spread_briefly(const Message& news);
+  /// Each of these enters news on the board. False if it is known, or is nonsense.
+  bool take_in(const control::Gone& gone);
+  bool take_in(const control::RankFailed& failed);
+  bool take_in(const control::Finished& finished);
+  bool take_in(const control::Begun& begun);
+  bool take_in(const control::Cut& cut);
+  bool take_in(const control::Vote& vote);
+  void pass_on(const Message& news);
   void enter(const control::Report& report);
+  void check_own_descriptors(int unreached_by);
 
+  [[nodiscard]] bool must_tell_failure() const;
+  void tell_failure(const control::Finished& finished);
+  void tell_vote();
   void tell_neighbours();
   void survey_if_due();
   [[nodiscard]] control::Report report_on(int rank, std::uint64_t survey) const;
+  [[nodiscard]] bool is_peer(std::int64_t rank) const {
+    return rank >= 0 && rank < roster_.size() && rank != session_.rank();
+  }
+  [[nodiscard]] bool shares_host(int rank_a, int rank_b) const {
+    return roster_.ranks[rank_a].host == roster_.ranks[rank_b].host;
+  }
   [[nodiscard]] bool is_present(int rank) const {
     return session_.presence(rank) == control::Presence::present;
   }
@@ -72,23 +112,26 @@ class Overlay {
   const UniqueId id_;
   const UniqueId own_office_;
   const Seconds silence_;
+  const bool loopback_only_;
   const std::shared_ptr<Inbox> inbox_;
   const std::uint16_t port_;
   Roster roster_;
-  std::function<void()> tick_;
+  Hooks hooks_;
   std::thread thread_;
 
   mutable std::mutex mutex_;
   std::list<Link> links_;
-  std::map<int, Dialer> dialers_;
+  std::map<int, Attempt> dialers_;
   std::optional<Error> unreachable_;
   std::set<std::uint64_t> known_;
   /// What a new neighbour must be told.
   std::vector<Message> past_;
-  std::vector<control::Vote> votes_;
+  /// A vote that would drop this rank, and that it has yet to consider.
+  std::optional<control::Vote> adverse_vote_;
+  std::uint32_t vote_told_ = 0;
   Clock::time_point next_report_;
   Clock::time_point next_survey_;
-  bool failure_told_ = false;
+  std::atomic<bool> failure_told_{false};
   bool mending_ = false;
   bool left_ = false;
 };

@@ -83,6 +83,7 @@ Workshop make_workshop(Guest& guest, const Roster& roster, control::Session& ses
   }
   return {session,
           {hosts, options.device->is_cuda(), forced, settings.thresholds},
+          settings.heartbeat,
           options.instruction_set,
           std::move(stager),
           std::move(rings),

@@ -126,6 +126,9 @@ ucp_context_h Ucx::context(const std::string& interface) const {
   // Both need a handshake between the two ends, during which a death makes UCX 1.13 abort. Over
   // TCP a rendezvous saves no copy, and the overlay looks after liveness.
   if (rdma.empty()) prefer("RNDV_THRESH", "inf");
+  // Any other kind of send ends once UCX has a copy, which would be lost with this process. This
+  // kind ends once the kernel has it all.
+  prefer("ZCOPY_THRESH", "1");
   prefer("KEEPALIVE_INTERVAL", "inf");
   // Ranks that share memory never get here, though network namespaces look like one host to UCX.
   prefer("TLS", "^sm,self");

@@ -27,12 +27,29 @@ class UcxNetwork final : public Network {
         listening_(worker_.receive(rank, token, inbox_)) {}
 
   [[nodiscard]] Contact contact() const override { return worker_.address(); }
-  void introduce(std::vector<Contact> contacts) override { worker_.introduce(std::move(contacts)); }
+  void introduce(std::vector<Contact> contacts) override {
+    last_envelopes_.resize(contacts.size());
+    worker_.introduce(std::move(contacts));
+  }
   void flush(const std::function<bool(int)>& is_worth_waiting) override {
     worker_.flush(is_worth_waiting);
   }
   [[nodiscard]] std::optional<std::string> breakdown(int peer) const override {
     return worker_.breakdown(peer);
+  }
+
+  [[nodiscard]] bool has_heard(int peer) const override { return last_envelopes_[peer] != 0; }
+
+  // UCX does not say whose bytes it has read until a message is whole. While other ranks' envelopes
+  // get through, so would one of this rank's.
+  [[nodiscard]] bool may_have_heard(int peer, Clock::time_point moment) const override {
+    const std::int64_t since = to_nanoseconds(moment);
+    if (last_envelopes_[peer] >= since) return true;
+    if (worker_.last_received() < since) return false;
+    for (int lane = 0; lane < lanes; ++lane) {
+      if (has_parcel(peer, lane)) return true;
+    }
+    return std::ranges::max(last_envelopes_) < since;
   }
 
   bool progress() override {
@@ -151,6 +168,7 @@ class UcxNetwork final : public Network {
   void arrive(std::span<const std::byte> message) {
     const auto envelope = read_envelope(message, worker_.ranks());
     if (!envelope) return;
+    last_envelopes_[envelope->source] = worker_.last_received();
     Channel& channel = channels_[{envelope->source, envelope->lane}];
     channel.taken_there = std::max(channel.taken_there, envelope->taken);
     if (envelope->position - channel.in.position >= most_untaken ||
@@ -168,6 +186,8 @@ class UcxNetwork final : public Network {
   /// By peer and lane, for those that have been used.
   std::map<std::pair<int, int>, Channel> channels_;
   std::list<Letter> credits_;
+  /// By peer: when its latest envelope came, or 0.
+  std::vector<std::int64_t> last_envelopes_;
   /// After the memory that it uses.
   UcxWorker worker_;
   UcxWorker::Operation listening_;

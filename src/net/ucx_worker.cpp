@@ -42,7 +42,7 @@ UcxWorker::~UcxWorker() {
 
 bool UcxWorker::progress() {
   const bool received = ucx_.worker_progress(receiver_.get()) != 0;
-  // Even a send that has ended may have left some bytes with UCX, if the socket was full.
+  if (received) last_received_ = coarse_nanoseconds();
   const bool sent = (sends_under_way_ > 0 || !received) && ucx_.worker_progress(sender_.get()) != 0;
   return received || sent;
 }

@@ -43,6 +43,8 @@ class UcxWorker {
   bool has_ended(Operation& operation, std::size_t* bytes = nullptr);
 
   bool progress();
+  /// When `progress` last found bytes from anyone, by `coarse_nanoseconds`.
+  [[nodiscard]] std::int64_t last_received() const { return last_received_; }
   /// Until each peer has all that was sent to it, or is no longer worth waiting for.
   void flush(const std::function<bool(int)>& is_worth_waiting);
   [[nodiscard]] std::optional<std::string> breakdown(int peer) const;
@@ -69,6 +71,7 @@ class UcxWorker {
   /// Those under way, with their workers.
   std::map<void*, ucp_worker_h> requests_;
   std::size_t sends_under_way_ = 0;
+  std::int64_t last_received_ = 0;
 };
 
 }  // namespace allfold::net

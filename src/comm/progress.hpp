@@ -1,0 +1,55 @@
+// Counts the calls that have finished, as the program sees them: a group finishes as a whole or not
+// at all, since the program would repeat it as a whole.
+#pragma once
+
+#include <vector>
+
+#include "allfold/group.hpp"
+#include "base/call.hpp"
+#include "base/position.hpp"
+
+namespace allfold::comm {
+
+/// For the holder of a member's turn. It is told of each call once, in the order of their numbers.
+class Progress {
+ public:
+  explicit Progress(int ranks = 0)
+      : done_{.sent = std::vector<std::uint64_t>(ranks),
+              .received = std::vector<std::uint64_t>(ranks)} {}
+
+  [[nodiscard]] std::uint64_t calls() const { return calls_; }
+
+  void finish(const Call& call) {
+    ++calls_;
+    count(done_, call.kind, call.root);
+  }
+  void miss(const Call& call) { miss(done_, ++calls_, call.signature); }
+  /// For a call that finishes if and when `request` does.
+  void follow(const Call& call, const Request& request);
+
+  /// Calls that are still under way count as not finished.
+  [[nodiscard]] Position position();
+
+ private:
+  struct Pending {
+    Request request;
+    std::uint64_t number;
+    Signature signature;
+    int peer;
+  };
+
+  static void count(Position& position, CallKind kind, int peer) {
+    ++(kind == CallKind::send   ? position.sent[peer]
+       : kind == CallKind::recv ? position.received[peer]
+                                : position.collectives);
+  }
+  static void miss(Position& position, std::uint64_t number, const Signature& signature);
+  void settle();
+
+  std::uint64_t calls_ = 0;
+  Position done_;
+  std::vector<Pending> pending_;
+  std::size_t next_settling_ = 1;
+};
+
+}  // namespace allfold::comm

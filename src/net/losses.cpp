@@ -1,0 +1,110 @@
+#include "net/losses.hpp"
+
+#include <algorithm>
+
+namespace allfold::net {
+namespace {
+
+/// What a dead rank had sent is on its way for as long as bytes keep coming, with gaps of up to
+/// this. TCP sends a lost packet again after 0.2 s.
+constexpr std::chrono::milliseconds longest_gap{450};
+
+/// Whether no rank can finish the call before every rank has begun it.
+bool waits_for_all(const Call& call) {
+  switch (call.kind) {
+    case CallKind::barrier:
+    case CallKind::split: return true;
+    case CallKind::all_reduce:
+    case CallKind::reduce_scatter:
+    case CallKind::all_gather:
+    case CallKind::all_to_all: return call.count > 0;
+    default: return false;
+  }
+}
+
+/// Whether `rank` cannot finish the call before `other` has begun it.
+bool waits_for(const Call& call, int rank, int other) {
+  if (call.count == 0 || waits_for_all(call)) return waits_for_all(call);
+  if (call.kind == CallKind::broadcast || call.kind == CallKind::scatter) return other == call.root;
+  return (call.kind == CallKind::reduce || call.kind == CallKind::gather) && rank == call.root;
+}
+
+}  // namespace
+
+void Losses::count_finished(const Call& call) {
+  if (call.kind == CallKind::send) {
+    ++sends_[call.root];
+  } else if (call.kind == CallKind::recv) {
+    ++receives_[call.root];
+  } else {
+    ++collectives_;
+  }
+}
+
+control::Finished Losses::finished() const {
+  control::Finished finished{{workshop_.session.rank(), collectives_}, {}};
+  for (std::size_t peer = 0; peer < sends_.size(); ++peer) {
+    if (sends_[peer] != 0)
+      finished.sends.push_back({static_cast<std::uint16_t>(peer), sends_[peer]});
+  }
+  return finished;
+}
+
+std::optional<bool> Losses::has_done_its_part(int rank, const Call& call,
+                                              std::uint64_t collective) const {
+  if (call.kind == CallKind::send) return false;
+  const control::LastCounts& last = workshop_.session.board().slot(rank).last;
+  if (const std::uint64_t sends = last.sends.load(); sends != 0) {
+    if (call.kind == CallKind::recv) return sends - 1 != receives_[rank];
+    return last.collectives.load() - 1 >= collective;
+  }
+  const std::uint64_t begun = last.begun_by_all.load();
+  if (waits_for_all(call) && begun != 0 && begun - 1 < collective) return false;
+  return std::nullopt;
+}
+
+void Losses::check_new(const Call& call, std::uint64_t collective) const {
+  control::Session& session = workshop_.session;
+  if (call.kind == CallKind::send) return session.check_receiver(call);
+  if (call.kind == CallKind::recv || !session.has_heard_of_loss()) return;
+  if (session.cuts().count() > 0) {
+    session.fail(session.cuts().error(session.rank(), {call.number, 0, call.signature}));
+    session.throw_if_failed();
+  }
+  std::vector<int> needed = session.lost_ranks();
+  std::erase_if(needed, [&](int rank) {
+    return has_done_its_part(rank, call, collective)
+        .value_or(!waits_for(call, rank, session.rank()));
+  });
+  if (!needed.empty()) session.fail_for(needed, call);
+}
+
+bool Losses::needs(const Job& job, int rank, Clock::time_point now) {
+  const control::Session& session = workshop_.session;
+  const std::optional<bool> has_done = has_done_its_part(rank, job.call, job.collective);
+  if (has_done == false) return true;
+  if (!job.awaits(rank)) return false;
+  if (session.cuts().separate(session.rank(), rank)) return true;
+  // The job has been advanced since then, so it has taken what shared memory held.
+  const Clock::time_point since =
+      std::max(awaited_since_.try_emplace(rank, now).first->second, job.since);
+  const Network& network = *workshop_.network;
+  if (&workshop_.wires_to(rank) != &network) return now > since;
+  // Data that is known to be coming is waited for as long as a silent host would be.
+  const Clock::duration gap =
+      has_done ? std::chrono::ceil<Clock::duration>(std::min(workshop_.heartbeat, Seconds{86'400}))
+               : longest_gap;
+  return now - since >= gap && !network.may_have_heard(rank, now - gap);
+}
+
+void Losses::check_blocked(const Job& job, const std::vector<int>& lost, Clock::time_point now) {
+  control::Session& session = workshop_.session;
+  std::vector<int> needed = lost;
+  std::erase_if(needed, [&](int rank) { return !needs(job, rank, now); });
+  if (!needed.empty()) session.fail_for(needed, job.call);
+  if (job.collective == 0 || session.cuts().count() == 0) return;
+  session.fail(session.cuts().error(session.rank(), {job.call.number, 0, job.call.signature}));
+  session.throw_if_failed();
+}
+
+}  // namespace allfold::net

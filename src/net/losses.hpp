@@ -1,0 +1,42 @@
+// Tells whether a call can still finish once ranks are lost. News of a rank's end travels apart
+// from its data, and may come first.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "control/wire.hpp"
+#include "net/job.hpp"
+
+namespace allfold::net {
+
+/// One thread at a time calls it.
+class Losses {
+ public:
+  explicit Losses(const Workshop& workshop) : workshop_(workshop) {}
+
+  void count_finished(const Call& call);
+  /// What the peers need to know of this rank, once it is lost to them.
+  [[nodiscard]] control::Finished finished() const;
+
+  /// Each of these fails the communicator, and throws, if the call needs a lost rank. A new call
+  /// might otherwise end without ever waiting. `collective` is as a job's.
+  void check_new(const Call& call, std::uint64_t collective) const;
+  void check_blocked(const Job& job, const std::vector<int>& lost, Clock::time_point now);
+
+ private:
+  /// Nothing if the rank has not said, and the other ranks cannot tell.
+  [[nodiscard]] std::optional<bool> has_done_its_part(int rank, const Call& call,
+                                                      std::uint64_t collective) const;
+  bool needs(const Job& job, int rank, Clock::time_point now);
+
+  const Workshop& workshop_;
+  std::uint64_t collectives_ = 0;
+  /// By peer, modulo 2^16.
+  std::vector<std::uint16_t> sends_ = std::vector<std::uint16_t>(workshop_.session.size());
+  std::vector<std::uint16_t> receives_ = sends_;
+  /// By rank: when a job was first found waiting for it after its loss.
+  std::map<int, Clock::time_point> awaited_since_;
+};
+
+}  // namespace allfold::net
