@@ -134,6 +134,8 @@ constexpr std::array variables{
     Variable{"ALLFOLD_GPU_EARLY_START", read_switch<&Settings::gpu_early_start>},
     Variable{"ALLFOLD_GPU_GRAPH_ORDER", read_switch<&Settings::gpu_graph_order>},
     Variable{"ALLFOLD_FAILURE_GRACE", read_failure_grace},
+    Variable{"ALLFOLD_SHRINK_MAJORITY", read_switch<&Settings::shrink_majority>},
+    Variable{"ALLFOLD_SHRINK_CHECK_RETRY", read_switch<&Settings::shrink_check_retry>},
     Variable{"ALLFOLD_INTERFACE", read_text<&Settings::interface>},
     Variable{"ALLFOLD_HOST_ID", read_text<&Settings::host_id>},
     Variable{"ALLFOLD_ADDRESS", read_text<&Settings::address>},

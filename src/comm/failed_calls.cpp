@@ -20,9 +20,7 @@ void Member::discard_output(const Call& call) const noexcept {
   cuda::fill_output(call, rank_, size_, options_.device->index());
 }
 
-void Member::throw_if_failed(const Call& call, const Argument& send, const Argument& recv) const {
-  if (!session_->failed()) [[likely]]
-    return;
+void Member::throw_failure(const Call& call, const Argument& send, const Argument& recv) const {
   try {
     backend_->set_hold(nullptr);
     check_memory(call, send, recv);

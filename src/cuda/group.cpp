@@ -63,24 +63,14 @@ void launch_alone(std::span<Order> orders) {
   }
 }
 
-/// A send can finish without waiting, and so without noticing that nobody will receive it.
-void throw_if_receiver_has_ended(Rank& rank, const Call& send) {
-  const std::int64_t now = coarse_nanoseconds();
-  if (now < rank.next_look[send.root]) return;
-  rank.next_look[send.root] = now + std::chrono::nanoseconds{inspection_period}.count();
-  if (rank.session.presence(send.root) == control::Presence::present) return;
-  rank.session.inspect(
-      {send.number, send.signature, Clock::now(), [&](int peer) { return peer == send.root; }});
-  rank.session.throw_if_failed();
-}
-
 }  // namespace
 
 Order make_order(Rank& rank, const Call& call) {
+  // A send can finish without waiting, and so without noticing.
+  if (call.kind == CallKind::send) rank.session.check_receiver(call);
   const OnGpu on(rank.gpu);
   auto* stream = static_cast<cudaStream_t>(call.stream.handle);
   const std::uint64_t capture = capture_of(stream);
-  if (call.kind == CallKind::send && capture == 0) throw_if_receiver_has_ended(rank, call);
   const std::uint64_t number = ++(capture != 0 ? rank.captured : rank.eager).of(call);
   return {&rank, &call, stream, capture, protocol::Serial::make(number, capture != 0)};
 }

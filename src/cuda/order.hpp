@@ -47,8 +47,6 @@ struct Rank {
   Lender* lender = nullptr;
   /// The calls that it has made.
   CallCounts eager{}, captured{};
-  /// When a send to each peer next asks whether that has ended, in `coarse_nanoseconds`.
-  std::array<std::int64_t, protocol::max_ranks> next_look{};
   /// Apart, since the thread that launches for a crew writes them.
   alignas(64) std::atomic<Choice> last_choice{};
   /// Unless 0, the latest collective, which came with an offer: then `last_choice` is what it takes

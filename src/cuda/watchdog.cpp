@@ -232,7 +232,7 @@ bool Watchdog::lacks_only_data() const {
 bool Watchdog::awaits(int rank) const {
   if (rank == session_.rank()) return false;
   if (is_behind(rank)) return true;
-  const bool present = session_.presence(rank) == control::Presence::present;
+  const bool present = !session_.is_lost(rank);
   for (auto& stalls : own().stalls) {
     if (present ? read(stalls[rank].waited_nanoseconds) != 0 : is_renewed(stalls[rank]))
       return true;

@@ -20,8 +20,8 @@ class NetBackend final : public Backend {
   }
   void run(const Call& call) override;
   void drain() override;
-  /// Whatever waits looks for failures by itself.
-  void notice_failure() noexcept override {}
+  /// Whatever waits here looks for failures by itself.
+  void notice_failure() noexcept override { overlay.wake(); }
   [[nodiscard]] bool has_message(int peer) const override { return engine.has_message(peer); }
   [[nodiscard]] Choice last_choice() const override { return engine.last_choice(); }
 
@@ -33,9 +33,6 @@ class NetBackend final : public Backend {
   const Roster roster;
   mutable Engine engine;
   BackgroundDriver background{engine};
-  /// How many of each this rank has called.
-  std::uint32_t splits = 0;
-  std::uint32_t shrinks = 0;
 };
 
 }  // namespace allfold::net

@@ -13,7 +13,7 @@ namespace {
 using FailedCalls = GpuTest;
 
 /// What a part's memory should be once its call has failed.
-Bytes after_failure(const Part& part, int ranks) {
+Bytes after_failure(const Part& part) {
   Bytes memory = part.memory;
   const std::size_t width = size_of(part.call.type);
   std::fill_n(&memory[part.output.offset], part.output.count * width, std::byte{0xFF});
@@ -21,7 +21,7 @@ Bytes after_failure(const Part& part, int ranks) {
   // The rank's own piece is an input that no call would have changed.
   const Call& call = part.call;
   const bool is_in_pieces = call.kind != CallKind::broadcast && call.kind != CallKind::scatter;
-  const Extent own = is_in_pieces ? call.output_piece(part.rank % ranks) : Extent{0, call.count};
+  const Extent own = is_in_pieces ? call.output_piece(part.rank) : Extent{0, call.count};
   if (part.input.count == 0 || part.output.count == 0) return memory;
   const std::size_t at = part.output.offset + own.offset * width;
   std::copy_n(&part.memory[at], own.count * width, &memory[at]);
@@ -65,7 +65,7 @@ TEST_F(FailedCalls, ProcessesFillEveryOutputWithOnes) {
       EXPECT_THROW(comm.synchronize(), PeerLostError);
       if (round % 3 == 2) make_calls();
       for (std::size_t i = 0; i < parts.size(); ++i) {
-        EXPECT_TRUE(memories[i].read() == after_failure(parts[i], 2))
+        EXPECT_TRUE(memories[i].read() == after_failure(parts[i]))
             << "round " << round << ", " << describe(parts[i].call.signature);
       }
     }
@@ -231,6 +231,7 @@ TEST_F(FailedCalls, ProcessesThatHaveFinishedMayEndAtOnce) {
         comm.recv({values.data(), 8}, 0, stream.get());
       }
       comm.synchronize();
+      comm.abort();
       EXPECT_TRUE(values.read() == std::vector<int>(count, 3));
     }
   });

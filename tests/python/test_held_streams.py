@@ -1,4 +1,4 @@
-"""Behind PyTorch's back end and libnccl.so.2, a failed GPU call's output reaches nobody unawares."""
+"""Behind PyTorch's back end and libnccl.so.2, nobody reads a failed call's output unawares."""
 
 import contextlib
 from collections.abc import Iterator
