@@ -1,5 +1,5 @@
-// What a team does after its share of a call: it counts the call, and if that has failed, it sees
-// to it that the output cannot pass for a result.
+// What a team does around its share of a call. It counts the call at the start, where that costs
+// no time, and if the call fails, it sees to it that the output cannot pass for a result.
 #pragma once
 
 #include <algorithm>
@@ -7,17 +7,9 @@
 #include <cstdint>
 
 #include "algorithms/task.hpp"
-#include "protocol/wait.hpp"
+#include "protocol/epoch.hpp"
 
 namespace allfold::algorithms {
-
-/// One team's place among those that run a call.
-struct Share {
-  int index;
-  int teams;
-  /// Whether the same kernel goes on to a call that must not start before this one is over.
-  bool is_followed = false;
-};
 
 /// Visits the parts of the output that a call writes. In place, a rank's own piece is only read.
 template <class Visit>
@@ -34,24 +26,35 @@ ALLFOLD_HOST_DEVICE void for_each_written(CallKind kind, const Route& route, con
   }
 }
 
+ALLFOLD_HOST_DEVICE protocol::Tally& tally_of(const Task& task) {
+  protocol::Progress& progress = task.at.progress();
+  if (!is_point_to_point(task.kind())) return progress.collectives;
+  return (task.kind() == CallKind::send ? progress.sends : progress.receives)[task.peer];
+}
+
+/// For team `index`, once the earlier kernels have ended. The last lanes have an epoch to take.
+template <protocol::Team T>
+ALLFOLD_HOST_DEVICE void count_call(T& team, protocol::Tally& tally, int index) {
+  if (index == 0 && team.lane() == 0) team.add(tally.begun, 1);
+}
+
 template <protocol::Team T>
 class Conclusion {
  public:
-  ALLFOLD_HOST_DEVICE Conclusion(T& team, const Task& task, Share share)
-      : team_(team), task_(task), share_(share) {}
+  ALLFOLD_HOST_DEVICE Conclusion(T& team, const Task& task, int index, int teams)
+      : team_(team), task_(task), index_(index), teams_(teams) {}
 
-  ALLFOLD_HOST_DEVICE void finish() {
-    if (task_.pause) return;
-    if (!share_.is_followed) {
-      if (leads()) count();
-      return;
-    }
+  /// For a team that has finished its share of a task that `is_followed`.
+  ALLFOLD_HOST_DEVICE void await_other_teams() {
     team_.sync();
     if (leads()) {
+      using protocol::Tally;
+      Tally& tally = tally_of(task_);
       team_.fence(task_.at.far);
-      const std::uint64_t before = ended();
-      count();
-      while (ended() == before && !follows_failure(before) && !is_impatient()) {
+      const std::uint64_t before = team_.read(tally.arrivals) / Tally::unit;
+      team_.add(tally.arrivals, index_ == 0 ? Tally::unit - (teams_ - 1) : 1);
+      while (team_.read(tally.arrivals) / Tally::unit == before &&
+             team_.read(tally.first_failed) == 0) {
       }
       team_.fence(task_.at.far);
     }
@@ -60,67 +63,62 @@ class Conclusion {
 
   /// A call that pauses leaves the rest to its last kernel, which is refused too.
   ALLFOLD_HOST_DEVICE void give_up() {
-    team_.sync();
-    if (leads()) {
-      team_.write(task_.at.progress().failed, 1);
-      team_.fence(task_.at.far);
-    }
+    protocol::close_epochs(team_, task_.at);
     if (task_.pause) return;
     // Other teams may have finished their shares of the first call that fails, and so fill nothing.
-    const bool all_fail = team_.sync_all(!leads() || record_failure());
-    all_fail ? fill(share_.index, std::min(share_.teams, task_.channels)) : fill(0, 1);
+    const bool is_first = !team_.sync_all(!leads() || !record_if_first());
+    is_first ? fill(0, 1) : fill(index_, std::min(teams_, task_.channels));
     if (leads()) hold();
     team_.sync();
   }
 
  private:
-  /// `abort` promises to drain the streams within a second. Only a team that has no place on the
-  /// GPU yet takes this long, and it will send nothing.
+  /// `abort` promises to drain the streams within a second. An epoch stays taken for this long only
+  /// by the next kernel, which has started early and will send nothing.
   static constexpr std::uint64_t most_patience = 40 * T::grace_nanoseconds;
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE bool leads() const { return team_.lane() == team_.lanes() - 1; }
 
-  [[nodiscard]] ALLFOLD_HOST_DEVICE protocol::Tally& tally() const {
-    protocol::Progress& progress = task_.at.progress();
-    if (!is_point_to_point(task_.kind())) return progress.collectives;
-    return (task_.kind() == CallKind::send ? progress.sends : progress.receives)[task_.peer];
+  [[nodiscard]] ALLFOLD_HOST_DEVICE std::uint64_t& cell(int channel) const {
+    const protocol::Endpoint& at = task_.at;
+    if (!is_point_to_point(task_.kind())) return at.scratch.epoch_cell(at.rank, channel).word;
+    protocol::QueueControl& control = at.scratch.queue_control(at.rank, task_.peer, channel);
+    return task_.kind() == CallKind::send ? control.sent.word : control.received.word;
   }
 
-  ALLFOLD_HOST_DEVICE void count() {
-    team_.add(tally().ended, share_.index == 0 ? protocol::Tally::unit - (share_.teams - 1) : 1);
+  /// Whether no failure was on record. By the time that one is, no team uses that call's buffers.
+  ALLFOLD_HOST_DEVICE bool record_if_first() {
+    protocol::Tally& tally = tally_of(task_);
+    team_.fence(task_.at.far);
+    if (team_.read(tally.first_failed) != 0) return false;
+    let_other_teams_stop();
+    const std::uint64_t begun = team_.read(tally.begun);
+    team_.fence(task_.at.far);
+    // Once another team has recorded it, the next call may have begun.
+    if (team_.read(tally.first_failed) != 0) return true;
+    team_.write(tally.call, task_.at.call);
+    protocol::write_signature(team_, tally.signature, task_.at.serial.toggled(task_.at.signature));
+    team_.write(tally.first_failed, begun);
+    team_.fence(task_.at.far);
+    return true;
   }
-  /// How many calls all of their teams have counted.
-  ALLFOLD_HOST_DEVICE std::uint64_t ended() {
-    return team_.read(tally().ended) / protocol::Tally::unit;
-  }
-  ALLFOLD_HOST_DEVICE bool follows_failure(std::uint64_t calls_before) {
-    const std::uint64_t first = team_.read(tally().first_failed);
-    return first != 0 && first <= calls_before;
-  }
-  ALLFOLD_HOST_DEVICE bool is_impatient() { return team_.read(task_.at.progress().impatient) != 0; }
 
-  /// Returns whether every team is known to fail. If not, it waits until none uses the buffers.
-  ALLFOLD_HOST_DEVICE bool record_failure() {
-    protocol::Tally& own = tally();
-    const std::uint64_t before = ended();
-    if (team_.read(own.first_failed) == 0) {
-      team_.write(own.call, task_.at.call);
-      protocol::write_signature(team_, own.signature, task_.at.serial.toggled(task_.at.signature));
-      team_.write(own.first_failed, before + 1);
-      team_.fence(task_.at.far);
-    }
-    count();
-    if (is_impatient()) return false;
-    if (follows_failure(before)) return true;
+  ALLFOLD_HOST_DEVICE void let_other_teams_stop() {
+    using protocol::EpochCell;
+    for (int channel = index_; channel < task_.channels; channel += teams_)
+      team_.fetch_or(cell(channel), EpochCell::abandoned);
+    const bool is_alone = teams_ == 1 || task_.channels == 1;
+    if (is_alone && task_.choice.protocol != Protocol::direct) return;
     std::uint64_t start = team_.nanoseconds();
-    while (ended() == before) {
-      if (team_.nanoseconds() - start < most_patience) continue;
-      team_.write(task_.at.progress().impatient, 1);
-      break;
+    for (int channel = 0; channel < task_.channels; ++channel) {
+      while ((team_.read(cell(channel)) & (EpochCell::taken | EpochCell::abandoned)) ==
+                 EpochCell::taken &&
+             team_.nanoseconds() - start < most_patience) {
+      }
     }
-    // A team that finishes counts the call while its last stores are still under way.
-    for (start = team_.nanoseconds(); team_.nanoseconds() - start < T::grace_nanoseconds;) ended();
-    return false;
+    // A team that finishes returns its epoch while its last stores are still under way.
+    for (start = team_.nanoseconds(); team_.nanoseconds() - start < T::grace_nanoseconds;)
+      team_.read(cell(0));
   }
 
   /// With all bits set, which in every floating-point type is a NaN.
@@ -149,18 +147,16 @@ class Conclusion {
 
   T& team_;
   const Task& task_;
-  Share share_;
+  int index_;
+  int teams_;
 };
 
-/// Every lane of every team of a call comes here, with the same `finished` as the rest of its team.
+/// For a kernel that runs one collective, with a team for each channel. Every lane comes here, with
+/// the same `finished` as the rest of its team.
 template <protocol::Team T>
-ALLFOLD_HOST_DEVICE void conclude(T& team, const Task& task, Share share, bool finished) {
-  Conclusion<T> conclusion(team, task, share);
-  if (finished) [[likely]] {
-    conclusion.finish();
-  } else {
-    conclusion.give_up();
-  }
+ALLFOLD_HOST_DEVICE void conclude(T& team, const Task& task, int channel, bool finished) {
+  if (!finished) [[unlikely]]
+    Conclusion(team, task, channel, task.channels).give_up();
 }
 
 }  // namespace allfold::algorithms

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "algorithms/conclude.hpp"
 #include "algorithms/task.hpp"
 #include "protocol/inbox.hpp"
 
@@ -77,7 +78,10 @@ class Express {
       offset_ = start + inboxes_.channel() * task_.chunk + own_vector() * sizeof(Vector);
       if (!second_hop) load();
       // Only now, so that the first loads are under way meanwhile.
-      if (start == 0 && !second_hop && !inboxes_.open()) return false;
+      if (start == 0 && !second_hop) {
+        count_call(team_, task_.at.progress().collectives, inboxes_.channel());
+        if (!inboxes_.open()) return false;
+      }
       if (!exchange()) return false;
       team_.let_next_kernel_start();
       if (second_hop || !is_reduction(task_.kind())) {

@@ -8,12 +8,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "algorithms/conclude.hpp"
 #include "algorithms/task.hpp"
 #include "protocol/inbox.hpp"
 
 namespace allfold::algorithms {
 
-/// A call that is `declined` is still to be made, by `run_task`.
+/// A call that is `declined` is still to be made, by `run_channel`.
 enum class LentOutcome : std::uint8_t { finished, declined, failed };
 
 /// A block for each channel, with `header_vectors` lanes for each rank or more.
@@ -25,6 +26,7 @@ class Lent {
 
   ALLFOLD_HOST_DEVICE LentOutcome run() {
     const protocol::Vector offer = own_offer();
+    count_call(team_, task_.at.progress().collectives, inboxes_.channel());
     if (!inboxes_.open()) return LentOutcome::failed;
     inboxes_.start_hop();
     const Answer answer = exchange_offers(offer);

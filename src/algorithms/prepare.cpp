@@ -78,7 +78,7 @@ PreparedTask::PreparedTask(const Station& station, const Call& call, protocol::S
           .span = plan.span,
           .chunk = static_cast<std::uint32_t>(plan.chunk),
           .channels = plan.channels,
-          .peer = call.root,
+          .peer = static_cast<std::int16_t>(call.root),
           .first_step = 0,
           .pause = false,
           .in_place = call.in_place,

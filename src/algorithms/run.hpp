@@ -1,6 +1,7 @@
 // Runs a team's share of a task.
 #pragma once
 
+#include "algorithms/conclude.hpp"
 #include "algorithms/direct.hpp"
 #include "algorithms/general.hpp"
 #include "algorithms/multimem.hpp"
@@ -71,13 +72,25 @@ ALLFOLD_HOST_DEVICE bool run_channel(T& team, const Task& task, int index) {
 /// the channels in ascending order, so the lowest unfinished one always has everyone's attention.
 /// False if the communicator has failed.
 template <protocol::Team T>
-ALLFOLD_HOST_DEVICE bool run_task(T& team, const Task& task, int index, int teams) {
-  if (is_point_to_point(task.kind())) return run_point_to_point(team, task, index, teams);
+ALLFOLD_HOST_DEVICE bool run_collective(T& team, const Task& task, int index, int teams) {
   for (int channel = index; channel < task.channels; channel += teams) {
     if (channel != index) team.sync();
     if (!run_channel(team, task, channel)) return false;
   }
   return true;
+}
+
+/// The same for any call, from counting it to concluding it.
+template <protocol::Team T>
+ALLFOLD_HOST_DEVICE void run_task(T& team, const Task& task, int index, int teams) {
+  if (task.first_step == 0) count_call(team, tally_of(task), index);
+  const bool finished = is_point_to_point(task.kind())
+                            ? run_point_to_point(team, task, index, teams)
+                            : run_collective(team, task, index, teams);
+  if (finished && !task.is_followed) [[likely]]
+    return;
+  Conclusion conclusion(team, task, index, teams);
+  finished ? conclusion.await_other_teams() : conclusion.give_up();
 }
 
 }  // namespace allfold::algorithms

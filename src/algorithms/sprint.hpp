@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "algorithms/conclude.hpp"
 #include "algorithms/express.hpp"
 
 namespace allfold::algorithms {
@@ -31,8 +32,9 @@ ALLFOLD_HOST_DEVICE bool sprint(T& team, const Task& task, int channel, const Re
   const bool is_open = inboxes.try_open();
   team.await_earlier_kernels();
 
-  const bool failed = protocol::has_failed(team, at);
+  const bool failed = !task.follows_sprint && protocol::has_failed(team, at);
   const Vector own = has_data ? team.load_whole(task.input + offset) : Vector{};
+  count_call(team, at.progress().collectives, channel);
   if (!is_open && !inboxes.open()) return false;
   inboxes.start_hop();
   Vector vectors[Ranks] = {};

@@ -31,7 +31,12 @@ struct Task {
   std::uint32_t chunk;
   int channels;
   /// The other end of a send or receive.
-  int peer;
+  std::int16_t peer;
+  /// Whether the rank's previous kernel is a sprint, which lets the next one start only once it has
+  /// succeeded.
+  bool follows_sprint = false;
+  /// Whether the same kernel goes on to a call that must not start before this one is over.
+  bool is_followed = false;
   /// A kernel runs from this step to the end, or with `pause` only to the next hop.
   int first_step;
   bool pause;

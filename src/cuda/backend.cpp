@@ -1,6 +1,7 @@
 // Set-up and teardown of a rank on a GPU.
 #include <nvtx3/nvToolsExt.h>
 
+#include <array>
 #include <list>
 #include <set>
 #include <utility>
@@ -39,7 +40,10 @@ struct Multicast {
 class ProfiledRange {
  public:
   explicit ProfiledRange(std::string_view name) {
-    nvtxRangePushA(concat("allfold::", name).c_str());
+    std::array<char, 32> title{"allfold::"};
+    constexpr std::size_t start = sizeof "allfold::" - 1;
+    name.copy(&title[start], title.size() - start - 1);
+    nvtxRangePushA(title.data());
   }
   ProfiledRange(const ProfiledRange&) = delete;
   ProfiledRange& operator=(const ProfiledRange&) = delete;
@@ -98,10 +102,27 @@ algorithms::Station make_station(const Setup& setup, const Regions& scratch,
   station.at.scratch = {placement.geometry, scratch.base,
                         static_cast<std::uint32_t>(scratch.stride)};
   station.at.mailboxes = reinterpret_cast<protocol::Mailbox*>(mailboxes.base);
-  station.at.rank = setup.rendezvous.rank();
+  station.at.rank = static_cast<std::int16_t>(setup.rendezvous.rank());
   station.at.far = placement.far || scratch.on_host != nullptr;
   station.at.time_sliced = placement.time_sliced;
   return station;
+}
+
+void start_region(const Setup& setup, std::byte* region) {
+  constexpr const char* action = "fill scratch memory";
+  const protocol::Geometry& geometry = setup.placement.geometry;
+  const std::uint32_t epoch = setup.placement.first_epoch;
+  setup.gpu.fill(region, geometry.slots_at(), epoch);
+  struct alignas(protocol::EpochCell) Line {
+    std::array<std::uint32_t, sizeof(protocol::EpochCell) / sizeof epoch> words;
+  };
+  std::vector<Line> controls(geometry.inboxes_at() / sizeof(Line));
+  for (Line& line : controls) line.words.fill(epoch);
+  protocol::Scratch(geometry, reinterpret_cast<std::byte*>(controls.data()), 0).start_controls(0);
+  check(cudaMemcpyAsync(region, controls.data(), geometry.inboxes_at(), cudaMemcpyDefault,
+                        setup.gpu.stream()),
+        action);
+  check(cudaStreamSynchronize(setup.gpu.stream()), action);
 }
 
 GraphPolicy graph_policy(const Setup& setup, const Settings& settings) {
@@ -139,10 +160,7 @@ class GpuBackend final : public Backend {
       lender_ = Lender::start(setup, session, {&rank_.sequence, &crew_->sequence()});
       rank_.lender = lender_.get();
     }
-    setup.gpu.fill(rank_.station.at.scratch.region(session.rank()),
-                   setup.placement.geometry.slots_at(), setup.placement.first_epoch);
-    setup.gpu.fill(reinterpret_cast<std::byte*>(&rank_.station.at.progress()),
-                   sizeof(protocol::Progress), 0);
+    start_region(setup, rank_.station.at.scratch.region(session.rank()));
     setup.rendezvous.barrier();
   }
 

@@ -117,8 +117,7 @@ void Crew::launch(std::span<Seat* const> seats) {
     Batch batch(
         collectives, pairs,
         sequence_.is_closed() ? own_sequences(collectives, pairs) : std::vector{&sequence_});
-    while (!batch.launch_next()) {
-    }
+    batch.launch_all();
     for (Seat* seat : seats) seat->is_launched = true;
   } catch (...) {
     for (const Seat* seat : seats) {

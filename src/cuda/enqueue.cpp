@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "base/stack_memory.hpp"
 #include "cuda/crew.hpp"
 #include "cuda/fused.hpp"
 #include "cuda/tasks.hpp"
@@ -28,7 +29,8 @@ std::vector<cudaStream_t> streams_of(std::span<const Order> orders, std::span<co
 /// always a last wave, for the sends and receives to join.
 std::vector<Wave> waves_of(std::span<const Order> orders) {
   std::vector<Wave> waves(1);
-  std::map<const Rank*, std::size_t> collectives;
+  StackMemory memory;
+  std::pmr::map<const Rank*, std::size_t> collectives(&memory);
   for (const Order& order : orders) {
     if (is_point_to_point(order.call->kind)) continue;
     const std::size_t wave = collectives[order.rank]++;

@@ -21,6 +21,10 @@ class Batch {
 
   /// Launches the next wave. Returns whether that was the last.
   bool launch_next();
+  void launch_all() {
+    while (!launch_next()) {
+    }
+  }
 
  private:
   using Wave = std::vector<Order>;

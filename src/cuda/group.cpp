@@ -53,6 +53,7 @@ void launch_alone(std::span<Order> orders) {
   };
   if (orders.empty()) return;
   const auto launching = hold_launching();
+  if (orders.size() == 1) return Batch(orders, {}, {&orders[0].rank->sequence}).launch_all();
   std::list<Batch> batches;
   for (const std::span<Order> run : split_by(orders, place))
     batches.emplace_back(run, std::span<const Order>{}, own_sequences(run));

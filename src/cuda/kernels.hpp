@@ -36,8 +36,6 @@ struct Assignment {
   std::uint32_t uneven_at;
   std::uint16_t first_block;
   std::uint16_t blocks;
-  /// As in `algorithms::Share`.
-  bool is_followed;
 };
 
 /// Reductions of one type, operator and shape. The payload has a `Scalar` for each rank and then,

@@ -73,10 +73,13 @@ void Launcher::launch_express(algorithms::Task task) {
   const unsigned threads =
       round_up(algorithms::data_lanes(task.chunk, wide, warp_threads), warp_threads) + warp_threads;
   void* arguments[] = {&task};
-  const void* kernel = algorithms::can_sprint(task)
-                           ? sprint_kernel(task.at.signature.type(), task.at.ranks())
-                           : express_kernel(wide);
-  launch(kernel, task.channels, threads, arguments);
+  if (!algorithms::can_sprint(task))
+    return launch(express_kernel(wide), task.channels, threads, arguments);
+  Sequence& sequence = *sequences_.front();
+  task.follows_sprint = sequences_.size() == 1 && sequence.sprint_ == capture_;
+  launch(sprint_kernel(task.at.signature.type(), task.at.ranks()), task.channels, threads,
+         arguments);
+  if (sequences_.size() == 1) sequence.sprint_ = capture_;
 }
 
 void Launcher::launch_lent(algorithms::LentTask lent) {
@@ -123,6 +126,7 @@ void Launcher::launch(const void* kernel, dim3 blocks, unsigned threads, void** 
   const bool is_early = !std::exchange(follows_wait_, false) && starts_early_;
   const cudaLaunchConfig_t config{blocks, threads, 0, stream(), &early, is_early ? 1U : 0U};
   ++entries_;
+  for (Sequence* sequence : sequences_) sequence->sprint_.reset();
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 

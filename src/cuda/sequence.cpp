@@ -50,15 +50,13 @@ Frontier frontier_of(cudaStream_t stream) {
 
 /// `change` adds or removes edges.
 template <class Change>
-void change_edges(Change change, cudaGraph_t graph, const std::vector<cudaGraphNode_t>& from,
-                  cudaGraphNode_t to) {
-  for (const cudaGraphNode_t& node : from) {
+cudaError_t change_edge(Change change, cudaGraph_t graph, cudaGraphNode_t from,
+                        cudaGraphNode_t to) {
 #if CUDART_VERSION >= 13000
-    check(change(graph, &node, &to, nullptr, 1), ordering_graph);
+  return change(graph, &from, &to, nullptr, 1);
 #else
-    check(change(graph, &node, &to, 1), ordering_graph);
+  return change(graph, &from, &to, 1);
 #endif
-  }
 }
 
 }  // namespace
@@ -169,9 +167,16 @@ const Event& Sequence::leave_capture(cudaStream_t stream) {
     check(cudaGraphAddEventRecordNode(&captured.record, frontier.graph, nullptr, 0, last_.get()),
           ordering_graph);
   }
-  change_edges(cudaGraphRemoveDependencies, frontier.graph, captured.recorded_after,
-               captured.record);
-  change_edges(cudaGraphAddDependencies, frontier.graph, frontier.nodes, captured.record);
+  // A graph that allocates memory refuses this, and an edge that stays does no harm.
+  for (cudaGraphNode_t node : captured.recorded_after) {
+    if (std::ranges::count(frontier.nodes, node) == 0)
+      change_edge(cudaGraphRemoveDependencies, frontier.graph, node, captured.record);
+  }
+  for (cudaGraphNode_t node : frontier.nodes) {
+    if (std::ranges::count(captured.recorded_after, node) == 0)
+      check(change_edge(cudaGraphAddDependencies, frontier.graph, node, captured.record),
+            ordering_graph);
+  }
   captured.recorded_after = std::move(frontier.nodes);
   return captured.last;
 }

@@ -100,6 +100,8 @@ class Sequence {
   Event joint_, last_;
   /// Where `last_` was recorded, unless a replay has done that since.
   std::optional<std::uint64_t> stream_;
+  /// If the latest launch was a sprint, its capture.
+  std::optional<std::uint64_t> sprint_;
   /// The latest first.
   std::list<Captured> captures_;
   std::atomic<bool> ever_captured_{false};

@@ -92,8 +92,8 @@ std::vector<std::byte> describe(const Strands& strands, std::size_t count, int s
     Assignment assignment{.task = prepared.task,
                           .uneven_at = pieces.empty() ? 0 : static_cast<std::uint32_t>(work.size()),
                           .first_block = static_cast<std::uint16_t>(strand.first_block),
-                          .blocks = static_cast<std::uint16_t>(strand.blocks),
-                          .is_followed = needs_barrier && index + 1 < strand.tasks.size()};
+                          .blocks = static_cast<std::uint16_t>(strand.blocks)};
+    assignment.task.is_followed = needs_barrier && index + 1 < strand.tasks.size();
     assignment.task.first_step = step;
     assignment.task.pause = pause;
     std::memcpy(&work[at], &assignment, sizeof assignment);

@@ -20,22 +20,17 @@ constexpr bool has_reached(std::uint64_t epoch, std::uint32_t goal) {
   return ((epoch - goal) & T::epoch_mask) <= T::epoch_mask / 2;
 }
 
-/// What a cell holds while its epoch is in use. Its halves differ, unlike an epoch's.
-inline constexpr std::uint64_t taken = 1;
-
-/// Takes the epoch out of `cell`, if it is there and the rank has not failed. All lanes call it,
-/// and get the same.
+/// Takes the epoch out of `cell`, unless it is in use or closed. All lanes call it, and get the
+/// same.
 template <Team T>
-ALLFOLD_HOST_DEVICE bool try_take_epoch(T& team, const Endpoint& at, EpochCell& cell,
-                                        std::uint32_t& epoch) {
+ALLFOLD_HOST_DEVICE bool try_take_epoch(T& team, EpochCell& cell, std::uint32_t& epoch) {
   std::uint64_t& shared = team.shared_word();
   bool found = true;
   // The first lanes have other work to start.
   if (team.lane() == team.lanes() - 1) {
-    const std::uint64_t word = team.exchange(cell.word, taken);
-    const bool failed = has_failed(team, at);
+    const std::uint64_t word = team.fetch_or(cell.word, EpochCell::taken);
     shared = word;
-    found = word != taken && !failed;
+    found = word < EpochCell::taken;
   }
   if (!team.sync_all(found)) return false;
   epoch = static_cast<std::uint32_t>(shared);
@@ -47,9 +42,9 @@ ALLFOLD_HOST_DEVICE bool try_take_epoch(T& team, const Endpoint& at, EpochCell& 
 template <Team T>
 ALLFOLD_HOST_DEVICE bool take_epoch(T& team, const Endpoint& at, EpochCell& cell,
                                     std::uint32_t& epoch) {
-  if (try_take_epoch(team, at, cell, epoch)) [[likely]]
+  if (try_take_epoch(team, cell, epoch)) [[likely]]
     return true;
-  if (team.lane() == team.lanes() - 1 && !has_failed(team, at)) {
+  if (team.lane() == team.lanes() - 1 && (team.shared_word() & EpochCell::closed) == 0) {
     team.write(at.mailbox().overlapping_call, at.call);
     wait_for_stop(team, at);
   }
@@ -57,9 +52,22 @@ ALLFOLD_HOST_DEVICE bool take_epoch(T& team, const Endpoint& at, EpochCell& cell
   return false;
 }
 
+/// Puts `epoch` in place of the one that the team took last. A cell that was closed stays so.
 template <Team T>
 ALLFOLD_HOST_DEVICE void return_epoch(T& team, EpochCell& cell, std::uint32_t epoch) {
-  if (team.lane() == team.lanes() - 1) team.write(cell.word, std::uint64_t{epoch} << 32U | epoch);
+  if (team.lane() == team.lanes() - 1)
+    team.flip(cell.word, team.shared_word() ^ epoch ^ EpochCell::taken);
+}
+
+/// Keeps the rank from starting anything more. It costs a healthy call no look at a flag.
+template <Team T>
+ALLFOLD_HOST_DEVICE void close_epochs(T& team, const Endpoint& at) {
+  if (team.sync_all(has_failed(team, at))) return;
+  for (std::uint32_t cell = team.lane(); cell < at.scratch.epoch_cells(); cell += team.lanes())
+    team.fetch_or(at.scratch.any_epoch_cell(at.rank, cell).word, EpochCell::closed);
+  team.fence(at.far);
+  team.sync();
+  if (team.lane() == team.lanes() - 1) team.write(at.progress().failed, 1);
 }
 
 }  // namespace allfold::protocol

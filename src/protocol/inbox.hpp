@@ -27,7 +27,7 @@ class Inboxes {
   ALLFOLD_HOST_DEVICE bool open() { return take_epoch(team_, at_, cell(), epoch_); }
   /// May come before `await_earlier_kernels`: each of them has taken its epochs, or has ended. One
   /// may yet fail, so ask `has_failed` afterwards.
-  ALLFOLD_HOST_DEVICE bool try_open() { return try_take_epoch(team_, at_, cell(), epoch_); }
+  ALLFOLD_HOST_DEVICE bool try_open() { return try_take_epoch(team_, cell(), epoch_); }
   ALLFOLD_HOST_DEVICE void close() { return_epoch(team_, cell(), epoch_); }
   ALLFOLD_HOST_DEVICE void start_hop() { epoch_ = next_epoch<T>(epoch_); }
   /// For a hop that has carried nothing but an offer.

@@ -12,27 +12,28 @@ namespace allfold::protocol {
 /// Counts calls that run one after another: a rank's collectives, or its messages to or from a
 /// peer.
 struct Tally {
-  /// The teams that share a call add this much between them, each when it has finished or given up.
+  /// The teams that share a call add this much to `arrivals` between them.
   static constexpr std::uint64_t unit = std::uint64_t{1} << 16U;
 
-  std::uint64_t ended;
+  std::uint64_t begun;
+  /// The barrier between calls that share a kernel.
+  std::uint64_t arrivals;
   /// Which call was the first to fail, counted from 1, or 0. Its number and signature follow.
   std::uint64_t first_failed;
   std::uint64_t call;
   Signature signature;
 
+  /// While no kernel runs.
   [[nodiscard]] constexpr std::uint64_t finished() const {
-    return first_failed != 0 ? first_failed - 1 : ended / unit;
+    return first_failed != 0 ? first_failed - 1 : begun;
   }
 };
 
 /// It starts as zeroes.
 struct Progress {
-  /// Set by a team that gives up. From then on the rank sends nothing, since its buffers may hold
-  /// what a failed call left there.
+  /// Set once a team that gave up has closed the rank's epochs. From then on the rank sends
+  /// nothing, since its buffers may hold what a failed call left there.
   alignas(128) std::uint64_t failed;
-  /// Set once a team that gave up has waited in vain for the others of its call.
-  std::uint64_t impatient;
   /// In the first rank's region: the replayed collectives that one kernel ran for all ranks.
   alignas(128) std::uint64_t fused;
   Tally collectives;

@@ -18,8 +18,13 @@ inline constexpr std::uint32_t offer_at = header_vectors;
 inline constexpr std::uint32_t data_at = 8;
 static_assert(offer_at + header_vectors <= data_at);
 
-/// Holds the last epoch that a channel or a queue's end has used, in both halves.
+/// Holds the last epoch that a channel or a queue's end has used, below three flags.
 struct alignas(128) EpochCell {
+  static constexpr std::uint64_t taken = std::uint64_t{1} << 32U;
+  /// By any team of the rank that gives up, and by the one that serves the cell.
+  static constexpr std::uint64_t closed = std::uint64_t{1} << 33U;
+  static constexpr std::uint64_t abandoned = std::uint64_t{1} << 34U;
+
   std::uint64_t word;
 };
 
@@ -58,9 +63,9 @@ struct Geometry {
     return 2 * inbox_vectors() + wide_packets * wide_lanes;
   }
 
-  // Where a region's parts start. Those before the slots begin filled with the first epoch.
+  // Where a region's parts start. Its `Progress` comes first, on the same page as the epochs.
   [[nodiscard]] constexpr std::uint32_t queue_controls_at() const {
-    return channels * sizeof(EpochCell);
+    return sizeof(Progress) + channels * sizeof(EpochCell);
   }
   [[nodiscard]] constexpr std::uint32_t inboxes_at() const {
     return queue_controls_at() + ranks * queues * sizeof(QueueControl);
@@ -71,11 +76,8 @@ struct Geometry {
   [[nodiscard]] constexpr std::uint32_t queue_buffers_at() const {
     return slots_at() + channels * 2 * slot_bytes;
   }
-  [[nodiscard]] constexpr std::uint32_t progress_at() const {
-    return (queue_buffers_at() + ranks * queues * 2 * queue_bytes + 127) / 128 * 128;
-  }
   [[nodiscard]] constexpr std::uint32_t region_bytes() const {
-    return progress_at() + sizeof(Progress);
+    return queue_buffers_at() + ranks * queues * 2 * queue_bytes;
   }
 
   constexpr bool operator==(const Geometry&) const = default;
@@ -93,8 +95,7 @@ class Scratch {
         inbox_vectors_(geometry.inbox_vectors()),
         inbox_lines_(geometry.inbox_lines()),
         inboxes_at_(geometry.inboxes_at()),
-        slots_at_(geometry.slots_at()),
-        progress_at_(geometry.progress_at()) {}
+        slots_at_(geometry.slots_at()) {}
 
   [[nodiscard]] constexpr const Geometry& geometry() const { return geometry_; }
   [[nodiscard]] constexpr std::uint32_t inbox_vectors() const { return inbox_vectors_; }
@@ -108,7 +109,7 @@ class Scratch {
   }
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE EpochCell& epoch_cell(int owner, int channel) const {
-    return reinterpret_cast<EpochCell*>(region(owner))[channel];
+    return reinterpret_cast<EpochCell*>(region(owner) + sizeof(Progress))[channel];
   }
   /// The inboxes of one channel and parity lie end to end.
   [[nodiscard]] ALLFOLD_HOST_DEVICE Vector* inbox(int owner, int channel, std::uint32_t epoch,
@@ -127,6 +128,24 @@ class Scratch {
     auto* controls = reinterpret_cast<QueueControl*>(region(owner) + geometry_.queue_controls_at());
     return controls[peer * geometry_.queues + queue];
   }
+  /// A rank's cells, of channels and of queues, in one row.
+  [[nodiscard]] constexpr std::uint32_t epoch_cells() const {
+    return geometry_.channels + 2 * geometry_.ranks * geometry_.queues;
+  }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE EpochCell& any_epoch_cell(int owner,
+                                                              std::uint32_t index) const {
+    if (index < geometry_.channels) return epoch_cell(owner, static_cast<int>(index));
+    index -= geometry_.channels;
+    QueueControl& control = (&queue_control(owner, 0, 0))[index / 2];
+    return index % 2 == 0 ? control.sent : control.received;
+  }
+  /// Completes a region whose words before the slots all hold the first epoch.
+  void start_controls(int owner) const {
+    progress(owner) = {};
+    for (std::uint32_t cell = 0; cell < epoch_cells(); ++cell)
+      any_epoch_cell(owner, cell).word &= EpochCell::taken - 1;
+  }
+
   [[nodiscard]] constexpr std::byte* queue_buffer(int owner, int sender, int queue,
                                                   std::uint32_t epoch) const {
     const std::uint32_t index = (sender * geometry_.queues + queue) * 2 + epoch % 2;
@@ -134,7 +153,7 @@ class Scratch {
   }
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE Progress& progress(int owner) const {
-    return *reinterpret_cast<Progress*>(region(owner) + progress_at_);
+    return *reinterpret_cast<Progress*>(region(owner));
   }
 
  private:
@@ -142,7 +161,7 @@ class Scratch {
   Geometry geometry_;
   std::uint32_t stride_;
   // Worked out once: a GPU takes long over a division.
-  std::uint32_t piece_bytes_, inbox_vectors_, inbox_lines_, inboxes_at_, slots_at_, progress_at_;
+  std::uint32_t piece_bytes_, inbox_vectors_, inbox_lines_, inboxes_at_, slots_at_;
 };
 
 }  // namespace allfold::protocol

@@ -98,7 +98,8 @@ concept Team = requires(T& team, std::uint64_t& word, Vector& line, std::byte* b
   // the fence, and only each 8-byte half of a line is atomic.
   team.write(word, word);
   { team.read(word) } -> std::same_as<std::uint64_t>;
-  { team.exchange(word, word) } -> std::same_as<std::uint64_t>;
+  { team.fetch_or(word, word) } -> std::same_as<std::uint64_t>;
+  team.flip(word, /*bits=*/word);
   team.add(word, word);
   team.post(line, line);
   { team.peek(line) } -> std::same_as<Vector>;

@@ -35,8 +35,10 @@ def survivor(interface: str, remedy: str, folder: Path) -> Iterator["Popen[str]"
     ("interface", "remedy"), [("torch", "none"), ("nccl", "none"), ("nccl", "poll")]
 )
 def test_a_failure_that_nobody_deals_with_ends_the_process(
-    interface: str, remedy: str, tmp_path: Path
+    interface: str, remedy: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
+    # Under MPS, a process that ends with a kernel running disturbs the server's other clients.
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
     with survivor(interface, remedy, tmp_path) as rank:
         output, errors = rank.communicate(timeout=DEADLINE)
     assert (rank.returncode, output) == (1, ""), errors

@@ -72,8 +72,8 @@ class Job {
         ranks_(setting.ranks) {
     for (int rank = 0; rank < setting.ranks; ++rank) {
       mailboxes_[rank].limit_nanoseconds = 100 * patience;
-      mailboxes_[rank].arrived = words_[0];
-      scratch_.progress(rank) = {};
+      mailboxes_[rank].arrived = words_.back();
+      scratch_.start_controls(rank);
       prepare(rank);
       if (rank != setting.absent) start(rank);
     }
@@ -108,7 +108,8 @@ class Job {
     station.topology.separate_gpus = station.topology.relaxed = setting_.multicast;
     station.topology.multicast = setting_.multicast ? plan::all_switch_types : 0;
     station.topology.thresholds = setting_.thresholds;
-    station.at = {scratch_, mailboxes_.data(), 0, {}, rank, false, setting_.time_sliced};
+    station.at = {scratch_, mailboxes_.data(),   0, {}, static_cast<std::int16_t>(rank),
+                  false,    setting_.time_sliced};
     for (const Scenario& scenario : scenarios_) {
       Bytes& memory = ranks_[rank].memories.emplace_back(scenario[rank].memory);
       auto& tasks = ranks_[rank].tasks.emplace_back();
@@ -167,22 +168,21 @@ class Job {
     const PreparedTask& prepared = tasks[index % count];
     algorithms::Task task = prepared.task;
     if (setting_.one_kernel) {
-      const bool is_followed = call + 1 < scenarios_.size();
-      conclude(team, task, {index, teams, is_followed}, run_task(team, task, index, teams));
+      task.is_followed = call + 1 < scenarios_.size();
+      run_task(team, task, index, teams);
       last_progress_ = machine_.now();
       return;
     }
     if (ranks_[rank].express && algorithms::can_go_express(task)) {
       const auto run =
           task.choice.protocol == Protocol::ll128 ? run_express<true> : run_express<false>;
-      if (index < task.channels)
-        conclude(team, task, {index, task.channels}, run(team, task, index));
+      if (index < task.channels) conclude(team, task, index, run(team, task, index));
       return end_kernel(rank);
     }
     for (task.first_step = 0; task.first_step <= prepared.pauses; ++task.first_step) {
       if (task.first_step > 0) pass_gate(rank);
       task.pause = task.first_step < prepared.pauses;
-      conclude(team, task, {index / count, teams}, run_task(team, task, index / count, teams));
+      run_task(team, task, index / count, teams);
       end_kernel(rank);
     }
   }
@@ -191,7 +191,7 @@ class Job {
     const algorithms::LentOutcome outcome = algorithms::Lent(team, offer, channel).run();
     const bool declined = outcome == algorithms::LentOutcome::declined;
     if (team.lane() == 0) ++(declined ? outcome_.declined : outcome_.accepted);
-    conclude(team, offer.task, {channel, offer.task.channels},
+    conclude(team, offer.task, channel,
              declined ? run_channel(team, offer.task, channel)
                       : outcome == algorithms::LentOutcome::finished);
   }

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstring>
 #include <stdexcept>
+#include <utility>
 
 #include "numeric/host_reduce.hpp"
 #include "protocol/scratch.hpp"
@@ -70,12 +71,15 @@ class LaneTeam {
     load(&value, &word, sizeof value);
     return value;
   }
-  std::uint64_t exchange(std::uint64_t& word, std::uint64_t value) {
-    const std::uint64_t old = read(word);
-    machine_.store(&word, &value, sizeof value);
-    return old;
+  // Nothing but these writes their words, so no store to one is pending.
+  std::uint64_t fetch_or(std::uint64_t& word, std::uint64_t bits) {
+    machine_.yield();
+    return std::exchange(word, word | bits);
   }
-  /// Nothing else writes such a word, so no store to it is pending.
+  void flip(std::uint64_t& word, std::uint64_t bits) {
+    machine_.yield();
+    word ^= bits;
+  }
   void add(std::uint64_t& word, std::uint64_t value) {
     machine_.yield();
     word += value;

@@ -145,7 +145,8 @@ ncclResult_t ncclCommCount(ncclComm_t comm, int* size);
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank);
 /// Gives -1 on the CPU.
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device);
-/// Gives ncclSuccess, ncclInProgress or the first failure. Never waits, and suits any thread.
+/// Gives ncclSuccess, ncclInProgress or the first failure. Never waits, and suits any thread. A GPU
+/// call that has failed still holds its stream afterwards: abort, revoke, shrink or destroy `comm`.
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state);
 
 // Ending them. None of these needs a peer.

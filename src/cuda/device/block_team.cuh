@@ -47,13 +47,16 @@ class BlockTeam {
     asm volatile("ld.volatile.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
     return value;
   }
-  __device__ static std::uint64_t exchange(std::uint64_t& word, std::uint64_t value) {
+  __device__ static std::uint64_t fetch_or(std::uint64_t& word, std::uint64_t value) {
     std::uint64_t old;
-    asm volatile("atom.global.exch.b64 %0, [%1], %2;"
+    asm volatile("atom.global.or.b64 %0, [%1], %2;"
                  : "=l"(old)
                  : "l"(&word), "l"(value)
                  : "memory");
     return old;
+  }
+  __device__ static void flip(std::uint64_t& word, std::uint64_t bits) {
+    asm volatile("red.global.xor.b64 [%0], %1;" ::"l"(&word), "l"(bits) : "memory");
   }
   __device__ static void add(std::uint64_t& word, std::uint64_t value) {
     asm volatile("red.global.add.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");

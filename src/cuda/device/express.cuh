@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(express_threads, blocks_per_multiprocessor)
                                                                                  inputs);
             });
           });
-  algorithms::conclude(team, task, {static_cast<int>(blockIdx.x), task.channels}, finished);
+  algorithms::conclude(team, task, blockIdx.x, finished);
 }
 
 }  // namespace allfold::cuda

@@ -26,10 +26,10 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
   BlockTeam::await_earlier_kernels();
   using algorithms::LentOutcome;
   const LentOutcome outcome = algorithms::Lent(team, lent, blockIdx.x).run();
-  const bool finished =
-      outcome == LentOutcome::declined ? run_declined(lent.task) : outcome == LentOutcome::finished;
-  algorithms::conclude(team, lent.task, {static_cast<int>(blockIdx.x), lent.task.channels},
-                       finished);
+  if (outcome == LentOutcome::finished) [[likely]]
+    return;
+  algorithms::conclude(team, lent.task, blockIdx.x,
+                       outcome == LentOutcome::declined && run_declined(lent.task));
 }
 
 }  // namespace allfold::cuda

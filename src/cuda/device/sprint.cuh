@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(sprint_threads<Ranks>, blocks_per_multiprocess
   const bool finished = algorithms::sprint<Ranks>(
       team, task, blockIdx.x,
       [&](const Vector(&inputs)[Ranks]) { return scaled_sum<Type>(inputs, scale); });
-  algorithms::conclude(team, task, {static_cast<int>(blockIdx.x), task.channels}, finished);
+  algorithms::conclude(team, task, blockIdx.x, finished);
 }
 
 }  // namespace allfold::cuda

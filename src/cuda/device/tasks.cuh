@@ -1,7 +1,6 @@
 // The kernel whose blocks talk to other ranks'.
 #pragma once
 
-#include "algorithms/conclude.hpp"
 #include "algorithms/run.hpp"
 #include "cuda/device/block_team.cuh"
 #include "cuda/device/payload.cuh"
@@ -45,11 +44,7 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
   for (int i = 0; i < count; ++i) {
     if (!is_assigned(payload, i * sizeof(Assignment))) continue;
     const Assignment& own = fetch(payload, i * sizeof(Assignment));
-    const bool finished =
-        algorithms::run_task(team, own.task, blockIdx.x - own.first_block, own.blocks);
-    algorithms::conclude(
-        team, own.task,
-        {static_cast<int>(blockIdx.x - own.first_block), own.blocks, own.is_followed}, finished);
+    algorithms::run_task(team, own.task, blockIdx.x - own.first_block, own.blocks);
   }
 }
 
