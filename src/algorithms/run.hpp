@@ -80,17 +80,23 @@ ALLFOLD_HOST_DEVICE bool run_collective(T& team, const Task& task, int index, in
   return true;
 }
 
-/// The same for any call, from counting it to concluding it.
+/// Apart from the rest, since a GPU that has to jump over code waits for memory.
+template <protocol::Team T>
+ALLFOLD_OUT_OF_LINE void conclude_share(T team, const Task& task, int index, int teams,
+                                        bool finished) {
+  Conclusion conclusion(team, task, index, teams);
+  finished ? conclusion.await_other_teams() : conclusion.give_up();
+}
+
+/// The same as `run_collective` for any call, from counting it to concluding it.
 template <protocol::Team T>
 ALLFOLD_HOST_DEVICE void run_task(T& team, const Task& task, int index, int teams) {
   if (task.first_step == 0) count_call(team, tally_of(task), index);
   const bool finished = is_point_to_point(task.kind())
                             ? run_point_to_point(team, task, index, teams)
                             : run_collective(team, task, index, teams);
-  if (finished && !task.is_followed) [[likely]]
-    return;
-  Conclusion conclusion(team, task, index, teams);
-  finished ? conclusion.await_other_teams() : conclusion.give_up();
+  if (!finished || task.is_followed) [[unlikely]]
+    conclude_share(team, task, index, teams, finished);
 }
 
 }  // namespace allfold::algorithms

@@ -159,7 +159,7 @@ Lender::Loan* Lender::post(const Allocated& allocation, const std::shared_ptr<co
   if (!number) return nullptr;
   // If that is the number of one that has been returned since, it is now this loan's.
   std::erase_if(ended_, [&](Loan& loan) {
-    if (loan.number == *number) drop_later(std::move(loan.owner));
+    if (loan.number == *number) drop_later(gpu_, std::move(loan.owner));
     return loan.number == *number;
   });
   return &(loans_[allocation.identity] = {*number, allocation.bytes, owner});
@@ -168,7 +168,7 @@ Lender::Loan* Lender::post(const Allocated& allocation, const std::shared_ptr<co
 void Lender::forget_returned() {
   std::erase_if(ended_, [&](Loan& loan) {
     const bool is_returned = ledger_.is_returned(loan.number);
-    if (is_returned) drop_later(std::move(loan.owner));
+    if (is_returned) drop_later(gpu_, std::move(loan.owner));
     return is_returned;
   });
 }
@@ -180,7 +180,7 @@ bool Lender::end_loans() {
     if (!promise) {
       over.push_back(identity);
     } else if (loan.owner.owner_before(promise->owner) || promise->owner.owner_before(loan.owner)) {
-      drop_later(std::exchange(loan.owner, promise->owner));
+      drop_later(gpu_, std::exchange(loan.owner, promise->owner));
     }
   }
   if (over.empty()) return true;

@@ -24,7 +24,7 @@ struct Rest {
   std::mutex mutex;
   std::condition_variable added;
   std::vector<Release> releases;
-  std::vector<std::shared_ptr<const void>> to_drop;
+  std::vector<std::pair<const Gpu*, std::shared_ptr<const void>>> to_drop;
   bool has_thread = false;
 };
 
@@ -124,18 +124,23 @@ void release_later(const Gpu& gpu, std::function<void()> release) {
   wake_watcher(rest);
 }
 
-void drop_later(std::shared_ptr<const void> object) noexcept {
+void drop_later(const Gpu& gpu, std::shared_ptr<const void> object) noexcept {
   auto& rest = per_process<Rest>();
   const std::lock_guard lock(rest.mutex);
-  rest.to_drop.push_back(std::move(object));
+  rest.to_drop.emplace_back(&gpu, std::move(object));
   wake_watcher(rest);
 }
 
 void drop_now() {
   auto& rest = per_process<Rest>();
   std::unique_lock lock(rest.mutex);
-  const auto dropped = std::exchange(rest.to_drop, {});
+  auto dropped = std::exchange(rest.to_drop, {});
   lock.unlock();
+  for (auto& [gpu, object] : dropped) {
+    const OnGpu on(*gpu);
+    const RelaxedCapture relaxed;
+    object.reset();
+  }
 }
 
 void release_now(const Gpu& gpu) { run_releases(&gpu); }

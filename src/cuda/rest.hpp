@@ -24,9 +24,9 @@ bool unless_exiting(const std::function<void()>& action);
 /// Runs `release` at rest, with `gpu` current. The first form does so at once if it can.
 void release_at_rest(const Gpu& gpu, std::function<void()> release);
 void release_later(const Gpu& gpu, std::function<void()> release);
-/// Drops a reference, which may run the program's code, when no call is unfinished. It calls
-/// neither that code nor CUDA itself.
-void drop_later(std::shared_ptr<const void> object) noexcept;
+/// Has a reference dropped when no call is unfinished, with `gpu` current. That may run the
+/// program's code. This calls neither that code nor CUDA.
+void drop_later(const Gpu& gpu, std::shared_ptr<const void> object) noexcept;
 
 /// For a caller's thread that may wait for the GPU anyway, as in `cudaFree`.
 void drop_now();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <utility>
 
 #include "base/process.hpp"
 #include "cuda/rest.hpp"
@@ -182,15 +183,15 @@ const Event& Sequence::leave_capture(cudaStream_t stream) {
 }
 
 void Sequence::keep_in_graph(cudaStream_t stream, const std::shared_ptr<const void>& object) {
-  using Kept = std::shared_ptr<const void>;
+  using Kept = std::pair<const Gpu*, std::shared_ptr<const void>>;
   constexpr const char* action = "attach memory to the graph";
   if (!captures_.front().kept.insert(object.get()).second) return;
   cudaGraph_t graph = frontier_of(stream).graph;
-  auto kept = std::make_unique<Kept>(object);
+  auto kept = std::make_unique<Kept>(&gpu_, object);
   // It runs on a thread of CUDA's, which may not call CUDA.
   const auto destroy = [](void* held) {
     const std::unique_ptr<Kept> owned(static_cast<Kept*>(held));
-    drop_later(std::move(*owned));
+    drop_later(*owned->first, std::move(owned->second));
   };
   cudaUserObject_t handle = nullptr;
   check(cudaUserObjectCreate(&handle, kept.get(), destroy, 1, cudaUserObjectNoDestructorSync),

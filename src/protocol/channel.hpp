@@ -83,18 +83,22 @@ class Channel {
   /// With `confirm`, none has retracted it by the time that the last has come.
   template <class Expected>
   ALLFOLD_HOST_DEVICE bool receive(const Expected& expected, bool confirm) {
-    bool received = for_each_vector([&](int peer, std::uint32_t vector) {
-      Vector data;
-      if (!inboxes_.receive(
-              peer, vector, [&] { return expected(peer); }, data))
-        return false;
-      keep(peer, vector, data);
-      if (packet_bytes_ == 0) team_.acquire(at_.far);
-      return true;
-    });
+    bool received = true;
+    do {
+      received = for_each_vector([&](int peer, std::uint32_t vector) {
+        Vector data;
+        if (!inboxes_.receive(
+                peer, vector, [&] { return expected(peer); }, data))
+          return false;
+        keep(peer, vector, data);
+        if (packet_bytes_ == 0) team_.acquire(at_.far);
+        return true;
+      });
+      if (!confirm) break;
+      confirm = false;
+    } while ((received = team_.sync_all(received)));
     // The barrier keeps a lane that has given up from leaving its warp one short.
     if (wide_) received = team_.sync_all(received) && receive_wide();
-    if (confirm) received = team_.sync_all(received) && receive_again();
     return inboxes_.end_hop(received);
   }
 
@@ -154,15 +158,6 @@ class Channel {
       const std::uint32_t vector = vector_held_at(position);
       const bool is_data = !holds_epoch(position) && vector < packet_bytes_ / sizeof(Vector);
       if (!visit(at_.peer_at(item / each + 1), position, is_data, data_at + vector)) return false;
-    }
-    return true;
-  }
-
-  ALLFOLD_HOST_DEVICE bool receive_again() {
-    for (int distance = team_.lane() + 1; distance < at_.ranks(); distance += team_.lanes()) {
-      const int peer = at_.peer_at(distance);
-      Vector data;
-      if (!wait_for(team_, at_, peer, [&] { return inboxes_.look(peer, 0, data); })) return false;
     }
     return true;
   }

@@ -71,7 +71,8 @@ struct Geometry {
     return queue_controls_at() + ranks * queues * sizeof(QueueControl);
   }
   [[nodiscard]] constexpr std::uint32_t slots_at() const {
-    return inboxes_at() + channels * 2 * ranks * inbox_lines() * sizeof(Vector);
+    return (inboxes_at() + channels * 2 * ranks * inbox_lines() * sizeof(Vector) + 1023) / 1024 *
+           1024;
   }
   [[nodiscard]] constexpr std::uint32_t queue_buffers_at() const {
     return slots_at() + channels * 2 * slot_bytes;

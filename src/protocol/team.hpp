@@ -11,8 +11,10 @@
 
 #ifdef __CUDA_ARCH__
 #define ALLFOLD_UNROLL _Pragma("unroll")
+#define ALLFOLD_OUT_OF_LINE __host__ __device__ __noinline__
 #else
 #define ALLFOLD_UNROLL
+#define ALLFOLD_OUT_OF_LINE ALLFOLD_HOST_DEVICE
 #endif
 
 namespace allfold::protocol {
