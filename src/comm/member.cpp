@@ -87,10 +87,7 @@ RetryCheck::Past Member::past() {
   if (options_.device->is_cuda() && !spans_hosts() &&
       (session_->failed() || !session_->lost_ranks().empty())) {
     // Only the GPU knows what has finished, once nothing is left on it.
-    if (session_->any_failed()) {
-      session_->fail(AbortedError(concat("rank ", rank_, " shrank the communicator"), {rank_}));
-      backend_->notice_failure();
-    }
+    backend_->notice_failure();
     drain();
     if (const std::optional<Position> on_gpu = backend_->position()) {
       const Position on_host = std::exchange(position, *on_gpu);

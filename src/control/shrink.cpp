@@ -110,8 +110,11 @@ class Shrink {
           request_.watch();
           if (Clock::now() >= first_probe) probe(missing());
           if (Clock::now() < deadline_) return;
-          const Ranks late = missing();
-          throw TimeoutError(concat("shrink: ", late.empty() ? "the ranks" : spell_ranks(late),
+          // One that came, and has given up already, is not to blame.
+          const Ranks late = those(missing(), [&](int rank) {
+            return votes_[rank].stage != Stage::idle || votes_[rank].proposal != own().proposal;
+          });
+          throw TimeoutError(concat("shrink: ", late.empty() ? "the ranks that gave it up" : spell_ranks(late),
                                     " did not arrive within ", request_.timeout.count(),
                                     " s; exclude a rank that will not call it"),
                              late);
@@ -177,8 +180,22 @@ class Shrink {
         others);
   }
 
+  /// This rank may have learnt of a fault elsewhere. A rank that is waiting for it must learn too.
+  void fail_if_others_have() {
+    if (session_.failed()) return;
+    const Ranks lost = those(session_.lost_ranks(), [&](int rank) {
+      return session_.board().has_failed(rank) || session_.presence(rank) != Presence::left;
+    });
+    if (!lost.empty()) {
+      session_.fail(session_.loss_error(lost, {}));
+    } else if (cuts_ > 0) {
+      session_.fail(session_.cuts().error(self_, {}));
+    }
+  }
+
   /// Those who would carry on. This rank is not among them if it is on the losing side of a cut.
   void choose_members() {
+    fail_if_others_have();
     electorate_ = find_electorate();
     const RankBits excluded = request_.exclude.empty() ? late_ranks() : bits_of(request_.exclude);
     candidates_ = those(list_of(electorate_ & ~ended_ & ~excluded, size_), [&](int rank) {

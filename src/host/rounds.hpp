@@ -45,9 +45,12 @@ class Rounds {
 
   /// Posts the next round. The result is for `co_await`, after which comes `passed` or `agree`.
   Condition post() {
-    // A lender that has failed may have reused a buffer while this rank read it.
+    // A rank that has failed by now cannot finish, and may have reused a buffer that it lent.
     engine_.lending.check_lenders(call_);
-    return advance();
+    const std::uint64_t round = ++engine_.round;
+    const Scratch& scratch = engine_.scratch;
+    scratch.header(engine_.rank, round).round.store(round, std::memory_order_release);
+    return scratch.all_posted(engine_.rank, round);
   }
 
   /// The same for the call's first round, which carries its signature.
@@ -59,7 +62,7 @@ class Rounds {
                  : numeric::load_scalar(call_.type, call_.scalar_address);
     header.signature = call_.signature;
     header.scalar = scalar;
-    Condition posted = advance();
+    Condition posted = post();
     posted.more_follow = more_follow;
     return posted;
   }
@@ -115,13 +118,6 @@ class Rounds {
 
  private:
   static constexpr std::size_t most_reclaimed = 2048;
-
-  Condition advance() {
-    const std::uint64_t round = ++engine_.round;
-    const Scratch& scratch = engine_.scratch;
-    scratch.header(engine_.rank, round).round.store(round, std::memory_order_release);
-    return scratch.all_posted(engine_.rank, round);
-  }
 
   /// Whichever rank gets here first, rank 0 is one side of the report.
   [[gnu::cold]] void fail_on_signature(int peer, Signature theirs) const {

@@ -47,26 +47,27 @@ bool awaits_rank_on_own_core(const Job& job) {
   return false;
 }
 
-/// Whether the job cannot finish without `rank`.
+/// Whether the job cannot finish without `rank`, which is lost. Once a rank has failed, no rank
+/// posts another round of a collective.
 bool needs(const Job& job, int rank) {
   const Condition& condition = job.task.condition();
-  return condition.more_follow || condition.awaits(rank);
+  if (condition.more_follow || condition.awaits(rank)) return true;
+  return !is_point_to_point(job.call->kind) && job.engine->session.board().has_failed(rank) &&
+         !condition.met();
 }
 
-/// A peer may finish a call and then fail the communicator; the call has still succeeded.
+/// A peer may finish a call and then fail; the call has still succeeded.
 void throw_if_stranded(Jobs jobs) {
   for (const Job* job : jobs) {
     control::Session& session = job->engine->session;
-    if (!session.any_failed() && !session.failed()) continue;
-    const Condition& condition = job->task.condition();
-    if (session.failed() && !condition.met()) session.throw_if_failed();
-    for (int rank = condition.first_rank; rank < condition.first_rank + condition.ranks; ++rank) {
-      if (rank == session.rank() || !session.board().has_failed(rank) || !needs(*job, rank))
-        continue;
-      std::vector<int> needed = session.lost_ranks();
-      std::erase_if(needed, [&](int lost) { return !needs(*job, lost); });
-      if (!needed.empty()) session.fail_for(needed, *job->call);
-    }
+    if (session.failed() && !job->task.condition().met()) session.throw_if_failed();
+    const bool is_hit = is_point_to_point(job->call->kind)
+                            ? session.board().has_failed(job->call->root)
+                            : session.any_failed();
+    if (!is_hit) continue;
+    std::vector<int> needed = session.lost_ranks();
+    std::erase_if(needed, [&](int rank) { return !needs(*job, rank); });
+    if (!needed.empty()) session.fail_for(needed, *job->call);
   }
 }
 

@@ -81,6 +81,7 @@ void Losses::check_new(const Call& call, std::uint64_t collective) const {
 
 bool Losses::needs(const Job& job, int rank, Clock::time_point now) {
   const control::Session& session = workshop_.session;
+  if (is_point_to_point(job.call.kind) && rank != job.call.root) return false;
   const std::optional<bool> has_done = has_done_its_part(rank, job.call, job.collective);
   if (has_done == false) return true;
   if (!job.awaits(rank)) return false;

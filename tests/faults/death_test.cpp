@@ -78,30 +78,58 @@ TEST(Stop, IsNamedAtTheTimeoutAndDroppedByShrink) {
   }
 }
 
-TEST(Death, FailsRanksThatNeverWaitForTheVictim) {
+TEST(Death, FailsOnlyTheCallsThatNeedTheVictim) {
   auto ranks = start_ranks(4, [](Communicator& comm) {
-    comm.barrier();
-    if (comm.rank() == 3) raise(SIGKILL);
-    std::array data{0};
-    const Error error = expect_error<PeerLostError>(
-        [&] {
-          if (comm.rank() == 2) comm.recv(data, 0);
-          for (;;) comm.rank() == 0 ? comm.send(data, 1) : comm.recv(data, 0);
-        },
-        {"rank 3 died"});
+    std::array data{comm.rank()};
+    if (comm.rank() == 3) {
+      comm.send(data, 2);
+      raise(SIGKILL);
+    }
+    wait_until([&] { return !comm.lost_ranks().empty(); });
+    EXPECT_EQ(comm.lost_ranks(), std::vector{3});
+    if (comm.rank() == 2) comm.recv(data, 3);
+    if (comm.rank() < 2) comm.recv(data, comm.rank() + 1);
+    // Longer than any wait for news.
+    sleep_for(0.6);
+    if (comm.rank() > 0) comm.send(data, comm.rank() - 1);
+    EXPECT_EQ(data[0], 3);
+    EXPECT_FALSE(comm.error());
+    // Rank 2 gives up, and the others name the cause.
+    const Error error = expect_error<PeerLostError>([&] { comm.recv(data, comm.rank() + 1); },
+                                                    {"recv(1 × int32", "rank 3 died"});
     EXPECT_EQ(error.ranks(), std::vector{3});
   });
   join_all(ranks, {3});
 }
 
-TEST(Death, ShowsInAQueryAndInANonBlockingCall) {
+TEST(Death, FailsASendThatWouldNeverWait) {
+  auto ranks = start_ranks(2, [](Communicator& comm) {
+    if (comm.rank() == 1) raise(SIGKILL);
+    wait_until([&] { return !comm.lost_ranks().empty(); });
+    expect_error<PeerLostError>([&] { comm.send(std::array{1}, 1); }, {"rank 1 died"});
+  });
+  join_all(ranks, {1});
+}
+
+TEST(Death, InALongCallIsNamedWhileAnotherRankIsLate) {
+  const auto scene = shared<Scene>();
+  auto ranks = start_ranks(3, [&](Communicator& comm) {
+    ++scene->running;
+    if (comm.rank() == 2) return wait_until([&] { return scene->noticed > 0; });
+    expect_error<PeerLostError>([&] { exercise_all_reduce(comm, {1 << 20}); }, {"rank 0 died"});
+    ++scene->noticed;
+  });
+  wait_until([&] { return scene->running == 3; });
+  sleep_for(0.3);
+  ranks[0].signal(SIGKILL);
+  join_all(ranks, {0});
+}
+
+TEST(Death, ShowsInANonBlockingCall) {
   auto ranks = start_ranks(3, [](Communicator& comm) {
-    Communicator other = comm.split(0, 0);
-    other.barrier();
     if (comm.rank() == 1) raise(SIGKILL);
     expect_error<PeerLostError>([&] { async([&] { comm.barrier(); }).wait(); }, {"rank 1 died"});
-    wait_until([&] { return other.error().has_value(); });
-    EXPECT_EQ(other.error()->ranks(), std::vector{1});
+    EXPECT_EQ(comm.error()->ranks(), std::vector{1});
   });
   join_all(ranks, {1});
 }

@@ -4,6 +4,7 @@ Where those are not allowed, `Loopback` stands in, with a host id for each host.
 """
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
@@ -190,6 +191,28 @@ class Namespaces(Hosts):
         """Its packets vanish, and nobody is told. Returns when."""
         self._ip(self._switch, f"link set port{host} nomaster")
         return time.monotonic()
+
+    def block(self, source, target):
+        """What one host sends to another vanishes. The other direction still works."""
+        self.ip(
+            source,
+            f"neighbour replace {self.address(target)} lladdr 02:00:00:00:00:01 "
+            "nud permanent dev eth0",
+        )
+
+    def mend(self):
+        """Undoes every `cut` and `block`."""
+        for host in range(len(self._holders)):
+            self._ip(self._switch, f"link set port{host} master switch")
+            self.ip(host, "neighbour flush dev eth0 nud all")
+
+    def move_to(self, host):
+        """For a forked child, which has one thread."""
+        for kind in ["user"] * self._as_user + ["net"]:
+            with open(f"/proc/{self._holders[host]}/ns/{kind}") as namespace:
+                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
+                    raise OSError(ctypes.get_errno(), "could not enter a namespace")
+        self._as_user = False
 
     def bytes_sent(self, host):
         lines = Path(f"/proc/{self._holders[host]}/net/dev").read_text().splitlines()
