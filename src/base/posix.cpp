@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 
 namespace allfold {
@@ -42,6 +43,7 @@ Descriptor::~Descriptor() {
 }
 
 Descriptor make_memory_file(const char* name, std::size_t bytes) {
+  const StandardDescriptorGuard guard;
   Descriptor file{memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING)};
   if (!file) throw_system_error("create shared memory");
   grow_file(file.get(), bytes);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/process.hpp"
+#include "base/standard_descriptors.hpp"
 
 namespace allfold {
 namespace {
@@ -33,6 +34,7 @@ OpenSockets& open_sockets() {
 }  // namespace
 
 Socket::Socket(const std::function<int()>& open) : owner_(process_token()) {
+  const StandardDescriptorGuard guard;
   const std::lock_guard lock(open_sockets().mutex);
   std::vector<int>& fds = open_sockets().fds;
   fds.emplace_back();

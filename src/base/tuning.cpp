@@ -11,6 +11,7 @@
 #include <system_error>
 
 #include "allfold/error.hpp"
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 
 namespace allfold {
@@ -111,6 +112,7 @@ std::string spell_threshold(Text key, Threshold threshold) {
 }
 
 std::string read_tuning_file(const std::string& path) {
+  const StandardDescriptorGuard guard;
   const auto close = [](std::FILE* file) { std::fclose(file); };
   const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "re"));
   std::string text;

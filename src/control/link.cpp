@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "base/standard_descriptors.hpp"
 #include "control/board.hpp"
 
 namespace allfold::control {
@@ -94,6 +95,7 @@ bool Link::send(const Message& message, int file) const {
 std::optional<Delivery> Link::receive() const {
   std::vector<std::byte> bytes(max_message_bytes);
   Envelope envelope(bytes);
+  const StandardDescriptorGuard guard;
   ssize_t length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
   // A reset is reported once, ahead of the peer's last words. So is the end of the connection, if
   // the peer speaks and hangs up just after the kernel has found nothing to read.

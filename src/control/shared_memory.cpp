@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/process.hpp"
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 
 namespace allfold::control {
@@ -48,6 +49,7 @@ void SharedMemory::peek(const std::string& path,
                         const std::function<void(const SharedMemory&)>& look) {
   auto& attached = per_process<Attached>();
   const std::lock_guard lock(attached.mutex);
+  const StandardDescriptorGuard guard;
   // A descriptor that only names the file pins it, and closing it drops no lock.
   const Descriptor name{open(path.c_str(), O_PATH | O_CLOEXEC)};
   struct stat facts {};

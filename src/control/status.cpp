@@ -9,6 +9,7 @@
 #include <map>
 
 #include "base/clock.hpp"
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 #include "control/board.hpp"
 #include "control/liveness.hpp"
@@ -116,6 +117,7 @@ std::optional<JobStatus> read_job(std::span<std::byte> memory,
 
 std::vector<JobStatus> live_jobs() {
   using namespace control;
+  const StandardDescriptorGuard guard;
   std::map<std::string, JobStatus> found;
   const auto look = [&](const SharedMemory& memory) {
     const auto job = read_file(memory);

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "allfold/error.hpp"
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 
 // cuda.h's macros turn a function's name into that of its current version.
@@ -78,6 +79,7 @@ const Driver* driver_if_loaded() {
   if (const Driver* found = known.load(std::memory_order_acquire)) return found;
   const unsigned long long loaded = libraries_loaded();
   if (loaded == absent_at.load()) return nullptr;
+  const StandardDescriptorGuard guard;
   void* library = dlopen(driver_file, RTLD_NOW | RTLD_NOLOAD);
   if (library == nullptr) {
     absent_at = loaded;
@@ -90,6 +92,7 @@ const Driver* driver_if_loaded() {
 
 const Driver& driver() {
   static const Driver& started = []() -> const Driver& {
+    keep_standard_descriptors_taken();
     int count = 0;
     check(cudaGetDeviceCount(&count), "start CUDA");
     const Driver* found = driver_if_loaded();

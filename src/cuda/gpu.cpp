@@ -5,6 +5,7 @@
 
 #include "allfold/error.hpp"
 #include "base/process.hpp"
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 
 namespace allfold::cuda {
@@ -30,6 +31,7 @@ std::array<char, 16> uuid_of(int index) {
 }
 
 void require_device(int index) {
+  keep_standard_descriptors_taken();
   int count = 0;
   check(cudaGetDeviceCount(&count), "start CUDA");
   if (index < 0 || index >= count) {

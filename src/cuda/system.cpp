@@ -1,4 +1,5 @@
 // What GPUs there are. None of this makes a context.
+#include "base/standard_descriptors.hpp"
 #include "cuda/entry.hpp"
 #include "cuda/gpu.hpp"
 
@@ -7,11 +8,15 @@ namespace allfold::cuda {
 bool built() { return true; }
 
 int device_count() {
+  const StandardDescriptorGuard guard;
   int count = 0;
-  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess) return 0;
+  keep_standard_descriptors_taken();
+  return count;
 }
 
 int current_device() {
+  keep_standard_descriptors_taken();
   int index = 0;
   check(cudaGetDevice(&index), "start CUDA");
   return index;

@@ -14,6 +14,7 @@
 #include <sstream>
 
 #include "base/posix.hpp"
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 
 namespace allfold::net {
@@ -77,6 +78,7 @@ std::uint16_t SocketAddress::port() const {
 }
 
 std::vector<Interface> interfaces(const std::string& wanted) {
+  const StandardDescriptorGuard guard;
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) throw_system_error("list the network interfaces");
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
@@ -103,6 +105,7 @@ std::vector<Interface> interfaces(const std::string& wanted) {
 }
 
 std::vector<Address> resolve(const std::string& names) {
+  const StandardDescriptorGuard guard;
   std::vector<Address> found;
   std::istringstream stream(names);
   for (std::string name; std::getline(stream, name, ',');) {
@@ -119,6 +122,7 @@ std::vector<Address> resolve(const std::string& names) {
 }
 
 std::uint64_t machine_key() {
+  const StandardDescriptorGuard guard;
   std::string kernel;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> kernel;
   if (kernel.empty()) {

@@ -3,6 +3,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/standard_descriptors.hpp"
+
 namespace allfold::net {
 namespace {
 
@@ -58,6 +60,7 @@ std::vector<std::byte> UcxWorker::address() const {
 }
 
 void UcxWorker::connect(Peer& peer, int rank) {
+  keep_standard_descriptors_taken();
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import sys
 
@@ -53,6 +54,12 @@ def test_no_launcher():
 def test_allfold_run():
     ended = launch(3, *program("join"))
     assert joined(ended.stdout) == JOINED, ended.stderr
+
+
+def test_allfold_run_with_its_standard_streams_closed(tmp_path):
+    script = f"{shlex.join(program('join'))} >>{tmp_path}/output; echo lost; echo lost >&2"
+    ended = launch(3, "sh", "-c", script, preexec_fn=lambda: os.closerange(0, 3))
+    assert (ended.returncode, joined((tmp_path / "output").read_text())) == (0, JOINED)
 
 
 def test_mpirun():

@@ -11,8 +11,16 @@ from allfold import bench
 from allfold.cli import _doctor, _nccl, _plan, _run, _status
 
 
+def _open_closed_streams() -> None:
+    """Otherwise a pipe to a rank would take the number of one, and messages would go into it."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a subcommand and returns its exit status."""
+    _open_closed_streams()
     parser = argparse.ArgumentParser(
         prog="allfold", description="Exact, fast collective communication on CPUs and GPUs."
     )
