@@ -9,6 +9,7 @@
 
 #include "allfold/system.hpp"
 #include "base/posix.hpp"
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 
 namespace allfold {
@@ -62,12 +63,15 @@ std::uint64_t random_word() {
 
 std::thread start_thread(const char* name, std::function<void()> body) {
   const SignalsBlocked blocked;
+  const StandardDescriptorGuard guard;
   try {
-    return std::thread([name, body = std::move(body)] {
+    std::thread thread([body = std::move(body)] {
       on_library_thread = true;
-      pthread_setname_np(pthread_self(), name);
       body();
     });
+    // This goes through /proc. A thread would name itself with prctl, which a sandbox may kill for.
+    pthread_setname_np(thread.native_handle(), name);
+    return thread;
   } catch (const std::system_error& error) {
     throw ResourceError(concat("could not start one more thread (", name, "): ", error.what(),
                                "; see `ulimit -u` and `ulimit -v`"));

@@ -42,7 +42,7 @@ Engine::Engine(control::Rendezvous& rendezvous, control::Session& session, const
                settings.thresholds,
                is_intel()},
       scratch(rendezvous),
-      lending(rendezvous, session, scratch, plan::may_fetch_on_host(topology)),
+      lending(rendezvous, session, scratch, topology),
       round(settings.first_epoch),
       offers(size),
       scalars(size),

@@ -14,12 +14,22 @@ namespace allfold::host {
 
 class Fetching {
  public:
-  /// Collective. Unless it is `wanted` by all ranks, none even tries.
-  Fetching(control::Rendezvous& rendezvous, control::Session& session, bool wanted);
+  enum class Policy : std::uint8_t {
+    never,
+    /// A seccomp filter may kill the process for trying, and there is no way to ask it.
+    unless_filtered,
+    /// The user vouches for a filter that is there at set-up.
+    forced,
+  };
 
-  /// Whether every rank can fetch these bytes of this one's. A device's memory may not allow it.
-  [[nodiscard]] bool can_offer(const void* data, std::size_t bytes) const;
-  void fetch(int rank, std::uint64_t address, std::byte* to, std::size_t bytes) const;
+  /// Collective. Unless the policy lets all ranks, none even tries.
+  Fetching(control::Rendezvous& rendezvous, control::Session& session, Policy policy);
+
+  /// Whether the other ranks are likely to be able to fetch from this one.
+  [[nodiscard]] bool can_offer() const { return offers_; }
+  void stop_offering() { offers_ = false; }
+  /// False if the system refuses, or the rank has died. `to` may then hold anything.
+  [[nodiscard]] bool fetch(int rank, std::uint64_t address, std::byte* to, std::size_t bytes) const;
 
  private:
   /// After a death the pid may be some other process's, so each read takes the token too.
@@ -29,12 +39,10 @@ class Fetching {
     std::uint64_t token_address;
   };
 
-  /// 0, or the reason as an `errno`.
-  [[nodiscard]] int read(int rank, std::uint64_t address, std::byte* to, std::size_t bytes) const;
-
   control::Session& session_;
-  /// Empty unless all ranks can read each other.
   std::vector<Source> sources_;
+  bool trusts_filter_ = false;
+  bool offers_ = false;
 };
 
 }  // namespace allfold::host

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/process.hpp"
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 
 namespace allfold::host {
@@ -60,6 +61,12 @@ bool covers(const Mapping& mapping, std::uint64_t start, std::size_t offset, std
   return start <= size && offset <= size - start && bytes <= size - start - offset;
 }
 
+Fetching::Policy fetching_policy(const plan::HostTopology& topology) {
+  if (!plan::may_fetch_on_host(topology)) return Fetching::Policy::never;
+  return topology.forced.protocol == Protocol::direct ? Fetching::Policy::forced
+                                                      : Fetching::Policy::unless_filtered;
+}
+
 }  // namespace
 
 Lending::Reading::Reading(const Lending& lending, const Call& call, bool borrows) {
@@ -88,15 +95,17 @@ void Lending::fail_if_lender_failed(const Call& call) const {
 }
 
 Lending::Lending(control::Rendezvous& rendezvous, control::Session& session, const Scratch& scratch,
-                 bool may_fetch)
+                 const plan::HostTopology& topology)
     : session_(session),
       scratch_(scratch),
       one_process_(std::ranges::count(rendezvous.processes(), process_token()) == session.size()),
-      fetching_(rendezvous, session, may_fetch && !one_process_),
+      fetching_(rendezvous, session,
+                one_process_ ? Fetching::Policy::never : fetching_policy(topology)),
       peers_(session.size()) {
   if (one_process_) return;
   arena_ = Arena::of_this_process();
   if (std::ranges::count(rendezvous.processes(), process_token()) > 1) {
+    const StandardDescriptorGuard guard;
     const auto own = ArenaView::of(Descriptor{fcntl(arena_->fd(), F_DUPFD_CLOEXEC, 0)});
     for (Peer& peer : peers_) peer.arena = own;
   }
@@ -114,13 +123,15 @@ Loan Lending::make_loan(const void* data, std::size_t bytes, bool within_process
 
 Loan Lending::lend_through_kernel(const void* data, std::size_t bytes) const {
   const auto address = reinterpret_cast<Loan>(data);
-  const bool can_lend = bytes > 0 && address < through_kernel && fetching_.can_offer(data, bytes);
+  const bool can_lend = bytes > 0 && address < through_kernel && fetching_.can_offer();
   return can_lend ? through_kernel | address : 0;
 }
 
-void Lending::copy(int lender, Loan loan, std::size_t offset, std::size_t bytes, std::byte* to,
+bool Lending::is_through_kernel(Loan loan) { return (loan & through_kernel) != 0; }
+
+bool Lending::copy(int lender, Loan loan, std::size_t offset, std::size_t bytes, std::byte* to,
                    const Copier& copier) {
-  if ((loan & through_kernel) != 0) {
+  if (is_through_kernel(loan)) {
     loan ^= through_kernel;
     if (!session_.same_process(lender)) return fetching_.fetch(lender, loan + offset, to, bytes);
   }
@@ -131,6 +142,7 @@ void Lending::copy(int lender, Loan loan, std::size_t offset, std::size_t bytes,
   } else {
     copier.deliver(to, from, bytes);
   }
+  return true;
 }
 
 const std::byte* Lending::borrow(int lender, Loan loan, std::size_t offset, std::size_t bytes) {

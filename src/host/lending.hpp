@@ -11,6 +11,7 @@
 #include "host/copy.hpp"
 #include "host/fetching.hpp"
 #include "host/scratch.hpp"
+#include "plan/host_plan.hpp"
 
 namespace allfold::host {
 
@@ -36,7 +37,7 @@ class Lending {
 
   /// Collective.
   Lending(control::Rendezvous& rendezvous, control::Session& session, const Scratch& scratch,
-          bool may_fetch);
+          const plan::HostTopology& topology);
 
   /// To every rank, or to one.
   [[nodiscard]] Loan lend(const void* data, std::size_t bytes) const {
@@ -48,13 +49,16 @@ class Lending {
 
   /// For a buffer that those refuse, if its borrowers will only `copy` it.
   [[nodiscard]] Loan lend_through_kernel(const void* data, std::size_t bytes) const;
+  [[nodiscard]] static bool is_through_kernel(Loan loan);
+  /// Once a borrower's `copy` has been refused.
+  void stop_lending_through_kernel() { fetching_.stop_offering(); }
 
   /// The `bytes` at `offset` in a lent buffer, until the next `borrow` from that rank.
   const std::byte* borrow(int lender, Loan loan, std::size_t offset, std::size_t bytes);
 
-  /// The same bytes, copied.
-  void copy(int lender, Loan loan, std::size_t offset, std::size_t bytes, std::byte* to,
-            const Copier& copier);
+  /// The same bytes, copied. False if the kernel refused: the lender must then stage them.
+  [[nodiscard]] bool copy(int lender, Loan loan, std::size_t offset, std::size_t bytes,
+                          std::byte* to, const Copier& copier);
 
   /// Throws if this rank has failed, or one that may lend to `call`. No rank finishes a call while
   /// another reads its buffer, so one that has failed has not done its part.

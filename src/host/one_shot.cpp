@@ -50,6 +50,7 @@ class OneShot {
     for (int peer = 0; peer < engine_.size; ++peer) {
       const bool lent = engine_.offers[peer].input != 0;
       any_lent_ |= lent;
+      any_through_kernel_ |= lent && lends_through_kernel(peer);
       all_lent &= lent || !route_.sends(peer);
     }
     if (all_lent) step_ = plan::host_direct_step;
@@ -58,7 +59,7 @@ class OneShot {
 
   /// Copies the current step of this rank's input into its next slot.
   void stage() const {
-    if (lent_ || exchanged_ || !route_.sends(engine_.rank)) return;
+    if (lent_ || exchanged_ || !route_.sends(engine_.rank) || is_left_out(engine_.rank)) return;
     if (!route_.addressed()) return stage_for(0);
     // Downwards, so that the line with the flag, which the others poll, is written last.
     for (int peer = engine_.size - 1; peer >= 0; --peer) {
@@ -86,7 +87,37 @@ class OneShot {
     return any_lent_ || call_.kind == CallKind::all_to_all_uneven;
   }
 
+  /// Fills the closing round's slot.
+  void close() const {
+    if (!any_through_kernel_) return;
+    engine_.scratch.header(engine_.rank, rounds_.next()).packet[0] = std::byte{refused_};
+  }
+
+  /// After the closing round. If the kernel refused any rank a copy, all start again with just the
+  /// buffers that were lent through it, and stage those. Other inputs may have been overwritten.
+  bool starts_again() {
+    if (!any_through_kernel_) return false;
+    for (int peer = 0; peer < engine_.size; ++peer) {
+      if (peer == engine_.rank) continue;
+      refused_ |= engine_.scratch.header(peer, rounds_.latest()).packet[0] != std::byte{};
+    }
+    if (!refused_) return false;
+    engine_.lending.stop_lending_through_kernel();
+    rounds_.report(plan_.choice, false);
+    again_ = true;
+    lent_ = any_lent_ = false;
+    step_ = plan_.step;
+    at_ = 0;
+    return true;
+  }
+
  private:
+  [[nodiscard]] bool lends_through_kernel(int rank) const {
+    return Lending::is_through_kernel(engine_.offers[rank].input);
+  }
+  /// Whether the rank's data has arrived already.
+  [[nodiscard]] bool is_left_out(int rank) const { return again_ && !lends_through_kernel(rank); }
+
   [[nodiscard]] bool is_ll() const { return plan_.choice.protocol == Protocol::ll; }
 
   [[nodiscard]] std::byte* staging(int from, int to, std::uint64_t round) const {
@@ -192,20 +223,21 @@ class OneShot {
   [[nodiscard]] bool can_exchange() const {
     const bool is_mutual = call_.kind == CallKind::all_to_all ||
                            (call_.kind == CallKind::all_gather && engine_.size == 2);
-    return rounds_.copier().cold() && is_mutual && !is_ll() && !any_lent_ &&
+    return rounds_.copier().cold() && is_mutual && !is_ll() && !any_lent_ && !again_ &&
            at_ + 2 * step_ <= longest_;
   }
 
-  void copy() const {
+  void copy() {
     // Each rank starts with its own piece, which spreads the readers over the senders.
     for (int turn = 0, peer = engine_.rank; turn < engine_.size;
          ++turn, peer = peer + 1 == engine_.size ? 0 : peer + 1) {
-      if (!route_.hears(peer)) continue;
+      if (!route_.hears(peer) || is_left_out(peer)) continue;
       const auto [offset, bytes] = route_.incoming(peer).step(at_, step_);
       if (bytes == 0) continue;
       std::byte* to = call_.output + offset;
       if (const Loan loan = loan_of(peer); loan != 0) {
-        engine_.lending.copy(peer, loan, lent_offset(peer), bytes, to, rounds_.copier());
+        refused_ |=
+            !engine_.lending.copy(peer, loan, lent_offset(peer), bytes, to, rounds_.copier());
       } else if (exchanged_ && peer != engine_.rank) {
         const std::byte* next = call_.input + route_.outgoing(peer).offset + at_ + step_;
         rounds_.copier().exchange(to, staging(peer, engine_.rank, rounds_.latest()), next, bytes);
@@ -226,6 +258,10 @@ class OneShot {
   std::size_t longest_;
   bool lent_ = false;
   bool any_lent_ = false;
+  bool any_through_kernel_ = false;
+  /// The kernel has refused a copy; and the call has therefore started again.
+  bool refused_ = false;
+  bool again_ = false;
   /// `deliver` has staged the next step too.
   bool exchanged_ = false;
 };
@@ -243,7 +279,12 @@ Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
     co_await rounds.post();
     rounds.passed();
   }
-  if (shot.needs_closing_round()) {
+  if (!shot.needs_closing_round()) co_return;
+  shot.close();
+  co_await rounds.post();
+  rounds.passed();
+  for (bool more = shot.starts_again(); more; more = shot.deliver()) {
+    shot.stage();
     co_await rounds.post();
     rounds.passed();
   }

@@ -7,6 +7,9 @@
 namespace allfold::host {
 namespace {
 
+/// Handed back in place of a block, for a loan that could not be copied. Its sender stages instead.
+constexpr Block loan_refused = 1;
+
 /// Takes the line away from its last reader now, so that the next send need not wait for that.
 void claim(Cell& cell) {
 #if defined(__x86_64__)
@@ -30,15 +33,17 @@ Loan offer_loan(const Engine& engine, const Call& call, std::size_t total, bool 
   return engine.lending.lend_through_kernel(call.input, total);
 }
 
-void copy_borrowed(Engine& engine, const Call& call, const Copier& copier, Loan loan,
+/// False if the kernel refused.
+bool copy_borrowed(Engine& engine, const Call& call, const Copier& copier, Loan loan,
                    std::size_t total) {
   for (std::size_t at = 0; at < total; at += plan::host_direct_step) {
     const std::size_t bytes = std::min(plan::host_direct_step, total - at);
     const Lending::Reading reading(engine.lending, call, true);
-    engine.lending.copy(call.root, loan, at, bytes, call.output + at, copier);
+    if (!engine.lending.copy(call.root, loan, at, bytes, call.output + at, copier)) return false;
   }
   // A sender that has failed may have reused its buffer meanwhile.
   engine.lending.check_lenders(call);
+  return true;
 }
 
 /// How many blocks an exchange sends before it starts to receive. Between Intel's cores, a whole
@@ -57,7 +62,7 @@ Task send(Engine& engine, const Call& call, bool receives_too) {
   const Credit& credit = scratch.credit(engine.rank, peer);
   const std::size_t total = call.count * size_of(call.type);
   const Copier copier(call.kind, total, engine.size, false);
-  const Loan loan = offer_loan(engine, call, total, receives_too);
+  Loan loan = offer_loan(engine, call, total, receives_too);
 
   std::size_t at = 0;
   do {
@@ -87,8 +92,13 @@ Task send(Engine& engine, const Call& call, bool receives_too) {
     engine.wake(peer);
     at += bytes;
     if (receives_too && at < total && at >= lead(copier) * bytes) co_await Pause{};
+    if (loan == 0) continue;
+    co_await Condition{&credit.emptied, line.sent, peer};
+    if (credit.blocks[line.sent % Scratch::cells_per_channel] == loan_refused) {
+      engine.lending.stop_lending_through_kernel();
+      loan = at = 0;
+    }
   } while (at < total);
-  if (loan != 0) co_await Condition{&credit.emptied, line.sent, peer};
   if (line.has_free_cell()) claim(scratch.cell(engine.rank, peer, line.sent + 1));
 }
 
@@ -107,9 +117,10 @@ Task receive(Engine& engine, const Call& call) {
     co_await Condition{&cell.number, number, peer};
     check_signature(engine, call, cell.signature);
     const Loan loan = at == 0 ? cell.loan : 0;
-    const std::size_t bytes = loan != 0 ? total : std::min(scratch.block_capacity(), total - at);
+    std::size_t bytes = loan != 0 ? total : std::min(scratch.block_capacity(), total - at);
     if (loan != 0) {
-      copy_borrowed(engine, call, copier, loan, total);
+      if (!copy_borrowed(engine, call, copier, loan, total)) bytes = 0;
+      credit.blocks[number % Scratch::cells_per_channel] = bytes == 0 ? loan_refused : 0;
     } else if (bytes > cell.packet.size()) {
       const auto block = std::to_integer<Block>(cell.packet[0]);
       copier.deliver(call.output + at, scratch.block(engine.rank, peer, block), bytes);

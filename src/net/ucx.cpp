@@ -10,6 +10,7 @@
 
 #include "allfold/error.hpp"
 #include "base/process.hpp"
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 
 namespace allfold::net {
@@ -38,13 +39,14 @@ class Defaults {
 };
 
 Ucx open_library(const Settings& settings) {
-  // No signal handlers, no hooks in malloc and mmap, no printing, and no GPU runtime.
+  // No signal handlers, no hooks in malloc and mmap, no printing, and no GPU runtime. The modules
+  // for one host are not needed, and cma's probes (process_vm_writev, prctl) can be fatal.
   const Defaults defaults{{"UCX_ERROR_SIGNALS", ""},
                           {"UCX_HANDLE_ERRORS", "none"},
                           {"UCX_DEBUG_SIGNO", "0"},
                           {"UCX_MEM_EVENTS", "n"},
                           {"UCX_MEMTYPE_CACHE", "n"},
-                          {"UCX_MODULES", "^cuda,rocm,ze,fuse"},
+                          {"UCX_MODULES", "^cuda,rocm,ze,fuse,cma,knem,xpmem"},
                           {"UCX_VFS_ENABLE", "n"},
                           {"UCX_LOG_LEVEL", settings.log == LogLevel::info ? "warn" : "fatal"}};
   void* library = dlopen("libucp.so.0", RTLD_NOW | RTLD_NODELETE);
@@ -147,6 +149,7 @@ ucp_context_h Ucx::context(const std::string& interface) const {
 }
 
 const Ucx& load_ucx(const Settings& settings) {
+  keep_standard_descriptors_taken();
   static const Ucx ucx = open_library(settings);
   static const std::uint64_t loader = process_token();
   if (loader != process_token()) {

@@ -1,5 +1,4 @@
 // Ordinary buffers that the kernel copies from one process to another, where it is allowed to.
-#include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -7,7 +6,9 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <utility>
 
+#include "faults/sandbox.hpp"
 #include "support/exercises.hpp"
 #include "support/ranks.hpp"
 
@@ -22,15 +23,24 @@ Options forcing(Protocol protocol) {
   return options;
 }
 
-/// From now on the system answers this process's kernel copies with a seccomp `action`.
 void filter_kernel_copies(std::uint32_t action) {
-  std::array<sock_filter, 4> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
-                                    BPF_STMT(BPF_RET | BPF_K, action),
-                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
-  const sock_fprog program{rules.size(), rules.data()};
-  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+  filter_system_calls({SYS_process_vm_readv}, action);
+}
+
+/// Ways in which a process may come to refuse kernel copies, from it or by it.
+const std::vector<std::function<void()>> refusals{
+    [] { filter_kernel_copies(SECCOMP_RET_ERRNO | EPERM); },
+    [] { filter_kernel_copies(SECCOMP_RET_ERRNO | ENOSYS); }, [] { prctl(PR_SET_DUMPABLE, 0); }};
+
+/// Root may read any process.
+void give_up_root() {
+  constexpr uid_t nobody = 65534;
+  if (geteuid() == 0 && setuid(nobody) == 0) prctl(PR_SET_DUMPABLE, 1);
+}
+
+/// On Intel's processors these calls are long enough for kernel copies by default.
+void move_long_buffers(Communicator& comm) {
+  for (const std::size_t count : {70'001, 300'000}) exercise_everything(comm, {count});
 }
 
 Protocol protocol_of_a_gather(Communicator& comm) {
@@ -90,16 +100,72 @@ TEST_F(KernelCopies, AreNotEvenTriedUnderTheSimpleProtocol) {
   EXPECT_EQ(sandbox.join(), 0);
 }
 
-TEST_F(KernelCopies, ThatAreForbiddenLaterFailBothRanksWithAdvice) {
-  on_processes(
-      2,
-      [](Communicator& comm) {
-        std::vector<int> data(long_count);
-        if (comm.rank() == 1) filter_kernel_copies(SECCOMP_RET_ERRNO | EPERM);
-        expect_error<Error>([&] { comm.broadcast(data, data, 0); },
-                            {"buffer of rank 0", "ALLFOLD_PROTOCOL=simple"});
-      },
-      forcing(Protocol::direct));
+TEST_F(KernelCopies, AreNotTriedByDefaultUnderAFilterThatKillsHoweverLateItComes) {
+  on_processes(3, [](Communicator& comm) {
+    if (comm.rank() == 1) filter_kernel_copies(SECCOMP_RET_KILL_PROCESS);
+    move_long_buffers(comm);
+    Communicator later = comm.split(0, 0);
+    move_long_buffers(later);
+  });
+}
+
+TEST(Sandbox, ThatKillsForUnusualCallsIsSafeByDefault) {
+  std::vector<std::uint32_t> calls = calls_that_sandboxes_forbid();
+  calls.insert(calls.end(), {SYS_get_mempolicy, SYS_set_mempolicy});
+  const UniqueId id = UniqueId::generate_local();
+  std::vector<Child> ranks;
+  ranks.reserve(2);
+  for (int rank = 0; rank < 2; ++rank) {
+    ranks.emplace_back([&] {
+      filter_system_calls(calls, SECCOMP_RET_KILL_PROCESS);
+      Communicator comm(2, rank, id, cpu());
+      move_long_buffers(comm);
+      async([&] { comm.barrier(); }).wait();
+    });
+  }
+  join_all(ranks);
+}
+
+TEST_F(KernelCopies, ThatAreRefusedLaterGiveWayToStagingInEveryCall) {
+  constexpr std::size_t piece = 400'003;
+  // Rank 1's is in place, so a second attempt cannot use its input.
+  const auto all_to_all = [](Communicator& comm) {
+    std::vector<int> input(piece * comm.size());
+    for (std::size_t i = 0; i < input.size(); ++i) input[i] = 8 * i + comm.rank();
+    std::vector<int> apart(input.size());
+    std::vector<int>& output = comm.rank() == 1 ? input : apart;
+    comm.all_to_all(input, output);
+    std::size_t wrong = 0;
+    for (std::size_t i = 0; i < output.size(); ++i)
+      wrong += std::cmp_not_equal(output[i], 8 * (comm.rank() * piece + i % piece) + i / piece);
+    EXPECT_EQ(wrong, 0U);
+  };
+  std::vector<RankBody> calls{all_to_all};
+  for (const Exercise& exercise : exercises()) {
+    for (const bool in_place : {false, true})
+      calls.emplace_back([=](Communicator& comm) { exercise.run(comm, {piece, 1, in_place}); });
+  }
+  Child user([&] {
+    give_up_root();
+    for (const auto& refuse : refusals) {
+      for (const auto [size, odd_one] : {std::array{2, 0}, {2, 1}, {3, 1}}) {
+        on_processes(size, [&, odd_one = odd_one](Communicator& parent) {
+          // Each call needs a communicator that has yet to find out. The filter that is there at
+          // set-up makes the ranks try, rather than notice the later one.
+          filter_system_calls({}, SECCOMP_RET_ALLOW);
+          std::vector<Communicator> comms(calls.size());
+          for (Communicator& comm : comms) comm = parent.split(0, 0, forcing(Protocol::direct));
+          EXPECT_EQ(protocol_of_a_gather(comms.front()), Protocol::direct);
+          if (parent.rank() == odd_one) refuse();
+          parent.barrier();
+          for (std::size_t i = 0; i < calls.size(); ++i) calls[i](comms[i]);
+          EXPECT_EQ(protocol_of_a_gather(comms.front()), Protocol::simple);
+          exercise_everything(comms.front(), {1017});
+        });
+      }
+    }
+  });
+  EXPECT_EQ(user.join(), 0);
 }
 
 TEST_F(KernelCopies, FromASenderThatDiedNameIt) {
