@@ -4,11 +4,12 @@
 #include <algorithm>
 
 #include "comm/group.hpp"
+#include "comm/launched.hpp"
 #include "comm/member.hpp"
 #include "comm/options.hpp"
+#include "control/credentials.hpp"
 #include "control/identity.hpp"
 #include "control/launcher.hpp"
-#include "net/entry.hpp"
 
 namespace allfold {
 namespace {
@@ -54,9 +55,10 @@ Communicator::Communicator(int size, int rank, const UniqueId& id, const Options
   }
   control::check_id(id);
   member_ = std::make_shared<Member>(options);
-  comm::submit_set_up(
-      {member_, nullptr,
-       [member = member_, place = control::Place{id, size, rank}] { member->join(place); }});
+  control::Place place{id, size, rank};
+  // An id may unite programs that were launched apart, so a rank need not have a secret at all.
+  place.secret = control::digest_of_secret(id, false);
+  comm::submit_set_up({member_, nullptr, [member = member_, place] { member->join(place); }});
 }
 
 Communicator Communicator::from_environment(const Options& options) {
@@ -65,12 +67,9 @@ Communicator Communicator::from_environment(const Options& options) {
   if (!job) return {1, 0, UniqueId::generate_local(), options};
   Options chosen = options;
   if (!chosen.device) chosen.device = comm::choose_device(settings.device, job->launch.local_rank);
-  // The hub frees the id's name before any rank returns, so each call can use the same id.
-  if (!job->spans_hosts) return {job->launch.size, job->launch.rank, job->id, chosen};
-  check_size(job->launch.size);
+  const auto join = comm::prepare_to_join(*job, settings);
   const auto member = std::make_shared<Member>(chosen);
-  comm::submit_set_up(
-      {member, nullptr, [member, place = net::place_in(*job, settings)] { member->join(place); }});
+  comm::submit_set_up({member, nullptr, [member, join] { join(*member); }});
   return Communicator{member};
 }
 

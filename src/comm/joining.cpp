@@ -4,6 +4,7 @@
 
 #include "allfold/system.hpp"
 #include "base/failure.hpp"
+#include "base/standard_descriptors.hpp"
 #include "comm/member.hpp"
 #include "control/shrink.hpp"
 #include "cuda/entry.hpp"
@@ -35,6 +36,23 @@ struct Terms {
   }
   bool operator==(const Terms&) const = default;
 };
+
+/// The first step of a set-up, which ends once all ranks have arrived.
+template <class Rendezvous>
+void agree_on_secret(Rendezvous& rendezvous, const control::Place& place) {
+  const std::vector<control::Digest> all = rendezvous.all_gather(place.secret);
+  if (place.on_meeting) place.on_meeting();
+  int first = -1;
+  for (int rank = 0; rank < rendezvous.size(); ++rank) {
+    if (all[rank] == control::Digest{}) continue;
+    if (first < 0) first = rank;
+    if (all[rank] == all[first]) continue;
+    throw MismatchError(concat("set-up: rank ", first, " and rank ", rank,
+                               " hold the same unique id, but their secrets differ; give every "
+                               "rank the same ALLFOLD_SECRET, and each job an id of its own"),
+                        {first, rank});
+  }
+}
 
 template <class Rendezvous>
 void agree_on_terms(Rendezvous& rendezvous, const Options& options, Settings& settings,
@@ -101,6 +119,7 @@ void Member::choose_thresholds(Medium medium) {
 }
 
 void Member::set_up(const control::Place& place) {
+  const StandardDescriptorGuard guard;
   // An earlier attempt at `shrink`. A rank that has returned with it must not carry on as well.
   if (session_) session_->vote([](control::Vote& vote) { vote.superseded = 1; });
   release();
@@ -117,7 +136,11 @@ void Member::set_up(const control::Place& place) {
   net::Guest guest(place, settings_, *options_.timeout, watch);
   if (!place.spans_hosts && try_on_host(place, guest, watch)) return;
   // A launcher may count several nodes on one host.
-  if (!set_up_across_hosts(guest)) set_up_on_host(place, watch);
+  const std::optional<UniqueId> local_id = set_up_across_hosts(place, guest);
+  if (!local_id) return;
+  control::Place here = place;
+  here.id = *local_id;
+  set_up_on_host(here, watch);
 }
 
 // The ranks look for each other here first, so that one host needs no network.
@@ -144,21 +167,24 @@ bool Member::try_on_host(const control::Place& place, net::Guest& guest,
   }
 }
 
-bool Member::set_up_across_hosts(net::Guest& guest) {
+std::optional<UniqueId> Member::set_up_across_hosts(const control::Place& place,
+                                                    net::Guest& guest) {
   std::unique_ptr<control::Session> session;
   std::unique_ptr<Backend> backend;
   std::optional<plan::Hosts> hosts;
   try {
+    agree_on_secret(guest, place);
+    const std::uint64_t job = guest.all_gather(random_word()).front();
     if (hosts.emplace(guest.all_gather(guest.host())).count() == 1) {
       guest.leave();
-      return false;
+      // Another job may have the same id, and a meeting at another address.
+      return control::derive_id(place.id, concat("job ", job));
     }
     choose_thresholds(Medium::hosts);
     if (rank_ == 0) warn_if_multimem_is_forced(options_);
     agree_on_terms(guest, options_, settings_, has_parent_);
     if (past_) retry_check_.emplace(*past_, guest);
     const Device device = *options_.device;
-    const std::uint64_t job = guest.all_gather(random_word()).front();
     session = std::make_unique<control::Session>(size_, rank_, job, device, *options_.timeout);
     backend = net::make_backend(
         guest, *session, options_, settings_,
@@ -171,7 +197,7 @@ bool Member::set_up_across_hosts(net::Guest& guest) {
   const std::lock_guard lock(mutex_);
   session_ = std::move(session);
   backend_ = std::move(backend);
-  return true;
+  return std::nullopt;
 }
 
 void Member::set_up_on_host(const control::Place& place, const std::function<void()>& watch) {
@@ -182,6 +208,7 @@ void Member::set_up_on_host(const control::Place& place, const std::function<voi
   try {
     try {
       rendezvous.emplace(place.id, size_, rank_, *options_.timeout, watch);
+      agree_on_secret(*rendezvous, place);
       choose_thresholds(options_.device->is_cpu() ? Medium::cpu : Medium::cuda);
       agree_on_terms(*rendezvous, options_, settings_, has_parent_);
       if (past_) retry_check_.emplace(*past_, *rendezvous);

@@ -118,8 +118,8 @@ class Member : public std::enable_shared_from_this<Member> {
   /// False if the ranks turn out to be on several hosts.
   bool try_on_host(const control::Place& place, net::Guest& guest,
                    const std::function<void()>& watch);
-  /// False if they turn out to be on one.
-  bool set_up_across_hosts(net::Guest& guest);
+  /// If they turn out to be on one, it returns the id with which they meet there.
+  std::optional<UniqueId> set_up_across_hosts(const control::Place& place, net::Guest& guest);
   void open();
   void release();
   /// Throws once `abort` or `cancel` has been called more than `before` times.

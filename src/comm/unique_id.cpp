@@ -11,7 +11,7 @@ UniqueId UniqueId::generate() {
   try {
     settings = read_settings();
     const std::optional<control::Job> job = control::find_job();
-    if (job && !job->spans_hosts && control::venue_of(job->id).port == 0 &&
+    if (job && !job->spans_hosts && (!job->id || control::venue_of(*job->id).port == 0) &&
         settings.interface.empty())
       return id;
   } catch (const InvalidArgumentError&) {

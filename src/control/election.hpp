@@ -7,6 +7,7 @@
 #include <span>
 
 #include "allfold/unique_id.hpp"
+#include "control/identity.hpp"
 #include "control/session.hpp"
 
 namespace allfold::control {
@@ -29,6 +30,10 @@ struct Place {
   bool port_is_open = false;
   /// The key of this rank's host, if it has one from an earlier communicator.
   std::optional<std::uint64_t> host{};
+  /// Runs once all ranks have arrived.
+  std::function<void()> on_meeting{};
+  /// Stands for ALLFOLD_SECRET where the id does not. The ranks that have one must agree on it.
+  Digest secret{};
 };
 
 /// Sets this rank up at `place` and keeps the result, in place of any earlier one; or throws.

@@ -44,7 +44,7 @@ Digest prove(const UniqueId& id, std::string_view role, std::uint64_t nonce);
 /// confined to one host.
 UniqueId derive_id(const UniqueId& parent, std::string_view purpose);
 
-/// The id of a job whose launcher hands out no secret. It admits this user's processes only.
+/// The id that follows from a job's name. On one host it admits this user's processes only.
 UniqueId id_for_job(std::string_view job);
 /// The same for a job on several hosts, where one user may have several numbers.
 UniqueId id_for_wide_job(std::string_view job);

@@ -1,5 +1,6 @@
 #include "control/launcher.hpp"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -8,45 +9,57 @@
 #include <sstream>
 
 #include "allfold/error.hpp"
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
-#include "control/identity.hpp"
+#include "control/board.hpp"
 
 namespace allfold::control {
 namespace {
 
 std::string text_of(const char* variable) {
   const char* value = std::getenv(variable);
-  return value == nullptr ? "" : normalised(value);
+  return value == nullptr ? "" : std::string{trimmed(value)};
 }
 
 bool is_set(const char* variable) { return !text_of(variable).empty(); }
 
-int number_of(const char* variable, std::optional<int> if_unset = std::nullopt) {
+int number_of(const char* variable, int least, int most, std::optional<int> if_unset = {}) {
   if (!is_set(variable)) {
     if (if_unset) return *if_unset;
     throw InvalidArgumentError(
         concat(variable, " is not set, though the launcher's other variables are"));
   }
   const int number = parse_number<int>(text_of(variable)).value_or(-1);
-  if (number >= 0) return number;
-  throw InvalidArgumentError(
-      concat(variable, "=", text_of(variable), " is not a whole number from 0 up"));
+  if (number >= least && number <= most) return number;
+  constexpr std::size_t most_shown = 32;
+  throw InvalidArgumentError(concat(variable, "=", text_of(variable).substr(0, most_shown),
+                                    " is not a whole number from ", least, " to ", most));
 }
 
-Launch read_launch(const char* launcher, const char* size, const char* rank,
-                   const char* local_rank) {
-  Launch launch{launcher, number_of(size), number_of(rank), 0};
+int count_in(const char* variable, std::optional<int> if_unset = {}) {
+  return number_of(variable, 1, max_ranks, if_unset);
+}
+
+int rank_in(const char* variable, std::optional<int> if_unset = {}) {
+  return number_of(variable, 0, max_ranks - 1, if_unset);
+}
+
+Job job_from(const char* launcher, const char* size, const char* rank, const char* local_rank) {
+  Launch launch{launcher, count_in(size), rank_in(rank), 0};
   if (launch.rank >= launch.size) {
     throw InvalidArgumentError(
         concat(rank, "=", launch.rank, " is not below ", size, "=", launch.size));
   }
-  launch.local_rank = number_of(local_rank, launch.rank);
-  return launch;
+  launch.local_rank = rank_in(local_rank, launch.rank);
+  return {launch};
 }
 
+/// Those that are set, for a job's name.
 std::string spelled(std::initializer_list<const char*> variables) {
   std::string text;
-  for (const char* variable : variables) text += concat(" ", variable, "=", text_of(variable));
+  for (const char* variable : variables) {
+    if (is_set(variable)) text += concat(variable, "=", text_of(variable)) + '\0';
+  }
   return text;
 }
 
@@ -58,30 +71,41 @@ std::string word_after(const std::string& text, std::string_view start, std::str
   return rest.substr(0, rest.find_first_of(stops));
 }
 
-Job wide_job(const Launch& launch, const std::string& name, const std::string& head) {
-  return {launch, id_for_wide_job(name + spelled({"ALLFOLD_SECRET"})), true, head};
-}
-
-bool has_ranks_elsewhere(const Launch& launch, const char* local_size) {
-  return number_of(local_size, launch.size) < launch.size;
+bool has_ranks_elsewhere(const Job& job, const char* local_size) {
+  return count_in(local_size, job.launch.size) < job.launch.size;
 }
 
 Job allfold_run_job() {
-  const Launch launch =
-      read_launch("allfold run", "ALLFOLD_SIZE", "ALLFOLD_RANK", "ALLFOLD_LOCAL_RANK");
+  Job job = job_from("allfold run", "ALLFOLD_SIZE", "ALLFOLD_RANK", "ALLFOLD_LOCAL_RANK");
   if (!is_set("ALLFOLD_ID"))
     throw InvalidArgumentError("ALLFOLD_ID is not set, though ALLFOLD_RANK is");
-  return {launch, UniqueId::from_hex(text_of("ALLFOLD_ID"))};
+  job.id = UniqueId::from_hex(text_of("ALLFOLD_ID"));
+  return job;
 }
 
+/// Many scripts set torchrun's variables themselves, with the same port in every job.
 Job torchrun_job() {
-  const Launch launch = read_launch("torchrun", "WORLD_SIZE", "RANK", "LOCAL_RANK");
-  const std::string name =
-      spelled({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"});
-  if (!has_ranks_elsewhere(launch, "LOCAL_WORLD_SIZE")) return {launch, id_for_job(name)};
-  // Each host counts its own restarts.
-  return wide_job(launch, spelled({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}),
-                  text_of("MASTER_ADDR"));
+  Job job = job_from("torchrun", "WORLD_SIZE", "RANK", "LOCAL_RANK");
+  job.spans_hosts = has_ranks_elsewhere(job, "LOCAL_WORLD_SIZE");
+  job.head = normalised(text_of("MASTER_ADDR"));
+  const int port = number_of("MASTER_PORT", 0, 65'535, 0);
+  job.name = concat(job.head, " ", port, " ", spelled({"TORCHELASTIC_RUN_ID"}));
+  // torchrun's agents have found each other already, and may be in several of a scheduler's jobs.
+  if (!job.spans_hosts || !is_set("TORCHELASTIC_USE_AGENT_STORE"))
+    job.name += spelled({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE"});
+  if (!job.spans_hosts) {
+    // Each agent counts its own restarts, and has a folder of its own with a random name.
+    const std::string error_file = text_of("TORCHELASTIC_ERROR_FILE");
+    const std::size_t folder_end = error_file.rfind("/attempt_");
+    job.name += spelled({"TORCHELASTIC_RESTART_COUNT"});
+    if (folder_end != error_file.npos) job.name += error_file.substr(0, folder_end);
+  }
+  const std::string run = text_of("TORCHELASTIC_RUN_ID");
+  if (port == 0 && (run.empty() || run == "none")) {
+    job.missing_name =
+        "beside RANK and WORLD_SIZE, set MASTER_PORT to a port that no other job uses";
+  }
+  return job;
 }
 
 /// Where mpirun runs. Open MPI 4 gives its addresses, and 5 names the job "program-host-pid@1".
@@ -92,17 +116,28 @@ std::string open_mpi_head() {
   return host_and_pid.substr(0, host_and_pid.rfind('-'));
 }
 
+/// Open MPI 4's mpirun draws 128 bits for each job. A key that was typed in, or made from the
+/// job's number, is short or padded with zeros.
+bool is_random_key(const std::string& key) {
+  return key.size() >= 32 && key.find("00000000") == key.npos;
+}
+
 Job open_mpi_job() {
-  const Launch launch = read_launch("mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
-                                    "OMPI_COMM_WORLD_LOCAL_RANK");
-  const std::string name = spelled({"PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports",
-                                    "OMPI_MCA_opal_precondition_transports"});
-  if (has_ranks_elsewhere(launch, "OMPI_COMM_WORLD_LOCAL_SIZE"))
-    return wide_job(launch, name, open_mpi_head());
-  return {launch, id_for_job(name + spelled({"PMIX_SERVER_TMPDIR"}))};
+  constexpr const char* key = "OMPI_MCA_orte_precondition_transports";
+  Job job = job_from("mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
+                     "OMPI_COMM_WORLD_LOCAL_RANK");
+  job.spans_hosts = has_ranks_elsewhere(job, "OMPI_COMM_WORLD_LOCAL_SIZE");
+  job.head = open_mpi_head();
+  job.name = spelled(
+      {"PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri", key, "OMPI_MCA_opal_precondition_transports"});
+  job.name_is_secret = is_random_key(text_of(key));
+  if (!job.spans_hosts) job.name += spelled({"PMIX_SERVER_TMPDIR"});
+  if (job.name.empty()) job.missing_name = "pass mpirun's PMIX_NAMESPACE on to each rank";
+  return job;
 }
 
 std::string read_proc(int pid, const char* file) {
+  const StandardDescriptorGuard guard;
   std::ostringstream text;
   text << std::ifstream(concat("/proc/", pid, "/", file)).rdbuf();
   return text.str();
@@ -123,13 +158,22 @@ int ancestor_without(const char* variable) {
 
 /// MPICH's launcher names no job, but one process of its own starts all the ranks of a host.
 Job mpich_job() {
-  const Launch launch = read_launch("mpirun", "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID");
+  Job job = job_from("mpirun", "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID");
+  job.spans_hosts = has_ranks_elsewhere(job, "MPI_LOCALNRANKS");
   const int proxy = ancestor_without("PMI_RANK");
-  if (!has_ranks_elsewhere(launch, "MPI_LOCALNRANKS"))
-    return {launch, id_for_job(concat("proxy ", proxy))};
-  using namespace std::string_view_literals;
-  const std::string mpirun = word_after(read_proc(proxy, "cmdline"), "--control-port\0"sv, "\0"sv);
-  return wide_job(launch, mpirun, mpirun.substr(0, mpirun.rfind(':')));
+  if (job.spans_hosts) {
+    using namespace std::string_view_literals;
+    job.name = word_after(read_proc(proxy, "cmdline"), "--control-port\0"sv, "\0"sv);
+    job.head = job.name.substr(0, job.name.rfind(':'));
+  } else if (proxy > 1) {
+    // Process 1 is every orphan's parent, and each container's first.
+    struct stat pid_namespace {};
+    stat("/proc/self/ns/pid", &pid_namespace);
+    job.name = concat("proxy ", proxy, " ", pid_namespace.st_ino);
+  }
+  if (job.name.empty())
+    job.missing_name = "start each rank where it can see mpirun's proxy in /proc";
+  return job;
 }
 
 /// The first in a list such as "node[08-11,14],gpu3".
@@ -148,11 +192,14 @@ std::string first_of_slurm_list(const std::string& list) {
 
 Job srun_job() {
   const char* size = is_set("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
-  const Launch launch = read_launch("srun", size, "SLURM_PROCID", "SLURM_LOCALID");
-  const std::string name =
-      spelled({"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID"});
-  if (number_of("SLURM_STEP_NUM_NODES", 1) <= 1) return {launch, id_for_job(name)};
-  return wide_job(launch, name, first_of_slurm_list(text_of("SLURM_STEP_NODELIST")));
+  Job job = job_from("srun", size, "SLURM_PROCID", "SLURM_LOCALID");
+  job.spans_hosts = count_in("SLURM_STEP_NUM_NODES", 1) > 1;
+  job.head = first_of_slurm_list(text_of("SLURM_STEP_NODELIST"));
+  job.name = spelled(
+      {"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_JOBID", "SLURM_STEP_ID", "SLURM_STEPID"});
+  if (!is_set("SLURM_JOB_ID") && !is_set("SLURM_JOBID"))
+    job.missing_name = "pass srun's SLURM_JOB_ID on to each rank";
+  return job;
 }
 
 /// A batch script has a SLURM_PROCID too, but no step; an interactive shell's step is no number.
@@ -161,15 +208,34 @@ bool is_srun_task() {
   return is_set("SLURM_PROCID") && parse_number<int>(text_of(step)).value_or(-1) >= 0;
 }
 
-}  // namespace
-
-std::optional<Job> find_job() {
-  if (is_set("ALLFOLD_RANK")) return allfold_run_job();
-  if (is_set("RANK") && is_set("WORLD_SIZE")) return torchrun_job();
+std::optional<Job> mpirun_or_srun_job() {
   if (is_set("OMPI_COMM_WORLD_RANK")) return open_mpi_job();
   if (is_set("PMI_RANK") && is_set("MPI_LOCALRANKID")) return mpich_job();
   if (is_srun_task()) return srun_job();
   return std::nullopt;
+}
+
+/// A script may have copied RANK and WORLD_SIZE from another launcher, which names its job better.
+void add_name_of_outer_job(Job& job) {
+  try {
+    const std::optional<Job> outer = mpirun_or_srun_job();
+    if (!outer || outer->launch.size != job.launch.size || !outer->missing_name.empty()) return;
+    job.name += outer->name;
+    job.missing_name.clear();
+    job.name_is_secret = outer->name_is_secret;
+  } catch (const InvalidArgumentError&) {
+    // Its variables are incomplete, so it did not start these ranks.
+  }
+}
+
+}  // namespace
+
+std::optional<Job> find_job() {
+  if (is_set("ALLFOLD_RANK")) return allfold_run_job();
+  if (!is_set("RANK") || !is_set("WORLD_SIZE")) return mpirun_or_srun_job();
+  Job job = torchrun_job();
+  add_name_of_outer_job(job);
+  return job;
 }
 
 }  // namespace allfold::control

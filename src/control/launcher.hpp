@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "allfold/system.hpp"
 #include "allfold/unique_id.hpp"
@@ -10,8 +11,14 @@ namespace allfold::control {
 
 struct Job {
   Launch launch;
-  /// The same in all of the job's processes, and in no other job's.
-  UniqueId id;
+  /// If the launcher hands one out. Otherwise credentials.hpp makes one from the rest.
+  std::optional<UniqueId> id{};
+  /// All that tells the job from others. It is the same in each of the job's processes.
+  std::string name{};
+  /// If the name does not tell it from others: how the user can see to that.
+  std::string missing_name{};
+  /// Whether the name holds a random key that the launcher made for this job.
+  bool name_is_secret = false;
   bool spans_hosts = false;
   /// If it spans hosts: one of them, by name or address; empty if the launcher names none.
   std::string head{};

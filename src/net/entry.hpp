@@ -17,8 +17,17 @@ namespace allfold::net {
 
 /// Opens a meeting for `id` in this process, and returns the id with the way to it.
 UniqueId publish(const UniqueId& id, const Settings& settings);
-/// Where a rank of a launcher's job on several hosts meets the others.
-control::Place place_in(const control::Job& job, const Settings& settings);
+
+/// The host at which the ranks of a launcher's job on several hosts meet.
+struct Head {
+  std::vector<Address> addresses;
+  /// 0 unless the user chose one.
+  std::uint16_t port;
+  /// Whether this rank brings the others together.
+  bool serves;
+};
+Head find_head(const control::Job& job, const Settings& settings);
+control::Place place_at(const Head& head, const UniqueId& id, const Launch& launch);
 
 /// Collective. `session` is a replica, and outlives the result.
 std::unique_ptr<Backend> make_backend(Guest& guest, control::Session& session,

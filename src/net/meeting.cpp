@@ -142,6 +142,10 @@ class Meeting final : public Office {
 
 }  // namespace
 
+std::uint16_t port_for(const UniqueId& id) {
+  return 20'000 + control::prove(id, "port", 0)[0] % 10'000;
+}
+
 bool is_loopback_only(const Settings& settings) {
   return !settings.interface.empty() && is_loopback(interfaces(settings.interface).front().address);
 }

@@ -14,14 +14,9 @@ control::Venue venue_at(const std::vector<Address>& addresses, std::uint16_t por
   return venue;
 }
 
-/// Every rank of the job arrives at the same one. The kernel hands out none of these by itself.
-std::uint16_t port_for(const UniqueId& id) {
-  return 20'000 + control::prove(id, "port", 0)[0] % 10'000;
-}
-
 /// From "name", "name:port", "::1" or "[::1]:port".
-std::pair<std::string, std::uint16_t> split_address(std::string text, std::uint16_t usual_port) {
-  std::uint16_t port = usual_port;
+std::pair<std::string, std::uint16_t> split_address(std::string text) {
+  std::uint16_t port = 0;
   const std::size_t colon = text.rfind(':');
   if (colon != text.npos && (text.find(':') == colon || text[colon - 1] == ']')) {
     port = parse_number<std::uint16_t>(text.substr(colon + 1)).value_or(0);
@@ -46,11 +41,10 @@ UniqueId publish(const UniqueId& id, const Settings& settings) {
   return control::with_venue(id, venue);
 }
 
-control::Place place_in(const control::Job& job, const Settings& settings) {
+Head find_head(const control::Job& job, const Settings& settings) {
   const Launch& launch = job.launch;
-  const auto [head, port] = settings.address.empty()
-                                ? std::pair{job.head, port_for(job.id)}
-                                : split_address(settings.address, port_for(job.id));
+  const auto [head, port] = settings.address.empty() ? std::pair{job.head, std::uint16_t{0}}
+                                                     : split_address(settings.address);
   const std::vector<Address> addresses = resolve(head);
   if (addresses.empty()) {
     throw InvalidArgumentError(
@@ -65,12 +59,12 @@ control::Place place_in(const control::Job& job, const Settings& settings) {
   // Behind address translation no host knows itself for the head, and rank 0's is the usual one.
   const bool serves =
       launch.rank == 0 || (on_head && launch.local_rank == 0 && settings.host_id.empty());
-  return {control::with_venue(job.id, venue_at(addresses, port)),
-          launch.size,
-          launch.rank,
-          nullptr,
-          true,
-          serves};
+  return {addresses, port, serves};
+}
+
+control::Place place_at(const Head& head, const UniqueId& id, const Launch& launch) {
+  const control::Venue venue = venue_at(head.addresses, head.port != 0 ? head.port : port_for(id));
+  return {control::with_venue(id, venue), launch.size, launch.rank, nullptr, true, head.serves};
 }
 
 }  // namespace allfold::net

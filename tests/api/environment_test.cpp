@@ -147,6 +147,33 @@ TEST(Launchers, NonsenseAndOtherHostsAreRefused) {
       {"spans hosts", "set ALLFOLD_ADDRESS"});
 }
 
+TEST(Launchers, EveryNumberHasALimit) {
+  const Variables torchrun{{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"MASTER_PORT", "1"}};
+  const Variables open_mpi{{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "2"}};
+  const Variables mpich{{"PMI_RANK", "0"}, {"PMI_SIZE", "2"}, {"MPI_LOCALRANKID", "0"}};
+  const Variables srun{{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "2"}, {"SLURM_STEP_ID", "0"}};
+  const std::vector<std::tuple<Variables, const char*, const char*>> cases{
+      {torchrun, "WORLD_SIZE", "1 to 4096"},
+      {torchrun, "RANK", "0 to 4095"},
+      {torchrun, "LOCAL_RANK", "0 to 4095"},
+      {torchrun, "LOCAL_WORLD_SIZE", "1 to 4096"},
+      {torchrun, "MASTER_PORT", "0 to 65535"},
+      {open_mpi, "OMPI_COMM_WORLD_SIZE", "1 to 4096"},
+      {open_mpi, "OMPI_COMM_WORLD_LOCAL_SIZE", "1 to 4096"},
+      {mpich, "PMI_SIZE", "1 to 4096"},
+      {mpich, "MPI_LOCALNRANKS", "1 to 4096"},
+      {srun, "SLURM_STEP_NUM_TASKS", "1 to 4096"},
+      {srun, "SLURM_STEP_NUM_NODES", "1 to 4096"}};
+  for (const auto& [others, name, range] : cases) {
+    for (const char* value : {"-1", "65536", "2147483647", "99999999999999999999", "1e3"}) {
+      const auto scope = set(others);
+      const ScopedVariable variable(name, value);
+      expect_error<InvalidArgumentError>([] { Communicator::from_environment(cpu()); },
+                                         {std::string{name} + "=" + value, range});
+    }
+  }
+}
+
 TEST(KeyedHash, GivesTheValueInSipHashsSpecification) {
   std::string message(15, 0);
   std::iota(message.begin(), message.end(), 0);

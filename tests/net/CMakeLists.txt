@@ -5,3 +5,8 @@ set_source_files_properties(symbolic.cpp PROPERTIES COMPILE_OPTIONS -O2)
 allfold_test(hosts_test calls_test.cpp faults_test.cpp hosts.cpp set_up_test.cpp)
 target_link_libraries(hosts_test PRIVATE allfold_test_support)
 set_tests_properties(hosts_test PROPERTIES LABELS "thread;address")
+
+# Who may join, and the process around a rank. Here ranks are always processes.
+allfold_test(joining_test ../faults/sandbox.cpp hosts.cpp secrets_test.cpp surroundings_test.cpp)
+target_link_libraries(joining_test PRIVATE allfold_test_support)
+set_tests_properties(joining_test PROPERTIES LABELS address)

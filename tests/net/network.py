@@ -37,6 +37,8 @@ class Hosts:
         environment = (
             os.environ
             | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
+            # Or a launcher's job would make a key file in the real home folder.
+            | {"ALLFOLD_SECRET": "a secret for tests"}
             | own
             | variables
         )

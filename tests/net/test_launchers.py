@@ -56,7 +56,38 @@ def test_two_nodes_that_are_one_host_need_no_ucx(namespaces):
 def test_mpirun(namespaces, tmp_path):
     network = namespaces(2)
     command = [*network.mpirun(tmp_path, ranks_per_host=2), sys.executable, "-c", ADD_UP]
-    assert finish([network.start(0, command)]) == [["10 True"] * 4]
+    job = network.start(0, command, ALLFOLD_SECRET="", HOME=str(tmp_path))
+    assert finish([job]) == [["10 True"] * 4]
+    assert not (tmp_path / ".allfold").exists()
+
+
+def test_hosts_with_homes_of_their_own_are_told_to_copy_the_key(namespaces, tmp_path):
+    network, homes = namespaces(2), [tmp_path / "a", tmp_path / "b"]
+    for home in homes:
+        home.mkdir()
+
+    def run():
+        program = (
+            f"import allfold\ntry: exec({ADD_UP!r})\nexcept allfold.Error as e: print(repr(e))"
+        )
+        return finish(
+            [
+                network.start(
+                    rank // 2,
+                    [sys.executable, "-c", program],
+                    ALLFOLD_SECRET="",
+                    HOME=str(homes[rank // 2]),
+                    **slurm(rank, "10.9.0.[1-2]"),
+                )
+                for rank in range(4)
+            ]
+        )
+
+    for (line,) in run():
+        assert line.startswith("MismatchError")
+        assert "scp -p ~/.allfold/key" in line
+    shutil.copy(homes[0] / ".allfold/key", homes[1] / ".allfold/key")
+    assert run() == [["10 True"]] * 4
 
 
 @pytest.mark.timeout(400)

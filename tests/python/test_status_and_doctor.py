@@ -65,6 +65,12 @@ def test_doctor_passes_a_healthy_machine(device):
     assert re.search(rf"ok +self-test +{device}.*processes", ended.stdout)
 
 
+def test_doctor_shows_no_secret():
+    ended = finish([*ALLFOLD, "doctor"], {"ALLFOLD_SECRET": "sesame", "CUDA_VISIBLE_DEVICES": ""})
+    assert "ALLFOLD_SECRET" in ended.stdout
+    assert "sesame" not in ended.stdout + ended.stderr
+
+
 def test_the_self_test_notices_a_wrong_order(monkeypatch):
     def from_the_right(values):
         return sum(value.astype(np.float32) for value in reversed(values))

@@ -1,0 +1,41 @@
+#include "control/credentials.hpp"
+
+#include <cstdlib>
+
+#include "allfold/error.hpp"
+#include "base/text.hpp"
+#include "control/key_file.hpp"
+
+namespace allfold::control {
+namespace {
+
+std::string secret_in_environment() {
+  const char* value = std::getenv("ALLFOLD_SECRET");
+  return value == nullptr ? "" : std::string{trimmed(value)};
+}
+
+}  // namespace
+
+Credentials credentials_for(const Job& job, bool has_own_port) {
+  std::string secret = secret_in_environment();
+  if (!job.missing_name.empty() && !has_own_port && secret.empty() && job.launch.size > 1) {
+    throw InvalidArgumentError(
+        concat("nothing tells this job from another, so their ranks could mix: ", job.missing_name,
+               ", or set ALLFOLD_SECRET to a random word that only this job's ranks have"));
+  }
+  SecretSource source = secret.empty() ? SecretSource::none : SecretSource::variable;
+  if (secret.empty() && job.spans_hosts && !job.name_is_secret) {
+    secret = read_key_file();
+    source = SecretSource::key_file;
+  }
+  const UniqueId named = job.spans_hosts ? id_for_wide_job(job.name) : id_for_job(job.name);
+  return {derive_id(named, "secret " + secret), derive_id(named, "public"), source};
+}
+
+Digest digest_of_secret(const UniqueId& id, bool even_if_unset) {
+  const std::string secret = secret_in_environment();
+  if (secret.empty() && !even_if_unset) return {};
+  return prove(derive_id(id, "secret " + secret), "secret", 0);
+}
+
+}  // namespace allfold::control

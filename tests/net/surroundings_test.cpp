@@ -1,0 +1,49 @@
+// UCX in a process with closed standard descriptors, or in a sandbox.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "faults/sandbox.hpp"
+#include "net/hosts.hpp"
+#include "support/exercises.hpp"
+
+namespace allfold::test {
+namespace {
+
+void close_standard_descriptors() {
+  for (const int fd : {0, 1, 2}) close(fd);
+}
+
+TEST_F(ProcessesAcrossHosts, NoSocketTakesAStandardDescriptorThatWasClosedBeforeOrAfterSetUp) {
+  for (const bool before : {true, false}) {
+    Child job([&] {
+      if (before) close_standard_descriptors();
+      on_hosts("abcc", [&](Communicator& comm) {
+        if (!before) close_standard_descriptors();
+        exercise_everything(comm, {1000});
+        for (const int fd : {0, 1, 2}) EXPECT_NE(fcntl(fd, F_GETFL) & O_PATH, 0);
+      });
+    });
+    EXPECT_EQ(job.join(), 0) << (before ? "before" : "after");
+  }
+}
+
+TEST_F(ProcessesAcrossHosts, UcxTriesNothingThatSandboxesKillFor) {
+  const auto id = shared<UniqueId>();
+  const auto posted = shared<std::atomic<bool>>();
+  std::vector<Child> ranks;
+  ranks.reserve(2);
+  for (int rank = 0; rank < 2; ++rank) {
+    ranks.emplace_back([&] {
+      filter_system_calls(calls_that_sandboxes_forbid(), SECCOMP_RET_KILL_PROCESS);
+      if (rank == 0) *id = UniqueId::generate();
+      if (rank == 0) *posted = true;
+      wait_until([&] { return posted->load(); });
+      Communicator comm = join("ab", rank, *id, cpu(10));
+      exercise_everything(comm, {100'000});
+    });
+  }
+  join_all(ranks);
+}
+
+}  // namespace
+}  // namespace allfold::test
