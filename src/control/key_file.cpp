@@ -1,6 +1,7 @@
 #include "control/key_file.hpp"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -34,6 +35,11 @@ void make_key_file(const std::string& folder, const std::string& path) {
   std::array<std::byte, 32> random{};
   fill_random(random);
   const std::string line = to_hex(random) + "\n";
+  // Past this limit the kernel would end the process with SIGXFSZ.
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < line.size()) {
+    errno = EFBIG;
+    throw_system_error("make the key file " + path);
+  }
   std::string draft = path + ".XXXXXX";
   const Descriptor file{mkostemp(draft.data(), O_CLOEXEC)};
   if (!file) throw_key_file_error("make", path);

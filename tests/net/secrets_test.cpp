@@ -1,4 +1,5 @@
 // Who may join a launcher's job, on one host and across hosts.
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -53,11 +54,11 @@ class WithHome : public testing::Test {
 class Secrets : public WithHome, public testing::WithParamInterface<bool> {
  protected:
   static Environment rank_of(int size, int rank) {
-    const Environment usual{{"RANK", std::to_string(rank)},
-                            {"WORLD_SIZE", std::to_string(size)},
-                            {"MASTER_ADDR", "127.0.0.1"},
-                            {"MASTER_PORT", std::to_string(1 + getpid() % 65'535)},
-                            {"ALLFOLD_INTERFACE", "lo"}};
+    Environment usual{{"RANK", std::to_string(rank)},
+                      {"WORLD_SIZE", std::to_string(size)},
+                      {"MASTER_ADDR", "127.0.0.1"},
+                      {"MASTER_PORT", std::to_string(1 + getpid() % 65'535)},
+                      {"ALLFOLD_INTERFACE", "lo"}};
     if (!GetParam()) return usual;
     return usual |
            Environment{{"LOCAL_WORLD_SIZE", "1"}, {"ALLFOLD_HOST_ID", std::to_string(rank)}};
@@ -227,6 +228,14 @@ TEST_F(KeyFile, ThatIsNoSecretIsRefusedWithTheRemedy) {
   expect_refusal("not a regular file");
   write_key("sesame");
   if (chown(key.c_str(), geteuid() + 1, -1) == 0) expect_refusal("belongs to user");
+}
+
+TEST_F(KeyFile, BeyondTheLimitOnFileSizesIsAnErrorAndNoSignal) {
+  run({}, [] {
+    const rlimit none{0, 0};
+    ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &none), 0);
+    expect_error<ResourceError>(control::read_key_file, {"key file", "ulimit -f"});
+  });
 }
 
 TEST_F(KeyFile, WithoutAHomeNamesTheOtherWay) {
