@@ -3,6 +3,7 @@
 allfold run -n 4 --keep-going examples/survive.py
 """
 
+import contextlib
 import os
 import signal
 
@@ -19,8 +20,24 @@ def catch_up(comm: allfold.Communicator, model: Classifier, step: int) -> int:
     """Gives every rank the newest state: the call that failed on one may have ended on another."""
     steps = model.to_device(np.full(comm.nranks, step))
     comm.allgather(steps[comm.rank : comm.rank + 1], steps)
-    comm.broadcast(model.state, model.state, root=int(steps.argmax()))
+    comm.synchronize()
+    # Not in place: if this fails too, the model is still whole.
+    newest = model.to_device(np.empty(model.state.shape))
+    comm.broadcast(model.state, newest, root=int(steps.argmax()))
+    comm.synchronize()
+    model.state = newest
     return int(steps.max())
+
+
+def carry_on(
+    comm: allfold.Communicator, model: Classifier, step: int
+) -> tuple[allfold.Communicator, int]:
+    """Drops the lost ranks, and any that are lost meanwhile."""
+    while True:
+        with comm as failed:
+            comm = failed.shrink(check_retry=False)
+        with contextlib.suppress(allfold.PeerLostError):
+            return comm, catch_up(comm, model, step)
 
 
 def main() -> None:
@@ -36,9 +53,7 @@ def main() -> None:
             comm.allreduce(gradients, gradients, allfold.AVG)
             comm.synchronize()  # On a GPU, this is where a failure shows.
         except allfold.PeerLostError as error:
-            with comm as failed:
-                comm = failed.shrink()
-            step = catch_up(comm, model, step)
+            comm, step = carry_on(comm, model, step)
             print(error)
             print(f"Carrying on from step {step} as rank {comm.rank} of {comm.nranks}")
             continue

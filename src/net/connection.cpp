@@ -181,12 +181,17 @@ void Bell::reset() const {
   eventfd_read(counter_.get(), &rings);
 }
 
-void require_descriptors(int count, std::string_view action) {
+bool has_descriptors(int count) {
   std::vector<Socket> opened;
   opened.reserve(count);
   while (std::ssize(opened) < count) {
-    if (!opened.emplace_back(open_counter())) throw_system_error(action);
+    if (!opened.emplace_back(open_counter())) return false;
   }
+  return true;
+}
+
+void require_descriptors(int count, std::string_view action) {
+  if (!has_descriptors(count)) throw_system_error(action);
 }
 
 void wait_for_any(std::vector<pollfd> events, std::chrono::milliseconds limit) {

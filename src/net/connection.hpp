@@ -99,7 +99,9 @@ class Bell {
 /// With fewer than this left, a connection that broke is put down to the limit on descriptors.
 inline constexpr int spare_descriptors = 8;
 
-/// Throws ResourceError, "could not <action>: ...", unless this process can open `count` more.
+/// Whether this process can open `count` more. If not, `errno` says why.
+bool has_descriptors(int count);
+/// Throws ResourceError, "could not <action>: ...", unless it can.
 void require_descriptors(int count, std::string_view action);
 
 void wait_for_any(std::vector<pollfd> events, std::chrono::milliseconds limit);

@@ -9,24 +9,9 @@ namespace {
 /// this. TCP sends a lost packet again after 0.2 s.
 constexpr std::chrono::milliseconds longest_gap{450};
 
-/// Whether no rank can finish the call before every rank has begun it.
-bool waits_for_all(const Call& call) {
-  switch (call.kind) {
-    case CallKind::barrier:
-    case CallKind::split: return true;
-    case CallKind::all_reduce:
-    case CallKind::reduce_scatter:
-    case CallKind::all_gather:
-    case CallKind::all_to_all: return call.count > 0;
-    default: return false;
-  }
-}
-
-/// Whether `rank` cannot finish the call before `other` has begun it.
-bool waits_for(const Call& call, int rank, int other) {
-  if (call.count == 0 || waits_for_all(call)) return waits_for_all(call);
-  if (call.kind == CallKind::broadcast || call.kind == CallKind::scatter) return other == call.root;
-  return (call.kind == CallKind::reduce || call.kind == CallKind::gather) && rank == call.root;
+/// Whether `rank` cannot finish the collective before every rank has begun it.
+bool waits_for_all(const Call& call, int rank) {
+  return (call.kind != CallKind::reduce && call.kind != CallKind::gather) || rank == call.root;
 }
 
 }  // namespace
@@ -59,7 +44,7 @@ std::optional<bool> Losses::has_done_its_part(int rank, const Call& call,
     return last.collectives.load() - 1 >= collective;
   }
   const std::uint64_t begun = last.begun_by_all.load();
-  if (waits_for_all(call) && begun != 0 && begun - 1 < collective) return false;
+  if (waits_for_all(call, rank) && begun != 0 && begun - 1 < collective) return false;
   return std::nullopt;
 }
 
@@ -73,8 +58,7 @@ void Losses::check_new(const Call& call, std::uint64_t collective) const {
   }
   std::vector<int> needed = session.lost_ranks();
   std::erase_if(needed, [&](int rank) {
-    return has_done_its_part(rank, call, collective)
-        .value_or(!waits_for(call, rank, session.rank()));
+    return has_done_its_part(rank, call, collective).value_or(!waits_for_all(call, rank));
   });
   if (!needed.empty()) session.fail_for(needed, call);
 }

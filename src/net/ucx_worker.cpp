@@ -1,7 +1,11 @@
 #include "net/ucx_worker.hpp"
 
+#include <mutex>
 #include <thread>
 #include <utility>
+
+#include "base/process.hpp"
+#include "net/connection.hpp"
 
 #include "base/standard_descriptors.hpp"
 
@@ -14,6 +18,12 @@ ucp_request_param_t on_host(std::uint32_t more = 0) {
   params.memory_type = UCS_MEMORY_TYPE_HOST;
   return params;
 }
+
+/// Workers that wait to be destroyed.
+struct Retired {
+  std::mutex mutex;
+  std::vector<ucp_worker_h> workers;
+};
 
 }  // namespace
 
@@ -40,6 +50,13 @@ UcxWorker::~UcxWorker() {
     if (peer.endpoint != nullptr) finish(ucx_.ep_close_nbx(peer.endpoint, &force), Seconds{0.1});
   }
   for (const auto& [request, worker] : requests_) ucx_.request_free(request);
+  // UCX aborts if it cannot open a socket while it destroys a worker. One that nobody advances
+  // moves no byte either, so it can wait for the next time.
+  auto& retired = per_process<Retired>();
+  const std::lock_guard lock(retired.mutex);
+  retired.workers.insert(retired.workers.end(), {receiver_.release(), sender_.release()});
+  if (!has_descriptors(2)) return;
+  for (ucp_worker_h worker : std::exchange(retired.workers, {})) ucx_.worker_destroy(worker);
 }
 
 bool UcxWorker::progress() {

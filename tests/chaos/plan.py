@@ -44,7 +44,7 @@ class Plan:
     # One host for each rank.
     hosts: tuple[int, ...]
     steps: tuple[Step, ...]
-    # All steps are alike, and a rank at first repeats the one that failed without asking the others.
+    # All steps are alike, and a rank at first repeats its failed one without asking the others.
     is_loop: bool
     endings: dict[int, Ending]
     # A rank that is killed this long after it first calls shrink.

@@ -31,12 +31,15 @@ def _check_errors(plan, of):
     retried_steps = {event["step"] for event in of("shrunk") if event["shrinks"] == 1}
     for error in of("error"):
         blamed = set(error["blamed"])
+        allowed = guilty | (gone if error["shrinks"] else set())
+        if error["kind"] == "PeerLostError":
+            allowed.discard(error["rank"])
         if error["kind"] == "MismatchError":
             if not plan.is_loop or len(retried_steps) < 2:
                 yield "needless mismatch", error
         elif error["kind"] not in ("PeerLostError", "AbortedError"):
             yield "hang" if error["kind"] == "TimeoutError" else "wrong error", error
-        elif not blamed or not blamed <= guilty | (gone if error["shrinks"] else set()) or (error["rank"] in blamed and error["kind"] == "PeerLostError"):
+        elif not blamed or not blamed <= allowed:
             yield "wrong blame", error
         if error["shrinks"] == 0 and error["step"] < _first_step_that_may_fail(plan):
             yield "needless failure", error

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import pickle
 import sys
 import time
@@ -36,7 +37,7 @@ def add_up(join, timeout="60"):
         print(type(error).__name__, error)
 
 
-def carry_on(join):
+def carry_on(join, overrule=""):
     comm = join()
     total(comm)
     print("running")
@@ -46,14 +47,41 @@ def carry_on(join):
     except allfold.PeerLostError as error:
         print(time.monotonic())
         print(list(error.ranks), error)
-    print(total(comm.shrink()))
+    try:
+        print(total(comm.shrink(check_retry=False)))
+    except allfold.PeerLostError as error:
+        print(total(comm.shrink(require_majority=False, check_retry=False)) if overrule else error)
 
 
-def leave_at_once(join):
+def shrink_on_cue(join):
+    """Makes no call, so that only the links show the cut."""
     with join() as comm:
-        values = np.full(500_000, comm.rank + 1, np.int32)
-        comm.reduce(values, values, allfold.SUM, root=0)
-    print(values[-1])
+        total(comm)
+        print("running")
+        input()
+        try:
+            rest = comm.shrink()
+        except allfold.PeerLostError as error:
+            rest = None
+            print(error)
+    if rest:
+        print(total(rest))
+    input()
+
+
+def leave_at_once(join, ending, count):
+    """Rank 1's last calls end while their data is still in its kernel."""
+    comm = join()
+    values = np.full(int(count), comm.rank + 1, np.int32)
+    comm.reduce(values, values, allfold.SUM, root=0)
+    short = np.zeros((12, 3000), np.int32) + comm.rank
+    for message in short:
+        (comm.send if comm.rank else comm.recv)(message, 1 - comm.rank)
+    print(values[-1], short.min(), flush=True)
+    if comm.rank == 1 and ending != "_exit":
+        getattr(comm, ending)()
+    if ending != "destroy":
+        os._exit(0)
 
 
 def on_cue(join, dtype, count):

@@ -8,19 +8,56 @@ import pytest
 from net.network import Loopback, finish
 
 
-def test_a_cut_link_is_named_and_each_side_carries_on(namespaces):
+def start_training(network, layout, *arguments):
+    ranks = network.start_ranks(layout, *arguments, ALLFOLD_HEARTBEAT="2")
+    assert [rank.stdout.readline() for rank in ranks] == ["running\n"] * len(layout)
+    return ranks
+
+
+@pytest.mark.parametrize("overrule", ["", "overrule"])
+def test_a_cut_link_is_named_and_the_majority_carries_on(overrule, namespaces):
     network = namespaces(3)
-    ranks = network.start_ranks("abbc", "carry_on", ALLFOLD_HEARTBEAT="2")
-    assert [rank.stdout.readline() for rank in ranks] == ["running\n"] * 4
+    ranks = start_training(network, "abbc", "carry_on", overrule)
     cut = network.cut(0)
-    (_, alone, own_total), *others = finish(ranks)
-    assert "has gone silent" in alone
-    assert own_total == "1"
+    (_, alone, outcome), *others = finish(ranks)
+    assert "gone silent" in alone
+    assert outcome == "1" if overrule else "has no majority" in outcome
     for noticed, error, total in others:
         print("noticed after", float(noticed) - cut)
         assert error.startswith("[0] call ")
         assert "the host of rank 0 (10.9.0.1) has gone silent" in error
         assert total == "6"
+
+
+@pytest.mark.parametrize(
+    ("layout", "blocked", "winners"),
+    [
+        ("abab", [(1, 0)], "a"),
+        ("abb", [(0, 1)], "b"),
+        ("aabbcc", [(1, 2)], "ab"),
+        ("abbcdd", [(1, 3), (2, 0), (3, 2)], "ab"),
+    ],
+)
+def test_whole_hosts_carry_on_whichever_paths_fail(layout, blocked, winners, namespaces):
+    network = namespaces(len(set(layout)))
+    ranks = start_training(network, layout, "carry_on")
+    for pair in blocked:
+        network.block(*pair)
+    size = sum(host in winners for host in layout)
+    for host, (_, _, outcome) in zip(layout, finish(ranks), strict=True):
+        assert outcome == str(sum(range(size + 1))) if host in winners else "majority" in outcome
+
+
+def test_ranks_that_went_on_are_not_taken_for_dead_when_the_link_heals(namespaces):
+    network = namespaces(2)
+    *winners, loser = start_training(network, "aab", "shrink_on_cue")
+    network.block(1, 0)
+    for rank in winners:
+        print(file=rank.stdin, flush=True)
+    assert [rank.stdout.readline() for rank in winners] == ["3\n"] * 2
+    network.mend()
+    print(file=loser.stdin, flush=True)
+    assert "majority" in loser.stdout.readline()
 
 
 def test_a_killed_host_is_named_and_the_others_carry_on(hosts):
@@ -40,12 +77,14 @@ def test_a_dead_end_interface_does_no_harm(interface, namespaces):
     assert finish(network.start_ranks("aab", "add_up", ALLFOLD_INTERFACE=interface)) == [["6"]] * 3
 
 
-def test_data_on_a_slow_link_outlasts_its_sender(namespaces):
+@pytest.mark.parametrize("ending", ["destroy", "abort", "_exit"])
+@pytest.mark.parametrize(("rate", "count"), [("50mbit", 500_000), ("1mbit", 40_000)])
+def test_data_on_a_slow_link_outlasts_its_sender(ending, rate, count, namespaces):
     network = namespaces(2)
-    shaping = "tc qdisc add dev eth0 root tbf rate 50mbit burst 32k latency 50ms"
+    shaping = f"tc qdisc add dev eth0 root tbf rate {rate} burst 32k latency 50ms"
     if network.start(1, shaping.split()).wait() != 0:
         pytest.skip("this kernel cannot slow a link down")
-    assert finish(network.start_ranks("ab", "leave_at_once")) == [["3"], ["2"]]
+    assert finish(network.start_ranks("ab", "leave_at_once", ending, count)) == [["3 1"], ["2 1"]]
 
 
 def test_ipv6_alone(namespaces):
