@@ -1,6 +1,6 @@
 # It uses no other layer: only the public API and, for streams of its own, CUDA.
-set(sources arbiter.cpp arrival.cpp claim.cpp delegate.cpp dispatcher.cpp link.cpp manager.cpp
-            roster.cpp runner.cpp slab.cpp table.cpp team.cpp threads.cpp wire.cpp)
+set(sources arbiter.cpp arrival.cpp budget.cpp claim.cpp delegate.cpp dispatcher.cpp link.cpp
+            manager.cpp roster.cpp runner.cpp slab.cpp table.cpp team.cpp threads.cpp wire.cpp)
 if(ALLFOLD_HAS_CUDA)
   list(APPEND sources gpu.cpp)
   allfold_layer(keyed LIBRARIES CUDA::cudart_static SOURCES ${sources} moves.cu)

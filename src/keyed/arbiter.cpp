@@ -5,8 +5,8 @@
 
 namespace allfold::keyed {
 
-Arbiter::Arbiter(std::vector<std::vector<int>> ranks, Tell tell)
-    : ranks_(std::move(ranks)), tell_(std::move(tell)) {}
+Arbiter::Arbiter(std::vector<std::vector<int>> ranks, Budget& failures, Tell tell)
+    : ranks_(std::move(ranks)), failures_(failures), tell_(std::move(tell)) {}
 
 void Arbiter::hear(int node, const Report& report) {
   const auto entry =
@@ -39,8 +39,27 @@ void Arbiter::hear(int node, const Report& report) {
     batch_is_open_ = true;
   }
 
-  if ((match->fault ? match->heard : match->ready) == nodes()) matches.erase(match);
+  if (match->fault ? match->heard == nodes() || failures_.is_retired(report.key)
+                   : match->ready == nodes()) {
+    matches.erase(match);
+  } else if (match->fault && !match->charge) {
+    keep_for_late_nodes(*match, report.key);
+  }
   if (matches.empty()) matches_.erase(entry);
+}
+
+void Arbiter::keep_for_late_nodes(Match& match, const std::string& key) const {
+  for (Stand& stand : match.stands) stand.present = std::vector<int>{};
+  match.charge =
+      failures_.charge(key, sizeof(Match) + nodes() * sizeof(Stand) + heap_bytes(*match.fault));
+}
+
+void Arbiter::forget_retired() {
+  for (auto& [key, matches] : matches_) {
+    if (failures_.is_retired(key))
+      std::erase_if(matches, [](const Match& match) { return match.fault.has_value(); });
+  }
+  std::erase_if(matches_, [](const auto& entry) { return entry.second.empty(); });
 }
 
 void Arbiter::launch() {
@@ -50,6 +69,7 @@ void Arbiter::launch() {
 
 std::optional<Fault> Arbiter::weigh(Match& match, int node, const Report& report) const {
   if (report.state == Report::State::failed) return report.fault;
+  if (failures_.is_retired(report.key)) return key_is_retired();
   Stand& stand = match.stands[node];
   if (report.state == Report::State::filling) {
     stand.present = report.present;

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "keyed/budget.hpp"
 #include "keyed/wire.hpp"
 
 namespace allfold::keyed {
@@ -19,11 +20,13 @@ class Arbiter {
   using Tell = std::function<void(int node, const Verdict&)>;
 
   /// `ranks` lists those of each node.
-  Arbiter(std::vector<std::vector<int>> ranks, Tell tell);
+  Arbiter(std::vector<std::vector<int>> ranks, Budget& failures, Tell tell);
 
   void hear(int node, const Report& report);
   /// Ends the batch, if any collective has been told to run since the last.
   void launch();
+  /// Drops the failed matches of retired keys.
+  void forget_retired();
 
  private:
   struct Stand {
@@ -41,13 +44,16 @@ class Arbiter {
     Claim agreed{};
     /// It is kept for the nodes that have yet to come.
     std::optional<Fault> fault{};
+    Budget::Charge charge{};
   };
 
   [[nodiscard]] int nodes() const { return static_cast<int>(ranks_.size()); }
   std::optional<Fault> weigh(Match& match, int node, const Report& report) const;
+  void keep_for_late_nodes(Match& match, const std::string& key) const;
   [[nodiscard]] Fault who_is_late(const Match& match, double seconds) const;
 
   std::vector<std::vector<int>> ranks_;
+  Budget& failures_;
   Tell tell_;
   std::unordered_map<std::string, std::vector<Match>> matches_;
   bool batch_is_open_ = false;

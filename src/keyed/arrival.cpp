@@ -7,6 +7,8 @@
 namespace allfold::keyed {
 namespace {
 
+constexpr std::size_t longest_buffer = std::size_t{1} << 47U;
+
 bool is_left_out(const ConstBuffer& buffer) { return buffer.data == nullptr && buffer.count == 0; }
 
 std::uintptr_t address_of(const ConstBuffer& buffer) {
@@ -18,8 +20,8 @@ std::string flaw_in(const ConstBuffer& buffer) {
   if (buffer.type > DataType::float64) return "has an unknown type";
   if (buffer.count == 0) return {};
   if (buffer.data == nullptr) return words("is null, but has ", buffer.count, " elements");
-  if (buffer.count > std::size_t{1} << 50U)
-    return words("has ", buffer.count, " elements, more than memory holds");
+  if (buffer.count > longest_buffer / size_of(buffer.type))
+    return words("has ", buffer.count, " elements, more than memory holds: the limit is 128 TiB");
   if ((address_of(buffer) & (size_of(buffer.type) - 1)) != 0)
     return words("is not aligned for ", buffer.type);
   return {};
@@ -27,10 +29,17 @@ std::string flaw_in(const ConstBuffer& buffer) {
 
 }  // namespace
 
+const ResourceError& spare_error() {
+  // Never destroyed: a manager may outlive any static.
+  static const auto* error = new ResourceError("the manager ran out of memory");
+  return *error;
+}
+
 Arrival::Arrival(Kind kind, bool sends, const Manager::Collective& collective,
                  const Manager::Participant& participant, const ReduceOp& reduction,
                  Device default_device, Manager::Callback&& callback)
-    : key(collective.key),
+    // One byte more keeps a key that is too long apart from every valid one.
+    : key(collective.key, 0, longest_key + 1),
       local{collective.local_size.value_or(collective.size), collective.wait_for_ready, nullptr},
       rank(participant.rank.value_or(unranked)),
       device(participant.device.value_or(default_device)),
@@ -61,16 +70,21 @@ Arrival::Arrival(Kind kind, bool sends, const Manager::Collective& collective,
 
 Arrival::~Arrival() {
   if (!on_done) return;
-  static const Fault dropped{ErrorKind::resource, "out of memory"};
+  const Fault dropped = out_of_memory();
   finish(&dropped);
 }
 
 void Arrival::finish(const Fault* fault) noexcept {
+  const Manager::Callback callback = std::exchange(on_done, nullptr);
+  if (!callback) return;
+  Manager::Outcome outcome{.rank = rank};
   try {
-    const Manager::Callback callback = std::exchange(on_done, nullptr);
-    Manager::Outcome outcome{.rank = rank};
     if (fault != nullptr)
       outcome.error.emplace(fault->kind, words("key \"", key, "\": ", fault->text), fault->ranks);
+  } catch (const std::bad_alloc&) {
+    outcome.error.emplace(spare_error());
+  }
+  try {
     callback(outcome);
   } catch (...) {
     // There is nobody to tell.
@@ -87,8 +101,7 @@ std::optional<Fault> Arrival::read(const Manager::Collective& collective, bool i
   const auto out_of_range = [&](const char* what, int value) {
     return invalid(what, " ", value, " is out of range: the ranks are 0 to ", size - 1);
   };
-  if (key.size() > longest_key)
-    return invalid("the key has ", key.size(), " bytes, but the limit is ", longest_key);
+  if (key.size() > longest_key) return invalid(key_is_too_long(collective.key));
   if (size < 1 || size > most_ranks)
     return invalid("the participant count is ", size, ", but must be from 1 to ", most_ranks);
   if (local.size < 1 || local.size > size)

@@ -10,6 +10,7 @@
 
 #include "allfold/communicator.hpp"
 #include "allfold/manager.hpp"
+#include "keyed/budget.hpp"
 #include "keyed/claim.hpp"
 #include "keyed/gpu.hpp"
 #include "keyed/slab.hpp"
@@ -24,6 +25,9 @@ struct LocalTerms {
   std::shared_ptr<const UniqueId> communicator_key;
 };
 
+/// Made ahead, for when there is no memory left to make one. Copies share its text.
+const ResourceError& spare_error();
+
 struct Arrival : OnSlab {
   /// A ready signal.
   explicit Arrival(std::string_view signalled_key) : key(signalled_key), is_signal(true) {}
@@ -36,7 +40,7 @@ struct Arrival : OnSlab {
   /// One that an exception drops still gets its callback.
   ~Arrival();
 
-  /// Runs the callback, with the fault or null.
+  /// Runs the callback, unless it has run, with the fault or null.
   void finish(const Fault* fault) noexcept;
 
   /// Whether its buffers suit its collective. It needs its rank, and the root.
@@ -104,6 +108,8 @@ struct Use : OnSlab {
   /// Whether the arbiter has been asked to time it out.
   bool overdue = false;
   std::optional<Fault> fault;
+  /// While it has failed, and waits for the nodes to meet.
+  Budget::Charge charge{};
 };
 
 using UsePtr = std::unique_ptr<Use>;

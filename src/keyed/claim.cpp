@@ -69,15 +69,19 @@ std::string spell_seconds(double seconds) {
   return text.data();
 }
 
-Fault current_fault() {
+Fault current_fault() noexcept {
   try {
-    throw;
-  } catch (const Error& error) {
-    return {error.kind(), error.what(), error.ranks()};
+    try {
+      throw;
+    } catch (const Error& error) {
+      return {error.kind(), error.what(), error.ranks()};
+    } catch (const std::bad_alloc&) {
+      return out_of_memory();
+    } catch (...) {
+      return {ErrorKind::aborted, "the manager was interrupted"};
+    }
   } catch (const std::bad_alloc&) {
-    return {ErrorKind::resource, "out of memory"};
-  } catch (...) {
-    return {ErrorKind::aborted, "the manager was interrupted"};
+    return out_of_memory();
   }
 }
 
@@ -115,6 +119,10 @@ std::optional<Fault> check_source(const Claim& agreed) {
   if (agreed.kind != Kind::broadcast || agreed.sender != nobody) return std::nullopt;
   return Fault{ErrorKind::mismatch, "the broadcast has no source: every participant receives",
                culprits(agreed.root, nobody)};
+}
+
+std::string key_is_too_long(std::string_view key) {
+  return words("the key has ", key.size(), " bytes, but the limit is ", longest_key);
 }
 
 Fault duplicate_rank(int rank, std::string_view detail) {

@@ -66,6 +66,8 @@ std::optional<Fault> merge(Claim& agreed, const Claim& other);
 /// For the merged claims of all participants.
 std::optional<Fault> check_source(const Claim& agreed);
 
+std::string key_is_too_long(std::string_view key);
+
 Fault duplicate_rank(int rank, std::string_view detail = {});
 
 /// The ranks below `size` that are not among those `present`.

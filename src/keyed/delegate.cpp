@@ -9,11 +9,57 @@ namespace {
 /// A key with less time than this left gets it all the same, for the nodes to meet in.
 constexpr std::chrono::milliseconds least_patience{200};
 constexpr std::chrono::milliseconds time_to_part{500};
+/// More than one takes, since each also costs the dispatcher time in every round.
+constexpr std::size_t delegate_bytes = 4096;
 
 }  // namespace
 
+Delegate::Delegate(Office& office, Table& table, const UniqueId& communicator_key)
+    : office_(office), table_(table), communicator_key_(communicator_key) {
+  if (!office.failures.is_retired(budget_key())) return;
+  ended_ = Fault{ErrorKind::resource, "its communicator key failed long ago; use a new one"};
+}
+
+std::string_view Delegate::budget_key() const {
+  return {reinterpret_cast<const char*>(communicator_key_.bytes.data()), sizeof(UniqueId)};
+}
+
+void Delegate::keep_until_nodes_meet(Use& use) {
+  if (link_) return;
+  // It may be the only use that keeps this delegate.
+  const std::size_t shared = backlog_.size() <= 1 ? delegate_bytes : 0;
+  use.charge =
+      office_.failures.charge(use.key, sizeof(Use) + heap_bytes(*use.fault) +
+                                           use.arrivals.capacity() * sizeof(void*) + shared);
+}
+
+void Delegate::forget_retired() {
+  if (arbiter_) arbiter_->forget_retired();
+  std::erase_if(backlog_, [&](const UsePtr& use) {
+    return use->charge && office_.failures.is_retired(use->key);
+  });
+}
+
+bool Delegate::is_spent() const {
+  if (team_ || offered_ || !backlog_.empty()) return false;
+  return !ended_ || office_.failures.is_retired(budget_key());
+}
+
+void Delegate::release() {
+  if (team_ && !team_->has_ended()) return;
+  team_.reset();
+  arbiter_.reset();
+  checkers_ = decltype(checkers_){};
+  ranks_ = decltype(ranks_){};
+  reminders_ = decltype(reminders_){};
+  offered_.reset();
+  if (!charge_)
+    charge_ = office_.failures.charge(budget_key(), delegate_bytes + heap_bytes(*ended_));
+}
+
 void Delegate::propose(UsePtr use) {
   if (ended_) return office_.fail(*use, *ended_);
+  if (use->fault) keep_until_nodes_meet(*use);
   backlog_.push_back(std::move(use));
 }
 
@@ -29,20 +75,20 @@ void Delegate::fail(Use& use, Fault fault) {
   office_.fail(use, fault);
   use.arrivals.clear();
   use.fault = std::move(fault);
+  keep_until_nodes_meet(use);
 }
 
 void Delegate::advance(Clock::time_point now) {
   if (!link_ && !ended_) assemble(now);
-  if (!link_) return;
   try {
-    confer(now);
-    if (!ended_ || (!link_->has_ended() && now < parting_deadline_)) return;
-    link_.reset();
+    if (link_) confer(now);
+    if (parting() && (link_->has_ended() || now >= parting_deadline_)) link_.reset();
   } catch (const Error&) {
     const Fault fault = in_ranks(current_fault());
     link_.reset();
     end(fault, fault, now);
   }
+  if (ended_ && !link_) release();
 }
 
 void Delegate::assemble(Clock::time_point now) {
@@ -52,7 +98,7 @@ void Delegate::assemble(Clock::time_point now) {
       checkers_ = std::move(assembly->checkers);
       link_.emplace(std::move(assembly->nodes), office_.bell);
       if (link_->node() != 0) return;
-      arbiter_.emplace(ranks_, [this](int node, const Verdict& verdict) {
+      arbiter_.emplace(ranks_, office_.failures, [this](int node, const Verdict& verdict) {
         if (node == 0) return obey(verdict);
         link_->post(node, verdict);
       });
@@ -71,8 +117,12 @@ void Delegate::assemble(Clock::time_point now) {
   Seats seats = has_founder ? (*founder)->seats() : std::move(*offered_);
   offered_.reset();
   const Clock::duration left = has_founder ? (*founder)->deadline - now : office_.timeout;
-  team_ = std::make_unique<Team>(office_, std::move(seats), communicator_key_,
-                                 std::max<Seconds>(left, least_patience));
+  try {
+    team_ = std::make_unique<Team>(office_, std::move(seats), communicator_key_,
+                                   std::max<Seconds>(left, least_patience));
+  } catch (const ResourceError&) {
+    fail_assembly(current_fault(), now);
+  }
 }
 
 void Delegate::fail_assembly(const Fault& fault, Clock::time_point now) {
@@ -110,6 +160,8 @@ Fault Delegate::misplacement(const Use& use) const {
 }
 
 std::optional<Fault> Delegate::vet(const Use& use) {
+  // The arbiter may not have heard of an earlier use, and would match this one with that.
+  if (office_.failures.is_retired(use.key)) return key_is_retired();
   if (!use.sits_in(team_->seats())) return misplacement(use);
   for (std::size_t i = 0; i < use.arrivals.size(); ++i) {
     if (auto fault = use.arrivals[i]->check_against(*checkers_[i])) return fault;
@@ -202,22 +254,29 @@ void Delegate::sweep(Clock::time_point now) {
   end(silence, silence, now);
 }
 
-void Delegate::abort(const Fault& fault, Clock::time_point now) {
-  if (!team_) return end(fault, fault, now);
-  const std::vector<int>& ranks = team_->seats().ranks;
-  const Fault gone{ErrorKind::aborted,
-                   words("the manager of ", list_ranks(ranks), " was aborted or destroyed"), ranks};
-  team_->abort(fault);
+void Delegate::abort(const Fault& fault, Clock::time_point now) noexcept {
+  Fault gone = out_of_memory();
+  if (team_) {
+    team_->abort(fault);
+    try {
+      const std::vector<int>& ranks = team_->seats().ranks;
+      gone = {ErrorKind::aborted,
+              words("the manager of ", list_ranks(ranks), " was aborted or destroyed"), ranks};
+    } catch (const std::bad_alloc&) {
+      // That is what the others hear.
+    }
+  }
+  // The table is empty by now, so this takes no memory that it cannot do without.
   end(fault, gone, now);
 }
 
 void Delegate::end(const Fault& own, const Fault& for_others, Clock::time_point now) {
   if (ended_) return;
-  ended_ = own;
+  ended_ = copy_of(own);
   parting_deadline_ = now + time_to_part;
   try {
     if (link_) link_->say_farewell(for_others);
-  } catch (const Error&) {
+  } catch (const std::exception&) {
     // The next receive finds the same.
   }
   for (const auto& [ticket, use] : std::exchange(awaiting_, {})) office_.fail(*use, own);
@@ -226,8 +285,8 @@ void Delegate::end(const Fault& own, const Fault& for_others, Clock::time_point 
       if (use) office_.fail(*use, own);
     }
   }
-  table_.fail_all(&communicator_key_, own);
   if (team_) team_->retire();
+  table_.fail_all(&communicator_key_, own);
 }
 
 Fault Delegate::in_ranks(const Fault& of_nodes) const {

@@ -18,8 +18,7 @@ namespace allfold::keyed {
 /// has been reported ready cannot fail on its own any more: the others may already be running it.
 class Delegate {
  public:
-  Delegate(Office& office, Table& table, const UniqueId& communicator_key)
-      : office_(office), table_(table), communicator_key_(communicator_key) {}
+  Delegate(Office& office, Table& table, const UniqueId& communicator_key);
 
   [[nodiscard]] const UniqueId& communicator_key() const { return communicator_key_; }
 
@@ -34,7 +33,12 @@ class Delegate {
   void advance(Clock::time_point now);
   void sweep(Clock::time_point now);
   /// The manager is ending.
-  void abort(const Fault& fault, Clock::time_point now);
+  void abort(const Fault& fault, Clock::time_point now) noexcept;
+  /// Drops the failed uses of retired keys.
+  void forget_retired();
+
+  /// Whether a new one would do as well as this.
+  [[nodiscard]] bool is_spent() const;
 
   /// Whether nothing here has a deadline.
   [[nodiscard]] bool idle() const {
@@ -44,7 +48,11 @@ class Delegate {
   [[nodiscard]] bool parting() const { return link_ && ended_; }
 
  private:
+  [[nodiscard]] std::string_view budget_key() const;
   void assemble(Clock::time_point now);
+  void keep_until_nodes_meet(Use& use);
+  /// Frees all that an ended one no longer needs.
+  void release();
   void fail_assembly(const Fault& fault, Clock::time_point now);
   void fail(Use& use, Fault fault);
   std::optional<Fault> vet(const Use& use);
@@ -82,6 +90,8 @@ class Delegate {
   bool launch_is_due_ = false;
   std::optional<Fault> ended_;
   Clock::time_point parting_deadline_;
+  /// Once it has ended, and only repeats why.
+  Budget::Charge charge_{};
 };
 
 }  // namespace allfold::keyed

@@ -1,6 +1,8 @@
 #include "keyed/dispatcher.hpp"
 
 #include <algorithm>
+#include <functional>
+#include <new>
 #include <utility>
 
 namespace allfold::keyed {
@@ -9,6 +11,15 @@ namespace {
 constexpr std::chrono::milliseconds sweep_period{50};
 /// A sleep that overruns by this much means that the process was suspended.
 constexpr std::chrono::seconds longest_usual_delay{1};
+/// Beyond these, the idle ones that were used longest ago are freed.
+constexpr std::size_t most_kept_rosters = 32;
+
+/// Fails and frees a list of arrivals on this thread, which takes no memory.
+void finish_all(Arrival* newest, const Fault& fault) noexcept {
+  while (newest != nullptr) ArrivalPtr {
+      std::exchange(newest, newest->next)
+      } -> finish(&fault);
+}
 
 }  // namespace
 
@@ -20,14 +31,11 @@ Dispatcher::~Dispatcher() {
   office_.bell->ring();
   thread_.join();
   rosters_.clear();
+  retired_rosters_.clear();
   delegates_.clear();
   office_.close();
   // What the last callbacks have submitted.
-  for (std::vector<ArrivalPtr> late; !(late = take_arrivals()).empty();) {
-    for (const ArrivalPtr& arrival : late) {
-      if (!arrival->is_signal) arrival->finish(&*stopped_);
-    }
-  }
+  while (Arrival* late = arrivals_.exchange(nullptr)) finish_all(late, *stopped_);
 }
 
 void Dispatcher::submit(ArrivalPtr arrival) {
@@ -46,11 +54,17 @@ void Dispatcher::abort() {
 
 std::vector<ArrivalPtr> Dispatcher::take_arrivals() {
   std::vector<ArrivalPtr> taken;
-  for (Arrival* at = arrivals_.exchange(nullptr); at != nullptr; at = at->next) {
-    // The ones before it are most often its neighbours in a slab.
-    __builtin_prefetch(
-        reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(at) - 8 * sizeof *at));
-    taken.emplace_back(at);
+  Arrival* at = arrivals_.exchange(nullptr);
+  try {
+    for (; at != nullptr; at = at->next) {
+      // The ones before it are most often its neighbours in a slab.
+      __builtin_prefetch(
+          reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(at) - 8 * sizeof *at));
+      taken.emplace_back(at);
+    }
+  } catch (const std::bad_alloc&) {
+    finish_all(at, out_of_memory());
+    throw;
   }
   std::ranges::reverse(taken);
   return taken;
@@ -69,6 +83,8 @@ void Dispatcher::serve() {
       work(now - suspended, sweep);
     } catch (...) {
       stop(current_fault(), now - suspended);
+      // Parting takes memory too, and the other nodes will see this one leave.
+      if (ending) return;
     }
     if (ending && std::ranges::none_of(delegates_, &Delegate::parting)) return;
     if (table_.idle() && std::ranges::all_of(delegates_, &Delegate::idle)) {
@@ -93,6 +109,7 @@ void Dispatcher::work(Clock::time_point now, bool sweep) {
     if (&arrivals.back() - &arrival >= 4) prefetch((&arrival)[4].get(), sizeof(Arrival));
     if (!stopped_) {
       table_.add(std::move(arrival), now);
+      keep_failures_in_budget();
     } else if (!arrival->is_signal) {
       office_.fail(*arrival, *stopped_);
     }
@@ -103,14 +120,39 @@ void Dispatcher::work(Clock::time_point now, bool sweep) {
     if (sweep) delegates_[i]->sweep(now);
     delegates_[i]->advance(now);
   }
+  keep_failures_in_budget();
+  std::erase_if(delegates_, std::mem_fn(&Delegate::is_spent));
+  std::erase_if(retired_rosters_, std::mem_fn(&Roster::has_ended));
 }
 
-void Dispatcher::stop(const Fault& fault, Clock::time_point now) {
+void Dispatcher::keep_failures_in_budget() {
+  if (!office_.failures.retire_oldest()) return;
+  table_.forget_retired();
+  for (const auto& delegate : delegates_) delegate->forget_retired();
+  std::erase_if(delegates_, std::mem_fn(&Delegate::is_spent));
+}
+
+void Dispatcher::stop(Fault fault, Clock::time_point now) noexcept {
   if (stopped_) return;
-  stopped_ = fault;
-  table_.fail_all(nullptr, fault);
-  for (Roster& roster : rosters_) roster.abort(fault);
-  for (const auto& delegate : delegates_) delegate->abort(fault, now);
+  stopped_ = std::move(fault);
+  table_.fail_all(nullptr, *stopped_);
+  for (Roster& roster : rosters_) roster.abort(*stopped_);
+  for (const auto& delegate : delegates_) delegate->abort(*stopped_, now);
+}
+
+Roster& Dispatcher::roster_for(const Use& use) {
+  auto roster = std::ranges::find_if(
+      rosters_, [&](const Roster& known) { return use.sits_in(known.seats()); });
+  if (roster == rosters_.end()) {
+    for (std::size_t i = rosters_.size(); i-- > 0 && rosters_.size() >= most_kept_rosters;) {
+      if (!rosters_[i].idle()) continue;
+      retired_rosters_.emplace_back(std::move(rosters_[i])).retire();
+      rosters_.erase(rosters_.begin() + static_cast<std::ptrdiff_t>(i));
+    }
+    roster = rosters_.emplace(rosters_.end(), office_, use.seats());
+  }
+  std::rotate(rosters_.begin(), roster, roster + 1);
+  return rosters_.front();
 }
 
 Delegate& Dispatcher::delegate_for(const UniqueId& communicator_key) {
@@ -124,10 +166,9 @@ void Dispatcher::on_ready(UsePtr use) {
     Delegate& delegate = delegate_for(*use->local.communicator_key);
     return delegate.propose(std::move(use));
   }
-  auto roster = std::ranges::find_if(
-      rosters_, [&](const Roster& known) { return use->sits_in(known.seats()); });
+  Roster* roster = nullptr;
   try {
-    if (roster == rosters_.end()) roster = rosters_.emplace(roster, office_, use->seats());
+    roster = &roster_for(*use);
   } catch (const ResourceError&) {
     return office_.fail(*use, current_fault());
   }
@@ -135,6 +176,8 @@ void Dispatcher::on_ready(UsePtr use) {
 }
 
 void Dispatcher::on_failed(const Use& use, const Arrival* culprit) {
+  // Every node refuses such a key by itself, and a report could hold only the start of it.
+  if (use.key.size() > longest_key) return;
   const auto tell = [&](const UniqueId& communicator_key, std::optional<std::size_t> reported) {
     auto news = std::make_unique<Use>();
     news->key = use.key;
@@ -151,12 +194,14 @@ void Dispatcher::on_failed(const Use& use, const Arrival* culprit) {
   if (other != nullptr && (own == nullptr || *own != *other)) tell(*other, std::nullopt);
 }
 
-void Dispatcher::on_seated(const Use& use) {
-  delegate_for(*use.local.communicator_key).offer(use.seats());
+void Dispatcher::on_seated(const UniqueId& communicator_key, Seats seats) {
+  delegate_for(communicator_key).offer(std::move(seats));
 }
 
 void Dispatcher::on_stalled(Use& use) {
-  delegate_for(*use.local.communicator_key).report_progress(use);
+  const auto found =
+      std::ranges::find(delegates_, *use.local.communicator_key, &Delegate::communicator_key);
+  if (found != delegates_.end()) (*found)->report_progress(use);
 }
 
 }  // namespace allfold::keyed

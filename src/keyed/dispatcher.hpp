@@ -39,17 +39,21 @@ class Dispatcher final : Table::Listener {
   /// Oldest first.
   std::vector<ArrivalPtr> take_arrivals();
   void work(Clock::time_point now, bool sweep);
-  void stop(const Fault& fault, Clock::time_point now);
+  void stop(Fault fault, Clock::time_point now) noexcept;
+  void keep_failures_in_budget();
+  Roster& roster_for(const Use& use);
   Delegate& delegate_for(const UniqueId& communicator_key);
 
   void on_ready(UsePtr use) override;
   void on_failed(const Use& use, const Arrival* culprit) override;
-  void on_seated(const Use& use) override;
+  void on_seated(const UniqueId& communicator_key, Seats seats) override;
   void on_stalled(Use& use) override;
 
   Office office_;
   Table table_{office_, *this};
+  /// The one that was used last comes first.
   std::vector<Roster> rosters_;
+  std::vector<Roster> retired_rosters_;
   std::vector<std::unique_ptr<Delegate>> delegates_;
   std::optional<Fault> stopped_;
 

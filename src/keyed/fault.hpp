@@ -2,6 +2,7 @@
 #pragma once
 
 #include <exception>
+#include <new>
 #include <span>
 #include <string>
 #include <string_view>
@@ -42,7 +43,19 @@ std::string list_ranks(std::span<const int> ranks);
 /// "0.5 s".
 std::string spell_seconds(double seconds);
 
+/// Making or copying it takes no memory.
+inline Fault out_of_memory() { return {ErrorKind::resource, "out of memory"}; }
+
+/// `out_of_memory()` if there is none for a copy.
+inline Fault copy_of(const Fault& fault) noexcept {
+  try {
+    return fault;
+  } catch (const std::bad_alloc&) {
+    return out_of_memory();
+  }
+}
+
 /// For the exception that is being handled.
-Fault current_fault();
+Fault current_fault() noexcept;
 
 }  // namespace allfold::keyed

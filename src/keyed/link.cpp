@@ -23,7 +23,11 @@ Link::Link(Communicator nodes, std::shared_ptr<Doorbell> bell)
 }
 
 Link::~Link() {
-  if (!has_ended()) nodes_.abort();
+  try {
+    if (!has_ended()) nodes_.abort();
+  } catch (const std::bad_alloc&) {
+    // The peers see this node leave instead.
+  }
   // Before the buffers of its calls go.
   nodes_ = {};
 }

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <new>
 
 #include "allfold/group.hpp"
 #include "allfold/system.hpp"
@@ -26,6 +27,21 @@ Dispatcher& usable(Dispatcher& dispatcher) {
   throw UsageError("this manager belongs to the parent process; a forked child must make its own");
 }
 
+template <class Body>
+auto or_resource_error(Body body) {
+  try {
+    return body();
+  } catch (const std::bad_alloc&) {
+    throw ResourceError(keyed::spare_error());
+  }
+}
+
+/// One for all futures that fail when memory is out, since the runtime's reserve holds only a few.
+const std::exception_ptr& spare_exception() {
+  static const auto* thrown = new std::exception_ptr(std::make_exception_ptr(keyed::spare_error()));
+  return *thrown;
+}
+
 /// Checks the options and fills them in, as a communicator that is never set up does.
 Options filled_in(const Options& options) {
   group_start();
@@ -40,32 +56,56 @@ void submit(Dispatcher& dispatcher, Kind kind, bool sends, const Manager::Collec
             Manager::Callback&& on_done) {
   usable(dispatcher);
   if (!on_done) throw InvalidArgumentError(keyed::words(kind, ": on_done is empty"));
-  dispatcher.submit(std::make_unique<keyed::Arrival>(
-      kind, sends, collective, participant, op, dispatcher.default_device(), std::move(on_done)));
+  dispatcher.submit(or_resource_error([&] {
+    return std::make_unique<keyed::Arrival>(kind, sends, collective, participant, op,
+                                            dispatcher.default_device(), std::move(on_done));
+  }));
+}
+
+std::exception_ptr as_exception(const Error& error) noexcept {
+  try {
+    // On a full heap the exception would take some of the runtime's reserve, for as long as the
+    // future lives. The margin is for what other threads allocate meanwhile.
+    constexpr std::size_t margin = 256 << 10;
+    ::operator delete(::operator new(margin));
+    error.raise();
+  } catch (const Error&) {
+    return std::current_exception();
+  } catch (const std::bad_alloc&) {
+    return spare_exception();
+  }
 }
 
 std::future<int> submit(Dispatcher& dispatcher, Kind kind, bool sends,
                         const Manager::Collective& collective,
                         const Manager::Participant& participant, const ReduceOp& op) {
-  auto promise = std::make_shared<std::promise<int>>();
-  std::future<int> future = promise->get_future();
-  submit(dispatcher, kind, sends, collective, participant, op,
-         [promise = std::move(promise)](const Manager::Outcome& outcome) {
-           if (!outcome.error) return promise->set_value(outcome.rank);
-           std::exception_ptr thrown;
-           try {
-             outcome.error->raise();
-           } catch (const Error&) {
-             thrown = std::current_exception();
-           }
-           promise->set_exception(std::move(thrown));
-         });
-  return future;
+  return or_resource_error([&] {
+    auto promise = std::make_shared<std::promise<int>>();
+    std::future<int> future = promise->get_future();
+    try {
+      submit(dispatcher, kind, sends, collective, participant, op,
+             [promise](const Manager::Outcome& outcome) {
+               if (!outcome.error) return promise->set_value(outcome.rank);
+               promise->set_exception(as_exception(*outcome.error));
+             });
+    } catch (...) {
+      // A promise that is dropped makes an exception of its own, or ends the process if it cannot.
+      promise->set_exception(spare_exception());
+      throw;
+    }
+    return future;
+  });
+}
+
+Dispatcher* make_dispatcher(const Options& options) {
+  // While there is memory.
+  spare_exception();
+  return or_resource_error([&] { return new Dispatcher(filled_in(options)); });
 }
 
 }  // namespace
 
-Manager::Manager(const Options& options) : dispatcher_(new Dispatcher(filled_in(options))) {
+Manager::Manager(const Options& options) : dispatcher_(make_dispatcher(options)) {
   dispatcher_->generation = forks;
 }
 
@@ -156,7 +196,11 @@ std::future<int> Manager::broadcast_recv(const Collective& collective,
 }
 
 void Manager::signal_ready(std::string_view key) {
-  usable(*dispatcher_).submit(std::make_unique<keyed::Arrival>(key));
+  if (key.size() > keyed::longest_key)
+    throw InvalidArgumentError("signal_ready: " + keyed::key_is_too_long(key));
+  usable(*dispatcher_).submit(or_resource_error([&] {
+    return std::make_unique<keyed::Arrival>(key);
+  }));
 }
 
 void Manager::abort() {

@@ -3,10 +3,12 @@
 
 #include <chrono>
 #include <memory>
+#include <new>
 #include <utility>
 
 #include "allfold/options.hpp"
 #include "keyed/arrival.hpp"
+#include "keyed/budget.hpp"
 #include "keyed/threads.hpp"
 
 namespace allfold::keyed {
@@ -30,12 +32,16 @@ class Office {
 
   /// Has the participant's callback run on a thread of its own, where a slow one holds up no other
   /// node. What remains of `arrival` is its description.
-  void fail(Arrival& arrival, const Fault& fault) {
-    auto notice = std::make_unique<Arrival>(arrival.key);
-    notice->rank = arrival.rank;
-    notice->refusal = std::make_unique<Fault>(fault);
-    notice->on_done = std::exchange(arrival.on_done, nullptr);
-    notices_.put(std::move(notice));
+  void fail(Arrival& arrival, const Fault& fault) noexcept {
+    try {
+      auto notice = std::make_unique<Arrival>(arrival.key);
+      notice->rank = arrival.rank;
+      notice->refusal = std::make_unique<Fault>(fault);
+      notice->on_done = std::exchange(arrival.on_done, nullptr);
+      notices_.put(std::move(notice));
+    } catch (const std::bad_alloc&) {
+      arrival.finish(&fault);
+    }
   }
 
   void fail(const Use& use, const Fault& fault) {
@@ -54,6 +60,8 @@ class Office {
   const Clock::duration timeout;
   /// The dispatcher's. A request's callback may ring it after the manager has gone.
   const std::shared_ptr<Doorbell> bell = std::make_shared<Doorbell>();
+  /// The dispatcher's too, for all that it keeps of failed uses and of ended communicator keys.
+  Budget failures{4 << 20};
 
  private:
   void deliver() {

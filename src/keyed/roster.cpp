@@ -44,7 +44,15 @@ void Roster::flush() {
   (*team)->run(std::exchange(ready_, {}));
 }
 
-void Roster::abort(const Fault& fault) {
+bool Roster::idle() const { return ready_.empty() && std::ranges::none_of(teams_, &Team::load); }
+
+void Roster::retire() {
+  for (const auto& team : teams_) team->retire();
+}
+
+bool Roster::has_ended() const { return std::ranges::all_of(teams_, &Team::has_ended); }
+
+void Roster::abort(const Fault& fault) noexcept {
   for (const auto& team : teams_) team->abort(fault);
   for (const UsePtr& use : std::exchange(ready_, {})) office_->fail(*use, fault);
 }

@@ -19,7 +19,13 @@ class Roster {
   void add(UsePtr use);
   /// Passes on what has been added.
   void flush();
-  void abort(const Fault& fault);
+  void abort(const Fault& fault) noexcept;
+
+  [[nodiscard]] bool idle() const;
+  /// Has its teams free their communicators. It takes no more collectives.
+  void retire();
+  /// Whether they have, so that destroying it does not wait.
+  [[nodiscard]] bool has_ended() const;
 
  private:
   Office* office_;

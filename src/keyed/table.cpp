@@ -5,6 +5,8 @@
 namespace allfold::keyed {
 namespace {
 
+constexpr std::size_t most_open_keys = 1 << 20;
+
 std::uint64_t bit_of(int rank) { return rank < 0 ? 0 : std::uint64_t{1} << (rank % 64U); }
 
 std::size_t count_of(const LocalTerms& terms) { return std::clamp(terms.size, 1, most_ranks); }
@@ -13,6 +15,8 @@ bool has_rank(const Use& use, int rank) {
   return (use.rank_bits & bit_of(rank)) != 0 &&
          std::ranges::any_of(use.arrivals, [&](const ArrivalPtr& at) { return at->rank == rank; });
 }
+
+bool awaits_signal(const Use& use) { return use.local.wait_for_ready && !use.signalled; }
 
 void seat(Use& use, ArrivalPtr arrival) {
   use.rank_bits |= bit_of(arrival->rank);
@@ -105,25 +109,44 @@ std::optional<Fault> settle(Use& use) {
 
 }  // namespace
 
+bool Table::Wreck::has_rank(int rank) const {
+  return rank >= 0 && std::ranges::find(seats, rank, &Seat::rank) != seats.end();
+}
+
 bool Table::Wreck::lacks(const Arrival& arrival) const {
-  return use->arrivals.size() < std::max(fewest, count_of(arrival.local)) &&
-         (has_duplicate || !has_rank(*use, arrival.rank));
+  return is_final || (seats.size() < std::max(fewest, count_of(arrival.local)) &&
+                      (has_duplicate || !has_rank(arrival.rank)));
 }
 
 bool Table::Wreck::is_cleared(std::size_t count) const {
-  return use->arrivals.size() >= count && (use->signalled || !use->local.wait_for_ready);
+  return !is_final && seats.size() >= count && !awaits_signal;
 }
 
 void Table::add(ArrivalPtr arrival, Clock::time_point now) {
   if (arrival->is_signal) return signal(arrival->key);
   if (!wrecks_.empty() && give_to_wreck(arrival)) return;
   auto entry = open_.find(arrival->key);
-  if (entry == open_.end()) entry = open(*arrival, now);
+  const bool opens = entry == open_.end();
+  if (opens) entry = open(*arrival, now);
   Use& use = *entry->second;
-  if (auto fault = admit(use, *arrival))
-    return wreck(entry, std::move(*fault), std::move(arrival), true);
+  std::optional<Fault> fault = admit(use, *arrival);
+  if (!fault) fault = check_limits(*arrival, opens);
+  if (fault) return wreck(entry, std::move(*fault), std::move(arrival), true);
   seat(use, std::move(arrival));
   close_if_ready(entry);
+}
+
+std::optional<Fault> Table::check_limits(const Arrival& arrival, bool opens) const {
+  if (office_.failures.is_retired(arrival.key)) return key_is_retired();
+  if (!opens) return std::nullopt;
+  if (arrival.local.wait_for_ready && signal_budget_.is_retired(arrival.key)) {
+    return Fault{ErrorKind::resource,
+                 "the key is retired: too many ready signals have waited for their participants, "
+                 "and the manager has dropped this one's; use a new key"};
+  }
+  if (open_.size() <= most_open_keys) return std::nullopt;
+  return Fault{ErrorKind::resource,
+               words(most_open_keys, " keys are waiting for participants, which is the limit")};
 }
 
 Table::Open::iterator Table::open(const Arrival& first, Clock::time_point now) {
@@ -131,13 +154,13 @@ Table::Open::iterator Table::open(const Arrival& first, Clock::time_point now) {
   use->key = first.key;
   use->claim = first.claim;
   use->local = first.local;
-  use->arrivals.reserve(count_of(first.local));
+  use->arrivals.reserve(std::min<std::size_t>(count_of(first.local), 64));
   use->deadline = now + office_.timeout;
   use->ticket = ++tickets_;
   if (first.local.wait_for_ready) {
     const auto early = signals_.find(first.key);
     use->signalled = early != signals_.end();
-    if (use->signalled && --early->second == 0) signals_.erase(early);
+    if (use->signalled && --early->second.count == 0) signals_.erase(early);
   }
   const std::string_view key = use->key;
   return open_.emplace(key, std::move(use)).first;
@@ -146,62 +169,87 @@ Table::Open::iterator Table::open(const Arrival& first, Clock::time_point now) {
 void Table::close_if_ready(Open::iterator entry) {
   Use& use = *entry->second;
   if (std::ssize(use.arrivals) < use.local.size) return;
-  if (use.local.wait_for_ready && !use.signalled) return;
+  if (awaits_signal(use)) return;
   if (auto fault = settle(use)) return wreck(entry, std::move(*fault), nullptr, true);
   listener_.on_ready(std::move(open_.extract(entry).mapped()));
 }
 
 void Table::signal(const std::string& key) {
-  const auto awaits_it = [](const Use& use) { return use.local.wait_for_ready && !use.signalled; };
   const auto entry = open_.find(key);
-  if (entry != open_.end() && awaits_it(*entry->second)) {
+  if (entry != open_.end() && awaits_signal(*entry->second)) {
     entry->second->signalled = true;
     return close_if_ready(entry);
   }
   if (const auto found = wrecks_.find(key); found != wrecks_.end()) {
     std::vector<Wreck>& wrecks = found->second;
-    const auto owed =
-        std::ranges::find_if(wrecks, [&](const Wreck& wreck) { return awaits_it(*wreck.use); });
+    const auto owed = std::ranges::find(wrecks, true, &Wreck::awaits_signal);
     if (owed != wrecks.end()) {
-      owed->use->signalled = true;
+      owed->awaits_signal = false;
       if (owed->is_cleared(owed->most)) wrecks.erase(owed);
       if (wrecks.empty()) wrecks_.erase(found);
       return;
     }
   }
-  if (entry == open_.end()) ++signals_[key];
+  if (entry != open_.end()) return;
+  Signals& early = signals_[key];
+  ++early.count;
+  early.charge = signal_budget_.charge(key, 0);
+  if (!signal_budget_.retire_oldest()) return;
+  std::erase_if(signals_, [&](const auto& each) { return signal_budget_.is_retired(each.first); });
 }
 
 void Table::wreck(Open::iterator entry, Fault fault, ArrivalPtr culprit, bool tell) {
-  UsePtr use = std::move(open_.extract(entry).mapped());
+  const UsePtr use = std::move(open_.extract(entry).mapped());
   use->fault = std::move(fault);
   office_.fail(*use, *use->fault);
   if (tell) listener_.on_failed(*use, culprit.get());
+
   const std::size_t count = count_of(use->local);
-  Wreck remains{std::move(use), count, count, true, false};
-  add_to(remains, std::move(culprit));
-  if (remains.is_cleared(remains.most)) return;
-  std::vector<Wreck>& wrecks = wrecks_[remains.use->key];
-  wrecks.push_back(std::move(remains));
+  Wreck remains{use->claim, use->local, std::move(*use->fault), {}, awaits_signal(*use),
+                count,      count};
+  for (const ArrivalPtr& arrival : use->arrivals)
+    remains.seats.push_back({arrival->rank, arrival->device});
+  add_to(remains, culprit.get());
+  if (remains.is_cleared(remains.most) || office_.failures.is_retired(use->key)) return;
+  if (remains.fault.kind == ErrorKind::timeout && remains.seats.size() < count &&
+      std::ranges::count(remains.seats, unranked, &Wreck::Seat::rank) > 0) {
+    remains.is_final = true;
+    remains.fault.text += ", and without ranks a late one looks like a retry; use a new key";
+  }
+  charge(remains, use->key);
+  wrecks_[use->key].push_back(std::move(remains));
 }
 
-void Table::add_to(Wreck& wreck, ArrivalPtr arrival) {
-  Use& use = *wreck.use;
-  if (arrival) {
-    office_.fail(*arrival, *use.fault);
-    arrival->mark = {};
-    wreck.has_duplicate |= has_rank(use, arrival->rank);
-    wreck.orderly &=
-        !wreck.has_duplicate && arrival->rank >= 0 && arrival->rank < use.claim.size &&
-        arrival->claim.size == use.claim.size && arrival->claim.on_gpu == use.claim.on_gpu &&
-        arrival->local.size == use.local.size && same_communicator(arrival->local, use.local);
+void Table::charge(Wreck& wreck, const std::string& key) {
+  wreck.charge = office_.failures.charge(
+      key, sizeof(Wreck) + heap_bytes(wreck.fault) + wreck.seats.capacity() * sizeof(Wreck::Seat) +
+               (wreck.local.communicator_key ? sizeof(UniqueId) : 0));
+}
+
+void Table::add_to(Wreck& wreck, Arrival* arrival) {
+  const Claim& claim = wreck.claim;
+  const LocalTerms& local = wreck.local;
+  if (arrival != nullptr) {
+    office_.fail(*arrival, wreck.fault);
+    if (wreck.is_final) return;
+    wreck.has_duplicate |= wreck.has_rank(arrival->rank);
+    wreck.orderly &= !wreck.has_duplicate && arrival->rank >= 0 && arrival->rank < claim.size &&
+                     arrival->claim.size == claim.size && arrival->claim.on_gpu == claim.on_gpu &&
+                     arrival->local.size == local.size && same_communicator(arrival->local, local);
     wreck.fewest = std::min(wreck.fewest, count_of(arrival->local));
     wreck.most = std::max(wreck.most, count_of(arrival->local));
-    seat(use, std::move(arrival));
+    wreck.seats.push_back({arrival->rank, arrival->device});
   }
-  if (!wreck.orderly || !use.spans_nodes() || std::ssize(use.arrivals) != use.local.size) return;
-  sort_by_rank(use);
-  if (use.claim.size <= most_ranks) listener_.on_seated(use);
+  if (!wreck.orderly || !local.communicator_key || local.size >= claim.size ||
+      claim.size > most_ranks || std::ssize(wreck.seats) != local.size)
+    return;
+  std::ranges::sort(wreck.seats, {}, &Wreck::Seat::rank);
+  Seats seats{claim.size, {}, {}};
+  for (const auto& [rank, device] : wreck.seats) {
+    seats.ranks.push_back(rank);
+    seats.devices.push_back(device);
+  }
+  listener_.on_seated(*local.communicator_key, std::move(seats));
 }
 
 bool Table::give_to_wreck(ArrivalPtr& arrival) {
@@ -212,8 +260,12 @@ bool Table::give_to_wreck(ArrivalPtr& arrival) {
       std::ranges::find_if(wrecks, [&](const Wreck& wreck) { return wreck.lacks(*arrival); });
   const bool is_owed = owed != wrecks.end();
   if (is_owed) {
-    add_to(*owed, std::move(arrival));
-    if (owed->is_cleared(owed->most)) wrecks.erase(owed);
+    add_to(*owed, arrival.get());
+    if (owed->is_cleared(owed->most)) {
+      wrecks.erase(owed);
+    } else {
+      charge(*owed, arrival->key);
+    }
   } else {
     // Where the counts differed, the key's next use shows which was meant.
     std::erase_if(wrecks, [&](const Wreck& wreck) {
@@ -222,6 +274,10 @@ bool Table::give_to_wreck(ArrivalPtr& arrival) {
   }
   if (wrecks.empty()) wrecks_.erase(found);
   return is_owed;
+}
+
+void Table::forget_retired() {
+  std::erase_if(wrecks_, [&](const auto& each) { return office_.failures.is_retired(each.first); });
 }
 
 Fault Table::time_out(const Use& use) const {

@@ -14,7 +14,7 @@ namespace allfold::keyed {
 
 /// A key has one open use at a time. A use that fails before it fills stays behind until the
 /// participants that it lacks have come for its error: else they would join the key's next use,
-/// and mix one step's data with another's.
+/// and mix one step's data with another's. Its key is retired if it is forgotten before that.
 class Table {
  public:
   class Listener {
@@ -23,7 +23,7 @@ class Table {
     /// `culprit` is the participant that did not fit in, or null.
     virtual void on_failed(const Use& use, const Arrival* culprit) = 0;
     /// A failed use that spans nodes has all its participants, and they agree on their seats.
-    virtual void on_seated(const Use& use) = 0;
+    virtual void on_seated(const UniqueId& communicator_key, Seats seats) = 0;
     /// An open use that spans nodes has changed, or is overdue.
     virtual void on_stalled(Use& use) = 0;
 
@@ -42,27 +42,54 @@ class Table {
   /// Fails the open uses of one communicator key, or of any if it is null, and tells nobody else.
   void fail_all(const UniqueId* communicator_key, const Fault& fault);
 
+  /// Drops the failed uses of retired keys.
+  void forget_retired();
+
   [[nodiscard]] bool idle() const { return open_.empty(); }
 
  private:
   using Open = std::unordered_map<std::string_view, UsePtr>;
 
+  /// It holds nothing from a slab, where one small record would keep all of it.
   struct Wreck {
+    struct Seat {
+      int rank;
+      Device device;
+    };
+
+    [[nodiscard]] bool has_rank(int rank) const;
     [[nodiscard]] bool lacks(const Arrival& arrival) const;
     /// Whether nothing more is to come, if it has that many participants.
     [[nodiscard]] bool is_cleared(std::size_t count) const;
 
-    UsePtr use;
+    Claim claim;
+    LocalTerms local;
+    Fault fault;
+    /// Of the participants that have come.
+    std::vector<Seat> seats;
+    bool awaits_signal;
     /// The lowest and the highest local count that its participants gave.
     std::size_t fewest, most;
     /// Whether all participants so far have a rank of their own, and agree on the counts.
-    bool orderly;
+    bool orderly = true;
     /// Once a rank has come twice, its coming again does not show that a new use has begun.
-    bool has_duplicate;
+    bool has_duplicate = false;
+    /// Without ranks, a participant that is late for a timeout looks like one that tries again. So
+    /// all that come get the error.
+    bool is_final = false;
+    Budget::Charge charge{};
+  };
+
+  /// Ready signals that came before their use.
+  struct Signals {
+    std::uint64_t count = 0;
+    Budget::Charge charge{};
   };
 
   bool give_to_wreck(ArrivalPtr& arrival);
-  void add_to(Wreck& wreck, ArrivalPtr arrival);
+  void add_to(Wreck& wreck, Arrival* arrival);
+  void charge(Wreck& wreck, const std::string& key);
+  [[nodiscard]] std::optional<Fault> check_limits(const Arrival& arrival, bool opens) const;
   void signal(const std::string& key);
   Open::iterator open(const Arrival& first, Clock::time_point now);
   void close_if_ready(Open::iterator entry);
@@ -73,8 +100,8 @@ class Table {
   Listener& listener_;
   Open open_;
   std::unordered_map<std::string, std::vector<Wreck>> wrecks_;
-  /// Ready signals that came before their use.
-  std::unordered_map<std::string, int> signals_;
+  Budget signal_budget_{16 << 20};
+  std::unordered_map<std::string, Signals> signals_;
   std::uint64_t tickets_ = 0;
 };
 

@@ -3,11 +3,38 @@
 #include <algorithm>
 #include <iterator>
 #include <limits>
+#include <new>
 
 #include "allfold/group.hpp"
 #include "keyed/wire.hpp"
 
 namespace allfold::keyed {
+namespace {
+
+/// An abort needs memory for its message.
+void abort_if_possible(Communicator& comm) noexcept {
+  try {
+    comm.abort();
+  } catch (const std::exception&) {
+    // The peers see this rank leave instead.
+  }
+}
+
+/// Leaves them apart if there is no memory to join them.
+void join_batches(std::vector<Batch>& batches) noexcept {
+  std::size_t uses = 0;
+  for (const Batch& batch : batches) uses += batch.size();
+  try {
+    batches.front().reserve(uses);
+  } catch (const std::bad_alloc&) {
+    return;
+  }
+  for (Batch& later : std::span{batches}.subspan(1))
+    std::ranges::move(later, std::back_inserter(batches.front()));
+  batches.erase(batches.begin() + 1, batches.end());
+}
+
+}  // namespace
 
 Team::Team(Office& office, Seats seats)
     : office_(office),
@@ -41,14 +68,14 @@ void Team::run(Batch batch) {
   batches_.put(std::move(batch));
 }
 
-void Team::abort(const Fault& fault) {
+void Team::abort(const Fault& fault) noexcept {
   const std::lock_guard lock(mutex_);
-  if (!failure_) failure_ = fault;
+  if (!failure_) failure_ = copy_of(fault);
   retire();
-  if (assembly_) assembly_->nodes.abort();
+  if (assembly_) abort_if_possible(assembly_->nodes);
   // Other nodes may still be finishing a call in which this one has done its part.
   if (unfinished_ == 0 && !assembling_) return;
-  for (Communicator& comm : comms_) comm.abort();
+  for (Communicator& comm : comms_) abort_if_possible(comm);
 }
 
 std::optional<Assembly> Team::take_assembly() {
@@ -58,7 +85,7 @@ std::optional<Assembly> Team::take_assembly() {
 
 std::optional<Fault> Team::failure() const {
   const std::lock_guard lock(mutex_);
-  return failure_;
+  return failure_ ? std::optional{copy_of(*failure_)} : std::nullopt;
 }
 
 void Team::set_up(const std::function<void()>& add_comms) {
@@ -129,17 +156,15 @@ void Team::assemble(const UniqueId& communicator_key, Seconds patience) {
 void Team::serve() {
   for (std::vector<Batch> batches; !(batches = batches_.take()).empty();) {
     // With no other node to keep in step with, all that has piled up can go together.
-    if (!spans_nodes_) {
-      for (Batch& later : std::span{batches}.subspan(1))
-        std::ranges::move(later, std::back_inserter(batches.front()));
-      batches.resize(1);
-    }
+    if (!spans_nodes_) join_batches(batches);
     for (Batch& batch : batches) execute(batch);
   }
-  release(comms_.size());
+  release();
+  ended_ = true;
+  office_.bell->ring();
 }
 
-void Team::execute(Batch& batch) {
+void Team::execute(Batch& batch) noexcept {
   if (spans_nodes_ && --unbegun_ == 0) office_.bell->ring();
   std::optional<Fault> fault = failure();
   try {
@@ -179,16 +204,23 @@ void Team::finish(std::span<UsePtr> uses, const Fault* fault) {
   }
 }
 
-Fault Team::give_up() {
+Fault Team::give_up() noexcept {
   Fault fault = current_fault();
-  for (Communicator& comm : comms_) comm.abort();
+  for (Communicator& comm : comms_) abort_if_possible(comm);
   if (runner_) runner_->abandon();
-  release(comms_.size());
+  release();
   const std::lock_guard lock(mutex_);
-  if (failure_) return *failure_;
-  if (spans_nodes_) failure_ = fault;
+  if (failure_) return copy_of(*failure_);
+  if (spans_nodes_) failure_ = copy_of(fault);
   office_.bell->ring();
   return fault;
+}
+
+void Team::release() noexcept {
+  runner_.reset();
+  std::vector<Communicator> ended;
+  const std::lock_guard lock(mutex_);
+  ended.swap(comms_);
 }
 
 void Team::release(std::size_t count) {

@@ -41,12 +41,15 @@ class Team {
   /// Whether it spans nodes, and has a batch that it has not begun. The bell rings when it has.
   [[nodiscard]] bool is_behind() const { return unbegun_ > 0; }
 
+  /// Whether it has retired and finished, so that destroying it does not wait. The bell rings then.
+  [[nodiscard]] bool has_ended() const { return ended_; }
+
   /// If it spans nodes, each must give its team the same batches in the same order.
   void run(Batch batch);
   /// Lets it finish its batches, and free its communicators.
   void retire() { batches_.close(); }
   /// Fails its batches instead.
-  void abort(const Fault& fault);
+  void abort(const Fault& fault) noexcept;
 
   /// The office's bell rings when either of these has come to have a value.
   [[nodiscard]] std::optional<Assembly> take_assembly();
@@ -58,13 +61,14 @@ class Team {
   /// Sets up, all at once, what `add_comms` adds to `comms_`.
   void set_up(const std::function<void()>& add_comms);
   [[nodiscard]] Options options_for(std::size_t seat) const;
-  void execute(Batch& batch);
+  void execute(Batch& batch) noexcept;
   void refuse_unfit(Batch& batch);
   void finish(std::span<UsePtr> uses, const Fault* fault);
   /// Ends the communicators because of the current exception, and returns what to report.
-  Fault give_up();
-  /// Ends the first `count` of `comms_`.
+  Fault give_up() noexcept;
+  /// Ends the first `count` of `comms_`, or all.
   void release(std::size_t count);
+  void release() noexcept;
 
   Office& office_;
   const Seats seats_;
@@ -73,6 +77,7 @@ class Team {
   /// Collectives that it has been given, and that may still need the communicators.
   std::atomic<std::size_t> unfinished_{0};
   std::atomic<std::size_t> unbegun_{0};
+  std::atomic<bool> ended_{false};
 
   /// Only the team's thread changes `comms_`, so it reads them without the lock.
   mutable std::mutex mutex_;

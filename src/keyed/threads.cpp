@@ -21,6 +21,8 @@ std::thread hire(const void* manager, const char* name, std::function<void()> bo
   try {
     return std::thread([=, body = std::move(body)] {
       employer = manager;
+      // In a library that was loaded late, a thread's first exception allocates or aborts.
+      static_cast<void>(std::current_exception());
       pthread_setname_np(pthread_self(), name);
       body();
     });

@@ -46,7 +46,8 @@ Report spoil_sound_report(Input& input) {
 
 /// Whatever three nodes report, each verdict can be read by the node that gets it.
 void arbitrate(Input input) {
-  Arbiter arbiter({{0, 3}, {1}, {2}}, [](int node, const Verdict& verdict) {
+  Budget failures(1 << 12);
+  Arbiter arbiter({{0, 3}, {1}, {2}}, failures, [](int node, const Verdict& verdict) {
     Bytes message;
     write(message, verdict);
     Input unread = message;
@@ -68,6 +69,7 @@ void arbitrate(Input input) {
       if ((speakers >> node & 1U) != 0) arbiter.hear(node, report);
     }
     arbiter.launch();
+    if (failures.retire_oldest()) arbiter.forget_retired();
   }
 }
 
