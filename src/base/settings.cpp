@@ -58,6 +58,8 @@ Complaint read_device(const std::string& value, Settings& settings) {
 
 template <auto Field>
 Complaint read_text(const std::string& value, Settings& settings) {
+  constexpr std::size_t longest = 4096;
+  if (value.size() > longest) return concat("has more than ", longest, " bytes");
   settings.*Field = value;
   return {};
 }
@@ -87,14 +89,16 @@ Complaint read_first_epoch(const std::string& value, Settings& settings) {
   return {};
 }
 
+template <int Least, int Most>
 Complaint check_count(const std::string& value, Settings& /*settings*/) {
-  if (parse_number<int>(value).value_or(-1) >= 0) return {};
-  return "is not a whole number from 0 up";
+  const int count = parse_number<int>(value).value_or(-1);
+  if (count >= Least && count <= Most) return {};
+  return concat("is not a whole number from ", Least, " to ", Most);
 }
 
 Complaint read_gpu_blocks(const std::string& value, Settings& settings) {
   settings.gpu_blocks = parse_number<int>(value).value_or(0);
-  return check_count(value, settings);
+  return check_count<0, 1 << 16>(value, settings);
 }
 
 Complaint check_id(const std::string& value, Settings& /*settings*/) {
@@ -129,9 +133,9 @@ constexpr std::array variables{
     Variable{"ALLFOLD_ADDRESS", read_text<&Settings::address>},
     Variable{"ALLFOLD_HEARTBEAT", read_seconds<&Settings::heartbeat>},
     Variable{"ALLFOLD_SECRET", [](const std::string&, Settings&) { return Complaint{}; }},
-    Variable{"ALLFOLD_SIZE", check_count},
-    Variable{"ALLFOLD_RANK", check_count},
-    Variable{"ALLFOLD_LOCAL_RANK", check_count},
+    Variable{"ALLFOLD_SIZE", check_count<1, 4096>},
+    Variable{"ALLFOLD_RANK", check_count<0, 4095>},
+    Variable{"ALLFOLD_LOCAL_RANK", check_count<0, 4095>},
     Variable{"ALLFOLD_ID", check_id},
 };
 
@@ -208,6 +212,8 @@ void log_once(LogLevel level, const std::string& line) {
   if (level > read_environment().settings.log) return;
   auto& printed = per_process<PrintedLines>();
   const std::lock_guard lock(printed.mutex);
+  constexpr std::size_t most_remembered = 1024;
+  if (printed.lines.size() > most_remembered) printed.lines.clear();
   if (printed.lines.insert(line).second) std::fprintf(stderr, "allfold: %s\n", line.c_str());
 }
 

@@ -45,10 +45,13 @@ std::span<const Text> thresholds_of(Medium medium) {
   return std::span{threshold_names}.first(counts[static_cast<int>(medium)]);
 }
 
-std::string with_replaced(std::string text, Text old_part, Text new_part) {
-  for (std::size_t at = 0; (at = text.find(old_part, at)) != Text::npos; at += new_part.size())
-    text.replace(at, old_part.size(), new_part);
-  return text;
+std::string with_replaced(Text text, Text old_part, Text new_part) {
+  std::string result;
+  for (std::size_t at = 0; (at = text.find(old_part)) != Text::npos;) {
+    result.append(text.substr(0, at)).append(new_part);
+    text.remove_prefix(at + old_part.size());
+  }
+  return result.append(text);
 }
 
 /// The runs of characters that are not among `separators`.
@@ -212,9 +215,9 @@ Tuning Tuning::parse(std::string_view text) {
   if (text.find('\0') != Text::npos)
     throw InvalidArgumentError("is not UTF-8 text; if it is UTF-16, save it as UTF-8");
   // A byte-order mark may be anywhere, since files can be joined.
-  std::string plain = with_replaced(std::string{text}, "\xEF\xBB\xBF", "");
-  plain = with_replaced(std::move(plain), "\xC2\xA0", " ");
-  plain = with_replaced(std::move(plain), "\r\n", "\n");
+  std::string plain = with_replaced(text, "\xEF\xBB\xBF", "");
+  plain = with_replaced(plain, "\xC2\xA0", " ");
+  plain = with_replaced(plain, "\r\n", "\n");
   Parser parser;
   int number = 1;
   for (std::size_t at = 0; at < plain.size(); ++number) {

@@ -7,6 +7,12 @@
 
 namespace allfold::comm {
 
+void ArgumentChecks::length(Argument argument) const {
+  const auto [data, count, type] = argument.buffer;
+  const std::string flaw = flaw_in_length(data, count, size_of(type));
+  if (!flaw.empty()) refuse(argument.name, " has ", count, " elements, ", flaw.c_str());
+}
+
 void ArgumentChecks::scalar(const ReduceOp::Scalar& scalar, Call& call) const {
   if (const auto* whole = std::get_if<std::int64_t>(&scalar)) {
     call.scalar = numeric::encode_scalar(call.type, *whole);
@@ -38,6 +44,7 @@ std::vector<Extent> ArgumentChecks::extents(const char* name, Pieces pieces,
 
   const std::size_t room = whole.buffer.count;
   std::vector<Extent> extents;
+  or_resource_error([&] { extents.reserve(size_); });
   std::size_t end = 0;
   for (int rank = 0; rank < size_; ++rank) {
     const std::size_t count = pieces.counts[rank];
@@ -55,7 +62,8 @@ std::vector<Extent> ArgumentChecks::extents(const char* name, Pieces pieces,
   return extents;
 }
 
-void ArgumentChecks::disjoint(const char* name, std::vector<Extent> extents) const {
+void ArgumentChecks::disjoint(const char* name, const std::vector<Extent>& pieces) const {
+  std::vector<Extent> extents = or_resource_error([&] { return pieces; });
   std::erase_if(extents, [](const Extent& extent) { return extent.count == 0; });
   std::ranges::sort(extents, {}, &Extent::offset);
   for (std::size_t i = 1; i < extents.size(); ++i) {

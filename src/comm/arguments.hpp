@@ -7,6 +7,7 @@
 #include "allfold/communicator.hpp"
 #include "base/call.hpp"
 #include "base/text.hpp"
+#include "comm/memory.hpp"
 
 namespace allfold::comm {
 
@@ -42,8 +43,9 @@ class ArgumentChecks {
       refuse(argument.name, " has the unknown type ", static_cast<int>(type));
     if (count == 0) return;
     if (data == nullptr) refuse(argument.name, " is null, but has ", count, " elements");
-    if (count > most_elements)
-      refuse(argument.name, " has ", count, " elements, more than memory holds");
+    if (count >= least_long_count) [[unlikely]] {
+      length(argument);
+    }
     if ((argument.begin() & (size_of(type) - 1)) != 0) {
       refuse(argument.name, " is at ", data, ", which is not aligned for ", type);
     }
@@ -102,15 +104,14 @@ class ArgumentChecks {
   [[nodiscard]] std::vector<Extent> extents(const char* name, Pieces pieces,
                                             const Argument& whole) const;
   /// For pieces that are written.
-  void disjoint(const char* name, std::vector<Extent> extents) const;
+  void disjoint(const char* name, const std::vector<Extent>& pieces) const;
 
  private:
-  static constexpr std::size_t most_elements = std::size_t{1} << 56U;
-
   static bool is_absent(const Argument& argument) {
     return argument.buffer.data == nullptr && argument.buffer.type == ConstBuffer{}.type;
   }
 
+  [[gnu::cold]] void length(Argument argument) const;
   void scalar(const ReduceOp::Scalar& scalar, Call& call) const;
 
   CallKind kind_;

@@ -61,14 +61,16 @@ struct Draft {
   }
 
   void set_pieces(std::vector<Extent> input, std::vector<Extent> output) {
-    call.uneven = std::make_shared<UnevenPieces>(UnevenPieces{std::move(input), std::move(output)});
+    call.uneven = comm::or_resource_error([&] {
+      return std::make_shared<UnevenPieces>(UnevenPieces{std::move(input), std::move(output)});
+    });
   }
 
   void submit() {
     call.input = static_cast<const std::byte*>(send.buffer.data);
     call.output = static_cast<std::byte*>(const_cast<void*>(recv.buffer.data));
     call.signature = Signature::make(call.kind, call.type, call.op, detail, call.count);
-    member.submit(call, send, recv);
+    comm::or_resource_error([&] { member.submit(call, send, recv); });
   }
 
   comm::Member& member;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "comm/member.hpp"
+#include "comm/memory.hpp"
 
 namespace allfold {
 namespace comm {
@@ -48,6 +49,23 @@ Queue::Mark close_group(Queue& queue) {
   return mark;
 }
 
+/// The room for more calls than this goes back when their group ends.
+constexpr std::size_t most_kept_calls = 1 << 16;
+
+/// Some of the calls may have been numbered, or have run, so their communicators cannot go on.
+Request run_or_fail(std::span<QueuedCall> calls, Waiting waiting) {
+  try {
+    return run_calls(calls, waiting);
+  } catch (const std::bad_alloc&) {
+    for (const QueuedCall& queued : calls) {
+      if (queued.member.use_count() == 0) continue;
+      const Member::Turn turn(*queued.member);
+      queued.member->fail(std::current_exception());
+    }
+    throw;
+  }
+}
+
 Request end_group(Waiting waiting) {
   if (!in_group()) throw UsageError("group_end: this thread has no group open");
   Queue& queue = own_queue();
@@ -59,9 +77,10 @@ Request end_group(Waiting waiting) {
     auto set_ups = std::exchange(queue.set_ups, {});
     run_set_ups(set_ups);
   }
-  Request request = run_calls(calls, waiting);
+  Request request = run_or_fail(calls, waiting);
   calls.clear();
-  if (queue.calls.capacity() == 0) queue.calls = std::move(calls);
+  if (queue.calls.capacity() == 0 && calls.capacity() <= most_kept_calls)
+    queue.calls = std::move(calls);
   return request;
 }
 
@@ -76,19 +95,25 @@ void queue_call(Member& member, Call&& call) {
 }
 
 void submit_set_up(QueuedSetUp set_up) {
-  if (in_group()) return own_queue().set_ups.push_back(std::move(set_up));
-  run_set_ups({&set_up, 1});
+  or_resource_error([&] {
+    if (in_group()) return own_queue().set_ups.push_back(std::move(set_up));
+    run_set_ups({&set_up, 1});
+  });
 }
 
 }  // namespace comm
 
 void group_start() {
-  comm::Queue& queue = comm::own_queue();
-  queue.marks.push_back({queue.calls.size(), queue.set_ups.size()});
+  comm::or_resource_error([] {
+    comm::Queue& queue = comm::own_queue();
+    queue.marks.push_back({queue.calls.size(), queue.set_ups.size()});
+  });
   ++comm::open_groups;
 }
 
-void group_end() { comm::end_group(comm::Waiting::yes); }
+void group_end() {
+  comm::or_resource_error([] { comm::end_group(comm::Waiting::yes); });
+}
 
 Request group_end_async() {
   if (comm::open_groups > 1) {
@@ -96,7 +121,7 @@ Request group_end_async() {
     throw UsageError(
         "a non-blocking call cannot be made inside a group; make the whole group non-blocking");
   }
-  return comm::end_group(comm::Waiting::no);
+  return comm::or_resource_error([] { return comm::end_group(comm::Waiting::no); });
 }
 
 void group_discard() noexcept {
@@ -104,6 +129,8 @@ void group_discard() noexcept {
   comm::Queue& queue = comm::own_queue();
   const auto [calls, set_ups] = comm::close_group(queue);
   while (queue.calls.size() > calls) queue.calls.pop_back();
+  if (calls == 0 && queue.calls.capacity() > comm::most_kept_calls)
+    queue.calls = std::vector<comm::QueuedCall>{};
   for (; queue.set_ups.size() > set_ups; queue.set_ups.pop_back())
     queue.set_ups.back().member->abandon();
 }

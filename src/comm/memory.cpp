@@ -1,18 +1,60 @@
 #include "allfold/memory.hpp"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdint>
 #include <cstring>
 
+#include "base/math.hpp"
 #include "base/text.hpp"
+#include "comm/memory.hpp"
 #include "comm/options.hpp"
 #include "cuda/entry.hpp"
 #include "host/entry.hpp"
 
 namespace allfold {
+namespace comm {
+namespace {
+
+/// Copies share its text. It is never destroyed, so that handlers which run at exit can use it.
+const ResourceError* const out_of_memory =
+    new ResourceError("the process ran out of memory; see `ulimit -v`");
+
+bool is_mapped(const void* data, std::size_t bytes) {
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t page = round_down(address, getpagesize());
+  // On Linux this writes nothing, and only looks for holes.
+  return msync(reinterpret_cast<void*>(page), address - page + bytes, MS_ASYNC) == 0 ||
+         errno != ENOMEM;
+}
+
+}  // namespace
+
+std::string flaw_in_length(const void* data, std::size_t count, std::size_t element_bytes) {
+  if (count > longest_buffer / element_bytes)
+    return concat("more than memory holds: the limit is ", spell_bytes(longest_buffer));
+  if (count < least_long_count || is_mapped(data, count * element_bytes)) return {};
+  // CUDA need not map a GPU's addresses on the host.
+  if (cuda::device_of(data)) return {};
+  return concat("but this process has no ", spell_bytes(count * element_bytes), " at ", data);
+}
+
+void throw_out_of_memory() { throw ResourceError(*out_of_memory); }
+
+}  // namespace comm
 
 void* allocate(std::size_t bytes, Device device) {
   comm::check_device(device);
   if (bytes == 0) return nullptr;
-  return device.is_cpu() ? host::allocate(bytes) : cuda::allocate(bytes, device.index());
+  if (bytes > comm::longest_buffer) {
+    throw ResourceError(concat("could not allocate ", spell_bytes(bytes), ": the limit is ",
+                               spell_bytes(comm::longest_buffer)));
+  }
+  return comm::or_resource_error([&] {
+    return device.is_cpu() ? host::allocate(bytes) : cuda::allocate(bytes, device.index());
+  });
 }
 
 void deallocate(void* memory) {
@@ -26,6 +68,10 @@ void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
   if (to == nullptr || from == nullptr) {
     throw InvalidArgumentError(
         concat("copy: ", to == nullptr ? "to" : "from", " is null, but bytes is ", bytes));
+  }
+  for (const void* side : {static_cast<const void*>(to), from}) {
+    const std::string flaw = comm::flaw_in_length(side, bytes, 1);
+    if (!flaw.empty()) throw InvalidArgumentError(concat("copy: bytes is ", bytes, ", ", flaw));
   }
   if (stream != Stream{} || cuda::device_of(to) || cuda::device_of(from))
     return cuda::copy(to, from, bytes, stream);

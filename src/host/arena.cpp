@@ -52,9 +52,11 @@ void* Arena::allocate(std::size_t bytes) {
   check_that_machine_has(bytes);
   bytes = round_up(bytes, getpagesize());
   const std::lock_guard lock(mutex_);
-  const std::uint64_t offset = take_range(bytes);
+  const std::uint64_t offset = find_room(bytes);
+  // Peers map all of the file, so it must not grow for an allocation that is refused.
+  Mapping mapping(fd(), offset, bytes, Mapping::Access::read_write);
+  take_range(offset, bytes);
   try {
-    Mapping mapping(fd(), offset, bytes, Mapping::Access::read_write);
     std::byte* memory = mapping.data();
     blocks_.emplace(reinterpret_cast<std::uintptr_t>(memory),
                     Block{offset, std::move(mapping), shared_from_this()});
@@ -87,20 +89,28 @@ std::optional<std::uint64_t> Arena::offset_of(const void* data, std::size_t byte
   return block.offset + (address - start);
 }
 
-std::uint64_t Arena::take_range(std::uint64_t bytes) {
-  const auto find_room = [&] {
-    return std::ranges::find_if(free_, [&](const auto& range) { return range.second >= bytes; });
-  };
-  if (find_room() == free_.end()) {
-    // Peers map the file afresh when it grows, so it at least doubles.
-    const std::uint64_t growth = std::max(bytes, file_bytes_);
-    grow_file(fd(), file_bytes_ + growth);
-    return_range(std::exchange(file_bytes_, file_bytes_ + growth), growth);
+std::uint64_t Arena::find_room(std::uint64_t bytes) const {
+  const auto found = std::ranges::find_if(free_, [&](const auto& range) {
+    return range.second >= bytes || range.first + range.second == file_bytes_;
+  });
+  return found == free_.end() ? file_bytes_ : found->first;
+}
+
+void Arena::take_range(std::uint64_t offset, std::uint64_t bytes) {
+  if (offset + bytes > file_bytes_) {
+    // Peers map the file afresh when it grows, so it doubles while that costs them little.
+    constexpr std::uint64_t most_to_spare = 64 << 20;
+    const std::uint64_t grown =
+        std::max(offset + bytes, file_bytes_ + std::min(file_bytes_, most_to_spare));
+    grow_file(fd(), grown);
+    const std::uint64_t end = std::exchange(file_bytes_, grown);
+    return_range(end, grown - end);
   }
-  const auto [offset, length] = *find_room();
-  free_.erase(offset);
-  if (length > bytes) free_[offset + bytes] = length - bytes;
-  return offset;
+  auto range = free_.extract(offset);
+  if (range.mapped() == bytes) return;
+  range.key() += bytes;
+  range.mapped() -= bytes;
+  free_.insert(std::move(range));
 }
 
 void Arena::return_range(std::uint64_t offset, std::uint64_t bytes) {

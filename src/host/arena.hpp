@@ -35,7 +35,9 @@ class Arena : public std::enable_shared_from_this<Arena> {
     std::shared_ptr<Arena> arena;
   };
 
-  std::uint64_t take_range(std::uint64_t bytes);
+  /// Where `bytes` can go: in a free range, or else at the file's end.
+  [[nodiscard]] std::uint64_t find_room(std::uint64_t bytes) const;
+  void take_range(std::uint64_t offset, std::uint64_t bytes);
   void return_range(std::uint64_t offset, std::uint64_t bytes);
 
   Descriptor file_ = make_memory_file("allfold-memory", 0);
