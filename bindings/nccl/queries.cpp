@@ -1,5 +1,6 @@
 // Questions about the library, its failures and its communicators.
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 
 #include "comm.hpp"
@@ -24,6 +25,9 @@ struct Properties {
   int cuda_device;
   int nvml_device;
 };
+
+/// Far beyond that of any release of NCCL.
+constexpr std::size_t longest_properties = 4096;
 
 ncclResult_t state_of(const Comm& comm) {
   if (comm.in_progress()) return ncclInProgress;
@@ -107,6 +111,8 @@ extern "C" ALLFOLD_API ncclResult_t ncclCommQueryProperties(ncclComm_t comm, voi
     auto* properties = static_cast<Properties*>(out);
     check_initialized("properties", properties, sizeof(Properties),
                       "NCCL_COMM_PROPERTIES_INITIALIZER");
+    if (properties->size > longest_properties)
+      refuse("properties' size is ", properties->size, ", but the limit is ", longest_properties);
     properties->rank = core.rank();
     properties->ranks = core.size();
     properties->cuda_device = core.device().index();
@@ -128,8 +134,14 @@ ALLFOLD_PROFILING_NAME(ncclTeamWorld);
 
 extern "C" ALLFOLD_API int ncclTeamRankToWorld(ncclComm_t comm, Team team, int rank) {
   int in_world = -1;
-  guarded(__func__,
-          [&] { in_world = find(comm)->joined().rank() + (rank - team.rank) * team.stride; });
+  guarded(__func__, [&] {
+    const CommPtr found = find(comm);
+    const std::int64_t place =
+        found->joined().rank() + (std::int64_t{rank} - team.rank) * team.stride;
+    if (place < 0 || place >= found->joined().size())
+      refuse("rank is ", rank, ", which is not in the team");
+    in_world = static_cast<int>(place);
+  });
   return in_world;
 }
 ALLFOLD_PROFILING_NAME(ncclTeamRankToWorld);

@@ -14,6 +14,12 @@ namespace allfold::nccl {
 namespace {
 
 constexpr Options on_cpu{.device = Device::cpu()};
+constexpr int most_ranks = 4096;
+
+void check_count(const char* name, int count, int least, int most) {
+  if (count < least || count > most)
+    refuse(name, " is ", count, ", but must be from ", least, " to ", most);
+}
 
 /// As in NCCL, the variable wins. Only the start of `config` is read, which all versions share.
 bool blocks(const ncclConfig_t* config, bool without_config = true) {
@@ -55,7 +61,7 @@ ncclResult_t start(Job job, ncclComm_t& out) {
 }
 
 Job joining(int size, int rank, const UniqueId& id, Device device, bool blocking) {
-  if (size < 1) refuse("size is ", size, ", but must be at least 1");
+  check_count("size", size, 1, most_ranks);
   if (rank < 0 || rank >= size) refuse("rank is ", rank, ", but the ranks are 0 to ", size - 1);
   const auto comm = std::make_shared<Comm>(blocking);
   return {.comm = comm, .blocking = blocking, .finish = [=] {
@@ -69,7 +75,7 @@ ncclResult_t join(ncclComm_t& out, int size, int rank, const UniqueId& id,
 }
 
 ncclResult_t join_all(ncclComm_t* out, int size, const int* devices) {
-  if (size < 0) refuse("size is ", size, ", but must not be negative");
+  check_count("size", size, 0, most_ranks);
   std::fill_n(&required("comms", out), size, nullptr);
   const bool on_gpus = default_device().is_cuda();
   const UniqueId id = UniqueId::generate_local();
@@ -120,7 +126,7 @@ ncclResult_t split(ncclComm_t handle, int color, int key, ncclComm_t& out,
 }
 
 std::vector<int> read_exclusions(const int* exclude, int count, const Communicator& parent) {
-  if (count < 0) refuse("exclude_count is ", count, ", but must not be negative");
+  check_count("exclude_count", count, 0, parent.size());
   if (count > 0) required("exclude", exclude);
   std::vector<int> ranks(exclude, exclude + count);
   for (const int rank : ranks) {
@@ -169,6 +175,7 @@ ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank,
   const int old_size = parent->joined().size();
   if (rank != -1) refuse("rank is ", rank, ", but the ranks of comm keep theirs and pass -1");
   if (size <= old_size) refuse("size is ", size, ", but comm has ", old_size, " ranks already");
+  check_count("size", size, old_size + 1, most_ranks);
 
   const auto passed = std::make_shared<std::vector<UniqueId>>();
   job.blocking = child->blocking();
@@ -230,7 +237,7 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int size, int rank, int 
                                       ncclUniqueId* ids, ncclConfig_t* config) {
   return groupable(__func__, [&] {
     ncclComm_t& out = cleared("comm", comm);
-    if (id_count < 1) refuse("id_count is ", id_count, ", but must be at least 1");
+    check_count("id_count", id_count, 1, most_ranks);
     return join(out, size, rank, read_id("ids", ids), config);
   });
 }

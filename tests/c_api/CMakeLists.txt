@@ -1,6 +1,7 @@
 # In C, as the interface's clients are, and through the shared library.
 enable_language(C)
-add_executable(nccl_test calls_test.c failures_test.c main.c set_up_test.c support.c)
+add_executable(nccl_test calls_test.c failures_test.c limits_test.c main.c set_up_test.c
+                         support.c)
 target_link_libraries(nccl_test PRIVATE allfold::nccl Threads::Threads)
 target_compile_definitions(nccl_test PRIVATE _POSIX_C_SOURCE=200809L)
 target_compile_options(nccl_test PRIVATE -O0 -Wall -Wextra $<$<BOOL:${ALLFOLD_WERROR}>:-Werror>)

@@ -33,7 +33,7 @@ int main(int argc, char** argv) {
   if (on_gpu && !has_gpu()) return skipped;
   setenv("ALLFOLD_DEVICE", on_gpu ? "" : "cpu", 1);
   setenv("ALLFOLD_TIMEOUT", "60", 1);
-  const Test* const suites[] = {call_tests, set_up_tests, failure_tests};
+  const Test* const suites[] = {call_tests, set_up_tests, failure_tests, limit_tests};
   for (size_t i = 0; i < sizeof suites / sizeof *suites; ++i) {
     for (const Test* test = suites[i]; test->name != NULL; ++test) {
       if (argc > 2 && strcmp(argv[2], test->name) != 0) continue;

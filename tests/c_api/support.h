@@ -28,6 +28,7 @@ typedef struct {
 extern const Test call_tests[];
 extern const Test set_up_tests[];
 extern const Test failure_tests[];
+extern const Test limit_tests[];
 
 extern bool on_gpu;
 
