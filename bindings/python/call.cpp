@@ -39,7 +39,13 @@ Buffer Arguments::read(nb::handle object, const char* name, bool writable) {
                                                       nb::str(name), nb::bool_(writable),
                                                       nb::int_(device_.index()), stream_argument_));
   if (!view[3].is_none()) follow(to_address(view[3]));
-  return accept(to_address(view[0]), nb::cast<std::size_t>(view[1]), view[2], view[4]);
+  // An object may claim any address and shape.
+  std::uintptr_t address = 0;
+  std::size_t bytes = 0;
+  if (!nb::try_cast(view[0], address)) refuse(name + std::string{"'s address"}, view[0], "64 bits");
+  if (!nb::try_cast(view[1], bytes))
+    refuse(name + std::string{"'s size"}, view[1], "a number of bytes up to 128 TiB");
+  return accept(reinterpret_cast<void*>(address), bytes, view[2], view[4]);
 }
 
 Buffer Arguments::accept(void* data, std::size_t bytes, nb::handle element_code, nb::handle owner) {

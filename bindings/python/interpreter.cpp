@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <exception>
+#include <new>
 
 #include "allfold/system.hpp"
 
@@ -18,6 +19,7 @@ Helpers installed_helpers;
 /// This thread's state while it has given up the GIL in a call of ours.
 thread_local PyThreadState* released_state = nullptr;
 thread_local int running_handlers = 0;
+thread_local bool can_throw = false;
 
 void take_gil(PyThreadState* state) {
   park_if_python_exits([state] { PyEval_RestoreThread(state); });
@@ -34,25 +36,37 @@ void run_signal_handlers() {
   if (raised) throw Interrupted{};
 }
 
+void set_error(const Error& error) {
+  if (PyErr_Occurred() != nullptr) return;
+  try {
+    const nb::object exception = to_exception(error);
+    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  } catch (nb::python_error& interruption) {
+    interruption.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  }
+}
+
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Interrupted&) {
     return;
   } catch (const Error& error) {
-    if (PyErr_Occurred() != nullptr) return;
-    try {
-      const nb::object exception = to_exception(error);
-      PyErr_SetObject(exception.type().ptr(), exception.ptr());
-    } catch (nb::python_error& interruption) {
-      interruption.restore();
-    }
+    set_error(error);
+  } catch (const std::bad_alloc&) {
+    set_error(ResourceError("out of memory"));
   }
 }
 
 }  // namespace
 
-WithoutGil::WithoutGil() : state_(PyEval_SaveThread()) { released_state = state_; }
+WithoutGil::WithoutGil() : state_(PyEval_SaveThread()) {
+  released_state = state_;
+  // Left to a thread's first exception, allocating its record of them aborts if memory is out.
+  if (!std::exchange(can_throw, true)) static_cast<void>(std::current_exception());
+}
 
 WithoutGil::~WithoutGil() {
   released_state = nullptr;
@@ -71,8 +85,8 @@ nb::object invoke(nb::handle function, PyObject* const* arguments, std::size_t c
 }
 
 void refuse(const std::string& name, nb::handle value, const char* expected) {
-  throw InvalidArgumentError(name + " is " + nb::repr(value).c_str() + ", which is not " +
-                             expected);
+  const nb::str shown{invoke_with(helpers().show, value)};
+  throw InvalidArgumentError(name + " is " + shown.c_str() + ", which is not " + expected);
 }
 
 nb::object to_text(const std::string& message) {
@@ -95,12 +109,12 @@ int to_int(nb::handle value, const char* name) {
 void bind_interpreter(nb::module_& module) {
   nb::register_exception_translator(translate);
   set_interrupt_check(run_signal_handlers);
-  module.def(
-      "set_helpers", [](nb::handle op_type, nb::handle make_error, nb::handle describe_buffer,
-                        nb::handle describe_op, nb::handle choose_stream) {
-        installed_helpers = {op_type.inc_ref(), make_error.inc_ref(), describe_buffer.inc_ref(),
-                             describe_op.inc_ref(), choose_stream.inc_ref()};
-      });
+  module.def("set_helpers", [](nb::handle op_type, nb::handle make_error,
+                               nb::handle describe_buffer, nb::handle describe_op,
+                               nb::handle choose_stream, nb::handle show) {
+    installed_helpers = {op_type.inc_ref(),     make_error.inc_ref(),    describe_buffer.inc_ref(),
+                         describe_op.inc_ref(), choose_stream.inc_ref(), show.inc_ref()};
+  });
 }
 
 }  // namespace allfold::python

@@ -54,6 +54,7 @@ struct Helpers {
   nb::handle describe_buffer;
   nb::handle describe_op;
   nb::handle choose_stream;
+  nb::handle show;
 };
 const Helpers& helpers();
 

@@ -3,14 +3,16 @@
 #include "allfold/manager.hpp"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <condition_variable>
+#include <list>
 #include <memory>
 #include <mutex>
-#include <vector>
+#include <new>
 
 #include "call.hpp"
 
@@ -19,11 +21,23 @@ namespace {
 
 class Outcomes {
  public:
-  using Entry = std::pair<std::uint64_t, Manager::Outcome>;
+  struct Entry {
+    std::uint64_t token = 0;
+    Manager::Outcome outcome{};
+  };
 
-  void put(std::uint64_t token, const Manager::Outcome& outcome) {
+  /// Stands for an error that there is no memory for. Copies share its text.
+  const ResourceError spare_error{"the manager ran out of memory"};
+
+  /// `entry` was made with its participant, so that no shortage of memory can lose the outcome.
+  void put(std::list<Entry>& entry, const Manager::Outcome& outcome) {
+    try {
+      entry.front().outcome = outcome;
+    } catch (const std::bad_alloc&) {
+      entry.front().outcome = {outcome.rank, spare_error};
+    }
     const std::lock_guard lock(mutex_);
-    entries_.emplace_back(token, outcome);
+    entries_.splice(entries_.end(), entry);
     changed_.notify_one();
   }
 
@@ -34,7 +48,7 @@ class Outcomes {
   }
 
   /// Waits for some. Empty once no more can come.
-  std::vector<Entry> take() {
+  std::list<Entry> take() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return closed_ || !entries_.empty(); });
     return std::exchange(entries_, {});
@@ -43,7 +57,7 @@ class Outcomes {
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Entry> entries_;
+  std::list<Entry> entries_;
   bool closed_ = false;
 };
 
@@ -79,25 +93,38 @@ class Node {
   }
 
   [[nodiscard]] Manager::Callback callback(std::uint64_t token) const {
-    return [outcomes = outcomes_.get(), token](const Manager::Outcome& outcome) {
-      outcomes->put(token, outcome);
-    };
+    return [outcomes = outcomes_.get(), entry = std::list<Outcomes::Entry>{{token}}](
+               const Manager::Outcome& outcome) mutable { outcomes->put(entry, outcome); };
   }
 
+  /// If it runs out of memory, it loses no outcome, and the next try needs less.
   nb::list take() {
-    nb::list taken;
-    for (const auto& [token, outcome] : without_gil([&] { return outcomes_->take(); })) {
-      const std::optional<Error>& error = outcome.error;
-      const nb::object failure = error ? nb::make_tuple(static_cast<int>(error->kind()),
-                                                        to_text(error->what()), error->ranks())
-                                       : nb::object{nb::none()};
-      taken.append(nb::make_tuple(token, outcome.rank, failure));
+    constexpr std::size_t most_at_once = 256;
+    if (taken_.empty()) taken_ = without_gil([&] { return outcomes_->take(); });
+    const auto end = std::next(taken_.begin(), std::min(taken_.size(), most_at_once));
+    try {
+      nb::list some;
+      for (auto entry = taken_.begin(); entry != end; ++entry)
+        some.append(nb::make_tuple(entry->token, entry->outcome.rank, failure_of(entry->outcome)));
+      taken_.erase(taken_.begin(), end);
+      return some;
+    } catch (const std::exception&) {
+      for (Outcomes::Entry& entry : taken_) {
+        if (entry.outcome.error) entry.outcome.error = outcomes_->spare_error;
+      }
+      throw;
     }
-    return taken;
   }
 
  private:
+  static nb::object failure_of(const Manager::Outcome& outcome) {
+    const std::optional<Error>& error = outcome.error;
+    if (!error) return nb::none();
+    return nb::make_tuple(static_cast<int>(error->kind()), to_text(error->what()), error->ranks());
+  }
+
   std::shared_ptr<Outcomes> outcomes_;
+  std::list<Outcomes::Entry> taken_;
   std::shared_ptr<Manager> manager_;
 };
 
@@ -106,9 +133,10 @@ std::optional<int> to_optional_int(nb::handle value, const char* name) {
 }
 
 std::string to_key(nb::handle key) {
-  std::string text;
+  // nanobind's conversion to a string aborts if memory is out.
+  std::string_view text;
   if (!nb::try_cast(key, text)) refuse("key", key, "a string");
-  return text;
+  return std::string{text};
 }
 
 /// `common` is (key, nranks, local_nranks, communicator key, root, wait_for_ready).
@@ -119,7 +147,7 @@ Manager::Collective to_collective(const nb::tuple& common) {
                                  .root = to_optional_int(common[4], "root"),
                                  .wait_for_ready = nb::cast<bool>(common[5])};
   if (!common[3].is_none())
-    collective.communicator_key = UniqueId::from_hex(nb::cast<std::string>(common[3]));
+    collective.communicator_key = UniqueId::from_hex(nb::cast<std::string_view>(common[3]));
   return collective;
 }
 

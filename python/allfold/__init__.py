@@ -6,7 +6,7 @@
 docs/python.md is the manual.
 """
 
-from allfold import _buffers, _core, _devices, _errors, _resources
+from allfold import _buffers, _core, _devices, _errors, _limits, _resources
 from allfold._communicator import Choice, Communicator, init
 from allfold._devices import Device, default_device, gpu_count, instruction_sets
 from allfold._errors import (
@@ -30,7 +30,12 @@ from allfold._types import DataType, Op
 from allfold._unique_id import UniqueId, get_unique_id
 
 _core.set_helpers(
-    Op, _errors.from_library, _buffers.describe, _resources.describe_op, _devices.choose_stream
+    Op,
+    _errors.from_library,
+    _buffers.describe,
+    _resources.describe_op,
+    _devices.choose_stream,
+    _limits.show,
 )
 
 __version__ = _core.version()

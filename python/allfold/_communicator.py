@@ -10,6 +10,7 @@ from allfold._children import destroy_when_child_exits
 from allfold._collectives import Array, Collectives
 from allfold._devices import Device, device_name, gpu_count, to_device
 from allfold._errors import Error, InvalidArgumentError, UsageError
+from allfold._limits import MOST_RANKS, one_for_each_rank, show
 from allfold._nccl import CommShrinkFlag, NCCLConfig, Result, WindowFlag, check_config, result_of
 from allfold._options import Options, to_library
 from allfold._resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
@@ -46,6 +47,7 @@ class Communicator(Collectives):
         self._rank = _core.Rank.none()
         self._ended = False
         self._registrations: list[RegisteredBufferHandle] = []
+        self._open_registrations = 0
 
     @classmethod
     def _of(cls, rank: _core.Rank) -> Self:
@@ -164,7 +166,11 @@ class Communicator(Collectives):
 
     def _register(self, kind: type[_Handle], buffer: Array) -> _Handle:
         handle = kind(self._rank, self.device.device_id, buffer)
-        self._registrations = [*(old for old in self._registrations if old.is_valid), handle]
+        # Seldom enough that the cost for each stays constant.
+        if len(self._registrations) > 2 * self._open_registrations:
+            self._registrations = [old for old in self._registrations if old.is_valid]
+            self._open_registrations = len(self._registrations)
+        self._registrations.append(handle)
         return handle
 
     def synchronize(self) -> None:
@@ -224,9 +230,13 @@ def _place_ranks(devices: Any, device: object) -> list[str]:
     if isinstance(devices, Iterable) and not isinstance(devices, str):
         if device is not None:
             raise InvalidArgumentError(f"device is {device!r}, but devices already lists them")
-        return [to_device(each) for each in devices]
-    if devices is not None and (not hasattr(devices, "__index__") or devices < 0):
-        raise InvalidArgumentError(f"devices is {devices!r}, not a count or a list of devices")
+        return [to_device(each) for each in one_for_each_rank("devices", devices)]
+    if devices is not None and (
+        not hasattr(devices, "__index__") or not 0 <= devices <= MOST_RANKS
+    ):
+        raise InvalidArgumentError(
+            f"devices is {show(devices)}, not a count up to {MOST_RANKS} or a list of devices"
+        )
     shared = to_device(device)
     if device is None and shared != "cpu":
         return [device_name(index) for index in range(gpu_count() if devices is None else devices)]

@@ -17,6 +17,7 @@ def set_helpers(
     describe_buffer: Callable[[object, str, bool, int, object], tuple[object, ...]],
     describe_op: Callable[[object, int], tuple[float, object]],
     choose_stream: Callable[[object, int], int],
+    show: Callable[[object], str],
     /,
 ) -> None: ...
 

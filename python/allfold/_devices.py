@@ -6,6 +6,7 @@ from typing import Any
 
 from allfold import _core
 from allfold._errors import InvalidArgumentError
+from allfold._limits import show
 
 #: The index of the CPU among the devices.
 CPU = -1
@@ -38,7 +39,7 @@ def to_device(device: object) -> Device:
     index: Any = getattr(device, "device_id", getattr(device, "id", device))
     if isinstance(index, bool) or not hasattr(index, "__index__"):
         raise InvalidArgumentError(f'device is {device!r}, not "cpu", "cuda" or a GPU\'s index')
-    return Device(_core.parse_device(f"cuda:{operator.index(index)}"))
+    return Device(_core.parse_device(f"cuda:{show(operator.index(index))}"))
 
 
 def default_device() -> Device:
@@ -63,7 +64,7 @@ def stream_handle(stream: Any) -> int:
     else:
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if isinstance(handle, bool) or not isinstance(handle, int) or not 0 <= handle < 1 << 64:
-        raise InvalidArgumentError(f"stream is {stream!r}, not a CUDA stream or its handle")
+        raise InvalidArgumentError(f"stream is {show(stream)}, not a CUDA stream or its handle")
     return 0 if handle == LEGACY_STREAM else handle
 
 

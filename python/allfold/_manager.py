@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import threading
+import time
 import weakref
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -14,7 +15,7 @@ from allfold import _core
 from allfold._collectives import Array, Operator
 from allfold._devices import CPU, to_device
 from allfold._dlpack import CUDA, MANAGED
-from allfold._errors import AbortedError, Error, InvalidArgumentError, from_library
+from allfold._errors import AbortedError, Error, InvalidArgumentError, ResourceError, from_library
 from allfold._options import Options, to_library
 from allfold._unique_id import UniqueId, get_unique_id, to_hex
 
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 
 #: By token: the future, its key, and the objects that own its buffers.
 _Pending = dict[int, tuple["Future[int]", str, list[object]]]
+
+#: The kind, the message and the ranks.
+_Failure = tuple[int, str, list[int]]
 
 # The library's words for what it refuses.
 _PYTHON_NAMES = {"input": "sendbuf", "output": "recvbuf"}
@@ -72,7 +76,14 @@ class Manager:
         self._resolver = threading.Thread(
             target=_resolve, args=(self._node, self._pending), name="allfold-futures", daemon=True
         )
-        self._resolver.start()
+        try:
+            self._resolver.start()
+        except RuntimeError as error:
+            self._end()
+            raise ResourceError(
+                f"could not start the thread allfold-futures: {error};"
+                " see `ulimit -u` and `ulimit -v`"
+            ) from None
 
     @staticmethod
     def generate_communicator_key() -> UniqueId:
@@ -177,20 +188,27 @@ class Manager:
         future: Future[int] = Future()
         # The other participants count on it, so it cannot be cancelled.
         future.set_running_or_notify_cancel()
+        if not self._hand_over(
+            future, key, (call, common, sendbuf, recvbuf, op, rank, gpu, stream)
+        ):
+            future.set_exception(AbortedError(f'key "{key}": the manager was destroyed'))
+        return future
+
+    def _hand_over(self, future: Future[int], key: str, arguments: tuple[Any, ...]) -> bool:
+        """False if the manager has been destroyed."""
         token = next(self._tokens)
         held: list[object] = []
         self._pending[token] = (future, key, held)
         try:
-            taken = self._node.submit(
-                token, held, call, common, sendbuf, recvbuf, op, rank, gpu, stream
-            )
-        except Error:
-            del self._pending[token]
+            taken = self._node.submit(token, held, *arguments)
+        except BaseException as error:
+            # Once it holds the buffers, the manager may have the participant too.
+            if isinstance(error, Error) or not held:
+                del self._pending[token]
             raise
         if not taken:
             del self._pending[token]
-            future.set_exception(AbortedError(f'key "{key}": the manager was destroyed'))
-        return future
+        return taken
 
 
 Manager.__module__ = "allfold"
@@ -207,19 +225,35 @@ def _device_of(buffer: Any) -> int:
 
 def _resolve(node: _core.Node, pending: _Pending) -> None:
     """It holds no reference to the manager, so that dropping that ends it."""
-    while outcomes := node.take():
+    out_of_memory = ResourceError("the manager ran out of memory")
+    while outcomes := _take(node):
         for token, rank, failure in outcomes:
-            _settle(*pending.pop(token)[:2], rank, failure)
+            future, key = pending.pop(token)[:2]
+            try:
+                _settle(future, key, rank, failure)
+            except MemoryError:
+                if not future.done():
+                    future.set_exception(out_of_memory)
+            # Its callbacks may refer to the manager.
+            del future
 
 
-def _settle(
-    future: Future[int], key: str, rank: int, failure: tuple[int, str, list[int]] | None
-) -> None:
+def _take(node: _core.Node) -> list[tuple[int, int, _Failure | None]]:
+    while True:
+        try:
+            return node.take()
+        except (MemoryError, RuntimeError):
+            time.sleep(0.01)
+
+
+def _settle(future: Future[int], key: str, rank: int, failure: _Failure | None) -> None:
     if failure is None:
         future.set_result(rank)
         return
     kind, message, ranks = failure
     heading = f'key "{key}": '
+    if not message.startswith(heading):
+        heading = ""
     error = from_library(kind, message.removeprefix(heading), ranks, 0)
     text = str(error)
     if isinstance(error, InvalidArgumentError):

@@ -10,6 +10,7 @@ from allfold import _core, _dlpack
 from allfold._buffers import describe, describers
 from allfold._devices import CPU, Device, choose_stream, to_device
 from allfold._errors import InvalidArgumentError, UsageError
+from allfold._limits import show
 from allfold._types import ELEMENT_CODES, DataType, dtype_name
 from allfold._views import View, wrong_device
 
@@ -151,7 +152,7 @@ describers[Buffer] = Buffer._describe
 
 def _size(name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or not 0 <= value < 1 << 63:
-        raise InvalidArgumentError(f"{name} is {value!r}, not a non-negative 63-bit integer")
+        raise InvalidArgumentError(f"{name} is {show(value)}, not a non-negative 63-bit integer")
     return operator.index(value)
 
 

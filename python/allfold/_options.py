@@ -7,6 +7,7 @@ from typing import TypedDict
 from allfold import _core
 from allfold._devices import to_device
 from allfold._errors import InvalidArgumentError
+from allfold._limits import show, to_float
 
 
 class Options(TypedDict, total=False):
@@ -24,8 +25,8 @@ def to_seconds(timeout: object) -> float | None:
     if timeout is None:
         return None
     seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
-    if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
-        raise InvalidArgumentError(f"timeout is {timeout!r}, not a number of seconds")
+    if not isinstance(seconds, numbers.Real) or not to_float("timeout", seconds) >= 0:
+        raise InvalidArgumentError(f"timeout is {show(timeout)}, not a number of seconds")
     return float(seconds)
 
 

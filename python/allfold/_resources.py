@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from allfold import _core
 from allfold._buffers import describe
 from allfold._errors import InvalidArgumentError, UsageError
+from allfold._limits import show, to_float
 from allfold._types import ELEMENT_CODES, DataType, dtype_name
 
 _Self = TypeVar("_Self", bound="_Resource")
@@ -62,6 +63,7 @@ class CustomRedOp(_Resource):
                 raise InvalidArgumentError(f"scalar has {scalar.size} elements, not 1")
             scalar = scalar.item()
         if isinstance(scalar, numbers.Real):
+            to_float("scalar", scalar)
             super().__init__((_rounded(scalar, wanted), None))
         else:
             super().__init__(self._in_memory(scalar, device))
@@ -90,7 +92,7 @@ def _rounded(scalar: Any, datatype: DataType | None) -> int | float:
 def describe_op(op: object, code: int) -> tuple[int | float, object]:
     """For a call on elements of `code`: the scalar and None, or its address and its owner."""
     if not isinstance(op, CustomRedOp):
-        raise InvalidArgumentError(f"op is {op!r}, not an allfold.Op or a pre-multiplied sum")
+        raise InvalidArgumentError(f"op is {show(op)}, not an allfold.Op or a pre-multiplied sum")
     if op._held is None:
         raise UsageError("op has been closed")
     if op._code is not None and op._code != code:

@@ -9,6 +9,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <new>
 #include <set>
 #include <system_error>
 #include <thread>
@@ -58,6 +59,9 @@ void or_exit(int rank, Team* team, Step step) noexcept {
       if (team != nullptr) team->meet();
       _exit(refused);
     }
+  } catch (const std::bad_alloc&) {
+    std::fprintf(stderr, "allfold-bench: rank %d ran out of memory; see `ulimit -v`\n", rank);
+    _exit(failed);
   } catch (const std::exception& error) {
     complain("rank " + std::to_string(rank) + ": " + error.what());
     _exit(failed);
@@ -92,9 +96,18 @@ int run_process(const Settings& settings, const Seat& first, int count, GlooCall
   std::vector<int> statuses(count);
   std::vector<std::jthread> threads(count);
   for (int i = 0; i < count; ++i) {
-    threads[i] = std::jthread{[&, i] {
-      statuses[i] = run_rank(settings, {first.size, first.rank + i, first.id}, gloo);
-    }};
+    try {
+      threads[i] = std::jthread{[&, i] {
+        statuses[i] = run_rank(settings, {first.size, first.rank + i, first.id}, gloo);
+      }};
+    } catch (const std::exception&) {
+      // Those that have started would wait for this one.
+      std::fprintf(stderr,
+                   "allfold-bench: could not start a thread for rank %d; "
+                   "see `ulimit -u` and `ulimit -v`\n",
+                   first.rank + i);
+      _exit(failed);
+    }
   }
   threads.clear();
   return std::ranges::max(statuses);
@@ -172,6 +185,9 @@ int allfold_bench_main(int argc, char** argv, GlooCallback gloo) {
   } catch (const Refusal& refusal) {
     complain(refusal.what());
     return refused;
+  } catch (const std::bad_alloc&) {
+    complain("out of memory");
+    return failed;
   } catch (const std::exception& error) {
     complain(error.what());
     return failed;

@@ -6,6 +6,10 @@
 namespace allfold::bench {
 namespace {
 
+/// Each message of a `sendrecv` counts as one.
+constexpr std::size_t most_measurements = 1 << 20;
+constexpr double most_bytes_in_a_batch = 0x1p56;
+
 void check_rank(const std::string& option, int rank, int ranks) {
   if (rank < ranks) return;
   throw Refusal(option + ": there is no rank " + std::to_string(rank) + " among " +
@@ -61,6 +65,13 @@ Series at_each_size(Work work, const std::vector<std::size_t>& sizes) {
   return series;
 }
 
+void check_batch(const Work& work, const Settings& settings) {
+  const double bytes = static_cast<double>(work.piece_bytes()) *
+                       static_cast<double>(work.width() * std::max(settings.calls, 1));
+  if (bytes > most_bytes_in_a_batch)
+    throw Refusal("the buffers of one batch would be larger than 64 PiB: lower -e or --iters");
+}
+
 std::vector<bool> placements(Collective collective, Placement placement) {
   if (!has_in_place_form(collective) || placement == Placement::out_of_place) return {false};
   if (placement == Placement::in_place) return {true};
@@ -94,12 +105,18 @@ std::vector<Series> plan(const Settings& settings, int ranks) {
     for (const Pair& pair : pairs) check_rank("--pairs", std::max(pair.from, pair.to), ranks);
   }
   std::vector<Series> all;
+  std::size_t measurements = 0;
   for (const Collective collective : settings.collectives) {
     const Work call{.collective = collective, .ranks = ranks, .root = settings.root, .pairs = {}};
     for (Work& work : variants(call, settings)) {
       for (const bool in_place : placements(collective, settings.placement)) {
         work.in_place = in_place;
-        all.push_back(at_each_size(work, settings.sizes));
+        const Series& series = all.emplace_back(at_each_size(work, settings.sizes));
+        check_batch(std::ranges::max(series, {}, &Work::count), settings);
+        measurements += series.size() * std::max<std::size_t>(work.pairs.size(), 1);
+        if (measurements <= most_measurements) continue;
+        throw Refusal("that is more than " + std::to_string(most_measurements) +
+                      " measurements: ask for fewer sizes, types, operators or pairs");
       }
     }
   }

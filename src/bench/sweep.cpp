@@ -1,5 +1,7 @@
 #include "bench/sweep.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <deque>
@@ -32,6 +34,15 @@ std::string spell_bytes(double bytes) {
 void refuse_unless_it_fits(const Context& context, double bytes_per_rank) {
   const int ranks = context.team.size();
   const bool cuda = context.settings.cuda;
+  rlimit address_space{};
+  getrlimit(RLIMIT_AS, &address_space);
+  const auto allowed = static_cast<double>(
+      std::ranges::min(context.team.gather<std::uint64_t>({address_space.rlim_cur})));
+  const double in_a_process = bytes_per_rank * (context.settings.threads ? ranks : 1);
+  if (in_a_process > allowed) {
+    throw Refusal("the buffers do not fit in a process: " + spell_bytes(in_a_process) +
+                  " are needed and `ulimit -v` allows " + spell_bytes(allowed));
+  }
   const double needed = bytes_per_rank * (cuda ? ranks_per_gpu(context.settings, ranks)
                                                : context.team.most_on_a_machine());
   const auto free =

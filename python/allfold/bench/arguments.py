@@ -6,10 +6,14 @@ import argparse
 from collections.abc import Callable
 from typing import TypeVar
 
+from allfold._limits import MOST_RANKS
 from allfold.bench.pairs import parse_numbers
 from allfold.bench.sizes import parse_size
 
 T = TypeVar("T")
+
+_MOST_REPEATS = 10_000
+_LONGEST_TIMEOUT = 1_000_000
 
 COLLECTIVES = [
     "all_reduce",
@@ -72,10 +76,12 @@ def _explained(parse: Callable[[str], T]) -> Callable[[str], T]:
     return convert
 
 
-def _at_least(least: int) -> Callable[[str], int]:
+def _between(least: int, most: int) -> Callable[[str], int]:
     def convert(text: str) -> int:
-        if not text.strip().isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        if not text.strip().isdecimal() or not least <= float(text) <= most:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a whole number from {least} to {most}"
+            )
         return int(text)
 
     return convert
@@ -83,7 +89,7 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 def _factor(text: str) -> float:
     if not 1 < float(text) < 2**48:
-        raise ValueError(f"{text!r} is not a factor above 1")
+        raise ValueError(f"{text!r} is not a factor above 1 and below 2^48")
     return float(text)
 
 
@@ -95,9 +101,21 @@ def _add_placement(add: Callable[..., object]) -> None:
 
 def _add_ranks(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("ranks").add_argument
-    add("-n", "--ranks", type=_at_least(1), metavar="N", help="default: a launcher's, or else 2")
+    add(
+        "-n",
+        "--ranks",
+        type=_between(1, MOST_RANKS),
+        metavar="N",
+        help="default: a launcher's, or else 2",
+    )
     _add_placement(add)
-    add("--timeout", type=_at_least(1), default=60, metavar="SECONDS", help="for one step (60)")
+    add(
+        "--timeout",
+        type=_between(1, _LONGEST_TIMEOUT),
+        default=60,
+        metavar="SECONDS",
+        help="for one step (60)",
+    )
 
 
 def _add_calls(parser: argparse.ArgumentParser) -> None:
@@ -118,7 +136,14 @@ def _add_calls(parser: argparse.ArgumentParser) -> None:
         help="or all (float32; on a GPU, bfloat16)",
     )
     add("-o", "--op", type=_names, default=["sum"], metavar="OP,...", help="or all (sum)")
-    add("-r", "--root", type=_at_least(0), default=0, metavar="RANK", help="default: 0")
+    add(
+        "-r",
+        "--root",
+        type=_between(0, MOST_RANKS - 1),
+        default=0,
+        metavar="RANK",
+        help="default: 0",
+    )
     add(
         "--placement",
         choices=["out", "in", "both"],
@@ -131,7 +156,13 @@ def _add_calls(parser: argparse.ArgumentParser) -> None:
         default="ordinary",
         help="from malloc or cudaMalloc (default), the same but registered, or the library's own",
     )
-    add("--rotate", type=_at_least(1), default=1, metavar="N", help="use N sets of buffers in turn")
+    add(
+        "--rotate",
+        type=_between(1, _MOST_REPEATS),
+        default=1,
+        metavar="N",
+        help="use N sets of buffers in turn",
+    )
     add(
         "--algorithm",
         default="automatic",
@@ -161,23 +192,41 @@ def _add_method(parser: argparse.ArgumentParser) -> None:
         metavar="PEER",
         help="mpi[=PREFIX, LAUNCHER or LIBRARY], nccl[=LIBRARY] or gloo; may be repeated",
     )
-    add("--iters", type=_at_least(1), metavar="N", help="calls timed together (by size)")
+    add(
+        "--iters",
+        type=_between(1, _MOST_REPEATS),
+        metavar="N",
+        help="calls timed together (by size)",
+    )
     add("--kernel-between", action="store_true", help="a small kernel on each rank between calls")
-    add("--rounds", type=_at_least(1), default=9, metavar="N", help="turns of each contender (9)")
+    add(
+        "--rounds",
+        type=_between(1, _MOST_REPEATS),
+        default=9,
+        metavar="N",
+        help="turns of each contender (9)",
+    )
     add(
         "-w",
         "--warmup-iters",
         "--warmup_iters",
-        type=_at_least(0),
+        type=_between(0, _MOST_REPEATS),
         default=1,
         metavar="N",
         help="untimed calls after the first (1)",
     )
-    add("-c", "--check", type=_at_least(0), default=1, metavar="0|1", help="check results (1)")
+    add(
+        "-c",
+        "--check",
+        type=_between(0, _MOST_REPEATS),
+        default=1,
+        metavar="0|1",
+        help="check results (1)",
+    )
     add(
         "-G",
         "--cudagraph",
-        type=_at_least(0),
+        type=_between(0, _MOST_REPEATS),
         nargs="?",
         default=0,
         metavar="N",
@@ -221,7 +270,12 @@ def _add_tune(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -
         help="default: 2, 4, 8 and the number of cores; on GPUs, up to their number",
     )
     _add_placement(add)
-    add("--rounds", type=_at_least(1), metavar="N", help="turns of each (a minute's worth; GPU: 5)")
+    add(
+        "--rounds",
+        type=_between(1, _MOST_REPEATS),
+        metavar="N",
+        help="turns of each (a minute's worth; GPU: 5)",
+    )
     add("-o", "--output", default="allfold.tuning", metavar="FILE", help="or - (allfold.tuning)")
     parser.set_defaults(run=_run_tune)
 

@@ -7,6 +7,8 @@ from allfold.bench.errors import RefusedError
 
 Pairs = list[tuple[int, int]]
 
+_MOST_IN_A_MATRIX = 256
+
 
 def parse_numbers(text: str) -> list[int]:
     """Reads `0,1,0,2`; spaces, semicolons and brackets may stand between the numbers too."""
@@ -57,6 +59,6 @@ def across_hosts(per_host: list[int], ranks: int) -> Pairs:
 
 def each_link(ranks: int) -> list[Pairs]:
     """Every ordered pair of ranks, each to be measured alone."""
-    if ranks < 2:
-        raise RefusedError("--matrix needs at least 2 ranks")
+    if not 2 <= ranks <= _MOST_IN_A_MATRIX:
+        raise RefusedError(f"--matrix needs from 2 to {_MOST_IN_A_MATRIX} ranks")
     return [[(sender, receiver)] for sender, receiver in permutations(range(ranks), 2)]

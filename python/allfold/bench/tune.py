@@ -12,6 +12,7 @@ from datetime import date
 from pathlib import Path
 
 import allfold
+from allfold._limits import MOST_RANKS
 from allfold.bench import crossovers, mps, worker
 from allfold.bench.command import check_writable
 from allfold.bench.crossovers import Fit, Medium
@@ -61,6 +62,8 @@ def _rank_counts(given: argparse.Namespace, launch: worker.Plan) -> list[int]:
         return [launch.ranks]
     if counts and min(counts) < 2:
         raise RefusedError(f"-n is {min(counts)}, but a collective needs 2 ranks to be tuned")
+    if counts and max(counts) > MOST_RANKS:
+        raise RefusedError(f"-n is {max(counts)}, but the limit is {MOST_RANKS}")
     if given.device == "cpu":
         return counts or sorted({2, 4, 8, max(min(Machine().cores, _MOST_RANKS), 2)})
     gpus = allfold.gpu_count() if given.device == "cuda" else 1

@@ -29,8 +29,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except MemoryError:
+        print("allfold: out of memory; see `ulimit -v`", file=sys.stderr)
+        return 1
     except BrokenPipeError:
         # Or Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        print(f"allfold: {error}", file=sys.stderr)
+        return 1
     return status

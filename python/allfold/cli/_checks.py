@@ -159,9 +159,9 @@ def _variables() -> Iterator[Finding]:
     for problem in problems:
         yield Finding("PROBLEM", "variables", problem, "Correct it, or unset it.")
     if not problems:
-        # ALLFOLD_ID admits its holder, and people paste this report.
+        # These two admit their holder, and people paste this report.
         chosen = [
-            name if name == "ALLFOLD_ID" else f"{name}={value}"
+            name if name in ("ALLFOLD_ID", "ALLFOLD_SECRET") else f"{name}={value}"
             for name, value in sorted(os.environ.items())
             if name.startswith("ALLFOLD_")
         ]

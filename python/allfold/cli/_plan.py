@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from allfold import DataType, InvalidArgumentError
+from allfold._limits import MOST_RANKS
 from allfold._paths import LIBEXEC
 from allfold._types import dtype_name
 from allfold.bench.arguments import library_name
 from allfold.bench.sizes import format_size, parse_size
 
-_MOST_RANKS = 4096
 _MOST_ON_GPUS = 64
+_LONGEST_ON_GPUS = 2**40
 _ALGORITHMS = (
     "automatic",
     "one_shot",
@@ -83,8 +84,8 @@ def _placement(given: argparse.Namespace) -> list[int]:
     if given.ranks is None and not listed:
         raise InvalidArgumentError("plan: -n is missing")
     ranks = len(listed) if given.ranks is None else given.ranks
-    if not 2 <= ranks <= _MOST_RANKS:
-        raise InvalidArgumentError(f"plan: -n is {ranks}, but must be from 2 to {_MOST_RANKS}")
+    if not 2 <= ranks <= MOST_RANKS:
+        raise InvalidArgumentError(f"plan: -n is {ranks}, but must be from 2 to {MOST_RANKS}")
     if listed and len(listed) != ranks:
         raise InvalidArgumentError(f"plan: -n is {ranks}, but --host-of-rank has {len(listed)}")
     hosts = len(set(listed)) if listed else 1 if given.hosts is None else given.hosts
@@ -145,6 +146,11 @@ def _make_plan(given: argparse.Namespace) -> dict[str, Any]:
     facts = {"ranks": len(placement), "bytes": count * pieces * dtype.itemsize, **call}
     gpus = _gpu_placement(given)
     if len(set(placement)) == 1:
+        if given.size > _LONGEST_ON_GPUS:
+            raise InvalidArgumentError(
+                f"plan: --size is {format_size(given.size)}, but the limit on the GPUs of one host"
+                f" is {format_size(_LONGEST_ON_GPUS)}"
+            )
         lent = ["lent"] * (given.graph or given.registered)
         answer = _ask_planner(given, *call.values(), "gpus", len(placement), gpus, *lent)
         return {**facts, "topology": given.topology, **answer}

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import math
 import os
 import shutil
 import signal
@@ -16,10 +15,12 @@ import sys
 import traceback
 from typing import NoReturn
 
+from allfold._limits import MOST_RANKS
 from allfold.cli import _nccl, _processes
 from allfold.cli._job import Job
 from allfold.cli._supervisor import ENDING_SIGNALS, Supervisor
 
+_LONGEST_GRACE = 10**9
 _FORWARDED = (
     *ENDING_SIGNALS,
     signal.SIGUSR1,
@@ -69,16 +70,20 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 
 def _rank_count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks from 1")
+    if not text.isdecimal() or not 1 <= float(text) <= MOST_RANKS:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number of ranks from 1 to {MOST_RANKS}"
+        )
     return int(text)
 
 
 def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
+        if 0 <= float(text) <= _LONGEST_GRACE:
             return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a number of seconds from 0 to {_LONGEST_GRACE}"
+    )
 
 
 def _start(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import os
 import select
 import signal
@@ -16,6 +17,7 @@ ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 # Survivors learn of a failure within a second. This lets them report it and exit by themselves.
 _TIME_TO_REPORT = 2.0
+_QUICK_STARTS = 256
 _LABEL = "allfold run: "
 
 
@@ -60,7 +62,11 @@ class Supervisor:
         except OSError as error:
             self._say(f"cannot start {self._job.command[0]}: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126
-        relay.start()
+        try:
+            relay.start()
+        except RuntimeError as error:
+            self._say(f"{error}; see `ulimit -u` and `ulimit -v`")
+            return 126
         while self._running:
             if not self._handle_next_event(child_ended):
                 return 1
@@ -79,6 +85,9 @@ class Supervisor:
             if process.stdout and process.stderr:
                 rank.errors = Source(process.stderr, f"[{index}] ", self._stderr)
                 sources += [Source(process.stdout, f"[{index}] ", self._stdout), rank.errors]
+            # Starting thousands takes minutes, and whoever asked for too many must be able to stop.
+            if index >= _QUICK_STARTS and self._told_to_end():
+                raise InterruptedError(errno.EINTR, f"interrupted after {index + 1} ranks")
         return sources
 
     def _handle_next_event(self, child_ended: int) -> bool:
