@@ -60,6 +60,15 @@ void expect_bounded_failures(Fail fail, int count = 60'000) {
   EXPECT_LT(heap_in_use(), before + 16 * mib);
 }
 
+/// The future is shared so that it outlives the reading of its exception, whose own count of
+/// owners ThreadSanitizer cannot see.
+template <class Kind>
+Told expect_failure(const std::shared_future<int>& future,
+                    const std::vector<std::string>& parts = {}) {
+  const Error error = expect_error<Kind>([&] { future.get(); }, parts);
+  return {.message = error.what(), .culprits = error.ranks()};
+}
+
 std::string key_number(int i) { return "step " + std::to_string(i); }
 
 void expect_sum_to_work(Manager& manager, const std::string& key, int size = 2) {
@@ -82,11 +91,11 @@ TEST(KeyedLimits, ForgottenFailuresStillKeepLateParticipantsOutOfTheNextUse) {
   // Rank 1 comes late for the first step, and rank 0 tries again.
   auto late = manager.all_gather({key_number(0), 2}, {.rank = 1});
   auto again = manager.all_gather({key_number(0), 2}, {.rank = 0});
-  expect_error<ResourceError>([&] { late.get(); }, {"step 0", "retired", "use a new key"});
-  expect_error<ResourceError>([&] { again.get(); }, {"retired"});
+  expect_failure<ResourceError>(late.share(), {"step 0", "retired", "use a new key"});
+  expect_failure<ResourceError>(again.share(), {"retired"});
 
   auto recent = manager.all_gather({key_number(59'999), 2}, {.rank = 1});
-  expect_error<InvalidArgumentError>([&] { recent.get(); }, {"input is null"});
+  expect_failure<InvalidArgumentError>(recent.share(), {"input is null"});
   expect_sum_to_work(manager, key_number(59'999));
   expect_sum_to_work(manager, "new");
 }
@@ -122,7 +131,7 @@ TEST(KeyedLimits, FailuresThatAnotherNodeNeverComesForTakeBoundedMemory) {
     for (auto& future : on_both("new")) future.get();
     // Node 1 comes late for the first step, and node 0 tries again.
     for (auto& future : on_both(key_number(0)))
-      expect_error<ResourceError>([&] { future.get(); }, {"retired"});
+      expect_failure<ResourceError>(future.share(), {"retired"});
   }
 }
 
@@ -149,7 +158,7 @@ TEST(KeyedLimits, EndedCommunicatorKeysGiveBackTheirThreads) {
   }
   wait_until([&] { return thread_count() <= before; });
   auto later = manager.all_gather({"key", 2, 1, ids[0]}, {.rank = 0});
-  EXPECT_EQ(expect_error<AbortedError>([&] { later.get(); }).ranks(), std::vector{1});
+  EXPECT_EQ(expect_failure<AbortedError>(later.share()).culprits, std::vector{1});
 }
 
 TEST(KeyedLimits, OnlyTheLatestPlacementsKeepTheirCommunicators) {
@@ -170,25 +179,26 @@ TEST(KeyedLimits, SignalsThatNobodyComesForTakeBoundedMemory) {
                               {});
   };
   EXPECT_EQ(use(199'999).get(), 0);
-  expect_error<ResourceError>([&] { use(0).get(); }, {"ready signals", "use a new key"});
+  expect_failure<ResourceError>(use(0).share(), {"ready signals", "use a new key"});
   EXPECT_LT(heap_in_use(), before + 32 * mib);
 }
 
 TEST(KeyedLimits, WithoutRanksAKeyThatTimedOutStaysFailed) {
   Manager manager(cpu(0.01));
   // The second may be the first again, and the third and fourth of different steps.
-  for (int i = 0; i < 2; ++i) EXPECT_THROW(manager.all_gather({"key", 2}, {}).get(), TimeoutError);
+  for (int i = 0; i < 2; ++i)
+    expect_failure<TimeoutError>(manager.all_gather({"key", 2}, {}).share());
   std::array futures{manager.all_gather({"key", 2}, {}), manager.all_gather({"key", 2}, {})};
-  for (auto& future : futures) expect_error<TimeoutError>([&] { future.get(); }, {"use a new key"});
+  for (auto& future : futures) expect_failure<TimeoutError>(future.share(), {"use a new key"});
 }
 
 TEST(KeyedLimits, NumbersBeyondTheLimitsAreRefused) {
   Manager manager(cpu());
   const auto expect_refusal = [&](const Collective& collective, const Participant& participant,
                                   const char* text) {
-    const Error error = expect_error<InvalidArgumentError>(
-        [&] { manager.all_gather(collective, participant).get(); }, {text});
-    EXPECT_LT(std::string{error.what()}.size(), 5000U);
+    const Told told = expect_failure<InvalidArgumentError>(
+        manager.all_gather(collective, participant).share(), {text});
+    EXPECT_LT(told.message.size(), 5000U);
   };
   expect_refusal({std::string(mib, 'k'), 1}, {}, "has 1048576 bytes, but the limit is 4096");
   expect_refusal({"a", INT32_MAX}, {}, "from 1 to 4096");
