@@ -104,13 +104,23 @@ bool Post::has_receive_from(int source) const {
   return std::ranges::count(receives_, source, &Receive::source) > 0;
 }
 
+bool Post::has_envelope(int peer) {
+  try {
+    return comm_.has_message(peer);
+  } catch (const Error& error) {
+    if (comm_.error()) throw;
+    // Another rank may yet send.
+    if (!first_loss_) first_loss_ = error;
+    return false;
+  }
+}
+
 void Post::listen(int peer) {
   or_fail_receives([&] {
     std::unique_lock lock(mutex_);
     if (closed_ || peers_[peer].busy) return;
     // A receive cannot be taken back, so ask only for an envelope that must come or has come.
-    if (!has_receive_from(peer) && !(has_receive_from(any_source) && comm_.has_message(peer)))
-      return;
+    if (!has_receive_from(peer) && !(has_receive_from(any_source) && has_envelope(peer))) return;
     const Request request = allfold::async([&] { comm_.recv(peers_[peer].envelope, peer); });
     peers_[peer].busy = true;
     lock.unlock();
@@ -191,7 +201,8 @@ void Post::watch() {
       last_hope = Clock::now();
     if (Clock::now() - last_hope >= time_to_arrive) {
       // Nobody is left to send. A receive from one of them fails with the cause.
-      oldest->source = lost.front();
+      oldest->source =
+          first_loss_ && !first_loss_->ranks().empty() ? first_loss_->ranks()[0] : lost[0];
       continue;
     }
     const Clock::duration waited = Clock::now() - oldest->since;
@@ -203,10 +214,11 @@ void Post::watch() {
     }
     const Receive late = std::move(*oldest);
     receives_.erase(oldest);
+    const std::string loss = first_loss_ ? c10::str("; ", first_loss_->what()) : "";
     lock.unlock();
     late.work->end(std::make_exception_ptr(
         TimeoutError(c10::str("no rank sent rank ", rank_, " a message with tag ", late.tag,
-                              " within ", timeout.count(), " s"))));
+                              " within ", timeout.count(), " s", loss))));
   }
 }
 

@@ -65,6 +65,8 @@ class Post : public std::enable_shared_from_this<Post> {
   template <class Step>
   void or_fail_receives(const Step& step);
   void fail_receives(const std::exception_ptr& failure);
+  /// With the lock.
+  bool has_envelope(int peer);
   void listen(int peer);
   void open_envelope(int peer);
   void deliver(const Letter& letter, const Receive& receive) const;
@@ -78,6 +80,8 @@ class Post : public std::enable_shared_from_this<Post> {
   std::vector<Peer> peers_;
   std::list<Receive> receives_;
   std::list<Letter> letters_;
+  /// Why a source is lost to receives from any.
+  std::optional<Error> first_loss_;
   bool watching_ = false;
   bool closed_ = false;
 };

@@ -122,7 +122,8 @@ class ALLFOLD_API Communicator {
   /// A send may wait for its receive: put an exchange, or a send to oneself, in a group.
   void send(ConstBuffer data, int peer, Stream stream = {});
   void recv(Buffer data, int peer, Stream stream = {});
-  /// Whether `peer` has begun a send that has not been received yet. Never waits. CPU only.
+  /// Whether `peer` has begun a send that has not been received yet. Never waits. CPU only. If
+  /// none can come because `peer` has died or failed, it throws, and the communicator stays usable.
   [[nodiscard]] bool has_message(int peer) const;
 
   /// Ranks that pass the same `color` form a new communicator, ordered by `key`, then by rank.

@@ -157,11 +157,13 @@ class Communicator(Collectives):
         """
         check_config(config)
         if exclude_ranks is not None and not isinstance(exclude_ranks, Iterable):
-            raise InvalidArgumentError(f"exclude_ranks is {exclude_ranks!r}, not a list of ranks")
-        exclude = [] if exclude_ranks is None else list(exclude_ranks)
+            raise InvalidArgumentError(
+                f"exclude_ranks is {show(exclude_ranks)}, not a list of ranks"
+            )
+        exclude = [] if exclude_ranks is None else one_for_each_rank("exclude_ranks", exclude_ranks)
         for name, value in ("require_majority", require_majority), ("check_retry", check_retry):
             if not isinstance(value, (bool, type(None))):
-                raise InvalidArgumentError(f"{name} is {value!r}, not True or False")
+                raise InvalidArgumentError(f"{name} is {show(value)}, not True or False")
         rank = self._rank.shrink(exclude, to_library(options), require_majority, check_retry)
         return self._of(rank)
 

@@ -36,6 +36,8 @@ class Backend {
   [[nodiscard]] virtual std::optional<Position> position() { return std::nullopt; }
   /// Any thread. Only asked of the CPU.
   [[nodiscard]] virtual bool has_message(int /*peer*/) const { return false; }
+  /// Likewise: whether a message that `peer` sent before it was lost may still be on its way.
+  [[nodiscard]] virtual bool may_yet_deliver(int /*peer*/) const { return false; }
   /// Any thread.
   [[nodiscard]] virtual Choice last_choice() const = 0;
 };

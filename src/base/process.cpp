@@ -67,6 +67,8 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   try {
     std::thread thread([body = std::move(body)] {
       on_library_thread = true;
+      // A thread's first exception allocates, and aborts if the heap is full by then.
+      static_cast<void>(std::current_exception());
       body();
     });
     // This goes through /proc. A thread would name itself with prctl, which a sandbox may kill for.

@@ -116,6 +116,8 @@ void Member::require_usable(const char* method, const Argument& buffer) const {
   if (count == 0) return;
   if (data == nullptr)
     throw InvalidArgumentError(concat(method, ": buffer is null, but has ", count, " elements"));
+  if (const std::string flaw = flaw_in_length(data, count, size_of(type)); !flaw.empty())
+    throw InvalidArgumentError(concat(method, ": buffer has ", count, " elements, ", flaw));
   backend_->check_buffer(buffer.name, data, buffer.buffer.bytes());
 }
 
@@ -193,7 +195,13 @@ bool Member::has_message(int peer) const {
   }
   const auto held = hold();
   session_->throw_if_failed();
-  return backend_->has_message(peer);
+  // A rank sends before it is lost, so that is read first.
+  const bool is_lost =
+      session_->board().has_failed(peer) ||
+      (session_->is_lost(peer) && session_->presence(peer) != control::Presence::left);
+  if (backend_->has_message(peer)) return true;
+  if (is_lost && !backend_->may_yet_deliver(peer)) session_->loss_error({peer}, {}).raise();
+  return false;
 }
 
 Seconds Member::timeout() const {

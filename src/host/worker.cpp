@@ -1,5 +1,6 @@
 #include "host/worker.hpp"
 
+#include "base/failure.hpp"
 #include "host/executor.hpp"
 
 namespace allfold::host {
@@ -45,8 +46,13 @@ void Worker::serve() {
     news_.store(false);
     lock.unlock();
     for (const auto& order : orders) {
-      executor.add(engine_, order->call,
-                   [this, order](const std::exception_ptr& failure) { finish(*order, failure); });
+      try {
+        executor.add(engine_, order->call,
+                     [this, order](const std::exception_ptr& failure) { finish(*order, failure); });
+      } catch (const std::bad_alloc&) {
+        engine_.give_up(as_seen_by_peers(std::current_exception(), engine_.rank));
+        finish(*order, std::make_exception_ptr(ResourceError("ran out of memory for a call")));
+      }
     }
     try {
       executor.run();

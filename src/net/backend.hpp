@@ -26,6 +26,9 @@ class NetBackend final : public Backend {
     return nullptr;
   }
   [[nodiscard]] bool has_message(int peer) const override { return engine.has_message(peer); }
+  [[nodiscard]] bool may_yet_deliver(int peer) const override {
+    return engine.may_yet_deliver(peer);
+  }
   [[nodiscard]] Choice last_choice() const override { return engine.last_choice(); }
 
   /// Ends this rank's part in good order.

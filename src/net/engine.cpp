@@ -43,6 +43,11 @@ bool Engine::has_message(int peer) {
   return workshop_.wires_to(peer).has_parcel(peer, window);
 }
 
+bool Engine::may_yet_deliver(int peer) {
+  const std::lock_guard lock(mutex_);
+  return workshop_.network && losses_.may_yet_deliver(peer, Clock::now());
+}
+
 void Engine::submit(const Call& call, std::shared_ptr<Completion> completion) {
   session().throw_if_failed();
   const std::lock_guard lock(mutex_);

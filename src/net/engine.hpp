@@ -23,6 +23,7 @@ class Engine {
   [[nodiscard]] bool on_gpu() const { return workshop_.topology.staged; }
   [[nodiscard]] Choice last_choice() const { return last_choice_.load(std::memory_order_relaxed); }
   [[nodiscard]] bool has_message(int peer);
+  [[nodiscard]] bool may_yet_deliver(int peer);
 
   /// Its end, or its failure, finishes one part of `completion`.
   void submit(const Call& call, std::shared_ptr<Completion> completion);

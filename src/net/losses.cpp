@@ -64,22 +64,29 @@ void Losses::check_new(const Call& call, std::uint64_t collective) const {
 }
 
 bool Losses::needs(const Job& job, int rank, Clock::time_point now) {
-  const control::Session& session = workshop_.session;
   if (is_point_to_point(job.call.kind) && rank != job.call.root) return false;
   const std::optional<bool> has_done = has_done_its_part(rank, job.call, job.collective);
   if (has_done == false) return true;
-  if (!job.awaits(rank)) return false;
+  return job.awaits(rank) && has_fallen_quiet(rank, has_done.has_value(), job.since, now);
+}
+
+bool Losses::may_yet_deliver(int rank, Clock::time_point now) {
+  const std::optional<bool> has_sent = has_done_its_part(rank, {.kind = CallKind::recv}, 0);
+  return has_sent != false && !has_fallen_quiet(rank, has_sent.has_value(), {}, now);
+}
+
+bool Losses::has_fallen_quiet(int rank, bool owes_data, Clock::time_point since,
+                              Clock::time_point now) {
+  const control::Session& session = workshop_.session;
   if (session.cuts().separate(session.rank(), rank)) return true;
-  // The job has been advanced since then, so it has taken what shared memory held.
-  const Clock::time_point since =
-      std::max(awaited_since_.try_emplace(rank, now).first->second, job.since);
+  since = std::max(since, awaited_since_.try_emplace(rank, now).first->second);
   const Network& network = *workshop_.network;
+  // The caller has looked again since then, so it has taken what shared memory held.
   if (&workshop_.wires_to(rank) != &network) return now > since;
   // Data that is known to be coming is waited for as long as a silent host would be.
-  const Clock::duration gap =
-      has_done ? std::chrono::ceil<Clock::duration>(std::min(workshop_.heartbeat, Seconds{86'400}))
-               : longest_gap;
-  return now - since >= gap && !network.may_have_heard(rank, now - gap);
+  const Seconds gap = owes_data ? std::min(workshop_.heartbeat, Seconds{86'400}) : longest_gap;
+  const Clock::time_point moment = now - std::chrono::ceil<Clock::duration>(gap);
+  return since <= moment && !network.may_have_heard(rank, moment);
 }
 
 void Losses::check_blocked(const Job& job, const std::vector<int>& lost, Clock::time_point now) {

@@ -23,12 +23,16 @@ class Losses {
   /// might otherwise end without ever waiting. `collective` is as a job's.
   void check_new(const Call& call, std::uint64_t collective) const;
   void check_blocked(const Job& job, const std::vector<int>& lost, Clock::time_point now);
+  /// Whether a message that the lost `rank` has sent may still be on its way.
+  bool may_yet_deliver(int rank, Clock::time_point now);
 
  private:
   /// Nothing if the rank has not said, and the other ranks cannot tell.
   [[nodiscard]] std::optional<bool> has_done_its_part(int rank, const Call& call,
                                                       std::uint64_t collective) const;
   bool needs(const Job& job, int rank, Clock::time_point now);
+  /// Whether nothing more will come from `rank`, which has been awaited since `since`.
+  bool has_fallen_quiet(int rank, bool owes_data, Clock::time_point since, Clock::time_point now);
 
   const Workshop& workshop_;
   std::uint64_t collectives_ = 0;

@@ -109,7 +109,9 @@ static void test_a_watchdog_aborts_two_stuck_calls(void) {
       OK(ncclCommDeregister(comms[i][0], handles[i]));
       OK(ncclCommAbort(comms[i][0]));
       check_released(&stuck[i]);
-      GIVES(settled(comms[i][1]), ncclRemoteError, "rank 0 aborted");
+      OK(settled(comms[i][1]));
+      GIVES(ncclRecv(BUFFER(0), 1, ncclFloat, 0, comms[i][1], NULL), ncclRemoteError,
+            "rank 0 aborted");
       OK(ncclCommDestroy(comms[i][1]));
     }
     OK(ncclGroupEnd());

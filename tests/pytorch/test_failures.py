@@ -74,14 +74,17 @@ def test_death(rank, device):
     meet("alive")
     if rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)
-    receive = dist.irecv(torch.ones(1))
     with fails("rank 2 died"):
         reduce_and_look(x)
-    with pytest.raises(RuntimeError, match="rank 2 died"):
-        receive.get_future().wait()
+    # A receive from any source fails once no source is left.
+    message = torch.full([1], rank)
+    assert dist.send(message, 0) is None if rank == 1 else dist.recv(message) == 1
     # On a GPU this is a set-up.
     with fails("rank 2 died"):
         dist.all_reduce(x, group=unused)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="rank 2 died"):
+            dist.recv(message)
 
 
 @on_ranks(3)
