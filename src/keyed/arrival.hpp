@@ -54,6 +54,8 @@ struct Arrival : OnSlab {
   LocalTerms local;
   std::unique_ptr<Fault> refusal;
   int rank = unranked;
+  /// Whether it leaves its rank to the manager.
+  bool is_anonymous = false;
   Device device = Device::cpu();
   bool is_signal = false;
   ConstBuffer input;

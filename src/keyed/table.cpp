@@ -1,6 +1,7 @@
 #include "keyed/table.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace allfold::keyed {
 namespace {
@@ -122,6 +123,11 @@ bool Table::Wreck::is_cleared(std::size_t count) const {
   return !is_final && seats.size() >= count && !awaits_signal;
 }
 
+void Table::Wreck::make_final() {
+  if (std::exchange(is_final, true)) return;
+  fault.text += "; without distinct ranks a late participant looks like a retry, so use a new key";
+}
+
 void Table::add(ArrivalPtr arrival, Clock::time_point now) {
   if (arrival->is_signal) return signal(arrival->key);
   if (!wrecks_.empty() && give_to_wreck(arrival)) return;
@@ -211,11 +217,10 @@ void Table::wreck(Open::iterator entry, Fault fault, ArrivalPtr culprit, bool te
     remains.seats.push_back({arrival->rank, arrival->device});
   add_to(remains, culprit.get());
   if (remains.is_cleared(remains.most) || office_.failures.is_retired(use->key)) return;
-  if (remains.fault.kind == ErrorKind::timeout && remains.seats.size() < count &&
-      std::ranges::count(remains.seats, unranked, &Wreck::Seat::rank) > 0) {
-    remains.is_final = true;
-    remains.fault.text += ", and without ranks a late one looks like a retry; use a new key";
-  }
+  const auto is_anonymous = [](const ArrivalPtr& at) { return at && at->is_anonymous; };
+  if (remains.seats.size() < remains.fewest &&
+      (is_anonymous(culprit) || std::ranges::any_of(use->arrivals, is_anonymous)))
+    remains.make_final();
   charge(remains, use->key);
   wrecks_[use->key].push_back(std::move(remains));
 }
@@ -260,6 +265,7 @@ bool Table::give_to_wreck(ArrivalPtr& arrival) {
       std::ranges::find_if(wrecks, [&](const Wreck& wreck) { return wreck.lacks(*arrival); });
   const bool is_owed = owed != wrecks.end();
   if (is_owed) {
+    if (arrival->is_anonymous || owed->has_rank(arrival->rank)) owed->make_final();
     add_to(*owed, arrival.get());
     if (owed->is_cleared(owed->most)) {
       wrecks.erase(owed);

@@ -61,6 +61,7 @@ class Table {
     [[nodiscard]] bool lacks(const Arrival& arrival) const;
     /// Whether nothing more is to come, if it has that many participants.
     [[nodiscard]] bool is_cleared(std::size_t count) const;
+    void make_final();
 
     Claim claim;
     LocalTerms local;
@@ -74,8 +75,8 @@ class Table {
     bool orderly = true;
     /// Once a rank has come twice, its coming again does not show that a new use has begun.
     bool has_duplicate = false;
-    /// Without ranks, a participant that is late for a timeout looks like one that tries again. So
-    /// all that come get the error.
+    /// Without distinct ranks, a participant that is late looks like one that tries again. So all
+    /// that come get the error.
     bool is_final = false;
     Budget::Charge charge{};
   };

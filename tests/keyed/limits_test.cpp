@@ -192,6 +192,19 @@ TEST(KeyedLimits, WithoutRanksAKeyThatTimedOutStaysFailed) {
   for (auto& future : futures) expect_failure<TimeoutError>(future.share(), {"use a new key"});
 }
 
+TEST(KeyedLimits, WithoutDistinctRanksAKeyThatFailedBeforeItFilledStaysFailed) {
+  for (const std::optional<int> rank : {std::optional<int>{}, std::optional{0}}) {
+    Manager manager(cpu());
+    auto first = manager.all_gather({"key", 4}, {.rank = rank});
+    expect_failure<MismatchError>(manager.all_gather({"key", 5}, {.rank = rank}).share());
+    // Both go on to the next step, and must not be taken for the two that are late.
+    for (int i = 0; i < 6; ++i) {
+      expect_failure<MismatchError>(manager.all_gather({"key", 4}, {.rank = rank}).share(),
+                                    {"use a new key"});
+    }
+  }
+}
+
 TEST(KeyedLimits, NumbersBeyondTheLimitsAreRefused) {
   Manager manager(cpu());
   const auto expect_refusal = [&](const Collective& collective, const Participant& participant,
