@@ -92,10 +92,7 @@ RetryCheck::Past Member::past() {
   if (options_.device->is_cuda() && !spans_hosts() &&
       (session_->failed() || !session_->lost_ranks().empty())) {
     // Only the GPU knows what has finished, once nothing is left on it.
-    if (session_->any_failed()) {
-      session_->fail(AbortedError(concat("rank ", rank_, " shrank the communicator"), {rank_}));
-      backend_->notice_failure();
-    }
+    backend_->notice_failure();
     drain();
     if (const std::optional<Position> on_gpu = backend_->position()) {
       const Position on_host = std::exchange(position, *on_gpu);
@@ -124,6 +121,8 @@ void Member::require_usable(const char* method, const Argument& buffer) const {
   if (count == 0) return;
   if (data == nullptr)
     throw InvalidArgumentError(concat(method, ": buffer is null, but has ", count, " elements"));
+  if (const std::string flaw = flaw_in_length(data, count, size_of(type)); !flaw.empty())
+    throw InvalidArgumentError(concat(method, ": buffer has ", count, " elements, ", flaw));
   backend_->check_buffer(buffer.name, data, buffer.buffer.bytes());
 }
 
@@ -202,7 +201,13 @@ bool Member::has_message(int peer) const {
   }
   const auto held = hold();
   session_->throw_if_failed();
-  return backend_->has_message(peer);
+  // A rank sends before it is lost, so that is read first.
+  const bool is_lost =
+      session_->board().has_failed(peer) ||
+      (session_->is_lost(peer) && session_->presence(peer) != control::Presence::left);
+  if (backend_->has_message(peer)) return true;
+  if (is_lost && !backend_->may_yet_deliver(peer)) session_->loss_error({peer}, {}).raise();
+  return false;
 }
 
 Seconds Member::timeout() const {

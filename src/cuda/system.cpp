@@ -1,4 +1,5 @@
 // What GPUs there are. None of this makes a context.
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 #include "cuda/entry.hpp"
 #include "cuda/gpu.hpp"
@@ -8,9 +9,13 @@ namespace allfold::cuda {
 bool built() { return true; }
 
 int device_count() {
+  const StandardDescriptorGuard guard;
   int count = 0;
   const cudaError_t result = cudaGetDeviceCount(&count);
-  if (result == cudaSuccess) return count;
+  if (result == cudaSuccess) {
+    keep_standard_descriptors_taken();
+    return count;
+  }
   // The runtime calls a driver that is missing too old.
   if (result == cudaErrorNoDevice || result == cudaErrorStubLibrary || !driver_may_have_gpus())
     return 0;
@@ -20,6 +25,7 @@ int device_count() {
 }
 
 int current_device() {
+  keep_standard_descriptors_taken();
   int index = 0;
   check(cudaGetDevice(&index), "start CUDA");
   return index;

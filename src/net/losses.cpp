@@ -9,24 +9,9 @@ namespace {
 /// this. TCP sends a lost packet again after 0.2 s.
 constexpr std::chrono::milliseconds longest_gap{450};
 
-/// Whether no rank can finish the call before every rank has begun it.
-bool waits_for_all(const Call& call) {
-  switch (call.kind) {
-    case CallKind::barrier:
-    case CallKind::split: return true;
-    case CallKind::all_reduce:
-    case CallKind::reduce_scatter:
-    case CallKind::all_gather:
-    case CallKind::all_to_all: return call.count > 0;
-    default: return false;
-  }
-}
-
-/// Whether `rank` cannot finish the call before `other` has begun it.
-bool waits_for(const Call& call, int rank, int other) {
-  if (call.count == 0 || waits_for_all(call)) return waits_for_all(call);
-  if (call.kind == CallKind::broadcast || call.kind == CallKind::scatter) return other == call.root;
-  return (call.kind == CallKind::reduce || call.kind == CallKind::gather) && rank == call.root;
+/// Whether `rank` cannot finish the collective before every rank has begun it.
+bool waits_for_all(const Call& call, int rank) {
+  return (call.kind != CallKind::reduce && call.kind != CallKind::gather) || rank == call.root;
 }
 
 }  // namespace
@@ -59,7 +44,7 @@ std::optional<bool> Losses::has_done_its_part(int rank, const Call& call,
     return last.collectives.load() - 1 >= collective;
   }
   const std::uint64_t begun = last.begun_by_all.load();
-  if (waits_for_all(call) && begun != 0 && begun - 1 < collective) return false;
+  if (waits_for_all(call, rank) && begun != 0 && begun - 1 < collective) return false;
   return std::nullopt;
 }
 
@@ -73,28 +58,35 @@ void Losses::check_new(const Call& call, std::uint64_t collective) const {
   }
   std::vector<int> needed = session.lost_ranks();
   std::erase_if(needed, [&](int rank) {
-    return has_done_its_part(rank, call, collective)
-        .value_or(!waits_for(call, rank, session.rank()));
+    return has_done_its_part(rank, call, collective).value_or(!waits_for_all(call, rank));
   });
   if (!needed.empty()) session.fail_for(needed, call);
 }
 
 bool Losses::needs(const Job& job, int rank, Clock::time_point now) {
-  const control::Session& session = workshop_.session;
+  if (is_point_to_point(job.call.kind) && rank != job.call.root) return false;
   const std::optional<bool> has_done = has_done_its_part(rank, job.call, job.collective);
   if (has_done == false) return true;
-  if (!job.awaits(rank)) return false;
+  return job.awaits(rank) && has_fallen_quiet(rank, has_done.has_value(), job.since, now);
+}
+
+bool Losses::may_yet_deliver(int rank, Clock::time_point now) {
+  const std::optional<bool> has_sent = has_done_its_part(rank, {.kind = CallKind::recv}, 0);
+  return has_sent != false && !has_fallen_quiet(rank, has_sent.has_value(), {}, now);
+}
+
+bool Losses::has_fallen_quiet(int rank, bool owes_data, Clock::time_point since,
+                              Clock::time_point now) {
+  const control::Session& session = workshop_.session;
   if (session.cuts().separate(session.rank(), rank)) return true;
-  // The job has been advanced since then, so it has taken what shared memory held.
-  const Clock::time_point since =
-      std::max(awaited_since_.try_emplace(rank, now).first->second, job.since);
+  since = std::max(since, awaited_since_.try_emplace(rank, now).first->second);
   const Network& network = *workshop_.network;
+  // The caller has looked again since then, so it has taken what shared memory held.
   if (&workshop_.wires_to(rank) != &network) return now > since;
   // Data that is known to be coming is waited for as long as a silent host would be.
-  const Clock::duration gap =
-      has_done ? std::chrono::ceil<Clock::duration>(std::min(workshop_.heartbeat, Seconds{86'400}))
-               : longest_gap;
-  return now - since >= gap && !network.may_have_heard(rank, now - gap);
+  const Seconds gap = owes_data ? std::min(workshop_.heartbeat, Seconds{86'400}) : longest_gap;
+  const Clock::time_point moment = now - std::chrono::ceil<Clock::duration>(gap);
+  return since <= moment && !network.may_have_heard(rank, moment);
 }
 
 void Losses::check_blocked(const Job& job, const std::vector<int>& lost, Clock::time_point now) {

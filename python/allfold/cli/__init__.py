@@ -11,8 +11,16 @@ from allfold import bench
 from allfold.cli import _doctor, _nccl, _plan, _run, _status
 
 
+def _open_closed_streams() -> None:
+    """Otherwise a pipe to a rank would take the number of one, and messages would go into it."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a subcommand and returns its exit status."""
+    _open_closed_streams()
     parser = argparse.ArgumentParser(
         prog="allfold", description="Exact, fast collective communication on CPUs and GPUs."
     )
@@ -29,8 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except MemoryError:
+        print("allfold: out of memory; see `ulimit -v`", file=sys.stderr)
+        return 1
     except BrokenPipeError:
         # Or Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        print(f"allfold: {error}", file=sys.stderr)
+        return 1
     return status
