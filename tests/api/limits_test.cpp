@@ -34,6 +34,7 @@ TEST(Limits, ACountThatNoMemoryBacksIsRefused) {
 TEST(Limits, VariablesNameTheirs) {
   const std::vector<std::tuple<const char*, std::string, const char*>> cases{
       {"ALLFOLD_GPU_BLOCKS", "2147483647", "from 0 to 65536"},
+      {"ALLFOLD_FAILURE_GRACE", "86401", "up to 86400"},
       {"ALLFOLD_SIZE", "4097", "from 1 to 4096"},
       {"ALLFOLD_RANK", "9223372036854775808", "from 0 to 4095"},
       {"ALLFOLD_HOST_ID", std::string(4097, 'h'), "more than 4096 bytes"}};
