@@ -7,6 +7,9 @@ namespace allfold::keyed {
 namespace {
 
 constexpr std::size_t most_open_keys = 1 << 20;
+/// A use without ranks keeps its fault to itself for this long. Participants that come before any
+/// has been told cannot be retries, so if they fill it, the key can be used again.
+constexpr std::chrono::milliseconds time_to_gather{300};
 
 std::uint64_t bit_of(int rank) { return rank < 0 ? 0 : std::uint64_t{1} << (rank % 64U); }
 
@@ -135,8 +138,15 @@ void Table::add(ArrivalPtr arrival, Clock::time_point now) {
   const bool opens = entry == open_.end();
   if (opens) entry = open(*arrival, now);
   Use& use = *entry->second;
-  std::optional<Fault> fault = admit(use, *arrival);
+  std::optional<Fault> fault = use.fault ? use.fault : admit(use, *arrival);
   if (!fault) fault = check_limits(*arrival, opens);
+  if (fault && fault->kind != ErrorKind::resource && !use.spans_nodes() &&
+      (use.fault || arrival->is_anonymous) &&
+      use.arrivals.size() + 1 < std::min(count_of(use.local), count_of(arrival->local))) {
+    if (!use.fault) use.deadline = std::min(use.deadline, now + time_to_gather);
+    use.fault = std::move(fault);
+    return seat(use, std::move(arrival));
+  }
   if (fault) return wreck(entry, std::move(*fault), std::move(arrival), true);
   seat(use, std::move(arrival));
   close_if_ready(entry);
@@ -213,8 +223,11 @@ void Table::wreck(Open::iterator entry, Fault fault, ArrivalPtr culprit, bool te
   const std::size_t count = count_of(use->local);
   Wreck remains{use->claim, use->local, std::move(*use->fault), {}, awaits_signal(*use),
                 count,      count};
-  for (const ArrivalPtr& arrival : use->arrivals)
+  for (const ArrivalPtr& arrival : use->arrivals) {
     remains.seats.push_back({arrival->rank, arrival->device});
+    remains.fewest = std::min(remains.fewest, count_of(arrival->local));
+    remains.most = std::max(remains.most, count_of(arrival->local));
+  }
   add_to(remains, culprit.get());
   if (remains.is_cleared(remains.most) || office_.failures.is_retired(use->key)) return;
   const auto is_anonymous = [](const ArrivalPtr& at) { return at && at->is_anonymous; };
@@ -315,7 +328,7 @@ void Table::sweep(Clock::time_point now) {
     if (use.spans_nodes() && (newly_overdue || use.reported != use.arrivals.size()))
       listener_.on_stalled(use);
     if (use.overdue && (!use.reported || now >= use.deadline + grace))
-      wreck(entry, time_out(use), nullptr, true);
+      wreck(entry, use.fault ? *use.fault : time_out(use), nullptr, true);
   }
 }
 
