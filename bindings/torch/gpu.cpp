@@ -27,6 +27,19 @@ Stream current_handle(c10::Device device) {
 /// Where `rank` is in the communicator of itself and `other`.
 int place_in_pair(int rank, int other) { return rank > other ? 1 : 0; }
 
+/// Why `host` has failed, or has lost one of `peers`. A negative one stands for all.
+std::optional<Error> loss_among(const Communicator& host, std::span<const int> peers) {
+  try {
+    for (const int lost : host.lost_ranks()) {
+      if (std::ranges::any_of(peers, [&](int peer) { return peer < 0 || peer == lost; }))
+        static_cast<void>(host.has_message(lost));
+    }
+  } catch (const Error& error) {
+    return error;
+  }
+  return host.error();
+}
+
 /// It polls, since a failed call of `links` may be holding the stream.
 void wait_for(c10::Stream stream, GpuLinks links) {
   using namespace std::chrono_literals;
@@ -71,9 +84,14 @@ void Gpu::set_up(c10::Device device, std::span<const int> peers) {
     fresh.emplace(peer, link);
   };
   // A set-up cannot see that a rank which never came has died, but the CPU's communicator can.
+  std::optional<Error> cause;
   const auto watch = [&](const std::stop_token& stop) {
-    while (!stop.stop_requested() && !host_.error()) std::this_thread::sleep_for(Milliseconds{5});
-    if (stop.stop_requested()) return;
+    // A rank may also have died just after it finished the set-up, which then ends here too.
+    for (int looks = 0; looks < 40; looks += cause ? 1 : 0) {
+      std::this_thread::sleep_for(Milliseconds{5});
+      if (stop.stop_requested()) return;
+      if (!cause) cause = loss_among(host_, peers);
+    }
     for (const auto& entry : fresh) entry.second->comm.abort();
   };
   try {
@@ -85,7 +103,7 @@ void Gpu::set_up(c10::Device device, std::span<const int> peers) {
       watcher = std::jthread(watch);
     });
   } catch (const Error&) {
-    if (const auto cause = host_.error()) cause->raise();
+    if (cause) cause->raise();
     const std::string note = fresh.size() == 1 ? fresh.begin()->second->note : "";
     std::rethrow_exception(translate(std::current_exception(), note));
   }

@@ -35,7 +35,7 @@ struct Message {
 /// that they need no third rank, and wait behind no collective. Each is made on its first use.
 class Gpu {
  public:
-  /// A failure of `host` ends a set-up.
+  /// A set-up ends if `host` fails, or loses a rank that the set-up needs.
   Gpu(const Seat& seat, const Communicator& host) : seat_(seat), host_(host) {}
 
   void connect(c10::Device device);

@@ -110,11 +110,13 @@ static void test_a_watchdog_aborts_two_stuck_calls(void) {
       OK(ncclCommAbort(comms[i][0]));
       check_released(&stuck[i]);
       OK(settled(comms[i][1]));
+    }
+    OK(ncclGroupEnd());
+    for (int i = 0; i < 2; ++i) {
       GIVES(ncclRecv(BUFFER(0), 1, ncclFloat, 0, comms[i][1], NULL), ncclRemoteError,
             "rank 0 aborted");
       OK(ncclCommDestroy(comms[i][1]));
     }
-    OK(ncclGroupEnd());
   }
 }
 

@@ -127,7 +127,7 @@ def test_abort_from_another_thread(rank, device):
             receive.wait()
     meet("aborted")
     with fails("rank 0 aborted"):
-        dist.all_reduce(x)
+        reduce_and_look(x)
     assert (x * 0 + 1).sum().item() == 4
 
 
