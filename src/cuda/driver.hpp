@@ -52,12 +52,13 @@ void check(CUresult result, std::string_view action);
 /// runtime's function for that would make a context current.
 class RelaxedCapture {
  public:
-  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+  RelaxedCapture() { driver_.exchange_capture_mode(&mode_); }
   RelaxedCapture(const RelaxedCapture&) = delete;
   RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+  ~RelaxedCapture() { driver_.exchange_capture_mode(&mode_); }
 
  private:
+  const Driver& driver_ = driver();
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 

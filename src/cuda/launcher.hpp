@@ -46,7 +46,7 @@ class Launcher {
               Arguments... arguments) {
     Payload payload;
     const std::shared_ptr<const PinnedPayload> pinned = pack(work, payload);
-    void* list[] = {&payload, &arguments...};
+    void* list[] = {&payload, static_cast<void*>(&arguments)...};
     launch(kernel, blocks, block_threads, list);
     if (pinned && !is_captured()) pinned->read.record(stream());
   }

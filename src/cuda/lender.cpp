@@ -79,7 +79,9 @@ void Lender::run() {
       pending = settle(/*may_wait=*/false);
     });
     // Its mappings last as long as the process does, and so must its sign of life.
-    while (!ran) pause();
+    if (!ran) {
+      for (;;) pause();
+    }
     if (is_retired && !pending.any) return;
     ledger_.sleep(heard, pending.any ? std::optional{time_between_rounds} : std::nullopt);
   }

@@ -127,8 +127,10 @@ def test_abort_from_another_thread(rank, device):
             receive.wait()
     meet("aborted")
     with fails("rank 0 aborted"):
-        reduce_and_look(x)
-    assert (x * 0 + 1).sum().item() == 4
+        # On a GPU, rank 0 has already sent its part of the first.
+        for _ in range(2):
+            reduce_and_look(x)
+    assert torch.ones_like(x).sum().item() == 4
 
 
 @on_ranks(2)

@@ -7,6 +7,7 @@ import ctypes
 import os
 import signal
 import sys
+import time
 from ctypes import byref, c_int, c_size_t, c_void_p
 from pathlib import Path
 
@@ -120,7 +121,12 @@ def survive(comm):
     if RANK == 1:
         token.copy_to(ones.view(np.uint8))
         os.kill(os.getpid(), signal.SIGKILL)
-    assert all_reduce(comm, ones, "int32", 0)[0] == REMOTE_ERROR
+    # On a GPU the call that fails holds its stream, so this must not wait for that.
+    state = c_int(start_all_reduce(comm, token, "int32", 0))
+    while state.value == 0:
+        time.sleep(0.01)
+        ok(nccl.ncclCommGetAsyncError(comm, byref(state)))
+    assert state.value == REMOTE_ERROR
     assert "rank 1 died" in message(), message()
     smaller = c_void_p()
     ok(nccl.ncclCommShrink(comm, byref(c_int(1)), 1, byref(smaller), None, 1))
