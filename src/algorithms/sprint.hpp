@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "algorithms/conclude.hpp"
 #include "algorithms/express.hpp"
 
 namespace allfold::algorithms {
@@ -33,27 +34,16 @@ ALLFOLD_HOST_DEVICE bool sprint(T& team, const Task& task, int channel, const Re
 
   const bool failed = !task.follows_sprint && protocol::has_failed(team, at);
   const Vector own = has_data ? team.load_whole(task.input + offset) : Vector{};
-  // Only once the data is on its way, and by a lane that carries none.
-  const auto count = [&] {
-    if (channel == 0 && team.lane() == team.lanes() - 1)
-      team.add(at.progress().collectives.begun, 1);
-  };
-  if (!is_open && !inboxes.open()) {
-    count();
-    return false;
-  }
+  count_call(team, at.progress().collectives, channel);
+  if (!is_open && !inboxes.open()) return false;
   inboxes.start_hop();
   Vector vectors[Ranks] = {};
   const bool received =
       !failed && (has_vector ? inboxes.exchange_with_all(protocol::data_at + lane, own, vectors)
                              : exchange_signature(team, at, inboxes, Ranks));
-  if (!inboxes.end_hop(received)) {
-    count();
-    return false;
-  }
+  if (!inboxes.end_hop(received)) return false;
   inboxes.close();
   team.let_next_kernel_start();
-  count();
   if (has_data) team.store_whole(task.output + offset, reduce(vectors));
   return true;
 }

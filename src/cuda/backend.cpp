@@ -112,13 +112,15 @@ void start_region(const Setup& setup, std::byte* region) {
   constexpr const char* action = "fill scratch memory";
   const protocol::Geometry& geometry = setup.placement.geometry;
   const std::uint32_t epoch = setup.placement.first_epoch;
-  setup.gpu.fill(region, geometry.slots_at(), epoch);
+  setup.gpu.fill(region, geometry.progress_at(), epoch);
+  setup.gpu.fill(region + geometry.progress_at(), sizeof(protocol::Progress), 0);
   struct alignas(protocol::EpochCell) Line {
     std::array<std::uint32_t, sizeof(protocol::EpochCell) / sizeof epoch> words;
   };
   std::vector<Line> controls(geometry.inboxes_at() / sizeof(Line));
   for (Line& line : controls) line.words.fill(epoch);
-  protocol::Scratch(geometry, reinterpret_cast<std::byte*>(controls.data()), 0).start_controls(0);
+  protocol::Scratch(geometry, reinterpret_cast<std::byte*>(controls.data()), 0)
+      .clear_epoch_flags(0);
   check(cudaMemcpyAsync(region, controls.data(), geometry.inboxes_at(), cudaMemcpyDefault,
                         setup.gpu.stream()),
         action);

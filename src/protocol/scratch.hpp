@@ -63,16 +63,18 @@ struct Geometry {
     return 2 * inbox_vectors() + wide_packets * wide_lanes;
   }
 
-  // Where a region's parts start. Its `Progress` comes first, on the same page as the epochs.
+  // Where a region's parts start. Those before its `Progress` begin filled with the first epoch.
   [[nodiscard]] constexpr std::uint32_t queue_controls_at() const {
-    return sizeof(Progress) + channels * sizeof(EpochCell);
+    return channels * sizeof(EpochCell);
   }
   [[nodiscard]] constexpr std::uint32_t inboxes_at() const {
     return queue_controls_at() + ranks * queues * sizeof(QueueControl);
   }
+  [[nodiscard]] constexpr std::uint32_t progress_at() const {
+    return inboxes_at() + channels * 2 * ranks * inbox_lines() * sizeof(Vector);
+  }
   [[nodiscard]] constexpr std::uint32_t slots_at() const {
-    return (inboxes_at() + channels * 2 * ranks * inbox_lines() * sizeof(Vector) + 1023) / 1024 *
-           1024;
+    return (progress_at() + sizeof(Progress) + 1023) / 1024 * 1024;
   }
   [[nodiscard]] constexpr std::uint32_t queue_buffers_at() const {
     return slots_at() + channels * 2 * slot_bytes;
@@ -96,6 +98,7 @@ class Scratch {
         inbox_vectors_(geometry.inbox_vectors()),
         inbox_lines_(geometry.inbox_lines()),
         inboxes_at_(geometry.inboxes_at()),
+        progress_at_(geometry.progress_at()),
         slots_at_(geometry.slots_at()) {}
 
   [[nodiscard]] constexpr const Geometry& geometry() const { return geometry_; }
@@ -110,7 +113,7 @@ class Scratch {
   }
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE EpochCell& epoch_cell(int owner, int channel) const {
-    return reinterpret_cast<EpochCell*>(region(owner) + sizeof(Progress))[channel];
+    return reinterpret_cast<EpochCell*>(region(owner))[channel];
   }
   /// The inboxes of one channel and parity lie end to end.
   [[nodiscard]] ALLFOLD_HOST_DEVICE Vector* inbox(int owner, int channel, std::uint32_t epoch,
@@ -140,9 +143,8 @@ class Scratch {
     QueueControl& control = (&queue_control(owner, 0, 0))[index / 2];
     return index % 2 == 0 ? control.sent : control.received;
   }
-  /// Completes a region whose words before the slots all hold the first epoch.
-  void start_controls(int owner) const {
-    progress(owner) = {};
+  /// For a region that has just been filled with the first epoch.
+  void clear_epoch_flags(int owner) const {
     for (std::uint32_t cell = 0; cell < epoch_cells(); ++cell)
       any_epoch_cell(owner, cell).word &= EpochCell::taken - 1;
   }
@@ -154,7 +156,7 @@ class Scratch {
   }
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE Progress& progress(int owner) const {
-    return *reinterpret_cast<Progress*>(region(owner));
+    return *reinterpret_cast<Progress*>(region(owner) + progress_at_);
   }
 
  private:
@@ -162,7 +164,7 @@ class Scratch {
   Geometry geometry_;
   std::uint32_t stride_;
   // Worked out once: a GPU takes long over a division.
-  std::uint32_t piece_bytes_, inbox_vectors_, inbox_lines_, inboxes_at_, slots_at_;
+  std::uint32_t piece_bytes_, inbox_vectors_, inbox_lines_, inboxes_at_, progress_at_, slots_at_;
 };
 
 }  // namespace allfold::protocol

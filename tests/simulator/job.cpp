@@ -73,7 +73,8 @@ class Job {
     for (int rank = 0; rank < setting.ranks; ++rank) {
       mailboxes_[rank].limit_nanoseconds = 100 * patience;
       mailboxes_[rank].arrived = words_.back();
-      scratch_.start_controls(rank);
+      scratch_.clear_epoch_flags(rank);
+      scratch_.progress(rank) = {};
       prepare(rank);
       if (rank != setting.absent) start(rank);
     }
