@@ -62,7 +62,8 @@ Connection::Ending Connection::ending() const {
   if (error_ == 0) return Ending::closed;
   const bool is_reset =
       error_ == ECONNRESET || error_ == EPIPE || (error_ == ECONNREFUSED && is_opening_);
-  return is_reset ? Ending::reset : Ending::silence;
+  if (!is_reset) return Ending::silence;
+  return was_in_doubt_ ? Ending::reset_after_silence : Ending::reset;
 }
 
 void Connection::end_after_silence(Seconds limit) const {
@@ -73,6 +74,20 @@ void Connection::end_after_silence(Seconds limit) const {
   set_option(socket_, IPPROTO_TCP, TCP_KEEPIDLE, 1);
   set_option(socket_, IPPROTO_TCP, TCP_KEEPINTVL, 1);
   set_option(socket_, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(milliseconds));
+}
+
+// The other end waits ever longer before it sends a packet again. So it may give up at its limit
+// though the path was only down for half of that, and has been working since.
+void Connection::look_for_silence() {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  if (info.tcpi_retransmits == 0 && info.tcpi_probes == 0) return;
+  unsigned limit = 0;
+  size = sizeof limit;
+  getsockopt(socket_.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &limit, &size);
+  if (info.tcpi_last_ack_recv >= limit / 2)
+    in_doubt_until_ = Clock::now() + std::chrono::milliseconds{limit} + std::chrono::seconds{2};
 }
 
 pollfd Connection::event() const {
@@ -106,6 +121,8 @@ void Connection::send(const Message& message) {
 void Connection::note_error() {
   if (error_ != 0 || errno == EAGAIN || errno == EINTR) return;
   error_ = errno;
+  look_for_silence();
+  was_in_doubt_ = !is_opening_ && Clock::now() < in_doubt_until_;
   // A firewall's refusal has the same number as the other host's.
   if (error_ == ECONNREFUSED && has_icmp_error(socket_)) error_ = EHOSTUNREACH;
 }

@@ -24,6 +24,8 @@ class Connection {
     closed,
     /// The other host knows nothing of it, or of the port.
     reset,
+    /// The same, soon after so long a silence that the other host may have given the connection up.
+    reset_after_silence,
     /// The other host did not answer, or something on the way answered in its place.
     silence,
   };
@@ -40,6 +42,9 @@ class Connection {
   [[nodiscard]] Ending ending() const;
   /// Has the kernel probe the other host, which answers for a stopped process too.
   void end_after_silence(Seconds limit) const;
+
+  /// Notes whether packets are going unanswered, for `ending`. To be called often.
+  void look_for_silence();
 
   /// What `poll` should wait for.
   [[nodiscard]] pollfd event() const;
@@ -60,6 +65,9 @@ class Connection {
   /// One message at most, after its length.
   std::vector<std::byte> incoming_;
   int error_ = 0;
+  /// Until when a reset counts as one after silence.
+  Clock::time_point in_doubt_until_{};
+  bool was_in_doubt_ = false;
   /// From `open` until the first byte comes.
   bool is_opening_ = false;
 };

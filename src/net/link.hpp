@@ -43,6 +43,7 @@ class Link {
   Connection connection;
   /// The last of this rank's calls that it has been told of.
   std::uint64_t told = 0;
+  Clock::time_point told_at = Clock::now();
   /// Whether the neighbour has spoken on it. If so, it says that it leaves before it hangs up.
   bool greeted = false;
 

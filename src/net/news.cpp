@@ -184,11 +184,17 @@ void Overlay::tell_neighbours() {
   if (Clock::now() < next_report_) return;
   next_report_ = Clock::now() + 2 * inspection_period;
   const control::Report report = report_on(session_.rank(), 0);
-  if (report.calls.empty()) return;
+  const std::uint64_t latest = report.calls.empty() ? 0 : report.calls.back().number;
+  // The kernel's probes are too rare to show both ends a short silence.
+  const Seconds longest_pause = silence_ < Seconds{5} ? Seconds{0.2} : Seconds::max();
   for (Link& link : links_) {
-    if (!link.is_up_to_date() || link.told == report.calls.back().number) continue;
+    link.connection.look_for_silence();
+    if (!link.is_up_to_date() ||
+        (link.told == latest && Clock::now() - link.told_at < longest_pause))
+      continue;
     link.send(report);
-    link.told = report.calls.back().number;
+    link.told = latest;
+    link.told_at = Clock::now();
   }
 }
 

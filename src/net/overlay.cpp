@@ -225,7 +225,7 @@ void Overlay::dial(int rank, Presence if_absent) {
   const Roster::Entry& peer = roster_.ranks[rank];
   // Whatever becomes of the network, the ranks of one host reach each other.
   const Address address = shares_host(rank, session_.rank()) ? loopback : peer.address;
-  const bool in_doubt = if_absent == Presence::dead || session_.cuts().count() > 0;
+  const bool in_doubt = if_absent != Presence::ended || session_.cuts().count() > 0;
   Dialer dialer(office_id(id_, peer.nonce), {address}, peer.port,
                 Caller{roster_.size(), session_.rank(), 0},
                 in_doubt ? std::min(silence_, short_silence) : silence_);
@@ -258,9 +258,9 @@ void Overlay::advance_dialers() {
     }
     if (connection) {
       add_link(rank, std::move(*connection));
-    } else if (dialer.found_nobody()) {
+    } else if (dialer.found_nobody() && if_absent != Presence::present) {
       find_ended(rank, if_absent);
-    } else if (dialer.found_silence()) {
+    } else if (dialer.found_nobody() || dialer.found_silence()) {
       find_silent(rank);
     } else {
       ++entry;
@@ -310,6 +310,9 @@ void Overlay::lose(const Link& link) {
   if (ending == Connection::Ending::silence) return find_silent(link.rank);
   if (ending == Connection::Ending::closed && link.greeted)
     return find_ended(link.rank, Presence::dead);
+  // Its side may have carried on meanwhile, and even finished.
+  if (ending == Connection::Ending::reset_after_silence && !shares_host(link.rank, session_.rank()))
+    return dial(link.rank, Presence::present);
   dial(link.rank, link.greeted ? Presence::dead : Presence::ended);
 }
 

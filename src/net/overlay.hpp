@@ -57,7 +57,7 @@ class Overlay {
  private:
   class Inbox;
 
-  /// A dialer, and what it means if nobody is there.
+  /// A dialer, and what it means if nobody is there: `present` if that counts as a cut.
   struct Attempt {
     Dialer dialer;
     control::Presence if_absent;

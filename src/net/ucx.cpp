@@ -131,6 +131,8 @@ ucp_context_h Ucx::context(const std::string& interface) const {
   // Any other kind of send ends once UCX has a copy, which would be lost with this process. This
   // kind ends once the kernel has it all.
   prefer("ZCOPY_THRESH", "1");
+  // Otherwise UCX turns interfaces on and off as they are used, and aborts if it has no descriptor.
+  prefer("ADAPTIVE_PROGRESS", "n");
   prefer("KEEPALIVE_INTERVAL", "inf");
   // Ranks that share memory never get here, though network namespaces look like one host to UCX.
   prefer("TLS", "^sm,self");

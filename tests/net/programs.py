@@ -66,7 +66,6 @@ def shrink_on_cue(join):
             print(error)
     if rest:
         print(total(rest))
-    input()
 
 
 def leave_at_once(join, ending, count):

@@ -48,13 +48,13 @@ def test_whole_hosts_carry_on_whichever_paths_fail(layout, blocked, winners, nam
         assert outcome == str(sum(range(size + 1))) if host in winners else "majority" in outcome
 
 
-def test_ranks_that_went_on_are_not_taken_for_dead_when_the_link_heals(namespaces):
+def test_ranks_that_went_on_and_ended_are_not_taken_for_dead_when_the_link_heals(namespaces):
     network = namespaces(2)
     *winners, loser = start_training(network, "aab", "shrink_on_cue")
     network.block(1, 0)
     for rank in winners:
         print(file=rank.stdin, flush=True)
-    assert [rank.stdout.readline() for rank in winners] == ["3\n"] * 2
+    assert finish(winners) == [["3"]] * 2
     network.mend()
     print(file=loser.stdin, flush=True)
     assert "majority" in loser.stdout.readline()
