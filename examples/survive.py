@@ -45,18 +45,23 @@ def main() -> None:
     is_victim = comm.rank == VICTIM
     model = Classifier(comm.device)
     step = 0
-    while step < STEPS:
+    while True:
         if is_victim and step == FATAL_STEP:
             os.kill(os.getpid(), signal.SIGKILL)
         gradients = model.gradients(step, comm.rank)
         try:
-            comm.allreduce(gradients, gradients, allfold.AVG)
+            if step < STEPS:
+                comm.allreduce(gradients, gradients, allfold.AVG)
+            else:
+                comm.barrier()  # A rank whose last step failed still needs the others' state.
             comm.synchronize()  # On a GPU, this is where a failure shows.
         except allfold.PeerLostError as error:
             comm, step = carry_on(comm, model, step)
             print(error)
             print(f"Carrying on from step {step} as rank {comm.rank} of {comm.nranks}")
             continue
+        if step == STEPS:
+            break
         model.update(gradients)
         step += 1
     print(f"Finished on {comm.nranks} ranks: {model.summary()}")

@@ -62,7 +62,8 @@ Request run_and_count(std::span<QueuedCall> calls, Waiting waiting, Run run) {
     request = run();
   } catch (...) {
     if (is_refusal(std::current_exception())) throw;
-    for (const auto& [member, call] : calls) member->progress().miss(call);
+    for (const auto& [member, call] : calls) member->progress().miss_in_group(call);
+    for (const QueuedCall& queued : calls) queued.member->progress().end_missed_group();
     throw;
   }
   for (const auto& [member, call] : calls) {

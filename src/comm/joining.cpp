@@ -75,6 +75,11 @@ void agree_on_terms(Rendezvous& rendezvous, const Options& options, Settings& se
   }
 }
 
+template <class Rendezvous>
+std::shared_ptr<RetryCheck> compare_progress(Rendezvous& rendezvous, const RetryCheck::Past& past) {
+  return std::make_shared<RetryCheck>(past, rendezvous.all_gather(RetryCheck::standing_of(past)));
+}
+
 void log_choices(const control::Rendezvous& rendezvous, const Options& options) {
   const std::set processes(rendezvous.processes().begin(), rendezvous.processes().end());
   const Device device = *options.device;
@@ -183,7 +188,7 @@ std::optional<UniqueId> Member::set_up_across_hosts(const control::Place& place,
     choose_thresholds(Medium::hosts);
     if (rank_ == 0) warn_if_multimem_is_forced(options_);
     agree_on_terms(guest, options_, settings_, has_parent_);
-    if (past_) retry_check_.emplace(*past_, guest);
+    if (past_) retry_check_ = compare_progress(guest, *past_);
     const Device device = *options_.device;
     session = std::make_unique<control::Session>(size_, rank_, job, device, *options_.timeout);
     backend = net::make_backend(
@@ -211,7 +216,7 @@ void Member::set_up_on_host(const control::Place& place, const std::function<voi
       agree_on_secret(*rendezvous, place);
       choose_thresholds(options_.device->is_cpu() ? Medium::cpu : Medium::cuda);
       agree_on_terms(*rendezvous, options_, settings_, has_parent_);
-      if (past_) retry_check_.emplace(*past_, *rendezvous);
+      if (past_) retry_check_ = compare_progress(*rendezvous, *past_);
       session =
           std::make_unique<control::Session>(*rendezvous, *options_.device, *options_.timeout);
       backend =
@@ -251,6 +256,7 @@ void Member::join_split_of(Member& parent, int color, int key) {
   const Turn turn(parent);
   has_parent_ = true;
   tuning_ = parent.tuning_;
+  retry_check_ = parent.retry_check_;
   parent.drain();
   parent.session_->throw_if_failed();
   const std::uint64_t call = parent.session_->record(control::split_signature);
@@ -283,7 +289,7 @@ void Member::join_survivors_of(Member& parent, std::span<const int> exclude,
     throw_if_aborted(0);
   };
   const auto set_up_at = [&](const control::Place& place) {
-    past_ = parent.past();
+    past_ = parent.past(place.members);
     set_up(place);
   };
   const control::ShrinkRequest request{
@@ -297,8 +303,9 @@ void Member::join_survivors_of(Member& parent, std::span<const int> exclude,
         {std::bind_front(control::place_on_host, std::cref(*parent.session_), parent.id_)});
   }
   past_.reset();
-  checks_retry_ =
-      safeguards.check_retry.value_or(settings_.shrink_check_retry) && retry_check_->is_armed();
+  survivors_ = retry_check_->survivors();
+  if (!safeguards.check_retry.value_or(settings_.shrink_check_retry) || !retry_check_->is_armed())
+    retry_check_.reset();
   open();
 }
 

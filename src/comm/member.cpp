@@ -55,7 +55,7 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
     throw_failure(call, send, recv);
   }
   check_memory(call, send, recv);
-  if (checks_retry_) [[unlikely]] {
+  if (retry_check_) [[unlikely]] {
     check_retry(call);
   }
   if (in_group()) return queue_call(*this, std::move(call));
@@ -79,6 +79,7 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
 void Member::check_retry(const Call& call) {
   if (!retry_check_->is_armed()) return;
   const std::optional<Error> error = retry_check_->check(call, progress_.calls() + 1);
+  if (!retry_check_->is_armed()) catch_up_call_ = progress_.calls() + 1;
   if (!error) return;
   progress_.miss(call);
   session_->fail(*error);
@@ -86,7 +87,7 @@ void Member::check_retry(const Call& call) {
   error->raise();
 }
 
-RetryCheck::Past Member::past() {
+RetryCheck::Past Member::past(const std::vector<int>& members) {
   Position position = progress_.position();
   std::uint64_t calls = progress_.calls();
   if (options_.device->is_cuda() && !spans_hosts() &&
@@ -102,13 +103,14 @@ RetryCheck::Past Member::past() {
     }
   }
   if (position.failed_call != 0) calls = position.failed_call - 1;
-  const bool inherits = checks_retry_ && retry_check_->outlasts(calls);
+  const bool inherits = retry_check_ && (retry_check_->is_armed() || calls < catch_up_call_);
   return {rank_,
+          members,
           session_->failed(),
           calls,
           std::move(position),
           session_->board().slot(rank_).history.calls(),
-          inherits ? &*retry_check_ : nullptr};
+          inherits ? retry_check_ : nullptr};
 }
 
 void Member::fail(const std::exception_ptr& thrown) const {
@@ -182,7 +184,7 @@ std::vector<int> Member::lost_ranks() const {
 
 std::vector<Survivor> Member::survivors() const {
   if (!seated()) refuse_use();
-  return retry_check_ ? retry_check_->survivors() : std::vector<Survivor>{};
+  return survivors_;
 }
 
 std::unique_lock<std::mutex> Member::hold() const {

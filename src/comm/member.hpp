@@ -115,7 +115,7 @@ class Member : public std::enable_shared_from_this<Member> {
   void require_usable(const char* method, const Argument& buffer) const;
   void drain() const;
   void check_retry(const Call& call);
-  [[nodiscard]] RetryCheck::Past past();
+  [[nodiscard]] RetryCheck::Past past(const std::vector<int>& members);
   /// Keeps the session and the back end alive without the turn. Throws if there are none.
   [[nodiscard]] std::unique_lock<std::mutex> hold() const;
 
@@ -148,8 +148,11 @@ class Member : public std::enable_shared_from_this<Member> {
   Progress progress_;
   /// During the set-up for a `shrink`.
   std::optional<RetryCheck::Past> past_;
-  std::optional<RetryCheck> retry_check_;
-  bool checks_retry_ = false;
+  std::vector<Survivor> survivors_;
+  /// Null unless the ranks were at different steps, and the program wants that checked.
+  std::shared_ptr<RetryCheck> retry_check_;
+  /// The call that was to bring them back into step, or 0.
+  std::uint64_t catch_up_call_ = 0;
   std::atomic<std::uint64_t> aborts_{0};
 
   /// Keeps the rest alive for threads that do not have the turn.

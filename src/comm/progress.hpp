@@ -23,7 +23,16 @@ class Progress {
     ++calls_;
     count(done_, call.kind, call.root);
   }
-  void miss(const Call& call) { miss(done_, ++calls_, call.signature); }
+  /// Only the first call or group that fails shows how far the program got.
+  void miss(const Call& call) {
+    miss_in_group(call);
+    end_missed_group();
+  }
+  void miss_in_group(const Call& call) {
+    ++calls_;
+    if (!has_missed_) miss(done_, calls_, call.signature);
+  }
+  void end_missed_group() { has_missed_ = true; }
   /// For a call that finishes if and when `request` does.
   void follow(const Call& call, const Request& request);
 
@@ -47,6 +56,7 @@ class Progress {
   void settle();
 
   std::uint64_t calls_ = 0;
+  bool has_missed_ = false;
   Position done_;
   std::vector<Pending> pending_;
   std::size_t next_settling_ = 1;

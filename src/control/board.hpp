@@ -21,9 +21,9 @@ constexpr bool is_error_kind(std::uint32_t number) {
   return number <= static_cast<std::uint32_t>(ErrorKind::cuda);
 }
 
-/// Of two reports on one rank, the lower stands. Only a replica has `ended`, for a rank that is
-/// known to have either left or died.
-enum class Presence : std::uint8_t { present, left, dead, ended };
+/// Of two reports on one rank, the lower stands. Only a replica has the last two, for a rank that
+/// has either left or died: `vanished` if that was found as the path to it came back.
+enum class Presence : std::uint8_t { present, left, dead, vanished, ended };
 
 class RankSet {
  public:

@@ -97,7 +97,7 @@ Error mismatch_error(std::uint64_t call, int rank_a, const Signature& a, int ran
 
 Error death_error(const Board& board, const std::vector<int>& dead, const PostedCall& call) {
   const bool is_unclear = std::ranges::any_of(dead, [&](int rank) {
-    return static_cast<Presence>(board.slot(rank).left.load()) == Presence::ended;
+    return static_cast<Presence>(board.slot(rank).left.load()) > Presence::dead;
   });
   return PeerLostError(concat(heading(call), spell_ranks(dead),
                               is_unclear ? " died or exited" : " died", last_calls(board, dead)),

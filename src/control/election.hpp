@@ -30,6 +30,8 @@ struct Place {
   bool port_is_open = false;
   /// The key of this rank's host, if it has one from an earlier communicator.
   std::optional<std::uint64_t> host{};
+  /// For a `shrink`: its ranks, by their old numbers.
+  std::vector<int> members{};
   /// Runs once all ranks have arrived.
   std::function<void()> on_meeting{};
   /// Stands for ALLFOLD_SECRET where the id does not. The ranks that have one must agree on it.

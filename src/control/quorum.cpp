@@ -1,6 +1,7 @@
 #include "control/quorum.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "base/math.hpp"
 #include "base/text.hpp"
@@ -36,13 +37,13 @@ std::uint64_t checksum_of(std::span<const int> ranks, std::uint64_t seed) {
   return seed | 1U;
 }
 
-PeerLostError no_majority(const Ranks& against) {
-  return PeerLostError(
-      concat("shrink: this rank's side has no majority of the ranks that are not known to have ",
-             "ended: ", spell_ranks(against), " may be carrying on without it. If not, turn ",
-             "require_majority off, or set ALLFOLD_SHRINK_MAJORITY=0"),
-      against);
-}
+NoMajority::NoMajority(const Ranks& against)
+    : PeerLostError(
+          concat(
+              "shrink: this rank's side has no majority of the ranks that are not known to have ",
+              "ended: ", spell_ranks(against), " may be carrying on without it. If not, turn ",
+              "require_majority off, or set ALLFOLD_SHRINK_MAJORITY=0"),
+          against) {}
 
 void Quorum::read_votes() {
   for (int rank = 0; rank < size_; ++rank) {
@@ -52,14 +53,23 @@ void Quorum::read_votes() {
 }
 
 void Quorum::read_losses() {
+  const Cuts& cuts = session_.cuts();
+  std::vector<Presence> presences(size_);
+  std::set<int> hosts_in_doubt;
   for (int rank = 0; rank < size_; ++rank) {
-    const Presence presence = session_.presence(rank);
-    ended_[rank] = presence != Presence::present;
-    surely_ended_[rank] =
-        ended_[rank] && (presence != Presence::ended || !session_.cuts().separate(self_, rank));
+    presences[rank] = session_.presence(rank);
+    if (presences[rank] == Presence::vanished || cuts.separate(self_, rank))
+      hosts_in_doubt.insert(cuts.host_of(rank));
   }
-  cuts_ = session_.cuts().count();
+  cuts_ = cuts.count();
   read_votes();
+  for (int rank = 0; rank < size_; ++rank) {
+    const bool is_in_doubt =
+        presences[rank] > Presence::dead && hosts_in_doubt.contains(cuts.host_of(rank));
+    ended_[rank] = presences[rank] != Presence::present;
+    surely_ended_[rank] =
+        ended_[rank] && !is_in_doubt && votes_[rank].stage != Vote::Stage::refused;
+  }
 }
 
 // On one host all ranks share one timeout. Across hosts several may come at once.
@@ -151,7 +161,7 @@ void Quorum::refuse_if_cut_off() const {
     if (against.empty()) continue;
     // The best side is another, and has no majority either.
     if (std::ranges::binary_search(against, self_)) against = side;
-    throw no_majority(against);
+    throw NoMajority(against);
   }
 }
 
@@ -160,10 +170,10 @@ void Quorum::refuse_if_cut_off() const {
 bool Quorum::is_unopposed() {
   electorate_ = find_electorate();
   if (session_.is_replica() || !require_majority_) return true;
-  if (const Ranks against = opposition(); !against.empty()) throw no_majority(against);
+  if (const Ranks against = opposition(); !against.empty()) throw NoMajority(against);
   for (int rank = 0; rank < size_; ++rank) {
-    if (!is_member(rank) && !ended_[rank] && votes_[rank].ready != 0 && !stays_out(rank, 0))
-      return false;
+    const bool may_return = votes_[rank].ready == votes_[rank].proposal && !ended_[rank];
+    if (!is_member(rank) && may_return && !stays_out(rank, 0)) return false;
   }
   return true;
 }

@@ -71,7 +71,7 @@ class Quorum {
 
   std::vector<Vote> votes_;
   RankBits ended_;
-  /// Without those across a cut that were merely found absent, and may have carried on first.
+  /// Without those that may have carried on first, unheard, or that gave up for lack of a majority.
   RankBits surely_ended_;
   std::size_t cuts_ = 0;
   /// The ranks that no earlier `shrink` after a failure has dropped.
@@ -81,6 +81,9 @@ class Quorum {
   Ranks members_;
 };
 
-PeerLostError no_majority(const Ranks& against);
+class NoMajority : public PeerLostError {
+ public:
+  explicit NoMajority(const Ranks& against);
+};
 
 }  // namespace allfold::control

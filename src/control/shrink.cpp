@@ -27,11 +27,14 @@ class Shrink {
     try {
       while (agree_on_members() && !set_up_members()) {
       }
+    } catch (const NoMajority&) {
+      withdraw(Stage::refused);
+      throw;
+    } catch (const ResourceError& error) {
+      withdraw(error.ranks() == Ranks{self_} ? Stage::out_of_resources : Stage::idle);
+      throw;
     } catch (...) {
-      publish([](Vote& vote) {
-        if (vote.stage == Stage::voting) vote.stage = Stage::idle;
-        vote.ready = 0;
-      });
+      withdraw(Stage::idle);
       throw;
     }
     publish([&](Vote& vote) {
@@ -55,6 +58,13 @@ class Shrink {
     quorum_.read_votes();
   }
 
+  void withdraw(Stage stage) {
+    publish([&](Vote& vote) {
+      if (vote.stage == Stage::voting || stage != Stage::idle) vote.stage = stage;
+      vote.ready = 0;
+    });
+  }
+
   /// `done` is told whether the losses have been read again.
   void wait_until(const std::function<bool(bool)>& done, const std::function<Ranks()>& missing) {
     bool is_due = true;
@@ -68,10 +78,10 @@ class Shrink {
           is_due = true;
           request_.watch();
           if (Clock::now() >= first_probe) probe(missing());
-          if (Clock::now() < deadline_) return;
+          if (Clock::now() < deadline_ || links_.is_stalled()) return;
           // One that came, and has given up already, is not to blame.
           const Ranks late = those(missing(), [&](int rank) {
-            return quorum_.vote(rank).stage != Stage::idle ||
+            return quorum_.vote(rank).stage == Stage::voting ||
                    quorum_.vote(rank).proposal != own().proposal;
           });
           throw TimeoutError(
@@ -134,8 +144,8 @@ class Shrink {
   void compare_lists() {
     for (const int rank : members()) {
       const Vote& vote = quorum_.vote(rank);
-      if (vote.stage == Stage::idle || vote.attempt != own().attempt ||
-          vote.exclusion == exclusion_)
+      if ((vote.stage != Stage::voting && vote.stage != Stage::lists_differ) ||
+          vote.attempt != own().attempt || vote.exclusion == exclusion_)
         continue;
       publish([](Vote& mine) { mine.stage = Stage::lists_differ; });
       const Ranks pair{std::min(self_, rank), std::max(self_, rank)};
@@ -143,6 +153,31 @@ class Shrink {
           concat("shrink: ", spell_ranks(pair), " passed different lists of ranks to exclude"),
           pair);
     }
+  }
+
+  /// It may not even have reached the others' meeting to tell them.
+  void throw_if_a_member_ran_short() const {
+    for (const int rank : members()) {
+      const Vote& vote = quorum_.vote(rank);
+      if (vote.stage == Stage::out_of_resources && vote.proposal == last_set_up_) {
+        throw ResourceError(concat("shrink: rank ", rank, " ran short of descriptors or memory"),
+                            {rank});
+      }
+    }
+  }
+
+  /// `error` has the ranks of the new communicator, which the caller will never see.
+  [[noreturn]] void throw_with_old_ranks(const Error& error) const {
+    Ranks ranks;
+    for (const int rank : error.ranks()) {
+      if (rank < std::ssize(members())) ranks.push_back(members()[rank]);
+    }
+    if (ranks.empty()) ranks = {self_};
+    Error(error.kind(),
+          concat("shrink: set-up failed on ", spell_ranks(ranks),
+                 error.ranks().empty() ? ": " : "; by the survivors' new numbers: ", error.what()),
+          ranks)
+        .raise();
   }
 
   [[nodiscard]] bool agrees(int rank) const {
@@ -172,6 +207,7 @@ class Shrink {
             fail_if_others_have();
             quorum_.choose_members();
           }
+          throw_if_a_member_ran_short();
           propose(std::exchange(afresh, false));
           compare_lists();
           if (!quorum_.is_member(self_) ||
@@ -180,7 +216,7 @@ class Shrink {
           const Ranks against = quorum_.opposition();
           if (against.empty()) return true;
           last_consent = std::min(last_consent, deadline_after(links_.time_to_consent));
-          if (Clock::now() >= last_consent) throw no_majority(against);
+          if (Clock::now() >= last_consent) throw NoMajority(against);
           return false;
         },
         missing);
@@ -206,6 +242,8 @@ class Shrink {
     const std::size_t cuts_before = quorum_.cuts();
     if (own().ready != 0) publish([](Vote& vote) { vote.ready = 0; });
     Place place = links_.place_among(members(), concat("shrink ", own().proposal));
+    place.members = members();
+    last_set_up_ = own().proposal;
     const Clock::time_point first_probe = Clock::now() + 25 * inspection_period;
     place.watch = [&] {
       request_.watch();
@@ -215,8 +253,9 @@ class Shrink {
     };
     try {
       request_.set_up(place);
-    } catch (const PeerLostError&) {
-      if (Clock::now() >= deadline_) throw;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::peer_lost || Clock::now() >= deadline_)
+        throw_with_old_ranks(error);
       set_up_failed_ = true;
       probe({});
       return false;
@@ -246,6 +285,7 @@ class Shrink {
   /// The members of the communicator that it has set up last.
   Ranks held_;
   bool held_is_exclusive_ = false;
+  std::uint64_t last_set_up_ = 0;
   bool set_up_failed_ = false;
 };
 

@@ -33,6 +33,8 @@ struct ShrinkLinks {
   std::function<void()> announce = [] {};
   /// Connects to ranks, which shows whether they are there, have ended or are cut off.
   std::function<void(const std::vector<int>& ranks)> probe = [](const std::vector<int>&) {};
+  /// Whether a host may be about to turn out silent, which the timeout then waits for.
+  std::function<bool()> is_stalled = [] { return false; };
   /// How long a minority waits for the ranks that it excludes to agree, or to turn out ended.
   Seconds time_to_consent{};
 };

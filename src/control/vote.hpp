@@ -17,7 +17,8 @@ using RankBits = std::bitset<max_ranks>;
 /// All zeroes is a rank that has never called it. A proposal is known by a digest of its attempt
 /// and its members, which is never 0.
 struct Vote {
-  enum class Stage : std::uint32_t { idle, voting, lists_differ };
+  /// All but `voting` say how its latest call ended.
+  enum class Stage : std::uint32_t { idle, voting, lists_differ, refused, out_of_resources };
 
   std::int32_t rank;
   /// Grows with every change.

@@ -135,15 +135,12 @@ std::vector<std::byte> encode(const Message& message) {
 }
 
 std::optional<Message> decode(std::span<const std::byte> bytes) {
-  static constexpr std::array decoders{decode_fixed<Challenge>, decode_fixed<Hello>,
-                                       decode_fixed<Admission>, decode_data,
-                                       decode_fixed<Overdue>,   decode_failure,
-                                       decode_fixed<Knock>,     decode_fixed<Spread>,
-                                       decode_fixed<Gone>,      decode_fixed<Survey>,
-                                       decode_report,           decode_fixed<Noted>,
-                                       decode_fixed<Vote>,      decode_rank_failed,
-                                       decode_finished,         decode_fixed<Begun>,
-                                       decode_fixed<Cut>,       decode_fixed<Unreached>};
+  static constexpr std::array decoders{
+      decode_fixed<Challenge>, decode_fixed<Hello>,  decode_fixed<Admission>, decode_data,
+      decode_fixed<Overdue>,   decode_failure,       decode_fixed<Knock>,     decode_fixed<Spread>,
+      decode_fixed<Gone>,      decode_fixed<Survey>, decode_report,           decode_fixed<Noted>,
+      decode_fixed<Vote>,      decode_rank_failed,   decode_finished,         decode_fixed<Begun>,
+      decode_fixed<Cut>};
   static_assert(decoders.size() == std::variant_size_v<Message>);
   const auto index = take<std::uint8_t>(bytes);
   if (!index || *index >= decoders.size()) return std::nullopt;

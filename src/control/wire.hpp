@@ -133,15 +133,8 @@ struct Cut {
   std::int32_t silent;
 };
 
-/// A connection for data to this rank has broken, so it should look for a cause on its side.
-struct Unreached {
-  std::int32_t rank;
-  std::int32_t by;
-};
-
-using Message =
-    std::variant<Challenge, Hello, Admission, Data, Overdue, Failure, Knock, Spread, Gone, Survey,
-                 Report, Noted, Vote, RankFailed, Finished, Begun, Cut, Unreached>;
+using Message = std::variant<Challenge, Hello, Admission, Data, Overdue, Failure, Knock, Spread,
+                             Gone, Survey, Report, Noted, Vote, RankFailed, Finished, Begun, Cut>;
 
 std::vector<std::byte> encode(const Message& message);
 /// Nothing unless `bytes` is exactly one well-formed message.

@@ -62,8 +62,7 @@ NetBackend::NetBackend(Guest& guest, control::Session& session, const Options& o
       roster(make_roster(guest, nonce, overlay.port(), *options.device, settings)),
       engine(make_workshop(guest, roster, session, options, settings, std::move(stager))) {
   try {
-    overlay.start(roster,
-                  {[this] { return engine.tend(); }, [this] { return engine.stop_counting(); }});
+    overlay.start(roster, {[this] { engine.tend(); }, [this] { return engine.stop_counting(); }});
     for (; !overlay.linked(); guest.check())
       std::this_thread::sleep_for(std::chrono::microseconds{200});
     guest.leave();

@@ -78,16 +78,17 @@ void Connection::end_after_silence(Seconds limit) const {
 
 // The other end waits ever longer before it sends a packet again. So it may give up at its limit
 // though the path was only down for half of that, and has been working since.
-void Connection::look_for_silence() {
+bool Connection::look_for_silence() {
   tcp_info info{};
   socklen_t size = sizeof info;
   getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
-  if (info.tcpi_retransmits == 0 && info.tcpi_probes == 0) return;
+  if (info.tcpi_retransmits == 0 && info.tcpi_probes == 0) return false;
   unsigned limit = 0;
   size = sizeof limit;
   getsockopt(socket_.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &limit, &size);
   if (info.tcpi_last_ack_recv >= limit / 2)
     in_doubt_until_ = Clock::now() + std::chrono::milliseconds{limit} + std::chrono::seconds{2};
+  return true;
 }
 
 pollfd Connection::event() const {
@@ -121,8 +122,7 @@ void Connection::send(const Message& message) {
 void Connection::note_error() {
   if (error_ != 0 || errno == EAGAIN || errno == EINTR) return;
   error_ = errno;
-  look_for_silence();
-  was_in_doubt_ = !is_opening_ && Clock::now() < in_doubt_until_;
+  was_in_doubt_ = !is_opening_ && (look_for_silence() || Clock::now() < in_doubt_until_);
   // A firewall's refusal has the same number as the other host's.
   if (error_ == ECONNREFUSED && has_icmp_error(socket_)) error_ = EHOSTUNREACH;
 }
@@ -209,6 +209,12 @@ bool has_descriptors(int count) {
 
 void require_descriptors(int count, std::string_view action) {
   if (!has_descriptors(count)) throw_system_error(action);
+}
+
+void ShortageWatch::check(std::string_view action) {
+  if (has_descriptors(1)) return since_.reset();
+  since_ = since_.value_or(Clock::now());
+  if (Clock::now() - *since_ >= std::chrono::milliseconds{300}) throw_system_error(action);
 }
 
 void wait_for_any(std::vector<pollfd> events, std::chrono::milliseconds limit) {

@@ -24,7 +24,8 @@ class Connection {
     closed,
     /// The other host knows nothing of it, or of the port.
     reset,
-    /// The same, soon after so long a silence that the other host may have given the connection up.
+    /// The same, at the end of a silence, or soon after one so long that the other host may have
+    /// given the connection up.
     reset_after_silence,
     /// The other host did not answer, or something on the way answered in its place.
     silence,
@@ -43,8 +44,8 @@ class Connection {
   /// Has the kernel probe the other host, which answers for a stopped process too.
   void end_after_silence(Seconds limit) const;
 
-  /// Notes whether packets are going unanswered, for `ending`. To be called often.
-  void look_for_silence();
+  /// Whether packets are going unanswered. To be called often, since `ending` relies on it.
+  bool look_for_silence();
 
   /// What `poll` should wait for.
   [[nodiscard]] pollfd event() const;
@@ -104,13 +105,20 @@ class Bell {
   Socket counter_;
 };
 
-/// With fewer than this left, a connection that broke is put down to the limit on descriptors.
-inline constexpr int spare_descriptors = 8;
-
 /// Whether this process can open `count` more. If not, `errno` says why.
 bool has_descriptors(int count);
 /// Throws ResourceError, "could not <action>: ...", unless it can.
 void require_descriptors(int count, std::string_view action);
+
+/// For a wait that takes a connection to end, which another thread would fail to accept unnoticed.
+class ShortageWatch {
+ public:
+  /// Throws as `require_descriptors` does, once none has been free for some time.
+  void check(std::string_view action);
+
+ private:
+  std::optional<Clock::time_point> since_;
+};
 
 void wait_for_any(std::vector<pollfd> events, std::chrono::milliseconds limit);
 

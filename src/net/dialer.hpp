@@ -29,6 +29,8 @@ class Dialer {
   [[nodiscard]] bool found_nobody() const;
   /// Whether its host has not answered within the limit of silence. Likewise.
   [[nodiscard]] bool found_silence() const;
+  /// Whether its packets are going unanswered. Likewise.
+  bool is_stalled() { return lines_.front().connection.look_for_silence(); }
   void add_events(std::vector<pollfd>& events) const;
   /// "10.0.0.1 and fd00::1, port 20001"
   [[nodiscard]] std::string destination() const;

@@ -74,13 +74,13 @@ void split(Backend& parent, std::uint64_t call, int color, int key,
 
 void shrink(Backend& parent, const control::ShrinkRequest& request) {
   auto& backend = static_cast<NetBackend&>(parent);
-  control::shrink(
-      backend.engine.session(), request,
-      {[&](const std::vector<int>& members, std::string purpose) {
-         return place_among(backend, members, std::move(purpose));
-       },
-       [&] { backend.overlay.announce_vote(); },
-       [&](const std::vector<int>& ranks) { backend.overlay.probe(ranks); }, time_to_consent});
+  control::shrink(backend.engine.session(), request,
+                  {[&](const std::vector<int>& members, std::string purpose) {
+                     return place_among(backend, members, std::move(purpose));
+                   },
+                   [&] { backend.overlay.announce_vote(); },
+                   [&](const std::vector<int>& ranks) { backend.overlay.probe(ranks); },
+                   [&] { return backend.overlay.is_stalled(); }, time_to_consent});
 }
 
 }  // namespace allfold::net

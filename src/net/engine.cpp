@@ -1,8 +1,10 @@
 #include "net/engine.hpp"
 
 #include <algorithm>
+#include <cerrno>
 
 #include "base/failure.hpp"
+#include "base/posix.hpp"
 #include "control/diagnosis.hpp"
 #include "net/connection.hpp"
 
@@ -45,7 +47,8 @@ bool Engine::has_message(int peer) {
 
 bool Engine::may_yet_deliver(int peer) {
   const std::lock_guard lock(mutex_);
-  return workshop_.network && losses_.may_yet_deliver(peer, Clock::now());
+  return workshop_.network && (workshop_.wires_to(peer).has_parcel(peer, window) ||
+                               losses_.may_yet_deliver(peer, Clock::now()));
 }
 
 void Engine::submit(const Call& call, std::shared_ptr<Completion> completion) {
@@ -106,6 +109,7 @@ bool Engine::advance_jobs() {
 }
 
 void Engine::inspect(Clock::time_point now) {
+  check_listener();
   Job* oldest = nullptr;
   for (auto& [key, queue] : queues_) {
     Job& job = queue.front();
@@ -140,43 +144,41 @@ void Engine::inspect(Clock::time_point now) {
 void Engine::inspect_connections(const Job& job, Clock::time_point now) {
   const Network& network = *workshop_.network;
   const control::PostedCall call{job.call.number, 0, job.call.signature};
-  for (const int rank : job.awaited()) {
+  for (const auto& [rank, is_sending] : job.awaited()) {
     if (&workshop_.wires_to(rank) != &network || session().is_lost(rank)) continue;
     const auto reason = network.breakdown(rank);
     if (!reason) {
-      if (network.has_heard(rank)) continue;
-      try {
-        require_descriptors(1, concat("connect to rank ", rank));
-        starved_since_.reset();
-      } catch (const ResourceError&) {
-        starved_since_ = starved_since_.value_or(now);
-        if (now - *starved_since_ >= time_to_explain / 2) throw;
-      }
+      if (!network.has_heard(rank)) shortage_.check(concat("connect to rank ", rank));
       continue;
     }
-    const auto [broken, is_new] = broken_since_.try_emplace(rank, now);
-    if (is_new) {
-      require_descriptors(spare_descriptors, concat("connect to rank ", rank));
-      newly_broken_.push_back(rank);
-    }
-    if (now - broken->second < time_to_explain) continue;
+    // The broken connection is the outgoing one. The other may be bringing a dead rank's last data.
+    const Clock::time_point since = broken_since_.try_emplace(rank, now).first->second;
+    if (is_sending ? now - since < time_to_explain
+                   : now - std::max(since, network.last_received()) < workshop_.heartbeat)
+      continue;
     throw PeerLostError(concat(control::heading(call), "UCX cannot reach rank ", rank,
                                " from rank ", session().rank(), ": ", *reason),
                         {rank}, call.number);
   }
 }
 
-std::vector<int> Engine::tend() {
+void Engine::check_listener() const {
+  if (!workshop_.network->has_stopped_listening()) return;
+  errno = EMFILE;
+  throw_system_error("take a connection from another host");
+}
+
+void Engine::tend() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || !workshop_.network) return {};
+  if (!lock || !workshop_.network) return;
   try {
     constexpr int most_turns = 16;
     for (int turn = 0; turn < most_turns && workshop_.network->progress(); ++turn) {
     }
+    check_listener();
   } catch (...) {
     session().fail(as_seen_by_peers(std::current_exception(), session().rank()));
   }
-  return std::exchange(newly_broken_, {});
 }
 
 control::Finished Engine::stop_counting() {

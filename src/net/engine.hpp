@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "control/wire.hpp"
+#include "net/connection.hpp"
 #include "net/job.hpp"
 #include "net/losses.hpp"
 
@@ -32,9 +33,8 @@ class Engine {
   [[nodiscard]] bool has_given_up() const { return given_up_.load(); }
   /// Never waits or throws. True if anything has moved.
   bool advance();
-  /// Answers the peers' UCX while this rank is in no call. Returns the ranks whose connections have
-  /// broken since it was last called.
-  std::vector<int> tend();
+  /// Answers the peers' UCX while this rank is in no call.
+  void tend();
   /// What this rank has finished. No job finishes afterwards.
   control::Finished stop_counting();
 
@@ -47,6 +47,7 @@ class Engine {
   bool advance_jobs();
   void inspect(Clock::time_point now);
   void inspect_connections(const Job& job, Clock::time_point now);
+  void check_listener() const;
   void end_all(const std::exception_ptr& failure);
 
   std::mutex mutex_;
@@ -59,8 +60,7 @@ class Engine {
   std::int64_t next_inspection_ = 0;
   /// By peer: when a job first waited on a broken connection.
   std::map<int, Clock::time_point> broken_since_;
-  std::vector<int> newly_broken_;
-  std::optional<Clock::time_point> starved_since_;
+  ShortageWatch shortage_;
   Losses losses_{workshop_};
   bool counts_are_final_ = false;
   bool wait_is_posted_ = false;

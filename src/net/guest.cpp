@@ -111,6 +111,7 @@ void Guest::check() {
 }
 
 void Guest::check_time() {
+  shortage_.check("take the other ranks' connections");
   if (!seat_.overdue()) return;
   if (connection_ && !std::exchange(said_overdue_, true))
     connection_->send(control::Overdue{seat_.timeout.count()});

@@ -91,6 +91,7 @@ class Guest {
   /// Set while this rank has yet to open the meeting, and then why it could not.
   std::function<void()> open_;
   std::string refusal_;
+  ShortageWatch shortage_;
   bool said_overdue_ = false;
 };
 

@@ -66,12 +66,12 @@ bool Job::awaits(int rank) const {
   });
 }
 
-std::set<int> Job::awaited() const {
-  std::set<int> ranks;
+std::map<int, bool> Job::awaited() const {
+  std::map<int, bool> ranks;
   for (const Strand& strand : strands_) {
     if (!strand.parcels) continue;
     for (const Parcel& parcel : *strand.parcels) {
-      if (!parcel.done) ranks.insert(parcel.peer);
+      if (!parcel.done) ranks[parcel.peer] |= parcel.sends;
     }
   }
   return ranks;

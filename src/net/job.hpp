@@ -4,7 +4,6 @@
 #include <array>
 #include <map>
 #include <memory>
-#include <set>
 #include <vector>
 
 #include "base/completion.hpp"
@@ -53,8 +52,8 @@ class Job {
   bool advance();
   [[nodiscard]] bool finished() const;
   [[nodiscard]] bool awaits(int rank) const;
-  /// The ranks that it `awaits`.
-  [[nodiscard]] std::set<int> awaited() const;
+  /// The ranks that it `awaits`, and whether it is sending to each.
+  [[nodiscard]] std::map<int, bool> awaited() const;
 
   const Call call;
   const std::uint64_t collective;

@@ -5,9 +5,9 @@
 namespace allfold::net {
 namespace {
 
-/// What a dead rank had sent is on its way for as long as bytes keep coming, with gaps of up to
-/// this. TCP sends a lost packet again after 0.2 s.
-constexpr std::chrono::milliseconds longest_gap{450};
+/// Where its connection cannot be watched, what a dead rank had sent counts as on its way for as
+/// long as bytes keep coming, with gaps of up to this. TCP sends a lost packet again after 0.2 s.
+constexpr Seconds usual_gap{0.45};
 
 /// Whether `rank` cannot finish the collective before every rank has begun it.
 bool waits_for_all(const Call& call, int rank) {
@@ -83,10 +83,24 @@ bool Losses::has_fallen_quiet(int rank, bool owes_data, Clock::time_point since,
   const Network& network = *workshop_.network;
   // The caller has looked again since then, so it has taken what shared memory held.
   if (&workshop_.wires_to(rank) != &network) return now > since;
-  // Data that is known to be coming is waited for as long as a silent host would be.
-  const Seconds gap = owes_data ? std::min(workshop_.heartbeat, Seconds{86'400}) : longest_gap;
-  const Clock::time_point moment = now - std::chrono::ceil<Clock::duration>(gap);
-  return since <= moment && !network.may_have_heard(rank, moment);
+  const Seconds gap = owes_data ? workshop_.heartbeat : longest_gap();
+  if (gap == Seconds{}) return now > since;
+  return now - std::max(since, network.last_received()) >= gap;
+}
+
+// Each rank that has sent to this one has a connection, which ends after the last of its data.
+Seconds Losses::longest_gap() const {
+  const control::Session& session = workshop_.session;
+  const std::optional<int> open = workshop_.network->inbound_connections();
+  if (!open) return usual_gap;
+  int of_sound_ranks = 0;
+  int of_failed_ranks = 0;
+  for (int rank = 0; rank < session.size(); ++rank) {
+    if (workshop_.network->has_heard(rank) && session.presence(rank) == control::Presence::present)
+      ++(session.board().has_failed(rank) ? of_failed_ranks : of_sound_ranks);
+  }
+  if (*open > of_sound_ranks + of_failed_ranks) return workshop_.heartbeat;
+  return *open > of_sound_ranks ? usual_gap : Seconds{};
 }
 
 void Losses::check_blocked(const Job& job, const std::vector<int>& lost, Clock::time_point now) {

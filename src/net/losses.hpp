@@ -34,6 +34,9 @@ class Losses {
   /// Whether nothing more will come from `rank`, which has been awaited since `since`.
   bool has_fallen_quiet(int rank, bool owes_data, Clock::time_point since, Clock::time_point now);
 
+  /// How long the network may be quiet while data from a dead rank is still on its way.
+  [[nodiscard]] Seconds longest_gap() const;
+
   const Workshop& workshop_;
   std::uint64_t collectives_ = 0;
   /// By peer, modulo 2^16.

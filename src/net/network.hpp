@@ -27,8 +27,11 @@ class Network : public Wires {
   [[nodiscard]] virtual std::optional<std::string> breakdown(int peer) const = 0;
   /// Whether anything has ever come from `peer`, for which it took a descriptor.
   [[nodiscard]] virtual bool has_heard(int peer) const = 0;
-  /// Whether bytes that may be from `peer` have come since `moment`.
-  [[nodiscard]] virtual bool may_have_heard(int peer, Clock::time_point moment) const = 0;
+  /// When bytes last came from anyone.
+  [[nodiscard]] virtual Clock::time_point last_received() const = 0;
+  /// As `Inbound`'s.
+  [[nodiscard]] virtual std::optional<int> inbound_connections() const = 0;
+  [[nodiscard]] virtual bool has_stopped_listening() const = 0;
 };
 
 /// Loads UCX, or throws ResourceError that says what to install.

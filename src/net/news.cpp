@@ -1,7 +1,6 @@
 // What the overlay's neighbours tell each other.
 #include <algorithm>
 
-#include "base/failure.hpp"
 #include "base/process.hpp"
 #include "control/diagnosis.hpp"
 #include "net/overlay.hpp"
@@ -25,8 +24,7 @@ void Overlay::hear(const Message& message) {
     // two of them are neighbours.
     if (const auto mismatch = control::find_mismatch(session_.board(), session_.rank(), -1))
       session_.fail(*mismatch);
-  } else if (report != nullptr || std::holds_alternative<control::Survey>(message) ||
-             std::holds_alternative<control::Unreached>(message)) {
+  } else if (report != nullptr || std::holds_alternative<control::Survey>(message)) {
     spread_briefly(message);
   } else {
     spread(message);
@@ -74,16 +72,6 @@ void Overlay::spread_briefly(const Message& news) {
     spread_briefly(report_on(session_.rank(), survey->nonce));
     // The next rank may be stopped, and unable to answer for itself.
     spread_briefly(report_on((session_.rank() + 1) % roster_.size(), survey->nonce));
-  } else if (const auto* unreached = std::get_if<control::Unreached>(&news)) {
-    if (unreached->rank == session_.rank()) check_own_descriptors(unreached->by);
-  }
-}
-
-void Overlay::check_own_descriptors(int unreached_by) {
-  try {
-    require_descriptors(spare_descriptors, concat("take a connection from rank ", unreached_by));
-  } catch (const ResourceError&) {
-    session_.fail(as_seen_by_peers(std::current_exception(), session_.rank()));
   }
 }
 

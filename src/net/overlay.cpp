@@ -23,7 +23,7 @@ constexpr Seconds short_silence{3};
 /// reset the connection, along with what a slow link has yet to carry.
 constexpr Seconds time_for_goodbye{0.2};
 
-/// Stands in for a rank that has carried on without ranks that were cut off. If the link heals,
+/// Stands in for a rank that has carried on without ranks that may be alive. If they come back,
 /// they must not take its absence for a death, and count a majority of their own.
 class Verdict final : public Office {
  public:
@@ -120,14 +120,7 @@ void Overlay::leave() {
   inbox_->bell.ring();
   if (thread_.joinable()) thread_.join();
   try {
-    const control::Vote vote = session_.board().slot(session_.rank()).vote.load();
-    if (vote.superseded != 0 && session_.cuts().count() > 0) {
-      const control::Gone gone{session_.rank(), static_cast<std::uint32_t>(Presence::left)};
-      open_office(own_office_, std::make_shared<Verdict>(std::vector<Message>{vote, gone}), 0,
-                  loopback_only_);
-    } else {
-      close_office(own_office_);
-    }
+    leave_verdict();
     if (roster_.size() > 0) say_goodbye(hooks_.finished());
   } catch (const std::exception&) {
     // The others will take this rank for dead.
@@ -136,6 +129,21 @@ void Overlay::leave() {
   lock.lock();
   dialers_.clear();
   links_.clear();
+}
+
+void Overlay::leave_verdict() {
+  const control::Vote vote = session_.board().slot(session_.rank()).vote.load();
+  // With no successors this was only an attempt at `shrink`, whose ranks have all moved on.
+  bool is_needed = false;
+  for (int rank = 0; rank < roster_.size() && vote.superseded != 0; ++rank) {
+    is_needed |= vote.successors.any() ? !vote.successors[rank] && is_present(rank) &&
+                                             !shares_host(rank, session_.rank())
+                                       : session_.cuts().count() > 0;
+  }
+  if (!is_needed) return close_office(own_office_);
+  const control::Gone gone{session_.rank(), static_cast<std::uint32_t>(Presence::left)};
+  open_office(own_office_, std::make_shared<Verdict>(std::vector<Message>{vote, gone}), 0,
+              loopback_only_);
 }
 
 void Overlay::say_goodbye(const control::Finished& finished) {
@@ -174,17 +182,24 @@ void Overlay::probe(const std::vector<int>& ranks) {
   if (dialers_.size() != before) wake();
 }
 
+bool Overlay::is_stalled() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(links_,
+                             [](Link& link) { return link.connection.look_for_silence(); }) ||
+         std::ranges::any_of(dialers_,
+                             [](auto& entry) { return entry.second.dialer.is_stalled(); });
+}
+
 void Overlay::run() {
   for (std::unique_lock lock(mutex_); !left_; lock.lock()) {
     std::vector<pollfd> events{inbox_->bell.event()};
     try {
       lock.unlock();
-      const std::vector<int> unreached = hooks_.tick();
+      hooks_.tick();
       std::optional<control::Finished> finished;
       if (must_tell_failure()) finished = hooks_.finished();
       lock.lock();
       if (finished) tell_failure(*finished);
-      for (const int rank : unreached) spread_briefly(control::Unreached{rank, session_.rank()});
       advance();
       if (left_) return;
       for (const Link& link : links_) events.push_back(link.connection.event());
@@ -258,9 +273,9 @@ void Overlay::advance_dialers() {
     }
     if (connection) {
       add_link(rank, std::move(*connection));
-    } else if (dialer.found_nobody() && if_absent != Presence::present) {
+    } else if (dialer.found_nobody()) {
       find_ended(rank, if_absent);
-    } else if (dialer.found_nobody() || dialer.found_silence()) {
+    } else if (dialer.found_silence()) {
       find_silent(rank);
     } else {
       ++entry;
@@ -312,7 +327,7 @@ void Overlay::lose(const Link& link) {
     return find_ended(link.rank, Presence::dead);
   // Its side may have carried on meanwhile, and even finished.
   if (ending == Connection::Ending::reset_after_silence && !shares_host(link.rank, session_.rank()))
-    return dial(link.rank, Presence::present);
+    return dial(link.rank, Presence::vanished);
   dial(link.rank, link.greeted ? Presence::dead : Presence::ended);
 }
 

@@ -24,8 +24,8 @@ class Overlay {
  public:
   /// What it asks of the rank's engine. It holds no lock meanwhile.
   struct Hooks {
-    /// Runs each `inspection_period`, and returns the ranks that data has failed to reach.
-    std::function<std::vector<int>()> tick;
+    /// Runs each `inspection_period`.
+    std::function<void()> tick;
     /// Once this rank has failed or is leaving. No call finishes afterwards.
     std::function<control::Finished()> finished;
   };
@@ -53,11 +53,13 @@ class Overlay {
   void announce_vote();
   /// Dials those that it has no link to.
   void probe(const std::vector<int>& ranks);
+  /// Whether packets to any rank are going unanswered.
+  bool is_stalled();
 
  private:
   class Inbox;
 
-  /// A dialer, and what it means if nobody is there: `present` if that counts as a cut.
+  /// A dialer, and what it means if nobody is there.
   struct Attempt {
     Dialer dialer;
     control::Presence if_absent;
@@ -74,6 +76,7 @@ class Overlay {
   void lose(const Link& link);
   void find_ended(int rank, control::Presence presence);
   void find_silent(int rank);
+  void leave_verdict();
   void say_goodbye(const control::Finished& finished);
 
   void hear(const Message& message);
@@ -90,7 +93,6 @@ class Overlay {
   bool take_in(const control::Vote& vote);
   void pass_on(const Message& news);
   void enter(const control::Report& report);
-  void check_own_descriptors(int unreached_by);
 
   [[nodiscard]] bool must_tell_failure() const;
   void tell_failure(const control::Finished& finished);

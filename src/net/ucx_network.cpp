@@ -6,7 +6,10 @@
 #include <utility>
 
 #include "base/math.hpp"
+#include "base/text.hpp"
+#include "net/connection.hpp"
 #include "net/envelope.hpp"
+#include "net/inbound.hpp"
 #include "net/network.hpp"
 #include "net/ucx_worker.hpp"
 
@@ -28,7 +31,7 @@ class UcxNetwork final : public Network {
 
   [[nodiscard]] Contact contact() const override { return worker_.address(); }
   void introduce(std::vector<Contact> contacts) override {
-    last_envelopes_.resize(contacts.size());
+    has_heard_.resize(contacts.size());
     worker_.introduce(std::move(contacts));
   }
   void flush(const std::function<bool(int)>& is_worth_waiting) override {
@@ -38,18 +41,15 @@ class UcxNetwork final : public Network {
     return worker_.breakdown(peer);
   }
 
-  [[nodiscard]] bool has_heard(int peer) const override { return last_envelopes_[peer] != 0; }
-
-  // UCX does not say whose bytes it has read until a message is whole. While other ranks' envelopes
-  // get through, so would one of this rank's.
-  [[nodiscard]] bool may_have_heard(int peer, Clock::time_point moment) const override {
-    const std::int64_t since = to_nanoseconds(moment);
-    if (last_envelopes_[peer] >= since) return true;
-    if (worker_.last_received() < since) return false;
-    for (int lane = 0; lane < lanes; ++lane) {
-      if (has_parcel(peer, lane)) return true;
-    }
-    return std::ranges::max(last_envelopes_) < since;
+  [[nodiscard]] bool has_heard(int peer) const override { return has_heard_[peer]; }
+  [[nodiscard]] Clock::time_point last_received() const override {
+    return Clock::time_point{std::chrono::nanoseconds{worker_.last_received()}};
+  }
+  [[nodiscard]] std::optional<int> inbound_connections() const override {
+    return inbound_.connections();
+  }
+  [[nodiscard]] bool has_stopped_listening() const override {
+    return inbound_.has_stopped_listening();
   }
 
   bool progress() override {
@@ -168,7 +168,7 @@ class UcxNetwork final : public Network {
   void arrive(std::span<const std::byte> message) {
     const auto envelope = read_envelope(message, worker_.ranks());
     if (!envelope) return;
-    last_envelopes_[envelope->source] = worker_.last_received();
+    has_heard_[envelope->source] = true;
     Channel& channel = channels_[{envelope->source, envelope->lane}];
     channel.taken_there = std::max(channel.taken_there, envelope->taken);
     if (envelope->position - channel.in.position >= most_untaken ||
@@ -186,17 +186,22 @@ class UcxNetwork final : public Network {
   /// By peer and lane, for those that have been used.
   std::map<std::pair<int, int>, Channel> channels_;
   std::list<Letter> credits_;
-  /// By peer: when its latest envelope came, or 0.
-  std::vector<std::int64_t> last_envelopes_;
+  /// By peer.
+  std::vector<bool> has_heard_;
   /// After the memory that it uses.
   UcxWorker worker_;
   UcxWorker::Operation listening_;
+  Inbound inbound_{worker_.address()};
 };
 
 }  // namespace
 
 std::unique_ptr<Network> make_network(int rank, std::uint64_t token, const std::string& interface,
                                       const Settings& settings) {
+  // UCX aborts if they run out while it starts.
+  constexpr int descriptors_to_start = 16;
+  require_descriptors(descriptors_to_start,
+                      concat("find ", descriptors_to_start, " descriptors for UCX"));
   return std::make_unique<UcxNetwork>(load_ucx(settings), rank, token, interface);
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/process.hpp"
+#include "base/text.hpp"
 #include "net/connection.hpp"
 
 #include "base/standard_descriptors.hpp"
@@ -87,7 +88,9 @@ void UcxWorker::connect(Peer& peer, int rank) {
       [](void* peer, ucp_ep_h, ucs_status_t status) { static_cast<Peer*>(peer)->status = status; },
       &peer};
   const ucs_status_t status = ucx_.ep_create(sender_.get(), &params, &peer.endpoint);
-  if (status != UCS_OK) peer = {nullptr, status};
+  if (status == UCS_OK) return;
+  peer = {nullptr, status};
+  require_descriptors(2, concat("connect to rank ", rank));
 }
 
 UcxWorker::Operation UcxWorker::send(int peer, std::uint64_t tag, std::span<const std::byte> data) {

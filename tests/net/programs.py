@@ -83,6 +83,33 @@ def leave_at_once(join, ending, count):
         os._exit(0)
 
 
+def send_on_cue(join):
+    comm = join()
+    values = np.full(1000, comm.rank)
+    (comm.send if comm.rank else comm.recv)(values, 1 - comm.rank)
+    print("running")
+    input()
+    (comm.send if comm.rank else comm.recv)(values, 1 - comm.rank)
+    print(values[-1])
+    input()
+    os._exit(0)
+
+
+def drop_on_cue(join):
+    """Ranks 0 and 1 exclude rank 2, which later finds them gone."""
+    with join() as comm:
+        total(comm)
+        print("running")
+        input()
+        comm.abort()
+        try:
+            print(total(comm.shrink([2] if comm.rank < 2 else [], timeout=20)))
+        except allfold.PeerLostError as error:
+            print(error)
+    print("destroyed")
+    input()
+
+
 def on_cue(join, dtype, count):
     with join() as comm:
         values = np.ones(int(count), allfold.DataType(dtype).numpy_dtype)

@@ -55,6 +55,30 @@ TEST_F(AcrossHosts, ARetryOfDifferentStepsIsAMismatchAlsoAfterABarrierOrAnotherS
   }
 }
 
+TEST_F(AcrossHosts, ARetryIsAlsoRefusedOnASplitAndWithACountThatFollowsTheRanks) {
+  const auto finished = shared<std::atomic<bool>>();
+  on_hosts("aab", [&](Communicator& comm) {
+    fail_in_different_steps(comm, *finished);
+    if (!comm) return;
+    Communicator rest = comm.shrink();
+    Communicator part = rest.split(0, 0);
+    std::vector<int> data(part.size());
+    expect_error<MismatchError>([&] { part.all_reduce(data, Op::sum); }, {"different steps"});
+  });
+}
+
+TEST_F(AcrossHosts, ARetryIsRefusedIfOneRankFailedInAMessageAndOneInTheNextCollective) {
+  on_hosts("aaa", [&](Communicator& comm) {
+    std::array data{0};
+    sum_of(comm, 1);
+    if (comm.rank() == 2) return;
+    expect_error<PeerLostError>(
+        [&] { comm.rank() == 0 ? comm.recv(data, 2) : comm.all_reduce(data, Op::sum); });
+    Communicator rest = comm.shrink();
+    expect_error<MismatchError>([&] { sum_of(rest, 1); }, {"a message", "all_reduce"});
+  });
+}
+
 TEST_F(AcrossHosts, SurvivorsThatCatchUpOrSaySoMayRepeatTheStep) {
   for (const bool says_so : {false, true}) {
     const auto finished = shared<std::atomic<bool>>();
@@ -96,7 +120,7 @@ TEST_F(AcrossHosts, AReceiveAfterAMessageWasLostInShrinkIsAMismatch) {
             comm.rank() == 0 ? rest.send(data, 1) : rest.recv(data, 0);
             rest.barrier();
           },
-          {"had finished 1 sends", "had finished 0 receives"});
+          {"failed in call 2, a message", "messages were on their way"});
     });
   }
 }

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import pytest
 
@@ -52,12 +53,47 @@ def test_ranks_that_went_on_and_ended_are_not_taken_for_dead_when_the_link_heals
     network = namespaces(2)
     *winners, loser = start_training(network, "aab", "shrink_on_cue")
     network.block(1, 0)
-    for rank in winners:
-        print(file=rank.stdin, flush=True)
+    cue(*winners)
     assert finish(winners) == [["3"]] * 2
     network.mend()
-    print(file=loser.stdin, flush=True)
+    cue(loser)
     assert "majority" in loser.stdout.readline()
+
+
+def cue(*ranks):
+    for rank in ranks:
+        print(file=rank.stdin, flush=True)
+
+
+@pytest.mark.parametrize("winners_end", [False, True])
+def test_a_rank_that_was_dropped_during_a_short_outage_does_not_carry_on(winners_end, namespaces):
+    network = namespaces(2)
+    ranks = *winners, loser = network.start_ranks("aab", "drop_on_cue")
+    assert [rank.stdout.readline() for rank in ranks] == ["running\n"] * 3
+    network.cut(1)
+    cue(*ranks)
+    for rank in winners:
+        assert [rank.stdout.readline(), rank.stdout.readline()] == ["3\n", "destroyed\n"]
+    if winners_end:
+        cue(*winners)
+        finish(winners)
+    time.sleep(2)
+    network.mend()
+    assert "majority" in loser.stdout.readline()
+
+
+def test_a_send_that_returned_during_a_short_outage_outlasts_its_sender(namespaces):
+    network = namespaces(2)
+    ranks = receiver, sender = network.start_ranks("ab", "send_on_cue")
+    assert [rank.stdout.readline() for rank in ranks] == ["running\n"] * 2
+    network.cut(1)
+    cue(*ranks)
+    assert sender.stdout.readline() == "1\n"
+    # TCP will now wait more than a second before it tries again.
+    time.sleep(1.7)
+    network.mend()
+    cue(sender)
+    assert receiver.stdout.readline() == "1\n"
 
 
 def test_a_killed_host_is_named_and_the_others_carry_on(hosts):
