@@ -3,17 +3,19 @@
 
 #include <ATen/record_function.h>
 
+#include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "errors.hpp"
 
 namespace allfold::pytorch {
 
-Backend::Backend(StorePtr store, int rank, int size, Milliseconds timeout)
+Backend::Backend(StorePtr store, int rank, int size, Milliseconds timeout, Communicator shrunk)
     : c10d::Backend(rank, size), seat_{std::move(store), rank, size, timeout} {
   translating([&] {
     const UniqueId id = seat_.id_for("cpu");
     host_.comm = Communicator(size, rank, id, {Device::cpu(), timeout});
+    if (shrunk) host_.comm = std::move(shrunk);
     // A later group may get the same store, and must not find these ids in it. No rank can begin
     // one before the key is gone, since the next set-up waits for rank 0.
     if (rank == 0) seat_.store->deleteKey(seat_.prefix + "cpu");
@@ -97,11 +99,32 @@ Backend::Ptr Backend::shrink(const Sizes& excluded, int flags, const OptionsPtr&
   constexpr int shrink_abort = 1;
   gpu_.release_streams();
   if ((flags & shrink_abort) != 0) abort();
-  std::vector<int> left;
-  for (int rank = 0; rank < size_; ++rank) {
-    if (std::ranges::count(excluded, rank) == 0) left.push_back(rank);
-  }
-  return split(c10::make_intrusive<c10d::PrefixStore>("shrunk", seat_.store), left, options);
+  // Whichever communicator has failed, only one group may carry on.
+  if (getError() != c10d::ErrorType::SUCCESS) abort();
+  const Milliseconds timeout = options ? options->timeout : seat_.timeout.load();
+  return translating([&]() -> Ptr {
+    std::set<int> dropped;
+    for (const std::int64_t rank : excluded)
+      dropped.insert(checked_rank("a rank to exclude", rank));
+    if (dropped.contains(rank_)) return nullptr;
+    const std::vector<int> exclude(dropped.begin(), dropped.end());
+    const std::lock_guard turn(host_.turn);
+    Communicator host = host_.comm.shrink(exclude, {.timeout = timeout});
+    const int size = host.size();
+    const int rank = host.rank();
+    if (size + std::ssize(exclude) != size_) {
+      throw PeerLostError(c10::str("shrink: only ", size, " of the ", size_ - exclude.size(),
+                                   " ranks that were to remain are left; exclude the others too"));
+    }
+    // A failed set-up may have left only some ranks with a communicator for the GPU.
+    const bool all_have_gpu = host.split(gpu_.is_connected() ? 1 : 0, 0).size() == size;
+    // Several groups may be handed the same store.
+    const auto store = c10::make_intrusive<c10d::PrefixStore>(
+        c10::str("shrunk from", host.survivors()[0].old_rank), seat_.store);
+    const auto rest = c10::make_intrusive<Backend>(store, rank, size, timeout, std::move(host));
+    if (all_have_gpu) rest->gpu_.take_over(gpu_, exclude);
+    return rest;
+  });
 }
 
 int Backend::checked_rank(const char* name, std::int64_t rank) const {

@@ -20,8 +20,8 @@ class Backend final : public c10d::Backend {
   using OptionsPtr = c10::intrusive_ptr<Options>;
   using Ptr = c10::intrusive_ptr<c10d::Backend>;
 
-  /// Waits for the other ranks.
-  Backend(StorePtr store, int rank, int size, Milliseconds timeout);
+  /// Waits for the other ranks. `shrunk`, if it holds a rank, serves the collectives on the CPU.
+  Backend(StorePtr store, int rank, int size, Milliseconds timeout, Communicator shrunk = {});
   ~Backend() override;
 
   // In collectives.cpp.

@@ -129,6 +129,27 @@ void Gpu::connect(c10::Device device) {
   links_to(device, {&everybody, 1});
 }
 
+bool Gpu::is_connected() const {
+  const std::lock_guard lock(mutex_);
+  return links_.contains(everybody);
+}
+
+void Gpu::take_over(Gpu& old, std::span<const int> exclude) {
+  const std::lock_guard turn(old.turn_);
+  if (!old.is_connected()) return;
+  GpuLink& before = *old.links_.at(everybody);
+  const auto link = std::make_shared<GpuLink>(before.stream);
+  // The CPU's communicator has settled who carries on.
+  link->comm =
+      before.comm.shrink(exclude, {.timeout = seat_.timeout.load()}, {.require_majority = false});
+  if (link->comm.size() != seat_.size)
+    throw PeerLostError("shrink: another rank was lost meanwhile");
+  link->comm.hold_failed_calls(adapters::watch_unhandled());
+  const std::lock_guard lock(mutex_);
+  device_ = old.device_;
+  links_.emplace(everybody, link);
+}
+
 WorkPtr Gpu::launch(const Operation& operation, const GpuLinks& links,
                     c10::function_ref<void(Staging&, Stream)> calls) {
   raise_failure_of(links);

@@ -39,6 +39,10 @@ class Gpu {
   Gpu(const Seat& seat, const Communicator& host) : seat_(seat), host_(host) {}
 
   void connect(c10::Device device);
+  /// Whether it has the communicator for collectives.
+  [[nodiscard]] bool is_connected() const;
+  /// Shrinks that of `old`, if it has one, so that a retry there is checked too.
+  void take_over(Gpu& old, std::span<const int> exclude);
   /// Null, unless the operation is asynchronous.
   WorkPtr run(const Operation& operation, Calls calls);
   /// The messages progress together.

@@ -248,7 +248,12 @@ void Member::open() {
 }
 
 void Member::join(const control::Place& place) {
-  set_up(place);
+  try {
+    set_up(place);
+  } catch (const ResourceError&) {
+    if (has_parent_) throw;
+    as_seen_by_peers(std::current_exception(), rank_).raise();
+  }
   open();
 }
 
@@ -272,6 +277,9 @@ void Member::join_split_of(Member& parent, int color, int key) {
     } else {
       control::split(*parent.session_, parent.id_, call, color, key, watch, join_at);
     }
+  } catch (const ResourceError&) {
+    parent.progress_.miss(split);
+    as_seen_by_peers(std::current_exception(), parent.rank_).raise();
   } catch (...) {
     parent.progress_.miss(split);
     throw;

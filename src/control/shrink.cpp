@@ -144,8 +144,11 @@ class Shrink {
   void compare_lists() {
     for (const int rank : members()) {
       const Vote& vote = quorum_.vote(rank);
-      if ((vote.stage != Stage::voting && vote.stage != Stage::lists_differ) ||
-          vote.attempt != own().attempt || vote.exclusion == exclusion_)
+      // After a failure, one that would drop this rank is a rival, until it has been refused.
+      const bool is_rival =
+          vote.stage == Stage::voting && vote.exclusive != 0 && !vote.members[self_];
+      if (vote.stage == Stage::idle || is_rival || vote.attempt != own().attempt ||
+          vote.exclusion == exclusion_)
         continue;
       publish([](Vote& mine) { mine.stage = Stage::lists_differ; });
       const Ranks pair{std::min(self_, rank), std::max(self_, rank)};

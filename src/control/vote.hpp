@@ -18,13 +18,19 @@ using RankBits = std::bitset<max_ranks>;
 /// and its members, which is never 0.
 struct Vote {
   /// All but `voting` say how its latest call ended.
-  enum class Stage : std::uint32_t { idle, voting, lists_differ, refused, out_of_resources };
+  enum class Stage : std::uint8_t { idle, voting, lists_differ, refused, out_of_resources };
 
   std::int32_t rank;
   /// Grows with every change.
   std::uint32_t version;
-  Stage stage;
   std::uint32_t attempt;
+  Stage stage;
+  /// Not 0 if the proposal follows a failure, so that no other ranks may carry on as well.
+  std::uint8_t exclusive;
+  /// Not 0 once it has agreed to be dropped by such a proposal.
+  std::uint8_t dropped;
+  /// Not 0 once such a proposal has succeeded. Only `successors` may shrink again then.
+  std::uint8_t superseded;
   /// A checksum of the ranks that the caller excludes.
   std::uint64_t exclusion;
   std::uint64_t proposal;
@@ -34,12 +40,6 @@ struct Vote {
   std::array<std::uint64_t, 4> committed;
   /// A checksum of the members of the latest proposal by which it has agreed to be dropped.
   std::uint64_t consents_to;
-  /// Not 0 if the proposal follows a failure, so that no other ranks may carry on as well.
-  std::uint16_t exclusive;
-  /// Not 0 once it has agreed to be dropped by such a proposal.
-  std::uint16_t dropped;
-  /// Not 0 once such a proposal has succeeded. Only `successors` may shrink again then.
-  std::uint32_t superseded;
   RankBits members;
   RankBits successors;
 };

@@ -54,6 +54,19 @@ def test_shrinking_after_a_death(rank, device):
     assert x.item() == 4
 
 
+@on_ranks(2)
+def test_only_one_side_shrinks_after_a_failure(rank):
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    dist.barrier()
+    backend.abort()
+    if rank == 0:
+        assert backend.shrink([1]).size() == 1
+    meet("shrunk")
+    if rank == 1:
+        with pytest.raises(dist.DistBackendError, match="carried on without this rank"):
+            backend.shrink([0])
+
+
 @on_ranks(2, backend="cpu:gloo,cuda:allfold")
 def test_beside_gloo(rank, device):
     assert members(device) == [0, 1]
