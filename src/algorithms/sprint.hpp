@@ -29,23 +29,29 @@ ALLFOLD_HOST_DEVICE bool sprint(T& team, const Task& task, int channel, const Re
   const bool has_vector = lane * sizeof(Vector) < task.chunk;
   const bool has_data = has_vector && offset < static_cast<std::uint32_t>(task.span);
   if (has_data) team.prefetch(task.input + offset);
-  const bool is_open = inboxes.try_open();
+  const bool is_open = task.follows_sprint && inboxes.try_open();
   team.await_earlier_kernels();
 
-  const bool failed = !task.follows_sprint && protocol::has_failed(team, at);
   const Vector own = has_data ? team.load_whole(task.input + offset) : Vector{};
-  count_call(team, at.progress().collectives, channel);
-  if (!is_open && !inboxes.open()) return false;
+  // Last, since the next kernel waits for all that comes before.
+  const auto count = [&](bool finished) {
+    count_call(team, at.progress().collectives, channel);
+    return finished;
+  };
+  if (!is_open && !inboxes.open()) [[unlikely]]
+    return count(false);
   inboxes.start_hop();
   Vector vectors[Ranks] = {};
-  const bool received =
-      !failed && (has_vector ? inboxes.exchange_with_all(protocol::data_at + lane, own, vectors)
-                             : exchange_signature(team, at, inboxes, Ranks));
-  if (!inboxes.end_hop(received)) return false;
-  inboxes.close();
+  const bool received = has_vector
+                            ? inboxes.exchange_with_all(protocol::data_at + lane, own, vectors)
+                            : exchange_signature(team, at, inboxes, Ranks);
+  if (!inboxes.end_hop(received)) [[unlikely]]
+    return count(false);
+  // The next kernel takes longer to start than the epoch takes to return.
   team.let_next_kernel_start();
   if (has_data) team.store_whole(task.output + offset, reduce(vectors));
-  return true;
+  inboxes.close();
+  return count(true);
 }
 
 }  // namespace allfold::algorithms

@@ -5,7 +5,6 @@
 
 #include "base/failure.hpp"
 #include "base/process.hpp"
-#include "base/standard_descriptors.hpp"
 #include "net/entry.hpp"
 #include "net/set_up.hpp"
 
@@ -32,8 +31,6 @@ NetBackend& backend_of(const Submission& submission) {
 }
 
 std::shared_ptr<Completion> submit_all(std::span<const Submission> calls) {
-  // UCX may accept a connection in any call.
-  keep_standard_descriptors_taken();
   auto completion = std::make_shared<Completion>(calls.size());
   for (const Submission& submission : calls)
     backend_of(submission).engine.submit(submission.call, completion);

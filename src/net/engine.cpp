@@ -5,6 +5,7 @@
 
 #include "base/failure.hpp"
 #include "base/posix.hpp"
+#include "base/standard_descriptors.hpp"
 #include "control/diagnosis.hpp"
 #include "net/connection.hpp"
 
@@ -172,6 +173,7 @@ void Engine::tend() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || !workshop_.network) return;
   try {
+    keep_standard_descriptors_taken();
     constexpr int most_turns = 16;
     for (int turn = 0; turn < most_turns && workshop_.network->progress(); ++turn) {
     }

@@ -1,6 +1,7 @@
 // What announces a parcel between hosts. A short parcel's data follows in the same message.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <optional>
 #include <span>
@@ -11,6 +12,8 @@ namespace allfold::net {
 
 struct Envelope {
   static constexpr std::size_t most_enclosed = 16 << 10;
+  /// A shorter message may be padded to this length (ucx.hpp has why).
+  static constexpr std::size_t padded_bytes = 1344;
   /// The `position` of one that only brings credit.
   static constexpr std::uint64_t credit_only = -1;
 
@@ -33,8 +36,10 @@ inline std::optional<Envelope> read_envelope(std::span<const std::byte> message,
   Envelope envelope{};
   if (message.size() < sizeof envelope) return std::nullopt;
   std::memcpy(&envelope, message.data(), sizeof envelope);
-  const bool valid = envelope.source < ranks && envelope.lane < lanes &&
-                     message.size() == sizeof envelope + envelope.enclosed();
+  const std::size_t bytes = sizeof envelope + envelope.enclosed();
+  const bool valid =
+      envelope.source < ranks && envelope.lane < lanes &&
+      (message.size() == bytes || message.size() == std::max(bytes, Envelope::padded_bytes));
   return valid ? std::optional{envelope} : std::nullopt;
 }
 

@@ -179,7 +179,7 @@ bool Job::move_parcels(Strand& strand) const {
 void Job::end_step(Strand& strand) {
   const plan::Step& step = strand.schedule->steps[strand.step++];
   strand.parcels.reset();
-  std::vector<numeric::Operand> operands;
+  std::vector<numeric::Operand>& operands = workshop_.operands;
   for (const plan::Fold& fold : step.folds) {
     operands.clear();
     for (const plan::Place& place : fold.operands)

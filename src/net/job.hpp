@@ -35,6 +35,8 @@ struct Workshop {
   std::unique_ptr<Wires> rings;
   std::unique_ptr<Network> network;
   std::vector<Scratch> spare_scratch{};
+  /// Of the fold in progress.
+  std::vector<numeric::Operand> operands{};
   /// By signature, being in place, and being the first or the last chunk.
   std::map<std::array<std::uint64_t, 3>, std::shared_ptr<const plan::Schedule>> schedules{};
 };

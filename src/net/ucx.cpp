@@ -128,9 +128,8 @@ ucp_context_h Ucx::context(const std::string& interface) const {
   // Both need a handshake between the two ends, during which a death makes UCX 1.13 abort. Over
   // TCP a rendezvous saves no copy, and the overlay looks after liveness.
   if (rdma.empty()) prefer("RNDV_THRESH", "inf");
-  // Any other kind of send ends once UCX has a copy, which would be lost with this process. This
-  // kind ends once the kernel has it all.
-  prefer("ZCOPY_THRESH", "1");
+  // Over RDMA, only a send without a copy is known to have arrived.
+  prefer("ZCOPY_THRESH", concat(rdma.empty() ? zero_copy_bytes : 1));
   // Otherwise UCX turns interfaces on and off as they are used, and aborts if it has no descriptor.
   prefer("ADAPTIVE_PROGRESS", "n");
   prefer("KEEPALIVE_INTERVAL", "inf");

@@ -10,6 +10,10 @@
 
 namespace allfold::net {
 
+/// A send of this length or more ends once the kernel has it all. A shorter one is quicker, but if
+/// the socket is full it ends with a copy in UCX, which would be lost with this process.
+inline constexpr std::size_t zero_copy_bytes = 1280;
+
 struct Ucx {
   /// Throws ResourceError: "UCX could not <action>: <reason>".
   void check(ucs_status_t status, std::string_view action) const;

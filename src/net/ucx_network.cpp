@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/math.hpp"
+#include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 #include "net/connection.hpp"
 #include "net/envelope.hpp"
@@ -18,6 +19,10 @@ namespace {
 
 /// A sender waits while this much has not been taken, which bounds what piles up at a receiver.
 constexpr std::uint64_t most_untaken = 16;
+
+/// A socket has room for this many short parcels, however small its buffer.
+constexpr std::uint64_t most_short_untaken = 3;
+static_assert(Envelope::padded_bytes > zero_copy_bytes);
 
 std::uint64_t weight_of(const Stamp& stamp) { return 1 + stamp.bytes / (64 << 10); }
 
@@ -108,6 +113,8 @@ class UcxNetwork final : public Network {
     Way out, in;
     Letter announcement;
     std::uint64_t taken_there = 0;
+    /// The `out.position` after the latest parcel that was not short.
+    std::uint64_t long_until = 0;
     /// The `in.position` that the peer knows.
     std::uint64_t told = 0;
     std::map<std::uint64_t, Arrival> arrived;
@@ -122,6 +129,18 @@ class UcxNetwork final : public Network {
     return tag;
   }
 
+  /// Whether the peer has taken nearly all that it was sent.
+  [[nodiscard]] bool socket_has_room(int peer) const {
+    std::uint64_t untaken = 0;
+    for (auto entry = channels_.lower_bound({peer, 0});
+         entry != channels_.end() && entry->first.first == peer; ++entry) {
+      const Channel& channel = entry->second;
+      if (channel.taken_there < channel.long_until) return false;
+      untaken += channel.out.position - channel.taken_there;
+    }
+    return untaken < most_short_untaken;
+  }
+
   void post(Channel& channel, Letter& letter, const Parcel& parcel, std::uint64_t position,
             const Stamp& stamp) {
     channel.told = channel.in.position;
@@ -130,6 +149,11 @@ class UcxNetwork final : public Network {
     const auto head = std::as_bytes(std::span{&envelope, 1});
     letter.bytes.assign(head.begin(), head.end());
     letter.bytes.insert(letter.bytes.end(), parcel.data, parcel.data + envelope.enclosed());
+    if (position != Envelope::credit_only) {
+      const bool is_short = sizeof envelope + stamp.bytes < Envelope::padded_bytes;
+      if (!is_short) channel.long_until = position + weight_of(stamp);
+      if (is_short && !socket_has_room(parcel.peer)) letter.bytes.resize(Envelope::padded_bytes);
+    }
     letter.operation = worker_.send(parcel.peer, token_, letter.bytes);
   }
 
@@ -149,6 +173,8 @@ class UcxNetwork final : public Network {
   bool receive(Channel& channel, Parcel& parcel) {
     Way& way = channel.in;
     const bool enclosed = parcel.stamp.bytes <= Envelope::most_enclosed;
+    // UCX is about to accept a connection, and the program may have closed one since set-up.
+    if (!way.started && !has_heard_[parcel.peer]) keep_standard_descriptors_taken();
     if (!std::exchange(way.started, true) && !enclosed)
       way.data = worker_.receive(parcel.peer, tag_of(parcel.peer, parcel, way.position),
                                  {parcel.data, parcel.stamp.bytes});
@@ -174,7 +200,7 @@ class UcxNetwork final : public Network {
     if (envelope->position - channel.in.position >= most_untaken ||
         envelope->position == Envelope::credit_only)
       return;
-    const auto data = message.subspan(sizeof(Envelope));
+    const auto data = message.subspan(sizeof(Envelope), envelope->enclosed());
     channel.arrived.emplace(envelope->position,
                             Arrival{envelope->stamp, {data.begin(), data.end()}});
   }

@@ -63,7 +63,11 @@ UcxWorker::~UcxWorker() {
 bool UcxWorker::progress() {
   const bool received = ucx_.worker_progress(receiver_.get()) != 0;
   if (received) last_received_ = coarse_nanoseconds();
-  const bool sent = (sends_under_way_ > 0 || !received) && ucx_.worker_progress(sender_.get()) != 0;
+  // With no send under way, all that the other worker can find is a connection that has broken.
+  constexpr unsigned turns_between_looks = 16;
+  const bool is_due =
+      sends_under_way_ > 0 || (!received && ++idle_turns_ % turns_between_looks == 0);
+  const bool sent = is_due && ucx_.worker_progress(sender_.get()) != 0;
   return received || sent;
 }
 

@@ -71,6 +71,7 @@ class UcxWorker {
   /// Those under way, with their workers.
   std::map<void*, ucp_worker_h> requests_;
   std::size_t sends_under_way_ = 0;
+  unsigned idle_turns_ = 0;
   std::int64_t last_received_ = 0;
 };
 

@@ -25,8 +25,8 @@ class Inboxes {
 
   // All lanes make these calls together. Those that return false have given up.
   ALLFOLD_HOST_DEVICE bool open() { return take_epoch(team_, at_, cell(), epoch_); }
-  /// May come before `await_earlier_kernels`: each of them has taken its epochs, or has ended. One
-  /// may yet fail, so ask `has_failed` afterwards.
+  /// May come before `await_earlier_kernels` if each of them has taken its epochs, and can no
+  /// longer fail.
   ALLFOLD_HOST_DEVICE bool try_open() { return try_take_epoch(team_, cell(), epoch_); }
   ALLFOLD_HOST_DEVICE void close() { return_epoch(team_, cell(), epoch_); }
   ALLFOLD_HOST_DEVICE void start_hop() { epoch_ = next_epoch<T>(epoch_); }

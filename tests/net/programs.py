@@ -73,10 +73,10 @@ def leave_at_once(join, ending, count):
     comm = join()
     values = np.full(int(count), comm.rank + 1, np.int32)
     comm.reduce(values, values, allfold.SUM, root=0)
-    short = np.zeros((12, 3000), np.int32) + comm.rank
-    for message in short:
+    messages = [np.full(length, comm.rank, np.int32) for length in [3000, 300] * 6]
+    for message in messages:
         (comm.send if comm.rank else comm.recv)(message, 1 - comm.rank)
-    print(values[-1], short.min(), flush=True)
+    print(values[-1], min(map(min, messages)), flush=True)
     if comm.rank == 1 and ending != "_exit":
         getattr(comm, ending)()
     if ending != "destroy":
