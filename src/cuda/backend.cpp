@@ -102,7 +102,7 @@ algorithms::Station make_station(const Setup& setup, const Regions& scratch,
   station.at.scratch = {placement.geometry, scratch.base,
                         static_cast<std::uint32_t>(scratch.stride)};
   station.at.mailboxes = reinterpret_cast<protocol::Mailbox*>(mailboxes.base);
-  station.at.rank = static_cast<std::int16_t>(setup.rendezvous.rank());
+  station.at.rank = setup.rendezvous.rank();
   station.at.far = placement.far || scratch.on_host != nullptr;
   station.at.time_sliced = placement.time_sliced;
   return station;

@@ -2,6 +2,8 @@
 
 #include <memory>
 
+#include "cuda/crew.hpp"
+
 namespace allfold::cuda {
 
 Position read_position(const Rank& rank) {

@@ -61,7 +61,7 @@ struct Endpoint {
   std::uint64_t call;
   /// With `serial` mixed in.
   Signature signature;
-  std::int16_t rank;
+  int rank;
   /// Whether the scratch memory is shared beyond this GPU.
   bool far;
   bool time_sliced;

@@ -197,6 +197,7 @@ TEST(KeyedLimits, WithoutDistinctRanksAKeyThatFailedBeforeItFilledStaysFailed) {
     Manager manager(cpu());
     auto first = manager.all_gather({"key", 4}, {.rank = rank});
     expect_failure<MismatchError>(manager.all_gather({"key", 5}, {.rank = rank}).share());
+    expect_failure<MismatchError>(first.share());
     // Both go on to the next step, and must not be taken for the two that are late.
     for (int i = 0; i < 6; ++i) {
       expect_failure<MismatchError>(manager.all_gather({"key", 4}, {.rank = rank}).share(),

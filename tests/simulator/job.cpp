@@ -109,8 +109,7 @@ class Job {
     station.topology.separate_gpus = station.topology.relaxed = setting_.multicast;
     station.topology.multicast = setting_.multicast ? plan::all_switch_types : 0;
     station.topology.thresholds = setting_.thresholds;
-    station.at = {scratch_, mailboxes_.data(),   0, {}, static_cast<std::int16_t>(rank),
-                  false,    setting_.time_sliced};
+    station.at = {scratch_, mailboxes_.data(), 0, {}, rank, false, setting_.time_sliced};
     for (const Scenario& scenario : scenarios_) {
       Bytes& memory = ranks_[rank].memories.emplace_back(scenario[rank].memory);
       auto& tasks = ranks_[rank].tasks.emplace_back();
