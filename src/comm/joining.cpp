@@ -262,6 +262,12 @@ void Member::join_split_of(Member& parent, int color, int key) {
   has_parent_ = true;
   tuning_ = parent.tuning_;
   retry_check_ = parent.retry_check_;
+  ancestors_ = parent.ancestors_;
+  std::erase_if(ancestors_, [](const auto& each) { return each.expired(); });
+  ancestors_.emplace_back(parent.descendants_);
+  for (const auto& each : ancestors_) {
+    if (const auto ancestor = each.lock()) ancestor->add(weak_from_this());
+  }
   parent.drain();
   parent.session_->throw_if_failed();
   const std::uint64_t call = parent.session_->record(control::split_signature);

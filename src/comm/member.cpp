@@ -14,7 +14,10 @@ namespace allfold::comm {
 Member::Member(const Options& options) : options_(resolve(options, settings_)) {}
 
 Member::~Member() {
-  if (in_own_process()) return;
+  if (in_own_process()) {
+    leave_trace();
+    return;
+  }
   // A forked child has none of the threads, and must not tell the peers that this rank has left.
   static_cast<void>(backend_.release());
   static_cast<void>(session_.release());
@@ -104,12 +107,16 @@ RetryCheck::Past Member::past(const std::vector<int>& members) {
   }
   if (position.failed_call != 0) calls = position.failed_call - 1;
   const bool inherits = retry_check_ && (retry_check_->is_armed() || calls < catch_up_call_);
+  Descendants::Trace trace = descendants_->trace();
+  const bool descendant_failed = trace.was_interrupted;
+  trace.add(*session_);
   return {rank_,
           members,
           session_->failed(),
+          descendant_failed,
           calls,
           std::move(position),
-          session_->board().slot(rank_).history.calls(),
+          std::move(trace.signatures),
           inherits ? retry_check_ : nullptr};
 }
 
@@ -262,7 +269,23 @@ void Member::abandon(const std::exception_ptr& reason) noexcept {
   state_.store(State::ended);
 }
 
+void Member::add_trace(Descendants::Trace& trace) const {
+  const std::lock_guard lock(mutex_);
+  if (session_) trace.add(*session_);
+}
+
+void Member::leave_trace() const noexcept {
+  try {
+    for (const auto& each : ancestors_) {
+      if (const auto ancestor = each.lock(); ancestor && session_) ancestor->keep_trace(*session_);
+    }
+  } catch (const std::bad_alloc&) {
+    // The communicator must still end.
+  }
+}
+
 void Member::release() {
+  leave_trace();
   std::unique_lock lock(mutex_);
   if (session_) last_error_ = session_->failure();
   const auto session = std::move(session_);

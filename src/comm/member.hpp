@@ -13,6 +13,7 @@
 #include "base/process.hpp"
 #include "base/settings.hpp"
 #include "comm/arguments.hpp"
+#include "comm/descendants.hpp"
 #include "comm/progress.hpp"
 #include "comm/retry_check.hpp"
 #include "control/election.hpp"
@@ -79,6 +80,8 @@ class Member : public std::enable_shared_from_this<Member> {
   [[nodiscard]] std::optional<Error> error() const;
   [[nodiscard]] std::vector<int> lost_ranks() const;
   [[nodiscard]] std::vector<Survivor> survivors() const;
+  /// Adds its own, unless it has ended. Any thread.
+  void add_trace(Descendants::Trace& trace) const;
   [[nodiscard]] bool has_message(int peer) const;
   [[nodiscard]] Seconds timeout() const;
   void set_timeout(Seconds timeout);
@@ -129,6 +132,7 @@ class Member : public std::enable_shared_from_this<Member> {
   std::optional<UniqueId> set_up_across_hosts(const control::Place& place, net::Guest& guest);
   void open();
   void release();
+  void leave_trace() const noexcept;
   /// Throws once `abort` or `cancel` has been called more than `before` times.
   void throw_if_aborted(std::uint64_t before) const;
 
@@ -146,6 +150,9 @@ class Member : public std::enable_shared_from_this<Member> {
   std::optional<plan::Hosts> hosts_;
   UniqueId id_;
   Progress progress_;
+  const std::shared_ptr<Descendants> descendants_ = std::make_shared<Descendants>();
+  /// Those of each communicator that this one descends from by `split`.
+  std::vector<std::weak_ptr<Descendants>> ancestors_;
   /// During the set-up for a `shrink`.
   std::optional<RetryCheck::Past> past_;
   std::vector<Survivor> survivors_;

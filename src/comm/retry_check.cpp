@@ -51,14 +51,17 @@ Standing RetryCheck::standing_of(const Past& past) {
   const auto is_used = [](std::uint64_t count) { return count != 0; };
   const bool failed_in_message =
       position.failed_call != 0 && position.failed_collective.kind() == CallKind::none;
-  const bool has_messages = failed_in_message || std::ranges::any_of(position.sent, is_used) ||
-                            std::ranges::any_of(position.received, is_used) ||
-                            (past.earlier && past.earlier->suspects_messages_);
+  const bool has_messages =
+      failed_in_message || std::ranges::any_of(position.sent, is_used) ||
+      std::ranges::any_of(position.received, is_used) ||
+      (past.earlier && past.earlier->suspects_messages_) ||
+      std::ranges::any_of(past.latest_calls, is_point_to_point, &Signature::kind);
   const auto flag = [](bool holds) { return static_cast<std::uint8_t>(holds); };
-  return {position.collectives,       past.last_finished_call,
-          position.failed_collective, balance,
-          flag(past.has_failed),      flag(failed_in_message),
-          flag(has_messages),         flag(past.earlier != nullptr)};
+  return {position.collectives,        past.last_finished_call,
+          position.failed_collective,  balance,
+          flag(past.has_failed),       flag(failed_in_message),
+          flag(has_messages),          flag(past.earlier != nullptr),
+          flag(past.descendant_failed)};
 }
 
 RetryCheck::RetryCheck(const Past& past, const std::vector<Standing>& standings) {
@@ -78,7 +81,8 @@ RetryCheck::RetryCheck(const Past& past, const std::vector<Standing>& standings)
       lead != 0 || (behind->failed_in_message != 0 && progress(*behind) != progress(*ahead));
   const bool is_apart = any_has(standings, &Standing::has_failed) && (differ || balance != 0);
   const bool was_apart = any_has(standings, &Standing::was_out_of_step);
-  if (standings.size() == 1 || (!is_apart && !was_apart)) return;
+  const bool is_unknown = any_has(standings, &Standing::descendant_failed);
+  if (standings.size() == 1 || (!is_apart && !was_apart && !is_unknown)) return;
 
   const auto spell = [&](auto each) {
     const std::ptrdiff_t rank = each - standings.begin();
@@ -88,10 +92,14 @@ RetryCheck::RetryCheck(const Past& past, const std::vector<Standing>& standings)
   reason_ = concat("before shrink, ", spell(behind), differ ? ", but " : ", and ", spell(ahead),
                    balance != 0 ? ", and messages were on their way" : "");
   std::ranges::sort(ranks_);
+  if (!is_apart && is_unknown)
+    reason_ =
+        "before shrink, a communicator that was split from the old one failed, perhaps in "
+        "different steps";
   if (!is_apart && past.earlier)
     reason_ = concat("in an earlier communicator, ", past.earlier->reason_);
   suspects_messages_ = any_has(standings, &Standing::has_messages);
-  choose_suspects(past, standings, lead == 1 && !was_apart && !suspects_messages_);
+  choose_suspects(past, standings, lead == 1 && !was_apart && !is_unknown && !suspects_messages_);
   is_armed_ = true;
 }
 
@@ -113,7 +121,7 @@ void RetryCheck::choose_suspects(const Past& past, const std::vector<Standing>& 
   };
   if (past.earlier) std::ranges::for_each(past.earlier->suspects_, suspect);
   std::ranges::for_each(standings, suspect, &Standing::failed_collective);
-  std::ranges::for_each(past.latest_calls, suspect, &control::PostedCall::signature);
+  std::ranges::for_each(past.latest_calls, suspect);
 }
 
 std::optional<Error> RetryCheck::check(const Call& call, std::uint64_t number) {

@@ -12,7 +12,6 @@
 #include "allfold/communicator.hpp"
 #include "base/call.hpp"
 #include "base/position.hpp"
-#include "control/board.hpp"
 
 namespace allfold::comm {
 
@@ -25,9 +24,11 @@ class RetryCheck {
     /// The survivors, ascending.
     std::vector<int> members;
     bool has_failed = false;
+    bool descendant_failed = false;
     std::uint64_t last_finished_call = 0;
     Position position;
-    std::vector<control::PostedCall> latest_calls;
+    /// On it and on its descendants.
+    std::vector<Signature> latest_calls;
     /// That communicator's own check, if the ranks may still be at different steps.
     std::shared_ptr<const RetryCheck> earlier;
   };
@@ -43,6 +44,7 @@ class RetryCheck {
     std::uint8_t failed_in_message;
     std::uint8_t has_messages;
     std::uint8_t was_out_of_step;
+    std::uint8_t descendant_failed;
   };
 
   static Standing standing_of(const Past& past);

@@ -67,6 +67,20 @@ TEST_F(AcrossHosts, ARetryIsAlsoRefusedOnASplitAndWithACountThatFollowsTheRanks)
   });
 }
 
+TEST_F(AcrossHosts, ARetryIsRefusedIfTheStepsRanOnASplitOfWhatShrinks) {
+  for (const bool is_kept : {false, true}) {
+    const auto finished = shared<std::atomic<bool>>();
+    on_hosts("aab", [&](Communicator& world) {
+      Communicator comm = world.split(0, 0);
+      fail_in_different_steps(comm, *finished);
+      if (!comm) return;
+      if (!is_kept) comm = {};
+      Communicator part = world.shrink().split(0, 0);
+      expect_error<MismatchError>([&] { sum_of(part, 1); }, {"split from the old one"});
+    });
+  }
+}
+
 TEST_F(AcrossHosts, ARetryIsRefusedIfOneRankFailedInAMessageAndOneInTheNextCollective) {
   on_hosts("aaa", [&](Communicator& comm) {
     std::array data{0};
