@@ -106,6 +106,7 @@ class Rank:
             raise
 
     def shrink(self, check_retry):
+        self.report("shrinking", step=self.step, shrinks=self.shrinks)
         if self.shrinks == 0 and self.rank in self.plan.killed_in_shrink:
             signal.setitimer(signal.ITIMER_REAL, self.plan.killed_in_shrink[self.rank])
         with self.blaming(self.members, "refused"), self.comm as failed:
@@ -113,7 +114,7 @@ class Rank:
         parent = self.members
         self.members = [parent[each.old_rank] for each in self.comm.survivors]
         self.shrinks += 1
-        self.report("shrunk", step=self.step, shrinks=self.shrinks, parent=parent, to=self.members)
+        self.report("shrunk", shrinks=self.shrinks, parent=parent, to=self.members)
 
     def catch_up(self):
         latest = np.array([self.step])

@@ -28,7 +28,8 @@ def _check_errors(plan, of):
     # A rank that has ended its program, or could not go on, is missed by those that still call.
     guilty |= {event["rank"] for event in of("gave up") + of("refused")}
     gone = {event["rank"] for event in of("finished")}
-    retried_steps = {event["step"] for event in of("shrunk") if event["shrinks"] == 1}
+    # A rank may be killed between the end of its shrink and its report of that.
+    retried_steps = {event["step"] for event in of("shrinking") if event["shrinks"] == 0}
     for error in of("error"):
         blamed = set(error["blamed"])
         allowed = guilty | (gone if error["shrinks"] else set())
