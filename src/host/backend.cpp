@@ -21,6 +21,11 @@ class HostBackend final : public Backend {
     regions_.require_on_host(argument, data);
   }
 
+  void check_buffer_on(Stream /*stream*/, const char* argument, const void* data,
+                       std::size_t bytes) override {
+    check_buffer(argument, data, bytes);
+  }
+
   void run(const Call& call) override {
     if (!worker.busy()) return run_alone(engine, call);
     const Submission submission{this, call};

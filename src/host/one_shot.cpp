@@ -68,7 +68,7 @@ class OneShot {
   }
 
   /// Writes the current step of this rank's output. False if that was the last.
-  bool deliver() {
+  [[gnu::always_inline]] bool deliver() {
     const Lending::Reading reading(engine_.lending, call_, any_lent_);
     if (is_reduction(call_.kind)) {
       reduce();
@@ -177,7 +177,7 @@ class OneShot {
     engine_.session.throw_if_failed();
   }
 
-  void stage_for(int peer) const {
+  [[gnu::always_inline]] void stage_for(int peer) const {
     const auto [offset, bytes] = route_.outgoing(peer).step(at_, step_);
     if (bytes == 0 || engine_.size == 1) return;
     std::byte* to = staging(engine_.rank, peer, rounds_.next());

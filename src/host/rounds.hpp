@@ -44,17 +44,17 @@ class Rounds {
   [[nodiscard]] std::uint64_t next() const { return engine_.round + 1; }
 
   /// Posts the next round. The result is for `co_await`, after which comes `passed` or `agree`.
-  Condition post() {
+  [[gnu::always_inline]] Condition post(bool more_follow = false) {
     // A rank that has failed by now cannot finish, and may have reused a buffer that it lent.
     engine_.lending.check_lenders(call_);
     const std::uint64_t round = ++engine_.round;
     const Scratch& scratch = engine_.scratch;
     scratch.header(engine_.rank, round).round.store(round, std::memory_order_release);
-    return scratch.all_posted(engine_.rank, round);
+    return scratch.all_posted(engine_.rank, round, more_follow);
   }
 
   /// The same for the call's first round, which carries its signature.
-  Condition post_first(bool more_follow) {
+  [[gnu::always_inline]] Condition post_first(bool more_follow) {
     RoundHeader& header = engine_.scratch.header(engine_.rank, next());
     std::uint64_t& scalar = engine_.scalars[engine_.rank];
     scalar = call_.scalar_address == nullptr
@@ -62,9 +62,7 @@ class Rounds {
                  : numeric::load_scalar(call_.type, call_.scalar_address);
     header.signature = call_.signature;
     header.scalar = scalar;
-    Condition posted = post();
-    posted.more_follow = more_follow;
-    return posted;
+    return post(more_follow);
   }
 
   /// Only the last rank to post can end another's wait, and it gets here at once.

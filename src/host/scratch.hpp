@@ -100,9 +100,14 @@ class Scratch {
     return mailboxes_ + (from * ranks_ + to) * mailbox_bytes_;
   }
   /// That every rank but `rank`, which has, has posted the round.
-  [[nodiscard]] Condition all_posted(int rank, std::uint64_t round) const {
-    if (ranks_ == 2) return {&header(1 - rank, round).round, round, 1 - rank};
-    return {&header(0, round).round, round, 0, static_cast<int>(ranks_), 2 * header_bytes_};
+  [[nodiscard]] Condition all_posted(int rank, std::uint64_t round, bool more_follow) const {
+    if (ranks_ == 2) return {&header(1 - rank, round).round, round, 1 - rank, 1, 0, more_follow};
+    return {&header(0, round).round,
+            round,
+            0,
+            static_cast<int>(ranks_),
+            static_cast<std::uint32_t>(2 * header_bytes_),
+            more_follow};
   }
   [[nodiscard]] std::byte* packet(int rank, std::uint64_t round) const {
     return reinterpret_cast<std::byte*>(&header(rank, round)) + offsetof(RoundHeader, packet);

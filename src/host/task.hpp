@@ -19,7 +19,7 @@ using Counter = std::atomic<std::uint64_t>;
 /// That the counters of some consecutive ranks have all reached `target`.
 struct Condition {
   [[nodiscard]] bool reached_by(int index) const {
-    const auto* counter = reinterpret_cast<const std::byte*>(first) + index * stride;
+    const auto* counter = reinterpret_cast<const std::byte*>(first) + std::size_t{stride} * index;
     return reinterpret_cast<const Counter*>(counter)->load(std::memory_order_acquire) >= target;
   }
   [[nodiscard]] bool met() const {
@@ -37,7 +37,7 @@ struct Condition {
   int first_rank = 0;
   int ranks = 1;
   /// Bytes from one rank's counter to the next one's.
-  std::size_t stride = 0;
+  std::uint32_t stride = 0;
   /// Whether the call will need all these ranks again.
   bool more_follow = false;
 };
@@ -69,7 +69,16 @@ class Task {
     std::suspend_always final_suspend() noexcept { return {}; }
     void return_void() {}
     void unhandled_exception() { thrown = std::current_exception(); }
-    Awaiter await_transform(Condition next) { return {condition = next}; }
+    Awaiter await_transform(const Condition& next) {
+      // Field by field: a wider copy would wait for the stores that have just built it.
+      condition.first = next.first;
+      condition.target = next.target;
+      condition.first_rank = next.first_rank;
+      condition.ranks = next.ranks;
+      condition.stride = next.stride;
+      condition.more_follow = next.more_follow;
+      return {condition};
+    }
     std::suspend_always await_transform(Pause /*pause*/) {
       condition = {.ranks = 0};
       return {};
