@@ -76,8 +76,8 @@ void Connection::end_after_silence(Seconds limit) const {
   set_option(socket_, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(milliseconds));
 }
 
-// The other end waits ever longer before it sends a packet again. So it may give up at its limit
-// though the path was only down for half of that, and has been working since.
+// The other end may have closed the connection meanwhile, with its last words undelivered. And as
+// it waits ever longer before it sends a packet again, it may give up well after the path is back.
 bool Connection::look_for_silence() {
   tcp_info info{};
   socklen_t size = sizeof info;
@@ -86,8 +86,7 @@ bool Connection::look_for_silence() {
   unsigned limit = 0;
   size = sizeof limit;
   getsockopt(socket_.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &limit, &size);
-  if (info.tcpi_last_ack_recv >= limit / 2)
-    in_doubt_until_ = Clock::now() + std::chrono::milliseconds{limit} + std::chrono::seconds{2};
+  in_doubt_until_ = Clock::now() + std::chrono::milliseconds{limit} + std::chrono::seconds{2};
   return true;
 }
 

@@ -24,8 +24,7 @@ class Connection {
     closed,
     /// The other host knows nothing of it, or of the port.
     reset,
-    /// The same, at the end of a silence, or soon after one so long that the other host may have
-    /// given the connection up.
+    /// The same, soon after packets went unanswered.
     reset_after_silence,
     /// The other host did not answer, or something on the way answered in its place.
     silence,

@@ -174,7 +174,7 @@ void Overlay::tell_neighbours() {
   const control::Report report = report_on(session_.rank(), 0);
   const std::uint64_t latest = report.calls.empty() ? 0 : report.calls.back().number;
   // The kernel's probes are too rare to show both ends a short silence.
-  const Seconds longest_pause = silence_ < Seconds{5} ? Seconds{0.2} : Seconds::max();
+  constexpr Seconds longest_pause{0.2};
   for (Link& link : links_) {
     link.connection.look_for_silence();
     if (!link.is_up_to_date() ||

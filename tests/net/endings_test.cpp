@@ -68,9 +68,10 @@ TEST_F(ProcessesAcrossHosts, RanksThatLeaveInGoodOrderAreNeverCalledDead) {
       comm.barrier();
       if (comm.rank() % 5 != 1) return;
       wait_until([&] { return comm.lost_ranks().size() >= 4; });
+      const std::array sent{0};
       std::array data{comm.rank()};
       group([&] {
-        comm.send(std::array{0}, (comm.rank() + 5) % 15);
+        comm.send(sent, (comm.rank() + 5) % 15);
         comm.recv(data, (comm.rank() + 10) % 15);
       });
       EXPECT_EQ(data[0], 0);
@@ -81,8 +82,6 @@ TEST_F(ProcessesAcrossHosts, RanksThatLeaveInGoodOrderAreNeverCalledDead) {
 TEST_F(ProcessesAcrossHosts, ARankShortOfDescriptorsIsNamedEvenIfItComesLate) {
   for (const double delay : {0.0, 0.3}) {
     on_hosts("abcdef", [&](Communicator& comm) {
-      // UBSan needs descriptors to check a type that it has not seen yet.
-      expect_error<ResourceError>([] { ResourceError("").raise(); });
       comm.barrier();
       rlimit before{};
       getrlimit(RLIMIT_NOFILE, &before);
