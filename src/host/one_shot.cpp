@@ -68,7 +68,7 @@ class OneShot {
   }
 
   /// Writes the current step of this rank's output. False if that was the last.
-  [[gnu::always_inline]] bool deliver() {
+  bool deliver() {
     const Lending::Reading reading(engine_.lending, call_, any_lent_);
     if (is_reduction(call_.kind)) {
       reduce();
@@ -84,7 +84,7 @@ class OneShot {
   /// A lender must know that all have finished reading. And in an uneven all-to-all, only its
   /// receiver knows of a piece with the wrong count.
   [[nodiscard]] bool needs_closing_round() const {
-    return any_lent_ || call_.kind == CallKind::all_to_all_uneven;
+    return any_lent_ || (call_.kind == CallKind::all_to_all_uneven && !again_);
   }
 
   /// Fills the closing round's slot.
@@ -177,7 +177,7 @@ class OneShot {
     engine_.session.throw_if_failed();
   }
 
-  [[gnu::always_inline]] void stage_for(int peer) const {
+  void stage_for(int peer) const {
     const auto [offset, bytes] = route_.outgoing(peer).step(at_, step_);
     if (bytes == 0 || engine_.size == 1) return;
     std::byte* to = staging(engine_.rank, peer, rounds_.next());
@@ -227,7 +227,7 @@ class OneShot {
            at_ + 2 * step_ <= longest_;
   }
 
-  void copy() {
+  [[gnu::always_inline]] void copy() {
     // Each rank starts with its own piece, which spreads the readers over the senders.
     for (int turn = 0, peer = engine_.rank; turn < engine_.size;
          ++turn, peer = peer + 1 == engine_.size ? 0 : peer + 1) {
@@ -274,16 +274,14 @@ Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
   shot.open();
   co_await rounds.post_first(shot.takes_several_rounds());
   shot.take_stock();
-  while (shot.deliver()) {
-    shot.stage();
-    co_await rounds.post();
-    rounds.passed();
-  }
-  if (!shot.needs_closing_round()) co_return;
-  shot.close();
-  co_await rounds.post();
-  rounds.passed();
-  for (bool more = shot.starts_again(); more; more = shot.deliver()) {
+  for (;;) {
+    if (!shot.deliver()) {
+      if (!shot.needs_closing_round()) co_return;
+      shot.close();
+      co_await rounds.post();
+      rounds.passed();
+      if (!shot.starts_again()) co_return;
+    }
     shot.stage();
     co_await rounds.post();
     rounds.passed();

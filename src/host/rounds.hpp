@@ -69,7 +69,7 @@ class Rounds {
   void passed() const { engine_.wake_all(); }
 
   /// After the first round: fails unless every rank has made the same call.
-  void agree() {
+  [[gnu::always_inline]] void agree() {
     passed();
     for (int peer = 0; peer < engine_.size; ++peer) {
       if (peer == engine_.rank) continue;
