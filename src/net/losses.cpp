@@ -108,7 +108,10 @@ void Losses::check_blocked(const Job& job, const std::vector<int>& lost, Clock::
   std::vector<int> needed = lost;
   std::erase_if(needed, [&](int rank) { return !needs(job, rank, now); });
   if (!needed.empty()) session.fail_for(needed, job.call);
-  if (job.collective == 0 || session.cuts().count() == 0) return;
+  // A call that does not use the path which has failed ends on all ranks, if it is given the time.
+  constexpr Seconds time_to_finish{0.4};
+  if (job.collective == 0 || session.cuts().count() == 0 || now - job.since < time_to_finish)
+    return;
   session.fail(session.cuts().error(session.rank(), {job.call.number, 0, job.call.signature}));
   session.throw_if_failed();
 }
