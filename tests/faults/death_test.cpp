@@ -19,8 +19,9 @@ struct Scene {
   std::array<std::atomic<double>, 8> failed_at;
 };
 
+/// They may have failed in different calls, and all begin a new step.
 void expect_survivors(Communicator& comm, int size) {
-  Communicator smaller = comm.shrink({}, cpu());
+  Communicator smaller = comm.shrink({}, cpu(), {.check_retry = false});
   EXPECT_EQ(smaller.size(), size);
   exercise_all_reduce(smaller, {1000});
 }

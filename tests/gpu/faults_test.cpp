@@ -156,7 +156,8 @@ void lose_rank_1(Communicator& parent, int signal, ErrorKind kind) {
       if (i == 40 && comm.rank() == 1) raise(signal);
     }
   });
-  Communicator survivors = comm.shrink();
+  // They may have failed in different calls, and all begin a new step.
+  Communicator survivors = comm.shrink({}, {}, {.check_retry = false});
   EXPECT_EQ(survivors.size(), 2);
   expect_working(survivors);
   if (signal == SIGSTOP && comm.rank() == 0) kill(victim, SIGKILL);

@@ -50,7 +50,8 @@ TEST_F(AcrossHosts, DisagreementFailsEveryRankAndShrinkMendsIt) {
     for (const auto& each : cases) {
       expect_failure<MismatchError>(comm, [&] { each.second(comm, comm.rank() == 3); },
                                     {"rank 3 passed", each.first});
-      comm = comm.shrink();
+      // A rank that only sends may fail a call later than the others.
+      comm = comm.shrink({}, {}, {.check_retry = false});
       ASSERT_EQ(comm.size(), 5);
     }
     exercise_all_reduce(comm, {100});
@@ -127,7 +128,8 @@ TEST_F(ProcessesAcrossHosts, AKilledRankIsNamedInEveryCallAtSeededMoments) {
           },
           {"rank " + std::to_string(victim) + " died"});
       EXPECT_EQ(error.ranks(), std::vector{victim});
-      Communicator rest = comm.shrink();
+      // The kill may part the survivors by a call. What follows is a new step on all of them.
+      Communicator rest = comm.shrink({}, {}, {.check_retry = false});
       EXPECT_EQ(rest.size(), 3);
       exercise_all_reduce(rest, {100});
     });
