@@ -18,6 +18,15 @@ struct Position {
   std::uint64_t failed_call = 0;
   /// The first collective that did not finish; its kind is `none` if all did.
   Signature failed_collective{};
+
+  static Position start(int ranks) {
+    return {.sent = std::vector<std::uint64_t>(ranks),
+            .received = std::vector<std::uint64_t>(ranks)};
+  }
+  /// Adds a call that has finished.
+  void count(CallKind kind, int peer) {
+    ++(kind == CallKind::send ? sent[peer] : kind == CallKind::recv ? received[peer] : collectives);
+  }
 };
 
 }  // namespace allfold

@@ -22,7 +22,7 @@ void Progress::settle() {
     if (!call.request.done()) return false;
     try {
       call.request.wait();
-      count(done_, call.signature.kind(), call.peer);
+      done_.count(call.signature.kind(), call.peer);
     } catch (...) {
       miss(done_, call.number, call.signature);
     }

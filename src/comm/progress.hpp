@@ -13,15 +13,13 @@ namespace allfold::comm {
 /// For the holder of a member's turn. It is told of each call once, in the order of their numbers.
 class Progress {
  public:
-  explicit Progress(int ranks = 0)
-      : done_{.sent = std::vector<std::uint64_t>(ranks),
-              .received = std::vector<std::uint64_t>(ranks)} {}
+  explicit Progress(int ranks = 0) : done_(Position::start(ranks)) {}
 
   [[nodiscard]] std::uint64_t calls() const { return calls_; }
 
   void finish(const Call& call) {
     ++calls_;
-    count(done_, call.kind, call.root);
+    done_.count(call.kind, call.root);
   }
   /// Only the first call or group that fails shows how far the program got.
   void miss(const Call& call) {
@@ -47,11 +45,6 @@ class Progress {
     int peer;
   };
 
-  static void count(Position& position, CallKind kind, int peer) {
-    ++(kind == CallKind::send   ? position.sent[peer]
-       : kind == CallKind::recv ? position.received[peer]
-                                : position.collectives);
-  }
   static void miss(Position& position, std::uint64_t number, const Signature& signature);
   void settle();
 

@@ -89,8 +89,7 @@ bool Board::post_failure(int rank, const Error& error) const {
   FailureReport& report = slot(rank).report;
   if (report.claimed.exchange(1) != 0) return false;
   report.store(error);
-  if (error.kind() == ErrorKind::mismatch || error.kind() == ErrorKind::timeout)
-    header().failure.offer(rank);
+  if (fails_every_rank(error)) header().failure.offer(rank);
   report.posted.store(1);
   ++header().failed_ranks;
   return true;

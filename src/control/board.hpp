@@ -21,6 +21,11 @@ constexpr bool is_error_kind(std::uint32_t number) {
   return number <= static_cast<std::uint32_t>(ErrorKind::cuda);
 }
 
+/// Any other error fails only the calls that need the rank which has it.
+inline bool fails_every_rank(const Error& error) {
+  return error.kind() == ErrorKind::mismatch || error.kind() == ErrorKind::timeout;
+}
+
 /// Of two reports on one rank, the lower stands. Only a replica has the last two, for a rank that
 /// has either left or died: `vanished` if that was found as the path to it came back.
 enum class Presence : std::uint8_t { present, left, dead, vanished, ended };

@@ -73,8 +73,7 @@ void Session::fail(const Error& error) noexcept {
 
 void Session::report(const Error& error) noexcept {
   // One that every rank shares is read from the header, so that all tell of the same.
-  const bool is_shared = error.kind() == ErrorKind::mismatch || error.kind() == ErrorKind::timeout;
-  if (board_.post_failure(rank_, error) && !is_shared) failed_.store(true);
+  if (board_.post_failure(rank_, error) && !fails_every_rank(error)) failed_.store(true);
   // Another thread of this rank may be writing the report.
   while (!failed()) std::this_thread::yield();
 }

@@ -9,28 +9,27 @@ namespace {
 /// long as bytes keep coming, with gaps of up to this. TCP sends a lost packet again after 0.2 s.
 constexpr Seconds usual_gap{0.45};
 
+/// Ranks tell each other their numbers of messages modulo 2^16.
+std::uint16_t as_reported(std::uint64_t messages) { return static_cast<std::uint16_t>(messages); }
+
 /// Whether `rank` cannot finish the collective before every rank has begun it.
 bool waits_for_all(const Call& call, int rank) {
   return (call.kind != CallKind::reduce && call.kind != CallKind::gather) || rank == call.root;
 }
 
-}  // namespace
-
-void Losses::count_finished(const Call& call) {
-  if (call.kind == CallKind::send) {
-    ++sends_[call.root];
-  } else if (call.kind == CallKind::recv) {
-    ++receives_[call.root];
-  } else {
-    ++collectives_;
-  }
+void check_cuts(control::Session& session, const Call& call) {
+  if (session.cuts().count() == 0) return;
+  session.fail(session.cuts().error(session.rank(), {call.number, 0, call.signature}));
+  session.throw_if_failed();
 }
 
+}  // namespace
+
 control::Finished Losses::finished() const {
-  control::Finished finished{{workshop_.session.rank(), collectives_}, {}};
-  for (std::size_t peer = 0; peer < sends_.size(); ++peer) {
-    if (sends_[peer] != 0)
-      finished.sends.push_back({static_cast<std::uint16_t>(peer), sends_[peer]});
+  control::Finished finished{{workshop_.session.rank(), done_.collectives}, {}};
+  for (std::size_t peer = 0; peer < done_.sent.size(); ++peer) {
+    if (const std::uint16_t sends = as_reported(done_.sent[peer]); sends != 0)
+      finished.sends.push_back({static_cast<std::uint16_t>(peer), sends});
   }
   return finished;
 }
@@ -40,7 +39,7 @@ std::optional<bool> Losses::has_done_its_part(int rank, const Call& call,
   if (call.kind == CallKind::send) return false;
   const control::LastCounts& last = workshop_.session.board().slot(rank).last;
   if (const std::uint64_t sends = last.sends.load(); sends != 0) {
-    if (call.kind == CallKind::recv) return sends - 1 != receives_[rank];
+    if (call.kind == CallKind::recv) return sends - 1 != as_reported(done_.received[rank]);
     return last.collectives.load() - 1 >= collective;
   }
   const std::uint64_t begun = last.begun_by_all.load();
@@ -52,10 +51,7 @@ void Losses::check_new(const Call& call, std::uint64_t collective) const {
   control::Session& session = workshop_.session;
   if (call.kind == CallKind::send) return session.check_receiver(call);
   if (call.kind == CallKind::recv || !session.has_heard_of_loss()) return;
-  if (session.cuts().count() > 0) {
-    session.fail(session.cuts().error(session.rank(), {call.number, 0, call.signature}));
-    session.throw_if_failed();
-  }
+  check_cuts(session, call);
   std::vector<int> needed = session.lost_ranks();
   std::erase_if(needed, [&](int rank) {
     return has_done_its_part(rank, call, collective).value_or(!waits_for_all(call, rank));
@@ -110,10 +106,7 @@ void Losses::check_blocked(const Job& job, const std::vector<int>& lost, Clock::
   if (!needed.empty()) session.fail_for(needed, job.call);
   // A call that does not use the path which has failed ends on all ranks, if it is given the time.
   constexpr Seconds time_to_finish{0.4};
-  if (job.collective == 0 || session.cuts().count() == 0 || now - job.since < time_to_finish)
-    return;
-  session.fail(session.cuts().error(session.rank(), {job.call.number, 0, job.call.signature}));
-  session.throw_if_failed();
+  if (job.collective != 0 && now - job.since >= time_to_finish) check_cuts(session, job.call);
 }
 
 }  // namespace allfold::net

@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include "base/position.hpp"
 #include "control/wire.hpp"
 #include "net/job.hpp"
 
@@ -15,7 +16,7 @@ class Losses {
  public:
   explicit Losses(const Workshop& workshop) : workshop_(workshop) {}
 
-  void count_finished(const Call& call);
+  void count_finished(const Call& call) { done_.count(call.kind, call.root); }
   /// What the peers need to know of this rank, once it is lost to them.
   [[nodiscard]] control::Finished finished() const;
 
@@ -38,10 +39,7 @@ class Losses {
   [[nodiscard]] Seconds longest_gap() const;
 
   const Workshop& workshop_;
-  std::uint64_t collectives_ = 0;
-  /// By peer, modulo 2^16.
-  std::vector<std::uint16_t> sends_ = std::vector<std::uint16_t>(workshop_.session.size());
-  std::vector<std::uint16_t> receives_ = sends_;
+  Position done_ = Position::start(workshop_.session.size());
   /// By rank: when a job was first found waiting for it after its loss.
   std::map<int, Clock::time_point> awaited_since_;
 };
