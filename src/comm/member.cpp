@@ -87,6 +87,7 @@ void Member::check_retry(const Call& call) {
   progress_.miss(call);
   session_->fail(*error);
   backend_->notice_failure();
+  discard_output(call);
   error->raise();
 }
 

@@ -237,6 +237,24 @@ TEST_F(FailedCalls, ProcessesThatHaveFinishedMayEndAtOnce) {
   });
 }
 
+TEST_F(FailedCalls, ProcessesFillTheOutputOfARefusedRetry) {
+  on_ranks({.processes = 2}, [](Communicator& comm) {
+    Communicator host = on_host(comm);
+    const OwnStream stream;
+    const OnDevice values(std::vector<int>(8, 5), stream.get());
+    if (comm.rank() == 0) comm.send(values, 1, stream.get());
+    comm.synchronize();
+    host.barrier();
+    comm.abort();
+    Communicator rest = comm.shrink();
+    if (rest.rank() == 1) {
+      EXPECT_THROW(rest.recv(values, 0, stream.get()), MismatchError);
+      EXPECT_EQ(values.read(), std::vector<int>(8, -1));
+    }
+    host.barrier();
+  });
+}
+
 TEST_F(FailedCalls, ProcessesCannotSendToARankThatHasLeft) {
   on_ranks({.processes = 2}, [](Communicator& comm) {
     Communicator host = on_host(comm);
