@@ -69,18 +69,17 @@ Fetching::Policy fetching_policy(const plan::HostTopology& topology) {
 
 }  // namespace
 
-Lending::Reading::Reading(const Lending& lending, const Call& call, bool borrows) {
-  if (!borrows) return;
-  auto& flag = lending.scratch_.whereabouts(lending.session_.rank()).reading;
+std::atomic<std::uint32_t>& Lending::begin_reading(const Call& call) const {
+  auto& flag = scratch_.whereabouts(session_.rank()).reading;
   // Pairs with wait_for_readers: either the lender sees this flag, or this rank sees the failure.
   flag.store(1);
   try {
-    lending.check_lenders(call);
+    check_lenders(call);
   } catch (...) {
     flag.store(0);
     throw;
   }
-  flag_ = &flag;
+  return flag;
 }
 
 void Lending::fail_if_lender_failed(const Call& call) const {

@@ -24,7 +24,8 @@ class Lending {
   class Reading {
    public:
     /// Does nothing unless `borrows`.
-    Reading(const Lending& lending, const Call& call, bool borrows);
+    Reading(const Lending& lending, const Call& call, bool borrows)
+        : flag_(borrows ? &lending.begin_reading(call) : nullptr) {}
     Reading(const Reading&) = delete;
     Reading& operator=(const Reading&) = delete;
     ~Reading() {
@@ -32,7 +33,7 @@ class Lending {
     }
 
    private:
-    std::atomic<std::uint32_t>* flag_ = nullptr;
+    std::atomic<std::uint32_t>* flag_;
   };
 
   /// Collective.
@@ -77,6 +78,8 @@ class Lending {
     std::shared_ptr<const Mapping> mapping;
   };
 
+  /// Sets the flag that lenders wait for, and returns it.
+  [[nodiscard]] std::atomic<std::uint32_t>& begin_reading(const Call& call) const;
   void fail_if_lender_failed(const Call& call) const;
   [[nodiscard]] Loan make_loan(const void* data, std::size_t bytes, bool within_process) const;
 

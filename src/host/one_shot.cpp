@@ -14,6 +14,9 @@ bool has_pieces(CallKind kind) {
          kind == CallKind::all_to_all;
 }
 
+/// A call in packets (`ll`) is even and lends nothing. It is compiled apart, since it is so short
+/// that the tests for all else would show in its time.
+template <bool IsLl>
 class OneShot {
  public:
   OneShot(Engine& engine, const Call& call, plan::HostPlan plan)
@@ -30,20 +33,21 @@ class OneShot {
 
   /// Fills the first round's slot.
   void open() {
-    if (!is_ll()) make_offer();
+    if (!IsLl) make_offer();
     rounds_.report(plan_.choice, lent_);
     stage();
   }
 
   /// As far as this rank can tell before the first.
   [[nodiscard]] bool takes_several_rounds() const {
+    if (IsLl) return longest_ > step_;
     return lent_ || (call_.uneven ? call_.kind == CallKind::all_to_all_uneven : longest_ > step_);
   }
 
   /// Reads what the others said in the first round.
   void take_stock() {
     rounds_.agree();
-    if (is_ll()) return reclaim_next_packet();
+    if (IsLl) return reclaim_next_packet();
     rounds_.collect_offers();
     if (call_.uneven) read_pieces();
     bool all_lent = true;
@@ -59,7 +63,8 @@ class OneShot {
 
   /// Copies the current step of this rank's input into its next slot.
   void stage() const {
-    if (lent_ || exchanged_ || !route_.sends(engine_.rank) || is_left_out(engine_.rank)) return;
+    if (!IsLl && (lent_ || exchanged_ || is_left_out(engine_.rank))) return;
+    if (!route_.sends(engine_.rank)) return;
     if (!route_.addressed()) return stage_for(0);
     // Downwards, so that the line with the flag, which the others poll, is written last.
     for (int peer = engine_.size - 1; peer >= 0; --peer) {
@@ -69,14 +74,14 @@ class OneShot {
 
   /// Writes the current step of this rank's output. False if that was the last.
   bool deliver() {
-    const Lending::Reading reading(engine_.lending, call_, any_lent_);
+    const Lending::Reading reading(engine_.lending, call_, !IsLl && any_lent_);
     if (is_reduction(call_.kind)) {
       reduce();
     } else {
       exchanged_ = can_exchange();
       copy();
     }
-    if (!is_ll()) ++(route_.addressed() ? engine_.mailbox_turn : engine_.slot_turn);
+    if (!IsLl) ++(route_.addressed() ? engine_.mailbox_turn : engine_.slot_turn);
     at_ += step_;
     return at_ < longest_;
   }
@@ -84,7 +89,7 @@ class OneShot {
   /// A lender must know that all have finished reading. And in an uneven all-to-all, only its
   /// receiver knows of a piece with the wrong count.
   [[nodiscard]] bool needs_closing_round() const {
-    return any_lent_ || (call_.kind == CallKind::all_to_all_uneven && !again_);
+    return !IsLl && (any_lent_ || (call_.kind == CallKind::all_to_all_uneven && !again_));
   }
 
   /// Fills the closing round's slot.
@@ -116,13 +121,13 @@ class OneShot {
     return Lending::is_through_kernel(engine_.offers[rank].input);
   }
   /// Whether the rank's data has arrived already.
-  [[nodiscard]] bool is_left_out(int rank) const { return again_ && !lends_through_kernel(rank); }
-
-  [[nodiscard]] bool is_ll() const { return plan_.choice.protocol == Protocol::ll; }
+  [[nodiscard]] bool is_left_out(int rank) const {
+    return !IsLl && again_ && !lends_through_kernel(rank);
+  }
 
   [[nodiscard]] std::byte* staging(int from, int to, std::uint64_t round) const {
     const Scratch& scratch = engine_.scratch;
-    if (is_ll()) return scratch.packet(from, round) + (route_.addressed() ? to * plan_.step : 0);
+    if (IsLl) return scratch.packet(from, round) + (route_.addressed() ? to * plan_.step : 0);
     return route_.addressed() ? scratch.mailbox(from, to, engine_.mailbox_turn)
                               : scratch.slot(from, engine_.slot_turn);
   }
@@ -183,7 +188,7 @@ class OneShot {
     std::byte* to = staging(engine_.rank, peer, rounds_.next());
     const std::byte* from = call_.input + offset;
     constexpr std::size_t head = sizeof(RoundHeader::packet);
-    if (is_ll() && bytes > head) {
+    if (IsLl && bytes > head) {
       std::memcpy(to + head, from + head, bytes - head);
       std::memcpy(to, from, head);
     } else if (route_.is_one_way(engine_.size)) {
@@ -194,7 +199,7 @@ class OneShot {
   }
 
   [[nodiscard]] Loan loan_of(int peer) const {
-    return any_lent_ && peer != engine_.rank ? engine_.offers[peer].input : 0;
+    return !IsLl && any_lent_ && peer != engine_.rank ? engine_.offers[peer].input : 0;
   }
 
   /// Where the current step lies in what `peer` has lent.
@@ -223,7 +228,7 @@ class OneShot {
   [[nodiscard]] bool can_exchange() const {
     const bool is_mutual = call_.kind == CallKind::all_to_all ||
                            (call_.kind == CallKind::all_gather && engine_.size == 2);
-    return rounds_.copier().cold() && is_mutual && !is_ll() && !any_lent_ && !again_ &&
+    return rounds_.copier().cold() && is_mutual && !IsLl && !any_lent_ && !again_ &&
            at_ + 2 * step_ <= longest_;
   }
 
@@ -238,7 +243,7 @@ class OneShot {
       if (const Loan loan = loan_of(peer); loan != 0) {
         refused_ |=
             !engine_.lending.copy(peer, loan, lent_offset(peer), bytes, to, rounds_.copier());
-      } else if (exchanged_ && peer != engine_.rank) {
+      } else if (!IsLl && exchanged_ && peer != engine_.rank) {
         const std::byte* next = call_.input + route_.outgoing(peer).offset + at_ + step_;
         rounds_.copier().exchange(to, staging(peer, engine_.rank, rounds_.latest()), next, bytes);
       } else if (const std::byte* from = source(peer, bytes); from != to) {
@@ -266,10 +271,9 @@ class OneShot {
   bool exchanged_ = false;
 };
 
-}  // namespace
-
-Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
-  OneShot shot(engine, call, plan);
+template <bool IsLl>
+Task run_one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
+  OneShot<IsLl> shot(engine, call, plan);
   Rounds& rounds = shot.rounds();
   shot.open();
   co_await rounds.post_first(shot.takes_several_rounds());
@@ -286,6 +290,13 @@ Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
     co_await rounds.post();
     rounds.passed();
   }
+}
+
+}  // namespace
+
+Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
+  return plan.choice.protocol == Protocol::ll ? run_one_shot<true>(engine, call, plan)
+                                              : run_one_shot<false>(engine, call, plan);
 }
 
 }  // namespace allfold::host
