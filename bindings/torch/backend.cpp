@@ -10,8 +10,11 @@
 
 namespace allfold::pytorch {
 
-Backend::Backend(StorePtr store, int rank, int size, Milliseconds timeout, Communicator shrunk)
-    : c10d::Backend(rank, size), seat_{std::move(store), rank, size, timeout} {
+Backend::Backend(StorePtr store, int rank, int size, Milliseconds timeout, std::string name,
+                 Communicator shrunk)
+    : c10d::Backend(rank, size),
+      name_(std::move(name)),
+      seat_{std::move(store), rank, size, timeout} {
   translating([&] {
     const UniqueId id = seat_.id_for("cpu");
     host_.comm = Communicator(size, rank, id, {Device::cpu(), timeout});
@@ -92,7 +95,7 @@ Backend::Ptr Backend::split(const StorePtr& store, const std::vector<int>& ranks
   // The groups of one split may be handed the same store.
   const auto apart = c10::make_intrusive<c10d::PrefixStore>(c10::str("from", ranks[0]), store);
   return c10::make_intrusive<Backend>(apart, own - ranks.begin(), ranks.size(),
-                                      options ? options->timeout : seat_.timeout.load());
+                                      options ? options->timeout : seat_.timeout.load(), name_);
 }
 
 Backend::Ptr Backend::shrink(const Sizes& excluded, int flags, const OptionsPtr& options) {
@@ -121,7 +124,8 @@ Backend::Ptr Backend::shrink(const Sizes& excluded, int flags, const OptionsPtr&
     // Several groups may be handed the same store.
     const auto store = c10::make_intrusive<c10d::PrefixStore>(
         c10::str("shrunk from", host.survivors()[0].old_rank), seat_.store);
-    const auto rest = c10::make_intrusive<Backend>(store, rank, size, timeout, std::move(host));
+    const auto rest =
+        c10::make_intrusive<Backend>(store, rank, size, timeout, name_, std::move(host));
     if (all_have_gpu) rest->gpu_.take_over(gpu_, exclude);
     return rest;
   });

@@ -21,7 +21,8 @@ class Backend final : public c10d::Backend {
   using Ptr = c10::intrusive_ptr<c10d::Backend>;
 
   /// Waits for the other ranks. `shrunk`, if it holds a rank, serves the collectives on the CPU.
-  Backend(StorePtr store, int rank, int size, Milliseconds timeout, Communicator shrunk = {});
+  Backend(StorePtr store, int rank, int size, Milliseconds timeout, std::string name,
+          Communicator shrunk = {});
   ~Backend() override;
 
   // In collectives.cpp.
@@ -72,7 +73,7 @@ class Backend final : public c10d::Backend {
   Ptr shrink(const Sizes& excluded, int flags, const OptionsPtr& options) override;
   void eagerConnectSingleDevice(at::Device device) override;
 
-  const std::string getBackendName() const override { return "allfold"; }
+  const std::string getBackendName() const override { return name_; }
   OptionsPtr getBackendOptions() override;
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return collectives_; }
@@ -98,6 +99,7 @@ class Backend final : public c10d::Backend {
   template <class Visit>
   void each_communicator(const Visit& visit);
 
+  std::string name_;
   Seat seat_;
   Link host_;
   std::shared_ptr<Post> post_;

@@ -36,8 +36,9 @@ PYBIND11_MODULE(_allfold_backend, module) {
 
   module.def(
       "create",
-      [](const Backend::StorePtr& store, int rank, int size, Milliseconds timeout) {
-        return c10::make_intrusive<Backend>(store, rank, size, timeout);
+      [](const Backend::StorePtr& store, int rank, int size, Milliseconds timeout,
+         const std::string& name) {
+        return c10::make_intrusive<Backend>(store, rank, size, timeout, name);
       },
       without_gil);
   module.def("named_group", [](const Backend::StorePtr& store, int rank, int size) {

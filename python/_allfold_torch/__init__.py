@@ -29,7 +29,7 @@ class _Plugins(dict[str, Any]):
 def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     from allfold.torch import _backend
 
-    backend = _backend.load().create(store, rank, size, timeout)
+    backend = _backend.load().create(store, rank, size, timeout, NAME)
     return _backend.in_named_group(backend, sys._getframe(1).f_locals)
 
 
