@@ -10,12 +10,18 @@
 namespace allfold::pytorch {
 namespace {
 
-/// PyTorch's own group calls every outside back end "custom", in DDP's logs for one. Python sees
-/// this as a plain ProcessGroup, which is the only kind that it coalesces for.
+/// PyTorch's own group calls every outside back end "custom", in DDP's logs for one, and may
+/// refuse it sequence numbers. Python sees this as a plain ProcessGroup, which is the only kind
+/// that it coalesces for.
 class NamedGroup final : public c10d::ProcessGroup {
  public:
   using ProcessGroup::ProcessGroup;
   const std::string getBackendName() const override { return "allfold"; }
+  std::uint64_t getSequenceNumberForGroup() override {
+    return getDefaultBackend()->getSequenceNumberForGroup();
+  }
+  // NOLINTNEXTLINE(modernize-use-override): only the older releases have it.
+  void setSequenceNumberForGroup() {}
 };
 
 }  // namespace
@@ -30,9 +36,16 @@ PYBIND11_MODULE(_allfold_backend, module) {
 
   py::class_<Backend, c10::intrusive_ptr<Backend>, c10d::Backend>(module, "Backend")
       // PyTorch asks these of any back end that can split, although only NCCL's has them. A
-      // subgroup here needs nothing from the ranks outside it, and has no options to inherit.
+      // subgroup here needs nothing from the ranks outside it.
       .def("perform_nocolor_split", [](const Backend&, const py::object&) {})
-      .def_property_readonly("options", [](const Backend&) { return py::none(); });
+      .def_property_readonly("options", &Backend::getBackendOptions)
+      // The rest is what programs expect of ProcessGroupGloo.
+      .def("_set_default_timeout", &Backend::setTimeout, py::arg("timeout"), without_gil)
+      .def("get_error", &Backend::getError, without_gil)
+      // Without it, `batch_isend_irecv` returns a work for each message, as it does on Gloo.
+      .def_property_readonly("supports_coalescing", [](const Backend& backend) {
+        return backend.getBackendName() != "gloo";
+      });
 
   module.def(
       "create",
@@ -41,9 +54,13 @@ PYBIND11_MODULE(_allfold_backend, module) {
         return c10::make_intrusive<Backend>(store, rank, size, timeout, name);
       },
       without_gil);
-  module.def("named_group", [](const Backend::StorePtr& store, int rank, int size) {
-    return c10::intrusive_ptr<c10d::ProcessGroup>(
-        c10::make_intrusive<NamedGroup>(store, rank, size));
-  });
+  module.def(
+      "named_group",
+      [](const Backend::StorePtr& store, int rank, int size) {
+        return c10::intrusive_ptr<c10d::ProcessGroup>(
+            c10::make_intrusive<NamedGroup>(store, rank, size));
+      },
+      // A store that is written in Python loses its methods with its Python object.
+      py::keep_alive<0, 1>());
   module.def("prepare_for_exit", &prepare_for_exit, without_gil);
 }

@@ -7,12 +7,13 @@ that until a process group is asked for.
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import KeysView
-from datetime import timedelta
 from typing import Any
 
 NAME = "allfold"
+DEVICES = ("cpu", "cuda")
 
 
 class _Plugins(dict[str, Any]):
@@ -26,21 +27,27 @@ class _Plugins(dict[str, Any]):
         return {name: None for name in self if name != NAME.upper()}.keys()
 
 
-def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+def _create(group: Any, _options: object) -> Any:
     from allfold.torch import _backend
 
-    backend = _backend.load().create(store, rank, size, timeout, NAME)
+    backend = _backend.create(group.store, group.group_rank, group.group_size, group.timeout, NAME)
+    backend.options.group_name = group.group_id
+    backend.options.global_ranks_in_group = group.global_ranks_in_group
     return _backend.in_named_group(backend, sys._getframe(1).f_locals)
 
 
 def register() -> None:
     from torch.distributed import Backend
 
+    if os.environ.get("GLOO_DEVICE_TRANSPORT") == NAME:
+        from _allfold_torch import gloo
+
+        gloo.replace()
     if NAME.upper() in Backend._plugins:
         return
     if not Backend._plugins:
         Backend._plugins = _Plugins()
-    Backend.register_backend(NAME, _create, devices=["cpu", "cuda"])
+    Backend.register_backend(NAME, _create, extended_api=True, devices=list(DEVICES))
 
 
 def autoload() -> None:

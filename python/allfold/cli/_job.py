@@ -17,6 +17,8 @@ class Job:
     labels: bool
     grace: float
     variables: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Further variables that hold the rank.
+    rank_variables: tuple[str, ...] = ()
 
     def start(self) -> Iterator[subprocess.Popen[bytes]]:
         """Starts each rank as the leader of a process group. Call it before starting a thread."""
@@ -37,10 +39,11 @@ class Job:
             die_with(supervisor)
 
         output = subprocess.PIPE if self.labels else None
+        rank_variables = ("ALLFOLD_RANK", "ALLFOLD_LOCAL_RANK", *self.rank_variables)
         for rank in range(self.size):
             yield subprocess.Popen(
                 self.command,
-                env=environment | {"ALLFOLD_RANK": str(rank), "ALLFOLD_LOCAL_RANK": str(rank)},
+                env=environment | dict.fromkeys(rank_variables, str(rank)),
                 stdin=None if rank == 0 else subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

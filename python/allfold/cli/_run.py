@@ -16,7 +16,7 @@ import traceback
 from typing import NoReturn
 
 from allfold._limits import MOST_RANKS
-from allfold.cli import _nccl, _processes
+from allfold.cli import _gloo, _nccl, _processes
 from allfold.cli._job import Job
 from allfold.cli._supervisor import ENDING_SIGNALS, Supervisor
 
@@ -37,13 +37,18 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         help="start the ranks of a job on this host",
         description="Starts N copies of a program, which join each other with allfold.init().",
         usage="%(prog)s -n N [options] PROGRAM [ARGUMENT ...]\n"
-        "       %(prog)s --nccl PROGRAM [ARGUMENT ...]",
+        "       %(prog)s [--nccl] [--gloo] PROGRAM [ARGUMENT ...]",
     )
     parser.add_argument("-n", "--ranks", type=_rank_count, metavar="N", help="how many ranks")
     parser.add_argument(
         "--nccl",
         action="store_true",
         help="use Allfold in place of NCCL; without -n, run one program that starts its own ranks",
+    )
+    parser.add_argument(
+        "--gloo",
+        action="store_true",
+        help="use Allfold in place of PyTorch's Gloo; without -n, as for --nccl",
     )
     parser.add_argument(
         "--keep-going",
@@ -87,7 +92,7 @@ def _seconds(text: str) -> float:
 
 
 def _start(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    if arguments.ranks is None and not arguments.nccl:
+    if arguments.ranks is None and not arguments.nccl and not arguments.gloo:
         parser.error("say how many ranks with -n")
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
@@ -95,10 +100,14 @@ def _start(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
     if command[0].endswith(".py") and (os.path.exists(command[0]) or not shutil.which(command[0])):
         command = [sys.executable, *command]
     variables = _nccl.preloading() if arguments.nccl else {}
+    if arguments.gloo:
+        variables |= _gloo.replacing()
     if arguments.ranks is None:
         if arguments.keep_going:
             parser.error("--keep-going needs -n")
         return _become(command, variables)
+    if arguments.gloo:
+        variables |= _gloo.rendezvous(arguments.ranks)
     job = Job(
         command=command,
         size=arguments.ranks,
@@ -106,6 +115,7 @@ def _start(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
         labels=not arguments.no_labels,
         grace=arguments.grace,
         variables=variables,
+        rank_variables=_gloo.RANK_VARIABLES if arguments.gloo else (),
     )
     return launch(job)
 

@@ -1,16 +1,20 @@
 """Loads the compiled back end, and makes its process groups."""
 
 import atexit
+import copyreg
 import functools
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch.distributed import DebugLevel, DistBackendError, ProcessGroup, get_debug_level
+from torch.distributed import DebugLevel, DistBackendError, ProcessGroup, Store, get_debug_level
+from torch.distributed.constants import default_pg_timeout
 
-from allfold.torch import _build
+from _allfold_torch import DEVICES, NAME
+from allfold.torch import _build, _log
 
 
 @functools.cache
@@ -24,22 +28,55 @@ def load() -> ModuleType:
     module = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
     atexit.register(module.prepare_for_exit)
+    # `split_group` deep-copies the parent's options, which PyTorch's base class cannot do.
+    copyreg.pickle(module.Backend.Options, _rebuild_options)
     return module
+
+
+def create(store: Store, rank: int, size: int, timeout: timedelta | float, name: str) -> Any:
+    """A back end that answers to `name`. It waits for the other ranks."""
+    backend = load().create(store, rank, size, timeout, name)
+    _log.info(f'serving a PyTorch group as "{name}": rank {rank} of {size}')
+    return backend
+
+
+def process_group(
+    store: Store, rank: int, size: int, timeout: timedelta = default_pg_timeout
+) -> ProcessGroup:
+    """A process group of the `size` callers that share `store`, for CPU and CUDA tensors.
+
+    It waits for all of them, and needs no `init_process_group`. `shutdown()` or `abort()` ends it.
+    """
+    if not 0 <= rank < size:
+        raise ValueError(f"allfold: a group of {size} has no rank {rank}")
+    return _named_group(store, create(store, rank, size, timeout, NAME), DEVICES)
 
 
 def in_named_group(backend: Any, caller: Mapping[str, Any]) -> Any:
     """A group to replace the one that PyTorch is filling, if `backend` would be all that it holds.
 
     Only the variables of PyTorch's calling function tell that. Where they do not, or PyTorch is
-    about to wrap it for debugging, `backend` itself serves as well in all but the group's name.
+    about to wrap it for debugging, `backend` itself serves as well in all but the group's name
+    and sequence numbers.
     """
     plain: Any = caller.get("pg")
-    alone = caller.get("backend") == "allfold" and isinstance(plain, ProcessGroup)
+    names = getattr(caller.get("backend_config"), "device_backend_map", {})
+    alone = set(names.values()) == {NAME} and isinstance(plain, ProcessGroup)
     if not alone or get_debug_level() == DebugLevel.DETAIL:
         return backend
-    group = load().named_group(plain.get_group_store(), backend.rank(), backend.size())
-    group.bound_device_id = plain.bound_device_id
+    return _named_group(plain.get_group_store(), backend, names, plain.bound_device_id)
+
+
+def _named_group(
+    store: Store, backend: Any, devices: Iterable[str], bound: torch.device | None = None
+) -> ProcessGroup:
+    group = load().named_group(store, backend.rank(), backend.size())
+    group.bound_device_id = bound
     group._set_default_backend(ProcessGroup.BackendType.CUSTOM)
-    for device in ("cpu", "cuda"):
+    for device in devices:
         group._register_backend(torch.device(device), ProcessGroup.BackendType.CUSTOM, backend)
     return group
+
+
+def _rebuild_options(options: Any) -> tuple[Any, ...]:
+    return type(options), (options.backend, options._timeout)

@@ -6,13 +6,13 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
 import torch
 
 from allfold._paths import LIBEXEC, PREFIX
+from allfold.torch import _log
 
 MODULE = "_allfold_backend"
 SOURCES = LIBEXEC / "torch"
@@ -87,8 +87,7 @@ def _compile(module: Path) -> None:
     compiler = _compiler()
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise BuildError("Python.h is missing; install Python's headers, such as python3-dev")
-    if os.environ.get("ALLFOLD_LOG", "").strip().lower() == "info":
-        print(f"allfold: building {module}", file=sys.stderr)
+    _log.info(f"building {module}")
     # A name of its own, since the compiler of a killed process may still be writing.
     unfinished = module.with_suffix(f".{os.getpid()}.part")
     command = [
