@@ -16,7 +16,11 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed import distributed_c10d
 from torch.distributed.constants import default_pg_timeout
 
+from _allfold_torch import ddp_logger
+
 NAME = "gloo"
+# PyTorch's class. Without this reference, Python would free it.
+REAL = getattr(c10d, "ProcessGroupGloo", None)
 
 
 class _StandIn(type(c10d.Backend)):  # type: ignore[misc]
@@ -51,7 +55,7 @@ class ProcessGroupGloo(c10d.Backend, metaclass=_StandIn):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__(NAME, default_pg_timeout)
             self._devices: list[ProcessGroupGloo.Device] = []
-            self._threads = 2
+            self._threads = ddp_logger.THREADS
 
     @staticmethod
     def create_device(
@@ -109,9 +113,11 @@ def _without_gloo(new_comm: Any) -> Any:
 
 
 def replace() -> None:
-    if c10d.ProcessGroupGloo is ProcessGroupGloo:
+    if REAL is None or c10d.ProcessGroupGloo is ProcessGroupGloo:
         return
     for module in (c10d, distributed_c10d, dist):
         module.ProcessGroupGloo = ProcessGroupGloo
+    for module in (c10d, dist):
+        module.Reducer, module.Logger = ddp_logger.Reducer, ddp_logger.Logger
     if hasattr(distributed_c10d, "new_comm"):
         distributed_c10d.new_comm = _without_gloo(distributed_c10d.new_comm)

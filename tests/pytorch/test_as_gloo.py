@@ -71,6 +71,20 @@ def test_debug_detail(rank):
         dist.all_reduce(torch.ones(rank + 1))
 
 
+@pytest.mark.parametrize("level", ["OFF", "DETAIL"])
+@on_ranks(2)
+def test_ddp(rank, level):
+    dist.set_debug_level(getattr(dist.DebugLevel, level))
+    start_again()
+    for name, group in (("gloo", None), ("allfold", dist.new_group(backend="allfold"))):
+        model = torch.nn.Linear(1, 1)
+        ddp = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+        ddp(torch.tensor([rank + 1.0])).backward()
+        assert model.weight.grad.item() == 1.5
+        assert (ddp._get_ddp_logging_data()["backend_name"] == "gloo") == (name == "gloo")
+    assert dist.group.WORLD.name() == "gloo"
+
+
 @on_ranks(3)
 def test_the_class_itself(rank):
     start_again()
