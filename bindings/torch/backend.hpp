@@ -6,12 +6,13 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
+#include "gloo_layout.hpp"
 #include "gpu.hpp"
 #include "post.hpp"
 
 namespace allfold::pytorch {
 
-class Backend final : public c10d::Backend {
+class Backend final : public c10d::Backend, GlooLayout {
  public:
   using Tensors = std::vector<at::Tensor>;
   using Lists = std::vector<Tensors>;

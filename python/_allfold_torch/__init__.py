@@ -10,6 +10,7 @@ import contextlib
 import os
 import sys
 from collections.abc import KeysView
+from datetime import timedelta
 from typing import Any
 
 NAME = "allfold"
@@ -27,12 +28,10 @@ class _Plugins(dict[str, Any]):
         return {name: None for name in self if name != NAME.upper()}.keys()
 
 
-def _create(group: Any, _options: object) -> Any:
+def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     from allfold.torch import _backend
 
-    backend = _backend.create(group.store, group.group_rank, group.group_size, group.timeout, NAME)
-    backend.options.group_name = group.group_id
-    backend.options.global_ranks_in_group = group.global_ranks_in_group
+    backend = _backend.create(store, rank, size, timeout, NAME)
     return _backend.in_named_group(backend, sys._getframe(1).f_locals)
 
 
@@ -47,7 +46,7 @@ def register() -> None:
         return
     if not Backend._plugins:
         Backend._plugins = _Plugins()
-    Backend.register_backend(NAME, _create, extended_api=True, devices=list(DEVICES))
+    Backend.register_backend(NAME, _create, devices=list(DEVICES))
 
 
 def autoload() -> None:

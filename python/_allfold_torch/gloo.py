@@ -16,8 +16,6 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed import distributed_c10d
 from torch.distributed.constants import default_pg_timeout
 
-from _allfold_torch import ddp_logger
-
 NAME = "gloo"
 # PyTorch's class. Without this reference, Python would free it.
 REAL = getattr(c10d, "ProcessGroupGloo", None)
@@ -55,7 +53,7 @@ class ProcessGroupGloo(c10d.Backend, metaclass=_StandIn):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__(NAME, default_pg_timeout)
             self._devices: list[ProcessGroupGloo.Device] = []
-            self._threads = ddp_logger.THREADS
+            self._threads = 2
 
     @staticmethod
     def create_device(
@@ -91,11 +89,7 @@ def _create(
         raise dist.DistBackendError(
             "allfold: GLOO_DEVICE_TRANSPORT asks for TLS, but Allfold does not encrypt its traffic"
         )
-    backend = _backend.create(store, rank, size, options._timeout if options else timeout, NAME)
-    if options:
-        backend.options.group_name = options.group_name
-        backend.options.global_ranks_in_group = options.global_ranks_in_group
-    return backend
+    return _backend.create(store, rank, size, options._timeout if options else timeout, NAME)
 
 
 def _without_gloo(new_comm: Any) -> Any:
@@ -117,7 +111,5 @@ def replace() -> None:
         return
     for module in (c10d, distributed_c10d, dist):
         module.ProcessGroupGloo = ProcessGroupGloo
-    for module in (c10d, dist):
-        module.Reducer, module.Logger = ddp_logger.Reducer, ddp_logger.Logger
     if hasattr(distributed_c10d, "new_comm"):
         distributed_c10d.new_comm = _without_gloo(distributed_c10d.new_comm)

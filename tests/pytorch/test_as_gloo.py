@@ -71,18 +71,16 @@ def test_debug_detail(rank):
         dist.all_reduce(torch.ones(rank + 1))
 
 
-@pytest.mark.parametrize("level", ["OFF", "DETAIL"])
 @on_ranks(2)
-def test_ddp(rank, level):
-    dist.set_debug_level(getattr(dist.DebugLevel, level))
+def test_ddp(rank):
     start_again()
-    for name, group in (("gloo", None), ("allfold", dist.new_group(backend="allfold"))):
-        model = torch.nn.Linear(1, 1)
-        ddp = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
-        ddp(torch.tensor([rank + 1.0])).backward()
-        assert model.weight.grad.item() == 1.5
-        assert (ddp._get_ddp_logging_data()["backend_name"] == "gloo") == (name == "gloo")
-    assert dist.group.WORLD.name() == "gloo"
+    model = torch.nn.Linear(1, 1)
+    ddp = torch.nn.parallel.DistributedDataParallel(model)
+    ddp(torch.tensor([rank + 1.0])).backward()
+    assert model.weight.grad.item() == 1.5
+    logged = ddp._get_ddp_logging_data()
+    assert logged["backend_name"] == "gloo"
+    assert logged["gloo_num_threads"] == 2
 
 
 @on_ranks(3)
@@ -95,18 +93,16 @@ def test_the_class_itself(rank):
     options._timeout = MINUTE
     options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
     options._threads = 4
-    options.group_name = "mine"
-    for backend, timeout, name in (
-        (ProcessGroupGloo(store("a"), rank, 3), timedelta(minutes=30), ""),
-        (ProcessGroupGloo(store("b"), rank, 3, MINUTE), MINUTE, ""),
-        (ProcessGroupGloo(store=store("c"), rank=rank, size=3, timeout=MINUTE), MINUTE, ""),
-        (ProcessGroupGloo(store("d"), rank, 3, options), MINUTE, "mine"),
-        (ProcessGroupGloo(store("e"), rank, 3, options=options), MINUTE, "mine"),
+    for backend, timeout in (
+        (ProcessGroupGloo(store("a"), rank, 3), timedelta(minutes=30)),
+        (ProcessGroupGloo(store("b"), rank, 3, MINUTE), MINUTE),
+        (ProcessGroupGloo(store=store("c"), rank=rank, size=3, timeout=MINUTE), MINUTE),
+        (ProcessGroupGloo(store("d"), rank, 3, options), MINUTE),
+        (ProcessGroupGloo(store("e"), rank, 3, options=options), MINUTE),
     ):
         assert_served(backend)
         assert isinstance(backend, ProcessGroupGloo)
         assert backend.options._timeout == timeout
-        assert backend.options.group_name == name
         assert copy.deepcopy(backend.options)._timeout == timeout
     for other in (dist.new_group(backend="allfold")._get_backend(CPU), dist.group.WORLD, None):
         assert not isinstance(other, ProcessGroupGloo)
@@ -199,7 +195,9 @@ def test_flight_recorder(rank, backend):
     group = dist.new_group([0, 2])
     if rank != 1:
         dist.all_reduce(torch.ones(7), group=group)
-        trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())
+        dump = torch._C._distributed_c10d._dump_fr_trace_json
+        # The newer releases keep a recorder for each back end.
+        trace = json.loads(dump(backend=backend) if "backend: str" in dump.__doc__ else dump())
         (entry,) = [entry for entry in trace["entries"] if entry["input_sizes"] == [[7]]]
         assert entry["profiling_name"] == f"{backend}:all_reduce"
         assert entry["process_group"][0] == group.group_name
