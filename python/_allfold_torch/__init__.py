@@ -29,8 +29,13 @@ class _Plugins(dict[str, Any]):
 
 
 def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    import torch
+
     from allfold.torch import _backend
 
+    if torch.cuda.device_count() == 0:
+        # A ShardedTensor gathers on the GPU if its back end claims one.
+        torch.distributed.Backend.backend_capability[NAME] = ["cpu"]
     backend = _backend.create(store, rank, size, timeout, NAME)
     return _backend.in_named_group(backend, sys._getframe(1).f_locals)
 

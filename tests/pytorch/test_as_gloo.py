@@ -177,9 +177,10 @@ def test_sequence_numbers(rank, backend):
     assert dist.group.WORLD._get_sequence_number_for_group() == before + 3
 
 
+@pytest.mark.parametrize("backend", ["gloo", "cpu:allfold", "allfold"])
 @on_ranks(2)
-def test_sharded_tensors(rank):
-    start_again()
+def test_sharded_tensors(rank, backend):
+    start_again(backend)
     halves = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
     tensor = sharded_tensor.full(halves, (2, 2), rank + 1.0)
     whole = torch.zeros(2, 2) if rank == 0 else None

@@ -51,6 +51,8 @@ def test_beside_the_default_group(rank):
         group = process_group(store("own"), 1 - rank // 2, 2, MINUTE)
         dist.broadcast(x := torch.tensor([rank]), group=group, group_src=0)
         assert x.item() == 2
+        with pytest.raises(dist.DistBackendError, match="the root is 5"):
+            dist.broadcast(x, group=group, group_src=5)
     # Ranks name their groups by counting them, so this one must not have counted.
     later = dist.new_group([0, 1, 2], use_local_synchronization=True)
     dist.all_reduce(x := torch.ones(1), group=later)

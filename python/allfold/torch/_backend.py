@@ -14,7 +14,7 @@ from torch.distributed import DebugLevel, DistBackendError, ProcessGroup, Store,
 from torch.distributed.constants import default_pg_timeout
 
 from _allfold_torch import DEVICES, NAME
-from allfold.torch import _build, _log
+from allfold.torch import _build, _error_log, _log
 
 
 @functools.cache
@@ -49,6 +49,7 @@ def process_group(
     """
     if not 0 <= rank < size:
         raise ValueError(f"allfold: a group of {size} has no rank {rank}")
+    _error_log.install()
     return _named_group(store, create(store, rank, size, timeout, NAME), DEVICES)
 
 
