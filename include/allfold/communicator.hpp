@@ -126,6 +126,9 @@ class ALLFOLD_API Communicator {
   /// Whether `peer` has begun a send that has not been received yet. Never waits. CPU only. If
   /// none can come because `peer` has died or failed, it throws, and the communicator stays usable.
   [[nodiscard]] bool has_message(int peer) const;
+  /// Why no message can come from `peer`, if it has ended in any way and all that it sent has been
+  /// received. Never waits, and the communicator stays usable. CPU only.
+  [[nodiscard]] std::optional<Error> end_of_messages(int peer) const;
 
   /// Ranks that pass the same `color` form a new communicator, ordered by `key`, then by rank.
   /// Every rank calls it. Unset options are inherited.

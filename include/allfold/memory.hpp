@@ -13,6 +13,8 @@ namespace allfold {
 /// copy: every process that shares a communicator with this one can read it, and a forked child
 /// shares it with its parent.
 [[nodiscard]] ALLFOLD_API void* allocate(std::size_t bytes, Device device);
+/// The same on the CPU, except that what a forked child writes there stays in the child.
+[[nodiscard]] ALLFOLD_API void* allocate_copy_on_fork(std::size_t bytes);
 /// Frees what `allocate` returned; null is ignored. GPU memory that is lent comes back once the
 /// peers have unmapped it.
 ALLFOLD_API void deallocate(void* memory);

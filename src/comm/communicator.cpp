@@ -126,6 +126,9 @@ std::vector<int> Communicator::lost_ranks() const { return member().lost_ranks()
 std::vector<Survivor> Communicator::survivors() const { return member().survivors(); }
 void Communicator::synchronize() { member().synchronize(); }
 bool Communicator::has_message(int peer) const { return member().has_message(peer); }
+std::optional<Error> Communicator::end_of_messages(int peer) const {
+  return member().end_of_messages(peer);
+}
 void Communicator::set_timeout(Seconds timeout) { member().set_timeout(timeout); }
 
 Options Communicator::options() const {

@@ -203,12 +203,26 @@ std::unique_lock<std::mutex> Member::hold() const {
   refuse_use();
 }
 
-bool Member::has_message(int peer) const {
-  if (options_.device->is_cuda()) throw UsageError("has_message: the communicator is on a GPU");
+void Member::check_source(const char* method, int peer) const {
+  if (options_.device->is_cuda())
+    throw UsageError(concat(method, ": the communicator is on a GPU"));
   if (peer < 0 || peer >= size()) {
     throw InvalidArgumentError(
-        concat("has_message: peer is ", peer, ", but the ranks are 0 to ", size() - 1));
+        concat(method, ": peer is ", peer, ", but the ranks are 0 to ", size() - 1));
   }
+}
+
+std::optional<Error> Member::end_of_messages(int peer) const {
+  check_source("end_of_messages", peer);
+  const auto held = hold();
+  if (session_->failed()) return session_->failure();
+  if (peer == rank_ || !session_->is_lost(peer)) return std::nullopt;
+  if (backend_->has_message(peer) || backend_->may_yet_deliver(peer)) return std::nullopt;
+  return session_->loss_error({peer}, {});
+}
+
+bool Member::has_message(int peer) const {
+  check_source("has_message", peer);
   const auto held = hold();
   session_->throw_if_failed();
   // A rank sends before it is lost, so that is read first.

@@ -83,6 +83,7 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Adds its own, unless it has ended. Any thread.
   void add_trace(Descendants::Trace& trace) const;
   [[nodiscard]] bool has_message(int peer) const;
+  [[nodiscard]] std::optional<Error> end_of_messages(int peer) const;
   [[nodiscard]] Seconds timeout() const;
   void set_timeout(Seconds timeout);
 
@@ -112,6 +113,7 @@ class Member : public std::enable_shared_from_this<Member> {
 
   [[nodiscard]] bool in_own_process() const { return process_ == process_token(); }
   [[noreturn]] void refuse_use() const;
+  void check_source(const char* method, int peer) const;
   void check_memory(const Call& call, const Argument& send, const Argument& recv) const;
   /// For a call on a communicator that has failed. It discards the output first.
   void throw_failure(const Call& call, const Argument& send, const Argument& recv) const;

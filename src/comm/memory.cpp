@@ -57,6 +57,12 @@ void* allocate(std::size_t bytes, Device device) {
   });
 }
 
+void* allocate_copy_on_fork(std::size_t bytes) {
+  Allocation<std::byte> memory = allocate_array<std::byte>(bytes, Device::cpu());
+  if (memory) comm::or_resource_error([&] { host::copy_on_fork(memory.get()); });
+  return memory.release();
+}
+
 void deallocate(void* memory) {
   if (memory == nullptr || host::deallocate(memory) || cuda::deallocate(memory)) return;
   throw InvalidArgumentError(

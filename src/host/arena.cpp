@@ -1,6 +1,8 @@
 #include "host/arena.hpp"
 
 #include <fcntl.h>
+#include <pthread.h>
+#include <sys/mman.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -21,6 +23,9 @@ struct Current {
 
 /// The first process of this line of forks to have allocated.
 std::atomic<std::uint64_t> first_to_allocate{0};
+
+/// The arena that this thread has locked for the `fork` that it is in.
+thread_local std::shared_ptr<Arena> forking;
 
 /// A memory file is not charged until it is touched, and then a shortage is fatal.
 void check_that_machine_has(std::size_t bytes) {
@@ -79,6 +84,33 @@ bool Arena::deallocate(void* memory) {
   return true;
 }
 
+void Arena::copy_on_fork(void* memory) {
+  [[maybe_unused]] static const int handlers = pthread_atfork(
+      before_fork, [] { after_fork(false); }, [] { after_fork(true); });
+  const std::lock_guard lock(mutex_);
+  blocks_.at(reinterpret_cast<std::uintptr_t>(memory)).is_copied_on_fork = true;
+}
+
+void Arena::before_fork() {
+  forking = existing();
+  if (forking) forking->mutex_.lock();
+}
+
+void Arena::after_fork(bool in_child) {
+  const std::shared_ptr<Arena> arena = std::move(forking);
+  if (!arena) return;
+  const std::lock_guard lock(arena->mutex_, std::adopt_lock);
+  if (!in_child) return;
+  for (const auto& [start, block] : arena->blocks_) {
+    if (!block.is_copied_on_fork) continue;
+    void* const data = block.mapping.data();
+    const std::size_t bytes = block.mapping.size();
+    if (mmap(data, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+             arena->fd(), static_cast<off_t>(block.offset)) == MAP_FAILED)
+      mprotect(data, bytes, PROT_READ);
+  }
+}
+
 std::optional<std::uint64_t> Arena::offset_of(const void* data, std::size_t bytes) const {
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   const std::lock_guard lock(mutex_);
@@ -131,6 +163,8 @@ void* allocate(std::size_t bytes) {
   first_to_allocate.compare_exchange_strong(none, process_token());
   return Arena::of_this_process()->allocate(bytes);
 }
+
+void copy_on_fork(void* memory) { Arena::of_this_process()->copy_on_fork(memory); }
 
 bool deallocate(void* memory) {
   const std::shared_ptr<Arena> arena = Arena::existing();

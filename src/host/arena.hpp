@@ -25,6 +25,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
   void* allocate(std::size_t bytes);
   /// False if `memory` is not the start of an allocation.
   bool deallocate(void* memory);
+  /// A forked child will get a private mapping of the allocation at `memory`.
+  void copy_on_fork(void* memory);
   /// Where the bytes lie in the file, if they are all within one allocation.
   [[nodiscard]] std::optional<std::uint64_t> offset_of(const void* data, std::size_t bytes) const;
 
@@ -33,7 +35,11 @@ class Arena : public std::enable_shared_from_this<Arena> {
     std::uint64_t offset;
     Mapping mapping;
     std::shared_ptr<Arena> arena;
+    bool is_copied_on_fork = false;
   };
+
+  static void before_fork();
+  static void after_fork(bool in_child);
 
   /// Where `bytes` can go: in a free range, or else at the file's end.
   [[nodiscard]] std::uint64_t find_room(std::uint64_t bytes) const;

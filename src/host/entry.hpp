@@ -18,6 +18,8 @@ namespace allfold::host {
 
 /// Memory that the ranks of other processes can read in place.
 void* allocate(std::size_t bytes);
+/// What a forked child writes to that allocation will stay in the child.
+void copy_on_fork(void* memory);
 /// False if `memory` is not from `allocate`.
 bool deallocate(void* memory);
 
