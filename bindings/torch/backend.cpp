@@ -1,231 +1,127 @@
-// A group's life, and the way from an operation to the CPU or the GPU.
+// The way from an operation to the CPU or the GPU. group_life.cpp has a group's beginning and end.
 #include "backend.hpp"
-
-#include <ATen/record_function.h>
-
-#include <set>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "errors.hpp"
 
 namespace allfold::pytorch {
-
-Backend::Backend(StorePtr store, int rank, int size, Milliseconds timeout, std::string name,
-                 Communicator shrunk)
-    : c10d::Backend(rank, size),
-      name_(std::move(name)),
-      seat_{std::move(store), rank, size, timeout} {
-  translating([&] {
-    const UniqueId id = seat_.id_for("cpu");
-    host_.comm = Communicator(size, rank, id, {Device::cpu(), timeout});
-    if (shrunk) host_.comm = std::move(shrunk);
-    // A later group may get the same store, and must not find these ids in it. No rank can begin
-    // one before the key is gone, since the next set-up waits for rank 0.
-    if (rank == 0) seat_.store->deleteKey(seat_.prefix + "cpu");
-    seat_.prefix += c10::str(std::hash<std::string>{}(id.hex()), "/");
-    post_ = std::make_shared<Post>(seat_);
-  });
-  init();
-}
-
-Backend::~Backend() {
-  try {
-    shutdown();
-  } catch (const std::exception&) {
-    // Nobody is left to tell.
-  }
-}
-
-template <class Visit>
-void Backend::each_communicator(const Visit& visit) {
-  visit(host_.comm);
-  visit(post_->communicator());
-  for (const auto& link : gpu_.links()) visit(link->comm);
-}
-
-void Backend::shutdown() {
-  translating([&] {
-    gpu_.release_streams();
-    post_->close();
-    each_communicator([](Communicator& comm) { comm.destroy(); });
-  });
-}
-
-void Backend::abort() {
-  each_communicator([](Communicator& comm) { comm.abort(); });
-}
-
-void Backend::setTimeout(Milliseconds timeout) {
-  translating([&] { each_communicator([&](Communicator& comm) { comm.set_timeout(timeout); }); });
-  seat_.timeout = timeout;
-  host_.timeout = timeout;
-  for (const auto& link : gpu_.links()) link->timeout = timeout;
-}
-
-c10d::ErrorType Backend::getError() {
-  std::optional<Error> first;
-  translating([&] {
-    each_communicator([&](const Communicator& comm) {
-      if (!first) first = comm.error();
-    });
-  });
-  if (!first) return c10d::ErrorType::SUCCESS;
-  switch (first->kind()) {
-    case ErrorKind::timeout: return c10d::ErrorType::TIMEOUT;
-    case ErrorKind::peer_lost: return c10d::ErrorType::REMOTE_ERROR;
-    default: return c10d::ErrorType::COMM_ERROR;
-  }
-}
-
-Backend::OptionsPtr Backend::getBackendOptions() {
-  return c10::make_intrusive<Options>(getBackendName(), seat_.timeout);
-}
-
-void Backend::eagerConnectSingleDevice(at::Device device) {
-  if (device.is_cuda()) translating([&] { gpu_.connect(device); });
-}
-
-Backend::Ptr Backend::split(const StorePtr& store, const std::vector<int>& ranks,
-                            const OptionsPtr& options) {
-  translating([&] {
-    for (const int rank : ranks) checked_rank("a rank of the split", rank);
-  });
-  const auto own = std::ranges::find(ranks, rank_);
-  if (own == ranks.end()) return nullptr;
-  // The groups of one split may be handed the same store.
-  const auto apart = c10::make_intrusive<c10d::PrefixStore>(c10::str("from", ranks[0]), store);
-  return c10::make_intrusive<Backend>(apart, own - ranks.begin(), ranks.size(),
-                                      options ? options->timeout : seat_.timeout.load(), name_);
-}
-
-Backend::Ptr Backend::shrink(const Sizes& excluded, int flags, const OptionsPtr& options) {
-  constexpr int shrink_abort = 1;
-  gpu_.release_streams();
-  if ((flags & shrink_abort) != 0) abort();
-  // Whichever communicator has failed, only one group may carry on.
-  if (getError() != c10d::ErrorType::SUCCESS) abort();
-  const Milliseconds timeout = options ? options->timeout : seat_.timeout.load();
-  return translating([&]() -> Ptr {
-    std::set<int> dropped;
-    for (const std::int64_t rank : excluded)
-      dropped.insert(checked_rank("a rank to exclude", rank));
-    if (dropped.contains(rank_)) return nullptr;
-    const std::vector<int> exclude(dropped.begin(), dropped.end());
-    const std::lock_guard turn(host_.turn);
-    Communicator host = host_.comm.shrink(exclude, {.timeout = timeout});
-    const int size = host.size();
-    const int rank = host.rank();
-    if (size + std::ssize(exclude) != size_) {
-      throw PeerLostError(c10::str("shrink: only ", size, " of the ", size_ - exclude.size(),
-                                   " ranks that were to remain are left; exclude the others too"));
-    }
-    // A failed set-up may have left only some ranks with a communicator for the GPU.
-    const bool all_have_gpu = host.split(gpu_.is_connected() ? 1 : 0, 0).size() == size;
-    // Several groups may be handed the same store.
-    const auto store = c10::make_intrusive<c10d::PrefixStore>(
-        c10::str("shrunk from", host.survivors()[0].old_rank), seat_.store);
-    const auto rest =
-        c10::make_intrusive<Backend>(store, rank, size, timeout, name_, std::move(host));
-    if (all_have_gpu) rest->gpu_.take_over(gpu_, exclude);
-    return rest;
-  });
-}
 
 int Backend::checked_rank(const char* name, std::int64_t rank) const {
   if (rank < 0 || rank >= size_) refuse(name, " is ", rank, ", but the ranks are 0 to ", size_ - 1);
   return static_cast<int>(rank);
 }
 
-WorkPtr Backend::run(Operation operation, Calls calls) {
-  if (operation.timeout <= Milliseconds::zero()) operation.timeout = seat_.timeout;
-  ++collectives_;
-  // The work of an asynchronous operation is its own record.
-  at::RecordFunction record(at::RecordScope::USER_SCOPE);
-  if (record.isActive() && !operation.async) {
-    const std::vector<c10::IValue> inputs(operation.inputs.begin(), operation.inputs.end());
-    record.before(operation.title, &inputs);
-  }
-  WorkPtr work = translating([&] {
-    return operation.device().is_cuda() ? gpu_.run(operation, calls)
-                                        : run_on_host(operation, calls);
-  });
-  if (work) joins_batch(work);
-  return work;
-}
-
-WorkPtr Backend::run_on_host(const Operation& operation, Calls calls) {
-  std::unique_lock turn(host_.turn);
-  host_.use_timeout(operation.timeout);
-  if (!operation.async) {
-    Staging staging(c10::kCPU);
-    calls(host_.comm, staging, {});
-    staging.write_back();
-    return nullptr;
-  }
-  const auto work = c10::make_intrusive<HostWork>(rank_, operation);
-  const Request request = allfold::async([&] { calls(host_.comm, work->staging(), {}); });
-  turn.unlock();
-  work->follow(request);
-  return work;
-}
-
-WorkPtr Backend::transfer(const Message& message, int tag) {
+template <class Issue>
+WorkPtr Backend::in_batch(const Issue& issue) {
+  translating([&] { owner_.check(); });
   try {
-    checked_rank("the peer", message.peer);
-    if (message.tensor.is_cuda()) {
-      if (const std::lock_guard lock(batch_mutex_); batch_) {
-        batch_->waiting.push_back(message);
-        return nullptr;
-      }
-      return gpu_.exchange({&message, 1});
-    }
-    const WorkPtr work = message.outgoing ? post_->send(message.tensor, message.peer, tag)
-                                          : post_->receive(message.tensor, message.peer, tag);
-    return joins_batch(work) ? nullptr : work;
+    WorkPtr work = issue();
+    if (Batch* batch = work ? batches_.own() : nullptr) batch->started.push_back(work);
+    return work;
   } catch (...) {
     // Python never ends a batch that an exception has interrupted.
-    const std::lock_guard lock(batch_mutex_);
-    batch_.reset();
+    batches_.close();
     std::rethrow_exception(translate(std::current_exception()));
   }
 }
 
-WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
-  return transfer({only(tensors), peer, true}, tag);
-}
-
-WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
-  return transfer({only(tensors), peer, false}, tag);
-}
-
-WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
-  return translating([&] {
-    if (only(tensors).is_cuda()) refuse("a receive on a GPU must name its source");
-    WorkPtr work = post_->receive(tensors[0], Post::any_source, tag);
-    joins_batch(work);
+WorkPtr Backend::run(Operation operation, Prepare prepare) {
+  operation.backend = name();
+  operation.sequence_number = ++sequence_number_;
+  // The work of an asynchronous operation is its own range.
+  at::RecordFunction range(at::RecordScope::USER_SCOPE);
+  if (range.isActive() && !operation.async) {
+    const std::vector<c10::IValue> inputs(operation.inputs.begin(), operation.inputs.end());
+    range.before(operation.title(), &inputs);
+  }
+  return in_batch([&]() -> WorkPtr {
+    allocator_->trim();
+    if (!is_on_gpu(operation.device())) return run_on_host(operation, prepare);
+    WorkPtr work = gpu_->run(operation, prepare);
+    record(operation).finish();
     return work;
   });
 }
 
-bool Backend::joins_batch(const WorkPtr& work) {
-  const std::lock_guard lock(batch_mutex_);
-  if (batch_) batch_->started.push_back(work);
-  return batch_.has_value();
+WorkPtr Backend::run_on_host(const Operation& operation, Prepare prepare) {
+  Staging staging = Staging::on_host(operation.device());
+  Calls calls = prepare(staging);
+  if (operation.async && !operation.is_composite) messages_->check_arguments(calls);
+  const FlightRecord entry = record(operation);
+  // On a communicator that has failed, the call fails at once.
+  const bool is_urgent = !operation.async || collectives_->communicator().error();
+  if (is_urgent && collectives_->try_run(staging, calls, operation.timeout)) {
+    entry.finish();
+    return nullptr;
+  }
+  const auto work =
+      c10::make_intrusive<CollectiveWork>(rank_, operation, std::move(staging), std::move(calls));
+  work->record = entry;
+  collectives_->push(work);
+  if (operation.async) return work;
+  work->wait(kNoTimeout);
+  return nullptr;
 }
 
-void Backend::startCoalescing() {
-  const std::lock_guard lock(batch_mutex_);
-  batch_ = Batch{};
+FlightRecord Backend::record(const Operation& operation) {
+  // PyTorch names a group after it has made it.
+  std::call_once(is_named_, [&] {
+    static std::atomic<std::uint64_t> groups{0};
+    recorded_group_ =
+        std::make_shared<RecordedGroup>(RecordedGroup{groups++, getGroupUid(), getGroupDesc()});
+  });
+  const bool has_timeout = operation.timeout > Milliseconds::zero();
+  return {recorded_group_, operation, has_timeout ? operation.timeout : timeout_.load()};
 }
+
+WorkPtr Backend::transfer(c10d::OpType type, Tensors& tensors, int peer, int tag) {
+  return in_batch([&]() -> WorkPtr {
+    const at::Tensor& tensor = only(tensors);
+    const bool is_send = type == c10d::OpType::SEND;
+    const bool is_from_any = type == c10d::OpType::RECVANYSOURCE;
+    if (!is_from_any) checked_rank("the peer", peer);
+    if (is_on_gpu(tensor.device())) {
+      if (is_from_any) refuse("a receive on a GPU must name its source");
+      const Message message{tensor, peer, is_send};
+      Batch* const batch = batches_.own();
+      if (batch == nullptr) return gpu_->exchange({&message, 1});
+      batch->waiting.push_back(message);
+      return nullptr;
+    }
+    const char* const kind = is_send ? "send" : is_from_any ? "recvAnySource" : "recv";
+    Operation operation{type, kind, tensor, tensor};
+    operation.backend = name();
+    const auto work = c10::make_intrusive<MessageWork>(rank_, operation, peer, tag);
+    messages_->start(work);
+    return work;
+  });
+}
+
+WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
+  return transfer(c10d::OpType::SEND, tensors, peer, tag);
+}
+
+WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
+  return transfer(c10d::OpType::RECV, tensors, peer, tag);
+}
+
+WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
+  return transfer(c10d::OpType::RECVANYSOURCE, tensors, MessageWork::any_source, tag);
+}
+
+void Backend::startCoalescing() { batches_.open(); }
 
 WorkPtr Backend::endCoalescing() {
-  std::unique_lock lock(batch_mutex_);
-  Batch batch = std::exchange(batch_, std::nullopt).value_or(Batch{});
-  lock.unlock();
+  Batch batch = batches_.close();
   if (!batch.waiting.empty())
-    batch.started.push_back(translating([&] { return gpu_.exchange(batch.waiting); }));
+    batch.started.push_back(translating([&] { return gpu_->exchange(batch.waiting); }));
   if (batch.started.size() == 1) return batch.started[0];
   return c10::make_intrusive<JointWork>(rank_, std::move(batch.started));
+}
+
+at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
+  // Under Gloo's name, no peer sees a GPU's memory.
+  if (is_gloo_ && options.device().is_cuda()) return at::empty({size}, options);
+  return translating([&] { return allocator_->allocate(size, options); });
 }
 
 }  // namespace allfold::pytorch

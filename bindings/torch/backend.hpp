@@ -2,12 +2,15 @@
 #pragma once
 
 #include <memory>
-#include <optional>
+#include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
+#include "allocator.hpp"
+#include "batch.hpp"
+#include "collective_queue.hpp"
 #include "gpu.hpp"
-#include "post.hpp"
+#include "tag_matcher.hpp"
 
 namespace allfold::pytorch {
 
@@ -20,8 +23,13 @@ class Backend final : public c10d::Backend {
   using OptionsPtr = c10::intrusive_ptr<Options>;
   using Ptr = c10::intrusive_ptr<c10d::Backend>;
 
-  /// Waits for the other ranks. `shrunk`, if it holds a rank, serves the collectives on the CPU.
-  Backend(StorePtr store, int rank, int size, Milliseconds timeout, std::string name,
+  /// Whether the calling thread is handling an exception, or Python is on its way out. A group that
+  /// is destroyed then does not wait for its peers.
+  static inline std::function<bool()> is_program_ending;
+
+  /// Waits for the other ranks. `name` is "allfold" or "gloo". `shrunk`, if it holds a rank, serves
+  /// the collectives on the CPU.
+  Backend(StorePtr store, int rank, int size, Milliseconds timeout, const std::string& name,
           Communicator shrunk = {});
   ~Backend() override;
 
@@ -55,6 +63,7 @@ class Backend final : public c10d::Backend {
                    const c10d::AllToAllOptions& options) override;
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, Sizes& output_rows,
                         Sizes& input_rows, const c10d::AllToAllOptions& options) override;
+
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
 
@@ -62,7 +71,8 @@ class Backend final : public c10d::Backend {
   WorkPtr recv(Tensors& tensors, int peer, int tag) override;
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
-  bool supportsCoalescing() const override { return true; }
+  /// Gloo gives a work for each message of a batch.
+  bool supportsCoalescing() const override { return !is_gloo_; }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
@@ -73,40 +83,46 @@ class Backend final : public c10d::Backend {
   Ptr shrink(const Sizes& excluded, int flags, const OptionsPtr& options) override;
   void eagerConnectSingleDevice(at::Device device) override;
 
-  const std::string getBackendName() const override { return name_; }
-  OptionsPtr getBackendOptions() override;
+  bool supportsTensorAlloc(c10::DeviceIndex /*device*/) override { return true; }
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
+
+  const std::string getBackendName() const override { return name(); }
+  OptionsPtr getBackendOptions() override { return options_; }
   void setSequenceNumberForGroup() override {}
-  std::uint64_t getSequenceNumberForGroup() override { return collectives_; }
+  std::uint64_t getSequenceNumberForGroup() override { return sequence_number_; }
   void setTimeout(Milliseconds timeout) override;
   c10d::ErrorType getError() override;
   void abort() override;
   void shutdown() override;
 
  private:
-  /// What has been issued since `startCoalescing`. Only messages on a GPU need to wait for its end.
-  struct Batch {
-    std::vector<WorkPtr> started;
-    std::vector<Message> waiting;
-  };
+  [[nodiscard]] const char* name() const { return is_gloo_ ? "gloo" : "allfold"; }
+  /// Gloo moves a GPU's tensors through the host, so its ranks may differ in where theirs are.
+  [[nodiscard]] bool is_on_gpu(c10::Device device) const { return device.is_cuda() && !is_gloo_; }
 
   /// Null, unless the operation is asynchronous.
-  WorkPtr run(Operation operation, Calls calls);
-  WorkPtr run_on_host(const Operation& operation, Calls calls);
-  WorkPtr transfer(const Message& message, int tag);
-  /// Adds `work` to the open batch, and says whether there is one.
-  bool joins_batch(const WorkPtr& work);
+  WorkPtr run(Operation operation, Prepare prepare);
+  WorkPtr run_on_host(const Operation& operation, Prepare prepare);
+  WorkPtr transfer(c10d::OpType type, Tensors& tensors, int peer, int tag);
+  /// Adds the work that `issue` gives to this thread's batch, if it has one open.
+  template <class Issue>
+  WorkPtr in_batch(const Issue& issue);
+  FlightRecord record(const Operation& operation);
   int checked_rank(const char* name, std::int64_t rank) const;
-  template <class Visit>
-  void each_communicator(const Visit& visit);
 
-  std::string name_;
-  Seat seat_;
-  Link host_;
-  std::shared_ptr<Post> post_;
-  Gpu gpu_{seat_, host_.comm};
-  std::atomic<std::uint64_t> collectives_{0};
-  std::mutex batch_mutex_;
-  std::optional<Batch> batch_;
+  const Owner owner_;
+  const bool is_gloo_;
+  const OptionsPtr options_;
+  StorePtr store_;
+  std::atomic<Milliseconds> timeout_;
+  std::shared_ptr<TagMatcher> messages_;
+  std::shared_ptr<CollectiveQueue> collectives_;
+  std::shared_ptr<Gpu> gpu_;
+  std::shared_ptr<Allocator> allocator_ = std::make_shared<Allocator>();
+  Batches batches_;
+  std::atomic<std::uint64_t> sequence_number_{0};
+  std::once_flag is_named_;
+  std::shared_ptr<const RecordedGroup> recorded_group_;
 };
 
 /// The one element of a list that PyTorch once allowed to have one for each GPU.

@@ -1,59 +1,75 @@
 #include "background.hpp"
 
-#include <pthread.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <system_error>
 #include <thread>
-#include <vector>
+#include <utility>
+
+#include "allfold/error.hpp"
+
+// glibc exports these two, but no longer declares them.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+extern "C" void _pthread_cleanup_push(_pthread_cleanup_buffer*, void (*)(void*), void*);
+extern "C" void _pthread_cleanup_pop(_pthread_cleanup_buffer*, int);
+// NOLINTEND(bugprone-reserved-identifier)
 
 namespace allfold::pytorch {
 namespace {
 
 using Task = std::function<void()>;
 
+[[noreturn]] void sleep_for_ever(void* /*unused*/ = nullptr) {
+  for (;;) pause();
+}
+
+/// While Python exits, it calls `pthread_exit` on a thread that asks for the GIL, as one in a
+/// future's callback does. Unwinding PyTorch's frames would abort the process, so the thread sleeps
+/// instead. glibc runs a handler that is not on the stack before it unwinds any frame.
+class SleepInsteadOfExit {
+ public:
+  SleepInsteadOfExit() { _pthread_cleanup_push(handler_.get(), sleep_for_ever, nullptr); }
+  SleepInsteadOfExit(const SleepInsteadOfExit&) = delete;
+  SleepInsteadOfExit& operator=(const SleepInsteadOfExit&) = delete;
+  ~SleepInsteadOfExit() { _pthread_cleanup_pop(handler_.get(), 0); }
+
+ private:
+  std::unique_ptr<_pthread_cleanup_buffer> handler_ = std::make_unique<_pthread_cleanup_buffer>();
+};
+
 class Pool {
  public:
-  /// Never destroyed, since its threads may outlive `main`. A forked child gets a new one.
-  static Pool& get() {
-    static Pool* pool = [] {
-      pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
-      return new Pool;
-    }();
-    return *pool;
-  }
-
   void post(Task task) {
     std::unique_lock lock(mutex_);
     try {
       if (tasks_.size() >= idle_) std::thread([this] { serve(); }).detach();
     } catch (const std::system_error&) {
       lock.unlock();
-      return run(std::move(task));
+      return task();
     }
     tasks_.push_back(std::move(task));
-    posted_.notify_one();
-  }
-
-  /// Runs `task` and drops it.
-  void run(Task task) {
-    std::unique_lock lock(mutex_);
-    const bool keep = exiting_;
-    ++running_;
+    ++unfinished_;
     lock.unlock();
-    task();
-    if (!keep) task = nullptr;
-    lock.lock();
-    if (keep) kept_.push_back(std::move(task));
-    if (--running_ == 0) quiet_.notify_all();
+    posted_.notify_one();
   }
 
   void prepare_for_exit() {
     std::unique_lock lock(mutex_);
-    exiting_ = true;
-    quiet_.wait_for(lock, patience, [this] { return running_ == 0; });
+    exiting_thread_ = std::this_thread::get_id();
+    is_exiting_ = true;
+    finished_.wait_for(lock, patience, [this] { return unfinished_ == 0; });
+    has_exited_ = true;
+  }
+
+  [[nodiscard]] bool is_exiting() const { return is_exiting_; }
+
+  void stop_if_exited() const {
+    if (has_exited_ && std::this_thread::get_id() != exiting_thread_) sleep_for_ever();
   }
 
  private:
@@ -61,7 +77,8 @@ class Pool {
 
   void serve() {
     pthread_setname_np(pthread_self(), "allfold-torch");
-    for (std::unique_lock lock(mutex_);; lock.lock()) {
+    const SleepInsteadOfExit guard;
+    for (std::unique_lock lock(mutex_);;) {
       ++idle_;
       posted_.wait_for(lock, patience, [this] { return !tasks_.empty(); });
       --idle_;
@@ -69,32 +86,39 @@ class Pool {
       Task task = std::move(tasks_.front());
       tasks_.pop_front();
       lock.unlock();
-      run(std::move(task));
+      stop_if_exited();
+      task();
+      stop_if_exited();
+      task = nullptr;
+      lock.lock();
+      if (--unfinished_ == 0) finished_.notify_all();
     }
   }
 
   std::mutex mutex_;
   std::condition_variable posted_;
-  std::condition_variable quiet_;
+  std::condition_variable finished_;
   std::deque<Task> tasks_;
-  std::vector<Task> kept_;
   std::size_t idle_ = 0;
-  std::size_t running_ = 0;
-  bool exiting_ = false;
+  std::size_t unfinished_ = 0;
+  std::thread::id exiting_thread_;
+  std::atomic<bool> is_exiting_{false};
+  std::atomic<bool> has_exited_{false};
 };
 
 }  // namespace
 
-void in_background(Task task) { Pool::get().post(std::move(task)); }
-
-void when_done(const Request& request, std::function<void(std::exception_ptr)> task) {
-  // The library may copy its callback, and drops it when it likes; that copy must hold nothing.
-  const auto shared = std::make_shared<decltype(task)>(std::move(task));
-  request.on_done([shared](const std::exception_ptr& failure) {
-    Pool::get().run([task = std::exchange(*shared, nullptr), failure] { task(failure); });
-  });
+void Owner::check() const {
+  if (is_this_process()) return;
+  throw UsageError("this group belongs to the parent process; a forked child must make its own");
 }
 
-void prepare_for_exit() { Pool::get().prepare_for_exit(); }
+void in_background(Task task) { per_process<Pool>().post(std::move(task)); }
+
+void prepare_for_exit() { per_process<Pool>().prepare_for_exit(); }
+
+bool is_exiting() { return per_process<Pool>().is_exiting(); }
+
+void stop_if_exited() { per_process<Pool>().stop_if_exited(); }
 
 }  // namespace allfold::pytorch

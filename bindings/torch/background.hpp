@@ -1,21 +1,46 @@
-// Work that runs on other threads than the caller's, and may let go of Python objects there.
+// Threads that run beside the program's own, and what becomes of them when it forks or exits.
 #pragma once
 
-#include <exception>
-#include <functional>
+#include <pthread.h>
 
-#include "allfold/group.hpp"
+#include <functional>
 
 namespace allfold::pytorch {
 
-/// `task` gets a thread to itself, so it may wait for later tasks. It must not throw.
+/// The one `T` of this process. It is never destroyed, since threads may outlive `main`, and a
+/// forked child gets a new one.
+template <class T>
+T& per_process() {
+  static T* instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { instance = new T; });
+    return new T;
+  }();
+  return *instance;
+}
+
+/// Remembers the process that made it.
+class Owner {
+ public:
+  [[nodiscard]] bool is_this_process() const { return token_ == &per_process<Token>(); }
+  /// Throws UsageError in a forked child.
+  void check() const;
+
+ private:
+  struct Token {};
+  const Token* token_ = &per_process<Token>();
+};
+
+/// `task` gets a thread to itself, so it may wait for later tasks. It must not throw. Where no
+/// thread can be started it runs at once, so hold no lock.
 void in_background(std::function<void()> task);
 
-/// `Request::on_done`, for a task that holds tensors.
-void when_done(const Request& request, std::function<void(std::exception_ptr)> task);
-
-/// Python is about to exit, and a thread that then asks for the GIL is killed. This waits briefly
-/// for running tasks, and makes later ones keep what they hold. Call it without the GIL.
+/// Python has run its exit handlers, and is about to end every thread that asks for the GIL. This
+/// gives running tasks a moment to finish. Call it without the GIL.
 void prepare_for_exit();
+/// Whether `prepare_for_exit` has begun.
+bool is_exiting();
+/// Once `prepare_for_exit` has returned, this never does, except on the thread that is exiting. It
+/// belongs between a wait and anything that may touch Python.
+void stop_if_exited();
 
 }  // namespace allfold::pytorch

@@ -4,16 +4,31 @@
 #include <c10/util/Exception.h>
 #include <c10/util/StringUtil.h>
 
+#include <cstring>
 #include <exception>
 #include <string>
 
 #include "allfold/error.hpp"
+#include "allfold/types.hpp"
 
 namespace allfold::pytorch {
 
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   throw InvalidArgumentError(c10::str(parts...));
+}
+
+inline UsageError destroyed_error() { return UsageError("this process group has been destroyed"); }
+
+/// The call that tells the ranks of a coalesced operation how many tensors each has.
+inline constexpr DataType length_check_type = DataType::uint16;
+inline constexpr Op length_check_op = Op::bit_xor;
+
+inline std::string explain_length_check(const Error& error) {
+  const std::string call = c10::str(" × ", name(length_check_type), ", ", name(length_check_op));
+  if (error.kind() != ErrorKind::mismatch || std::strstr(error.what(), call.c_str()) == nullptr)
+    return {};
+  return c10::str("; all_reduce(N", call, ") begins a coalesced operation of N tensors");
 }
 
 /// Allfold's errors become `DistBackendError`, with `note` behind their text. Others, and null,
@@ -23,8 +38,8 @@ inline std::exception_ptr translate(const std::exception_ptr& thrown,
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    return std::make_exception_ptr(
-        c10::DistBackendError(c10::str("allfold: ", error.what(), note)));
+    return std::make_exception_ptr(c10::DistBackendError(
+        c10::str("allfold: ", error.what(), explain_length_check(error), note)));
   } catch (...) {
   }
   return thrown;

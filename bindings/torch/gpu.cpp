@@ -1,3 +1,4 @@
+// Launching operations on a GPU. gpu_set_up.cpp makes the communicators.
 #include "gpu.hpp"
 
 #include <c10/core/DeviceGuard.h>
@@ -8,7 +9,6 @@
 
 #include "errors.hpp"
 #include "gpu_work.hpp"
-#include "unhandled.hpp"
 
 namespace allfold::pytorch {
 namespace {
@@ -24,32 +24,44 @@ Stream current_handle(c10::Device device) {
   return handle;
 }
 
-/// Where `rank` is in the communicator of itself and `other`.
-int place_in_pair(int rank, int other) { return rank > other ? 1 : 0; }
-
-/// Why `host` has failed, or has lost one of `peers`. A negative one stands for all.
-std::optional<Error> loss_among(const Communicator& host, std::span<const int> peers) {
-  try {
-    for (const int lost : host.lost_ranks()) {
-      if (std::ranges::any_of(peers, [&](int peer) { return peer < 0 || peer == lost; }))
-        static_cast<void>(host.has_message(lost));
-    }
-  } catch (const Error& error) {
-    return error;
-  }
-  return host.error();
+/// The graph capture that `stream` is part of, or 0.
+unsigned long long capture_of(c10::Stream stream) {
+  using Query = int (*)(Stream, int* status, unsigned long long* id, void*, void*, void*);
+  static const auto query = reinterpret_cast<Query>(
+      dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), "cuStreamGetCaptureInfo_v2"));
+  const c10::StreamGuard on_stream(stream);
+  int status = 0;
+  unsigned long long id = 0;
+  query(current_handle(stream.device()), &status, &id, nullptr, nullptr, nullptr);
+  return status == 0 ? 0 : id;
 }
 
-/// It polls, since a failed call of `links` may be holding the stream.
-void wait_for(c10::Stream stream, GpuLinks links) {
+/// What is put on `later` from now on waits for what is on `earlier`.
+void order_streams(c10::Stream earlier, c10::Stream later) {
+  c10::Event event(c10::kCUDA);
+  event.record(earlier);
+  event.block(later);
+}
+
+/// The communicator orders its calls across streams, but knows nothing of the copies around them.
+void order_copies(GpuComm& comm, const Staging& staging, c10::Stream stream, c10::Stream caller) {
+  const std::optional<c10::Stream> latest = std::exchange(comm.latest_stream, stream);
+  const bool latest_copies_out = std::exchange(comm.latest_copies_out, staging.has_copies_out());
+  if (!latest || *latest == stream || *latest == caller) return;
+  if ((latest_copies_out || staging.has_copies_in()) && capture_of(*latest) == capture_of(stream))
+    order_streams(*latest, stream);
+}
+
+/// It polls, since a failed call of `comms` may be holding the stream.
+void wait_for(c10::Stream stream, GpuComms comms) {
   using namespace std::chrono_literals;
   const auto start = std::chrono::steady_clock::now();
-  std::erase_if(links, [](const auto& link) { return link->has_raised.load(); });
+  std::erase_if(comms, [](const auto& each) { return each->has_raised.load(); });
   while (!stream.query()) {
     if (std::chrono::steady_clock::now() - start < 1ms) {
       std::this_thread::yield();
     } else {
-      raise_failure_of(links);
+      raise_failure_of(comms);
       std::this_thread::sleep_for(50us);
     }
   }
@@ -57,124 +69,48 @@ void wait_for(c10::Stream stream, GpuLinks links) {
 
 }  // namespace
 
-GpuLinks Gpu::links() const {
+GpuComms Gpu::communicators() const {
   const std::lock_guard lock(mutex_);
-  GpuLinks all;
-  all.reserve(links_.size());
-  for (const auto& entry : links_) all.push_back(entry.second);
+  GpuComms all;
+  all.reserve(comms_.size());
+  for (const auto& entry : comms_) all.push_back(entry.second);
   return all;
 }
 
-void Gpu::set_up(c10::Device device, std::span<const int> peers) {
-  if (!host_) throw UsageError("this process group has been destroyed");
-  const Options options{Device::cuda(device.index()), seat_.timeout.load()};
-  std::map<int, std::shared_ptr<GpuLink>> fresh;
-  const auto add = [&](int peer) {
-    const auto link = std::make_shared<GpuLink>(
-        c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStreamFromGlobalPool(device));
-    if (peer == everybody) {
-      link->comm = Communicator(seat_.size, seat_.rank, seat_.id_for("cuda"), options);
-    } else {
-      const auto [low, high] = std::minmax(seat_.rank, peer);
-      link->comm = Communicator(low == high ? 1 : 2, place_in_pair(seat_.rank, peer),
-                                seat_.id_for(c10::str("cuda/", low, "-", high)), options);
-      link->note =
-          c10::str(" (here rank 0 is the group's rank ", low, ", and rank 1 its rank ", high, ")");
-    }
-    fresh.emplace(peer, link);
-  };
-  // A set-up cannot see that a rank which never came has died, but the CPU's communicator can.
-  std::optional<Error> cause;
-  const auto watch = [&](const std::stop_token& stop) {
-    // A rank may also have died just after it finished the set-up, which then ends here too.
-    for (int looks = 0; looks < 40; looks += cause ? 1 : 0) {
-      std::this_thread::sleep_for(Milliseconds{5});
-      if (stop.stop_requested()) return;
-      if (!cause) cause = loss_among(host_, peers);
-    }
-    for (const auto& entry : fresh) entry.second->comm.abort();
-  };
-  try {
-    std::jthread watcher;
-    allfold::group([&] {
-      for (const int peer : peers) {
-        if (!links_.contains(peer) && !fresh.contains(peer)) add(peer);
-      }
-      watcher = std::jthread(watch);
-    });
-  } catch (const Error&) {
-    if (cause) cause->raise();
-    const std::string note = fresh.size() == 1 ? fresh.begin()->second->note : "";
-    std::rethrow_exception(translate(std::current_exception(), note));
-  }
-  for (const auto& entry : fresh) entry.second->comm.hold_failed_calls(adapters::watch_unhandled());
-  const std::lock_guard lock(mutex_);
-  device_ = device;
-  links_.merge(fresh);
-}
-
-GpuLinks Gpu::links_to(c10::Device device, std::span<const int> peers) {
-  if (device_ && device != *device_)
-    refuse("a tensor is on ", device, ", but this rank uses ", *device_, " in this group");
-  if (!std::ranges::all_of(peers, [&](int peer) { return links_.contains(peer); }))
-    set_up(device, peers);
-  GpuLinks found;
-  found.reserve(peers.size());
-  for (const int peer : peers) found.push_back(links_.at(peer));
-  return found;
-}
-
-void Gpu::connect(c10::Device device) {
-  const std::lock_guard turn(turn_);
-  links_to(device, {&everybody, 1});
-}
-
-bool Gpu::is_connected() const {
-  const std::lock_guard lock(mutex_);
-  return links_.contains(everybody);
-}
-
-void Gpu::take_over(Gpu& old, std::span<const int> exclude) {
-  const std::lock_guard turn(old.turn_);
-  if (!old.is_connected()) return;
-  GpuLink& before = *old.links_.at(everybody);
-  const auto link = std::make_shared<GpuLink>(before.stream);
-  // The CPU's communicator has settled who carries on.
-  link->comm =
-      before.comm.shrink(exclude, {.timeout = seat_.timeout.load()}, {.require_majority = false});
-  if (link->comm.size() != seat_.size)
-    throw PeerLostError("shrink: another rank was lost meanwhile");
-  link->comm.hold_failed_calls(adapters::watch_unhandled());
-  const std::lock_guard lock(mutex_);
-  device_ = old.device_;
-  links_.emplace(everybody, link);
-}
-
-WorkPtr Gpu::launch(const Operation& operation, const GpuLinks& links,
-                    c10::function_ref<void(Staging&, Stream)> calls) {
-  raise_failure_of(links);
+WorkPtr Gpu::launch(const Operation& operation, const GpuComms& comms,
+                    c10::function_ref<std::function<void(Stream)>(Staging&)> prepare) {
+  raise_failure_of(comms);
   const c10::Device device = operation.device();
   const c10::DeviceGuard on_device(device);
+  const c10::Stream caller = current_stream(device);
+  const c10::Stream stream = operation.async ? comms[0]->stream : caller;
   c10::OptionalStreamGuard on_own_stream;
   if (operation.async) {
-    c10::Event ready(c10::kCUDA);
-    ready.record(current_stream(device));
-    ready.block(links[0]->stream);
-    on_own_stream.reset_stream(links[0]->stream);
+    order_streams(caller, stream);
+    on_own_stream.reset_stream(stream);
   }
   Staging staging(device);
-  calls(staging, current_handle(device));
-  staging.write_back();
+  const std::function<void(Stream)> calls = prepare(staging);
+  for (const auto& each : comms) order_copies(*each, staging, stream, caller);
+  staging.copy_in();
+  calls(current_handle(device));
+  staging.copy_out();
   if (!operation.async) return nullptr;
-  return c10::make_intrusive<GpuWork>(seat_.rank, operation, links, std::move(staging));
+  return c10::make_intrusive<GpuWork>(rank_, operation, comms, staging, caller);
 }
 
-WorkPtr Gpu::run(const Operation& operation, Calls calls) {
+WorkPtr Gpu::run(const Operation& operation, Prepare prepare) {
   const std::lock_guard turn(turn_);
-  const GpuLinks links = links_to(operation.device(), {&everybody, 1});
-  links[0]->use_timeout(operation.timeout);
-  return launch(operation, links,
-                [&](Staging& staging, Stream stream) { calls(links[0]->comm, staging, stream); });
+  const GpuComms comms = communicators_to(operation.device(), {&everybody, 1});
+  GpuComm& all = *comms[0];
+  const Milliseconds timeout =
+      operation.timeout > Milliseconds::zero() ? operation.timeout : timeout_.load();
+  if (all.timeout.exchange(timeout) != timeout) all.comm.set_timeout(timeout);
+  Calls calls;
+  return launch(operation, comms, [&](Staging& staging) {
+    calls = prepare(staging);
+    return [&](Stream stream) { calls(all.comm, stream); };
+  });
 }
 
 WorkPtr Gpu::exchange(std::span<const Message> messages) {
@@ -184,25 +120,35 @@ WorkPtr Gpu::exchange(std::span<const Message> messages) {
     peers.push_back(message.peer);
     tensors.push_back(message.tensor);
   }
-  Operation operation{c10d::OpType::COALESCED, "allfold:coalesced", tensors, tensors};
+  Operation operation{c10d::OpType::COALESCED, "coalesced", tensors, tensors};
+  operation.backend = "allfold";
   if (messages.size() == 1) {
-    if (peers[0] == seat_.rank) refuse("on a GPU, a message to oneself needs batch_isend_irecv");
+    if (peers[0] == rank_) refuse("on a GPU, a message to oneself needs batch_isend_irecv");
     operation.type = messages[0].outgoing ? c10d::OpType::SEND : c10d::OpType::RECV;
-    operation.title = messages[0].outgoing ? "allfold:send" : "allfold:recv";
+    operation.name = messages[0].outgoing ? "send" : "recv";
   }
   const std::lock_guard turn(turn_);
-  const GpuLinks links = links_to(operation.device(), peers);
-  return launch(operation, links, [&](Staging& staging, Stream stream) {
+  const GpuComms comms = communicators_to(operation.device(), peers);
+  std::vector<ConstBuffer> buffers;
+  const auto calls = [&](Stream stream) {
     allfold::group([&] {
       for (std::size_t i = 0; i < messages.size(); ++i) {
-        const int other = place_in_pair(peers[i], seat_.rank);
+        const int other = place_in_pair(peers[i], rank_);
+        const auto [data, count, type] = buffers[i];
         if (messages[i].outgoing) {
-          links[i]->comm.send(staging.read(tensors[i]), other, stream);
+          comms[i]->comm.send(buffers[i], other, stream);
         } else {
-          links[i]->comm.recv(staging.write(tensors[i]), other, stream);
+          comms[i]->comm.recv({const_cast<void*>(data), count, type}, other, stream);
         }
       }
     });
+  };
+  return launch(operation, comms, [&](Staging& staging) {
+    for (const Message& message : messages) {
+      const at::Tensor& tensor = message.tensor;
+      buffers.push_back(message.outgoing ? staging.read(tensor) : staging.write(tensor));
+    }
+    return std::cref(calls);
   });
 }
 
@@ -211,15 +157,33 @@ void Gpu::synchronize(std::optional<c10::Device> named) {
   if (device_) named = device_;
   if (!named || !named->is_cuda()) return;
   const c10::DeviceGuard on_device(*named);
-  wait_for(current_stream(on_device.current_device()), links());
-  if (const auto found = links_.find(everybody); found != links_.end()) {
-    wait_for(found->second->stream, links());
+  wait_for(current_stream(on_device.current_device()), communicators());
+  if (const auto found = comms_.find(everybody); found != comms_.end()) {
+    wait_for(found->second->stream, communicators());
+    if (found->second->latest_copies_out) wait_for(*found->second->latest_stream, communicators());
     found->second->comm.synchronize();
   }
 }
 
 void Gpu::release_streams() const {
-  for (const auto& link : links()) link->comm.hold_failed_calls(nullptr);
+  for (const auto& each : communicators()) each->comm.hold_failed_calls(nullptr);
+}
+
+void Gpu::set_timeout(Milliseconds timeout) {
+  timeout_ = timeout;
+  for (const auto& each : communicators()) {
+    each->comm.set_timeout(timeout);
+    each->timeout = timeout;
+  }
+}
+
+void Gpu::abort() const {
+  for (const auto& each : communicators()) each->comm.abort();
+}
+
+void Gpu::destroy() const {
+  release_streams();
+  for (const auto& each : communicators()) each->comm.destroy();
 }
 
 }  // namespace allfold::pytorch

@@ -8,22 +8,28 @@
 #include <span>
 #include <vector>
 
-#include "work.hpp"
+#include "tag_matcher.hpp"
 
 namespace allfold::pytorch {
 
-struct GpuLink : Link {
-  explicit GpuLink(c10::Stream stream) : stream(stream) {}
+/// A communicator on a GPU, as a process group uses it.
+struct GpuComm {
+  explicit GpuComm(c10::Stream stream) : stream(stream) {}
 
+  Communicator comm;
   /// For asynchronous operations.
   c10::Stream stream;
   /// Ends the text of its errors.
   std::string note;
   /// Whether the program has been given its failure.
   std::atomic<bool> has_raised{false};
+  std::atomic<Milliseconds> timeout{};
+  /// The stream of its latest operation, and whether copies follow the call there.
+  std::optional<c10::Stream> latest_stream;
+  bool latest_copies_out = false;
 };
 
-using GpuLinks = std::vector<std::shared_ptr<GpuLink>>;
+using GpuComms = std::vector<std::shared_ptr<GpuComm>>;
 
 struct Message {
   at::Tensor tensor;
@@ -31,12 +37,15 @@ struct Message {
   bool outgoing;
 };
 
+/// Where `rank` is in the communicator of itself and `other`.
+inline int place_in_pair(int rank, int other) { return rank > other ? 1 : 0; }
+
 /// Collectives share one communicator. Each pair of ranks that exchange messages has another, so
 /// that they need no third rank, and wait behind no collective. Each is made on its first use.
 class Gpu {
  public:
-  /// A set-up ends if `host` fails, or loses a rank that the set-up needs.
-  Gpu(const Seat& seat, const Communicator& host) : seat_(seat), host_(host) {}
+  /// Ids travel as `messages`. A set-up ends if those fail, or lose a rank that it needs.
+  Gpu(std::shared_ptr<TagMatcher> messages, Milliseconds timeout);
 
   void connect(c10::Device device);
   /// Whether it has the communicator for collectives.
@@ -44,32 +53,50 @@ class Gpu {
   /// Shrinks that of `old`, if it has one, so that a retry there is checked too.
   void take_over(Gpu& old, std::span<const int> exclude);
   /// Null, unless the operation is asynchronous.
-  WorkPtr run(const Operation& operation, Calls calls);
+  WorkPtr run(const Operation& operation, Prepare prepare);
   /// The messages progress together.
   WorkPtr exchange(std::span<const Message> messages);
   /// Waits for the current stream and for the collectives, if there is a GPU in use or `named`.
   void synchronize(std::optional<c10::Device> named);
   /// The program is done with the group, so a failed call holds its stream no longer.
   void release_streams() const;
+  void set_timeout(Milliseconds timeout);
+  void abort() const;
+  void destroy() const;
   /// Those that exist.
-  [[nodiscard]] GpuLinks links() const;
+  [[nodiscard]] GpuComms communicators() const;
 
  private:
   static constexpr int everybody = -1;
 
-  /// One for each of `peers`, which may hold `everybody`.
-  GpuLinks links_to(c10::Device device, std::span<const int> peers);
-  void set_up(c10::Device device, std::span<const int> peers);
-  WorkPtr launch(const Operation& operation, const GpuLinks& links,
-                 c10::function_ref<void(Staging&, Stream)> calls);
+  /// The id of a communicator, which the first of its ranks makes and sends to the others.
+  struct Id {
+    at::Tensor bytes;
+    /// Null on the rank that made it.
+    MessagePtr arrival;
+  };
 
-  const Seat& seat_;
-  const Communicator& host_;
+  // In gpu_set_up.cpp.
+  /// One for each of `peers`, which may hold `everybody`.
+  GpuComms communicators_to(c10::Device device, std::span<const int> peers);
+  void start_exchange_of_id(int peer);
+  void set_up(c10::Device device, std::span<const int> peers);
+
+  /// `prepare` gives what makes the calls on a stream.
+  WorkPtr launch(const Operation& operation, const GpuComms& comms,
+                 c10::function_ref<std::function<void(Stream)>(Staging&)> prepare);
+
+  const std::shared_ptr<TagMatcher> messages_;
+  const int rank_;
+  const int size_;
+  std::atomic<Milliseconds> timeout_;
   /// Held through a set-up or a launch, which may block. Writers hold `mutex_` too.
   std::mutex turn_;
   mutable std::mutex mutex_;
   std::optional<c10::Device> device_;
-  std::map<int, std::shared_ptr<GpuLink>> links_;
+  std::map<int, std::shared_ptr<GpuComm>> comms_;
+  /// Of the set-ups that have not succeeded yet.
+  std::map<int, Id> ids_;
 };
 
 }  // namespace allfold::pytorch

@@ -6,59 +6,74 @@
 
 namespace allfold::pytorch {
 
-std::exception_ptr failure_of(const GpuLinks& links) {
-  for (const auto& link : links) {
-    if (const auto error = link->comm.error())
-      return translate(std::make_exception_ptr(*error), link->note);
+std::exception_ptr failure_of(const GpuComms& comms) {
+  for (const auto& each : comms) {
+    if (const auto error = each->comm.error())
+      return translate(std::make_exception_ptr(*error), each->note);
   }
   return nullptr;
 }
 
-void raise_failure_of(const GpuLinks& links) {
-  const std::exception_ptr failure = failure_of(links);
+void raise_failure_of(const GpuComms& comms) {
+  const std::exception_ptr failure = failure_of(comms);
   if (!failure) return;
-  for (const auto& link : links) {
-    if (!link->comm.error()) continue;
-    link->has_raised = true;
-    link->comm.hold_failed_calls(nullptr);
+  for (const auto& each : comms) {
+    if (!each->comm.error()) continue;
+    each->has_raised = true;
+    each->comm.hold_failed_calls(nullptr);
   }
   std::rethrow_exception(failure);
 }
 
-GpuWork::GpuWork(int rank, const Operation& operation, GpuLinks links, Staging staging)
-    : Work(rank, operation.type, operation.title, operation.inputs.vec()),
-      device_(operation.device()),
-      links_(std::move(links)),
-      staging_(std::move(staging)),
+GpuWork::GpuWork(int rank, const Operation& operation, GpuComms comms, const Staging& staging,
+                 c10::Stream caller)
+    : ProfiledWork(rank, operation),
+      stream_(current_stream(operation.device())),
+      caller_(caller),
+      comms_(std::move(comms)),
+      memory_(staging.storages().vec()),
       outputs_(operation.outputs.vec()),
-      future_(make_future({device_})) {
-  const c10::Stream stream = current_stream(device_);
-  done_.record(stream);
+      future_(make_future(operation.device())) {
+  done_.record(stream_);
   std::vector<c10::ivalue::Future::WeakStorage> used;
-  for (const c10::Storage& storage : staging_.storages()) {
-    // The caller may drop both the tensor and this before the GPU is done.
-    c10::impl::getDeviceGuardImpl(c10::kCUDA)->recordDataPtrOnStream(storage.data_ptr(), stream);
-    used.push_back(storage.getWeakStorageImpl());
-  }
+  used.reserve(outputs_.size());
+  for (const at::Tensor& output : outputs_) used.push_back(output.storage().getWeakStorageImpl());
   future_->markCompleted(outputs_, std::move(used));
   finish();
 }
 
+GpuWork::~GpuWork() {
+  try {
+    release_memory(false);
+  } catch (const std::exception&) {
+    // CUDA has failed or ended, so nothing runs any more.
+  }
+}
+
+void GpuWork::release_memory(bool caller_has_waited) {
+  std::unique_lock lock(mutex_);
+  const std::vector<c10::Storage> memory = std::exchange(memory_, {});
+  lock.unlock();
+  if (caller_has_waited) return;
+  for (const c10::Storage& storage : memory)
+    c10::impl::getDeviceGuardImpl(c10::kCUDA)->recordDataPtrOnStream(storage.data_ptr(), stream_);
+}
+
 void GpuWork::synchronize() {
-  done_.block(current_stream(device_));
+  const c10::Stream waiting = current_stream(stream_.device());
+  done_.block(waiting);
+  release_memory(waiting == caller_);
   Work::synchronize();
 }
 
 bool GpuWork::wait(Milliseconds timeout) {
   synchronize();
-  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  const Clock::time_point start = Clock::now();
   while (timeout != kNoTimeout && !isCompleted()) {
-    TORCH_CHECK_WITH(DistBackendError, std::chrono::steady_clock::now() < deadline,
-                     "allfold: the operation timed out: it is not done after ", timeout.count(),
-                     " ms");
+    if (Seconds{Clock::now() - start} >= Seconds{timeout}) throw_wait_limit(timeout);
     std::this_thread::sleep_for(std::chrono::microseconds{100});
   }
-  raise_failure_of(links_);
+  raise_failure_of(comms_);
   return true;
 }
 

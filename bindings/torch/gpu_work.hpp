@@ -8,19 +8,21 @@
 namespace allfold::pytorch {
 
 /// The first failure of any of them, as PyTorch's error, or null.
-std::exception_ptr failure_of(const GpuLinks& links);
+std::exception_ptr failure_of(const GpuComms& comms);
 
 /// Throws that, if there is one. Their failed calls then hold no stream.
-void raise_failure_of(const GpuLinks& links);
+void raise_failure_of(const GpuComms& comms);
 
-class GpuWork final : public c10d::Work {
+class GpuWork final : public ProfiledWork {
  public:
-  /// The operation is the last thing on the current stream.
-  GpuWork(int rank, const Operation& operation, GpuLinks links, Staging staging);
+  /// The operation is the last thing on the current stream. The program made it on `caller`.
+  GpuWork(int rank, const Operation& operation, GpuComms comms, const Staging& staging,
+          c10::Stream caller);
+  ~GpuWork() override;
 
   bool isCompleted() override { return done_.query() || !isSuccess(); }
   bool isSuccess() const override { return exception() == nullptr; }
-  std::exception_ptr exception() const override { return failure_of(links_); }
+  std::exception_ptr exception() const override { return failure_of(comms_); }
   /// Makes the current stream wait.
   void synchronize() override;
   void blockCurrentStream() override { synchronize(); }
@@ -30,16 +32,17 @@ class GpuWork final : public c10d::Work {
   std::vector<at::Tensor> result() override { return outputs_; }
 
  private:
-  c10::Device device_;
-  GpuLinks links_;
-  Staging staging_;
+  /// Lets go of the memory. Unless the caller's stream has waited, PyTorch's allocator must keep it
+  /// until the operation is done, and notices that only once the GPU has got there.
+  void release_memory(bool caller_has_waited);
+
+  c10::Stream stream_;
+  c10::Stream caller_;
+  GpuComms comms_;
+  std::vector<c10::Storage> memory_;
   std::vector<at::Tensor> outputs_;
   c10::Event done_{c10::kCUDA};
   FuturePtr future_;
 };
-
-inline c10::Stream current_stream(c10::Device device) {
-  return c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device);
-}
 
 }  // namespace allfold::pytorch

@@ -5,7 +5,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "backend.hpp"
-#include "background.hpp"
+#include "python_hooks.hpp"
 
 namespace allfold::pytorch {
 namespace {
@@ -20,8 +20,6 @@ class NamedGroup final : public c10d::ProcessGroup {
 
 }  // namespace
 }  // namespace allfold::pytorch
-
-PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 
 PYBIND11_MODULE(_allfold_backend, module) {
   namespace py = pybind11;
@@ -45,5 +43,5 @@ PYBIND11_MODULE(_allfold_backend, module) {
     return c10::intrusive_ptr<c10d::ProcessGroup>(
         c10::make_intrusive<NamedGroup>(store, rank, size));
   });
-  module.def("prepare_for_exit", &prepare_for_exit, without_gil);
+  bind_hooks(module);
 }

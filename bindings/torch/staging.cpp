@@ -1,9 +1,12 @@
 #include "staging.hpp"
 
 #include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/StreamGuard.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "errors.hpp"
@@ -34,24 +37,30 @@ std::optional<DataType> type_of(const at::Tensor& tensor) {
 
 DataType carrier_of(const at::Tensor& tensor) { return type_of(tensor).value_or(DataType::uint8); }
 
-Op op_of(const c10d::ReduceOp& op) {
-  switch (op.op_) {
-    case c10d::ReduceOp::SUM: return Op::sum;
-    case c10d::ReduceOp::AVG: return Op::avg;
-    case c10d::ReduceOp::PRODUCT: return Op::prod;
-    case c10d::ReduceOp::MIN: return Op::min;
-    case c10d::ReduceOp::MAX: return Op::max;
-    case c10d::ReduceOp::BAND: return Op::bit_and;
-    case c10d::ReduceOp::BOR: return Op::bit_or;
-    case c10d::ReduceOp::BXOR: return Op::bit_xor;
-    case c10d::ReduceOp::PREMUL_SUM: return Op::premul_sum;
-    default: refuse("op has the unknown value ", static_cast<int>(op.op_));
-  }
-}
-
 /// Whether its memory holds its values, in order.
 bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+         !tensor._is_zerotensor();
+}
+
+bool is_aligned(const at::Tensor& tensor) {
+  const auto address = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
+  return address % size_of(carrier_of(tensor)) == 0;
+}
+
+std::size_t storage_needed(const at::Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor._is_zerotensor()) return 0;
+  if (tensor.is_contiguous()) return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                          tensor.storage_offset());
+}
+
+/// A tensor of the same memory, which later changes to the shape of `tensor` do not reach. A
+/// quantized one becomes its integers.
+at::Tensor snapshot(const at::Tensor& tensor) {
+  if (!tensor.is_quantized()) return tensor.tensor_data();
+  return at::empty({0}, at::device(tensor.device()).dtype(c10::toUnderlying(tensor.scalar_type())))
+      .set_(tensor.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
 }
 
 bool lie_end_to_end(at::TensorList tensors) {
@@ -75,7 +84,7 @@ void copy_pieces(const at::Tensor& flat, at::TensorList tensors, Direction direc
   std::int64_t offset = 0;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.numel() == 0) continue;
-    if (flat.is_cpu() && is_plain(tensor)) {
+    if (flat.is_cpu() && tensor.is_cpu() && is_plain(tensor)) {
       void* piece = static_cast<std::byte*>(flat.data_ptr()) + offset * flat.itemsize();
       std::memcpy(to_flat ? piece : tensor.data_ptr(), to_flat ? tensor.const_data_ptr() : piece,
                   tensor.nbytes());
@@ -89,6 +98,21 @@ void copy_pieces(const at::Tensor& flat, at::TensorList tensors, Direction direc
 
 }  // namespace
 
+Op op_of(const c10d::ReduceOp& op) {
+  switch (op.op_) {
+    case c10d::ReduceOp::SUM: return Op::sum;
+    case c10d::ReduceOp::AVG: return Op::avg;
+    case c10d::ReduceOp::PRODUCT: return Op::prod;
+    case c10d::ReduceOp::MIN: return Op::min;
+    case c10d::ReduceOp::MAX: return Op::max;
+    case c10d::ReduceOp::BAND: return Op::bit_and;
+    case c10d::ReduceOp::BOR: return Op::bit_or;
+    case c10d::ReduceOp::BXOR: return Op::bit_xor;
+    case c10d::ReduceOp::PREMUL_SUM: return Op::premul_sum;
+    default: refuse("op has the unknown value ", static_cast<int>(op.op_));
+  }
+}
+
 std::size_t count_of(const at::Tensor& tensor) {
   return tensor.numel() * (tensor.itemsize() / size_of(carrier_of(tensor)));
 }
@@ -100,13 +124,47 @@ std::vector<std::size_t> counts_of(at::TensorList tensors) {
   return counts;
 }
 
-void Staging::check(const at::Tensor& tensor, const at::Tensor& first) const {
-  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized())
-    refuse("a tensor is sparse, nested or quantized, but this call takes only dense ones");
+Staging Staging::on_host(c10::Device device) {
+  Staging staging(device);
+  if (device.is_cpu()) return staging;
+  staging.buffer_device_ = c10::kCPU;
+  const auto* runtime = c10::impl::getDeviceGuardImpl(device.type());
+  staging.transfer_ = Transfer{runtime->getStreamFromGlobalPool(device), c10::Event(device.type())};
+  staging.transfer_->tensors_ready.record(current_stream(device));
+  return staging;
+}
+
+void Staging::check(const at::Tensor& tensor, const at::Tensor& first, bool is_written) const {
+  if (tensor.layout() != at::kStrided || tensor.is_nested())
+    refuse("a tensor is sparse or nested, but this call takes only dense ones");
   if (tensor.device() != device_)
     refuse("one tensor is on ", tensor.device(), " and another on ", device_);
   if (tensor.dtype() != first.dtype())
     refuse("one tensor in a list has type ", first.dtype(), " and another ", tensor.dtype());
+  if (is_written && at::has_internal_overlap(tensor) == at::MemOverlap::Yes)
+    refuse("an output is an expanded tensor, whose elements share their memory");
+  if (is_written && tensor._is_zerotensor()) refuse("an output is a zero tensor, with no memory");
+  if (const std::size_t needed = storage_needed(tensor); needed > tensor.storage().nbytes()) {
+    refuse("a tensor of shape ", tensor.sizes(), " needs ", needed, " bytes, but its storage has ",
+           tensor.storage().nbytes());
+  }
+}
+
+void Staging::keep(const c10::Storage& storage) {
+  storages_.push_back(storage);
+  storage_bytes_.push_back(storage.nbytes());
+}
+
+at::Tensor Staging::allocate(std::int64_t count, c10::ScalarType type) {
+  at::Tensor memory = at::empty(
+      {count}, at::device(buffer_device_).dtype(type).pinned_memory(transfer_.has_value()));
+  keep(memory.storage());
+  return memory;
+}
+
+Buffer Staging::scratch(std::size_t count, DataType type) {
+  const auto bytes = static_cast<std::int64_t>(count * size_of(type));
+  return {allocate(bytes, at::kByte).data_ptr(), count, type};
 }
 
 Buffer Staging::stage(at::TensorList tensors, bool is_read, bool is_written) {
@@ -115,21 +173,20 @@ Buffer Staging::stage(at::TensorList tensors, bool is_read, bool is_written) {
   std::size_t count = 0;
   std::int64_t elements = 0;
   for (const at::Tensor& tensor : tensors) {
-    check(tensor, first);
-    if (is_written && at::has_internal_overlap(tensor) == at::MemOverlap::Yes)
-      refuse("an output is an expanded tensor, whose elements share their memory");
-    storages_.push_back(tensor.storage());
+    check(tensor, first, is_written);
+    keep(tensor.storage());
     count += count_of(tensor);
     elements += tensor.numel();
   }
-  if (lie_end_to_end(tensors)) {
+  if (!transfer_ && lie_end_to_end(tensors) && is_aligned(first)) {
     void* data = is_written ? first.data_ptr() : const_cast<void*>(first.const_data_ptr());
     return {data, count, carrier_of(first)};
   }
-  const at::Tensor flat = at::empty({elements}, at::device(device_).dtype(first.dtype()));
-  storages_.push_back(flat.storage());
-  if (is_read) copy_pieces(flat, tensors, Direction::to_flat);
-  if (is_written) results_.push_back({flat, tensors.vec()});
+  std::vector<at::Tensor> pieces;
+  pieces.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) pieces.push_back(snapshot(tensor));
+  const at::Tensor flat = allocate(elements, pieces[0].scalar_type());
+  copies_.push_back({flat, std::move(pieces), is_read, is_written});
   return {flat.data_ptr(), count, carrier_of(first)};
 }
 
@@ -140,10 +197,10 @@ ConstBuffer Staging::apart(ConstBuffer input, Buffer output,
       reinterpret_cast<std::intptr_t>(input.data) - reinterpret_cast<std::intptr_t>(output.data);
   if (bytes == 0 || lead <= -bytes || std::cmp_greater_equal(lead, output.bytes())) return input;
   if (in_place && lead == *in_place * static_cast<std::intptr_t>(size_of(input.type))) return input;
-  const at::Tensor copy =
-      at::from_blob(const_cast<void*>(input.data), {bytes}, at::device(device_).dtype(at::kByte))
-          .clone();
-  storages_.push_back(copy.storage());
+  const at::Tensor copy = allocate(bytes, at::kByte);
+  const at::Tensor original = at::from_blob(const_cast<void*>(input.data), {bytes},
+                                            at::device(buffer_device_).dtype(at::kByte));
+  copies_.push_back({copy, {original}, true, false});
   return {copy.const_data_ptr(), input.count, input.type};
 }
 
@@ -164,8 +221,34 @@ ReduceOp Staging::reduction(const c10d::ReduceOp& op, const at::Tensor& operand)
   return ReduceOp::premul_sum_at(read(scalar).data);
 }
 
-void Staging::write_back() const {
-  for (const auto& [flat, tensors] : results_) copy_pieces(flat, tensors, Direction::from_flat);
+bool Staging::has_copies_in() const { return std::ranges::any_of(copies_, &Copy::is_read); }
+
+bool Staging::has_copies_out() const { return std::ranges::any_of(copies_, &Copy::is_written); }
+
+void Staging::copy_in() {
+  for (std::size_t i = 0; i < storages_.size(); ++i) {
+    if (storages_[i].nbytes() != storage_bytes_[i])
+      refuse("a tensor's storage was resized while its operation was pending");
+  }
+  if (copies_.empty()) return;
+  c10::OptionalStreamGuard on_own_stream;
+  if (transfer_) {
+    transfer_->tensors_ready.block(transfer_->stream);
+    on_own_stream.reset_stream(transfer_->stream);
+  }
+  for (const Copy& copy : copies_) {
+    if (copy.is_read) copy_pieces(copy.flat, copy.tensors, Direction::to_flat);
+  }
+}
+
+void Staging::copy_out() const {
+  if (copies_.empty()) return;
+  c10::OptionalStreamGuard on_own_stream;
+  if (transfer_) on_own_stream.reset_stream(transfer_->stream);
+  for (const Copy& copy : copies_) {
+    if (copy.is_written) copy_pieces(copy.flat, copy.tensors, Direction::from_flat);
+  }
+  if (transfer_) transfer_->stream.synchronize();
 }
 
 }  // namespace allfold::pytorch

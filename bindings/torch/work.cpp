@@ -2,62 +2,91 @@
 
 #include <algorithm>
 
-#include "background.hpp"
+#include "collective_queue.hpp"
 #include "errors.hpp"
 
 namespace allfold::pytorch {
 
-FuturePtr make_future(std::vector<c10::Device> gpus) {
-  return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(gpus));
+FuturePtr make_future(c10::Device device) {
+  return c10::make_intrusive<c10::ivalue::Future>(
+      c10::ListType::ofTensors(),
+      device.is_cpu() ? std::vector<c10::Device>{} : std::vector{device});
 }
 
-HostWork::HostWork(int rank, const Operation& operation)
-    : Work(rank, operation.type, operation.title, operation.inputs.vec()),
-      outputs_(operation.outputs.vec()) {
-  // As the first callback, so that the work is done when the future is, whatever the others do.
-  future_->addCallback([this](c10::ivalue::Future& future) { finish(future.exception_ptr()); });
+void throw_wait_limit(Milliseconds limit) {
+  throw c10::DistBackendError(
+      c10::str("allfold: Operation timed out! It is not done after ", limit.count(), " ms"));
 }
 
-void HostWork::follow(const Request& request) {
-  request_ = request;
-  when_done(request, [work = self()](const std::exception_ptr& failure) { work->end(failure); });
-}
+HostWork::HostWork(int rank, const Operation& operation, Staging staging)
+    : ProfiledWork(rank, operation),
+      staging_(std::move(staging)),
+      device_(operation.device()),
+      outputs_(operation.outputs.vec()) {}
 
 void HostWork::end(const std::exception_ptr& failure) {
-  if (const std::lock_guard lock(hand_out_); !handed_out_) return complete(failure);
-  // A callback may wait for another collective, as PowerSGD's do.
-  in_background([work = self(), failure] { work->complete(failure); });
+  stop_if_exited();
+  record.finish();
+  finish(translate(failure));
+  std::unique_lock lock(futures_mutex_);
+  has_ended_ = true;
+  Futures futures{futures_.outputs, futures_.outcome, std::move(futures_.reservation)};
+  lock.unlock();
+  if (!futures.outputs && !futures.outcome) return;
+  // A callback may wait for another operation, as PowerSGD's do.
+  in_background([work = c10::intrusive_ptr<HostWork>::reclaim_copy(this), futures] {
+    if (futures.reservation) futures.reservation->enter();
+    work->complete(futures);
+    if (futures.reservation) futures.reservation->leave(Reservation::Then::serve);
+  });
 }
 
-void HostWork::complete(std::exception_ptr failure) {
-  if (completing_.exchange(true)) return;
-  try {
-    if (!failure) staging_.write_back();
-  } catch (...) {
-    failure = std::current_exception();
+void HostWork::complete(const Futures& futures) const {
+  const std::exception_ptr failure = exception();
+  if (futures.outcome) {
+    const auto outcome = failure ? c10d::WorkResult::COMM_ERROR : c10d::WorkResult::SUCCESS;
+    futures.outcome->markCompleted(c10::IValue(static_cast<std::uint8_t>(outcome)));
   }
-  if (failure) return future_->setError(translate(failure));
-  future_->markCompleted(outputs_);
+  if (!futures.outputs) return;
+  if (failure) return futures.outputs->setError(failure);
+  futures.outputs->markCompleted(outputs_);
+}
+
+bool HostWork::isCompleted() {
+  if (!has_ended_ && owner_.is_this_process()) poll();
+  return has_ended_;
 }
 
 bool HostWork::wait(Milliseconds timeout) {
-  // Waiting for the request itself saves waking the thread that runs `end`.
-  if (request_ && timeout == kNoTimeout) {
-    std::exception_ptr failure;
-    try {
-      request_->wait();
-    } catch (const Error&) {
-      failure = std::current_exception();
-    }
-    complete(failure);
+  if (!has_ended_) {
+    translating([&] { owner_.check(); });
+    block(timeout);
+    stop_if_exited();
+    if (!has_ended_) throw_wait_limit(timeout);
   }
-  return Work::wait(timeout);
+  return Work::wait(kNoTimeout);
 }
 
 FuturePtr HostWork::getFuture() {
-  const std::lock_guard lock(hand_out_);
-  handed_out_ = true;
-  return future_;
+  translating([&] { owner_.check(); });
+  std::shared_ptr<Reservation> reservation = has_ended_ ? nullptr : expect_callbacks();
+  const std::lock_guard lock(futures_mutex_);
+  if (futures_.outputs) return futures_.outputs;
+  futures_.outputs = make_future(device_);
+  if (has_ended_) {
+    complete({futures_.outputs, nullptr, nullptr});
+  } else {
+    futures_.reservation.swap(reservation);
+  }
+  return futures_.outputs;
+}
+
+FuturePtr HostWork::getFutureResult() {
+  const std::lock_guard lock(futures_mutex_);
+  if (futures_.outcome) return futures_.outcome;
+  futures_.outcome = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+  if (has_ended_) complete({nullptr, futures_.outcome, nullptr});
+  return futures_.outcome;
 }
 
 bool JointWork::isCompleted() {
@@ -90,13 +119,13 @@ std::vector<at::Tensor> JointWork::result() {
 
 FuturePtr JointWork::getFuture() {
   c10::List<FuturePtr> futures(c10::FutureType::create(c10::ListType::ofTensors()));
-  std::vector<c10::Device> gpus;
+  c10::Device device = c10::kCPU;
   for (const WorkPtr& part : parts_) {
     const FuturePtr future = part->getFuture();
-    std::ranges::copy(future->devices(), std::back_inserter(gpus));
+    if (!future->devices().empty()) device = future->devices()[0];
     futures.push_back(future);
   }
-  const FuturePtr joint = make_future(std::move(gpus));
+  const FuturePtr joint = make_future(device);
   c10::collectAll(futures)->addCallback([joint, futures, outputs = result()](auto& all) {
     if (all.hasError()) return joint->setError(all.exception_ptr());
     // On a GPU this makes the current stream wait, and `joint` takes its event from that.

@@ -2,50 +2,75 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <mutex>
-#include <optional>
 #include <vector>
 
-#include "allfold/group.hpp"
-#include "link.hpp"
+#include "background.hpp"
+#include "flight_recorder.hpp"
+#include "operation.hpp"
 
 namespace allfold::pytorch {
+
+class Reservation;
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
-/// A future of a list of tensors. It orders its users' streams on those of `gpus`.
-FuturePtr make_future(std::vector<c10::Device> gpus = {});
+/// A future of a list of tensors. It orders its users' streams on `device`, if that is a GPU.
+FuturePtr make_future(c10::Device device);
 
-class HostWork final : public c10d::Work {
+/// What `Work::wait` throws when its own limit passes. The operation carries on.
+[[noreturn]] void throw_wait_limit(Milliseconds limit);
+
+class HostWork : public ProfiledWork {
  public:
-  HostWork(int rank, const Operation& operation);
+  HostWork(int rank, const Operation& operation, Staging staging);
 
   Staging& staging() { return staging_; }
-  /// Ends when `request` does. Call it before anybody else sees this.
-  void follow(const Request& request);
-  /// Ends it, with a failure or null, and does not wait for the future's callbacks.
+  [[nodiscard]] Owner owner() const { return owner_; }
+  [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] bool has_ended() const { return has_ended_; }
+  /// Once, with a failure or null, and with no lock held. It does not wait for callbacks.
   void end(const std::exception_ptr& failure);
-  void set_source(int rank) { source_ = rank; }
 
+  bool isCompleted() override;
   bool wait(Milliseconds timeout) override;
   FuturePtr getFuture() override;
+  /// It only tells how the operation ends, and does not count as waiting.
+  FuturePtr getFutureResult() override;
+  // NOLINTNEXTLINE(modernize-use-override): only the newer releases have it.
+  bool hasFutureResult() const { return true; }
   std::vector<at::Tensor> result() override { return outputs_; }
-  int sourceRank() const override { return source_; }
+
+  /// Marked as finished when this is.
+  FlightRecord record;
+
+ protected:
+  /// Until it ends or, if that is positive, until `limit` has passed.
+  virtual void block(Milliseconds limit) = 0;
+  /// The program asks whether it has ended.
+  virtual void poll() = 0;
+  /// The program has taken its future, and may wait for that unseen. The future's callbacks get
+  /// the result.
+  virtual std::shared_ptr<Reservation> expect_callbacks() = 0;
 
  private:
-  c10::intrusive_ptr<HostWork> self() { return c10::intrusive_ptr<HostWork>::reclaim_copy(this); }
-  void complete(std::exception_ptr failure);
+  struct Futures {
+    FuturePtr outputs;
+    FuturePtr outcome;
+    std::shared_ptr<Reservation> reservation;
+  };
 
-  Staging staging_{c10::kCPU};
+  void complete(const Futures& futures) const;
+
+  Owner owner_;
+  Staging staging_;
+  c10::Device device_;
   std::vector<at::Tensor> outputs_;
-  std::optional<Request> request_;
-  const FuturePtr future_ = make_future();
-  std::atomic<int> source_{-1};
-  std::atomic<bool> completing_{false};
-  /// While this is held and `handed_out_` is false, the future has no foreign callback.
-  std::mutex hand_out_;
-  bool handed_out_ = false;
+  std::atomic<bool> has_ended_{false};
+  std::mutex futures_mutex_;
+  Futures futures_;
 };
 
 class JointWork final : public c10d::Work {

@@ -1,5 +1,8 @@
 """Sends and receives."""
 
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -112,3 +115,104 @@ def test_size_that_differs_from_a_message_set_aside(rank):
         dist.recv(filled(3, 0), 0, tag=2)
         with pytest.raises(dist.DistBackendError, match=r"sent 3 × float32 with tag 1.* 4 × float"):
             dist.recv(filled(4, 0), 0, tag=1)
+
+
+@pytest.mark.parametrize("batched", [(True, True), (True, False), (False, False)])
+@on_ranks(2)
+def test_one_thread_sends_while_another_receives(rank, batched):
+    def exchange(kind, tensors, in_batch):
+        if in_batch:
+            works = dist.batch_isend_irecv([P2POp(kind, x, 1 - rank) for x in tensors])
+        else:
+            works = [kind(x, 1 - rank) for x in tensors]
+        for work in works:
+            work.wait()
+        return [x[-1].item() for x in tensors]
+
+    def send(step):
+        return exchange(dist.isend, [filled(64, 3 * step + i) for i in range(3)], batched[0])
+
+    def receive(_):
+        return exchange(dist.irecv, [filled(64, -1) for _ in range(3)], batched[1])
+
+    def reduce(step):
+        dist.all_reduce(x := filled(1, step))
+        return x.item()
+
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(3) as pool:
+        jobs = [pool.submit(list, map(job, range(150))) for job in (send, receive, reduce)]
+    sent, received, sums = (job.result() for job in jobs)
+    assert received == sent
+    assert sums == list(range(0, 300, 2))
+
+
+@pytest.mark.parametrize("source", [2, None])
+@on_ranks(3)
+def test_messages_that_nobody_waits_for_never_time_out(rank, source):
+    dist.group.WORLD.set_timeout(timedelta(seconds=1))
+    stop = filled(LONG, rank)
+    if rank == 0:
+        early = [dist.irecv(stop, source, tag=9), dist.isend(filled(LONG, 7), 2)]
+    time.sleep(1.3)
+    meet("idle")
+    dist.group.WORLD.set_timeout(timedelta(days=365_000))
+    if rank < 2:
+        (dist.recv, dist.send)[rank](filled(1, 0), 1 - rank)
+    meet("healthy")
+    if rank == 2:
+        dist.send(stop, 0, tag=9)
+        dist.recv(stop, 0)
+    for work in early if rank == 0 else ():
+        work.wait()
+    assert stop.unique().tolist() == [(2, 1, 7)[rank]]
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_the_future_of_a_message_times_out(rank):
+    if rank == 0:
+        dist.group.WORLD.set_timeout(timedelta(seconds=0.1))
+        with pytest.raises(RuntimeError, match=r"rank 1 did not arrive.*receive with tag 4"):
+            dist.irecv(filled(1, 0), 1, tag=4).get_future().wait()
+    meet("late")
+
+
+@on_ranks(3)
+def test_a_rank_that_leaves_fails_only_the_messages_that_need_it(rank):
+    if rank == 2:
+        dist.send(filled(2, 2), 0, tag=1)
+        return
+    if rank == 1:
+        dist.recv(x := filled(2, -1), 0)
+        dist.send(x, 0)
+        return
+    from_any = dist.irecv(filled(2, -1), tag=5)
+    for call in (lambda: dist.recv(filled(2, -1), 2), lambda: dist.send(filled(2, 0), 2)):
+        with pytest.raises(dist.DistBackendError, match="rank 2 exited"):
+            call()
+    dist.recv(x := filled(2, -1), 2, tag=1)
+    assert not from_any.is_completed()
+    dist.send(x, 1)
+    dist.recv(x.zero_(), 1)
+    assert_equal(x, [2, 2])
+    with pytest.raises(dist.DistBackendError, match="exited"):
+        from_any.wait()
+
+
+@on_ranks(2)
+def test_the_oldest_receive_that_matches_gets_a_message(rank):
+    count = 3000
+    if rank == 1:
+        meet("posted")
+        for work in [dist.isend(filled(1, i), 0, tag=i % 7) for i in range(count)]:
+            work.wait()
+        return
+    received = torch.full((count, 1), -1.0)
+    order = sorted(range(count), key=lambda i: -(i % 7))
+    works = [dist.irecv(received[i], (1, None)[i % 2], tag=i % 7) for i in order[: count // 2]]
+    meet("posted")
+    works += [dist.irecv(received[i], (1, None)[i % 2], tag=i % 7) for i in order[count // 2 :]]
+    for work in works:
+        work.wait()
+    assert_equal(received.flatten(), range(count))

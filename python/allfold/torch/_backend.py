@@ -1,6 +1,5 @@
 """Loads the compiled back end, and makes its process groups."""
 
-import atexit
 import functools
 import importlib.util
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed import DebugLevel, DistBackendError, ProcessGroup, get_debug_level
 
-from allfold.torch import _build
+from allfold.torch import _batches, _build, _callbacks, _exit, _flight_recorder, _gpu_pool
 
 
 @functools.cache
@@ -23,7 +22,11 @@ def load() -> ModuleType:
     assert specification is not None and specification.loader is not None
     module = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
-    atexit.register(module.prepare_for_exit)
+    _batches.install()
+    _callbacks.install(module)
+    _exit.install(module)
+    _flight_recorder.start(module)
+    _gpu_pool.install(module)
     return module
 
 

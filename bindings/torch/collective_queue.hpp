@@ -1,0 +1,188 @@
+// The order of a group's collectives on the CPU.
+//
+// They run one at a time, copies included, in the order in which the program made them. A future's
+// callback runs at a time that differs between ranks, so its collectives do not count as made then.
+// They take a place that was reserved when the callback was attached, which is where they would be
+// if every future were complete at once, as on a GPU.
+#pragma once
+
+#include <condition_variable>
+#include <ctime>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <vector>
+
+#include "work.hpp"
+
+namespace allfold::pytorch {
+
+class CollectiveQueue;
+class CollectiveWork;
+
+/// A collective, or the place of a reservation.
+struct QueueEntry {
+  c10::intrusive_ptr<CollectiveWork> work;
+  Reservation* reservation;
+};
+
+using QueuePosition = std::list<QueueEntry>::iterator;
+
+class CollectiveWork final : public HostWork {
+ public:
+  CollectiveWork(int rank, const Operation& operation, Staging staging, Calls calls)
+      : HostWork(rank, operation, std::move(staging)),
+        calls_(std::move(calls)),
+        timeout_(operation.timeout),
+        is_blocking_(!operation.async) {}
+
+  [[nodiscard]] const std::weak_ptr<CollectiveQueue>& queue() const { return queue_; }
+
+ private:
+  friend class CollectiveQueue;
+
+  void block(Milliseconds limit) override;
+  void poll() override;
+  std::shared_ptr<Reservation> expect_callbacks() override;
+
+  Calls calls_;
+  Milliseconds timeout_;
+  bool is_blocking_;
+  bool is_from_callback_ = false;
+  bool is_awaited_ = false;
+  std::weak_ptr<CollectiveQueue> queue_;
+  /// Until it has run.
+  std::optional<QueuePosition> position_;
+};
+
+/// A place for the collectives of a callback. Nothing behind it runs until the callback returns.
+class Reservation {
+ public:
+  /// `any_callback` is for those of a future that were attached unseen, in C++. It gives way to a
+  /// callback that has a reservation of its own.
+  enum class For : bool { one_callback, any_callback };
+  /// Whether the thread that leaves may itself run the collectives behind.
+  enum class Then : bool { return_at_once, serve };
+
+  Reservation(const std::shared_ptr<CollectiveQueue>& queue, For purpose);
+  Reservation(const Reservation&) = delete;
+  Reservation& operator=(const Reservation&) = delete;
+  ~Reservation() { close(Then::return_at_once); }
+
+  /// The callback starts on this thread.
+  void enter();
+  /// It has returned.
+  void leave(Then then);
+
+ private:
+  friend class CollectiveQueue;
+
+  struct Place {
+    std::shared_ptr<CollectiveQueue> queue;
+    QueuePosition position;
+  };
+
+  void close(Then then);
+  [[nodiscard]] Place* place_in(const CollectiveQueue& queue);
+  /// How long the callback's thread has run since it was started; zero before the callback.
+  [[nodiscard]] std::chrono::nanoseconds cpu_time() const;
+
+  static inline thread_local Reservation* current = nullptr;
+
+  Owner owner_;
+  const For purpose_;
+  /// That of the future.
+  const std::weak_ptr<CollectiveQueue> home_;
+  /// Orders it among all of the process's collectives.
+  std::uint64_t ticket_ = 0;
+  std::vector<Place> places_;
+  Reservation* outer_ = nullptr;
+  std::optional<clockid_t> clock_;
+};
+
+class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
+ public:
+  /// The keys of `store` are the group's own.
+  CollectiveQueue(Communicator comm, c10::intrusive_ptr<c10d::Store> store, Milliseconds timeout);
+
+  /// Runs a blocking collective on this thread, unless it would have to wait for its turn.
+  bool try_run(Staging& staging, const Calls& calls, Milliseconds timeout);
+  void push(const c10::intrusive_ptr<CollectiveWork>& work);
+  /// Finishes what is pending, and then has the communicator to itself.
+  void exclusively(c10::function_ref<void(Communicator&)> use);
+
+  void set_timeout(Milliseconds timeout);
+  /// Only for the calls that suit any thread.
+  Communicator& communicator() { return comm_; }
+
+ private:
+  friend class CollectiveWork;
+  friend class Reservation;
+  using Lock = std::unique_lock<std::mutex>;
+
+  /// What all queues share, since a reservation may have places in several.
+  struct Shared {
+    std::mutex mutex;
+    std::uint64_t tickets = 0;
+  };
+
+  /// The collective that is under way.
+  struct Running {
+    Clock::time_point since;
+    Milliseconds timeout;
+    bool is_timed;
+  };
+
+  /// How long the first entry, a reservation, has held up the others.
+  struct Stall {
+    const Reservation* reservation = nullptr;
+    std::chrono::nanoseconds cpu_time{};
+    Clock::time_point last_look;
+    Seconds in_all{};
+    Seconds asleep{};
+  };
+
+  // All of these need the lock.
+  [[nodiscard]] std::optional<QueuePosition> position_for_caller();
+  void follow(CollectiveQueue& leader);
+  void wait(CollectiveWork& work, Milliseconds limit, Lock& lock);
+  void mark_awaited(CollectiveWork& work);
+  void start(Milliseconds timeout, bool is_timed);
+  void use_timeout();
+  bool run_next(Lock& lock);
+  void watch_callback(Lock& lock);
+  void drop_first_place();
+  /// It unlocks.
+  void call_for_thread(Lock& lock);
+
+  void serve();
+  void execute(Staging& staging, const Calls& calls, bool is_blocking);
+  void fail(const std::exception_ptr& failure);
+  bool agree_to_pass(std::uint64_t index) const;
+  void check_that_nobody_passed(std::uint64_t index) const;
+
+  Communicator comm_;
+  const c10::intrusive_ptr<c10d::Store> store_;
+  Shared& shared_ = per_process<Shared>();
+  std::condition_variable changed_;
+  std::list<QueueEntry> entries_;
+  /// The collectives among those, and how many of them somebody waits for.
+  std::size_t pending_ = 0;
+  std::size_t awaited_ = 0;
+  std::uint64_t started_ = 0;
+  std::uint64_t latest_ticket_ = 0;
+  std::optional<Running> running_;
+  bool has_thread_ = false;
+  bool callbacks_make_calls_ = false;
+  Stall stall_;
+  /// The queues of other groups, on which callbacks of this one have made collectives.
+  std::vector<std::weak_ptr<CollectiveQueue>> followers_;
+  Milliseconds timeout_;
+  Seconds timeout_in_use_{};
+  /// The first failure that the communicator does not know by its cause.
+  std::exception_ptr failure_;
+};
+
+}  // namespace allfold::pytorch

@@ -1,0 +1,148 @@
+// Making a group's communicators on a GPU.
+#include <cstring>
+#include <thread>
+
+#include "bootstrap.hpp"
+#include "errors.hpp"
+#include "gpu.hpp"
+#include "unhandled.hpp"
+
+namespace allfold::pytorch {
+namespace {
+
+constexpr Tag group_id_tag = Tag{1} << 32;
+constexpr Tag pair_id_tag = group_id_tag + 1;
+
+/// Why `host` has failed, or has lost one of `peers`. A negative one stands for all.
+std::optional<Error> loss_among(const Communicator& host, std::span<const int> peers) {
+  try {
+    for (const int lost : host.lost_ranks()) {
+      if (std::ranges::any_of(peers, [&](int peer) { return peer < 0 || peer == lost; }))
+        static_cast<void>(host.has_message(lost));
+    }
+  } catch (const Error& error) {
+    return error;
+  }
+  return host.error();
+}
+
+}  // namespace
+
+Gpu::Gpu(std::shared_ptr<TagMatcher> messages, Milliseconds timeout)
+    : messages_(std::move(messages)),
+      rank_(messages_->communicator().rank()),
+      size_(messages_->communicator().size()),
+      timeout_(timeout) {}
+
+void Gpu::start_exchange_of_id(int peer) {
+  if (ids_.contains(peer)) return;
+  const Tag tag = peer == everybody ? group_id_tag : pair_id_tag;
+  const int maker = peer == everybody ? 0 : std::min(rank_, peer);
+  Id id{at::empty({sizeof(UniqueId)}, at::kByte), nullptr};
+  if (rank_ != maker) {
+    id.arrival = messages_->start_own(c10d::OpType::RECV, id.bytes, maker, tag);
+  } else {
+    const UniqueId made = new_id_for_ranks_of(messages_->communicator());
+    std::memcpy(id.bytes.data_ptr(), &made, sizeof(made));
+    for (int other = rank_ + 1; other < size_; ++other) {
+      if (peer == everybody || peer == other)
+        messages_->start_own(c10d::OpType::SEND, id.bytes, other, tag);
+    }
+  }
+  ids_.emplace(peer, std::move(id));
+}
+
+void Gpu::set_up(c10::Device device, std::span<const int> peers) {
+  const Communicator& host = messages_->communicator();
+  if (!host) throw destroyed_error();
+  std::map<int, std::shared_ptr<GpuComm>> fresh;
+  for (const int peer : peers) {
+    if (comms_.contains(peer) || fresh.contains(peer)) continue;
+    start_exchange_of_id(peer);
+    fresh[peer] = std::make_shared<GpuComm>(
+        c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStreamFromGlobalPool(device));
+  }
+  for (const auto& entry : fresh) {
+    if (const MessagePtr& arrival = ids_.at(entry.first).arrival) arrival->wait(kNoTimeout);
+  }
+  const Options options{Device::cuda(device.index()), timeout_.load()};
+  const auto join = [&](int peer, GpuComm& made) {
+    UniqueId id;
+    std::memcpy(id.bytes.data(), ids_.at(peer).bytes.const_data_ptr(), id.bytes.size());
+    if (peer == everybody) {
+      made.comm = Communicator(size_, rank_, id, options);
+      return;
+    }
+    const auto [low, high] = std::minmax(rank_, peer);
+    made.comm = Communicator(low == high ? 1 : 2, place_in_pair(rank_, peer), id, options);
+    made.note =
+        c10::str(" (here rank 0 is the group's rank ", low, ", and rank 1 its rank ", high, ")");
+  };
+  // A set-up cannot see that a rank which never came has died, but the CPU's communicator can.
+  std::optional<Error> cause;
+  const auto watch = [&](const std::stop_token& stop) {
+    // A rank may also have died just after it finished the set-up, which then ends here too.
+    for (int looks = 0; looks < 40; looks += cause ? 1 : 0) {
+      std::this_thread::sleep_for(Milliseconds{5});
+      if (stop.stop_requested()) return;
+      if (!cause) cause = loss_among(host, peers);
+    }
+    for (const auto& entry : fresh) entry.second->comm.abort();
+  };
+  try {
+    std::jthread watcher;
+    allfold::group([&] {
+      for (const auto& [peer, made] : fresh) join(peer, *made);
+      watcher = std::jthread(watch);
+    });
+  } catch (const Error&) {
+    if (cause) cause->raise();
+    const std::string note = fresh.size() == 1 ? fresh.begin()->second->note : "";
+    std::rethrow_exception(translate(std::current_exception(), note));
+  }
+  for (const auto& [peer, made] : fresh) {
+    made->comm.hold_failed_calls(adapters::watch_unhandled());
+    ids_.erase(peer);
+  }
+  const std::lock_guard lock(mutex_);
+  device_ = device;
+  comms_.merge(fresh);
+}
+
+GpuComms Gpu::communicators_to(c10::Device device, std::span<const int> peers) {
+  if (device_ && device != *device_)
+    refuse("a tensor is on ", device, ", but this rank uses ", *device_, " in this group");
+  if (!std::ranges::all_of(peers, [&](int peer) { return comms_.contains(peer); }))
+    set_up(device, peers);
+  GpuComms found;
+  found.reserve(peers.size());
+  for (const int peer : peers) found.push_back(comms_.at(peer));
+  return found;
+}
+
+void Gpu::connect(c10::Device device) {
+  const std::lock_guard turn(turn_);
+  communicators_to(device, {&everybody, 1});
+}
+
+bool Gpu::is_connected() const {
+  const std::lock_guard lock(mutex_);
+  return comms_.contains(everybody);
+}
+
+void Gpu::take_over(Gpu& old, std::span<const int> exclude) {
+  const std::lock_guard turn(old.turn_);
+  if (!old.is_connected()) return;
+  GpuComm& before = *old.comms_.at(everybody);
+  const auto shrunk = std::make_shared<GpuComm>(before.stream);
+  // The CPU's communicator has settled who carries on.
+  shrunk->comm =
+      before.comm.shrink(exclude, {.timeout = timeout_.load()}, {.require_majority = false});
+  if (shrunk->comm.size() != size_) throw PeerLostError("shrink: another rank was lost meanwhile");
+  shrunk->comm.hold_failed_calls(adapters::watch_unhandled());
+  const std::lock_guard lock(mutex_);
+  device_ = old.device_;
+  comms_.emplace(everybody, shrunk);
+}
+
+}  // namespace allfold::pytorch
