@@ -5,7 +5,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "backend.hpp"
-#include "background.hpp"
+#include "python_hooks.hpp"
 
 namespace allfold::pytorch {
 namespace {
@@ -27,8 +27,6 @@ class NamedGroup final : public c10d::ProcessGroup {
 }  // namespace
 }  // namespace allfold::pytorch
 
-PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
-
 PYBIND11_MODULE(_allfold_backend, module) {
   namespace py = pybind11;
   using namespace allfold::pytorch;
@@ -41,11 +39,7 @@ PYBIND11_MODULE(_allfold_backend, module) {
       .def_property_readonly("options", &Backend::getBackendOptions)
       // The rest is what programs expect of ProcessGroupGloo.
       .def("_set_default_timeout", &Backend::setTimeout, py::arg("timeout"), without_gil)
-      .def("get_error", &Backend::getError, without_gil)
-      // Without it, `batch_isend_irecv` returns a work for each message, as it does on Gloo.
-      .def_property_readonly("supports_coalescing", [](const Backend& backend) {
-        return backend.getBackendName() != "gloo";
-      });
+      .def("get_error", &Backend::getError, without_gil);
 
   module.def(
       "create",
@@ -62,5 +56,5 @@ PYBIND11_MODULE(_allfold_backend, module) {
       },
       // A store that is written in Python loses its methods with its Python object.
       py::keep_alive<0, 1>());
-  module.def("prepare_for_exit", &prepare_for_exit, without_gil);
+  bind_hooks(module);
 }

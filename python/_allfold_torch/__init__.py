@@ -37,7 +37,9 @@ def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
         # A ShardedTensor gathers on the GPU if its back end claims one.
         torch.distributed.Backend.backend_capability[NAME] = ["cpu"]
     backend = _backend.create(store, rank, size, timeout, NAME)
-    return _backend.in_named_group(backend, sys._getframe(1).f_locals)
+    caller = sys._getframe(1).f_locals
+    _backend.offer_allocator_to_ddp(caller, NAME)
+    return _backend.in_named_group(backend, caller)
 
 
 def register() -> None:

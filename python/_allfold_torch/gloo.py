@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -29,6 +30,13 @@ class _StandIn(type(c10d.Backend)):  # type: ignore[misc]
             raise dist.DistBackendError(
                 f"allfold: cannot serve {cls.__name__}, a subclass of ProcessGroupGloo"
             )
+        from allfold.torch import _backend
+
+        caller = sys._getframe(1)
+        # The newer releases make Gloo through a function of its own.
+        if caller.f_code.co_name == "_create_gloo_process_group":
+            caller = sys._getframe(2)
+        _backend.offer_allocator_to_ddp(caller.f_locals, NAME)
         return _create(*arguments, **keywords)
 
     def __instancecheck__(cls, instance: Any) -> bool:

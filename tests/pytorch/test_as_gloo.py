@@ -73,7 +73,9 @@ def test_debug_detail(rank):
 
 @on_ranks(2)
 def test_ddp(rank):
+    os.environ.pop("DDP_DISABLE_COMM_MEM", None)
     start_again()
+    assert os.environ["DDP_DISABLE_COMM_MEM"] == "0"
     model = torch.nn.Linear(1, 1)
     ddp = torch.nn.parallel.DistributedDataParallel(model)
     ddp(torch.tensor([rank + 1.0])).backward()

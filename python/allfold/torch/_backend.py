@@ -1,9 +1,9 @@
 """Loads the compiled back end, and makes its process groups."""
 
-import atexit
 import copyreg
 import functools
 import importlib.util
+import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from types import ModuleType
@@ -14,7 +14,16 @@ from torch.distributed import DebugLevel, DistBackendError, ProcessGroup, Store,
 from torch.distributed.constants import default_pg_timeout
 
 from _allfold_torch import DEVICES, NAME
-from allfold.torch import _build, _error_log, _log
+from allfold.torch import (
+    _batches,
+    _build,
+    _callbacks,
+    _error_log,
+    _exit,
+    _flight_recorder,
+    _gpu_pool,
+    _log,
+)
 
 
 @functools.cache
@@ -27,7 +36,11 @@ def load() -> ModuleType:
     assert specification is not None and specification.loader is not None
     module = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
-    atexit.register(module.prepare_for_exit)
+    _batches.install()
+    _callbacks.install(module)
+    _exit.install(module)
+    _flight_recorder.start(module)
+    _gpu_pool.install(module)
     # `split_group` deep-copies the parent's options, which PyTorch's base class cannot do.
     copyreg.pickle(module.Backend.Options, _rebuild_options)
     return module
@@ -53,6 +66,19 @@ def process_group(
     return _named_group(store, create(store, rank, size, timeout, NAME), DEVICES)
 
 
+def offer_allocator_to_ddp(caller: Mapping[str, Any], name: str) -> None:
+    """DDP takes its buckets from a back end only if a variable, one for all of them, says so.
+
+    So this sets it where PyTorch's calling function makes a default group that `name` serves alone.
+    """
+    if set(_back_ends(caller).values()) == {name} and not torch.distributed.is_initialized():
+        os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
+
+
+def _back_ends(caller: Mapping[str, Any]) -> Mapping[str, str]:
+    return getattr(caller.get("backend_config"), "device_backend_map", {})
+
+
 def in_named_group(backend: Any, caller: Mapping[str, Any]) -> Any:
     """A group to replace the one that PyTorch is filling, if `backend` would be all that it holds.
 
@@ -61,7 +87,7 @@ def in_named_group(backend: Any, caller: Mapping[str, Any]) -> Any:
     and sequence numbers.
     """
     plain: Any = caller.get("pg")
-    names = getattr(caller.get("backend_config"), "device_backend_map", {})
+    names = _back_ends(caller)
     alone = set(names.values()) == {NAME} and isinstance(plain, ProcessGroup)
     if not alone or get_debug_level() == DebugLevel.DETAIL:
         return backend
