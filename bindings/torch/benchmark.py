@@ -102,6 +102,7 @@ def training_step(kind: str, group: dist.ProcessGroup, device: str) -> Step:
         mesh = DeviceMesh.from_group(group, device)
         for module in (*layers, model):
             fully_shard(module, mesh=mesh)
+            module.set_allocate_memory_from_process_group_for_comm(kind == "fsdp with allocator")
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     def step() -> None:
@@ -137,6 +138,10 @@ def main() -> None:
             time_ring(groups, device, arguments.rounds)
         else:
             steps = {name: training_step(subject, group, device) for name, group in groups.items()}
+            if subject == "fsdp":
+                steps["with allocator"] = training_step(
+                    "fsdp with allocator", groups["allfold"], device
+                )
             compare(f"{subject} step", steps, device, arguments.rounds)
     dist.destroy_process_group()
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from allfold.torch import _backend
 from pytorch.ranks import assert_equal, meet, on_ranks
 
 
@@ -142,3 +143,20 @@ def test_coalesced_calls_of_different_lengths(rank, device):
                     call(i)
             batch.works[0].wait(timedelta(seconds=30))
         meet(f"call {index}")
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_under_the_name_gloo_ranks_may_differ_in_their_device(rank):
+    backend = _backend.create(dist.distributed_c10d._get_default_store(), rank, 2, 60.0, "gloo")
+    device = ("cuda", "cpu")[rank]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        x = torch.full((3, 1000), rank + 1.0, device=device).t()
+        doubled = backend.allreduce([x]).get_future().then(lambda done: 2 * done.value()[0])
+        assert doubled.wait().unique().tolist() == [6]
+        backend.allreduce([sparse := x.to_sparse()]).wait()
+        assert sparse.to_dense().unique().tolist() == [6]
+        (backend.recv, backend.send)[rank]([x.fill_(rank)], 1 - rank, 0).wait()
+        assert x.unique().tolist() == [1]
+    backend.shutdown()
