@@ -18,6 +18,7 @@ WorkPtr Backend::in_batch(const Issue& issue) {
     if (Batch* batch = work ? batches_.own() : nullptr) batch->started.push_back(work);
     return work;
   } catch (...) {
+    stop_if_exited();
     // Python never ends a batch that an exception has interrupted.
     batches_.close();
     std::rethrow_exception(translate(std::current_exception()));

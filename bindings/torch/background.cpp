@@ -24,6 +24,8 @@ namespace {
 
 using Task = std::function<void()>;
 
+constexpr std::chrono::seconds patience{1};
+
 [[noreturn]] void sleep_for_ever(void* /*unused*/ = nullptr) {
   for (;;) pause();
 }
@@ -73,8 +75,6 @@ class Pool {
   }
 
  private:
-  static constexpr std::chrono::seconds patience{1};
-
   void serve() {
     pthread_setname_np(pthread_self(), "allfold-torch");
     const SleepInsteadOfExit guard;
@@ -114,6 +114,15 @@ void Owner::check() const {
 }
 
 void in_background(Task task) { per_process<Pool>().post(std::move(task)); }
+
+std::jthread start_watchdog(Task give_up) {
+  return std::jthread([give_up = std::move(give_up)](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any{}.wait_for(lock, stop, patience, [] { return false; });
+    if (!stop.stop_requested()) give_up();
+  });
+}
 
 void prepare_for_exit() { per_process<Pool>().prepare_for_exit(); }
 

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <functional>
+#include <thread>
 
 namespace allfold::pytorch {
 
@@ -33,6 +34,9 @@ class Owner {
 /// `task` gets a thread to itself, so it may wait for later tasks. It must not throw. Where no
 /// thread can be started it runs at once, so hold no lock.
 void in_background(std::function<void()> task);
+
+/// Calls `give_up` unless the result is destroyed within a second.
+std::jthread start_watchdog(std::function<void()> give_up);
 
 /// Python has run its exit handlers, and is about to end every thread that asks for the GIL. This
 /// gives running tasks a moment to finish. Call it without the GIL.

@@ -155,6 +155,11 @@ void CollectiveQueue::wait(CollectiveWork& work, Milliseconds limit, Lock& lock)
   const Clock::time_point start = Clock::now();
   while (!work.has_ended()) {
     if (!is_limited && run_next(lock)) continue;
+    if (is_exiting() && !running_ && !entries_.empty() && entries_.front().reservation) {
+      // Its callback may never run.
+      drop_first_place();
+      continue;
+    }
     const Seconds left = is_limited ? Seconds{limit} - Seconds{Clock::now() - start} : no_timeout;
     if (left <= Seconds{}) return;
     if (!running_ && !has_thread_ && pending_ > 0) {
@@ -195,6 +200,7 @@ bool CollectiveQueue::run_next(Lock& lock) {
   lock.unlock();
   changed_.notify_all();
   // Letting go of a tensor may take the GIL.
+  stop_if_exited();
   work.reset();
   lock.lock();
   return true;

@@ -61,6 +61,7 @@ void wait_for(c10::Stream stream, GpuComms comms) {
     if (std::chrono::steady_clock::now() - start < 1ms) {
       std::this_thread::yield();
     } else {
+      stop_if_exited();
       raise_failure_of(comms);
       std::this_thread::sleep_for(50us);
     }

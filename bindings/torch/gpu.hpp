@@ -47,6 +47,10 @@ class Gpu {
   /// Ids travel as `messages`. A set-up ends if those fail, or lose a rank that it needs.
   Gpu(std::shared_ptr<TagMatcher> messages, Milliseconds timeout);
 
+  /// Gives the calls of all groups a moment, and aborts them if that is not enough. Much that
+  /// happens in an exit waits for the GPU.
+  static void end_calls_for_exit();
+
   void connect(c10::Device device);
   /// Whether it has the communicator for collectives.
   [[nodiscard]] bool is_connected() const;

@@ -1,4 +1,4 @@
-// Making a group's communicators on a GPU.
+// Making a group's communicators on a GPU, and ending their calls at exit.
 #include <cstring>
 #include <thread>
 
@@ -12,6 +12,20 @@ namespace {
 
 constexpr Tag group_id_tag = Tag{1} << 32;
 constexpr Tag pair_id_tag = group_id_tag + 1;
+
+struct Registry {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<GpuComm>> comms;
+};
+
+/// Once its set-up has succeeded.
+void put_into_service(const std::shared_ptr<GpuComm>& made) {
+  made->comm.hold_failed_calls(adapters::watch_unhandled());
+  Registry& registry = per_process<Registry>();
+  const std::lock_guard lock(registry.mutex);
+  std::erase_if(registry.comms, [](const auto& each) { return each.expired(); });
+  registry.comms.push_back(made);
+}
 
 /// Why `host` has failed, or has lost one of `peers`. A negative one stands for all.
 std::optional<Error> loss_among(const Communicator& host, std::span<const int> peers) {
@@ -33,6 +47,27 @@ Gpu::Gpu(std::shared_ptr<TagMatcher> messages, Milliseconds timeout)
       rank_(messages_->communicator().rank()),
       size_(messages_->communicator().size()),
       timeout_(timeout) {}
+
+void Gpu::end_calls_for_exit() {
+  GpuComms all;
+  Registry& registry = per_process<Registry>();
+  std::unique_lock lock(registry.mutex);
+  for (const auto& each : registry.comms) {
+    if (auto alive = each.lock(); alive && alive->comm) all.push_back(std::move(alive));
+  }
+  lock.unlock();
+  if (all.empty()) return;
+  const std::jthread watchdog = start_watchdog([&] {
+    for (const auto& each : all) each->comm.abort();
+  });
+  for (const auto& each : all) {
+    try {
+      each->comm.synchronize();
+    } catch (const Error&) {
+      each->comm.abort();
+    }
+  }
+}
 
 void Gpu::start_exchange_of_id(int peer) {
   if (ids_.contains(peer)) return;
@@ -101,7 +136,7 @@ void Gpu::set_up(c10::Device device, std::span<const int> peers) {
     std::rethrow_exception(translate(std::current_exception(), note));
   }
   for (const auto& [peer, made] : fresh) {
-    made->comm.hold_failed_calls(adapters::watch_unhandled());
+    put_into_service(made);
     ids_.erase(peer);
   }
   const std::lock_guard lock(mutex_);
@@ -139,7 +174,7 @@ void Gpu::take_over(Gpu& old, std::span<const int> exclude) {
   shrunk->comm =
       before.comm.shrink(exclude, {.timeout = timeout_.load()}, {.require_majority = false});
   if (shrunk->comm.size() != size_) throw PeerLostError("shrink: another rank was lost meanwhile");
-  shrunk->comm.hold_failed_calls(adapters::watch_unhandled());
+  put_into_service(shrunk);
   const std::lock_guard lock(mutex_);
   device_ = old.device_;
   comms_.emplace(everybody, shrunk);

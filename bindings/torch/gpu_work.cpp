@@ -73,6 +73,7 @@ bool GpuWork::wait(Milliseconds timeout) {
     if (Seconds{Clock::now() - start} >= Seconds{timeout}) throw_wait_limit(timeout);
     std::this_thread::sleep_for(std::chrono::microseconds{100});
   }
+  stop_if_exited();
   raise_failure_of(comms_);
   return true;
 }

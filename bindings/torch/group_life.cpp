@@ -1,5 +1,4 @@
 // A group's beginning, its offspring and its end.
-#include <condition_variable>
 #include <set>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -9,20 +8,6 @@
 #include "errors.hpp"
 
 namespace allfold::pytorch {
-namespace {
-
-/// Calls `give_up` unless the thread is stopped within a moment.
-std::jthread start_watchdog(std::function<void()> give_up) {
-  const Milliseconds patience = is_exiting() ? Milliseconds{200} : Milliseconds{1000};
-  return std::jthread([patience, give_up = std::move(give_up)](const std::stop_token& stop) {
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any{}.wait_for(lock, stop, patience, [] { return false; });
-    if (!stop.stop_requested()) give_up();
-  });
-}
-
-}  // namespace
 
 Backend::Backend(StorePtr store, int rank, int size, Milliseconds timeout, const std::string& name,
                  Communicator shrunk)

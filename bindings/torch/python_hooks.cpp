@@ -124,7 +124,11 @@ void bind_hooks(py::module_& module) {
   bind_reservations(module);
   bind_gpu_memory(module);
   bind_flight_recorder(module);
-  module.def("prepare_for_exit", &prepare_for_exit, py::call_guard<py::gil_scoped_release>());
+  module.def("prepare_for_exit", [] {
+    const py::gil_scoped_release without_gil;
+    prepare_for_exit();
+    Gpu::end_calls_for_exit();
+  });
   module.def("set_ending_check", [](py::function function) {
     Backend::is_program_ending = [&check = keep_for_ever(std::move(function))] {
       const py::gil_scoped_acquire gil;

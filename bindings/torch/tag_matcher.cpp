@@ -254,6 +254,7 @@ void TagMatcher::end_outcomes(Lock& lock) {
     }
     work->end(failure);
   }
+  stop_if_exited();
 }
 
 void TagMatcher::fail_receives(const std::exception_ptr& failure, std::optional<int> source) {

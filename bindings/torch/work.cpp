@@ -25,7 +25,6 @@ HostWork::HostWork(int rank, const Operation& operation, Staging staging)
       outputs_(operation.outputs.vec()) {}
 
 void HostWork::end(const std::exception_ptr& failure) {
-  stop_if_exited();
   record.finish();
   finish(translate(failure));
   std::unique_lock lock(futures_mutex_);

@@ -62,6 +62,14 @@ PENDING = {
         finally:
             dist.destroy_process_group()
     """,
+    "destroy in a finalizer": """
+        class Engine:
+            def __del__(self, shutdown=dist.group.WORLD.shutdown):
+                shutdown()
+        engine = Engine()
+        served.then(spin)
+        dist.isend(x, 1), dist.all_reduce(x, async_op=True)
+    """,
     "destroy in an exit handler": """
         atexit.register(dist.destroy_process_group)
         dist.isend(x, 1), dist.all_reduce(x, async_op=True)

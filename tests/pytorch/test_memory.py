@@ -103,3 +103,23 @@ def test_memory_of_awaited_work_is_reused_while_the_gpu_is_behind(rank):
         del x
     assert torch.cuda.memory_reserved() - before < 3 * 4 * count
     assert last.item() == 31
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_unused_gpu_buffers_can_be_had_back(rank):
+    count = 64 << 20
+    kept = allocate(count, "cuda").fill_(1)
+    dist.all_reduce(allocate(count, "cuda"))
+    before = torch.cuda.memory_reserved()
+    torch.cuda.set_per_process_memory_fraction(1.2 * before / torch.cuda.mem_get_info()[1])
+    assert is_shared(torch.empty(count, device="cuda"))
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == before - 4 * count
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(2 * count, device="cuda")
+    dist.all_reduce(kept)
+    assert kept[-1].item() == 2
+    del kept
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < 4 * count
