@@ -41,6 +41,26 @@ TEST_F(AcrossHosts, ASenderRunsAheadOnlySoFarAndOrderHolds) {
   });
 }
 
+TEST_F(AcrossHosts, MessagesEndOnlyOnceAllThatAPeerSentIsReceived) {
+  for (const Layout layout : {"aaa", "aab", "abb"}) {
+    on_hosts(layout, [](Communicator& comm) {
+      std::array<int, 1> data{comm.rank()};
+      if (comm.rank() == 2) {
+        comm.send(data, 0);
+        return comm.destroy();
+      }
+      if (comm.rank() == 1) return comm.recv(data, 0);
+      wait_until([&] { return !comm.lost_ranks().empty(); });
+      EXPECT_FALSE(comm.end_of_messages(1));
+      EXPECT_FALSE(comm.end_of_messages(2));
+      comm.recv(data, 2);
+      wait_until([&] { return comm.end_of_messages(2).has_value(); });
+      EXPECT_EQ(comm.end_of_messages(2)->ranks(), std::vector{2});
+      comm.send(data, 1);
+    });
+  }
+}
+
 TEST_F(ProcessesAcrossHosts, TheEndOfAMessageLeavesAFullSocket) {
   const ScopedVariable sending("UCX_TCP_SNDBUF", "8k");
   const ScopedVariable receiving("UCX_TCP_RCVBUF", "8k");
