@@ -60,11 +60,6 @@ void apply(const ncclCollConfig_t* config, Device device, cudaStream_t stream) {
   constexpr std::size_t event_at = offsetof(ncclCollConfig_t, launchCompletionEvent);
   // The first version ended before the event.
   check_initialized("config", config, event_at, "NCCL_COLLCONFIG_INITIALIZER");
-  const char* algorithms = config->algSelection;
-  if (algorithms != nullptr && *algorithms != '\0' && config->forceAlgSelection != 0) {
-    refuse("config's algSelection is \"", algorithms,
-           "\", but Allfold has none of NCCL's algorithms; set forceAlgSelection to 0");
-  }
   if (config->size < sizeof(ncclCollConfig_t) || config->launchCompletionEvent == nullptr) return;
   if (device.is_cpu()) refuse("config has a launchCompletionEvent, but comm is on the cpu");
   record(config->launchCompletionEvent, stream);

@@ -43,11 +43,16 @@ class Closing {
   ncclResult_t result_ = ncclSuccess;
 };
 
-ncclResult_t close_outermost(OpenGroup& open) {
+/// What becomes of a group's collectives, sends and receives.
+enum class Calls : bool { discard, run };
+
+ncclResult_t close_outermost(OpenGroup& open, Calls calls) {
   Closing closing;
   if (const ncclResult_t result = std::exchange(open.result, ncclSuccess); result != ncclSuccess) {
     group_discard();
     closing.failure.emplace(result, std::exchange(open.message, {}));
+  } else if (calls == Calls::discard) {
+    group_discard();
   } else {
     closing.attempt([&] {
       const Turns turns(open.callers);
@@ -58,7 +63,10 @@ ncclResult_t close_outermost(OpenGroup& open) {
   open.callers.clear();
   const std::vector<Job> set_ups = std::exchange(open.set_ups, {});
   if (closing.failure) {
-    for (const Job& job : set_ups) job.comm->conclude(closing.failure);
+    // A communicator that was only to be suspended or resumed stays as it is.
+    for (const Job& job : set_ups) {
+      if (job.comm->phase() == Comm::Phase::joining) job.comm->conclude(closing.failure);
+    }
   } else {
     closing.attempt([&] { return run_together(set_ups); });
   }
@@ -66,10 +74,10 @@ ncclResult_t close_outermost(OpenGroup& open) {
   return closing.result();
 }
 
-ncclResult_t close_innermost() {
+ncclResult_t close_innermost(Calls calls) {
   auto& open = per_thread<OpenGroup>();
   if (open.depth == 0) fail(ncclInvalidUsage, {"this thread has no group open"});
-  return --open.depth > 0 ? ncclSuccess : close_outermost(open);
+  return --open.depth > 0 ? ncclSuccess : close_outermost(open, calls);
 }
 
 }  // namespace
@@ -118,19 +126,20 @@ ncclResult_t ncclGroupStart() {
 }
 ALLFOLD_PROFILING_NAME(ncclGroupStart);
 
-ncclResult_t ncclGroupEnd() { return guarded(__func__, close_innermost); }
+ncclResult_t ncclGroupEnd() {
+  return guarded(__func__, [] { return close_innermost(Calls::run); });
+}
 ALLFOLD_PROFILING_NAME(ncclGroupEnd);
 
-/// Not supported, but it ends the group as its caller expects, and runs none of it.
-extern "C" ALLFOLD_API ncclResult_t ncclGroupSimulateEnd(void* /*estimate*/) {
-  const ncclResult_t result = groupable(__func__, [] {
-    fail(ncclInvalidUsage, {"Allfold does not support estimating a group's time"});
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* estimate) {
+  if (estimate == nullptr) return guarded(__func__, [] { return close_innermost(Calls::run); });
+  // A refusal spoils the group, which ends all the same.
+  groupable(__func__, [&] {
+    constexpr ncclSimInfo_t initial = NCCL_SIM_INFO_INITIALIZER;
+    if (estimate->magic != initial.magic || estimate->size < initial.size)
+      refuse("estimate was not initialized with NCCL_SIM_INFO_INITIALIZER");
+    estimate->estimatedTime = NCCL_UNDEF_FLOAT;
   });
-  try {
-    close_innermost();
-  } catch (...) {
-    // The explanation above stays the latest message.
-  }
-  return result;
+  return guarded(__func__, [] { return close_innermost(Calls::discard); });
 }
 ALLFOLD_PROFILING_NAME(ncclGroupSimulateEnd);

@@ -26,7 +26,7 @@ using namespace allfold::nccl;
 ncclResult_t ncclMemAlloc(void** memory, size_t bytes) {
   return guarded(__func__, [&] {
     required("memory", memory) = nullptr;
-    *memory = allfold::allocate(bytes, allfold::default_device());
+    *memory = allfold::allocate_exportable(bytes, allfold::default_device());
   });
 }
 ALLFOLD_PROFILING_NAME(ncclMemAlloc);
@@ -76,3 +76,11 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
   });
 }
 ALLFOLD_PROFILING_NAME(ncclCommWindowDeregister);
+
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t /*window*/, void** buffer) {
+  return guarded(__func__, [&] {
+    find(comm);
+    required("buffer", buffer) = nullptr;
+  });
+}
+ALLFOLD_PROFILING_NAME(ncclWinGetUserPtr);

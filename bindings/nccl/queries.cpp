@@ -5,6 +5,7 @@
 
 #include "comm.hpp"
 #include "entry.hpp"
+#include "nvml.hpp"
 #include "storage.hpp"
 #include "team.hpp"
 
@@ -15,7 +16,8 @@ struct ShownMessage {
   std::string text;
 };
 
-/// The start of `ncclCommProperties_t`. The rest describes the device API, and zero means none.
+/// The start of `ncclCommProperties_t`. Apart from the hash, the rest describes the device API, and
+/// zero means none.
 struct Properties {
   std::size_t size;
   unsigned magic;
@@ -26,6 +28,8 @@ struct Properties {
   int nvml_device;
 };
 
+/// Where `commHash` lies, in the versions that are long enough to have it.
+constexpr std::size_t hash_at = 56;
 /// Far beyond that of any release of NCCL.
 constexpr std::size_t longest_properties = 4096;
 
@@ -117,8 +121,11 @@ extern "C" ALLFOLD_API ncclResult_t ncclCommQueryProperties(ncclComm_t comm, voi
     properties->rank = core.rank();
     properties->ranks = core.size();
     properties->cuda_device = core.device().index();
-    properties->nvml_device = -1;
+    properties->nvml_device = nvml_index(core.device().index());
     std::memset(properties + 1, 0, properties->size - sizeof(Properties));
+    const std::uint64_t hash = core.hash();
+    if (properties->size >= hash_at + sizeof hash)
+      std::memcpy(static_cast<std::byte*>(out) + hash_at, &hash, sizeof hash);
   });
 }
 ALLFOLD_PROFILING_NAME(ncclCommQueryProperties);

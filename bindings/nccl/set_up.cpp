@@ -1,8 +1,10 @@
 // Every way of making a communicator.
 #include <algorithm>
 #include <bit>
+#include <cctype>
 #include <cstddef>
 #include <cstdlib>
+#include <limits>
 #include <string_view>
 #include <vector>
 
@@ -60,12 +62,23 @@ ncclResult_t start(Job job, ncclComm_t& out) {
   }
 }
 
+/// As in NCCL, a rank waits for ever unless the user has set a timeout, and a captured call matches
+/// any other of its shape. Split, shrunk and grown communicators inherit both.
+Options options_on(Device device) {
+  Options options{.device = device, .check_capture_order = false};
+  const char* timeout = std::getenv("ALLFOLD_TIMEOUT");
+  const auto is_space = [](unsigned char letter) { return std::isspace(letter) != 0; };
+  if (timeout == nullptr || std::ranges::all_of(std::string_view{timeout}, is_space))
+    options.timeout = std::chrono::duration<double>{std::numeric_limits<double>::infinity()};
+  return options;
+}
+
 Job joining(int size, int rank, const UniqueId& id, Device device, bool blocking) {
   check_count("size", size, 1, most_ranks);
   if (rank < 0 || rank >= size) refuse("rank is ", rank, ", but the ranks are 0 to ", size - 1);
   const auto comm = std::make_shared<Comm>(blocking);
-  return {.comm = comm, .blocking = blocking, .finish = [=] {
-            comm->adopt(Communicator(size, rank, id, {.device = device}));
+  return {.comm = comm, .blocking = blocking, .finish = [=, options = options_on(device)] {
+            comm->adopt(Communicator(size, rank, id, options));
           }};
 }
 

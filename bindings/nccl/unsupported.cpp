@@ -1,7 +1,6 @@
 // What NCCL has and Allfold lacks. It is exported so that every client loads, and says so if
 // called.
 #include <cstddef>
-#include <cstdio>
 
 #include "entry.hpp"
 #include "team.hpp"
@@ -11,22 +10,12 @@ namespace {
 
 constexpr const char* device_api = "NCCL's device API or symmetric memory; use collectives instead";
 constexpr const char* one_sided = "one-sided calls; use ncclSend and ncclRecv instead";
-constexpr const char* suspension = "suspending a communicator, or counting its memory";
-constexpr const char* parameters = "NCCL's parameters; its own settings are ALLFOLD_* variables";
 
 ncclResult_t lack(const char* function, const char* feature) {
   return groupable(function, [&] {
     fail(ncclInvalidUsage, {"Allfold does not support ", feature});
   });
 }
-
-/// The start of `ncclEncryptionConfig_t`.
-struct Encryption {
-  std::size_t size;
-  unsigned magic;
-  unsigned version;
-  int mode;
-};
 
 }  // namespace
 }  // namespace allfold::nccl
@@ -60,7 +49,6 @@ ALLFOLD_LACKS(ncclGinInboxA2ACreateRequirement, device_api);
 ALLFOLD_LACKS(ncclGinOutboxCreateRequirement, device_api);
 ALLFOLD_LACKS(ncclLLA2ACreateRequirement, device_api);
 ALLFOLD_LACKS(ncclLsaBarrierCreateRequirement, device_api);
-ALLFOLD_LACKS(ncclWinGetUserPtr, device_api);
 ALLFOLD_LACKS_VALUE(ncclLLA2ACalcSlots, -1);
 ALLFOLD_LACKS_VALUE(ncclTeamRankToLsa, -1);
 ALLFOLD_LACKS_VALUE(ncclTeamCft, Team{});
@@ -72,34 +60,12 @@ ALLFOLD_LACKS(ncclPutSignal, one_sided);
 ALLFOLD_LACKS(ncclSignal, one_sided);
 ALLFOLD_LACKS(ncclWaitSignal, one_sided);
 
-ALLFOLD_LACKS(ncclCommMemStats, suspension);
-ALLFOLD_LACKS(ncclCommResume, suspension);
-ALLFOLD_LACKS(ncclCommSuspend, suspension);
-
-ALLFOLD_LACKS(ncclParamBind, parameters);
-ALLFOLD_LACKS(ncclParamGet, parameters);
-ALLFOLD_LACKS(ncclParamGetAllParameterKeys, parameters);
-ALLFOLD_LACKS(ncclParamGetI8, parameters);
-ALLFOLD_LACKS(ncclParamGetI16, parameters);
-ALLFOLD_LACKS(ncclParamGetI32, parameters);
-ALLFOLD_LACKS(ncclParamGetI64, parameters);
-ALLFOLD_LACKS(ncclParamGetParameter, parameters);
-ALLFOLD_LACKS(ncclParamGetStr, parameters);
-ALLFOLD_LACKS(ncclParamGetU8, parameters);
-ALLFOLD_LACKS(ncclParamGetU16, parameters);
-ALLFOLD_LACKS(ncclParamGetU32, parameters);
-ALLFOLD_LACKS(ncclParamGetU64, parameters);
-
-extern "C" ALLFOLD_API void ncclParamDumpAll() {
-  std::fprintf(stderr, "allfold: Allfold does not support %s\n", parameters);
-}
-ALLFOLD_PROFILING_NAME(ncclParamDumpAll);
-
-extern "C" ALLFOLD_API ncclResult_t ncclSetEncryption(const void* config) {
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config) {
   return guarded(__func__, [&] {
-    const auto* wish = static_cast<const Encryption*>(config);
-    check_initialized("config", wish, sizeof(Encryption), "NCCL_ENCRYPTION_CONFIG_INITIALIZER");
-    if (wish->mode != 0) fail(ncclInvalidUsage, {"Allfold does not support encryption"});
+    check_initialized("config", config, offsetof(ncclEncryptionConfig_t, psk),
+                      "NCCL_ENCRYPTION_CONFIG_INITIALIZER");
+    if (config->mode != NCCL_ENCRYPTION_MODE_NONE)
+      fail(ncclInvalidUsage, {"Allfold does not support encryption"});
   });
 }
 ALLFOLD_PROFILING_NAME(ncclSetEncryption);

@@ -79,6 +79,8 @@ class ALLFOLD_API Communicator {
   /// Hosts are numbered from 0, in the order of their first ranks.
   [[nodiscard]] int host_of(int rank) const;
   [[nodiscard]] Device device() const;
+  /// A random number that is the same on all ranks, and differs between communicators.
+  [[nodiscard]] std::uint64_t hash() const;
   /// The options in force, with the device, timeout and instruction set filled in.
   [[nodiscard]] Options options() const;
   /// How this rank's latest collective ran.
@@ -149,6 +151,16 @@ class ALLFOLD_API Communicator {
   void hold_failed_calls(const HoldWatcher& watcher) const;
   /// Throws InvalidArgumentError if a call would refuse this memory. Local.
   void check_buffer(ConstBuffer buffer);
+
+  /// Finishes pending calls, and frees this communicator's GPU memory until `resume`. Meanwhile it
+  /// refuses calls, and its graphs must not be launched; afterwards they work as before. Every rank
+  /// calls both. In a group, they run as a set-up does.
+  void suspend();
+  /// If a rank's GPU has no room, all throw ResourceError and stay suspended.
+  void resume();
+  [[nodiscard]] bool is_suspended() const;
+  /// What this rank has on its GPU while it is not suspended.
+  [[nodiscard]] std::size_t gpu_memory_bytes() const;
 
   /// Changes how long this rank waits for late ones, in pending calls too. Any thread.
   void set_timeout(std::chrono::duration<double> timeout);

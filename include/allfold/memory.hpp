@@ -13,7 +13,10 @@ namespace allfold {
 /// copy: every process that shares a communicator with this one can read it, and a forked child
 /// shares it with its parent.
 [[nodiscard]] ALLFOLD_API void* allocate(std::size_t bytes, Device device);
-/// Frees what `allocate` returned; null is ignored. GPU memory that is lent comes back once the
+/// The same. On a GPU, the memory is from CUDA's virtual memory management, in units of 2 MiB, so
+/// `cuMemExportToShareableHandle` can export it and `cudaIpcGetMemHandle` cannot.
+[[nodiscard]] ALLFOLD_API void* allocate_exportable(std::size_t bytes, Device device);
+/// Frees what either returned; null is ignored. GPU memory that is lent comes back once the
 /// peers have unmapped it.
 ALLFOLD_API void deallocate(void* memory);
 

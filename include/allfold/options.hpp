@@ -48,7 +48,8 @@ struct Choice {
 struct Options {
   /// Default: the current GPU, or the CPU if there is none.
   std::optional<Device> device{};
-  /// How long set-up and each call wait for late ranks. Default: 10 minutes.
+  /// How long set-up and each call wait for late ranks. Default: 10 minutes. With infinity a
+  /// rank waits for ever, and prints a warning after ALLFOLD_WARN_AFTER.
   std::optional<std::chrono::duration<double>> timeout{};
   /// Forces the algorithm of `all_reduce` and `reduce`. The same on every rank.
   Algorithm algorithm = Algorithm::automatic;
@@ -58,6 +59,10 @@ struct Options {
   /// Gives up the order of a sum's additions, so that an NVSwitch may make them. Ranks may then
   /// get different bits. The same on every rank. Default: false.
   std::optional<bool> relaxed{};
+  /// On GPUs, a captured call that meets another one than its own capture's is a mismatch, even if
+  /// their shapes agree. Without the check, ranks may capture in any order, and any number of
+  /// times. The same on every rank. Default: true.
+  std::optional<bool> check_capture_order{};
 };
 
 /// The safeguards of `shrink`. A field left unset takes its ALLFOLD_SHRINK_* variable's value, then

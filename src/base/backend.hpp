@@ -5,12 +5,17 @@
 #include <memory>
 #include <optional>
 
+#include "allfold/error.hpp"
 #include "allfold/hold.hpp"
 #include "allfold/options.hpp"
 #include "base/call.hpp"
 #include "base/position.hpp"
 
 namespace allfold {
+
+namespace control {
+class Rendezvous;
+}
 
 /// One rank's engine. One thread at a time calls it, except where noted. Its destructor finishes
 /// pending work (which a failure cuts short) and needs no peer.
@@ -39,6 +44,14 @@ class Backend {
   virtual void set_hold(const HoldWatcher& /*watcher*/) {}
   /// After `drain`. Nothing where every call has finished or failed by the time that it returns.
   [[nodiscard]] virtual std::optional<Position> position() { return std::nullopt; }
+  /// The GPU memory that `suspend` frees. If there is none, no rank calls the next two. Any thread.
+  [[nodiscard]] virtual std::size_t gpu_memory_bytes() const { return 0; }
+  /// Collective, once every rank has drained.
+  virtual void suspend(control::Rendezvous& /*rendezvous*/) {}
+  /// Collective. If a rank lacks the memory, all return the same error and stay suspended.
+  [[nodiscard]] virtual std::optional<Error> resume(control::Rendezvous& /*rendezvous*/) {
+    return std::nullopt;
+  }
   /// Any thread. Only asked of the CPU.
   [[nodiscard]] virtual bool has_message(int /*peer*/) const { return false; }
   /// Likewise: whether a message that `peer` sent before it was lost may still be on its way.

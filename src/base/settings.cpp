@@ -126,6 +126,7 @@ constexpr std::array variables{
     Variable{"ALLFOLD_LOG", read_word<&Settings::log, LogLevel::info>},
     Variable{"ALLFOLD_DEVICE", read_device},
     Variable{"ALLFOLD_TIMEOUT", read_seconds<&Settings::timeout>},
+    Variable{"ALLFOLD_WARN_AFTER", read_seconds<&Settings::warn_after>},
     Variable{"ALLFOLD_ALGORITHM", read_word<&Settings::algorithm, Algorithm::multimem_two_shot>},
     Variable{"ALLFOLD_PROTOCOL", read_word<&Settings::protocol, Protocol::ll128>},
     Variable{"ALLFOLD_INSTRUCTION_SET",
@@ -219,6 +220,8 @@ std::vector<std::string> settings_problems() {
   std::ranges::move(reading.unknown_names, std::back_inserter(reading.bad_values));
   return reading.bad_values;
 }
+
+Seconds warning_delay() { return read_environment().settings.warn_after; }
 
 void log_once(LogLevel level, const std::string& line) {
   if (level > read_environment().settings.log) return;

@@ -31,6 +31,8 @@ struct Settings {
   LogLevel log = LogLevel::warn;
   std::optional<DeviceName> device;
   Seconds timeout{600};
+  /// How long a wait that has no timeout lasts before it prints a warning.
+  Seconds warn_after{600};
   Algorithm algorithm = Algorithm::automatic;
   Protocol protocol = Protocol::automatic;
   InstructionSet instruction_set = InstructionSet::automatic;
@@ -66,6 +68,9 @@ Settings read_settings();
 
 /// What `read_settings` would throw or warn about, and what is wrong with the tuning file.
 std::vector<std::string> settings_problems();
+
+/// `Settings::warn_after` as the environment has it now. A bad value leaves the default.
+Seconds warning_delay();
 
 /// Prints a line on standard error if ALLFOLD_LOG allows `level`, and only once in a process.
 void log_once(LogLevel level, const std::string& line);

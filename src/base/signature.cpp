@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "base/host_calls.hpp"
 #include "base/text.hpp"
 
 namespace allfold {
@@ -34,6 +35,9 @@ std::string describe(const Signature& signature) {
     case CallKind::broadcast: target = concat(", root ", signature.detail()); break;
     case CallKind::send: target = concat(", to rank ", signature.detail()); break;
     case CallKind::recv: target = concat(", from rank ", signature.detail()); break;
+    case CallKind::split:
+      if (signature == suspend_signature) return "suspend()";
+      return signature == resume_signature ? "resume()" : "split()";
     default: return concat(kind, "()");
   }
   if (is_reduction(kind)) data += concat(", ", signature.op());

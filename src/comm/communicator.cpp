@@ -115,6 +115,16 @@ Communicator Communicator::shrink(std::span<const int> exclude, const Options& o
   return Communicator{child};
 }
 
+void Communicator::suspend() {
+  const std::shared_ptr<Member> own = member().shared_from_this();
+  comm::submit_set_up({own, own, [own] { own->suspend(); }});
+}
+
+void Communicator::resume() {
+  const std::shared_ptr<Member> own = member().shared_from_this();
+  comm::submit_set_up({own, own, [own] { own->resume(); }});
+}
+
 Communicator::operator bool() const { return member_ && member_->alive(); }
 int Communicator::rank() const { return member().rank(); }
 int Communicator::size() const { return member().size(); }
@@ -124,6 +134,9 @@ Choice Communicator::last_choice() const { return member().last_choice(); }
 std::optional<Error> Communicator::error() const { return member().error(); }
 std::vector<int> Communicator::lost_ranks() const { return member().lost_ranks(); }
 std::vector<Survivor> Communicator::survivors() const { return member().survivors(); }
+std::uint64_t Communicator::hash() const { return member().hash(); }
+bool Communicator::is_suspended() const { return member().is_suspended(); }
+std::size_t Communicator::gpu_memory_bytes() const { return member().gpu_memory_bytes(); }
 void Communicator::synchronize() { member().synchronize(); }
 bool Communicator::has_message(int peer) const { return member().has_message(peer); }
 void Communicator::set_timeout(Seconds timeout) { member().set_timeout(timeout); }

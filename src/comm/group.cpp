@@ -131,8 +131,9 @@ void group_discard() noexcept {
   while (queue.calls.size() > calls) queue.calls.pop_back();
   if (calls == 0 && queue.calls.capacity() > comm::most_kept_calls)
     queue.calls = std::vector<comm::QueuedCall>{};
-  for (; queue.set_ups.size() > set_ups; queue.set_ups.pop_back())
-    queue.set_ups.back().member->abandon();
+  for (; queue.set_ups.size() > set_ups; queue.set_ups.pop_back()) {
+    if (queue.set_ups.back().makes_member()) queue.set_ups.back().member->abandon();
+  }
 }
 
 int group_depth() { return comm::open_groups; }

@@ -21,8 +21,11 @@ struct QueuedCall {
   Call call;
 };
 
-/// A set-up, `split` or `shrink`.
+/// A set-up, `split`, `shrink`, `suspend` or `resume`.
 struct QueuedSetUp {
+  /// If not, `member` is its own parent, and outlives a failure.
+  [[nodiscard]] bool makes_member() const { return member != parent; }
+
   std::shared_ptr<Member> member;
   /// Null for a plain set-up. Those with one parent run in order.
   std::shared_ptr<Member> parent;

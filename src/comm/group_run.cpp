@@ -24,7 +24,7 @@ std::exception_ptr run_set_up(const QueuedSetUp& set_up) {
     if (!set_up.member->seated()) set_up.member->abandon();
     return nullptr;
   } catch (...) {
-    set_up.member->abandon(std::current_exception());
+    if (set_up.makes_member()) set_up.member->abandon(std::current_exception());
     return std::current_exception();
   }
 }

@@ -270,18 +270,19 @@ void Member::join_split_of(Member& parent, int color, int key) {
   }
   parent.drain();
   parent.session_->throw_if_failed();
-  const std::uint64_t call = parent.session_->record(control::split_signature);
+  const std::uint64_t call = parent.session_->record(split_signature);
   const auto watch = [&, before = parent.aborts_.load()] {
     if (parent.aborts_.load() != before) parent.session_->throw_if_failed();
     throw_if_aborted(0);
   };
   const auto join_at = [&](const control::Place& place) { join(place); };
-  const Call split{.kind = CallKind::split, .signature = control::split_signature};
+  const Call split{.kind = CallKind::split, .signature = split_signature};
   try {
     if (parent.spans_hosts()) {
       net::split(*parent.backend_, call, color, key, watch, join_at);
     } else {
-      control::split(*parent.session_, parent.id_, call, color, key, watch, join_at);
+      control::split(*parent.session_, parent.id_, {call, 0, split_signature}, color, key, watch,
+                     join_at);
     }
   } catch (const ResourceError&) {
     parent.progress_.miss(split);

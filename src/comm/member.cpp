@@ -57,6 +57,9 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
     progress_.miss(call);
     throw_failure(call, send, recv);
   }
+  if (is_suspended()) [[unlikely]] {
+    throw UsageError(concat(call.kind, ": the communicator is suspended; resume it first"));
+  }
   check_memory(call, send, recv);
   if (retry_check_) [[unlikely]] {
     check_retry(call);
@@ -188,6 +191,11 @@ std::optional<Error> Member::error() const {
 std::vector<int> Member::lost_ranks() const {
   const auto held = hold();
   return session_->lost_ranks();
+}
+
+std::uint64_t Member::hash() const {
+  const auto held = hold();
+  return session_->job();
 }
 
 std::vector<Survivor> Member::survivors() const {

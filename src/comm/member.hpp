@@ -96,6 +96,11 @@ class Member : public std::enable_shared_from_this<Member> {
   /// output with NaN, and ends any hold.
   void discard_output(const Call& call) const noexcept;
   void synchronize();
+  void suspend();
+  void resume();
+  [[nodiscard]] bool is_suspended() const { return is_suspended_.load(std::memory_order_relaxed); }
+  [[nodiscard]] std::size_t gpu_memory_bytes() const;
+  [[nodiscard]] std::uint64_t hash() const;
   void abort();
   void destroy();
 
@@ -118,6 +123,9 @@ class Member : public std::enable_shared_from_this<Member> {
   void require_usable(const char* method, const Argument& buffer) const;
   void drain() const;
   void check_retry(const Call& call);
+  /// A collective call on one host, in which the ranks take `steps` as they do in set-up.
+  void meet_again(const Signature& signature,
+                  const std::function<void(control::Rendezvous&)>& steps);
   [[nodiscard]] RetryCheck::Past past(const std::vector<int>& members);
   /// Keeps the session and the back end alive without the turn. Throws if there are none.
   [[nodiscard]] std::unique_lock<std::mutex> hold() const;
@@ -144,6 +152,7 @@ class Member : public std::enable_shared_from_this<Member> {
   bool has_parent_ = false;
   std::atomic<State> state_{State::pending};
   std::atomic<bool> seated_{false};
+  std::atomic<bool> is_suspended_{false};
   int size_ = 0;
   int rank_ = 0;
   /// Only if there are several.

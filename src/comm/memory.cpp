@@ -45,7 +45,7 @@ void throw_out_of_memory() { throw ResourceError(*out_of_memory); }
 
 }  // namespace comm
 
-void* allocate(std::size_t bytes, Device device) {
+static void* allocate_on(Device device, std::size_t bytes, bool exportable) {
   comm::check_device(device);
   if (bytes == 0) return nullptr;
   if (bytes > comm::longest_buffer) {
@@ -53,8 +53,15 @@ void* allocate(std::size_t bytes, Device device) {
                                spell_bytes(comm::longest_buffer)));
   }
   return comm::or_resource_error([&] {
-    return device.is_cpu() ? host::allocate(bytes) : cuda::allocate(bytes, device.index());
+    return device.is_cpu() ? host::allocate(bytes)
+                           : cuda::allocate(bytes, device.index(), exportable);
   });
+}
+
+void* allocate(std::size_t bytes, Device device) { return allocate_on(device, bytes, false); }
+
+void* allocate_exportable(std::size_t bytes, Device device) {
+  return allocate_on(device, bytes, true);
 }
 
 void deallocate(void* memory) {

@@ -59,13 +59,14 @@ Options inherit(Options options, const Options& defaults) {
   if (options.instruction_set == InstructionSet::automatic)
     options.instruction_set = defaults.instruction_set;
   if (!options.relaxed) options.relaxed = defaults.relaxed;
+  if (!options.check_capture_order) options.check_capture_order = defaults.check_capture_order;
   return options;
 }
 
 Options resolve(const Options& options, const Settings& settings) {
   Options result =
       inherit(options, {std::nullopt, settings.timeout, settings.algorithm, settings.protocol,
-                        settings.instruction_set, settings.relaxed});
+                        settings.instruction_set, settings.relaxed, /*check_capture_order=*/true});
   if (!result.device) result.device = choose_device(settings.device);
   check_device(*result.device);
   check_timeout(*result.timeout);

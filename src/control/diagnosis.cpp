@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/text.hpp"
+#include "control/late_warning.hpp"
 
 namespace allfold::control {
 namespace {
@@ -123,6 +124,11 @@ Error timeout_error(const Board& board, const PostedWait& wait, Seconds timeout)
   return TimeoutError(concat(heading(wait.call), spell_ranks(late), " did not arrive within ",
                              timeout.count(), " s", last_calls(board, late)),
                       late, wait.call.number);
+}
+
+void warn_of_late_ranks(const Board& board, int rank, const PostedWait& wait, Seconds delay) {
+  const std::vector<int> late = ends_of_chains(board, wait);
+  warn_of_wait(heading(wait.call), rank, delay, spell_ranks(late), last_calls(board, late));
 }
 
 std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t call) {

@@ -27,6 +27,9 @@ Error inherited_error(const Error& cause, const PostedCall& call);
 /// Blames the ranks at the far end of the chain of waits, not those that are held up as well.
 Error timeout_error(const Board& board, const PostedWait& wait, Seconds timeout);
 
+/// Prints what `timeout_error` would say, for `rank`'s wait that has no timeout.
+void warn_of_late_ranks(const Board& board, int rank, const PostedWait& wait, Seconds delay);
+
 /// The first collective, up to `call`, for which another rank's history has a different one.
 std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t call);
 

@@ -6,6 +6,7 @@
 #include "base/failure.hpp"
 #include "base/process.hpp"
 #include "base/text.hpp"
+#include "control/diagnosis.hpp"
 #include "control/identity.hpp"
 
 namespace allfold::control {
@@ -19,13 +20,13 @@ SplitBallot& ballot_of(const Session& session, int rank) {
   return session.board().slot(rank).split;
 }
 
-std::vector<int> vote_on_split(Session& session, std::uint64_t call, std::uint64_t round, int color,
-                               int key, const std::function<void()>& watch) {
+std::vector<int> vote_on_split(Session& session, const PostedCall& call, std::uint64_t round,
+                               int color, int key, const std::function<void()>& watch) {
   SplitBallot& mine = ballot_of(session, session.rank());
   mine.color_and_key[round % 2].store(pack(static_cast<std::uint32_t>(color), key));
   mine.round.store(round);
 
-  const Wait wait{call, split_signature, Clock::now(),
+  const Wait wait{call.number, call.signature, Clock::now(),
                   [&](int rank) { return ballot_of(session, rank).round.load() < round; }};
   const auto all_voted = [&] {
     for (int rank = 0; rank < session.size(); ++rank) {
@@ -39,6 +40,11 @@ std::vector<int> vote_on_split(Session& session, std::uint64_t call, std::uint64
     if (session.failed() && !all_voted()) session.throw_if_failed();
   });
   session.end_wait();
+  // A ballot does not say which call it is for.
+  if (const auto mismatch = find_mismatch(session.board(), session.rank(), call.number)) {
+    session.fail(*mismatch);
+    session.throw_if_failed();
+  }
 
   const auto vote_of = [&](int rank) {
     return ballot_of(session, rank).color_and_key[round % 2].load();
@@ -108,13 +114,13 @@ void set_up_split(Session& session, const PostedCall& call, const std::vector<in
   ballot_of(session, session.rank()).completed.store(round);
 }
 
-void split(Session& session, const UniqueId& id, std::uint64_t call, int color, int key,
+void split(Session& session, const UniqueId& id, const PostedCall& call, int color, int key,
            const std::function<void()>& watch, const SetUp& set_up) {
   const std::uint64_t round = ballot_of(session, session.rank()).round.load() + 1;
   try {
     const std::vector<int> members = vote_on_split(session, call, round, color, key, watch);
     if (color < 0) return;
-    set_up_split(session, {call, 0, split_signature}, members,
+    set_up_split(session, call, members,
                  place_on_host(session, id, members, concat("split ", round)), {}, watch, set_up);
   } catch (...) {
     session.fail(as_seen_by_peers(std::current_exception(), session.rank()));

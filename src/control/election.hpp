@@ -7,13 +7,11 @@
 #include <span>
 
 #include "allfold/unique_id.hpp"
+#include "base/host_calls.hpp"
 #include "control/identity.hpp"
 #include "control/session.hpp"
 
 namespace allfold::control {
-
-inline constexpr Signature split_signature =
-    Signature::make(CallKind::split, DataType::uint8, Op::sum, 0, 0);
 
 /// A rank's place in a communicator that is about to be set up.
 struct Place {
@@ -56,8 +54,8 @@ void set_up_split(Session& session, const PostedCall& call, const std::vector<in
                   const SetUp& set_up);
 
 /// For ranks on one host. Calls `set_up` once, unless `color` is negative. `call` is the split's
-/// number in the history.
-void split(Session& session, const UniqueId& id, std::uint64_t call, int color, int key,
+/// entry in the history. Other calls for which all ranks must meet again pass one color.
+void split(Session& session, const UniqueId& id, const PostedCall& call, int color, int key,
            const std::function<void()>& watch, const SetUp& set_up);
 
 }  // namespace allfold::control

@@ -85,6 +85,7 @@ class Hub final : public Star {
   /// Waits a little, on `events` too, and takes what has come. A timeout is blamed on `awaited`.
   void hear_members(const std::vector<int>& awaited, std::vector<pollfd> events) {
     if (seat_.overdue()) give_up(late_for_set_up(awaited, seat_.timeout));
+    if (seat_.warning.is_due()) seat_.warning.print(awaited);
     const std::size_t first = events.size();
     // poll refuses more entries than the process may have descriptors.
     const std::vector<int> present = others_where([&](int rank) { return !!members_[rank].link; });
@@ -105,6 +106,10 @@ class Hub final : public Star {
       if (!awaited.empty() && awaited != std::vector{rank}) {
         give_up(late_for_set_up(awaited, Seconds{overdue->seconds}));
       }
+      return;
+    }
+    if (delivery->as<Late>() != nullptr) {
+      if (std::ranges::count(awaited, rank) == 0) member.link.send(Late{awaited});
       return;
     }
     if (delivery->as<Data>() == nullptr || member.record) give_up(lost_in_set_up(rank));

@@ -63,10 +63,15 @@ void Ledger::write_off_absent() {
   }
 }
 
+int Ledger::first_free() const {
+  int loan = 0;
+  while (loan < pages_[rank_].used && !is_returned(loan)) ++loan;
+  return loan;
+}
+
 std::optional<int> Ledger::post(const Ticket& ticket) {
   Page& page = pages_[rank_];
-  int loan = 0;
-  while (loan < page.used && !is_returned(loan)) ++loan;
+  const int loan = first_free();
   if (loan == most_loans) return std::nullopt;
   page.entries[loan].ticket = ticket;
   page.used = std::max<int>(page.used, loan + 1);

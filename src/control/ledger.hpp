@@ -22,7 +22,7 @@ class Ledger {
   static constexpr std::uintptr_t refusal = 1;
 
   /// What a peer needs in order to map the memory.
-  using Ticket = std::array<std::byte, 80>;
+  using Ticket = std::array<std::byte, 96>;
 
   static std::size_t bytes_for(int ranks);
   /// `memory` starts zeroed.
@@ -33,6 +33,7 @@ class Ledger {
   void leave();
 
   // For the owner.
+  [[nodiscard]] bool is_full() const { return first_free() == most_loans; }
   /// The loan's number, unless the table is full.
   std::optional<int> post(const Ticket& ticket);
   /// An address, `refusal`, or 0 while `peer` has not answered.
@@ -65,6 +66,7 @@ class Ledger {
   struct Entry;
   struct Page;
 
+  [[nodiscard]] int first_free() const;
   void ring(int rank) const;
   [[nodiscard]] bool attends(int rank) const;
   template <class Visit>

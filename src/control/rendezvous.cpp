@@ -17,6 +17,7 @@ std::unique_ptr<Star> find_star(Seat& seat) {
     } else if (auto listener = Listener::open(place)) {
       return become_hub(seat, std::move(*listener));
     }
+    if (seat.warning.is_due(Seconds{1})) seat.warning.print("the first rank to arrive");
     seat.wait({}, std::chrono::milliseconds{1});
   }
   std::vector<int> others;

@@ -8,6 +8,7 @@
 #include "base/failure.hpp"
 #include "base/process.hpp"
 #include "control/diagnosis.hpp"
+#include "control/late_warning.hpp"
 
 namespace allfold::control {
 
@@ -83,6 +84,11 @@ void Session::fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, 
   fail(mismatch_error(call, rank_a, a, rank_b, b));
 }
 
+Seconds Session::report_delay() const {
+  const Seconds limit = timeout();
+  return is_unlimited(limit) && !has_warned_.load() ? warning_delay_ : limit;
+}
+
 void Session::inspect(const Wait& wait) {
   if (failed()) return;
   PostedWait posted{{wait.call, 0, wait.signature},
@@ -96,7 +102,9 @@ void Session::inspect(const Wait& wait) {
   const Seconds limit = timeout();
   lock.unlock();
 
-  const auto& awaits = waited >= limit && wait.is_late ? wait.is_late : wait.awaits;
+  if (waited < warning_delay_) has_warned_.store(false);
+  const bool warns = is_unlimited(limit) && waited >= warning_delay_ && !has_warned_.load();
+  const auto& awaits = (warns || waited >= limit) && wait.is_late ? wait.is_late : wait.awaits;
   for (int rank = 0; rank < size_; ++rank) {
     if (awaits(rank)) posted.awaited.push_back(rank);
   }
@@ -104,7 +112,9 @@ void Session::inspect(const Wait& wait) {
   lock.lock();
   own().wait.store(posted);
   lock.unlock();
-  if (const auto error = diagnose(wait, posted, waited, limit)) fail(*error);
+  if (const auto error = diagnose(wait, posted, waited, limit)) return fail(*error);
+  if (warns && !posted.awaited.empty() && !has_warned_.exchange(true))
+    warn_of_late_ranks(board_, rank_, posted, warning_delay_);
 }
 
 std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& posted, Seconds waited,
@@ -128,6 +138,7 @@ std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& poste
 void Session::end_wait() {
   const std::lock_guard lock(wait_mutex_);
   own().wait.clear();
+  has_warned_.store(false);
 }
 
 std::vector<int> Session::lost_ranks() const {

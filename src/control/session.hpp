@@ -18,6 +18,7 @@
 #include "allfold/types.hpp"
 #include "base/call.hpp"
 #include "base/clock.hpp"
+#include "base/settings.hpp"
 #include "base/signature.hpp"
 #include "control/board.hpp"
 #include "control/cuts.hpp"
@@ -59,6 +60,9 @@ class Session {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] Seconds timeout() const { return timeout_.load(std::memory_order_relaxed); }
   void set_timeout(Seconds timeout) { timeout_.store(timeout, std::memory_order_relaxed); }
+  /// How long the current wait may last before `inspect` names the late ranks: in an error, or in
+  /// a warning if there is no timeout. Infinite once that warning has been printed.
+  [[nodiscard]] Seconds report_delay() const;
   /// The same on all ranks, and different for every communicator.
   [[nodiscard]] std::uint64_t job() const { return job_; }
   /// The rank's `process_token()`.
@@ -88,7 +92,7 @@ class Session {
 
   /// The slow path of every wait, to be run each `inspection_period`. Shows the wait to
   /// `allfold status`, and records a failure if a rank that it needs is lost, a rank has made
-  /// a different call, or the timeout has passed.
+  /// a different call, or the timeout has passed. Without a timeout, it warns once of a long wait.
   void inspect(const Wait& wait);
   /// The wait that `inspect` showed is over.
   void end_wait();
@@ -134,6 +138,8 @@ class Session {
   int size_;
   int rank_;
   std::atomic<Seconds> timeout_;
+  Seconds warning_delay_ = warning_delay();
+  std::atomic<bool> has_warned_{false};
   std::vector<std::uint64_t> processes_;
   std::shared_ptr<SharedMemory> memory_;
   Board board_;

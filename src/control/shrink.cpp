@@ -5,6 +5,7 @@
 
 #include "base/math.hpp"
 #include "base/text.hpp"
+#include "control/late_warning.hpp"
 #include "control/quorum.hpp"
 
 namespace allfold::control {
@@ -21,6 +22,7 @@ class Shrink {
         self_(session.rank()),
         exclusion_(checksum_of(request.exclude)),
         deadline_(deadline_after(request.timeout)),
+        warning_("shrink", self_, request.timeout),
         quorum_(session, request.exclude, request.require_majority) {}
 
   void run() {
@@ -78,6 +80,7 @@ class Shrink {
           is_due = true;
           request_.watch();
           if (Clock::now() >= first_probe) probe(missing());
+          if (warning_.is_due()) warning_.print(missing());
           if (Clock::now() < deadline_ || links_.is_stalled()) return;
           // One that came, and has given up already, is not to blame.
           const Ranks late = those(missing(), [&](int rank) {
@@ -283,6 +286,7 @@ class Shrink {
   const int self_;
   const std::uint64_t exclusion_;
   const Clock::time_point deadline_;
+  LateWarning warning_;
 
   Quorum quorum_;
   /// The members of the communicator that it has set up last.

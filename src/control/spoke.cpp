@@ -10,12 +10,27 @@ namespace {
 
 /// How long a rank whose time is up waits for the hub to say who is missing.
 constexpr Seconds answer_time{0.5};
+/// The same for a rank that only warns, and so is in no hurry.
+constexpr Seconds time_before_blaming_hub{5};
 
-/// Nothing if the seat's time and `grace` pass first.
-std::optional<Delivery> await_delivery(Seat& seat, const Link& link, Seconds grace = {}) {
+/// Nothing if the seat's time and `grace` pass first. `hub` is its rank, or -1 before admission.
+std::optional<Delivery> await_delivery(Seat& seat, const Link& link, int hub = -1,
+                                       Seconds grace = {}) {
+  // Set once the warning is due, and the hub has been asked whom it should name.
+  std::optional<Clock::time_point> asked_at;
   for (;;) {
-    if (auto delivery = link.receive()) return delivery;
+    if (auto delivery = link.receive()) {
+      const auto* late = delivery->as<Late>();
+      if (late == nullptr || hub < 0) return delivery;
+      seat.warning.print(late->ranks);
+    }
     if (seat.overdue(grace)) return std::nullopt;
+    if (seat.warning.is_due() && !asked_at) {
+      asked_at = Clock::now();
+      if (hub >= 0) link.send(Late{});
+    }
+    if (asked_at && Clock::now() - *asked_at > time_before_blaming_hub)
+      seat.warning.print(hub < 0 ? "the first rank to arrive" : concat("rank ", hub));
     pollfd event{link.fd(), POLLIN, 0};
     seat.wait({&event, 1});
   }
@@ -45,10 +60,10 @@ class Spoke final : public Star {
 
  private:
   Delivery next() {
-    auto delivery = await_delivery(seat_, link_);
+    auto delivery = await_delivery(seat_, link_, hub_);
     if (!delivery) {
       link_.send(Overdue{seat_.timeout.count()});
-      delivery = await_delivery(seat_, link_, answer_time);
+      delivery = await_delivery(seat_, link_, hub_, answer_time);
     }
     if (!delivery) throw late_for_set_up({hub_}, seat_.timeout);
     return std::move(*delivery);

@@ -11,6 +11,7 @@
 #include "allfold/unique_id.hpp"
 #include "base/clock.hpp"
 #include "base/text.hpp"
+#include "control/late_warning.hpp"
 #include "control/link.hpp"
 
 namespace allfold::control {
@@ -32,6 +33,7 @@ class Seat {
   int size;
   int rank;
   Seconds timeout;
+  LateWarning warning{"set-up", rank, timeout};
 
  private:
   std::function<void()> watch_;

@@ -60,6 +60,8 @@ void put_body(std::vector<std::byte>& out, const Finished& finished) {
   put<Finished::Sends>(out, finished.sends);
 }
 
+void put_body(std::vector<std::byte>& out, const Late& late) { put<int>(out, late.ranks); }
+
 template <class T>
 std::optional<T> take(Bytes& bytes) {
   if (bytes.size() < sizeof(T)) return std::nullopt;
@@ -94,6 +96,23 @@ std::optional<Message> decode_failure(Bytes bytes) {
   return Failure{Error{static_cast<ErrorKind>(head->kind), text, std::move(ranks), head->call}};
 }
 
+/// All of `bytes`, as a list of ranks.
+std::optional<std::vector<int>> take_ranks(Bytes bytes) {
+  std::vector<int> ranks;
+  while (!bytes.empty()) {
+    const int rank = take<int>(bytes).value_or(-1);
+    if (rank < 0 || rank >= max_ranks || ranks.size() == max_ranks) return std::nullopt;
+    ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+std::optional<Message> decode_late(Bytes bytes) {
+  auto ranks = take_ranks(bytes);
+  if (!ranks) return std::nullopt;
+  return Late{std::move(*ranks)};
+}
+
 std::optional<Message> decode_report(Bytes bytes) {
   const auto head = take<Report::Head>(bytes);
   if (!head || head->calls > History::length) return std::nullopt;
@@ -103,11 +122,9 @@ std::optional<Message> decode_report(Bytes bytes) {
     if (!call) return std::nullopt;
     report.calls.push_back(*call);
   }
-  while (!bytes.empty()) {
-    const int rank = take<int>(bytes).value_or(-1);
-    if (rank < 0 || rank >= max_ranks || report.awaited.size() == max_ranks) return std::nullopt;
-    report.awaited.push_back(rank);
-  }
+  auto awaited = take_ranks(bytes);
+  if (!awaited) return std::nullopt;
+  report.awaited = std::move(*awaited);
   return report;
 }
 
@@ -140,7 +157,7 @@ std::optional<Message> decode(std::span<const std::byte> bytes) {
       decode_fixed<Overdue>,   decode_failure,       decode_fixed<Knock>,     decode_fixed<Spread>,
       decode_fixed<Gone>,      decode_fixed<Survey>, decode_report,           decode_fixed<Noted>,
       decode_fixed<Vote>,      decode_rank_failed,   decode_finished,         decode_fixed<Begun>,
-      decode_fixed<Cut>};
+      decode_fixed<Cut>,       decode_late};
   static_assert(decoders.size() == std::variant_size_v<Message>);
   const auto index = take<std::uint8_t>(bytes);
   if (!index || *index >= decoders.size()) return std::nullopt;

@@ -133,8 +133,15 @@ struct Cut {
   std::int32_t silent;
 };
 
-using Message = std::variant<Challenge, Hello, Admission, Data, Overdue, Failure, Knock, Spread,
-                             Gone, Survey, Report, Noted, Vote, RankFailed, Finished, Begun, Cut>;
+/// From a rank whose set-up is due to warn, it is empty and asks who is missing. The answer lists
+/// those ranks.
+struct Late {
+  std::vector<int> ranks;
+};
+
+using Message =
+    std::variant<Challenge, Hello, Admission, Data, Overdue, Failure, Knock, Spread, Gone, Survey,
+                 Report, Noted, Vote, RankFailed, Finished, Begun, Cut, Late>;
 
 std::vector<std::byte> encode(const Message& message);
 /// Nothing unless `bytes` is exactly one well-formed message.

@@ -8,7 +8,7 @@ allfold_layer(cuda USES algorithms control numeric LIBRARIES CUDA::cudart_static
                       fused.cpp gpu.cpp group.cpp hold.cpp launcher.cpp lender.cpp links.cpp
                       memory.cpp multicast.cpp payload_pool.cpp pinned.cpp position.cpp promise.cpp
                       rest.cpp self_test.cpp sequence.cpp shared.cpp stager.cpp system.cpp tasks.cpp
-                      watchdog.cpp device/kernels.cu)
+                      exportable.cpp watchdog.cpp device/kernels.cu)
 # A register spill is a warning, and so an error where warnings are.
 set(flags --expt-relaxed-constexpr --threads=0 -Xptxas=--warn-on-spills -Xfatbin=-compress-all
           $<$<BOOL:${ALLFOLD_WERROR}>:-Werror=all-warnings>)

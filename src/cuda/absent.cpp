@@ -16,7 +16,7 @@ int device_count() { return 0; }
 int current_device() { refuse(); }
 GpuInfo describe_device(int /*index*/) { refuse(); }
 std::optional<int> device_of(const void* /*address*/) { return std::nullopt; }
-void* allocate(std::size_t /*bytes*/, int /*device*/) { refuse(); }
+void* allocate(std::size_t /*bytes*/, int /*device*/, bool /*exportable*/) { refuse(); }
 bool deallocate(void* /*memory*/) { return false; }
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
 std::shared_ptr<void> register_memory(const void* /*data*/, std::shared_ptr<const void> /*owner*/) {

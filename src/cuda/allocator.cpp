@@ -7,6 +7,7 @@
 #include "base/process.hpp"
 #include "base/text.hpp"
 #include "cuda/entry.hpp"
+#include "cuda/exportable.hpp"
 #include "cuda/lender.hpp"
 #include "cuda/memory.hpp"
 #include "cuda/patience.hpp"
@@ -19,7 +20,11 @@ namespace {
 /// How long an allocation that does not fit waits for memory that has been given up.
 constexpr std::chrono::seconds time_to_come_back{2};
 
-/// From `cudaMalloc`. Whoever lets go of it last has it freed.
+void free_either_kind(void* data) {
+  if (!free_exportable(data)) cudaFree(data);
+}
+
+/// From `cudaMalloc` or `malloc_exportable`. Whoever lets go of it last has it freed.
 struct DeviceMemory {
   explicit DeviceMemory(const Gpu& gpu) : gpu(gpu) {}
   DeviceMemory(const DeviceMemory&) = delete;
@@ -45,7 +50,7 @@ struct Allocations {
 DeviceMemory::~DeviceMemory() {
   if (data == nullptr) return;
   release_later(gpu, [address = data] {
-    cudaFree(address);
+    free_either_kind(address);
     --per_process<Allocations>().deferred;
   });
 }
@@ -76,20 +81,23 @@ class OwnedRegistration {
 
 }  // namespace
 
-void* allocate(std::size_t bytes, int device) {
+void* allocate(std::size_t bytes, int device, bool exportable) {
   const Gpu& gpu = Gpu::get(device);
   const OnGpu on(gpu);
   const RelaxedCapture relaxed;
   auto& allocations = per_process<Allocations>();
   Allocations::Owned owned{.memory = std::make_shared<DeviceMemory>(gpu), .promise = nullptr};
   void* data = nullptr;
-  cudaError_t result = cudaMalloc(&data, bytes);
+  const auto attempt = [&, maps = exportable && supports_exportable(gpu)] {
+    return maps ? malloc_exportable(gpu, &data, bytes) : cudaMalloc(&data, bytes);
+  };
+  cudaError_t result = attempt();
   const Clock::time_point deadline = Clock::now() + time_to_come_back;
   const auto is_decided = [&] {
     if (result != cudaErrorMemoryAllocation) return true;
     take_back_memory(gpu);
     const bool more_may_come = allocations.deferred > 0 && Clock::now() < deadline;
-    result = cudaMalloc(&data, bytes);
+    result = attempt();
     return !more_may_come;
   };
   poll_until(is_decided, [](Clock::time_point) {});
@@ -118,7 +126,7 @@ bool deallocate(void* memory) {
   owned.promise.reset();
   take_back_memory(owned.memory->gpu);
   if (owned.memory.use_count() == 1) {
-    cudaFree(std::exchange(owned.memory->data, nullptr));
+    free_either_kind(std::exchange(owned.memory->data, nullptr));
   } else {
     ++allocations.deferred;
   }

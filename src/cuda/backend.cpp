@@ -137,7 +137,9 @@ class GpuBackend final : public Backend {
  public:
   GpuBackend(const Setup& setup, control::Session& session, const Options& options,
              const Settings& settings)
-      : buffers_(setup.gpu),
+      : placement_(setup.placement),
+        sites_(setup.sites.begin(), setup.sites.end()),
+        buffers_(setup.gpu),
         mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
         scratch_(share_scratch(setup)),
         multicast_(try_multicast(setup, scratch_, session, *options.relaxed)),
@@ -148,6 +150,7 @@ class GpuBackend final : public Backend {
               setup.gpu,
               setup.placement.block_limit,
               settings.gpu_early_start && can_start_early(),
+              *options.check_capture_order,
               make_station(
                   setup, scratch_, mailboxes_,
                   find_topology(setup, scratch_, multicast_.types, options, settings.thresholds),
@@ -200,7 +203,41 @@ class GpuBackend final : public Backend {
     watchdog_.collect_reports();
   }
   void set_hold(const HoldWatcher& watcher) override { hold().set(watcher); }
-  [[nodiscard]] std::optional<Position> position() override { return read_position(rank_); }
+  [[nodiscard]] std::optional<Position> position() override {
+    return saved_ ? saved_->position : read_position(rank_);
+  }
+  [[nodiscard]] std::size_t gpu_memory_bytes() const override {
+    return scratch_.range != nullptr ? scratch_.stride : 0;
+  }
+
+  // The addresses stay reserved and the contents come back, so captured graphs remain valid.
+  void suspend(control::Rendezvous& rendezvous) override {
+    const OnGpu on(rank_.gpu);
+    const RelaxedCapture relaxed;
+    if (rank_.sequence.has_unordered_graphs()) check(cudaDeviceSynchronize(), "finish the graphs");
+    // A peer's last kernel may still write to this rank's region.
+    rendezvous.barrier();
+    Saved saved{std::vector<std::byte>(scratch_.stride), read_position(rank_)};
+    copy_region(saved.region.data(), own_region());
+    saved_ = std::move(saved);
+    multicast_.keeper.reset();
+    unmap_gpu_memory(setup_at(rendezvous), scratch_);
+  }
+  [[nodiscard]] std::optional<Error> resume(control::Rendezvous& rendezvous) override {
+    const OnGpu on(rank_.gpu);
+    const RelaxedCapture relaxed;
+    const Setup setup = setup_at(rendezvous);
+    if (auto shortage = remap_gpu_memory(setup, scratch_)) return shortage;
+    if (multicast_.types != 0) {
+      multicast_.keeper = map_multicast(setup, scratch_, rank_.session);
+      if (!multicast_.keeper) throw CudaError("resume: multicast can no longer be set up");
+    }
+    copy_region(own_region(), saved_->region.data());
+    rendezvous.barrier();
+    saved_.reset();
+    return std::nullopt;
+  }
+
   [[nodiscard]] Choice last_choice() const override {
     const std::uint64_t offered = rank_.offered_call;
     if (offered == 0 || offered == watchdog_.declined_call()) return rank_.last_choice;
@@ -215,6 +252,25 @@ class GpuBackend final : public Backend {
   }
 
  private:
+  /// What the host keeps of a suspended rank's GPU memory.
+  struct Saved {
+    std::vector<std::byte> region;
+    Position position;
+  };
+
+  [[nodiscard]] Setup setup_at(control::Rendezvous& rendezvous) const {
+    return {rendezvous, rank_.session.job(), rank_.gpu, placement_, sites_};
+  }
+  [[nodiscard]] std::byte* own_region() const {
+    return rank_.station.at.scratch.region(rank_.index());
+  }
+  void copy_region(std::byte* to, const std::byte* from) const {
+    constexpr const char* action = "copy scratch memory";
+    check(cudaMemcpyAsync(to, from, scratch_.stride, cudaMemcpyDefault, rank_.gpu.stream()),
+          action);
+    check(cudaStreamSynchronize(rank_.gpu.stream()), action);
+  }
+
   void warn_if_overruled(const Call& call) {
     const Choice forced = rank_.station.forced;
     const plan::GpuCall asked{call.kind, call.count * size_of(call.type), call.type, call.op};
@@ -238,6 +294,8 @@ class GpuBackend final : public Backend {
                });
   }
 
+  algorithms::Placement placement_;
+  std::vector<algorithms::Site> sites_;
   BufferCheck buffers_;
   Regions mailboxes_;
   Regions scratch_;
@@ -248,6 +306,7 @@ class GpuBackend final : public Backend {
   std::shared_ptr<Lender> lender_;
   /// Those that have had their warning.
   std::set<std::string_view> obstacles_;
+  std::optional<Saved> saved_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/process.hpp"
+#include "cuda/exportable.hpp"
 #include "cuda/memory.hpp"
 #include "cuda/rest.hpp"
 
@@ -16,9 +17,13 @@ bool is_of_this_process(const Ledger::Ticket& ticket) {
 }
 
 /// The mapping keeps the memory, even if its owner dies.
-std::uintptr_t map_loan(const Ledger::Ticket& ticket) {
+std::uintptr_t map_loan(const Gpu& gpu, const Ledger::Ticket& ticket, const Descriptor& file) {
   const auto deed = std::bit_cast<Deed>(ticket);
   if (is_of_this_process(ticket)) return is_within_reach(deed.start) ? deed.start : Ledger::refusal;
+  if (deed.descriptor_key != 0) {
+    const std::uintptr_t mapped = map_exported(gpu, file, deed.bytes);
+    return mapped != 0 ? mapped : Ledger::refusal;
+  }
   CUdeviceptr address = 0;
   const CUresult result =
       driver().open_ipc(&address, deed.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
@@ -29,10 +34,13 @@ std::uintptr_t map_loan(const Ledger::Ticket& ticket) {
 
 void Borrower::answer(bool refuses) {
   ledger_.borrow([&](const Ledger::Ticket& ticket) {
+    // Also for a refusal, since a descriptor that waits in the inbox keeps the memory.
+    const std::uint64_t key = std::bit_cast<Deed>(ticket).descriptor_key;
+    const Descriptor file = key != 0 ? inbox_.take(key) : Descriptor{};
     if (refuses) return Ledger::refusal;
     const OnGpu on(gpu_);
     const RelaxedCapture relaxed;
-    return map_loan(ticket);
+    return map_loan(gpu_, ticket, file);
   });
 }
 
@@ -44,7 +52,11 @@ bool Borrower::give_back(bool all, bool may_wait) {
     const auto close = [&] {
       const OnGpu on(gpu_);
       const RelaxedCapture relaxed;
-      driver().close_ipc(address);
+      if (const auto deed = std::bit_cast<Deed>(ticket); deed.descriptor_key != 0) {
+        unmap_exported(address, deed.bytes);
+      } else {
+        driver().close_ipc(address);
+      }
       unmapped = true;
     };
     if (!unmapped) may_wait ? close() : if_at_rest(close);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <mutex>
 
+#include "control/descriptor_inbox.hpp"
 #include "control/ledger.hpp"
 #include "cuda/gpu.hpp"
 
@@ -15,11 +16,15 @@ struct Deed {
   /// Ranks in the owner's process need no mapping.
   std::uint64_t process;
   std::uintptr_t start;
+  std::size_t bytes;
+  /// Unless 0, the memory comes as a descriptor with this key, and not by `handle`.
+  std::uint64_t descriptor_key;
 };
 
 class Borrower {
  public:
-  Borrower(const Gpu& gpu, control::Ledger& ledger) : gpu_(gpu), ledger_(ledger) {}
+  Borrower(const Gpu& gpu, control::Ledger& ledger, control::DescriptorInbox& inbox)
+      : gpu_(gpu), ledger_(ledger), inbox_(inbox) {}
 
   /// Maps the loans that are new, or refuses them. For one thread.
   void answer(bool refuses);
@@ -30,6 +35,7 @@ class Borrower {
  private:
   const Gpu& gpu_;
   control::Ledger& ledger_;
+  control::DescriptorInbox& inbox_;
   std::mutex giving_back_;
 };
 

@@ -27,7 +27,7 @@ GpuInfo describe_device(int index);
 /// under a microsecond in a process that has not loaded the driver.
 std::optional<int> device_of(const void* address);
 
-void* allocate(std::size_t bytes, int device);
+void* allocate(std::size_t bytes, int device, bool exportable = false);
 /// False if `memory` is not from `allocate`.
 bool deallocate(void* memory);
 /// The result has the allocation around `data` lent, and keeps `owner` until no peer has it mapped.

@@ -72,7 +72,9 @@ Order make_order(Rank& rank, const Call& call) {
   const OnGpu on(rank.gpu);
   auto* stream = static_cast<cudaStream_t>(call.stream.handle);
   const std::uint64_t capture = capture_of(stream);
-  const std::uint64_t number = ++(capture != 0 ? rank.captured : rank.eager).of(call);
+  std::uint64_t number = 0;
+  if (capture == 0 || rank.numbers_captures)
+    number = ++(capture != 0 ? rank.captured : rank.eager).of(call);
   return {&rank, &call, stream, capture, protocol::Serial::make(number, capture != 0)};
 }
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/process.hpp"
+#include "cuda/exportable.hpp"
 #include "cuda/patience.hpp"
 #include "cuda/promise.hpp"
 #include "cuda/rest.hpp"
@@ -45,7 +46,8 @@ Lender::Lender(const Setup& setup, control::Session& session,
       has_crew_(setup.placement.crew.size() > 1),
       memory_(setup.rendezvous.share_memory("allfold-loans", Ledger::bytes_for(session.size()))),
       ledger_(memory_->data(), session.rank(), session.size()),
-      borrower_(setup.gpu, ledger_),
+      inbox_(setup.rendezvous),
+      borrower_(setup.gpu, ledger_, inbox_),
       sequences_(std::move(sequences)) {}
 
 std::shared_ptr<Lender> Lender::start(const Setup& setup, control::Session& session,
@@ -152,11 +154,22 @@ bool Lender::may_post() const {
 }
 
 Lender::Loan* Lender::post(const Allocated& allocation, const std::shared_ptr<const void>& owner) {
-  Deed deed{.handle = {}, .process = process_token(), .start = allocation.start};
+  Deed deed{.handle = {},
+            .process = process_token(),
+            .start = allocation.start,
+            .bytes = allocation.bytes,
+            .descriptor_key = 0};
   const RelaxedCapture relaxed;
   forget_returned();
-  if (!may_post() || driver().export_ipc(&deed.handle, allocation.start) != CUDA_SUCCESS)
+  if (!may_post() || ledger_.is_full()) return nullptr;
+  if (allocation.is_exportable) {
+    const Descriptor file = export_allocation(allocation);
+    if (!file) return nullptr;
+    deed.descriptor_key = random_word() | 1U;
+    inbox_.send_to_peers(deed.descriptor_key, file.get());
+  } else if (driver().export_ipc(&deed.handle, allocation.start) != CUDA_SUCCESS) {
     return nullptr;
+  }
   const std::optional<int> number = ledger_.post(std::bit_cast<Ledger::Ticket>(deed));
   if (!number) return nullptr;
   // If that is the number of one that has been returned since, it is now this loan's.

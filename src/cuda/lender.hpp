@@ -77,6 +77,7 @@ class Lender {
   bool has_crew_;
   std::shared_ptr<control::SharedMemory> memory_;
   control::Ledger ledger_;
+  control::DescriptorInbox inbox_;
   Borrower borrower_;
   std::atomic<bool> is_retired_{false};
 

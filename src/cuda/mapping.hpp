@@ -9,6 +9,8 @@
 namespace allfold::cuda {
 
 inline constexpr auto as_descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+/// A multiple of every GPU's unit of mapping.
+inline constexpr std::size_t mapping_unit = std::size_t{2} << 20U;
 
 inline CUmemLocation location_of(const Gpu& gpu) {
   CUmemLocation result{};

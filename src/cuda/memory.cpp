@@ -13,6 +13,7 @@
 #include "allfold/error.hpp"
 #include "base/text.hpp"
 #include "cuda/entry.hpp"
+#include "cuda/exportable.hpp"
 #include "cuda/sequence.hpp"
 
 namespace allfold::cuda {
@@ -80,7 +81,8 @@ std::uintptr_t end_of_memory(const PointerFacts& facts, std::uintptr_t first, st
 
 std::optional<Allocated> find_lendable(const void* data) {
   const PointerFacts facts = look_up(driver(), data);
-  if (!facts.on_gpu_only() || facts.lendable == 0) return std::nullopt;
+  if (!facts.on_gpu_only()) return std::nullopt;
+  if (facts.lendable == 0) return find_exportable(data);
   return Allocated{facts.identity, facts.start, facts.bytes};
 }
 

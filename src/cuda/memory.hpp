@@ -9,12 +9,13 @@
 
 namespace allfold::cuda {
 
-/// Memory from `cudaMalloc`.
+/// Memory from `cudaMalloc` or `malloc_exportable`.
 struct Allocated {
   /// No other allocation of this process ever has the same.
   std::uint64_t identity;
   std::uintptr_t start;
   std::size_t bytes;
+  bool is_exportable = false;
 };
 
 /// The allocation around `data`, if it is of the kind that another process can map.

@@ -12,10 +12,6 @@
 #include "cuda/pinned.hpp"
 
 namespace allfold::cuda {
-namespace {
-
-/// A multiple of every GPU's unit of mapping.
-constexpr std::size_t page_bytes = std::size_t{2} << 20U;
 
 /// This process's addresses for the regions. A mapping holds a reference to the memory behind it,
 /// which, unlike legacy IPC, outlives the process that made it.
@@ -23,7 +19,7 @@ class AddressRange {
  public:
   AddressRange(const Gpu& gpu, int ranks, std::size_t stride)
       : gpu_(gpu), stride_(stride), mapped_(ranks) {
-    check(driver().reserve_addresses(&base_, bytes() + stride_, page_bytes, 0, 0),
+    check(driver().reserve_addresses(&base_, bytes() + stride_, mapping_unit, 0, 0),
           "reserve GPU addresses");
   }
   AddressRange(const AddressRange&) = delete;
@@ -31,9 +27,7 @@ class AddressRange {
   ~AddressRange() {
     const OnGpu on(gpu_);
     const RelaxedCapture relaxed;
-    for (std::size_t rank = 0; rank < mapped_.size(); ++rank) {
-      if (mapped_[rank] != 0) driver().unmap(base_ + rank * stride_, stride_);
-    }
+    unmap_all();
     driver().free_addresses(base_, bytes() + stride_);
   }
 
@@ -61,6 +55,12 @@ class AddressRange {
     if (import_handle(file, memory)) adopt(rank, memory);
   }
 
+  void unmap_all() {
+    for (std::size_t rank = 0; rank < mapped_.size(); ++rank) {
+      if (std::exchange(mapped_[rank], 0) != 0) driver().unmap(base_ + rank * stride_, stride_);
+    }
+  }
+
   /// False if a region is missing, or out of `gpu`'s reach.
   [[nodiscard]] bool open_to(const Gpu& gpu) const {
     return std::ranges::count(mapped_, 0) == 0 && grant_access(gpu, base_, bytes()) == CUDA_SUCCESS;
@@ -82,6 +82,23 @@ class AddressRange {
   CUdeviceptr base_ = 0;
 };
 
+namespace {
+
+/// Once each rank has made its region, and exported it as `own`. False, on every rank, if some GPU
+/// or process cannot map another's memory.
+bool map_peers(const Setup& setup, AddressRange& range, const Descriptor& own) {
+  const auto& [rendezvous, job, gpu, placement, sites] = setup;
+  if (!placement.one_process) {
+    rendezvous.share_descriptors(own.get(),
+                                 [&, leads = placement.leads_process](int rank, Descriptor file) {
+                                   if (leads && file) range.import(rank, file);
+                                 });
+  }
+  rendezvous.barrier();
+  const bool leads_crew = placement.crew.front() == rendezvous.rank();
+  return all_succeeded(rendezvous, !leads_crew || range.open_to(gpu));
+}
+
 }  // namespace
 
 bool all_succeeded(control::Rendezvous& rendezvous, bool success) {
@@ -102,20 +119,45 @@ Regions share_gpu_memory(const Setup& setup, std::size_t bytes) {
   const int can_map =
       device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
   if (!all_succeeded(rendezvous, can_map != 0)) return {};
-  const std::size_t stride = round_up(bytes, page_bytes);
+  const std::size_t stride = round_up(bytes, mapping_unit);
   const auto range = once_in_process<AddressRange>(job, 0, gpu, rendezvous.size(), stride);
   Descriptor own;
   range->create(rendezvous.rank(), gpu, placement.one_process ? nullptr : &own);
-  if (!placement.one_process) {
-    rendezvous.share_descriptors(own.get(),
-                                 [&, leads = placement.leads_process](int rank, Descriptor file) {
-                                   if (leads && file) range->import(rank, file);
-                                 });
+  if (!map_peers(setup, *range, own)) return {};
+  return {.base = range->base(), .stride = stride, .keeper = range, .range = range.get()};
+}
+
+void unmap_gpu_memory(const Setup& setup, const Regions& regions) {
+  setup.rendezvous.barrier();
+  if (setup.placement.leads_process) regions.range->unmap_all();
+  // A region is freed when the last process unmaps it.
+  setup.rendezvous.barrier();
+}
+
+std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions) {
+  const auto& [rendezvous, job, gpu, placement, sites] = setup;
+  Descriptor own;
+  char has_room = 1;
+  try {
+    regions.range->create(rendezvous.rank(), gpu, placement.one_process ? nullptr : &own);
+  } catch (const ResourceError&) {
+    has_room = 0;
   }
-  rendezvous.barrier();
-  const bool leads_crew = placement.crew.front() == rendezvous.rank();
-  if (!all_succeeded(rendezvous, !leads_crew || range->open_to(gpu))) return {};
-  return {.base = range->base(), .stride = stride, .keeper = range};
+  std::vector<int> short_ranks;
+  for (int rank = 0; const char fits : rendezvous.all_gather(has_room)) {
+    if (fits == 0) short_ranks.push_back(rank);
+    ++rank;
+  }
+  if (short_ranks.empty()) {
+    if (map_peers(setup, *regions.range, own)) return std::nullopt;
+    throw CudaError("resume: the ranks can no longer map each other's GPU memory");
+  }
+  own = {};
+  unmap_gpu_memory(setup, regions);
+  const std::string message =
+      concat("resume: ", spell_ranks(short_ranks), " could not allocate ",
+             spell_bytes(regions.stride), " of GPU memory; free some, and resume again");
+  return ResourceError(message, std::move(short_ranks));
 }
 
 }  // namespace allfold::cuda

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "algorithms/placement.hpp"
@@ -11,6 +12,8 @@
 #include "cuda/gpu.hpp"
 
 namespace allfold::cuda {
+
+class AddressRange;
 
 /// A region for each rank, end to end. It stays mapped when its owner leaves or dies.
 struct Regions {
@@ -20,6 +23,8 @@ struct Regions {
   std::byte* on_host = nullptr;
   std::size_t stride = 0;
   std::shared_ptr<void> keeper;
+  /// Null unless the regions are GPU memory. `keeper` owns it.
+  AddressRange* range = nullptr;
 };
 
 /// What a rank needs for set-up. The functions below are collective.
@@ -39,5 +44,11 @@ Regions share_host_memory(const Setup& setup, int part, std::size_t bytes);
 /// Each rank's region is on its own GPU. Has no `base`, on any rank, if some GPU or process cannot
 /// map another's memory. The addresses of one more region are kept free, for multicast.
 Regions share_gpu_memory(const Setup& setup, std::size_t bytes);
+
+/// Frees the memory behind `regions`, which no rank may be using, and keeps their addresses.
+void unmap_gpu_memory(const Setup& setup, const Regions& regions);
+/// Puts new memory at those addresses. If a rank has no room, all return the same ResourceError,
+/// with nothing mapped.
+[[nodiscard]] std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions);
 
 }  // namespace allfold::cuda

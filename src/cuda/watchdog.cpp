@@ -71,8 +71,11 @@ Error swap_error(std::uint64_t call, const Signature& signature,
   std::string text = concat("call ", call, ", ", describe(signature), ": ");
   std::vector<int> ranks;
   for (const auto& [rank, serial] : serials) {
-    text += concat(ranks.empty() ? "" : ", ", "rank ", rank, " is in its ",
-                   serial.is_captured() ? "captured" : "eager", noun, serial.number());
+    text += concat(ranks.empty() ? "" : ", ", "rank ", rank, " is in ");
+    text +=
+        serial.is_captured() && serial.number() == 0
+            ? "a graph"
+            : concat(serial.is_captured() ? "its captured" : "its eager", noun, serial.number());
     ranks.push_back(rank);
   }
   return MismatchError(text + "; ranks must capture, make calls and launch graphs in one order",

@@ -78,7 +78,7 @@ void inspect_rank(Engine& engine, Jobs jobs, Clock::time_point now, StillSince s
                        [&](const Job* job) { return job->engine == &engine; });
   const Job& oldest = *std::ranges::min(own, {}, &Job::since);
   if (now - oldest.since < inspection_period / 2) return engine.session.end_wait();
-  if (own.size() > 1 && now - oldest.since >= engine.session.timeout()) {
+  if (own.size() > 1 && now - oldest.since >= engine.session.report_delay()) {
     own = {&oldest};
     still_since.reset();
   }

@@ -41,7 +41,7 @@ std::vector<int> vote_on_split(NetBackend& parent, std::uint64_t number, int col
             .input = memory.get() + session.rank() * sizeof(Ballot),
             .output = memory.get(),
             .count = sizeof(Ballot),
-            .signature = control::split_signature,
+            .signature = split_signature,
             .number = number};
   parent.run(call);
   std::vector<int> members;
@@ -62,7 +62,7 @@ void split(Backend& parent, std::uint64_t call, int color, int key,
   try {
     const std::vector<int> members = vote_on_split(backend, call, color, key);
     if (color < 0) return;
-    control::set_up_split(session, {call, 0, control::split_signature}, members,
+    control::set_up_split(session, {call, 0, split_signature}, members,
                           place_among(backend, members, concat("split ", round)), time_to_spread,
                           watch, set_up);
   } catch (...) {

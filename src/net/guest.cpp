@@ -66,6 +66,8 @@ void Guest::advance() {
       received_.push_back(std::move(data->bytes));
     } else if (const auto* spread = std::get_if<control::Spread>(&*message)) {
       spread_ = *spread;
+    } else if (const auto* late = std::get_if<control::Late>(&*message)) {
+      seat_.warning.print(late->ranks);
     } else if (const auto* failure = std::get_if<control::Failure>(&*message)) {
       if (!failure_) failure_ = failure->error;
     } else {
@@ -77,6 +79,7 @@ void Guest::advance() {
 bool Guest::sees_other_hosts() {
   if (expects_other_hosts_) return true;
   if (Clock::now() >= first_call_) advance();
+  warn_if_unreached();
   return spread_ && spread_->spans_hosts != 0;
 }
 
@@ -110,7 +113,25 @@ void Guest::check() {
   check_time();
 }
 
+void Guest::warn_if_unreached() {
+  if (!seat_.warning.is_due(time_to_answer)) return;
+  if (const std::string why = unreached(); !why.empty())
+    seat_.warning.print("the other ranks", why);
+}
+
+void Guest::warn_if_due() {
+  warn_if_unreached();
+  if (!connection_ || !seat_.warning.is_due()) return;
+  if (!asked_at_) {
+    asked_at_ = Clock::now();
+    connection_->send(control::Late{});
+  } else if (Clock::now() - *asked_at_ > 10 * time_to_answer) {
+    seat_.warning.print(concat("an answer from ", dialer_.destination()));
+  }
+}
+
 void Guest::check_time() {
+  warn_if_due();
   shortage_.check("take the other ranks' connections");
   if (!seat_.overdue()) return;
   if (connection_ && !std::exchange(said_overdue_, true))
@@ -138,6 +159,7 @@ void Guest::wait_until(const std::function<bool()>& done) {
 std::vector<Guest::Record> Guest::exchange(std::span<const std::byte> mine) {
   wait_until([&] { return connection_.has_value(); });
   connection_->send(control::Data{{mine.begin(), mine.end()}});
+  asked_at_.reset();
   wait_until([&] { return std::ssize(received_) == size(); });
   std::vector<Record> records;
   for (std::vector<std::byte>& bytes : std::exchange(received_, {})) {

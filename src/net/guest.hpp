@@ -76,6 +76,8 @@ class Guest {
   void try_to_open();
   void advance();
   void throw_if_failed() const;
+  void warn_if_unreached();
+  void warn_if_due();
   void check_time();
   void wait_until(const std::function<bool()>& done);
 
@@ -93,6 +95,8 @@ class Guest {
   std::string refusal_;
   ShortageWatch shortage_;
   bool said_overdue_ = false;
+  /// When it asked which ranks its warning should name.
+  std::optional<Clock::time_point> asked_at_;
 };
 
 }  // namespace allfold::net

@@ -90,6 +90,8 @@ class Meeting final : public Office {
       } else if (const auto* overdue = std::get_if<control::Overdue>(&*message)) {
         if (auto late = silent_ranks(); !late.empty())
           fail(control::late_for_set_up(std::move(late), Seconds{overdue->seconds}));
+      } else if (std::holds_alternative<control::Late>(*message)) {
+        if (guest.record) guest.connection.send(control::Late{silent_ranks()});
       } else if (const auto* failure = std::get_if<control::Failure>(&*message)) {
         fail(failure->error);
       } else {

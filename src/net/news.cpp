@@ -10,7 +10,8 @@ namespace {
 
 using control::Presence;
 
-/// How long before its timeout a rank asks what the others are doing, and how long that holds.
+/// How long before it names late ranks a rank asks what the others are doing, and how long that
+/// holds.
 constexpr std::chrono::milliseconds survey_lead{300};
 constexpr std::chrono::milliseconds survey_life{600};
 
@@ -192,7 +193,7 @@ void Overlay::survey_if_due() {
   const auto wait = session_.board().slot(session_.rank()).wait.load(roster_.size());
   if (!wait || !control::is_current(*wait, to_nanoseconds(now))) return;
   const std::chrono::nanoseconds waited{to_nanoseconds(now) - wait->since};
-  if (waited + survey_lead >= session_.timeout())
+  if (waited + survey_lead >= session_.report_delay())
     spread_briefly(control::Survey{random_word() | 1U});
 }
 

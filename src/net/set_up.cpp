@@ -33,9 +33,11 @@ std::unique_ptr<Wires> join_host(Guest& guest, const Roster& roster,
                                  const std::vector<int>& members, Seconds timeout) {
   const auto own = static_cast<int>(std::ranges::find(members, guest.rank()) - members.begin());
   try {
-    // The meeting's deadline, which names the ranks by their own numbers, comes first.
+    // The meeting's deadline, which names the ranks by their own numbers, comes first. So does
+    // its warning, and a finite limit keeps this one from printing another.
+    const Seconds limit = std::min(timeout + Seconds{1}, Seconds::max());
     control::Rendezvous rendezvous(control::derive_id(roster.id, concat("host ", members.front())),
-                                   static_cast<int>(members.size()), own, timeout + Seconds{1},
+                                   static_cast<int>(members.size()), own, limit,
                                    [&] { guest.check(); });
     auto rings = make_rings(rendezvous, members);
     rendezvous.barrier();

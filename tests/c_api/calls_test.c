@@ -1,4 +1,5 @@
 // Moving data. programs/client.py has every type and operator.
+#include <stdlib.h>
 #include <string.h>
 
 #include "support.h"
@@ -43,9 +44,11 @@ static void test_collectives(void) {
   on_ranks(3, collectives_out_of_place);
   ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
   config.maxCTAs = 4;
-  config.algSelection = "Ring";
-  config.forceAlgSelection = 0;
   coll_config = &config;
+  // Both are forced. XLA passes the first.
+  config.algSelection = "^symk";
+  on_ranks(3, collectives_out_of_place);
+  config.algSelection = "Ring";
   on_ranks(3, collectives_out_of_place);
   coll_config = NULL;
 }
@@ -129,6 +132,62 @@ static void test_a_refusal_spoils_its_group(void) {
   destroy_all((ncclComm_t[]){comm, child}, 2);
 }
 
+static void test_a_simulated_group_runs_no_call(void) {
+  ncclComm_t comms[2];
+  make_all(comms, 2);
+  int* data = BUFFER(5);
+  ncclSimInfo_t estimate = NCCL_SIM_INFO_INITIALIZER;
+  estimate.estimatedTime = 7;
+  // One rank alone may ask.
+  OK(ncclGroupStart());
+  OK(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comms[0], NULL));
+  OK(ncclGroupSimulateEnd(&estimate));
+  CHECK(estimate.estimatedTime == NCCL_UNDEF_FLOAT);
+  HOLDS(data, 5);
+  GIVES(ncclGroupSimulateEnd(&estimate), ncclInvalidUsage, "no group open");
+
+  estimate.magic = 0;
+  OK(ncclGroupStart());
+  OK(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comms[1], NULL));
+  GIVES(ncclGroupSimulateEnd(&estimate), ncclInvalidArgument, "NCCL_SIM_INFO_INITIALIZER");
+  check_working(comms, 2);
+  destroy_all(comms, 2);
+}
+
+static void test_parameters(void) {
+  const char** keys;
+  const char* text;
+  int count;
+  ncclParamHandle_t parameter;
+  uint64_t bits;
+  char raw[8];
+  OK(ncclParamGetAllParameterKeys(&keys, &count));
+  CHECK(count == 6 && strcmp(keys[0], "NCCL_DEBUG") == 0);
+  for (int i = 0; i < count; ++i) OK(ncclParamBind(&parameter, keys[i]));
+  GIVES(ncclParamBind(&parameter, "NCCL_NOTHING"), ncclInvalidArgument, "not a parameter");
+
+  OK(ncclParamBind(&parameter, "NCCL_DEBUG_SUBSYS"));
+  setenv("NCCL_DEBUG_SUBSYS", "init,Alloc_Host", 1);
+  OK(ncclParamGetU64(parameter, &bits));
+  CHECK(bits == 0x20001);
+  unsetenv("NCCL_DEBUG_SUBSYS");
+  OK(ncclParamGetU64(parameter, &bits));
+  CHECK(bits == 0x1081);
+  GIVES(ncclParamGetI8(parameter, &(int8_t){0}), ncclInvalidArgument, "another type");
+  GIVES(ncclParamGetStr(parameter, &text), ncclInvalidArgument, "another type");
+
+  OK(ncclParamBind(&parameter, "NCCL_DEBUG_FILE"));
+  setenv("NCCL_DEBUG_FILE", "Log", 1);
+  OK(ncclParamGetStr(parameter, &text));
+  CHECK(strcmp(text, "Log") == 0);
+  OK(ncclParamGetParameter("NCCL_DEBUG_FILE", &text, &count));
+  CHECK(strcmp(text, "Log") == 0 && count == 3);
+  OK(ncclParamGet(parameter, raw, sizeof raw, &count));
+  CHECK(strcmp(raw, "Log") == 0 && count == 4);
+  GIVES(ncclParamGet(parameter, raw, 3, &count), ncclInvalidArgument, "has 4 bytes");
+  unsetenv("NCCL_DEBUG_FILE");
+}
+
 static void test_bad_arguments(void) {
   ncclComm_t comms[2];
   make_all(comms, 2);
@@ -147,9 +206,7 @@ static void test_bad_arguments(void) {
   GIVES(ncclGetVersion(NULL), bad, "version is null");
   GIVES(ncclMemFree(comms), bad, "not from allocate");
 
-  ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
-  config.algSelection = "Ring";
-  GIVES(ncclAlltoAllConfig(data, data, 1, ncclInt, comm, NULL, &config), bad, "\"Ring\"");
+  ncclCollConfig_t config;
   memset(&config, 0, sizeof config);
   GIVES(ncclAlltoAllConfig(data, data, 1, ncclInt, comm, NULL, &config), bad, "not initialized");
   check_working(comms, 2);
@@ -206,6 +263,8 @@ static void test_registration(void) {
   ncclWindow_t window = (ncclWindow_t)data;
   OK(ncclCommWindowRegister(comm, data, 64, &window, NCCL_WIN_COLL_SYMMETRIC));
   CHECK(window == NULL);
+  OK(ncclWinGetUserPtr(comm, window, &handles[1]));
+  CHECK(handles[1] == NULL);
   OK(ncclCommWindowDeregister(comm, window));
   OK(ncclCommDestroy(comm));
 }
@@ -253,6 +312,8 @@ const Test call_tests[] = {
     {"count_zero", test_count_zero},
     {"only_the_outermost_end_runs_a_group", test_only_the_outermost_end_runs_a_group},
     {"a_refusal_spoils_its_group", test_a_refusal_spoils_its_group},
+    {"a_simulated_group_runs_no_call", test_a_simulated_group_runs_no_call},
+    {"parameters", test_parameters},
     {"bad_arguments", test_bad_arguments},
     {"premul_sum", test_premul_sum},
     {"registration", test_registration},

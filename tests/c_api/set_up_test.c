@@ -180,6 +180,63 @@ static void test_endings_in_a_group_follow_its_calls(void) {
   CHECK(!ncclCommFinalize(NULL) && !ncclCommRevoke(NULL, 0) && !ncclCommAbort(NULL));
 }
 
+static uint64_t statistic(ncclComm_t comm, ncclCommMemStat_t which) {
+  uint64_t value = UINT64_MAX;
+  OK(ncclCommMemStats(comm, which, &value));
+  return value;
+}
+
+static void suspend_and_resume(ncclComm_t comm, int rank) {
+  int* data = BUFFER(rank + 1);
+  const uint64_t bytes = statistic(comm, ncclStatGpuMemSuspend);
+  CHECK((bytes > 0) == on_gpu && bytes == statistic(comm, ncclStatGpuMemTotal));
+  CHECK(statistic(comm, ncclStatGpuMemPersist) == 0);
+  GIVES(ncclCommMemStats(comm, 4, &(uint64_t){0}), ncclInvalidArgument, "unknown value 4");
+  OK(ncclCommSuspend(comm, 0));
+  GIVES(ncclCommResume(comm), ncclInvalidUsage, "not suspended");
+  OK(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
+  CHECK(statistic(comm, ncclStatGpuMemSuspended) == 1);
+  GIVES(ncclCommSuspend(comm, NCCL_SUSPEND_MEM), ncclInvalidUsage, "already suspended");
+  GIVES(ncclBcast(data, 1, ncclInt, 0, comm, NULL), ncclInvalidUsage, "is suspended");
+  OK(settled(comm));
+  OK(ncclCommResume(comm));
+  CHECK(statistic(comm, ncclStatGpuMemSuspended) == 0);
+  OK(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, NULL));
+  HOLDS(data, 3);
+  // It may be destroyed like this.
+  OK(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
+}
+
+static void test_suspend(void) { on_ranks(2, suspend_and_resume); }
+
+static void test_one_thread_suspends_every_rank(void) {
+  ncclComm_t comms[2];
+  make_all(comms, 2);
+  OK(ncclGroupStart());
+  for (int i = 0; i < 2; ++i) OK(ncclCommSuspend(comms[i], NCCL_SUSPEND_MEM));
+  OK(ncclGroupEnd());
+  CHECK(statistic(comms[1], ncclStatGpuMemSuspended) == 1);
+  OK(ncclGroupStart());
+  for (int i = 0; i < 2; ++i) OK(ncclCommResume(comms[i]));
+  OK(ncclGroupEnd());
+  check_working(comms, 2);
+  destroy_all(comms, 2);
+
+  ncclConfig_t config = non_blocking();
+  const ncclUniqueId id = new_id();
+  for (int i = 0; i < 2; ++i)
+    GIVES(ncclCommInitRankConfig(&comms[i], 2, id, i, &config), ncclInProgress, "");
+  check_working(comms, 2);
+  for (int i = 0; i < 2; ++i)
+    GIVES(ncclCommSuspend(comms[i], NCCL_SUSPEND_MEM), ncclInProgress, "");
+  for (int i = 0; i < 2; ++i) {
+    OK(settled(comms[i]));
+    GIVES(ncclCommResume(comms[i]), ncclInProgress, "");
+  }
+  check_working(comms, 2);
+  destroy_all(comms, 2);
+}
+
 static int count_descriptors(void) {
   DIR* folder = opendir("/proc/self/fd");
   int count = 0;
@@ -213,6 +270,8 @@ const Test set_up_tests[] = {
     {"shrink_leaves_the_parent_working", test_shrink_leaves_the_parent_working},
     {"grow", test_grow},
     {"endings_in_a_group_follow_its_calls", test_endings_in_a_group_follow_its_calls},
+    {"suspend", test_suspend},
+    {"one_thread_suspends_every_rank", test_one_thread_suspends_every_rank},
     {"rounds_leave_nothing", test_rounds_leave_nothing},
     {NULL, NULL},
 };

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -46,7 +47,7 @@ def test_it_exports_all_of_nccl_and_nothing_else():
 def test_what_it_lacks_fails_and_says_so():
     declared = set(re.findall(r"(nccl\w+)\(", (PREFIX / "include/allfold/nccl/nccl.h").read_text()))
     # lacking.py checks these by itself, or they return nothing.
-    special = "Team|QueryProperties|SetEncryption|ResetDebugInit|ParamDumpAll|CalcSlots"
+    special = "Team|QueryProperties|ResetDebugInit|CalcSlots"
     lacking = [name for name in FUNCTIONS - declared if not re.search(special, name)]
     assert {"ncclDevCommCreate", "ncclPutSignal"} < set(lacking)
     command = [*ALLFOLD, "run", "--nccl", HERE / "programs/lacking.py", *lacking]
@@ -94,6 +95,13 @@ def test_every_type_and_operator_then_a_death(device):
     assert "allfold: " not in ended.stderr
 
 
+def test_no_timeout_is_the_default():
+    variables = ON_CPU | {"ALLFOLD_LOG": "info", "ALLFOLD_TIMEOUT": " "}
+    ended = finish([*ALLFOLD, "run", "--nccl", HERE / "programs/lacking.py"], variables)
+    assert ended.returncode == 0
+    assert "timeout inf s" in ended.stderr
+
+
 def require(module):
     # Without importing it, which could load NVIDIA's NCCL into this process.
     if importlib.util.find_spec(module) is None:
@@ -108,7 +116,25 @@ def test_pytorchs_nccl_back_end(non_blocking):
     torchrun += ["--standalone", "--local-addr=127.0.0.1", "--virtual-local-rank"]
     variables = {"CUDA_VISIBLE_DEVICES": "0,0,0,0", "TORCH_NCCL_USE_COMM_NONBLOCKING": non_blocking}
     command = [*ALLFOLD, "run", "--nccl", *torchrun, HERE / "programs/pytorch_on_nccl.py"]
-    assert succeeded(finish(command, variables, timeout=110)).count("passed") == 4 * 3
+    assert succeeded(finish(command, variables, timeout=110)).count("passed") == 4 * 4
+
+
+@pytest.mark.gpu
+def test_sleep_mode_and_exported_memory():
+    require("torch")
+    assert succeeded(launch(2, "--nccl", HERE / "programs/serving.py")).count("passed") == 2 * 4
+
+
+@pytest.mark.gpu
+def test_the_jax_recipe():
+    require("jax")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    variables = {"NCCL_DEBUG": "VERSION", "JAX_COORDINATOR_ADDRESS": address}
+    recipe = HERE.parents[1] / "examples/recipes/jax_gpus.py"
+    ended = launch(2, "--nccl", recipe, variables=variables, timeout=110)
+    assert succeeded(ended).count("are right") == 2
+    assert ended.stderr.count("libnccl.so.2 is Allfold") == 2
 
 
 @pytest.mark.gpu

@@ -1,8 +1,10 @@
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <thread>
 
 #include "control/session.hpp"
+#include "support/ranks.hpp"
 
 namespace allfold::test {
 namespace {
@@ -19,6 +21,25 @@ TEST(Timeout, ThatPassesDuringAnInspectionStillNamesEveryLateRank) {
                            .is_late = [](int rank) { return rank != 0; }};
   while (!session.failed()) session.inspect(wait);
   EXPECT_EQ(session.failure()->ranks(), (std::vector{1, 2}));
+}
+
+TEST(Timeout, ThatIsChangedDuringAWaitWarnsOnlyOnceItIsInfinite) {
+  const ScopedVariable delay("ALLFOLD_WARN_AFTER", "1e-9");
+  control::Session session(2, 0, 1, Device::cpu(), Seconds{1e9});
+  const control::Wait wait{.since = Clock::now(), .awaits = [](int rank) { return rank == 1; }};
+  const auto printed_with = [&](double timeout) {
+    testing::internal::CaptureStderr();
+    session.set_timeout(Seconds{timeout});
+    session.inspect(wait);
+    return testing::internal::GetCapturedStderr();
+  };
+  EXPECT_EQ(printed_with(1e9), "");
+  EXPECT_EQ(printed_with(1e300), "");
+  EXPECT_NE(printed_with(INFINITY).find("rank 0 has waited 1e-09 s for rank 1"), std::string::npos);
+  EXPECT_EQ(printed_with(INFINITY), "");
+  EXPECT_FALSE(session.failed());
+  printed_with(1e-9);
+  EXPECT_TRUE(session.failed());
 }
 
 }  // namespace

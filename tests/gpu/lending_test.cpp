@@ -138,6 +138,29 @@ TEST_F(Lending, ProcessesGetBackTheMemoryThatTheyFree) {
   });
 }
 
+TEST_F(Lending, ProcessesLendExportableMemoryAndGetItBack) {
+  on_ranks({.processes = 3}, [](Communicator& comm) {
+    const OwnStream stream;
+    expect_working(comm);
+    const std::size_t before = free_bytes();
+    for (int round = 0; round < 3; ++round) {
+      Allocation<int> memory(static_cast<int*>(allocate_exportable(1024 * mib, Device::cuda(0))));
+      int* const data = memory.get() + 3 * mib * comm.rank();
+      // The others' kernels are waiting by the time that they have to map this one's memory.
+      if (comm.rank() == round) std::this_thread::sleep_for(100ms);
+      expect_sum(comm, data, stream.get(), true);
+      const Graph graph(stream.get(), [&] {
+        comm.all_reduce({data, length}, Op::sum, stream.get());
+      });
+      expect_sum(comm, data, stream.get(), true, [&] { graph.launch(); });
+      memory.reset();
+      wait_until([&] { return free_bytes() >= before - 512 * mib; });
+      comm.barrier(stream.get());
+      comm.synchronize();
+    }
+  });
+}
+
 /// Rank 1 cannot unmap while its kernel waits for rank 0, which gives up the memory meanwhile.
 TEST_F(Lending, ProcessesFreeNothingThatAPeerHasMapped) {
   on_ranks({.processes = 2}, [](Communicator& parent) {

@@ -116,6 +116,22 @@ TEST_F(Order, ProcessesThatSwapCallsOfOneShapeAreTold) {
   });
 }
 
+TEST_F(Order, ProcessesMayCaptureInAnyOrderWithoutTheCheck) {
+  on_ranks({.processes = 2}, [](Communicator& parent) {
+    Communicator comm = parent.split(0, 0, {.check_capture_order = false});
+    const OwnStream stream;
+    const OnDevice values(std::vector<int>(8, 1), stream.get());
+    const auto sum = [&] { comm.all_reduce(values, Op::sum, stream.get()); };
+    const Graph first(stream.get(), sum);
+    const Graph second(stream.get(), sum);
+    (comm.rank() == 0 ? first : second).launch();
+    EXPECT_EQ(values.read(), std::vector<int>(8, 2));
+    expect_failure(comm, ErrorKind::mismatch, {0, 1},
+                   "rank 0 is in a graph, rank 1 is in its eager collective 1",
+                   [&] { comm.rank() == 0 ? first.launch() : sum(); });
+  });
+}
+
 TEST_F(Order, ProcessesMayLeaveEventNodesOutOfTheirGraphs) {
   const Variable order("ALLFOLD_GPU_GRAPH_ORDER", "0");
   on_ranks({.processes = 2}, [](Communicator& comm) {

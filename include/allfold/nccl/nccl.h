@@ -53,7 +53,7 @@ typedef ALLFOLD_NCCL_ENUM {
   ncclInvalidUsage = 5,     ///< Ranks disagree, or the call is out of place or not supported.
   ncclRemoteError = 6,      ///< A rank died, left or aborted.
   ncclInProgress = 7,       ///< No failure: poll ncclCommGetAsyncError.
-  ncclTimeout = 8,          ///< Ranks are alive but did not arrive.
+  ncclTimeout = 8,          ///< Ranks are alive but did not arrive within ALLFOLD_TIMEOUT.
   ncclNumResults = 9
 } ncclResult_t;
 // clang-format on
@@ -82,6 +82,17 @@ typedef struct {
 #define NCCL_CTA_POLICY_DEFAULT 0
 #define NCCL_CTA_POLICY_EFFICIENCY 1
 #define NCCL_CTA_POLICY_ZERO 2
+
+// Values for two of the fields below.
+// clang-format off
+typedef ALLFOLD_NCCL_ENUM {
+  ncclHostCftDefault = INT_MIN, ncclHostCftEnable = 1, ncclHostCftDisable, ncclHostCftFallback
+} ncclHostCftMode_t;
+typedef ALLFOLD_NCCL_ENUM {
+  ncclNvlsHostModeDefault = INT_MIN, ncclNvlsHostModeEnable = 0, ncclNvlsHostModeDisableTransport,
+  ncclNvlsHostModeDisableSymmetricMultimem, ncclNvlsHostModeDisable = INT_MAX
+} ncclNvlsHostMode_t;
+// clang-format on
 
 /// Start from NCCL_CONFIG_INITIALIZER. The shorter and longer forms of other versions do too.
 typedef struct ncclConfig_v23100 {
@@ -163,7 +174,8 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
 
 // Memory
 
-/// On the device that a new communicator would get. Other ranks read such host memory in place.
+/// On the device that a new communicator would get. Other ranks use such memory in place. On a GPU
+/// it is mapped with cuMemMap, and can be exported.
 ncclResult_t ncclMemAlloc(void** memory, size_t bytes);
 ncclResult_t ncclMemFree(void* memory);
 /// Says that a buffer will be used often. Optional and local.
@@ -181,6 +193,25 @@ typedef struct ncclWindow_vidmem* ncclWindow_t;
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t bytes,
                                     ncclWindow_t* window, int flags);
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
+/// Gives null, likewise.
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void** buffer);
+
+#define NCCL_SUSPEND_MEM 1
+/// With that flag: finishes pending calls and frees the communicator's GPU memory. Until it is
+/// resumed, it refuses calls and its graphs must not be launched. Every rank calls both functions.
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+/// If a rank's GPU has no room, all get ncclSystemError and stay suspended.
+ncclResult_t ncclCommResume(ncclComm_t comm);
+
+// clang-format off
+typedef ALLFOLD_NCCL_ENUM {
+  ncclStatGpuMemSuspend,    ///< The bytes that suspending frees on this rank's GPU.
+  ncclStatGpuMemSuspended,  ///< 1 while it is suspended, else 0.
+  ncclStatGpuMemPersist,    ///< The bytes that it keeps, which are none.
+  ncclStatGpuMemTotal
+} ncclCommMemStat_t;
+// clang-format on
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t which, uint64_t* value);
 
 // Types and operators. docs/numerics.md gives the exact result of each pair.
 
@@ -253,6 +284,19 @@ ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, n
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
 
+#define NCCL_UNDEF_FLOAT (-1.0F)
+/// Start from NCCL_SIM_INFO_INITIALIZER.
+typedef struct ncclSimInfo_v22200 {
+  size_t size;
+  unsigned int magic, version;
+  float estimatedTime;
+} ncclSimInfo_t;
+#define NCCL_SIM_INFO_INITIALIZER \
+  { sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT }
+/// Ends a group without running its collectives, sends and receives. The time is NCCL_UNDEF_FLOAT,
+/// which stands for no estimate. With null, it is ncclGroupEnd.
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* estimate);
+
 // The same collectives with settings for one call, or null.
 
 /// Ignored.
@@ -274,7 +318,6 @@ typedef struct ncclCollConfig_v23200 {
   unsigned int magic, version;
   ncclConfigExt_t* ext;
   int minCTAs, maxCTAs, nvlsCTAs, cgaClusterSize;
-  /// Names NCCL's algorithms, so it is refused unless it is empty or `forceAlgSelection` is 0.
   const char* algSelection;
   int forceAlgSelection;
   int CTAPolicy;
@@ -313,6 +356,50 @@ ncclResult_t ncclBroadcastConfig(const void* send, void* recv, size_t count, ncc
 ncclResult_t ncclAlltoAllConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
                                 ncclComm_t comm, cudaStream_t stream,
                                 const ncclCollConfig_t* config);
+
+// Encryption, which Allfold lacks
+
+// clang-format off
+typedef ALLFOLD_NCCL_ENUM {
+  NCCL_ENCRYPTION_MODE_NONE, NCCL_ENCRYPTION_MODE_PSK
+} ncclEncryptionMode_t;
+// clang-format on
+typedef struct ncclEncryptionConfig_v23200 {
+  size_t size;
+  unsigned int magic, version;
+  int mode;
+  const char* psk;
+} ncclEncryptionConfig_t;
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER                                                        \
+  {                                                                                               \
+    sizeof(ncclEncryptionConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE, \
+        NULL                                                                                      \
+  }
+/// Gives ncclInvalidUsage for any mode but none.
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config);
+
+// Reading NCCL's parameters, which are variables such as NCCL_DEBUG. A text or a list lasts until
+// this thread calls the same function again.
+
+typedef struct ncclParamHandle* ncclParamHandle_t;
+ncclResult_t ncclParamBind(ncclParamHandle_t* parameter, const char* key);
+/// Each of these refuses a parameter of another type.
+ncclResult_t ncclParamGetI8(ncclParamHandle_t parameter, int8_t* value);
+ncclResult_t ncclParamGetI16(ncclParamHandle_t parameter, int16_t* value);
+ncclResult_t ncclParamGetI32(ncclParamHandle_t parameter, int32_t* value);
+ncclResult_t ncclParamGetI64(ncclParamHandle_t parameter, int64_t* value);
+ncclResult_t ncclParamGetU8(ncclParamHandle_t parameter, uint8_t* value);
+ncclResult_t ncclParamGetU16(ncclParamHandle_t parameter, uint16_t* value);
+ncclResult_t ncclParamGetU32(ncclParamHandle_t parameter, uint32_t* value);
+ncclResult_t ncclParamGetU64(ncclParamHandle_t parameter, uint64_t* value);
+ncclResult_t ncclParamGetStr(ncclParamHandle_t parameter, const char** value);
+/// The bytes of a value of any type.
+ncclResult_t ncclParamGet(ncclParamHandle_t parameter, void* value, int room, int* bytes);
+/// A value of any type, as text.
+ncclResult_t ncclParamGetParameter(const char* key, const char** value, int* length);
+ncclResult_t ncclParamGetAllParameterKeys(const char*** keys, int* count);
+/// Prints them on standard output.
+void ncclParamDumpAll(void);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -22,11 +22,21 @@ comms = (ctypes.c_void_p * 2)()
 assert nccl.ncclCommInitAll(comms, 2, None) == 0
 comm = ctypes.c_void_p(comms[1])
 
-# The sizes of 2.29 and 2.32.
-for size in (40, 144):
+
+def properties_of(handle, size):
     properties = initialized(size, b"")
-    assert nccl.ncclCommQueryProperties(comm, properties) == 0
-    assert properties.raw[16:] == struct.pack("4i", 1, 2, -1, -1) + bytes(size - 32) + b"\xff" * 8
+    assert nccl.ncclCommQueryProperties(ctypes.c_void_p(handle), properties) == 0
+    return properties.raw
+
+
+other = ctypes.c_void_p()
+assert nccl.ncclCommInitAll(ctypes.byref(other), 1, None) == 0
+own_hash, peers_hash, others_hash = (properties_of(h, 152)[56:64] for h in (*comms, other.value))
+assert own_hash == peers_hash != others_hash
+# The sizes of 2.29, 2.30 and 2.32.
+for size in (40, 56, 152):
+    expected = struct.pack("4i24x8s88x", 1, 2, -1, -1, own_hash)[: size - 16]
+    assert properties_of(comm.value, size)[16:] == expected + b"\xff" * 8
 nccl.ncclTeamWorld.restype = nccl.ncclTeamLsa.restype = Team
 world = nccl.ncclTeamWorld(comm)
 assert (world.size, world.rank, nccl.ncclTeamRankToWorld(comm, world, 0)) == (2, 1, 0)
@@ -35,8 +45,4 @@ assert nccl.ncclSetEncryption(initialized(32, struct.pack("i", 0))) == 0
 assert nccl.ncclSetEncryption(initialized(32, struct.pack("i", 1))) == 5
 
 for name in sys.argv[1:]:
-    if name == "ncclGroupSimulateEnd":
-        assert nccl.ncclGroupStart() == 0
     print(name, getattr(nccl, name)(comm, None, None), nccl.ncclGetLastError(None).decode())
-# No group is left open.
-assert nccl.ncclGroupEnd() == 5

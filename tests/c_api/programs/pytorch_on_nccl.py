@@ -73,6 +73,15 @@ def check_calls():
     assert values.item() == sum(halves[RANK % 2])
 
 
+def check_estimate():
+    """Inductor asks this, and uses a model of its own if the time is negative."""
+    values = full(1000, 1)
+    with dist._time_estimator(device=DEVICE) as estimator:
+        dist.all_reduce(values)
+    assert estimator.estimated_time == -1
+    assert values.tolist() == [1] * 1000
+
+
 def check_mistake():
     group = dist.new_group()
     values = full(1000 if RANK else 998, 1)
@@ -96,7 +105,7 @@ def main():
     assert torch.cuda.nccl.unique_id().startswith(b"allfold")
     torch.cuda.set_device(DEVICE)
     dist.init_process_group("nccl", device_id=DEVICE)
-    for check in (check_training, check_calls, check_mistake):
+    for check in (check_training, check_calls, check_estimate, check_mistake):
         check()
         print(check.__name__, "passed", flush=True)
     dist.destroy_process_group()
