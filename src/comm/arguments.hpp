@@ -46,7 +46,8 @@ class ArgumentChecks {
     if (count >= least_long_count) [[unlikely]] {
       length(argument);
     }
-    if ((argument.begin() & (size_of(type) - 1)) != 0) {
+    // The other calls only copy bytes.
+    if ((argument.begin() & (size_of(type) - 1)) != 0 && is_reduction(kind_)) {
       refuse(argument.name, " is at ", data, ", which is not aligned for ", type);
     }
   }

@@ -54,9 +54,10 @@ TEST_F(Arguments, Addresses) {
   refused([&] { comm.all_reduce({nullptr, 3, DataType::float32}, Op::sum); }, {"send is null"});
   refused(
       [&] {
-        comm.recv({reinterpret_cast<char*>(memory.data()) + 1, 3, DataType::float32}, 1);
+        comm.all_reduce({reinterpret_cast<char*>(memory.data()) + 1, 3, DataType::float32},
+                        Op::sum);
       },
-      {"data is at 0x", "not aligned for float32"});
+      {"send is at 0x", "not aligned for float32"});
 }
 
 TEST_F(Arguments, OverlapsThatAreNotInPlace) {

@@ -66,7 +66,11 @@ BAD_CALLS = [
     (lambda c, out: c.send(ones(6), peer=2), "peer", "2"),
     (lambda c, out: c.recv(out, peer=2**40), "peer", str(2**40)),
     (lambda c, out: c.recv(bytes(6), peer=1), "recvbuf", "read-only bytes"),
-    (lambda c, out: c.send(np.frombuffer(bytes(9), np.int32, 2, 1), 1), "sendbuf", "align"),
+    (
+        lambda c, out: c.reduce(np.frombuffer(bytes(9), np.int32, 2, 1), None, allfold.SUM, 1),
+        "sendbuf",
+        "align",
+    ),
     (lambda c, out: c.split(color=-5), "color", "-5"),
     (lambda c, out: c.shrink([7]), "exclude_ranks", "7"),
     (lambda c, out: c.shrink(1), "exclude_ranks", "1"),

@@ -89,6 +89,36 @@ def check_type(comm, type_name):
         ok(nccl.ncclRedOpDestroy(op, comm))
 
 
+def check_misaligned_moves(comm, count):
+    """NCCL treats the buffers of a call that does not reduce as bytes."""
+    float64, size, piece = TYPES.index("float64"), c_size_t(count), 8 * count
+    inputs = np.random.default_rng(count).integers(0, 256, (SIZE, SIZE, piece), np.uint8)
+    before, after = (RANK - 1) % SIZE, (RANK + 1) % SIZE
+
+    def shift(send, recv):
+        ok(nccl.ncclGroupStart())
+        ok(nccl.ncclSend(send, size, float64, after, comm, None))
+        ok(nccl.ncclRecv(recv, size, float64, before, comm, None))
+        return nccl.ncclGroupEnd()
+
+    def collective(function, *root):
+        return lambda send, recv: function(send, recv, size, float64, *root, comm, None)
+
+    for call, expected in (
+        (collective(nccl.ncclBroadcast, 1), inputs[1, 0]),
+        (collective(nccl.ncclAllGather), inputs[:, 0]),
+        (collective(nccl.ncclAlltoAll), inputs[:, RANK]),
+        (collective(nccl.ncclScatter, 2), inputs[2, RANK]),
+        (shift, inputs[before, 0]),
+    ):
+        received = np.zeros(3 + expected.size, np.uint8)
+        send = on_device(np.append(np.zeros(1 + RANK, np.uint8), inputs[RANK]))
+        recv = on_device(received)
+        ok(call(c_void_p(send.handle + 1 + RANK), c_void_p(recv.handle + 3)))
+        recv.copy_to(received)
+        assert received.tobytes() == bytes(3) + expected.tobytes()
+
+
 def check_forked_child(comm):
     child = os.fork()
     if child == 0:
@@ -143,6 +173,8 @@ def main():
     check_forked_child(comm)
     for type_name in TYPES:
         check_type(comm, type_name)
+    for count in (1, 1001, 300_001):
+        check_misaligned_moves(comm, count)
     if DEVICE != "cpu":
         abort_behind_a_stuck_kernel(comm)
     survive(comm)
