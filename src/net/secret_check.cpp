@@ -109,7 +109,8 @@ class Claims {
   Finding judge(const Claim& claim, bool same_secret) {
     Claimed& rank = ranks_[claim.rank];
     if (same_secret) {
-      rank.rightful = true;
+      // Others may be just behind it, among them one whose number a stranger has claimed.
+      if (!std::exchange(rank.rightful, true)) last_new_rank_ = Clock::now();
       return Finding::same;
     }
     const Clock::time_point now = Clock::now();
