@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 
@@ -32,6 +33,10 @@ class Backend {
   virtual void check_buffer_on(Stream /*stream*/, const char* argument, const void* data,
                                std::size_t bytes) {
     check_buffer(argument, data, bytes);
+  }
+  /// For `Call::capture`. Nothing if that cannot be told; `run` then says why.
+  [[nodiscard]] virtual std::optional<std::uint64_t> find_capture(Stream /*stream*/) const {
+    return std::nullopt;
   }
   /// Runs a call outside any group. If it throws, the API fails the communicator, except for
   /// InvalidArgumentError and UsageError, which promise that no peer has seen the call.

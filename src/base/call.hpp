@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "allfold/types.hpp"
@@ -51,6 +52,12 @@ struct Call {
   Signature signature{};
   /// Counts this rank's calls from 1. Set when the call is handed over.
   std::uint64_t number = 0;
+  /// Set then too, but only where ranks may capture in any order: the graph capture that `stream`
+  /// is part of, or 0.
+  std::optional<std::uint64_t> capture{};
+
+  /// If so, it has no place in the sequence of collectives that the ranks' histories share.
+  [[nodiscard]] bool is_unordered_capture() const { return capture.value_or(0) != 0; }
 
   /// Rank `rank`'s piece of an input, or output, that holds one for each rank.
   [[nodiscard]] Extent input_piece(int rank) const {

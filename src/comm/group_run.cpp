@@ -98,11 +98,11 @@ class Handover {
   template <class Run>
   void hand_over(Route route, Run run) {
     std::pmr::vector<Submission> submissions(&memory_);
-    for (const auto& [member, call] : calls_) {
+    for (auto& [member, call] : calls_) {
       if (route_of(*member) != route) continue;
       if (submissions.empty()) submissions.reserve(calls_.size());
+      member->record(call);
       submissions.push_back({&member->backend(), call});
-      submissions.back().call.number = member->session().record(call.signature);
     }
     if (submissions.empty()) return;
     try {
@@ -131,7 +131,7 @@ class Handover {
       const Member& member = *queued->member;
       if (route_of(member) != Route::gpu) continue;
       if (is_refusal(thrown)) {
-        member.session().retract(queued->call.signature);
+        member.session().retract(queued->call);
       } else {
         member.session().fail(in_group_with(thrown, member.rank()));
         member.backend().notice_failure();

@@ -66,12 +66,12 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
   }
   if (in_group()) return queue_call(*this, std::move(call));
   if (spans_hosts()) net::check_stream(*backend_, call.stream);
-  call.number = session_->record(call.signature);
+  record(call);
   try {
     backend_->run(call);
   } catch (...) {
     if (is_refusal(std::current_exception())) {
-      session_->retract(call.signature);
+      session_->retract(call);
     } else {
       progress_.miss(call);
       fail(std::current_exception());

@@ -109,6 +109,11 @@ class Member : public std::enable_shared_from_this<Member> {
   [[nodiscard]] Backend& backend() const { return *backend_; }
   [[nodiscard]] control::Session& session() const { return *session_; }
   [[nodiscard]] Progress& progress() { return progress_; }
+  /// Gives the call its number, and enters it in the history.
+  void record(Call& call) const {
+    if (!*options_.check_capture_order) call.capture = backend_->find_capture(call.stream);
+    call.number = session_->record(call);
+  }
   /// Fails the communicator because of what a call threw.
   void fail(const std::exception_ptr& thrown) const;
 

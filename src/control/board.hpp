@@ -75,11 +75,17 @@ class History {
     ring_[calls_ % length].store({calls_, collectives_, signature});
     return calls_;
   }
-  /// Undoes the latest `add`, of the same signature.
-  void retract(const Signature& signature) {
+  /// For a call that is not compared with the other ranks'. Its `collective` is 0.
+  std::uint64_t add_unordered(const Signature& signature) {
+    ++calls_;
+    ring_[calls_ % length].store({calls_, 0, signature});
+    return calls_;
+  }
+  /// Undoes the latest `add` or `add_unordered`, of the same signature.
+  void retract(const Signature& signature, bool is_unordered) {
     ring_[calls_ % length].store({});
     --calls_;
-    collectives_ -= is_point_to_point(signature.kind()) ? 0 : 1;
+    collectives_ -= is_unordered || is_point_to_point(signature.kind()) ? 0 : 1;
   }
   /// Enters a call of a rank on another host.
   void mirror(const PostedCall& call) { ring_[call.number % length].store(call); }

@@ -134,7 +134,8 @@ void warn_of_late_ranks(const Board& board, int rank, const PostedWait& wait, Se
 std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t call) {
   std::map<std::uint64_t, PostedCall> mine;
   for (const PostedCall& own : board.slot(rank).history.calls()) {
-    if (own.number <= call && !is_point_to_point(own.signature.kind())) mine[own.collective] = own;
+    if (own.number <= call && own.collective != 0 && !is_point_to_point(own.signature.kind()))
+      mine[own.collective] = own;
   }
   std::optional<Error> first;
   for (int peer = 0; peer < board.size(); ++peer) {

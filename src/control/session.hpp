@@ -71,8 +71,14 @@ class Session {
 
   /// Enters a call in this rank's history and returns its number.
   std::uint64_t record(const Signature& signature) { return own().history.add(signature); }
+  std::uint64_t record(const Call& call) {
+    return call.is_unordered_capture() ? own().history.add_unordered(call.signature)
+                                       : record(call.signature);
+  }
   /// Takes back the latest call, which was refused before any peer saw it.
-  void retract(const Signature& signature) { own().history.retract(signature); }
+  void retract(const Call& call) {
+    own().history.retract(call.signature, call.is_unordered_capture());
+  }
 
   [[nodiscard]] PostedCall latest_call() const;
 

@@ -150,7 +150,6 @@ class GpuBackend final : public Backend {
               setup.gpu,
               setup.placement.block_limit,
               settings.gpu_early_start && can_start_early(),
-              *options.check_capture_order,
               make_station(
                   setup, scratch_, mailboxes_,
                   find_topology(setup, scratch_, multicast_.types, options, settings.thresholds),
@@ -186,6 +185,14 @@ class GpuBackend final : public Backend {
   void check_buffer_on(Stream stream, const char* argument, const void* data,
                        std::size_t bytes) override {
     buffers_.require_reachable(argument, data, bytes, static_cast<cudaStream_t>(stream.handle));
+  }
+  [[nodiscard]] std::optional<std::uint64_t> find_capture(Stream stream) const override {
+    try {
+      const OnGpu on(rank_.gpu);
+      return capture_of(static_cast<cudaStream_t>(stream.handle));
+    } catch (const Error&) {
+      return std::nullopt;
+    }
   }
   void run(const Call& call) override {
     const ProfiledRange range(name(call.kind));

@@ -69,12 +69,14 @@ void launch_alone(std::span<Order> orders) {
 Order make_order(Rank& rank, const Call& call) {
   // A send can finish without waiting, and so without noticing.
   if (call.kind == CallKind::send) rank.session.check_receiver(call);
-  const OnGpu on(rank.gpu);
   auto* stream = static_cast<cudaStream_t>(call.stream.handle);
-  const std::uint64_t capture = capture_of(stream);
-  std::uint64_t number = 0;
-  if (capture == 0 || rank.numbers_captures)
-    number = ++(capture != 0 ? rank.captured : rank.eager).of(call);
+  const auto find_capture = [&] {
+    const OnGpu on(rank.gpu);
+    return capture_of(stream);
+  };
+  const std::uint64_t capture = call.capture ? *call.capture : find_capture();
+  const std::uint64_t number =
+      call.is_unordered_capture() ? 0 : ++(capture != 0 ? rank.captured : rank.eager).of(call);
   return {&rank, &call, stream, capture, protocol::Serial::make(number, capture != 0)};
 }
 

@@ -39,8 +39,6 @@ struct Rank {
   const Gpu& gpu;
   int block_limit;
   bool starts_early;
-  /// If not, all captured calls have the serial number 0.
-  bool numbers_captures;
   algorithms::Station station;
   Crew* crew;
   /// The launches that this rank makes on its own, and after a capture its crew's for it.

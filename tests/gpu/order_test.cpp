@@ -122,12 +122,21 @@ TEST_F(Order, ProcessesMayCaptureInAnyOrderWithoutTheCheck) {
     const OwnStream stream;
     const OnDevice values(std::vector<int>(8, 1), stream.get());
     const auto sum = [&] { comm.all_reduce(values, Op::sum, stream.get()); };
+    if (comm.rank() == 1) {
+      const Graph unused(stream.get(), [&] { comm.barrier(stream.get()); });
+      const Graph grouped(stream.get(), [&] { group(sum); });
+    }
     const Graph first(stream.get(), sum);
-    const Graph second(stream.get(), sum);
-    (comm.rank() == 0 ? first : second).launch();
-    EXPECT_EQ(values.read(), std::vector<int>(8, 2));
+    // A rank that waits compares its history with the other's.
+    for (const int late : {0, 1}) {
+      if (comm.rank() == late) std::this_thread::sleep_for(std::chrono::milliseconds{100});
+      first.launch();
+      comm.broadcast(values, 0, stream.get());
+      comm.synchronize();
+    }
+    EXPECT_EQ(values.read(), std::vector<int>(8, 4));
     expect_failure(comm, ErrorKind::mismatch, {0, 1},
-                   "rank 0 is in a graph, rank 1 is in its eager collective 1",
+                   "rank 0 is in a graph, rank 1 is in its eager collective 3",
                    [&] { comm.rank() == 0 ? first.launch() : sum(); });
   });
 }
