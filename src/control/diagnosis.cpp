@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/text.hpp"
+#include "control/late_warning.hpp"
 
 namespace allfold::control {
 namespace {
@@ -125,10 +126,16 @@ Error timeout_error(const Board& board, const PostedWait& wait, Seconds timeout)
                       late, wait.call.number);
 }
 
+void warn_of_late_ranks(const Board& board, int rank, const PostedWait& wait, Seconds delay) {
+  const std::vector<int> late = ends_of_chains(board, wait);
+  warn_of_wait(heading(wait.call), rank, delay, spell_ranks(late), last_calls(board, late));
+}
+
 std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t call) {
   std::map<std::uint64_t, PostedCall> mine;
   for (const PostedCall& own : board.slot(rank).history.calls()) {
-    if (own.number <= call && !is_point_to_point(own.signature.kind())) mine[own.collective] = own;
+    if (own.number <= call && own.collective != 0 && !is_point_to_point(own.signature.kind()))
+      mine[own.collective] = own;
   }
   std::optional<Error> first;
   for (int peer = 0; peer < board.size(); ++peer) {

@@ -116,6 +116,31 @@ TEST_F(Order, ProcessesThatSwapCallsOfOneShapeAreTold) {
   });
 }
 
+TEST_F(Order, ProcessesMayCaptureInAnyOrderWithoutTheCheck) {
+  on_ranks({.processes = 2}, [](Communicator& parent) {
+    Communicator comm = parent.split(0, 0, {.check_capture_order = false});
+    const OwnStream stream;
+    const OnDevice values(std::vector<int>(8, 1), stream.get());
+    const auto sum = [&] { comm.all_reduce(values, Op::sum, stream.get()); };
+    if (comm.rank() == 1) {
+      const Graph unused(stream.get(), [&] { comm.barrier(stream.get()); });
+      const Graph grouped(stream.get(), [&] { group(sum); });
+    }
+    const Graph first(stream.get(), sum);
+    // A rank that waits compares its history with the other's.
+    for (const int late : {0, 1}) {
+      if (comm.rank() == late) std::this_thread::sleep_for(std::chrono::milliseconds{100});
+      first.launch();
+      comm.broadcast(values, 0, stream.get());
+      comm.synchronize();
+    }
+    EXPECT_EQ(values.read(), std::vector<int>(8, 4));
+    expect_failure(comm, ErrorKind::mismatch, {0, 1},
+                   "rank 0 is in a graph, rank 1 is in its eager collective 3",
+                   [&] { comm.rank() == 0 ? first.launch() : sum(); });
+  });
+}
+
 TEST_F(Order, ProcessesMayLeaveEventNodesOutOfTheirGraphs) {
   const Variable order("ALLFOLD_GPU_GRAPH_ORDER", "0");
   on_ranks({.processes = 2}, [](Communicator& comm) {
