@@ -17,6 +17,8 @@ MANUAL = (ROOT / "docs" / "recipes.md").read_text()
 # The frameworks' servers listen on every interface, so they get a network with only loopback. When
 # the first process of a PID namespace ends, no other stays behind.
 ISOLATED = ("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc")
+# DeepSpeed leaves its shared memory behind.
+SET_UP = "ip link set lo up && mount -t tmpfs tmpfs /dev/shm"
 VARIABLES = {
     "PATH": f"{sys.prefix}/bin:{sys.base_prefix}/bin:{os.environ['PATH']}",
     # For a torchrun that belongs to the base environment.
@@ -39,7 +41,7 @@ def shell(tmp_path):
 
     def run(command, status=0):
         ended = subprocess.run(
-            [*ISOLATED, "sh", "-c", f"ip link set lo up && {command}"],
+            [*ISOLATED, "sh", "-c", f"{SET_UP} && {command}"],
             cwd=tmp_path,
             env=os.environ | VARIABLES,
             stdout=subprocess.PIPE,
