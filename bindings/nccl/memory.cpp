@@ -26,7 +26,7 @@ using namespace allfold::nccl;
 ncclResult_t ncclMemAlloc(void** memory, size_t bytes) {
   return guarded(__func__, [&] {
     required("memory", memory) = nullptr;
-    *memory = allfold::allocate(bytes, allfold::default_device());
+    *memory = allfold::allocate(bytes, allfold::strict_default_device());
   });
 }
 ALLFOLD_PROFILING_NAME(ncclMemAlloc);

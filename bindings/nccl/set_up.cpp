@@ -71,13 +71,13 @@ Job joining(int size, int rank, const UniqueId& id, Device device, bool blocking
 
 ncclResult_t join(ncclComm_t& out, int size, int rank, const UniqueId& id,
                   const ncclConfig_t* config) {
-  return start(joining(size, rank, id, default_device(), blocks(config)), out);
+  return start(joining(size, rank, id, strict_default_device(), blocks(config)), out);
 }
 
 ncclResult_t join_all(ncclComm_t* out, int size, const int* devices) {
   check_count("size", size, 0, most_ranks);
   std::fill_n(&required("comms", out), size, nullptr);
-  const bool on_gpus = default_device().is_cuda();
+  const bool on_gpus = strict_default_device().is_cuda();
   const UniqueId id = UniqueId::generate_local();
   std::vector<Job> jobs;
   jobs.reserve(size);

@@ -1,4 +1,5 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir RESULT_VARIABLE missing
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 if(missing)
@@ -6,7 +7,7 @@ if(missing)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(allfold_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+nanobind_add_module(allfold_python STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   call.cpp collectives.cpp communicator.cpp groups.cpp interpreter.cpp known_arrays.cpp
   manager.cpp memory.cpp module.cpp)
 target_link_libraries(allfold_python PRIVATE allfold allfold_warnings)

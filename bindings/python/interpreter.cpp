@@ -1,6 +1,7 @@
 #include "interpreter.hpp"
 
 #include <nanobind/stl/vector.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <exception>
@@ -26,7 +27,7 @@ void take_gil(PyThreadState* state) {
 }
 
 void run_signal_handlers() {
-  const bool main_thread = gettid() == getpid();
+  const bool main_thread = syscall(SYS_gettid) == getpid();
   if (released_state == nullptr || !main_thread) return;
   take_gil(std::exchange(released_state, nullptr));
   ++running_handlers;

@@ -25,8 +25,9 @@ const Names& names() {
 
 /// Null if it raised.
 nb::object ask(nb::handle object, nb::handle method) {
-  return nb::steal(
-      park_if_python_exits([&] { return PyObject_CallMethodNoArgs(object.ptr(), method.ptr()); }));
+  PyObject* const self = object.ptr();
+  return nb::steal(park_if_python_exits(
+      [&] { return PyObject_VectorcallMethod(method.ptr(), &self, 1, nullptr); }));
 }
 
 std::optional<HostArray> read_numpy(nb::handle array, bool writable, nb::handle code) {

@@ -22,6 +22,13 @@ nb::dict to_dict(const GpuInfo& gpu) {
   return fields;
 }
 
+nb::dict to_dict(const UcxInfo& ucx) {
+  nb::dict fields;
+  fields["version"] = ucx.version;
+  fields["file"] = to_text(ucx.file);
+  return fields;
+}
+
 nb::dict to_dict(const CallRecord& call) {
   nb::dict fields;
   fields["number"] = call.number;
@@ -74,6 +81,8 @@ void bind_system(nb::module_& module) {
   module.def("version", version)
       .def("instruction_sets", instruction_set_names)
       .def("built_with_cuda", built_with_cuda)
+      .def("built_with_ucx", built_with_ucx)
+      .def("ucx_info", [] { return to_dict(ucx_info()); })
       .def("gpu_count", [] { return without_gil(gpu_count); })
       .def("gpu_info", [](int index) { return to_dict(gpu_info(index)); })
       .def("default_device", [] { return name(without_gil(default_device)); })

@@ -24,6 +24,9 @@ ALLFOLD_API bool built_with_cuda();
 ALLFOLD_API int gpu_count();
 /// ALLFOLD_DEVICE if it is set, else the current GPU, else the CPU.
 ALLFOLD_API Device default_device();
+/// The same for a caller whose buffers are on a GPU wherever there is one. Throws CudaError where
+/// that would be the CPU only because this build has no CUDA.
+ALLFOLD_API Device strict_default_device();
 
 struct GpuInfo {
   std::string name;
@@ -34,6 +37,17 @@ struct GpuInfo {
   std::vector<int> peers;  ///< The other GPUs whose memory this one can access.
 };
 ALLFOLD_API GpuInfo gpu_info(int index);
+
+/// Whether ranks can be on several hosts, once UCX is installed.
+ALLFOLD_API bool built_with_ucx();
+
+struct UcxInfo {
+  std::string version;  ///< Such as "1.22.0".
+  std::string file;
+};
+/// Loads UCX, as a communicator that spans hosts does. Throws ResourceError that says what to
+/// install.
+ALLFOLD_API UcxInfo ucx_info();
 
 /// This process's place in the job that started it.
 struct Launch {

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from allfold import _core
 from allfold._devices import device_name
 from allfold._errors import InvalidArgumentError
 from allfold._types import ELEMENT_CODES
@@ -21,9 +22,10 @@ def element_code(name: str, dtype: object) -> int:
 
 
 def wrong_device(name: str, found: object, device: int) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"{name} is on device {found}, but must be on {device_name(device)}"
-    )
+    message = f"{name} is on device {found}, but must be on {device_name(device)}"
+    if str(found).startswith("cuda") and not _core.built_with_cuda():
+        message += ": this Allfold was built without CUDA"
+    return InvalidArgumentError(message)
 
 
 def strided(name: str, shape: Sequence[int], strides: Sequence[int]) -> InvalidArgumentError:

@@ -82,6 +82,14 @@ need_python_build() {
     need has_python_headers:python3-dev
 }
 
+# conda_prefix FOLDER ARGUMENT...: makes FOLDER hold these packages from conda-forge.
+conda_prefix() {
+  [[ ! -e $1/asked-for || $(<"$1/asked-for") != "${*:2}" ]] || return 0
+  say "Installing with micromamba into $1: ${*:2}"
+  micromamba create --quiet --yes --override-channels -c conda-forge -p "$@" &&
+    echo "${*:2}" >"$1/asked-for"
+}
+
 # build FOLDER CMAKE_ARGUMENT... [-- TARGET...]: configures and builds build/FOLDER.
 build() {
   local folder=build/$1 options=()
@@ -92,5 +100,7 @@ build() {
     cmake --build "$folder" --parallel "$jobs" --target "${2:-all}" "${@:3}"
 }
 
+# shellcheck disable=SC2034
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/allfold
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 [[ ! -e .venv/bin/python3 ]] || PATH=$PWD/.venv/bin:$PATH

@@ -42,8 +42,7 @@ void check_device(Device device) {
   if (device.index() < gpus) return;
   const std::string subject = concat("device is ", name(device), ", but ");
   if (gpus > 0) throw InvalidArgumentError(concat(subject, "the last GPU is cuda:", gpus - 1));
-  throw CudaError(subject + (cuda::built() ? "this process sees no GPU"
-                                           : "this Allfold was built without CUDA"));
+  throw CudaError(subject + (cuda::built() ? "this process sees no GPU" : cuda::left_out));
 }
 
 void check_timeout(Seconds timeout) {

@@ -4,6 +4,7 @@
 #include "comm/options.hpp"
 #include "control/launcher.hpp"
 #include "cuda/entry.hpp"
+#include "net/network.hpp"
 #include "numeric/host_reduce.hpp"
 
 namespace allfold {
@@ -18,6 +19,15 @@ int gpu_count() { return cuda::device_count(); }
 
 Device default_device() { return comm::choose_device(read_settings().device); }
 
+Device strict_default_device() {
+  const auto name = read_settings().device;
+  if (!name && cuda::overlooks_gpu()) {
+    throw CudaError(concat("this machine has a GPU, but ", cuda::left_out,
+                           ", or set ALLFOLD_DEVICE=cpu if the buffers are in host memory"));
+  }
+  return comm::choose_device(name);
+}
+
 Device Device::parse(std::string_view text) {
   if (const auto name = DeviceName::parse(text)) return comm::choose_device(name);
   throw InvalidArgumentError(concat("device is \"", text, "\", not cpu, cuda or cuda:N"));
@@ -27,6 +37,10 @@ GpuInfo gpu_info(int index) {
   comm::check_device(Device::cuda(index));
   return cuda::describe_device(index);
 }
+
+bool built_with_ucx() { return net::built(); }
+
+UcxInfo ucx_info() { return net::describe_ucx(); }
 
 std::optional<Launch> find_launch() {
   const auto job = control::find_job();

@@ -1,17 +1,28 @@
 // The CUDA entry points of a build without CUDA.
+#include <dlfcn.h>
+
 #include "allfold/error.hpp"
+#include "base/standard_descriptors.hpp"
 #include "cuda/entry.hpp"
 
 namespace allfold::cuda {
 namespace {
 
-[[noreturn]] void refuse() {
-  throw CudaError("this Allfold was built without CUDA; build it again with nvcc on the PATH");
-}
+[[noreturn]] void refuse() { throw CudaError(left_out); }
 
 }  // namespace
 
 bool built() { return false; }
+
+bool overlooks_gpu() {
+  const StandardDescriptorGuard guard;
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  if (driver == nullptr) return false;
+  // It fails if this process may see no GPU.
+  const auto start = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
+  return start != nullptr && start(0) == 0;
+}
+
 int device_count() { return 0; }
 int current_device() { refuse(); }
 GpuInfo describe_device(int /*index*/) { refuse(); }

@@ -17,7 +17,12 @@
 
 namespace allfold::cuda {
 
+inline constexpr const char* left_out =
+    "this Allfold was built without CUDA; build it again with nvcc on the PATH";
+
 bool built();
+/// Whether there is a GPU that only a build with CUDA would count.
+bool overlooks_gpu();
 /// 0 without a driver or a GPU. Throws CudaError if there is a driver and CUDA cannot start.
 int device_count();
 int current_device();

@@ -7,6 +7,7 @@
 namespace allfold::cuda {
 
 bool built() { return true; }
+bool overlooks_gpu() { return false; }
 
 int device_count() {
   const StandardDescriptorGuard guard;

@@ -7,7 +7,8 @@ allfold_layer(net USES control numeric plan
 option(ALLFOLD_UCX "Support ranks on several hosts, if UCX's headers are found" ON)
 find_path(ALLFOLD_UCX_HEADERS ucp/api/ucp.h HINTS $ENV{CONDA_PREFIX}/include)
 if(ALLFOLD_UCX AND ALLFOLD_UCX_HEADERS)
-  target_sources(allfold_net PRIVATE inbound.cpp ucx.cpp ucx_network.cpp ucx_worker.cpp)
+  target_sources(allfold_net PRIVATE inbound.cpp ucx.cpp ucx_library.cpp ucx_network.cpp
+                                     ucx_worker.cpp)
   target_include_directories(allfold_net SYSTEM PRIVATE ${ALLFOLD_UCX_HEADERS})
 else()
   message(STATUS "Building without UCX: all ranks must be on one host")

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "allfold/system.hpp"
 #include "base/clock.hpp"
 #include "base/settings.hpp"
 #include "net/wires.hpp"
@@ -34,7 +35,11 @@ class Network : public Wires {
   [[nodiscard]] virtual bool has_stopped_listening() const = 0;
 };
 
-/// Loads UCX, or throws ResourceError that says what to install.
+bool built();
+
+// These load UCX, or throw ResourceError that says what to install.
+
+UcxInfo describe_ucx();
 std::unique_ptr<Network> make_network(int rank, std::uint64_t token, const std::string& interface,
                                       const Settings& settings);
 

@@ -12,13 +12,13 @@
 #include "base/process.hpp"
 #include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
+#include "net/network.hpp"
+#include "net/ucx_library.hpp"
 
 namespace allfold::net {
 namespace {
 
 constexpr unsigned least_minor_version = 12;
-constexpr const char* remedy =
-    "install libucx0 (Debian, Ubuntu) or ucx (conda-forge), version 1.12 or later";
 
 /// UCX reads some of its settings only from the environment, as it loads. The user's own win.
 class Defaults {
@@ -49,14 +49,25 @@ Ucx open_library(const Settings& settings) {
                           {"UCX_MODULES", "^cuda,rocm,ze,fuse,cma,knem,xpmem"},
                           {"UCX_VFS_ENABLE", "n"},
                           {"UCX_LOG_LEVEL", settings.log == LogLevel::info ? "warn" : "fatal"}};
-  void* library = dlopen("libucp.so.0", RTLD_NOW | RTLD_NODELETE);
-  if (library == nullptr)
-    throw ResourceError(concat("ranks on several hosts need UCX (", dlerror(), "): ", remedy));
+  void* library = open_ucx_library();
   const auto find = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(dlsym(library, name));
-    if (function == nullptr) throw ResourceError(concat("this UCX lacks ", name, ": ", remedy));
+    if (function == nullptr)
+      throw ResourceError(concat("this UCX lacks ", name, ": ", how_to_get_ucx));
   };
+  decltype(&ucp_get_version) get_version = nullptr;
+  find(get_version, "ucp_get_version");
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  get_version(&major, &minor, &release);
   Ucx ucx{};
+  ucx.info = {concat(major, ".", minor, ".", release),
+              file_of(reinterpret_cast<const void*>(get_version))};
+  if (major == 1 && minor < least_minor_version) {
+    throw ResourceError(concat("UCX ", ucx.info.version, " in ", ucx.info.file, " is too old: ",
+                               how_to_get_ucx, ", and put its folder first in LD_LIBRARY_PATH"));
+  }
   find(ucx.tag_recv_nbx, "ucp_tag_recv_nbx");
   find(ucx.tag_send_nbx, "ucp_tag_send_nbx");
   find(ucx.config_modify, "ucp_config_modify");
@@ -76,9 +87,7 @@ Ucx open_library(const Settings& settings) {
   find(ucx.worker_release_address, "ucp_worker_release_address");
   find(ucx.tag_recv_request_test, "ucp_tag_recv_request_test");
   find(ucx.status_string, "ucs_status_string");
-  decltype(&ucp_get_version_string) version = nullptr;
-  find(version, "ucp_get_version_string");
-  log_once(LogLevel::info, concat("UCX ", version(), " carries the data between hosts"));
+  log_once(LogLevel::info, concat("UCX ", ucx.info.version, " carries the data between hosts"));
   return ucx;
 }
 
@@ -160,5 +169,9 @@ const Ucx& load_ucx(const Settings& settings) {
   }
   return ucx;
 }
+
+bool built() { return true; }
+
+UcxInfo describe_ucx() { return load_ucx({}).info; }
 
 }  // namespace allfold::net

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "allfold/system.hpp"
 #include "base/settings.hpp"
 
 namespace allfold::net {
@@ -20,6 +21,7 @@ struct Ucx {
   /// This process's context for an interface. It is kept until the process ends.
   [[nodiscard]] ucp_context_h context(const std::string& interface) const;
 
+  UcxInfo info;
   decltype(&ucp_tag_recv_nbx) tag_recv_nbx;
   decltype(&ucp_tag_send_nbx) tag_send_nbx;
   decltype(&ucp_config_modify) config_modify;

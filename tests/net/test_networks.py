@@ -165,9 +165,8 @@ def test_hosts_that_cannot_reach_each_other_list_the_addresses_tried(namespaces)
 def test_without_ucx_set_up_says_what_to_install(tmp_path):
     (tmp_path / "libucp.so.0").write_text("no library")
     with Loopback() as network:
-        ranks = network.start_ranks(
-            "ab", "add_up", LD_LIBRARY_PATH=f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"
-        )
+        path = f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+        ranks = network.start_ranks("ab", "add_up", LD_LIBRARY_PATH=path, CONDA_PREFIX="")
         for (line,) in finish(ranks):
             assert line.startswith("ResourceError")
             assert "install libucx0" in line

@@ -1,13 +1,9 @@
 """What `allfold doctor` reads off the machine."""
 
-import contextlib
-import ctypes.util
 import glob
 import os
 import platform
 import resource
-import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -28,8 +24,7 @@ class Finding(NamedTuple):
 
 
 def describe_machine() -> Iterator[Finding]:
-    build = "with CUDA" if _core.built_with_cuda() else "without CUDA"
-    yield Finding("ok", "Allfold", f"{allfold.__version__}, built {build}, in {PREFIX}")
+    yield _build()
     yield Finding("ok", "system", f"{platform.platform()}, Python {platform.python_version()}")
     yield _instruction_set()
     yield _cores()
@@ -38,6 +33,13 @@ def describe_machine() -> Iterator[Finding]:
     yield from _limits()
     yield _memory()
     yield from _variables()
+
+
+def _build() -> Finding:
+    cuda = "with" if _core.built_with_cuda() else "without"
+    ucx = "with" if _core.built_with_ucx() else "without"
+    text = f"{allfold.__version__}, built {cuda} CUDA and {ucx} UCX, in {PREFIX}"
+    return Finding("ok", "Allfold", text)
 
 
 def _instruction_set() -> Finding:
@@ -87,11 +89,13 @@ def _gpus() -> Iterator[Finding]:
 
 
 def _no_gpu() -> Finding:
-    if not glob.glob("/dev/nvidia[0-9]*"):
-        return Finding("ok", "GPUs", "none: communicators use the CPU")
+    there_is_one = bool(glob.glob("/dev/nvidia[0-9]*"))
     if not _core.built_with_cuda():
-        advice = "To use it, reinstall Allfold with nvcc (CUDA 12 or later) on PATH."
-        return Finding("note", "GPUs", "there is one, but this build has no CUDA", advice)
+        text = f"{'there is one, but' if there_is_one else 'none, and'} this build has no CUDA"
+        advice = "For GPUs, build Allfold again with nvcc (CUDA 12 or later) on PATH."
+        return Finding("note", "GPUs", text, advice)
+    if not there_is_one:
+        return Finding("ok", "GPUs", "none: communicators use the CPU")
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         text = f"none, with CUDA_VISIBLE_DEVICES={visible!r}"
         return Finding("note", "GPUs", text, "Unset it to use them.")
@@ -114,16 +118,13 @@ def _peer_access(gpus: list["_core.GpuInfo"]) -> Finding:
 
 
 def _ucx() -> Finding:
-    # Loading UCX would install its signal handlers.
-    found = ctypes.util.find_library("ucp")
-    if program := shutil.which("ucx_info"):
-        with contextlib.suppress(OSError, subprocess.SubprocessError, IndexError):
-            answer = subprocess.run([program, "-v"], capture_output=True, text=True, timeout=10)
-            found = answer.stdout.splitlines()[0].lstrip("# ")
-    if found:
-        return Finding("ok", "UCX", f"{found}, for ranks on several hosts")
-    advice = "For several hosts, install libucx-dev or conda-forge's ucx, and build Allfold again."
-    return Finding("note", "UCX", "not installed; ranks on one host do not need it", advice)
+    try:
+        ucx = _core.ucx_info()
+    except allfold.ResourceError as error:
+        lack = "none to use" if _core.built_with_ucx() else "this build has no UCX"
+        advice = f"{str(error)[0].upper()}{str(error)[1:]}."
+        return Finding("note", "UCX", f"{lack}; ranks on one host do not need it", advice)
+    return Finding("ok", "UCX", f"{ucx['version']} in {ucx['file']}, for ranks on several hosts")
 
 
 def _limits() -> Iterator[Finding]:

@@ -24,7 +24,11 @@ def _run(_arguments: argparse.Namespace) -> int:
     for finding in itertools.chain(describe_machine(), run_self_tests()):
         print(f"{finding.level:<8} {finding.topic:<16} {finding.text}", flush=True)
         if finding.advice:
-            print(textwrap.indent(textwrap.fill(finding.advice, 74), " " * 26), flush=True)
+            # Paths and the names of packages stay whole.
+            lines = textwrap.fill(
+                finding.advice, 74, break_long_words=False, break_on_hyphens=False
+            )
+            print(textwrap.indent(lines, " " * 26), flush=True)
         problems += finding.level == "PROBLEM"
     print(f"\n{problems or 'No'} problem{'s' * (problems != 1)} found.")
     return 1 if problems else 0

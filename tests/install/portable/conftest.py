@@ -1,0 +1,3 @@
+from net.conftest import hosts, namespaces
+
+__all__ = ["hosts", "namespaces"]
