@@ -57,6 +57,9 @@ def test_it_shares_the_cpp_runtime_of_the_process_and_replaces_none_of_it():
         if binary.name != "allfold-bench":
             assert "__cxa_throw" in imported
             assert "__cxa_begin_catch" in imported
+    imported = output_of("nm", "-DCu", PREFIX / "lib/liballfold.so.0")
+    for function in ("current_exception", "rethrow_exception", "terminate"):
+        assert f" std::{function}(" in imported
 
 
 def test_exceptions_pass_to_and_from_a_program_of_the_systems_compiler(tmp_path):
