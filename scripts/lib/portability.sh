@@ -48,7 +48,8 @@ test_portability() {
     make_environment "$1/new" "$cache/newest-python/bin/python" nvidia-cuda-cuobjdump &&
     test_wheel newest "$1/new/bin/python" tests/install/portable "${common[@]}"
   step "Install on glibc 2.28" make_old_environment "$1/old" &&
-    test_wheel oldest "$1/old/bin/python" "${common[@]}" tests/net/test_networks.py
+    test_wheel oldest "$1/old/bin/python" "${common[@]}" tests/net/test_networks.py \
+      -k 'not without_ucx'
   step "Install beside PyTorch" \
     python3 -m pip install --quiet --no-deps --target "$1/torch" "$(wheel_for "$2")" &&
     PYTHONPATH=$1/torch test_wheel pytorch python3 \

@@ -77,8 +77,9 @@ def test_a_cuda_device_or_array_is_refused(python, call):
     assert NO_CUDA in python("-c", program + call).stderr.splitlines()[-1]
 
 
-@pytest.mark.gpu
 def test_a_cuda_tensor_is_refused_by_the_pytorch_back_end(python):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("no GPU")
     program = """
 import torch, torch.distributed as dist
 dist.init_process_group("allfold", store=dist.HashStore(), rank=0, world_size=1)
