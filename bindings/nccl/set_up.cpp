@@ -204,13 +204,24 @@ void generate_id(ncclUniqueId* id) {
   required("id", id) = std::bit_cast<ncclUniqueId>(UniqueId::generate());
 }
 
+/// With NCCL_COMM_ID, every rank may ask for the id and none need pass it on.
+void generate_or_compute_id(ncclUniqueId* id) {
+  const char* address = std::getenv("NCCL_COMM_ID");
+  if (address == nullptr || *address == '\0') return generate_id(id);
+  try {
+    required("id", id) = std::bit_cast<ncclUniqueId>(UniqueId::from_address(address));
+  } catch (const InvalidArgumentError& error) {
+    refuse("NCCL_COMM_ID: ", error.what());
+  }
+}
+
 }  // namespace
 }  // namespace allfold::nccl
 
 using namespace allfold::nccl;
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  return guarded(__func__, [&] { generate_id(id); });
+  return guarded(__func__, [&] { generate_or_compute_id(id); });
 }
 ALLFOLD_PROFILING_NAME(ncclGetUniqueId);
 

@@ -13,11 +13,13 @@ namespace allfold {
 /// others by any means.
 struct ALLFOLD_API UniqueId {
   /// Ranks on other hosts meet through this process. It keeps a thread and a TCP port for them
-  /// until one of its own ranks has been set up with the id, or else until it ends. In a job that a
-  /// launcher has started on one host, this is `generate_local` unless ALLFOLD_INTERFACE is set.
+  /// until one of its own ranks has been set up with the id, or else until it ends.
   static UniqueId generate();
-  /// For ranks that all run on one host. It holds no resource.
+  /// For ranks that all run on this host. It holds no resource.
   static UniqueId generate_local();
+  /// For ranks that cannot pass an id: each calls this with the same "host:port" on rank 0's host.
+  /// The id holds no secret, so its ranks are admitted as those of a launcher's job are.
+  static UniqueId from_address(std::string_view address);
   static UniqueId from_hex(std::string_view text);
 
   /// For an id from `generate` that will not be used: this process stops listening for it.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <cstdlib>
 #include <mutex>
 #include <set>
 
@@ -72,13 +73,36 @@ Complaint read_seconds(const std::string& value, Settings& settings) {
   return {};
 }
 
-template <bool Settings::*Field>
-Complaint read_switch(const std::string& value, Settings& settings) {
+Complaint parse_switch(const std::string& value, bool& is_on) {
   static constexpr std::array<std::string_view, 8> words{"0",   "1",  "false", "true",
                                                          "off", "on", "no",    "yes"};
   const auto* found = std::ranges::find(words, value);
   if (found == words.end()) return suggest(value, words);
-  settings.*Field = (found - words.begin()) % 2 == 1;
+  is_on = (found - words.begin()) % 2 == 1;
+  return {};
+}
+
+template <bool Settings::*Field>
+Complaint read_switch(const std::string& value, Settings& settings) {
+  return parse_switch(value, settings.*Field);
+}
+
+/// NCCL takes any number but 0 for yes.
+Complaint read_ib_disable(const std::string& value, Settings& settings) {
+  return parse_switch(parse_number<int>(value).value_or(0) != 0 ? "1" : value,
+                      settings.rdma_disabled);
+}
+
+Complaint read_p2p_disable(const std::string& value, Settings& settings) {
+  bool is_disabled = false;
+  Complaint complaint = parse_switch(value, is_disabled);
+  if (is_disabled) settings.gpu_link = GpuLink::host;
+  return complaint;
+}
+
+Complaint read_family(const std::string& value, Settings& settings) {
+  if (value != "af_inet" && value != "af_inet6") return "is neither AF_INET nor AF_INET6";
+  settings.family = value == "af_inet" ? AddressFamily::ipv4 : AddressFamily::ipv6;
   return {};
 }
 
@@ -151,10 +175,22 @@ constexpr std::array variables{
     Variable{"ALLFOLD_ID", check_id},
 };
 
+/// Cluster owners set these for other libraries, so a bad value is only warned about.
+constexpr std::array foreign_variables{
+    Variable{"NCCL_SOCKET_IFNAME", read_text<&Settings::nccl_socket_ifname>},
+    Variable{"GLOO_SOCKET_IFNAME", read_text<&Settings::gloo_socket_ifname>},
+    Variable{"NCCL_SOCKET_FAMILY", read_family},
+    Variable{"NCCL_IB_HCA", read_text<&Settings::nccl_ib_hca>},
+    Variable{"NCCL_IB_DISABLE", read_ib_disable},
+    Variable{"NCCL_P2P_DISABLE", read_p2p_disable},
+};
+
+constexpr std::size_t most_shown = 32;
+
 struct Reading {
   Settings settings;
   std::vector<std::string> bad_values;
-  std::vector<std::string> unknown_names;
+  std::vector<std::string> ignored;
 };
 
 void read_variable(std::string_view key, std::string_view value, Reading& reading) {
@@ -162,20 +198,35 @@ void read_variable(std::string_view key, std::string_view value, Reading& readin
   if (known == variables.end()) {
     std::array<std::string_view, variables.size()> names;
     std::ranges::transform(variables, names.begin(), &Variable::name);
-    reading.unknown_names.push_back(
+    reading.ignored.push_back(
         concat(key, " is not a setting and is ignored; did you mean ", nearest(key, names), "?"));
     return;
   }
   const std::string word = known->keeps_case ? std::string{trimmed(value)} : normalised(value);
   if (word.empty()) return;
   if (const Complaint complaint = known->read(word, reading.settings)) {
-    constexpr std::size_t most_shown = 32;
     reading.bad_values.push_back(concat(key, "=", value.substr(0, most_shown), " ", *complaint));
+  }
+}
+
+void read_foreign_variable(const Variable& variable, Reading& reading) {
+  const char* value = std::getenv(variable.name.data());
+  if (value == nullptr) return;
+  // Docker's files of variables keep the quotes that a shell would remove.
+  std::string unquoted = value;
+  std::erase_if(unquoted, [](char letter) { return letter == '"' || letter == '\''; });
+  const std::string word = normalised(unquoted);
+  if (word.empty()) return;
+  if (const Complaint complaint = variable.read(word, reading.settings)) {
+    reading.ignored.push_back(concat(variable.name, "=", unquoted.substr(0, most_shown),
+                                     " is ignored, as it ", *complaint));
   }
 }
 
 Reading read_environment() {
   Reading reading;
+  // These come first, so that Allfold's own replace what they set.
+  for (const Variable& variable : foreign_variables) read_foreign_variable(variable, reading);
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     const std::size_t equals = text.find('=');
@@ -204,7 +255,7 @@ std::optional<DeviceName> DeviceName::parse(std::string_view text) {
 
 Settings read_settings() {
   const Reading reading = read_environment();
-  for (const std::string& line : reading.unknown_names) log_once(LogLevel::warn, line);
+  for (const std::string& line : reading.ignored) log_once(LogLevel::warn, line);
   if (!reading.bad_values.empty()) throw InvalidArgumentError(reading.bad_values.front());
   return reading.settings;
 }
@@ -216,7 +267,7 @@ std::vector<std::string> settings_problems() {
   } catch (const InvalidArgumentError& error) {
     reading.bad_values.emplace_back(error.what());
   }
-  std::ranges::move(reading.unknown_names, std::back_inserter(reading.bad_values));
+  std::ranges::move(reading.ignored, std::back_inserter(reading.bad_values));
   return reading.bad_values;
 }
 

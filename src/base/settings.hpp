@@ -1,4 +1,4 @@
-// The ALLFOLD_* variables. docs/settings.md lists them for users.
+// The ALLFOLD_* variables, and those of NCCL and Gloo that count too. docs/settings.md lists them.
 #pragma once
 
 #include <cstdint>
@@ -17,6 +17,8 @@ enum class LogLevel : std::uint8_t { off, warn, info };
 
 /// Makes GPU ranks talk as separate GPUs do, with peer access or through host memory.
 enum class GpuLink : std::uint8_t { automatic, peer, host };
+
+enum class AddressFamily : std::uint8_t { any, ipv4, ipv6 };
 
 /// "cpu", "cuda" or "cuda:1": a device whose index may be left open.
 struct DeviceName {
@@ -46,10 +48,15 @@ struct Settings {
   bool gpu_graph_order = true;
   /// How long an adapter leaves a failed GPU call to the program.
   Seconds failure_grace{10};
-  /// These three are in lower case, and empty if unset.
+  /// These six are in lower case, and empty if unset.
   std::string interface;
+  std::string nccl_socket_ifname;
+  std::string gloo_socket_ifname;
+  std::string nccl_ib_hca;
   std::string host_id;
   std::string address;
+  AddressFamily family = AddressFamily::any;
+  bool rdma_disabled = false;
   /// How long another host may be silent.
   Seconds heartbeat{10};
   bool shrink_majority = true;
@@ -61,7 +68,7 @@ struct Settings {
 };
 
 /// Reads the environment afresh. Throws InvalidArgumentError for a bad value, and warns of an
-/// unknown variable.
+/// unknown variable, or of a bad value in one of NCCL's.
 Settings read_settings();
 
 /// What `read_settings` would throw or warn about, and what is wrong with the tuning file.

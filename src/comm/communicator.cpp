@@ -7,7 +7,6 @@
 #include "comm/launched.hpp"
 #include "comm/member.hpp"
 #include "comm/options.hpp"
-#include "control/credentials.hpp"
 #include "control/identity.hpp"
 #include "control/launcher.hpp"
 
@@ -55,10 +54,8 @@ Communicator::Communicator(int size, int rank, const UniqueId& id, const Options
   }
   control::check_id(id);
   member_ = std::make_shared<Member>(options);
-  control::Place place{id, size, rank};
-  // An id may unite programs that were launched apart, so a rank need not have a secret at all.
-  place.secret = control::digest_of_secret(id, false);
-  comm::submit_set_up({member_, nullptr, [member = member_, place] { member->join(place); }});
+  const auto join = comm::prepare_to_join(id, size, rank);
+  comm::submit_set_up({member_, nullptr, [member = member_, join] { join(*member); }});
 }
 
 Communicator Communicator::from_environment(const Options& options) {

@@ -6,6 +6,7 @@
 #include "base/failure.hpp"
 #include "base/standard_descriptors.hpp"
 #include "comm/member.hpp"
+#include "control/machine.hpp"
 #include "control/shrink.hpp"
 #include "cuda/entry.hpp"
 #include "host/entry.hpp"
@@ -14,6 +15,13 @@
 
 namespace allfold::comm {
 namespace {
+
+/// Ranks that cannot reach the host on which their id was made may yet all be here, and need no
+/// other. They have this long to find each other.
+constexpr Seconds time_to_meet_without_maker{1};
+
+/// How a rank tells the others of its host that the job spans hosts.
+constexpr const char* moving_on = "set-up moves to the network";
 
 /// What all ranks must have chosen alike.
 struct Terms {
@@ -137,38 +145,67 @@ void Member::set_up(const control::Place& place) {
     throw_if_aborted(0);
     if (place.watch) place.watch();
   };
-  if (control::venue_of(place.id).port == 0) return set_up_on_host(place, watch);
-  net::Guest guest(place, settings_, *options_.timeout, watch);
-  if (!place.spans_hosts && try_on_host(place, guest, watch)) return;
+  const control::Place* wide = control::venue_of(place.id).port != 0 ? &place : nullptr;
+  std::optional<net::Guest> guest;
+  const auto find_guest = [&](bool is_needed) {
+    if (wide == nullptr && place.across_hosts) wide = place.across_hosts(is_needed);
+    if (wide != nullptr && !guest) guest.emplace(*wide, settings_, *options_.timeout, watch);
+    return guest ? &*guest : nullptr;
+  };
+  if (wide != nullptr) find_guest(true);
+  if (!place.spans_hosts && try_on_host(place, find_guest, watch)) return;
   // A launcher may count several nodes on one host.
-  const std::optional<UniqueId> local_id = set_up_across_hosts(place, guest);
+  const std::optional<UniqueId> local_id = set_up_across_hosts(*wide, *guest);
   if (!local_id) return;
-  control::Place here = place;
+  control::Place here = *wide;
   here.id = *local_id;
   set_up_on_host(here, watch);
 }
 
 // The ranks look for each other here first, so that one host needs no network.
-bool Member::try_on_host(const control::Place& place, net::Guest& guest,
+bool Member::try_on_host(const control::Place& place,
+                         const std::function<net::Guest*(bool)>& find_guest,
                          const std::function<void()>& watch) {
+  const control::Venue venue = control::venue_of(place.id);
+  const bool may_span_hosts = venue.port != 0 || place.across_hosts;
   control::Place here = place;
-  if (!settings_.host_id.empty()) here.id = control::derive_id(place.id, settings_.host_id);
+  if (may_span_hosts && !settings_.host_id.empty())
+    here.id = control::derive_id(place.id, settings_.host_id);
+  bool have_met = false;
+  here.on_meeting = [&] {
+    have_met = true;
+    if (place.on_meeting) place.on_meeting();
+  };
+  const Clock::time_point deadline = deadline_after(time_to_meet_without_maker);
+  net::Guest* guest = nullptr;
   bool called_off = false;
   try {
     set_up_on_host(here, [&] {
       watch();
-      called_off = guest.sees_other_hosts();
-      if (called_off) throw AbortedError("set-up moves to the network");
+      if (have_met) return;
+      guest = find_guest(false);
+      called_off = guest != nullptr && guest->sees_other_hosts();
+      if (called_off) throw AbortedError(moving_on);
+      if (Clock::now() < deadline || !control::is_other_machine(venue.machine)) return;
+      if (guest != nullptr) return guest->throw_if_maker_is_out_of_reach();
+      throw InvalidArgumentError(
+          "unique id is for one host only, and was made on another host or in another network "
+          "namespace; generate one that is not local, in a process that may open a TCP port");
     });
     return true;
   } catch (const Error& error) {
+    if (called_off) return false;
+    if (!may_span_hosts || have_met) throw;
     // Another rank of this host may have heard first, and left.
     const ErrorKind kind = error.kind();
     const bool was_left =
         (kind == ErrorKind::aborted || kind == ErrorKind::peer_lost) && !error.ranks().empty();
-    if (called_off || (was_left && guest.ask_for_other_hosts())) return false;
+    const bool was_told = was_left && std::string_view{error.what()}.ends_with(moving_on);
+    if (was_left) guest = find_guest(was_told);
+    if (guest == nullptr) throw;
+    if (was_told || (was_left && guest->ask_for_other_hosts())) return false;
     if (kind != ErrorKind::timeout) throw;
-    throw TimeoutError(error.what() + guest.unreached(), error.ranks());
+    throw TimeoutError(error.what() + guest->unreached(), error.ranks());
   }
 }
 

@@ -1,47 +1,102 @@
 #include "comm/launched.hpp"
 
+#include <list>
+
 #include "control/credentials.hpp"
 #include "net/entry.hpp"
+#include "net/head_search.hpp"
 #include "net/secret_check.hpp"
 
 namespace allfold::comm {
 namespace {
 
+using control::HostCount;
+
+/// `search` is null if it is known whether the job spans hosts.
 void join_with_secret_check(Member& member, control::Place place,
-                            const control::Credentials& credentials, const Settings& settings) {
-  std::unique_ptr<net::SecretCheck> check = net::SecretCheck::start(credentials, place, settings);
+                            const control::Credentials& credentials, const Settings& settings,
+                            net::HeadSearch* search) {
+  std::list<std::unique_ptr<net::SecretCheck>> checks;
+  checks.push_back(net::SecretCheck::start(credentials, place, settings));
   place.watch = [&] {
-    if (check) check->advance();
+    for (const auto& check : checks) check->advance();
   };
-  place.on_meeting = [&] { check.reset(); };
+  place.on_meeting = [&] { checks.clear(); };
+  std::optional<net::HeadSearch::Result> wide;
+  if (search != nullptr) {
+    place.across_hosts = [&](bool is_needed) -> const control::Place* {
+      if (!(wide = search->advance(is_needed))) return nullptr;
+      checks.push_back(net::SecretCheck::start(wide->credentials, wide->place, settings));
+      wide->place.spans_hosts = false;
+      wide->place.on_meeting = place.on_meeting;
+      return &wide->place;
+    };
+  }
   // Another rank's refusal may end this one's set-up at any moment, and the referee must know of
   // both.
-  if (place.size > 1) check->advance();
+  if (place.size > 1) place.watch();
   try {
     member.join(place);
   } catch (const TimeoutError& error) {
-    if (!check) throw;
-    throw TimeoutError(error.what() + check->suspicion(), error.ranks());
+    if (checks.empty()) throw;
+    std::string hint = checks.back()->suspicion();
+    if (hint.empty()) hint = checks.front()->suspicion();
+    if (search != nullptr) hint += search->obstacle();
+    throw TimeoutError(error.what() + hint, error.ranks());
   }
+}
+
+/// What the launcher leaves open may follow from the place at which the ranks would meet.
+HostCount hosts_of(const control::Job& job, const Settings& settings) {
+  if (job.hosts != HostCount::unknown) return job.hosts;
+  const auto [host, port] = net::head_of(job, settings);
+  // Only the meeting's port tells this job from others.
+  if (port != 0 && !job.missing_name.empty()) return HostCount::several;
+  const bool is_confined = host.empty() || (net::names_loopback(host) && settings.host_id.empty());
+  return is_confined ? HostCount::one : HostCount::unknown;
 }
 
 }  // namespace
 
 // The hub frees the id's name before any rank returns, so each call can use the same id.
-std::function<void(Member&)> prepare_to_join(const control::Job& job, const Settings& settings) {
+std::function<void(Member&)> prepare_to_join(control::Job job, const Settings& settings) {
   const Launch& launch = job.launch;
   if (job.id) {
     control::check_id(*job.id);
-    control::Place place{*job.id, launch.size, launch.rank};
-    place.secret = control::digest_of_secret(*job.id, true);
-    return [place](Member& member) { member.join(place); };
+    if (!control::stands_for_address(*job.id)) {
+      control::Place place{*job.id, launch.size, launch.rank};
+      place.secret = control::digest_of_secret(*job.id, true);
+      return [place](Member& member) { member.join(place); };
+    }
+    return prepare_to_join(*job.id, launch.size, launch.rank);
   }
-  const std::optional head =
-      job.spans_hosts ? std::optional{net::find_head(job, settings)} : std::nullopt;
+  job.hosts = hosts_of(job, settings);
+  std::optional<net::Head> head;
+  if (job.hosts == HostCount::several)
+    head = net::find_head(job, settings, net::resolve(net::head_of(job, settings).host));
   const control::Credentials credentials = control::credentials_for(job, head && head->port != 0);
   const control::Place place = head ? net::place_at(*head, credentials.id, launch)
                                     : control::Place{credentials.id, launch.size, launch.rank};
-  return [=](Member& member) { join_with_secret_check(member, place, credentials, settings); };
+  return [=](Member& member) {
+    std::optional<net::HeadSearch> search;
+    if (job.hosts == HostCount::unknown) search.emplace(job, settings);
+    join_with_secret_check(member, place, credentials, settings, search ? &*search : nullptr);
+  };
+}
+
+std::function<void(Member&)> prepare_to_join(const UniqueId& id, int size, int rank) {
+  if (control::stands_for_address(id)) {
+    std::string head;
+    for (const control::Address& address : control::venue_of(id).addresses)
+      head += concat(head.empty() ? "" : ",", net::spell(address));
+    return prepare_to_join(
+        control::job_at_address(id, head.empty() ? "localhost" : head, size, rank),
+        read_settings());
+  }
+  control::Place place{id, size, rank};
+  // An id may unite programs that were launched apart, so a rank need not have a secret at all.
+  place.secret = control::digest_of_secret(id, false);
+  return [place](Member& member) { member.join(place); };
 }
 
 }  // namespace allfold::comm

@@ -10,6 +10,8 @@
 namespace allfold::comm {
 
 /// What sets a member up as this process's rank. Throws at once if that cannot be done safely.
-std::function<void(Member&)> prepare_to_join(const control::Job& job, const Settings& settings);
+std::function<void(Member&)> prepare_to_join(control::Job job, const Settings& settings);
+/// The same for a rank that was given an id, which may only stand for an address.
+std::function<void(Member&)> prepare_to_join(const UniqueId& id, int size, int rank);
 
 }  // namespace allfold::comm

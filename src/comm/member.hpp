@@ -126,7 +126,7 @@ class Member : public std::enable_shared_from_this<Member> {
   void set_up(const control::Place& place);
   void set_up_on_host(const control::Place& place, const std::function<void()>& watch);
   /// False if the ranks turn out to be on several hosts.
-  bool try_on_host(const control::Place& place, net::Guest& guest,
+  bool try_on_host(const control::Place& place, const std::function<net::Guest*(bool)>& guest,
                    const std::function<void()>& watch);
   /// If they turn out to be on one, it returns the id with which they meet there.
   std::optional<UniqueId> set_up_across_hosts(const control::Place& place, net::Guest& guest);

@@ -14,7 +14,18 @@ std::string secret_in_environment() {
   return value == nullptr ? "" : std::string{trimmed(value)};
 }
 
+UniqueId named_id(const Job& job) {
+  return job.hosts == HostCount::several ? id_for_wide_job(job.name)
+                                         : id_for_job(job.name + job.name_on_host);
+}
+
 }  // namespace
+
+UniqueId public_id_of(const Job& job) { return derive_id(named_id(job), "public"); }
+
+bool has_secret(const Job& job) {
+  return job.name_is_secret || !secret_in_environment().empty() || key_file_exists();
+}
 
 Credentials credentials_for(const Job& job, bool has_own_port) {
   std::string secret = secret_in_environment();
@@ -24,12 +35,11 @@ Credentials credentials_for(const Job& job, bool has_own_port) {
                ", or set ALLFOLD_SECRET to a random word that only this job's ranks have"));
   }
   SecretSource source = secret.empty() ? SecretSource::none : SecretSource::variable;
-  if (secret.empty() && job.spans_hosts && !job.name_is_secret) {
+  if (secret.empty() && job.hosts == HostCount::several && !job.name_is_secret) {
     secret = read_key_file();
     source = SecretSource::key_file;
   }
-  const UniqueId named = job.spans_hosts ? id_for_wide_job(job.name) : id_for_job(job.name);
-  return {derive_id(named, "secret " + secret), derive_id(named, "public"), source};
+  return {derive_id(named_id(job), "secret " + secret), public_id_of(job), source};
 }
 
 Digest digest_of_secret(const UniqueId& id, bool even_if_unset) {

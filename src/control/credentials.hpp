@@ -20,8 +20,14 @@ struct Credentials {
   SecretSource source = SecretSource::none;
 };
 
-/// Reads or makes the key file if the job needs it. Throws InvalidArgumentError if nothing tells
-/// the job from others, which a port that the user chose for its meeting does.
+UniqueId public_id_of(const Job& job);
+
+/// Whether `credentials_for` would make no key file, even across hosts.
+bool has_secret(const Job& job);
+
+/// Reads or makes the key file if the job is known to span hosts and needs it. Throws
+/// InvalidArgumentError if nothing tells the job from others, which a port that the user chose for
+/// its meeting does.
 Credentials credentials_for(const Job& job, bool has_own_port);
 
 /// Stands for this process's ALLFOLD_SECRET among the holders of `id`. All zeroes if that is unset,

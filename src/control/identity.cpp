@@ -2,25 +2,38 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 
 #include "allfold/error.hpp"
 #include "base/process.hpp"
 #include "base/text.hpp"
+#include "control/machine.hpp"
 
 namespace allfold {
 namespace control {
 namespace {
 
+enum class IdKind : std::uint8_t { random, job, address };
+
 struct IdLayout {
-  static constexpr std::array<char, 8> expected_magic{'a', 'l', 'l', 'f', 'o', 'l', 'd', 1};
+  /// The last byte is the version of this layout.
+  static constexpr std::array<char, 8> expected_magic{'a', 'l', 'l', 'f', 'o', 'l', 'd', 2};
 
   std::array<char, 8> magic = expected_magic;
-  std::uint64_t own_user_only = 0;
   Digest secret{};
-  Venue venue{};
+  std::uint64_t machine = 0;
+  std::uint16_t port = 0;
+  IdKind kind = IdKind::random;
+  std::uint8_t address_count = 0;
+  /// Each address is the one before with one run of bytes replaced. A byte that holds the run's
+  /// start and its length less one, in four bits each, comes before the run.
+  std::array<std::uint8_t, 92> addresses{};
 };
+
+/// What comes before the first address: 0.0.0.0.
+constexpr Address address_base{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF};
 
 IdLayout layout_of(const UniqueId& id) { return std::bit_cast<IdLayout>(id); }
 
@@ -68,7 +81,12 @@ std::uint64_t keyed_hash(const Digest& key, std::string_view message) {
 }
 
 void check_id(const UniqueId& id) {
-  if (layout_of(id).magic == IdLayout::expected_magic) return;
+  const std::array magic = layout_of(id).magic;
+  if (magic == IdLayout::expected_magic) return;
+  if (std::equal(magic.begin(), magic.end() - 1, IdLayout::expected_magic.begin())) {
+    throw InvalidArgumentError(
+        "unique id was made by another release of Allfold; install the same one for every rank");
+  }
   throw InvalidArgumentError(concat("unique id starts with ", to_hex(std::span{id.bytes}.first(8)),
                                     ", so Allfold did not make it; generate one on one rank and "
                                     "pass its 128 bytes to the others"));
@@ -84,35 +102,74 @@ Digest prove(const UniqueId& id, std::string_view role, std::uint64_t nonce) {
 }
 
 UniqueId derive_id(const UniqueId& parent, std::string_view purpose) {
-  IdLayout child = layout_of(parent);
-  child.venue = {};
-  child.secret = digest(child.secret, concat("child ", purpose));
-  return std::bit_cast<UniqueId>(child);
+  const IdLayout old = layout_of(parent);
+  return std::bit_cast<UniqueId>(
+      IdLayout{.secret = digest(old.secret, concat("child ", purpose)), .kind = old.kind});
 }
 
 UniqueId id_for_job(std::string_view job) {
   return std::bit_cast<UniqueId>(
-      IdLayout{.own_user_only = 1, .secret = digest({geteuid(), 0}, job)});
+      IdLayout{.secret = digest({geteuid(), 0}, job), .kind = IdKind::job});
 }
 
 UniqueId id_for_wide_job(std::string_view job) {
-  return std::bit_cast<UniqueId>(IdLayout{.own_user_only = 1, .secret = digest({0, 1}, job)});
+  return std::bit_cast<UniqueId>(IdLayout{.secret = digest({0, 1}, job), .kind = IdKind::job});
 }
 
-Venue venue_of(const UniqueId& id) { return layout_of(id).venue; }
+bool admits_own_user_only(const UniqueId& id) { return layout_of(id).kind != IdKind::random; }
+
+UniqueId id_for_address(std::string_view address, const Venue& venue) {
+  const IdLayout layout{.secret = digest({0, 2}, address), .kind = IdKind::address};
+  return with_venue(std::bit_cast<UniqueId>(layout), venue);
+}
+
+bool stands_for_address(const UniqueId& id) { return layout_of(id).kind == IdKind::address; }
+
+Venue venue_of(const UniqueId& id) {
+  const IdLayout layout = layout_of(id);
+  Venue venue{layout.machine, layout.port};
+  Address address = address_base;
+  std::span<const std::uint8_t> rest = layout.addresses;
+  while (venue.addresses.size() < layout.address_count && !rest.empty()) {
+    const std::size_t start = rest.front() / 16U;
+    const std::size_t length = rest.front() % 16U + 1;
+    if (start + length > address.size() || length >= rest.size()) break;
+    std::ranges::copy(rest.subspan(1, length), address.begin() + start);
+    rest = rest.subspan(1 + length);
+    venue.addresses.push_back(address);
+  }
+  return venue;
+}
 
 UniqueId with_venue(const UniqueId& id, const Venue& venue) {
-  IdLayout layout = layout_of(id);
-  layout.venue = venue;
+  const IdLayout old = layout_of(id);
+  IdLayout layout{.secret = old.secret,
+                  .machine = venue.machine,
+                  .port = static_cast<std::uint16_t>(venue.port),
+                  .kind = old.kind};
+  Address previous = address_base;
+  std::span<std::uint8_t> rest = layout.addresses;
+  for (const Address& address : venue.addresses) {
+    std::size_t start = 0;
+    std::size_t end = address.size();
+    while (start + 1 < end && address[start] == previous[start]) ++start;
+    while (start + 1 < end && address[end - 1] == previous[end - 1]) --end;
+    const std::size_t length = end - start;
+    if (length >= rest.size()) break;
+    rest.front() = static_cast<std::uint8_t>(16 * start + length - 1);
+    std::copy_n(address.begin() + start, length, rest.begin() + 1);
+    rest = rest.subspan(1 + length);
+    ++layout.address_count;
+    previous = address;
+  }
   return std::bit_cast<UniqueId>(layout);
 }
-
-bool admits_own_user_only(const UniqueId& id) { return layout_of(id).own_user_only != 0; }
 
 }  // namespace control
 
 UniqueId UniqueId::generate_local() {
-  return std::bit_cast<UniqueId>(control::IdLayout{.secret = {random_word(), random_word()}});
+  return std::bit_cast<UniqueId>(control::IdLayout{.secret = {random_word(), random_word()},
+                                                   .machine = control::machine_key()});
 }
 
 UniqueId UniqueId::from_hex(std::string_view text) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "allfold/unique_id.hpp"
 
@@ -18,14 +19,16 @@ using Address = std::array<std::uint8_t, 16>;
 
 /// Where ranks on other hosts find the process that brings an id's holders together.
 struct Venue {
-  /// Equal for processes that share a loopback interface; 0 if it is not known.
+  /// The `machine_key` of the process that generated the id; 0 if the id was computed.
   std::uint64_t machine = 0;
   /// 0 for an id that is confined to one host.
   std::uint64_t port = 0;
-  std::array<Address, 5> addresses{};
+  std::vector<Address> addresses{};
 };
 
 Venue venue_of(const UniqueId& id);
+/// The id keeps as many of the first addresses as it has room for: at least 5, and some 40 that
+/// each differ from the one before in one byte.
 UniqueId with_venue(const UniqueId& id, const Venue& venue);
 
 /// SipHash-2-4.
@@ -49,5 +52,10 @@ UniqueId id_for_job(std::string_view job);
 /// The same for a job on several hosts, where one user may have several numbers.
 UniqueId id_for_wide_job(std::string_view job);
 bool admits_own_user_only(const UniqueId& id);
+
+/// The id that stands for an address as it was typed. No rank is set up with it: it only names a
+/// job and its venue, as a launcher's variables do.
+UniqueId id_for_address(std::string_view address, const Venue& venue);
+bool stands_for_address(const UniqueId& id);
 
 }  // namespace allfold::control

@@ -108,4 +108,9 @@ std::string read_key_file() {
   return key_in(file, path);
 }
 
+bool key_file_exists() {
+  const char* home = std::getenv("HOME");
+  return home != nullptr && access(concat(home, "/.allfold/key").c_str(), F_OK) == 0;
+}
+
 }  // namespace allfold::control

@@ -12,4 +12,6 @@ inline constexpr const char* key_file_name = "~/.allfold/key";
 /// Throws ResourceError if it cannot be made or read, and InvalidArgumentError if it is no secret.
 std::string read_key_file();
 
+bool key_file_exists();
+
 }  // namespace allfold::control

@@ -12,6 +12,7 @@
 #include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
 #include "control/board.hpp"
+#include "control/identity.hpp"
 
 namespace allfold::control {
 namespace {
@@ -71,9 +72,12 @@ std::string word_after(const std::string& text, std::string_view start, std::str
   return rest.substr(0, rest.find_first_of(stops));
 }
 
-bool has_ranks_elsewhere(const Job& job, const char* local_size) {
-  return count_in(local_size, job.launch.size) < job.launch.size;
+HostCount hosts_from(const Job& job, const char* local_size) {
+  const bool has_all = count_in(local_size, job.launch.size) >= job.launch.size;
+  return has_all ? HostCount::one : HostCount::several;
 }
+
+std::string scheduler_job() { return spelled({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"}); }
 
 Job allfold_run_job() {
   Job job = job_from("allfold run", "ALLFOLD_SIZE", "ALLFOLD_RANK", "ALLFOLD_LOCAL_RANK");
@@ -83,23 +87,31 @@ Job allfold_run_job() {
   return job;
 }
 
+/// Only torchrun and DeepSpeed's launcher are believed when they say that all ranks are here. A
+/// script may set LOCAL_WORLD_SIZE to the size, or leave that of an outer job.
+HostCount torchrun_hosts(const Job& job) {
+  const bool is_deepspeed = is_set("CROSS_SIZE") && !is_set("LOCAL_WORLD_SIZE");
+  const int local_size = count_in(is_deepspeed ? "LOCAL_SIZE" : "LOCAL_WORLD_SIZE", max_ranks);
+  if (local_size < job.launch.size) return HostCount::several;
+  const bool is_believed =
+      local_size == job.launch.size && (is_deepspeed || is_set("GROUP_WORLD_SIZE"));
+  return is_believed || job.launch.size == 1 ? HostCount::one : HostCount::unknown;
+}
+
 /// Many scripts set torchrun's variables themselves, with the same port in every job.
 Job torchrun_job() {
   Job job = job_from("torchrun", "WORLD_SIZE", "RANK", "LOCAL_RANK");
-  job.spans_hosts = has_ranks_elsewhere(job, "LOCAL_WORLD_SIZE");
+  job.hosts = torchrun_hosts(job);
   job.head = normalised(text_of("MASTER_ADDR"));
   const int port = number_of("MASTER_PORT", 0, 65'535, 0);
   job.name = concat(job.head, " ", port, " ", spelled({"TORCHELASTIC_RUN_ID"}));
   // torchrun's agents have found each other already, and may be in several of a scheduler's jobs.
-  if (!job.spans_hosts || !is_set("TORCHELASTIC_USE_AGENT_STORE"))
-    job.name += spelled({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE"});
-  if (!job.spans_hosts) {
-    // Each agent counts its own restarts, and has a folder of its own with a random name.
-    const std::string error_file = text_of("TORCHELASTIC_ERROR_FILE");
-    const std::size_t folder_end = error_file.rfind("/attempt_");
-    job.name += spelled({"TORCHELASTIC_RESTART_COUNT"});
-    if (folder_end != error_file.npos) job.name += error_file.substr(0, folder_end);
-  }
+  (is_set("TORCHELASTIC_USE_AGENT_STORE") ? job.name_on_host : job.name) += scheduler_job();
+  // Each agent counts its own restarts, and has a folder of its own with a random name.
+  const std::string error_file = text_of("TORCHELASTIC_ERROR_FILE");
+  const std::size_t folder_end = error_file.rfind("/attempt_");
+  job.name_on_host += spelled({"TORCHELASTIC_RESTART_COUNT"});
+  if (folder_end != error_file.npos) job.name_on_host += error_file.substr(0, folder_end);
   const std::string run = text_of("TORCHELASTIC_RUN_ID");
   if (port == 0 && (run.empty() || run == "none")) {
     job.missing_name =
@@ -126,13 +138,14 @@ Job open_mpi_job() {
   constexpr const char* key = "OMPI_MCA_orte_precondition_transports";
   Job job = job_from("mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
                      "OMPI_COMM_WORLD_LOCAL_RANK");
-  job.spans_hosts = has_ranks_elsewhere(job, "OMPI_COMM_WORLD_LOCAL_SIZE");
+  job.hosts = hosts_from(job, "OMPI_COMM_WORLD_LOCAL_SIZE");
   job.head = open_mpi_head();
   job.name = spelled(
       {"PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri", key, "OMPI_MCA_opal_precondition_transports"});
   job.name_is_secret = is_random_key(text_of(key));
-  if (!job.spans_hosts) job.name += spelled({"PMIX_SERVER_TMPDIR"});
-  if (job.name.empty()) job.missing_name = "pass mpirun's PMIX_NAMESPACE on to each rank";
+  if (job.hosts == HostCount::one) job.name_on_host = spelled({"PMIX_SERVER_TMPDIR"});
+  if (job.name.empty() && job.name_on_host.empty())
+    job.missing_name = "pass mpirun's PMIX_NAMESPACE on to each rank";
   return job;
 }
 
@@ -159,9 +172,9 @@ int ancestor_without(const char* variable) {
 /// MPICH's launcher names no job, but one process of its own starts all the ranks of a host.
 Job mpich_job() {
   Job job = job_from("mpirun", "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID");
-  job.spans_hosts = has_ranks_elsewhere(job, "MPI_LOCALNRANKS");
+  job.hosts = hosts_from(job, "MPI_LOCALNRANKS");
   const int proxy = ancestor_without("PMI_RANK");
-  if (job.spans_hosts) {
+  if (job.hosts == HostCount::several) {
     using namespace std::string_view_literals;
     job.name = word_after(read_proc(proxy, "cmdline"), "--control-port\0"sv, "\0"sv);
     job.head = job.name.substr(0, job.name.rfind(':'));
@@ -193,7 +206,8 @@ std::string first_of_slurm_list(const std::string& list) {
 Job srun_job() {
   const char* size = is_set("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
   Job job = job_from("srun", size, "SLURM_PROCID", "SLURM_LOCALID");
-  job.spans_hosts = count_in("SLURM_STEP_NUM_NODES", 1) > 1;
+  const int nodes = count_in("SLURM_STEP_NUM_NODES", 0);
+  if (nodes != 1) job.hosts = nodes == 0 ? HostCount::unknown : HostCount::several;
   job.head = first_of_slurm_list(text_of("SLURM_STEP_NODELIST"));
   job.name = spelled(
       {"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_JOBID", "SLURM_STEP_ID", "SLURM_STEPID"});
@@ -215,17 +229,31 @@ std::optional<Job> mpirun_or_srun_job() {
   return std::nullopt;
 }
 
-/// A script may have copied RANK and WORLD_SIZE from another launcher, which names its job better.
-void add_name_of_outer_job(Job& job) {
+/// Nothing if its variables are incomplete, since it has then not started these ranks.
+std::optional<Job> outer_job() {
   try {
-    const std::optional<Job> outer = mpirun_or_srun_job();
-    if (!outer || outer->launch.size != job.launch.size || !outer->missing_name.empty()) return;
-    job.name += outer->name;
-    job.missing_name.clear();
-    job.name_is_secret = outer->name_is_secret;
+    return mpirun_or_srun_job();
   } catch (const InvalidArgumentError&) {
-    // Its variables are incomplete, so it did not start these ranks.
+    return std::nullopt;
   }
+}
+
+/// A script may have copied RANK and WORLD_SIZE from another launcher, which knows the job better.
+/// That launcher may also have started only this host's share of it, as one `srun -N1` step on each
+/// node does. Then its names differ from host to host.
+void add_outer_job(Job& job) {
+  const std::optional<Job> outer = outer_job();
+  const bool is_on_one_host = outer && outer->hosts == HostCount::one;
+  const bool is_per_host = is_on_one_host || is_set("TORCHELASTIC_USE_AGENT_STORE");
+  (is_per_host ? job.name_on_host : job.name) += spelled({"PMIX_NAMESPACE"});
+  if (!outer || outer->launch.size != job.launch.size || !outer->missing_name.empty()) return;
+  if (is_on_one_host && job.hosts == HostCount::several) return;
+  job.name += outer->name;
+  job.name_on_host += outer->name_on_host;
+  job.missing_name.clear();
+  job.name_is_secret = outer->name_is_secret;
+  if (job.hosts == HostCount::unknown) job.hosts = outer->hosts;
+  if (job.head.empty()) job.head = outer->head;
 }
 
 }  // namespace
@@ -234,8 +262,16 @@ std::optional<Job> find_job() {
   if (is_set("ALLFOLD_RANK")) return allfold_run_job();
   if (!is_set("RANK") || !is_set("WORLD_SIZE")) return mpirun_or_srun_job();
   Job job = torchrun_job();
-  add_name_of_outer_job(job);
+  add_outer_job(job);
   return job;
+}
+
+Job job_at_address(const UniqueId& id, std::string head, int size, int rank) {
+  return {.launch = {"NCCL_COMM_ID", size, rank, rank},
+          .name = meeting_place(id) + scheduler_job(),
+          .hosts = size == 1 ? HostCount::one : HostCount::unknown,
+          .head = std::move(head),
+          .port = static_cast<std::uint16_t>(venue_of(id).port)};
 }
 
 }  // namespace allfold::control

@@ -1,6 +1,7 @@
 // Reads the variables through which launchers tell a process its place.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -9,20 +10,30 @@
 
 namespace allfold::control {
 
+/// What the launcher's variables say of a job's hosts.
+enum class HostCount : std::uint8_t { one, several, unknown };
+
 struct Job {
   Launch launch;
   /// If the launcher hands one out. Otherwise credentials.hpp makes one from the rest.
   std::optional<UniqueId> id{};
   /// All that tells the job from others. It is the same in each of the job's processes.
   std::string name{};
+  /// What else tells it from others, but is the same only in the processes of one host.
+  std::string name_on_host{};
   /// If the name does not tell it from others: how the user can see to that.
   std::string missing_name{};
   /// Whether the name holds a random key that the launcher made for this job.
   bool name_is_secret = false;
-  bool spans_hosts = false;
-  /// If it spans hosts: one of them, by name or address; empty if the launcher names none.
+  HostCount hosts = HostCount::one;
+  /// One of its hosts, by name or address; empty if the launcher names none.
   std::string head{};
+  /// The port on that host that is set aside for Allfold, or 0.
+  std::uint16_t port = 0;
 };
+
+/// The job that an id from `UniqueId::from_address` stands for.
+Job job_at_address(const UniqueId& id, std::string head, int size, int rank);
 
 /// The innermost launcher's job. Throws InvalidArgumentError if its variables make no sense.
 std::optional<Job> find_job();

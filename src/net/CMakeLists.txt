@@ -1,7 +1,7 @@
 allfold_layer(net USES control numeric plan
   SOURCES address.cpp backend.cpp connection.cpp dialer.cpp driver.cpp election.cpp engine.cpp
           guest.cpp job.cpp losses.cpp meeting.cpp news.cpp overlay.cpp rings.cpp set_up.cpp switchboard.cpp
-          secret_check.cpp venue.cpp)
+          secret_check.cpp venue.cpp common_network.cpp devices.cpp head_search.cpp)
 
 # Only the headers are needed here: the library is loaded when a communicator spans hosts.
 option(ALLFOLD_UCX "Support ranks on several hosts, if UCX's headers are found" ON)

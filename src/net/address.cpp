@@ -4,12 +4,9 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
-#include <fstream>
 #include <memory>
 #include <sstream>
 
@@ -77,62 +74,69 @@ std::uint16_t SocketAddress::port() const {
   return ntohs(reinterpret_cast<const sockaddr_in&>(storage).sin_port);
 }
 
-std::vector<Interface> interfaces(const std::string& wanted) {
+std::string spell(const std::vector<Address>& addresses) {
+  std::string text;
+  for (const Address& address : addresses)
+    text += concat(text.empty() ? "" : " and ", spell(address));
+  return text;
+}
+
+std::vector<Interface> interfaces() {
   const StandardDescriptorGuard guard;
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) throw_system_error("list the network interfaces");
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
   std::vector<Interface> found;
-  std::string others;
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
     if (!is_usable(entry->ifa_addr) || (entry->ifa_flags & IFF_UP) == 0) continue;
-    const Interface interface { entry->ifa_name, address_of(*entry->ifa_addr) };
-    if (wanted.empty() || normalised(interface.name) == wanted) found.push_back(interface);
-    others += concat(others.empty() ? "; there are " : ", ", interface.name, " (",
-                     spell(interface.address), ")");
-  }
-  if (found.empty() && !wanted.empty()) {
-    throw InvalidArgumentError(
-        concat("ALLFOLD_INTERFACE=", wanted, " is no interface with an address", others));
+    found.push_back(
+        {entry->ifa_name, address_of(*entry->ifa_addr), (entry->ifa_flags & IFF_RUNNING) != 0});
   }
   std::ranges::stable_sort(found, {}, [](const Interface& interface) {
     const std::string& name = interface.name;
     const bool is_bridge =
         name.starts_with("docker") || name.starts_with("br-") || name.starts_with("virbr");
-    return std::tuple{is_loopback(interface.address), is_bridge, !is_ipv4(interface.address)};
+    return std::tuple{is_loopback(interface.address), !interface.has_carrier, is_bridge,
+                      !is_ipv4(interface.address)};
   });
   return found;
 }
 
-std::vector<Address> resolve(const std::string& names) {
+bool has_address(const std::vector<Interface>& interfaces, const Address& address) {
+  return std::ranges::count(interfaces, address, &Interface::address) > 0;
+}
+
+bool includes_this_host(const std::vector<Address>& addresses) {
+  return std::ranges::any_of(addresses, [own = interfaces()](const Address& address) {
+    return is_loopback(address) || has_address(own, address);
+  });
+}
+
+bool names_loopback(const std::string& name) {
+  const std::vector<Address> addresses = resolve(name, true);
+  return name == "localhost" || (addresses.size() == 1 && is_loopback(addresses.front()));
+}
+
+std::vector<Address> resolve(const std::string& names, bool numeric_only) {
   const StandardDescriptorGuard guard;
   std::vector<Address> found;
   std::istringstream stream(names);
   for (std::string name; std::getline(stream, name, ',');) {
+    if (name.starts_with('[') && name.ends_with(']')) name = name.substr(1, name.size() - 2);
     addrinfo hints{};
+    hints.ai_flags = numeric_only ? AI_NUMERICHOST : 0;
     hints.ai_socktype = SOCK_STREAM;
     addrinfo* list = nullptr;
     if (getaddrinfo(name.c_str(), nullptr, &hints, &list) != 0) continue;
     const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(list, freeaddrinfo);
     for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
-      if (is_usable(entry->ai_addr)) found.push_back(address_of(*entry->ai_addr));
+      if (!is_usable(entry->ai_addr)) continue;
+      const Address address = address_of(*entry->ai_addr);
+      // A connection to 0.0.0.0 or :: goes to this host.
+      found.push_back(spell(address) == "0.0.0.0" || address == Address{} ? loopback : address);
     }
   }
   return found;
-}
-
-std::uint64_t machine_key() {
-  const StandardDescriptorGuard guard;
-  std::string kernel;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> kernel;
-  if (kernel.empty()) {
-    std::array<char, 256> hostname{};
-    gethostname(hostname.data(), hostname.size() - 1);
-    kernel = hostname.data();
-  }
-  struct stat network {};
-  stat("/proc/thread-self/ns/net", &network);
-  return control::keyed_hash({}, concat(kernel, " ", network.st_ino)) | 1U;
 }
 
 }  // namespace allfold::net

@@ -19,6 +19,8 @@ inline constexpr Address loopback{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF, 127,
 bool is_ipv4(const Address& address);
 bool is_loopback(const Address& address);
 std::string spell(const Address& address);
+/// "10.0.0.1 and fd00::1"
+std::string spell(const std::vector<Address>& addresses);
 
 /// An address and a port as the system takes them.
 struct SocketAddress {
@@ -36,16 +38,21 @@ struct SocketAddress {
 struct Interface {
   std::string name;
   Address address;
+  bool has_carrier = true;
 };
 
-/// The addresses of the interface called `wanted`, in any case, or of all if that is empty. Those
-/// that other hosts are likeliest to reach come first. Throws InvalidArgumentError if it has none.
-std::vector<Interface> interfaces(const std::string& wanted = {});
+/// One entry for each address of this host. Those that other hosts are likeliest to reach come
+/// first.
+std::vector<Interface> interfaces();
 
-/// For names or addresses with commas between them. Those that do not resolve are left out.
-std::vector<Address> resolve(const std::string& names);
+bool has_address(const std::vector<Interface>& interfaces, const Address& address);
+bool includes_this_host(const std::vector<Address>& addresses);
 
-/// Equal for processes in one network namespace of one running kernel. Never 0.
-std::uint64_t machine_key();
+/// Whether it means loopback on every host. A host's own name may do so on that host alone.
+bool names_loopback(const std::string& name);
+
+/// For names or addresses with commas between them. Those that do not resolve are left out, as are
+/// all names if `numeric_only`, which never waits.
+std::vector<Address> resolve(const std::string& names, bool numeric_only = false);
 
 }  // namespace allfold::net

@@ -6,6 +6,13 @@
 #include "base/text.hpp"
 
 namespace allfold::net {
+namespace {
+
+/// Each address is tried this much later than the one before. So the first that works is the one
+/// that is used, and a server with many is not flooded.
+constexpr std::chrono::milliseconds stagger{5};
+
+}  // namespace
 
 Dialer::Dialer(const UniqueId& id, const std::vector<Address>& addresses, std::uint16_t port,
                Caller caller, Seconds silence)
@@ -14,6 +21,10 @@ Dialer::Dialer(const UniqueId& id, const std::vector<Address>& addresses, std::u
 }
 
 std::optional<Connection> Dialer::advance() {
+  if (!std::exchange(has_started_, true)) {
+    for (int index = 1; index < std::ssize(lines_); ++index)
+      lines_[index].redial = Clock::now() + index * stagger;
+  }
   for (Line& line : lines_) {
     if (!advance(line)) continue;
     Connection admitted = std::move(line.connection);
@@ -66,6 +77,17 @@ bool Dialer::was_refused() const { return std::ranges::all_of(lines_, &Line::ref
 // A busy switchboard may drop a caller too.
 bool Dialer::found_nobody() const { return lines_.front().rejections >= 3; }
 
+bool Dialer::is_hopeless() const {
+  constexpr int enough_rejections = 10;
+  return std::ranges::all_of(lines_, [](const Line& line) {
+    return line.refused && (line.rejections == 0 || line.rejections >= enough_rejections);
+  });
+}
+
+bool Dialer::was_answered() const {
+  return std::ranges::any_of(lines_, [](const Line& line) { return line.rejections > 0; });
+}
+
 bool Dialer::found_silence() const {
   // The kernel gives a connection up a second early, and an error from the network sooner still.
   const Line& line = lines_.front();
@@ -74,7 +96,9 @@ bool Dialer::found_silence() const {
 }
 
 void Dialer::add_events(std::vector<pollfd>& events) const {
-  for (const Line& line : lines_) events.push_back(line.connection.event());
+  for (const Line& line : lines_) {
+    if (line.connection) events.push_back(line.connection.event());
+  }
 }
 
 std::string Dialer::destination() const {

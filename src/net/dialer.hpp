@@ -15,7 +15,7 @@ struct Caller {
   std::uint64_t host;
 };
 
-/// Tries all addresses at once, so a dead end delays nothing. No member waits.
+/// Tries all addresses side by side, so a dead end delays nothing. No member waits.
 class Dialer {
  public:
   Dialer(const UniqueId& id, const std::vector<Address>& addresses, std::uint16_t port,
@@ -25,6 +25,10 @@ class Dialer {
   std::optional<Connection> advance();
   /// Whether every address has turned it away, or stayed silent, at least once.
   [[nodiscard]] bool was_refused() const;
+  /// Whether every address has stayed silent, or has turned it away again and again.
+  [[nodiscard]] bool is_hopeless() const;
+  /// Whether some host turned it away the last time.
+  [[nodiscard]] bool was_answered() const;
   /// Whether its host has said again and again that nobody is there. For a dialer of one address.
   [[nodiscard]] bool found_nobody() const;
   /// Whether its host has not answered within the limit of silence. Likewise.
@@ -56,6 +60,7 @@ class Dialer {
   Caller caller_;
   Seconds silence_;
   Clock::time_point first_dial_ = Clock::now();
+  bool has_started_ = false;
   std::vector<Line> lines_;
 };
 

@@ -3,24 +3,28 @@
 #include <thread>
 #include <utility>
 
+#include "control/machine.hpp"
 #include "net/meeting.hpp"
 #include "net/switchboard.hpp"
 
 namespace allfold::net {
 namespace {
 
-constexpr std::chrono::milliseconds time_to_meet_here{50};
 constexpr std::chrono::milliseconds time_to_answer{500};
 
-bool is_at_venue(const UniqueId& id) { return control::venue_of(id).machine == machine_key(); }
+bool is_at_venue(const UniqueId& id) {
+  return control::venue_of(id).machine == control::machine_key();
+}
 
+/// Every host may have the same address on a bridge such as docker0, and that leads nowhere.
 std::vector<Address> addresses_to_try(const UniqueId& id) {
   if (is_at_venue(id)) return {loopback};
-  std::vector<Address> addresses;
-  for (const Address& address : control::venue_of(id).addresses) {
-    if (address != Address{}) addresses.push_back(address);
+  control::Venue venue = control::venue_of(id);
+  if (control::is_other_machine(venue.machine)) {
+    std::erase_if(venue.addresses,
+                  [own = interfaces()](const Address& each) { return has_address(own, each); });
   }
-  return addresses;
+  return venue.addresses;
 }
 
 }  // namespace
@@ -28,7 +32,8 @@ std::vector<Address> addresses_to_try(const UniqueId& id) {
 Guest::Guest(const control::Place& place, const Settings& settings, Seconds timeout,
              std::function<void()> watch)
     : seat_(place.id, place.size, place.rank, timeout, std::move(watch)),
-      host_(place.host.value_or(control::keyed_hash({machine_key(), 0}, settings.host_id))),
+      host_(
+          place.host.value_or(control::keyed_hash({control::machine_key(), 0}, settings.host_id))),
       expects_other_hosts_(place.spans_hosts),
       first_call_(Clock::now() +
                   (is_at_venue(place.id) && settings.host_id.empty() ? 1 : 0) * time_to_meet_here),
@@ -77,7 +82,30 @@ void Guest::advance() {
 bool Guest::sees_other_hosts() {
   if (expects_other_hosts_) return true;
   if (Clock::now() >= first_call_) advance();
-  return spread_ && spread_->spans_hosts != 0;
+  if (spread_ && spread_->spans_hosts != 0) return true;
+  if (connection_ && !*connection_) {
+    connection_.reset();
+    spread_.reset();
+  }
+  return false;
+}
+
+void Guest::throw_if_maker_is_out_of_reach() const {
+  if (connection_ || !dialer_.is_hopeless()) return;
+  const control::Venue venue = control::venue_of(id());
+  if (dialer_.was_answered()) {
+    throw PeerLostError(concat("set-up: the process that made the unique id no longer listens at ",
+                               dialer_.destination(),
+                               "; it has ended, has withdrawn the id, or has used it already"));
+  }
+  const std::string fault =
+      venue.addresses.empty()
+          ? "had no address but loopback, or was confined to that"
+          : concat("cannot be reached at ", spell(venue.addresses), ", port ", venue.port);
+  throw ResourceError(
+      concat("set-up: the unique id was made on another host, which ", fault,
+             "; check the firewall, and that host's ALLFOLD_INTERFACE, NCCL_SOCKET_IFNAME and "
+             "GLOO_SOCKET_IFNAME"));
 }
 
 bool Guest::ask_for_other_hosts() {

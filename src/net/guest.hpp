@@ -12,6 +12,9 @@
 
 namespace allfold::net {
 
+/// Ranks that start together on one host have met by then, and have not touched the network.
+inline constexpr std::chrono::milliseconds time_to_meet_here{50};
+
 /// Lives only during set-up. Afterwards this process no longer serves the id.
 class Guest {
  public:
@@ -39,6 +42,9 @@ class Guest {
   bool sees_other_hosts();
   /// The same, if need be after a short wait for the answer.
   bool ask_for_other_hosts();
+  /// For an id that a process on another host generated, and so was listening for from the start:
+  /// throws once it is clear that no connection to that process will be made.
+  void throw_if_maker_is_out_of_reach() const;
   /// What to add to a timeout if the meeting was never reached, or else nothing.
   [[nodiscard]] std::string unreached() const;
 

@@ -8,6 +8,7 @@
 
 #include "base/process.hpp"
 #include "control/star.hpp"
+#include "net/devices.hpp"
 #include "net/switchboard.hpp"
 
 namespace allfold::net {
@@ -85,7 +86,7 @@ class Meeting final : public Office {
       if (data != nullptr && data->bytes.size() + sizeof(Address) <= control::max_data_bytes) {
         guest.record = std::move(data->bytes);
         // Its launcher has told it so.
-        spread_.spans_hosts = 1;
+        if (std::exchange(spread_.spans_hosts, 1) == 0) tell_all(spread_);
         if (conflict_) fail(*conflict_);
       } else if (const auto* overdue = std::get_if<control::Overdue>(&*message)) {
         if (auto late = silent_ranks(); !late.empty())
@@ -147,7 +148,7 @@ std::uint16_t port_for(const UniqueId& id) {
 }
 
 bool is_loopback_only(const Settings& settings) {
-  return !settings.interface.empty() && is_loopback(interfaces(settings.interface).front().address);
+  return allowed_interfaces(settings).is_loopback_only();
 }
 
 std::uint16_t open_meeting(const UniqueId& id, std::uint16_t port, const Settings& settings) {

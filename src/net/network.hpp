@@ -8,6 +8,7 @@
 
 #include "base/clock.hpp"
 #include "base/settings.hpp"
+#include "net/devices.hpp"
 #include "net/wires.hpp"
 
 namespace allfold::net {
@@ -35,7 +36,7 @@ class Network : public Wires {
 };
 
 /// Loads UCX, or throws ResourceError that says what to install.
-std::unique_ptr<Network> make_network(int rank, std::uint64_t token, const std::string& interface,
+std::unique_ptr<Network> make_network(int rank, std::uint64_t token, const Devices& devices,
                                       const Settings& settings);
 
 }  // namespace allfold::net

@@ -195,8 +195,8 @@ class TcpTransport {
  public:
   using Line = Connection;
 
-  TcpTransport(const UniqueId& id, const control::Venue& venue, bool loopback_only)
-      : venue_(venue), number_(port_for(id)), loopback_only_(loopback_only) {}
+  TcpTransport(const UniqueId& id, control::Venue venue, bool loopback_only)
+      : venue_(std::move(venue)), number_(port_for(id)), loopback_only_(loopback_only) {}
 
   bool listen() {
     if (!port_ && number_ != venue_.port) port_.emplace(number_, loopback_only_);
@@ -205,9 +205,8 @@ class TcpTransport {
   [[nodiscard]] Line accept() const { return port_->accept(); }
   [[nodiscard]] std::vector<Line> dial() const {
     std::vector<Line> lines;
-    for (const Address& address : venue_.addresses) {
-      if (address != Address{}) lines.push_back(Line::open(address, number_));
-    }
+    lines.reserve(venue_.addresses.size());
+    for (const Address& address : venue_.addresses) lines.push_back(Line::open(address, number_));
     return lines;
   }
   static std::optional<control::Message> receive(Line& line) { return line.receive(); }

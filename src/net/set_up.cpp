@@ -4,24 +4,28 @@
 
 #include <algorithm>
 
+#include "net/common_network.hpp"
 #include "net/rings.hpp"
 #include "plan/gpu_selector.hpp"
 
 namespace allfold::net {
 namespace {
 
-std::string interface_with(const Address& address) {
+Devices devices_of(const Roster& roster, int rank, const Settings& settings) {
+  const Address& address = roster.ranks[rank].address;
   const std::vector<Interface> all = interfaces();
   const auto found = std::ranges::find(all, address, &Interface::address);
-  if (found != all.end()) return found->name;
-  throw ResourceError(concat("the other hosts see this one as ", spell(address),
-                             ", which none of its interfaces has; set ALLFOLD_INTERFACE"));
+  if (found == all.end())
+    throw ResourceError(concat("no interface of this host has the address ", spell(address)));
+  const bool any_ipv4 = std::ranges::any_of(roster.ranks, is_ipv4, &Roster::Entry::address);
+  // "eth0:1" is another address of eth0.
+  return {found->name.substr(0, found->name.find(':')), !any_ipv4, allowed_rdma_devices(settings)};
 }
 
 std::unique_ptr<Network> join_network(Guest& guest, const Roster& roster,
                                       const Settings& settings) {
   auto network = make_network(guest.rank(), control::prove(roster.id, "token", 0)[0],
-                              interface_with(roster.ranks[guest.rank()].address), settings);
+                              devices_of(roster, guest.rank(), settings), settings);
   std::vector<Network::Contact> contacts;
   for (Guest::Record& record : guest.exchange(network->contact()))
     contacts.push_back(std::move(record.bytes));
@@ -53,14 +57,10 @@ std::unique_ptr<Wires> join_host(Guest& guest, const Roster& roster,
 
 Roster make_roster(Guest& guest, std::uint64_t nonce, std::uint16_t port, Device device,
                    const Settings& settings) {
-  Roster::Entry own{{}, guest.host(), nonce, getpid(), device.index(), port};
-  if (!settings.interface.empty()) own.address = interfaces(settings.interface).front().address;
+  const Address address = choose_address(guest, port, settings);
   Roster roster;
-  for (const Guest::Record& record : guest.exchange(std::as_bytes(std::span{&own, 1}))) {
-    auto& entry =
-        roster.ranks.emplace_back(Guest::read<Roster::Entry>(record, roster.ranks.size()));
-    if (entry.address == Address{}) entry.address = record.address;
-  }
+  roster.ranks =
+      guest.all_gather(Roster::Entry{address, guest.host(), nonce, getpid(), device.index(), port});
   roster.id = control::derive_id(guest.id(), concat("roster ", roster.ranks.front().nonce));
   return roster;
 }

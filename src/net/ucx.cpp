@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
-#include <filesystem>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -82,22 +81,9 @@ Ucx open_library(const Settings& settings) {
   return ucx;
 }
 
-/// Each after a comma. UCX prefers them where they reach the peer.
-std::string rdma_devices() {
-  namespace fs = std::filesystem;
-  std::string devices;
-  std::error_code ignored;
-  for (const auto& device : fs::directory_iterator("/sys/class/infiniband", ignored)) {
-    for (const auto& port : fs::directory_iterator(device.path() / "ports", ignored))
-      devices +=
-          concat(",", device.path().filename().string(), ":", port.path().filename().string());
-  }
-  return devices;
-}
-
 struct Contexts {
   std::mutex mutex;
-  std::map<std::string, ucp_context_h> by_interface;
+  std::map<std::string, ucp_context_h> by_devices;
 };
 
 }  // namespace
@@ -107,10 +93,14 @@ void Ucx::check(ucs_status_t status, std::string_view action) const {
     throw ResourceError(concat("UCX could not ", action, ": ", status_string(status)));
 }
 
-ucp_context_h Ucx::context(const std::string& interface) const {
+ucp_context_h Ucx::context(const Devices& devices) const {
+  // UCX prefers RDMA where that reaches the peer.
+  std::string names = devices.interface;
+  for (const std::string& device : devices.rdma) names += "," + device;
+  const std::string families = devices.prefers_ipv6 ? "inet6,inet" : "inet,inet6";
   auto& contexts = per_process<Contexts>();
   const std::lock_guard lock(contexts.mutex);
-  ucp_context_h& context = contexts.by_interface[interface];
+  ucp_context_h& context = contexts.by_devices[concat(names, " ", families)];
   if (context != nullptr) return context;
 
   ucp_config_t* config = nullptr;
@@ -123,13 +113,15 @@ ucp_context_h Ucx::context(const std::string& interface) const {
     if (name.starts_with(prefix))
       config_modify(config, name.c_str() + prefix.size(), value.c_str());
   };
-  const std::string rdma = rdma_devices();
-  prefer("NET_DEVICES", interface + rdma);
+  prefer("NET_DEVICES", names);
+  prefer("TCP_AF_PRIO", families);
+  // Newer releases pass over bridges, though a host's only way out may be one.
+  prefer("TCP_BRIDGE_ENABLE", "y");
   // Both need a handshake between the two ends, during which a death makes UCX 1.13 abort. Over
   // TCP a rendezvous saves no copy, and the overlay looks after liveness.
-  if (rdma.empty()) prefer("RNDV_THRESH", "inf");
+  if (devices.rdma.empty()) prefer("RNDV_THRESH", "inf");
   // Over RDMA, only a send without a copy is known to have arrived.
-  prefer("ZCOPY_THRESH", concat(rdma.empty() ? zero_copy_bytes : 1));
+  prefer("ZCOPY_THRESH", concat(devices.rdma.empty() ? zero_copy_bytes : 1));
   // Otherwise UCX turns interfaces on and off as they are used, and aborts if it has no descriptor.
   prefer("ADAPTIVE_PROGRESS", "n");
   prefer("KEEPALIVE_INTERVAL", "inf");
@@ -145,7 +137,7 @@ ucp_context_h Ucx::context(const std::string& interface) const {
   params.mt_workers_shared = 1;
   const ucs_status_t status = init_version(1, least_minor_version, &params, config, &context);
   config_release(config);
-  check(status, concat("start on interface ", interface));
+  check(status, concat("start on ", names));
   return context;
 }
 

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "base/settings.hpp"
+#include "net/devices.hpp"
 
 namespace allfold::net {
 
@@ -17,8 +18,8 @@ inline constexpr std::size_t zero_copy_bytes = 1280;
 struct Ucx {
   /// Throws ResourceError: "UCX could not <action>: <reason>".
   void check(ucs_status_t status, std::string_view action) const;
-  /// This process's context for an interface. It is kept until the process ends.
-  [[nodiscard]] ucp_context_h context(const std::string& interface) const;
+  /// This process's context for the devices. It is kept until the process ends.
+  [[nodiscard]] ucp_context_h context(const Devices& devices) const;
 
   decltype(&ucp_tag_recv_nbx) tag_recv_nbx;
   decltype(&ucp_tag_send_nbx) tag_send_nbx;

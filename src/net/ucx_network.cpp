@@ -28,10 +28,10 @@ std::uint64_t weight_of(const Stamp& stamp) { return 1 + stamp.bytes / (64 << 10
 
 class UcxNetwork final : public Network {
  public:
-  UcxNetwork(const Ucx& ucx, int rank, std::uint64_t token, const std::string& interface)
+  UcxNetwork(const Ucx& ucx, int rank, std::uint64_t token, const Devices& devices)
       : rank_(rank),
         token_(token),
-        worker_(ucx, interface),
+        worker_(ucx, devices),
         listening_(worker_.receive(rank, token, inbox_)) {}
 
   [[nodiscard]] Contact contact() const override { return worker_.address(); }
@@ -222,13 +222,13 @@ class UcxNetwork final : public Network {
 
 }  // namespace
 
-std::unique_ptr<Network> make_network(int rank, std::uint64_t token, const std::string& interface,
+std::unique_ptr<Network> make_network(int rank, std::uint64_t token, const Devices& devices,
                                       const Settings& settings) {
   // UCX aborts if they run out while it starts.
   constexpr int descriptors_to_start = 16;
   require_descriptors(descriptors_to_start,
                       concat("find ", descriptors_to_start, " descriptors for UCX"));
-  return std::make_unique<UcxNetwork>(load_ucx(settings), rank, token, interface);
+  return std::make_unique<UcxNetwork>(load_ucx(settings), rank, token, devices);
 }
 
 }  // namespace allfold::net

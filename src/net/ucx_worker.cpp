@@ -28,15 +28,15 @@ struct Retired {
 
 }  // namespace
 
-UcxWorker::UcxWorker(const Ucx& ucx, const std::string& interface)
-    : ucx_(ucx), sender_(make_worker(interface)), receiver_(make_worker(interface)) {}
+UcxWorker::UcxWorker(const Ucx& ucx, const Devices& devices)
+    : ucx_(ucx), sender_(make_worker(devices)), receiver_(make_worker(devices)) {}
 
-UcxWorker::Worker UcxWorker::make_worker(const std::string& interface) const {
+UcxWorker::Worker UcxWorker::make_worker(const Devices& devices) const {
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   ucp_worker_h worker = nullptr;
-  ucx_.check(ucx_.worker_create(ucx_.context(interface), &params, &worker), "make a worker");
+  ucx_.check(ucx_.worker_create(ucx_.context(devices), &params, &worker), "make a worker");
   return {worker, ucx_.worker_destroy};
 }
 

@@ -23,7 +23,7 @@ class UcxWorker {
     bool failed = false;
   };
 
-  UcxWorker(const Ucx& ucx, const std::string& interface);
+  UcxWorker(const Ucx& ucx, const Devices& devices);
   UcxWorker(const UcxWorker&) = delete;
   UcxWorker& operator=(const UcxWorker&) = delete;
   /// Nothing can take a send back from UCX. But once its worker is gone, it moves no byte.
@@ -57,7 +57,7 @@ class UcxWorker {
 
   using Worker = std::unique_ptr<ucp_worker, decltype(Ucx::worker_destroy)>;
 
-  [[nodiscard]] Worker make_worker(const std::string& interface) const;
+  [[nodiscard]] Worker make_worker(const Devices& devices) const;
   void connect(Peer& peer, int rank);
   Operation note_start(int peer, void* request, const Worker& worker);
   void finish(void* request, Seconds limit);

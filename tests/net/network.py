@@ -81,13 +81,14 @@ class Namespaces(Hosts):
         super().__init__()
         self._as_user = os.geteuid() != 0
         self.ipv6 = ipv6
+        self._needs_own_sysfs = False
         try:
             self._switch = self._hold(["unshare", *(["-Ur"] if self._as_user else []), "-n"])
             self._ip(self._switch, "link add switch type bridge", "link set switch up")
             self._holders = [
                 self._hold([*self._enter(self._switch), "unshare", "-n"]) for _ in range(count)
             ]
-            for host, holder in enumerate(self._holders):
+            for host in range(count):
                 if dead_end:
                     self.ip(
                         host,
@@ -96,11 +97,10 @@ class Namespaces(Hosts):
                         "link set dead0 up",
                         "link set dead1 up",
                     )
-                self._ip(
-                    self._switch,
-                    f"link add port{host} type veth peer name eth0 netns {holder}",
-                    f"link set port{host} master switch up",
-                )
+                # With this index, eth0 is listed after the interfaces that a test adds.
+                port = f"port{host} netns {self._switch}"
+                self.ip(host, f"link add eth0 index 1000 type veth peer name {port}")
+                self._ip(self._switch, f"link set port{host} master switch up")
                 suffix = "/64 dev eth0 nodad" if ipv6 else "/24 dev eth0"
                 self.ip(
                     host,
@@ -141,20 +141,56 @@ class Namespaces(Hosts):
             check=True,
         )
 
-    def _wait_for_carrier(self, pid):
+    def _wait_for_carrier(self, pid, name="eth0"):
         """The kernel reports it up to a second late, and UCX passes over an interface without."""
-        command = [*self._enter(pid), "ip", "link", "show", "eth0"]
+        command = [*self._enter(pid), "ip", "link", "show", name]
         while "state UP" not in subprocess.check_output(command, text=True):
             time.sleep(0.02)
 
     def ip(self, host, *commands):
         self._ip(self._holders[host], *commands)
 
+    def add_dead_ends(self, host, interfaces):
+        """Interfaces with a carrier that lead nowhere, from a mapping of names to addresses."""
+        for name, address in interfaces.items():
+            self.ip(
+                host,
+                f"link add {name} type veth peer name x{name}",
+                f"address add {address} dev {name}{' nodad' * (':' in address)}",
+                f"link set {name} up",
+                f"link set x{name} up",
+            )
+        for name in interfaces:
+            self._wait_for_carrier(self._holders[host], name)
+
+    def move_address_to_bridge(self, host):
+        self._needs_own_sysfs = True
+        self.ip(
+            host,
+            "address flush dev eth0",
+            "link add br0 type bridge",
+            "link set eth0 master br0",
+            f"address add {self.address(host)}/24 dev br0",
+            "link set br0 up",
+        )
+        self._wait_for_carrier(self._holders[host], "br0")
+
+    def link(self, name, one, other, subnet):
+        """A cable between two hosts. Host h has the address `subnet`.(h + 1) on it."""
+        self._needs_own_sysfs = True
+        self.ip(one, f"link add {name} type veth peer name {name} netns {self._holders[other]}")
+        for host in (one, other):
+            self.ip(host, f"address add {subnet}.{host + 1}/24 dev {name}", f"link set {name} up")
+        for host in (one, other):
+            self._wait_for_carrier(self._holders[host], name)
+
     def address(self, host):
         return f"fd09::{host + 1}" if self.ipv6 else f"10.9.0.{host + 1}"
 
     def way_into(self, host):
-        return self._enter(self._holders[host]), {}
+        # UCX uses only the interfaces that /sys/class/net lists.
+        mount = ["unshare", "-m", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
+        return self._enter(self._holders[host]) + mount * self._needs_own_sysfs, {}
 
     def mpirun(self, folder, ranks_per_host):
         """Open MPI 4's command line for host 0. A script in `folder` stands in for ssh."""
@@ -216,9 +252,9 @@ class Namespaces(Hosts):
                     raise OSError(ctypes.get_errno(), "could not enter a namespace")
         self._as_user = False
 
-    def bytes_sent(self, host):
+    def bytes_sent(self, host, interface="eth0"):
         lines = Path(f"/proc/{self._holders[host]}/net/dev").read_text().splitlines()
-        return next(int(line.split()[9]) for line in lines if line.split()[0] == "eth0:")
+        return next(int(line.split()[9]) for line in lines if line.split()[0] == f"{interface}:")
 
 
 def finish(processes):

@@ -30,6 +30,10 @@ def total(comm):
     return values[0]
 
 
+def from_launcher(timeout):
+    return allfold.init(device="cpu", timeout=timeout)
+
+
 def add_up(join, timeout="60"):
     try:
         print(total(join(timeout=float(timeout))))
@@ -120,16 +124,26 @@ def on_cue(join, dtype, count):
 
 
 def through_nccl(join):
+    size, rank, unique_id = join.args
+    add_up_through_nccl(size, rank, unique_id)
+
+
+def add_up_through_nccl(size, rank, unique_id=None):
+    """Without an id, it asks the library for one."""
+
     class UniqueId(ctypes.Structure):
         _fields_ = [("bytes", ctypes.c_byte * 128)]
 
-    size, rank, unique_id = join.args
     library = ctypes.CDLL(
         str(Path(allfold._core.__file__).with_name("lib") / "allfold/libnccl.so.2")
     )
+    library.ncclGetLastError.restype = ctypes.c_char_p
     comm, values = ctypes.c_void_p(), np.full(1000, rank + 1, np.int32)
-    given = UniqueId.from_buffer_copy(bytes.fromhex(unique_id.hex()))
-    assert library.ncclCommInitRank(ctypes.byref(comm), size, given, rank) == 0
+    given = UniqueId.from_buffer_copy(bytes.fromhex(unique_id.hex())) if unique_id else UniqueId()
+    result = 0 if unique_id else library.ncclGetUniqueId(ctypes.byref(given))
+    if result or library.ncclCommInitRank(ctypes.byref(comm), size, given, rank):
+        print(library.ncclGetLastError(None).decode())
+        return
     data, count = values.ctypes.data_as(ctypes.c_void_p), ctypes.c_size_t(values.size)
     assert (
         library.ncclAllReduce(data, data, count, allfold.DataType.INT32, allfold.SUM, comm, None)

@@ -114,6 +114,27 @@ TEST_F(ProcessesAcrossHosts, AnIdOnOneHostLeavesNoThreadOrPortAndOutlivesItsMake
   EXPECT_EQ(process.join(), 0);
 }
 
+TEST_F(ProcessesAcrossHosts, SetUpWithTheIdOfAKilledMakerCanBeAborted) {
+  const auto id = shared<UniqueId>();
+  Child maker([&] {
+    *id = UniqueId::generate();
+    raise(SIGKILL);
+  });
+  ASSERT_EQ(maker.join(), -SIGKILL);
+  Communicator comm;
+  std::thread aborter;
+  expect_error<AbortedError>([&] {
+    group([&] {
+      comm = Communicator(2, 1, *id, cpu());
+      aborter = std::thread([&] {
+        sleep_for(0.2);
+        comm.abort();
+      });
+    });
+  });
+  aborter.join();
+}
+
 TEST_F(ProcessesAcrossHosts, UcxInstallsNoSignalHandlerAndLeavesNoVariable) {
   const auto handlers = [] {
     std::vector<sighandler_t> all;

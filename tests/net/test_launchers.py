@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,101 @@ def test_the_variables_of_srun(nodes, address, namespaces):
         for rank in range(4)
     ]
     assert finish(ranks) == [["10 True"]] * 4
+
+
+def start_with_rank_and_size(network, rank, host, variables="", **others):
+    """One of four ranks. `variables` may hold {host} and {local}, its host and its place there."""
+    variables = variables.format(host=host, local=rank % 2)
+    program = f"import allfold\ntry: exec({ADD_UP!r})\nexcept allfold.Error as e: print(repr(e))"
+    usual = {"WORLD_SIZE": "4", "MASTER_ADDR": "10.9.0.1", "MASTER_PORT": "29500"}
+    return network.start(
+        host,
+        [sys.executable, "-c", program],
+        RANK=str(rank),
+        **usual | dict(pair.split("=") for pair in variables.split()) | others,
+    )
+
+
+STEP = (
+    "SLURM_JOB_ID=7 SLURM_STEP_ID={host} SLURM_STEP_NUM_NODES=1 SLURM_PROCID={local} "
+    "SLURM_STEP_NUM_TASKS=2 PMIX_NAMESPACE=slurm.pmix.7.{host}"
+)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        pytest.param("", id="plain"),
+        pytest.param("LOCAL_RANK=0", id="each rank thinks itself first"),
+        pytest.param("LOCAL_WORLD_SIZE=4", id="a wrong local size"),
+        pytest.param("LOCAL_RANK={local} LOCAL_SIZE=2 CROSS_SIZE=2", id="DeepSpeed"),
+        pytest.param(STEP, id="a step on each node"),
+        pytest.param(f"{STEP} LOCAL_WORLD_SIZE=2 LOCAL_RANK={{local}}", id="torchrun in each step"),
+        pytest.param(
+            "OMPI_COMM_WORLD_RANK={local} OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE={host}",
+            id="mpirun on each node",
+        ),
+    ],
+)
+def test_rank_and_world_size_across_hosts(variables, namespaces, tmp_path):
+    network, home = namespaces(2), {"ALLFOLD_SECRET": "", "HOME": str(tmp_path)}
+    ranks = [
+        start_with_rank_and_size(network, rank, rank // 2, variables, **home) for rank in range(4)
+    ]
+    assert finish(ranks) == [["10 True"]] * 4
+
+
+def test_hosts_need_not_agree_on_having_a_local_size(namespaces):
+    network, variables = namespaces(2), ["", "LOCAL_WORLD_SIZE=2"]
+    ranks = [
+        start_with_rank_and_size(network, rank, rank // 2, variables[rank // 2])
+        for rank in range(4)
+    ]
+    assert finish(ranks) == [["10 True"]] * 4
+
+
+@pytest.mark.parametrize(
+    ("address", "writable"), [("10.9.0.1", True), ("10.9.0.2", False), ("nowhere.invalid", True)]
+)
+def test_rank_and_world_size_on_one_host_need_no_key(address, writable, namespaces, tmp_path):
+    network = namespaces(1)
+    variables = {
+        "MASTER_ADDR": address,
+        "ALLFOLD_SECRET": "",
+        "HOME": str(tmp_path) if writable else "/proc",
+    }
+    ranks = [start_with_rank_and_size(network, rank, 0, **variables) for rank in range(3)]
+    # The others have begun to look for other hosts when the last one comes.
+    time.sleep(1)
+    ranks.append(start_with_rank_and_size(network, 3, 0, **variables))
+    assert finish(ranks) == [["10 False"]] * 4
+    assert not (tmp_path / ".allfold").exists()
+
+
+def test_rank_and_world_size_with_different_keys_are_refused(namespaces, tmp_path):
+    network = namespaces(2)
+    for home in "01":
+        (tmp_path / home).mkdir()
+    ranks = [
+        start_with_rank_and_size(
+            network, rank, rank // 2, f"HOME={tmp_path}/{{host}}", ALLFOLD_SECRET=""
+        )
+        for rank in range(4)
+    ]
+    for (line,) in finish(ranks):
+        assert line.startswith("MismatchError")
+        assert "scp -p ~/.allfold/key" in line
+
+
+def test_a_timeout_says_what_kept_a_rank_from_other_hosts(namespaces):
+    program = "import net.programs as p; p.add_up(p.from_launcher, 1)"
+    job = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "10.9.0.2", "MASTER_PORT": "29500"}
+    rank = namespaces(1).start(
+        0, [sys.executable, "-c", program], ALLFOLD_SECRET="", HOME="/proc", **job
+    )
+    ((line,),) = finish([rank])
+    assert line.startswith("TimeoutError rank 0 did not arrive")
+    assert "could not make the key file" in line
 
 
 def test_two_nodes_that_are_one_host_need_no_ucx(namespaces):

@@ -176,7 +176,7 @@ def test_without_ucx_set_up_says_what_to_install(tmp_path):
 def test_a_job_on_one_host_opens_no_tcp_port_and_loads_no_ucx(namespaces):
     program = """
 import allfold, pathlib
-comm, unique_id = allfold.init(device="cpu"), allfold.get_unique_id()
+comm = allfold.init(device="cpu")
 tables = [pathlib.Path("/proc/net", name).read_text() for name in ("tcp", "tcp6")]
 print([len(table.splitlines()) - 1 for table in tables], "libuc" in open("/proc/self/maps").read())
 comm.barrier()

@@ -1,0 +1,47 @@
+// For a job whose launcher does not say whether it spans hosts. Its ranks look for each other on
+// their own host, and meanwhile this prepares the way to other hosts. Nothing here delays or fails
+// a job that turns out to be on one host, which may have no network, name server or home folder.
+#pragma once
+
+#include <future>
+#include <optional>
+#include <string>
+
+#include "control/credentials.hpp"
+#include "net/entry.hpp"
+
+namespace allfold::net {
+
+class HeadSearch {
+ public:
+  struct Result {
+    control::Credentials credentials;
+    control::Place place;
+  };
+
+  HeadSearch(control::Job job, Settings settings);
+
+  /// How to join the job across hosts, once that is known. It does not wait, unless `is_needed`,
+  /// which says that the job does span hosts; then it throws in place of returning nothing.
+  std::optional<Result> advance(bool is_needed);
+  /// What to add to a timeout if something has kept this rank from other hosts, or else nothing.
+  [[nodiscard]] std::string obstacle() const;
+
+ private:
+  std::optional<Result> search(bool is_needed);
+  std::optional<std::vector<Address>> look_up(bool waits);
+  bool was_called_from_elsewhere(const control::Job& across_hosts);
+
+  control::Job job_;
+  Settings settings_;
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point next_try_;
+  std::future<std::vector<Address>> lookup_;
+  std::optional<Head> head_;
+  /// The port of the check on secrets, while this rank has no secret and so cannot run that check.
+  std::optional<Port> port_;
+  bool was_called_ = false;
+  std::string obstacle_;
+};
+
+}  // namespace allfold::net

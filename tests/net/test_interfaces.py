@@ -1,0 +1,112 @@
+"""Hosts with many interfaces, and the variables that choose among them."""
+
+import sys
+
+import pytest
+
+from net.network import finish
+
+# Each rank sends more than this in `add_up`, and set-up far less.
+DATA_BYTES = 100_000
+
+
+def add_up(network, layout="ab", **variables):
+    return [line for (line,) in finish(network.start_ranks(layout, "add_up", **variables))]
+
+
+def add_up_under_a_launcher(network, size, **variables):
+    """One rank on each host."""
+    program = "import net.programs as p; p.add_up(p.from_launcher)"
+    job = {"WORLD_SIZE": str(size), "MASTER_ADDR": network.address(0), "MASTER_PORT": "29500"}
+    ranks = [
+        network.start(rank, [sys.executable, "-c", program], RANK=str(rank), **job | variables)
+        for rank in range(size)
+    ]
+    return [line for (line,) in finish(ranks)]
+
+
+@pytest.mark.parametrize(
+    ("ipv6", "rails"),
+    [
+        (False, {f"eth{k}": f"10.88.{k}.1/24" for k in range(1, 31)}),
+        (False, {f"rail{k}": f"{20 + k}.{k}.{k}.{k}/24" for k in range(1, 61)}),
+        (True, {f"eth{k}": f"fd88:{k}::1/64" for k in range(1, 21)}),
+        (True, {f"rail{k}": f"10.88.{k}.1/24" for k in range(1, 61)}),
+    ],
+    ids=["alike", "more than an id holds", "IPv6", "another family"],
+)
+def test_any_number_of_unreachable_interfaces_may_come_first(ipv6, rails, namespaces):
+    network = namespaces(2, ipv6=ipv6)
+    network.add_dead_ends(0, rails)
+    for host in range(2):
+        network.add_dead_ends(host, {"docker0": "172.17.0.1/16", "virbr0": "192.168.122.1/24"})
+    assert add_up(network, "aab") == ["6"] * 3
+
+
+def test_the_default_route_finds_room_in_the_id(namespaces):
+    network = namespaces(2)
+    network.add_dead_ends(0, {f"eth{k}": f"{20 + k}.{k}.{k}.{k}/24" for k in range(1, 31)})
+    network.ip(0, "route add default dev eth0")
+    assert add_up(network) == ["3"] * 2
+
+
+def test_hosts_that_meet_over_different_cables_take_the_network_that_all_share(namespaces):
+    network = namespaces(3)
+    network.link("ab", 0, 1, "10.1.0")
+    network.link("ac", 0, 2, "10.2.0")
+    assert add_up(network, "abc") == ["6"] * 3
+    assert min(network.bytes_sent(host) for host in range(3)) > DATA_BYTES
+
+
+@pytest.mark.parametrize("launch", [add_up, add_up_under_a_launcher])
+@pytest.mark.parametrize(
+    ("variables", "chosen"),
+    [
+        ({"NCCL_SOCKET_IFNAME": "eth"}, "eth0"),
+        ({"NCCL_SOCKET_IFNAME": "^lo,eth"}, "fast0"),
+        ({"GLOO_SOCKET_IFNAME": "dead0,fast0"}, "fast0"),
+        ({"NCCL_SOCKET_IFNAME": "=eth0", "ALLFOLD_INTERFACE": "fast0"}, "fast0"),
+    ],
+    ids=str,
+)
+def test_data_travels_over_the_interface_that_the_variables_choose(
+    variables, chosen, launch, namespaces
+):
+    network = namespaces(2)
+    network.link("fast0", 0, 1, "10.1.0")
+    if "GLOO_SOCKET_IFNAME" in variables:
+        for host in range(2):
+            network.add_dead_ends(host, {"dead0": f"10.{host + 2}.0.1/24"})
+    assert launch(network, "ab" if launch is add_up else 2, **variables) == ["3"] * 2
+    for host in range(2):
+        busy = [name for name in ("eth0", "fast0") if network.bytes_sent(host, name) > DATA_BYTES]
+        assert busy == [chosen]
+
+
+@pytest.mark.parametrize("family", ["AF_INET", "AF_INET6"])
+def test_data_travels_in_the_family_that_is_asked_for(family, namespaces):
+    network = namespaces(2)
+    for host in range(2):
+        network.ip(host, f"address add fd09::{host + 1}/64 dev eth0 nodad")
+    assert add_up_under_a_launcher(network, 2, NCCL_SOCKET_FAMILY=family) == ["3"] * 2
+    (counters,) = finish([network.start(1, ["cat", "/proc/net/snmp6"])])
+    sent = int(dict(map(str.split, counters))["Ip6OutOctets"])
+    assert (sent > DATA_BYTES) == (family == "AF_INET6")
+
+
+@pytest.mark.parametrize(
+    "variable", ["NCCL_SOCKET_IFNAME=ib", "GLOO_SOCKET_IFNAME=eth", "NCCL_SOCKET_FAMILY=AF_INET6"]
+)
+def test_a_variable_that_leaves_no_interface_fails_only_a_job_across_hosts(variable, namespaces):
+    network, variables = namespaces(2), dict([variable.split("=")])
+    assert add_up(network, "aa", **variables) == ["3"] * 2
+    for line in add_up(network, "ab", **variables):
+        assert line.startswith("InvalidArgumentError")
+        assert f"{variable} leaves no interface with an address; there are eth0 (10.9.0." in line
+
+
+def test_a_host_whose_address_is_on_a_bridge(namespaces):
+    network = namespaces(2)
+    for host in range(2):
+        network.move_address_to_bridge(host)
+    assert add_up(network) == ["3"] * 2
