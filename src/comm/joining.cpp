@@ -1,6 +1,7 @@
 // The three ways in which a member is set up.
 #include <algorithm>
 #include <set>
+#include <thread>
 
 #include "allfold/system.hpp"
 #include "base/failure.hpp"
@@ -106,6 +107,14 @@ void warn_if_multimem_is_forced(const Options& options) {
                                   " is not used by ranks on the CPU or on several hosts"));
 }
 
+/// A rank that has only just arrived has not yet found its way to other hosts, if there is one.
+net::Guest* await_guest(const std::function<net::Guest*(bool)>& find_guest) {
+  const Clock::time_point deadline = deadline_after(Seconds{0.3});
+  while (Clock::now() < deadline && find_guest(false) == nullptr)
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});
+  return find_guest(false);
+}
+
 /// The hub has a socket for each rank, and every process has each other one's allocator file.
 std::string descriptors_needed(int size) {
   return concat("; setting up ", size, " ranks needs up to ", 2 * size + 8,
@@ -201,7 +210,7 @@ bool Member::try_on_host(const control::Place& place,
     const bool was_left =
         (kind == ErrorKind::aborted || kind == ErrorKind::peer_lost) && !error.ranks().empty();
     const bool was_told = was_left && std::string_view{error.what()}.ends_with(moving_on);
-    if (was_left) guest = find_guest(was_told);
+    if (was_left) guest = was_told ? find_guest(true) : await_guest(find_guest);
     if (guest == nullptr) throw;
     if (was_told || (was_left && guest->ask_for_other_hosts())) return false;
     if (kind != ErrorKind::timeout) throw;

@@ -50,7 +50,14 @@ def run(cluster, tmp_path):
         (tmp_path / "add_up.py").write_text(ADD_UP)
         (tmp_path / "pass_an_id.py").write_text(PASS_AN_ID)
         (tmp_path / "job").write_text(f"#!/bin/bash\n{script}\nwait\n")
-        command = ["sbatch", "--wait", "-N2", "-n4", f"--chdir={tmp_path}", "--output=output"]
+        command = [
+            "sbatch",
+            "--wait",
+            "-N2",
+            "--ntasks-per-node=2",
+            f"--chdir={tmp_path}",
+            "--output=output",
+        ]
         command += ["--error=errors", tmp_path / "job"]
         job = cluster.start(0, command, HOME=str(tmp_path), ALLFOLD_SECRET="")
         job.wait()
