@@ -91,7 +91,7 @@ Job allfold_run_job() {
 /// script may set LOCAL_WORLD_SIZE to the size, or leave that of an outer job.
 HostCount torchrun_hosts(const Job& job) {
   const bool is_deepspeed = is_set("CROSS_SIZE") && !is_set("LOCAL_WORLD_SIZE");
-  const int local_size = count_in(is_deepspeed ? "LOCAL_SIZE" : "LOCAL_WORLD_SIZE", max_ranks);
+  const int local_size = count_in(is_deepspeed ? "LOCAL_SIZE" : "LOCAL_WORLD_SIZE", max_ranks + 1);
   if (local_size < job.launch.size) return HostCount::several;
   const bool is_believed =
       local_size == job.launch.size && (is_deepspeed || is_set("GROUP_WORLD_SIZE"));
@@ -104,7 +104,10 @@ Job torchrun_job() {
   job.hosts = torchrun_hosts(job);
   job.head = normalised(text_of("MASTER_ADDR"));
   const int port = number_of("MASTER_PORT", 0, 65'535, 0);
-  job.name = concat(job.head, " ", port, " ", spelled({"TORCHELASTIC_RUN_ID"}));
+  // torchrun's default is the same as having no id.
+  const std::string run = text_of("TORCHELASTIC_RUN_ID");
+  const bool has_run_id = !run.empty() && run != "none";
+  job.name = concat(job.head, " ", port, " ", has_run_id ? spelled({"TORCHELASTIC_RUN_ID"}) : "");
   // torchrun's agents have found each other already, and may be in several of a scheduler's jobs.
   (is_set("TORCHELASTIC_USE_AGENT_STORE") ? job.name_on_host : job.name) += scheduler_job();
   // Each agent counts its own restarts, and has a folder of its own with a random name.
@@ -112,8 +115,7 @@ Job torchrun_job() {
   const std::size_t folder_end = error_file.rfind("/attempt_");
   job.name_on_host += spelled({"TORCHELASTIC_RESTART_COUNT"});
   if (folder_end != error_file.npos) job.name_on_host += error_file.substr(0, folder_end);
-  const std::string run = text_of("TORCHELASTIC_RUN_ID");
-  if (port == 0 && (run.empty() || run == "none")) {
+  if (port == 0 && !has_run_id) {
     job.missing_name =
         "beside RANK and WORLD_SIZE, set MASTER_PORT to a port that no other job uses";
   }
@@ -252,7 +254,8 @@ void add_outer_job(Job& job) {
   job.name_on_host += outer->name_on_host;
   job.missing_name.clear();
   job.name_is_secret = outer->name_is_secret;
-  if (job.hosts == HostCount::unknown) job.hosts = outer->hosts;
+  // One node's tasks may still have a network namespace each.
+  if (job.hosts == HostCount::unknown && !is_on_one_host) job.hosts = outer->hosts;
   if (job.head.empty()) job.head = outer->head;
 }
 

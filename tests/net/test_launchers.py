@@ -44,10 +44,11 @@ def test_the_variables_of_srun(nodes, address, namespaces):
     assert finish(ranks) == [["10 True"]] * 4
 
 
-def start_with_rank_and_size(network, rank, host, variables="", **others):
+def start_with_rank_and_size(network, rank, host, variables="", timeout=60, **others):
     """One of four ranks. `variables` may hold {host} and {local}, its host and its place there."""
     variables = variables.format(host=host, local=rank % 2)
-    program = f"import allfold\ntry: exec({ADD_UP!r})\nexcept allfold.Error as e: print(repr(e))"
+    add_up = ADD_UP.replace("timeout=20", f"timeout={timeout}")
+    program = f"import allfold\ntry: exec({add_up!r})\nexcept allfold.Error as e: print(repr(e))"
     usual = {"WORLD_SIZE": "4", "MASTER_ADDR": "10.9.0.1", "MASTER_PORT": "29500"}
     return network.start(
         host,
@@ -61,6 +62,7 @@ STEP = (
     "SLURM_JOB_ID=7 SLURM_STEP_ID={host} SLURM_STEP_NUM_NODES=1 SLURM_PROCID={local} "
     "SLURM_STEP_NUM_TASKS=2 PMIX_NAMESPACE=slurm.pmix.7.{host}"
 )
+WHOLE_STEP = "SLURM_JOB_ID=7 SLURM_STEP_NUM_NODES=1 SLURM_PROCID={local} SLURM_STEP_NUM_TASKS=4"
 
 
 @pytest.mark.parametrize(
@@ -71,6 +73,9 @@ STEP = (
         pytest.param("LOCAL_WORLD_SIZE=4", id="a wrong local size"),
         pytest.param("LOCAL_RANK={local} LOCAL_SIZE=2 CROSS_SIZE=2", id="DeepSpeed"),
         pytest.param(STEP, id="a step on each node"),
+        pytest.param(
+            f"{WHOLE_STEP} SLURM_STEP_ID=0", id="one node's tasks in separate network namespaces"
+        ),
         pytest.param(f"{STEP} LOCAL_WORLD_SIZE=2 LOCAL_RANK={{local}}", id="torchrun in each step"),
         pytest.param(
             "OMPI_COMM_WORLD_RANK={local} OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE={host}",
@@ -86,8 +91,8 @@ def test_rank_and_world_size_across_hosts(variables, namespaces, tmp_path):
     assert finish(ranks) == [["10 True"]] * 4
 
 
-def test_hosts_need_not_agree_on_having_a_local_size(namespaces):
-    network, variables = namespaces(2), ["", "LOCAL_WORLD_SIZE=2"]
+def test_a_host_under_torchrun_joins_one_with_plain_variables(namespaces):
+    network, variables = namespaces(2), ["", "LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none"]
     ranks = [
         start_with_rank_and_size(network, rank, rank // 2, variables[rank // 2])
         for rank in range(4)
@@ -126,6 +131,21 @@ def test_rank_and_world_size_with_different_keys_are_refused(namespaces, tmp_pat
     for (line,) in finish(ranks):
         assert line.startswith("MismatchError")
         assert "scp -p ~/.allfold/key" in line
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [f"{WHOLE_STEP} SLURM_STEP_ID={{host}}", "SLURM_JOB_ID={host}", "MASTER_PORT=2950{host}"],
+    ids=["steps", "jobs", "ports"],
+)
+def test_halves_of_two_jobs_on_two_hosts_do_not_merge(variables, namespaces):
+    network = namespaces(2)
+    ranks = [
+        start_with_rank_and_size(network, rank, rank // 2, variables, timeout=2)
+        for rank in range(4)
+    ]
+    for (line,) in finish(ranks):
+        assert line.startswith("TimeoutError")
 
 
 def test_a_timeout_says_what_kept_a_rank_from_other_hosts(namespaces):
