@@ -148,7 +148,9 @@ std::uint16_t port_for(const UniqueId& id) {
 }
 
 bool is_loopback_only(const Settings& settings) {
-  return allowed_interfaces(settings).is_loopback_only();
+  const bool has_list = !settings.interface.empty() || !settings.nccl_socket_ifname.empty() ||
+                        !settings.gloo_socket_ifname.empty();
+  return has_list && allowed_interfaces(settings).is_loopback_only();
 }
 
 std::uint16_t open_meeting(const UniqueId& id, std::uint16_t port, const Settings& settings) {
