@@ -20,6 +20,16 @@ Settings settings_with(const Variables& variables) {
   return read_settings();
 }
 
+/// In a process of its own, since each prints a warning only once.
+void expect_warning(const std::function<void()>& call, const std::vector<std::string>& parts) {
+  Child process([&] {
+    testing::internal::CaptureStderr();
+    call();
+    expect_mentions(testing::internal::GetCapturedStderr(), parts);
+  });
+  EXPECT_EQ(process.join(), 0);
+}
+
 net::Address address(const std::string& text) { return net::resolve(text, true).at(0); }
 
 net::AllowedInterfaces allowed_by(const Variables& variables) {
@@ -96,9 +106,8 @@ TEST(RdmaDevices, FollowNcclsVariables) {
   EXPECT_EQ(allowed("NCCL_IB_HCA", "^=mlx5_1"), "irdma0:1 mlx5_10:1");
   EXPECT_EQ(allowed("NCCL_IB_DISABLE", "0"), "irdma0:1 mlx5_10:1 mlx5_1:1 mlx5_1:2");
   for (const char* yes : {"1", "2", "True"}) EXPECT_EQ(allowed("NCCL_IB_DISABLE", yes), "");
-  testing::internal::CaptureStderr();
-  EXPECT_EQ(allowed("NCCL_IB_HCA", "mlx4"), "");
-  expect_mentions(testing::internal::GetCapturedStderr(), {"NCCL_IB_HCA=mlx4", "TCP", "irdma0:1"});
+  expect_warning([&] { EXPECT_EQ(allowed("NCCL_IB_HCA", "mlx4"), ""); },
+                 {"NCCL_IB_HCA=mlx4", "TCP", "irdma0:1"});
   fs::remove_all(folder);
 }
 
@@ -111,10 +120,11 @@ TEST(NcclsVariables, DisablePeerAccessUnlessOursSaysOtherwise) {
 
 TEST(NcclsVariables, WithABadValueAreIgnoredWithAWarning) {
   for (const char* name : {"NCCL_SOCKET_FAMILY", "NCCL_IB_DISABLE", "NCCL_P2P_DISABLE"}) {
-    testing::internal::CaptureStderr();
-    settings_with({{name, "maybe"}});
-    expect_mentions(testing::internal::GetCapturedStderr(),
-                    {std::string{name} + "=maybe is ignored"});
+    expect_warning(
+        [&] {
+          settings_with({{name, "maybe"}});
+        },
+        {std::string{name} + "=maybe is ignored"});
   }
 }
 
