@@ -15,10 +15,18 @@ void close_standard_descriptors() {
 
 TEST_F(ProcessesAcrossHosts, NoSocketTakesAStandardDescriptorThatWasClosedBeforeOrAfterSetUp) {
   for (const bool before : {true, false}) {
+    const auto ready = shared<std::atomic<int>>();
     Child job([&] {
       if (before) close_standard_descriptors();
       on_hosts("abcc", [&](Communicator& comm) {
         if (!before) close_standard_descriptors();
+        // Until the library has noticed the gaps, UCX could fill one with a peer's connection.
+        wait_until([] {
+          return std::ranges::all_of(std::array{0, 1, 2},
+                                     [](int fd) { return fcntl(fd, F_GETFD) >= 0; });
+        });
+        ++*ready;
+        wait_until([&] { return ready->load() == comm.size(); });
         exercise_everything(comm, {1000});
         for (const int fd : {0, 1, 2}) EXPECT_NE(fcntl(fd, F_GETFL) & O_PATH, 0);
       });
