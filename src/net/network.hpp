@@ -9,6 +9,7 @@
 #include "allfold/system.hpp"
 #include "base/clock.hpp"
 #include "base/settings.hpp"
+#include "net/devices.hpp"
 #include "net/wires.hpp"
 
 namespace allfold::net {
@@ -40,7 +41,7 @@ bool built();
 // These load UCX, or throw ResourceError that says what to install.
 
 UcxInfo describe_ucx();
-std::unique_ptr<Network> make_network(int rank, std::uint64_t token, const std::string& interface,
+std::unique_ptr<Network> make_network(int rank, std::uint64_t token, const Devices& devices,
                                       const Settings& settings);
 
 }  // namespace allfold::net

@@ -18,8 +18,7 @@ bool built() { return false; }
 UcxInfo describe_ucx() { refuse_without_ucx(); }
 
 std::unique_ptr<Network> make_network(int /*rank*/, std::uint64_t /*token*/,
-                                      const std::string& /*interface*/,
-                                      const Settings& /*settings*/) {
+                                      const Devices& /*devices*/, const Settings& /*settings*/) {
   refuse_without_ucx();
 }
 
