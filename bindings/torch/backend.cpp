@@ -32,6 +32,8 @@ WorkPtr Backend::run(Operation operation, Prepare prepare) {
   at::RecordFunction range(at::RecordScope::USER_SCOPE);
   if (range.isActive() && !operation.async) {
     const std::vector<c10::IValue> inputs(operation.inputs.begin(), operation.inputs.end());
+    // Gloo runs every call on a thread, so profiles show each as asynchronous.
+    if (is_gloo_) range._setAsync();
     range.before(operation.title(), &inputs);
   }
   return in_batch([&]() -> WorkPtr {

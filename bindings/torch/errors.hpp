@@ -31,6 +31,12 @@ inline std::string explain_length_check(const Error& error) {
   return c10::str("; all_reduce(N", call, ") begins a coalesced operation of N tensors");
 }
 
+/// Programs that were written for Gloo search an error for the word.
+inline const char* explain_timeout(const Error& error) {
+  if (error.kind() != ErrorKind::timeout) return "";
+  return "; the timeout comes from PyTorch, not from ALLFOLD_TIMEOUT";
+}
+
 /// Allfold's errors become `DistBackendError`, with `note` behind their text. Others, and null,
 /// stay as they are.
 inline std::exception_ptr translate(const std::exception_ptr& thrown,
@@ -38,8 +44,8 @@ inline std::exception_ptr translate(const std::exception_ptr& thrown,
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    return std::make_exception_ptr(c10::DistBackendError(
-        c10::str("allfold: ", error.what(), explain_length_check(error), note)));
+    return std::make_exception_ptr(c10::DistBackendError(c10::str(
+        "allfold: ", error.what(), explain_length_check(error), explain_timeout(error), note)));
   } catch (...) {
   }
   return thrown;
