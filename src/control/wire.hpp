@@ -16,7 +16,7 @@
 namespace allfold::control {
 
 /// Changes whenever ranks of different releases could no longer work together.
-inline constexpr std::uint64_t protocol_version = 3;
+inline constexpr std::uint64_t protocol_version = 4;
 
 inline constexpr std::size_t max_data_bytes = 16 << 10;
 inline constexpr std::size_t max_message_bytes = 20 << 10;
