@@ -79,6 +79,8 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   allfold_choose_architectures()
 endif()
 enable_language(CUDA)
+# Or another toolkit's runtime in /usr/local/lib would be taken for that of this nvcc.
+list(PREPEND CMAKE_LIBRARY_PATH ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
 find_package(CUDAToolkit REQUIRED)
 set(ALLFOLD_HAS_CUDA ON)
 message(STATUS "Building with CUDA ${CUDAToolkit_VERSION} for ${CMAKE_CUDA_ARCHITECTURES}")
