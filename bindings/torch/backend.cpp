@@ -12,6 +12,7 @@ int Backend::checked_rank(const char* name, std::int64_t rank) const {
 
 template <class Issue>
 WorkPtr Backend::in_batch(const Issue& issue) {
+  survive_exit();
   translating([&] { owner_.check(); });
   try {
     WorkPtr work = issue();
@@ -54,15 +55,18 @@ WorkPtr Backend::run_on_host(const Operation& operation, Prepare prepare) {
   const bool is_urgent = !operation.async || collectives_->communicator().error();
   if (is_urgent && collectives_->try_run(staging, calls, operation.timeout)) {
     entry.finish();
-    return nullptr;
+    if (!is_gloo_) return nullptr;
+    const auto done =
+        c10::make_intrusive<CollectiveWork>(rank_, operation, Staging(c10::kCPU), nullptr);
+    done->end(nullptr);
+    return done;
   }
   const auto work =
       c10::make_intrusive<CollectiveWork>(rank_, operation, std::move(staging), std::move(calls));
   work->record = entry;
   collectives_->push(work);
-  if (operation.async) return work;
-  work->wait(kNoTimeout);
-  return nullptr;
+  if (!operation.async) work->wait(kNoTimeout);
+  return operation.async || is_gloo_ ? work : nullptr;
 }
 
 FlightRecord Backend::record(const Operation& operation) {

@@ -101,7 +101,7 @@ class Backend final : public c10d::Backend, GlooLayout {
   /// Gloo moves a GPU's tensors through the host, so its ranks may differ in where theirs are.
   [[nodiscard]] bool is_on_gpu(c10::Device device) const { return device.is_cuda() && !is_gloo_; }
 
-  /// Null, unless the operation is asynchronous.
+  /// Null for a blocking operation, except under the name of Gloo, which always gives a work.
   WorkPtr run(Operation operation, Prepare prepare);
   WorkPtr run_on_host(const Operation& operation, Prepare prepare);
   WorkPtr transfer(c10d::OpType type, Tensors& tensors, int peer, int tag);

@@ -1,5 +1,7 @@
 #include "background.hpp"
 
+#include <Python.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -26,7 +28,7 @@ using Task = std::function<void()>;
 
 constexpr std::chrono::seconds patience{1};
 
-[[noreturn]] void sleep_for_ever(void* /*unused*/ = nullptr) {
+[[noreturn]] void sleep_for_ever() {
   for (;;) pause();
 }
 
@@ -35,7 +37,10 @@ constexpr std::chrono::seconds patience{1};
 /// instead. glibc runs a handler that is not on the stack before it unwinds any frame.
 class SleepInsteadOfExit {
  public:
-  SleepInsteadOfExit() { _pthread_cleanup_push(handler_.get(), sleep_for_ever, nullptr); }
+  SleepInsteadOfExit() {
+    _pthread_cleanup_push(
+        handler_.get(), [](void*) { stop_if_exited(); }, nullptr);
+  }
   SleepInsteadOfExit(const SleepInsteadOfExit&) = delete;
   SleepInsteadOfExit& operator=(const SleepInsteadOfExit&) = delete;
   ~SleepInsteadOfExit() { _pthread_cleanup_pop(handler_.get(), 0); }
@@ -71,13 +76,14 @@ class Pool {
   [[nodiscard]] bool is_exiting() const { return is_exiting_; }
 
   void stop_if_exited() const {
-    if (has_exited_ && std::this_thread::get_id() != exiting_thread_) sleep_for_ever();
+    if (!has_exited_ || std::this_thread::get_id() == exiting_thread_) return;
+    if (Py_IsInitialized() == 0 || PyGILState_Check() == 0) sleep_for_ever();
   }
 
  private:
   void serve() {
     pthread_setname_np(pthread_self(), "allfold-torch");
-    const SleepInsteadOfExit guard;
+    survive_exit();
     for (std::unique_lock lock(mutex_);;) {
       ++idle_;
       posted_.wait_for(lock, patience, [this] { return !tasks_.empty(); });
@@ -125,6 +131,12 @@ std::jthread start_watchdog(Task give_up) {
 }
 
 void prepare_for_exit() { per_process<Pool>().prepare_for_exit(); }
+
+void survive_exit() {
+  // The first thread is the one that exits.
+  thread_local const auto guard =
+      syscall(SYS_gettid) == getpid() ? nullptr : std::make_unique<SleepInsteadOfExit>();
+}
 
 bool is_exiting() { return per_process<Pool>().is_exiting(); }
 

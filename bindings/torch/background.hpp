@@ -41,10 +41,12 @@ std::jthread start_watchdog(std::function<void()> give_up);
 /// Python has run its exit handlers, and is about to end every thread that asks for the GIL. This
 /// gives running tasks a moment to finish. Call it without the GIL.
 void prepare_for_exit();
+/// Keeps this thread from crashing the process if Python ends it inside one of PyTorch's calls.
+void survive_exit();
 /// Whether `prepare_for_exit` has begun.
 bool is_exiting();
-/// Once `prepare_for_exit` has returned, this never does, except on the thread that is exiting. It
-/// belongs between a wait and anything that may touch Python.
+/// Once `prepare_for_exit` has returned, this never does, except on the thread that is exiting or
+/// holds the GIL. It belongs between a wait and anything that may touch Python.
 void stop_if_exited();
 
 }  // namespace allfold::pytorch

@@ -22,7 +22,14 @@ void CollectiveWork::poll() {
 
 std::shared_ptr<Reservation> CollectiveWork::expect_callbacks() {
   poll();
-  return std::make_shared<Reservation>(queue_.lock(), Reservation::For::any_callback);
+  return std::make_shared<Reservation>(std::vector{queue_});
+}
+
+void CollectiveWork::let_go_first() {
+  const auto queue = queue_.lock();
+  if (!queue) return;
+  CollectiveQueue::Lock lock(queue->shared_.mutex);
+  if (position_) queue->move_caller_behind(*position_);
 }
 
 CollectiveQueue::CollectiveQueue(Communicator comm, c10::intrusive_ptr<c10d::Store> store,
@@ -33,6 +40,7 @@ bool CollectiveQueue::try_run(Staging& staging, const Calls& calls, Milliseconds
   Lock lock(shared_.mutex);
   if (running_ || !entries_.empty() || failure_ || Reservation::current != nullptr) return false;
   latest_ticket_ = ++shared_.tickets;
+  Reservation::without_home = 0;
   start(timeout, true);
   lock.unlock();
   std::exception_ptr failure;
@@ -56,8 +64,7 @@ void CollectiveQueue::push(const c10::intrusive_ptr<CollectiveWork>& work) {
   if (!comm_) throw destroyed_error();
   if (const std::optional<Error> error = comm_.error(); error && !work->is_blocking_)
     error->raise();
-  const std::optional<QueuePosition> position = position_for_caller();
-  if (!position) {
+  if (!insert(work)) {
     lock.unlock();
     const auto failure = std::make_exception_ptr(UsageError(c10::str(
         "a future's callback on rank ", comm_.rank(),
@@ -67,8 +74,6 @@ void CollectiveQueue::push(const c10::intrusive_ptr<CollectiveWork>& work) {
     std::rethrow_exception(failure);
   }
   work->queue_ = weak_from_this();
-  work->is_from_callback_ = Reservation::current != nullptr;
-  work->position_ = entries_.insert(*position, {work, nullptr});
   ++pending_;
   if (work->is_blocking_) return;
   changed_.notify_all();
@@ -142,15 +147,7 @@ void CollectiveQueue::use_timeout() {
 
 void CollectiveQueue::wait(CollectiveWork& work, Milliseconds limit, Lock& lock) {
   mark_awaited(work);
-  // A callback that waits for a later collective lets that go first, on every rank alike.
-  for (Reservation* own = Reservation::current; own != nullptr; own = own->outer_) {
-    const Reservation::Place* place = own->place_in(*this);
-    if (place == nullptr || !work.position_) continue;
-    const auto is_work = [&](const QueueEntry& entry) { return entry.work.get() == &work; };
-    if (std::none_of(place->position, entries_.end(), is_work)) continue;
-    entries_.splice(std::next(*work.position_), entries_, place->position);
-    changed_.notify_all();
-  }
+  if (work.position_) move_caller_behind(*work.position_);
   const bool is_limited = limit > Milliseconds::zero();
   const Clock::time_point start = Clock::now();
   while (!work.has_ended()) {
@@ -166,7 +163,7 @@ void CollectiveQueue::wait(CollectiveWork& work, Milliseconds limit, Lock& lock)
       call_for_thread(lock);
       lock.lock();
     } else {
-      changed_.wait_for(lock, std::min(left, no_timeout));
+      work.ended_.wait_for(lock, std::min(left, is_exiting() ? Seconds{0.01} : no_timeout));
     }
   }
 }
@@ -176,6 +173,7 @@ bool CollectiveQueue::run_next(Lock& lock) {
   c10::intrusive_ptr<CollectiveWork> work = entries_.front().work;
   const bool is_first_of_callbacks =
       work->is_from_callback_ && !std::exchange(callbacks_make_calls_, true);
+  const std::optional<std::uint64_t> label = label_to_check(*work);
   const std::uint64_t index = started_;
   start(work->timeout_, awaited_ > 0);
   stall_ = {};
@@ -183,6 +181,7 @@ bool CollectiveQueue::run_next(Lock& lock) {
   lock.unlock();
   try {
     if (!failure && is_first_of_callbacks) check_that_nobody_passed(index);
+    if (!failure && label) check_label(*label);
   } catch (...) {
     fail(failure = std::current_exception());
   }
@@ -198,6 +197,7 @@ bool CollectiveQueue::run_next(Lock& lock) {
   awaited_ -= work->is_awaited_ ? 1 : 0;
   running_.reset();
   lock.unlock();
+  work->ended_.notify_all();
   changed_.notify_all();
   // Letting go of a tensor may take the GIL.
   stop_if_exited();

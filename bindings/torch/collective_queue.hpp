@@ -12,6 +12,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
@@ -26,6 +27,8 @@ class CollectiveWork;
 struct QueueEntry {
   c10::intrusive_ptr<CollectiveWork> work;
   Reservation* reservation;
+  /// Orders it among all that the process has made.
+  std::uint64_t ticket;
 };
 
 using QueuePosition = std::list<QueueEntry>::iterator;
@@ -39,6 +42,8 @@ class CollectiveWork final : public HostWork {
         is_blocking_(!operation.async) {}
 
   [[nodiscard]] const std::weak_ptr<CollectiveQueue>& queue() const { return queue_; }
+  /// If this thread is in a callback, the rest of that comes after this collective.
+  void let_go_first();
 
  private:
   friend class CollectiveQueue;
@@ -51,30 +56,39 @@ class CollectiveWork final : public HostWork {
   Milliseconds timeout_;
   bool is_blocking_;
   bool is_from_callback_ = false;
+  /// From a callback of another group's future: that group.
+  std::weak_ptr<CollectiveQueue> leader_;
+  /// From a callback with no place: what the other ranks' callbacks must agree on.
+  std::optional<std::uint64_t> label_;
   bool is_awaited_ = false;
   std::weak_ptr<CollectiveQueue> queue_;
   /// Until it has run.
   std::optional<QueuePosition> position_;
+  std::condition_variable ended_;
 };
 
 /// A place for the collectives of a callback. Nothing behind it runs until the callback returns.
 class Reservation {
  public:
-  /// `any_callback` is for those of a future that were attached unseen, in C++. It gives way to a
-  /// callback that has a reservation of its own.
-  enum class For : bool { one_callback, any_callback };
   /// Whether the thread that leaves may itself run the collectives behind.
   enum class Then : bool { return_at_once, serve };
 
-  Reservation(const std::shared_ptr<CollectiveQueue>& queue, For purpose);
+  /// `homes` are the queues whose collectives the callback's future waits for. If it has none, the
+  /// callback may come at any time, so nothing waits for it and its collectives are checked
+  /// instead.
+  explicit Reservation(std::vector<std::weak_ptr<CollectiveQueue>> homes);
   Reservation(const Reservation&) = delete;
   Reservation& operator=(const Reservation&) = delete;
-  ~Reservation() { close(Then::return_at_once); }
+  ~Reservation();
+
+  [[nodiscard]] static bool is_in_callback() { return current != nullptr; }
 
   /// The callback starts on this thread.
   void enter();
   /// It has returned.
   void leave(Then then);
+  /// If this thread is in another callback, the rest of that comes after this one.
+  void let_go_first();
 
  private:
   friend class CollectiveQueue;
@@ -90,12 +104,12 @@ class Reservation {
   [[nodiscard]] std::chrono::nanoseconds cpu_time() const;
 
   static inline thread_local Reservation* current = nullptr;
+  /// How many this thread has made with no home since its latest collective.
+  static inline thread_local std::uint64_t without_home = 0;
 
   Owner owner_;
-  const For purpose_;
-  /// That of the future.
-  const std::weak_ptr<CollectiveQueue> home_;
-  /// Orders it among all of the process's collectives.
+  const std::vector<std::weak_ptr<CollectiveQueue>> homes_;
+  const std::uint64_t label_ = homes_.empty() ? ++without_home : 0;
   std::uint64_t ticket_ = 0;
   std::vector<Place> places_;
   Reservation* outer_ = nullptr;
@@ -145,7 +159,10 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   };
 
   // All of these need the lock.
-  [[nodiscard]] std::optional<QueuePosition> position_for_caller();
+  [[nodiscard]] QueuePosition position_for(std::uint64_t ticket);
+  bool insert(const c10::intrusive_ptr<CollectiveWork>& work);
+  void move_caller_behind(QueuePosition position);
+  std::optional<std::uint64_t> label_to_check(const CollectiveWork& work);
   void follow(CollectiveQueue& leader);
   void wait(CollectiveWork& work, Milliseconds limit, Lock& lock);
   void mark_awaited(CollectiveWork& work);
@@ -160,6 +177,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   void serve();
   void execute(Staging& staging, const Calls& calls, bool is_blocking);
   void fail(const std::exception_ptr& failure);
+  void check_label(std::uint64_t label);
   bool agree_to_pass(std::uint64_t index) const;
   void check_that_nobody_passed(std::uint64_t index) const;
 
@@ -177,8 +195,12 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   bool has_thread_ = false;
   bool callbacks_make_calls_ = false;
   Stall stall_;
+  /// A callback that sleeps this long may be waiting for what it holds up. It shortens each time.
+  Seconds longest_sleep_{1};
   /// The queues of other groups, on which callbacks of this one have made collectives.
-  std::vector<std::weak_ptr<CollectiveQueue>> followers_;
+  std::set<std::weak_ptr<CollectiveQueue>, std::owner_less<>> followers_;
+  /// Those that this one follows, once all ranks are known to.
+  std::set<std::weak_ptr<CollectiveQueue>, std::owner_less<>> leaders_;
   Milliseconds timeout_;
   Seconds timeout_in_use_{};
   /// The first failure that the communicator does not know by its cause.

@@ -105,11 +105,14 @@ Calls exchange_pieces(Staging& staging, at::TensorList input, Counts sent, at::T
   };
 }
 
-/// The calls that `prepare` gives for each index, as one group. Ranks that differ in `length` get a
+/// The calls that `prepare` gives for each input, as one group. Ranks that differ in how many get a
 /// mismatch, and do not take each other's later calls for the rest.
 template <class PrepareOne>
-Calls coalesce(Staging& staging, std::size_t length, const PrepareOne& prepare) {
+Calls coalesce(Staging& staging, at::TensorList inputs, at::TensorList outputs,
+               const PrepareOne& prepare) {
+  const std::size_t length = inputs.size();
   if (length == 1) return prepare(0);
+  staging.separate_calls(length, inputs, outputs);
   std::vector<Calls> parts;
   parts.reserve(length);
   for (std::size_t i = 0; i < length; ++i) parts.push_back(prepare(i));
@@ -122,10 +125,9 @@ Calls coalesce(Staging& staging, std::size_t length, const PrepareOne& prepare) 
   };
 }
 
-std::size_t number_of_pairs(at::TensorList inputs, at::TensorList outputs) {
+void need_pairs(at::TensorList inputs, at::TensorList outputs) {
   if (inputs.size() != outputs.size())
     refuse("there are ", inputs.size(), " inputs, but ", outputs.size(), " outputs");
-  return inputs.size();
 }
 
 }  // namespace
@@ -141,7 +143,7 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
   return run(operation(OpType::ALLREDUCE_COALESCED, "all_reduce", tensors, tensors, options),
              [&](Staging& staging) {
-               return coalesce(staging, tensors.size(), [&](std::size_t i) {
+               return coalesce(staging, tensors, {}, [&](std::size_t i) {
                  return reduce_to_all(staging, tensors[i], options.reduceOp);
                });
              });
@@ -189,7 +191,8 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
                                                  const c10d::ReduceScatterOptions& options) {
   return run(operation(OpType::COALESCED, "reduce_scatter", inputs, outputs, options),
              [&](Staging& staging) {
-               return coalesce(staging, number_of_pairs(inputs, outputs), [&](std::size_t i) {
+               need_pairs(inputs, outputs);
+               return coalesce(staging, inputs, outputs, [&](std::size_t i) {
                  return reduce_and_scatter(staging, rank_, inputs[i], outputs[i], options.reduceOp);
                });
              });
@@ -240,7 +243,7 @@ WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
                  if (counts_of(list) != counts_of(inputs))
                    refuse("a list of outputs differs in its sizes from the inputs");
                }
-               return coalesce(staging, inputs.size(), [&](std::size_t i) {
+               return coalesce(staging, inputs, all, [&](std::size_t i) {
                  Tensors pieces;
                  for (const Tensors& list : outputs) pieces.push_back(list[i]);
                  return gather_to_all(staging, rank_, inputs[i], pieces);
@@ -252,7 +255,8 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
                                                  const c10d::AllgatherOptions& options) {
   return run(operation(OpType::COALESCED, "all_gather", inputs, outputs, options),
              [&](Staging& staging) {
-               return coalesce(staging, number_of_pairs(inputs, outputs), [&](std::size_t i) {
+               need_pairs(inputs, outputs);
+               return coalesce(staging, inputs, outputs, [&](std::size_t i) {
                  return gather_to_all(staging, rank_, inputs[i], outputs[i]);
                });
              });

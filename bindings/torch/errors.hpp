@@ -4,7 +4,6 @@
 #include <c10/util/Exception.h>
 #include <c10/util/StringUtil.h>
 
-#include <cstring>
 #include <exception>
 #include <string>
 
@@ -24,11 +23,22 @@ inline UsageError destroyed_error() { return UsageError("this process group has 
 inline constexpr DataType length_check_type = DataType::uint16;
 inline constexpr Op length_check_op = Op::bit_xor;
 
-inline std::string explain_length_check(const Error& error) {
-  const std::string call = c10::str(" × ", name(length_check_type), ", ", name(length_check_op));
-  if (error.kind() != ErrorKind::mismatch || std::strstr(error.what(), call.c_str()) == nullptr)
-    return {};
-  return c10::str("; all_reduce(N", call, ") begins a coalesced operation of N tensors");
+/// The call that comes before a callback's collective, where the ranks' order is in doubt.
+inline constexpr DataType order_check_type = DataType::uint64;
+inline constexpr Op order_check_op = Op::bit_or;
+
+/// A mismatch may name one of those, which the program never made.
+inline std::string explain_checks(const Error& error) {
+  if (error.kind() != ErrorKind::mismatch) return {};
+  const std::string_view text = error.what();
+  const std::string length = c10::str(" × ", name(length_check_type), ", ", name(length_check_op));
+  if (text.find(length) != text.npos)
+    return c10::str("; all_reduce(N", length, ") begins a coalesced operation of N tensors");
+  const std::string order =
+      c10::str("(2 × ", name(order_check_type), ", ", name(order_check_op), ")");
+  if (text.find(order) == text.npos) return {};
+  return c10::str("; all_reduce", order, " begins a collective that a future's callback made, so ",
+                  "the ranks differ in the order of their calls; wait for the callback first");
 }
 
 /// Programs that were written for Gloo search an error for the word.
@@ -44,8 +54,8 @@ inline std::exception_ptr translate(const std::exception_ptr& thrown,
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    return std::make_exception_ptr(c10::DistBackendError(c10::str(
-        "allfold: ", error.what(), explain_length_check(error), explain_timeout(error), note)));
+    return std::make_exception_ptr(c10::DistBackendError(
+        c10::str("allfold: ", error.what(), explain_checks(error), explain_timeout(error), note)));
   } catch (...) {
   }
   return thrown;

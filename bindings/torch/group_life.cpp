@@ -38,7 +38,7 @@ Backend::Backend(StorePtr store, int rank, int size, Milliseconds timeout, const
 Backend::~Backend() {
   if (!owner_.is_this_process()) {
     // The parent's threads may have held their locks at the fork.
-    static_cast<void>(new std::tuple(collectives_, messages_, gpu_, allocator_));
+    static_cast<void>(new (std::nothrow) std::tuple(collectives_, messages_, gpu_, allocator_));
     return;
   }
   try {

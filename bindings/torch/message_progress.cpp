@@ -131,7 +131,11 @@ void TagMatcher::time_out(const MessageWork& work) {
 
 void TagMatcher::wait(MessageWork& work, Milliseconds limit) {
   ++waiters_;
-  const auto leave = c10::make_scope_exit([&] { --waiters_; });
+  bool needs_message = false;
+  const auto leave = c10::make_scope_exit([&] {
+    --waiters_;
+    if (needs_message) --waiters_for_receives_;
+  });
   std::optional<Seconds> since;
   for (BackOff back_off(Milliseconds{1}, Milliseconds{1});;) {
     const bool moved = progress();
@@ -144,6 +148,7 @@ void TagMatcher::wait(MessageWork& work, Milliseconds limit) {
       time_out(work);
     }
     const std::optional<Request> request = work.request_;
+    if (!request && !std::exchange(needs_message, true)) ++waiters_for_receives_;
     lock.unlock();
     if (moved) {
       back_off.reset();
@@ -171,6 +176,7 @@ void TagMatcher::serve() {
     if (is_needed) {
       last_needed = Clock::now();
     } else if (is_exiting() || is_closed_ || Clock::now() - last_needed > time_idle) {
+      if (is_destroyed_when_done_) free_communicator();
       has_thread_ = false;
       return;
     }
@@ -195,24 +201,32 @@ void TagMatcher::close() {
 }
 
 void TagMatcher::destroy() {
+  constexpr std::chrono::seconds patience{3};
+  const Clock::time_point start = Clock::now();
   for (;;) {
     MessagePtr pending;
     Lock lock(mutex_);
     for (const int rank : active_) {
       const Peer& peer = peers_[rank];
+      if (peer.incoming && peer.incoming->work) pending = peer.incoming->work;
       if (!pending && !peer.sends.empty()) pending = peer.sends.back();
-      if (!pending && peer.incoming) pending = peer.incoming->work;
     }
-    if (pending) {
-      lock.unlock();
-      wait(*pending, {});
-      continue;
+    if (!pending) return free_communicator();
+    const auto left = std::chrono::ceil<Milliseconds>(patience - (Clock::now() - start));
+    if (pending->is_send_ && left <= Milliseconds::zero()) {
+      is_destroyed_when_done_ = true;
+      return call_for_thread(lock);
     }
-    // What is still coming in has no receive, and its sender may be stopped.
-    if (is_moving_data()) comm_.abort();
-    if (!failure_) failure_ = std::make_exception_ptr(destroyed_error());
-    return comm_.destroy();
+    lock.unlock();
+    wait(*pending, pending->is_send_ ? left : Milliseconds{});
   }
+}
+
+void TagMatcher::free_communicator() {
+  // What is still coming in has no receive, and its sender may be stopped.
+  if (is_moving_data()) comm_.abort();
+  if (!failure_) failure_ = std::make_exception_ptr(destroyed_error());
+  comm_.destroy();
 }
 
 }  // namespace allfold::pytorch

@@ -10,8 +10,9 @@ namespace {
 
 namespace py = pybind11;
 
-/// What Python keeps with a future, to reserve places for its callbacks.
-struct Order {
+/// What Python keeps with a future.
+struct Collective {
+  c10::weak_intrusive_ptr<CollectiveWork> work;
   std::weak_ptr<CollectiveQueue> queue;
   Owner owner;
   c10::Device device;
@@ -23,29 +24,35 @@ const py::function& keep_for_ever(py::function function) {
 }
 
 void bind_reservations(py::module_& module) {
+  py::class_<Collective>(module, "Collective")
+      .def("let_go_first",
+           [](const Collective& collective) {
+             const auto work = collective.work.lock();
+             if (work && collective.owner.is_this_process()) work->let_go_first();
+           })
+      .def_property_readonly("gpus", [](const Collective& collective) {
+        const c10::Device device = collective.device;
+        return device.is_cpu() ? std::vector<int>{} : std::vector<int>{device.index()};
+      });
+  py::class_<CollectiveWork, c10::intrusive_ptr<CollectiveWork>, c10d::Work>(module, "Work")
+      .def("_collective", [](const c10::intrusive_ptr<CollectiveWork>& work) {
+        return Collective{c10::weak_intrusive_ptr(work), work->queue(), work->owner(),
+                          work->device()};
+      });
   py::class_<Reservation, std::shared_ptr<Reservation>>(module, "Reservation")
+      .def(py::init([](const std::vector<const Collective*>& collectives) {
+        std::vector<std::weak_ptr<CollectiveQueue>> homes;
+        for (const Collective* collective : collectives) {
+          if (collective->owner.is_this_process()) homes.push_back(collective->queue);
+        }
+        return std::make_shared<Reservation>(std::move(homes));
+      }))
+      .def("let_go_first", &Reservation::let_go_first)
       .def("__enter__", &Reservation::enter)
       .def("__exit__", [](Reservation& reservation, const py::args&) {
         reservation.leave(Reservation::Then::return_at_once);
       });
-  py::class_<Order>(module, "Order")
-      .def("reserve",
-           [](const Order& order) {
-             return std::make_shared<Reservation>(
-                 order.owner.is_this_process() ? order.queue.lock() : nullptr,
-                 Reservation::For::one_callback);
-           })
-      .def("is_same",
-           [](const Order& one, const Order& other) {
-             return !one.queue.owner_before(other.queue) && !other.queue.owner_before(one.queue);
-           })
-      .def_property_readonly("gpus", [](const Order& order) {
-        return order.device.is_cpu() ? std::vector<int>{} : std::vector<int>{order.device.index()};
-      });
-  py::class_<CollectiveWork, c10::intrusive_ptr<CollectiveWork>, c10d::Work>(module, "Work")
-      .def("_order", [](const CollectiveWork& work) {
-        return Order{work.queue(), work.owner(), work.device()};
-      });
+  module.def("is_in_callback", &Reservation::is_in_callback);
   module.def("in_background", [](py::function function) {
     in_background([held = function.release()] {
       const py::gil_scoped_acquire gil;

@@ -1,5 +1,7 @@
 // The places that a queue keeps for the collectives of callbacks.
 #include <algorithm>
+#include <array>
+#include <future>
 
 #include "collective_queue.hpp"
 #include "errors.hpp"
@@ -7,29 +9,52 @@
 namespace allfold::pytorch {
 namespace {
 
-/// A callback that has slept this long may be waiting for what it holds up.
-constexpr Seconds longest_sleep{1};
-constexpr Milliseconds look_period{100};
+constexpr Seconds longest_look{0.1};
+constexpr Seconds shortest_sleep{0.005};
 
 const std::string calls_key = "callbacks make calls";
 
 std::string pass_key(std::uint64_t index) { return c10::str("passed a callback at ", index); }
 
+/// What `ask` says, or `otherwise` if the store fails, or is busy with another thread's wait.
+bool ask_store(std::function<bool()> ask, bool otherwise) {
+  const auto task = std::make_shared<std::packaged_task<bool()>>(std::move(ask));
+  std::future<bool> answer = task->get_future();
+  in_background([task] { (*task)(); });
+  if (answer.wait_for(std::chrono::seconds{2}) != std::future_status::ready) return otherwise;
+  try {
+    return answer.get();
+  } catch (const std::exception&) {
+    return otherwise;
+  }
+}
+
 }  // namespace
 
-Reservation::Reservation(const std::shared_ptr<CollectiveQueue>& queue, For purpose)
-    : purpose_(purpose), home_(queue) {
-  if (!queue) return;
-  std::vector<std::shared_ptr<CollectiveQueue>> queues{queue};
-  const std::lock_guard lock(queue->shared_.mutex);
-  ticket_ = current != nullptr ? current->ticket_ : ++queue->shared_.tickets;
-  for (const auto& follower : queue->followers_) {
-    if (auto alive = follower.lock()) queues.push_back(std::move(alive));
+Reservation::Reservation(std::vector<std::weak_ptr<CollectiveQueue>> homes)
+    : homes_(std::move(homes)) {
+  std::set<std::shared_ptr<CollectiveQueue>> queues;
+  CollectiveQueue::Shared& shared = per_process<CollectiveQueue::Shared>();
+  const std::lock_guard lock(shared.mutex);
+  ticket_ = current != nullptr ? current->ticket_ : ++shared.tickets;
+  for (const auto& each : homes_) {
+    const auto home = each.lock();
+    if (!home) continue;
+    queues.insert(home);
+    for (const auto& follower : home->followers_) queues.insert(follower.lock());
   }
-  for (const auto& each : queues) {
-    const Place* outer = current != nullptr ? current->place_in(*each) : nullptr;
-    const auto before = outer != nullptr ? outer->position : each->entries_.end();
-    places_.push_back({each, each->entries_.insert(before, {nullptr, this})});
+  queues.erase(nullptr);
+  for (const auto& queue : queues) {
+    const QueuePosition before = queue->position_for(ticket_);
+    places_.push_back({queue, queue->entries_.insert(before, {nullptr, this, ticket_})});
+  }
+}
+
+Reservation::~Reservation() {
+  try {
+    close(Then::return_at_once);
+  } catch (const std::exception&) {
+    // Its places are gone, and the next thread that waits runs what was behind them.
   }
 }
 
@@ -37,11 +62,14 @@ void Reservation::enter() {
   outer_ = std::exchange(current, this);
   clockid_t clock{};
   pthread_getcpuclockid(pthread_self(), &clock);
-  std::unique_lock lock(per_process<CollectiveQueue::Shared>().mutex);
+  const std::lock_guard lock(per_process<CollectiveQueue::Shared>().mutex);
   clock_ = clock;
-  lock.unlock();
-  if (outer_ != nullptr && outer_->purpose_ == For::any_callback)
-    outer_->close(Then::return_at_once);
+}
+
+void Reservation::let_go_first() {
+  if (!owner_.is_this_process()) return;
+  const std::lock_guard lock(per_process<CollectiveQueue::Shared>().mutex);
+  for (const Place& place : places_) place.queue->move_caller_behind(place.position);
 }
 
 void Reservation::leave(Then then) {
@@ -80,33 +108,78 @@ std::chrono::nanoseconds Reservation::cpu_time() const {
   return std::chrono::seconds{time.tv_sec} + std::chrono::nanoseconds{time.tv_nsec};
 }
 
-/// Null for a callback that has lost its place.
-std::optional<QueuePosition> CollectiveQueue::position_for_caller() {
+/// Where something goes that this thread makes now.
+QueuePosition CollectiveQueue::position_for(std::uint64_t ticket) {
+  Reservation* const own = Reservation::current;
+  if (const Reservation::Place* place = own != nullptr ? own->place_in(*this) : nullptr)
+    return place->position;
+  const auto first_to_wait =
+      running_ && !entries_.empty() ? std::next(entries_.begin()) : entries_.begin();
+  auto position = entries_.end();
+  while (position != first_to_wait && std::prev(position)->ticket > ticket) --position;
+  return position;
+}
+
+/// False for a callback that has lost its place.
+bool CollectiveQueue::insert(const c10::intrusive_ptr<CollectiveWork>& work) {
   Reservation* const own = Reservation::current;
   const std::uint64_t ticket = own != nullptr ? own->ticket_ : ++shared_.tickets;
-  if (own == nullptr) {
-    latest_ticket_ = ticket;
-    return entries_.end();
+  Reservation::without_home = 0;
+  if (own != nullptr && own->homes_.empty()) {
+    work->label_ = own->label_;
+  } else if (own != nullptr) {
+    const auto is_this = [&](const auto& home) { return home.lock().get() == this; };
+    const auto leader = own->homes_[0].lock();
+    if (leader && std::ranges::none_of(own->homes_, is_this)) {
+      follow(*leader);
+      work->leader_ = leader;
+    }
+    if (own->place_in(*this) == nullptr && ticket < latest_ticket_) return false;
   }
-  if (const auto home = own->home_.lock(); home && home.get() != this) follow(*home);
-  const Reservation::Place* place = own->place_in(*this);
-  if (place == nullptr && ticket < latest_ticket_) return std::nullopt;
   latest_ticket_ = std::max(latest_ticket_, ticket);
-  return place != nullptr ? place->position : entries_.end();
+  work->is_from_callback_ = own != nullptr;
+  work->position_ = entries_.insert(position_for(ticket), {work, nullptr, ticket});
+  return true;
+}
+
+/// A callback that waits for something later lets that go first, on every rank alike.
+void CollectiveQueue::move_caller_behind(QueuePosition position) {
+  for (Reservation* own = Reservation::current; own != nullptr; own = own->outer_) {
+    const Reservation::Place* place = own->place_in(*this);
+    if (place == nullptr || position == place->position || std::next(position) == place->position)
+      continue;
+    const auto is_awaited = [&](const QueueEntry& entry) { return &entry == &*position; };
+    if (std::none_of(place->position, entries_.end(), is_awaited)) continue;
+    place->position->ticket = position->ticket;
+    entries_.splice(std::next(position), entries_, place->position);
+    changed_.notify_all();
+  }
+}
+
+/// Where no place was kept for a callback, another rank may have made a different call first.
+std::optional<std::uint64_t> CollectiveQueue::label_to_check(const CollectiveWork& work) {
+  if (work.leader_.expired()) return work.label_;
+  std::erase_if(leaders_, [](const auto& leader) { return leader.expired(); });
+  return leaders_.insert(work.leader_).second ? std::optional<std::uint64_t>(0) : std::nullopt;
+}
+
+void CollectiveQueue::check_label(std::uint64_t label) {
+  std::array<std::uint64_t, 2> bits{label, ~label};
+  comm_.all_reduce({bits.data(), bits.size(), order_check_type}, order_check_op);
+  if ((bits[0] & bits[1]) == 0) return;
+  throw MismatchError(
+      "the ranks made the collectives of their futures' callbacks in different orders");
 }
 
 /// From now on the callbacks of `leader` have places here too, as do those that are not too late.
 void CollectiveQueue::follow(CollectiveQueue& leader) {
   std::erase_if(leader.followers_, [](const auto& follower) { return follower.expired(); });
-  const auto is_this = [&](const std::weak_ptr<CollectiveQueue>& follower) {
-    return !follower.owner_before(weak_from_this()) && !weak_from_this().owner_before(follower);
-  };
-  if (std::ranges::any_of(leader.followers_, is_this)) return;
-  leader.followers_.push_back(weak_from_this());
+  if (!leader.followers_.insert(weak_from_this()).second) return;
   for (const QueueEntry& entry : leader.entries_) {
     Reservation* const open = entry.reservation;
     if (open == nullptr || open->ticket_ < latest_ticket_ || open->place_in(*this)) continue;
-    open->places_.push_back({shared_from_this(), entries_.insert(entries_.end(), {nullptr, open})});
+    open->places_.push_back(
+        {shared_from_this(), entries_.insert(entries_.end(), {nullptr, open, open->ticket_})});
   }
 }
 
@@ -115,6 +188,7 @@ void CollectiveQueue::follow(CollectiveQueue& leader) {
 void CollectiveQueue::watch_callback(Lock& lock) {
   const Reservation* const first = entries_.front().reservation;
   if (stall_.reservation != first) stall_ = {first, first->cpu_time(), Clock::now()};
+  const Seconds look_period = std::min(longest_look, longest_sleep_ / 2);
   changed_.wait_for(lock, look_period);
   if (running_ || entries_.empty() || entries_.front().reservation != first ||
       stall_.reservation != first)
@@ -138,15 +212,17 @@ void CollectiveQueue::watch_callback(Lock& lock) {
     return lock.lock();
   }
   if (has_failed) return drop_first_place();
-  if (callbacks_make_calls_ || stall_.asleep < longest_sleep) return;
+  if (callbacks_make_calls_ || stall_.asleep < longest_sleep_) return;
   const std::uint64_t index = started_;
   lock.unlock();
   const bool may_pass = agree_to_pass(index);
   lock.lock();
   stall_.asleep = {};
-  if (may_pass && started_ == index && stall_.reservation == first &&
-      entries_.front().reservation == first)
-    drop_first_place();
+  if (!may_pass || started_ != index || stall_.reservation != first ||
+      entries_.front().reservation != first)
+    return;
+  drop_first_place();
+  longest_sleep_ = std::max(longest_sleep_ / 4, shortest_sleep);
 }
 
 void CollectiveQueue::drop_first_place() {
@@ -161,26 +237,25 @@ void CollectiveQueue::drop_first_place() {
 // different calls. Each writes its own key before it reads the other's, so at least one sees that.
 
 bool CollectiveQueue::agree_to_pass(std::uint64_t index) const {
-  try {
-    if (store_->add(calls_key, 0) > 0) return false;
-    store_->add(pass_key(index), 1);
-    return store_->add(calls_key, 0) == 0;
-  } catch (const std::exception&) {
-    // Without the store, this rank's callback still fails the group if it does make a collective.
-    return true;
-  }
+  // Without the store, this rank's callback still fails the group if it does make a collective.
+  return ask_store(
+      [store = store_, index] {
+        if (store->add(calls_key, 0) > 0) return false;
+        store->add(pass_key(index), 1);
+        return store->add(calls_key, 0) == 0;
+      },
+      true);
 }
 
 void CollectiveQueue::check_that_nobody_passed(std::uint64_t index) const {
-  try {
-    store_->add(calls_key, 1);
-    if (store_->add(pass_key(index), 0) == 0) return;
-  } catch (const std::exception&) {
-    return;
-  }
+  const auto has_anybody = [store = store_, index] {
+    store->add(calls_key, 1);
+    return store->add(pass_key(index), 0) > 0;
+  };
+  if (!ask_store(has_anybody, false)) return;
   throw UsageError(c10::str("a future's callback on rank ", comm_.rank(),
-                            " made a collective, but on another rank it slept for over ",
-                            longest_sleep.count(), " s and later collectives went ahead"));
+                            " made a collective, but on another rank it slept and later "
+                            "collectives went ahead"));
 }
 
 }  // namespace allfold::pytorch

@@ -113,7 +113,7 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
                          reduce_sparse(comm, stream, operand, op, kind);
                        };
                      });
-  if (work) return work;
+  if (async) return work;
   if (is_moved) {
     const at::AutoDispatchBelowADInplaceOrView untracked;
     tensor.copy_(operand);

@@ -55,14 +55,6 @@ std::size_t storage_needed(const at::Tensor& tensor) {
                                           tensor.storage_offset());
 }
 
-/// A tensor of the same memory, which later changes to the shape of `tensor` do not reach. A
-/// quantized one becomes its integers.
-at::Tensor snapshot(const at::Tensor& tensor) {
-  if (!tensor.is_quantized()) return tensor.tensor_data();
-  return at::empty({0}, at::device(tensor.device()).dtype(c10::toUnderlying(tensor.scalar_type())))
-      .set_(tensor.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
-}
-
 bool lie_end_to_end(at::TensorList tensors) {
   if (tensors.size() == 1) return is_plain(tensors[0]);
   std::int64_t next = tensors[0].storage_offset();
@@ -128,6 +120,7 @@ Staging Staging::on_host(c10::Device device) {
   Staging staging(device);
   if (device.is_cpu()) return staging;
   staging.buffer_device_ = c10::kCPU;
+  staging.copies_all_ = true;
   const auto* runtime = c10::impl::getDeviceGuardImpl(device.type());
   staging.transfer_ = Transfer{runtime->getStreamFromGlobalPool(device), c10::Event(device.type())};
   staging.transfer_->tensors_ready.record(current_stream(device));
@@ -135,8 +128,8 @@ Staging Staging::on_host(c10::Device device) {
 }
 
 void Staging::check(const at::Tensor& tensor, const at::Tensor& first, bool is_written) const {
-  if (tensor.layout() != at::kStrided || tensor.is_nested())
-    refuse("a tensor is sparse or nested, but this call takes only dense ones");
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized())
+    refuse("a tensor is sparse, nested or quantized, but this call takes only dense ones");
   if (tensor.device() != device_)
     refuse("one tensor is on ", tensor.device(), " and another on ", device_);
   if (tensor.dtype() != first.dtype())
@@ -162,6 +155,31 @@ at::Tensor Staging::allocate(std::int64_t count, c10::ScalarType type) {
   return memory;
 }
 
+void Staging::separate_calls(std::size_t calls, at::TensorList inputs, at::TensorList outputs) {
+  struct Span {
+    std::uintptr_t start;
+    std::uintptr_t end;
+    std::size_t call;
+  };
+  std::vector<Span> spans;
+  for (const at::TensorList tensors : {inputs, outputs}) {
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const at::Tensor& tensor = tensors[i];
+      check(tensor, tensor, false);
+      const auto storage = reinterpret_cast<std::uintptr_t>(tensor.storage().data());
+      if (const std::size_t end = storage_needed(tensor); end > 0)
+        spans.push_back(
+            {storage + tensor.storage_offset() * tensor.itemsize(), storage + end, i % calls});
+    }
+  }
+  std::ranges::sort(spans, {}, &Span::start);
+  Span furthest{};
+  for (const Span& span : spans) {
+    copies_all_ |= span.start < furthest.end && span.call != furthest.call;
+    if (span.end > furthest.end) furthest = span;
+  }
+}
+
 Buffer Staging::scratch(std::size_t count, DataType type) {
   const auto bytes = static_cast<std::int64_t>(count * size_of(type));
   return {allocate(bytes, at::kByte).data_ptr(), count, type};
@@ -178,13 +196,14 @@ Buffer Staging::stage(at::TensorList tensors, bool is_read, bool is_written) {
     count += count_of(tensor);
     elements += tensor.numel();
   }
-  if (!transfer_ && lie_end_to_end(tensors) && is_aligned(first)) {
+  if (!copies_all_ && lie_end_to_end(tensors) && is_aligned(first)) {
     void* data = is_written ? first.data_ptr() : const_cast<void*>(first.const_data_ptr());
     return {data, count, carrier_of(first)};
   }
   std::vector<at::Tensor> pieces;
   pieces.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) pieces.push_back(snapshot(tensor));
+  // Later changes to the shape of a tensor do not reach these.
+  for (const at::Tensor& tensor : tensors) pieces.push_back(tensor.tensor_data());
   const at::Tensor flat = allocate(elements, pieces[0].scalar_type());
   copies_.push_back({flat, std::move(pieces), is_read, is_written});
   return {flat.data_ptr(), count, carrier_of(first)};

@@ -37,6 +37,10 @@ class Staging {
   ConstBuffer read(at::TensorList tensors) { return stage(tensors, true, false); }
   Buffer write(at::TensorList tensors) { return stage(tensors, false, true); }
   Buffer update(const at::Tensor& tensor) { return stage(tensor, true, true); }
+  /// For several calls, of which call i has every `calls`-th tensor of the lists from i on. If they
+  /// share memory, all tensors will go through copies, so that each call reads what was there
+  /// first.
+  void separate_calls(std::size_t calls, at::TensorList inputs, at::TensorList outputs);
   /// Memory whose values do not matter.
   Buffer scratch(std::size_t count, DataType type);
 
@@ -80,6 +84,7 @@ class Staging {
   c10::SmallVector<std::size_t, 2> storage_bytes_;
   std::vector<Copy> copies_;
   std::optional<Transfer> transfer_;
+  bool copies_all_ = false;
 };
 
 }  // namespace allfold::pytorch

@@ -13,6 +13,10 @@ namespace {
 constexpr std::size_t longest_short_message = 256;
 /// A busy peer gives way to the others after this many.
 constexpr int most_messages_in_a_row = 32;
+/// Beyond this, the unexpected messages of a peer make it wait.
+constexpr std::size_t most_unexpected_bytes = 32 << 20;
+
+std::size_t cost_of(std::size_t message_bytes) { return message_bytes + 256; }
 
 std::string describe(const Buffer& buffer) {
   return c10::str(buffer.count, " × ", name(buffer.type));
@@ -110,6 +114,10 @@ void TagMatcher::start_receive(const MessagePtr& work) {
   if (kept != unexpected_.end() && kept->first.first == work->tag_ &&
       (is_from_any || kept->first.second == source)) {
     if (is_from_any) first_source_ = (kept->first.second + 1) % std::ssize(peers_);
+    Peer& sender = peers_[kept->first.second];
+    sender.unexpected_bytes -= cost_of(kept->second.buffer.bytes());
+    sender.held_since = time_;
+    if (sender.unexpected_bytes == 0) sender.extra_bytes = 0;
     outcomes_.push_back({work, nullptr, std::move(unexpected_.extract(kept).mapped())});
     return;
   }
@@ -158,8 +166,7 @@ bool TagMatcher::advance(int rank) {
     } else {
       // A rank that is closing takes all that comes, or two that are would wait for each other.
       const bool is_wanted = peer.receives > 0 || receives_from_any_ > 0 || is_closed_;
-      if (!is_wanted || !has_envelope(rank)) break;
-      open_envelope(rank);
+      if (!is_wanted || !has_envelope(rank) || !open_envelope(rank)) break;
     }
   }
   if (peer.sends.empty() && peer.receives == 0 && !peer.incoming) {
@@ -173,6 +180,7 @@ bool TagMatcher::advance(int rank) {
 bool TagMatcher::has_envelope(int rank) {
   Peer& peer = peers_[rank];
   if (failure_ || peer.end) return false;
+  if (peer.held) return true;
   try {
     return comm_.has_message(rank);
   } catch (const Error& error) {
@@ -183,13 +191,32 @@ bool TagMatcher::has_envelope(int rank) {
   }
 }
 
-void TagMatcher::open_envelope(int rank) {
-  std::optional<Incoming>& incoming = peers_[rank].incoming;
+/// Whether a message of `bytes` may be taken now. What a receive needs may lie behind unexpected
+/// messages, so the limit gives way to a thread that waits, and slowly to a standstill.
+bool TagMatcher::has_room(Peer& peer, Key key, std::size_t bytes) {
+  if (receives_.contains(key) || receives_.contains({key.first, MessageWork::any_source}) ||
+      is_closed_ || waiters_for_receives_ > 0 || !deadlines_.empty())
+    return true;
+  if (time_ - peer.held_since >= Seconds{1}) {
+    peer.held_since = time_;
+    peer.extra_bytes += std::max(bytes, most_unexpected_bytes);
+  }
+  return peer.unexpected_bytes + bytes <= most_unexpected_bytes + peer.extra_bytes;
+}
+
+/// False if its data must wait.
+bool TagMatcher::open_envelope(int rank) {
+  Peer& peer = peers_[rank];
+  std::optional<Incoming>& incoming = peer.incoming;
   try {
-    Envelope envelope{};
-    comm_.recv(envelope, rank);
-    const auto [tag, count, type] = envelope;
+    if (!peer.held) {
+      comm_.recv(peer.held.emplace(), rank);
+      peer.held_since = time_;
+    }
+    const auto [tag, count, type] = *peer.held;
     const Buffer sent{nullptr, static_cast<std::size_t>(count), static_cast<DataType>(type)};
+    if (!has_room(peer, {tag, rank}, sent.bytes())) return false;
+    peer.held.reset();
     incoming = Incoming{rank, tag, sent, {}, take_receive(tag, rank), nullptr};
     if (incoming->work) {
       // If the sizes differ, Allfold says so, on both ranks.
@@ -199,8 +226,10 @@ void TagMatcher::open_envelope(int rank) {
       incoming->memory = std::make_unique_for_overwrite<std::byte[]>(sent.bytes());
       incoming->buffer.data = incoming->memory.get();
     }
-    if (sent.bytes() <= longest_short_message && comm_.has_message(rank))
-      return comm_.recv(incoming->buffer, rank);
+    if (sent.bytes() <= longest_short_message && comm_.has_message(rank)) {
+      comm_.recv(incoming->buffer, rank);
+      return true;
+    }
     incoming->request = allfold::async([&] { comm_.recv(incoming->buffer, rank); });
     if (incoming->work) incoming->work->request_ = incoming->request;
   } catch (...) {
@@ -209,6 +238,7 @@ void TagMatcher::open_envelope(int rank) {
     if (incoming && incoming->work) outcomes_.push_back({std::move(incoming->work), failure_, {}});
     incoming.reset();
   }
+  return true;
 }
 
 void TagMatcher::finish_incoming(Peer& peer) {
@@ -220,6 +250,7 @@ void TagMatcher::finish_incoming(Peer& peer) {
   if (MessagePtr work = take_receive(incoming.tag, incoming.source))
     return outcomes_.push_back({std::move(work), nullptr, std::move(incoming)});
   const Key key{incoming.tag, incoming.source};
+  peer.unexpected_bytes += cost_of(incoming.buffer.bytes());
   unexpected_.emplace(key, std::move(incoming));
 }
 

@@ -72,7 +72,8 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
   void check_arguments(const Calls& calls);
   /// Gives up the receives that nothing has matched, and takes no more messages.
   void close();
-  /// After that, finishes the sends and frees everything.
+  /// After that, frees everything. Sends that are not over in a moment carry on in the background,
+  /// since their receives may never come.
   void destroy();
 
   [[nodiscard]] std::optional<Error> error();
@@ -100,6 +101,12 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
     std::list<MessagePtr> sends;
     /// The receives that name it, and are not matched yet.
     std::size_t receives = 0;
+    /// An envelope whose data has not been asked for yet.
+    std::optional<Envelope> held;
+    Seconds held_since{};
+    /// Of its unexpected messages, and how many more than usual are allowed.
+    std::size_t unexpected_bytes = 0;
+    std::size_t extra_bytes = 0;
     std::optional<Incoming> incoming;
     /// Why it can send no more.
     std::optional<Error> end;
@@ -124,9 +131,11 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
   MessagePtr take_receive(Tag tag, int source);
   bool advance(int rank);
   bool has_envelope(int rank);
-  void open_envelope(int rank);
+  bool open_envelope(int rank);
+  bool has_room(Peer& peer, Key key, std::size_t bytes);
   void finish_incoming(Peer& peer);
   void inspect();
+  void free_communicator();
   void fail_receives(const std::exception_ptr& failure, std::optional<int> source = {});
   void fail(const std::exception_ptr& failure);
   void time_out(const MessageWork& work);
@@ -161,8 +170,10 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
   Clock::time_point last_progress_ = Clock::now();
   Seconds next_inspection_{};
   std::atomic<int> waiters_{0};
+  std::atomic<int> waiters_for_receives_{0};
   bool has_thread_ = false;
   bool is_closed_ = false;
+  bool is_destroyed_when_done_ = false;
   std::exception_ptr failure_;
   /// Last, so that its calls end before their buffers do.
   Communicator comm_;

@@ -57,6 +57,7 @@ bool HostWork::isCompleted() {
 }
 
 bool HostWork::wait(Milliseconds timeout) {
+  survive_exit();
   if (!has_ended_) {
     translating([&] { owner_.check(); });
     block(timeout);

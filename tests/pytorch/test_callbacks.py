@@ -169,3 +169,79 @@ def test_a_slow_callback_is_not_passed_while_another_rank_waits_in_its_own(rank)
         meet("attached")
     assert start_sum(2).wait()[0].item() == 4
     assert future.wait() == 2
+
+
+@on_ranks(2)
+def test_futures_of_several_groups_and_of_outcomes(rank):
+    pause, other = random_pause(rank), dist.new_group()
+    for _ in range(30):
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        joint = torch.futures.collect_all([start_sum(0, other), work.get_future()])
+        first = work.get_future().then(lambda _: None)
+        pause()
+        plain = start_sum(1)
+        chains = [each.then(summing(i, pause)) for i, each in enumerate([joint, first], 2)]
+        chains.append(work.get_future_result().then(summing(4, pause)))
+        assert start_sum(5).wait()[0].item() == 10
+        assert [plain.wait()[0].item(), *(chain.wait() for chain in chains)] == [2, 4, 6, 8]
+
+
+@on_ranks(2)
+def test_a_future_that_a_callback_completes(rank):
+    """Rank 0 attaches while it is pending, and rank 1 once it is complete."""
+    relayed = torch.futures.Future()
+    if rank == 1:
+        meet("attached")
+    first = start_sum(0).then(lambda _: relayed.set_result(None))
+    if rank == 1:
+        first.wait()
+    before = start_sum(1)
+    chain = relayed.then(summing(2))
+    after = start_sum(3)
+    if rank == 0:
+        meet("attached")
+    assert [before.wait()[0].item(), chain.wait(), after.wait()[0].item()] == [2, 4, 6]
+
+
+@on_ranks(2)
+def test_a_future_that_the_program_completes_is_left_alone(rank):
+    future = torch.futures.Future()
+    chain = future.then(summing(1)) if rank == 0 else None
+    assert start_sum(2).wait()[0].item() == 4
+    future.set_result(None)
+    assert (chain.wait() if chain else start_sum(1).wait()[0].item()) == 2
+
+
+@on_ranks(2)
+def test_ranks_that_differ_in_order_on_another_group_get_no_result(rank):
+    other, attached = dist.new_group(), threading.Event()
+    with pytest.raises(RuntimeError, match="callback"):
+        if rank == 1:
+            meet("attached")
+            start_sum(0).then(summing(100, group=other)).wait()
+        else:
+            start_sum(0).then(summing(100, attached.wait, other))
+            meet("attached")
+            start_sum(1, other).wait()
+    attached.set()
+    meet("failed")
+
+
+@on_ranks(2)
+def test_a_callback_may_wait_for_a_later_future(rank):
+    assert start_sum(0).then(summing(1)).wait() == 2
+    later, issued = [], threading.Event()
+
+    def waits(_):
+        issued.wait()
+        return later[0].wait()
+
+    if rank == 1:
+        meet("attached")
+        start_sum(0)
+    else:
+        first = start_sum(0).then(waits)
+        meet("attached")
+    later.append(start_sum(2).then(summing(3)))
+    issued.set()
+    assert (first if rank == 0 else later[0]).wait() == 6

@@ -55,6 +55,17 @@ PENDING = {
         threading.Thread(target=dist.recv, args=[x, 1], daemon=True).start()
         threading.Thread(target=dist.barrier, daemon=True).start()
     """,
+    "busy threads": """
+        def loop(step):
+            while True:
+                step()
+        alone = dist.new_group([0], use_local_synchronization=True)
+        start = lambda: dist.all_reduce(x[:9], group=alone, async_op=True)
+        steps = [dist.irecv(x, 1).is_completed, lambda: start().get_future().wait()]
+        for step in (*steps, lambda: start().wait()):
+            threading.Thread(target=loop, args=[step], daemon=True).start()
+    """,
+    "destroy with a send": "dist.isend(x, 1), served.wait(), dist.destroy_process_group()",
     "destroy in finally": """
         try:
             dist.isend(x, 1), dist.all_reduce(x, async_op=True)

@@ -216,3 +216,27 @@ def test_the_oldest_receive_that_matches_gets_a_message(rank):
     for work in works:
         work.wait()
     assert_equal(received.flatten(), range(count))
+
+
+@on_ranks(2)
+def test_an_early_receive_does_not_let_a_sender_fill_the_memory(rank):
+    x = filled(1 << 20, rank)
+    store = dist.distributed_c10d._get_default_store()
+    if rank == 0:
+        for _ in range(60):
+            dist.send(x, 1)
+            store.add("sent", 1)
+        dist.send(x[:1], 1, tag=9)
+        return
+    stop = dist.irecv(filled(1, 0), 0, tag=9)
+    leads = []
+    for received in range(50):
+        time.sleep(0.01)
+        leads.append(store.add("sent", 0) - received)
+        dist.recv(x, 0)
+    assert max(leads) < 30
+    # The rest are passed over, however many they are.
+    stop.wait()
+    for _ in range(10):
+        dist.recv(x.fill_(1), 0)
+        assert not x.any()

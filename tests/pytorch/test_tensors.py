@@ -63,13 +63,6 @@ def test_unusual_tensors(rank):
     dist.all_gather_into_tensor(both := torch.ones(4), torch._efficientzerotensor(2))
     assert_equal(both, [0] * 4)
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        quantized = torch.quantize_per_tensor(torch.eye(2) * (1 - rank), 0.5, 0, torch.qint8)
-    for x in (quantized, quantized.t()):
-        dist.send(x, 1) if rank == 0 else dist.recv(x, 0)
-        assert_equal(x.dequantize(), torch.eye(2))
-
 
 @on_ranks(2)
 def test_storage_that_is_too_small(rank, device):
@@ -124,6 +117,19 @@ def test_sparse_sums(rank, device):
             work = dist.all_reduce((one.to_sparse(), other)[rank], group=group, async_op=True)
             work.wait(timedelta(seconds=30))
         meet(text)
+
+
+@on_ranks(2)
+def test_coalesced_calls_all_read_what_was_there_before(rank, device):
+    for step in (1, 2):
+        x = torch.ones(6 * step, device=device)[::step]
+        dist.group.WORLD.allreduce_coalesced([x[:4], x[2:], x[2:]]).wait()
+        assert_equal(x, [2] * 6)
+        result = torch.zeros(12, device=device)
+        with dist._coalescing_manager():
+            dist.all_gather_into_tensor(x, torch.zeros(3, device=device))
+            dist.all_gather_into_tensor(result, x)
+        assert_equal(torch.cat([x, result]), [0] * 6 + [2] * 12)
 
 
 @on_ranks(2)

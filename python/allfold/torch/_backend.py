@@ -4,6 +4,7 @@ import copyreg
 import functools
 import importlib.util
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from types import ModuleType
@@ -25,9 +26,16 @@ from allfold.torch import (
     _log,
 )
 
+_loading = threading.Lock()
+
+
+def load() -> ModuleType:
+    with _loading:
+        return _load()
+
 
 @functools.cache
-def load() -> ModuleType:
+def _load() -> ModuleType:
     try:
         path = _build.build()
     except _build.BuildError as error:
