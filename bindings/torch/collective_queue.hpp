@@ -160,6 +160,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
 
   // All of these need the lock.
   [[nodiscard]] QueuePosition position_for(std::uint64_t ticket);
+  [[nodiscard]] QueuePosition position_by_ticket(std::uint64_t ticket);
   bool insert(const c10::intrusive_ptr<CollectiveWork>& work);
   void move_caller_behind(QueuePosition position);
   std::optional<std::uint64_t> label_to_check(const CollectiveWork& work);

@@ -10,6 +10,7 @@ namespace allfold::pytorch {
 namespace {
 
 constexpr Seconds longest_look{0.1};
+constexpr Seconds longest_run{10};
 constexpr Seconds shortest_sleep{0.005};
 
 const std::string calls_key = "callbacks make calls";
@@ -113,6 +114,11 @@ QueuePosition CollectiveQueue::position_for(std::uint64_t ticket) {
   Reservation* const own = Reservation::current;
   if (const Reservation::Place* place = own != nullptr ? own->place_in(*this) : nullptr)
     return place->position;
+  return position_by_ticket(ticket);
+}
+
+/// Ahead of all that came later and has not begun.
+QueuePosition CollectiveQueue::position_by_ticket(std::uint64_t ticket) {
   const auto first_to_wait =
       running_ && !entries_.empty() ? std::next(entries_.begin()) : entries_.begin();
   auto position = entries_.end();
@@ -171,20 +177,20 @@ void CollectiveQueue::check_label(std::uint64_t label) {
       "the ranks made the collectives of their futures' callbacks in different orders");
 }
 
-/// From now on the callbacks of `leader` have places here too, as do those that are not too late.
+/// From now on the callbacks of `leader` have places here too, as do those that are pending.
 void CollectiveQueue::follow(CollectiveQueue& leader) {
   std::erase_if(leader.followers_, [](const auto& follower) { return follower.expired(); });
   if (!leader.followers_.insert(weak_from_this()).second) return;
   for (const QueueEntry& entry : leader.entries_) {
     Reservation* const open = entry.reservation;
-    if (open == nullptr || open->ticket_ < latest_ticket_ || open->place_in(*this)) continue;
-    open->places_.push_back(
-        {shared_from_this(), entries_.insert(entries_.end(), {nullptr, open, open->ticket_})});
+    if (open == nullptr || open->place_in(*this)) continue;
+    open->places_.push_back({shared_from_this(), entries_.insert(position_by_ticket(open->ticket_),
+                                                                 {nullptr, open, open->ticket_})});
   }
 }
 
 /// Waits a little for the callback whose place is first. Most callbacks make no collective, so one
-/// that sleeps is passed, unless the group's callbacks are known to make them.
+/// that sleeps or runs long is passed, unless the group's callbacks are known to make them.
 void CollectiveQueue::watch_callback(Lock& lock) {
   const Reservation* const first = entries_.front().reservation;
   if (stall_.reservation != first) stall_ = {first, first->cpu_time(), Clock::now()};
@@ -198,7 +204,8 @@ void CollectiveQueue::watch_callback(Lock& lock) {
   const Seconds gap =
       std::min<Seconds>(now - std::exchange(stall_.last_look, now), 2 * look_period);
   const std::chrono::nanoseconds cpu_time = first->cpu_time();
-  const bool has_run = std::exchange(stall_.cpu_time, cpu_time) != cpu_time;
+  // One that polls between sleeps is asleep too.
+  const bool has_run = cpu_time - std::exchange(stall_.cpu_time, cpu_time) > gap / 50;
   stall_.asleep = has_run ? Seconds{} : stall_.asleep + gap;
   if (awaited_ > 0) stall_.in_all += gap;
 
@@ -212,7 +219,8 @@ void CollectiveQueue::watch_callback(Lock& lock) {
     return lock.lock();
   }
   if (has_failed) return drop_first_place();
-  if (callbacks_make_calls_ || stall_.asleep < longest_sleep_) return;
+  const bool is_stuck = stall_.asleep >= longest_sleep_ || stall_.in_all >= longest_run;
+  if (callbacks_make_calls_ || !is_stuck) return;
   const std::uint64_t index = started_;
   lock.unlock();
   const bool may_pass = agree_to_pass(index);

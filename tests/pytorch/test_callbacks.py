@@ -128,7 +128,9 @@ def test_a_callback_may_wait_for_later_work(rank):
         return later.wait()
 
     def sleeps(_):
-        return finished.wait()
+        while not finished.wait(0.02):
+            pass
+        return True
 
     issued, finished = threading.Event(), threading.Event()
     future = attach(waits_for_work)
@@ -225,6 +227,17 @@ def test_ranks_that_differ_in_order_on_another_group_get_no_result(rank):
             start_sum(1, other).wait()
     attached.set()
     meet("failed")
+
+
+@on_ranks(2)
+def test_many_callbacks_wait_for_their_turn(rank):
+    if rank == 1:
+        meet("attached")
+    futures = [start_sum(0) for _ in range(60)]
+    chains = [future.then(summing(i)) for i, future in enumerate(futures)]
+    if rank == 0:
+        meet("attached")
+    assert torch.futures.wait_all(chains) == list(range(0, 120, 2))
 
 
 @on_ranks(2)
