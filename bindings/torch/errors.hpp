@@ -27,6 +27,9 @@ inline constexpr Op length_check_op = Op::bit_xor;
 inline constexpr DataType order_check_type = DataType::uint64;
 inline constexpr Op order_check_op = Op::bit_or;
 
+/// What the ranks of a sparse sum gather first.
+inline constexpr std::size_t sparse_header_bytes = 136;
+
 /// A mismatch may name one of those, which the program never made.
 inline std::string explain_checks(const Error& error) {
   if (error.kind() != ErrorKind::mismatch) return {};
@@ -34,6 +37,8 @@ inline std::string explain_checks(const Error& error) {
   const std::string length = c10::str(" × ", name(length_check_type), ", ", name(length_check_op));
   if (text.find(length) != text.npos)
     return c10::str("; all_reduce(N", length, ") begins a coalesced operation of N tensors");
+  const std::string sparse = c10::str("all_gather(", sparse_header_bytes, " × uint8)");
+  if (text.find(sparse) != text.npos) return c10::str("; ", sparse, " begins a sparse all_reduce");
   const std::string order =
       c10::str("(2 × ", name(order_check_type), ", ", name(order_check_op), ")");
   if (text.find(order) == text.npos) return {};

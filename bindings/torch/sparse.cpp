@@ -2,6 +2,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include <cstring>
+#include <thread>
 
 #include "backend.hpp"
 #include "errors.hpp"
@@ -17,13 +18,27 @@ struct SparseHeader {
   std::array<char, 120> text;
 };
 
+static_assert(sizeof(SparseHeader) == sparse_header_bytes);
+
+/// What follows a call waits for the GPU, and must not find its stream held by a failure.
+void wait_for_call(const Communicator& comm, c10::Device device) {
+  for (bool is_done = device.is_cpu(); !is_done; std::this_thread::yield()) {
+    is_done = current_stream(device).query();
+    if (const std::optional<Error> error = comm.error()) {
+      comm.hold_failed_calls(nullptr);
+      error->raise();
+    }
+  }
+}
+
 /// Runs one call to its end, with the copies that it needs.
 template <class Body>
-void run_step(c10::Device device, const Body& body) {
+void run_step(const Communicator& comm, c10::Device device, const Body& body) {
   Staging staging(device);
   const auto call = body(staging);
   staging.copy_in();
   call();
+  wait_for_call(comm, device);
   staging.copy_out();
 }
 
@@ -39,10 +54,8 @@ std::vector<std::int64_t> exchange_headers(Communicator& comm, Stream stream, co
   at::Tensor gathered = at::empty({comm.size() * bytes}, sent.options());
   comm.all_gather({sent.const_data_ptr(), bytes, DataType::uint8},
                   {gathered.data_ptr(), gathered.nbytes(), DataType::uint8}, stream);
+  wait_for_call(comm, own.device());
   gathered = gathered.cpu();
-  if (own.is_cuda()) {
-    if (const std::optional<Error> error = comm.error()) error->raise();
-  }
   std::vector<SparseHeader> headers(comm.size());
   std::memcpy(headers.data(), gathered.const_data_ptr(), gathered.nbytes());
   std::vector<std::int64_t> entries;
@@ -66,7 +79,7 @@ at::Tensor gather_indices(Communicator& comm, Stream stream, const at::Tensor& o
   pieces.reserve(entries.size());
   for (const std::int64_t count : entries)
     pieces.push_back(at::empty({own.size(0), count}, own.options()));
-  run_step(own.device(), [&](Staging& staging) {
+  run_step(comm, own.device(), [&](Staging& staging) {
     return [&, from = staging.read(own), to = staging.write(pieces)] {
       comm.all_gather(from, to, Pieces{counts_of(pieces)}, stream);
     };
@@ -89,7 +102,7 @@ void reduce_sparse(Communicator& comm, Stream stream, const at::Tensor& tensor, 
                                 at::cat({own._values(), at::zeros(shape, own._values().options())}),
                                 own.sizes(), own.options())
                                 .coalesce();
-  run_step(own.device(), [&](Staging& staging) {
+  run_step(comm, own.device(), [&](Staging& staging) {
     return [&, values = staging.update(padded._values())] { comm.all_reduce(values, op, stream); };
   });
   tensor.copy_(padded);

@@ -110,7 +110,7 @@ def test_sparse_sums(rank, device):
         (torch.eye(5, device=device).to_sparse(), r"\[4, 4\].*\[5, 5\]"),
         (one.to_sparse(1), "2 sparse dimensions.*1 sparse dimensions"),
         (one.int().to_sparse(), "float.*int"),
-        (one, "all_gather.*all_reduce"),
+        (one, "all_reduce.*begins a sparse"),
     ]:
         group = dist.new_group()
         with pytest.raises(dist.DistBackendError, match=f"rank 0 passed.*{text}"):
