@@ -3,6 +3,8 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <chrono>
+#include <condition_variable>
 #include <csignal>
 
 #include "allfold/group.hpp"
@@ -19,16 +21,72 @@ std::vector<CommPtr> comms_of(const std::vector<Job>& jobs) {
   return comms;
 }
 
-void take_steps(const std::vector<Job>& jobs) {
-  for (const auto step : {&Job::prepare, &Job::agree, &Job::finish}) {
-    group([&] {
-      for (const Job& job : jobs) {
-        if (job.comm->phase() == Comm::Phase::ended)
-          fail(ncclInvalidUsage, {"the communicator was destroyed or aborted meanwhile"});
-        if (job.*step) (job.*step)();
-      }
-    });
+/// Runs the jobs' watches, and interrupts the jobs once one throws.
+class Watcher {
+ public:
+  explicit Watcher(const std::vector<Job>& jobs) : jobs_(jobs) {
+    if (std::ranges::any_of(jobs, [](const Job& job) { return job.watch != nullptr; }))
+      thread_ = start_background([this] { run(); });
   }
+  Watcher(const Watcher&) = delete;
+  Watcher& operator=(const Watcher&) = delete;
+  ~Watcher() { stop(); }
+
+  /// Returns what a watch has thrown, if anything.
+  std::exception_ptr stop() {
+    if (thread_.joinable()) {
+      std::unique_lock lock(mutex_);
+      is_stopped_ = true;
+      lock.unlock();
+      stopped_.notify_one();
+      thread_.join();
+    }
+    return thrown_;
+  }
+
+ private:
+  void run() {
+    std::unique_lock lock(mutex_);
+    while (!stopped_.wait_for(lock, watch_period, [&] { return is_stopped_; })) {
+      try {
+        for (const Job& job : jobs_) {
+          if (job.watch) job.watch();
+        }
+      } catch (...) {
+        if (!thrown_) thrown_ = std::current_exception();
+        for (const Job& job : jobs_) job.comm->interrupt();
+      }
+    }
+  }
+
+  const std::vector<Job>& jobs_;
+  std::mutex mutex_;
+  std::condition_variable stopped_;
+  bool is_stopped_ = false;
+  std::exception_ptr thrown_;
+  std::thread thread_;
+};
+
+void take_step(const std::vector<Job>& jobs, std::function<void()> Job::*step) {
+  group([&] {
+    for (const Job& job : jobs) {
+      if (job.comm->phase() == Comm::Phase::ended)
+        fail(ncclInvalidUsage, {"the communicator was destroyed or aborted meanwhile"});
+      if (job.*step) (job.*step)();
+    }
+  });
+}
+
+void take_steps(const std::vector<Job>& jobs) {
+  take_step(jobs, &Job::prepare);
+  take_step(jobs, &Job::agree);
+  Watcher watcher(jobs);
+  try {
+    take_step(jobs, &Job::finish);
+  } catch (const Error&) {
+    if (!watcher.stop()) throw;
+  }
+  if (const std::exception_ptr thrown = watcher.stop()) std::rethrow_exception(thrown);
 }
 
 std::optional<Failure> execute(const std::vector<Job>& jobs) {
@@ -42,6 +100,7 @@ std::optional<Failure> execute(const std::vector<Job>& jobs) {
   }
   for (const Job& job : jobs) {
     if (outcome && job.parent && job.parent->failure()) job.parent->release_streams();
+    if (outcome && job.clean_up) job.clean_up();
     job.comm->conclude(outcome);
   }
   return outcome;

@@ -2,6 +2,7 @@
 // background.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <thread>
 #include <vector>
@@ -9,6 +10,8 @@
 #include "comm.hpp"
 
 namespace allfold::nccl {
+
+inline constexpr std::chrono::milliseconds watch_period{100};
 
 struct Job {
   /// The communicator that it makes or changes.
@@ -22,6 +25,12 @@ struct Job {
   std::function<void()> prepare{};
   std::function<void()> agree{};
   std::function<void()> finish{};
+
+  /// If set, another thread runs it each `watch_period` during `finish`. What it throws fails the
+  /// job.
+  std::function<void()> watch{};
+  /// If set, it runs after the job has failed.
+  std::function<void()> clean_up{};
 };
 
 /// Gives ncclInProgress at once if none of them blocks. Else it waits, and throws if they fail.

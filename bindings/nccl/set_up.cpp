@@ -87,6 +87,15 @@ ncclResult_t join(ncclComm_t& out, int size, int rank, const UniqueId& id,
   return start(joining(size, rank, id, strict_default_device(), blocks(config)), out);
 }
 
+/// One id is enough. This process may be listening for another, which no rank will use.
+UniqueId first_of(const ncclUniqueId* ids, int count) {
+  const UniqueId first = read_id("ids", ids);
+  for (int index = 1; index < count; ++index) {
+    if (const UniqueId id = read_id("ids", ids + index); id != first) id.withdraw();
+  }
+  return first;
+}
+
 ncclResult_t join_all(ncclComm_t* out, int size, const int* devices) {
   check_count("size", size, 0, most_ranks);
   std::fill_n(&required("comms", out), size, nullptr);
@@ -182,6 +191,23 @@ UniqueId the_id_in(const std::vector<UniqueId>& passed) {
   return found;
 }
 
+/// Throws once an old rank has been lost for a while. Not at once, since a rank that has finished
+/// growing leaves the go-between too. It counts its runs, so time spent stopped does not count.
+std::function<void()> watch_old_ranks(const CommPtr& child) {
+  constexpr auto grace = std::chrono::seconds{2} / watch_period;
+  return [child, lost = -1, runs = 0]() mutable {
+    if (lost < 0) {
+      const std::vector<int> ranks = child->go_between().lost_ranks();
+      if (ranks.empty()) return;
+      const std::vector<Survivor> survivors = child->go_between().survivors();
+      lost = survivors.empty() ? ranks.front() : survivors[ranks.front()].old_rank;
+    }
+    if (++runs > grace)
+      throw PeerLostError("rank " + std::to_string(lost) + " died or gave up during set-up",
+                          {lost});
+  };
+}
+
 ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank, ncclComm_t& out,
                   const ncclConfig_t* config) {
   if (handle == nullptr) return join(out, size, rank, read_id("id", id), config);
@@ -193,6 +219,7 @@ ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank,
   if (size <= old_size) refuse("size is ", size, ", but comm has ", old_size, " ranks already");
   check_count("size", size, old_size + 1, most_ranks);
 
+  const UniqueId own = id == nullptr ? UniqueId{} : read_id("id", id);
   const auto passed = std::make_shared<std::vector<UniqueId>>();
   job.blocking = child->blocking();
   // The id travels on the CPU, where it needs no stream and no GPU memory.
@@ -201,7 +228,7 @@ ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank,
     child->adopt_go_between(is_revoked(*parent) ? old.shrink({}, on_cpu, {.check_retry = false})
                                                 : old.split(0, 0, on_cpu));
   };
-  job.agree = [=, own = id == nullptr ? UniqueId{} : read_id("id", id)] {
+  job.agree = [=] {
     passed->resize(child->go_between().size());
     child->go_between().all_gather(
         own.bytes, {passed->data(), passed->size() * sizeof(UniqueId), DataType::uint8});
@@ -210,6 +237,9 @@ ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank,
     const Communicator& old = parent->joined();
     child->adopt(Communicator(size, old.rank(), the_id_in(*passed), old.options()));
   };
+  job.watch = watch_old_ranks(child);
+  // The new ranks may be waiting for old ones that never got as far as the id.
+  job.clean_up = [own] { own.withdraw(); };
   return start(std::move(job), out);
 }
 
@@ -266,7 +296,7 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int size, int rank, int 
   return groupable(__func__, [&] {
     ncclComm_t& out = cleared("comm", comm);
     check_count("id_count", id_count, 1, most_ranks);
-    return join(out, size, rank, read_id("ids", ids), config);
+    return join(out, size, rank, first_of(ids, id_count), config);
   });
 }
 ALLFOLD_PROFILING_NAME(ncclCommInitRankScalable);

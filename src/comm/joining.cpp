@@ -156,51 +156,68 @@ void Member::set_up(const control::Place& place) {
   };
   const control::Place* wide = control::venue_of(place.id).port != 0 ? &place : nullptr;
   std::optional<net::Guest> guest;
+  const auto warning = std::make_shared<control::LateWarning>("set-up", rank_, *options_.timeout);
+  // Ranks that are missing here may be waiting on other hosts.
+  warning->obstacle = [&] { return guest ? guest->unreached() : ""; };
   const auto find_guest = [&](bool is_needed) {
     if (wide == nullptr && place.across_hosts) wide = place.across_hosts(is_needed);
-    if (wide != nullptr && !guest) guest.emplace(*wide, settings_, *options_.timeout, watch);
+    if (wide != nullptr && !guest)
+      guest.emplace(*wide, settings_, *options_.timeout, watch, warning);
     return guest ? &*guest : nullptr;
   };
   if (wide != nullptr) find_guest(true);
-  if (!place.spans_hosts && try_on_host(place, find_guest, watch)) return;
+  if (!place.spans_hosts && try_on_host(place, find_guest, watch, warning)) return;
   // A launcher may count several nodes on one host.
   const std::optional<UniqueId> local_id = set_up_across_hosts(*wide, *guest);
   if (!local_id) return;
   control::Place here = *wide;
   here.id = *local_id;
-  set_up_on_host(here, watch);
+  set_up_on_host(here, watch, warning);
 }
 
 // The ranks look for each other here first, so that one host needs no network.
 bool Member::try_on_host(const control::Place& place,
                          const std::function<net::Guest*(bool)>& find_guest,
-                         const std::function<void()>& watch) {
+                         const std::function<void()>& watch,
+                         const std::shared_ptr<control::LateWarning>& warning) {
   const control::Venue venue = control::venue_of(place.id);
   const bool may_span_hosts = venue.port != 0 || place.across_hosts;
   control::Place here = place;
   if (may_span_hosts && !settings_.host_id.empty())
     here.id = control::derive_id(place.id, settings_.host_id);
+  // On its maker's host an id needs no maker, but a rank without a timeout has no other way to
+  // learn that the job is over.
+  const bool needs_maker = control::is_other_machine(venue.machine);
+  const bool watches_maker =
+      venue.machine != 0 && venue.port != 0 && control::is_unlimited(*options_.timeout);
+  net::Guest* guest = nullptr;
   bool have_met = false;
   here.on_meeting = [&] {
     have_met = true;
+    if (guest != nullptr) guest->note_meeting_on_host();
     if (place.on_meeting) place.on_meeting();
   };
   const Clock::time_point deadline = deadline_after(time_to_meet_without_maker);
-  net::Guest* guest = nullptr;
   bool called_off = false;
   try {
-    set_up_on_host(here, [&] {
-      watch();
-      if (have_met) return;
-      guest = find_guest(false);
-      called_off = guest != nullptr && guest->sees_other_hosts();
-      if (called_off) throw AbortedError(moving_on);
-      if (Clock::now() < deadline || !control::is_other_machine(venue.machine)) return;
-      if (guest != nullptr) return guest->throw_if_maker_is_out_of_reach();
-      throw InvalidArgumentError(
-          "unique id is for one host only, and was made on another host or in another network "
-          "namespace; generate one that is not local, in a process that may open a TCP port");
-    });
+    set_up_on_host(
+        here,
+        [&] {
+          watch();
+          if (have_met) return;
+          guest = find_guest(false);
+          called_off = guest != nullptr && guest->sees_other_hosts();
+          if (called_off) throw AbortedError(moving_on);
+          if (guest != nullptr) guest->throw_if_rank_is_lost();
+          if (Clock::now() < deadline) return;
+          if (watches_maker && guest != nullptr) guest->throw_if_maker_has_gone();
+          if (!needs_maker) return;
+          if (guest != nullptr) return guest->throw_if_maker_is_out_of_reach();
+          throw InvalidArgumentError(
+              "unique id is for one host only, and was made on another host or in another network "
+              "namespace; generate one that is not local, in a process that may open a TCP port");
+        },
+        warning);
     return true;
   } catch (const Error& error) {
     if (called_off) return false;
@@ -211,6 +228,8 @@ bool Member::try_on_host(const control::Place& place,
         (kind == ErrorKind::aborted || kind == ErrorKind::peer_lost) && !error.ranks().empty();
     const bool was_told = was_left && std::string_view{error.what()}.ends_with(moving_on);
     if (was_left) guest = was_told ? find_guest(true) : await_guest(find_guest);
+    // Ranks that come later hear of this failure only if the meeting has seen one of these leave.
+    if (kind == ErrorKind::mismatch && venue.port != 0) find_guest(true)->ask_for_other_hosts();
     if (guest == nullptr) throw;
     if (was_told || (was_left && guest->ask_for_other_hosts())) return false;
     if (kind != ErrorKind::timeout) throw;
@@ -251,14 +270,15 @@ std::optional<UniqueId> Member::set_up_across_hosts(const control::Place& place,
   return std::nullopt;
 }
 
-void Member::set_up_on_host(const control::Place& place, const std::function<void()>& watch) {
+void Member::set_up_on_host(const control::Place& place, const std::function<void()>& watch,
+                            const std::shared_ptr<control::LateWarning>& warning) {
   std::optional<control::Rendezvous> rendezvous;
   // These outlive the report of a failure, so the peers hear its cause before anything else.
   std::unique_ptr<control::Session> session;
   std::unique_ptr<Backend> backend;
   try {
     try {
-      rendezvous.emplace(place.id, size_, rank_, *options_.timeout, watch);
+      rendezvous.emplace(place.id, size_, rank_, *options_.timeout, watch, warning);
       agree_on_secret(*rendezvous, place);
       choose_thresholds(options_.device->is_cpu() ? Medium::cpu : Medium::cuda);
       agree_on_terms(*rendezvous, options_, settings_, has_parent_);

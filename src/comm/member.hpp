@@ -139,10 +139,12 @@ class Member : public std::enable_shared_from_this<Member> {
 
   void choose_thresholds(Medium medium);
   void set_up(const control::Place& place);
-  void set_up_on_host(const control::Place& place, const std::function<void()>& watch);
+  void set_up_on_host(const control::Place& place, const std::function<void()>& watch,
+                      const std::shared_ptr<control::LateWarning>& warning);
   /// False if the ranks turn out to be on several hosts.
   bool try_on_host(const control::Place& place, const std::function<net::Guest*(bool)>& guest,
-                   const std::function<void()>& watch);
+                   const std::function<void()>& watch,
+                   const std::shared_ptr<control::LateWarning>& warning);
   /// If they turn out to be on one, it returns the id with which they meet there.
   std::optional<UniqueId> set_up_across_hosts(const control::Place& place, net::Guest& guest);
   void open();

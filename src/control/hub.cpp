@@ -85,7 +85,7 @@ class Hub final : public Star {
   /// Waits a little, on `events` too, and takes what has come. A timeout is blamed on `awaited`.
   void hear_members(const std::vector<int>& awaited, std::vector<pollfd> events) {
     if (seat_.overdue()) give_up(late_for_set_up(awaited, seat_.timeout));
-    if (seat_.warning.is_due()) seat_.warning.print(awaited);
+    if (seat_.warning->is_due()) seat_.warning->print(awaited);
     const std::size_t first = events.size();
     // poll refuses more entries than the process may have descriptors.
     const std::vector<int> present = others_where([&](int rank) { return !!members_[rank].link; });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -38,8 +39,13 @@ class LateWarning {
   }
   /// The same, unless `late` is empty.
   void print(std::span<const int> late) {
-    if (!late.empty()) print(spell_ranks(late));
+    if (late.empty()) return;
+    const std::string why = obstacle ? obstacle() : "";
+    print(why.empty() ? spell_ranks(late) : "the other ranks", why);
   }
+
+  /// Gives details, if something keeps this rank from knowing who is late.
+  std::function<std::string()> obstacle;
 
  private:
   const char* call_;

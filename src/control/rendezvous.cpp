@@ -17,7 +17,7 @@ std::unique_ptr<Star> find_star(Seat& seat) {
     } else if (auto listener = Listener::open(place)) {
       return become_hub(seat, std::move(*listener));
     }
-    if (seat.warning.is_due(Seconds{1})) seat.warning.print("the first rank to arrive");
+    if (seat.warning->is_due(Seconds{1})) seat.warning->print("the first rank to arrive");
     seat.wait({}, std::chrono::milliseconds{1});
   }
   std::vector<int> others;
@@ -32,10 +32,10 @@ std::unique_ptr<Star> find_star(Seat& seat) {
 }  // namespace
 
 Rendezvous::Rendezvous(const UniqueId& id, int size, int rank, Seconds timeout,
-                       std::function<void()> watch)
+                       std::function<void()> watch, std::shared_ptr<LateWarning> warning)
     : size_(size),
       rank_(rank),
-      seat_(std::make_unique<Seat>(id, size, rank, timeout, std::move(watch))) {
+      seat_(std::make_unique<Seat>(id, size, rank, timeout, std::move(watch), std::move(warning))) {
   if (size > 1) star_ = find_star(*seat_);
   try {
     processes_ = all_gather(process_token());

@@ -18,6 +18,7 @@
 
 namespace allfold::control {
 
+class LateWarning;
 class Seat;
 class Star;
 
@@ -28,7 +29,9 @@ class Rendezvous {
   static constexpr std::size_t max_record_bytes = 1024;
 
   /// Waits for all ranks. `watch` runs now and then in every wait, and may throw to give up.
-  Rendezvous(const UniqueId& id, int size, int rank, Seconds timeout, std::function<void()> watch);
+  /// `warning` is that of the set-up which this is a part of.
+  Rendezvous(const UniqueId& id, int size, int rank, Seconds timeout, std::function<void()> watch,
+             std::shared_ptr<LateWarning> warning = nullptr);
   ~Rendezvous();
 
   [[nodiscard]] int size() const { return size_; }

@@ -22,15 +22,15 @@ std::optional<Delivery> await_delivery(Seat& seat, const Link& link, int hub = -
     if (auto delivery = link.receive()) {
       const auto* late = delivery->as<Late>();
       if (late == nullptr || hub < 0) return delivery;
-      seat.warning.print(late->ranks);
+      seat.warning->print(late->ranks);
     }
     if (seat.overdue(grace)) return std::nullopt;
-    if (seat.warning.is_due() && !asked_at) {
+    if (seat.warning->is_due() && !asked_at) {
       asked_at = Clock::now();
       if (hub >= 0) link.send(Late{});
     }
     if (asked_at && Clock::now() - *asked_at > time_before_blaming_hub)
-      seat.warning.print(hub < 0 ? "the first rank to arrive" : concat("rank ", hub));
+      seat.warning->print(hub < 0 ? "the first rank to arrive" : concat("rank ", hub));
     pollfd event{link.fd(), POLLIN, 0};
     seat.wait({&event, 1});
   }

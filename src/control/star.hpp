@@ -19,8 +19,16 @@ namespace allfold::control {
 /// Who a rank says that it is, and how long it waits.
 class Seat {
  public:
-  Seat(const UniqueId& id, int size, int rank, Seconds timeout, std::function<void()> watch)
-      : id(id), size(size), rank(rank), timeout(timeout), watch_(std::move(watch)) {}
+  /// The seats of one set-up share a `warning`. Without one, it makes its own.
+  Seat(const UniqueId& id, int size, int rank, Seconds timeout, std::function<void()> watch,
+       std::shared_ptr<LateWarning> warning)
+      : id(id),
+        size(size),
+        rank(rank),
+        timeout(timeout),
+        warning(warning ? std::move(warning)
+                        : std::make_shared<LateWarning>("set-up", rank, timeout)),
+        watch_(std::move(watch)) {}
 
   [[nodiscard]] bool overdue(Seconds grace = {}) const { return Clock::now() >= deadline_ + grace; }
   /// Waits a short while for one of the events. Throws what the watch or an interrupt throws.
@@ -33,7 +41,7 @@ class Seat {
   int size;
   int rank;
   Seconds timeout;
-  LateWarning warning{"set-up", rank, timeout};
+  std::shared_ptr<LateWarning> warning;
 
  private:
   std::function<void()> watch_;

@@ -21,7 +21,8 @@ Dialer::Dialer(const UniqueId& id, const std::vector<Address>& addresses, std::u
 }
 
 std::optional<Connection> Dialer::advance() {
-  if (!std::exchange(has_started_, true)) {
+  if (!dialing_since_) {
+    dialing_since_ = Clock::now();
     for (int index = 1; index < std::ssize(lines_); ++index)
       lines_[index].redial = Clock::now() + index * stagger;
   }
@@ -29,6 +30,7 @@ std::optional<Connection> Dialer::advance() {
     if (!advance(line)) continue;
     Connection admitted = std::move(line.connection);
     for (Line& other : lines_) other.connection = {};
+    dialing_since_.reset();
     return admitted;
   }
   return std::nullopt;
@@ -39,6 +41,7 @@ bool Dialer::advance(Line& line) const {
   if (!line.connection) {
     if (Clock::now() < line.redial) return false;
     line.connection = Connection::open(line.address, port_);
+    line.has_route = static_cast<bool>(line.connection);
     line.connection.end_after_silence(silence_);
     line.challenge.reset();
     line.nonce = 0;
@@ -79,8 +82,12 @@ bool Dialer::found_nobody() const { return lines_.front().rejections >= 3; }
 
 bool Dialer::is_hopeless() const {
   constexpr int enough_rejections = 10;
-  return std::ranges::all_of(lines_, [](const Line& line) {
-    return line.refused && (line.rejections == 0 || line.rejections >= enough_rejections);
+  if (!dialing_since_) return false;
+  // A link that is down may come back, whatever a router or the neighbour table says meanwhile.
+  const bool is_overdue = Clock::now() - *dialing_since_ >= silence_;
+  return std::ranges::all_of(lines_, [&](const Line& line) {
+    if (line.rejections > 0) return line.rejections >= enough_rejections;
+    return line.refused && (!line.has_route || is_overdue);
   });
 }
 
@@ -93,6 +100,12 @@ bool Dialer::found_silence() const {
   const Line& line = lines_.front();
   return !line.connection && line.refused && line.rejections == 0 &&
          Clock::now() - first_dial_ >= silence_ - Seconds{1.1};
+}
+
+void Dialer::send_after_knock(const Message& message) {
+  for (Line& line : lines_) {
+    if (line.nonce != 0) line.connection.send(message);
+  }
 }
 
 void Dialer::add_events(std::vector<pollfd>& events) const {

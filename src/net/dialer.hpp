@@ -25,7 +25,8 @@ class Dialer {
   std::optional<Connection> advance();
   /// Whether every address has turned it away, or stayed silent, at least once.
   [[nodiscard]] bool was_refused() const;
-  /// Whether every address has stayed silent, or has turned it away again and again.
+  /// Whether every address has no route, has turned it away again and again, or has not answered
+  /// within the limit of silence.
   [[nodiscard]] bool is_hopeless() const;
   /// Whether some host turned it away the last time.
   [[nodiscard]] bool was_answered() const;
@@ -35,6 +36,8 @@ class Dialer {
   [[nodiscard]] bool found_silence() const;
   /// Whether its packets are going unanswered. Likewise.
   bool is_stalled() { return lines_.front().connection.look_for_silence(); }
+  /// For an office that may have admitted it, though `advance` has yet to hear so.
+  void send_after_knock(const Message& message);
   void add_events(std::vector<pollfd>& events) const;
   /// "10.0.0.1 and fd00::1, port 20001"
   [[nodiscard]] std::string destination() const;
@@ -50,6 +53,8 @@ class Dialer {
     bool refused = false;
     /// How many times in a row the other host has turned it away.
     int rejections = 0;
+    /// False if the last dial failed before a packet left this host.
+    bool has_route = true;
   };
 
   /// True once it has been admitted.
@@ -60,7 +65,8 @@ class Dialer {
   Caller caller_;
   Seconds silence_;
   Clock::time_point first_dial_ = Clock::now();
-  bool has_started_ = false;
+  /// Its first dial, or the first since it was admitted.
+  std::optional<Clock::time_point> dialing_since_;
   std::vector<Line> lines_;
 };
 

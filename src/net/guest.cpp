@@ -11,6 +11,8 @@ namespace allfold::net {
 namespace {
 
 constexpr std::chrono::milliseconds time_to_answer{500};
+/// A rank that has left the meeting may try again with the same id.
+constexpr Seconds time_to_come_back{1};
 
 bool is_at_venue(const UniqueId& id) {
   return control::venue_of(id).machine == control::machine_key();
@@ -30,8 +32,8 @@ std::vector<Address> addresses_to_try(const UniqueId& id) {
 }  // namespace
 
 Guest::Guest(const control::Place& place, const Settings& settings, Seconds timeout,
-             std::function<void()> watch)
-    : seat_(place.id, place.size, place.rank, timeout, std::move(watch)),
+             std::function<void()> watch, std::shared_ptr<control::LateWarning> warning)
+    : seat_(place.id, place.size, place.rank, timeout, std::move(watch), std::move(warning)),
       host_(
           place.host.value_or(control::keyed_hash({control::machine_key(), 0}, settings.host_id))),
       expects_other_hosts_(place.spans_hosts),
@@ -71,8 +73,11 @@ void Guest::advance() {
       received_.push_back(std::move(data->bytes));
     } else if (const auto* spread = std::get_if<control::Spread>(&*message)) {
       spread_ = *spread;
+    } else if (const auto* gone = std::get_if<control::Gone>(&*message)) {
+      lost_rank_ = gone->rank;
+      lost_at_ = Clock::now();
     } else if (const auto* late = std::get_if<control::Late>(&*message)) {
-      seat_.warning.print(late->ranks);
+      seat_.warning->print(late->ranks);
     } else if (const auto* failure = std::get_if<control::Failure>(&*message)) {
       if (!failure_) failure_ = failure->error;
     } else {
@@ -84,23 +89,39 @@ void Guest::advance() {
 bool Guest::sees_other_hosts() {
   if (expects_other_hosts_) return true;
   if (Clock::now() >= first_call_) advance();
-  warn_if_unreached();
   if (spread_ && spread_->spans_hosts != 0) return true;
   if (connection_ && !*connection_) {
     connection_.reset();
     spread_.reset();
+    lost_rank_ = -1;
   }
   return false;
 }
 
+void Guest::note_meeting_on_host() {
+  has_met_on_host_ = true;
+  const control::Gone farewell{rank(), static_cast<std::uint32_t>(control::Presence::left)};
+  if (connection_) return connection_->send(farewell);
+  dialer_.send_after_knock(farewell);
+}
+
+void Guest::throw_if_rank_is_lost() const {
+  if (lost_rank_ < 0 || lost_rank_ >= size() || !control::is_unlimited(seat_.timeout)) return;
+  if (Clock::now() - lost_at_ >= time_to_come_back) throw control::lost_in_set_up(lost_rank_);
+}
+
+void Guest::throw_if_maker_has_gone() const {
+  if (connection_ || !dialer_.is_hopeless() || !dialer_.was_answered()) return;
+  throw PeerLostError(concat("set-up: the process that made the unique id no longer listens at ",
+                             dialer_.destination(),
+                             "; it has ended, has withdrawn the id, or has used it already, "
+                             "perhaps in a set-up that failed"));
+}
+
 void Guest::throw_if_maker_is_out_of_reach() const {
+  throw_if_maker_has_gone();
   if (connection_ || !dialer_.is_hopeless()) return;
   const control::Venue venue = control::venue_of(id());
-  if (dialer_.was_answered()) {
-    throw PeerLostError(concat("set-up: the process that made the unique id no longer listens at ",
-                               dialer_.destination(),
-                               "; it has ended, has withdrawn the id, or has used it already"));
-  }
   const std::string fault =
       venue.addresses.empty()
           ? "had no address but loopback, or was confined to that"
@@ -120,7 +141,8 @@ bool Guest::ask_for_other_hosts() {
 }
 
 std::string Guest::unreached() const {
-  if (connection_ || (is_at_venue(seat_.id) && !expects_other_hosts_)) return {};
+  if (connection_ || has_met_on_host_ || (is_at_venue(seat_.id) && !expects_other_hosts_))
+    return {};
   return concat("; nothing answered at ", dialer_.destination(),
                 ", where ranks on several hosts meet", refusal_);
 }
@@ -141,24 +163,20 @@ void Guest::check() {
   check_time();
 }
 
-void Guest::warn_if_unreached() {
-  if (!seat_.warning.is_due(time_to_answer)) return;
-  if (const std::string why = unreached(); !why.empty())
-    seat_.warning.print("the other ranks", why);
-}
-
 void Guest::warn_if_due() {
-  warn_if_unreached();
-  if (!connection_ || !seat_.warning.is_due()) return;
+  if (!connection_ && seat_.warning->is_due(time_to_answer))
+    seat_.warning->print("the other ranks", unreached());
+  if (!connection_ || !seat_.warning->is_due()) return;
   if (!asked_at_) {
     asked_at_ = Clock::now();
     connection_->send(control::Late{});
   } else if (Clock::now() - *asked_at_ > 10 * time_to_answer) {
-    seat_.warning.print(concat("an answer from ", dialer_.destination()));
+    seat_.warning->print(concat("an answer from ", dialer_.destination()));
   }
 }
 
 void Guest::check_time() {
+  throw_if_rank_is_lost();
   warn_if_due();
   shortage_.check("take the other ranks' connections");
   if (!seat_.overdue()) return;

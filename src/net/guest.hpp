@@ -26,7 +26,7 @@ class Guest {
 
   /// `watch` runs now and then in every wait, and may throw to give up.
   Guest(const control::Place& place, const Settings& settings, Seconds timeout,
-        std::function<void()> watch);
+        std::function<void()> watch, std::shared_ptr<control::LateWarning> warning);
   Guest(const Guest&) = delete;
   Guest& operator=(const Guest&) = delete;
   ~Guest();
@@ -45,6 +45,12 @@ class Guest {
   /// For an id that a process on another host generated, and so was listening for from the start:
   /// throws once it is clear that no connection to that process will be made.
   void throw_if_maker_is_out_of_reach() const;
+  /// The same, but only if that process's host says that it no longer listens.
+  void throw_if_maker_has_gone() const;
+  /// Without a timeout: throws if a rank has left the meeting and has not come back.
+  void throw_if_rank_is_lost() const;
+  /// All ranks have found each other on this host, so this one's leaving is no loss.
+  void note_meeting_on_host();
   /// What to add to a timeout if the meeting was never reached, or else nothing.
   [[nodiscard]] std::string unreached() const;
 
@@ -82,7 +88,6 @@ class Guest {
   void try_to_open();
   void advance();
   void throw_if_failed() const;
-  void warn_if_unreached();
   void warn_if_due();
   void check_time();
   void wait_until(const std::function<bool()>& done);
@@ -96,6 +101,10 @@ class Guest {
   std::optional<control::Spread> spread_;
   std::vector<std::vector<std::byte>> received_;
   std::optional<Error> failure_;
+  /// The rank that the meeting has lost, or -1, and when this one heard so.
+  int lost_rank_ = -1;
+  Clock::time_point lost_at_;
+  bool has_met_on_host_ = false;
   /// Set while this rank has yet to open the meeting, and then why it could not.
   std::function<void()> open_;
   std::string refusal_;

@@ -1,6 +1,7 @@
 // Once guests have come from two hosts, the meeting runs rounds: when each has sent a record, it
 // sends all of them to each. An empty record ends the meeting. Until then the guests may yet find
-// each other on their one host, and leave.
+// each other on their one host, say so, and leave. One that leaves without that counts as lost
+// until it comes back, and all guests are told of the first such rank.
 #include "net/meeting.hpp"
 
 #include <algorithm>
@@ -31,6 +32,7 @@ class Meeting final : public Office {
       tell_all(spread_);
     connection.send(spread_);
     if (failure_) return connection.send(control::Failure{*failure_});
+    if (first_lost_ >= 0) connection.send(loss());
     present_.push_back({std::move(connection), knock});
     if (conflict_ && spread_.spans_hosts != 0) fail(*conflict_);
   }
@@ -40,6 +42,7 @@ class Meeting final : public Office {
     if (present_.remove_if([](const Attendee& guest) { return !guest.connection; }) > 0 &&
         present_.empty())
       conflict_.reset();
+    report_losses();
     if (!failure_ && !present_.empty() && silent_ranks().empty()) finish_round();
     for (const Attendee& guest : present_) events.push_back(guest.connection.event());
   }
@@ -81,6 +84,7 @@ class Meeting final : public Office {
   }
 
   void hear(Attendee& guest) {
+    bool have_met = false;
     while (auto message = guest.connection.receive()) {
       auto* data = std::get_if<control::Data>(&*message);
       if (data != nullptr && data->bytes.size() + sizeof(Address) <= control::max_data_bytes) {
@@ -96,11 +100,27 @@ class Meeting final : public Office {
       } else if (const auto* failure = std::get_if<control::Failure>(&*message)) {
         fail(failure->error);
       } else {
+        have_met = std::holds_alternative<control::Gone>(*message);
         guest.connection = {};
       }
     }
-    if (!guest.connection && spread_.spans_hosts != 0 && !over_)
-      fail(control::lost_in_set_up(guest.knock.hello.rank));
+    if (guest.connection || over_) return;
+    if (spread_.spans_hosts != 0) return fail(control::lost_in_set_up(guest.knock.hello.rank));
+    if (have_met) return lost_.clear();
+    lost_.push_back(guest.knock.hello.rank);
+  }
+
+  /// With rank -1, it takes an earlier one back.
+  [[nodiscard]] control::Gone loss() const {
+    return {first_lost_, static_cast<std::uint32_t>(control::Presence::vanished)};
+  }
+
+  void report_losses() {
+    if (!lost_.empty()) {
+      for (const Attendee& guest : present_) std::erase(lost_, guest.knock.hello.rank);
+    }
+    const int first = lost_.empty() ? -1 : lost_.front();
+    if (std::exchange(first_lost_, first) != first) tell_all(loss());
   }
 
   /// Each record follows the address at which the others can reach its sender.
@@ -140,6 +160,10 @@ class Meeting final : public Office {
   /// On one host, the guests find this out themselves.
   std::optional<Error> conflict_;
   std::optional<Error> failure_;
+  /// In the order in which they left.
+  std::vector<int> lost_;
+  /// What the guests have been told.
+  int first_lost_ = -1;
   bool over_ = false;
 };
 

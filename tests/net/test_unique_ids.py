@@ -1,10 +1,12 @@
 """Unique ids across hosts: where they are made, those that cannot be used, and NCCL_COMM_ID."""
 
 import sys
+import time
 
 import pytest
 
 from net.network import finish
+from python.harness import eventually
 
 MAKE = """
 import allfold, sys
@@ -36,9 +38,9 @@ def make_id(network, kind="", **variables):
     return maker, maker.stdout.readline()
 
 
-def use_on_another_host(network, unique_id):
+def use_on_another_host(network, unique_id, **variables):
     """A failure at the timeout would be a TimeoutError."""
-    rank = network.start(1, [sys.executable, "-m", "net.programs", 2, 1, "add_up"])
+    rank = network.start(1, [sys.executable, "-m", "net.programs", 2, 1, "add_up"], **variables)
     return rank.communicate(unique_id)[0]
 
 
@@ -65,9 +67,27 @@ def test_an_id_whose_maker_has_no_route_is_refused(namespaces):
     network.ip(1, "route flush dev eth0")
     for host in range(2):
         network.add_dead_ends(host, {"docker0": "172.17.0.1/16"})
-    outcome = use_on_another_host(network, make_id(network)[1])
+    outcome = use_on_another_host(network, make_id(network)[1], ALLFOLD_HEARTBEAT="100")
     assert outcome.startswith("ResourceError")
     assert "cannot be reached at 10.9.0.1 and 172.17.0.1, port " in outcome
+
+
+def test_a_maker_whose_link_comes_up_late_is_reached(namespaces):
+    network = namespaces(2)
+    network.cut(0)
+    ranks = network.start_ranks("ab", "add_up", ALLFOLD_HEARTBEAT="30")
+    # The kernel gives a neighbour up after 3 s.
+    time.sleep(5)
+    network.mend()
+    assert finish(ranks) == [["3"]] * 2
+
+
+def test_a_maker_whose_link_stays_down_is_given_up_after_the_heartbeat(namespaces):
+    network = namespaces(2)
+    network.cut(0)
+    outcome = use_on_another_host(network, make_id(network)[1], ALLFOLD_HEARTBEAT="2")
+    assert outcome.startswith("ResourceError")
+    assert "cannot be reached at 10.9.0.1, port " in outcome
 
 
 def test_an_id_that_is_confined_to_loopback_is_refused(namespaces):
@@ -107,6 +127,28 @@ def test_nccl_comm_id_needs_no_exchange(hosts, address, namespaces, tmp_path):
     ]
     assert finish(ranks) == [["6"]] * 3
     assert (tmp_path / ".allfold").exists() == any(hosts)
+
+
+def test_a_rank_that_cannot_reach_the_meeting_warns_once_and_blames_no_rank(namespaces, capfd):
+    network = namespaces(3)
+    variables = {"ALLFOLD_TIMEOUT": "", "ALLFOLD_WARN_AFTER": "2"}
+    ranks = [
+        start_with_comm_id(network, rank, 3, rank, "10.9.0.1:4000", **variables) for rank in (1, 2)
+    ]
+    printed = []
+
+    def have_warned():
+        printed.extend(capfd.readouterr().err.splitlines())
+        return all(any(f"rank {rank} has waited" in line for line in printed) for rank in (1, 2))
+
+    eventually(have_warned)
+    time.sleep(1)
+    ranks.append(start_with_comm_id(network, 0, 3, 0, "10.9.0.1:4000"))
+    assert finish(ranks) == [["6"]] * 3
+    have_warned()
+    warnings = [line for line in printed if "set-up: " in line]
+    assert len(warnings) == 2
+    assert all("the other ranks; nothing answered at 10.9.0.1" in line for line in warnings)
 
 
 def test_nccl_comm_id_admits_no_rank_with_another_secret(namespaces):
