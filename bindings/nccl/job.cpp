@@ -21,6 +21,12 @@ std::vector<CommPtr> comms_of(const std::vector<Job>& jobs) {
   return comms;
 }
 
+void run_watches(const std::vector<Job>& jobs, bool was_aborted) {
+  for (const Job& job : jobs) {
+    if (job.watch) job.watch(was_aborted);
+  }
+}
+
 /// Runs the jobs' watches, and interrupts the jobs once one throws.
 class Watcher {
  public:
@@ -49,9 +55,7 @@ class Watcher {
     std::unique_lock lock(mutex_);
     while (!stopped_.wait_for(lock, watch_period, [&] { return is_stopped_; })) {
       try {
-        for (const Job& job : jobs_) {
-          if (job.watch) job.watch();
-        }
+        run_watches(jobs_, false);
       } catch (...) {
         if (!thrown_) thrown_ = std::current_exception();
         for (const Job& job : jobs_) job.comm->interrupt();
@@ -83,8 +87,11 @@ void take_steps(const std::vector<Job>& jobs) {
   Watcher watcher(jobs);
   try {
     take_step(jobs, &Job::finish);
-  } catch (const Error&) {
-    if (!watcher.stop()) throw;
+  } catch (const Error& error) {
+    if (!watcher.stop()) {
+      if (error.kind() == ErrorKind::aborted) run_watches(jobs, true);
+      throw;
+    }
   }
   if (const std::exception_ptr thrown = watcher.stop()) std::rethrow_exception(thrown);
 }

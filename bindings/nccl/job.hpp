@@ -28,7 +28,8 @@ struct Job {
 
   /// If set, another thread runs it each `watch_period` during `finish`. What it throws fails the
   /// job.
-  std::function<void()> watch{};
+  /// It runs once more if that step is aborted, and may then throw the reason.
+  std::function<void(bool was_aborted)> watch{};
   /// If set, it runs after the job has failed.
   std::function<void()> clean_up{};
 };

@@ -193,16 +193,17 @@ UniqueId the_id_in(const std::vector<UniqueId>& passed) {
 
 /// Throws once an old rank has been lost for a while. Not at once, since a rank that has finished
 /// growing leaves the go-between too. It counts its runs, so time spent stopped does not count.
-std::function<void()> watch_old_ranks(const CommPtr& child) {
+std::function<void(bool)> watch_old_ranks(const CommPtr& child) {
   constexpr auto grace = std::chrono::seconds{2} / watch_period;
-  return [child, lost = -1, runs = 0]() mutable {
+  return [child, lost = -1, runs = 0](bool was_aborted) mutable {
+    if (lost < 0 && was_aborted) return;
     if (lost < 0) {
       const std::vector<int> ranks = child->go_between().lost_ranks();
       if (ranks.empty()) return;
       const std::vector<Survivor> survivors = child->go_between().survivors();
       lost = survivors.empty() ? ranks.front() : survivors[ranks.front()].old_rank;
     }
-    if (++runs > grace)
+    if (++runs > grace || was_aborted)
       throw PeerLostError("rank " + std::to_string(lost) + " died or gave up during set-up",
                           {lost});
   };

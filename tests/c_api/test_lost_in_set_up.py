@@ -35,6 +35,9 @@ class Process:
     def begin_and_wait(self, *words):
         """Returns once it has warned that it waits."""
         self.begin(*words)
+        self.await_warning()
+
+    def await_warning(self):
         assert "has waited" in self.popen.stderr.readline()
 
     def kill(self):
@@ -156,10 +159,11 @@ def test_grow_fails_everywhere_if_an_old_rank_dies_before_it_joins(layout, maker
     for number in (0, 2):
         ranks[number].begin("grow", 4, -1, unique_id)
     assert ranks[1].do("begin_to_grow", 3) == "ok"
+    for number in (0, 2):
+        ranks[number].await_warning()
     ranks[1].kill()
-    answers = [ranks[number].answer() for number in (0, 2, 3)]
-    assert any("rank 1" in answer for answer in answers)
-    assert "ok" not in answers
+    assert all("rank 1 died" in ranks[number].answer() for number in (0, 2))
+    assert ranks[3].answer().startswith("ncclCommGrow: ")
 
 
 def test_a_new_rank_fails_if_the_old_ones_cannot_begin_to_grow(start):
