@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "allfold/stand_in.hpp"
 #include "allfold/system.hpp"
 #include "entry.hpp"
 #include "group.hpp"
@@ -65,6 +66,7 @@ ncclResult_t start(Job job, ncclComm_t& out) {
 /// As in NCCL, a rank waits for ever unless the user has set a timeout, and a captured call matches
 /// any other of its shape. Split, shrunk and grown communicators inherit both.
 Options options_on(Device device) {
+  stand_in_for(Library::nccl);
   Options options{.device = device, .check_capture_order = false};
   const char* timeout = std::getenv("ALLFOLD_TIMEOUT");
   const auto is_space = [](unsigned char letter) { return std::isspace(letter) != 0; };
@@ -214,6 +216,7 @@ ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank,
 }
 
 void generate_id(ncclUniqueId* id) {
+  stand_in_for(Library::nccl);
   required("id", id) = std::bit_cast<ncclUniqueId>(UniqueId::generate());
 }
 

@@ -4,12 +4,14 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
 #include <memory>
 #include <sstream>
 
+#include "allfold/error.hpp"
 #include "base/posix.hpp"
 #include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
@@ -97,7 +99,7 @@ std::vector<Interface> interfaces() {
     const bool is_bridge =
         name.starts_with("docker") || name.starts_with("br-") || name.starts_with("virbr");
     return std::tuple{is_loopback(interface.address), !interface.has_carrier, is_bridge,
-                      !is_ipv4(interface.address)};
+                      !is_infiniband(interface), !is_ipv4(interface.address)};
   });
   return found;
 }
@@ -115,6 +117,19 @@ bool includes_this_host(const std::vector<Address>& addresses) {
 bool names_loopback(const std::string& name) {
   const std::vector<Address> addresses = resolve(name, true);
   return name == "localhost" || (addresses.size() == 1 && is_loopback(addresses.front()));
+}
+
+bool names_this_host(const std::string& names) {
+  std::array<char, 256> own{};
+  gethostname(own.data(), own.size() - 1);
+  if (names_loopback(names) || names == normalised(own.data())) return true;
+  const std::vector<Address> addresses = resolve(names, true);
+  try {
+    return !addresses.empty() && includes_this_host(addresses);
+  } catch (const ResourceError&) {
+    // A sandbox may hide the interfaces, and a job on one host needs none.
+    return false;
+  }
 }
 
 std::vector<Address> resolve(const std::string& names, bool numeric_only) {

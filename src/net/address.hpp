@@ -41,6 +41,9 @@ struct Interface {
   bool has_carrier = true;
 };
 
+/// Which NCCL prefers.
+inline bool is_infiniband(const Interface& interface) { return interface.name.starts_with("ib"); }
+
 /// One entry for each address of this host. Those that other hosts are likeliest to reach come
 /// first.
 std::vector<Interface> interfaces();
@@ -50,6 +53,9 @@ bool includes_this_host(const std::vector<Address>& addresses);
 
 /// Whether it means loopback on every host. A host's own name may do so on that host alone.
 bool names_loopback(const std::string& name);
+
+/// Whether one of the names is known to be this host's without asking a name server.
+bool names_this_host(const std::string& names);
 
 /// For names or addresses with commas between them. Those that do not resolve are left out, as are
 /// all names if `numeric_only`, which never waits.

@@ -1,5 +1,5 @@
 // Hosts with several interfaces may reach the bootstrap server over different networks, which need
-// not reach each other. So the ranks look for an address of rank 0 to which all can connect.
+// not reach each other. So the ranks look for a network that all hosts share.
 #pragma once
 
 #include "net/guest.hpp"

@@ -1,12 +1,30 @@
 #include "net/devices.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
 #include <filesystem>
 #include <sstream>
 
 #include "allfold/error.hpp"
+#include "allfold/stand_in.hpp"
 #include "base/standard_descriptors.hpp"
 #include "base/text.hpp"
+
+namespace allfold {
+namespace {
+
+std::atomic<bool> stands_in_for_nccl{false};
+std::atomic<bool> stands_in_for_gloo{false};
+
+}  // namespace
+
+void stand_in_for(Library library) noexcept {
+  (library == Library::nccl ? stands_in_for_nccl : stands_in_for_gloo).store(true);
+}
+
+}  // namespace allfold
 
 namespace allfold::net {
 namespace {
@@ -87,13 +105,61 @@ std::string none_among(const std::vector<Interface>& all, const std::string& var
   return concat(variables, " leaves no interface with an address", others);
 }
 
+bool leads_out(const std::vector<Interface>& some) {
+  return !some.empty() && !is_loopback(some.front().address);
+}
+
+/// What one library's variable leaves.
+struct Choice {
+  std::string variable;
+  std::vector<Interface> interfaces;
+  /// Whether each library under whose name Allfold is used would obey it.
+  bool binds;
+};
+
+/// For the variables that are set, the one that counts most first.
+std::vector<Choice> choices_among(const std::vector<Interface>& usable, const Settings& settings,
+                                  const std::string& family, StandIns names) {
+  std::vector<Choice> choices;
+  for (const auto& [name, list, exact, binds] :
+       {std::tuple{"NCCL_SOCKET_IFNAME=", settings.nccl_socket_ifname, false, !names.gloo},
+        {"GLOO_SOCKET_IFNAME=", settings.gloo_socket_ifname, true, !names.nccl}}) {
+    if (list.empty()) continue;
+    choices.push_back({concat(name, list, family.empty() ? "" : " with ", family),
+                       filtered(usable, {list, exact}), binds});
+  }
+  if (choices.size() < 2) return choices;
+  if (names.gloo && !names.nccl) std::swap(choices[0], choices[1]);
+  // Under both names, a limit holds if both libraries have it.
+  if (names.gloo && names.nccl && !leads_out(choices[0].interfaces) &&
+      !leads_out(choices[1].interfaces))
+    choices[0].binds = choices[1].binds = true;
+  return choices;
+}
+
+AllowedInterfaces obeying(const std::vector<Choice>& choices, const std::vector<Interface>& all) {
+  for (const Choice& choice : choices) {
+    if (leads_out(choice.interfaces)) return {choice.interfaces, choice.variable, {}};
+  }
+  std::string tried;
+  for (const Choice& choice : choices) {
+    if (!choice.binds) continue;
+    if (!choice.interfaces.empty()) return {choice.interfaces, choice.variable, {}};
+    tried += concat(tried.empty() ? "" : ", like ", choice.variable, tried.empty() ? "" : ",");
+  }
+  return {all, {}, none_among(all, tried)};
+}
+
 }  // namespace
+
+StandIns stand_ins() { return {stands_in_for_nccl.load(), stands_in_for_gloo.load()}; }
 
 bool AllowedInterfaces::is_loopback_only() const {
   return !variable.empty() && is_loopback(interfaces.front().address);
 }
 
-AllowedInterfaces allowed_interfaces(const Settings& settings, const std::vector<Interface>& all) {
+AllowedInterfaces allowed_interfaces(const Settings& settings, const std::vector<Interface>& all,
+                                     StandIns names) {
   if (!settings.interface.empty()) {
     const std::string variable = "ALLFOLD_INTERFACE=" + settings.interface;
     const std::vector<Interface> named = filtered(all, {settings.interface, true});
@@ -101,25 +167,42 @@ AllowedInterfaces allowed_interfaces(const Settings& settings, const std::vector
     const std::vector<Interface> preferred = of_family(named, settings.family);
     return {preferred.empty() ? named : preferred, variable, {}};
   }
-  const std::vector<Interface> usable = of_family(all, settings.family);
-  const std::string family = spell_family(settings.family);
-  std::string tried;
-  for (const auto& [name, list, exact] :
-       {std::tuple{"NCCL_SOCKET_IFNAME=", settings.nccl_socket_ifname, false},
-        {"GLOO_SOCKET_IFNAME=", settings.gloo_socket_ifname, true}}) {
-    if (list.empty()) continue;
-    const std::string variable = concat(name, list, family.empty() ? "" : " with ", family);
-    std::vector<Interface> named = filtered(usable, {list, exact});
-    if (!named.empty()) return {std::move(named), variable, {}};
-    tried += concat(tried.empty() ? "" : ", like ", variable, tried.empty() ? "" : ",");
-  }
-  if (!tried.empty()) return {all, {}, none_among(all, tried)};
+  const AddressFamily wanted = names.gloo ? AddressFamily::any : settings.family;
+  std::vector<Interface> usable = of_family(all, wanted);
+  const std::string family = spell_family(wanted);
+  const std::vector<Choice> choices = choices_among(usable, settings, family, names);
+  if (std::ranges::any_of(choices, &Choice::binds)) return obeying(choices, all);
   // Loopback has both families, but nobody sets the variable in order to be left with that.
-  const auto leads_out = [](const std::vector<Interface>& some) {
-    return !some.empty() && !is_loopback(some.front().address);
-  };
-  if (leads_out(usable)) return {usable, family, {}};
-  return {all, {}, leads_out(all) ? none_among(all, family) : ""};
+  if (!leads_out(usable)) return {all, {}, leads_out(all) ? none_among(all, family) : ""};
+  const auto preferred = std::ranges::find_if(choices, leads_out, &Choice::interfaces);
+  if (preferred != choices.end()) {
+    std::ranges::stable_partition(usable, [&](const Interface& each) {
+      return !is_loopback(each.address) && has_address(preferred->interfaces, each.address);
+    });
+  }
+  const bool prefers_first = preferred != choices.end() || is_infiniband(usable.front());
+  return {std::move(usable), family, {}, prefers_first};
+}
+
+std::string device_of(const Interface& interface) {
+  return interface.name.substr(0, interface.name.find(':'));
+}
+
+bool is_listed_in_sysfs(const std::string& device) {
+  return access(concat("/sys/class/net/", device).c_str(), F_OK) == 0;
+}
+
+std::optional<Address> ucx_address_on(const Interface& interface,
+                                      const std::vector<Interface>& all) {
+  const std::string device = device_of(interface);
+  std::optional<Address> first;
+  for (const Interface& each : all) {
+    if (each.name != device || is_ipv4(each.address) != is_ipv4(interface.address)) continue;
+    // The kernel lists 127.0.0.1 before any routed address of lo, and `all` lists it last.
+    if (!first || (is_loopback(each.address) && is_ipv4(each.address) && !is_loopback(*first)))
+      first = each.address;
+  }
+  return first;
 }
 
 std::vector<std::string> allowed_rdma_devices(const Settings& settings, const std::string& folder) {

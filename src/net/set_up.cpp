@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "net/common_network.hpp"
 #include "net/rings.hpp"
@@ -18,8 +19,16 @@ Devices devices_of(const Roster& roster, int rank, const Settings& settings) {
   if (found == all.end())
     throw ResourceError(concat("no interface of this host has the address ", spell(address)));
   const bool any_ipv4 = std::ranges::any_of(roster.ranks, is_ipv4, &Roster::Entry::address);
-  // "eth0:1" is another address of eth0.
-  return {found->name.substr(0, found->name.find(':')), !any_ipv4, allowed_rdma_devices(settings)};
+  Devices devices{device_of(*found), !any_ipv4, allowed_rdma_devices(settings)};
+  // `choose_address` returns another address than UCX's only if that one cannot be reached.
+  const std::optional<Address> used = ucx_address_on(*found, all);
+  const bool has_other_way = !devices.rdma.empty() || std::getenv("UCX_NET_DEVICES") != nullptr;
+  if (used == address || is_loopback(address) || has_other_way) return devices;
+  throw ResourceError(concat(
+      "the other hosts reach this one at ", spell(address), " (", found->name,
+      "), but UCX listens only at the first address of an interface",
+      used ? concat(", and they cannot reach ", spell(*used)) : " that is not an alias", "; make ",
+      spell(address), " the first address of an interface other than lo, or add routes to one"));
 }
 
 std::unique_ptr<Network> join_network(Guest& guest, const Roster& roster,

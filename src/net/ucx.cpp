@@ -1,8 +1,11 @@
 #include "net/ucx.hpp"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <cstdlib>
+#include <list>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -20,21 +23,52 @@ namespace {
 constexpr unsigned least_minor_version = 12;
 
 /// UCX reads some of its settings only from the environment, as it loads. The user's own win.
+///
+/// Other threads may be in `getenv`, under which `setenv` would free the array and `unsetenv` would
+/// shift it. So each change puts a complete new array in its place, and nothing is ever freed.
 class Defaults {
  public:
   Defaults(std::initializer_list<std::pair<const char*, const char*>> variables) {
+    std::vector<char*> entries = environment();
     for (const auto& [name, value] : variables) {
-      if (std::getenv(name) == nullptr && setenv(name, value, 0) == 0) names_.push_back(name);
+      if (std::getenv(name) != nullptr) continue;
+      added_.push_back(kept().texts.emplace_back(concat(name, "=", value)).data());
+      entries.push_back(added_.back());
     }
+    replace_environment(std::move(entries));
   }
   Defaults(const Defaults&) = delete;
   Defaults& operator=(const Defaults&) = delete;
   ~Defaults() {
-    for (const char* name : names_) unsetenv(name);
+    std::vector<char*> entries = environment();
+    for (char* entry : added_) std::erase(entries, entry);
+    replace_environment(std::move(entries));
   }
 
  private:
-  std::vector<const char*> names_;
+  struct Kept {
+    std::list<std::string> texts;
+    std::list<std::vector<char*>> arrays;
+  };
+
+  static Kept& kept() {
+    static auto* const kept = new Kept;
+    return *kept;
+  }
+
+  static std::vector<char*> environment() {
+    std::vector<char*> entries;
+    for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry)
+      entries.push_back(*entry);
+    return entries;
+  }
+
+  static void replace_environment(std::vector<char*> entries) {
+    entries.push_back(nullptr);
+    std::atomic_ref{environ}.store(kept().arrays.emplace_back(std::move(entries)).data());
+  }
+
+  std::vector<char*> added_;
 };
 
 Ucx open_library(const Settings& settings) {
@@ -146,6 +180,12 @@ ucp_context_h Ucx::context(const Devices& devices) const {
   params.mt_workers_shared = 1;
   const ucs_status_t status = init_version(1, least_minor_version, &params, config, &context);
   config_release(config);
+  if (status != UCS_OK && !is_listed_in_sysfs(devices.interface)) {
+    throw ResourceError(concat(
+        "UCX could not start on ", devices.interface,
+        ", as /sys/class/net does not list it; in a network namespace, mount a sysfs of its own "
+        "(`ip netns exec` does, or `unshare -m` and then `mount -t sysfs sysfs /sys`)"));
+  }
   check(status, concat("start on ", names));
   return context;
 }

@@ -32,18 +32,20 @@ void expect_warning(const std::function<void()>& call, const std::vector<std::st
 
 net::Address address(const std::string& text) { return net::resolve(text, true).at(0); }
 
-net::AllowedInterfaces allowed_by(const Variables& variables) {
-  return net::allowed_interfaces(settings_with(variables), {{"eth10", address("10.0.10.1")},
-                                                            {"eth1", address("10.0.1.1")},
-                                                            {"enP1s0", address("10.0.2.1")},
-                                                            {"ib0", address("fd00::1")},
-                                                            {"docker0", address("172.17.0.1")},
-                                                            {"lo", net::loopback}});
+net::AllowedInterfaces allowed_by(const Variables& variables, net::StandIns stand_ins = {}) {
+  return net::allowed_interfaces(settings_with(variables),
+                                 {{"eth10", address("10.0.10.1")},
+                                  {"eth1", address("10.0.1.1")},
+                                  {"enP1s0", address("10.0.2.1")},
+                                  {"ib0", address("fd00::1")},
+                                  {"docker0", address("172.17.0.1")},
+                                  {"lo", net::loopback}},
+                                 stand_ins);
 }
 
-std::string names_allowed_by(const Variables& variables) {
+std::string names_allowed_by(const Variables& variables, net::StandIns stand_ins = {}) {
   std::string names;
-  for (const net::Interface& each : allowed_by(variables).interfaces)
+  for (const net::Interface& each : allowed_by(variables, stand_ins).interfaces)
     names += (names.empty() ? "" : " ") + each.name;
   return names;
 }
@@ -75,6 +77,33 @@ TEST(Interfaces, AreChosenByOurVariableThenNcclsThenGloos) {
   EXPECT_EQ(names_allowed_by(variables), "enP1s0");
   variables["ALLFOLD_INTERFACE"] = "eth1";
   EXPECT_EQ(names_allowed_by(variables), "eth1");
+}
+
+TEST(Interfaces, AreNotRuledOutByTheVariableOfAnotherLibrary) {
+  constexpr net::StandIns none{};
+  constexpr net::StandIns nccl{.nccl = true};
+  constexpr net::StandIns gloo{.gloo = true};
+  constexpr net::StandIns both{true, true};
+  const char* all = "eth10 eth1 enP1s0 ib0 docker0 lo";
+  const char* ib_first = "ib0 eth10 eth1 enP1s0 docker0 lo";
+  // NCCL's variable, Gloo's, and the result.
+  const std::vector<std::tuple<net::StandIns, const char*, const char*, const char*>> cases{
+      {nccl, "", "lo", all},     {nccl, "", "bond0", all},     {nccl, "", "ib0", ib_first},
+      {nccl, "lo", "", "lo"},    {nccl, "ib", "eth1", "ib0"},  {nccl, "lo", "eth1", "eth1"},
+      {gloo, "lo", "", all},     {gloo, "bond", "", all},      {gloo, "ib", "", ib_first},
+      {gloo, "", "lo", "lo"},    {gloo, "ib", "eth1", "eth1"}, {gloo, "bond", "lo", "lo"},
+      {none, "lo", "", "lo"},    {none, "", "lo", "lo"},       {none, "lo", "eth1", "eth1"},
+      {none, "ib", "lo", "ib0"}, {both, "", "lo", all},        {both, "ib", "lo", ib_first},
+      {both, "lo", "lo", "lo"}};
+  for (const auto& [stand_ins, nccls, gloos, names] : cases) {
+    SCOPED_TRACE(testing::Message() << stand_ins.nccl << stand_ins.gloo << nccls << "," << gloos);
+    const Variables variables{{"NCCL_SOCKET_IFNAME", nccls}, {"GLOO_SOCKET_IFNAME", gloos}};
+    EXPECT_EQ(names_allowed_by(variables, stand_ins), names);
+    EXPECT_EQ(allowed_by(variables, stand_ins).problem, "");
+  }
+  EXPECT_EQ(names_allowed_by({{"NCCL_SOCKET_FAMILY", "AF_INET6"}}, gloo), all);
+  EXPECT_EQ(names_allowed_by({{"GLOO_SOCKET_IFNAME", "ib0"}, {"ALLFOLD_INTERFACE", "lo"}}, gloo),
+            "lo");
 }
 
 TEST(Interfaces, OfTheOtherFamilyAreLeftOut) {

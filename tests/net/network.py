@@ -184,6 +184,28 @@ class Namespaces(Hosts):
         for host in (one, other):
             self._wait_for_carrier(self._holders[host], name)
 
+    def add_switch(self, name, subnet, isolated=()):
+        """Another network of all hosts. Those that are `isolated` do not reach each other."""
+        self._needs_own_sysfs = True
+        self._ip(self._switch, f"link add {name} type bridge", f"link set {name} up")
+        for host in range(len(self._holders)):
+            port = f"{name}port{host}"
+            self.ip(
+                host,
+                f"link add {name} type veth peer name {port} netns {self._switch}",
+                f"address add {subnet}.{host + 1}/24 dev {name}",
+                f"link set {name} up",
+            )
+            self._ip(self._switch, f"link set {port} master {name} up")
+            if host in isolated:
+                self._ip(self._switch, f"link set {port} type bridge_slave isolated on")
+        for holder in self._holders:
+            self._wait_for_carrier(holder, name)
+
+    def keep_outer_sysfs(self):
+        """As `nsenter --net` does."""
+        self._needs_own_sysfs = False
+
     def address(self, host):
         return f"fd09::{host + 1}" if self.ipv6 else f"10.9.0.{host + 1}"
 

@@ -1,7 +1,10 @@
-// UCX in a process with closed standard descriptors, or in a sandbox.
+// UCX in a process with closed standard descriptors or other threads, or in a sandbox.
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <thread>
+
+#include "allfold/system.hpp"
 #include "faults/sandbox.hpp"
 #include "net/hosts.hpp"
 #include "support/exercises.hpp"
@@ -33,6 +36,32 @@ TEST_F(ProcessesAcrossHosts, NoSocketTakesAStandardDescriptorThatWasClosedBefore
     });
     EXPECT_EQ(job.join(), 0) << (before ? "before" : "after");
   }
+}
+
+TEST_F(ProcessesAcrossHosts, LoadingUcxDisturbsNoThreadThatReadsTheEnvironment) {
+  Child process([] {
+    const auto entries_of = [](char** array) {
+      std::vector<std::string> entries;
+      for (; *array != nullptr; ++array) entries.emplace_back(*array);
+      return entries;
+    };
+    // From now on the C library owns the array, and would move or free it.
+    setenv("LAST", "1", 1);
+    char** const array = environ;
+    const std::vector<std::string> before = entries_of(array);
+    std::atomic<bool> is_loaded{false};
+    std::thread reader([&] {
+      while (!is_loaded.load() && !HasFailure()) {
+        EXPECT_NE(std::getenv("LAST"), nullptr);
+        EXPECT_EQ(entries_of(array), before);
+      }
+    });
+    ucx_info();
+    is_loaded = true;
+    reader.join();
+    EXPECT_EQ(entries_of(environ), before);
+  });
+  EXPECT_EQ(process.join(), 0);
 }
 
 TEST_F(ProcessesAcrossHosts, UcxTriesNothingThatSandboxesKillFor) {

@@ -58,6 +58,87 @@ def test_hosts_that_meet_over_different_cables_take_the_network_that_all_share(n
     assert min(network.bytes_sent(host) for host in range(3)) > DATA_BYTES
 
 
+def test_a_network_that_leads_only_to_the_head_is_passed_over(namespaces):
+    network = namespaces(3)
+    network.add_switch("admin0", "10.1.0", isolated={1, 2})
+    assert add_up(network, "abc") == ["6"] * 3
+    assert add_up_under_a_launcher(network, 3, MASTER_ADDR="10.1.0.1") == ["6"] * 3
+    assert max(network.bytes_sent(host, "admin0") for host in range(3)) < DATA_BYTES
+
+
+@pytest.mark.parametrize(("isolated", "chosen"), [((), "ib0"), ((0, 1), "eth0")])
+def test_infiniband_is_preferred_where_it_connects_the_hosts(isolated, chosen, namespaces):
+    network = namespaces(2)
+    network.add_switch("ib0", "10.1.0", isolated)
+    assert add_up_under_a_launcher(network, 2) == ["3"] * 2
+    assert [name for name in ("eth0", "ib0") if network.bytes_sent(1, name) > DATA_BYTES] == [
+        chosen
+    ]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"GLOO_SOCKET_IFNAME": "lo"},
+        {"GLOO_SOCKET_IFNAME": "bond0"},
+        {"GLOO_SOCKET_IFNAME": "dead0"},
+        {"GLOO_SOCKET_IFNAME": "eth0", "NCCL_SOCKET_IFNAME": "lo"},
+    ],
+    ids=str,
+)
+def test_gloos_variable_fails_no_job_behind_nccls_interface(variables, namespaces):
+    network = namespaces(2, dead_end=True)
+    program = "import net.programs as p; p.add_up_through_nccl(2, {})"
+    job = {"NCCL_COMM_ID": "10.9.0.1:4000", "ALLFOLD_DEVICE": "cpu", "ALLFOLD_TIMEOUT": "60"}
+    ranks = [
+        network.start(rank, [sys.executable, "-c", program.format(rank)], **job | variables)
+        for rank in range(2)
+    ]
+    assert finish(ranks) == [["3"]] * 2
+
+
+def test_hosts_that_meet_at_routed_addresses_on_lo(namespaces):
+    network = namespaces(2)
+    for host in range(2):
+        own, other = f"10.7.0.{host + 1}", f"10.7.0.{2 - host}"
+        network.ip(
+            host,
+            f"address add {own}/32 dev lo",
+            f"route add {other} via {network.address(1 - host)} src {own}",
+        )
+    assert add_up(network) == ["3"] * 2
+    assert add_up_under_a_launcher(network, 2, MASTER_ADDR="10.7.0.1") == ["3"] * 2
+
+
+@pytest.mark.parametrize("label", ["eth0", "eth0:1"])
+@pytest.mark.parametrize("first", ["10.7.0.{}/24", "10.7.{}.1/24"], ids=["shared", "apart"])
+def test_a_second_address_serves_if_the_first_can_be_reached(first, label, namespaces):
+    network = namespaces(2)
+    for host in range(2):
+        network.ip(
+            host,
+            "address flush dev eth0",
+            f"address add {first.format(host + 1)} dev eth0",
+            f"address add {network.address(host)}/24 dev eth0 label {label}",
+        )
+    for line in add_up_under_a_launcher(network, 2, GLOO_SOCKET_IFNAME=label):
+        if first.startswith("10.7.0."):
+            assert line == "3"
+        else:
+            assert line.startswith("ResourceError")
+            assert "UCX listens only at the first address of an interface" in line
+
+
+def test_an_interface_that_sysfs_does_not_list_is_passed_over_or_named(namespaces):
+    network = namespaces(2)
+    network.link("unlisted0", 0, 1, "10.1.0")
+    network.keep_outer_sysfs()
+    assert add_up(network) == ["3"] * 2
+    for line in add_up(network, ALLFOLD_INTERFACE="unlisted0"):
+        assert "unlisted0, as /sys/class/net does not list it" in line
+        assert "mount -t sysfs sysfs /sys" in line
+
+
 @pytest.mark.parametrize("launch", [add_up, add_up_under_a_launcher])
 @pytest.mark.parametrize(
     ("variables", "chosen"),
