@@ -49,17 +49,22 @@ struct Terms {
 /// The first step of a set-up, which ends once all ranks have arrived.
 template <class Rendezvous>
 void agree_on_secret(Rendezvous& rendezvous, const control::Place& place) {
-  const std::vector<control::Digest> all = rendezvous.all_gather(place.secret);
+  const auto all = rendezvous.all_gather(std::array{place.secret, place.scheduler_job});
   if (place.on_meeting) place.on_meeting();
-  int first = -1;
-  for (int rank = 0; rank < rendezvous.size(); ++rank) {
-    if (all[rank] == control::Digest{}) continue;
-    if (first < 0) first = rank;
-    if (all[rank] == all[first]) continue;
-    throw MismatchError(concat("set-up: rank ", first, " and rank ", rank,
-                               " hold the same unique id, but their secrets differ; give every "
-                               "rank the same ALLFOLD_SECRET, and each job an id of its own"),
-                        {first, rank});
+  constexpr std::array differences{
+      " hold the same unique id, but their secrets differ; give every rank the same "
+      "ALLFOLD_SECRET, and each job an id of its own",
+      " are in different jobs of a scheduler; give each job a MASTER_PORT of its own, or to unite "
+      "them unset SLURM_JOB_ID, PBS_JOBID and LSB_JOBID"};
+  for (std::size_t kind = 0; kind < differences.size(); ++kind) {
+    int first = -1;
+    for (int rank = 0; rank < rendezvous.size(); ++rank) {
+      if (all[rank][kind] == control::Digest{}) continue;
+      if (first < 0) first = rank;
+      if (all[rank][kind] == all[first][kind]) continue;
+      throw MismatchError(concat("set-up: rank ", first, " and rank ", rank, differences[kind]),
+                          {first, rank});
+    }
   }
 }
 

@@ -20,13 +20,16 @@ void join_with_secret_check(Member& member, control::Place place,
   checks.push_back(net::SecretCheck::start(credentials, place, settings));
   place.watch = [&] {
     for (const auto& check : checks) check->advance();
+    if (search != nullptr && !checks.empty()) search->throw_if_hopeless();
   };
   place.on_meeting = [&] { checks.clear(); };
   std::optional<net::HeadSearch::Result> wide;
   if (search != nullptr) {
     place.across_hosts = [&](bool is_needed) -> const control::Place* {
       if (!(wide = search->advance(is_needed))) return nullptr;
-      checks.push_back(net::SecretCheck::start(wide->credentials, wide->place, settings));
+      // Any user's job on this host may have a loopback address and the same port.
+      if (!search->is_at_loopback())
+        checks.push_back(net::SecretCheck::start(wide->credentials, wide->place, settings));
       wide->place.spans_hosts = false;
       wide->place.on_meeting = place.on_meeting;
       return &wide->place;
@@ -52,7 +55,10 @@ HostCount hosts_of(const control::Job& job, const Settings& settings) {
   const auto [host, port] = net::head_of(job, settings);
   // Only the meeting's port tells this job from others.
   if (port != 0 && !job.missing_name.empty()) return HostCount::several;
-  const bool is_confined = host.empty() || (net::names_loopback(host) && settings.host_id.empty());
+  // PyTorch's store listens on every interface, even where MASTER_ADDR is a loopback address.
+  const bool is_loopback =
+      job.port != 0 ? host == "localhost" : !job.is_named_by_head && net::names_loopback(host);
+  const bool is_confined = host.empty() || (is_loopback && settings.host_id.empty());
   return is_confined ? HostCount::one : HostCount::unknown;
 }
 
@@ -71,15 +77,18 @@ std::function<void(Member&)> prepare_to_join(control::Job job, const Settings& s
     return prepare_to_join(*job.id, launch.size, launch.rank);
   }
   job.hosts = hosts_of(job, settings);
+  // Jobs with different heads may share this host. Across hosts they meet in different places.
+  if (job.is_named_by_head && !net::names_this_host(job.head)) job.name_on_host += job.head;
   std::optional<net::Head> head;
   if (job.hosts == HostCount::several)
     head = net::find_head(job, settings, net::resolve(net::head_of(job, settings).host));
   const control::Credentials credentials = control::credentials_for(job, head && head->port != 0);
-  const control::Place place = head ? net::place_at(*head, credentials.id, launch)
-                                    : control::Place{credentials.id, launch.size, launch.rank};
+  control::Place place = head ? net::place_at(*head, credentials.id, launch)
+                              : control::Place{credentials.id, launch.size, launch.rank};
+  place.scheduler_job = control::digest_of_scheduler_job(job, credentials.id);
   return [=](Member& member) {
     std::optional<net::HeadSearch> search;
-    if (job.hosts == HostCount::unknown) search.emplace(job, settings);
+    if (job.hosts == HostCount::unknown) search.emplace(job, settings, *member.options().timeout);
     join_with_secret_check(member, place, credentials, settings, search ? &*search : nullptr);
   };
 }

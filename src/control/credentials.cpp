@@ -15,13 +15,24 @@ std::string secret_in_environment() {
 }
 
 UniqueId named_id(const Job& job) {
-  return job.hosts == HostCount::several ? id_for_wide_job(job.name)
-                                         : id_for_job(job.name + job.name_on_host);
+  return job.hosts == HostCount::several
+             ? id_for_wide_job(job.name)
+             : id_for_job(job.name + job.name_on_host + job.scheduler_job);
 }
 
 }  // namespace
 
-UniqueId public_id_of(const Job& job) { return derive_id(named_id(job), "public"); }
+// Other users' jobs may have the same name, and must not be taken for ranks with a wrong secret.
+UniqueId public_id_of(const Job& job) {
+  const bool counts_head = job.hosts == HostCount::several && job.is_named_by_head && job.port == 0;
+  return derive_id(named_id(job),
+                   concat("public ", counts_head ? job.head : "", " ", job.scheduler_job));
+}
+
+Digest digest_of_scheduler_job(const Job& job, const UniqueId& id) {
+  if (job.scheduler_job.empty()) return {};
+  return prove(derive_id(id, job.scheduler_job), "scheduler", 0);
+}
 
 bool has_secret(const Job& job) {
   return job.name_is_secret || !secret_in_environment().empty() || key_file_exists();

@@ -22,6 +22,9 @@ struct Credentials {
 
 UniqueId public_id_of(const Job& job);
 
+/// Stands for the scheduler's job among the holders of `id`. All zeroes if there is none.
+Digest digest_of_scheduler_job(const Job& job, const UniqueId& id);
+
 /// Whether `credentials_for` would make no key file, even across hosts.
 bool has_secret(const Job& job);
 

@@ -34,6 +34,8 @@ struct Place {
   std::function<void()> on_meeting{};
   /// Stands for ALLFOLD_SECRET where the id does not. The ranks that have one must agree on it.
   Digest secret{};
+  /// Likewise for the job of Slurm, PBS or LSF.
+  Digest scheduler_job{};
   /// For a launcher's job that may or may not span hosts: its place if it does, or null while that
   /// is not known. It waits only if `is_needed`, and the result lasts as long as set-up.
   std::function<const Place*(bool is_needed)> across_hosts{};

@@ -107,9 +107,11 @@ Job torchrun_job() {
   // torchrun's default is the same as having no id.
   const std::string run = text_of("TORCHELASTIC_RUN_ID");
   const bool has_run_id = !run.empty() && run != "none";
-  job.name = concat(job.head, " ", port, " ", has_run_id ? spelled({"TORCHELASTIC_RUN_ID"}) : "");
+  job.name = concat("env ", port, " ", has_run_id ? spelled({"TORCHELASTIC_RUN_ID"}) : "");
+  job.is_named_by_head = true;
   // torchrun's agents have found each other already, and may be in several of a scheduler's jobs.
-  (is_set("TORCHELASTIC_USE_AGENT_STORE") ? job.name_on_host : job.name) += scheduler_job();
+  (is_set("TORCHELASTIC_USE_AGENT_STORE") ? job.name_on_host : job.scheduler_job) +=
+      scheduler_job();
   // Each agent counts its own restarts, and has a folder of its own with a random name.
   const std::string error_file = text_of("TORCHELASTIC_ERROR_FILE");
   const std::size_t folder_end = error_file.rfind("/attempt_");
@@ -241,10 +243,11 @@ std::optional<Job> outer_job() {
 }
 
 /// A script may have copied RANK and WORLD_SIZE from another launcher, which knows the job better.
-/// That launcher may also have started only this host's share of it, as one `srun -N1` step on each
-/// node does. Then its names differ from host to host.
+/// That launcher may also have started only a share of it, as each of several `srun` steps does.
+/// Then its names differ from rank to rank, even on one host.
 void add_outer_job(Job& job) {
   const std::optional<Job> outer = outer_job();
+  if (outer && outer->launch.size < job.launch.size && job.hosts != HostCount::one) return;
   const bool is_on_one_host = outer && outer->hosts == HostCount::one;
   const bool is_per_host = is_on_one_host || is_set("TORCHELASTIC_USE_AGENT_STORE");
   (is_per_host ? job.name_on_host : job.name) += spelled({"PMIX_NAMESPACE"});
@@ -269,12 +272,15 @@ std::optional<Job> find_job() {
   return job;
 }
 
+// Only one job at a time can listen at the address, so a scheduler's jobs do not matter.
 Job job_at_address(const UniqueId& id, std::string head, int size, int rank) {
+  const auto port = static_cast<std::uint16_t>(venue_of(id).port);
   return {.launch = {"NCCL_COMM_ID", size, rank, rank},
-          .name = meeting_place(id) + scheduler_job(),
+          .name = concat("address ", port),
+          .is_named_by_head = true,
           .hosts = size == 1 ? HostCount::one : HostCount::unknown,
           .head = std::move(head),
-          .port = static_cast<std::uint16_t>(venue_of(id).port)};
+          .port = port};
 }
 
 }  // namespace allfold::control

@@ -21,6 +21,11 @@ struct Job {
   std::string name{};
   /// What else tells it from others, but is the same only in the processes of one host.
   std::string name_on_host{};
+  /// The job of Slurm, PBS or LSF, which a process that was started over ssh does not have. Ranks
+  /// that have one must agree on it.
+  std::string scheduler_job{};
+  /// Whether `head` tells it from others too. Its processes may spell that in different ways.
+  bool is_named_by_head = false;
   /// If the name does not tell it from others: how the user can see to that.
   std::string missing_name{};
   /// Whether the name holds a random key that the launcher made for this job.

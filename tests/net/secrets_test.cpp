@@ -124,13 +124,26 @@ TEST_P(Secrets, AreNotNeededWhereAnythingElseTellsJobsApart) {
   const Environment step{{"SLURM_JOB_ID", "7"}, {"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "2"}};
   const std::vector<std::array<Environment, 2>> pairs{
       {{{{"TORCHELASTIC_RUN_ID", "run"}}, {{"TORCHELASTIC_RUN_ID", "Run"}}}},
-      {{{{"SLURM_JOB_ID", "7"}}, {{"SLURM_JOB_ID", "8"}}}},
       {step | Environment{{"SLURM_STEP_ID", "0"}}, step | Environment{{"SLURM_STEP_ID", "1"}}}};
   for (const auto& pair : pairs) {
     std::vector<Child> ranks;
     for (const int rank : {0, 1}) ranks.push_back(start(rank_of(2, rank) | pair[rank], times_out));
     join_all(ranks);
   }
+}
+
+TEST_P(Secrets, AreNotNeededToKeepASchedulersJobsApart) {
+  const auto is_refused_for_its_job = [] {
+    expect_error<MismatchError>([] { Communicator::from_environment(cpu()); },
+                                {"rank 0 and rank 2 are in different jobs"});
+  };
+  const std::array jobs{"7", "", "8"};
+  std::vector<Child> ranks;
+  for (const int rank : {0, 1, 2}) {
+    ranks.push_back(start(rank_of(3, rank) | Environment{{"SLURM_JOB_ID", jobs[rank]}},
+                          GetParam() ? +is_refused_for_its_job : times_out));
+  }
+  join_all(ranks);
 }
 
 TEST_P(Secrets, AreNeededWhereNothingElseDoes) {

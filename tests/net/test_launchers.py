@@ -91,6 +91,60 @@ def test_rank_and_world_size_across_hosts(variables, namespaces, tmp_path):
     assert finish(ranks) == [["10 True"]] * 4
 
 
+@pytest.mark.parametrize("hosts", [[0, 0, 1, 1], [0, 0, 0, 0]], ids=["two hosts", "one host"])
+@pytest.mark.parametrize("address", ["localhost", "0.0.0.0"])
+def test_rank_0_may_spell_its_own_address_in_another_way(address, hosts, namespaces, tmp_path):
+    network, home = namespaces(2), {"ALLFOLD_SECRET": "", "HOME": str(tmp_path)}
+    ranks = [
+        start_with_rank_and_size(network, rank, host, f"MASTER_ADDR={address}" * (not rank), **home)
+        for rank, host in enumerate(hosts)
+    ]
+    assert finish(ranks) == [[f"10 {any(hosts)}"]] * 4
+
+
+@pytest.mark.parametrize("address", ["10.9.0.1", "localhost"])
+def test_rank_and_world_size_unite_steps_on_one_node(address, namespaces):
+    network = namespaces(1)
+    ranks = [
+        start_with_rank_and_size(
+            network, rank, 0, STEP.format(host=rank // 2, local=rank % 2), MASTER_ADDR=address
+        )
+        for rank in range(4)
+    ]
+    assert finish(ranks) == [["10 False"]] * 4
+
+
+@pytest.mark.parametrize("launcher", ["", "LOCAL_RANK={local} LOCAL_SIZE=2 CROSS_SIZE=2"])
+def test_ranks_started_over_ssh_meet_those_in_a_schedulers_job(launcher, namespaces, tmp_path):
+    network, home = namespaces(2), {"ALLFOLD_SECRET": "", "HOME": str(tmp_path)}
+    variables = [f"{launcher} PBS_JOBID=7", launcher]
+    ranks = [
+        start_with_rank_and_size(network, rank, rank // 2, variables[rank // 2], **home)
+        for rank in range(4)
+    ]
+    assert finish(ranks) == [["10 True"]] * 4
+
+
+@pytest.mark.parametrize("address", ["10.9.0.1", "localhost"])
+@pytest.mark.parametrize("secrets", ["aa", "ab"])
+def test_a_schedulers_jobs_on_one_host_may_share_a_port(address, secrets, namespaces):
+    network = namespaces(1)
+
+    def start(rank):
+        job = f"WORLD_SIZE=2 MASTER_ADDR={address}"
+        return [
+            start_with_rank_and_size(
+                network, rank, 0, f"{job} SLURM_JOB_ID={number} ALLFOLD_SECRET={secret}"
+            )
+            for number, secret in enumerate(secrets)
+        ]
+
+    ranks = start(0)
+    # Both have begun to look for other hosts when the rest come.
+    time.sleep(2)
+    assert finish(ranks + start(1)) == [["3 False"]] * 4
+
+
 def test_a_host_under_torchrun_joins_one_with_plain_variables(namespaces):
     network, variables = namespaces(2), ["", "LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none"]
     ranks = [
@@ -134,18 +188,22 @@ def test_rank_and_world_size_with_different_keys_are_refused(namespaces, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "variables",
-    [f"{WHOLE_STEP} SLURM_STEP_ID={{host}}", "SLURM_JOB_ID={host}", "MASTER_PORT=2950{host}"],
-    ids=["steps", "jobs", "ports"],
+    ("variables", "error", "timeout"),
+    [
+        (f"{WHOLE_STEP} SLURM_STEP_ID={{host}}", "TimeoutError", 2),
+        ("SLURM_JOB_ID={host}", "MismatchError", 60),
+        ("MASTER_PORT=2950{host}", "TimeoutError", 2),
+        ("MASTER_ADDR=localhost", "TimeoutError", 2),
+    ],
+    ids=["steps", "jobs", "ports", "heads"],
 )
-def test_halves_of_two_jobs_on_two_hosts_do_not_merge(variables, namespaces):
+def test_halves_of_two_jobs_on_two_hosts_do_not_merge(variables, error, timeout, namespaces):
     network = namespaces(2)
     ranks = [
-        start_with_rank_and_size(network, rank, rank // 2, variables, timeout=2)
-        for rank in range(4)
+        start_with_rank_and_size(network, rank, rank // 2, variables, timeout) for rank in range(4)
     ]
     for (line,) in finish(ranks):
-        assert line.startswith("TimeoutError")
+        assert line.startswith(error)
 
 
 def test_a_timeout_says_what_kept_a_rank_from_other_hosts(namespaces):

@@ -1,6 +1,7 @@
 """Unique ids across hosts: where they are made, those that cannot be used, and NCCL_COMM_ID."""
 
 import sys
+import time
 
 import pytest
 
@@ -107,6 +108,74 @@ def test_nccl_comm_id_needs_no_exchange(hosts, address, namespaces, tmp_path):
     ]
     assert finish(ranks) == [["6"]] * 3
     assert (tmp_path / ".allfold").exists() == any(hosts)
+
+
+@pytest.mark.parametrize(
+    ("host", "addresses", "jobs"),
+    [
+        (1, ["10.9.0.1", "10.9.0.1"], ["7", "8"]),
+        (1, ["10.9.0.1", "10.9.0.1"], ["7", ""]),
+        (0, ["localhost", "127.0.0.1"], ["7", "8"]),
+        (0, ["localhost", "10.9.0.1"], ["", ""]),
+    ],
+)
+def test_nccl_comm_id_unites_whatever_reaches_its_port(host, addresses, jobs, namespaces):
+    network = namespaces(2)
+    ranks = [
+        start_with_comm_id(network, rank * host, 2, rank, f"{address}:4000", SLURM_JOB_ID=job)
+        for rank, (address, job) in enumerate(zip(addresses, jobs, strict=True))
+    ]
+    assert finish(ranks) == [["3"]] * 2
+
+
+NO_TIMEOUT = {"ALLFOLD_TIMEOUT": "", "ALLFOLD_WARN_AFTER": "1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"ALLFOLD_INTERFACE": "ib9"}, "ALLFOLD_INTERFACE=ib9 leaves no interface"),
+        ({"NCCL_SOCKET_IFNAME": "lo"}, "NCCL_SOCKET_IFNAME=lo leaves only loopback"),
+        ({"ALLFOLD_SECRET": "", "HOME": "/proc"}, "could not make the key file"),
+    ],
+    ids=["no interface", "loopback", "no home"],
+)
+def test_nccl_comm_id_with_no_way_between_hosts_ends(variables, cause, namespaces):
+    network = namespaces(2)
+    ranks = [
+        start_with_comm_id(network, rank, 2, rank, "10.9.0.1:4000", **NO_TIMEOUT | variables)
+        for rank in range(2)
+    ]
+    for (line,) in finish(ranks):
+        assert cause in line
+
+
+@pytest.mark.parametrize(
+    ("host", "cause"), [(0, "Address already in use"), (2, "no address of its host")]
+)
+def test_nccl_comm_id_at_which_rank_0_cannot_listen_ends(host, cause, namespaces):
+    network = namespaces(3)
+    listen = "import socket; server = socket.create_server(('', 4000)); print(); input()"
+    network.start(0, [sys.executable, "-c", listen]).stdout.readline()
+    (first,), (second,) = finish(
+        [
+            start_with_comm_id(network, each, 2, rank, "10.9.0.1:4000", **NO_TIMEOUT)
+            for rank, each in enumerate([host, 1])
+        ]
+    )
+    assert cause in first
+    assert "rank 0 has not answered at 10.9.0.1, port 4000" in second
+
+
+def test_nccl_comm_id_waits_for_a_late_rank(namespaces):
+    network, variables = namespaces(2), NO_TIMEOUT | {"ALLFOLD_WARN_AFTER": "3"}
+    ranks = [
+        start_with_comm_id(network, rank, 3, rank, "10.9.0.1:4000", **variables) for rank in (0, 1)
+    ]
+    # Longer than a rank that has no answer waits.
+    time.sleep(8)
+    ranks.append(start_with_comm_id(network, 1, 3, 2, "10.9.0.1:4000", **variables))
+    assert finish(ranks) == [["6"]] * 3
 
 
 def test_nccl_comm_id_admits_no_rank_with_another_secret(namespaces):
