@@ -3,6 +3,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "allfold/stand_in.hpp"
 #include "backend.hpp"
 #include "bootstrap.hpp"
 #include "errors.hpp"
@@ -16,6 +17,7 @@ Backend::Backend(StorePtr store, int rank, int size, Milliseconds timeout, const
       options_(c10::make_intrusive<Options>(name, timeout)),
       store_(std::move(store)),
       timeout_(timeout) {
+  if (is_gloo_) stand_in_for(Library::gloo);
   translating([&] {
     const allfold::Options options{Device::cpu(), timeout};
     // A call on `shrunk` itself would end its check on retries.
