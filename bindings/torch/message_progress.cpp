@@ -23,20 +23,25 @@ class BackOff {
   [[nodiscard]] Clock::duration waited() const { return Clock::now() - last_move_; }
 
   /// The end of `request` cuts it short, so there is less need to stay awake.
-  void pause(const std::optional<Request>& request = {}) const {
+  void pause(const std::optional<Request>& request = {}, bool needs_polling = true) const {
     constexpr microseconds shortest_sleep{50};
     const Clock::duration so_far = waited();
+    if (request && !needs_polling && !request->done()) return wait_for(*request, longest_sleep_);
     if (so_far < (request ? shortest_sleep : awake_)) return std::this_thread::yield();
     const auto sleep = std::clamp<Clock::duration>(so_far / 32, shortest_sleep, longest_sleep_);
     if (!request || request->done()) return std::this_thread::sleep_for(sleep);
+    wait_for(*request, sleep);
+  }
+
+ private:
+  static void wait_for(const Request& request, Clock::duration limit) {
     try {
-      static_cast<void>(request->wait_for(sleep));
+      static_cast<void>(request.wait_for(limit));
     } catch (const Error&) {
       // The next look finds it.
     }
   }
 
- private:
   microseconds awake_;
   microseconds longest_sleep_;
   Clock::time_point last_move_ = Clock::now();
@@ -148,12 +153,13 @@ void TagMatcher::wait(MessageWork& work, Milliseconds limit) {
       time_out(work);
     }
     const std::optional<Request> request = work.request_;
+    const bool needs_polling = !receives_.empty() || is_closed_;
     if (!request && !std::exchange(needs_message, true)) ++waiters_for_receives_;
     lock.unlock();
     if (moved) {
       back_off.reset();
     } else {
-      back_off.pause(request);
+      back_off.pause(request, needs_polling);
     }
   }
 }
