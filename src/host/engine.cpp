@@ -53,10 +53,10 @@ Engine::Engine(control::Rendezvous& rendezvous, control::Session& session, const
   scratch.whereabouts(rank).core.store(sched_getcpu());
 }
 
-Task Engine::start(const Call& call, bool receives_too) {
+Task Engine::start(const Call& call, Receiving receiving) {
   // A call that was queued behind a failed one would find the peers in the middle of that one.
   session.throw_if_failed();
-  if (call.kind == CallKind::send) return send(*this, call, receives_too);
+  if (call.kind == CallKind::send) return send(*this, call, receiving);
   if (call.kind == CallKind::recv) return receive(*this, call);
   const plan::HostPlan plan =
       plan::plan_on_host(call.kind, longest_count(call) * size_of(call.type), topology);

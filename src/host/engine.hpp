@@ -18,14 +18,17 @@
 
 namespace allfold::host {
 
+/// Whether a receive runs beside a send. In the background, one may be added at any time.
+enum class Receiving : std::uint8_t { no, perhaps, yes };
+
 struct Engine {
   /// Collective.
   Engine(control::Rendezvous& rendezvous, control::Session& session, const Options& options,
          const Settings& settings);
 
   /// `call` must outlive the task. Collectives run one at a time, as do the sends to one peer and
-  /// the receives from one peer. `receives_too` says that a receive runs beside it.
-  Task start(const Call& call, bool receives_too = false);
+  /// the receives from one peer.
+  Task start(const Call& call, Receiving receiving = Receiving::no);
 
   /// After a change that a sleeping rank may be waiting for. Any thread.
   void wake(int peer) const {
@@ -71,7 +74,7 @@ struct Engine {
 
 Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan);
 Task two_shot(Engine& engine, const Call& call, plan::HostPlan plan);
-Task send(Engine& engine, const Call& call, bool receives_too);
+Task send(Engine& engine, const Call& call, Receiving receiving);
 Task receive(Engine& engine, const Call& call);
 
 }  // namespace allfold::host

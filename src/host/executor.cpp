@@ -47,12 +47,12 @@ void run_together(Engine& engine, std::span<const Call* const> calls) {
     std::array<Job, most_started_together> jobs;
     std::array<Job*, most_started_together> blocked{};
     std::size_t count = 0;
-    const bool receives_too = std::ranges::any_of(calls, is_receive);
+    const auto receiving = std::ranges::any_of(calls, is_receive) ? Receiving::yes : Receiving::no;
     // Receives come last: polling a cell before it is written would make the write slow.
     for (const bool receives : {false, true}) {
       for (const Call* call : calls) {
         if (is_receive(call) != receives) continue;
-        Job& job = jobs[count] = {&engine, call, engine.start(*call, receives_too)};
+        Job& job = jobs[count] = {&engine, call, engine.start(*call, receiving)};
         if (!job.task.finished()) blocked[count++] = &job;
       }
     }
@@ -89,7 +89,8 @@ bool Executor::advance(Lane& lane) const {
   while (!lane.entries.empty()) {
     if (!job.task.started()) {
       job.call = lane.entries.front().call;
-      job.task = job.engine->start(*job.call, receives_);
+      const auto otherwise = news_ != nullptr ? Receiving::perhaps : Receiving::no;
+      job.task = job.engine->start(*job.call, receives_ ? Receiving::yes : otherwise);
     } else if (!moved && job.task.condition().met()) {
       job.resume();
     } else {

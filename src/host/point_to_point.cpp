@@ -54,7 +54,7 @@ std::size_t lead(const Copier& copier) {
 
 }  // namespace
 
-Task send(Engine& engine, const Call& call, bool receives_too) {
+Task send(Engine& engine, const Call& call, Receiving receiving) {
   const int peer = call.root;
   engine.session.check_receiver(call);
   const Scratch& scratch = engine.scratch;
@@ -62,7 +62,7 @@ Task send(Engine& engine, const Call& call, bool receives_too) {
   const Credit& credit = scratch.credit(engine.rank, peer);
   const std::size_t total = call.count * size_of(call.type);
   const Copier copier(call.kind, total, engine.size, false);
-  Loan loan = offer_loan(engine, call, total, receives_too);
+  Loan loan = offer_loan(engine, call, total, receiving == Receiving::yes);
 
   std::size_t at = 0;
   do {
@@ -91,7 +91,7 @@ Task send(Engine& engine, const Call& call, bool receives_too) {
     cell.number.store(line.sent, std::memory_order_release);
     engine.wake(peer);
     at += bytes;
-    if (receives_too && at < total && at >= lead(copier) * bytes) co_await Pause{};
+    if (receiving != Receiving::no && at < total && at >= lead(copier) * bytes) co_await Pause{};
     if (loan == 0) continue;
     co_await Condition{&credit.emptied, line.sent, peer};
     if (credit.blocks[line.sent % Scratch::cells_per_channel] == loan_refused) {
