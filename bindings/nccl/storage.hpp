@@ -5,17 +5,11 @@
 
 #include <climits>
 
+#include "../torch/per_process.hpp"
+
 namespace allfold::nccl {
 
-/// A forked child gets a fresh one, since a lock in the old one may be held for ever.
-template <class T>
-T& per_process() {
-  static T* instance = [] {
-    pthread_atfork(nullptr, nullptr, [] { instance = new T; });
-    return new T;
-  }();
-  return *instance;
-}
+using adapters::per_process;
 
 /// Unlike a `thread_local`, it is destroyed only when its thread ends, and not by `exit`.
 template <class T>

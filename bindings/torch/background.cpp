@@ -1,6 +1,7 @@
 #include "background.hpp"
 
 #include <Python.h>
+#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 

@@ -1,23 +1,14 @@
 // Threads that run beside the program's own, and what becomes of them when it forks or exits.
 #pragma once
 
-#include <pthread.h>
-
 #include <functional>
 #include <thread>
 
+#include "per_process.hpp"
+
 namespace allfold::pytorch {
 
-/// The one `T` of this process. It is never destroyed, since threads may outlive `main`, and a
-/// forked child gets a new one.
-template <class T>
-T& per_process() {
-  static T* instance = [] {
-    pthread_atfork(nullptr, nullptr, [] { instance = new T; });
-    return new T;
-  }();
-  return *instance;
-}
+using adapters::per_process;
 
 /// Remembers the process that made it.
 class Owner {

@@ -197,7 +197,8 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   bool callbacks_make_calls_ = false;
   Stall stall_;
   /// A callback that sleeps this long may be waiting for what it holds up. It shortens each time.
-  Seconds longest_sleep_{1};
+  static constexpr Seconds first_sleep{1};
+  Seconds longest_sleep_ = first_sleep;
   /// The queues of other groups, on which callbacks of this one have made collectives.
   std::set<std::weak_ptr<CollectiveQueue>, std::owner_less<>> followers_;
   /// Those that this one follows, once all ranks are known to.

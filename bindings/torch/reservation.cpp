@@ -11,7 +11,7 @@ namespace {
 
 constexpr Seconds longest_look{0.1};
 constexpr Seconds longest_run{10};
-constexpr Seconds shortest_sleep{0.005};
+constexpr Seconds shortest_sleep{0.05};
 
 const std::string calls_key = "callbacks make calls";
 
@@ -219,7 +219,9 @@ void CollectiveQueue::watch_callback(Lock& lock) {
     return lock.lock();
   }
   if (has_failed) return drop_first_place();
-  const bool is_stuck = stall_.asleep >= longest_sleep_ || stall_.in_all >= longest_run;
+  // One that has not begun may only be waiting for the GIL.
+  const Seconds limit = first->clock_ ? longest_sleep_ : first_sleep;
+  const bool is_stuck = stall_.asleep >= limit || stall_.in_all >= longest_run;
   if (callbacks_make_calls_ || !is_stuck) return;
   const std::uint64_t index = started_;
   lock.unlock();
