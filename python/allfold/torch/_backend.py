@@ -47,7 +47,7 @@ def _load() -> ModuleType:
     _batches.install()
     _callbacks.install(module)
     _exit.install(module)
-    _flight_recorder.start(module)
+    _flight_recorder.install(module)
     _gpu_pool.install(module)
     # `split_group` deep-copies the parent's options, which PyTorch's base class cannot do.
     copyreg.pickle(module.Backend.Options, _rebuild_options)

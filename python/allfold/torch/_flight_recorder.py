@@ -19,43 +19,29 @@ Record = dict[str, Any]
 
 # Ours are numbered from here, apart from those of PyTorch's own back ends.
 _FIRST_GROUP_ID = 1 << 20
-_module: ModuleType | None = None
 
 
-def start(module: ModuleType) -> None:
-    global _module
-    if _records_itself():
+def install(module: ModuleType) -> None:
+    if hasattr(distributed_c10d, "_maybe_attach_flight_recorder"):
         return
     size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
     module.start_flight_recorder(max(0, int(size or 2000)))
-    _module = module
-    wrap_dumps()
-
-
-@functools.cache
-def wrap_dumps() -> None:
-    if _records_itself():
-        return
     c10d = torch._C._distributed_c10d
-    c10d._dump_fr_trace = _with_ours(c10d._dump_fr_trace, is_json=False)
-    c10d._dump_fr_trace_json = _with_ours(c10d._dump_fr_trace_json, is_json=True)
+    c10d._dump_fr_trace = _with_ours(module, c10d._dump_fr_trace, is_json=False)
+    c10d._dump_fr_trace_json = _with_ours(module, c10d._dump_fr_trace_json, is_json=True)
 
 
-def _records_itself() -> bool:
-    return hasattr(distributed_c10d, "_maybe_attach_flight_recorder")
-
-
-def _with_ours(dump: Callable[..., bytes], *, is_json: bool) -> Callable[..., bytes]:
+def _with_ours(
+    module: ModuleType, dump: Callable[..., bytes], *, is_json: bool
+) -> Callable[..., bytes]:
     names = ("includeCollectives", *(() if is_json else ("includeStackTraces",)), "onlyActive")
 
     @functools.wraps(dump)
     def dump_all(*arguments: Any, **keywords: Any) -> bytes:
         theirs = dump(*arguments, **keywords)
-        if _module is None:
-            return theirs
         asked = dict(zip(names, arguments, strict=False)) | keywords
         trace = json.loads(theirs) if is_json else pickle.loads(theirs)
-        calls = _module.recorded_calls()
+        calls = module.recorded_calls()
         _add_groups(trace, calls, str if is_json else int)
         if asked.get("includeCollectives") is not False:
             shown = [
