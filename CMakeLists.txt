@@ -16,8 +16,8 @@ include(Install)
 find_package(Threads REQUIRED)
 
 add_subdirectory(src)
-add_subdirectory(src/bench)
-add_subdirectory(src/planner)
+add_subdirectory(tools/bench)
+add_subdirectory(src/plan/planner)
 add_subdirectory(bindings/nccl)
 allfold_install_library()
 

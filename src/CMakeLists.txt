@@ -1,10 +1,11 @@
 # Lowest layer first. A layer sees the headers of those that it uses, and no others.
-foreach(layer IN ITEMS base numeric plan control protocol algorithms host cuda net comm keyed)
+foreach(layer IN ITEMS util core numeric plan bootstrap health transport cpu gpu multihost comm
+                       keyed)
   add_subdirectory(${layer})
 endforeach()
 
 # A small call passes small structures along. Vectorised, their copies stall on store forwarding.
-foreach(layer IN ITEMS plan host comm)
+foreach(layer IN ITEMS plan cpu comm)
   target_compile_options(allfold_${layer} PRIVATE -fno-tree-vectorize -fno-plt)
 endforeach()
 

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "allfold/communicator.hpp"
-#include "base/call.hpp"
-#include "base/text.hpp"
 #include "comm/memory.hpp"
+#include "core/call.hpp"
+#include "util/text.hpp"
 
 namespace allfold::comm {
 

@@ -1,8 +1,8 @@
 // The communicator's calls: each checks its arguments and becomes a plain description.
 #include "allfold/communicator.hpp"
-#include "base/math.hpp"
 #include "comm/arguments.hpp"
 #include "comm/member.hpp"
+#include "util/math.hpp"
 
 namespace allfold {
 namespace {

@@ -3,12 +3,12 @@
 
 #include <algorithm>
 
+#include "bootstrap/identity.hpp"
+#include "bootstrap/launcher.hpp"
 #include "comm/group.hpp"
 #include "comm/launched.hpp"
 #include "comm/member.hpp"
 #include "comm/options.hpp"
-#include "control/identity.hpp"
-#include "control/launcher.hpp"
 
 namespace allfold {
 namespace {
@@ -16,9 +16,8 @@ namespace {
 using comm::Member;
 
 void check_size(std::int64_t size) {
-  if (size >= 1 && size <= control::max_ranks) return;
-  throw InvalidArgumentError(
-      concat("size is ", size, ", but must be from 1 to ", control::max_ranks));
+  if (size >= 1 && size <= max_ranks) return;
+  throw InvalidArgumentError(concat("size is ", size, ", but must be from 1 to ", max_ranks));
 }
 
 std::vector<int> checked_exclusions(std::span<const int> exclude, int size, int own_rank) {
@@ -52,7 +51,7 @@ Communicator::Communicator(int size, int rank, const UniqueId& id, const Options
   if (rank < 0 || rank >= size) {
     throw InvalidArgumentError(concat("rank is ", rank, ", but the ranks are 0 to ", size - 1));
   }
-  control::check_id(id);
+  bootstrap::check_id(id);
   member_ = std::make_shared<Member>(options);
   const auto join = comm::prepare_to_join(id, size, rank);
   comm::submit_set_up({member_, nullptr, [member = member_, join] { join(*member); }});
@@ -60,7 +59,7 @@ Communicator::Communicator(int size, int rank, const UniqueId& id, const Options
 
 Communicator Communicator::from_environment(const Options& options) {
   const Settings settings = read_settings();
-  const std::optional<control::Job> job = control::find_job();
+  const std::optional<bootstrap::Job> job = bootstrap::find_job();
   if (!job) return {1, 0, UniqueId::generate_local(), options};
   Options chosen = options;
   if (!chosen.device) chosen.device = comm::choose_device(settings.device, job->launch.local_rank);

@@ -6,11 +6,11 @@
 
 namespace allfold::comm {
 
-void Descendants::Trace::add(const control::Session& session) {
+void Descendants::Trace::add(const health::Session& session) {
   if (const std::optional<Error> failure = session.failure())
     was_interrupted |=
         failure->kind() == ErrorKind::peer_lost || failure->kind() == ErrorKind::timeout;
-  for (const control::PostedCall& call : session.board().slot(session.rank()).history.calls()) {
+  for (const health::PostedCall& call : session.board().slot(session.rank()).history.calls()) {
     if (std::ranges::count(signatures, call.signature) == 0) signatures.push_back(call.signature);
   }
 }
@@ -21,7 +21,7 @@ void Descendants::add(std::weak_ptr<const Member> member) {
   members_.push_back(std::move(member));
 }
 
-void Descendants::keep_trace(const control::Session& session) {
+void Descendants::keep_trace(const health::Session& session) {
   constexpr std::ptrdiff_t most_kept = 256;
   const std::lock_guard lock(mutex_);
   of_ended_.add(session);

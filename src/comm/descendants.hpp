@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "control/session.hpp"
+#include "health/session.hpp"
 
 namespace allfold::comm {
 
@@ -17,7 +17,7 @@ class Descendants {
  public:
   /// What the check on retries needs of some communicators.
   struct Trace {
-    void add(const control::Session& session);
+    void add(const health::Session& session);
 
     /// Whether a lost or late rank has failed one.
     bool was_interrupted = false;
@@ -27,7 +27,7 @@ class Descendants {
 
   void add(std::weak_ptr<const Member> member);
   /// One is about to end.
-  void keep_trace(const control::Session& session);
+  void keep_trace(const health::Session& session);
   [[nodiscard]] Trace trace() const;
 
  private:

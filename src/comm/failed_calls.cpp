@@ -1,6 +1,6 @@
 // What becomes of a GPU call's output and stream once its communicator has failed.
 #include "comm/member.hpp"
-#include "cuda/entry.hpp"
+#include "gpu/runtime/entry.hpp"
 
 namespace allfold::comm {
 
@@ -17,7 +17,7 @@ void Member::discard_output(const Call& call) const noexcept {
     if (!session_ || !backend_ || !session_->failed()) return;
     backend_->set_hold(nullptr);
   }
-  cuda::fill_output(call, rank_, size_, options_.device->index());
+  gpu::fill_output(call, rank_, size_, options_.device->index());
 }
 
 void Member::throw_failure(const Call& call, const Argument& send, const Argument& recv) const {

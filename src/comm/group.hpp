@@ -6,7 +6,7 @@
 #include <span>
 
 #include "allfold/group.hpp"
-#include "base/call.hpp"
+#include "core/call.hpp"
 
 namespace allfold::comm {
 

@@ -5,14 +5,14 @@
 #include <thread>
 #include <vector>
 
-#include "base/completion.hpp"
-#include "base/failure.hpp"
-#include "base/stack_memory.hpp"
 #include "comm/group.hpp"
 #include "comm/member.hpp"
-#include "cuda/entry.hpp"
-#include "host/entry.hpp"
-#include "net/entry.hpp"
+#include "core/completion.hpp"
+#include "core/failure.hpp"
+#include "cpu/entry.hpp"
+#include "gpu/runtime/entry.hpp"
+#include "multihost/entry.hpp"
+#include "util/stack_memory.hpp"
 
 namespace allfold::comm {
 namespace {
@@ -146,20 +146,20 @@ class Handover {
 
 /// Runs the usual small group, such as an exchange with neighbours, unless it is some other kind.
 bool try_few_on_one_cpu_rank(std::span<QueuedCall> calls) {
-  if (calls.empty() || calls.size() > host::most_started_together) return false;
+  if (calls.empty() || calls.size() > cpu::most_started_together) return false;
   Member& member = *calls[0].member;
-  std::array<const Call*, host::most_started_together> room{};
+  std::array<const Call*, cpu::most_started_together> room{};
   for (std::size_t i = 0; i < calls.size(); ++i) {
     if (calls[i].member.get() != &member) return false;
     room[i] = &calls[i].call;
   }
   const std::span few{room.data(), calls.size()};
   const Member::Turn turn(member);
-  if (route_of(member) != Route::cpu || !host::can_run_few(member.backend(), few)) return false;
+  if (route_of(member) != Route::cpu || !cpu::can_run_few(member.backend(), few)) return false;
   run_and_count(calls, Waiting::yes, [&] {
     for (QueuedCall& queued : calls)
       queued.call.number = member.session().record(queued.call.signature);
-    host::run_few(member.backend(), few);
+    cpu::run_few(member.backend(), few);
     return Request{};
   });
   return true;
@@ -168,19 +168,19 @@ bool try_few_on_one_cpu_rank(std::span<QueuedCall> calls) {
 /// One route's calls run on this thread, and those of any other in the background.
 Request run_across_hosts(std::span<QueuedCall> calls, Handover& handover, Waiting waiting) {
   for (const auto& [member, call] : calls) {
-    if (member->spans_hosts()) net::check_stream(member->backend(), call.stream);
+    if (member->spans_hosts()) multihost::check_stream(member->backend(), call.stream);
   }
-  handover.hand_over(Route::gpu, cuda::run_group);
+  handover.hand_over(Route::gpu, gpu::run_group);
   const bool thread_is_free = waiting == Waiting::yes && !handover.has(Route::gpu_across_hosts);
   std::vector<std::shared_ptr<Completion>> started;
   try {
-    handover.hand_over(
-        Route::cpu, [&](auto submissions) { started.push_back(host::start_group(submissions)); });
+    handover.hand_over(Route::cpu,
+                       [&](auto submissions) { started.push_back(cpu::start_group(submissions)); });
     handover.hand_over(Route::cpu_across_hosts, [&](auto submissions) {
-      if (thread_is_free) return net::run_group(submissions);
-      started.push_back(net::start_group(submissions));
+      if (thread_is_free) return multihost::run_group(submissions);
+      started.push_back(multihost::start_group(submissions));
     });
-    handover.hand_over(Route::gpu_across_hosts, net::run_group);
+    handover.hand_over(Route::gpu_across_hosts, multihost::run_group);
     if (waiting == Waiting::no) return Request{all_of(started)};
     for (const auto& part : started) part->wait_until(Clock::time_point::max());
   } catch (...) {
@@ -192,10 +192,10 @@ Request run_across_hosts(std::span<QueuedCall> calls, Handover& handover, Waitin
 
 Request run_on_one_host(Handover& handover, Waiting waiting) {
   Request request;
-  handover.hand_over(Route::gpu, cuda::run_group);
+  handover.hand_over(Route::gpu, gpu::run_group);
   handover.hand_over(Route::cpu, [&](std::span<const Submission> submissions) {
-    if (waiting == Waiting::yes) return host::run_group(submissions);
-    request = Request{host::start_group(submissions)};
+    if (waiting == Waiting::yes) return cpu::run_group(submissions);
+    request = Request{cpu::start_group(submissions)};
   });
   return request;
 }

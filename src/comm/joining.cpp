@@ -4,15 +4,15 @@
 #include <thread>
 
 #include "allfold/system.hpp"
-#include "base/failure.hpp"
-#include "base/standard_descriptors.hpp"
+#include "bootstrap/machine.hpp"
 #include "comm/member.hpp"
-#include "control/machine.hpp"
-#include "control/shrink.hpp"
-#include "cuda/entry.hpp"
-#include "host/entry.hpp"
-#include "net/entry.hpp"
+#include "core/failure.hpp"
+#include "cpu/entry.hpp"
+#include "gpu/runtime/entry.hpp"
+#include "health/shrink.hpp"
+#include "multihost/entry.hpp"
 #include "plan/gpu_topology.hpp"
+#include "util/standard_descriptors.hpp"
 
 namespace allfold::comm {
 namespace {
@@ -48,7 +48,7 @@ struct Terms {
 
 /// The first step of a set-up, which ends once all ranks have arrived.
 template <class Rendezvous>
-void agree_on_secret(Rendezvous& rendezvous, const control::Place& place) {
+void agree_on_secret(Rendezvous& rendezvous, const bootstrap::Place& place) {
   const auto all = rendezvous.all_gather(std::array{place.secret, place.scheduler_job});
   if (place.on_meeting) place.on_meeting();
   constexpr std::array differences{
@@ -59,7 +59,7 @@ void agree_on_secret(Rendezvous& rendezvous, const control::Place& place) {
   for (std::size_t kind = 0; kind < differences.size(); ++kind) {
     int first = -1;
     for (int rank = 0; rank < rendezvous.size(); ++rank) {
-      if (all[rank][kind] == control::Digest{}) continue;
+      if (all[rank][kind] == bootstrap::Digest{}) continue;
       if (first < 0) first = rank;
       if (all[rank][kind] == all[first][kind]) continue;
       throw MismatchError(concat("set-up: rank ", first, " and rank ", rank, differences[kind]),
@@ -94,11 +94,11 @@ std::shared_ptr<RetryCheck> compare_progress(Rendezvous& rendezvous, const Retry
   return std::make_shared<RetryCheck>(past, rendezvous.all_gather(RetryCheck::standing_of(past)));
 }
 
-void log_choices(const control::Rendezvous& rendezvous, const Options& options) {
+void log_choices(const bootstrap::Rendezvous& rendezvous, const Options& options) {
   const std::set processes(rendezvous.processes().begin(), rendezvous.processes().end());
   const Device device = *options.device;
   const std::string hardware = device.is_cpu() ? concat(options.instruction_set, " kernels")
-                                               : cuda::describe_device(device.index()).name;
+                                               : gpu::describe_device(device.index()).name;
   log_once(LogLevel::info,
            concat("version ", version(), ": size ", rendezvous.size(), ", processes ",
                   processes.size(), ", device ", name(device), " (", hardware, "), algorithm ",
@@ -113,7 +113,7 @@ void warn_if_multimem_is_forced(const Options& options) {
 }
 
 /// A rank that has only just arrived has not yet found its way to other hosts, if there is one.
-net::Guest* await_guest(const std::function<net::Guest*(bool)>& find_guest) {
+bootstrap::Guest* await_guest(const std::function<bootstrap::Guest*(bool)>& find_guest) {
   const Clock::time_point deadline = deadline_after(Seconds{0.3});
   while (Clock::now() < deadline && find_guest(false) == nullptr)
     std::this_thread::sleep_for(std::chrono::milliseconds{1});
@@ -145,10 +145,10 @@ void Member::choose_thresholds(Medium medium) {
                                   moved.empty() ? "no threshold" : moved));
 }
 
-void Member::set_up(const control::Place& place) {
+void Member::set_up(const bootstrap::Place& place) {
   const StandardDescriptorGuard guard;
   // An earlier attempt at `shrink`. A rank that has returned with it must not carry on as well.
-  if (session_) session_->vote([](control::Vote& vote) { vote.superseded = 1; });
+  if (session_) session_->vote([](health::Vote& vote) { vote.superseded = 1; });
   release();
   size_ = place.size;
   rank_ = place.rank;
@@ -159,9 +159,9 @@ void Member::set_up(const control::Place& place) {
     throw_if_aborted(0);
     if (place.watch) place.watch();
   };
-  const control::Place* wide = control::venue_of(place.id).port != 0 ? &place : nullptr;
-  std::optional<net::Guest> guest;
-  const auto warning = std::make_shared<control::LateWarning>("set-up", rank_, *options_.timeout);
+  const bootstrap::Place* wide = bootstrap::venue_of(place.id).port != 0 ? &place : nullptr;
+  std::optional<bootstrap::Guest> guest;
+  const auto warning = std::make_shared<bootstrap::LateWarning>("set-up", rank_, *options_.timeout);
   // Ranks that are missing here may be waiting on other hosts.
   warning->obstacle = [&] { return guest ? guest->unreached() : ""; };
   const auto find_guest = [&](bool is_needed) {
@@ -175,27 +175,27 @@ void Member::set_up(const control::Place& place) {
   // A launcher may count several nodes on one host.
   const std::optional<UniqueId> local_id = set_up_across_hosts(*wide, *guest);
   if (!local_id) return;
-  control::Place here = *wide;
+  bootstrap::Place here = *wide;
   here.id = *local_id;
   set_up_on_host(here, watch, warning);
 }
 
 // The ranks look for each other here first, so that one host needs no network.
-bool Member::try_on_host(const control::Place& place,
-                         const std::function<net::Guest*(bool)>& find_guest,
+bool Member::try_on_host(const bootstrap::Place& place,
+                         const std::function<bootstrap::Guest*(bool)>& find_guest,
                          const std::function<void()>& watch,
-                         const std::shared_ptr<control::LateWarning>& warning) {
-  const control::Venue venue = control::venue_of(place.id);
+                         const std::shared_ptr<bootstrap::LateWarning>& warning) {
+  const bootstrap::Venue venue = bootstrap::venue_of(place.id);
   const bool may_span_hosts = venue.port != 0 || place.across_hosts;
-  control::Place here = place;
+  bootstrap::Place here = place;
   if (may_span_hosts && !settings_.host_id.empty())
-    here.id = control::derive_id(place.id, settings_.host_id);
+    here.id = bootstrap::derive_id(place.id, settings_.host_id);
   // On its maker's host an id needs no maker, but a rank without a timeout has no other way to
   // learn that the job is over.
-  const bool needs_maker = control::is_other_machine(venue.machine);
+  const bool needs_maker = bootstrap::is_other_machine(venue.machine);
   const bool watches_maker =
-      venue.machine != 0 && venue.port != 0 && control::is_unlimited(*options_.timeout);
-  net::Guest* guest = nullptr;
+      venue.machine != 0 && venue.port != 0 && bootstrap::is_unlimited(*options_.timeout);
+  bootstrap::Guest* guest = nullptr;
   bool have_met = false;
   here.on_meeting = [&] {
     have_met = true;
@@ -242,9 +242,9 @@ bool Member::try_on_host(const control::Place& place,
   }
 }
 
-std::optional<UniqueId> Member::set_up_across_hosts(const control::Place& place,
-                                                    net::Guest& guest) {
-  std::unique_ptr<control::Session> session;
+std::optional<UniqueId> Member::set_up_across_hosts(const bootstrap::Place& place,
+                                                    bootstrap::Guest& guest) {
+  std::unique_ptr<health::Session> session;
   std::unique_ptr<Backend> backend;
   std::optional<plan::Hosts> hosts;
   try {
@@ -253,17 +253,17 @@ std::optional<UniqueId> Member::set_up_across_hosts(const control::Place& place,
     if (hosts.emplace(guest.all_gather(guest.host())).count() == 1) {
       guest.leave();
       // Another job may have the same id, and a meeting at another address.
-      return control::derive_id(place.id, concat("job ", job));
+      return bootstrap::derive_id(place.id, concat("job ", job));
     }
     choose_thresholds(Medium::hosts);
     if (rank_ == 0) warn_if_multimem_is_forced(options_);
     agree_on_terms(guest, options_, settings_, has_parent_);
     if (past_) retry_check_ = compare_progress(guest, *past_);
     const Device device = *options_.device;
-    session = std::make_unique<control::Session>(size_, rank_, job, device, *options_.timeout);
-    backend = net::make_backend(
+    session = std::make_unique<health::Session>(size_, rank_, job, device, *options_.timeout);
+    backend = multihost::make_backend(
         guest, *session, options_, settings_,
-        device.is_cpu() ? host::make_stager(cuda::device_of) : cuda::make_stager(device.index()));
+        device.is_cpu() ? cpu::make_stager(gpu::device_of) : gpu::make_stager(device.index()));
   } catch (...) {
     guest.fail(as_seen_by_peers(std::current_exception(), rank_));
     throw;
@@ -275,11 +275,11 @@ std::optional<UniqueId> Member::set_up_across_hosts(const control::Place& place,
   return std::nullopt;
 }
 
-void Member::set_up_on_host(const control::Place& place, const std::function<void()>& watch,
-                            const std::shared_ptr<control::LateWarning>& warning) {
-  std::optional<control::Rendezvous> rendezvous;
+void Member::set_up_on_host(const bootstrap::Place& place, const std::function<void()>& watch,
+                            const std::shared_ptr<bootstrap::LateWarning>& warning) {
+  std::optional<bootstrap::Rendezvous> rendezvous;
   // These outlive the report of a failure, so the peers hear its cause before anything else.
-  std::unique_ptr<control::Session> session;
+  std::unique_ptr<health::Session> session;
   std::unique_ptr<Backend> backend;
   try {
     try {
@@ -288,12 +288,10 @@ void Member::set_up_on_host(const control::Place& place, const std::function<voi
       choose_thresholds(options_.device->is_cpu() ? Medium::cpu : Medium::cuda);
       agree_on_terms(*rendezvous, options_, settings_, has_parent_);
       if (past_) retry_check_ = compare_progress(*rendezvous, *past_);
-      session =
-          std::make_unique<control::Session>(*rendezvous, *options_.device, *options_.timeout);
-      backend =
-          options_.device->is_cpu()
-              ? host::make_backend(*rendezvous, *session, options_, settings_, cuda::device_of)
-              : cuda::make_backend(*rendezvous, *session, options_, settings_);
+      session = std::make_unique<health::Session>(*rendezvous, *options_.device, *options_.timeout);
+      backend = options_.device->is_cpu()
+                    ? cpu::make_backend(*rendezvous, *session, options_, settings_, gpu::device_of)
+                    : gpu::make_backend(*rendezvous, *session, options_, settings_);
       rendezvous->barrier();
     } catch (const OutOfDescriptors& error) {
       throw ResourceError(error.what() + descriptors_needed(size_));
@@ -318,7 +316,7 @@ void Member::open() {
   if (aborts_.load() != 0) abort();
 }
 
-void Member::join(const control::Place& place) {
+void Member::join(const bootstrap::Place& place) {
   try {
     set_up(place);
   } catch (const ResourceError&) {
@@ -346,14 +344,14 @@ void Member::join_split_of(Member& parent, int color, int key) {
     if (parent.aborts_.load() != before) parent.session_->throw_if_failed();
     throw_if_aborted(0);
   };
-  const auto join_at = [&](const control::Place& place) { join(place); };
+  const auto join_at = [&](const bootstrap::Place& place) { join(place); };
   const Call split{.kind = CallKind::split, .signature = split_signature};
   try {
     if (parent.spans_hosts()) {
-      net::split(*parent.backend_, call, color, key, watch, join_at);
+      multihost::split(*parent.backend_, call, color, key, watch, join_at);
     } else {
-      control::split(*parent.session_, parent.id_, {call, 0, split_signature}, color, key, watch,
-                     join_at);
+      health::split(*parent.session_, parent.id_, {call, 0, split_signature}, color, key, watch,
+                    join_at);
     }
   } catch (const ResourceError&) {
     parent.progress_.miss(split);
@@ -374,19 +372,19 @@ void Member::join_survivors_of(Member& parent, std::span<const int> exclude,
     parent.throw_if_aborted(before);
     throw_if_aborted(0);
   };
-  const auto set_up_at = [&](const control::Place& place) {
+  const auto set_up_at = [&](const bootstrap::Place& place) {
     past_ = parent.past(place.members);
     set_up(place);
   };
-  const control::ShrinkRequest request{
+  const health::ShrinkRequest request{
       exclude, safeguards.require_majority.value_or(settings_.shrink_majority), *options_.timeout,
       watch, set_up_at};
   if (parent.spans_hosts()) {
-    net::shrink(*parent.backend_, request);
+    multihost::shrink(*parent.backend_, request);
   } else {
-    control::shrink(
+    health::shrink(
         *parent.session_, request,
-        {std::bind_front(control::place_on_host, std::cref(*parent.session_), parent.id_)});
+        {std::bind_front(health::place_on_host, std::cref(*parent.session_), parent.id_)});
   }
   past_.reset();
   survivors_ = retry_check_->survivors();

@@ -2,34 +2,34 @@
 
 #include <list>
 
-#include "control/credentials.hpp"
-#include "net/entry.hpp"
-#include "net/head_search.hpp"
-#include "net/secret_check.hpp"
+#include "bootstrap/credentials.hpp"
+#include "bootstrap/head_search.hpp"
+#include "bootstrap/secret_check.hpp"
+#include "multihost/entry.hpp"
 
 namespace allfold::comm {
 namespace {
 
-using control::HostCount;
+using bootstrap::HostCount;
 
 /// `search` is null if it is known whether the job spans hosts.
-void join_with_secret_check(Member& member, control::Place place,
-                            const control::Credentials& credentials, const Settings& settings,
-                            net::HeadSearch* search) {
-  std::list<std::unique_ptr<net::SecretCheck>> checks;
-  checks.push_back(net::SecretCheck::start(credentials, place, settings));
+void join_with_secret_check(Member& member, bootstrap::Place place,
+                            const bootstrap::Credentials& credentials, const Settings& settings,
+                            bootstrap::HeadSearch* search) {
+  std::list<std::unique_ptr<bootstrap::SecretCheck>> checks;
+  checks.push_back(bootstrap::SecretCheck::start(credentials, place, settings));
   place.watch = [&] {
     for (const auto& check : checks) check->advance();
     if (search != nullptr && !checks.empty()) search->throw_if_hopeless();
   };
   place.on_meeting = [&] { checks.clear(); };
-  std::optional<net::HeadSearch::Result> wide;
+  std::optional<bootstrap::HeadSearch::Result> wide;
   if (search != nullptr) {
-    place.across_hosts = [&](bool is_needed) -> const control::Place* {
+    place.across_hosts = [&](bool is_needed) -> const bootstrap::Place* {
       if (!(wide = search->advance(is_needed))) return nullptr;
       // Any user's job on this host may have a loopback address and the same port.
       if (!search->is_at_loopback())
-        checks.push_back(net::SecretCheck::start(wide->credentials, wide->place, settings));
+        checks.push_back(bootstrap::SecretCheck::start(wide->credentials, wide->place, settings));
       wide->place.spans_hosts = false;
       wide->place.on_meeting = place.on_meeting;
       return &wide->place;
@@ -50,14 +50,14 @@ void join_with_secret_check(Member& member, control::Place place,
 }
 
 /// What the launcher leaves open may follow from the place at which the ranks would meet.
-HostCount hosts_of(const control::Job& job, const Settings& settings) {
+HostCount hosts_of(const bootstrap::Job& job, const Settings& settings) {
   if (job.hosts != HostCount::unknown) return job.hosts;
-  const auto [host, port] = net::head_of(job, settings);
+  const auto [host, port] = bootstrap::head_of(job, settings);
   // Only the meeting's port tells this job from others.
   if (port != 0 && !job.missing_name.empty()) return HostCount::several;
   // PyTorch's store listens on every interface, even where MASTER_ADDR is a loopback address.
-  const bool is_loopback =
-      job.port != 0 ? host == "localhost" : !job.is_named_by_head && net::names_loopback(host);
+  const bool is_loopback = job.port != 0 ? host == "localhost"
+                                         : !job.is_named_by_head && bootstrap::names_loopback(host);
   const bool is_confined = host.empty() || (is_loopback && settings.host_id.empty());
   return is_confined ? HostCount::one : HostCount::unknown;
 }
@@ -65,46 +65,48 @@ HostCount hosts_of(const control::Job& job, const Settings& settings) {
 }  // namespace
 
 // The hub frees the id's name before any rank returns, so each call can use the same id.
-std::function<void(Member&)> prepare_to_join(control::Job job, const Settings& settings) {
+std::function<void(Member&)> prepare_to_join(bootstrap::Job job, const Settings& settings) {
   const Launch& launch = job.launch;
   if (job.id) {
-    control::check_id(*job.id);
-    if (!control::stands_for_address(*job.id)) {
-      control::Place place{*job.id, launch.size, launch.rank};
-      place.secret = control::digest_of_secret(*job.id, true);
+    bootstrap::check_id(*job.id);
+    if (!bootstrap::stands_for_address(*job.id)) {
+      bootstrap::Place place{*job.id, launch.size, launch.rank};
+      place.secret = bootstrap::digest_of_secret(*job.id, true);
       return [place](Member& member) { member.join(place); };
     }
     return prepare_to_join(*job.id, launch.size, launch.rank);
   }
   job.hosts = hosts_of(job, settings);
   // Jobs with different heads may share this host. Across hosts they meet in different places.
-  if (job.is_named_by_head && !net::names_this_host(job.head)) job.name_on_host += job.head;
-  std::optional<net::Head> head;
+  if (job.is_named_by_head && !bootstrap::names_this_host(job.head)) job.name_on_host += job.head;
+  std::optional<bootstrap::Head> head;
   if (job.hosts == HostCount::several)
-    head = net::find_head(job, settings, net::resolve(net::head_of(job, settings).host));
-  const control::Credentials credentials = control::credentials_for(job, head && head->port != 0);
-  control::Place place = head ? net::place_at(*head, credentials.id, launch)
-                              : control::Place{credentials.id, launch.size, launch.rank};
-  place.scheduler_job = control::digest_of_scheduler_job(job, credentials.id);
+    head = bootstrap::find_head(job, settings,
+                                bootstrap::resolve(bootstrap::head_of(job, settings).host));
+  const bootstrap::Credentials credentials =
+      bootstrap::credentials_for(job, head && head->port != 0);
+  bootstrap::Place place = head ? bootstrap::place_at(*head, credentials.id, launch)
+                                : bootstrap::Place{credentials.id, launch.size, launch.rank};
+  place.scheduler_job = bootstrap::digest_of_scheduler_job(job, credentials.id);
   return [=](Member& member) {
-    std::optional<net::HeadSearch> search;
+    std::optional<bootstrap::HeadSearch> search;
     if (job.hosts == HostCount::unknown) search.emplace(job, settings, *member.options().timeout);
     join_with_secret_check(member, place, credentials, settings, search ? &*search : nullptr);
   };
 }
 
 std::function<void(Member&)> prepare_to_join(const UniqueId& id, int size, int rank) {
-  if (control::stands_for_address(id)) {
+  if (bootstrap::stands_for_address(id)) {
     std::string head;
-    for (const control::Address& address : control::venue_of(id).addresses)
-      head += concat(head.empty() ? "" : ",", net::spell(address));
+    for (const bootstrap::Address& address : bootstrap::venue_of(id).addresses)
+      head += concat(head.empty() ? "" : ",", bootstrap::spell(address));
     return prepare_to_join(
-        control::job_at_address(id, head.empty() ? "localhost" : head, size, rank),
+        bootstrap::job_at_address(id, head.empty() ? "localhost" : head, size, rank),
         read_settings());
   }
-  control::Place place{id, size, rank};
+  bootstrap::Place place{id, size, rank};
   // An id may unite programs that were launched apart, so a rank need not have a secret at all.
-  place.secret = control::digest_of_secret(id, false);
+  place.secret = bootstrap::digest_of_secret(id, false);
   return [place](Member& member) { member.join(place); };
 }
 

@@ -3,14 +3,14 @@
 
 #include <functional>
 
-#include "base/settings.hpp"
+#include "bootstrap/launcher.hpp"
 #include "comm/member.hpp"
-#include "control/launcher.hpp"
+#include "core/settings.hpp"
 
 namespace allfold::comm {
 
 /// What sets a member up as this process's rank. Throws at once if that cannot be done safely.
-std::function<void(Member&)> prepare_to_join(control::Job job, const Settings& settings);
+std::function<void(Member&)> prepare_to_join(bootstrap::Job job, const Settings& settings);
 /// The same for a rank that was given an id, which may only stand for an address.
 std::function<void(Member&)> prepare_to_join(const UniqueId& id, int size, int rank);
 

@@ -3,11 +3,11 @@
 
 #include <thread>
 
-#include "base/failure.hpp"
 #include "comm/group.hpp"
 #include "comm/options.hpp"
-#include "cuda/entry.hpp"
-#include "net/entry.hpp"
+#include "core/failure.hpp"
+#include "gpu/runtime/entry.hpp"
+#include "multihost/entry.hpp"
 
 namespace allfold::comm {
 
@@ -65,7 +65,7 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
     check_retry(call);
   }
   if (in_group()) return queue_call(*this, std::move(call));
-  if (spans_hosts()) net::check_stream(*backend_, call.stream);
+  if (spans_hosts()) multihost::check_stream(*backend_, call.stream);
   record(call);
   try {
     backend_->run(call);
@@ -149,7 +149,7 @@ Registration Member::register_buffer(const Argument& buffer, std::shared_ptr<con
   require_usable("register_buffer", buffer);
   // Only the GPUs of one host can share memory after the fact.
   if (buffer.buffer.count == 0 || !options_.device->is_cuda() || spans_hosts()) return nullptr;
-  return cuda::register_memory(buffer.buffer.data, std::move(owner));
+  return gpu::register_memory(buffer.buffer.data, std::move(owner));
 }
 
 void Member::drain() const {
@@ -236,7 +236,7 @@ bool Member::has_message(int peer) const {
   // A rank sends before it is lost, so that is read first.
   const bool is_lost =
       session_->board().has_failed(peer) ||
-      (session_->is_lost(peer) && session_->presence(peer) != control::Presence::left);
+      (session_->is_lost(peer) && session_->presence(peer) != health::Presence::left);
   if (backend_->has_message(peer)) return true;
   if (is_lost && !backend_->may_yet_deliver(peer)) session_->loss_error({peer}, {}).raise();
   return false;

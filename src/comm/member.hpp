@@ -9,18 +9,18 @@
 #include <optional>
 #include <span>
 
-#include "base/backend.hpp"
-#include "base/process.hpp"
-#include "base/settings.hpp"
 #include "comm/arguments.hpp"
 #include "comm/descendants.hpp"
 #include "comm/progress.hpp"
 #include "comm/retry_check.hpp"
-#include "control/election.hpp"
-#include "control/session.hpp"
+#include "core/backend.hpp"
+#include "core/settings.hpp"
+#include "health/election.hpp"
+#include "health/session.hpp"
 #include "plan/net_plan.hpp"
+#include "util/process.hpp"
 
-namespace allfold::net {
+namespace allfold::bootstrap {
 class Guest;
 }
 
@@ -53,7 +53,7 @@ class Member : public std::enable_shared_from_this<Member> {
   ~Member();
 
   /// One of these three sets the member up; `parent` is used meanwhile.
-  void join(const control::Place& place);
+  void join(const bootstrap::Place& place);
   void join_split_of(Member& parent, int color, int key);
   void join_survivors_of(Member& parent, std::span<const int> exclude,
                          const ShrinkOptions& safeguards);
@@ -108,7 +108,7 @@ class Member : public std::enable_shared_from_this<Member> {
   /// For the holder of the turn.
   [[nodiscard]] bool spans_hosts() const { return hosts_.has_value(); }
   [[nodiscard]] Backend& backend() const { return *backend_; }
-  [[nodiscard]] control::Session& session() const { return *session_; }
+  [[nodiscard]] health::Session& session() const { return *session_; }
   [[nodiscard]] Progress& progress() { return progress_; }
   /// Gives the call its number, and enters it in the history.
   void record(Call& call) const {
@@ -132,21 +132,23 @@ class Member : public std::enable_shared_from_this<Member> {
   void check_retry(const Call& call);
   /// A collective call on one host, in which the ranks take `steps` as they do in set-up.
   void meet_again(const Signature& signature,
-                  const std::function<void(control::Rendezvous&)>& steps);
+                  const std::function<void(bootstrap::Rendezvous&)>& steps);
   [[nodiscard]] RetryCheck::Past past(const std::vector<int>& members);
   /// Keeps the session and the back end alive without the turn. Throws if there are none.
   [[nodiscard]] std::unique_lock<std::mutex> hold() const;
 
   void choose_thresholds(Medium medium);
-  void set_up(const control::Place& place);
-  void set_up_on_host(const control::Place& place, const std::function<void()>& watch,
-                      const std::shared_ptr<control::LateWarning>& warning);
+  void set_up(const bootstrap::Place& place);
+  void set_up_on_host(const bootstrap::Place& place, const std::function<void()>& watch,
+                      const std::shared_ptr<bootstrap::LateWarning>& warning);
   /// False if the ranks turn out to be on several hosts.
-  bool try_on_host(const control::Place& place, const std::function<net::Guest*(bool)>& guest,
+  bool try_on_host(const bootstrap::Place& place,
+                   const std::function<bootstrap::Guest*(bool)>& guest,
                    const std::function<void()>& watch,
-                   const std::shared_ptr<control::LateWarning>& warning);
+                   const std::shared_ptr<bootstrap::LateWarning>& warning);
   /// If they turn out to be on one, it returns the id with which they meet there.
-  std::optional<UniqueId> set_up_across_hosts(const control::Place& place, net::Guest& guest);
+  std::optional<UniqueId> set_up_across_hosts(const bootstrap::Place& place,
+                                              bootstrap::Guest& guest);
   void open();
   void release();
   void leave_trace() const noexcept;
@@ -182,7 +184,7 @@ class Member : public std::enable_shared_from_this<Member> {
 
   /// Keeps the rest alive for threads that do not have the turn.
   mutable std::mutex mutex_;
-  std::unique_ptr<control::Session> session_;
+  std::unique_ptr<health::Session> session_;
   std::unique_ptr<Backend> backend_;
   std::optional<Error> last_error_;
 };

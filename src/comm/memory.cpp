@@ -7,12 +7,12 @@
 #include <cstdint>
 #include <cstring>
 
-#include "base/math.hpp"
-#include "base/text.hpp"
 #include "comm/memory.hpp"
 #include "comm/options.hpp"
-#include "cuda/entry.hpp"
-#include "host/entry.hpp"
+#include "cpu/entry.hpp"
+#include "gpu/runtime/entry.hpp"
+#include "util/math.hpp"
+#include "util/text.hpp"
 
 namespace allfold {
 namespace comm {
@@ -37,7 +37,7 @@ std::string flaw_in_length(const void* data, std::size_t count, std::size_t elem
     return concat("more than memory holds: the limit is ", spell_bytes(longest_buffer));
   if (count < least_long_count || is_mapped(data, count * element_bytes)) return {};
   // CUDA need not map a GPU's addresses on the host.
-  if (cuda::device_of(data)) return {};
+  if (gpu::device_of(data)) return {};
   return concat("but this process has no ", spell_bytes(count * element_bytes), " at ", data);
 }
 
@@ -53,8 +53,8 @@ static void* allocate_on(Device device, std::size_t bytes, bool exportable) {
                                spell_bytes(comm::longest_buffer)));
   }
   return comm::or_resource_error([&] {
-    return device.is_cpu() ? host::allocate(bytes)
-                           : cuda::allocate(bytes, device.index(), exportable);
+    return device.is_cpu() ? cpu::allocate(bytes)
+                           : gpu::allocate(bytes, device.index(), exportable);
   });
 }
 
@@ -66,12 +66,12 @@ void* allocate_exportable(std::size_t bytes, Device device) {
 
 void* allocate_copy_on_fork(std::size_t bytes) {
   Allocation<std::byte> memory = allocate_array<std::byte>(bytes, Device::cpu());
-  if (memory) comm::or_resource_error([&] { host::copy_on_fork(memory.get()); });
+  if (memory) comm::or_resource_error([&] { cpu::copy_on_fork(memory.get()); });
   return memory.release();
 }
 
 void deallocate(void* memory) {
-  if (memory == nullptr || host::deallocate(memory) || cuda::deallocate(memory)) return;
+  if (memory == nullptr || cpu::deallocate(memory) || gpu::deallocate(memory)) return;
   throw InvalidArgumentError(
       concat("deallocate: memory at ", memory, " is not from allocate, or was freed"));
 }
@@ -86,8 +86,8 @@ void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
     const std::string flaw = comm::flaw_in_length(side, bytes, 1);
     if (!flaw.empty()) throw InvalidArgumentError(concat("copy: bytes is ", bytes, ", ", flaw));
   }
-  if (stream != Stream{} || cuda::device_of(to) || cuda::device_of(from))
-    return cuda::copy(to, from, bytes, stream);
+  if (stream != Stream{} || gpu::device_of(to) || gpu::device_of(from))
+    return gpu::copy(to, from, bytes, stream);
   std::memmove(to, from, bytes);
 }
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "allfold/error.hpp"
-#include "base/text.hpp"
-#include "cuda/entry.hpp"
+#include "gpu/runtime/entry.hpp"
 #include "numeric/host_reduce.hpp"
 #include "plan/gpu_selector.hpp"
+#include "util/text.hpp"
 
 namespace allfold::comm {
 namespace {
@@ -31,18 +31,18 @@ Device choose_device(std::optional<DeviceName> name, std::optional<int> local_ra
   // Counting GPUs starts the driver, which a CPU job that forks may not want.
   if (name && !name->is_cuda) return Device::cpu();
   if (name && name->index >= 0) return Device::cuda(name->index);
-  const int gpus = cuda::device_count();
+  const int gpus = gpu::device_count();
   if (gpus == 0) return name ? Device::cuda(0) : Device::cpu();
-  return Device::cuda(local_rank ? *local_rank % gpus : cuda::current_device());
+  return Device::cuda(local_rank ? *local_rank % gpus : gpu::current_device());
 }
 
 void check_device(Device device) {
   if (device.is_cpu()) return;
-  const int gpus = cuda::device_count();
+  const int gpus = gpu::device_count();
   if (device.index() < gpus) return;
   const std::string subject = concat("device is ", name(device), ", but ");
   if (gpus > 0) throw InvalidArgumentError(concat(subject, "the last GPU is cuda:", gpus - 1));
-  throw CudaError(subject + (cuda::built() ? "this process sees no GPU" : cuda::left_out));
+  throw CudaError(subject + (gpu::built() ? "this process sees no GPU" : gpu::left_out));
 }
 
 void check_timeout(Seconds timeout) {

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "allfold/options.hpp"
-#include "base/clock.hpp"
-#include "base/settings.hpp"
+#include "core/settings.hpp"
+#include "util/clock.hpp"
 
 namespace allfold::comm {
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "allfold/group.hpp"
-#include "base/call.hpp"
-#include "base/position.hpp"
+#include "core/call.hpp"
+#include "core/position.hpp"
 
 namespace allfold::comm {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <tuple>
 
-#include "base/math.hpp"
-#include "base/text.hpp"
-#include "control/diagnosis.hpp"
+#include "health/diagnosis.hpp"
+#include "util/math.hpp"
+#include "util/text.hpp"
 
 namespace allfold::comm {
 namespace {
@@ -135,7 +135,7 @@ std::optional<Error> RetryCheck::check(const Call& call, std::uint64_t number) {
   }
   if (!is_armed()) return std::nullopt;
   return MismatchError(
-      concat(control::heading({number, 0, call.signature}), "this could mix the data of different ",
+      concat(health::heading({number, 0, call.signature}), "this could mix the data of different ",
              "steps: ", reason_, ". Bring the ranks to the same step first, and tell shrink so by ",
              "turning check_retry off, or with ALLFOLD_SHRINK_CHECK_RETRY=0"),
       ranks_, number);

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "allfold/communicator.hpp"
-#include "base/call.hpp"
-#include "base/position.hpp"
+#include "core/call.hpp"
+#include "core/position.hpp"
 
 namespace allfold::comm {
 

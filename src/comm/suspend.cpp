@@ -1,7 +1,7 @@
 // Freeing a communicator's GPU memory for a while.
-#include "base/failure.hpp"
-#include "base/standard_descriptors.hpp"
 #include "comm/member.hpp"
+#include "core/failure.hpp"
+#include "util/standard_descriptors.hpp"
 
 namespace allfold::comm {
 
@@ -11,11 +11,11 @@ std::size_t Member::gpu_memory_bytes() const {
 }
 
 void Member::meet_again(const Signature& signature,
-                        const std::function<void(control::Rendezvous&)>& steps) {
+                        const std::function<void(bootstrap::Rendezvous&)>& steps) {
   const StandardDescriptorGuard guard;
   const auto watch = [&] { session_->throw_if_failed(); };
-  const auto take_steps = [&](const control::Place& place) {
-    control::Rendezvous rendezvous(place.id, size_, rank_, session_->timeout(), place.watch);
+  const auto take_steps = [&](const bootstrap::Place& place) {
+    bootstrap::Rendezvous rendezvous(place.id, size_, rank_, session_->timeout(), place.watch);
     try {
       steps(rendezvous);
     } catch (...) {
@@ -25,8 +25,8 @@ void Member::meet_again(const Signature& signature,
   };
   const Call call{.kind = signature.kind(), .signature = signature};
   try {
-    control::split(*session_, id_, {session_->record(signature), 0, signature}, 0, 0, watch,
-                   take_steps);
+    health::split(*session_, id_, {session_->record(signature), 0, signature}, 0, 0, watch,
+                  take_steps);
   } catch (...) {
     progress_.miss(call);
     backend_->notice_failure();
@@ -42,7 +42,7 @@ void Member::suspend() {
   session_->throw_if_failed();
   if (backend_->gpu_memory_bytes() != 0) {
     meet_again(suspend_signature,
-               [&](control::Rendezvous& rendezvous) { backend_->suspend(rendezvous); });
+               [&](bootstrap::Rendezvous& rendezvous) { backend_->suspend(rendezvous); });
   }
   is_suspended_.store(true);
 }
@@ -54,7 +54,7 @@ void Member::resume() {
   std::optional<Error> shortage;
   if (backend_->gpu_memory_bytes() != 0) {
     meet_again(resume_signature,
-               [&](control::Rendezvous& rendezvous) { shortage = backend_->resume(rendezvous); });
+               [&](bootstrap::Rendezvous& rendezvous) { shortage = backend_->resume(rendezvous); });
   }
   if (shortage) shortage->raise();
   is_suspended_.store(false);

@@ -1,11 +1,11 @@
 #include "allfold/system.hpp"
 
-#include "base/text.hpp"
+#include "bootstrap/launcher.hpp"
 #include "comm/options.hpp"
-#include "control/launcher.hpp"
-#include "cuda/entry.hpp"
-#include "net/network.hpp"
+#include "gpu/runtime/entry.hpp"
 #include "numeric/host_reduce.hpp"
+#include "transport/network.hpp"
+#include "util/text.hpp"
 
 namespace allfold {
 
@@ -13,16 +13,16 @@ std::string_view version() { return ALLFOLD_VERSION; }
 
 std::vector<InstructionSet> instruction_sets() { return numeric::host_instruction_sets(); }
 
-bool built_with_cuda() { return cuda::built(); }
+bool built_with_cuda() { return gpu::built(); }
 
-int gpu_count() { return cuda::device_count(); }
+int gpu_count() { return gpu::device_count(); }
 
 Device default_device() { return comm::choose_device(read_settings().device); }
 
 Device strict_default_device() {
   const auto name = read_settings().device;
-  if (!name && cuda::overlooks_gpu()) {
-    throw CudaError(concat("this machine has a GPU, but ", cuda::left_out,
+  if (!name && gpu::overlooks_gpu()) {
+    throw CudaError(concat("this machine has a GPU, but ", gpu::left_out,
                            ", or set ALLFOLD_DEVICE=cpu if the buffers are in host memory"));
   }
   return comm::choose_device(name);
@@ -35,15 +35,15 @@ Device Device::parse(std::string_view text) {
 
 GpuInfo gpu_info(int index) {
   comm::check_device(Device::cuda(index));
-  return cuda::describe_device(index);
+  return gpu::describe_device(index);
 }
 
-bool built_with_ucx() { return net::built(); }
+bool built_with_ucx() { return transport::built(); }
 
-UcxInfo ucx_info() { return net::describe_ucx(); }
+UcxInfo ucx_info() { return transport::describe_ucx(); }
 
 std::optional<Launch> find_launch() {
-  const auto job = control::find_job();
+  const auto job = bootstrap::find_job();
   return job ? std::optional{job->launch} : std::nullopt;
 }
 

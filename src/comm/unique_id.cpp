@@ -1,7 +1,7 @@
-#include "base/settings.hpp"
-#include "control/launcher.hpp"
-#include "net/entry.hpp"
-#include "net/switchboard.hpp"
+#include "bootstrap/launcher.hpp"
+#include "bootstrap/switchboard.hpp"
+#include "core/settings.hpp"
+#include "multihost/entry.hpp"
 
 namespace allfold {
 
@@ -12,12 +12,12 @@ UniqueId UniqueId::generate() {
   std::string head;
   try {
     settings = read_settings();
-    head = net::head_of(control::find_job().value_or(control::Job{}), settings).host;
+    head = bootstrap::head_of(bootstrap::find_job().value_or(bootstrap::Job{}), settings).host;
   } catch (const InvalidArgumentError&) {
     // Set-up reports it.
   }
   try {
-    return net::publish(id, settings, head);
+    return bootstrap::publish(id, settings, head);
   } catch (const ResourceError& error) {
     log_once(LogLevel::warn, concat("a unique id serves one host only: ", error.what()));
     return id;
@@ -25,20 +25,20 @@ UniqueId UniqueId::generate() {
 }
 
 UniqueId UniqueId::from_address(std::string_view address) {
-  const auto [host, port] = net::split_address(normalised(address), "the address ");
+  const auto [host, port] = bootstrap::split_address(normalised(address), "the address ");
   if (port == 0 || host.empty()) {
     throw InvalidArgumentError(
         concat("the address ", trimmed(address), " is neither HOST:PORT nor [IPV6]:PORT"));
   }
-  control::Venue venue{.port = port};
-  if (!net::names_loopback(host)) {
-    venue.addresses = net::resolve(host);
+  bootstrap::Venue venue{.port = port};
+  if (!bootstrap::names_loopback(host)) {
+    venue.addresses = bootstrap::resolve(host);
     if (venue.addresses.empty())
       throw InvalidArgumentError(concat("the address ", trimmed(address), " names no known host"));
   }
-  return control::id_for_address(concat(host, " ", port), venue);
+  return bootstrap::id_for_address(concat(host, " ", port), venue);
 }
 
-void UniqueId::withdraw() const { net::close_office(*this); }
+void UniqueId::withdraw() const { bootstrap::close_office(*this); }
 
 }  // namespace allfold

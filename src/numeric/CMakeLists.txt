@@ -1,5 +1,4 @@
-allfold_layer(numeric USES base
-              SOURCES host_reduce.cpp narrow_float.cpp order_free.cpp partials.cpp scalar.cpp)
+allfold_layer(numeric USES core EXCLUDE ^simd/)
 # Its conversions are plain loops, which GCC leaves scalar at -O2.
 set_source_files_properties(partials.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 

@@ -3,9 +3,9 @@
 #include <cstring>
 
 #include "allfold/error.hpp"
-#include "base/text.hpp"
 #include "numeric/float_mode.hpp"
 #include "numeric/format.hpp"
+#include "util/text.hpp"
 
 namespace allfold {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <vector>
 
-#include "base/partial.hpp"
+#include "core/partial.hpp"
 #include "numeric/dispatch.hpp"
 #include "numeric/float_mode.hpp"
 #include "numeric/host_reduce.hpp"

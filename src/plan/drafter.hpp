@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/math.hpp"
-#include "base/partial.hpp"
+#include "core/partial.hpp"
 #include "plan/net_plan.hpp"
+#include "util/math.hpp"
 
 namespace allfold::plan {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/math.hpp"
 #include "plan/gpu_selector.hpp"
+#include "util/math.hpp"
 
 namespace allfold::plan {
 namespace {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "allfold/error.hpp"
-#include "base/text.hpp"
+#include "util/text.hpp"
 
 namespace allfold::plan {
 namespace {

@@ -7,9 +7,9 @@
 #include <cstdint>
 
 #include "allfold/options.hpp"
-#include "base/math.hpp"
-#include "base/signature.hpp"
-#include "base/tuning.hpp"
+#include "core/signature.hpp"
+#include "core/tuning.hpp"
+#include "util/math.hpp"
 
 namespace allfold::plan {
 
@@ -66,7 +66,7 @@ struct GpuTopology {
   /// The types for which the ranks have multicast that has passed its self-test.
   TypeSet multicast = 0;
 
-  /// What the scratch memory has room for (protocol/scratch.hpp).
+  /// What the scratch memory has room for (gpu/device/protocol/scratch.hpp).
   int channels = 1;
   std::size_t slot_bytes = 0;
   std::size_t piece_bytes = 0;

@@ -6,9 +6,9 @@
 #include <cstddef>
 
 #include "allfold/options.hpp"
-#include "base/math.hpp"
-#include "base/signature.hpp"
-#include "base/tuning.hpp"
+#include "core/signature.hpp"
+#include "core/tuning.hpp"
+#include "util/math.hpp"
 
 namespace allfold::plan {
 

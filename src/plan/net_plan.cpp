@@ -4,9 +4,9 @@
 #include <map>
 
 #include "allfold/error.hpp"
-#include "base/math.hpp"
-#include "base/text.hpp"
 #include "plan/drafter.hpp"
+#include "util/math.hpp"
+#include "util/text.hpp"
 
 namespace allfold::plan {
 namespace {

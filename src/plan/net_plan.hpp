@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "allfold/options.hpp"
-#include "base/call.hpp"
-#include "base/tuning.hpp"
+#include "core/call.hpp"
+#include "core/tuning.hpp"
 #include "plan/schedule.hpp"
 
 namespace allfold::plan {

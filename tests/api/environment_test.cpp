@@ -2,7 +2,7 @@
 #include <deque>
 #include <numeric>
 
-#include "control/identity.hpp"
+#include "bootstrap/identity.hpp"
 #include "support/exercises.hpp"
 #include "support/ranks.hpp"
 
@@ -177,7 +177,7 @@ TEST(Launchers, EveryNumberHasALimit) {
 TEST(KeyedHash, GivesTheValueInSipHashsSpecification) {
   std::string message(15, 0);
   std::iota(message.begin(), message.end(), 0);
-  EXPECT_EQ(control::keyed_hash({0x0706'0504'0302'0100, 0x0F0E'0D0C'0B0A'0908}, message),
+  EXPECT_EQ(bootstrap::keyed_hash({0x0706'0504'0302'0100, 0x0F0E'0D0C'0B0A'0908}, message),
             0xA129'CA61'49BE'45E5);
 }
 

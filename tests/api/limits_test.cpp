@@ -1,8 +1,8 @@
 // Numbers beyond their limits, and calls that run out of memory, get typed errors.
 #include <limits>
 
-#include "base/tuning.hpp"
-#include "host/arena.hpp"
+#include "core/tuning.hpp"
+#include "cpu/arena.hpp"
 #include "support/address_space.hpp"
 #include "support/ranks.hpp"
 
@@ -112,7 +112,7 @@ TEST(Limits, TheAllocatorsFileIsLittleLongerThanItsAllocations) {
   Child alone([] {
     const auto large = allocate_array<std::byte>(two_to_the(29), Device::cpu());
     const auto small = allocate_array<std::byte>(1, Device::cpu());
-    EXPECT_LE(file_size(host::Arena::existing()->fd()), two_to_the(29) + two_to_the(26));
+    EXPECT_LE(file_size(cpu::Arena::existing()->fd()), two_to_the(29) + two_to_the(26));
   });
   EXPECT_EQ(alone.join(), 0);
 }

@@ -1,5 +1,5 @@
 // Tuning files: how they are read, and what they do to a communicator.
-#include "base/tuning.hpp"
+#include "core/tuning.hpp"
 
 #include <unistd.h>
 

@@ -1,8 +1,8 @@
 // Set-up with ranks that are missing or wrong, and with strangers at the door.
 #include <sys/socket.h>
 
-#include "control/identity.hpp"
-#include "control/link.hpp"
+#include "bootstrap/identity.hpp"
+#include "bootstrap/link.hpp"
 #include "support/exercises.hpp"
 #include "support/ranks.hpp"
 
@@ -17,10 +17,11 @@ void expect_that_retry_works(const UniqueId& id) {
 }
 
 /// A connection of the test's own, to a set-up that the test has started.
-control::Link knock(const UniqueId& id) {
-  control::Link link;
-  wait_until(
-      [&] { return static_cast<bool>(link = control::Link::connect(control::meeting_place(id))); });
+bootstrap::Link knock(const UniqueId& id) {
+  bootstrap::Link link;
+  wait_until([&] {
+    return static_cast<bool>(link = bootstrap::Link::connect(bootstrap::meeting_place(id)));
+  });
   return link;
 }
 
@@ -79,23 +80,23 @@ TEST(SetUp, OneRankCannotRelaxTheOthers) {
 TEST(SetUp, IgnoresStrangers) {
   const UniqueId id = UniqueId::generate_local();
   in_parallel(2, [&](int rank) {
-    std::vector<control::Link> strangers;
+    std::vector<bootstrap::Link> strangers;
     if (rank == 1) {
       knock(id);
       for (const std::string_view words : {"abc", "GET / HTTP/1.1\r\n\r\n"}) {
         send(strangers.emplace_back(knock(id)).fd(), words.data(), words.size(), MSG_NOSIGNAL);
       }
-      const control::Digest of_another_job =
-          control::prove(UniqueId::generate_local(), "member", 0);
+      const bootstrap::Digest of_another_job =
+          bootstrap::prove(UniqueId::generate_local(), "member", 0);
       strangers.emplace_back(knock(id)).send(
-          control::Hello{of_another_job, 0, control::protocol_version, 2, 1});
+          bootstrap::Hello{of_another_job, 0, bootstrap::protocol_version, 2, 1});
       for (int silent = 0; silent < 100; ++silent) strangers.push_back(knock(id));
     }
     Communicator comm(2, rank, id, cpu());
     exercise_all_reduce(comm, {3});
-    for (const control::Link& stranger : strangers) {
+    for (const bootstrap::Link& stranger : strangers) {
       for (auto heard = stranger.receive(); heard && heard->message; heard = stranger.receive()) {
-        EXPECT_TRUE(heard->as<control::Challenge>() && !heard->file);
+        EXPECT_TRUE(heard->as<bootstrap::Challenge>() && !heard->file);
       }
     }
   });
@@ -103,19 +104,19 @@ TEST(SetUp, IgnoresStrangers) {
 
 TEST(SetUp, DoesNotTrustAHubWithoutTheId) {
   const UniqueId id = UniqueId::generate_local();
-  const auto listener = control::Listener::open(control::meeting_place(id));
+  const auto listener = bootstrap::Listener::open(bootstrap::meeting_place(id));
   in_parallel(2, [&](int index) {
     if (index == 0) {
       expect_error<TimeoutError>([&] { return Communicator(2, 0, id, cpu(1)); });
       return;
     }
-    control::Link link;
+    bootstrap::Link link;
     wait_until([&] { return static_cast<bool>(link = listener->accept()); });
-    link.send(control::Challenge{1});
-    link.send(control::Admission{{1, 2}, 1});
+    link.send(bootstrap::Challenge{1});
+    link.send(bootstrap::Admission{{1, 2}, 1});
     wait_until([&] {
       const auto heard = link.receive();
-      EXPECT_FALSE(heard && heard->as<control::Data>());
+      EXPECT_FALSE(heard && heard->as<bootstrap::Data>());
       return heard && !heard->message;
     });
   });
@@ -123,7 +124,7 @@ TEST(SetUp, DoesNotTrustAHubWithoutTheId) {
 
 TEST(SetUp, AChildForkedMeanwhileDoesNotKeepTheMeetingPlace) {
   const UniqueId id = UniqueId::generate_local();
-  auto listener = control::Listener::open(control::meeting_place(id));
+  auto listener = bootstrap::Listener::open(bootstrap::meeting_place(id));
   const auto running = shared<std::atomic<bool>>();
   const Child worker([&] {
     *running = true;
@@ -131,7 +132,7 @@ TEST(SetUp, AChildForkedMeanwhileDoesNotKeepTheMeetingPlace) {
   });
   wait_until([&] { return running->load(); });
   listener.reset();
-  EXPECT_FALSE(control::Link::connect(control::meeting_place(id)));
+  EXPECT_FALSE(bootstrap::Link::connect(bootstrap::meeting_place(id)));
   expect_that_retry_works(id);
 }
 

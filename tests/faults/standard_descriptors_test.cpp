@@ -5,9 +5,9 @@
 #include <cerrno>
 #include <thread>
 
-#include "base/standard_descriptors.hpp"
 #include "support/exercises.hpp"
 #include "support/ranks.hpp"
+#include "util/standard_descriptors.hpp"
 
 namespace allfold::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <thread>
 
-#include "control/session.hpp"
+#include "health/session.hpp"
 #include "support/ranks.hpp"
 
 namespace allfold::test {
@@ -11,22 +11,22 @@ namespace {
 
 TEST(Timeout, ThatPassesDuringAnInspectionStillNamesEveryLateRank) {
   constexpr std::chrono::milliseconds timeout{50};
-  control::Session session(3, 0, 1, Device::cpu(), timeout);
-  const control::Wait wait{.since = Clock::now(),
-                           .awaits =
-                               [&](int rank) {
-                                 std::this_thread::sleep_for(timeout);
-                                 return rank == 1;
-                               },
-                           .is_late = [](int rank) { return rank != 0; }};
+  health::Session session(3, 0, 1, Device::cpu(), timeout);
+  const health::Wait wait{.since = Clock::now(),
+                          .awaits =
+                              [&](int rank) {
+                                std::this_thread::sleep_for(timeout);
+                                return rank == 1;
+                              },
+                          .is_late = [](int rank) { return rank != 0; }};
   while (!session.failed()) session.inspect(wait);
   EXPECT_EQ(session.failure()->ranks(), (std::vector{1, 2}));
 }
 
 TEST(Timeout, ThatIsChangedDuringAWaitWarnsOnlyOnceItIsInfinite) {
   const ScopedVariable delay("ALLFOLD_WARN_AFTER", "1e-9");
-  control::Session session(2, 0, 1, Device::cpu(), Seconds{1e9});
-  const control::Wait wait{.since = Clock::now(), .awaits = [](int rank) { return rank == 1; }};
+  health::Session session(2, 0, 1, Device::cpu(), Seconds{1e9});
+  const health::Wait wait{.since = Clock::now(), .awaits = [](int rank) { return rank == 1; }};
   const auto printed_with = [&](double timeout) {
     testing::internal::CaptureStderr();
     session.set_timeout(Seconds{timeout});

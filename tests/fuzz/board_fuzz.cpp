@@ -3,10 +3,10 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "control/diagnosis.hpp"
-#include "control/status.hpp"
+#include "health/diagnosis.hpp"
+#include "health/status.hpp"
 
-using namespace allfold::control;
+using namespace allfold::health;
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   constexpr int ranks = 3;

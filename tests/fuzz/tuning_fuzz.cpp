@@ -4,7 +4,7 @@
 #include <string>
 
 #include "allfold/error.hpp"
-#include "base/tuning.hpp"
+#include "core/tuning.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using allfold::Medium;

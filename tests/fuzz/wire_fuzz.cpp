@@ -4,14 +4,15 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "control/wire.hpp"
-#include "net/envelope.hpp"
+#include "bootstrap/wire.hpp"
+#include "transport/envelope.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const auto bytes = std::as_bytes(std::span{data, size});
-  const auto message = allfold::control::decode(bytes);
-  if (message && !std::ranges::equal(allfold::control::encode(*message), bytes)) std::abort();
-  const auto envelope = allfold::net::read_envelope(bytes, 3);
-  if (envelope && (envelope->source >= 3 || envelope->lane >= allfold::net::lanes)) std::abort();
+  const auto message = allfold::bootstrap::decode(bytes);
+  if (message && !std::ranges::equal(allfold::bootstrap::encode(*message), bytes)) std::abort();
+  const auto envelope = allfold::transport::read_envelope(bytes, 3);
+  if (envelope && (envelope->source >= 3 || envelope->lane >= allfold::transport::lanes))
+    std::abort();
   return 0;
 }

@@ -10,7 +10,7 @@
 #include <string>
 #include <thread>
 
-#include "base/text.hpp"
+#include "util/text.hpp"
 
 namespace allfold::testing {
 namespace {

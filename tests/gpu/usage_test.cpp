@@ -3,8 +3,8 @@
 #include <cstdlib>
 #include <thread>
 
-#include "cuda/driver.hpp"
 #include "gpu/ranks.hpp"
+#include "gpu/runtime/driver.hpp"
 
 namespace allfold::testing {
 namespace {
@@ -124,17 +124,17 @@ std::shared_ptr<void> map_memory(std::size_t bytes, void* near = nullptr) {
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  const cuda::Driver& driver = cuda::driver();
+  const gpu::Driver& driver = gpu::driver();
   CUdeviceptr address = 0;
-  cuda::check(driver.reserve_addresses(&address, bytes, 0, reinterpret_cast<CUdeviceptr>(near), 0),
-              "reserve");
+  gpu::check(driver.reserve_addresses(&address, bytes, 0, reinterpret_cast<CUdeviceptr>(near), 0),
+             "reserve");
   for (const std::size_t half : {std::size_t{0}, bytes / 2}) {
     CUmemGenericAllocationHandle memory = 0;
-    cuda::check(driver.create_memory(&memory, bytes / 2, &properties, 0), "create");
-    cuda::check(driver.map(address + half, bytes / 2, 0, memory, 0), "map");
+    gpu::check(driver.create_memory(&memory, bytes / 2, &properties, 0), "create");
+    gpu::check(driver.map(address + half, bytes / 2, 0, memory, 0), "map");
     driver.release_memory(memory);
   }
-  cuda::check(driver.set_access(address, bytes, &access, 1), "open");
+  gpu::check(driver.set_access(address, bytes, &access, 1), "open");
   return {reinterpret_cast<void*>(address), [&driver, address, bytes](void*) {
             driver.unmap(address, bytes);
             driver.free_addresses(address, bytes);
@@ -266,7 +266,7 @@ TEST_F(Usage, AThreadWithNoContextIsLeftWithNone) {
     comm.barrier();
     comm.destroy();
     CUcontext context = nullptr;
-    cuda::driver().current_context(&context);
+    gpu::driver().current_context(&context);
     EXPECT_EQ(context, nullptr);
   });
 }
@@ -277,7 +277,7 @@ TEST_F(Usage, ProcessesLeaveNoContextOnAThreadThatEndsThings) {
       std::jthread([&] {
         body();
         CUcontext context = nullptr;
-        cuda::driver().current_context(&context);
+        gpu::driver().current_context(&context);
         EXPECT_EQ(context, nullptr);
       });
     };

@@ -1,5 +1,5 @@
 // The variables that choose interfaces and RDMA devices, and the addresses in an id.
-#include "net/devices.hpp"
+#include "bootstrap/devices.hpp"
 
 #include <unistd.h>
 
@@ -30,22 +30,23 @@ void expect_warning(const std::function<void()>& call, const std::vector<std::st
   EXPECT_EQ(process.join(), 0);
 }
 
-net::Address address(const std::string& text) { return net::resolve(text, true).at(0); }
+bootstrap::Address address(const std::string& text) { return bootstrap::resolve(text, true).at(0); }
 
-net::AllowedInterfaces allowed_by(const Variables& variables, net::StandIns stand_ins = {}) {
-  return net::allowed_interfaces(settings_with(variables),
-                                 {{"eth10", address("10.0.10.1")},
-                                  {"eth1", address("10.0.1.1")},
-                                  {"enP1s0", address("10.0.2.1")},
-                                  {"ib0", address("fd00::1")},
-                                  {"docker0", address("172.17.0.1")},
-                                  {"lo", net::loopback}},
-                                 stand_ins);
+bootstrap::AllowedInterfaces allowed_by(const Variables& variables,
+                                        bootstrap::StandIns stand_ins = {}) {
+  return bootstrap::allowed_interfaces(settings_with(variables),
+                                       {{"eth10", address("10.0.10.1")},
+                                        {"eth1", address("10.0.1.1")},
+                                        {"enP1s0", address("10.0.2.1")},
+                                        {"ib0", address("fd00::1")},
+                                        {"docker0", address("172.17.0.1")},
+                                        {"lo", bootstrap::loopback}},
+                                       stand_ins);
 }
 
-std::string names_allowed_by(const Variables& variables, net::StandIns stand_ins = {}) {
+std::string names_allowed_by(const Variables& variables, bootstrap::StandIns stand_ins = {}) {
   std::string names;
-  for (const net::Interface& each : allowed_by(variables, stand_ins).interfaces)
+  for (const bootstrap::Interface& each : allowed_by(variables, stand_ins).interfaces)
     names += (names.empty() ? "" : " ") + each.name;
   return names;
 }
@@ -80,14 +81,14 @@ TEST(Interfaces, AreChosenByOurVariableThenNcclsThenGloos) {
 }
 
 TEST(Interfaces, AreNotRuledOutByTheVariableOfAnotherLibrary) {
-  constexpr net::StandIns none{};
-  constexpr net::StandIns nccl{.nccl = true};
-  constexpr net::StandIns gloo{.gloo = true};
-  constexpr net::StandIns both{true, true};
+  constexpr bootstrap::StandIns none{};
+  constexpr bootstrap::StandIns nccl{.nccl = true};
+  constexpr bootstrap::StandIns gloo{.gloo = true};
+  constexpr bootstrap::StandIns both{true, true};
   const char* all = "eth10 eth1 enP1s0 ib0 docker0 lo";
   const char* ib_first = "ib0 eth10 eth1 enP1s0 docker0 lo";
   // NCCL's variable, Gloo's, and the result.
-  const std::vector<std::tuple<net::StandIns, const char*, const char*, const char*>> cases{
+  const std::vector<std::tuple<bootstrap::StandIns, const char*, const char*, const char*>> cases{
       {nccl, "", "lo", all},     {nccl, "", "bond0", all},     {nccl, "", "ib0", ib_first},
       {nccl, "lo", "", "lo"},    {nccl, "ib", "eth1", "ib0"},  {nccl, "lo", "eth1", "eth1"},
       {gloo, "lo", "", all},     {gloo, "bond", "", all},      {gloo, "ib", "", ib_first},
@@ -125,7 +126,7 @@ TEST(RdmaDevices, FollowNcclsVariables) {
   const auto allowed = [&](const char* name, const char* value) {
     std::string devices;
     for (const std::string& each :
-         net::allowed_rdma_devices(settings_with({{name, value}}), folder))
+         bootstrap::allowed_rdma_devices(settings_with({{name, value}}), folder))
       devices += (devices.empty() ? "" : " ") + each;
     return devices;
   };
@@ -158,29 +159,30 @@ TEST(NcclsVariables, WithABadValueAreIgnoredWithAWarning) {
 }
 
 TEST(AnId, KeepsTheFirstAddressesThatFit) {
-  const auto kept = [](const std::vector<net::Address>& addresses) {
-    const UniqueId id = control::with_venue(UniqueId::generate_local(), {7, 65'535, addresses});
-    const control::Venue venue = control::venue_of(id);
+  const auto kept = [](const std::vector<bootstrap::Address>& addresses) {
+    const UniqueId id = bootstrap::with_venue(UniqueId::generate_local(), {7, 65'535, addresses});
+    const bootstrap::Venue venue = bootstrap::venue_of(id);
     EXPECT_EQ(venue.port, 65'535U);
     EXPECT_TRUE(std::equal(venue.addresses.begin(), venue.addresses.end(), addresses.begin()));
     return venue.addresses.size();
   };
-  std::vector<net::Address> alike;
-  std::vector<net::Address> unlike(50);
+  std::vector<bootstrap::Address> alike;
+  std::vector<bootstrap::Address> unlike(50);
   for (std::uint8_t index = 0; index < 50; ++index) {
     alike.push_back(address("10.88." + std::to_string(index) + ".1"));
     unlike[index].fill(index + 1);
   }
   EXPECT_EQ(kept(alike), 44U);
   EXPECT_EQ(kept(unlike), 5U);
-  EXPECT_EQ(kept({net::loopback, net::loopback, address("::1"), address("10.0.0.1")}), 4U);
+  EXPECT_EQ(kept({bootstrap::loopback, bootstrap::loopback, address("::1"), address("10.0.0.1")}),
+            4U);
 }
 
 TEST(AnId, WithDamagedAddressesIsReadWithinItsBytes) {
   for (int filler = 0; filler < 256; ++filler) {
     UniqueId id;
     id.bytes.fill(static_cast<std::byte>(filler));
-    EXPECT_LE(control::venue_of(id).addresses.size(), 46U);
+    EXPECT_LE(bootstrap::venue_of(id).addresses.size(), 46U);
   }
 }
 

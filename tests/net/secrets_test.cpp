@@ -7,7 +7,7 @@
 #include <fstream>
 #include <map>
 
-#include "control/key_file.hpp"
+#include "bootstrap/key_file.hpp"
 #include "support/ranks.hpp"
 
 namespace allfold::test {
@@ -204,7 +204,7 @@ TEST_F(KeyFile, IsMadeOnceForItsUserAloneHoweverManyRace) {
     racers.push_back(start({}, [&] {
       umask(0);
       wait_until([&] { return go->load(); });
-      EXPECT_EQ(control::read_key_file().copy(seen.data(), seen.size()), 64U);
+      EXPECT_EQ(bootstrap::read_key_file().copy(seen.data(), seen.size()), 64U);
     }));
   }
   *go = true;
@@ -217,14 +217,14 @@ TEST_F(KeyFile, IsMadeOnceForItsUserAloneHoweverManyRace) {
 TEST_F(KeyFile, MayHaveBeenSavedByAnyEditor) {
   for (const char* text : {"Sesame", "Sesame\n", "Sesame\r\n\r\n", "\xEF\xBB\xBFSesame\r\n"}) {
     write_key(text, 0400);
-    run({}, [] { EXPECT_EQ(control::read_key_file(), "Sesame"); });
+    run({}, [] { EXPECT_EQ(bootstrap::read_key_file(), "Sesame"); });
     fs::remove(key);
   }
 }
 
 TEST_F(KeyFile, ThatIsNoSecretIsRefusedWithTheRemedy) {
   const auto expect_refusal = [&](const std::string& words) {
-    run({}, [&] { expect_error<InvalidArgumentError>(control::read_key_file, {key, words}); });
+    run({}, [&] { expect_error<InvalidArgumentError>(bootstrap::read_key_file, {key, words}); });
     fs::remove(key);
   };
   for (const mode_t mode : {0640, 0604, 0620}) {
@@ -247,14 +247,14 @@ TEST_F(KeyFile, BeyondTheLimitOnFileSizesIsAnErrorAndNoSignal) {
   run({}, [] {
     const rlimit none{0, 0};
     ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &none), 0);
-    expect_error<ResourceError>(control::read_key_file, {"key file", "ulimit -f"});
+    expect_error<ResourceError>(bootstrap::read_key_file, {"key file", "ulimit -f"});
   });
 }
 
 TEST_F(KeyFile, WithoutAHomeNamesTheOtherWay) {
   for (const std::string& folder : {std::string{}, (home / "missing").string(), {"/proc"}}) {
     run({{"HOME", folder}}, [&] {
-      expect_error<ResourceError>(control::read_key_file, {folder, "key file", "ALLFOLD_SECRET"});
+      expect_error<ResourceError>(bootstrap::read_key_file, {folder, "key file", "ALLFOLD_SECRET"});
     });
   }
 }

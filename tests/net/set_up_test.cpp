@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "net/dialer.hpp"
+#include "bootstrap/dialer.hpp"
 #include "net/hosts.hpp"
 #include "support/exercises.hpp"
 
@@ -34,20 +34,21 @@ void with_outside_maker(int size, const std::function<void(int, const UniqueId&)
 }
 
 TEST_F(ProcessesAcrossHosts, StrangersDelayNothing) {
-  std::vector<net::Connection> strangers;
-  std::optional<net::Dialer> other_job;
+  std::vector<bootstrap::Connection> strangers;
+  std::optional<bootstrap::Dialer> other_job;
   const auto call_in = [&](const UniqueId& id) {
-    const std::uint16_t port = control::venue_of(id).port;
+    const std::uint16_t port = bootstrap::venue_of(id).port;
     for (const std::string_view words : {"", "abc", "GET / HTTP/1.0\r\n\r\n"}) {
-      pollfd event = strangers.emplace_back(net::Connection::open(net::loopback, port)).event();
+      pollfd event =
+          strangers.emplace_back(bootstrap::Connection::open(bootstrap::loopback, port)).event();
       ASSERT_EQ(poll(&event, 1, 10'000), 1);
       ASSERT_EQ(write(event.fd, words.data(), words.size()), std::ssize(words));
     }
-    net::Connection::open(net::loopback, port);
+    bootstrap::Connection::open(bootstrap::loopback, port);
     for (int silent = 0; silent < 300; ++silent)
-      strangers.push_back(net::Connection::open(net::loopback, port));
-    other_job.emplace(UniqueId::generate_local(), std::vector{net::loopback}, port,
-                      net::Caller{2, 0, 0}, Seconds{10});
+      strangers.push_back(bootstrap::Connection::open(bootstrap::loopback, port));
+    other_job.emplace(UniqueId::generate_local(), std::vector{bootstrap::loopback}, port,
+                      bootstrap::Caller{2, 0, 0}, Seconds{10});
     wait_until([&] { return other_job->advance() || other_job->was_refused(); });
     EXPECT_TRUE(other_job->was_refused());
   };

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <deque>
 
-#include "algorithms/conclude.hpp"
-#include "algorithms/express.hpp"
-#include "algorithms/lent.hpp"
-#include "algorithms/placement.hpp"
-#include "algorithms/prepare.hpp"
-#include "algorithms/run.hpp"
-#include "algorithms/sprint.hpp"
-#include "base/math.hpp"
+#include "gpu/device/algorithms/conclude.hpp"
+#include "gpu/device/algorithms/express.hpp"
+#include "gpu/device/algorithms/lent.hpp"
+#include "gpu/device/algorithms/run.hpp"
+#include "gpu/device/algorithms/sprint.hpp"
+#include "gpu/launch/prepare.hpp"
+#include "gpu/runtime/placement.hpp"
 #include "simulator/team.hpp"
+#include "util/math.hpp"
 
 namespace allfold::simulator {
 namespace {

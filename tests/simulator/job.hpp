@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "allfold/options.hpp"
-#include "base/tuning.hpp"
-#include "protocol/mailbox.hpp"
+#include "core/tuning.hpp"
+#include "gpu/device/protocol/mailbox.hpp"
 #include "simulator/scenario.hpp"
 
 namespace allfold::simulator {

@@ -1,11 +1,11 @@
-#include "control/ledger.hpp"
+#include "gpu/memory/ledger.hpp"
 
 #include <gtest/gtest.h>
 
 #include <thread>
 #include <vector>
 
-namespace allfold::control {
+namespace allfold::gpu {
 namespace {
 
 class LedgerOfThree : public ::testing::Test {
@@ -98,4 +98,4 @@ TEST_F(LedgerOfThree, ALoanWakesASleepingPeer) {
 }
 
 }  // namespace
-}  // namespace allfold::control
+}  // namespace allfold::gpu

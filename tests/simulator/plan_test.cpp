@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "algorithms/placement.hpp"
+#include "gpu/runtime/placement.hpp"
 #include "plan/gpu_plan.hpp"
 #include "plan/gpu_selector.hpp"
 

@@ -5,10 +5,10 @@
 #include <functional>
 #include <numeric>
 
-#include "base/math.hpp"
-#include "base/text.hpp"
 #include "numeric/reference.hpp"
 #include "numeric/scalar.hpp"
+#include "util/math.hpp"
+#include "util/text.hpp"
 
 namespace allfold::testing {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "base/call.hpp"
+#include "core/call.hpp"
 
 namespace allfold::testing {
 

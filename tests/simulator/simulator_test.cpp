@@ -3,9 +3,9 @@
 #include <map>
 #include <vector>
 
-#include "base/text.hpp"
 #include "plan/gpu_topology.hpp"
 #include "simulator/job.hpp"
+#include "util/text.hpp"
 
 namespace allfold::simulator {
 namespace {

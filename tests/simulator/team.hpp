@@ -1,4 +1,5 @@
-// One lane's view of a simulated team (protocol/team.hpp), with a defect if a test plants one.
+// One lane's view of a simulated team (gpu/device/protocol/team.hpp), with a defect if a test
+// plants one.
 #pragma once
 
 #include <algorithm>
@@ -7,8 +8,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "gpu/device/protocol/scratch.hpp"
 #include "numeric/host_reduce.hpp"
-#include "protocol/scratch.hpp"
 #include "simulator/job.hpp"
 #include "simulator/machine.hpp"
 

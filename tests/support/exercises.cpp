@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <vector>
 
-#include "base/text.hpp"
 #include "support/ramp.hpp"
+#include "util/text.hpp"
 
 namespace allfold::test {
 namespace {

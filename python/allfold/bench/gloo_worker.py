@@ -146,7 +146,7 @@ def main(library: str, *arguments: str) -> int:
     joined: list[Gloo] = []
 
     def answer(text: bytes | None, send: int, recv: int) -> int:
-        """The `GlooCallback` of src/bench/entry.hpp."""
+        """The `GlooCallback` of tools/bench/entry.hpp."""
         try:
             if text is None:
                 joined[0].call(send, recv)

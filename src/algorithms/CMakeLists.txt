@@ -1,1 +1,0 @@
-allfold_layer(algorithms USES plan protocol SOURCES placement.cpp prepare.cpp)

@@ -1,0 +1,62 @@
+// This host's place on the network.
+#pragma once
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "bootstrap/identity.hpp"
+
+namespace allfold::bootstrap {
+
+inline constexpr Address loopback{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF, 127, 0, 0, 1};
+
+bool is_ipv4(const Address& address);
+bool is_loopback(const Address& address);
+std::string spell(const Address& address);
+/// "10.0.0.1 and fd00::1"
+std::string spell(const std::vector<Address>& addresses);
+
+/// An address and a port as the system takes them.
+struct SocketAddress {
+  SocketAddress() = default;
+  SocketAddress(const Address& address, std::uint16_t port);
+
+  [[nodiscard]] sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
+  [[nodiscard]] Address address() const;
+  [[nodiscard]] std::uint16_t port() const;
+
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+};
+
+struct Interface {
+  std::string name;
+  Address address;
+  bool has_carrier = true;
+};
+
+/// Which NCCL prefers.
+inline bool is_infiniband(const Interface& interface) { return interface.name.starts_with("ib"); }
+
+/// One entry for each address of this host. Those that other hosts are likeliest to reach come
+/// first.
+std::vector<Interface> interfaces();
+
+bool has_address(const std::vector<Interface>& interfaces, const Address& address);
+bool includes_this_host(const std::vector<Address>& addresses);
+
+/// Whether it means loopback on every host. A host's own name may do so on that host alone.
+bool names_loopback(const std::string& name);
+
+/// Whether one of the names is known to be this host's without asking a name server.
+bool names_this_host(const std::string& names);
+
+/// For names or addresses with commas between them. Those that do not resolve are left out, as are
+/// all names if `numeric_only`, which never waits.
+std::vector<Address> resolve(const std::string& names, bool numeric_only = false);
+
+}  // namespace allfold::bootstrap

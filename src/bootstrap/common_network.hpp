@@ -1,0 +1,13 @@
+// Hosts with several interfaces may reach the bootstrap server over different networks, which need
+// not reach each other. So the ranks look for a network that all hosts share.
+#pragma once
+
+#include "bootstrap/guest.hpp"
+
+namespace allfold::bootstrap {
+
+/// Collective. The address that the other ranks are to use for this one. This process listens on
+/// `port`. Throws InvalidArgumentError if the settings leave it no way to other hosts.
+Address choose_address(Guest& guest, std::uint16_t port, const Settings& settings);
+
+}  // namespace allfold::bootstrap

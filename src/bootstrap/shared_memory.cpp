@@ -1,0 +1,68 @@
+#include "bootstrap/shared_memory.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <map>
+#include <mutex>
+
+#include "util/process.hpp"
+#include "util/standard_descriptors.hpp"
+#include "util/text.hpp"
+
+namespace allfold::bootstrap {
+namespace {
+
+struct Attached {
+  [[nodiscard]] std::shared_ptr<SharedMemory> find(const struct stat& facts) const {
+    const auto found = files.find({facts.st_dev, facts.st_ino});
+    return found == files.end() ? nullptr : found->second.lock();
+  }
+
+  std::mutex mutex;
+  std::map<std::pair<dev_t, ino_t>, std::weak_ptr<SharedMemory>> files;
+};
+
+}  // namespace
+
+std::shared_ptr<SharedMemory> SharedMemory::attach(Descriptor file, std::size_t bytes) {
+  struct stat facts {};
+  if (fstat(file.get(), &facts) != 0) throw_system_error("inspect shared memory");
+  if (static_cast<std::size_t>(facts.st_size) != bytes) {
+    throw MismatchError(concat("set-up: rank 0 made ", facts.st_size,
+                               " bytes of shared memory where ", bytes, " were expected"),
+                        {0});
+  }
+  auto& attached = per_process<Attached>();
+  const std::lock_guard lock(attached.mutex);
+  std::erase_if(attached.files, [](const auto& entry) { return entry.second.expired(); });
+  if (auto known = attached.find(facts)) {
+    const Descriptor duplicate = std::move(file);
+    return known;
+  }
+  auto made = std::make_shared<SharedMemory>(std::move(file), bytes, Mapping::Access::read_write);
+  attached.files[{facts.st_dev, facts.st_ino}] = made;
+  return made;
+}
+
+void SharedMemory::peek(const std::string& path,
+                        const std::function<void(const SharedMemory&)>& look) {
+  auto& attached = per_process<Attached>();
+  const std::lock_guard lock(attached.mutex);
+  const StandardDescriptorGuard guard;
+  // A descriptor that only names the file pins it, and closing it drops no lock.
+  const Descriptor name{open(path.c_str(), O_PATH | O_CLOEXEC)};
+  struct stat facts {};
+  if (!name || fstat(name.get(), &facts) != 0 || !S_ISREG(facts.st_mode)) return;
+  if (const auto known = attached.find(facts)) return look(*known);
+
+  Descriptor file{open(concat("/proc/self/fd/", name.get()).c_str(), O_RDONLY | O_CLOEXEC)};
+  const int seals = file ? fcntl(file.get(), F_GET_SEALS) : -1;
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || facts.st_size == 0) return;
+  look(SharedMemory(std::move(file), facts.st_size, Mapping::Access::read));
+}
+
+SharedMemory::SharedMemory(Descriptor file, std::size_t bytes, Mapping::Access access)
+    : file_(std::move(file)), mapping_(file_.get(), 0, bytes, access) {}
+
+}  // namespace allfold::bootstrap

@@ -1,0 +1,1 @@
+allfold_layer(core USES util)

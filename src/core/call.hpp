@@ -1,0 +1,71 @@
+// A checked call as plain data: what the API hands to a back end.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "allfold/types.hpp"
+#include "core/signature.hpp"
+
+namespace allfold {
+
+/// A run of elements within a buffer.
+struct Extent {
+  std::size_t offset = 0;
+  std::size_t count = 0;
+
+  bool operator==(const Extent&) const = default;
+};
+
+/// The pieces of an uneven call, one for each rank. A side that is not in pieces is empty.
+/// Offsets are local facts: ranks agree on the counts alone.
+struct UnevenPieces {
+  std::vector<Extent> input;
+  std::vector<Extent> output;
+};
+
+struct Call {
+  CallKind kind = CallKind::none;
+  DataType type = DataType::uint8;
+  Op op = Op::sum;
+  /// The root, or the peer of a send or receive.
+  int root = 0;
+  /// Null on a rank that has no such side, such as a broadcast's receiver; maybe for count 0.
+  const std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  /// Elements in one rank's piece where a buffer holds a piece for each rank, else in the whole
+  /// buffer. For an uneven all-gather or reduce-scatter, all pieces together; 0 for an uneven
+  /// all-to-all, whose counts are agreed pair by pair.
+  std::size_t count = 0;
+  std::shared_ptr<const UnevenPieces> uneven{};
+  /// Whether input and output overlap, in the one way that the call allows.
+  bool in_place = false;
+  /// The pre-multiplied sum's scalar: the accumulator's bits (numeric/scalar.hpp), unless
+  /// `scalar_address` points to one element of `type`, to be read when the call runs.
+  std::uint64_t scalar = 0;
+  const void* scalar_address = nullptr;
+  Stream stream{};
+
+  Signature signature{};
+  /// Counts this rank's calls from 1. Set when the call is handed over.
+  std::uint64_t number = 0;
+  /// Set then too, but only where ranks may capture in any order: the graph capture that `stream`
+  /// is part of, or 0.
+  std::optional<std::uint64_t> capture{};
+
+  /// If so, it has no place in the sequence of collectives that the ranks' histories share.
+  [[nodiscard]] bool is_unordered_capture() const { return capture.value_or(0) != 0; }
+
+  /// Rank `rank`'s piece of an input, or output, that holds one for each rank.
+  [[nodiscard]] Extent input_piece(int rank) const {
+    return uneven ? uneven->input[rank] : Extent{rank * count, count};
+  }
+  [[nodiscard]] Extent output_piece(int rank) const {
+    return uneven ? uneven->output[rank] : Extent{rank * count, count};
+  }
+};
+
+}  // namespace allfold

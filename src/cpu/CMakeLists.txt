@@ -1,0 +1,1 @@
+allfold_layer(cpu USES health numeric plan)

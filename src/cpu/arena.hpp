@@ -1,0 +1,57 @@
+// The one memory file of a process from which `allocate` serves. Peers get its descriptor at
+// set-up, so lending a buffer from it later needs only an offset.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "util/posix.hpp"
+
+namespace allfold::cpu {
+
+class Arena : public std::enable_shared_from_this<Arena> {
+ public:
+  /// It lasts as long as a communicator or an allocation needs it.
+  static std::shared_ptr<Arena> of_this_process();
+  /// Null if there is none now.
+  static std::shared_ptr<Arena> existing();
+
+  [[nodiscard]] int fd() const { return file_.get(); }
+
+  void* allocate(std::size_t bytes);
+  /// False if `memory` is not the start of an allocation.
+  bool deallocate(void* memory);
+  /// A forked child will get a private mapping of the allocation at `memory`.
+  void copy_on_fork(void* memory);
+  /// Where the bytes lie in the file, if they are all within one allocation.
+  [[nodiscard]] std::optional<std::uint64_t> offset_of(const void* data, std::size_t bytes) const;
+
+ private:
+  struct Block {
+    std::uint64_t offset;
+    Mapping mapping;
+    std::shared_ptr<Arena> arena;
+    bool is_copied_on_fork = false;
+  };
+
+  static void before_fork();
+  static void after_fork(bool in_child);
+
+  /// Where `bytes` can go: in a free range, or else at the file's end.
+  [[nodiscard]] std::uint64_t find_room(std::uint64_t bytes) const;
+  void take_range(std::uint64_t offset, std::uint64_t bytes);
+  void return_range(std::uint64_t offset, std::uint64_t bytes);
+
+  Descriptor file_ = make_memory_file("allfold-memory", 0);
+  mutable std::mutex mutex_;
+  std::uint64_t file_bytes_ = 0;
+  std::map<std::uintptr_t, Block> blocks_;
+  /// Lengths by offset. No two touch.
+  std::map<std::uint64_t, std::uint64_t> free_;
+};
+
+}  // namespace allfold::cpu

@@ -1,0 +1,127 @@
+#include "cpu/copy.hpp"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+
+#include "numeric/prefetch.hpp"
+#include "plan/host_plan.hpp"
+
+namespace allfold::cpu {
+namespace {
+
+using numeric::prefetch_distance;
+using plan::cache_line;
+using Clock = std::chrono::steady_clock;
+
+struct CachedLines {
+  static void write(std::byte* to, const std::byte* from) {
+    __builtin_prefetch(to + prefetch_distance, 1);
+    std::memcpy(to, from, cache_line);
+  }
+  static void finish() {}
+};
+
+#if defined(__x86_64__)
+struct StreamedLines {
+  static void write(std::byte* to, const std::byte* from) {
+#pragma GCC unroll 4
+    for (std::size_t at = 0; at < cache_line; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    }
+  }
+  /// A release store does not order these.
+  static void finish() { _mm_sfence(); }
+};
+#else
+using StreamedLines = CachedLines;
+#endif
+
+/// Copies `from` to `to`, and calls `then(at, bytes)` after each line of `to` or part of one.
+template <class Lines, class Then>
+void copy_lines(std::byte* to, const std::byte* from, std::size_t bytes, Then then) {
+  std::size_t at = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % cache_line);
+  std::memcpy(to, from, at);
+  then(0, at);
+  for (; at + cache_line <= bytes; at += cache_line) {
+    Lines::write(to + at, from + at);
+    then(at, cache_line);
+  }
+  std::memcpy(to + at, from + at, bytes - at);
+  then(at, bytes - at);
+  Lines::finish();
+}
+
+template <class Lines>
+void copy_ahead(std::byte* to, const std::byte* from, std::size_t bytes) {
+  copy_lines<Lines>(to, from, bytes, [from](std::size_t at, std::size_t /*part*/) {
+    __builtin_prefetch(from + at + prefetch_distance);
+  });
+}
+
+/// Waits for this core's loads and stores.
+void drain() {
+#if defined(__x86_64__)
+  _mm_mfence();
+#endif
+}
+
+template <class Lines>
+Clock::duration time_copy(std::byte* to, const std::byte* from, std::size_t bytes) {
+  // The source's own misses must not count.
+  for (std::size_t at = 0; at < bytes; at += cache_line)
+    static_cast<void>(*static_cast<const volatile std::byte*>(from + at));
+  drain();
+  const Clock::time_point start = Clock::now();
+  copy_lines<Lines>(to, from, bytes, [](std::size_t /*at*/, std::size_t /*part*/) {});
+  drain();
+  return Clock::now() - start;
+}
+
+}  // namespace
+
+bool Copier::is_worth_streaming(std::size_t bytes) {
+  return bytes >= std::size_t{is_intel() ? 4U : 32U} << 20U;
+}
+
+void Copier::stage_cold(std::byte* to, const std::byte* from, std::size_t bytes) {
+  if (!is_intel()) return copy_ahead<CachedLines>(to, from, bytes);
+  std::memcpy(to, from, bytes);
+}
+
+void Copier::deliver_cold(std::byte* to, const std::byte* from, std::size_t bytes) const {
+  (streams_ ? copy_ahead<StreamedLines> : copy_ahead<CachedLines>)(to, from, bytes);
+}
+
+void Copier::exchange(std::byte* to, std::byte* staging, const std::byte* from,
+                      std::size_t bytes) const {
+  const auto refill = [staging, from](std::size_t at, std::size_t part) {
+    __builtin_prefetch(from + at + prefetch_distance);
+    std::memcpy(staging + at, from + at, part);
+  };
+  if (streams_) return copy_lines<StreamedLines>(to, staging, bytes, refill);
+  copy_lines<CachedLines>(to, staging, bytes, refill);
+}
+
+void OneWayStager::stage_long(std::byte* to, const std::byte* from, std::size_t bytes) {
+  std::size_t at = 0;
+  if (++steps_ % steps_between_samples == 0) {
+    const auto streamed = time_copy<StreamedLines>(to, from, sample_bytes);
+    const auto cached =
+        time_copy<CachedLines>(to + sample_bytes, from + sample_bytes, sample_bytes);
+    // Streaming costs the readers too, so it must win clearly.
+    const int vote = cached > streamed * 3 / 2 ? 1 : -1;
+    votes_for_streaming_ = std::clamp(votes_for_streaming_ + vote, 0, most_votes);
+    at = 2 * sample_bytes;
+  }
+  if (2 * votes_for_streaming_ > most_votes)
+    return copy_ahead<StreamedLines>(to + at, from + at, bytes - at);
+  std::memcpy(to + at, from + at, bytes - at);
+}
+
+}  // namespace allfold::cpu

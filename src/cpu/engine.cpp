@@ -1,0 +1,95 @@
+#include "cpu/engine.hpp"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include "plan/gpu_selector.hpp"
+
+namespace allfold::cpu {
+namespace {
+
+bool has_more_ranks_than_cores(bootstrap::Rendezvous& rendezvous) {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) != 0) {
+    // The machine has more cores than a set holds.
+    for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &cores);
+  }
+  for (const cpu_set_t& theirs : rendezvous.all_gather(cores)) CPU_OR(&cores, &cores, &theirs);
+  return CPU_COUNT(&cores) < rendezvous.size();
+}
+
+/// The most that one rank has for another, as far as all ranks know it.
+std::size_t longest_count(const Call& call) {
+  if (!call.uneven || call.kind == CallKind::all_to_all_uneven) return call.count;
+  const auto& pieces = call.uneven->input.empty() ? call.uneven->output : call.uneven->input;
+  return std::ranges::max(pieces, {}, &Extent::count).count;
+}
+
+}  // namespace
+
+Engine::Engine(bootstrap::Rendezvous& rendezvous, health::Session& session, const Options& options,
+               const Settings& settings)
+    : session(session),
+      rank(session.rank()),
+      size(session.size()),
+      instruction_set(options.instruction_set),
+      topology{size,
+               has_more_ranks_than_cores(rendezvous),
+               {plan::beyond_gpus(options.algorithm), plan::beyond_gpus(options.protocol)},
+               settings.thresholds,
+               is_intel()},
+      scratch(rendezvous),
+      lending(rendezvous, session, scratch, topology),
+      round(settings.first_epoch),
+      offers(size),
+      scalars(size),
+      piece_offsets(size),
+      operands(size) {
+  lines.reserve(size);
+  for (int peer = 0; peer < size; ++peer) lines.emplace_back(rank, peer, round);
+  scratch.whereabouts(rank).core.store(sched_getcpu());
+}
+
+Task Engine::start(const Call& call, Receiving receiving) {
+  // A call that was queued behind a failed one would find the peers in the middle of that one.
+  session.throw_if_failed();
+  if (call.kind == CallKind::send) return send(*this, call, receiving);
+  if (call.kind == CallKind::recv) return receive(*this, call);
+  const plan::HostPlan plan =
+      plan::plan_on_host(call.kind, longest_count(call) * size_of(call.type), topology);
+  return plan.choice.algorithm == Algorithm::two_shot ? two_shot(*this, call, plan)
+                                                      : one_shot(*this, call, plan);
+}
+
+void Engine::wake_if_asleep(int peer) const {
+  auto& asleep = scratch.whereabouts(peer).asleep;
+  if (asleep.load() != 0 && asleep.exchange(0) != 0)
+    syscall(SYS_futex, &asleep, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+}
+
+void Engine::sleep(std::chrono::microseconds limit, const std::function<bool()>& has_work) const {
+  auto& asleep = scratch.whereabouts(rank).asleep;
+  asleep.store(1);
+  ++scratch.sleepers();
+  // Wakers use no fence, which would slow every call. So one may have missed this rank while its
+  // own store was still on its way. The yield gives that time to land; `limit` covers the rest.
+  sched_yield();
+  if (!has_work()) {
+    const timespec time{0, std::chrono::nanoseconds{limit}.count()};
+    syscall(SYS_futex, &asleep, FUTEX_WAIT, 1, &time, nullptr, 0);
+  }
+  --scratch.sleepers();
+  asleep.store(0);
+}
+
+void Engine::give_up(const Error& error) const {
+  session.fail(error);
+  session.end_wait();
+  wake_all();
+  lending.wait_for_readers();
+}
+
+}  // namespace allfold::cpu

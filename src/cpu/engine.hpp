@@ -1,0 +1,80 @@
+// One rank's state in the CPU protocols. One thread at a time runs its calls.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <vector>
+
+#include "core/call.hpp"
+#include "core/settings.hpp"
+#include "cpu/copy.hpp"
+#include "cpu/lending.hpp"
+#include "cpu/line.hpp"
+#include "cpu/scratch.hpp"
+#include "cpu/task.hpp"
+#include "health/session.hpp"
+#include "numeric/host_reduce.hpp"
+#include "plan/host_plan.hpp"
+
+namespace allfold::cpu {
+
+/// Whether a receive runs beside a send. In the background, one may be added at any time.
+enum class Receiving : std::uint8_t { no, perhaps, yes };
+
+struct Engine {
+  /// Collective.
+  Engine(bootstrap::Rendezvous& rendezvous, health::Session& session, const Options& options,
+         const Settings& settings);
+
+  /// `call` must outlive the task. Collectives run one at a time, as do the sends to one peer and
+  /// the receives from one peer.
+  Task start(const Call& call, Receiving receiving = Receiving::no);
+
+  /// After a change that a sleeping rank may be waiting for. Any thread.
+  void wake(int peer) const {
+    if (scratch.sleepers().load(std::memory_order_relaxed) != 0) wake_if_asleep(peer);
+  }
+  void wake_all() const {
+    if (scratch.sleepers().load(std::memory_order_relaxed) == 0) return;
+    for (int peer = 0; peer < size; ++peer) wake_if_asleep(peer);
+  }
+  /// Sleeps until woken, for at most `limit`, unless `has_work` finds that there is no need.
+  void sleep(std::chrono::microseconds limit, const std::function<bool()>& has_work) const;
+
+  /// Fails the communicator because a call was cut short. The call's buffers are free afterwards.
+  void give_up(const Error& error) const;
+
+  health::Session& session;
+  const int rank;
+  const int size;
+  const InstructionSet instruction_set;
+  const plan::HostTopology topology;
+  const Scratch scratch;
+  Lending lending;
+  FramePool frames;
+  std::atomic<Choice> last_choice{};
+
+  /// The last round that this rank has posted.
+  std::uint64_t round;
+  /// How many rounds have been meant for the slots, and for the mailboxes, lent or not.
+  std::uint64_t slot_turn = 0;
+  std::uint64_t mailbox_turn = 0;
+  OneWayStager one_way;
+  /// By peer.
+  std::vector<Line> lines;
+  /// By rank, for the collective in progress.
+  std::vector<RoundHeader::Offer> offers;
+  std::vector<std::uint64_t> scalars;
+  std::vector<std::size_t> piece_offsets;
+  std::vector<const std::byte*> operands;
+
+ private:
+  void wake_if_asleep(int peer) const;
+};
+
+Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan);
+Task two_shot(Engine& engine, const Call& call, plan::HostPlan plan);
+Task send(Engine& engine, const Call& call, Receiving receiving);
+Task receive(Engine& engine, const Call& call);
+
+}  // namespace allfold::cpu

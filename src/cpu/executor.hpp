@@ -1,0 +1,70 @@
+// Advances many calls on one thread. On each rank the collectives form one lane, and so do the
+// sends to each peer and the receives from each peer. Lanes keep their order and run side by side.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <functional>
+#include <list>
+#include <memory_resource>
+#include <vector>
+
+#include "cpu/entry.hpp"
+#include "cpu/waiter.hpp"
+
+namespace allfold::cpu {
+
+/// Runs one call to its end. If it throws, it has failed the communicator.
+void run_alone(Engine& engine, const Call& call);
+
+/// The same for a few calls of one rank, none of which must follow another. It spares a small
+/// exchange the executor's lists, which would double its time.
+bool can_start_together(std::span<const Call* const> calls);
+void run_together(Engine& engine, std::span<const Call* const> calls);
+
+class Executor {
+ public:
+  /// Told once of a call's end, with its failure or null.
+  using OnEnd = std::function<void(const std::exception_ptr&)>;
+
+  explicit Executor(std::pmr::memory_resource* memory, const std::atomic<bool>* news = nullptr)
+      : news_(news), waiter_(news), lanes_(memory), blocked_(memory) {
+    constexpr std::size_t usual_most = 4;
+    lanes_.reserve(usual_most);
+  }
+
+  /// `call` must last until it has ended.
+  void add(Engine& engine, const Call& call, OnEnd on_end = nullptr);
+
+  /// Runs until all calls have ended, or there is news. A failure ends every call that is left,
+  /// fails their communicators and is thrown.
+  void run();
+
+  [[nodiscard]] bool idle() const { return lanes_.empty(); }
+
+ private:
+  struct Entry {
+    const Call* call;
+    OnEnd on_end;
+  };
+
+  struct Lane {
+    int key;
+    /// The front entry's.
+    Job job;
+    std::pmr::list<Entry> entries;
+  };
+
+  /// As far as it can go without waiting.
+  bool advance(Lane& lane) const;
+  void cut_short(const std::exception_ptr& thrown, const Engine* culprit);
+
+  const std::atomic<bool>* news_;
+  Waiter waiter_;
+  /// It has been given a receive since it was last idle.
+  bool receives_ = false;
+  std::pmr::vector<Lane> lanes_;
+  std::pmr::vector<Job*> blocked_;
+};
+
+}  // namespace allfold::cpu

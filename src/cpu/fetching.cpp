@@ -1,0 +1,71 @@
+#include "cpu/fetching.hpp"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "util/posix.hpp"
+#include "util/process.hpp"
+#include "util/standard_descriptors.hpp"
+
+namespace allfold::cpu {
+namespace {
+
+/// 0 if it cannot be told.
+std::uint64_t own_pid_namespace() {
+  struct stat status {};
+  return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
+}
+
+/// True also if it cannot be told. A filter may forbid `prctl` too, so this asks /proc.
+bool has_seccomp_filter() {
+  const StandardDescriptorGuard guard;
+  const Descriptor file{open("/proc/thread-self/status", O_RDONLY | O_CLOEXEC)};
+  std::string status;
+  std::array<char, 4096> block{};
+  for (ssize_t bytes = 0; file && (bytes = read(file.get(), block.data(), block.size())) > 0;)
+    status.append(block.data(), bytes);
+  return status.find("\nSeccomp:\t0\n") == status.npos;
+}
+
+}  // namespace
+
+Fetching::Fetching(bootstrap::Rendezvous& rendezvous, health::Session& session, Policy policy)
+    : session_(session) {
+  const bool filtered = policy != Policy::never && has_seccomp_filter();
+  trusts_filter_ = filtered && policy == Policy::forced;
+  const bool tries = policy != Policy::never && (!filtered || trusts_filter_);
+  const Source own{tries ? own_pid_namespace() : 0, getpid(),
+                   reinterpret_cast<std::uint64_t>(&detail::process_token)};
+  sources_ = rendezvous.all_gather(own);
+  const auto neighbours = std::ranges::count(sources_, own.pid_namespace, &Source::pid_namespace);
+  if (own.pid_namespace == 0 || neighbours != session.size()) {
+    sources_.clear();
+    return;
+  }
+  std::uint8_t reads_all = 1;
+  for (int rank = 0; rank < session.size() && reads_all != 0; ++rank)
+    reads_all = fetch(rank, 0, nullptr, 0) ? 1 : 0;
+  offers_ = std::ranges::count(rendezvous.all_gather(reads_all), 0) == 0;
+}
+
+bool Fetching::fetch(int rank, std::uint64_t address, std::byte* to, std::size_t bytes) const {
+  // Any thread may have been given a filter since set-up, and /proc is too slow to ask each time.
+  if (sources_.empty() || (!trusts_filter_ && prctl(PR_GET_SECCOMP) != 0)) return false;
+  const auto [pid_namespace, pid, token_address] = sources_[rank];
+  std::uint64_t token = 0;
+  const std::array here{iovec{&token, sizeof token}, iovec{to, bytes}};
+  const std::array there{iovec{reinterpret_cast<void*>(token_address), sizeof token},
+                         iovec{reinterpret_cast<void*>(address), bytes}};
+  const ssize_t copied =
+      process_vm_readv(static_cast<pid_t>(pid), here.data(), 2, there.data(), 2, 0);
+  return copied == static_cast<ssize_t>(sizeof token + bytes) && token == session_.process(rank);
+}
+
+}  // namespace allfold::cpu

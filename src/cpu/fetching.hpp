@@ -1,0 +1,48 @@
+// Has the kernel copy from another process's ordinary memory. That is one copy where staging takes
+// two, but a slow one, and many systems forbid it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "health/session.hpp"
+
+namespace allfold::cpu {
+
+class Fetching {
+ public:
+  enum class Policy : std::uint8_t {
+    never,
+    /// A seccomp filter may kill the process for trying, and there is no way to ask it.
+    unless_filtered,
+    /// The user vouches for a filter that is there at set-up.
+    forced,
+  };
+
+  /// Collective. Unless the policy lets all ranks, none even tries.
+  Fetching(bootstrap::Rendezvous& rendezvous, health::Session& session, Policy policy);
+
+  /// Whether the other ranks are likely to be able to fetch from this one.
+  [[nodiscard]] bool can_offer() const { return offers_; }
+  void stop_offering() { offers_ = false; }
+  /// False if the system refuses, or the rank has died. `to` may then hold anything.
+  [[nodiscard]] bool fetch(int rank, std::uint64_t address, std::byte* to, std::size_t bytes) const;
+
+ private:
+  /// After a death the pid may be some other process's, so each read takes the token too.
+  struct Source {
+    std::uint64_t pid_namespace;
+    std::int64_t pid;
+    std::uint64_t token_address;
+  };
+
+  health::Session& session_;
+  std::vector<Source> sources_;
+  bool trusts_filter_ = false;
+  bool offers_ = false;
+};
+
+}  // namespace allfold::cpu

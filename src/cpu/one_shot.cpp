@@ -1,0 +1,302 @@
+// One hop: each rank reads what it needs from every other, and copies or reduces it. That serves
+// every collective; a barrier is the one with no bytes.
+#include <algorithm>
+
+#include "cpu/route.hpp"
+#include "util/text.hpp"
+
+namespace allfold::cpu {
+namespace {
+
+/// Whether the call's count is that of one of the ranks' equal pieces.
+bool has_pieces(CallKind kind) {
+  return kind == CallKind::all_gather || kind == CallKind::reduce_scatter ||
+         kind == CallKind::all_to_all;
+}
+
+/// A call in packets (`ll`) is even and lends nothing. It is compiled apart, since it is so short
+/// that the tests for all else would show in its time.
+template <bool IsLl>
+class OneShot {
+ public:
+  OneShot(Engine& engine, const Call& call, plan::HostPlan plan)
+      : engine_(engine),
+        call_(call),
+        plan_(plan),
+        rounds_(engine, call,
+                call.count * size_of(call.type) * (has_pieces(call.kind) ? engine.size : 1)),
+        route_(call, engine.rank),
+        step_(plan.step),
+        longest_(call.count * size_of(call.type)) {}
+
+  [[nodiscard]] Rounds& rounds() { return rounds_; }
+
+  /// Fills the first round's slot.
+  void open() {
+    if (!IsLl) make_offer();
+    rounds_.report(plan_.choice, lent_);
+    stage();
+  }
+
+  /// As far as this rank can tell before the first.
+  [[nodiscard]] bool takes_several_rounds() const {
+    if (IsLl) return longest_ > step_;
+    return lent_ || (call_.uneven ? call_.kind == CallKind::all_to_all_uneven : longest_ > step_);
+  }
+
+  /// Reads what the others said in the first round.
+  void take_stock() {
+    rounds_.agree();
+    if (IsLl) return reclaim_next_packet();
+    rounds_.collect_offers();
+    if (call_.uneven) read_pieces();
+    bool all_lent = true;
+    for (int peer = 0; peer < engine_.size; ++peer) {
+      const bool lent = engine_.offers[peer].input != 0;
+      any_lent_ |= lent;
+      any_through_kernel_ |= lent && lends_through_kernel(peer);
+      all_lent &= lent || !route_.sends(peer);
+    }
+    if (all_lent) step_ = plan::host_direct_step;
+    if (any_lent_ && !route_.sends(engine_.rank)) rounds_.report(plan_.choice, true);
+  }
+
+  /// Copies the current step of this rank's input into its next slot.
+  void stage() const {
+    if (!IsLl && (lent_ || exchanged_ || is_left_out(engine_.rank))) return;
+    if (!route_.sends(engine_.rank)) return;
+    if (!route_.addressed()) return stage_for(0);
+    // Downwards, so that the line with the flag, which the others poll, is written last.
+    for (int peer = engine_.size - 1; peer >= 0; --peer) {
+      if (peer != engine_.rank) stage_for(peer);
+    }
+  }
+
+  /// Writes the current step of this rank's output. False if that was the last.
+  bool deliver() {
+    const Lending::Reading reading(engine_.lending, call_, !IsLl && any_lent_);
+    if (is_reduction(call_.kind)) {
+      reduce();
+    } else {
+      exchanged_ = can_exchange();
+      copy();
+    }
+    if (!IsLl) ++(route_.addressed() ? engine_.mailbox_turn : engine_.slot_turn);
+    at_ += step_;
+    return at_ < longest_;
+  }
+
+  /// A lender must know that all have finished reading. And in an uneven all-to-all, only its
+  /// receiver knows of a piece with the wrong count.
+  [[nodiscard]] bool needs_closing_round() const {
+    return !IsLl && (any_lent_ || (call_.kind == CallKind::all_to_all_uneven && !again_));
+  }
+
+  /// Fills the closing round's slot.
+  void close() const {
+    if (!any_through_kernel_) return;
+    engine_.scratch.header(engine_.rank, rounds_.next()).packet[0] = std::byte{refused_};
+  }
+
+  /// After the closing round. If the kernel refused any rank a copy, all start again with just the
+  /// buffers that were lent through it, and stage those. Other inputs may have been overwritten.
+  bool starts_again() {
+    if (!any_through_kernel_) return false;
+    for (int peer = 0; peer < engine_.size; ++peer) {
+      if (peer == engine_.rank) continue;
+      refused_ |= engine_.scratch.header(peer, rounds_.latest()).packet[0] != std::byte{};
+    }
+    if (!refused_) return false;
+    engine_.lending.stop_lending_through_kernel();
+    rounds_.report(plan_.choice, false);
+    again_ = true;
+    lent_ = any_lent_ = false;
+    step_ = plan_.step;
+    at_ = 0;
+    return true;
+  }
+
+ private:
+  [[nodiscard]] bool lends_through_kernel(int rank) const {
+    return Lending::is_through_kernel(engine_.offers[rank].input);
+  }
+  /// Whether the rank's data has arrived already.
+  [[nodiscard]] bool is_left_out(int rank) const {
+    return !IsLl && again_ && !lends_through_kernel(rank);
+  }
+
+  [[nodiscard]] std::byte* staging(int from, int to, std::uint64_t round) const {
+    const Scratch& scratch = engine_.scratch;
+    if (IsLl) return scratch.packet(from, round) + (route_.addressed() ? to * plan_.step : 0);
+    return route_.addressed() ? scratch.mailbox(from, to, engine_.mailbox_turn)
+                              : scratch.slot(from, engine_.slot_turn);
+  }
+
+  /// The next call is likely to be as long. The line with the flag is left to those that poll it.
+  void reclaim_next_packet() const {
+    constexpr std::size_t head = sizeof(RoundHeader::packet);
+    if (step_ <= head || !route_.sends(engine_.rank)) return;
+    rounds_.reclaim(engine_.scratch.packet(engine_.rank, rounds_.next()) + head, step_ - head);
+  }
+
+  void make_offer() {
+    std::size_t end = 0;
+    std::size_t longest = 0;
+    for (int peer = 0; peer < (route_.addressed() ? engine_.size : 1); ++peer) {
+      const auto [offset, bytes] = route_.outgoing(peer);
+      end = std::max(end, offset + bytes);
+      longest = std::max(longest, bytes);
+    }
+    if (call_.uneven && route_.addressed()) {
+      std::ranges::copy(call_.uneven->input, engine_.scratch.pieces(engine_.rank, rounds_.next()));
+    }
+    const bool lends = plan_.choice.protocol == Protocol::direct && route_.sends(engine_.rank) &&
+                       !overwrites_input(call_);
+    Loan loan = lends ? engine_.lending.lend(call_.input, end) : 0;
+    if (lends && loan == 0 &&
+        plan::fetches_on_host(call_.kind, longest, !call_.in_place, engine_.topology))
+      loan = engine_.lending.lend_through_kernel(call_.input, end);
+    lent_ = loan != 0;
+    rounds_.offer({loan, 0, longest});
+  }
+
+  void read_pieces() {
+    longest_ = std::ranges::max(engine_.offers, {}, &RoundHeader::Offer::longest).longest;
+    if (!route_.addressed()) return;
+    for (int peer = 0; peer < engine_.size; ++peer) {
+      if (peer == engine_.rank) continue;
+      const Extent piece = engine_.scratch.pieces(peer, rounds_.latest())[engine_.rank];
+      engine_.piece_offsets[peer] = route_.in_bytes(piece).offset;
+      if (route_.in_bytes(piece).bytes != route_.incoming(peer).bytes)
+        fail_on_piece(peer, piece.count);
+    }
+  }
+
+  void fail_on_piece(int peer, std::size_t sent) const {
+    const int rank = engine_.rank;
+    const std::size_t expected = route_.incoming(peer).bytes / size_of(call_.type);
+    engine_.session.fail(MismatchError(
+        concat("call ", call_.number, ": in ", call_.kind, ", rank ", peer, " has ", sent, " × ",
+               call_.type, " for rank ", rank, ", which expects ", expected),
+        {std::min(rank, peer), std::max(rank, peer)}, call_.number));
+    engine_.session.throw_if_failed();
+  }
+
+  void stage_for(int peer) const {
+    const auto [offset, bytes] = route_.outgoing(peer).step(at_, step_);
+    if (bytes == 0 || engine_.size == 1) return;
+    std::byte* to = staging(engine_.rank, peer, rounds_.next());
+    const std::byte* from = call_.input + offset;
+    constexpr std::size_t head = sizeof(RoundHeader::packet);
+    if (IsLl && bytes > head) {
+      std::memcpy(to + head, from + head, bytes - head);
+      std::memcpy(to, from, head);
+    } else if (route_.is_one_way(engine_.size)) {
+      engine_.one_way.stage(to, from, bytes);
+    } else {
+      rounds_.copier().stage(to, from, bytes);
+    }
+  }
+
+  [[nodiscard]] Loan loan_of(int peer) const {
+    return !IsLl && any_lent_ && peer != engine_.rank ? engine_.offers[peer].input : 0;
+  }
+
+  /// Where the current step lies in what `peer` has lent.
+  [[nodiscard]] std::size_t lent_offset(int peer) const {
+    const bool own_offsets = call_.uneven && route_.addressed();
+    return at_ + (own_offsets ? engine_.piece_offsets[peer] : route_.outgoing(engine_.rank).offset);
+  }
+
+  /// Where the current step from `peer` can be read.
+  [[nodiscard]] const std::byte* source(int peer, std::size_t bytes) const {
+    const int rank = engine_.rank;
+    if (peer == rank) return call_.input + route_.outgoing(rank).offset + at_;
+    const Loan loan = loan_of(peer);
+    if (loan == 0) return staging(peer, rank, rounds_.latest());
+    return engine_.lending.borrow(peer, loan, lent_offset(peer), bytes);
+  }
+
+  void reduce() const {
+    const auto [offset, bytes] = route_.incoming(0).step(at_, step_);
+    if (bytes == 0 || !route_.hears(0)) return;
+    for (int peer = 0; peer < engine_.size; ++peer) engine_.operands[peer] = source(peer, bytes);
+    rounds_.reduce(call_.output + offset, nullptr, bytes);
+  }
+
+  /// Whether a whole next step for each peer is to be staged just where this one lies.
+  [[nodiscard]] bool can_exchange() const {
+    const bool is_mutual = call_.kind == CallKind::all_to_all ||
+                           (call_.kind == CallKind::all_gather && engine_.size == 2);
+    return rounds_.copier().cold() && is_mutual && !IsLl && !any_lent_ && !again_ &&
+           at_ + 2 * step_ <= longest_;
+  }
+
+  [[gnu::always_inline]] void copy() {
+    // Each rank starts with its own piece, which spreads the readers over the senders.
+    for (int turn = 0, peer = engine_.rank; turn < engine_.size;
+         ++turn, peer = peer + 1 == engine_.size ? 0 : peer + 1) {
+      if (!route_.hears(peer) || is_left_out(peer)) continue;
+      const auto [offset, bytes] = route_.incoming(peer).step(at_, step_);
+      if (bytes == 0) continue;
+      std::byte* to = call_.output + offset;
+      if (const Loan loan = loan_of(peer); loan != 0) {
+        refused_ |=
+            !engine_.lending.copy(peer, loan, lent_offset(peer), bytes, to, rounds_.copier());
+      } else if (!IsLl && exchanged_ && peer != engine_.rank) {
+        const std::byte* next = call_.input + route_.outgoing(peer).offset + at_ + step_;
+        rounds_.copier().exchange(to, staging(peer, engine_.rank, rounds_.latest()), next, bytes);
+      } else if (const std::byte* from = source(peer, bytes); from != to) {
+        rounds_.copier().deliver(to, from, bytes);
+      }
+    }
+  }
+
+  Engine& engine_;
+  const Call& call_;
+  plan::HostPlan plan_;
+  Rounds rounds_;
+  Route route_;
+  /// Every transfer advances by `step_` bytes a round, and has come to `at_`.
+  std::size_t step_;
+  std::size_t at_ = 0;
+  std::size_t longest_;
+  bool lent_ = false;
+  bool any_lent_ = false;
+  bool any_through_kernel_ = false;
+  /// The kernel has refused a copy; and the call has therefore started again.
+  bool refused_ = false;
+  bool again_ = false;
+  /// `deliver` has staged the next step too.
+  bool exchanged_ = false;
+};
+
+template <bool IsLl>
+Task run_one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
+  OneShot<IsLl> shot(engine, call, plan);
+  Rounds& rounds = shot.rounds();
+  shot.open();
+  co_await rounds.post_first(shot.takes_several_rounds());
+  shot.take_stock();
+  for (;;) {
+    if (!shot.deliver()) {
+      if (!shot.needs_closing_round()) co_return;
+      shot.close();
+      co_await rounds.post();
+      rounds.passed();
+      if (!shot.starts_again()) co_return;
+    }
+    shot.stage();
+    co_await rounds.post();
+    rounds.passed();
+  }
+}
+
+}  // namespace
+
+Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
+  return plan.choice.protocol == Protocol::ll ? run_one_shot<true>(engine, call, plan)
+                                              : run_one_shot<false>(engine, call, plan);
+}
+
+}  // namespace allfold::cpu

@@ -1,0 +1,163 @@
+// The layout of a CPU communicator's shared memory. Its size depends on the ranks alone, and a
+// page costs nothing until a call touches it.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "bootstrap/rendezvous.hpp"
+#include "core/call.hpp"
+#include "cpu/task.hpp"
+
+namespace allfold::cpu {
+
+/// Where a peer may read a buffer in place (lending.hpp); 0 if it may not.
+using Loan = std::uint64_t;
+
+/// What a rank posts in a round of a collective: one cache line, so that the flag brings the
+/// signature with it, and a tiny message too.
+struct alignas(64) RoundHeader {
+  struct Offer {
+    Loan input;
+    Loan output;
+    /// The most bytes that the rank has for any other.
+    std::uint64_t longest;
+  };
+
+  Counter round;
+  Signature signature;
+  std::uint64_t scalar;
+  union {
+    Offer offer;
+    /// With the `ll` protocol the data starts here, and runs on past the header.
+    std::array<std::byte, 32> packet;
+  };
+};
+
+/// Which of the blocks that two ranks trade (line.hpp).
+using Block = std::uint8_t;
+
+/// One part of a message from one rank to another.
+struct alignas(64) Cell {
+  Counter number;
+  Signature signature;
+  Loan loan;
+  /// A part that is longer lies in a block, whose number is the first of these bytes.
+  std::array<std::byte, 32> packet;
+};
+
+/// What a receiver tells a sender.
+struct alignas(128) Credit {
+  /// The number of the last cell that it has emptied.
+  Counter emptied;
+  /// By place in the ring, the block that it hands back.
+  std::array<Block, 8> blocks;
+};
+
+/// What the others need to know to wait for a rank, and to wake it. It rarely changes.
+struct alignas(128) Whereabouts {
+  /// A futex: 1 while the rank sleeps.
+  std::atomic<std::uint32_t> asleep;
+  /// The core on which it last waited.
+  std::atomic<std::int32_t> core;
+  /// 1 while it reads the buffers of other ranks in its own process.
+  alignas(128) std::atomic<std::uint32_t> reading;
+};
+
+class Scratch {
+ public:
+  static constexpr std::size_t cells_per_channel = sizeof(Credit::blocks);
+  static constexpr std::size_t blocks_per_channel = 2 * cells_per_channel;
+
+  /// Collective.
+  explicit Scratch(bootstrap::Rendezvous& rendezvous);
+
+  /// How many ranks are asleep, or about to be.
+  [[nodiscard]] std::atomic<std::uint32_t>& sleepers() const {
+    return *reinterpret_cast<std::atomic<std::uint32_t>*>(base_);
+  }
+  [[nodiscard]] Whereabouts& whereabouts(int rank) const {
+    return reinterpret_cast<Whereabouts*>(base_)[1 + rank];
+  }
+
+  // Writing a line that another core has read costs a trip to that core. Writing one that this
+  // core has just read often costs none. So memory with one reader changes direction each turn.
+
+  /// Each rank has two headers and two slots, which it fills in turn for everyone to read. Two
+  /// ranks swap one of each instead: a rank must not read back what it has posted.
+  [[nodiscard]] RoundHeader& header(int rank, std::uint64_t round) const {
+    return *reinterpret_cast<RoundHeader*>(headers_ + place(rank, round) * header_bytes_);
+  }
+  [[nodiscard]] std::byte* slot(int rank, std::uint64_t turn) const {
+    return slots_ + place(rank, turn) * slot_bytes_;
+  }
+  /// For what one rank has for one other. It is where `to` wrote to `from` a turn earlier.
+  [[nodiscard]] std::byte* mailbox(int from, int to, std::uint64_t turn) const {
+    if (turn % 2 != 0) std::swap(from, to);
+    return mailboxes_ + (from * ranks_ + to) * mailbox_bytes_;
+  }
+  /// That every rank but `rank`, which has, has posted the round.
+  [[nodiscard]] Condition all_posted(int rank, std::uint64_t round, bool more_follow) const {
+    if (ranks_ == 2) return {&header(1 - rank, round).round, round, 1 - rank, 1, 0, more_follow};
+    return {&header(0, round).round,
+            round,
+            0,
+            static_cast<int>(ranks_),
+            static_cast<std::uint32_t>(2 * header_bytes_),
+            more_follow};
+  }
+  [[nodiscard]] std::byte* packet(int rank, std::uint64_t round) const {
+    return reinterpret_cast<std::byte*>(&header(rank, round)) + offsetof(RoundHeader, packet);
+  }
+  /// In an uneven call, where the rank's input has its piece for each other rank.
+  [[nodiscard]] Extent* pieces(int rank, std::uint64_t round) const {
+    return reinterpret_cast<Extent*>(&header(rank, round) + 1);
+  }
+
+  [[nodiscard]] Credit& credit(int from, int to) const {
+    return *reinterpret_cast<Credit*>(channel(from, to));
+  }
+  [[nodiscard]] Cell& cell(int from, int to, std::uint64_t number) const {
+    return *reinterpret_cast<Cell*>(channel(from, to) + sizeof(Credit) +
+                                    number % cells_per_channel * cell_stride);
+  }
+  /// The same whichever way round the two ranks are. Any number is safe.
+  [[nodiscard]] std::byte* block(int one, int other, Block number) const {
+    if ((one < other) != (number < blocks_per_channel)) std::swap(one, other);
+    return channel(one, other) + blocks_at + number % blocks_per_channel * block_stride();
+  }
+  [[nodiscard]] std::size_t block_capacity() const { return block_capacity_; }
+
+ private:
+  /// A core that fetches one line may fetch its neighbour too.
+  static constexpr std::size_t cell_stride = 2 * sizeof(Cell);
+  static constexpr std::size_t blocks_at = sizeof(Credit) + cells_per_channel * cell_stride;
+
+  [[nodiscard]] std::size_t place(int rank, std::uint64_t turn) const {
+    return ranks_ == 2 ? (rank + turn) % 2 : 2 * rank + turn % 2;
+  }
+  [[nodiscard]] std::size_t block_stride() const { return block_capacity_ + cell_stride; }
+  [[nodiscard]] std::size_t channel_bytes() const {
+    return blocks_at + blocks_per_channel * block_stride();
+  }
+  [[nodiscard]] std::byte* channel(int from, int to) const {
+    return channels_ + (from * ranks_ + to) * channel_bytes();
+  }
+
+  std::size_t ranks_;
+  std::size_t header_bytes_;
+  std::size_t slot_bytes_;
+  std::size_t mailbox_bytes_;
+  std::size_t block_capacity_;
+  std::shared_ptr<bootstrap::SharedMemory> memory_;
+  std::byte* base_ = nullptr;
+  std::byte* headers_ = nullptr;
+  std::byte* slots_ = nullptr;
+  std::byte* mailboxes_ = nullptr;
+  std::byte* channels_ = nullptr;
+};
+
+}  // namespace allfold::cpu

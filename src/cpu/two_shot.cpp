@@ -1,0 +1,193 @@
+// Two hops, for a large all-reduce or reduce: each rank reduces one slice, and the slices are then
+// gathered. The hops are pipelined: in one round a rank posts step k of its input in the other
+// ranks' mailboxes, and step k - 1 of its result in its slot.
+//
+// Two ranks that stage everything relay instead: each writes its result over the operand that it
+// was sent, and the next operand goes over that. Half as many cache lines then change hands.
+#include <algorithm>
+
+#include "cpu/rounds.hpp"
+#include "util/math.hpp"
+
+namespace allfold::cpu {
+namespace {
+
+class TwoShot {
+ public:
+  TwoShot(Engine& engine, const Call& call, plan::HostPlan plan)
+      : engine_(engine),
+        call_(call),
+        plan_(plan),
+        rounds_(engine, call, call.count * size_of(call.type)),
+        bytes_(call.count * size_of(call.type)),
+        slice_bytes_(round_up(divide_up(bytes_, engine.size), plan::cache_line)),
+        step_(plan.step) {}
+
+  [[nodiscard]] Rounds& rounds() { return rounds_; }
+  [[nodiscard]] std::size_t step() const { return step_; }
+  [[nodiscard]] std::size_t slice_bytes() const { return slice_bytes_; }
+  [[nodiscard]] bool any_output_lent() const { return any_output_lent_; }
+
+  // Lending is safe in place too: a step of the input is overwritten only by its own result, which
+  // its one reader has by then made.
+  void make_offer() {
+    if (plan_.choice.protocol == Protocol::direct) {
+      mine_.input = engine_.lending.lend(call_.input, bytes_);
+      if (call_.kind == CallKind::all_reduce)
+        mine_.output = engine_.lending.lend(call_.output, bytes_);
+    }
+    rounds_.offer(mine_);
+    rounds_.report(plan_.choice, mine_.input != 0 || mine_.output != 0);
+  }
+
+  /// For a longer slice it was measured to cost more than it saves.
+  void reclaim_slot() const {
+    constexpr std::size_t longest = 512;
+    if (slice_bytes_ <= longest)
+      rounds_.reclaim(engine_.scratch.slot(engine_.rank, engine_.slot_turn), slice_bytes_);
+  }
+
+  void take_stock() {
+    rounds_.agree();
+    rounds_.collect_offers();
+    bool all_lent = true;
+    for (const RoundHeader::Offer& offer : engine_.offers) {
+      any_input_lent_ |= offer.input != 0;
+      any_output_lent_ |= offer.output != 0;
+      all_lent &= offer.input != 0 && offer.output != 0;
+    }
+    if (all_lent)
+      step_ = plan::host_direct_step / engine_.size / plan::cache_line * plan::cache_line;
+  }
+
+  void stage_inputs(std::size_t at) const {
+    if (mine_.input != 0) return;
+    for (int turn = 1; turn < engine_.size; ++turn) {
+      const int owner = (engine_.rank + turn) % engine_.size;
+      const auto [offset, bytes] = slice(owner, at);
+      if (bytes > 0)
+        rounds_.copier().stage(engine_.scratch.mailbox(engine_.rank, owner, engine_.mailbox_turn),
+                               call_.input + offset, bytes);
+    }
+  }
+
+  void reduce_own_slice(std::size_t at) const {
+    const int rank = engine_.rank;
+    const auto [offset, bytes] = slice(rank, at);
+    if (bytes == 0) return;
+    const Lending::Reading reading(engine_.lending, call_, any_input_lent_);
+    for (int peer = 0; peer < engine_.size; ++peer) {
+      const Loan loan = engine_.offers[peer].input;
+      engine_.operands[peer] = peer == rank ? call_.input + offset
+                               : loan != 0
+                                   ? engine_.lending.borrow(peer, loan, offset, bytes)
+                                   : engine_.scratch.mailbox(peer, rank, engine_.mailbox_turn);
+    }
+    std::byte* slot = engine_.scratch.slot(rank, engine_.slot_turn);
+    if (call_.output == nullptr) return rounds_.reduce(slot, nullptr, bytes);
+    const bool stages = call_.kind == CallKind::all_reduce && mine_.output == 0;
+    rounds_.reduce(call_.output + offset, stages ? slot : nullptr, bytes);
+  }
+
+  void gather_results(std::size_t at) const {
+    if (call_.output == nullptr) return;
+    const Lending::Reading reading(engine_.lending, call_, any_output_lent_);
+    for (int turn = 1; turn < engine_.size; ++turn) {
+      const int owner = (engine_.rank + turn) % engine_.size;
+      const auto [offset, bytes] = slice(owner, at);
+      if (bytes == 0) continue;
+      const Loan loan = engine_.offers[owner].output;
+      const std::byte* from = loan != 0 ? engine_.lending.borrow(owner, loan, offset, bytes)
+                                        : engine_.scratch.slot(owner, engine_.slot_turn);
+      rounds_.copier().deliver(call_.output + offset, from, bytes);
+    }
+  }
+
+  [[nodiscard]] bool relays() const {
+    return engine_.size == 2 && call_.kind == CallKind::all_reduce && !any_input_lent_ &&
+           !any_output_lent_;
+  }
+
+  void reduce_in_mailbox(std::size_t at) const {
+    const auto [offset, bytes] = slice(engine_.rank, at);
+    if (bytes == 0) return;
+    std::byte* mailbox = incoming_mailbox();
+    engine_.operands[engine_.rank] = call_.input + offset;
+    engine_.operands[1 - engine_.rank] = mailbox;
+    rounds_.reduce(call_.output + offset, mailbox, bytes);
+  }
+
+  void swap_result_for_next_input(std::size_t at) const {
+    const Stretch result = slice(1 - engine_.rank, at);
+    const Stretch input = slice(1 - engine_.rank, at + step_);
+    std::byte* mailbox = incoming_mailbox();
+    if (rounds_.copier().cold() && result.bytes == input.bytes) {
+      return rounds_.copier().exchange(call_.output + result.offset, mailbox,
+                                       call_.input + input.offset, input.bytes);
+    }
+    std::memcpy(call_.output + result.offset, mailbox, result.bytes);
+    std::memcpy(mailbox, call_.input + input.offset, input.bytes);
+  }
+
+ private:
+  /// Of two ranks. A turn later it is the outgoing one.
+  [[nodiscard]] std::byte* incoming_mailbox() const {
+    return engine_.scratch.mailbox(1 - engine_.rank, engine_.rank, engine_.mailbox_turn);
+  }
+
+  /// The step at `at` of the slice that `owner` reduces.
+  [[nodiscard]] Stretch slice(int owner, std::size_t at) const {
+    return Stretch{0, bytes_}.step(owner * slice_bytes_, slice_bytes_).step(at, step_);
+  }
+
+  Engine& engine_;
+  const Call& call_;
+  plan::HostPlan plan_;
+  Rounds rounds_;
+  std::size_t bytes_;
+  std::size_t slice_bytes_;
+  std::size_t step_;
+  RoundHeader::Offer mine_{};
+  bool any_input_lent_ = false;
+  bool any_output_lent_ = false;
+};
+
+}  // namespace
+
+Task two_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
+  TwoShot shot(engine, call, plan);
+  Rounds& rounds = shot.rounds();
+  shot.make_offer();
+  shot.stage_inputs(0);
+  const Condition posted = rounds.post_first(shot.slice_bytes() > 0);
+  shot.reclaim_slot();
+  co_await posted;
+  shot.take_stock();
+  for (std::size_t at = 0; shot.relays();) {
+    shot.reduce_in_mailbox(at);
+    ++engine.mailbox_turn;
+    co_await rounds.post();
+    rounds.passed();
+    shot.swap_result_for_next_input(at);
+    ++engine.mailbox_turn;
+    at += shot.step();
+    if (at >= shot.slice_bytes()) co_return;
+    co_await rounds.post();
+    rounds.passed();
+  }
+  for (std::size_t at = 0; at < shot.slice_bytes(); at += shot.step()) {
+    shot.reduce_own_slice(at);
+    ++engine.mailbox_turn;
+    shot.stage_inputs(at + shot.step());
+    co_await rounds.post();
+    rounds.passed();
+    shot.gather_results(at);
+    ++engine.slot_turn;
+  }
+  if (shot.any_output_lent()) {
+    co_await rounds.post();
+    rounds.passed();
+  }
+}
+
+}  // namespace allfold::cpu

@@ -1,0 +1,52 @@
+// The thread that runs one rank's non-blocking calls. It starts with the first of them.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "core/completion.hpp"
+#include "cpu/engine.hpp"
+
+namespace allfold::cpu {
+
+class Worker {
+ public:
+  explicit Worker(Engine& engine) : engine_(engine) {}
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  /// Finishes the pending calls first.
+  ~Worker();
+
+  /// While this is true, the engine is the worker's.
+  [[nodiscard]] bool busy() const { return pending_.load(std::memory_order_acquire) != 0; }
+  /// The call is one part of `completion`.
+  void submit(const Call& call, std::shared_ptr<Completion> completion);
+  /// Waits until it is not busy. An interrupt may end the wait, if `interruptible`.
+  void drain(bool interruptible);
+
+ private:
+  struct Order {
+    Call call;
+    std::shared_ptr<Completion> completion;
+  };
+
+  void serve();
+  void finish(const Order& order, const std::exception_ptr& failure);
+
+  Engine& engine_;
+  std::atomic<std::size_t> pending_{0};
+  /// The inbox is not empty.
+  std::atomic<bool> news_{false};
+  std::mutex mutex_;
+  std::condition_variable ordered_;
+  std::condition_variable drained_;
+  std::vector<std::shared_ptr<Order>> inbox_;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace allfold::cpu

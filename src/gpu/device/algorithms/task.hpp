@@ -1,0 +1,104 @@
+// One rank's part in one call, as a kernel takes it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "allfold/options.hpp"
+#include "gpu/device/algorithms/route.hpp"
+#include "gpu/device/protocol/mailbox.hpp"
+#include "numeric/element.hpp"
+#include "plan/gpu_topology.hpp"
+
+namespace allfold::algorithms {
+
+/// The pre-multiplied sum's scalar.
+struct Scalar {
+  std::uint64_t bits;
+  /// If not null, one element of the call's type that stands in for `bits`.
+  const void* address;
+};
+
+struct Task {
+  protocol::Endpoint at;
+  Route route;
+  const std::byte* input;
+  std::byte* output;
+  Scalar scalar;
+  /// The length that the channels share out: a two-shot's slice, or else the longest piece.
+  std::size_t span;
+  /// How much of that a channel or queue takes at a time.
+  std::uint32_t chunk;
+  int channels;
+  /// The other end of a send or receive.
+  std::int16_t peer;
+  /// Whether the rank's previous kernel is a sprint, which lets the next one start only once it has
+  /// succeeded.
+  bool follows_sprint = false;
+  /// Whether the same kernel goes on to a call that must not start before this one is over.
+  bool is_followed = false;
+  /// A kernel runs from this step to the end, or with `pause` only to the next hop.
+  int first_step;
+  bool pause;
+  bool in_place;
+  Choice choice;
+
+  [[nodiscard]] constexpr CallKind kind() const { return at.signature.kind(); }
+
+  /// The part of the span that a channel handles in a round.
+  [[nodiscard]] constexpr Range window(int channel, int round) const {
+    return {(static_cast<std::size_t>(round) * channels + channel) * chunk, chunk};
+  }
+  /// Even an empty call has one round, in which ranks compare signatures.
+  [[nodiscard]] constexpr bool has_round(int round, std::size_t longest) const {
+    return round == 0 || window(0, round).offset < longest;
+  }
+  /// The part of the buffers that `rank` reduces in a two-shot.
+  [[nodiscard]] constexpr Range slice(int rank) const {
+    return Range{0, route.bytes}.clip({rank * span, span});
+  }
+};
+
+/// What a rank lends one other, at the addresses that it has there: the input that it is to read,
+/// and where it is to write, or null.
+struct alignas(16) Loan {
+  const std::byte* input;
+  std::byte* output;
+};
+
+/// A task with an offer to run it in place (lent.hpp).
+struct LentTask {
+  /// As it runs if the offer is declined. The offer has the same channels.
+  Task task;
+  /// How much this rank takes from each input, and how much of that a channel takes at a time.
+  std::size_t bytes;
+  std::uint32_t chunk;
+  Loan loans[plan::most_lending_ranks];
+};
+
+template <DataType Type>
+ALLFOLD_HOST_DEVICE std::uint64_t widen_scalar(const void* element) {
+  using Format = numeric::Format<Type>;
+  return numeric::scalar_bits(
+      Format::widen(*static_cast<const typename Format::Storage*>(element)));
+}
+
+/// The accumulator's bits, read now if the scalar lives in memory.
+ALLFOLD_HOST_DEVICE std::uint64_t read_scalar(DataType type, const Scalar& scalar) {
+  if (scalar.address == nullptr) return scalar.bits;
+  switch (type) {
+    case DataType::float8_e4m3: return widen_scalar<DataType::float8_e4m3>(scalar.address);
+    case DataType::float8_e5m2: return widen_scalar<DataType::float8_e5m2>(scalar.address);
+    case DataType::float16: return widen_scalar<DataType::float16>(scalar.address);
+    case DataType::bfloat16: return widen_scalar<DataType::bfloat16>(scalar.address);
+    default: break;
+  }
+  switch (size_of(type)) {
+    case 1: return widen_scalar<DataType::uint8>(scalar.address);
+    case 2: return widen_scalar<DataType::uint16>(scalar.address);
+    case 4: return widen_scalar<DataType::uint32>(scalar.address);
+    default: return widen_scalar<DataType::uint64>(scalar.address);
+  }
+}
+
+}  // namespace allfold::algorithms

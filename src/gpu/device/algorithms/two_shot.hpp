@@ -1,0 +1,58 @@
+// All-reduce and reduce in two hops for each round: each rank gets one slice from everyone, reduces
+// it, and offers the result. It moves 2(n-1)/n of the buffer where one-shot moves n-1 times it.
+#pragma once
+
+#include "gpu/device/algorithms/collective.hpp"
+
+namespace allfold::algorithms {
+
+template <protocol::Team T>
+ALLFOLD_HOST_DEVICE void offer_slices(Collective<T>& call, int round) {
+  call.channel.offer_pieces(call.task.chunk, [&](int peer) {
+    const Range part = call.task.slice(peer).clip(call.window(round));
+    return protocol::Move{nullptr, call.task.input + part.offset, part.bytes};
+  });
+}
+
+/// Into `for_peers` and the caller's output. Returns how many bytes.
+template <protocol::Team T>
+ALLFOLD_HOST_DEVICE std::size_t reduce_own_slice(Collective<T>& call, int round,
+                                                 std::byte* for_peers) {
+  const Task& task = call.task;
+  const Range part = task.slice(call.rank()).clip(call.window(round));
+  const auto source = [&](int rank) {
+    return rank == call.rank() ? task.input + part.offset : call.channel.piece_from(rank);
+  };
+  const auto output = [&](int i) { return i == 0 ? for_peers : task.output + part.offset; };
+  call.reduce(source, task.route.output.only == Side::nobody ? 1 : 2, output, part.bytes);
+  return part.bytes;
+}
+
+/// From `source(peer)`.
+template <protocol::Team T, class Source>
+ALLFOLD_HOST_DEVICE void collect_slices(Collective<T>& call, int round, const Source& source) {
+  const Task& task = call.task;
+  if (task.route.output.only == Side::nobody) return;
+  call.team.copy(call.ranks() - 1, task.chunk, [&](int i) {
+    const int peer = task.at.peer_at(i + 1);
+    const Range part = task.slice(peer).clip(call.window(round));
+    return protocol::Move{task.output + part.offset, source(peer), part.bytes};
+  });
+}
+
+template <protocol::Team T>
+ALLFOLD_HOST_DEVICE bool two_shot_step(Collective<T>& call, int step) {
+  const int round = step / 2;
+  if (step % 2 == 1) {
+    const std::size_t bytes = reduce_own_slice(call, round, call.channel.outbox());
+    call.channel.offer_whole(call.channel.outbox(), bytes);
+    return true;
+  }
+  if (round > 0)
+    collect_slices(call, round - 1, [&](int peer) { return call.channel.whole_from(peer); });
+  if (!call.task.has_round(round, call.task.span)) return false;
+  offer_slices(call, round);
+  return true;
+}
+
+}  // namespace allfold::algorithms

@@ -1,0 +1,144 @@
+// A channel's inboxes. In each hop every rank sends every other a header and perhaps data, as
+// packets. The header is in the same place for every protocol, so ranks that disagree about the
+// call still see each other.
+//
+// Every hop is a barrier, whatever the collective, so two inboxes and two slots are enough: a rank
+// that has received hop e + 1 knows that all have finished with hop e.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/device/protocol/epoch.hpp"
+#include "gpu/device/protocol/packet.hpp"
+
+namespace allfold::protocol {
+
+template <Team T>
+class Inboxes {
+ public:
+  ALLFOLD_HOST_DEVICE Inboxes(T& team, const Endpoint& at, int channel)
+      : team_(team), at_(at), channel_(channel) {}
+
+  [[nodiscard]] ALLFOLD_HOST_DEVICE int channel() const { return channel_; }
+  /// The hop that was last started.
+  [[nodiscard]] ALLFOLD_HOST_DEVICE std::uint32_t epoch() const { return epoch_; }
+
+  // All lanes make these calls together. Those that return false have given up.
+  ALLFOLD_HOST_DEVICE bool open() { return take_epoch(team_, at_, cell(), epoch_); }
+  /// May come before `await_earlier_kernels` if each of them has taken its epochs, and can no
+  /// longer fail.
+  ALLFOLD_HOST_DEVICE bool try_open() { return try_take_epoch(team_, cell(), epoch_); }
+  ALLFOLD_HOST_DEVICE void close() { return_epoch(team_, cell(), epoch_); }
+  ALLFOLD_HOST_DEVICE void start_hop() { epoch_ = next_epoch<T>(epoch_); }
+  /// For a hop that has carried nothing but an offer.
+  ALLFOLD_HOST_DEVICE void undo_hop() { epoch_ = (epoch_ - 1) & T::epoch_mask; }
+  ALLFOLD_HOST_DEVICE bool end_hop(bool received) {
+    if (!team_.sync_all(received)) return false;
+    end_hop();
+    return true;
+  }
+  /// After a barrier that has shown that every lane has received.
+  ALLFOLD_HOST_DEVICE void end_hop() {
+    if ((epoch_ & T::epoch_mask / 2) < 2) [[unlikely]]
+      overwrite_old_packets();
+  }
+
+  ALLFOLD_HOST_DEVICE void send(int peer, std::uint32_t vector, Vector data) {
+    send_packets(team_, place(peer, at_.rank, vector), epoch_, data);
+  }
+
+  /// Sends `own` to every peer, and gives each rank's. It leaves naming the late peers to the lanes
+  /// that wait for their headers.
+  template <int Ranks>
+  ALLFOLD_HOST_DEVICE bool exchange_with_all(std::uint32_t vector, Vector own,
+                                             Vector (&all)[Ranks]) {
+    const std::uint32_t high = at_.scratch.inbox_vectors();
+    Vector* const to = at_.scratch.inbox(0, channel_, epoch_, at_.rank) + vector;
+    Vector* const from = at_.scratch.inbox(at_.rank, channel_, epoch_, 0) + vector;
+    ALLFOLD_UNROLL
+    for (int rank = 0; rank < Ranks; ++rank) {
+      Vector* const low = to + std::size_t{at_.scratch.region_lines()} * rank;
+      if (rank != at_.rank) send_packets(team_, {low[0], low[high]}, epoch_, own);
+    }
+    return wait_for(team_, at_, at_.rank, [&] {
+      // With no branch between them, the loads are in flight together. So it reads its own too.
+      bool complete = true;
+      ALLFOLD_UNROLL
+      for (int rank = 0; rank < Ranks; ++rank) {
+        Vector* const low = from + at_.scratch.inbox_lines() * rank;
+        Vector data;
+        complete &= look_for_packets(team_, {low[0], low[high]}, epoch_, data) | (rank == at_.rank);
+        all[rank] = rank == at_.rank ? own : data;
+      }
+      return complete;
+    });
+  }
+
+  /// Makes what was sent in this hop look as old as what it replaced.
+  ALLFOLD_HOST_DEVICE void retract(int peer, std::uint32_t vector) {
+    send_packets(team_, place(peer, at_.rank, vector), (epoch_ - 2) & T::epoch_mask, {});
+    team_.fence(at_.far);
+  }
+
+  // As in wide_packet.hpp.
+  ALLFOLD_HOST_DEVICE void send_wide(int peer, std::uint32_t position, Vector data) {
+    protocol::send_wide(team_, wide_place(peer, at_.rank, position), epoch_, data);
+  }
+  ALLFOLD_HOST_DEVICE bool look_wide(int peer, std::uint32_t position, Vector& data) {
+    return look_for_wide(team_, wide_place(at_.rank, peer, position), epoch_, data);
+  }
+
+  /// Never waits.
+  ALLFOLD_HOST_DEVICE bool look(int peer, std::uint32_t vector, Vector& data) {
+    return look_for_packets(team_, place(at_.rank, peer, vector), epoch_, data);
+  }
+
+  /// Vector 0 is a signature, which must be `expected()`. That is checked at once, since lanes that
+  /// wait for the rest of a different call would never finish.
+  template <class Expected>
+  ALLFOLD_HOST_DEVICE bool receive(int peer, std::uint32_t vector, const Expected& expected,
+                                   Vector& data) {
+    if (!receive_packets(team_, at_, peer, place(at_.rank, peer, vector), epoch_, data))
+      return false;
+    if (vector != 0 || numeric::bits_as<Signature>(data) == expected()) [[likely]]
+      return true;
+    disagree(team_, at_, peer, expected(), numeric::bits_as<Signature>(data));
+    return false;
+  }
+
+ private:
+  [[nodiscard]] ALLFOLD_HOST_DEVICE EpochCell& cell() const {
+    return at_.scratch.epoch_cell(at_.rank, channel_);
+  }
+
+  [[nodiscard]] ALLFOLD_HOST_DEVICE PacketPlace place(int owner, int sender,
+                                                      std::uint32_t vector) const {
+    Vector* inbox = at_.scratch.inbox(owner, channel_, epoch_, sender);
+    return {inbox[vector], inbox[at_.scratch.inbox_vectors() + vector]};
+  }
+
+  [[nodiscard]] ALLFOLD_HOST_DEVICE Vector& wide_place(int owner, int sender,
+                                                       std::uint32_t position) const {
+    return at_.scratch.inbox(owner, channel_, epoch_,
+                             sender)[2 * at_.scratch.inbox_vectors() + position];
+  }
+
+  /// A packet that no later hop was long enough to replace would look fresh once the epoch has
+  /// wrapped. So twice in each wrap, every packet is given the epoch that has just ended.
+  ALLFOLD_HOST_DEVICE void overwrite_old_packets() {
+    Vector* lines = at_.scratch.inbox(at_.rank, channel_, epoch_, 0);
+    const std::uint32_t count = at_.ranks() * at_.scratch.inbox_lines();
+    for (std::uint32_t line = team_.lane(); line < count; line += team_.lanes()) {
+      team_.post(lines[line], Vector{0, epoch_, 0, epoch_});
+    }
+    team_.fence(at_.far);
+    team_.sync();
+  }
+
+  T& team_;
+  const Endpoint& at_;
+  int channel_;
+  std::uint32_t epoch_ = 0;
+};
+
+}  // namespace allfold::protocol

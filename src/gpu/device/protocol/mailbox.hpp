@@ -1,0 +1,79 @@
+// Host memory through which a rank's kernels and its watchdog talk. Only a wait that has already
+// lasted touches it, so it costs a healthy call nothing.
+#pragma once
+
+#include <cstdint>
+
+#include "core/signature.hpp"
+#include "gpu/device/protocol/scratch.hpp"
+#include "gpu/device/protocol/serial.hpp"
+#include "gpu/device/protocol/team.hpp"
+
+namespace allfold::protocol {
+
+/// What a lane that waits for one peer says about it.
+struct Stall {
+  /// 0 if no lane waits. It grows for as long as the kernel runs.
+  std::uint64_t waited_nanoseconds;
+  std::uint64_t call;
+  /// As it travels, with the bits of a `Serial` mixed in.
+  Signature signature;
+  std::uint64_t serial;
+  /// Set, after `theirs`, if the peer has made a different call.
+  std::uint64_t disagrees;
+  Signature theirs;
+};
+
+struct alignas(128) Mailbox {
+  /// Collectives, sends and receives can wait for the same peer at once.
+  static constexpr int activities = 3;
+  static constexpr int activity(CallKind kind) {
+    return kind == CallKind::send ? 1 : kind == CallKind::recv ? 2 : 0;
+  }
+
+  /// Set by the host once the communicator's failure is on record; every wait then gives up.
+  std::uint64_t stop;
+  /// While the host leaves this set, a kernel whose call has failed does not end, and says so.
+  std::uint64_t hold;
+  std::uint64_t holding;
+  /// A wait gives up by itself after this long, in case the host is stopped, and says so.
+  std::uint64_t limit_nanoseconds;
+  std::uint64_t expired_call;
+  /// A call that found an earlier one still running.
+  std::uint64_t overlapping_call;
+  /// The latest call whose offer to lend its buffers some peer could not match.
+  std::uint64_t declined_call;
+
+  /// Where processes take turns on a GPU: the hop that this rank has reached, in which call, and
+  /// a word that is 1 once all ranks have, which the stream waits for in place of a kernel.
+  std::uint64_t arrived;
+  Stall parked;
+  std::uint64_t gate;
+
+  Stall stalls[activities][max_ranks];
+};
+
+/// One rank's end of one call.
+struct Endpoint {
+  Scratch scratch;
+  /// One for each rank.
+  Mailbox* mailboxes;
+  std::uint64_t call;
+  /// With `serial` mixed in.
+  Signature signature;
+  int rank;
+  /// Whether the scratch memory is shared beyond this GPU.
+  bool far;
+  bool time_sliced;
+  Serial serial{};
+
+  [[nodiscard]] constexpr int ranks() const { return static_cast<int>(scratch.geometry().ranks); }
+  [[nodiscard]] constexpr Mailbox& mailbox() const { return mailboxes[rank]; }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE Progress& progress() const { return scratch.progress(rank); }
+  /// Counts from this rank, so that ranks do not all address the same peer at once.
+  [[nodiscard]] constexpr int peer_at(int distance) const {
+    return rank + distance - (rank + distance < ranks() ? 0 : ranks());
+  }
+};
+
+}  // namespace allfold::protocol

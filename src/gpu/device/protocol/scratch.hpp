@@ -1,0 +1,170 @@
+// The layout of the memory through which ranks talk. Each rank has a region, and every rank maps
+// all of them end to end.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gpu/device/protocol/progress.hpp"
+#include "gpu/device/protocol/team.hpp"
+#include "gpu/device/protocol/wide_packet.hpp"
+
+namespace allfold::protocol {
+
+inline constexpr std::uint32_t header_vectors = sizeof(Header) / sizeof(Vector);
+/// An inbox has a header, then another that is an offer (gpu/device/algorithms/lent.hpp), then
+/// data, which starts on a cache line.
+inline constexpr std::uint32_t offer_at = header_vectors;
+inline constexpr std::uint32_t data_at = 8;
+static_assert(offer_at + header_vectors <= data_at);
+
+/// Holds the last epoch that a channel or a queue's end has used, below three flags.
+struct alignas(128) EpochCell {
+  static constexpr std::uint64_t taken = std::uint64_t{1} << 32U;
+  /// By any team of the rank that gives up, and by the one that serves the cell.
+  static constexpr std::uint64_t closed = std::uint64_t{1} << 33U;
+  static constexpr std::uint64_t abandoned = std::uint64_t{1} << 34U;
+
+  std::uint64_t word;
+};
+
+/// The control words of a queue from a peer, and of the matching one to it.
+struct QueueControl {
+  EpochCell sent, received;
+  /// The signatures of the chunks in the two buffers, as packets.
+  alignas(128) Vector labels[2][2];
+  /// The last epoch that the peer has finished reading.
+  alignas(128) std::uint64_t credit;
+};
+
+/// Sizes that all ranks agree on. Everything comes in twos, which epochs use in turn.
+struct Geometry {
+  std::uint32_t ranks;
+  /// A collective is split among channels, and channel c of one rank talks only to c of others.
+  std::uint32_t channels;
+  /// How much a rank can stage on a channel in one hop, for all peers together.
+  std::uint32_t slot_bytes;
+  /// How much packets can carry to one peer on a channel in one hop.
+  std::uint32_t packet_bytes;
+  /// How many queues lead from one rank to another.
+  std::uint32_t queues;
+  std::uint32_t queue_bytes;
+  /// How many wide packets can go to one peer on a channel in one hop.
+  std::uint32_t wide_packets;
+
+  /// One peer's share of a slot.
+  [[nodiscard]] constexpr std::uint32_t piece_bytes() const { return slot_bytes / ranks / 16 * 16; }
+  /// How many vectors an inbox takes, each as two lines.
+  [[nodiscard]] constexpr std::uint32_t inbox_vectors() const {
+    return (data_at + packet_bytes / 16 + 7) / 8 * 8;
+  }
+  /// Its lines, and its wide packets after them.
+  [[nodiscard]] constexpr std::uint32_t inbox_lines() const {
+    return 2 * inbox_vectors() + wide_packets * wide_lanes;
+  }
+
+  // Where a region's parts start. Those before its `Progress` begin filled with the first epoch.
+  [[nodiscard]] constexpr std::uint32_t queue_controls_at() const {
+    return channels * sizeof(EpochCell);
+  }
+  [[nodiscard]] constexpr std::uint32_t inboxes_at() const {
+    return queue_controls_at() + ranks * queues * sizeof(QueueControl);
+  }
+  [[nodiscard]] constexpr std::uint32_t progress_at() const {
+    return inboxes_at() + channels * 2 * ranks * inbox_lines() * sizeof(Vector);
+  }
+  [[nodiscard]] constexpr std::uint32_t slots_at() const {
+    return (progress_at() + sizeof(Progress) + 1023) / 1024 * 1024;
+  }
+  [[nodiscard]] constexpr std::uint32_t queue_buffers_at() const {
+    return slots_at() + channels * 2 * slot_bytes;
+  }
+  [[nodiscard]] constexpr std::uint32_t region_bytes() const {
+    return queue_buffers_at() + ranks * queues * 2 * queue_bytes;
+  }
+
+  constexpr bool operator==(const Geometry&) const = default;
+};
+
+/// A view of all regions. The first argument of each accessor is the region's owner.
+class Scratch {
+ public:
+  Scratch() = default;
+  Scratch(const Geometry& geometry, std::byte* base, std::uint32_t stride)
+      : base_(base),
+        geometry_(geometry),
+        stride_(stride),
+        piece_bytes_(geometry.piece_bytes()),
+        inbox_vectors_(geometry.inbox_vectors()),
+        inbox_lines_(geometry.inbox_lines()),
+        inboxes_at_(geometry.inboxes_at()),
+        progress_at_(geometry.progress_at()),
+        slots_at_(geometry.slots_at()) {}
+
+  [[nodiscard]] constexpr const Geometry& geometry() const { return geometry_; }
+  [[nodiscard]] constexpr std::uint32_t inbox_vectors() const { return inbox_vectors_; }
+  [[nodiscard]] constexpr std::uint32_t inbox_lines() const { return inbox_lines_; }
+  /// From one region to the next.
+  [[nodiscard]] constexpr std::uint32_t region_lines() const { return stride_ / sizeof(Vector); }
+  /// Stands for all owners at once: the multicast view, if there is one, follows the regions.
+  [[nodiscard]] constexpr int everyone() const { return static_cast<int>(geometry_.ranks); }
+  [[nodiscard]] constexpr std::byte* region(int owner) const {
+    return base_ + std::size_t{stride_} * owner;
+  }
+
+  [[nodiscard]] ALLFOLD_HOST_DEVICE EpochCell& epoch_cell(int owner, int channel) const {
+    return reinterpret_cast<EpochCell*>(region(owner))[channel];
+  }
+  /// The inboxes of one channel and parity lie end to end.
+  [[nodiscard]] ALLFOLD_HOST_DEVICE Vector* inbox(int owner, int channel, std::uint32_t epoch,
+                                                  int sender) const {
+    const std::uint32_t index = (channel * 2 + epoch % 2) * geometry_.ranks + sender;
+    return reinterpret_cast<Vector*>(region(owner) + inboxes_at_) + index * inbox_lines_;
+  }
+  [[nodiscard]] constexpr std::byte* slot(int owner, int channel, std::uint32_t epoch,
+                                          int piece) const {
+    return region(owner) +
+           (slots_at_ + (channel * 2 + epoch % 2) * geometry_.slot_bytes + piece * piece_bytes_);
+  }
+
+  [[nodiscard]] ALLFOLD_HOST_DEVICE QueueControl& queue_control(int owner, int peer,
+                                                                int queue) const {
+    auto* controls = reinterpret_cast<QueueControl*>(region(owner) + geometry_.queue_controls_at());
+    return controls[peer * geometry_.queues + queue];
+  }
+  /// A rank's cells, of channels and of queues, in one row.
+  [[nodiscard]] constexpr std::uint32_t epoch_cells() const {
+    return geometry_.channels + 2 * geometry_.ranks * geometry_.queues;
+  }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE EpochCell& any_epoch_cell(int owner,
+                                                              std::uint32_t index) const {
+    if (index < geometry_.channels) return epoch_cell(owner, static_cast<int>(index));
+    index -= geometry_.channels;
+    QueueControl& control = (&queue_control(owner, 0, 0))[index / 2];
+    return index % 2 == 0 ? control.sent : control.received;
+  }
+  /// For a region that has just been filled with the first epoch.
+  void clear_epoch_flags(int owner) const {
+    for (std::uint32_t cell = 0; cell < epoch_cells(); ++cell)
+      any_epoch_cell(owner, cell).word &= EpochCell::taken - 1;
+  }
+
+  [[nodiscard]] constexpr std::byte* queue_buffer(int owner, int sender, int queue,
+                                                  std::uint32_t epoch) const {
+    const std::uint32_t index = (sender * geometry_.queues + queue) * 2 + epoch % 2;
+    return region(owner) + (geometry_.queue_buffers_at() + index * geometry_.queue_bytes);
+  }
+
+  [[nodiscard]] ALLFOLD_HOST_DEVICE Progress& progress(int owner) const {
+    return *reinterpret_cast<Progress*>(region(owner) + progress_at_);
+  }
+
+ private:
+  std::byte* base_;
+  Geometry geometry_;
+  std::uint32_t stride_;
+  // Worked out once: a GPU takes long over a division.
+  std::uint32_t piece_bytes_, inbox_vectors_, inbox_lines_, inboxes_at_, progress_at_, slots_at_;
+};
+
+}  // namespace allfold::protocol

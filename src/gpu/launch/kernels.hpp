@@ -1,0 +1,77 @@
+// The kernels and their arguments, as host code sees them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gpu/device/algorithms/task.hpp"
+
+namespace allfold::gpu {
+
+inline constexpr unsigned warp_threads = 32;
+inline constexpr int block_threads = 256;
+/// At most. One warp carries the headers.
+inline constexpr int express_threads = block_threads + warp_threads;
+/// Two blocks fit on a multiprocessor, so that two communicators can wait for peers at once.
+inline constexpr int blocks_per_multiprocessor = 2;
+inline constexpr unsigned block_vector_bytes = block_threads * sizeof(protocol::Vector);
+/// How many loads a thread has in flight while it copies, and so what a block copies at once.
+inline constexpr unsigned copy_depth = 8;
+inline constexpr unsigned block_copy_bytes = block_vector_bytes * copy_depth;
+
+/// A kernel's list of work. A short one travels in the launch itself, which takes longer with each
+/// byte of capacity.
+struct Payload {
+  static constexpr std::size_t capacity = 800;
+
+  /// If not null, the list is there instead.
+  const std::byte* uploaded;
+  alignas(16) std::byte bytes[capacity];
+};
+
+/// A task, and the blocks that share it. A block runs its tasks in the order of the list.
+struct Assignment {
+  algorithms::Task task;
+  /// Where in the payload an uneven route's pieces are.
+  std::uint32_t uneven_at;
+  std::uint16_t first_block;
+  std::uint16_t blocks;
+};
+
+/// Reductions of one type, operator and shape. The payload has a `Scalar` for each rank and then,
+/// for each reduction, its length, its inputs and its outputs, in a word each.
+struct Reductions {
+  DataType type;
+  Op op;
+  int ranks;
+  int outputs;
+};
+
+/// A run of a payload on its way to device memory. As an argument, it lasts as long as a graph.
+struct Upload {
+  static constexpr std::size_t capacity = 4000;
+
+  std::byte* to;
+  alignas(16) std::byte bytes[capacity];
+};
+
+/// Takes (Payload of Assignment, int count). Its blocks wait for other ranks'.
+const void* tasks_kernel();
+/// Takes (algorithms::Task) for which `can_go_express` holds, with a block for each channel.
+const void* express_kernel(bool wide);
+/// The same, for one that `can_sprint`.
+const void* sprint_kernel(DataType type, int ranks);
+/// Takes (algorithms::LentTask), with a block for each channel.
+const void* lent_kernel();
+/// Takes (Payload, Reductions, size_t share, uint64_t* counter). Block (x, y) does share x of
+/// reduction y. The kernel adds 1 to the counter, unless that is null.
+const void* reductions_kernel();
+/// Takes (Payload of protocol::Move, int count, size_t share, uint64_t* counter). Block x does
+/// share x / count of move x % count, so that moves from one source find it in the cache.
+const void* moves_kernel();
+/// Takes (protocol::SwitchSum), in one block.
+const void* switch_kernel();
+/// Takes (Upload), in one block.
+const void* upload_kernel();
+
+}  // namespace allfold::gpu

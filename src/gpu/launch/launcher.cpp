@@ -1,0 +1,133 @@
+#include "gpu/launch/launcher.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "gpu/device/algorithms/sprint.hpp"
+#include "util/math.hpp"
+
+namespace allfold::gpu {
+
+void load_kernels() {
+  std::vector kernels{tasks_kernel(),  express_kernel(false), express_kernel(true),
+                      lent_kernel(),   reductions_kernel(),   moves_kernel(),
+                      switch_kernel(), upload_kernel()};
+  for (const DataType type : all_data_types) {
+    if (!algorithms::is_common_reduction(type, Op::sum)) continue;
+    for (const int ranks : {2, 4, 8}) kernels.push_back(sprint_kernel(type, ranks));
+  }
+  for (const void* kernel : kernels) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel),
+          "load Allfold's kernels (was it built for this GPU? see CMAKE_CUDA_ARCHITECTURES)");
+  }
+}
+
+/// The kernels must have been compiled with the wait, and a graph takes such a launch from 12.3 on.
+bool can_start_early() {
+  int version = 0;
+  cudaFuncAttributes attributes{};
+  return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12030 &&
+         cudaFuncGetAttributes(&attributes, moves_kernel()) == cudaSuccess &&
+         attributes.ptxVersion >= 90;
+}
+
+Launcher::Launcher(bool starts_early, std::vector<cudaStream_t> streams, std::uint64_t capture,
+                   std::vector<Sequence*> sequences)
+    : starts_early_(starts_early),
+      streams_(std::move(streams)),
+      capture_(capture),
+      sequences_(std::move(sequences)) {
+  const Event& joint = sequences_.front()->joint_;
+  for (cudaStream_t other : std::span{streams_}.subspan(1)) {
+    joint.record(other);
+    joint.block(stream());
+  }
+  if (!is_captured()) check(cudaStreamGetId(stream(), &stream_id_), "use the stream");
+  for (Sequence* sequence : sequences_) {
+    if (is_captured()) {
+      follows_wait_ |= sequence->enter_capture(stream(), capture);
+    } else {
+      sequence->enter(stream(), stream_id_);
+    }
+  }
+}
+
+void Launcher::finish() {
+  const Event* end = nullptr;
+  for (Sequence* sequence : sequences_)
+    end =
+        is_captured() ? &sequence->leave_capture(stream()) : &sequence->leave(stream(), stream_id_);
+  for (cudaStream_t other : std::span{streams_}.subspan(1)) end->block(other);
+}
+
+void Launcher::keep(std::shared_ptr<const void> object, bool in_graph) {
+  if (in_graph) sequences_.front()->keep_in_graph(stream(), object);
+  kept_.push_back(std::move(object));
+}
+
+void Launcher::launch_express(algorithms::Task task) {
+  // The headers have a warp to themselves, so that they travel beside the data.
+  const bool wide = task.choice.protocol == Protocol::ll128;
+  const unsigned threads =
+      round_up(algorithms::data_lanes(task.chunk, wide, warp_threads), warp_threads) + warp_threads;
+  void* arguments[] = {&task};
+  if (!algorithms::can_sprint(task))
+    return launch(express_kernel(wide), task.channels, threads, arguments);
+  Sequence& sequence = *sequences_.front();
+  task.follows_sprint = sequences_.size() == 1 && sequence.sprint_ == capture_;
+  launch(sprint_kernel(task.at.signature.type(), task.at.ranks()), task.channels, threads,
+         arguments);
+  if (sequences_.size() == 1) sequence.sprint_ = capture_;
+}
+
+void Launcher::launch_lent(algorithms::LentTask lent) {
+  void* arguments[] = {&lent};
+  launch(lent_kernel(), lent.task.channels, block_threads, arguments);
+}
+
+void Launcher::wait_at(const std::uint64_t& word) {
+  starts_early_ = false;
+  ++entries_;
+  const auto address = reinterpret_cast<CUdeviceptr>(&word);
+  check(driver().wait_for_word(stream(), address, 1, CU_STREAM_WAIT_VALUE_EQ),
+        "make the stream wait for other ranks");
+}
+
+std::shared_ptr<const PinnedPayload> Launcher::pack(std::span<const std::byte> work,
+                                                    Payload& payload) {
+  if (work.size() <= Payload::capacity) {
+    payload.uploaded = nullptr;
+    std::memcpy(payload.bytes, work.data(), work.size());
+    return nullptr;
+  }
+  if (work.size() > Sequence::upload_bytes) {
+    auto pinned = pin_payload(sequences_.front()->gpu_, work);
+    payload.uploaded = pinned->data;
+    if (is_captured()) keep(pinned, /*in_graph=*/true);
+    return pinned;
+  }
+  std::byte* const memory = sequences_.front()->upload_;
+  payload.uploaded = memory;
+  for (std::size_t done = 0; done < work.size(); done += Upload::capacity) {
+    Upload upload{.to = memory + done, .bytes = {}};
+    std::memcpy(upload.bytes, &work[done], std::min(Upload::capacity, work.size() - done));
+    void* arguments[] = {&upload};
+    launch(upload_kernel(), 1, block_threads, arguments);
+  }
+  return nullptr;
+}
+
+void Launcher::launch(const void* kernel, dim3 blocks, unsigned threads, void** arguments) {
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const bool is_early = !std::exchange(follows_wait_, false) && starts_early_;
+  const cudaLaunchConfig_t config{blocks, threads, 0, stream(), &early, is_early ? 1U : 0U};
+  ++entries_;
+  for (Sequence* sequence : sequences_) sequence->sprint_.reset();
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
+}
+
+}  // namespace allfold::gpu

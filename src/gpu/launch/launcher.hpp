@@ -1,0 +1,82 @@
+// Puts kernels on a stream so that they are ordered on several, and after earlier launches.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "gpu/launch/kernels.hpp"
+#include "gpu/launch/sequence.hpp"
+#include "gpu/memory/payload_pool.hpp"
+#include "gpu/runtime/driver.hpp"
+
+namespace allfold::gpu {
+
+/// Loads the kernels on the current GPU. Left to the first launch, that could wait for ever behind
+/// a kernel that is itself waiting for that launch.
+void load_kernels();
+/// Whether they may start there before the kernel ahead in their stream has ended.
+bool can_start_early();
+
+/// Works on the current GPU. The streams are distinct, and all in `capture` or in none. With
+/// `starts_early`, a kernel starts while the one ahead of it ends, which hides much of a launch's
+/// time.
+class Launcher {
+ public:
+  /// Makes the first stream wait for the others, and for the sequences.
+  Launcher(bool starts_early, std::vector<cudaStream_t> streams, std::uint64_t capture,
+           std::vector<Sequence*> sequences);
+
+  [[nodiscard]] bool is_captured() const { return capture_ != 0; }
+
+  /// CUDA queues about 1,000 launches and waits for a stream, and then blocks the thread. If the
+  /// first of them waits for a peer, so does the thread. This many more should be made at most.
+  [[nodiscard]] int room_in_queue() const { return most_entries - entries_; }
+  /// Those made so far wait for no peer.
+  void discount_entries() { entries_ = 0; }
+
+  /// Keeps `object` until the sequences know of the launches, or as long as the graph can run.
+  void keep(std::shared_ptr<const void> object, bool in_graph);
+
+  /// Launches a kernel that takes a payload and then `arguments`.
+  template <class... Arguments>
+  void launch(const void* kernel, dim3 blocks, std::span<const std::byte> work,
+              Arguments... arguments) {
+    Payload payload;
+    const std::shared_ptr<const PinnedPayload> pinned = pack(work, payload);
+    void* list[] = {&payload, static_cast<void*>(&arguments)...};
+    launch(kernel, blocks, block_threads, list);
+    if (pinned && !is_captured()) pinned->read.record(stream());
+  }
+
+  void launch_express(algorithms::Task task);
+  void launch_lent(algorithms::LentTask lent);
+
+  /// Holds the stream, with no kernel running, until `word` is 1.
+  void wait_at(const std::uint64_t& word);
+
+  /// Makes the other streams, and the sequences' next launches, wait for these.
+  void finish();
+
+ private:
+  static constexpr int most_entries = 256;
+
+  /// Null unless the payload is left in host memory.
+  std::shared_ptr<const PinnedPayload> pack(std::span<const std::byte> work, Payload& payload);
+  void launch(const void* kernel, dim3 blocks, unsigned threads, void** arguments);
+  [[nodiscard]] cudaStream_t stream() const { return streams_.front(); }
+
+  bool starts_early_;
+  /// Only a kernel can let the next one start early.
+  bool follows_wait_ = false;
+  int entries_ = 0;
+  std::vector<cudaStream_t> streams_;
+  std::uint64_t capture_;
+  unsigned long long stream_id_ = 0;
+  std::vector<Sequence*> sequences_;
+  std::vector<std::shared_ptr<const void>> kept_;
+};
+
+}  // namespace allfold::gpu

@@ -1,0 +1,82 @@
+// A rank, and one of its calls on the way to a kernel.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "core/call.hpp"
+#include "gpu/launch/launcher.hpp"
+#include "gpu/launch/prepare.hpp"
+#include "gpu/runtime/gpu.hpp"
+#include "health/session.hpp"
+
+namespace allfold::gpu {
+
+class Crew;
+class Lender;
+
+/// What a kernel that never waits may use.
+struct Capacity {
+  int multiprocessors;
+  /// 0 for no limit.
+  int block_limit;
+};
+
+struct CallCounts {
+  [[nodiscard]] std::uint64_t& of(const Call& call) {
+    if (!is_point_to_point(call.kind)) return collectives;
+    return (call.kind == CallKind::send ? sends : receives)[call.root];
+  }
+
+  std::uint64_t collectives = 0;
+  /// By peer.
+  std::array<std::uint64_t, protocol::max_ranks> sends{}, receives{};
+};
+
+struct Rank {
+  health::Session& session;
+  const Gpu& gpu;
+  int block_limit;
+  bool starts_early;
+  algorithms::Station station;
+  Crew* crew;
+  /// The launches that this rank makes on its own, and after a capture its crew's for it.
+  Sequence sequence;
+  /// Null unless the rank can lend, and its peers need mappings.
+  Lender* lender = nullptr;
+  /// The calls that it has made.
+  CallCounts eager{}, captured{};
+  /// Apart, since the thread that launches for a crew writes them.
+  alignas(64) std::atomic<Choice> last_choice{};
+  /// Unless 0, the latest collective, which came with an offer: then `last_choice` is what it takes
+  /// if that is declined.
+  std::atomic<std::uint64_t> offered_call{0};
+  std::atomic<CallKind> offered_kind{};
+  /// The eager calls that were launched with their partners', in kernels that cannot fail.
+  CallCounts fused{};
+  /// Whether a call was launched that is bound to fail. Such kernels would not notice.
+  bool has_disagreed = false;
+
+  void note_choice(Choice choice) {
+    last_choice.store(choice, std::memory_order_relaxed);
+    offered_call.store(0, std::memory_order_relaxed);
+  }
+
+  [[nodiscard]] int index() const { return station.at.rank; }
+  [[nodiscard]] int size() const { return station.at.ranks(); }
+  [[nodiscard]] Capacity capacity_for(int ranks) const {
+    return {gpu.multiprocessors(), block_limit * ranks};
+  }
+};
+
+struct Order {
+  Rank* rank;
+  const Call* call;
+  cudaStream_t stream;
+  /// From `capture_of`.
+  std::uint64_t capture;
+  protocol::Serial serial;
+};
+
+}  // namespace allfold::gpu

@@ -1,0 +1,132 @@
+#include "gpu/launch/prepare.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "plan/gpu_plan.hpp"
+#include "plan/gpu_selector.hpp"
+
+namespace allfold::algorithms {
+namespace {
+
+/// The input and the output.
+std::pair<Side, Side> sides(const Call& call, int rank) {
+  const Side whole{Side::everyone, true};
+  const Side pieces{Side::everyone, false};
+  const Side root{call.root, true};
+  const auto on_root = [&](Side side) {
+    return rank == call.root ? side : Side{Side::nobody, side.whole};
+  };
+  switch (call.kind) {
+    case CallKind::all_reduce: return {whole, whole};
+    case CallKind::reduce: return {root, on_root(whole)};
+    case CallKind::reduce_scatter:
+    case CallKind::reduce_scatter_uneven: return {pieces, whole};
+    case CallKind::all_gather:
+    case CallKind::all_gather_uneven: return {whole, pieces};
+    case CallKind::gather: return {root, on_root(pieces)};
+    case CallKind::scatter: return {on_root(pieces), root};
+    case CallKind::broadcast: return {on_root(whole), root};
+    case CallKind::all_to_all:
+    case CallKind::all_to_all_uneven: return {pieces, pieces};
+    case CallKind::send: return {root, {}};
+    case CallKind::recv: return {{}, root};
+    default: return {};
+  }
+}
+
+template <class Byte>
+Byte* shifted(Byte* address, std::uintptr_t shift) {
+  return reinterpret_cast<Byte*>(reinterpret_cast<std::uintptr_t>(address) + shift);
+}
+
+}  // namespace
+
+OwnedRoute::OwnedRoute(const Call& call, int rank, int ranks)
+    : bytes_(call.count * size_of(call.type)) {
+  std::tie(input_, output_) = sides(call, rank);
+  if (call.uneven) list_uneven(call, rank, ranks);
+}
+
+void OwnedRoute::list_uneven(const Call& call, int rank, int ranks) {
+  const auto in_bytes = [size = size_of(call.type)](Extent extent) {
+    return Range{extent.offset * size, extent.count * size};
+  };
+  bytes_ = 0;
+  for (int peer = 0; peer < ranks; ++peer) {
+    // A side that is not in pieces is as long as this rank's piece of the other.
+    const Extent sent =
+        input_.whole ? Extent{0, call.output_piece(rank).count} : call.input_piece(peer);
+    const Extent received =
+        output_.whole ? Extent{0, call.input_piece(rank).count} : call.output_piece(peer);
+    for (const Extent extent : {sent, received}) {
+      uneven_.push_back(in_bytes(extent));
+      bytes_ = std::max(bytes_, uneven_.back().bytes);
+    }
+  }
+}
+
+PreparedTask::PreparedTask(const Station& station, const Call& call, protocol::Serial serial)
+    : route(call, station.at.rank, station.at.ranks()) {
+  const plan::GpuPlan plan = plan::plan_gpu({call.kind, route.get().bytes, call.type, call.op},
+                                            station.topology, station.forced);
+  task = {.at = station.at,
+          .route = route.get(),
+          .input = call.input,
+          .output = call.output,
+          .scalar = {call.scalar, call.scalar_address},
+          .span = plan.span,
+          .chunk = static_cast<std::uint32_t>(plan.chunk),
+          .channels = plan.channels,
+          .peer = static_cast<std::int16_t>(call.root),
+          .first_step = 0,
+          .pause = false,
+          .in_place = call.in_place,
+          .choice = plan.choice};
+  task.at.call = call.number;
+  task.at.signature = serial.toggled(call.signature);
+  task.at.serial = serial;
+  const bool gated = station.at.time_sliced && !is_point_to_point(call.kind);
+  pauses = gated ? plan.hops : 0;
+}
+
+bool lends_input(const Task& task) {
+  const int reader = task.route.input.only;
+  return has_slices(task.kind()) || (reader != Side::nobody && reader != task.at.rank);
+}
+
+bool lends_output(const Task& task) {
+  return has_slices(task.kind()) && task.route.output.only != Side::nobody;
+}
+
+bool should_offer(const Station& station, const Task& task) {
+  const Signature& call = task.at.signature;
+  // Its results would land on pieces that peers have yet to read.
+  if (call.kind() == CallKind::all_to_all && task.in_place) return false;
+  return plan::select_lent({call.kind(), task.route.bytes, call.type(), call.op()},
+                           station.topology, station.forced)
+      .has_value();
+}
+
+LentTask with_offer(const Task& task, const Shifts& input, const Shifts& output) {
+  const int ranks = task.at.ranks();
+  const Route& route = task.route;
+  const bool sliced = has_slices(task.kind());
+  const std::size_t slice_bytes = plan::slice_of(route.bytes, ranks);
+  const auto slice = [&](int rank) {
+    return Range{0, route.bytes}.clip({rank * slice_bytes, slice_bytes});
+  };
+  LentTask lent{.task = task, .bytes = 0, .chunk = 0, .loans = {}};
+  if (sliced || route.output.only != Side::nobody)
+    lent.bytes = sliced ? slice(task.at.rank).bytes : route.bytes;
+  lent.chunk = plan::chunk_in_place(lent.bytes, task.channels);
+  for (int peer = 0; peer < ranks; ++peer) {
+    const std::size_t offset = (sliced ? slice(peer) : route.sent_to(peer)).offset;
+    lent.loans[peer].input = shifted(task.input, input[peer] + offset);
+    if (lends_output(task)) lent.loans[peer].output = shifted(task.output, output[peer] + offset);
+  }
+  if (!sliced) lent.loans[task.at.rank].output = task.output;
+  return lent;
+}
+
+}  // namespace allfold::algorithms

@@ -1,0 +1,62 @@
+// From a call to what a kernel needs, on the host.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "core/call.hpp"
+#include "gpu/device/algorithms/task.hpp"
+#include "plan/gpu_topology.hpp"
+
+namespace allfold::algorithms {
+
+/// A route together with the pieces that it points to.
+class OwnedRoute {
+ public:
+  OwnedRoute(const Call& call, int rank, int ranks);
+
+  [[nodiscard]] Route get() const {
+    return {input_, output_, bytes_, uneven_.empty() ? nullptr : uneven_.data()};
+  }
+  [[nodiscard]] const std::vector<Range>& uneven() const { return uneven_; }
+
+ private:
+  void list_uneven(const Call& call, int rank, int ranks);
+
+  Side input_, output_;
+  std::size_t bytes_;
+  std::vector<Range> uneven_;
+};
+
+/// What stays the same in all of one rank's calls.
+struct Station {
+  protocol::Endpoint at{};
+  plan::GpuTopology topology;
+  Choice forced;
+};
+
+struct PreparedTask {
+  PreparedTask(const Station& station, const Call& call, protocol::Serial serial);
+  /// Points into `route`, whose pieces stay where they are when this is moved.
+  PreparedTask(PreparedTask&&) = default;
+  PreparedTask& operator=(PreparedTask&&) = default;
+
+  OwnedRoute route;
+  Task task;
+  /// How many times the task may pause before the kernel that finishes it.
+  int pauses;
+};
+
+/// For each rank, what to add to an address in one of this rank's allocations to get its own.
+using Shifts = std::array<std::uintptr_t, plan::most_lending_ranks>;
+
+/// Whether peers would read the task's input, and write its output, if it ran in place.
+bool lends_input(const Task& task);
+bool lends_output(const Task& task);
+
+/// Whether a task that is alone in its launch should offer its buffers.
+bool should_offer(const Station& station, const Task& task);
+LentTask with_offer(const Task& task, const Shifts& input, const Shifts& output);
+
+}  // namespace allfold::algorithms

@@ -1,0 +1,145 @@
+// Memory whose life the library can extend: its own allocations, and registrations with an owner.
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "gpu/memory/exportable.hpp"
+#include "gpu/memory/lender.hpp"
+#include "gpu/memory/memory.hpp"
+#include "gpu/memory/promise.hpp"
+#include "gpu/memory/rest.hpp"
+#include "gpu/runtime/entry.hpp"
+#include "gpu/runtime/patience.hpp"
+#include "util/process.hpp"
+#include "util/text.hpp"
+
+namespace allfold::gpu {
+namespace {
+
+/// How long an allocation that does not fit waits for memory that has been given up.
+constexpr std::chrono::seconds time_to_come_back{2};
+
+void free_either_kind(void* data) {
+  if (!free_exportable(data)) cudaFree(data);
+}
+
+/// From `cudaMalloc` or `malloc_exportable`. Whoever lets go of it last has it freed.
+struct DeviceMemory {
+  explicit DeviceMemory(const Gpu& gpu) : gpu(gpu) {}
+  DeviceMemory(const DeviceMemory&) = delete;
+  DeviceMemory& operator=(const DeviceMemory&) = delete;
+  ~DeviceMemory();
+
+  const Gpu& gpu;
+  void* data = nullptr;
+};
+
+struct Allocations {
+  struct Owned {
+    std::shared_ptr<DeviceMemory> memory;
+    std::shared_ptr<const Promise> promise;
+  };
+
+  std::mutex mutex;
+  std::map<void*, Owned> by_address;
+  /// How many have been deallocated, but not yet freed.
+  std::atomic<int> deferred{0};
+};
+
+DeviceMemory::~DeviceMemory() {
+  if (data == nullptr) return;
+  release_later(gpu, [address = data] {
+    free_either_kind(address);
+    --per_process<Allocations>().deferred;
+  });
+}
+
+/// It may wait for the whole of `gpu`, as `cudaMalloc` and `cudaFree` may.
+void take_back_memory(const Gpu& gpu) {
+  Lender::settle_all(&gpu);
+  drop_now();
+  release_now(gpu);
+}
+
+/// A registration that can keep its memory alive.
+class OwnedRegistration {
+ public:
+  explicit OwnedRegistration(std::shared_ptr<const Promise> promise)
+      : promise_(std::move(promise)) {}
+  OwnedRegistration(const OwnedRegistration&) = delete;
+  OwnedRegistration& operator=(const OwnedRegistration&) = delete;
+  ~OwnedRegistration() {
+    promise_.reset();
+    Lender::settle_all(nullptr);
+    if (Sequence::all_have_finished()) drop_now();
+  }
+
+ private:
+  std::shared_ptr<const Promise> promise_;
+};
+
+}  // namespace
+
+void* allocate(std::size_t bytes, int device, bool exportable) {
+  const Gpu& gpu = Gpu::get(device);
+  const OnGpu on(gpu);
+  const RelaxedCapture relaxed;
+  auto& allocations = per_process<Allocations>();
+  Allocations::Owned owned{.memory = std::make_shared<DeviceMemory>(gpu), .promise = nullptr};
+  void* data = nullptr;
+  const auto attempt = [&, maps = exportable && supports_exportable(gpu)] {
+    return maps ? malloc_exportable(gpu, &data, bytes) : cudaMalloc(&data, bytes);
+  };
+  cudaError_t result = attempt();
+  const Clock::time_point deadline = Clock::now() + time_to_come_back;
+  const auto is_decided = [&] {
+    if (result != cudaErrorMemoryAllocation) return true;
+    take_back_memory(gpu);
+    const bool more_may_come = allocations.deferred > 0 && Clock::now() < deadline;
+    result = attempt();
+    return !more_may_come;
+  };
+  poll_until(is_decided, [](Clock::time_point) {});
+  check(result, concat("allocate ", spell_bytes(bytes), " on cuda:", device));
+  if (data == nullptr) return nullptr;
+  if (const auto allocation = find_lendable(data))
+    owned.promise = make_promise(allocation->identity, {owned.memory, true});
+  const std::lock_guard lock(allocations.mutex);
+  Allocations::Owned& entry = allocations.by_address[data];
+  // If the program has freed an earlier allocation at this address by itself, nothing is left of
+  // it.
+  if (entry.memory) entry.memory->data = nullptr;
+  std::swap(entry, owned);
+  return entry.memory->data = data;
+}
+
+bool deallocate(void* memory) {
+  auto& allocations = per_process<Allocations>();
+  std::unique_lock lock(allocations.mutex);
+  auto entry = allocations.by_address.extract(memory);
+  lock.unlock();
+  if (entry.empty()) return false;
+  Allocations::Owned& owned = entry.mapped();
+  const OnGpu on(owned.memory->gpu);
+  const RelaxedCapture relaxed;
+  owned.promise.reset();
+  take_back_memory(owned.memory->gpu);
+  if (owned.memory.use_count() == 1) {
+    free_either_kind(std::exchange(owned.memory->data, nullptr));
+  } else {
+    ++allocations.deferred;
+  }
+  return true;
+}
+
+std::shared_ptr<void> register_memory(const void* data, std::shared_ptr<const void> owner) {
+  const std::optional<Allocated> allocation = find_lendable(data);
+  if (!allocation || owner.use_count() == 0) return nullptr;
+  const auto earlier = promise_of(allocation->identity);
+  if (earlier && earlier->lasts_until_freed) return nullptr;
+  return std::make_shared<OwnedRegistration>(
+      make_promise(allocation->identity, {std::move(owner), false}));
+}
+
+}  // namespace allfold::gpu

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "gpu/runtime/gpu.hpp"
+
+namespace allfold::gpu {
+
+/// Memory from `cudaMalloc` or `malloc_exportable`.
+struct Allocated {
+  /// No other allocation of this process ever has the same.
+  std::uint64_t identity;
+  std::uintptr_t start;
+  std::size_t bytes;
+  bool is_exportable = false;
+};
+
+/// The allocation around `data`, if it is of the kind that another process can map.
+std::optional<Allocated> find_lendable(const void* data);
+/// Whether the current GPU's kernels can use this address.
+bool is_within_reach(std::uintptr_t address);
+
+/// Checks one rank's buffers. To ask the driver takes a lock that all threads want at once, so a
+/// buffer within one of the last few allocations seen passes without.
+class BufferCheck {
+ public:
+  explicit BufferCheck(const Gpu& gpu);
+
+  /// Throws InvalidArgumentError, naming `argument`, unless the GPU's kernels can use the memory
+  /// when they run on `stream`.
+  void require_reachable(const char* argument, const void* data, std::size_t bytes,
+                         cudaStream_t stream = nullptr);
+
+ private:
+  struct Allocation {
+    std::uintptr_t start, end;
+  };
+
+  const Gpu& gpu_;
+  bool reaches_pageable_memory_;
+  std::array<Allocation, 4> recent_{};
+  std::size_t seen_ = 0;
+};
+
+}  // namespace allfold::gpu

@@ -1,0 +1,163 @@
+#include "gpu/memory/shared.hpp"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "allfold/error.hpp"
+#include "gpu/memory/mapping.hpp"
+#include "gpu/memory/pinned.hpp"
+#include "gpu/runtime/once.hpp"
+#include "util/math.hpp"
+#include "util/text.hpp"
+
+namespace allfold::gpu {
+
+/// This process's addresses for the regions. A mapping holds a reference to the memory behind it,
+/// which, unlike legacy IPC, outlives the process that made it.
+class AddressRange {
+ public:
+  AddressRange(const Gpu& gpu, int ranks, std::size_t stride)
+      : gpu_(gpu), stride_(stride), mapped_(ranks) {
+    check(driver().reserve_addresses(&base_, bytes() + stride_, mapping_unit, 0, 0),
+          "reserve GPU addresses");
+  }
+  AddressRange(const AddressRange&) = delete;
+  AddressRange& operator=(const AddressRange&) = delete;
+  ~AddressRange() {
+    const OnGpu on(gpu_);
+    const RelaxedCapture relaxed;
+    unmap_all();
+    driver().free_addresses(base_, bytes() + stride_);
+  }
+
+  [[nodiscard]] std::byte* base() const { return reinterpret_cast<std::byte*>(base_); }
+
+  /// Allocates `rank`'s region on `gpu`, and fills in `exported` unless it is null. If this or
+  /// `import` fails for any reason but lack of memory, `open_to` says so.
+  void create(int rank, const Gpu& gpu, Descriptor* exported) {
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location = location_of(gpu);
+    if (exported != nullptr) properties.requestedHandleTypes = as_descriptor;
+    CUmemGenericAllocationHandle memory = 0;
+    const CUresult result = driver().create_memory(&memory, stride_, &properties, 0);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+      check(result, concat("allocate ", spell_bytes(stride_), " of scratch on cuda:", gpu.index()));
+    }
+    if (result != CUDA_SUCCESS) return;
+    if (exported != nullptr) *exported = export_handle(memory);
+    adopt(rank, memory);
+  }
+
+  void import(int rank, const Descriptor& file) {
+    CUmemGenericAllocationHandle memory = 0;
+    if (import_handle(file, memory)) adopt(rank, memory);
+  }
+
+  void unmap_all() {
+    for (std::size_t rank = 0; rank < mapped_.size(); ++rank) {
+      if (std::exchange(mapped_[rank], 0) != 0) driver().unmap(base_ + rank * stride_, stride_);
+    }
+  }
+
+  /// False if a region is missing, or out of `gpu`'s reach.
+  [[nodiscard]] bool open_to(const Gpu& gpu) const {
+    return std::ranges::count(mapped_, 0) == 0 && grant_access(gpu, base_, bytes()) == CUDA_SUCCESS;
+  }
+
+ private:
+  [[nodiscard]] std::size_t bytes() const { return mapped_.size() * stride_; }
+
+  void adopt(int rank, CUmemGenericAllocationHandle memory) {
+    const bool mapped = driver().map(base_ + rank * stride_, stride_, 0, memory, 0) == CUDA_SUCCESS;
+    driver().release_memory(memory);
+    mapped_[rank] = mapped ? 1 : 0;
+  }
+
+  const Gpu& gpu_;
+  std::size_t stride_;
+  /// Bytes, since ranks set theirs at the same time.
+  std::vector<char> mapped_;
+  CUdeviceptr base_ = 0;
+};
+
+namespace {
+
+/// Once each rank has made its region, and exported it as `own`. False, on every rank, if some GPU
+/// or process cannot map another's memory.
+bool map_peers(const Setup& setup, AddressRange& range, const Descriptor& own) {
+  const auto& [rendezvous, job, gpu, placement, sites] = setup;
+  if (!placement.one_process) {
+    rendezvous.share_descriptors(own.get(),
+                                 [&, leads = placement.leads_process](int rank, Descriptor file) {
+                                   if (leads && file) range.import(rank, file);
+                                 });
+  }
+  rendezvous.barrier();
+  const bool leads_crew = placement.crew.front() == rendezvous.rank();
+  return all_succeeded(rendezvous, !leads_crew || range.open_to(gpu));
+}
+
+}  // namespace
+
+bool all_succeeded(bootstrap::Rendezvous& rendezvous, bool success) {
+  return std::ranges::count(rendezvous.all_gather<char>(success ? 1 : 0), 0) == 0;
+}
+
+Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
+  const auto memory = setup.rendezvous.share_memory("allfold-gpu", setup.rendezvous.size() * bytes);
+  const auto pinned = once_in_process<PinnedMemory>(setup.job, part, setup.gpu, *memory);
+  Regions regions{.on_host = pinned->data(), .stride = bytes, .keeper = pinned};
+  check(cudaHostGetDevicePointer(reinterpret_cast<void**>(&regions.base), pinned->data(), 0),
+        "map host memory");
+  return regions;
+}
+
+Regions share_gpu_memory(const Setup& setup, std::size_t bytes) {
+  const auto& [rendezvous, job, gpu, placement, sites] = setup;
+  const int can_map =
+      device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+  if (!all_succeeded(rendezvous, can_map != 0)) return {};
+  const std::size_t stride = round_up(bytes, mapping_unit);
+  const auto range = once_in_process<AddressRange>(job, 0, gpu, rendezvous.size(), stride);
+  Descriptor own;
+  range->create(rendezvous.rank(), gpu, placement.one_process ? nullptr : &own);
+  if (!map_peers(setup, *range, own)) return {};
+  return {.base = range->base(), .stride = stride, .keeper = range, .range = range.get()};
+}
+
+void unmap_gpu_memory(const Setup& setup, const Regions& regions) {
+  setup.rendezvous.barrier();
+  if (setup.placement.leads_process) regions.range->unmap_all();
+  // A region is freed when the last process unmaps it.
+  setup.rendezvous.barrier();
+}
+
+std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions) {
+  const auto& [rendezvous, job, gpu, placement, sites] = setup;
+  Descriptor own;
+  char has_room = 1;
+  try {
+    regions.range->create(rendezvous.rank(), gpu, placement.one_process ? nullptr : &own);
+  } catch (const ResourceError&) {
+    has_room = 0;
+  }
+  std::vector<int> short_ranks;
+  for (int rank = 0; const char fits : rendezvous.all_gather(has_room)) {
+    if (fits == 0) short_ranks.push_back(rank);
+    ++rank;
+  }
+  if (short_ranks.empty()) {
+    if (map_peers(setup, *regions.range, own)) return std::nullopt;
+    throw CudaError("resume: the ranks can no longer map each other's GPU memory");
+  }
+  own = {};
+  unmap_gpu_memory(setup, regions);
+  const std::string message =
+      concat("resume: ", spell_ranks(short_ranks), " could not allocate ",
+             spell_bytes(regions.stride), " of GPU memory; free some, and resume again");
+  return ResourceError(message, std::move(short_ranks));
+}
+
+}  // namespace allfold::gpu

@@ -1,0 +1,51 @@
+// The CUDA entry points of a build without CUDA.
+#include <dlfcn.h>
+
+#include "allfold/error.hpp"
+#include "gpu/runtime/entry.hpp"
+#include "util/standard_descriptors.hpp"
+
+namespace allfold::gpu {
+namespace {
+
+[[noreturn]] void refuse() { throw CudaError(left_out); }
+
+}  // namespace
+
+bool built() { return false; }
+
+bool overlooks_gpu() {
+  const StandardDescriptorGuard guard;
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  if (driver == nullptr) return false;
+  // It fails if this process may see no GPU.
+  const auto start = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
+  return start != nullptr && start(0) == 0;
+}
+
+int device_count() { return 0; }
+int current_device() { refuse(); }
+GpuInfo describe_device(int /*index*/) { refuse(); }
+std::optional<int> device_of(const void* /*address*/) { return std::nullopt; }
+void* allocate(std::size_t /*bytes*/, int /*device*/, bool /*exportable*/) { refuse(); }
+bool deallocate(void* /*memory*/) { return false; }
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
+std::shared_ptr<void> register_memory(const void* /*data*/, std::shared_ptr<const void> /*owner*/) {
+  refuse();
+}
+void fill_output(const Call& /*call*/, int /*rank*/, int /*ranks*/, int /*device*/) noexcept {}
+void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stream /*stream*/) {
+  refuse();
+}
+
+std::unique_ptr<Stager> make_stager(int /*device*/) { refuse(); }
+
+std::unique_ptr<Backend> make_backend(bootstrap::Rendezvous& /*rendezvous*/,
+                                      health::Session& /*session*/, const Options& /*options*/,
+                                      const Settings& /*settings*/) {
+  refuse();
+}
+
+void run_group(std::span<const Submission> /*calls*/) { refuse(); }
+
+}  // namespace allfold::gpu

@@ -1,0 +1,359 @@
+// Set-up and teardown of a rank on a GPU.
+#include <nvtx3/nvToolsExt.h>
+
+#include <array>
+#include <list>
+#include <set>
+#include <utility>
+
+#include "gpu/launch/crew.hpp"
+#include "gpu/launch/group.hpp"
+#include "gpu/memory/lender.hpp"
+#include "gpu/memory/memory.hpp"
+#include "gpu/memory/multicast.hpp"
+#include "gpu/memory/shared.hpp"
+#include "gpu/runtime/entry.hpp"
+#include "gpu/runtime/links.hpp"
+#include "gpu/runtime/once.hpp"
+#include "gpu/runtime/patience.hpp"
+#include "gpu/runtime/position.hpp"
+#include "gpu/runtime/self_test.hpp"
+#include "gpu/runtime/watchdog.hpp"
+#include "plan/gpu_selector.hpp"
+#include "util/math.hpp"
+#include "util/process.hpp"
+#include "util/text.hpp"
+
+namespace allfold::gpu {
+namespace {
+
+enum HostMemoryPart : std::uint8_t { mailboxes_part, scratch_part };
+
+static_assert(algorithms::most_packet_bytes <= block_vector_bytes);
+
+struct Multicast {
+  std::shared_ptr<void> keeper;
+  plan::TypeSet types = 0;
+};
+
+/// Marks a call for profilers.
+class ProfiledRange {
+ public:
+  explicit ProfiledRange(std::string_view name) {
+    std::array<char, 32> title{"allfold::"};
+    constexpr std::size_t start = sizeof "allfold::" - 1;
+    name.copy(&title[start], title.size() - start - 1);
+    nvtxRangePushA(title.data());
+  }
+  ProfiledRange(const ProfiledRange&) = delete;
+  ProfiledRange& operator=(const ProfiledRange&) = delete;
+  ~ProfiledRange() { nvtxRangePop(); }
+};
+
+/// A region has the protocols' memory, then room for the rank's uploads and for its crew's.
+std::size_t upload_at(const protocol::Geometry& geometry, int index) {
+  return round_up(geometry.region_bytes(), 4096) + index * Sequence::upload_bytes;
+}
+
+Regions share_scratch(const Setup& setup) {
+  const std::size_t bytes = upload_at(setup.placement.geometry, 2);
+  if (!setup.placement.through_host) {
+    Regions regions = share_gpu_memory(setup, bytes);
+    const bool mapped = regions.base != nullptr;
+    if (mapped && (!setup.placement.far || passes_self_test(setup, regions))) return regions;
+    log_once(LogLevel::warn, concat(mapped ? "peer access between the GPUs failed its self-test"
+                                           : "the GPU ranks cannot map each other's memory",
+                                    ", so their data goes through host memory, which is slower"));
+  }
+  return share_host_memory(setup, scratch_part, bytes);
+}
+
+Multicast try_multicast(const Setup& setup, const Regions& scratch, const health::Session& session,
+                        bool relaxed) {
+  if (!relaxed || !setup.placement.may_multicast() || scratch.on_host != nullptr) return {};
+  Multicast multicast{.keeper = map_multicast(setup, scratch, session)};
+  if (!multicast.keeper) return {};
+  multicast.types = test_switch(setup, scratch);
+  for (const DataType type : plan::switch_types) {
+    if ((multicast.types & plan::set_of(type)) != 0) continue;
+    log_once(LogLevel::warn,
+             concat("multicast failed its self-test for ", type, ", which the GPUs add instead"));
+  }
+  return multicast;
+}
+
+plan::GpuTopology find_topology(const Setup& setup, const Regions& scratch, plan::TypeSet multicast,
+                                const Options& options, const Thresholds& thresholds) {
+  const bool peer_access = scratch.on_host == nullptr;
+  const bool whole_lines =
+      peer_access && (!setup.placement.far ||
+                      all_succeeded(setup.rendezvous, stores_whole_lines(setup.gpu, setup.sites)));
+  const plan::GpuTopology topology =
+      setup.placement.topology(thresholds, *options.relaxed, {peer_access, whole_lines, multicast});
+  plan::check_forced(topology, {options.algorithm, options.protocol});
+  return topology;
+}
+
+algorithms::Station make_station(const Setup& setup, const Regions& scratch,
+                                 const Regions& mailboxes, const plan::GpuTopology& topology,
+                                 Choice forced) {
+  const algorithms::Placement& placement = setup.placement;
+  algorithms::Station station{.topology = topology, .forced = forced};
+  station.at.scratch = {placement.geometry, scratch.base,
+                        static_cast<std::uint32_t>(scratch.stride)};
+  station.at.mailboxes = reinterpret_cast<protocol::Mailbox*>(mailboxes.base);
+  station.at.rank = setup.rendezvous.rank();
+  station.at.far = placement.far || scratch.on_host != nullptr;
+  station.at.time_sliced = placement.time_sliced;
+  return station;
+}
+
+void start_region(const Setup& setup, std::byte* region) {
+  constexpr const char* action = "fill scratch memory";
+  const protocol::Geometry& geometry = setup.placement.geometry;
+  const std::uint32_t epoch = setup.placement.first_epoch;
+  setup.gpu.fill(region, geometry.progress_at(), epoch);
+  setup.gpu.fill(region + geometry.progress_at(), sizeof(protocol::Progress), 0);
+  struct alignas(protocol::EpochCell) Line {
+    std::array<std::uint32_t, sizeof(protocol::EpochCell) / sizeof epoch> words;
+  };
+  std::vector<Line> controls(geometry.inboxes_at() / sizeof(Line));
+  for (Line& line : controls) line.words.fill(epoch);
+  protocol::Scratch(geometry, reinterpret_cast<std::byte*>(controls.data()), 0)
+      .clear_epoch_flags(0);
+  check(cudaMemcpyAsync(region, controls.data(), geometry.inboxes_at(), cudaMemcpyDefault,
+                        setup.gpu.stream()),
+        action);
+  check(cudaStreamSynchronize(setup.gpu.stream()), action);
+}
+
+GraphPolicy graph_policy(const Setup& setup, const Settings& settings) {
+  return {.is_ordered = settings.gpu_graph_order,
+          .needs_other_threads =
+              std::ranges::count(setup.sites, process_token(), &algorithms::Site::process) > 1};
+}
+
+class GpuBackend final : public Backend {
+ public:
+  GpuBackend(const Setup& setup, health::Session& session, const Options& options,
+             const Settings& settings)
+      : placement_(setup.placement),
+        sites_(setup.sites.begin(), setup.sites.end()),
+        buffers_(setup.gpu),
+        mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
+        scratch_(share_scratch(setup)),
+        multicast_(try_multicast(setup, scratch_, session, *options.relaxed)),
+        crew_(once_in_process<Crew>(setup.job, setup.gpu.index(), setup.gpu, setup.placement.crew,
+                                    session.size(),
+                                    upload(setup, setup.placement.crew.front(), 1))),
+        rank_{session,
+              setup.gpu,
+              setup.placement.block_limit,
+              settings.gpu_early_start && can_start_early(),
+              make_station(
+                  setup, scratch_, mailboxes_,
+                  find_topology(setup, scratch_, multicast_.types, options, settings.thresholds),
+                  {options.algorithm, options.protocol}),
+              crew_.get(),
+              Sequence(setup.gpu, upload(setup, session.rank(), 0), graph_policy(setup, settings),
+                       &crew_->sequence())},
+        watchdog_(session, reinterpret_cast<protocol::Mailbox*>(mailboxes_.on_host),
+                  setup.placement.first_epoch, settings.failure_grace) {
+    const plan::GpuTopology& topology = rank_.station.topology;
+    if (topology.can_lend && !topology.shared_addresses) {
+      lender_ = Lender::start(setup, session, {&rank_.sequence, &crew_->sequence()});
+      rank_.lender = lender_.get();
+    }
+    start_region(setup, rank_.station.at.scratch.region(session.rank()));
+    setup.rendezvous.barrier();
+  }
+
+  ~GpuBackend() override {
+    try {
+      wait_for_kernels([] {});
+      const OnGpu on(rank_.gpu);
+      const RelaxedCapture relaxed;
+      if (rank_.sequence.has_unordered_graphs()) cudaDeviceSynchronize();
+    } catch (const Error&) {
+      // CUDA has failed or is shutting down, so no kernel is left to wait for.
+    }
+  }
+
+  void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
+    buffers_.require_reachable(argument, data, bytes);
+  }
+  void check_buffer_on(Stream stream, const char* argument, const void* data,
+                       std::size_t bytes) override {
+    buffers_.require_reachable(argument, data, bytes, static_cast<cudaStream_t>(stream.handle));
+  }
+  [[nodiscard]] std::optional<std::uint64_t> find_capture(Stream stream) const override {
+    try {
+      const OnGpu on(rank_.gpu);
+      return capture_of(static_cast<cudaStream_t>(stream.handle));
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  }
+  void run(const Call& call) override {
+    const ProfiledRange range(name(call.kind));
+    StreamHold::Calling calling(hold());
+    run_orders({order_for(call)});
+    calling.finish();
+  }
+  void drain() override {
+    wait_for_kernels(check_interrupt);
+    watchdog_.collect_reports();
+    if (rank_.session.failed()) hold().set(nullptr);
+  }
+  void notice_failure() noexcept override {
+    hold().set(nullptr);
+    watchdog_.collect_reports();
+  }
+  void set_hold(const HoldWatcher& watcher) override { hold().set(watcher); }
+  [[nodiscard]] std::optional<Position> position() override {
+    return saved_ ? saved_->position : read_position(rank_);
+  }
+  [[nodiscard]] std::size_t gpu_memory_bytes() const override {
+    return scratch_.range != nullptr ? scratch_.stride : 0;
+  }
+
+  // The addresses stay reserved and the contents come back, so captured graphs remain valid.
+  void suspend(bootstrap::Rendezvous& rendezvous) override {
+    const OnGpu on(rank_.gpu);
+    const RelaxedCapture relaxed;
+    if (rank_.sequence.has_unordered_graphs()) check(cudaDeviceSynchronize(), "finish the graphs");
+    // A peer's last kernel may still write to this rank's region.
+    rendezvous.barrier();
+    Saved saved{std::vector<std::byte>(scratch_.stride), read_position(rank_)};
+    copy_region(saved.region.data(), own_region());
+    saved_ = std::move(saved);
+    multicast_.keeper.reset();
+    unmap_gpu_memory(setup_at(rendezvous), scratch_);
+  }
+  [[nodiscard]] std::optional<Error> resume(bootstrap::Rendezvous& rendezvous) override {
+    const OnGpu on(rank_.gpu);
+    const RelaxedCapture relaxed;
+    const Setup setup = setup_at(rendezvous);
+    if (auto shortage = remap_gpu_memory(setup, scratch_)) return shortage;
+    if (multicast_.types != 0) {
+      multicast_.keeper = map_multicast(setup, scratch_, rank_.session);
+      if (!multicast_.keeper) throw CudaError("resume: multicast can no longer be set up");
+    }
+    copy_region(own_region(), saved_->region.data());
+    rendezvous.barrier();
+    saved_.reset();
+    return std::nullopt;
+  }
+
+  [[nodiscard]] Choice last_choice() const override {
+    const std::uint64_t offered = rank_.offered_call;
+    if (offered == 0 || offered == watchdog_.declined_call()) return rank_.last_choice;
+    return plan::fused_choice(rank_.offered_kind);
+  }
+
+  [[nodiscard]] StreamHold& hold() { return watchdog_.hold(); }
+
+  Order order_for(const Call& call) {
+    if (plan::is_multimem(rank_.station.forced.algorithm)) warn_if_overruled(call);
+    return make_order(rank_, call);
+  }
+
+ private:
+  /// What the host keeps of a suspended rank's GPU memory.
+  struct Saved {
+    std::vector<std::byte> region;
+    Position position;
+  };
+
+  [[nodiscard]] Setup setup_at(bootstrap::Rendezvous& rendezvous) const {
+    return {rendezvous, rank_.session.job(), rank_.gpu, placement_, sites_};
+  }
+  [[nodiscard]] std::byte* own_region() const {
+    return rank_.station.at.scratch.region(rank_.index());
+  }
+  void copy_region(std::byte* to, const std::byte* from) const {
+    constexpr const char* action = "copy scratch memory";
+    check(cudaMemcpyAsync(to, from, scratch_.stride, cudaMemcpyDefault, rank_.gpu.stream()),
+          action);
+    check(cudaStreamSynchronize(rank_.gpu.stream()), action);
+  }
+
+  void warn_if_overruled(const Call& call) {
+    const Choice forced = rank_.station.forced;
+    const plan::GpuCall asked{call.kind, call.count * size_of(call.type), call.type, call.op};
+    const char* obstacle = plan::select_gpu(asked, rank_.station.topology, forced).no_multimem;
+    if (obstacle == nullptr || rank_.index() != 0 || !obstacles_.insert(obstacle).second) return;
+    log_once(LogLevel::warn, concat("algorithm ", forced.algorithm, " is not used for ",
+                                    describe(call.signature), ": ", obstacle));
+  }
+
+  [[nodiscard]] std::byte* upload(const Setup& setup, int owner, int index) const {
+    return scratch_.base + owner * scratch_.stride + upload_at(setup.placement.geometry, index);
+  }
+
+  /// Its caller is about to hear of a failure, or to end the communicator, so that holds nothing.
+  void wait_for_kernels(void (*meanwhile)()) {
+    const OnGpu on(rank_.gpu);
+    poll_until([&] { return rank_.sequence.idle() && crew_->sequence().idle(); },
+               [&](Clock::time_point) {
+                 if (rank_.session.failed()) hold().set(nullptr);
+                 meanwhile();
+               });
+  }
+
+  algorithms::Placement placement_;
+  std::vector<algorithms::Site> sites_;
+  BufferCheck buffers_;
+  Regions mailboxes_;
+  Regions scratch_;
+  Multicast multicast_;
+  std::shared_ptr<Crew> crew_;
+  Rank rank_;
+  Watchdog watchdog_;
+  std::shared_ptr<Lender> lender_;
+  /// Those that have had their warning.
+  std::set<std::string_view> obstacles_;
+  std::optional<Saved> saved_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(bootstrap::Rendezvous& rendezvous, health::Session& session,
+                                      const Options& options, const Settings& settings) {
+  const Gpu& gpu = Gpu::get(options.device->index());
+  const OnGpu on(gpu);
+  const RelaxedCapture relaxed;
+  load_kernels();
+  using algorithms::Site;
+  const std::vector<Site> sites =
+      rendezvous.all_gather(Site{.process = process_token(),
+                                 .gpu = gpu.uuid(),
+                                 .multiprocessors = gpu.multiprocessors(),
+                                 .under_mps = under_mps(gpu.index()),
+                                 .link = settings.gpu_link,
+                                 .block_limit = settings.gpu_blocks,
+                                 .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)});
+  const algorithms::Placement placement(sites, session.rank());
+  log_once(LogLevel::info, placement.describe());
+  return std::make_unique<GpuBackend>(Setup{rendezvous, session.job(), gpu, placement, sites},
+                                      session, options, settings);
+}
+
+void run_group(std::span<const Submission> calls) {
+  const ProfiledRange range("group");
+  std::vector<Order> orders;
+  orders.reserve(calls.size());
+  std::list<StreamHold::Calling> callings;
+  std::vector<GpuBackend*> backends;
+  for (const Submission& submission : calls) {
+    auto* backend = static_cast<GpuBackend*>(submission.backend);
+    orders.push_back(backend->order_for(submission.call));
+    if (!backend->hold().is_on() || std::ranges::count(backends, backend) != 0) continue;
+    backends.push_back(backend);
+    callings.emplace_back(backend->hold());
+  }
+  run_orders(std::move(orders));
+  for (StreamHold::Calling& calling : callings) calling.finish();
+}
+
+}  // namespace allfold::gpu

@@ -1,0 +1,56 @@
+// The CUDA back end as the API sees it, with no CUDA type. CMake links either the real one or
+// absent.cpp. Every function leaves the thread's current device as it found it.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "allfold/options.hpp"
+#include "allfold/system.hpp"
+#include "bootstrap/rendezvous.hpp"
+#include "core/backend.hpp"
+#include "core/settings.hpp"
+#include "core/stager.hpp"
+#include "health/session.hpp"
+
+namespace allfold::gpu {
+
+inline constexpr const char* left_out =
+    "this Allfold was built without CUDA; build it again with nvcc on the PATH";
+
+bool built();
+/// Whether there is a GPU that only a build with CUDA would count.
+bool overlooks_gpu();
+/// 0 without a driver or a GPU. Throws CudaError if there is a driver and CUDA cannot start.
+int device_count();
+int current_device();
+GpuInfo describe_device(int index);
+
+/// The GPU that owns `address`, if the CPU cannot read it. It never starts CUDA, and takes well
+/// under a microsecond in a process that has not loaded the driver.
+std::optional<int> device_of(const void* address);
+
+void* allocate(std::size_t bytes, int device, bool exportable = false);
+/// False if `memory` is not from `allocate`.
+bool deallocate(void* memory);
+/// The result has the allocation around `data` lent, and keeps `owner` until no peer has it mapped.
+/// Null if there is nothing to keep.
+std::shared_ptr<void> register_memory(const void* data, std::shared_ptr<const void> owner);
+/// Sets all bits of what a failed call would have written, on its stream, if CUDA still can.
+void fill_output(const Call& call, int rank, int ranks, int device) noexcept;
+/// At least one side is GPU memory.
+void copy(void* to, const void* from, std::size_t bytes, Stream stream);
+
+std::unique_ptr<Stager> make_stager(int device);
+
+/// Collective. `options` is filled in; `session` outlives the result.
+std::unique_ptr<Backend> make_backend(bootstrap::Rendezvous& rendezvous, health::Session& session,
+                                      const Options& options, const Settings& settings);
+
+/// Puts a group's calls, on back ends from `make_backend`, on their streams. It throws as
+/// `Backend::run` does.
+void run_group(std::span<const Submission> calls);
+
+}  // namespace allfold::gpu

@@ -1,0 +1,247 @@
+#include "gpu/runtime/watchdog.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <map>
+#include <utility>
+
+#include "core/failure.hpp"
+#include "util/process.hpp"
+#include "util/text.hpp"
+
+namespace allfold::gpu {
+namespace {
+
+using namespace std::chrono_literals;
+using protocol::Stall;
+
+/// How long after the timeout a kernel gives up without being told to.
+constexpr Seconds kernel_grace{10};
+/// A running kernel's data follows its header at once.
+constexpr std::chrono::nanoseconds time_for_data = 300ms;
+
+std::uint64_t read(std::uint64_t& word) { return std::atomic_ref{word}.load(); }
+void write(std::uint64_t& word, std::uint64_t value) { std::atomic_ref{word}.store(value); }
+Signature read(Signature& signature) { return {read(signature.word), read(signature.count)}; }
+
+Signature signature_of(Stall& stall) {
+  return protocol::Serial{static_cast<std::uint32_t>(read(stall.serial))}.toggled(
+      read(stall.signature));
+}
+
+/// A kernel that has lost its turn on the GPU still shows a wait that the peer has since met.
+/// Only one that keeps renewing it has looked again.
+bool is_renewed(Stall& stall) {
+  std::uint64_t seen = read(stall.waited_nanoseconds);
+  int renewals = 0;
+  for (int attempt = 0; attempt < 100 && seen != 0 && renewals < 2; ++attempt) {
+    std::this_thread::sleep_for(1ms);
+    const std::uint64_t before = std::exchange(seen, read(stall.waited_nanoseconds));
+    renewals += seen != before ? 1 : 0;
+  }
+  return seen != 0 && renewals == 2;
+}
+
+/// One side of a disagreement.
+struct Numbered {
+  Signature signature;
+  protocol::Serial serial;
+};
+
+/// Takes the serial number out of what a peer sent. Only a digest of counts reaches as far into the
+/// word as that does, and one is taken to be the expected digest if its other bits are.
+Numbered decode(const Signature& sent, const Numbered& expected) {
+  const auto [word, count] = expected.signature;
+  const bool has_digest =
+      sent.kind() == CallKind::all_gather_uneven || sent.kind() == CallKind::reduce_scatter_uneven;
+  protocol::Serial serial{static_cast<std::uint32_t>(sent.word >> 32U)};
+  if (has_digest) {
+    const bool is_alike = static_cast<std::uint32_t>(sent.word ^ word) == 0 && sent.count == count;
+    serial.bits =
+        is_alike ? serial.bits ^ static_cast<std::uint32_t>(word >> 32U) : expected.serial.bits;
+  }
+  return {serial.toggled(sent), serial};
+}
+
+Error swap_error(std::uint64_t call, const Signature& signature,
+                 const std::map<int, protocol::Serial>& serials) {
+  const char* const noun = is_point_to_point(signature.kind()) ? " message " : " collective ";
+  std::string text = concat("call ", call, ", ", describe(signature), ": ");
+  std::vector<int> ranks;
+  for (const auto& [rank, serial] : serials) {
+    text += concat(ranks.empty() ? "" : ", ", "rank ", rank, " is in ");
+    text +=
+        serial.is_captured() && serial.number() == 0
+            ? "a graph"
+            : concat(serial.is_captured() ? "its captured" : "its eager", noun, serial.number());
+    ranks.push_back(rank);
+  }
+  return MismatchError(text + "; ranks must capture, make calls and launch graphs in one order",
+                       std::move(ranks), call);
+}
+
+void report_mismatch(health::Session& session, int peer, Stall& stall) {
+  const std::uint64_t call = read(stall.call);
+  const int rank = session.rank();
+  const protocol::Serial serial{static_cast<std::uint32_t>(read(stall.serial))};
+  const Signature ours = signature_of(stall);
+  const Signature expected =
+      ours.kind() == CallKind::recv
+          ? Signature::make(CallKind::send, ours.type(), ours.op(), rank, ours.count)
+          : ours;
+  const auto [theirs, their_serial] = decode(read(stall.theirs), {expected, serial});
+  if (theirs == expected)
+    return session.fail(swap_error(call, ours, {{rank, serial}, {peer, their_serial}}));
+  if (ours.word != theirs.word || ours.kind() != CallKind::all_to_all_uneven) {
+    return session.fail_mismatch(call, rank, ours, peer, theirs);
+  }
+  session.fail(MismatchError(
+      concat("call ", call, ": in all_to_all, rank ", peer, " has ", theirs.count, " × ",
+             theirs.type(), " for rank ", rank, ", which expects ", ours.count, " × ", ours.type()),
+      {std::min(rank, peer), std::max(rank, peer)}, call));
+}
+
+}  // namespace
+
+Watchdog::Watchdog(health::Session& session, protocol::Mailbox* mailboxes,
+                   std::uint32_t first_epoch, Seconds failure_grace)
+    : session_(session), mailboxes_(mailboxes), hold_(session, own(), failure_grace) {
+  post_limit();
+  write(own().arrived, first_epoch);
+  write(own().gate, 1);
+  thread_ = start_thread("allfold-gpu", [this] { run(); });
+}
+
+Watchdog::~Watchdog() {
+  {
+    const std::lock_guard lock(mutex_);
+    ending_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+std::uint64_t Watchdog::declined_call() const { return read(own().declined_call); }
+
+void Watchdog::post_limit() {
+  const auto limit = deadline_after(session_.timeout() + kernel_grace) - Clock::now();
+  write(own().limit_nanoseconds, std::chrono::nanoseconds{limit}.count());
+}
+
+void Watchdog::run() {
+  std::unique_lock lock(mutex_);
+  while (!wake_.wait_for(lock, inspection_period, [this] { return ending_; })) {
+    post_limit();
+    try {
+      session_.failed() ? hold_.watch() : inspect();
+    } catch (...) {
+      session_.fail(as_seen_by_peers(std::current_exception(), session_.rank()));
+    }
+    collect_reports();
+  }
+}
+
+void Watchdog::collect_reports() noexcept {
+  try {
+    if (!session_.failed()) record_reports();
+  } catch (...) {
+    session_.fail(as_seen_by_peers(std::current_exception(), session_.rank()));
+  }
+  if (!session_.failed()) return;
+  write(own().stop, 1);
+  // Again and again, since a kernel that has not yet seen the failure may close it.
+  write(own().gate, 1);
+}
+
+void Watchdog::record_reports() {
+  const int rank = session_.rank();
+  for (auto& stalls : own().stalls) {
+    for (int peer = 0; peer < session_.size(); ++peer) {
+      Stall& stall = stalls[peer];
+      if (read(stall.disagrees) == 0) continue;
+      report_mismatch(session_, peer, stall);
+    }
+  }
+  if (const std::uint64_t call = read(own().expired_call)) {
+    session_.fail(TimeoutError(concat("call ", call, ": a kernel of rank ", rank,
+                                      " waited past the ", "timeout while its process was stopped"),
+                               {rank}, call));
+  }
+  if (const std::uint64_t call = read(own().overlapping_call)) {
+    session_.fail(
+        UsageError(concat("call ", call, ": rank ", rank, " ran it while another call on ",
+                          "the communicator was running; order each graph launch after ",
+                          "the calls before it, or leave ALLFOLD_GPU_GRAPH_ORDER unset"),
+                   {rank}, call));
+  }
+}
+
+void Watchdog::inspect() {
+  std::optional<health::Wait> wait = wait_at_gate();
+  if (!wait) wait = longest_stall();
+  if (wait) {
+    wait->awaits = [this](int rank) { return awaits(rank); };
+    session_.inspect(*wait);
+  } else if (showing_) {
+    session_.end_wait();
+  }
+  showing_ = wait.has_value();
+}
+
+std::optional<health::Wait> Watchdog::longest_stall() {
+  std::optional<health::Wait> wait;
+  std::uint64_t longest = 0;
+  for (auto& stalls : own().stalls) {
+    for (int peer = 0; peer < session_.size(); ++peer) {
+      const std::uint64_t waited = read(stalls[peer].waited_nanoseconds);
+      if (waited <= longest) continue;
+      longest = waited;
+      wait = {read(stalls[peer].call), signature_of(stalls[peer]),
+              Clock::now() - std::chrono::nanoseconds(waited), nullptr};
+    }
+  }
+  return wait;
+}
+
+std::optional<health::Wait> Watchdog::wait_at_gate() {
+  if (read(own().gate) != 0) return std::nullopt;
+  const std::uint64_t hop = read(own().arrived);
+  if (std::exchange(parked_at_, hop) != hop) {
+    parked_since_ = Clock::now();
+    return std::nullopt;
+  }
+  return health::Wait{read(own().parked.call), signature_of(own().parked), parked_since_, nullptr};
+}
+
+bool Watchdog::is_behind(int rank) const {
+  const std::uint64_t own_hop = read(own().arrived);
+  return static_cast<std::int32_t>(own_hop - read(mailboxes_[rank].arrived)) > 0;
+}
+
+/// Whether every header of a hop has come, and some peer's data has not. A lane that waits for
+/// nobody in particular names its own rank.
+bool Watchdog::lacks_only_data() const {
+  auto& stalls = own().stalls[protocol::Mailbox::activity(CallKind::all_reduce)];
+  for (int peer = 0; peer < session_.size(); ++peer) {
+    if (peer != session_.rank() && read(stalls[peer].waited_nanoseconds) != 0) return false;
+  }
+  Stall& stall = stalls[session_.rank()];
+  return std::chrono::nanoseconds(read(stall.waited_nanoseconds)) > time_for_data &&
+         is_renewed(stall);
+}
+
+bool Watchdog::awaits(int rank) const {
+  if (rank == session_.rank()) return false;
+  if (is_behind(rank)) return true;
+  const bool present = !session_.is_lost(rank);
+  for (auto& stalls : own().stalls) {
+    if (present ? read(stalls[rank].waited_nanoseconds) != 0 : is_renewed(stalls[rank]))
+      return true;
+  }
+  // Only a kernel that was killed stops between the two.
+  return !present && lacks_only_data();
+}
+
+}  // namespace allfold::gpu

@@ -1,0 +1,1 @@
+allfold_layer(health USES bootstrap)

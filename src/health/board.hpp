@@ -1,0 +1,237 @@
+// The layout of the memory in which ranks post their state. `allfold status` reads it too, and
+// any rank may die in mid-write, so every reader checks what it finds.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "allfold/error.hpp"
+#include "core/signature.hpp"
+#include "health/vote.hpp"
+
+namespace allfold::health {
+
+inline constexpr const char* board_file_name = "allfold-board";
+
+constexpr bool is_error_kind(std::uint32_t number) {
+  return number <= static_cast<std::uint32_t>(ErrorKind::cuda);
+}
+
+/// Any other error fails only the calls that need the rank which has it.
+inline bool fails_every_rank(const Error& error) {
+  return error.kind() == ErrorKind::mismatch || error.kind() == ErrorKind::timeout;
+}
+
+/// Of two reports on one rank, the lower stands. Only a replica has the last two, for a rank that
+/// has either left or died: `vanished` if that was found as the path to it came back.
+enum class Presence : std::uint8_t { present, left, dead, vanished, ended };
+
+class RankSet {
+ public:
+  void assign(const std::vector<int>& ranks);
+  /// Those below `size`, ascending.
+  [[nodiscard]] std::vector<int> list(int size) const;
+
+ private:
+  std::array<std::atomic<std::uint64_t>, max_ranks / 64> words_;
+};
+
+struct PostedCall {
+  std::uint64_t number = 0;
+  /// How many collectives the rank had made, this one included. Equal ones must match.
+  std::uint64_t collective = 0;
+  Signature signature{};
+};
+
+/// A call that one thread writes while others may read.
+class CallCell {
+ public:
+  void store(const PostedCall& call) {
+    number_.store(0, std::memory_order_relaxed);
+    collective_.store(call.collective, std::memory_order_release);
+    word_.store(call.signature.word, std::memory_order_release);
+    count_.store(call.signature.count, std::memory_order_release);
+    number_.store(call.number, std::memory_order_release);
+  }
+  /// Nothing if it is empty or being written.
+  [[nodiscard]] std::optional<PostedCall> load() const;
+
+ private:
+  std::atomic<std::uint64_t> number_, collective_, word_, count_;
+};
+
+/// A rank's last calls.
+class History {
+ public:
+  static constexpr std::size_t length = 32;
+
+  std::uint64_t add(const Signature& signature) {
+    ++calls_;
+    collectives_ += is_point_to_point(signature.kind()) ? 0 : 1;
+    ring_[calls_ % length].store({calls_, collectives_, signature});
+    return calls_;
+  }
+  /// For a call that is not compared with the other ranks'. Its `collective` is 0.
+  std::uint64_t add_unordered(const Signature& signature) {
+    ++calls_;
+    ring_[calls_ % length].store({calls_, 0, signature});
+    return calls_;
+  }
+  /// Undoes the latest `add` or `add_unordered`, of the same signature.
+  void retract(const Signature& signature, bool is_unordered) {
+    ring_[calls_ % length].store({});
+    --calls_;
+    collectives_ -= is_unordered || is_point_to_point(signature.kind()) ? 0 : 1;
+  }
+  /// Enters a call of a rank on another host.
+  void mirror(const PostedCall& call) { ring_[call.number % length].store(call); }
+  /// Oldest first.
+  [[nodiscard]] std::vector<PostedCall> calls() const;
+
+ private:
+  std::uint64_t calls_, collectives_;  // The owner's alone.
+  std::array<CallCell, length> ring_;
+};
+
+/// Why a rank's communicator has failed.
+struct FailureReport {
+  static constexpr std::size_t max_message_bytes = 1536;
+
+  void store(const Error& error);
+  [[nodiscard]] Error load(int size) const;
+
+  /// Set before it is written, and after.
+  std::atomic<std::uint32_t> claimed, posted;
+  std::uint32_t kind;
+  std::uint64_t call;
+  RankSet ranks;
+  std::array<char, max_message_bytes> message;
+};
+
+/// A rank can start and advance nothing until a rank that it awaits has moved.
+struct Standstill {
+  /// On the steady clock, in nanoseconds.
+  std::int64_t since = 0;
+  /// It takes every awaited rank, and not just one, to end it.
+  bool needs_all = true;
+};
+
+/// The wait that a rank is in, once it has lasted an inspection period.
+struct PostedWait {
+  PostedCall call;
+  /// On the steady clock, in nanoseconds: its last progress, and its latest inspection.
+  std::int64_t since = 0;
+  std::int64_t seen = 0;
+  std::optional<Standstill> standstill;
+  std::vector<int> awaited;
+};
+
+/// A wait that one thread at a time writes while others may read.
+class WaitCell {
+ public:
+  void store(const PostedWait& wait);
+  void clear() { seen_.store(0); }
+  /// Nothing if it is empty or being written.
+  [[nodiscard]] std::optional<PostedWait> load(int size) const;
+
+ private:
+  CallCell call_;
+  std::atomic<std::int64_t> since_, seen_, still_since_, needs_all_;
+  RankSet awaited_;
+};
+
+/// What a rank brings to each `split`; they are counted from 1.
+struct SplitBallot {
+  std::atomic<std::uint64_t> round;
+  /// By the round's parity: a rank is never more than one round ahead of another.
+  std::array<std::atomic<std::uint64_t>, 2> color_and_key;
+  /// The latest round in which it has set its new communicator up.
+  std::atomic<std::uint64_t> completed;
+};
+
+/// In a replica: how far a rank can have got, once it has failed or ended. Each is 1 more than the
+/// count, or 0 if that is not known.
+struct LastCounts {
+  /// Its own count of the collectives that it finished, and of its sends to the replica's keeper.
+  /// The sends are counted modulo 2^16.
+  std::atomic<std::uint64_t> collectives;
+  std::atomic<std::uint64_t> sends;
+  /// The fewest collectives that any rank had begun when it heard of the end.
+  std::atomic<std::uint64_t> begun_by_all;
+};
+
+struct alignas(128) RankSlot {
+  std::int32_t pid;
+  std::int32_t device;
+  /// A `Presence`. On one host it is never more than `left`.
+  std::atomic<std::uint32_t> left;
+  SplitBallot split;
+  LastCounts last;
+  WaitCell wait;
+  alignas(128) History history;
+  alignas(128) FailureReport report;
+  VoteCell vote;
+};
+
+class FirstFailure {
+ public:
+  [[nodiscard]] bool is_set() const { return reporter_.load() != 0; }
+  /// The rank whose slot holds the report, as a peer wrote it: check it before use.
+  [[nodiscard]] std::uint32_t reporter() const { return reporter_.load() - 1; }
+  void offer(int rank) {
+    std::uint32_t none = 0;
+    reporter_.compare_exchange_strong(none, rank + 1);
+  }
+
+ private:
+  std::atomic<std::uint32_t> reporter_;
+};
+
+struct alignas(128) BoardHeader {
+  /// Changes with the layout, so that `allfold status` skips the jobs of other releases.
+  static constexpr std::uint64_t current_layout = 0x0002'646C'6F66'6C61;
+
+  std::atomic<std::uint64_t> layout;
+  std::uint64_t job;
+  std::int32_t size;
+  /// In a replica, 1 more than the rank that keeps it; otherwise 0.
+  std::int32_t keeper;
+  /// A mismatch or a timeout, which fails the communicator on every rank.
+  FirstFailure failure;
+  /// How many ranks have posted a failure of any kind.
+  std::atomic<std::uint32_t> failed_ranks;
+  /// In a replica: how many have ended.
+  std::atomic<std::uint32_t> ended_ranks;
+};
+
+/// A view of a board. All zeroes is a valid empty one.
+class Board {
+ public:
+  static constexpr std::size_t bytes(int size) {
+    return sizeof(BoardHeader) + size * sizeof(RankSlot);
+  }
+
+  Board(std::byte* memory, int size) : memory_(memory), size_(size) {}
+
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] BoardHeader& header() const { return *reinterpret_cast<BoardHeader*>(memory_); }
+  [[nodiscard]] RankSlot& slot(int rank) const {
+    return reinterpret_cast<RankSlot*>(memory_ + sizeof(BoardHeader))[rank];
+  }
+  /// The one that every rank shares.
+  [[nodiscard]] std::optional<Error> failure() const;
+  [[nodiscard]] bool has_failed(int rank) const { return slot(rank).report.posted.load() != 0; }
+  [[nodiscard]] std::optional<Error> failure_of(int rank) const;
+  /// False if the rank has one already, or another thread is posting one.
+  bool post_failure(int rank, const Error& error) const;
+
+ private:
+  std::byte* memory_;
+  int size_;
+};
+
+}  // namespace allfold::health

@@ -1,0 +1,345 @@
+// The overlay's connections. news.cpp has what is said on them.
+#include "health/overlay.hpp"
+
+#include <algorithm>
+
+#include "bootstrap/meeting.hpp"
+#include "core/failure.hpp"
+#include "health/diagnosis.hpp"
+#include "health/shrink.hpp"
+#include "util/process.hpp"
+
+namespace allfold::health {
+namespace {
+
+/// In place of a survey's nonce: a report on a rank that is gone is for everyone.
+constexpr std::uint64_t last_word = 2;
+
+/// The limit of silence once something has gone wrong, so that each step does not take a heartbeat.
+constexpr Seconds short_silence{3};
+/// How long a leaving rank waits for its neighbours to read that. Their next word would otherwise
+/// reset the connection, along with what a slow link has yet to carry.
+constexpr Seconds time_for_goodbye{0.2};
+
+/// Stands in for a rank that has carried on without ranks that may be alive. If they come back,
+/// they must not take its absence for a death, and count a majority of their own.
+class Verdict final : public bootstrap::Office {
+ public:
+  explicit Verdict(std::vector<bootstrap::Message> news) : news_(std::move(news)) {}
+
+  void admit(bootstrap::Connection connection, const bootstrap::Knock& /*knock*/) override {
+    for (const bootstrap::Message& message : news_) connection.send(message);
+    callers_.push_back(std::move(connection));
+  }
+
+  void serve(std::vector<pollfd>& events) override {
+    for (bootstrap::Connection& caller : callers_) {
+      while (caller.receive()) {
+      }
+      if (caller) events.push_back(caller.event());
+    }
+    callers_.remove_if([](const bootstrap::Connection& caller) { return !caller; });
+  }
+
+ private:
+  std::vector<bootstrap::Message> news_;
+  std::list<bootstrap::Connection> callers_;
+};
+
+UniqueId office_id(const UniqueId& id, std::uint64_t nonce) {
+  return bootstrap::derive_id(id, concat("neighbours ", nonce));
+}
+
+}  // namespace
+
+/// Takes connections on the switchboard's thread, for the overlay's.
+class Overlay::Inbox final : public bootstrap::Office {
+ public:
+  void admit(bootstrap::Connection connection, const bootstrap::Knock& knock) override {
+    const std::lock_guard lock(mutex_);
+    links_.emplace_back(knock.hello.rank, std::move(connection));
+    bell.ring();
+  }
+
+  std::list<Link> take() {
+    const std::lock_guard lock(mutex_);
+    bell.reset();
+    return std::exchange(links_, {});
+  }
+
+  bootstrap::Bell bell;
+
+ private:
+  std::mutex mutex_;
+  std::list<Link> links_;
+};
+
+Overlay::Overlay(Session& session, const UniqueId& id, std::uint64_t nonce,
+                 const Settings& settings)
+    : session_(session),
+      id_(id),
+      own_office_(office_id(id, nonce)),
+      silence_(settings.heartbeat),
+      loopback_only_(bootstrap::is_loopback_only(settings)),
+      inbox_(std::make_shared<Inbox>()),
+      port_(bootstrap::open_office(own_office_, inbox_, 0, loopback_only_)) {}
+
+void Overlay::start(const Roster& roster, Hooks hooks) {
+  roster_ = roster;
+  hooks_ = std::move(hooks);
+  const int size = roster.size();
+  std::map<std::uint64_t, int> hosts;
+  std::vector<int> host_of;
+  std::vector<std::string> addresses;
+  for (int rank = 0; rank < size; ++rank) {
+    const Roster::Entry& entry = roster.ranks[rank];
+    const auto [host, is_new] = hosts.try_emplace(entry.host, hosts.size());
+    host_of.push_back(host->second);
+    if (is_new) addresses.push_back(bootstrap::spell(entry.address));
+    if (rank == session_.rank()) continue;
+    session_.board().slot(rank).pid = entry.pid;
+    session_.board().slot(rank).device = entry.device;
+  }
+  session_.cuts().set_hosts(std::move(host_of), std::move(addresses));
+  for (int distance = 1; distance < size; distance *= 2) dial((session_.rank() + distance) % size);
+  thread_ = start_thread("allfold-peers", [this] { run(); });
+}
+
+bool Overlay::linked() const {
+  const std::lock_guard lock(mutex_);
+  if (unreachable_) unreachable_->raise();
+  return dialers_.empty();
+}
+
+void Overlay::leave() {
+  std::unique_lock lock(mutex_);
+  if (std::exchange(left_, true)) return;
+  lock.unlock();
+  inbox_->bell.ring();
+  if (thread_.joinable()) thread_.join();
+  try {
+    leave_verdict();
+    if (roster_.size() > 0) say_goodbye(hooks_.finished());
+  } catch (const std::exception&) {
+    // The others will take this rank for dead.
+    bootstrap::close_office(own_office_);
+  }
+  lock.lock();
+  dialers_.clear();
+  links_.clear();
+}
+
+void Overlay::leave_verdict() {
+  const Vote vote = session_.board().slot(session_.rank()).vote.load();
+  // With no successors this was only an attempt at `shrink`, whose ranks have all moved on.
+  bool is_needed = false;
+  for (int rank = 0; rank < roster_.size() && vote.superseded != 0; ++rank) {
+    is_needed |= vote.successors.any() ? !vote.successors[rank] && is_present(rank) &&
+                                             !shares_host(rank, session_.rank())
+                                       : session_.cuts().count() > 0;
+  }
+  if (!is_needed) return bootstrap::close_office(own_office_);
+  const bootstrap::Gone gone{session_.rank(), static_cast<std::uint32_t>(Presence::left)};
+  bootstrap::open_office(own_office_,
+                         std::make_shared<Verdict>(std::vector<bootstrap::Message>{vote, gone}), 0,
+                         loopback_only_);
+}
+
+void Overlay::say_goodbye(const bootstrap::Finished& finished) {
+  const std::lock_guard lock(mutex_);
+  advance();
+  if (must_tell_failure()) tell_failure(finished);
+  spread_briefly(report_on(session_.rank(), last_word));
+  pass_on(finished);
+  pass_on(bootstrap::Gone{session_.rank(), static_cast<std::uint32_t>(Presence::left)});
+  for (Link& link : links_) link.send_all();
+  for (const auto deadline = deadline_after(time_for_goodbye); Clock::now() < deadline;) {
+    std::vector<pollfd> events;
+    for (Link& link : links_) {
+      while (link.receive()) {
+      }
+      if (link.connection && !link.is_up_to_date()) events.push_back(link.connection.event());
+    }
+    if (events.empty()) return;
+    bootstrap::wait_for_any(std::move(events), inspection_period);
+  }
+}
+
+void Overlay::wake() const { inbox_->bell.ring(); }
+
+void Overlay::announce_vote() {
+  const std::lock_guard lock(mutex_);
+  if (left_) return;
+  tell_vote();
+  if (!std::exchange(mending_, true)) wake();
+}
+
+void Overlay::probe(const std::vector<int>& ranks) {
+  const std::lock_guard lock(mutex_);
+  const std::size_t before = dialers_.size();
+  for (const int rank : ranks) dial_unless_linked(rank);
+  if (dialers_.size() != before) wake();
+}
+
+bool Overlay::is_stalled() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(links_,
+                             [](Link& link) { return link.connection.look_for_silence(); }) ||
+         std::ranges::any_of(dialers_,
+                             [](auto& entry) { return entry.second.dialer.is_stalled(); });
+}
+
+void Overlay::run() {
+  for (std::unique_lock lock(mutex_); !left_; lock.lock()) {
+    std::vector<pollfd> events{inbox_->bell.event()};
+    try {
+      lock.unlock();
+      hooks_.tick();
+      std::optional<bootstrap::Finished> finished;
+      if (must_tell_failure()) finished = hooks_.finished();
+      lock.lock();
+      if (finished) tell_failure(*finished);
+      advance();
+      if (left_) return;
+      for (const Link& link : links_) events.push_back(link.connection.event());
+      for (const auto& [rank, attempt] : dialers_) attempt.dialer.add_events(events);
+    } catch (...) {
+      session_.fail(as_seen_by_peers(std::current_exception(), session_.rank()));
+    }
+    if (lock) lock.unlock();
+    // `advance` may have reset the bell that rang for a failure.
+    bootstrap::wait_for_any(std::move(events),
+                            must_tell_failure() ? inspection_period / 20 : inspection_period);
+  }
+}
+
+void Overlay::advance() {
+  for (Link& link : inbox_->take()) {
+    if (is_peer(link.rank)) add_link(link.rank, std::move(link.connection));
+  }
+  if (mending_ && !left_) mend();
+  if (!left_) dial_awaited();
+  advance_dialers();
+  for (Link& link : links_) {
+    while (const auto message = link.receive()) hear(*message);
+  }
+  std::list<Link> ended;
+  for (auto link = links_.begin(); link != links_.end();) {
+    const auto each = link++;
+    if (!each->connection) ended.splice(ended.end(), links_, each);
+  }
+  for (const Link& link : ended) lose(link);
+  if (adverse_vote_) consider_consent(session_, *std::exchange(adverse_vote_, {}));
+  tell_vote();
+  tell_neighbours();
+  survey_if_due();
+}
+
+void Overlay::dial(int rank, Presence if_absent) {
+  const Roster::Entry& peer = roster_.ranks[rank];
+  // Whatever becomes of the network, the ranks of one host reach each other.
+  const bootstrap::Address address =
+      shares_host(rank, session_.rank()) ? bootstrap::loopback : peer.address;
+  const bool in_doubt = if_absent != Presence::ended || session_.cuts().count() > 0;
+  bootstrap::Dialer dialer(office_id(id_, peer.nonce), {address}, peer.port,
+                           bootstrap::Caller{roster_.size(), session_.rank(), 0},
+                           in_doubt ? std::min(silence_, short_silence) : silence_);
+  const auto [attempt, is_new] = dialers_.try_emplace(rank, Attempt{std::move(dialer), if_absent});
+  attempt->second.if_absent = std::min(attempt->second.if_absent, if_absent);
+}
+
+void Overlay::dial_unless_linked(int rank) {
+  if (is_peer(rank) && is_present(rank) && !session_.cuts().separate(session_.rank(), rank) &&
+      !dialers_.contains(rank) && std::ranges::count(links_, rank, &Link::rank) == 0)
+    dial(rank);
+}
+
+void Overlay::advance_dialers() {
+  std::erase_if(dialers_, [&](const auto& entry) { return !is_present(entry.first); });
+  for (auto entry = dialers_.begin(); entry != dialers_.end();) {
+    const int rank = entry->first;
+    auto& [dialer, if_absent] = entry->second;
+    std::optional<bootstrap::Connection> connection;
+    try {
+      connection = dialer.advance();
+    } catch (const ResourceError& error) {
+      // After set-up the other links may do, until there is a descriptor for this one.
+      unreachable_ = error;
+    }
+    if (!connection && (dialer.found_nobody() || dialer.found_silence())) {
+      unreachable_ = PeerLostError(concat("set-up: rank ", session_.rank(), " cannot reach rank ",
+                                          rank, " at ", dialer.destination()),
+                                   {rank});
+    }
+    if (connection) {
+      add_link(rank, std::move(*connection));
+    } else if (dialer.found_nobody()) {
+      find_ended(rank, if_absent);
+    } else if (dialer.found_silence()) {
+      find_silent(rank);
+    } else {
+      ++entry;
+      continue;
+    }
+    entry = dialers_.erase(entry);
+  }
+}
+
+void Overlay::mend() {
+  const int self = session_.rank();
+  int next = (self + 1) % roster_.size();
+  while (next != self && (!is_present(next) || session_.cuts().separate(self, next)))
+    next = (next + 1) % roster_.size();
+  dial_unless_linked(next);
+}
+
+// Once ranks have ended, there may be none to bring news of those that this one waits for. And only
+// a link to a host shows that the path to it is cut.
+void Overlay::dial_awaited() {
+  constexpr std::int64_t patience = std::chrono::nanoseconds{10 * inspection_period}.count();
+  constexpr std::size_t most_at_once = 8;
+  const std::int64_t now = to_nanoseconds(Clock::now());
+  const auto wait = session_.board().slot(session_.rank()).wait.load(roster_.size());
+  if (!wait || !is_current(*wait, now) || now - wait->since < patience) return;
+  for (const int rank :
+       std::span{wait->awaited}.first(std::min(wait->awaited.size(), most_at_once))) {
+    const auto is_beside = [&](int other) { return shares_host(rank, other); };
+    const bool reaches_host =
+        is_beside(session_.rank()) || std::ranges::any_of(links_, is_beside, &Link::rank);
+    if (!past_.empty() || !reaches_host) dial_unless_linked(rank);
+  }
+}
+
+void Overlay::add_link(int rank, bootstrap::Connection connection) {
+  connection.end_after_silence(silence_);
+  Link& link = links_.emplace_back(rank, std::move(connection));
+  link.send(report_on(session_.rank(), 0));
+  for (const bootstrap::Message& news : past_) link.send(news);
+}
+
+// Only a process that ends closes a link that it has spoken on. A reset may also come from a host
+// that gave the link up while the network was down, so the rank is dialled again.
+void Overlay::lose(const Link& link) {
+  if (!is_present(link.rank)) return;
+  const bootstrap::Connection::Ending ending = link.connection.ending();
+  if (ending == bootstrap::Connection::Ending::silence) return find_silent(link.rank);
+  if (ending == bootstrap::Connection::Ending::closed && link.greeted)
+    return find_ended(link.rank, Presence::dead);
+  // Its side may have carried on meanwhile, and even finished.
+  if (ending == bootstrap::Connection::Ending::reset_after_silence &&
+      !shares_host(link.rank, session_.rank()))
+    return dial(link.rank, Presence::vanished);
+  dial(link.rank, link.greeted ? Presence::dead : Presence::ended);
+}
+
+void Overlay::find_ended(int rank, Presence presence) {
+  spread_briefly(report_on(rank, last_word));
+  spread(bootstrap::Gone{rank, static_cast<std::uint32_t>(presence)});
+}
+
+void Overlay::find_silent(int rank) {
+  const Cuts& cuts = session_.cuts();
+  spread(bootstrap::Cut{cuts.host_of(session_.rank()), cuts.host_of(rank)});
+}
+
+}  // namespace allfold::health

@@ -1,0 +1,181 @@
+#include "health/quorum.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "util/math.hpp"
+#include "util/text.hpp"
+
+namespace allfold::health {
+namespace {
+
+PeerLostError dropped_by(const Ranks& others) {
+  return PeerLostError(
+      concat("shrink: ", others.empty() ? "other ranks" : spell_ranks(others),
+             " carried on without this rank, and only one group may, which needs a majority"),
+      others);
+}
+
+}  // namespace
+
+Ranks list_of(const RankBits& bits, int size) {
+  Ranks ranks;
+  for (int rank = 0; rank < size; ++rank) {
+    if (bits[rank]) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+RankBits bits_of(std::span<const int> ranks) {
+  RankBits bits;
+  for (const int rank : ranks) bits.set(rank);
+  return bits;
+}
+
+std::uint64_t checksum_of(std::span<const int> ranks, std::uint64_t seed) {
+  for (const int rank : ranks) seed = mix_into(seed, rank);
+  return seed | 1U;
+}
+
+NoMajority::NoMajority(const Ranks& against)
+    : PeerLostError(
+          concat(
+              "shrink: this rank's side has no majority of the ranks that are not known to have ",
+              "ended: ", spell_ranks(against), " may be carrying on without it. If not, turn ",
+              "require_majority off, or set ALLFOLD_SHRINK_MAJORITY=0"),
+          against) {}
+
+void Quorum::read_votes() {
+  for (int rank = 0; rank < size_; ++rank) {
+    const VoteCell& cell = session_.board().slot(rank).vote;
+    if (cell.version() != votes_[rank].version) votes_[rank] = cell.load();
+  }
+}
+
+void Quorum::read_losses() {
+  const Cuts& cuts = session_.cuts();
+  std::vector<Presence> presences(size_);
+  std::set<int> hosts_in_doubt;
+  for (int rank = 0; rank < size_; ++rank) {
+    presences[rank] = session_.presence(rank);
+    if (presences[rank] == Presence::vanished || cuts.separate(self_, rank))
+      hosts_in_doubt.insert(cuts.host_of(rank));
+  }
+  cuts_ = cuts.count();
+  read_votes();
+  for (int rank = 0; rank < size_; ++rank) {
+    const bool is_in_doubt =
+        presences[rank] > Presence::dead && hosts_in_doubt.contains(cuts.host_of(rank));
+    ended_[rank] = presences[rank] != Presence::present;
+    surely_ended_[rank] =
+        ended_[rank] && !is_in_doubt && votes_[rank].stage != Vote::Stage::refused;
+  }
+}
+
+// On one host all ranks share one timeout. Across hosts several may come at once.
+RankBits Quorum::late_ranks() const {
+  RankBits late;
+  const Board& board = session_.board();
+  for (int rank = 0; rank < (session_.is_replica() ? size_ : 1); ++rank) {
+    const auto failure = session_.is_replica() ? board.failure_of(rank) : board.failure();
+    if (!failure || failure->kind() != ErrorKind::timeout) continue;
+    late |= bits_of(failure->ranks());
+    if (late[self_]) {
+      throw TimeoutError(concat("shrink drops this rank, which came too late: ", failure->what()),
+                         failure->ranks(), failure->call());
+    }
+  }
+  return late;
+}
+
+RankBits Quorum::find_electorate() const {
+  RankBits electorate = ~RankBits{};
+  for (int rank = 0; rank < size_; ++rank) {
+    const Vote& vote = votes_[rank];
+    if (vote.superseded == 0) continue;
+    if (vote.successors[self_]) {
+      electorate &= vote.successors;
+      continue;
+    }
+    const RankBits others = RankBits{vote.successors}.set(rank);
+    if (require_majority_) throw dropped_by(list_of(others, size_));
+    electorate &= ~others;
+  }
+  if (require_majority_ && votes_[self_].dropped != 0) throw dropped_by({});
+  return electorate;
+}
+
+void Quorum::choose_members() {
+  electorate_ = find_electorate();
+  const RankBits excluded = exclude_.empty() ? late_ranks() : bits_of(exclude_);
+  candidates_ = those(list_of(electorate_ & ~ended_ & ~excluded, size_),
+                      [&](int rank) { return votes_[rank].dropped == 0 || !require_majority_; });
+  members_ = session_.cuts().largest_connected(candidates_);
+  if (require_majority_) return refuse_if_cut_off();
+  for (Ranks rest = candidates_; !is_member(self_) && !rest.empty();) {
+    rest = those(rest, [&](int rank) { return !is_member(rank); });
+    members_ = session_.cuts().largest_connected(rest);
+  }
+}
+
+bool Quorum::is_member(int rank) const { return std::ranges::binary_search(members_, rank); }
+
+void Quorum::hold_members() {
+  if (held_.empty() || held_.back() != bits_of(members_)) held_.push_back(bits_of(members_));
+}
+
+bool Quorum::stays_out(int rank, std::uint64_t members) const {
+  const Vote& vote = votes_[rank];
+  if (session_.is_replica()) return vote.dropped != 0 || vote.consents_to == members;
+  return vote.stage != Vote::Stage::voting || vote.members[self_] || votes_[self_].exclusive == 0;
+}
+
+Ranks Quorum::outnumbering(const Ranks& side, const std::function<bool(int)>& counts) const {
+  const RankBits ours = bits_of(side);
+  std::vector<RankBits> electorates = held_;
+  electorates.insert(electorates.begin(), electorate_);
+  for (const RankBits& electorate : electorates) {
+    const Ranks with = list_of(electorate & ours, size_);
+    Ranks against = those(list_of(electorate & ~ours & ~surely_ended_, size_), counts);
+    if (against.size() > with.size() || (against.size() == with.size() && against < with))
+      return against;
+  }
+  return {};
+}
+
+Ranks Quorum::opposition() const {
+  if (!require_majority_) return {};
+  const std::uint64_t members = checksum_of(members_);
+  return outnumbering(members_, [&](int rank) { return !stays_out(rank, members); });
+}
+
+// Ranks that are merely excluded may yet agree, or turn out to have ended. Those cut off cannot.
+void Quorum::refuse_if_cut_off() const {
+  if (cuts_ == 0) return;
+  const auto is_cut_off = [&](int rank) { return session_.cuts().separate(self_, rank); };
+  const auto counts = [&](int rank) {
+    return std::ranges::binary_search(candidates_, rank) || is_cut_off(rank);
+  };
+  for (const Ranks& side : {those(candidates_, std::not_fn(is_cut_off)), members_}) {
+    Ranks against = outnumbering(side, counts);
+    if (against.empty()) continue;
+    // The best side is another, and has no majority either.
+    if (std::ranges::binary_search(against, self_)) against = side;
+    throw NoMajority(against);
+  }
+}
+
+// On one host, two groups that exclude each other both say that they are ready before they look at
+// the other. So one of them sees the other, and waits until that has won or given up.
+bool Quorum::is_unopposed() {
+  electorate_ = find_electorate();
+  if (session_.is_replica() || !require_majority_) return true;
+  if (const Ranks against = opposition(); !against.empty()) throw NoMajority(against);
+  for (int rank = 0; rank < size_; ++rank) {
+    const bool may_return = votes_[rank].ready == votes_[rank].proposal && !ended_[rank];
+    if (!is_member(rank) && may_return && !stays_out(rank, 0)) return false;
+  }
+  return true;
+}
+
+}  // namespace allfold::health

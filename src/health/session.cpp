@@ -1,0 +1,217 @@
+#include "health/session.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "bootstrap/late_warning.hpp"
+#include "core/failure.hpp"
+#include "health/diagnosis.hpp"
+#include "util/process.hpp"
+
+namespace allfold::health {
+
+Session::Session(bootstrap::Rendezvous& rendezvous, Device device, Seconds timeout)
+    : size_(rendezvous.size()),
+      rank_(rendezvous.rank()),
+      timeout_(timeout),
+      processes_(rendezvous.processes()),
+      memory_(rendezvous.share_memory(board_file_name, Board::bytes(size_))),
+      board_(memory_->data(), size_),
+      // After this step no thread of this process has a second descriptor of the board to close.
+      job_(rendezvous.all_gather(random_word()).front()) {
+  take_seat(device);
+  rendezvous.barrier();
+  if (rank_ == 0) publish();
+}
+
+Session::Session(int size, int rank, std::uint64_t job, Device device, Seconds timeout)
+    : size_(size),
+      rank_(rank),
+      timeout_(timeout),
+      memory_(bootstrap::SharedMemory::attach(make_memory_file(board_file_name, Board::bytes(size)),
+                                              Board::bytes(size))),
+      board_(memory_->data(), size),
+      job_(job),
+      is_replica_(true) {
+  board_.header().keeper = rank + 1;
+  take_seat(device);
+  publish();
+}
+
+void Session::take_seat(Device device) {
+  own().pid = getpid();
+  own().device = device.index();
+  life_sign_.show(memory_->fd(), rank_, own().left);
+}
+
+void Session::publish() const {
+  board_.header().job = job_;
+  board_.header().size = size_;
+  board_.header().layout.store(BoardHeader::current_layout);
+}
+
+std::optional<Error> Session::failure() const {
+  return failed_.load() ? board_.failure_of(rank_) : board_.failure();
+}
+
+void Session::fail(const Error& error) noexcept {
+  if (failed()) return;
+  try {
+    // A death that ends a group's call on one communicator is named on the others that it hit.
+    const auto* in_group = dynamic_cast<const GroupError*>(&error);
+    if (in_group != nullptr && in_group->cause() == ErrorKind::peer_lost) {
+      std::vector<int> dead = lost_ranks();
+      std::erase_if(dead, [&](int rank) { return presence(rank) != Presence::dead; });
+      if (!dead.empty()) return report(loss_error(dead, latest_call()));
+    }
+  } catch (const std::exception&) {
+    // `error` needs no memory.
+  }
+  report(error);
+}
+
+void Session::report(const Error& error) noexcept {
+  // One that every rank shares is read from the header, so that all tell of the same.
+  if (board_.post_failure(rank_, error) && !fails_every_rank(error)) failed_.store(true);
+  // Another thread of this rank may be writing the report.
+  while (!failed()) std::this_thread::yield();
+}
+
+void Session::fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
+                            const Signature& b) {
+  fail(mismatch_error(call, rank_a, a, rank_b, b));
+}
+
+Seconds Session::report_delay() const {
+  const Seconds limit = timeout();
+  return bootstrap::is_unlimited(limit) && !has_warned_.load() ? warning_delay_ : limit;
+}
+
+void Session::inspect(const Wait& wait) {
+  if (failed()) return;
+  PostedWait posted{{wait.call, 0, wait.signature},
+                    to_nanoseconds(wait.since),
+                    to_nanoseconds(Clock::now()),
+                    std::nullopt,
+                    {}};
+  // One reading of the clock and the limit decides both whether the call fails and whom it names.
+  std::unique_lock lock(wait_mutex_);
+  const Seconds waited = wait_clock_.waited(wait.since, Clock::now());
+  const Seconds limit = timeout();
+  lock.unlock();
+
+  if (waited < warning_delay_) has_warned_.store(false);
+  const bool warns =
+      bootstrap::is_unlimited(limit) && waited >= warning_delay_ && !has_warned_.load();
+  const auto& awaits = (warns || waited >= limit) && wait.is_late ? wait.is_late : wait.awaits;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (awaits(rank)) posted.awaited.push_back(rank);
+  }
+  if (wait.standstill) posted.standstill = wait.standstill();
+  lock.lock();
+  own().wait.store(posted);
+  lock.unlock();
+  if (const auto error = diagnose(wait, posted, waited, limit)) return fail(*error);
+  if (warns && !posted.awaited.empty() && !has_warned_.exchange(true))
+    warn_of_late_ranks(board_, rank_, posted, warning_delay_);
+}
+
+std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& posted, Seconds waited,
+                                       Seconds limit) const {
+  if (auto mismatch = find_mismatch(board_, rank_, wait.call)) return mismatch;
+
+  // A rank may have done its part just before it went, so this is asked once it is known to be
+  // lost.
+  const bool is_overdue = waited >= limit;
+  std::vector<int> needed = lost_ranks();
+  std::erase_if(needed, [&](int rank) {
+    return !(wait.needs ? wait.needs(rank) || (is_overdue && wait.awaits(rank))
+                        : wait.awaits(rank));
+  });
+  if (!needed.empty()) return loss_error(needed, posted.call);
+  if (auto deadlock = find_deadlock(board_, rank_, posted.seen)) return deadlock;
+  if (is_overdue && !posted.awaited.empty()) return timeout_error(board_, posted, limit);
+  return std::nullopt;
+}
+
+void Session::end_wait() {
+  const std::lock_guard lock(wait_mutex_);
+  own().wait.clear();
+  has_warned_.store(false);
+}
+
+std::vector<int> Session::lost_ranks() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank != rank_ && is_lost(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+Error Session::loss_error(const std::vector<int>& ranks, const PostedCall& call) const {
+  std::vector<int> dead;
+  std::vector<int> left;
+  std::optional<Error> cause;
+  bool is_cut = false;
+  for (const int rank : ranks) {
+    const Presence state = presence(rank);
+    if (const std::optional<Error> theirs = board_.failure_of(rank)) {
+      if (!cause || (theirs->kind() == ErrorKind::peer_lost && cause->kind() != theirs->kind()))
+        cause = theirs;
+      // That rank could not reach this one, which is here all the same.
+      if (cause->kind() == ErrorKind::peer_lost && std::ranges::count(cause->ranks(), rank_) > 0) {
+        is_cut |= cuts_.count() > 0;
+        cause = PeerLostError(cause->what(), {rank});
+      }
+    } else if (state == Presence::present) {
+      is_cut = true;
+    } else {
+      (state == Presence::left ? left : dead).push_back(rank);
+    }
+  }
+  if (!dead.empty()) return death_error(board_, dead, call);
+  if (is_cut) return cuts_.error(rank_, call);
+  return cause ? inherited_error(*cause, call) : departure_error(board_, left, call);
+}
+
+void Session::fail_for(const std::vector<int>& ranks, const Call& call) {
+  if (!failed()) fail(loss_error(ranks, {call.number, 0, call.signature}));
+  failure()->raise();
+}
+
+void Session::check_receiver(const Call& send) {
+  const int peer = send.root;
+  if (!is_replica_ && !any_failed() && board_.slot(peer).left.load() == 0) {
+    const std::int64_t now = coarse_nanoseconds();
+    if (now < next_look_[peer].load(std::memory_order_relaxed)) return;
+    next_look_[peer].store(now + std::chrono::nanoseconds{inspection_period}.count(),
+                           std::memory_order_relaxed);
+  }
+  if (is_lost(peer)) fail_for({peer}, send);
+}
+
+void Session::vote(const std::function<void(Vote&)>& change) {
+  const std::lock_guard lock(vote_mutex_);
+  Vote vote = own().vote.load();
+  change(vote);
+  vote.rank = rank_;
+  ++vote.version;
+  own().vote.store(vote);
+}
+
+PostedCall Session::latest_call() const {
+  const std::vector<PostedCall> calls = own().history.calls();
+  return calls.empty() ? PostedCall{} : calls.back();
+}
+
+Presence Session::presence(int rank) const {
+  if (is_replica_) return static_cast<Presence>(board_.slot(rank).left.load());
+  // A rank that leaves says so before its lock goes.
+  const bool alive = same_process(rank) || find_life_sign(memory_->fd(), rank);
+  if (board_.slot(rank).left.load() != 0) return Presence::left;
+  return alive ? Presence::present : Presence::dead;
+}
+
+}  // namespace allfold::health

@@ -1,0 +1,329 @@
+#include "health/shrink.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "bootstrap/late_warning.hpp"
+#include "health/quorum.hpp"
+#include "util/math.hpp"
+#include "util/text.hpp"
+
+namespace allfold::health {
+namespace {
+
+using Stage = Vote::Stage;
+
+class Shrink {
+ public:
+  Shrink(Session& session, const ShrinkRequest& request, const ShrinkLinks& links)
+      : session_(session),
+        request_(request),
+        links_(links),
+        self_(session.rank()),
+        exclusion_(checksum_of(request.exclude)),
+        deadline_(deadline_after(request.timeout)),
+        warning_("shrink", self_, request.timeout),
+        quorum_(session, request.exclude, request.require_majority) {}
+
+  void run() {
+    try {
+      while (agree_on_members() && !set_up_members()) {
+      }
+    } catch (const NoMajority&) {
+      withdraw(Stage::refused);
+      throw;
+    } catch (const ResourceError& error) {
+      withdraw(error.ranks() == Ranks{self_} ? Stage::out_of_resources : Stage::idle);
+      throw;
+    } catch (...) {
+      withdraw(Stage::idle);
+      throw;
+    }
+    publish([&](Vote& vote) {
+      vote.stage = Stage::idle;
+      std::shift_right(vote.committed.begin(), vote.committed.end(), 1);
+      vote.committed[0] = std::exchange(vote.ready, 0);
+      if (!held_is_exclusive_) return;
+      vote.superseded = 1;
+      vote.successors = bits_of(held_);
+    });
+  }
+
+ private:
+  [[nodiscard]] const Vote& own() const { return quorum_.vote(self_); }
+
+  [[nodiscard]] const Ranks& members() const { return quorum_.members(); }
+
+  void publish(const std::function<void(Vote&)>& change) {
+    session_.vote(change);
+    links_.announce();
+    quorum_.read_votes();
+  }
+
+  void withdraw(Stage stage) {
+    publish([&](Vote& vote) {
+      if (vote.stage == Stage::voting || stage != Stage::idle) vote.stage = stage;
+      vote.ready = 0;
+    });
+  }
+
+  /// `done` is told whether the losses have been read again.
+  void wait_until(const std::function<bool(bool)>& done, const std::function<Ranks()>& missing) {
+    bool is_due = true;
+    const Clock::time_point first_probe = Clock::now() + 5 * inspection_period;
+    poll_until(
+        [&] {
+          is_due ? quorum_.read_losses() : quorum_.read_votes();
+          return done(std::exchange(is_due, false));
+        },
+        [&] {
+          is_due = true;
+          request_.watch();
+          if (Clock::now() >= first_probe) probe(missing());
+          if (warning_.is_due()) warning_.print(missing());
+          if (Clock::now() < deadline_ || links_.is_stalled()) return;
+          // One that came, and has given up already, is not to blame.
+          const Ranks late = those(missing(), [&](int rank) {
+            return quorum_.vote(rank).stage == Stage::voting ||
+                   quorum_.vote(rank).proposal != own().proposal;
+          });
+          throw TimeoutError(
+              concat("shrink: ", late.empty() ? "the ranks that gave it up" : spell_ranks(late),
+                     " did not arrive within ", request_.timeout.count(),
+                     " s; exclude a rank that will not call it"),
+              late);
+        });
+  }
+
+  /// After a cut, the first rank of each host also tries the first of every other.
+  void probe(Ranks ranks) const {
+    constexpr std::size_t most_at_once = 8;
+    ranks.resize(std::min(ranks.size(), most_at_once));
+    if (quorum_.cuts() > 0 || set_up_failed_) {
+      std::set<int> hosts;
+      const Ranks firsts = those(quorum_.candidates(), [&](int rank) {
+        return hosts.insert(session_.cuts().host_of(rank)).second;
+      });
+      if (std::ranges::binary_search(firsts, self_))
+        ranks.insert(ranks.end(), firsts.begin(), firsts.end());
+    }
+    links_.probe(ranks);
+  }
+
+  /// This rank may have learnt of a fault elsewhere. A rank that is waiting for it must learn too.
+  void fail_if_others_have() {
+    if (session_.failed()) return;
+    const Ranks lost = those(session_.lost_ranks(), [&](int rank) {
+      return session_.board().has_failed(rank) || session_.presence(rank) != Presence::left;
+    });
+    if (!lost.empty()) {
+      session_.fail(session_.loss_error(lost, {}));
+    } else if (quorum_.cuts() > 0) {
+      session_.fail(session_.cuts().error(self_, {}));
+    }
+  }
+
+  /// Also catches up with a member that has made more attempts.
+  void propose(bool afresh) {
+    const RankBits bits = bits_of(members());
+    const bool exclusive = session_.any_failed() || quorum_.cuts() > 0;
+    const bool changes = afresh || bits != own().members || exclusive != (own().exclusive != 0);
+    std::uint32_t attempt = own().attempt + (changes ? 1 : 0);
+    for (const int rank : members()) {
+      if (quorum_.vote(rank).stage == Stage::voting)
+        attempt = std::max(attempt, quorum_.vote(rank).attempt);
+    }
+    if (attempt == own().attempt) return;
+    publish([&](Vote& vote) {
+      vote.stage = Stage::voting;
+      vote.attempt = attempt;
+      vote.exclusion = exclusion_;
+      vote.exclusive = exclusive ? 1 : 0;
+      vote.members = bits;
+      vote.proposal = checksum_of(members(), mix_into(attempt, vote.exclusive));
+    });
+  }
+
+  void compare_lists() {
+    for (const int rank : members()) {
+      const Vote& vote = quorum_.vote(rank);
+      // After a failure, one that would drop this rank is a rival, until it has been refused.
+      const bool is_rival =
+          vote.stage == Stage::voting && vote.exclusive != 0 && !vote.members[self_];
+      if (vote.stage == Stage::idle || is_rival || vote.attempt != own().attempt ||
+          vote.exclusion == exclusion_)
+        continue;
+      publish([](Vote& mine) { mine.stage = Stage::lists_differ; });
+      const Ranks pair{std::min(self_, rank), std::max(self_, rank)};
+      throw MismatchError(
+          concat("shrink: ", spell_ranks(pair), " passed different lists of ranks to exclude"),
+          pair);
+    }
+  }
+
+  /// It may not even have reached the others' meeting to tell them.
+  void throw_if_a_member_ran_short() const {
+    for (const int rank : members()) {
+      const Vote& vote = quorum_.vote(rank);
+      if (vote.stage == Stage::out_of_resources && vote.proposal == last_set_up_) {
+        throw ResourceError(concat("shrink: rank ", rank, " ran short of descriptors or memory"),
+                            {rank});
+      }
+    }
+  }
+
+  /// `error` has the ranks of the new communicator, which the caller will never see.
+  [[noreturn]] void throw_with_old_ranks(const Error& error) const {
+    Ranks ranks;
+    for (const int rank : error.ranks()) {
+      if (rank < std::ssize(members())) ranks.push_back(members()[rank]);
+    }
+    if (ranks.empty()) ranks = {self_};
+    Error(error.kind(),
+          concat("shrink: set-up failed on ", spell_ranks(ranks),
+                 error.ranks().empty() ? ": " : "; by the survivors' new numbers: ", error.what()),
+          ranks)
+        .raise();
+  }
+
+  [[nodiscard]] bool agrees(int rank) const {
+    return quorum_.vote(rank).stage == Stage::voting &&
+           quorum_.vote(rank).proposal == own().proposal;
+  }
+
+  [[nodiscard]] bool is_committed() const {
+    return own().ready != 0 && std::ranges::any_of(held_, [&](int rank) {
+             return std::ranges::count(quorum_.vote(rank).committed, own().ready) > 0;
+           });
+  }
+
+  /// False if a member has returned with the communicator that this rank holds.
+  bool agree_on_members() {
+    bool afresh = true;
+    Clock::time_point last_consent = Clock::time_point::max();
+    const auto missing = [&] {
+      const Ranks silent =
+          those(members(), [&](int rank) { return rank != self_ && !agrees(rank); });
+      return silent.empty() && quorum_.is_member(self_) ? quorum_.opposition() : silent;
+    };
+    wait_until(
+        [&](bool with_losses) {
+          if (is_committed()) return true;
+          if (with_losses) {
+            fail_if_others_have();
+            quorum_.choose_members();
+          }
+          throw_if_a_member_ran_short();
+          propose(std::exchange(afresh, false));
+          compare_lists();
+          if (!quorum_.is_member(self_) ||
+              !std::ranges::all_of(members(), [&](int r) { return agrees(r); }))
+            return false;
+          const Ranks against = quorum_.opposition();
+          if (against.empty()) return true;
+          last_consent = std::min(last_consent, deadline_after(links_.time_to_consent));
+          if (Clock::now() >= last_consent) throw NoMajority(against);
+          return false;
+        },
+        missing);
+    return !is_committed();
+  }
+
+  [[nodiscard]] Ranks unready() const {
+    return those(members(), [&](int rank) { return quorum_.vote(rank).ready != own().proposal; });
+  }
+
+  [[nodiscard]] bool is_doomed(std::size_t cuts_before) const {
+    const Ranks ranks = unready();
+    const auto has_quit = [&](int rank) {
+      return (quorum_.has_ended(rank) || !agrees(rank)) &&
+             std::ranges::count(quorum_.vote(rank).committed, own().proposal) == 0;
+    };
+    return std::ranges::any_of(ranks, has_quit) ||
+           (!ranks.empty() && quorum_.cuts() != cuts_before);
+  }
+
+  /// True if it has worked on every member.
+  bool set_up_members() {
+    const std::size_t cuts_before = quorum_.cuts();
+    if (own().ready != 0) publish([](Vote& vote) { vote.ready = 0; });
+    bootstrap::Place place = links_.place_among(members(), concat("shrink ", own().proposal));
+    place.members = members();
+    last_set_up_ = own().proposal;
+    const Clock::time_point first_probe = Clock::now() + 25 * inspection_period;
+    place.watch = [&] {
+      request_.watch();
+      quorum_.read_losses();
+      if (is_doomed(cuts_before)) throw PeerLostError("a rank was lost during shrink");
+      if (Clock::now() >= first_probe) probe({members().front()});
+    };
+    try {
+      request_.set_up(place);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::peer_lost || Clock::now() >= deadline_)
+        throw_with_old_ranks(error);
+      set_up_failed_ = true;
+      probe({});
+      return false;
+    }
+    quorum_.hold_members();
+    held_ = members();
+    held_is_exclusive_ = own().exclusive != 0;
+    publish([](Vote& vote) { vote.ready = vote.proposal; });
+    bool worked = false;
+    wait_until(
+        [&](bool /*with_losses*/) {
+          worked = is_committed() || (unready().empty() && quorum_.is_unopposed());
+          return worked || is_doomed(cuts_before);
+        },
+        [&] { return unready(); });
+    return worked;
+  }
+
+  Session& session_;
+  const ShrinkRequest& request_;
+  const ShrinkLinks& links_;
+  const int self_;
+  const std::uint64_t exclusion_;
+  const Clock::time_point deadline_;
+  bootstrap::LateWarning warning_;
+
+  Quorum quorum_;
+  /// The members of the communicator that it has set up last.
+  Ranks held_;
+  bool held_is_exclusive_ = false;
+  std::uint64_t last_set_up_ = 0;
+  bool set_up_failed_ = false;
+};
+
+}  // namespace
+
+void shrink(Session& session, const ShrinkRequest& request, const ShrinkLinks& links) {
+  Shrink(session, request, links).run();
+}
+
+void consider_consent(Session& session, const Vote& vote) {
+  const Board& board = session.board();
+  // After a cut this rank may be on the side that wins in the end.
+  if (vote.stage != Stage::voting || vote.members[session.rank()] || session.cuts().count() > 0)
+    return;
+  const Ranks members = list_of(vote.members, session.size());
+  const std::uint64_t checksum = checksum_of(members);
+  const auto would_consent = [&](const Vote& own) {
+    if (vote.exclusive == 0) return own.consents_to != checksum;
+    return own.stage != Stage::voting && own.superseded == 0 && own.dropped == 0;
+  };
+  const auto agrees = [&](int rank) {
+    return board.slot(rank).vote.load().proposal == vote.proposal;
+  };
+  if (!would_consent(board.slot(session.rank()).vote.load()) ||
+      !std::ranges::all_of(members, agrees))
+    return;
+  session.vote([&](Vote& own) {
+    if (!would_consent(own)) return;
+    own.consents_to = checksum;
+    if (vote.exclusive != 0) own.dropped = 1;
+  });
+}
+
+}  // namespace allfold::health

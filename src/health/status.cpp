@@ -1,0 +1,144 @@
+// Finds boards through the descriptors listed in /proc, and reads them without their owners' help.
+#include "health/status.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "bootstrap/shared_memory.hpp"
+#include "health/board.hpp"
+#include "health/liveness.hpp"
+#include "util/clock.hpp"
+#include "util/standard_descriptors.hpp"
+#include "util/text.hpp"
+
+namespace allfold {
+namespace health {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Processes come and go while they are listed, and other users' are closed.
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    entries.push_back(entry->path());
+  }
+  return entries;
+}
+
+bool is_board(const fs::path& descriptor) {
+  std::error_code error;
+  return fs::read_symlink(descriptor, error)
+      .string()
+      .starts_with(concat("/memfd:", board_file_name, " "));
+}
+
+bool is_stopped(int pid) {
+  std::string line;
+  std::getline(std::ifstream(concat("/proc/", pid, "/stat")), line);
+  const std::size_t name_end = line.rfind(") ");
+  return name_end != line.npos && (line[name_end + 2] == 'T' || line[name_end + 2] == 't');
+}
+
+CallRecord record_of(const PostedCall& call) { return {call.number, describe(call.signature)}; }
+
+RankStatus read_rank(const Board& board, int rank, std::optional<int> pid) {
+  const RankSlot& slot = board.slot(rank);
+  RankStatus status;
+  status.rank = rank;
+  status.pid = pid.value_or(0);
+  const int device = slot.device;
+  status.device = name(device < 0 ? Device::cpu() : Device::cuda(device));
+  for (const PostedCall& call : slot.history.calls()) status.last_calls.push_back(record_of(call));
+  const auto presence = static_cast<Presence>(slot.left.load());
+  const int keeper = board.header().keeper;
+  if (keeper != 0 && keeper != rank + 1) {
+    status.pid = 0;
+    if (presence == Presence::present) {
+      status.state = "remote";
+      return status;
+    }
+  }
+  if (presence != Presence::present || !pid) {
+    status.state = presence == Presence::left ? "left" : "dead";
+    return status;
+  }
+  status.state = "running";
+  if (const auto wait = slot.wait.load(board.size())) {
+    status.state = "waiting";
+    status.waiting_in = record_of(wait->call);
+    status.waited_seconds = static_cast<double>(to_nanoseconds(Clock::now()) - wait->since) / 1e9;
+    status.waiting_for = wait->awaited;
+  }
+  if (is_stopped(*pid)) status.state = "stopped";
+  return status;
+}
+
+std::optional<JobStatus> read_file(const bootstrap::SharedMemory& memory) {
+  return read_job({memory.data(), memory.size()}, [&](int rank, int posted_pid) {
+    const std::optional<int> pid = find_life_sign(memory.fd(), rank);
+    return !pid && posted_pid == getpid() ? posted_pid : pid;
+  });
+}
+
+bool is_live(const RankStatus& rank) {
+  return rank.state != "left" && rank.state != "dead" && rank.state != "remote";
+}
+
+}  // namespace
+
+std::optional<JobStatus> read_job(std::span<std::byte> memory,
+                                  const std::function<std::optional<int>(int, int)>& find_pid) {
+  if (memory.size() < sizeof(BoardHeader)) return std::nullopt;
+  const BoardHeader& header = Board(memory.data(), 0).header();
+  if (header.layout.load() != BoardHeader::current_layout) return std::nullopt;
+  const int size = header.size;
+  if (size < 1 || size > max_ranks || Board::bytes(size) > memory.size()) return std::nullopt;
+
+  const Board board(memory.data(), size);
+  JobStatus job;
+  job.name = to_hex(std::as_bytes(std::span{&header.job, 1}));
+  std::optional<Error> failure = board.failure();
+  for (int rank = 0; rank < size && !failure; ++rank) failure = board.failure_of(rank);
+  if (failure) job.error = failure->what();
+  for (int rank = 0; rank < size; ++rank) {
+    job.ranks.push_back(read_rank(board, rank, find_pid(rank, board.slot(rank).pid)));
+  }
+  return job;
+}
+
+}  // namespace health
+
+std::vector<JobStatus> live_jobs() {
+  using namespace health;
+  const StandardDescriptorGuard guard;
+  std::map<std::string, JobStatus> found;
+  const auto look = [&](const bootstrap::SharedMemory& memory) {
+    const auto job = read_file(memory);
+    // A forked child keeps the board of a job that is over.
+    if (!job || std::ranges::none_of(job->ranks, is_live)) return;
+    // Across hosts, each rank has a replica that knows its own state best.
+    std::vector<RankStatus>& ranks = found.emplace(job->name, *job).first->second.ranks;
+    for (const RankStatus& rank : job->ranks) {
+      if (is_live(rank) && rank.rank < std::ssize(ranks)) ranks[rank.rank] = rank;
+    }
+  };
+  for (const auto& process : entries_of("/proc")) {
+    if (!parse_number<int>(process.filename().string())) continue;
+    for (const auto& descriptor : entries_of(process / "fd")) {
+      if (is_board(descriptor)) bootstrap::SharedMemory::peek(descriptor, look);
+    }
+  }
+  std::vector<JobStatus> jobs;
+  jobs.reserve(found.size());
+  for (auto& [name, job] : found) jobs.push_back(std::move(job));
+  return jobs;
+}
+
+}  // namespace allfold

@@ -1,0 +1,82 @@
+// What a rank tells the others about its calls to `shrink`.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <bitset>
+#include <cstdint>
+#include <cstring>
+
+#include "core/signature.hpp"
+
+namespace allfold::health {
+
+using RankBits = std::bitset<max_ranks>;
+
+/// All zeroes is a rank that has never called it. A proposal is known by a digest of its attempt
+/// and its members, which is never 0.
+struct Vote {
+  /// All but `voting` say how its latest call ended.
+  enum class Stage : std::uint8_t { idle, voting, lists_differ, refused, out_of_resources };
+
+  std::int32_t rank;
+  /// Grows with every change.
+  std::uint32_t version;
+  std::uint32_t attempt;
+  Stage stage;
+  /// Not 0 if the proposal follows a failure, so that no other ranks may carry on as well.
+  std::uint8_t exclusive;
+  /// Not 0 once it has agreed to be dropped by such a proposal.
+  std::uint8_t dropped;
+  /// Not 0 once such a proposal has succeeded. Only `successors` may shrink again then.
+  std::uint8_t superseded;
+  /// A checksum of the ranks that the caller excludes.
+  std::uint64_t exclusion;
+  std::uint64_t proposal;
+  /// The proposal whose communicator this rank has set up, and still holds.
+  std::uint64_t ready;
+  /// The latest proposals with which it has returned, newest first.
+  std::array<std::uint64_t, 4> committed;
+  /// A checksum of the members of the latest proposal by which it has agreed to be dropped.
+  std::uint64_t consents_to;
+  RankBits members;
+  RankBits successors;
+};
+
+/// A vote that one thread at a time writes while others may read. There are two copies, so a writer
+/// that is stopped or killed holds up no reader.
+class VoteCell {
+ public:
+  [[nodiscard]] std::uint32_t version() const { return version_.load(); }
+
+  /// `vote` is newer than the one that it replaces.
+  void store(const Vote& vote) {
+    Words words{};
+    std::memcpy(words.data(), &vote, sizeof vote);
+    const std::uint32_t writes = writes_.load() + 1;
+    for (std::size_t i = 0; i < words.size(); ++i) copies_[writes % 2][i].store(words[i]);
+    writes_.store(writes);
+    version_.store(vote.version);
+  }
+
+  [[nodiscard]] Vote load() const {
+    Words words{};
+    for (std::uint32_t writes = writes_.load(), before = writes + 1; writes != before;
+         writes = writes_.load()) {
+      before = writes;
+      for (std::size_t i = 0; i < words.size(); ++i) words[i] = copies_[writes % 2][i].load();
+    }
+    Vote vote{};
+    std::memcpy(static_cast<void*>(&vote), words.data(), sizeof vote);
+    return vote;
+  }
+
+ private:
+  static constexpr std::size_t length = sizeof(Vote) / sizeof(std::uint64_t);
+  using Words = std::array<std::uint64_t, length>;
+
+  std::atomic<std::uint32_t> version_, writes_;
+  std::array<std::array<std::atomic<std::uint64_t>, length>, 2> copies_;
+};
+
+}  // namespace allfold::health

@@ -1,0 +1,1 @@
+allfold_layer(multihost USES health numeric plan transport)

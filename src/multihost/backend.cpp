@@ -1,0 +1,148 @@
+#include "multihost/backend.hpp"
+
+#include <cstdlib>
+#include <set>
+
+#include "core/failure.hpp"
+#include "multihost/entry.hpp"
+#include "multihost/set_up.hpp"
+#include "util/process.hpp"
+
+namespace allfold::multihost {
+namespace {
+
+struct Open {
+  std::mutex mutex;
+  std::set<NetBackend*> backends;
+};
+
+/// A program that ends without destroying its communicators has left them; it has not died.
+void leave_all() {
+  auto& open = per_process<Open>();
+  const std::lock_guard lock(open.mutex);
+  for (NetBackend* backend : open.backends) backend->leave();
+}
+
+// Registered on loading, so that it runs after the handlers of the program itself.
+[[maybe_unused]] const int leave_at_exit = std::atexit(leave_all);
+
+NetBackend& backend_of(const Submission& submission) {
+  return static_cast<NetBackend&>(*submission.backend);
+}
+
+std::shared_ptr<Completion> submit_all(std::span<const Submission> calls) {
+  auto completion = std::make_shared<Completion>(calls.size());
+  for (const Submission& submission : calls)
+    backend_of(submission).engine.submit(submission.call, completion);
+  return completion;
+}
+
+void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {
+  for (const Submission& submission : calls) {
+    Engine& engine = backend_of(submission).engine;
+    const int rank = engine.session().rank();
+    if (calls.size() == 1) {
+      engine.give_up(as_seen_by_peers(thrown, rank));
+    } else {
+      engine.give_up(in_group_with(thrown, rank));
+    }
+    submission.backend->notice_failure();
+  }
+}
+
+}  // namespace
+
+NetBackend::NetBackend(bootstrap::Guest& guest, health::Session& session, const Options& options,
+                       const Settings& settings, std::unique_ptr<Stager> stager)
+    : nonce(random_word()),
+      overlay(session, guest.id(), nonce, settings),
+      roster(make_roster(guest, nonce, overlay.port(), *options.device, settings)),
+      engine(make_workshop(guest, roster, session, options, settings, std::move(stager))) {
+  try {
+    overlay.start(roster, {[this] { engine.tend(); }, [this] { return engine.stop_counting(); }});
+    for (; !overlay.linked(); guest.check())
+      std::this_thread::sleep_for(std::chrono::microseconds{200});
+    guest.leave();
+    auto& open = per_process<Open>();
+    const std::lock_guard lock(open.mutex);
+    open.backends.insert(this);
+  } catch (...) {
+    guest.fail(as_seen_by_peers(std::current_exception(), guest.rank()));
+    overlay.leave();
+    throw;
+  }
+}
+
+NetBackend::~NetBackend() {
+  background.finish();
+  auto& open = per_process<Open>();
+  std::unique_lock lock(open.mutex);
+  open.backends.erase(this);
+  lock.unlock();
+  leave();
+}
+
+void NetBackend::leave() {
+  engine.close();
+  overlay.leave();
+}
+
+void NetBackend::run(const Call& call) {
+  const Submission submission{this, call};
+  run_group({&submission, 1});
+}
+
+void NetBackend::drain() {
+  try {
+    drive(std::array{&engine}, [&] { return !engine.busy(); });
+  } catch (...) {
+    engine.give_up(as_seen_by_peers(std::current_exception(), engine.session().rank()));
+    throw;
+  }
+}
+
+std::unique_ptr<Backend> make_backend(bootstrap::Guest& guest, health::Session& session,
+                                      const Options& options, const Settings& settings,
+                                      std::unique_ptr<Stager> stager) {
+  return std::make_unique<NetBackend>(guest, session, options, settings, std::move(stager));
+}
+
+void check_stream(Backend& backend, Stream stream) {
+  static_cast<NetBackend&>(backend).engine.stager().check_stream(stream);
+}
+
+void run_group(std::span<const Submission> calls) {
+  std::vector<Engine*> engines;
+  for (const Submission& submission : calls) {
+    if (std::ranges::count(engines, &backend_of(submission).engine) == 0)
+      engines.push_back(&backend_of(submission).engine);
+  }
+  try {
+    const std::shared_ptr<Completion> completion = submit_all(calls);
+    drive(engines, [&] {
+      if (completion->done()) return true;
+      // One communicator's failure ends the others' calls too.
+      for (const Engine* engine : engines) {
+        if (engine->has_given_up()) engine->session().throw_if_failed();
+      }
+      return false;
+    });
+    completion->wait_until({});
+  } catch (...) {
+    stop_all(calls, std::current_exception());
+    throw;
+  }
+}
+
+std::shared_ptr<Completion> start_group(std::span<const Submission> calls) {
+  try {
+    std::shared_ptr<Completion> completion = submit_all(calls);
+    for (const Submission& submission : calls) backend_of(submission).background.wake();
+    return completion;
+  } catch (...) {
+    stop_all(calls, std::current_exception());
+    throw;
+  }
+}
+
+}  // namespace allfold::multihost

@@ -1,0 +1,86 @@
+// `split` and `shrink` across hosts. The first rank of each new communicator brings it together.
+#include <algorithm>
+
+#include "core/failure.hpp"
+#include "multihost/backend.hpp"
+#include "multihost/entry.hpp"
+
+namespace allfold::multihost {
+namespace {
+
+/// How long news may take to reach every rank.
+constexpr Seconds time_to_spread{0.4};
+/// A rank's thread for news answers at once, unless its process is stopped or cut off.
+constexpr Seconds time_to_consent{3};
+
+bootstrap::Place place_among(const NetBackend& parent, const std::vector<int>& members,
+                             std::string purpose) {
+  for (const int member : members) purpose += concat(" ", member);
+  const auto own = std::ranges::find(members, parent.engine.session().rank()) - members.begin();
+  bootstrap::Place place{bootstrap::derive_id(parent.roster.id, purpose),
+                         static_cast<int>(members.size()), static_cast<int>(own)};
+  const health::Roster::Entry& first = parent.roster.ranks[members.front()];
+  place.spans_hosts = std::ranges::any_of(
+      members, [&](int rank) { return parent.roster.ranks[rank].host != first.host; });
+  if (!place.spans_hosts) return place;
+  place.id = bootstrap::with_venue(place.id, {0, first.port, {first.address}});
+  place.serves = place.port_is_open = own == 0;
+  place.host = parent.roster.ranks[members[own]].host;
+  return place;
+}
+
+std::vector<int> vote_on_split(NetBackend& parent, std::uint64_t number, int color, int key) {
+  using Ballot = std::array<int, 2>;
+  const health::Session& session = parent.engine.session();
+  Stager& stager = parent.engine.stager();
+  // Memory that a GPU's copies can reach too.
+  const auto memory = stager.allocate(session.size() * sizeof(Ballot));
+  const std::span ballots(reinterpret_cast<Ballot*>(memory.get()), session.size());
+  ballots[session.rank()] = {color, key};
+  Call call{.kind = CallKind::split,
+            .input = memory.get() + session.rank() * sizeof(Ballot),
+            .output = memory.get(),
+            .count = sizeof(Ballot),
+            .signature = split_signature,
+            .number = number};
+  parent.run(call);
+  std::vector<int> members;
+  for (int rank = 0; rank < session.size(); ++rank) {
+    if (ballots[rank][0] == color) members.push_back(rank);
+  }
+  std::ranges::stable_sort(members, {}, [&](int rank) { return ballots[rank][1]; });
+  return members;
+}
+
+}  // namespace
+
+void split(Backend& parent, std::uint64_t call, int color, int key,
+           const std::function<void()>& watch, const bootstrap::SetUp& set_up) {
+  auto& backend = static_cast<NetBackend&>(parent);
+  health::Session& session = backend.engine.session();
+  const std::uint64_t round = ++session.board().slot(session.rank()).split.round;
+  try {
+    const std::vector<int> members = vote_on_split(backend, call, color, key);
+    if (color < 0) return;
+    health::set_up_split(session, {call, 0, split_signature}, members,
+                         place_among(backend, members, concat("split ", round)), time_to_spread,
+                         watch, set_up);
+  } catch (...) {
+    session.fail(as_seen_by_peers(std::current_exception(), session.rank()));
+    backend.notice_failure();
+    throw;
+  }
+}
+
+void shrink(Backend& parent, const health::ShrinkRequest& request) {
+  auto& backend = static_cast<NetBackend&>(parent);
+  health::shrink(backend.engine.session(), request,
+                 {[&](const std::vector<int>& members, std::string purpose) {
+                    return place_among(backend, members, std::move(purpose));
+                  },
+                  [&] { backend.overlay.announce_vote(); },
+                  [&](const std::vector<int>& ranks) { backend.overlay.probe(ranks); },
+                  [&] { return backend.overlay.is_stalled(); }, time_to_consent});
+}
+
+}  // namespace allfold::multihost

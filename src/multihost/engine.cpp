@@ -1,0 +1,220 @@
+#include "multihost/engine.hpp"
+
+#include <algorithm>
+#include <cerrno>
+
+#include "bootstrap/connection.hpp"
+#include "core/failure.hpp"
+#include "health/diagnosis.hpp"
+#include "util/posix.hpp"
+#include "util/standard_descriptors.hpp"
+
+namespace allfold::multihost {
+namespace {
+
+/// A connection breaks when its rank dies, leaves or fails, and news of that gets this long to
+/// come.
+constexpr std::chrono::milliseconds time_to_explain{700};
+/// For a slow link. A peer that is stopped holds a leaving rank up for this long.
+constexpr Seconds time_to_flush{10};
+
+int queue_of(const Call& call) {
+  if (!is_point_to_point(call.kind)) return -1;
+  return 2 * call.root + (call.kind == CallKind::send ? 0 : 1);
+}
+
+std::exception_ptr failure_of(const health::Session& session) {
+  try {
+    session.throw_if_failed();
+    throw UsageError("this communicator has been destroyed");
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+bool has_reached(const health::Session& session, int rank, std::uint64_t collective) {
+  const std::vector<health::PostedCall> calls = session.board().slot(rank).history.calls();
+  return !calls.empty() && calls.back().collective >= collective;
+}
+
+}  // namespace
+
+bool Engine::has_message(int peer) {
+  const std::lock_guard lock(mutex_);
+  if (!workshop_.network) return false;
+  workshop_.network->progress();
+  return workshop_.wires_to(peer).has_parcel(peer, transport::window);
+}
+
+bool Engine::may_yet_deliver(int peer) {
+  const std::lock_guard lock(mutex_);
+  return workshop_.network && (workshop_.wires_to(peer).has_parcel(peer, transport::window) ||
+                               losses_.may_yet_deliver(peer, Clock::now()));
+}
+
+void Engine::submit(const Call& call, std::shared_ptr<Completion> completion) {
+  session().throw_if_failed();
+  const std::lock_guard lock(mutex_);
+  if (!workshop_.network) std::rethrow_exception(failure_of(session()));
+  const std::uint64_t collective = is_point_to_point(call.kind) ? 0 : ++collectives_;
+  losses_.check_new(call, collective);
+  const Job& job =
+      queues_[queue_of(call)].emplace_back(workshop_, call, collective, std::move(completion));
+  ++jobs_;
+  if (collective != 0)
+    last_choice_.store({job.plan.algorithm, Protocol::simple}, std::memory_order_relaxed);
+}
+
+bool Engine::advance() {
+  const std::lock_guard lock(mutex_);
+  if (!busy()) return false;
+  try {
+    if (counts_are_final_) std::rethrow_exception(failure_of(session()));
+    bool moved = advance_jobs();
+    if (busy() && workshop_.network->progress()) {
+      advance_jobs();
+      moved = true;
+    }
+    // A peer may finish a call and then fail the communicator; the call has still succeeded.
+    if (busy() && !moved) session().throw_if_failed();
+    if (const std::int64_t now = coarse_nanoseconds(); busy() && now >= next_inspection_) {
+      next_inspection_ = now + std::chrono::nanoseconds{inspection_period}.count();
+      session().throw_if_failed();
+      inspect(Clock::now());
+    }
+    if (!busy() && std::exchange(wait_is_posted_, false)) session().end_wait();
+    return moved;
+  } catch (...) {
+    session().fail(as_seen_by_peers(std::current_exception(), session().rank()));
+    end_all(failure_of(session()));
+    return true;
+  }
+}
+
+bool Engine::advance_jobs() {
+  bool moved = false;
+  for (auto entry = queues_.begin(); entry != queues_.end();) {
+    std::list<Job>& queue = entry->second;
+    while (!queue.empty()) {
+      moved |= queue.front().advance();
+      if (!queue.front().finished()) break;
+      const std::shared_ptr<Completion> completion = queue.front().completion;
+      losses_.count_finished(queue.front().call);
+      queue.pop_front();
+      --jobs_;
+      completion->finish_part(nullptr);
+    }
+    entry = queue.empty() ? queues_.erase(entry) : std::next(entry);
+  }
+  return moved;
+}
+
+void Engine::inspect(Clock::time_point now) {
+  check_listener();
+  Job* oldest = nullptr;
+  for (auto& [key, queue] : queues_) {
+    Job& job = queue.front();
+    if (job.since == Clock::time_point{}) job.since = now;
+    if (oldest == nullptr || job.since < oldest->since) oldest = &job;
+  }
+  if (oldest == nullptr || oldest->since == now) {
+    if (std::exchange(wait_is_posted_, false)) session().end_wait();
+    return;
+  }
+  const auto awaits = [&](int rank) {
+    return std::ranges::any_of(
+        queues_, [&](const auto& entry) { return entry.second.front().awaits(rank); });
+  };
+  // A rank hears from few others, so at the timeout it also blames those that a survey shows late.
+  const auto is_late = [&](int rank) {
+    return oldest->awaits(rank) || (oldest->collective != 0 && !session().is_lost(rank) &&
+                                    !has_reached(session(), rank, oldest->collective));
+  };
+  wait_is_posted_ = true;
+  const Call& call = oldest->call;
+  // `losses_` knows which call needs a lost rank.
+  session().inspect({call.number, call.signature, oldest->since, awaits, nullptr, is_late,
+                     [](int /*rank*/) { return false; }});
+  const std::vector<int> lost = session().lost_ranks();
+  for (const auto& [key, queue] : queues_) {
+    losses_.check_blocked(queue.front(), lost, now);
+    inspect_connections(queue.front(), now);
+  }
+}
+
+void Engine::inspect_connections(const Job& job, Clock::time_point now) {
+  const transport::Network& network = *workshop_.network;
+  const health::PostedCall call{job.call.number, 0, job.call.signature};
+  for (const auto& [rank, is_sending] : job.awaited()) {
+    if (&workshop_.wires_to(rank) != &network || session().is_lost(rank)) continue;
+    const auto reason = network.breakdown(rank);
+    if (!reason) {
+      if (!network.has_heard(rank)) shortage_.check(concat("connect to rank ", rank));
+      continue;
+    }
+    // The broken connection is the outgoing one. The other may be bringing a dead rank's last data.
+    const Clock::time_point since = broken_since_.try_emplace(rank, now).first->second;
+    if (is_sending ? now - since < time_to_explain
+                   : now - std::max(since, network.last_received()) < workshop_.heartbeat)
+      continue;
+    throw PeerLostError(concat(health::heading(call), "UCX cannot reach rank ", rank, " from rank ",
+                               session().rank(), ": ", *reason),
+                        {rank}, call.number);
+  }
+}
+
+void Engine::check_listener() const {
+  if (!workshop_.network->has_stopped_listening()) return;
+  errno = EMFILE;
+  throw_system_error("take a connection from another host");
+}
+
+void Engine::tend() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || !workshop_.network) return;
+  try {
+    keep_standard_descriptors_taken();
+    constexpr int most_turns = 16;
+    for (int turn = 0; turn < most_turns && workshop_.network->progress(); ++turn) {
+    }
+    check_listener();
+  } catch (...) {
+    session().fail(as_seen_by_peers(std::current_exception(), session().rank()));
+  }
+}
+
+bootstrap::Finished Engine::stop_counting() {
+  const std::lock_guard lock(mutex_);
+  counts_are_final_ = true;
+  return losses_.finished();
+}
+
+void Engine::give_up(const Error& error) {
+  session().fail(error);
+  const std::lock_guard lock(mutex_);
+  if (busy()) end_all(failure_of(session()));
+}
+
+void Engine::close() {
+  const std::lock_guard lock(mutex_);
+  // News of this rank's leaving must not overtake its data.
+  const auto is_worth_waiting = [&, deadline = deadline_after(time_to_flush)](int peer) {
+    return !session().failed() && !session().is_lost(peer) && Clock::now() < deadline;
+  };
+  if (workshop_.network && !busy()) workshop_.network->flush(is_worth_waiting);
+  end_all(failure_of(session()));
+}
+
+void Engine::end_all(const std::exception_ptr& failure) {
+  workshop_.network.reset();
+  workshop_.rings.reset();
+  session().end_wait();
+  const auto queues = std::exchange(queues_, {});
+  jobs_ = 0;
+  given_up_ = true;
+  for (const auto& [key, queue] : queues) {
+    for (const Job& job : queue) job.completion->finish_part(failure);
+  }
+}
+
+}  // namespace allfold::multihost

@@ -1,0 +1,17 @@
+// The steps of set-up across hosts. Each is collective.
+#pragma once
+
+#include "bootstrap/guest.hpp"
+#include "health/roster.hpp"
+#include "multihost/job.hpp"
+
+namespace allfold::multihost {
+
+health::Roster make_roster(bootstrap::Guest& guest, std::uint64_t nonce, std::uint16_t port,
+                           Device device, const Settings& settings);
+
+Workshop make_workshop(bootstrap::Guest& guest, const health::Roster& roster,
+                       health::Session& session, const Options& options, const Settings& settings,
+                       std::unique_ptr<Stager> stager);
+
+}  // namespace allfold::multihost

@@ -1,0 +1,64 @@
+#include <stdexcept>
+#include <vector>
+
+#include "answers.hpp"
+#include "gpu/runtime/placement.hpp"
+#include "plan/gpu_plan.hpp"
+#include "plan/gpu_selector.hpp"
+#include "util/text.hpp"
+
+namespace allfold::planner {
+namespace {
+
+constexpr int h100_multiprocessors = 132;
+
+/// What the ranks would tell each other at set-up.
+std::vector<algorithms::Site> sites_of(int ranks, std::string_view placement, int block_limit) {
+  const bool own_gpus = placement == "multicast" || placement == "nvlink" || placement == "pcie";
+  std::vector<algorithms::Site> sites;
+  sites.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    sites.push_back({.process = placement.starts_with("thread") ? 0U : rank,
+                     .gpu = {static_cast<char>(own_gpus ? rank : 0)},
+                     .multiprocessors = h100_multiprocessors,
+                     .under_mps = placement == "mps",
+                     .link = GpuLink::automatic,
+                     .block_limit = block_limit,
+                     .first_epoch = 0});
+  }
+  return sites;
+}
+
+std::string as_json(const plan::Selection& selection, int hops) {
+  return concat(R"({"algorithm":")", selection.choice.algorithm, R"(","protocol":")",
+                selection.choice.protocol, R"(","reason":")", selection.explain(), R"(","hops":)",
+                hops, "}");
+}
+
+}  // namespace
+
+std::string on_gpus(const Call& call, int ranks, std::string_view placement, bool lent,
+                    const Settings& settings) {
+  const algorithms::Links links{.peer_access = true,
+                                .whole_lines = placement != "pcie",
+                                .multicast = placement == "multicast" ? plan::all_switch_types : 0};
+  const plan::GpuTopology topology =
+      algorithms::Placement(sites_of(ranks, placement, settings.gpu_blocks), 0)
+          .topology(Tuning::load(settings.tuning_path).select(Medium::cuda, ranks),
+                    settings.relaxed, links);
+  const Choice forced{settings.algorithm, settings.protocol};
+  plan::check_forced(topology, forced);
+  const plan::GpuCall asked{call.kind, call.count * size_of(call.type), call.type, call.op};
+  if (placement == "threads") {
+    if (const auto fused = plan::select_fused(asked, topology, forced)) return as_json(*fused, 0);
+  }
+  // In place, one hop opens the call and one closes it.
+  if (const auto offer = plan::select_lent(asked, topology, forced); offer && lent)
+    return as_json(*offer, 2);
+  const plan::Selection selection = plan::select_gpu(asked, topology, forced);
+  return as_json(selection, selection.choice.protocol == Protocol::direct
+                                ? 2
+                                : plan::plan_gpu(asked, topology, forced).hops);
+}
+
+}  // namespace allfold::planner

@@ -1,1 +1,0 @@
-allfold_layer(protocol USES base numeric)

@@ -1,0 +1,11 @@
+# Only the headers are needed here: the library is loaded when a communicator spans hosts.
+option(ALLFOLD_UCX "Support ranks on several hosts, if UCX's headers are found" ON)
+find_path(ALLFOLD_UCX_HEADERS ucp/api/ucp.h HINTS $ENV{CONDA_PREFIX}/include)
+if(ALLFOLD_UCX AND ALLFOLD_UCX_HEADERS)
+  allfold_layer(transport USES bootstrap EXCLUDE ^ucx_absent)
+  target_include_directories(allfold_transport SYSTEM PRIVATE ${ALLFOLD_UCX_HEADERS})
+else()
+  message(STATUS "Building without UCX: all ranks must be on one host")
+  allfold_layer(transport USES bootstrap EXCLUDE "^(ucx|inbound)")
+  target_sources(allfold_transport PRIVATE ucx_absent.cpp)
+endif()

@@ -1,0 +1,78 @@
+// One rank's end of UCX: tagged messages to and from the other ranks.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "transport/ucx.hpp"
+#include "util/clock.hpp"
+
+namespace allfold::transport {
+
+/// One thread at a time calls it, and only `progress` and `flush` let UCX work.
+class UcxWorker {
+ public:
+  /// A send or a receive. One that has failed never ends; `breakdown` says why.
+  struct Operation {
+    int peer = -1;
+    void* request = nullptr;
+    bool failed = false;
+  };
+
+  UcxWorker(const Ucx& ucx, const bootstrap::Devices& devices);
+  UcxWorker(const UcxWorker&) = delete;
+  UcxWorker& operator=(const UcxWorker&) = delete;
+  /// Nothing can take a send back from UCX. But once its worker is gone, it moves no byte.
+  ~UcxWorker();
+
+  [[nodiscard]] std::vector<std::byte> address() const;
+  void introduce(std::vector<std::vector<std::byte>> addresses) {
+    addresses_ = std::move(addresses);
+  }
+  [[nodiscard]] std::size_t ranks() const { return addresses_.size(); }
+
+  /// The first to a peer connects to it.
+  Operation send(int peer, std::uint64_t tag, std::span<const std::byte> data);
+  /// From anyone who has the tag. A failure is put down to `peer`.
+  Operation receive(int peer, std::uint64_t tag, std::span<std::byte> data);
+  /// `bytes` gets a receive's length.
+  bool has_ended(Operation& operation, std::size_t* bytes = nullptr);
+
+  bool progress();
+  /// When `progress` last found bytes from anyone, by `coarse_nanoseconds`.
+  [[nodiscard]] std::int64_t last_received() const { return last_received_; }
+  /// Until each peer has all that was sent to it, or is no longer worth waiting for.
+  void flush(const std::function<bool(int)>& is_worth_waiting);
+  [[nodiscard]] std::optional<std::string> breakdown(int peer) const;
+
+ private:
+  struct Peer {
+    ucp_ep_h endpoint = nullptr;
+    ucs_status_t status = UCS_OK;
+  };
+
+  using Worker = std::unique_ptr<ucp_worker, decltype(Ucx::worker_destroy)>;
+
+  [[nodiscard]] Worker make_worker(const bootstrap::Devices& devices) const;
+  void connect(Peer& peer, int rank);
+  Operation note_start(int peer, void* request, const Worker& worker);
+  void finish(void* request, Seconds limit);
+
+  const Ucx& ucx_;
+  /// With one worker for both, two ranks would share a TCP connection. UCX aborts if a rank goes
+  /// away while they agree on which.
+  Worker sender_, receiver_;
+  std::vector<std::vector<std::byte>> addresses_;
+  std::map<int, Peer> peers_;
+  /// Those under way, with their workers.
+  std::map<void*, ucp_worker_h> requests_;
+  std::size_t sends_under_way_ = 0;
+  unsigned idle_turns_ = 0;
+  std::int64_t last_received_ = 0;
+};
+
+}  // namespace allfold::transport
