@@ -19,7 +19,7 @@
 namespace allfold {
 
 namespace comm {
-class Member;
+class CommunicatorState;
 }
 
 /// The pieces of an uneven buffer, one for each rank, in elements.
@@ -180,10 +180,10 @@ class ALLFOLD_API Communicator {
   void destroy();
 
  private:
-  explicit Communicator(std::shared_ptr<comm::Member> member);
-  [[nodiscard]] comm::Member& member() const;
+  explicit Communicator(std::shared_ptr<comm::CommunicatorState> state);
+  [[nodiscard]] comm::CommunicatorState& state() const;
 
-  std::shared_ptr<comm::Member> member_;
+  std::shared_ptr<comm::CommunicatorState> state_;
 };
 
 }  // namespace allfold

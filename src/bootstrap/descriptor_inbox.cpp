@@ -12,11 +12,11 @@ std::string inbox_address(std::uint64_t name) { return concat("allfold-inbox-", 
 
 }  // namespace
 
-DescriptorInbox::DescriptorInbox(Rendezvous& rendezvous)
+DescriptorInbox::DescriptorInbox(Bootstrap& bootstrap)
     : name_(random_word()), listener_(Listener::open(inbox_address(name_))) {
-  const std::vector<std::uint64_t> names = rendezvous.all_gather(name_);
-  for (int rank = 0; rank < rendezvous.size(); ++rank) {
-    if (rendezvous.processes()[rank] != process_token()) peers_.push_back(names[rank]);
+  const std::vector<std::uint64_t> names = bootstrap.all_gather(name_);
+  for (int rank = 0; rank < bootstrap.size(); ++rank) {
+    if (bootstrap.processes()[rank] != process_token()) peers_.push_back(names[rank]);
   }
 }
 

@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
+#include "bootstrap/bootstrap.hpp"
 #include "bootstrap/link.hpp"
-#include "bootstrap/rendezvous.hpp"
 
 namespace allfold::bootstrap {
 
@@ -14,7 +14,7 @@ namespace allfold::bootstrap {
 class DescriptorInbox {
  public:
   /// Collective.
-  explicit DescriptorInbox(Rendezvous& rendezvous);
+  explicit DescriptorInbox(Bootstrap& bootstrap);
 
   /// Sends `fd` under a random `key` to each rank of another process that can take it. Any thread.
   void send_to_peers(std::uint64_t key, int fd) const noexcept;

@@ -92,7 +92,7 @@ std::vector<Interface> of_family(std::vector<Interface> interfaces, AddressFamil
   return interfaces;
 }
 
-std::string spell_family(AddressFamily family) {
+std::string format_family(AddressFamily family) {
   if (family == AddressFamily::any) return {};
   return concat("NCCL_SOCKET_FAMILY=", family == AddressFamily::ipv4 ? "AF_INET" : "AF_INET6");
 }
@@ -169,7 +169,7 @@ AllowedInterfaces allowed_interfaces(const Settings& settings, const std::vector
   }
   const AddressFamily wanted = names.gloo ? AddressFamily::any : settings.family;
   std::vector<Interface> usable = of_family(all, wanted);
-  const std::string family = spell_family(wanted);
+  const std::string family = format_family(wanted);
   const std::vector<Choice> choices = choices_among(usable, settings, family, names);
   if (std::ranges::any_of(choices, &Choice::binds)) return obeying(choices, all);
   // Loopback has both families, but nobody sets the variable in order to be left with that.

@@ -79,7 +79,8 @@ std::string key_in(const Descriptor& file, const std::string& path) {
   std::string fault;
   if (key.empty()) fault = "is empty";
   if (key.find('\0') != key.npos) fault = "is not ASCII or UTF-8 text";
-  if (text.size() > max_key_file_bytes) fault = "is longer than " + spell_bytes(max_key_file_bytes);
+  if (text.size() > max_key_file_bytes)
+    fault = "is longer than " + format_bytes(max_key_file_bytes);
   if (fault.empty()) return std::string{key};
   throw InvalidArgumentError(
       concat("the key file ", path, " ", fault, "; remove it, and a new one is made"));

@@ -41,7 +41,7 @@ class LateWarning {
   void print(std::span<const int> late) {
     if (late.empty()) return;
     const std::string why = obstacle ? obstacle() : "";
-    print(why.empty() ? spell_ranks(late) : "the other ranks", why);
+    print(why.empty() ? format_ranks(late) : "the other ranks", why);
   }
 
   /// Gives details, if something keeps this rank from knowing who is late.

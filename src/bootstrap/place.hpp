@@ -13,7 +13,7 @@ struct Place {
   UniqueId id;
   int size = 1;
   int rank = 0;
-  /// For the rendezvous: throws if set-up can no longer succeed.
+  /// For the bootstrap: throws if set-up can no longer succeed.
   std::function<void()> watch{};
   /// Its ranks are known to be on several hosts. Otherwise set-up finds out.
   bool spans_hosts = false;

@@ -76,16 +76,16 @@ struct Party {
   SecretSource source;
 };
 
-std::string spell_secret(Party party) {
+std::string format_secret(Party party) {
   const std::string key_file = concat("the key in ", key_file_name);
   const std::array names{"no ALLFOLD_SECRET", "ALLFOLD_SECRET", key_file.c_str()};
   return concat("rank ", party.rank, " has ", name_in(names, party.source));
 }
 
-std::string spell_difference(Party one, Party other) {
+std::string format_difference(Party one, Party other) {
   if (one.rank > other.rank) std::swap(one, other);
-  std::string text = concat("their secrets differ (", spell_secret(one), ", ", spell_secret(other),
-                            "); give every rank the same ALLFOLD_SECRET");
+  std::string text = concat("their secrets differ (", format_secret(one), ", ",
+                            format_secret(other), "); give every rank the same ALLFOLD_SECRET");
   if (one.source != SecretSource::key_file || other.source != SecretSource::key_file)
     return text + " (Open MPI passes it on with `mpirun -x ALLFOLD_SECRET`)";
   return concat(text, ", or copy one host's key to each other: `scp -p ", key_file_name,
@@ -96,7 +96,7 @@ MismatchError secrets_differ(Party one, Party other) {
   std::vector ranks{std::min(one.rank, other.rank), std::max(one.rank, other.rank)};
   if (one.rank == other.rank) ranks.pop_back();
   const std::string message =
-      concat("set-up: ", spell_ranks(ranks), " cannot meet, as ", spell_difference(one, other));
+      concat("set-up: ", format_ranks(ranks), " cannot meet, as ", format_difference(one, other));
   return MismatchError(message, std::move(ranks));
 }
 
@@ -245,7 +245,7 @@ class SecretCheckOver final : public SecretCheck {
     if (!other_) return {};
     return concat("; a rank ", other_->rank,
                   " of this job or of one with the same name was there, ", "but ",
-                  spell_difference(self_, *other_));
+                  format_difference(self_, *other_));
   }
 
  private:

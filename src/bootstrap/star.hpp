@@ -80,7 +80,7 @@ inline PeerLostError lost_in_set_up(int rank) {
 
 inline TimeoutError late_for_set_up(std::vector<int> ranks, Seconds timeout) {
   const std::string message =
-      concat(spell_ranks(ranks), " did not arrive at set-up within ", timeout.count(), " s");
+      concat(format_ranks(ranks), " did not arrive at set-up within ", timeout.count(), " s");
   return TimeoutError(message, std::move(ranks));
 }
 

@@ -1,7 +1,7 @@
 // The communicator's calls: each checks its arguments and becomes a plain description.
 #include "allfold/communicator.hpp"
 #include "comm/arguments.hpp"
-#include "comm/member.hpp"
+#include "comm/state.hpp"
 #include "util/math.hpp"
 
 namespace allfold {
@@ -11,8 +11,8 @@ using comm::Argument;
 
 /// A call while its arguments are being checked. A side that this rank ignores stays empty.
 struct Draft {
-  Draft(comm::Member& member, CallKind kind, Stream stream)
-      : member(member), rank(member.rank()), check(kind, member.size()) {
+  Draft(comm::CommunicatorState& state, CallKind kind, Stream stream)
+      : state(state), rank(state.rank()), check(kind, state.size()) {
     call.kind = kind;
     call.stream = stream;
   }
@@ -70,10 +70,10 @@ struct Draft {
     call.input = static_cast<const std::byte*>(send.buffer.data);
     call.output = static_cast<std::byte*>(const_cast<void*>(recv.buffer.data));
     call.signature = Signature::make(call.kind, call.type, call.op, detail, call.count);
-    comm::or_resource_error([&] { member.submit(call, send, recv); });
+    comm::or_resource_error([&] { state.submit(call, send, recv); });
   }
 
-  comm::Member& member;
+  comm::CommunicatorState& state;
   int rank;
   comm::ArgumentChecks check;
   Argument send{"send"};
@@ -84,13 +84,13 @@ struct Draft {
 
 }  // namespace
 
-comm::Member& Communicator::member() const {
-  if (!member_) throw UsageError("this communicator holds no rank");
-  return *member_;
+comm::CommunicatorState& Communicator::state() const {
+  if (!state_) throw UsageError("this communicator holds no rank");
+  return *state_;
 }
 
 void Communicator::all_reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, Stream stream) {
-  Draft draft(member(), CallKind::all_reduce, stream);
+  Draft draft(state(), CallKind::all_reduce, stream);
   draft.set_buffers(send, recv);
   draft.set_whole();
   draft.check.reduction(op, draft.call);
@@ -99,7 +99,7 @@ void Communicator::all_reduce(ConstBuffer send, Buffer recv, const ReduceOp& op,
 
 void Communicator::reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, int root,
                           Stream stream) {
-  Draft draft(member(), CallKind::reduce, stream);
+  Draft draft(state(), CallKind::reduce, stream);
   const bool is_root = draft.set_root("root", root);
   draft.set_buffers(send, is_root ? recv : Buffer{});
   draft.call.count = send.count;
@@ -110,7 +110,7 @@ void Communicator::reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, int
 
 void Communicator::reduce_scatter(ConstBuffer send, Buffer recv, const ReduceOp& op,
                                   Stream stream) {
-  Draft draft(member(), CallKind::reduce_scatter, stream);
+  Draft draft(state(), CallKind::reduce_scatter, stream);
   draft.set_buffers(send, recv);
   draft.set_even(draft.send, draft.recv);
   draft.check.reduction(op, draft.call);
@@ -119,7 +119,7 @@ void Communicator::reduce_scatter(ConstBuffer send, Buffer recv, const ReduceOp&
 
 void Communicator::reduce_scatter(ConstBuffer send, Pieces pieces, Buffer recv, const ReduceOp& op,
                                   Stream stream) {
-  Draft draft(member(), CallKind::reduce_scatter_uneven, stream);
+  Draft draft(state(), CallKind::reduce_scatter_uneven, stream);
   draft.set_buffers(send, recv);
   std::vector<Extent> extents = draft.set_uneven(draft.send, pieces, draft.recv);
   if (draft.call.in_place) draft.check.disjoint("pieces", extents);
@@ -129,14 +129,14 @@ void Communicator::reduce_scatter(ConstBuffer send, Pieces pieces, Buffer recv, 
 }
 
 void Communicator::all_gather(ConstBuffer send, Buffer recv, Stream stream) {
-  Draft draft(member(), CallKind::all_gather, stream);
+  Draft draft(state(), CallKind::all_gather, stream);
   draft.set_buffers(send, recv);
   draft.set_even(draft.recv, draft.send);
   draft.submit();
 }
 
 void Communicator::all_gather(ConstBuffer send, Buffer recv, Pieces pieces, Stream stream) {
-  Draft draft(member(), CallKind::all_gather_uneven, stream);
+  Draft draft(state(), CallKind::all_gather_uneven, stream);
   draft.set_buffers(send, recv);
   std::vector<Extent> extents = draft.set_uneven(draft.recv, pieces, draft.send);
   draft.check.disjoint("pieces", extents);
@@ -145,7 +145,7 @@ void Communicator::all_gather(ConstBuffer send, Buffer recv, Pieces pieces, Stre
 }
 
 void Communicator::gather(ConstBuffer send, Buffer recv, int root, Stream stream) {
-  Draft draft(member(), CallKind::gather, stream);
+  Draft draft(state(), CallKind::gather, stream);
   const bool is_root = draft.set_root("root", root);
   draft.set_buffers(send, is_root ? recv : Buffer{});
   draft.call.count = send.count;
@@ -154,7 +154,7 @@ void Communicator::gather(ConstBuffer send, Buffer recv, int root, Stream stream
 }
 
 void Communicator::scatter(ConstBuffer send, Buffer recv, int root, Stream stream) {
-  Draft draft(member(), CallKind::scatter, stream);
+  Draft draft(state(), CallKind::scatter, stream);
   const bool is_root = draft.set_root("root", root);
   draft.set_buffers(is_root ? send : ConstBuffer{}, recv);
   draft.call.count = recv.count;
@@ -163,7 +163,7 @@ void Communicator::scatter(ConstBuffer send, Buffer recv, int root, Stream strea
 }
 
 void Communicator::broadcast(ConstBuffer send, Buffer recv, int root, Stream stream) {
-  Draft draft(member(), CallKind::broadcast, stream);
+  Draft draft(state(), CallKind::broadcast, stream);
   const bool is_root = draft.set_root("root", root);
   draft.set_buffers(is_root ? send : ConstBuffer{}, recv);
   draft.call.count = recv.count;
@@ -172,7 +172,7 @@ void Communicator::broadcast(ConstBuffer send, Buffer recv, int root, Stream str
 }
 
 void Communicator::all_to_all(ConstBuffer send, Buffer recv, Stream stream) {
-  Draft draft(member(), CallKind::all_to_all, stream);
+  Draft draft(state(), CallKind::all_to_all, stream);
   draft.set_buffers(send, recv);
   draft.set_whole();
   draft.call.count = draft.check.share(draft.send);
@@ -181,7 +181,7 @@ void Communicator::all_to_all(ConstBuffer send, Buffer recv, Stream stream) {
 
 void Communicator::all_to_all(ConstBuffer send, Pieces send_pieces, Buffer recv, Pieces recv_pieces,
                               Stream stream) {
-  Draft draft(member(), CallKind::all_to_all_uneven, stream);
+  Draft draft(state(), CallKind::all_to_all_uneven, stream);
   const comm::ArgumentChecks& check = draft.check;
   draft.set_buffers(send, recv);
   std::vector<Extent> input = check.extents("send_pieces", send_pieces, draft.send);
@@ -199,10 +199,10 @@ void Communicator::all_to_all(ConstBuffer send, Pieces send_pieces, Buffer recv,
   draft.submit();
 }
 
-void Communicator::barrier(Stream stream) { Draft(member(), CallKind::barrier, stream).submit(); }
+void Communicator::barrier(Stream stream) { Draft(state(), CallKind::barrier, stream).submit(); }
 
 void Communicator::send(ConstBuffer data, int peer, Stream stream) {
-  Draft draft(member(), CallKind::send, stream);
+  Draft draft(state(), CallKind::send, stream);
   draft.set_root("peer", peer);
   draft.send.name = "data";
   draft.set_buffers(data, {});
@@ -211,7 +211,7 @@ void Communicator::send(ConstBuffer data, int peer, Stream stream) {
 }
 
 void Communicator::recv(Buffer data, int peer, Stream stream) {
-  Draft draft(member(), CallKind::recv, stream);
+  Draft draft(state(), CallKind::recv, stream);
   draft.set_root("peer", peer);
   draft.recv.name = "data";
   draft.set_buffers({}, data);

@@ -7,13 +7,13 @@
 #include "bootstrap/launcher.hpp"
 #include "comm/group.hpp"
 #include "comm/launched.hpp"
-#include "comm/member.hpp"
 #include "comm/options.hpp"
+#include "comm/state.hpp"
 
 namespace allfold {
 namespace {
 
-using comm::Member;
+using comm::CommunicatorState;
 
 void check_size(std::int64_t size) {
   if (size >= 1 && size <= max_ranks) return;
@@ -41,7 +41,7 @@ std::vector<int> checked_exclusions(std::span<const int> exclude, int size, int 
 }  // namespace
 
 Communicator::Communicator() = default;
-Communicator::Communicator(std::shared_ptr<Member> member) : member_(std::move(member)) {}
+Communicator::Communicator(std::shared_ptr<CommunicatorState> state) : state_(std::move(state)) {}
 Communicator::Communicator(Communicator&& other) noexcept = default;
 Communicator& Communicator::operator=(Communicator&& other) noexcept = default;
 Communicator::~Communicator() = default;
@@ -52,9 +52,9 @@ Communicator::Communicator(int size, int rank, const UniqueId& id, const Options
     throw InvalidArgumentError(concat("rank is ", rank, ", but the ranks are 0 to ", size - 1));
   }
   bootstrap::check_id(id);
-  member_ = std::make_shared<Member>(options);
+  state_ = std::make_shared<CommunicatorState>(options);
   const auto join = comm::prepare_to_join(id, size, rank);
-  comm::submit_set_up({member_, nullptr, [member = member_, join] { join(*member); }});
+  comm::submit_set_up({state_, nullptr, [state = state_, join] { join(*state); }});
 }
 
 Communicator Communicator::from_environment(const Options& options) {
@@ -64,9 +64,9 @@ Communicator Communicator::from_environment(const Options& options) {
   Options chosen = options;
   if (!chosen.device) chosen.device = comm::choose_device(settings.device, job->launch.local_rank);
   const auto join = comm::prepare_to_join(*job, settings);
-  const auto member = std::make_shared<Member>(chosen);
-  comm::submit_set_up({member, nullptr, [member, join] { join(*member); }});
-  return Communicator{member};
+  const auto state = std::make_shared<CommunicatorState>(chosen);
+  comm::submit_set_up({state, nullptr, [state, join] { join(*state); }});
+  return Communicator{state};
 }
 
 std::vector<Communicator> Communicator::create_all(std::span<const Device> devices,
@@ -95,73 +95,73 @@ Communicator Communicator::split(int color, int key, const Options& options) {
     throw InvalidArgumentError(
         concat("split: color is ", color, ", but must be from 0 up, or no_color (-1)"));
   }
-  const auto child = std::make_shared<Member>(comm::inherit(options, this->options()));
+  const auto child = std::make_shared<CommunicatorState>(comm::inherit(options, this->options()));
   comm::submit_set_up(
-      {child, member_, [=, parent = member_] { child->join_split_of(*parent, color, key); }});
+      {child, state_, [=, parent = state_] { child->join_split_of(*parent, color, key); }});
   return color == no_color ? Communicator{} : Communicator{child};
 }
 
 Communicator Communicator::shrink(std::span<const int> exclude, const Options& options,
                                   const ShrinkOptions& safeguards) {
   const std::vector<int> dropped = checked_exclusions(exclude, size(), rank());
-  const auto child = std::make_shared<Member>(comm::inherit(options, this->options()));
-  comm::submit_set_up({child, member_, [=, parent = member_] {
+  const auto child = std::make_shared<CommunicatorState>(comm::inherit(options, this->options()));
+  comm::submit_set_up({child, state_, [=, parent = state_] {
                          child->join_survivors_of(*parent, dropped, safeguards);
                        }});
   return Communicator{child};
 }
 
 void Communicator::suspend() {
-  const std::shared_ptr<Member> own = member().shared_from_this();
+  const std::shared_ptr<CommunicatorState> own = state().shared_from_this();
   comm::submit_set_up({own, own, [own] { own->suspend(); }});
 }
 
 void Communicator::resume() {
-  const std::shared_ptr<Member> own = member().shared_from_this();
+  const std::shared_ptr<CommunicatorState> own = state().shared_from_this();
   comm::submit_set_up({own, own, [own] { own->resume(); }});
 }
 
-Communicator::operator bool() const { return member_ && member_->alive(); }
-int Communicator::rank() const { return member().rank(); }
-int Communicator::size() const { return member().size(); }
-int Communicator::host_of(int rank) const { return member().host_of(rank); }
-Device Communicator::device() const { return *member().options().device; }
-Choice Communicator::last_choice() const { return member().last_choice(); }
-std::optional<Error> Communicator::error() const { return member().error(); }
-std::vector<int> Communicator::lost_ranks() const { return member().lost_ranks(); }
-std::vector<Survivor> Communicator::survivors() const { return member().survivors(); }
-std::uint64_t Communicator::hash() const { return member().hash(); }
-bool Communicator::is_suspended() const { return member().is_suspended(); }
-std::size_t Communicator::gpu_memory_bytes() const { return member().gpu_memory_bytes(); }
-void Communicator::synchronize() { member().synchronize(); }
-bool Communicator::has_message(int peer) const { return member().has_message(peer); }
+Communicator::operator bool() const { return state_ && state_->alive(); }
+int Communicator::rank() const { return state().rank(); }
+int Communicator::size() const { return state().size(); }
+int Communicator::host_of(int rank) const { return state().host_of(rank); }
+Device Communicator::device() const { return *state().options().device; }
+Choice Communicator::last_choice() const { return state().last_choice(); }
+std::optional<Error> Communicator::error() const { return state().error(); }
+std::vector<int> Communicator::lost_ranks() const { return state().lost_ranks(); }
+std::vector<Survivor> Communicator::survivors() const { return state().survivors(); }
+std::uint64_t Communicator::hash() const { return state().hash(); }
+bool Communicator::is_suspended() const { return state().is_suspended(); }
+std::size_t Communicator::gpu_memory_bytes() const { return state().gpu_memory_bytes(); }
+void Communicator::synchronize() { state().synchronize(); }
+bool Communicator::has_message(int peer) const { return state().has_message(peer); }
 std::optional<Error> Communicator::end_of_messages(int peer) const {
-  return member().end_of_messages(peer);
+  return state().end_of_messages(peer);
 }
-void Communicator::set_timeout(Seconds timeout) { member().set_timeout(timeout); }
+void Communicator::set_timeout(Seconds timeout) { state().set_timeout(timeout); }
 
 Options Communicator::options() const {
-  Options options = member().options();
-  options.timeout = member().timeout();
+  Options options = state().options();
+  options.timeout = state().timeout();
   return options;
 }
 
 Registration Communicator::register_buffer(ConstBuffer buffer, std::shared_ptr<const void> owner) {
-  return member().register_buffer({"buffer", buffer}, std::move(owner));
+  return state().register_buffer({"buffer", buffer}, std::move(owner));
 }
 
 void Communicator::hold_failed_calls(const HoldWatcher& watcher) const {
-  if (member_) member_->set_hold(watcher);
+  if (state_) state_->set_hold(watcher);
 }
 
-void Communicator::check_buffer(ConstBuffer buffer) { member().check_buffer({"buffer", buffer}); }
+void Communicator::check_buffer(ConstBuffer buffer) { state().check_buffer({"buffer", buffer}); }
 
 void Communicator::abort() {
-  if (member_) member_->abort();
+  if (state_) state_->abort();
 }
 
 void Communicator::destroy() {
-  if (member_) member_->destroy();
+  if (state_) state_->destroy();
 }
 
 }  // namespace allfold

@@ -6,18 +6,18 @@
 #include <mutex>
 #include <vector>
 
-#include "health/session.hpp"
+#include "health/monitor.hpp"
 
 namespace allfold::comm {
 
-class Member;
+class CommunicatorState;
 
 /// Any thread may call it.
 class Descendants {
  public:
   /// What the check on retries needs of some communicators.
   struct Trace {
-    void add(const health::Session& session);
+    void add(const health::Monitor& monitor);
 
     /// Whether a lost or late rank has failed one.
     bool was_interrupted = false;
@@ -25,14 +25,14 @@ class Descendants {
     std::vector<Signature> signatures;
   };
 
-  void add(std::weak_ptr<const Member> member);
+  void add(std::weak_ptr<const CommunicatorState> state);
   /// One is about to end.
-  void keep_trace(const health::Session& session);
+  void keep_trace(const health::Monitor& monitor);
   [[nodiscard]] Trace trace() const;
 
  private:
   mutable std::mutex mutex_;
-  std::vector<std::weak_ptr<const Member>> members_;
+  std::vector<std::weak_ptr<const CommunicatorState>> members_;
   Trace of_ended_;
 };
 

@@ -6,8 +6,8 @@
 #include <climits>
 #include <vector>
 
-#include "comm/member.hpp"
 #include "comm/memory.hpp"
+#include "comm/state.hpp"
 
 namespace allfold {
 namespace comm {
@@ -58,9 +58,9 @@ Request run_or_fail(std::span<QueuedCall> calls, Waiting waiting) {
     return run_calls(calls, waiting);
   } catch (const std::bad_alloc&) {
     for (const QueuedCall& queued : calls) {
-      if (queued.member.use_count() == 0) continue;
-      const Member::Turn turn(*queued.member);
-      queued.member->fail(std::current_exception());
+      if (queued.state.use_count() == 0) continue;
+      const CommunicatorState::Turn turn(*queued.state);
+      queued.state->fail(std::current_exception());
     }
     throw;
   }
@@ -86,12 +86,13 @@ Request end_group(Waiting waiting) {
 
 }  // namespace
 
-void queue_call(Member& member, Call&& call) {
+void queue_call(CommunicatorState& state, Call&& call) {
   std::vector<QueuedCall>& calls = own_queue().calls;
-  const bool is_held = !calls.empty() && calls.back().member.get() == &member;
-  calls.emplace_back(is_held ? std::shared_ptr<Member>{std::shared_ptr<Member>{}, &member}
-                             : member.shared_from_this(),
-                     std::move(call));
+  const bool is_held = !calls.empty() && calls.back().state.get() == &state;
+  calls.emplace_back(
+      is_held ? std::shared_ptr<CommunicatorState>{std::shared_ptr<CommunicatorState>{}, &state}
+              : state.shared_from_this(),
+      std::move(call));
 }
 
 void submit_set_up(QueuedSetUp set_up) {
@@ -132,7 +133,7 @@ void group_discard() noexcept {
   if (calls == 0 && queue.calls.capacity() > comm::most_kept_calls)
     queue.calls = std::vector<comm::QueuedCall>{};
   for (; queue.set_ups.size() > set_ups; queue.set_ups.pop_back()) {
-    if (queue.set_ups.back().makes_member()) queue.set_ups.back().member->abandon();
+    if (queue.set_ups.back().makes_communicator()) queue.set_ups.back().state->abandon();
   }
 }
 

@@ -10,25 +10,25 @@
 
 namespace allfold::comm {
 
-class Member;
+class CommunicatorState;
 
 struct QueuedCall {
-  QueuedCall(std::shared_ptr<Member> member, Call&& call)
-      : member(std::move(member)), call(std::move(call)) {}
+  QueuedCall(std::shared_ptr<CommunicatorState> state, Call&& call)
+      : state(std::move(state)), call(std::move(call)) {}
 
-  /// Of a run of calls on one member, only the first owns it.
-  std::shared_ptr<Member> member;
+  /// Of a run of calls on one communicator, only the first owns it.
+  std::shared_ptr<CommunicatorState> state;
   Call call;
 };
 
 /// A set-up, `split`, `shrink`, `suspend` or `resume`.
 struct QueuedSetUp {
-  /// If not, `member` is its own parent, and outlives a failure.
-  [[nodiscard]] bool makes_member() const { return member != parent; }
+  /// If not, `state` is its own parent, and outlives a failure.
+  [[nodiscard]] bool makes_communicator() const { return state != parent; }
 
-  std::shared_ptr<Member> member;
+  std::shared_ptr<CommunicatorState> state;
   /// Null for a plain set-up. Those with one parent run in order.
-  std::shared_ptr<Member> parent;
+  std::shared_ptr<CommunicatorState> parent;
   std::function<void()> join;
 };
 
@@ -36,7 +36,7 @@ inline thread_local constinit int open_groups = 0;
 
 inline bool in_group() { return open_groups > 0; }
 
-void queue_call(Member& member, Call&& call);
+void queue_call(CommunicatorState& state, Call&& call);
 /// Runs it now, unless a group is open.
 void submit_set_up(QueuedSetUp set_up);
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "comm/group.hpp"
-#include "comm/member.hpp"
+#include "comm/state.hpp"
 #include "core/completion.hpp"
 #include "core/failure.hpp"
 #include "cpu/entry.hpp"
@@ -17,29 +17,29 @@
 namespace allfold::comm {
 namespace {
 
-/// Null if it worked. A member that joins no communicator ends here too.
+/// Null if it worked. A communicator that joins no communicator ends here too.
 std::exception_ptr run_set_up(const QueuedSetUp& set_up) {
   try {
     set_up.join();
-    if (!set_up.member->seated()) set_up.member->abandon();
+    if (!set_up.state->has_joined()) set_up.state->abandon();
     return nullptr;
   } catch (...) {
-    if (set_up.makes_member()) set_up.member->abandon(std::current_exception());
+    if (set_up.makes_communicator()) set_up.state->abandon(std::current_exception());
     return std::current_exception();
   }
 }
 
 void cancel_all(std::span<QueuedSetUp> set_ups) {
   for (const QueuedSetUp& set_up : set_ups) {
-    if (!set_up.member->seated()) set_up.member->cancel();
+    if (!set_up.state->has_joined()) set_up.state->cancel();
   }
 }
 
 enum class Route : std::uint8_t { cpu, gpu, cpu_across_hosts, gpu_across_hosts };
 
-Route route_of(const Member& member) {
-  const bool on_gpu = member.options().device->is_cuda();
-  if (member.spans_hosts()) return on_gpu ? Route::gpu_across_hosts : Route::cpu_across_hosts;
+Route route_of(const CommunicatorState& state) {
+  const bool on_gpu = state.options().device->is_cuda();
+  if (state.spans_hosts()) return on_gpu ? Route::gpu_across_hosts : Route::cpu_across_hosts;
   return on_gpu ? Route::gpu : Route::cpu;
 }
 
@@ -52,57 +52,57 @@ std::shared_ptr<Completion> all_of(const std::vector<std::shared_ptr<Completion>
   return whole;
 }
 
-/// Calls `run`, unless a communicator has failed, and tells each member how its calls went. The
-/// caller holds their turns.
+/// Calls `run`, unless a communicator has failed, and tells each communicator how its calls went.
+/// The caller holds their turns.
 template <class Run>
 Request run_and_count(std::span<QueuedCall> calls, Waiting waiting, Run run) {
   Request request;
   try {
-    for (const QueuedCall& queued : calls) queued.member->session().throw_if_failed();
+    for (const QueuedCall& queued : calls) queued.state->monitor().throw_if_failed();
     request = run();
   } catch (...) {
     if (is_refusal(std::current_exception())) throw;
-    for (const auto& [member, call] : calls) member->progress().miss_in_group(call);
-    for (const QueuedCall& queued : calls) queued.member->progress().end_missed_group();
+    for (const auto& [state, call] : calls) state->progress().miss_in_group(call);
+    for (const QueuedCall& queued : calls) queued.state->progress().end_missed_group();
     throw;
   }
-  for (const auto& [member, call] : calls) {
+  for (const auto& [state, call] : calls) {
     if (waiting == Waiting::yes) {
-      member->progress().finish(call);
+      state->progress().finish(call);
     } else {
-      member->progress().follow(call, request);
+      state->progress().follow(call, request);
     }
   }
   return request;
 }
 
-/// A group's calls on their way to the back ends, holding the turn of each member concerned.
+/// A group's calls on their way to the back ends, holding the turn of each communicator concerned.
 class Handover {
  public:
   explicit Handover(std::span<QueuedCall> calls) : calls_(calls) {
-    std::pmr::vector<Member*> members(&memory_);
+    std::pmr::vector<CommunicatorState*> members(&memory_);
     members.reserve(calls.size());
-    for (const QueuedCall& queued : calls) members.push_back(queued.member.get());
+    for (const QueuedCall& queued : calls) members.push_back(queued.state.get());
     std::ranges::sort(members);
     members.erase(std::unique(members.begin(), members.end()), members.end());
     turns_.reserve(members.size());
-    for (Member* member : members) turns_.emplace_back(*member);
+    for (CommunicatorState* state : members) turns_.emplace_back(*state);
   }
 
   [[nodiscard]] bool has(Route route) const {
     return std::ranges::any_of(
-        calls_, [&](const QueuedCall& queued) { return route_of(*queued.member) == route; });
+        calls_, [&](const QueuedCall& queued) { return route_of(*queued.state) == route; });
   }
 
   /// Numbers the calls that take one route and passes them to `run`, if there are any.
   template <class Run>
   void hand_over(Route route, Run run) {
     std::pmr::vector<Submission> submissions(&memory_);
-    for (auto& [member, call] : calls_) {
-      if (route_of(*member) != route) continue;
+    for (auto& [state, call] : calls_) {
+      if (route_of(*state) != route) continue;
       if (submissions.empty()) submissions.reserve(calls_.size());
-      member->record(call);
-      submissions.push_back({&member->backend(), call});
+      state->record(call);
+      submissions.push_back({&state->backend(), call});
     }
     if (submissions.empty()) return;
     try {
@@ -118,48 +118,48 @@ class Handover {
   /// After a failure, which leaves no call of the group running.
   void stop_all(const std::exception_ptr& thrown) const {
     for (const QueuedCall& queued : calls_) {
-      const Member& member = *queued.member;
-      member.session().fail(in_group_with(thrown, member.rank()));
-      member.backend().notice_failure();
-      member.backend().drain();
+      const CommunicatorState& state = *queued.state;
+      state.monitor().fail(in_group_with(thrown, state.rank()));
+      state.backend().notice_failure();
+      state.backend().drain();
     }
   }
 
  private:
   void undo_or_fail_gpu_calls(const std::exception_ptr& thrown) const {
     for (auto queued = calls_.rbegin(); queued != calls_.rend(); ++queued) {
-      const Member& member = *queued->member;
-      if (route_of(member) != Route::gpu) continue;
+      const CommunicatorState& state = *queued->state;
+      if (route_of(state) != Route::gpu) continue;
       if (is_refusal(thrown)) {
-        member.session().retract(queued->call);
+        state.monitor().retract(queued->call);
       } else {
-        member.session().fail(in_group_with(thrown, member.rank()));
-        member.backend().notice_failure();
+        state.monitor().fail(in_group_with(thrown, state.rank()));
+        state.backend().notice_failure();
       }
     }
   }
 
   std::span<QueuedCall> calls_;
   StackMemory memory_;
-  std::pmr::vector<Member::Turn> turns_{&memory_};
+  std::pmr::vector<CommunicatorState::Turn> turns_{&memory_};
 };
 
 /// Runs the usual small group, such as an exchange with neighbours, unless it is some other kind.
 bool try_few_on_one_cpu_rank(std::span<QueuedCall> calls) {
   if (calls.empty() || calls.size() > cpu::most_started_together) return false;
-  Member& member = *calls[0].member;
+  CommunicatorState& state = *calls[0].state;
   std::array<const Call*, cpu::most_started_together> room{};
   for (std::size_t i = 0; i < calls.size(); ++i) {
-    if (calls[i].member.get() != &member) return false;
+    if (calls[i].state.get() != &state) return false;
     room[i] = &calls[i].call;
   }
   const std::span few{room.data(), calls.size()};
-  const Member::Turn turn(member);
-  if (route_of(member) != Route::cpu || !cpu::can_run_few(member.backend(), few)) return false;
+  const CommunicatorState::Turn turn(state);
+  if (route_of(state) != Route::cpu || !cpu::can_run_few(state.backend(), few)) return false;
   run_and_count(calls, Waiting::yes, [&] {
     for (QueuedCall& queued : calls)
-      queued.call.number = member.session().record(queued.call.signature);
-    cpu::run_few(member.backend(), few);
+      queued.call.number = state.monitor().record(queued.call.signature);
+    cpu::run_few(state.backend(), few);
     return Request{};
   });
   return true;
@@ -167,8 +167,8 @@ bool try_few_on_one_cpu_rank(std::span<QueuedCall> calls) {
 
 /// One route's calls run on this thread, and those of any other in the background.
 Request run_across_hosts(std::span<QueuedCall> calls, Handover& handover, Waiting waiting) {
-  for (const auto& [member, call] : calls) {
-    if (member->spans_hosts()) multihost::check_stream(member->backend(), call.stream);
+  for (const auto& [state, call] : calls) {
+    if (state->spans_hosts()) multihost::check_stream(state->backend(), call.stream);
   }
   handover.hand_over(Route::gpu, gpu::run_group);
   const bool thread_is_free = waiting == Waiting::yes && !handover.has(Route::gpu_across_hosts);
@@ -208,9 +208,9 @@ void run_set_ups(std::span<QueuedSetUp> set_ups) {
     if (const auto failure = run_set_up(set_ups[0])) std::rethrow_exception(failure);
     return;
   }
-  std::map<const Member*, std::vector<const QueuedSetUp*>> chains;
+  std::map<const CommunicatorState*, std::vector<const QueuedSetUp*>> chains;
   for (const QueuedSetUp& set_up : set_ups)
-    chains[(set_up.parent ? set_up.parent : set_up.member).get()].push_back(&set_up);
+    chains[(set_up.parent ? set_up.parent : set_up.state).get()].push_back(&set_up);
 
   Completion completion(set_ups.size());
   const auto run_chain = [&](const std::vector<const QueuedSetUp*>& chain) {
@@ -234,7 +234,7 @@ void run_set_ups(std::span<QueuedSetUp> set_ups) {
   for (std::thread& thread : threads) thread.join();
   if (!failure) return;
   for (const QueuedSetUp& set_up : set_ups) {
-    if (!set_up.member->seated()) set_up.member->abandon(failure);
+    if (!set_up.state->has_joined()) set_up.state->abandon(failure);
   }
   std::rethrow_exception(failure);
 }
@@ -243,13 +243,13 @@ Request run_calls(std::span<QueuedCall> calls, Waiting waiting) try {
   if (waiting == Waiting::yes && try_few_on_one_cpu_rank(calls)) return {};
   Handover handover(calls);
   const bool spans_hosts = std::ranges::any_of(
-      calls, [](const QueuedCall& queued) { return queued.member->spans_hosts(); });
+      calls, [](const QueuedCall& queued) { return queued.state->spans_hosts(); });
   return run_and_count(calls, waiting, [&] {
     return spans_hosts ? run_across_hosts(calls, handover, waiting)
                        : run_on_one_host(handover, waiting);
   });
 } catch (...) {
-  for (const auto& [member, call] : calls) member->discard_output(call);
+  for (const auto& [state, call] : calls) state->discard_output(call);
   throw;
 }
 

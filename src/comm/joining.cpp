@@ -1,11 +1,11 @@
-// The three ways in which a member is set up.
+// The three ways in which a communicator is set up.
 #include <algorithm>
 #include <set>
 #include <thread>
 
 #include "allfold/system.hpp"
 #include "bootstrap/machine.hpp"
-#include "comm/member.hpp"
+#include "comm/state.hpp"
 #include "core/failure.hpp"
 #include "cpu/entry.hpp"
 #include "gpu/runtime/entry.hpp"
@@ -47,9 +47,9 @@ struct Terms {
 };
 
 /// The first step of a set-up, which ends once all ranks have arrived.
-template <class Rendezvous>
-void agree_on_secret(Rendezvous& rendezvous, const bootstrap::Place& place) {
-  const auto all = rendezvous.all_gather(std::array{place.secret, place.scheduler_job});
+template <class Bootstrap>
+void agree_on_secret(Bootstrap& bootstrap, const bootstrap::Place& place) {
+  const auto all = bootstrap.all_gather(std::array{place.secret, place.scheduler_job});
   if (place.on_meeting) place.on_meeting();
   constexpr std::array differences{
       " hold the same unique id, but their secrets differ; give every rank the same "
@@ -58,7 +58,7 @@ void agree_on_secret(Rendezvous& rendezvous, const bootstrap::Place& place) {
       "them unset SLURM_JOB_ID, PBS_JOBID and LSB_JOBID"};
   for (std::size_t kind = 0; kind < differences.size(); ++kind) {
     int first = -1;
-    for (int rank = 0; rank < rendezvous.size(); ++rank) {
+    for (int rank = 0; rank < bootstrap.size(); ++rank) {
       if (all[rank][kind] == bootstrap::Digest{}) continue;
       if (first < 0) first = rank;
       if (all[rank][kind] == all[first][kind]) continue;
@@ -68,10 +68,10 @@ void agree_on_secret(Rendezvous& rendezvous, const bootstrap::Place& place) {
   }
 }
 
-template <class Rendezvous>
-void agree_on_terms(Rendezvous& rendezvous, const Options& options, Settings& settings,
+template <class Bootstrap>
+void agree_on_terms(Bootstrap& bootstrap, const Options& options, Settings& settings,
                     bool has_parent) {
-  std::vector<Terms> all = rendezvous.all_gather(Terms{
+  std::vector<Terms> all = bootstrap.all_gather(Terms{
       settings.first_epoch, static_cast<std::uint16_t>(options.device->is_cuda()),
       static_cast<std::uint16_t>(*options.relaxed), static_cast<std::uint16_t>(options.algorithm),
       static_cast<std::uint16_t>(options.protocol), settings.thresholds});
@@ -80,7 +80,7 @@ void agree_on_terms(Rendezvous& rendezvous, const Options& options, Settings& se
     settings.thresholds = all[0].thresholds;
     for (Terms& terms : all) terms.thresholds = settings.thresholds;
   }
-  for (int rank = 1; rank < rendezvous.size(); ++rank) {
+  for (int rank = 1; rank < bootstrap.size(); ++rank) {
     if (all[rank] == all[0]) continue;
     const auto first = all[0].spelled();
     const auto other = all[rank].spelled();
@@ -89,18 +89,18 @@ void agree_on_terms(Rendezvous& rendezvous, const Options& options, Settings& se
   }
 }
 
-template <class Rendezvous>
-std::shared_ptr<RetryCheck> compare_progress(Rendezvous& rendezvous, const RetryCheck::Past& past) {
-  return std::make_shared<RetryCheck>(past, rendezvous.all_gather(RetryCheck::standing_of(past)));
+template <class Bootstrap>
+std::shared_ptr<RetryCheck> compare_progress(Bootstrap& bootstrap, const RetryCheck::Past& past) {
+  return std::make_shared<RetryCheck>(past, bootstrap.all_gather(RetryCheck::standing_of(past)));
 }
 
-void log_choices(const bootstrap::Rendezvous& rendezvous, const Options& options) {
-  const std::set processes(rendezvous.processes().begin(), rendezvous.processes().end());
+void log_choices(const bootstrap::Bootstrap& bootstrap, const Options& options) {
+  const std::set processes(bootstrap.processes().begin(), bootstrap.processes().end());
   const Device device = *options.device;
   const std::string hardware = device.is_cpu() ? concat(options.instruction_set, " kernels")
                                                : gpu::describe_device(device.index()).name;
   log_once(LogLevel::info,
-           concat("version ", version(), ": size ", rendezvous.size(), ", processes ",
+           concat("version ", version(), ": size ", bootstrap.size(), ", processes ",
                   processes.size(), ", device ", name(device), " (", hardware, "), algorithm ",
                   options.algorithm, ", protocol ", options.protocol, ", timeout ",
                   options.timeout->count(), " s", *options.relaxed ? ", relaxed mode" : ""));
@@ -128,12 +128,12 @@ std::string descriptors_needed(int size) {
 
 }  // namespace
 
-void Member::throw_if_aborted(std::uint64_t before) const {
+void CommunicatorState::throw_if_aborted(std::uint64_t before) const {
   if (aborts_.load() != before) throw AbortedError("set-up was aborted");
 }
 
 // This waits until the ranks have met, so that all hear at once of a file that one cannot read.
-void Member::choose_thresholds(Medium medium) {
+void CommunicatorState::choose_thresholds(Medium medium) {
   if (!tuning_) tuning_ = Tuning::load(settings_.tuning_path);
   settings_.thresholds = tuning_->select(medium, size_);
   if (rank_ != 0 || settings_.tuning_path.empty()) return;
@@ -145,10 +145,10 @@ void Member::choose_thresholds(Medium medium) {
                                   moved.empty() ? "no threshold" : moved));
 }
 
-void Member::set_up(const bootstrap::Place& place) {
+void CommunicatorState::set_up(const bootstrap::Place& place) {
   const StandardDescriptorGuard guard;
   // An earlier attempt at `shrink`. A rank that has returned with it must not carry on as well.
-  if (session_) session_->vote([](health::Vote& vote) { vote.superseded = 1; });
+  if (monitor_) monitor_->vote([](health::Vote& vote) { vote.superseded = 1; });
   release();
   size_ = place.size;
   rank_ = place.rank;
@@ -181,10 +181,10 @@ void Member::set_up(const bootstrap::Place& place) {
 }
 
 // The ranks look for each other here first, so that one host needs no network.
-bool Member::try_on_host(const bootstrap::Place& place,
-                         const std::function<bootstrap::Guest*(bool)>& find_guest,
-                         const std::function<void()>& watch,
-                         const std::shared_ptr<bootstrap::LateWarning>& warning) {
+bool CommunicatorState::try_on_host(const bootstrap::Place& place,
+                                    const std::function<bootstrap::Guest*(bool)>& find_guest,
+                                    const std::function<void()>& watch,
+                                    const std::shared_ptr<bootstrap::LateWarning>& warning) {
   const bootstrap::Venue venue = bootstrap::venue_of(place.id);
   const bool may_span_hosts = venue.port != 0 || place.across_hosts;
   bootstrap::Place here = place;
@@ -242,9 +242,9 @@ bool Member::try_on_host(const bootstrap::Place& place,
   }
 }
 
-std::optional<UniqueId> Member::set_up_across_hosts(const bootstrap::Place& place,
-                                                    bootstrap::Guest& guest) {
-  std::unique_ptr<health::Session> session;
+std::optional<UniqueId> CommunicatorState::set_up_across_hosts(const bootstrap::Place& place,
+                                                               bootstrap::Guest& guest) {
+  std::unique_ptr<health::Monitor> monitor;
   std::unique_ptr<Backend> backend;
   std::optional<plan::Hosts> hosts;
   try {
@@ -260,9 +260,9 @@ std::optional<UniqueId> Member::set_up_across_hosts(const bootstrap::Place& plac
     agree_on_terms(guest, options_, settings_, has_parent_);
     if (past_) retry_check_ = compare_progress(guest, *past_);
     const Device device = *options_.device;
-    session = std::make_unique<health::Session>(size_, rank_, job, device, *options_.timeout);
+    monitor = std::make_unique<health::Monitor>(size_, rank_, job, device, *options_.timeout);
     backend = multihost::make_backend(
-        guest, *session, options_, settings_,
+        guest, *monitor, options_, settings_,
         device.is_cpu() ? cpu::make_stager(gpu::device_of) : gpu::make_stager(device.index()));
   } catch (...) {
     guest.fail(as_seen_by_peers(std::current_exception(), rank_));
@@ -270,53 +270,54 @@ std::optional<UniqueId> Member::set_up_across_hosts(const bootstrap::Place& plac
   }
   hosts_ = std::move(hosts);
   const std::lock_guard lock(mutex_);
-  session_ = std::move(session);
+  monitor_ = std::move(monitor);
   backend_ = std::move(backend);
   return std::nullopt;
 }
 
-void Member::set_up_on_host(const bootstrap::Place& place, const std::function<void()>& watch,
-                            const std::shared_ptr<bootstrap::LateWarning>& warning) {
-  std::optional<bootstrap::Rendezvous> rendezvous;
+void CommunicatorState::set_up_on_host(const bootstrap::Place& place,
+                                       const std::function<void()>& watch,
+                                       const std::shared_ptr<bootstrap::LateWarning>& warning) {
+  std::optional<bootstrap::Bootstrap> bootstrap;
   // These outlive the report of a failure, so the peers hear its cause before anything else.
-  std::unique_ptr<health::Session> session;
+  std::unique_ptr<health::Monitor> monitor;
   std::unique_ptr<Backend> backend;
   try {
     try {
-      rendezvous.emplace(place.id, size_, rank_, *options_.timeout, watch, warning);
-      agree_on_secret(*rendezvous, place);
+      bootstrap.emplace(place.id, size_, rank_, *options_.timeout, watch, warning);
+      agree_on_secret(*bootstrap, place);
       choose_thresholds(options_.device->is_cpu() ? Medium::cpu : Medium::cuda);
-      agree_on_terms(*rendezvous, options_, settings_, has_parent_);
-      if (past_) retry_check_ = compare_progress(*rendezvous, *past_);
-      session = std::make_unique<health::Session>(*rendezvous, *options_.device, *options_.timeout);
+      agree_on_terms(*bootstrap, options_, settings_, has_parent_);
+      if (past_) retry_check_ = compare_progress(*bootstrap, *past_);
+      monitor = std::make_unique<health::Monitor>(*bootstrap, *options_.device, *options_.timeout);
       backend = options_.device->is_cpu()
-                    ? cpu::make_backend(*rendezvous, *session, options_, settings_, gpu::device_of)
-                    : gpu::make_backend(*rendezvous, *session, options_, settings_);
-      rendezvous->barrier();
+                    ? cpu::make_backend(*bootstrap, *monitor, options_, settings_, gpu::device_of)
+                    : gpu::make_backend(*bootstrap, *monitor, options_, settings_);
+      bootstrap->barrier();
     } catch (const OutOfDescriptors& error) {
       throw ResourceError(error.what() + descriptors_needed(size_));
     }
   } catch (...) {
     const Error error = as_seen_by_peers(std::current_exception(), rank_);
-    if (rendezvous) rendezvous->fail(error);
-    if (session) session->fail(error);
+    if (bootstrap) bootstrap->fail(error);
+    if (monitor) monitor->fail(error);
     throw;
   }
   if (rank_ == 0 && options_.device->is_cpu()) warn_if_multimem_is_forced(options_);
-  if (rank_ == 0 && settings_.log == LogLevel::info) log_choices(*rendezvous, options_);
+  if (rank_ == 0 && settings_.log == LogLevel::info) log_choices(*bootstrap, options_);
   const std::lock_guard lock(mutex_);
-  session_ = std::move(session);
+  monitor_ = std::move(monitor);
   backend_ = std::move(backend);
 }
 
-void Member::open() {
+void CommunicatorState::open() {
   progress_ = Progress(size_);
-  seated_.store(true);
-  state_.store(State::ready);
+  has_joined_.store(true);
+  phase_.store(Phase::ready);
   if (aborts_.load() != 0) abort();
 }
 
-void Member::join(const bootstrap::Place& place) {
+void CommunicatorState::join(const bootstrap::Place& place) {
   try {
     set_up(place);
   } catch (const ResourceError&) {
@@ -326,7 +327,7 @@ void Member::join(const bootstrap::Place& place) {
   open();
 }
 
-void Member::join_split_of(Member& parent, int color, int key) {
+void CommunicatorState::join_split_of(CommunicatorState& parent, int color, int key) {
   const Turn turn(parent);
   has_parent_ = true;
   tuning_ = parent.tuning_;
@@ -338,10 +339,10 @@ void Member::join_split_of(Member& parent, int color, int key) {
     if (const auto ancestor = each.lock()) ancestor->add(weak_from_this());
   }
   parent.drain();
-  parent.session_->throw_if_failed();
-  const std::uint64_t call = parent.session_->record(split_signature);
+  parent.monitor_->throw_if_failed();
+  const std::uint64_t call = parent.monitor_->record(split_signature);
   const auto watch = [&, before = parent.aborts_.load()] {
-    if (parent.aborts_.load() != before) parent.session_->throw_if_failed();
+    if (parent.aborts_.load() != before) parent.monitor_->throw_if_failed();
     throw_if_aborted(0);
   };
   const auto join_at = [&](const bootstrap::Place& place) { join(place); };
@@ -350,7 +351,7 @@ void Member::join_split_of(Member& parent, int color, int key) {
     if (parent.spans_hosts()) {
       multihost::split(*parent.backend_, call, color, key, watch, join_at);
     } else {
-      health::split(*parent.session_, parent.id_, {call, 0, split_signature}, color, key, watch,
+      health::split(*parent.monitor_, parent.id_, {call, 0, split_signature}, color, key, watch,
                     join_at);
     }
   } catch (const ResourceError&) {
@@ -363,8 +364,8 @@ void Member::join_split_of(Member& parent, int color, int key) {
   parent.progress_.finish(split);
 }
 
-void Member::join_survivors_of(Member& parent, std::span<const int> exclude,
-                               const ShrinkOptions& safeguards) {
+void CommunicatorState::join_survivors_of(CommunicatorState& parent, std::span<const int> exclude,
+                                          const ShrinkOptions& safeguards) {
   const Turn turn(parent);
   has_parent_ = true;
   tuning_ = parent.tuning_;
@@ -383,8 +384,8 @@ void Member::join_survivors_of(Member& parent, std::span<const int> exclude,
     multihost::shrink(*parent.backend_, request);
   } else {
     health::shrink(
-        *parent.session_, request,
-        {std::bind_front(health::place_on_host, std::cref(*parent.session_), parent.id_)});
+        *parent.monitor_, request,
+        {std::bind_front(health::place_on_host, std::cref(*parent.monitor_), parent.id_)});
   }
   past_.reset();
   survivors_ = retry_check_->survivors();

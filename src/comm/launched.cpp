@@ -13,7 +13,7 @@ namespace {
 using bootstrap::HostCount;
 
 /// `search` is null if it is known whether the job spans hosts.
-void join_with_secret_check(Member& member, bootstrap::Place place,
+void join_with_secret_check(CommunicatorState& state, bootstrap::Place place,
                             const bootstrap::Credentials& credentials, const Settings& settings,
                             bootstrap::HeadSearch* search) {
   std::list<std::unique_ptr<bootstrap::SecretCheck>> checks;
@@ -39,7 +39,7 @@ void join_with_secret_check(Member& member, bootstrap::Place place,
   // both.
   if (place.size > 1) place.watch();
   try {
-    member.join(place);
+    state.join(place);
   } catch (const TimeoutError& error) {
     if (checks.empty()) throw;
     std::string hint = checks.back()->suspicion();
@@ -65,14 +65,15 @@ HostCount hosts_of(const bootstrap::Job& job, const Settings& settings) {
 }  // namespace
 
 // The hub frees the id's name before any rank returns, so each call can use the same id.
-std::function<void(Member&)> prepare_to_join(bootstrap::Job job, const Settings& settings) {
+std::function<void(CommunicatorState&)> prepare_to_join(bootstrap::Job job,
+                                                        const Settings& settings) {
   const Launch& launch = job.launch;
   if (job.id) {
     bootstrap::check_id(*job.id);
     if (!bootstrap::stands_for_address(*job.id)) {
       bootstrap::Place place{*job.id, launch.size, launch.rank};
       place.secret = bootstrap::digest_of_secret(*job.id, true);
-      return [place](Member& member) { member.join(place); };
+      return [place](CommunicatorState& state) { state.join(place); };
     }
     return prepare_to_join(*job.id, launch.size, launch.rank);
   }
@@ -88,14 +89,14 @@ std::function<void(Member&)> prepare_to_join(bootstrap::Job job, const Settings&
   bootstrap::Place place = head ? bootstrap::place_at(*head, credentials.id, launch)
                                 : bootstrap::Place{credentials.id, launch.size, launch.rank};
   place.scheduler_job = bootstrap::digest_of_scheduler_job(job, credentials.id);
-  return [=](Member& member) {
+  return [=](CommunicatorState& state) {
     std::optional<bootstrap::HeadSearch> search;
-    if (job.hosts == HostCount::unknown) search.emplace(job, settings, *member.options().timeout);
-    join_with_secret_check(member, place, credentials, settings, search ? &*search : nullptr);
+    if (job.hosts == HostCount::unknown) search.emplace(job, settings, *state.options().timeout);
+    join_with_secret_check(state, place, credentials, settings, search ? &*search : nullptr);
   };
 }
 
-std::function<void(Member&)> prepare_to_join(const UniqueId& id, int size, int rank) {
+std::function<void(CommunicatorState&)> prepare_to_join(const UniqueId& id, int size, int rank) {
   if (bootstrap::stands_for_address(id)) {
     std::string head;
     for (const bootstrap::Address& address : bootstrap::venue_of(id).addresses)
@@ -107,7 +108,7 @@ std::function<void(Member&)> prepare_to_join(const UniqueId& id, int size, int r
   bootstrap::Place place{id, size, rank};
   // An id may unite programs that were launched apart, so a rank need not have a secret at all.
   place.secret = bootstrap::digest_of_secret(id, false);
-  return [place](Member& member) { member.join(place); };
+  return [place](CommunicatorState& state) { state.join(place); };
 }
 
 }  // namespace allfold::comm

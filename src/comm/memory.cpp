@@ -34,11 +34,11 @@ bool is_mapped(const void* data, std::size_t bytes) {
 
 std::string flaw_in_length(const void* data, std::size_t count, std::size_t element_bytes) {
   if (count > longest_buffer / element_bytes)
-    return concat("more than memory holds: the limit is ", spell_bytes(longest_buffer));
+    return concat("more than memory holds: the limit is ", format_bytes(longest_buffer));
   if (count < least_long_count || is_mapped(data, count * element_bytes)) return {};
   // CUDA need not map a GPU's addresses on the host.
   if (gpu::device_of(data)) return {};
-  return concat("but this process has no ", spell_bytes(count * element_bytes), " at ", data);
+  return concat("but this process has no ", format_bytes(count * element_bytes), " at ", data);
 }
 
 void throw_out_of_memory() { throw ResourceError(*out_of_memory); }
@@ -49,8 +49,8 @@ static void* allocate_on(Device device, std::size_t bytes, bool exportable) {
   comm::check_device(device);
   if (bytes == 0) return nullptr;
   if (bytes > comm::longest_buffer) {
-    throw ResourceError(concat("could not allocate ", spell_bytes(bytes), ": the limit is ",
-                               spell_bytes(comm::longest_buffer)));
+    throw ResourceError(concat("could not allocate ", format_bytes(bytes), ": the limit is ",
+                               format_bytes(comm::longest_buffer)));
   }
   return comm::or_resource_error([&] {
     return device.is_cpu() ? cpu::allocate(bytes)

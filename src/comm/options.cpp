@@ -4,7 +4,7 @@
 
 #include "allfold/error.hpp"
 #include "gpu/runtime/entry.hpp"
-#include "numeric/host_reduce.hpp"
+#include "numeric/cpu_reduce.hpp"
 #include "plan/gpu_selector.hpp"
 #include "util/text.hpp"
 

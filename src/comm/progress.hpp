@@ -10,7 +10,8 @@
 
 namespace allfold::comm {
 
-/// For the holder of a member's turn. It is told of each call once, in the order of their numbers.
+/// For the holder of a communicator's turn. It is told of each call once, in the order of their
+/// numbers.
 class Progress {
  public:
   explicit Progress(int ranks = 0) : done_(Position::start(ranks)) {}

@@ -29,7 +29,7 @@ bool any_has(const std::vector<Standing>& standings, std::uint8_t Standing::*fla
   return std::ranges::any_of(standings, [&](const Standing& each) { return each.*flag != 0; });
 }
 
-std::string spell_standing(const Standing& standing, std::ptrdiff_t rank, int old_rank) {
+std::string format_standing(const Standing& standing, std::ptrdiff_t rank, int old_rank) {
   const std::string who = concat("rank ", rank, " (then rank ", old_rank, ")");
   const std::uint64_t call = standing.last_finished_call + 1;
   if (standing.failed_in_message != 0) return concat(who, " failed in call ", call, ", a message");
@@ -87,7 +87,7 @@ RetryCheck::RetryCheck(const Past& past, const std::vector<Standing>& standings)
   const auto spell = [&](auto each) {
     const std::ptrdiff_t rank = each - standings.begin();
     ranks_.push_back(static_cast<int>(rank));
-    return spell_standing(*each, rank, past.members[rank]);
+    return format_standing(*each, rank, past.members[rank]);
   };
   reason_ = concat("before shrink, ", spell(behind), differ ? ", but " : ", and ", spell(ahead),
                    balance != 0 ? ", and messages were on their way" : "");

@@ -1,31 +1,31 @@
 // Freeing a communicator's GPU memory for a while.
-#include "comm/member.hpp"
+#include "comm/state.hpp"
 #include "core/failure.hpp"
 #include "util/standard_descriptors.hpp"
 
 namespace allfold::comm {
 
-std::size_t Member::gpu_memory_bytes() const {
+std::size_t CommunicatorState::gpu_memory_bytes() const {
   const auto held = hold();
   return backend_->gpu_memory_bytes();
 }
 
-void Member::meet_again(const Signature& signature,
-                        const std::function<void(bootstrap::Rendezvous&)>& steps) {
+void CommunicatorState::meet_again(const Signature& signature,
+                                   const std::function<void(bootstrap::Bootstrap&)>& steps) {
   const StandardDescriptorGuard guard;
-  const auto watch = [&] { session_->throw_if_failed(); };
+  const auto watch = [&] { monitor_->throw_if_failed(); };
   const auto take_steps = [&](const bootstrap::Place& place) {
-    bootstrap::Rendezvous rendezvous(place.id, size_, rank_, session_->timeout(), place.watch);
+    bootstrap::Bootstrap bootstrap(place.id, size_, rank_, monitor_->timeout(), place.watch);
     try {
-      steps(rendezvous);
+      steps(bootstrap);
     } catch (...) {
-      rendezvous.fail(as_seen_by_peers(std::current_exception(), rank_));
+      bootstrap.fail(as_seen_by_peers(std::current_exception(), rank_));
       throw;
     }
   };
   const Call call{.kind = signature.kind(), .signature = signature};
   try {
-    health::split(*session_, id_, {session_->record(signature), 0, signature}, 0, 0, watch,
+    health::split(*monitor_, id_, {monitor_->record(signature), 0, signature}, 0, 0, watch,
                   take_steps);
   } catch (...) {
     progress_.miss(call);
@@ -35,26 +35,26 @@ void Member::meet_again(const Signature& signature,
   progress_.finish(call);
 }
 
-void Member::suspend() {
+void CommunicatorState::suspend() {
   const Turn turn(*this);
   if (is_suspended()) throw UsageError("suspend: the communicator is already suspended");
   drain();
-  session_->throw_if_failed();
+  monitor_->throw_if_failed();
   if (backend_->gpu_memory_bytes() != 0) {
     meet_again(suspend_signature,
-               [&](bootstrap::Rendezvous& rendezvous) { backend_->suspend(rendezvous); });
+               [&](bootstrap::Bootstrap& bootstrap) { backend_->suspend(bootstrap); });
   }
   is_suspended_.store(true);
 }
 
-void Member::resume() {
+void CommunicatorState::resume() {
   const Turn turn(*this);
   if (!is_suspended()) throw UsageError("resume: the communicator is not suspended");
-  session_->throw_if_failed();
+  monitor_->throw_if_failed();
   std::optional<Error> shortage;
   if (backend_->gpu_memory_bytes() != 0) {
     meet_again(resume_signature,
-               [&](bootstrap::Rendezvous& rendezvous) { shortage = backend_->resume(rendezvous); });
+               [&](bootstrap::Bootstrap& bootstrap) { shortage = backend_->resume(bootstrap); });
   }
   if (shortage) shortage->raise();
   is_suspended_.store(false);

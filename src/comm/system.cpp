@@ -3,7 +3,7 @@
 #include "bootstrap/launcher.hpp"
 #include "comm/options.hpp"
 #include "gpu/runtime/entry.hpp"
-#include "numeric/host_reduce.hpp"
+#include "numeric/cpu_reduce.hpp"
 #include "transport/network.hpp"
 #include "util/text.hpp"
 

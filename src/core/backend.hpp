@@ -15,7 +15,7 @@
 namespace allfold {
 
 namespace bootstrap {
-class Rendezvous;
+class Bootstrap;
 }
 
 /// One rank's engine. One thread at a time calls it, except where noted. Its destructor finishes
@@ -43,7 +43,7 @@ class Backend {
   virtual void run(const Call& call) = 0;
   /// Returns once every call handed over has finished or been cut short by a failure.
   virtual void drain() = 0;
-  /// The session has just failed on this rank's own account: wake whatever waits. Any thread.
+  /// The monitor has just failed on this rank's own account: wake whatever waits. Any thread.
   virtual void notice_failure() noexcept = 0;
   /// As `Communicator::hold_failed_calls`. Any thread.
   virtual void set_hold(const HoldWatcher& /*watcher*/) {}
@@ -52,9 +52,9 @@ class Backend {
   /// The GPU memory that `suspend` frees. If there is none, no rank calls the next two. Any thread.
   [[nodiscard]] virtual std::size_t gpu_memory_bytes() const { return 0; }
   /// Collective, once every rank has drained.
-  virtual void suspend(bootstrap::Rendezvous& /*rendezvous*/) {}
+  virtual void suspend(bootstrap::Bootstrap& /*bootstrap*/) {}
   /// Collective. If a rank lacks the memory, all return the same error and stay suspended.
-  [[nodiscard]] virtual std::optional<Error> resume(bootstrap::Rendezvous& /*rendezvous*/) {
+  [[nodiscard]] virtual std::optional<Error> resume(bootstrap::Bootstrap& /*bootstrap*/) {
     return std::nullopt;
   }
   /// Any thread. Only asked of the CPU.

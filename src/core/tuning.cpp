@@ -105,7 +105,7 @@ Threshold parse_threshold(Text key, Text value) {
                                     ", not a size such as 4096 or 64K, never, always or default"));
 }
 
-std::string spell_threshold(Text key, Threshold threshold) {
+std::string format_threshold(Text key, Threshold threshold) {
   if (!threshold.is_set()) return concat(key, " = default");
   const std::uint64_t bytes = threshold.value_or(0);
   if (bytes >= Threshold::unlimited)
@@ -128,7 +128,7 @@ std::string read_tuning_file(const std::string& path) {
   if (!file || std::ferror(file.get()) != 0)
     throw InvalidArgumentError("cannot be read: " + std::generic_category().message(errno));
   if (text.size() > longest_tuning_file)
-    throw InvalidArgumentError(concat("is longer than ", spell_bytes(longest_tuning_file)));
+    throw InvalidArgumentError(concat("is longer than ", format_bytes(longest_tuning_file)));
   return text;
 }
 
@@ -209,7 +209,7 @@ class Tuning::Parser {
 std::vector<std::string> Thresholds::spelled() const {
   std::vector<std::string> lines(threshold_names.size());
   for (std::size_t i = 0; i < lines.size(); ++i)
-    lines[i] = spell_threshold(threshold_names[i], this->*threshold_fields[i]);
+    lines[i] = format_threshold(threshold_names[i], this->*threshold_fields[i]);
   return lines;
 }
 

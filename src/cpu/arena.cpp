@@ -33,8 +33,8 @@ void check_that_machine_has(std::size_t bytes) {
   if (sysinfo(&facts) != 0) return;
   const std::uint64_t all = (std::uint64_t{facts.totalram} + facts.totalswap) * facts.mem_unit;
   if (bytes <= all) return;
-  throw ResourceError(concat("could not allocate ", spell_bytes(bytes), ": this machine has ",
-                             spell_bytes(all), " of memory"));
+  throw ResourceError(concat("could not allocate ", format_bytes(bytes), ": this machine has ",
+                             format_bytes(all), " of memory"));
 }
 
 }  // namespace

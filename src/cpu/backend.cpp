@@ -11,11 +11,11 @@
 namespace allfold::cpu {
 namespace {
 
-class HostBackend final : public Backend {
+class CpuBackend final : public Backend {
  public:
-  HostBackend(bootstrap::Rendezvous& rendezvous, health::Session& session, const Options& options,
-              const Settings& settings, FindGpu find_gpu)
-      : engine(rendezvous, session, options, settings), regions_(find_gpu) {}
+  CpuBackend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const Options& options,
+             const Settings& settings, FindGpu find_gpu)
+      : engine(bootstrap, monitor, options, settings), regions_(find_gpu) {}
 
   void check_buffer(const char* argument, const void* data, std::size_t /*bytes*/) override {
     regions_.require_on_host(argument, data);
@@ -54,7 +54,7 @@ class HostBackend final : public Backend {
 
   /// Fails the communicator, and returns when the worker has let go of every buffer.
   void stop(const Error& error) {
-    engine.session.fail(error);
+    engine.monitor.fail(error);
     notice_failure();
     worker.drain(false);
   }
@@ -66,13 +66,13 @@ class HostBackend final : public Backend {
   RegionCheck regions_;
 };
 
-HostBackend& backend_of(const Submission& submission) {
-  return static_cast<HostBackend&>(*submission.backend);
+CpuBackend& backend_of(const Submission& submission) {
+  return static_cast<CpuBackend&>(*submission.backend);
 }
 
 void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {
   for (const Submission& submission : calls) {
-    HostBackend& backend = backend_of(submission);
+    CpuBackend& backend = backend_of(submission);
     backend.stop(in_group_with(thrown, backend.engine.rank));
   }
 }
@@ -89,10 +89,10 @@ void run_on_workers(std::span<const Submission> calls) {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(bootstrap::Rendezvous& rendezvous, health::Session& session,
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,
                                       FindGpu find_gpu) {
-  return std::make_unique<HostBackend>(rendezvous, session, options, settings, find_gpu);
+  return std::make_unique<CpuBackend>(bootstrap, monitor, options, settings, find_gpu);
 }
 
 void run_group(std::span<const Submission> calls) {
@@ -106,11 +106,11 @@ void run_group(std::span<const Submission> calls) {
 }
 
 bool can_run_few(Backend& backend, std::span<const Call* const> calls) {
-  return !static_cast<HostBackend&>(backend).worker.busy() && can_start_together(calls);
+  return !static_cast<CpuBackend&>(backend).worker.busy() && can_start_together(calls);
 }
 
 void run_few(Backend& backend, std::span<const Call* const> calls) {
-  run_together(static_cast<HostBackend&>(backend).engine, calls);
+  run_together(static_cast<CpuBackend&>(backend).engine, calls);
 }
 
 std::shared_ptr<Completion> start_group(std::span<const Submission> calls) {

@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "numeric/prefetch.hpp"
-#include "plan/host_plan.hpp"
+#include "plan/cpu_plan.hpp"
 
 namespace allfold::cpu {
 namespace {

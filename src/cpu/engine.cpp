@@ -11,14 +11,14 @@
 namespace allfold::cpu {
 namespace {
 
-bool has_more_ranks_than_cores(bootstrap::Rendezvous& rendezvous) {
+bool has_more_ranks_than_cores(bootstrap::Bootstrap& bootstrap) {
   cpu_set_t cores;
   if (sched_getaffinity(0, sizeof cores, &cores) != 0) {
     // The machine has more cores than a set holds.
     for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &cores);
   }
-  for (const cpu_set_t& theirs : rendezvous.all_gather(cores)) CPU_OR(&cores, &cores, &theirs);
-  return CPU_COUNT(&cores) < rendezvous.size();
+  for (const cpu_set_t& theirs : bootstrap.all_gather(cores)) CPU_OR(&cores, &cores, &theirs);
+  return CPU_COUNT(&cores) < bootstrap.size();
 }
 
 /// The most that one rank has for another, as far as all ranks know it.
@@ -30,19 +30,19 @@ std::size_t longest_count(const Call& call) {
 
 }  // namespace
 
-Engine::Engine(bootstrap::Rendezvous& rendezvous, health::Session& session, const Options& options,
+Engine::Engine(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const Options& options,
                const Settings& settings)
-    : session(session),
-      rank(session.rank()),
-      size(session.size()),
+    : monitor(monitor),
+      rank(monitor.rank()),
+      size(monitor.size()),
       instruction_set(options.instruction_set),
       topology{size,
-               has_more_ranks_than_cores(rendezvous),
+               has_more_ranks_than_cores(bootstrap),
                {plan::beyond_gpus(options.algorithm), plan::beyond_gpus(options.protocol)},
                settings.thresholds,
                is_intel()},
-      scratch(rendezvous),
-      lending(rendezvous, session, scratch, topology),
+      scratch(bootstrap),
+      lending(bootstrap, monitor, scratch, topology),
       round(settings.first_epoch),
       offers(size),
       scalars(size),
@@ -55,11 +55,11 @@ Engine::Engine(bootstrap::Rendezvous& rendezvous, health::Session& session, cons
 
 Task Engine::start(const Call& call, Receiving receiving) {
   // A call that was queued behind a failed one would find the peers in the middle of that one.
-  session.throw_if_failed();
+  monitor.throw_if_failed();
   if (call.kind == CallKind::send) return send(*this, call, receiving);
   if (call.kind == CallKind::recv) return receive(*this, call);
-  const plan::HostPlan plan =
-      plan::plan_on_host(call.kind, longest_count(call) * size_of(call.type), topology);
+  const plan::CpuPlan plan =
+      plan::plan_cpu(call.kind, longest_count(call) * size_of(call.type), topology);
   return plan.choice.algorithm == Algorithm::two_shot ? two_shot(*this, call, plan)
                                                       : one_shot(*this, call, plan);
 }
@@ -86,8 +86,8 @@ void Engine::sleep(std::chrono::microseconds limit, const std::function<bool()>&
 }
 
 void Engine::give_up(const Error& error) const {
-  session.fail(error);
-  session.end_wait();
+  monitor.fail(error);
+  monitor.end_wait();
   wake_all();
   lending.wait_for_readers();
 }

@@ -12,9 +12,9 @@
 #include "cpu/line.hpp"
 #include "cpu/scratch.hpp"
 #include "cpu/task.hpp"
-#include "health/session.hpp"
-#include "numeric/host_reduce.hpp"
-#include "plan/host_plan.hpp"
+#include "health/monitor.hpp"
+#include "numeric/cpu_reduce.hpp"
+#include "plan/cpu_plan.hpp"
 
 namespace allfold::cpu {
 
@@ -23,7 +23,7 @@ enum class Receiving : std::uint8_t { no, perhaps, yes };
 
 struct Engine {
   /// Collective.
-  Engine(bootstrap::Rendezvous& rendezvous, health::Session& session, const Options& options,
+  Engine(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const Options& options,
          const Settings& settings);
 
   /// `call` must outlive the task. Collectives run one at a time, as do the sends to one peer and
@@ -44,11 +44,11 @@ struct Engine {
   /// Fails the communicator because a call was cut short. The call's buffers are free afterwards.
   void give_up(const Error& error) const;
 
-  health::Session& session;
+  health::Monitor& monitor;
   const int rank;
   const int size;
   const InstructionSet instruction_set;
-  const plan::HostTopology topology;
+  const plan::CpuTopology topology;
   const Scratch scratch;
   Lending lending;
   FramePool frames;
@@ -72,8 +72,8 @@ struct Engine {
   void wake_if_asleep(int peer) const;
 };
 
-Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan);
-Task two_shot(Engine& engine, const Call& call, plan::HostPlan plan);
+Task one_shot(Engine& engine, const Call& call, plan::CpuPlan plan);
+Task two_shot(Engine& engine, const Call& call, plan::CpuPlan plan);
 Task send(Engine& engine, const Call& call, Receiving receiving);
 Task receive(Engine& engine, const Call& call);
 

@@ -7,12 +7,12 @@
 #include <span>
 
 #include "allfold/options.hpp"
-#include "bootstrap/rendezvous.hpp"
+#include "bootstrap/bootstrap.hpp"
 #include "core/backend.hpp"
 #include "core/completion.hpp"
 #include "core/settings.hpp"
 #include "core/stager.hpp"
-#include "health/session.hpp"
+#include "health/monitor.hpp"
 
 namespace allfold::cpu {
 
@@ -28,8 +28,8 @@ using FindGpu = std::optional<int> (*)(const void* address);
 
 std::unique_ptr<Stager> make_stager(FindGpu find_gpu);
 
-/// Collective. `options` is filled in; `session` outlives the result.
-std::unique_ptr<Backend> make_backend(bootstrap::Rendezvous& rendezvous, health::Session& session,
+/// Collective. `options` is filled in; `monitor` outlives the result.
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,
                                       FindGpu find_gpu);
 

@@ -61,7 +61,7 @@ bool covers(const Mapping& mapping, std::uint64_t start, std::size_t offset, std
   return start <= size && offset <= size - start && bytes <= size - start - offset;
 }
 
-Fetching::Policy fetching_policy(const plan::HostTopology& topology) {
+Fetching::Policy fetching_policy(const plan::CpuTopology& topology) {
   if (!plan::may_fetch_on_host(topology)) return Fetching::Policy::never;
   return topology.forced.protocol == Protocol::direct ? Fetching::Policy::forced
                                                       : Fetching::Policy::unless_filtered;
@@ -70,7 +70,7 @@ Fetching::Policy fetching_policy(const plan::HostTopology& topology) {
 }  // namespace
 
 std::atomic<std::uint32_t>& Lending::begin_reading(const Call& call) const {
-  auto& flag = scratch_.whereabouts(session_.rank()).reading;
+  auto& flag = scratch_.whereabouts(monitor_.rank()).reading;
   // Pairs with wait_for_readers: either the lender sees this flag, or this rank sees the failure.
   flag.store(1);
   try {
@@ -83,32 +83,32 @@ std::atomic<std::uint32_t>& Lending::begin_reading(const Call& call) const {
 }
 
 void Lending::fail_if_lender_failed(const Call& call) const {
-  session_.throw_if_failed();
+  monitor_.throw_if_failed();
   if (call.kind != CallKind::recv) {
-    const std::vector<int> lost = session_.lost_ranks();
+    const std::vector<int> lost = monitor_.lost_ranks();
     // Otherwise the failure is this rank's own, and is being recorded.
-    if (!lost.empty()) session_.fail_for(lost, call);
-  } else if (session_.board().has_failed(call.root)) {
-    session_.fail_for({call.root}, call);
+    if (!lost.empty()) monitor_.fail_for(lost, call);
+  } else if (monitor_.board().has_failed(call.root)) {
+    monitor_.fail_for({call.root}, call);
   }
 }
 
-Lending::Lending(bootstrap::Rendezvous& rendezvous, health::Session& session,
-                 const Scratch& scratch, const plan::HostTopology& topology)
-    : session_(session),
+Lending::Lending(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const Scratch& scratch,
+                 const plan::CpuTopology& topology)
+    : monitor_(monitor),
       scratch_(scratch),
-      one_process_(std::ranges::count(rendezvous.processes(), process_token()) == session.size()),
-      fetching_(rendezvous, session,
+      one_process_(std::ranges::count(bootstrap.processes(), process_token()) == monitor.size()),
+      fetching_(bootstrap, monitor,
                 one_process_ ? Fetching::Policy::never : fetching_policy(topology)),
-      peers_(session.size()) {
+      peers_(monitor.size()) {
   if (one_process_) return;
   arena_ = Arena::of_this_process();
-  if (std::ranges::count(rendezvous.processes(), process_token()) > 1) {
+  if (std::ranges::count(bootstrap.processes(), process_token()) > 1) {
     const StandardDescriptorGuard guard;
     const auto own = ArenaView::of(Descriptor{fcntl(arena_->fd(), F_DUPFD_CLOEXEC, 0)});
     for (Peer& peer : peers_) peer.arena = own;
   }
-  rendezvous.share_descriptors(arena_->fd(), [&](int rank, Descriptor file) {
+  bootstrap.share_descriptors(arena_->fd(), [&](int rank, Descriptor file) {
     peers_[rank].arena = ArenaView::of(std::move(file));
   });
 }
@@ -132,7 +132,7 @@ bool Lending::copy(int lender, Loan loan, std::size_t offset, std::size_t bytes,
                    const Copier& copier) {
   if (is_through_kernel(loan)) {
     loan ^= through_kernel;
-    if (!session_.same_process(lender)) return fetching_.fetch(lender, loan + offset, to, bytes);
+    if (!monitor_.same_process(lender)) return fetching_.fetch(lender, loan + offset, to, bytes);
   }
   const std::byte* from = borrow(lender, loan, offset, bytes);
   // Within one process, a rank may be sent the very bytes that it receives into.
@@ -145,7 +145,7 @@ bool Lending::copy(int lender, Loan loan, std::size_t offset, std::size_t bytes,
 }
 
 const std::byte* Lending::borrow(int lender, Loan loan, std::size_t offset, std::size_t bytes) {
-  if ((loan & in_arena) == 0 && session_.same_process(lender))
+  if ((loan & in_arena) == 0 && monitor_.same_process(lender))
     return reinterpret_cast<const std::byte*>(loan) + offset;
   auto& [arena, mapping] = peers_[lender];
   const std::uint64_t start = loan ^ in_arena;
@@ -156,8 +156,8 @@ const std::byte* Lending::borrow(int lender, Loan loan, std::size_t offset, std:
 }
 
 void Lending::wait_for_readers() const {
-  for (int rank = 0; rank < session_.size(); ++rank) {
-    if (!session_.same_process(rank)) continue;
+  for (int rank = 0; rank < monitor_.size(); ++rank) {
+    if (!monitor_.same_process(rank)) continue;
     while (scratch_.whereabouts(rank).reading.load() != 0) std::this_thread::yield();
   }
 }

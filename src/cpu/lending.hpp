@@ -10,8 +10,8 @@
 #include "cpu/copy.hpp"
 #include "cpu/fetching.hpp"
 #include "cpu/scratch.hpp"
-#include "health/session.hpp"
-#include "plan/host_plan.hpp"
+#include "health/monitor.hpp"
+#include "plan/cpu_plan.hpp"
 
 namespace allfold::cpu {
 
@@ -37,15 +37,15 @@ class Lending {
   };
 
   /// Collective.
-  Lending(bootstrap::Rendezvous& rendezvous, health::Session& session, const Scratch& scratch,
-          const plan::HostTopology& topology);
+  Lending(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const Scratch& scratch,
+          const plan::CpuTopology& topology);
 
   /// To every rank, or to one.
   [[nodiscard]] Loan lend(const void* data, std::size_t bytes) const {
     return make_loan(data, bytes, one_process_);
   }
   [[nodiscard]] Loan lend_to(int peer, const void* data, std::size_t bytes) const {
-    return make_loan(data, bytes, session_.same_process(peer));
+    return make_loan(data, bytes, monitor_.same_process(peer));
   }
 
   /// For a buffer that those refuse, if its borrowers will only `copy` it.
@@ -64,12 +64,12 @@ class Lending {
   /// Throws if this rank has failed, or one that may lend to `call`. No rank finishes a call while
   /// another reads its buffer, so one that has failed has not done its part.
   void check_lenders(const Call& call) const {
-    if (session_.any_failed() || session_.failed()) [[unlikely]] {
+    if (monitor_.any_failed() || monitor_.failed()) [[unlikely]] {
       fail_if_lender_failed(call);
     }
   }
 
-  /// Once the session has failed.
+  /// Once the monitor has failed.
   void wait_for_readers() const;
 
  private:
@@ -83,7 +83,7 @@ class Lending {
   void fail_if_lender_failed(const Call& call) const;
   [[nodiscard]] Loan make_loan(const void* data, std::size_t bytes, bool within_process) const;
 
-  health::Session& session_;
+  health::Monitor& monitor_;
   const Scratch& scratch_;
   bool one_process_;
   Fetching fetching_;

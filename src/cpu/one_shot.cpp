@@ -19,7 +19,7 @@ bool has_pieces(CallKind kind) {
 template <bool IsLl>
 class OneShot {
  public:
-  OneShot(Engine& engine, const Call& call, plan::HostPlan plan)
+  OneShot(Engine& engine, const Call& call, plan::CpuPlan plan)
       : engine_(engine),
         call_(call),
         plan_(plan),
@@ -57,7 +57,7 @@ class OneShot {
       any_through_kernel_ |= lent && lends_through_kernel(peer);
       all_lent &= lent || !route_.sends(peer);
     }
-    if (all_lent) step_ = plan::host_direct_step;
+    if (all_lent) step_ = plan::cpu_direct_step;
     if (any_lent_ && !route_.sends(engine_.rank)) rounds_.report(plan_.choice, true);
   }
 
@@ -175,11 +175,11 @@ class OneShot {
   void fail_on_piece(int peer, std::size_t sent) const {
     const int rank = engine_.rank;
     const std::size_t expected = route_.incoming(peer).bytes / size_of(call_.type);
-    engine_.session.fail(MismatchError(
+    engine_.monitor.fail(MismatchError(
         concat("call ", call_.number, ": in ", call_.kind, ", rank ", peer, " has ", sent, " × ",
                call_.type, " for rank ", rank, ", which expects ", expected),
         {std::min(rank, peer), std::max(rank, peer)}, call_.number));
-    engine_.session.throw_if_failed();
+    engine_.monitor.throw_if_failed();
   }
 
   void stage_for(int peer) const {
@@ -254,7 +254,7 @@ class OneShot {
 
   Engine& engine_;
   const Call& call_;
-  plan::HostPlan plan_;
+  plan::CpuPlan plan_;
   Rounds rounds_;
   Route route_;
   /// Every transfer advances by `step_` bytes a round, and has come to `at_`.
@@ -272,7 +272,7 @@ class OneShot {
 };
 
 template <bool IsLl>
-Task run_one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
+Task run_one_shot(Engine& engine, const Call& call, plan::CpuPlan plan) {
   OneShot<IsLl> shot(engine, call, plan);
   Rounds& rounds = shot.rounds();
   shot.open();
@@ -294,7 +294,7 @@ Task run_one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
 
 }  // namespace
 
-Task one_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
+Task one_shot(Engine& engine, const Call& call, plan::CpuPlan plan) {
   return plan.choice.protocol == Protocol::ll ? run_one_shot<true>(engine, call, plan)
                                               : run_one_shot<false>(engine, call, plan);
 }

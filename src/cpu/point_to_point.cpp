@@ -21,8 +21,8 @@ void claim(Cell& cell) {
 
 void check_signature(const Engine& engine, const Call& call, const Signature& sent) {
   if (sent == Signature::make(CallKind::send, call.type, call.op, engine.rank, call.count)) return;
-  engine.session.fail_mismatch(call.number, call.root, sent, engine.rank, call.signature);
-  engine.session.throw_if_failed();
+  engine.monitor.fail_mismatch(call.number, call.root, sent, engine.rank, call.signature);
+  engine.monitor.throw_if_failed();
 }
 
 Loan offer_loan(const Engine& engine, const Call& call, std::size_t total, bool receives_too) {
@@ -36,8 +36,8 @@ Loan offer_loan(const Engine& engine, const Call& call, std::size_t total, bool 
 /// False if the kernel refused.
 bool copy_borrowed(Engine& engine, const Call& call, const Copier& copier, Loan loan,
                    std::size_t total) {
-  for (std::size_t at = 0; at < total; at += plan::host_direct_step) {
-    const std::size_t bytes = std::min(plan::host_direct_step, total - at);
+  for (std::size_t at = 0; at < total; at += plan::cpu_direct_step) {
+    const std::size_t bytes = std::min(plan::cpu_direct_step, total - at);
     const Lending::Reading reading(engine.lending, call, true);
     if (!engine.lending.copy(call.root, loan, at, bytes, call.output + at, copier)) return false;
   }
@@ -56,7 +56,7 @@ std::size_t lead(const Copier& copier) {
 
 Task send(Engine& engine, const Call& call, Receiving receiving) {
   const int peer = call.root;
-  engine.session.check_receiver(call);
+  engine.monitor.check_receiver(call);
   const Scratch& scratch = engine.scratch;
   Line& line = engine.lines[peer];
   const Credit& credit = scratch.credit(engine.rank, peer);
@@ -69,7 +69,7 @@ Task send(Engine& engine, const Call& call, Receiving receiving) {
     if (!line.has_free_cell()) {
       co_await Condition{&credit.emptied, line.credited + 1, peer};
       line.collect(credit);
-      engine.session.throw_if_failed();
+      engine.monitor.throw_if_failed();
     }
     Cell& cell = scratch.cell(engine.rank, peer, ++line.sent);
     const std::size_t bytes = loan != 0 ? total : std::min(scratch.block_capacity(), total - at);

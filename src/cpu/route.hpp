@@ -3,7 +3,7 @@
 
 #include "core/call.hpp"
 #include "cpu/rounds.hpp"
-#include "plan/host_plan.hpp"
+#include "plan/cpu_plan.hpp"
 
 namespace allfold::cpu {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "plan/host_plan.hpp"
+#include "plan/cpu_plan.hpp"
 #include "util/math.hpp"
 
 namespace allfold::cpu {
@@ -22,21 +22,21 @@ std::size_t block_capacity_for(std::size_t ranks) {
 
 }  // namespace
 
-Scratch::Scratch(bootstrap::Rendezvous& rendezvous)
-    : ranks_(rendezvous.size()),
-      header_bytes_(round_up(std::max(offsetof(RoundHeader, packet) + plan::host_ll_capacity,
+Scratch::Scratch(bootstrap::Bootstrap& bootstrap)
+    : ranks_(bootstrap.size()),
+      header_bytes_(round_up(std::max(offsetof(RoundHeader, packet) + plan::cpu_ll_capacity,
                                       sizeof(RoundHeader) + ranks_ * sizeof(Extent)),
                              page) +
                     skew),
-      slot_bytes_(plan::host_slot_bytes(rendezvous.size())),
-      mailbox_bytes_(plan::host_mailbox_bytes(rendezvous.size()) + skew),
+      slot_bytes_(plan::cpu_slot_bytes(bootstrap.size())),
+      mailbox_bytes_(plan::cpu_mailbox_bytes(bootstrap.size()) + skew),
       block_capacity_(block_capacity_for(ranks_)) {
   const std::size_t headers_at = round_up((1 + ranks_) * sizeof(Whereabouts), page);
   const std::size_t slots_at = round_up(headers_at + 2 * ranks_ * header_bytes_, page);
   const std::size_t mailboxes_at = slots_at + 2 * ranks_ * slot_bytes_;
   const std::size_t channels_at = mailboxes_at + ranks_ * ranks_ * mailbox_bytes_;
   memory_ =
-      rendezvous.share_memory("allfold-scratch", channels_at + ranks_ * ranks_ * channel_bytes());
+      bootstrap.share_memory("allfold-scratch", channels_at + ranks_ * ranks_ * channel_bytes());
   base_ = memory_->data();
   headers_ = base_ + headers_at;
   slots_ = base_ + slots_at;

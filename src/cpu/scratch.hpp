@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "bootstrap/rendezvous.hpp"
+#include "bootstrap/bootstrap.hpp"
 #include "core/call.hpp"
 #include "cpu/task.hpp"
 
@@ -73,7 +73,7 @@ class Scratch {
   static constexpr std::size_t blocks_per_channel = 2 * cells_per_channel;
 
   /// Collective.
-  explicit Scratch(bootstrap::Rendezvous& rendezvous);
+  explicit Scratch(bootstrap::Bootstrap& bootstrap);
 
   /// How many ranks are asleep, or about to be.
   [[nodiscard]] std::atomic<std::uint32_t>& sleepers() const {

@@ -6,9 +6,9 @@
 namespace allfold::cpu {
 namespace {
 
-class HostStager final : public Stager {
+class CpuStager final : public Stager {
  public:
-  explicit HostStager(FindGpu find_gpu) : regions_(find_gpu) {}
+  explicit CpuStager(FindGpu find_gpu) : regions_(find_gpu) {}
 
   void check_buffer(const char* argument, const void* data, std::size_t /*bytes*/) override {
     regions_.require_on_host(argument, data);
@@ -31,7 +31,7 @@ class HostStager final : public Stager {
 }  // namespace
 
 std::unique_ptr<Stager> make_stager(FindGpu find_gpu) {
-  return std::make_unique<HostStager>(find_gpu);
+  return std::make_unique<CpuStager>(find_gpu);
 }
 
 }  // namespace allfold::cpu

@@ -14,7 +14,7 @@ namespace {
 
 class TwoShot {
  public:
-  TwoShot(Engine& engine, const Call& call, plan::HostPlan plan)
+  TwoShot(Engine& engine, const Call& call, plan::CpuPlan plan)
       : engine_(engine),
         call_(call),
         plan_(plan),
@@ -57,7 +57,7 @@ class TwoShot {
       all_lent &= offer.input != 0 && offer.output != 0;
     }
     if (all_lent)
-      step_ = plan::host_direct_step / engine_.size / plan::cache_line * plan::cache_line;
+      step_ = plan::cpu_direct_step / engine_.size / plan::cache_line * plan::cache_line;
   }
 
   void stage_inputs(std::size_t at) const {
@@ -142,7 +142,7 @@ class TwoShot {
 
   Engine& engine_;
   const Call& call_;
-  plan::HostPlan plan_;
+  plan::CpuPlan plan_;
   Rounds rounds_;
   std::size_t bytes_;
   std::size_t slice_bytes_;
@@ -154,7 +154,7 @@ class TwoShot {
 
 }  // namespace
 
-Task two_shot(Engine& engine, const Call& call, plan::HostPlan plan) {
+Task two_shot(Engine& engine, const Call& call, plan::CpuPlan plan) {
   TwoShot shot(engine, call, plan);
   Rounds& rounds = shot.rounds();
   shot.make_offer();

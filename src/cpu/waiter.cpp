@@ -52,22 +52,22 @@ bool awaits_rank_on_own_core(const Job& job) {
 bool needs(const Job& job, int rank) {
   const Condition& condition = job.task.condition();
   if (condition.more_follow || condition.awaits(rank)) return true;
-  return !is_point_to_point(job.call->kind) && job.engine->session.board().has_failed(rank) &&
+  return !is_point_to_point(job.call->kind) && job.engine->monitor.board().has_failed(rank) &&
          !condition.met();
 }
 
 /// A peer may finish a call and then fail; the call has still succeeded.
 void throw_if_stranded(Jobs jobs) {
   for (const Job* job : jobs) {
-    health::Session& session = job->engine->session;
-    if (session.failed() && !job->task.condition().met()) session.throw_if_failed();
+    health::Monitor& monitor = job->engine->monitor;
+    if (monitor.failed() && !job->task.condition().met()) monitor.throw_if_failed();
     const bool is_hit = is_point_to_point(job->call->kind)
-                            ? session.board().has_failed(job->call->root)
-                            : session.any_failed();
+                            ? monitor.board().has_failed(job->call->root)
+                            : monitor.any_failed();
     if (!is_hit) continue;
-    std::vector<int> needed = session.lost_ranks();
+    std::vector<int> needed = monitor.lost_ranks();
     std::erase_if(needed, [&](int rank) { return !needs(*job, rank); });
-    if (!needed.empty()) session.fail_for(needed, *job->call);
+    if (!needed.empty()) monitor.fail_for(needed, *job->call);
   }
 }
 
@@ -77,8 +77,8 @@ void inspect_rank(Engine& engine, Jobs jobs, Clock::time_point now, StillSince s
   std::ranges::copy_if(jobs, std::back_inserter(own),
                        [&](const Job* job) { return job->engine == &engine; });
   const Job& oldest = *std::ranges::min(own, {}, &Job::since);
-  if (now - oldest.since < inspection_period / 2) return engine.session.end_wait();
-  if (own.size() > 1 && now - oldest.since >= engine.session.report_delay()) {
+  if (now - oldest.since < inspection_period / 2) return engine.monitor.end_wait();
+  if (own.size() > 1 && now - oldest.since >= engine.monitor.report_delay()) {
     own = {&oldest};
     still_since.reset();
   }
@@ -94,7 +94,7 @@ void inspect_rank(Engine& engine, Jobs jobs, Clock::time_point now, StillSince s
   const auto any_needs = [&](int rank) {
     return std::ranges::any_of(own, [&](const Job* job) { return needs(*job, rank); });
   };
-  engine.session.inspect({oldest.call->number, oldest.call->signature, oldest.since, awaits,
+  engine.monitor.inspect({oldest.call->number, oldest.call->signature, oldest.since, awaits,
                           standstill, nullptr, any_needs});
 }
 
@@ -170,7 +170,7 @@ void Waiter::idle(Jobs jobs) {
     }
   }
   if (!inspected) return;
-  for (const Job* job : jobs) job->engine->session.end_wait();
+  for (const Job* job : jobs) job->engine->monitor.end_wait();
 }
 
 void Waiter::keep_watch(Jobs jobs) {
@@ -182,7 +182,7 @@ void Waiter::keep_watch(Jobs jobs) {
   const Clock::time_point now = Clock::now();
   note_blocked(jobs, now);
   inspect(jobs, now, std::nullopt);
-  for (const Job* job : jobs) job->engine->session.end_wait();
+  for (const Job* job : jobs) job->engine->monitor.end_wait();
   throw_if_stranded(jobs);
 }
 

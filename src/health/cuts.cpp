@@ -44,7 +44,7 @@ Error Cuts::error(int rank, const PostedCall& call) const {
   }
   const bool several = lost.size() > 1;
   return PeerLostError(concat(call.number == 0 ? "" : concat("call ", call.number, ": "),
-                              several ? "the hosts of " : "the host of ", spell_ranks(ranks), " (",
+                              several ? "the hosts of " : "the host of ", format_ranks(ranks), " (",
                               addresses_[*lost.begin()], several ? " and more) have" : ") has",
                               " gone silent", witness),
                        ranks, call.number);

@@ -100,14 +100,14 @@ Error death_error(const Board& board, const std::vector<int>& dead, const Posted
   const bool is_unclear = std::ranges::any_of(dead, [&](int rank) {
     return static_cast<Presence>(board.slot(rank).left.load()) > Presence::dead;
   });
-  return PeerLostError(concat(heading(call), spell_ranks(dead),
+  return PeerLostError(concat(heading(call), format_ranks(dead),
                               is_unclear ? " died or exited" : " died", last_calls(board, dead)),
                        dead, call.number);
 }
 
 Error departure_error(const Board& board, const std::vector<int>& gone, const PostedCall& call) {
   return PeerLostError(
-      concat(heading(call), spell_ranks(gone),
+      concat(heading(call), format_ranks(gone),
              " exited or destroyed the communicator before this call", last_calls(board, gone)),
       gone, call.number);
 }
@@ -121,14 +121,14 @@ Error inherited_error(const Error& cause, const PostedCall& call) {
 
 Error timeout_error(const Board& board, const PostedWait& wait, Seconds timeout) {
   const std::vector<int> late = ends_of_chains(board, wait);
-  return TimeoutError(concat(heading(wait.call), spell_ranks(late), " did not arrive within ",
+  return TimeoutError(concat(heading(wait.call), format_ranks(late), " did not arrive within ",
                              timeout.count(), " s", last_calls(board, late)),
                       late, wait.call.number);
 }
 
 void warn_of_late_ranks(const Board& board, int rank, const PostedWait& wait, Seconds delay) {
   const std::vector<int> late = ends_of_chains(board, wait);
-  bootstrap::warn_of_wait(heading(wait.call), rank, delay, spell_ranks(late),
+  bootstrap::warn_of_wait(heading(wait.call), rank, delay, format_ranks(late),
                           last_calls(board, late));
 }
 

@@ -16,41 +16,41 @@ constexpr std::uint64_t pack(std::uint64_t high, std::uint32_t low) { return hig
 constexpr int high_of(std::uint64_t word) { return static_cast<int>(word >> 32U); }
 constexpr int low_of(std::uint64_t word) { return static_cast<int>(word); }
 
-SplitBallot& ballot_of(const Session& session, int rank) {
-  return session.board().slot(rank).split;
+SplitBallot& ballot_of(const Monitor& monitor, int rank) {
+  return monitor.board().slot(rank).split;
 }
 
-std::vector<int> vote_on_split(Session& session, const PostedCall& call, std::uint64_t round,
+std::vector<int> vote_on_split(Monitor& monitor, const PostedCall& call, std::uint64_t round,
                                int color, int key, const std::function<void()>& watch) {
-  SplitBallot& mine = ballot_of(session, session.rank());
+  SplitBallot& mine = ballot_of(monitor, monitor.rank());
   mine.color_and_key[round % 2].store(pack(static_cast<std::uint32_t>(color), key));
   mine.round.store(round);
 
   const Wait wait{call.number, call.signature, Clock::now(),
-                  [&](int rank) { return ballot_of(session, rank).round.load() < round; }};
+                  [&](int rank) { return ballot_of(monitor, rank).round.load() < round; }};
   const auto all_voted = [&] {
-    for (int rank = 0; rank < session.size(); ++rank) {
+    for (int rank = 0; rank < monitor.size(); ++rank) {
       if (wait.awaits(rank)) return false;
     }
     return true;
   };
   poll_until(all_voted, [&] {
     watch();
-    session.inspect(wait);
-    if (session.failed() && !all_voted()) session.throw_if_failed();
+    monitor.inspect(wait);
+    if (monitor.failed() && !all_voted()) monitor.throw_if_failed();
   });
-  session.end_wait();
+  monitor.end_wait();
   // A ballot does not say which call it is for.
-  if (const auto mismatch = find_mismatch(session.board(), session.rank(), call.number)) {
-    session.fail(*mismatch);
-    session.throw_if_failed();
+  if (const auto mismatch = find_mismatch(monitor.board(), monitor.rank(), call.number)) {
+    monitor.fail(*mismatch);
+    monitor.throw_if_failed();
   }
 
   const auto vote_of = [&](int rank) {
-    return ballot_of(session, rank).color_and_key[round % 2].load();
+    return ballot_of(monitor, rank).color_and_key[round % 2].load();
   };
   std::vector<int> members;
-  for (int rank = 0; rank < session.size(); ++rank) {
+  for (int rank = 0; rank < monitor.size(); ++rank) {
     if (high_of(vote_of(rank)) == color) members.push_back(rank);
   }
   std::ranges::stable_sort(members, {}, [&](int rank) { return low_of(vote_of(rank)); });
@@ -59,11 +59,11 @@ std::vector<int> vote_on_split(Session& session, const PostedCall& call, std::ui
 
 }  // namespace
 
-bootstrap::Place place_on_host(const Session& session, const UniqueId& id,
+bootstrap::Place place_on_host(const Monitor& monitor, const UniqueId& id,
                                const std::vector<int>& members, std::string purpose) {
   for (const int member : members) purpose += concat(" ", member);
-  const auto rank = std::ranges::find(members, session.rank()) - members.begin();
-  return {bootstrap::derive_id(id, concat(session.job(), " ", purpose)),
+  const auto rank = std::ranges::find(members, monitor.rank()) - members.begin();
+  return {bootstrap::derive_id(id, concat(monitor.id(), " ", purpose)),
           static_cast<int>(members.size()), static_cast<int>(rank)};
 }
 
@@ -80,15 +80,15 @@ void poll_until(const std::function<bool()>& done, const std::function<void()>& 
   }
 }
 
-void set_up_split(Session& session, const PostedCall& call, const std::vector<int>& members,
+void set_up_split(Monitor& monitor, const PostedCall& call, const std::vector<int>& members,
                   bootstrap::Place place, Seconds grace, const std::function<void()>& watch,
                   const bootstrap::SetUp& set_up) {
-  const std::uint64_t round = ballot_of(session, session.rank()).round.load();
+  const std::uint64_t round = ballot_of(monitor, monitor.rank()).round.load();
   const auto lost_members = [&] {
-    std::vector<int> lost = session.lost_ranks();
+    std::vector<int> lost = monitor.lost_ranks();
     std::erase_if(lost, [&](int rank) {
       return std::ranges::count(members, rank) == 0 ||
-             ballot_of(session, rank).completed.load() >= round;
+             ballot_of(monitor, rank).completed.load() >= round;
     });
     return lost;
   };
@@ -98,7 +98,7 @@ void set_up_split(Session& session, const PostedCall& call, const std::vector<in
     const std::vector<int> lost = lost_members();
     if (lost.empty()) return;
     deadline = std::min(deadline, deadline_after(grace));
-    if (Clock::now() >= deadline) session.loss_error(lost, call).raise();
+    if (Clock::now() >= deadline) monitor.loss_error(lost, call).raise();
   };
   try {
     set_up(place);
@@ -108,23 +108,23 @@ void set_up_split(Session& session, const PostedCall& call, const std::vector<in
     // shows in the old one.
     const Clock::time_point limit = deadline_after(Seconds{0.5});
     poll_until([&] { return !lost_members().empty() || Clock::now() >= limit; }, watch);
-    if (const auto lost = lost_members(); !lost.empty()) session.loss_error(lost, call).raise();
+    if (const auto lost = lost_members(); !lost.empty()) monitor.loss_error(lost, call).raise();
     throw;
   }
-  ballot_of(session, session.rank()).completed.store(round);
+  ballot_of(monitor, monitor.rank()).completed.store(round);
 }
 
-void split(Session& session, const UniqueId& id, const PostedCall& call, int color, int key,
+void split(Monitor& monitor, const UniqueId& id, const PostedCall& call, int color, int key,
            const std::function<void()>& watch, const bootstrap::SetUp& set_up) {
-  const std::uint64_t round = ballot_of(session, session.rank()).round.load() + 1;
+  const std::uint64_t round = ballot_of(monitor, monitor.rank()).round.load() + 1;
   try {
-    const std::vector<int> members = vote_on_split(session, call, round, color, key, watch);
+    const std::vector<int> members = vote_on_split(monitor, call, round, color, key, watch);
     if (color < 0) return;
-    set_up_split(session, call, members,
-                 place_on_host(session, id, members, concat("split ", round)), {}, watch, set_up);
+    set_up_split(monitor, call, members,
+                 place_on_host(monitor, id, members, concat("split ", round)), {}, watch, set_up);
   } catch (...) {
-    session.fail(as_seen_by_peers(std::current_exception(), session.rank()));
-    session.end_wait();
+    monitor.fail(as_seen_by_peers(std::current_exception(), monitor.rank()));
+    monitor.end_wait();
     throw;
   }
 }

@@ -9,27 +9,27 @@
 #include "allfold/unique_id.hpp"
 #include "bootstrap/place.hpp"
 #include "core/host_calls.hpp"
-#include "health/session.hpp"
+#include "health/monitor.hpp"
 
 namespace allfold::health {
 
-/// Where `members`, ranks of `session` on its one host, meet for a `purpose`.
-bootstrap::Place place_on_host(const Session& session, const UniqueId& id,
+/// Where `members`, ranks of `monitor` on its one host, meet for a `purpose`.
+bootstrap::Place place_on_host(const Monitor& monitor, const UniqueId& id,
                                const std::vector<int>& members, std::string purpose);
 
 /// Polls `done`. `inspect` runs each `inspection_period`, and may throw to give up.
 void poll_until(const std::function<bool()>& done, const std::function<void()>& inspect);
 
 /// Calls `set_up` at `place`, where the `members` of a split meet, and names a member
-/// that is lost meanwhile by its rank in `session`. A member may be lost for `grace` before that
+/// that is lost meanwhile by its rank in `monitor`. A member may be lost for `grace` before that
 /// counts, since it may have finished the split. `watch` runs now and then, and may throw.
-void set_up_split(Session& session, const PostedCall& call, const std::vector<int>& members,
+void set_up_split(Monitor& monitor, const PostedCall& call, const std::vector<int>& members,
                   bootstrap::Place place, Seconds grace, const std::function<void()>& watch,
                   const bootstrap::SetUp& set_up);
 
 /// For ranks on one host. Calls `set_up` once, unless `color` is negative. `call` is the split's
 /// entry in the history. Other calls for which all ranks must meet again pass one color.
-void split(Session& session, const UniqueId& id, const PostedCall& call, int color, int key,
+void split(Monitor& monitor, const UniqueId& id, const PostedCall& call, int color, int key,
            const std::function<void()>& watch, const bootstrap::SetUp& set_up);
 
 }  // namespace allfold::health

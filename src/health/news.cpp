@@ -21,8 +21,8 @@ void Overlay::hear(const bootstrap::Message& message) {
     enter(*report);
     // Ranks that disagree may wait for different peers, and never get each other's data. But some
     // two of them are neighbours.
-    if (const auto mismatch = find_mismatch(session_.board(), session_.rank(), -1))
-      session_.fail(*mismatch);
+    if (const auto mismatch = find_mismatch(monitor_.board(), monitor_.rank(), -1))
+      monitor_.fail(*mismatch);
   } else if (report != nullptr || std::holds_alternative<bootstrap::Survey>(message)) {
     spread_briefly(message);
   } else {
@@ -41,8 +41,8 @@ void Overlay::spread(const bootstrap::Message& news) {
   if (!std::visit(take, news)) return;
   pass_on(news);
   const auto* gone = std::get_if<bootstrap::Gone>(&news);
-  if (gone == nullptr || session_.presence(gone->rank) == Presence::left) return;
-  const auto calls = session_.board().slot(session_.rank()).history.calls();
+  if (gone == nullptr || monitor_.presence(gone->rank) == Presence::left) return;
+  const auto calls = monitor_.board().slot(monitor_.rank()).history.calls();
   spread(bootstrap::Begun{gone->rank, calls.empty() ? 0 : calls.back().collective});
 }
 
@@ -68,9 +68,9 @@ void Overlay::spread_briefly(const bootstrap::Message& news) {
     enter(*report);
   } else if (const auto* survey = std::get_if<bootstrap::Survey>(&news)) {
     next_survey_ = Clock::now() + survey_life / 3;
-    spread_briefly(report_on(session_.rank(), survey->nonce));
+    spread_briefly(report_on(monitor_.rank(), survey->nonce));
     // The next rank may be stopped, and unable to answer for itself.
-    spread_briefly(report_on((session_.rank() + 1) % roster_.size(), survey->nonce));
+    spread_briefly(report_on((monitor_.rank() + 1) % roster_.size(), survey->nonce));
   }
 }
 
@@ -78,24 +78,24 @@ bool Overlay::take_in(const bootstrap::Gone& gone) {
   if (!is_peer(gone.rank) || gone.presence == 0 ||
       gone.presence > static_cast<std::uint32_t>(Presence::ended))
     return false;
-  auto& known = session_.board().slot(gone.rank).left;
+  auto& known = monitor_.board().slot(gone.rank).left;
   if (known.load() != 0 && known.load() <= gone.presence) return false;
-  if (known.exchange(gone.presence) == 0) ++session_.board().header().ended_ranks;
+  if (known.exchange(gone.presence) == 0) ++monitor_.board().header().ended_ranks;
   return true;
 }
 
 bool Overlay::take_in(const bootstrap::RankFailed& failed) {
   const auto is_rank = [&](int rank) { return rank < roster_.size(); };
   return is_peer(failed.rank) && std::ranges::all_of(failed.error.ranks(), is_rank) &&
-         session_.board().post_failure(failed.rank, failed.error);
+         monitor_.board().post_failure(failed.rank, failed.error);
 }
 
 bool Overlay::take_in(const bootstrap::Finished& finished) {
   if (!is_peer(finished.head.rank)) return false;
-  LastCounts& last = session_.board().slot(static_cast<int>(finished.head.rank)).last;
+  LastCounts& last = monitor_.board().slot(static_cast<int>(finished.head.rank)).last;
   if (last.sends.load() != 0) return false;
   const auto own =
-      std::ranges::find(finished.sends, session_.rank(), &bootstrap::Finished::Sends::peer);
+      std::ranges::find(finished.sends, monitor_.rank(), &bootstrap::Finished::Sends::peer);
   last.collectives.store(finished.head.collectives + 1);
   last.sends.store((own == finished.sends.end() ? 0 : own->count) + 1);
   return true;
@@ -103,7 +103,7 @@ bool Overlay::take_in(const bootstrap::Finished& finished) {
 
 bool Overlay::take_in(const bootstrap::Begun& begun) {
   if (!is_peer(begun.rank)) return false;
-  auto& known = session_.board().slot(static_cast<int>(begun.rank)).last.begun_by_all;
+  auto& known = monitor_.board().slot(static_cast<int>(begun.rank)).last.begun_by_all;
   if (begun.collectives + 1 == 0 || (known.load() != 0 && known.load() <= begun.collectives + 1))
     return false;
   known.store(begun.collectives + 1);
@@ -111,22 +111,22 @@ bool Overlay::take_in(const bootstrap::Begun& begun) {
 }
 
 bool Overlay::take_in(const bootstrap::Cut& cut) {
-  return session_.cuts().add(cut.finder, cut.silent);
+  return monitor_.cuts().add(cut.finder, cut.silent);
 }
 
 bool Overlay::take_in(const Vote& vote) {
   if (!is_peer(vote.rank)) return false;
-  VoteCell& cell = session_.board().slot(vote.rank).vote;
+  VoteCell& cell = monitor_.board().slot(vote.rank).vote;
   if (vote.version <= cell.version()) return false;
   cell.store(vote);
-  if (vote.stage == Vote::Stage::voting && !vote.members[session_.rank()]) adverse_vote_ = vote;
+  if (vote.stage == Vote::Stage::voting && !vote.members[monitor_.rank()]) adverse_vote_ = vote;
   return true;
 }
 
 void Overlay::enter(const bootstrap::Report& report) {
   const int rank = report.head.rank;
-  if (rank < 0 || rank >= roster_.size() || rank == session_.rank()) return;
-  RankSlot& slot = session_.board().slot(rank);
+  if (rank < 0 || rank >= roster_.size() || rank == monitor_.rank()) return;
+  RankSlot& slot = monitor_.board().slot(rank);
   const std::vector<PostedCall> known = slot.history.calls();
   for (const PostedCall& call : report.calls) {
     if (known.empty() || call.number > known.back().number) slot.history.mirror(call);
@@ -138,27 +138,27 @@ void Overlay::enter(const bootstrap::Report& report) {
 }
 
 bootstrap::Report Overlay::report_on(int rank, std::uint64_t survey) const {
-  const RankSlot& slot = session_.board().slot(rank);
+  const RankSlot& slot = monitor_.board().slot(rank);
   bootstrap::Report report{{rank, 0, survey}, slot.history.calls(), {}};
   report.head.calls = report.calls.size();
-  if (survey == 0 || rank != session_.rank()) return report;
+  if (survey == 0 || rank != monitor_.rank()) return report;
   const auto wait = slot.wait.load(roster_.size());
   if (wait && is_current(*wait, to_nanoseconds(Clock::now()))) report.awaited = wait->awaited;
   return report;
 }
 
 bool Overlay::must_tell_failure() const {
-  return session_.board().has_failed(session_.rank()) && !failure_told_.load();
+  return monitor_.board().has_failed(monitor_.rank()) && !failure_told_.load();
 }
 
 void Overlay::tell_failure(const bootstrap::Finished& finished) {
   failure_told_.store(true);
   pass_on(finished);
-  pass_on(bootstrap::RankFailed{session_.rank(), *session_.board().failure_of(session_.rank())});
+  pass_on(bootstrap::RankFailed{monitor_.rank(), *monitor_.board().failure_of(monitor_.rank())});
 }
 
 void Overlay::tell_vote() {
-  const VoteCell& cell = session_.board().slot(session_.rank()).vote;
+  const VoteCell& cell = monitor_.board().slot(monitor_.rank()).vote;
   if (cell.version() == vote_told_) return;
   const Vote vote = cell.load();
   vote_told_ = vote.version;
@@ -168,7 +168,7 @@ void Overlay::tell_vote() {
 void Overlay::tell_neighbours() {
   if (Clock::now() < next_report_) return;
   next_report_ = Clock::now() + 2 * inspection_period;
-  const bootstrap::Report report = report_on(session_.rank(), 0);
+  const bootstrap::Report report = report_on(monitor_.rank(), 0);
   const std::uint64_t latest = report.calls.empty() ? 0 : report.calls.back().number;
   // The kernel's probes are too rare to show both ends a short silence.
   constexpr Seconds longest_pause{0.2};
@@ -185,11 +185,11 @@ void Overlay::tell_neighbours() {
 
 void Overlay::survey_if_due() {
   const Clock::time_point now = Clock::now();
-  if (now < next_survey_ || session_.failed()) return;
-  const auto wait = session_.board().slot(session_.rank()).wait.load(roster_.size());
+  if (now < next_survey_ || monitor_.failed()) return;
+  const auto wait = monitor_.board().slot(monitor_.rank()).wait.load(roster_.size());
   if (!wait || !is_current(*wait, to_nanoseconds(now))) return;
   const std::chrono::nanoseconds waited{to_nanoseconds(now) - wait->since};
-  if (waited + survey_lead >= session_.report_delay())
+  if (waited + survey_lead >= monitor_.report_delay())
     spread_briefly(bootstrap::Survey{random_word() | 1U});
 }
 

@@ -74,9 +74,9 @@ class Overlay::Inbox final : public bootstrap::Office {
   std::list<Link> links_;
 };
 
-Overlay::Overlay(Session& session, const UniqueId& id, std::uint64_t nonce,
+Overlay::Overlay(Monitor& monitor, const UniqueId& id, std::uint64_t nonce,
                  const Settings& settings)
-    : session_(session),
+    : monitor_(monitor),
       id_(id),
       own_office_(office_id(id, nonce)),
       silence_(settings.heartbeat),
@@ -96,12 +96,12 @@ void Overlay::start(const Roster& roster, Hooks hooks) {
     const auto [host, is_new] = hosts.try_emplace(entry.host, hosts.size());
     host_of.push_back(host->second);
     if (is_new) addresses.push_back(bootstrap::spell(entry.address));
-    if (rank == session_.rank()) continue;
-    session_.board().slot(rank).pid = entry.pid;
-    session_.board().slot(rank).device = entry.device;
+    if (rank == monitor_.rank()) continue;
+    monitor_.board().slot(rank).pid = entry.pid;
+    monitor_.board().slot(rank).device = entry.device;
   }
-  session_.cuts().set_hosts(std::move(host_of), std::move(addresses));
-  for (int distance = 1; distance < size; distance *= 2) dial((session_.rank() + distance) % size);
+  monitor_.cuts().set_hosts(std::move(host_of), std::move(addresses));
+  for (int distance = 1; distance < size; distance *= 2) dial((monitor_.rank() + distance) % size);
   thread_ = start_thread("allfold-peers", [this] { run(); });
 }
 
@@ -130,16 +130,16 @@ void Overlay::leave() {
 }
 
 void Overlay::leave_verdict() {
-  const Vote vote = session_.board().slot(session_.rank()).vote.load();
+  const Vote vote = monitor_.board().slot(monitor_.rank()).vote.load();
   // With no successors this was only an attempt at `shrink`, whose ranks have all moved on.
   bool is_needed = false;
   for (int rank = 0; rank < roster_.size() && vote.superseded != 0; ++rank) {
     is_needed |= vote.successors.any() ? !vote.successors[rank] && is_present(rank) &&
-                                             !shares_host(rank, session_.rank())
-                                       : session_.cuts().count() > 0;
+                                             !shares_host(rank, monitor_.rank())
+                                       : monitor_.cuts().count() > 0;
   }
   if (!is_needed) return bootstrap::close_office(own_office_);
-  const bootstrap::Gone gone{session_.rank(), static_cast<std::uint32_t>(Presence::left)};
+  const bootstrap::Gone gone{monitor_.rank(), static_cast<std::uint32_t>(Presence::left)};
   bootstrap::open_office(own_office_,
                          std::make_shared<Verdict>(std::vector<bootstrap::Message>{vote, gone}), 0,
                          loopback_only_);
@@ -149,9 +149,9 @@ void Overlay::say_goodbye(const bootstrap::Finished& finished) {
   const std::lock_guard lock(mutex_);
   advance();
   if (must_tell_failure()) tell_failure(finished);
-  spread_briefly(report_on(session_.rank(), last_word));
+  spread_briefly(report_on(monitor_.rank(), last_word));
   pass_on(finished);
-  pass_on(bootstrap::Gone{session_.rank(), static_cast<std::uint32_t>(Presence::left)});
+  pass_on(bootstrap::Gone{monitor_.rank(), static_cast<std::uint32_t>(Presence::left)});
   for (Link& link : links_) link.send_all();
   for (const auto deadline = deadline_after(time_for_goodbye); Clock::now() < deadline;) {
     std::vector<pollfd> events;
@@ -204,7 +204,7 @@ void Overlay::run() {
       for (const Link& link : links_) events.push_back(link.connection.event());
       for (const auto& [rank, attempt] : dialers_) attempt.dialer.add_events(events);
     } catch (...) {
-      session_.fail(as_seen_by_peers(std::current_exception(), session_.rank()));
+      monitor_.fail(as_seen_by_peers(std::current_exception(), monitor_.rank()));
     }
     if (lock) lock.unlock();
     // `advance` may have reset the bell that rang for a failure.
@@ -229,7 +229,7 @@ void Overlay::advance() {
     if (!each->connection) ended.splice(ended.end(), links_, each);
   }
   for (const Link& link : ended) lose(link);
-  if (adverse_vote_) consider_consent(session_, *std::exchange(adverse_vote_, {}));
+  if (adverse_vote_) consider_consent(monitor_, *std::exchange(adverse_vote_, {}));
   tell_vote();
   tell_neighbours();
   survey_if_due();
@@ -239,17 +239,17 @@ void Overlay::dial(int rank, Presence if_absent) {
   const Roster::Entry& peer = roster_.ranks[rank];
   // Whatever becomes of the network, the ranks of one host reach each other.
   const bootstrap::Address address =
-      shares_host(rank, session_.rank()) ? bootstrap::loopback : peer.address;
-  const bool in_doubt = if_absent != Presence::ended || session_.cuts().count() > 0;
+      shares_host(rank, monitor_.rank()) ? bootstrap::loopback : peer.address;
+  const bool in_doubt = if_absent != Presence::ended || monitor_.cuts().count() > 0;
   bootstrap::Dialer dialer(office_id(id_, peer.nonce), {address}, peer.port,
-                           bootstrap::Caller{roster_.size(), session_.rank(), 0},
+                           bootstrap::Caller{roster_.size(), monitor_.rank(), 0},
                            in_doubt ? std::min(silence_, short_silence) : silence_);
   const auto [attempt, is_new] = dialers_.try_emplace(rank, Attempt{std::move(dialer), if_absent});
   attempt->second.if_absent = std::min(attempt->second.if_absent, if_absent);
 }
 
 void Overlay::dial_unless_linked(int rank) {
-  if (is_peer(rank) && is_present(rank) && !session_.cuts().separate(session_.rank(), rank) &&
+  if (is_peer(rank) && is_present(rank) && !monitor_.cuts().separate(monitor_.rank(), rank) &&
       !dialers_.contains(rank) && std::ranges::count(links_, rank, &Link::rank) == 0)
     dial(rank);
 }
@@ -267,7 +267,7 @@ void Overlay::advance_dialers() {
       unreachable_ = error;
     }
     if (!connection && (dialer.found_nobody() || dialer.found_silence())) {
-      unreachable_ = PeerLostError(concat("set-up: rank ", session_.rank(), " cannot reach rank ",
+      unreachable_ = PeerLostError(concat("set-up: rank ", monitor_.rank(), " cannot reach rank ",
                                           rank, " at ", dialer.destination()),
                                    {rank});
     }
@@ -286,9 +286,9 @@ void Overlay::advance_dialers() {
 }
 
 void Overlay::mend() {
-  const int self = session_.rank();
+  const int self = monitor_.rank();
   int next = (self + 1) % roster_.size();
-  while (next != self && (!is_present(next) || session_.cuts().separate(self, next)))
+  while (next != self && (!is_present(next) || monitor_.cuts().separate(self, next)))
     next = (next + 1) % roster_.size();
   dial_unless_linked(next);
 }
@@ -299,13 +299,13 @@ void Overlay::dial_awaited() {
   constexpr std::int64_t patience = std::chrono::nanoseconds{10 * inspection_period}.count();
   constexpr std::size_t most_at_once = 8;
   const std::int64_t now = to_nanoseconds(Clock::now());
-  const auto wait = session_.board().slot(session_.rank()).wait.load(roster_.size());
+  const auto wait = monitor_.board().slot(monitor_.rank()).wait.load(roster_.size());
   if (!wait || !is_current(*wait, now) || now - wait->since < patience) return;
   for (const int rank :
        std::span{wait->awaited}.first(std::min(wait->awaited.size(), most_at_once))) {
     const auto is_beside = [&](int other) { return shares_host(rank, other); };
     const bool reaches_host =
-        is_beside(session_.rank()) || std::ranges::any_of(links_, is_beside, &Link::rank);
+        is_beside(monitor_.rank()) || std::ranges::any_of(links_, is_beside, &Link::rank);
     if (!past_.empty() || !reaches_host) dial_unless_linked(rank);
   }
 }
@@ -313,7 +313,7 @@ void Overlay::dial_awaited() {
 void Overlay::add_link(int rank, bootstrap::Connection connection) {
   connection.end_after_silence(silence_);
   Link& link = links_.emplace_back(rank, std::move(connection));
-  link.send(report_on(session_.rank(), 0));
+  link.send(report_on(monitor_.rank(), 0));
   for (const bootstrap::Message& news : past_) link.send(news);
 }
 
@@ -327,7 +327,7 @@ void Overlay::lose(const Link& link) {
     return find_ended(link.rank, Presence::dead);
   // Its side may have carried on meanwhile, and even finished.
   if (ending == bootstrap::Connection::Ending::reset_after_silence &&
-      !shares_host(link.rank, session_.rank()))
+      !shares_host(link.rank, monitor_.rank()))
     return dial(link.rank, Presence::vanished);
   dial(link.rank, link.greeted ? Presence::dead : Presence::ended);
 }
@@ -338,8 +338,8 @@ void Overlay::find_ended(int rank, Presence presence) {
 }
 
 void Overlay::find_silent(int rank) {
-  const Cuts& cuts = session_.cuts();
-  spread(bootstrap::Cut{cuts.host_of(session_.rank()), cuts.host_of(rank)});
+  const Cuts& cuts = monitor_.cuts();
+  spread(bootstrap::Cut{cuts.host_of(monitor_.rank()), cuts.host_of(rank)});
 }
 
 }  // namespace allfold::health

@@ -14,8 +14,8 @@
 #include "bootstrap/switchboard.hpp"
 #include "core/settings.hpp"
 #include "health/link.hpp"
+#include "health/monitor.hpp"
 #include "health/roster.hpp"
-#include "health/session.hpp"
 
 namespace allfold::health {
 
@@ -31,7 +31,7 @@ class Overlay {
   };
 
   /// Opens an office for the neighbours. `nonce` is this rank's in the roster.
-  Overlay(Session& session, const UniqueId& id, std::uint64_t nonce, const Settings& settings);
+  Overlay(Monitor& monitor, const UniqueId& id, std::uint64_t nonce, const Settings& settings);
   Overlay(const Overlay&) = delete;
   Overlay& operator=(const Overlay&) = delete;
   ~Overlay() { leave(); }
@@ -100,16 +100,16 @@ class Overlay {
   void survey_if_due();
   [[nodiscard]] bootstrap::Report report_on(int rank, std::uint64_t survey) const;
   [[nodiscard]] bool is_peer(std::int64_t rank) const {
-    return rank >= 0 && rank < roster_.size() && rank != session_.rank();
+    return rank >= 0 && rank < roster_.size() && rank != monitor_.rank();
   }
   [[nodiscard]] bool shares_host(int rank_a, int rank_b) const {
     return roster_.ranks[rank_a].host == roster_.ranks[rank_b].host;
   }
   [[nodiscard]] bool is_present(int rank) const {
-    return session_.presence(rank) == Presence::present;
+    return monitor_.presence(rank) == Presence::present;
   }
 
-  Session& session_;
+  Monitor& monitor_;
   const UniqueId id_;
   const UniqueId own_office_;
   const Seconds silence_;

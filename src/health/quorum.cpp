@@ -11,7 +11,7 @@ namespace {
 
 PeerLostError dropped_by(const Ranks& others) {
   return PeerLostError(
-      concat("shrink: ", others.empty() ? "other ranks" : spell_ranks(others),
+      concat("shrink: ", others.empty() ? "other ranks" : format_ranks(others),
              " carried on without this rank, and only one group may, which needs a majority"),
       others);
 }
@@ -41,23 +41,23 @@ NoMajority::NoMajority(const Ranks& against)
     : PeerLostError(
           concat(
               "shrink: this rank's side has no majority of the ranks that are not known to have ",
-              "ended: ", spell_ranks(against), " may be carrying on without it. If not, turn ",
+              "ended: ", format_ranks(against), " may be carrying on without it. If not, turn ",
               "require_majority off, or set ALLFOLD_SHRINK_MAJORITY=0"),
           against) {}
 
 void Quorum::read_votes() {
   for (int rank = 0; rank < size_; ++rank) {
-    const VoteCell& cell = session_.board().slot(rank).vote;
+    const VoteCell& cell = monitor_.board().slot(rank).vote;
     if (cell.version() != votes_[rank].version) votes_[rank] = cell.load();
   }
 }
 
 void Quorum::read_losses() {
-  const Cuts& cuts = session_.cuts();
+  const Cuts& cuts = monitor_.cuts();
   std::vector<Presence> presences(size_);
   std::set<int> hosts_in_doubt;
   for (int rank = 0; rank < size_; ++rank) {
-    presences[rank] = session_.presence(rank);
+    presences[rank] = monitor_.presence(rank);
     if (presences[rank] == Presence::vanished || cuts.separate(self_, rank))
       hosts_in_doubt.insert(cuts.host_of(rank));
   }
@@ -75,9 +75,9 @@ void Quorum::read_losses() {
 // On one host all ranks share one timeout. Across hosts several may come at once.
 RankBits Quorum::late_ranks() const {
   RankBits late;
-  const Board& board = session_.board();
-  for (int rank = 0; rank < (session_.is_replica() ? size_ : 1); ++rank) {
-    const auto failure = session_.is_replica() ? board.failure_of(rank) : board.failure();
+  const Board& board = monitor_.board();
+  for (int rank = 0; rank < (monitor_.is_replica() ? size_ : 1); ++rank) {
+    const auto failure = monitor_.is_replica() ? board.failure_of(rank) : board.failure();
     if (!failure || failure->kind() != ErrorKind::timeout) continue;
     late |= bits_of(failure->ranks());
     if (late[self_]) {
@@ -110,11 +110,11 @@ void Quorum::choose_members() {
   const RankBits excluded = exclude_.empty() ? late_ranks() : bits_of(exclude_);
   candidates_ = those(list_of(electorate_ & ~ended_ & ~excluded, size_),
                       [&](int rank) { return votes_[rank].dropped == 0 || !require_majority_; });
-  members_ = session_.cuts().largest_connected(candidates_);
+  members_ = monitor_.cuts().largest_connected(candidates_);
   if (require_majority_) return refuse_if_cut_off();
   for (Ranks rest = candidates_; !is_member(self_) && !rest.empty();) {
     rest = those(rest, [&](int rank) { return !is_member(rank); });
-    members_ = session_.cuts().largest_connected(rest);
+    members_ = monitor_.cuts().largest_connected(rest);
   }
 }
 
@@ -126,7 +126,7 @@ void Quorum::hold_members() {
 
 bool Quorum::stays_out(int rank, std::uint64_t members) const {
   const Vote& vote = votes_[rank];
-  if (session_.is_replica()) return vote.dropped != 0 || vote.consents_to == members;
+  if (monitor_.is_replica()) return vote.dropped != 0 || vote.consents_to == members;
   return vote.stage != Vote::Stage::voting || vote.members[self_] || votes_[self_].exclusive == 0;
 }
 
@@ -152,7 +152,7 @@ Ranks Quorum::opposition() const {
 // Ranks that are merely excluded may yet agree, or turn out to have ended. Those cut off cannot.
 void Quorum::refuse_if_cut_off() const {
   if (cuts_ == 0) return;
-  const auto is_cut_off = [&](int rank) { return session_.cuts().separate(self_, rank); };
+  const auto is_cut_off = [&](int rank) { return monitor_.cuts().separate(self_, rank); };
   const auto counts = [&](int rank) {
     return std::ranges::binary_search(candidates_, rank) || is_cut_off(rank);
   };
@@ -169,7 +169,7 @@ void Quorum::refuse_if_cut_off() const {
 // the other. So one of them sees the other, and waits until that has won or given up.
 bool Quorum::is_unopposed() {
   electorate_ = find_electorate();
-  if (session_.is_replica() || !require_majority_) return true;
+  if (monitor_.is_replica() || !require_majority_) return true;
   if (const Ranks against = opposition(); !against.empty()) throw NoMajority(against);
   for (int rank = 0; rank < size_; ++rank) {
     const bool may_return = votes_[rank].ready == votes_[rank].proposal && !ended_[rank];

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "health/session.hpp"
+#include "health/monitor.hpp"
 
 namespace allfold::health {
 
@@ -25,12 +25,12 @@ Ranks those(Ranks ranks, Predicate holds) {
 /// Serves one call of `shrink`. All lists of ranks are ascending.
 class Quorum {
  public:
-  Quorum(const Session& session, std::span<const int> exclude, bool require_majority)
-      : session_(session),
+  Quorum(const Monitor& monitor, std::span<const int> exclude, bool require_majority)
+      : monitor_(monitor),
         exclude_(exclude),
         require_majority_(require_majority),
-        self_(session.rank()),
-        size_(session.size()),
+        self_(monitor.rank()),
+        size_(monitor.size()),
         votes_(size_) {}
 
   void read_votes();
@@ -63,7 +63,7 @@ class Quorum {
   [[nodiscard]] Ranks outnumbering(const Ranks& side, const std::function<bool(int)>& counts) const;
   void refuse_if_cut_off() const;
 
-  const Session& session_;
+  const Monitor& monitor_;
   const std::span<const int> exclude_;
   const bool require_majority_;
   const int self_;

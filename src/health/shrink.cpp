@@ -15,15 +15,15 @@ using Stage = Vote::Stage;
 
 class Shrink {
  public:
-  Shrink(Session& session, const ShrinkRequest& request, const ShrinkLinks& links)
-      : session_(session),
+  Shrink(Monitor& monitor, const ShrinkRequest& request, const ShrinkLinks& links)
+      : monitor_(monitor),
         request_(request),
         links_(links),
-        self_(session.rank()),
+        self_(monitor.rank()),
         exclusion_(checksum_of(request.exclude)),
         deadline_(deadline_after(request.timeout)),
         warning_("shrink", self_, request.timeout),
-        quorum_(session, request.exclude, request.require_majority) {}
+        quorum_(monitor, request.exclude, request.require_majority) {}
 
   void run() {
     try {
@@ -55,7 +55,7 @@ class Shrink {
   [[nodiscard]] const Ranks& members() const { return quorum_.members(); }
 
   void publish(const std::function<void(Vote&)>& change) {
-    session_.vote(change);
+    monitor_.vote(change);
     links_.announce();
     quorum_.read_votes();
   }
@@ -88,7 +88,7 @@ class Shrink {
                    quorum_.vote(rank).proposal != own().proposal;
           });
           throw TimeoutError(
-              concat("shrink: ", late.empty() ? "the ranks that gave it up" : spell_ranks(late),
+              concat("shrink: ", late.empty() ? "the ranks that gave it up" : format_ranks(late),
                      " did not arrive within ", request_.timeout.count(),
                      " s; exclude a rank that will not call it"),
               late);
@@ -102,7 +102,7 @@ class Shrink {
     if (quorum_.cuts() > 0 || set_up_failed_) {
       std::set<int> hosts;
       const Ranks firsts = those(quorum_.candidates(), [&](int rank) {
-        return hosts.insert(session_.cuts().host_of(rank)).second;
+        return hosts.insert(monitor_.cuts().host_of(rank)).second;
       });
       if (std::ranges::binary_search(firsts, self_))
         ranks.insert(ranks.end(), firsts.begin(), firsts.end());
@@ -112,21 +112,21 @@ class Shrink {
 
   /// This rank may have learnt of a fault elsewhere. A rank that is waiting for it must learn too.
   void fail_if_others_have() {
-    if (session_.failed()) return;
-    const Ranks lost = those(session_.lost_ranks(), [&](int rank) {
-      return session_.board().has_failed(rank) || session_.presence(rank) != Presence::left;
+    if (monitor_.failed()) return;
+    const Ranks lost = those(monitor_.lost_ranks(), [&](int rank) {
+      return monitor_.board().has_failed(rank) || monitor_.presence(rank) != Presence::left;
     });
     if (!lost.empty()) {
-      session_.fail(session_.loss_error(lost, {}));
+      monitor_.fail(monitor_.loss_error(lost, {}));
     } else if (quorum_.cuts() > 0) {
-      session_.fail(session_.cuts().error(self_, {}));
+      monitor_.fail(monitor_.cuts().error(self_, {}));
     }
   }
 
   /// Also catches up with a member that has made more attempts.
   void propose(bool afresh) {
     const RankBits bits = bits_of(members());
-    const bool exclusive = session_.any_failed() || quorum_.cuts() > 0;
+    const bool exclusive = monitor_.any_failed() || quorum_.cuts() > 0;
     const bool changes = afresh || bits != own().members || exclusive != (own().exclusive != 0);
     std::uint32_t attempt = own().attempt + (changes ? 1 : 0);
     for (const int rank : members()) {
@@ -156,7 +156,7 @@ class Shrink {
       publish([](Vote& mine) { mine.stage = Stage::lists_differ; });
       const Ranks pair{std::min(self_, rank), std::max(self_, rank)};
       throw MismatchError(
-          concat("shrink: ", spell_ranks(pair), " passed different lists of ranks to exclude"),
+          concat("shrink: ", format_ranks(pair), " passed different lists of ranks to exclude"),
           pair);
     }
   }
@@ -180,7 +180,7 @@ class Shrink {
     }
     if (ranks.empty()) ranks = {self_};
     Error(error.kind(),
-          concat("shrink: set-up failed on ", spell_ranks(ranks),
+          concat("shrink: set-up failed on ", format_ranks(ranks),
                  error.ranks().empty() ? ": " : "; by the survivors' new numbers: ", error.what()),
           ranks)
         .raise();
@@ -280,7 +280,7 @@ class Shrink {
     return worked;
   }
 
-  Session& session_;
+  Monitor& monitor_;
   const ShrinkRequest& request_;
   const ShrinkLinks& links_;
   const int self_;
@@ -298,16 +298,16 @@ class Shrink {
 
 }  // namespace
 
-void shrink(Session& session, const ShrinkRequest& request, const ShrinkLinks& links) {
-  Shrink(session, request, links).run();
+void shrink(Monitor& monitor, const ShrinkRequest& request, const ShrinkLinks& links) {
+  Shrink(monitor, request, links).run();
 }
 
-void consider_consent(Session& session, const Vote& vote) {
-  const Board& board = session.board();
+void consider_consent(Monitor& monitor, const Vote& vote) {
+  const Board& board = monitor.board();
   // After a cut this rank may be on the side that wins in the end.
-  if (vote.stage != Stage::voting || vote.members[session.rank()] || session.cuts().count() > 0)
+  if (vote.stage != Stage::voting || vote.members[monitor.rank()] || monitor.cuts().count() > 0)
     return;
-  const Ranks members = list_of(vote.members, session.size());
+  const Ranks members = list_of(vote.members, monitor.size());
   const std::uint64_t checksum = checksum_of(members);
   const auto would_consent = [&](const Vote& own) {
     if (vote.exclusive == 0) return own.consents_to != checksum;
@@ -316,10 +316,10 @@ void consider_consent(Session& session, const Vote& vote) {
   const auto agrees = [&](int rank) {
     return board.slot(rank).vote.load().proposal == vote.proposal;
   };
-  if (!would_consent(board.slot(session.rank()).vote.load()) ||
+  if (!would_consent(board.slot(monitor.rank()).vote.load()) ||
       !std::ranges::all_of(members, agrees))
     return;
-  session.vote([&](Vote& own) {
+  monitor.vote([&](Vote& own) {
     if (!would_consent(own)) return;
     own.consents_to = checksum;
     if (vote.exclusive != 0) own.dropped = 1;

@@ -40,9 +40,9 @@ struct ShrinkLinks {
 };
 
 /// Calls `set_up` until it has worked on every rank that is left.
-void shrink(Session& session, const ShrinkRequest& request, const ShrinkLinks& links);
+void shrink(Monitor& monitor, const ShrinkRequest& request, const ShrinkLinks& links);
 
 /// For a rank on a replica that hears `vote`: agrees to be dropped, unless it would rather go on.
-void consider_consent(Session& session, const Vote& vote);
+void consider_consent(Monitor& monitor, const Vote& vote);
 
 }  // namespace allfold::health

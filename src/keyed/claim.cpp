@@ -63,7 +63,7 @@ std::string list_ranks(std::span<const int> ranks) {
   return listed < ranks.size() ? words(text, " and ", ranks.size() - listed, " more") : text;
 }
 
-std::string spell_seconds(double seconds) {
+std::string format_seconds(double seconds) {
   std::array<char, 32> text{};
   std::snprintf(text.data(), text.size(), "%g s", seconds);
   return text.data();
@@ -143,14 +143,14 @@ std::vector<int> absent_ranks(int size, std::span<const int> present) {
 
 Fault ranks_are_late(std::vector<int> ranks, double seconds) {
   return {ErrorKind::timeout,
-          words(list_ranks(ranks), " did not arrive within ", spell_seconds(seconds)),
+          words(list_ranks(ranks), " did not arrive within ", format_seconds(seconds)),
           std::move(ranks)};
 }
 
 Fault signal_is_late(std::vector<int> ranks, double seconds) {
   return {ErrorKind::timeout,
           words("all participants arrived, but ", list_ranks(ranks), " had no ready signal within ",
-                spell_seconds(seconds)),
+                format_seconds(seconds)),
           std::move(ranks)};
 }
 

@@ -248,7 +248,7 @@ void Delegate::sweep(Clock::time_point now) {
   if (!is_silent) return;
   const Fault silence{ErrorKind::timeout,
                       words("the manager of ", list_ranks(ranks_[0]), " did not answer within ",
-                            spell_seconds(office_.seconds())),
+                            format_seconds(office_.seconds())),
                       ranks_[0]};
   link_.reset();
   end(silence, silence, now);

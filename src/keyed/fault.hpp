@@ -41,7 +41,7 @@ template <class... Parts>
 std::string list_ranks(std::span<const int> ranks);
 
 /// "0.5 s".
-std::string spell_seconds(double seconds);
+std::string format_seconds(double seconds);
 
 /// Making or copying it takes no memory.
 inline Fault out_of_memory() { return {ErrorKind::resource, "out of memory"}; }

@@ -311,7 +311,7 @@ Fault Table::time_out(const Use& use) const {
   if (all_ranked && !use.spans_nodes())
     return ranks_are_late(absent_ranks(use.claim.size, present), office_.seconds());
   const std::string text = words("only ", tally, " local participants arrived within ",
-                                 spell_seconds(office_.seconds()));
+                                 format_seconds(office_.seconds()));
   if (!all_ranked) return {ErrorKind::timeout, text};
   std::vector<int> absent = absent_ranks(use.claim.size, present);
   return {ErrorKind::timeout, words(text, "; this node has not heard of ", list_ranks(absent)),

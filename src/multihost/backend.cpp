@@ -13,21 +13,21 @@ namespace {
 
 struct Open {
   std::mutex mutex;
-  std::set<NetBackend*> backends;
+  std::set<MultihostBackend*> backends;
 };
 
 /// A program that ends without destroying its communicators has left them; it has not died.
 void leave_all() {
   auto& open = per_process<Open>();
   const std::lock_guard lock(open.mutex);
-  for (NetBackend* backend : open.backends) backend->leave();
+  for (MultihostBackend* backend : open.backends) backend->leave();
 }
 
 // Registered on loading, so that it runs after the handlers of the program itself.
 [[maybe_unused]] const int leave_at_exit = std::atexit(leave_all);
 
-NetBackend& backend_of(const Submission& submission) {
-  return static_cast<NetBackend&>(*submission.backend);
+MultihostBackend& backend_of(const Submission& submission) {
+  return static_cast<MultihostBackend&>(*submission.backend);
 }
 
 std::shared_ptr<Completion> submit_all(std::span<const Submission> calls) {
@@ -40,7 +40,7 @@ std::shared_ptr<Completion> submit_all(std::span<const Submission> calls) {
 void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {
   for (const Submission& submission : calls) {
     Engine& engine = backend_of(submission).engine;
-    const int rank = engine.session().rank();
+    const int rank = engine.monitor().rank();
     if (calls.size() == 1) {
       engine.give_up(as_seen_by_peers(thrown, rank));
     } else {
@@ -52,12 +52,13 @@ void stop_all(std::span<const Submission> calls, const std::exception_ptr& throw
 
 }  // namespace
 
-NetBackend::NetBackend(bootstrap::Guest& guest, health::Session& session, const Options& options,
-                       const Settings& settings, std::unique_ptr<Stager> stager)
+MultihostBackend::MultihostBackend(bootstrap::Guest& guest, health::Monitor& monitor,
+                                   const Options& options, const Settings& settings,
+                                   std::unique_ptr<Stager> stager)
     : nonce(random_word()),
-      overlay(session, guest.id(), nonce, settings),
+      overlay(monitor, guest.id(), nonce, settings),
       roster(make_roster(guest, nonce, overlay.port(), *options.device, settings)),
-      engine(make_workshop(guest, roster, session, options, settings, std::move(stager))) {
+      engine(make_workshop(guest, roster, monitor, options, settings, std::move(stager))) {
   try {
     overlay.start(roster, {[this] { engine.tend(); }, [this] { return engine.stop_counting(); }});
     for (; !overlay.linked(); guest.check())
@@ -73,7 +74,7 @@ NetBackend::NetBackend(bootstrap::Guest& guest, health::Session& session, const 
   }
 }
 
-NetBackend::~NetBackend() {
+MultihostBackend::~MultihostBackend() {
   background.finish();
   auto& open = per_process<Open>();
   std::unique_lock lock(open.mutex);
@@ -82,33 +83,33 @@ NetBackend::~NetBackend() {
   leave();
 }
 
-void NetBackend::leave() {
+void MultihostBackend::leave() {
   engine.close();
   overlay.leave();
 }
 
-void NetBackend::run(const Call& call) {
+void MultihostBackend::run(const Call& call) {
   const Submission submission{this, call};
   run_group({&submission, 1});
 }
 
-void NetBackend::drain() {
+void MultihostBackend::drain() {
   try {
     drive(std::array{&engine}, [&] { return !engine.busy(); });
   } catch (...) {
-    engine.give_up(as_seen_by_peers(std::current_exception(), engine.session().rank()));
+    engine.give_up(as_seen_by_peers(std::current_exception(), engine.monitor().rank()));
     throw;
   }
 }
 
-std::unique_ptr<Backend> make_backend(bootstrap::Guest& guest, health::Session& session,
+std::unique_ptr<Backend> make_backend(bootstrap::Guest& guest, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,
                                       std::unique_ptr<Stager> stager) {
-  return std::make_unique<NetBackend>(guest, session, options, settings, std::move(stager));
+  return std::make_unique<MultihostBackend>(guest, monitor, options, settings, std::move(stager));
 }
 
 void check_stream(Backend& backend, Stream stream) {
-  static_cast<NetBackend&>(backend).engine.stager().check_stream(stream);
+  static_cast<MultihostBackend&>(backend).engine.stager().check_stream(stream);
 }
 
 void run_group(std::span<const Submission> calls) {
@@ -123,7 +124,7 @@ void run_group(std::span<const Submission> calls) {
       if (completion->done()) return true;
       // One communicator's failure ends the others' calls too.
       for (const Engine* engine : engines) {
-        if (engine->has_given_up()) engine->session().throw_if_failed();
+        if (engine->has_given_up()) engine->monitor().throw_if_failed();
       }
       return false;
     });

@@ -8,12 +8,12 @@
 
 namespace allfold::multihost {
 
-class NetBackend final : public Backend {
+class MultihostBackend final : public Backend {
  public:
   /// Collective.
-  NetBackend(bootstrap::Guest& guest, health::Session& session, const Options& options,
-             const Settings& settings, std::unique_ptr<Stager> stager);
-  ~NetBackend() override;
+  MultihostBackend(bootstrap::Guest& guest, health::Monitor& monitor, const Options& options,
+                   const Settings& settings, std::unique_ptr<Stager> stager);
+  ~MultihostBackend() override;
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
     engine.stager().check_buffer(argument, data, bytes);

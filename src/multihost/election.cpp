@@ -13,10 +13,10 @@ constexpr Seconds time_to_spread{0.4};
 /// A rank's thread for news answers at once, unless its process is stopped or cut off.
 constexpr Seconds time_to_consent{3};
 
-bootstrap::Place place_among(const NetBackend& parent, const std::vector<int>& members,
+bootstrap::Place place_among(const MultihostBackend& parent, const std::vector<int>& members,
                              std::string purpose) {
   for (const int member : members) purpose += concat(" ", member);
-  const auto own = std::ranges::find(members, parent.engine.session().rank()) - members.begin();
+  const auto own = std::ranges::find(members, parent.engine.monitor().rank()) - members.begin();
   bootstrap::Place place{bootstrap::derive_id(parent.roster.id, purpose),
                          static_cast<int>(members.size()), static_cast<int>(own)};
   const health::Roster::Entry& first = parent.roster.ranks[members.front()];
@@ -29,23 +29,23 @@ bootstrap::Place place_among(const NetBackend& parent, const std::vector<int>& m
   return place;
 }
 
-std::vector<int> vote_on_split(NetBackend& parent, std::uint64_t number, int color, int key) {
+std::vector<int> vote_on_split(MultihostBackend& parent, std::uint64_t number, int color, int key) {
   using Ballot = std::array<int, 2>;
-  const health::Session& session = parent.engine.session();
+  const health::Monitor& monitor = parent.engine.monitor();
   Stager& stager = parent.engine.stager();
   // Memory that a GPU's copies can reach too.
-  const auto memory = stager.allocate(session.size() * sizeof(Ballot));
-  const std::span ballots(reinterpret_cast<Ballot*>(memory.get()), session.size());
-  ballots[session.rank()] = {color, key};
+  const auto memory = stager.allocate(monitor.size() * sizeof(Ballot));
+  const std::span ballots(reinterpret_cast<Ballot*>(memory.get()), monitor.size());
+  ballots[monitor.rank()] = {color, key};
   Call call{.kind = CallKind::split,
-            .input = memory.get() + session.rank() * sizeof(Ballot),
+            .input = memory.get() + monitor.rank() * sizeof(Ballot),
             .output = memory.get(),
             .count = sizeof(Ballot),
             .signature = split_signature,
             .number = number};
   parent.run(call);
   std::vector<int> members;
-  for (int rank = 0; rank < session.size(); ++rank) {
+  for (int rank = 0; rank < monitor.size(); ++rank) {
     if (ballots[rank][0] == color) members.push_back(rank);
   }
   std::ranges::stable_sort(members, {}, [&](int rank) { return ballots[rank][1]; });
@@ -56,25 +56,25 @@ std::vector<int> vote_on_split(NetBackend& parent, std::uint64_t number, int col
 
 void split(Backend& parent, std::uint64_t call, int color, int key,
            const std::function<void()>& watch, const bootstrap::SetUp& set_up) {
-  auto& backend = static_cast<NetBackend&>(parent);
-  health::Session& session = backend.engine.session();
-  const std::uint64_t round = ++session.board().slot(session.rank()).split.round;
+  auto& backend = static_cast<MultihostBackend&>(parent);
+  health::Monitor& monitor = backend.engine.monitor();
+  const std::uint64_t round = ++monitor.board().slot(monitor.rank()).split.round;
   try {
     const std::vector<int> members = vote_on_split(backend, call, color, key);
     if (color < 0) return;
-    health::set_up_split(session, {call, 0, split_signature}, members,
+    health::set_up_split(monitor, {call, 0, split_signature}, members,
                          place_among(backend, members, concat("split ", round)), time_to_spread,
                          watch, set_up);
   } catch (...) {
-    session.fail(as_seen_by_peers(std::current_exception(), session.rank()));
+    monitor.fail(as_seen_by_peers(std::current_exception(), monitor.rank()));
     backend.notice_failure();
     throw;
   }
 }
 
 void shrink(Backend& parent, const health::ShrinkRequest& request) {
-  auto& backend = static_cast<NetBackend&>(parent);
-  health::shrink(backend.engine.session(), request,
+  auto& backend = static_cast<MultihostBackend&>(parent);
+  health::shrink(backend.engine.monitor(), request,
                  {[&](const std::vector<int>& members, std::string purpose) {
                     return place_among(backend, members, std::move(purpose));
                   },

@@ -23,17 +23,17 @@ int queue_of(const Call& call) {
   return 2 * call.root + (call.kind == CallKind::send ? 0 : 1);
 }
 
-std::exception_ptr failure_of(const health::Session& session) {
+std::exception_ptr failure_of(const health::Monitor& monitor) {
   try {
-    session.throw_if_failed();
+    monitor.throw_if_failed();
     throw UsageError("this communicator has been destroyed");
   } catch (...) {
     return std::current_exception();
   }
 }
 
-bool has_reached(const health::Session& session, int rank, std::uint64_t collective) {
-  const std::vector<health::PostedCall> calls = session.board().slot(rank).history.calls();
+bool has_reached(const health::Monitor& monitor, int rank, std::uint64_t collective) {
+  const std::vector<health::PostedCall> calls = monitor.board().slot(rank).history.calls();
   return !calls.empty() && calls.back().collective >= collective;
 }
 
@@ -53,9 +53,9 @@ bool Engine::may_yet_deliver(int peer) {
 }
 
 void Engine::submit(const Call& call, std::shared_ptr<Completion> completion) {
-  session().throw_if_failed();
+  monitor().throw_if_failed();
   const std::lock_guard lock(mutex_);
-  if (!workshop_.network) std::rethrow_exception(failure_of(session()));
+  if (!workshop_.network) std::rethrow_exception(failure_of(monitor()));
   const std::uint64_t collective = is_point_to_point(call.kind) ? 0 : ++collectives_;
   losses_.check_new(call, collective);
   const Job& job =
@@ -69,24 +69,24 @@ bool Engine::advance() {
   const std::lock_guard lock(mutex_);
   if (!busy()) return false;
   try {
-    if (counts_are_final_) std::rethrow_exception(failure_of(session()));
+    if (counts_are_final_) std::rethrow_exception(failure_of(monitor()));
     bool moved = advance_jobs();
     if (busy() && workshop_.network->progress()) {
       advance_jobs();
       moved = true;
     }
     // A peer may finish a call and then fail the communicator; the call has still succeeded.
-    if (busy() && !moved) session().throw_if_failed();
+    if (busy() && !moved) monitor().throw_if_failed();
     if (const std::int64_t now = coarse_nanoseconds(); busy() && now >= next_inspection_) {
       next_inspection_ = now + std::chrono::nanoseconds{inspection_period}.count();
-      session().throw_if_failed();
+      monitor().throw_if_failed();
       inspect(Clock::now());
     }
-    if (!busy() && std::exchange(wait_is_posted_, false)) session().end_wait();
+    if (!busy() && std::exchange(wait_is_posted_, false)) monitor().end_wait();
     return moved;
   } catch (...) {
-    session().fail(as_seen_by_peers(std::current_exception(), session().rank()));
-    end_all(failure_of(session()));
+    monitor().fail(as_seen_by_peers(std::current_exception(), monitor().rank()));
+    end_all(failure_of(monitor()));
     return true;
   }
 }
@@ -118,7 +118,7 @@ void Engine::inspect(Clock::time_point now) {
     if (oldest == nullptr || job.since < oldest->since) oldest = &job;
   }
   if (oldest == nullptr || oldest->since == now) {
-    if (std::exchange(wait_is_posted_, false)) session().end_wait();
+    if (std::exchange(wait_is_posted_, false)) monitor().end_wait();
     return;
   }
   const auto awaits = [&](int rank) {
@@ -127,15 +127,15 @@ void Engine::inspect(Clock::time_point now) {
   };
   // A rank hears from few others, so at the timeout it also blames those that a survey shows late.
   const auto is_late = [&](int rank) {
-    return oldest->awaits(rank) || (oldest->collective != 0 && !session().is_lost(rank) &&
-                                    !has_reached(session(), rank, oldest->collective));
+    return oldest->awaits(rank) || (oldest->collective != 0 && !monitor().is_lost(rank) &&
+                                    !has_reached(monitor(), rank, oldest->collective));
   };
   wait_is_posted_ = true;
   const Call& call = oldest->call;
   // `losses_` knows which call needs a lost rank.
-  session().inspect({call.number, call.signature, oldest->since, awaits, nullptr, is_late,
+  monitor().inspect({call.number, call.signature, oldest->since, awaits, nullptr, is_late,
                      [](int /*rank*/) { return false; }});
-  const std::vector<int> lost = session().lost_ranks();
+  const std::vector<int> lost = monitor().lost_ranks();
   for (const auto& [key, queue] : queues_) {
     losses_.check_blocked(queue.front(), lost, now);
     inspect_connections(queue.front(), now);
@@ -146,7 +146,7 @@ void Engine::inspect_connections(const Job& job, Clock::time_point now) {
   const transport::Network& network = *workshop_.network;
   const health::PostedCall call{job.call.number, 0, job.call.signature};
   for (const auto& [rank, is_sending] : job.awaited()) {
-    if (&workshop_.wires_to(rank) != &network || session().is_lost(rank)) continue;
+    if (&workshop_.wires_to(rank) != &network || monitor().is_lost(rank)) continue;
     const auto reason = network.breakdown(rank);
     if (!reason) {
       if (!network.has_heard(rank)) shortage_.check(concat("connect to rank ", rank));
@@ -158,7 +158,7 @@ void Engine::inspect_connections(const Job& job, Clock::time_point now) {
                    : now - std::max(since, network.last_received()) < workshop_.heartbeat)
       continue;
     throw PeerLostError(concat(health::heading(call), "UCX cannot reach rank ", rank, " from rank ",
-                               session().rank(), ": ", *reason),
+                               monitor().rank(), ": ", *reason),
                         {rank}, call.number);
   }
 }
@@ -179,7 +179,7 @@ void Engine::tend() {
     }
     check_listener();
   } catch (...) {
-    session().fail(as_seen_by_peers(std::current_exception(), session().rank()));
+    monitor().fail(as_seen_by_peers(std::current_exception(), monitor().rank()));
   }
 }
 
@@ -190,25 +190,25 @@ bootstrap::Finished Engine::stop_counting() {
 }
 
 void Engine::give_up(const Error& error) {
-  session().fail(error);
+  monitor().fail(error);
   const std::lock_guard lock(mutex_);
-  if (busy()) end_all(failure_of(session()));
+  if (busy()) end_all(failure_of(monitor()));
 }
 
 void Engine::close() {
   const std::lock_guard lock(mutex_);
   // News of this rank's leaving must not overtake its data.
   const auto is_worth_waiting = [&, deadline = deadline_after(time_to_flush)](int peer) {
-    return !session().failed() && !session().is_lost(peer) && Clock::now() < deadline;
+    return !monitor().failed() && !monitor().is_lost(peer) && Clock::now() < deadline;
   };
   if (workshop_.network && !busy()) workshop_.network->flush(is_worth_waiting);
-  end_all(failure_of(session()));
+  end_all(failure_of(monitor()));
 }
 
 void Engine::end_all(const std::exception_ptr& failure) {
   workshop_.network.reset();
   workshop_.rings.reset();
-  session().end_wait();
+  monitor().end_wait();
   const auto queues = std::exchange(queues_, {});
   jobs_ = 0;
   given_up_ = true;

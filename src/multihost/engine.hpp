@@ -19,7 +19,7 @@ class Engine {
  public:
   explicit Engine(Workshop workshop) : workshop_(std::move(workshop)) {}
 
-  [[nodiscard]] health::Session& session() const { return workshop_.session; }
+  [[nodiscard]] health::Monitor& monitor() const { return workshop_.monitor; }
   [[nodiscard]] Stager& stager() const { return *workshop_.stager; }
   [[nodiscard]] bool on_gpu() const { return workshop_.topology.staged; }
   [[nodiscard]] Choice last_choice() const { return last_choice_.load(std::memory_order_relaxed); }

@@ -15,8 +15,8 @@
 
 namespace allfold::multihost {
 
-/// Collective. `session` is a replica, and outlives the result.
-std::unique_ptr<Backend> make_backend(bootstrap::Guest& guest, health::Session& session,
+/// Collective. `monitor` is a replica, and outlives the result.
+std::unique_ptr<Backend> make_backend(bootstrap::Guest& guest, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,
                                       std::unique_ptr<Stager> stager);
 

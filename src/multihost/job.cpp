@@ -38,7 +38,7 @@ Job::Job(Workshop& workshop, Call made, std::uint64_t collective,
       plan(plan::plan_across_hosts(call, workshop.topology)),
       completion(std::move(completion)),
       workshop_(workshop),
-      reduction_{workshop.instruction_set, call.type, call.op, workshop.session.size(),
+      reduction_{workshop.instruction_set, call.type, call.op, workshop.monitor.size(),
                  call.scalar} {
   for (int index = 0; index < transport::window; ++index) strands_[index].chunk = index;
 }
@@ -124,7 +124,7 @@ bool Job::advance(Strand& strand) {
 void Job::begin_chunk(Strand& strand) {
   const auto draft = [&] {
     return std::make_shared<const plan::Schedule>(plan::schedule_chunk(
-        call, workshop_.topology, plan, workshop_.session.rank(), strand.chunk));
+        call, workshop_.topology, plan, workshop_.monitor.rank(), strand.chunk));
   };
   if (call.uneven) {
     strand.schedule = draft();
@@ -154,7 +154,7 @@ void Job::begin_step(Strand& strand) const {
       static_cast<int>(strand.chunk % transport::window) + (is_message ? transport::window : 0);
   const Signature sent = call.kind == CallKind::recv
                              ? Signature::make(CallKind::send, call.type, call.op,
-                                               workshop_.session.rank(), call.count)
+                                               workshop_.monitor.rank(), call.count)
                              : call.signature;
   const std::vector<plan::Transfer>& transfers = strand.schedule->steps[strand.step].transfers;
   std::vector<transport::Parcel>& parcels = strand.parcels.emplace();
@@ -196,7 +196,7 @@ void Job::end_step(Strand& strand) {
 }
 
 void Job::refuse(const transport::Parcel& parcel) const {
-  const int rank = workshop_.session.rank();
+  const int rank = workshop_.monitor.rank();
   const transport::Stamp& theirs = *parcel.unexpected;
   if (theirs.signature != parcel.stamp.signature)
     health::mismatch_error(call.number, rank, call.signature, parcel.peer, theirs.signature)
@@ -209,7 +209,7 @@ void Job::refuse(const transport::Parcel& parcel) const {
                         pair, call.number);
   }
   throw MismatchError(concat("call ", call.number, ", ", describe(call.signature), ": ",
-                             spell_ranks(pair), " disagreed on an earlier call"),
+                             format_ranks(pair), " disagreed on an earlier call"),
                       pair, call.number);
 }
 

@@ -8,9 +8,9 @@
 
 #include "core/completion.hpp"
 #include "core/stager.hpp"
-#include "health/session.hpp"
+#include "health/monitor.hpp"
 #include "numeric/partials.hpp"
-#include "plan/net_plan.hpp"
+#include "plan/multihost_plan.hpp"
 #include "transport/network.hpp"
 
 namespace allfold::multihost {
@@ -23,11 +23,11 @@ struct Workshop {
   };
 
   [[nodiscard]] transport::Wires& wires_to(int peer) const {
-    return topology.hosts.of(peer) == topology.hosts.of(session.rank()) ? *rings : *network;
+    return topology.hosts.of(peer) == topology.hosts.of(monitor.rank()) ? *rings : *network;
   }
 
-  health::Session& session;
-  plan::NetTopology topology;
+  health::Monitor& monitor;
+  plan::MultihostTopology topology;
   /// How long another host may be silent.
   Seconds heartbeat;
   InstructionSet instruction_set;
@@ -59,7 +59,7 @@ class Job {
 
   const Call call;
   const std::uint64_t collective;
-  const plan::NetPlan plan;
+  const plan::MultihostPlan plan;
   const std::shared_ptr<Completion> completion;
   /// When it was first seen to be blocked; unset until then.
   Clock::time_point since{};

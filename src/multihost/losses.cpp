@@ -17,16 +17,16 @@ bool waits_for_all(const Call& call, int rank) {
   return (call.kind != CallKind::reduce && call.kind != CallKind::gather) || rank == call.root;
 }
 
-void check_cuts(health::Session& session, const Call& call) {
-  if (session.cuts().count() == 0) return;
-  session.fail(session.cuts().error(session.rank(), {call.number, 0, call.signature}));
-  session.throw_if_failed();
+void check_cuts(health::Monitor& monitor, const Call& call) {
+  if (monitor.cuts().count() == 0) return;
+  monitor.fail(monitor.cuts().error(monitor.rank(), {call.number, 0, call.signature}));
+  monitor.throw_if_failed();
 }
 
 }  // namespace
 
 bootstrap::Finished Losses::finished() const {
-  bootstrap::Finished finished{{workshop_.session.rank(), done_.collectives}, {}};
+  bootstrap::Finished finished{{workshop_.monitor.rank(), done_.collectives}, {}};
   for (std::size_t peer = 0; peer < done_.sent.size(); ++peer) {
     if (const std::uint16_t sends = as_reported(done_.sent[peer]); sends != 0)
       finished.sends.push_back({static_cast<std::uint16_t>(peer), sends});
@@ -37,7 +37,7 @@ bootstrap::Finished Losses::finished() const {
 std::optional<bool> Losses::has_done_its_part(int rank, const Call& call,
                                               std::uint64_t collective) const {
   if (call.kind == CallKind::send) return false;
-  const health::LastCounts& last = workshop_.session.board().slot(rank).last;
+  const health::LastCounts& last = workshop_.monitor.board().slot(rank).last;
   if (const std::uint64_t sends = last.sends.load(); sends != 0) {
     if (call.kind == CallKind::recv) return sends - 1 != as_reported(done_.received[rank]);
     return last.collectives.load() - 1 >= collective;
@@ -48,15 +48,15 @@ std::optional<bool> Losses::has_done_its_part(int rank, const Call& call,
 }
 
 void Losses::check_new(const Call& call, std::uint64_t collective) const {
-  health::Session& session = workshop_.session;
-  if (call.kind == CallKind::send) return session.check_receiver(call);
-  if (call.kind == CallKind::recv || !session.has_heard_of_loss()) return;
-  check_cuts(session, call);
-  std::vector<int> needed = session.lost_ranks();
+  health::Monitor& monitor = workshop_.monitor;
+  if (call.kind == CallKind::send) return monitor.check_receiver(call);
+  if (call.kind == CallKind::recv || !monitor.has_heard_of_loss()) return;
+  check_cuts(monitor, call);
+  std::vector<int> needed = monitor.lost_ranks();
   std::erase_if(needed, [&](int rank) {
     return has_done_its_part(rank, call, collective).value_or(!waits_for_all(call, rank));
   });
-  if (!needed.empty()) session.fail_for(needed, call);
+  if (!needed.empty()) monitor.fail_for(needed, call);
 }
 
 bool Losses::needs(const Job& job, int rank, Clock::time_point now) {
@@ -73,8 +73,8 @@ bool Losses::may_yet_deliver(int rank, Clock::time_point now) {
 
 bool Losses::has_fallen_quiet(int rank, bool owes_data, Clock::time_point since,
                               Clock::time_point now) {
-  const health::Session& session = workshop_.session;
-  if (session.cuts().separate(session.rank(), rank)) return true;
+  const health::Monitor& monitor = workshop_.monitor;
+  if (monitor.cuts().separate(monitor.rank(), rank)) return true;
   since = std::max(since, awaited_since_.try_emplace(rank, now).first->second);
   const transport::Network& network = *workshop_.network;
   // The caller has looked again since then, so it has taken what shared memory held.
@@ -86,27 +86,27 @@ bool Losses::has_fallen_quiet(int rank, bool owes_data, Clock::time_point since,
 
 // Each rank that has sent to this one has a connection, which ends after the last of its data.
 Seconds Losses::longest_gap() const {
-  const health::Session& session = workshop_.session;
+  const health::Monitor& monitor = workshop_.monitor;
   const std::optional<int> open = workshop_.network->inbound_connections();
   if (!open) return usual_gap;
   int of_sound_ranks = 0;
   int of_failed_ranks = 0;
-  for (int rank = 0; rank < session.size(); ++rank) {
-    if (workshop_.network->has_heard(rank) && session.presence(rank) == health::Presence::present)
-      ++(session.board().has_failed(rank) ? of_failed_ranks : of_sound_ranks);
+  for (int rank = 0; rank < monitor.size(); ++rank) {
+    if (workshop_.network->has_heard(rank) && monitor.presence(rank) == health::Presence::present)
+      ++(monitor.board().has_failed(rank) ? of_failed_ranks : of_sound_ranks);
   }
   if (*open > of_sound_ranks + of_failed_ranks) return workshop_.heartbeat;
   return *open > of_sound_ranks ? usual_gap : Seconds{};
 }
 
 void Losses::check_blocked(const Job& job, const std::vector<int>& lost, Clock::time_point now) {
-  health::Session& session = workshop_.session;
+  health::Monitor& monitor = workshop_.monitor;
   std::vector<int> needed = lost;
   std::erase_if(needed, [&](int rank) { return !needs(job, rank, now); });
-  if (!needed.empty()) session.fail_for(needed, job.call);
+  if (!needed.empty()) monitor.fail_for(needed, job.call);
   // A call that does not use the path which has failed ends on all ranks, if it is given the time.
   constexpr Seconds time_to_finish{0.4};
-  if (job.collective != 0 && now - job.since >= time_to_finish) check_cuts(session, job.call);
+  if (job.collective != 0 && now - job.since >= time_to_finish) check_cuts(monitor, job.call);
 }
 
 }  // namespace allfold::multihost

@@ -39,7 +39,7 @@ class Losses {
   [[nodiscard]] Seconds longest_gap() const;
 
   const Workshop& workshop_;
-  Position done_ = Position::start(workshop_.session.size());
+  Position done_ = Position::start(workshop_.monitor.size());
   /// By rank: when a job was first found waiting for it after its loss.
   std::map<int, Clock::time_point> awaited_since_;
 };

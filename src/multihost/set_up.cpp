@@ -54,11 +54,11 @@ std::unique_ptr<transport::Wires> join_host(bootstrap::Guest& guest, const healt
     // The meeting's deadline, which names the ranks by their own numbers, comes first. So does
     // its warning, and a finite limit keeps this one from printing another.
     const Seconds limit = std::min(timeout + Seconds{1}, Seconds::max());
-    bootstrap::Rendezvous rendezvous(
+    bootstrap::Bootstrap bootstrap(
         bootstrap::derive_id(roster.id, concat("host ", members.front())),
         static_cast<int>(members.size()), own, limit, [&] { guest.check(); });
-    auto rings = transport::make_rings(rendezvous, members);
-    rendezvous.barrier();
+    auto rings = transport::make_rings(bootstrap, members);
+    bootstrap.barrier();
     return rings;
   } catch (const Error& error) {
     // This one numbers only the ranks of this host, and the meeting hears of the same cause.
@@ -82,7 +82,7 @@ health::Roster make_roster(bootstrap::Guest& guest, std::uint64_t nonce, std::ui
 }
 
 Workshop make_workshop(bootstrap::Guest& guest, const health::Roster& roster,
-                       health::Session& session, const Options& options, const Settings& settings,
+                       health::Monitor& monitor, const Options& options, const Settings& settings,
                        std::unique_ptr<Stager> stager) {
   plan::check_forced_across_hosts(options.protocol);
   const Algorithm forced = plan::beyond_gpus(options.algorithm);
@@ -97,7 +97,7 @@ Workshop make_workshop(bootstrap::Guest& guest, const health::Roster& roster,
                     name(*options.device), ", address ", bootstrap::spell(roster.ranks[0].address),
                     ", timeout ", options.timeout->count(), " s"));
   }
-  return {session,
+  return {monitor,
           {hosts, options.device->is_cuda(), forced, settings.thresholds},
           settings.heartbeat,
           options.instruction_set,

@@ -11,7 +11,7 @@ health::Roster make_roster(bootstrap::Guest& guest, std::uint64_t nonce, std::ui
                            Device device, const Settings& settings);
 
 Workshop make_workshop(bootstrap::Guest& guest, const health::Roster& roster,
-                       health::Session& session, const Options& options, const Settings& settings,
+                       health::Monitor& monitor, const Options& options, const Settings& settings,
                        std::unique_ptr<Stager> stager);
 
 }  // namespace allfold::multihost

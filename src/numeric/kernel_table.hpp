@@ -4,7 +4,7 @@
 #include <array>
 
 #include "allfold/types.hpp"
-#include "numeric/host_reduce.hpp"
+#include "numeric/cpu_reduce.hpp"
 
 namespace allfold::numeric {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "numeric/host_reduce.hpp"
+#include "numeric/cpu_reduce.hpp"
 
 namespace allfold::numeric {
 namespace {

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "core/partial.hpp"
+#include "numeric/cpu_reduce.hpp"
 #include "numeric/dispatch.hpp"
 #include "numeric/float_mode.hpp"
-#include "numeric/host_reduce.hpp"
 
 namespace allfold::numeric {
 namespace {

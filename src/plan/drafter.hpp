@@ -6,14 +6,14 @@
 #include <utility>
 
 #include "core/partial.hpp"
-#include "plan/net_plan.hpp"
+#include "plan/multihost_plan.hpp"
 #include "util/math.hpp"
 
 namespace allfold::plan {
 
 class Drafter {
  public:
-  Drafter(const Call& call, const NetTopology& topology, const NetPlan& plan, int rank,
+  Drafter(const Call& call, const MultihostTopology& topology, const MultihostPlan& plan, int rank,
           std::size_t chunk)
       : call(call),
         hosts(topology.hosts),

@@ -190,18 +190,18 @@ bool has_even_pieces(CallKind kind) {
          kind == scatter || kind == broadcast || kind == all_to_all;
 }
 
-std::string spell_reason(const Reason& reason) {
+std::string format_reason(const Reason& reason) {
   if (!reason.limit.is_set()) return reason.rule;
   const std::size_t limit = reason.limit.value_or(0);
-  return concat(reason.rule, " (", limit == Threshold::unlimited ? "always" : spell_bytes(limit),
+  return concat(reason.rule, " (", limit == Threshold::unlimited ? "always" : format_bytes(limit),
                 ")");
 }
 
 }  // namespace
 
 std::string Selection::explain() const {
-  return concat(choice.algorithm, ": ", spell_reason(algorithm), "; ", choice.protocol, ": ",
-                spell_reason(protocol),
+  return concat(choice.algorithm, ": ", format_reason(algorithm), "; ", choice.protocol, ": ",
+                format_reason(protocol),
                 no_multimem != nullptr ? concat("; no multimem: ", no_multimem) : "");
 }
 

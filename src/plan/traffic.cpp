@@ -27,9 +27,9 @@ void add_chunks(HostTraffic& traffic, const Schedule& schedule, std::size_t chun
 
 }  // namespace
 
-std::vector<HostTraffic> count_traffic(const Call& call, const NetTopology& topology) {
+std::vector<HostTraffic> count_traffic(const Call& call, const MultihostTopology& topology) {
   const Hosts& hosts = topology.hosts;
-  const NetPlan plan = plan_across_hosts(call, topology);
+  const MultihostPlan plan = plan_across_hosts(call, topology);
   std::vector<HostTraffic> all(hosts.count());
   for (int rank = 0; rank < hosts.ranks(); ++rank) {
     const auto add = [&](std::size_t chunk, std::size_t alike) {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "plan/net_plan.hpp"
+#include "plan/multihost_plan.hpp"
 
 namespace allfold::plan {
 
@@ -18,6 +18,6 @@ struct HostTraffic {
 };
 
 /// For an even collective, by host.
-std::vector<HostTraffic> count_traffic(const Call& call, const NetTopology& topology);
+std::vector<HostTraffic> count_traffic(const Call& call, const MultihostTopology& topology);
 
 }  // namespace allfold::plan

@@ -23,13 +23,13 @@ std::size_t ring_bytes_for(std::size_t ranks) {
 
 class Rings final : public Wires {
  public:
-  Rings(bootstrap::Rendezvous& rendezvous, const std::vector<int>& members)
-      : own_(rendezvous.rank()),
+  Rings(bootstrap::Bootstrap& bootstrap, const std::vector<int>& members)
+      : own_(bootstrap.rank()),
         members_(members),
         index_of_(members.back() + 1),
         capacity_(ring_bytes_for(members.size())),
-        memory_(rendezvous.share_memory("allfold-rings", members.size() * members.size() * lanes *
-                                                             (sizeof(Cursors) + capacity_))),
+        memory_(bootstrap.share_memory("allfold-rings", members.size() * members.size() * lanes *
+                                                            (sizeof(Cursors) + capacity_))),
         ends_(2 * members.size() * lanes) {
     for (std::size_t index = 0; index < members.size(); ++index) index_of_[members[index]] = index;
   }
@@ -105,9 +105,9 @@ class Rings final : public Wires {
 
 }  // namespace
 
-std::unique_ptr<Wires> make_rings(bootstrap::Rendezvous& rendezvous,
+std::unique_ptr<Wires> make_rings(bootstrap::Bootstrap& bootstrap,
                                   const std::vector<int>& members) {
-  return std::make_unique<Rings>(rendezvous, members);
+  return std::make_unique<Rings>(bootstrap, members);
 }
 
 }  // namespace allfold::transport

@@ -4,14 +4,13 @@
 #include <memory>
 #include <vector>
 
-#include "bootstrap/rendezvous.hpp"
+#include "bootstrap/bootstrap.hpp"
 #include "transport/wires.hpp"
 
 namespace allfold::transport {
 
-/// Collective among `members`, which are the rendezvous's ranks by their numbers in the
+/// Collective among `members`, which are the bootstrap's ranks by their numbers in the
 /// communicator.
-std::unique_ptr<Wires> make_rings(bootstrap::Rendezvous& rendezvous,
-                                  const std::vector<int>& members);
+std::unique_ptr<Wires> make_rings(bootstrap::Bootstrap& bootstrap, const std::vector<int>& members);
 
 }  // namespace allfold::transport

@@ -31,10 +31,10 @@ void throw_system_error(std::string_view action) {
         concat(message, "; `ulimit -n` allows ", limit_of(RLIMIT_NOFILE), " descriptors"));
   }
   if (number == ENOMEM && limit_of(RLIMIT_AS) != RLIM_INFINITY) {
-    message += concat("; `ulimit -v` allows ", spell_bytes(limit_of(RLIMIT_AS)), " in all");
+    message += concat("; `ulimit -v` allows ", format_bytes(limit_of(RLIMIT_AS)), " in all");
   }
   if (number == EFBIG)
-    message += concat("; `ulimit -f` allows ", spell_bytes(limit_of(RLIMIT_FSIZE)));
+    message += concat("; `ulimit -f` allows ", format_bytes(limit_of(RLIMIT_FSIZE)));
   throw ResourceError(message);
 }
 
@@ -52,7 +52,7 @@ Descriptor make_memory_file(const char* name, std::size_t bytes) {
 }
 
 void grow_file(int fd, std::uint64_t bytes) {
-  const std::string action = concat("reserve ", spell_bytes(bytes), " of shared memory");
+  const std::string action = concat("reserve ", format_bytes(bytes), " of shared memory");
   // Past this limit the kernel would end the process with SIGXFSZ.
   if (bytes > limit_of(RLIMIT_FSIZE)) {
     errno = EFBIG;
@@ -70,7 +70,7 @@ std::uint64_t file_size(int fd) {
 Mapping::Mapping(int fd, std::uint64_t offset, std::size_t bytes, Access access) {
   const int protection = access == Access::read ? PROT_READ : PROT_READ | PROT_WRITE;
   void* address = mmap(nullptr, bytes, protection, MAP_SHARED, fd, static_cast<off_t>(offset));
-  if (address == MAP_FAILED) throw_system_error(concat("map ", spell_bytes(bytes), " of memory"));
+  if (address == MAP_FAILED) throw_system_error(concat("map ", format_bytes(bytes), " of memory"));
   data_ = static_cast<std::byte*>(address);
   size_ = bytes;
 }

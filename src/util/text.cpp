@@ -60,7 +60,7 @@ std::string to_hex(std::span<const std::byte> bytes) {
   return text;
 }
 
-std::string spell_ranks(std::span<const int> ranks) {
+std::string format_ranks(std::span<const int> ranks) {
   constexpr std::size_t most = 8;
   const std::size_t spelled = std::min(ranks.size(), most);
   std::string text;
@@ -72,7 +72,7 @@ std::string spell_ranks(std::span<const int> ranks) {
   return text;
 }
 
-std::string spell_bytes(std::uint64_t bytes) {
+std::string format_bytes(std::uint64_t bytes) {
   static constexpr std::array units{"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   auto amount = static_cast<double>(bytes);
   std::size_t unit = 0;

@@ -61,10 +61,10 @@ std::string normalised(std::string_view text);
 std::string to_hex(std::span<const std::byte> bytes);
 
 /// "rank 2", "rank 2 and rank 5", "rank 1, rank 2 and rank 5"; a long list ends in a count.
-std::string spell_ranks(std::span<const int> ranks);
+std::string format_ranks(std::span<const int> ranks);
 
 /// "512 B", "1.5 MiB".
-std::string spell_bytes(std::uint64_t bytes);
+std::string format_bytes(std::uint64_t bytes);
 
 /// The candidate that takes the fewest edits to reach, ignoring case.
 std::string_view nearest(std::string_view word, std::span<const std::string_view> candidates);

@@ -84,7 +84,7 @@ std::vector<Symbol> expected_output(const std::vector<Call>& calls, int rank) {
   return output;
 }
 
-Outcome prove(const Call& model, const plan::NetTopology& topology, std::size_t step) {
+Outcome prove(const Call& model, const plan::MultihostTopology& topology, std::size_t step) {
   const int ranks = topology.hosts.ranks();
   SCOPED_TRACE(testing::Message() << name(model.kind) << " (" << static_cast<int>(model.kind)
                                   << ") of " << model.count << ", root " << model.root << ", on "
@@ -175,7 +175,7 @@ TEST(Schedules, AHostSendsItsPartialsOnceAndItsResultsOnce) {
 }
 
 TEST(Schedules, TheProofNoticesRanksThatDisagree) {
-  const plan::NetTopology topology{place(4, Spread::one_a_host)};
+  const plan::MultihostTopology topology{place(4, Spread::one_a_host)};
   std::vector<Call> calls(4, Call{.kind = CallKind::broadcast, .count = 2});
   calls[3].root = 2;
   EXPECT_THROW(run_symbolically(calls, topology, 2, 2), std::logic_error);

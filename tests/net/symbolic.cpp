@@ -36,7 +36,8 @@ Symbol fold(std::span<const Symbol> operands) {
 
 class Machine {
  public:
-  Machine(const std::vector<Call>& calls, const plan::NetTopology& topology, std::size_t bytes)
+  Machine(const std::vector<Call>& calls, const plan::MultihostTopology& topology,
+          std::size_t bytes)
       : calls_(calls), topology_(topology), ranks_(calls.size()) {
     outcome_.bytes_sent.resize(topology.hosts.count());
     for (int index = 0; index < std::ssize(calls); ++index) {
@@ -50,7 +51,7 @@ class Machine {
 
   void run_chunk(std::size_t step, std::size_t chunk) {
     for (int index = 0; index < std::ssize(ranks_); ++index) {
-      plan::NetPlan plan = plan::plan_across_hosts(calls_[index], topology_);
+      plan::MultihostPlan plan = plan::plan_across_hosts(calls_[index], topology_);
       plan.step = step;
       Rank& rank = ranks_[index];
       rank.schedule = plan::schedule_chunk(calls_[index], topology_, plan, index, chunk);
@@ -173,7 +174,7 @@ class Machine {
   }
 
   const std::vector<Call>& calls_;
-  const plan::NetTopology& topology_;
+  const plan::MultihostTopology& topology_;
   std::vector<Rank> ranks_;
   std::map<std::pair<int, int>, std::vector<Transfer>> posted_;
   std::deque<int> ready_;
@@ -182,7 +183,7 @@ class Machine {
 
 }  // namespace
 
-Outcome run_symbolically(const std::vector<Call>& calls, const plan::NetTopology& topology,
+Outcome run_symbolically(const std::vector<Call>& calls, const plan::MultihostTopology& topology,
                          std::size_t bytes, std::size_t step) {
   std::size_t longest = calls[0].uneven ? 0 : calls[0].count;
   for (const Call& call : calls) {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "plan/net_plan.hpp"
+#include "plan/multihost_plan.hpp"
 
 namespace allfold::test {
 
@@ -32,7 +32,7 @@ struct Outcome {
 
 /// Every buffer has `bytes`, and `step` replaces the plan's. Throws std::logic_error for a fold
 /// that is no node of the tree, a transfer without its match, or a read of nothing.
-Outcome run_symbolically(const std::vector<Call>& calls, const plan::NetTopology& topology,
+Outcome run_symbolically(const std::vector<Call>& calls, const plan::MultihostTopology& topology,
                          std::size_t bytes, std::size_t step);
 
 }  // namespace allfold::test

@@ -8,7 +8,7 @@
 
 #include "allfold/error.hpp"
 #include "allfold/narrow_float.hpp"
-#include "numeric/host_reduce.hpp"
+#include "numeric/cpu_reduce.hpp"
 #include "numeric/reference.hpp"
 #include "numeric/scalar.hpp"
 #include "numeric/tree.hpp"
@@ -70,25 +70,25 @@ TEST(Contract, WorkedExamples) {
   }
 }
 
-std::string spell_leaf(int rank) { return std::to_string(rank); }
-std::string spell_sum(const std::string& a, const std::string& b) {
+std::string format_leaf(int rank) { return std::to_string(rank); }
+std::string format_sum(const std::string& a, const std::string& b) {
   return "(" + a + "+" + b + ")";
 }
 
-std::string spell_tree(int first, int ranks) {
-  if (ranks == 1) return spell_leaf(first);
+std::string format_tree(int first, int ranks) {
+  if (ranks == 1) return format_leaf(first);
   const auto half = static_cast<int>(std::bit_floor(static_cast<unsigned>(ranks - 1)));
-  return spell_sum(spell_tree(first, half), spell_tree(first + half, ranks - half));
+  return format_sum(format_tree(first, half), format_tree(first + half, ranks - half));
 }
 
 TEST(Contract, EveryFoldBuildsTheTree) {
-  EXPECT_EQ(fold_fixed<6>(spell_leaf, spell_sum), "(((0+1)+(2+3))+(4+5))");
-  EXPECT_EQ(fold_fixed<11>(spell_leaf, spell_sum), spell_tree(0, 11));
+  EXPECT_EQ(fold_fixed<6>(format_leaf, format_sum), "(((0+1)+(2+3))+(4+5))");
+  EXPECT_EQ(fold_fixed<11>(format_leaf, format_sum), format_tree(0, 11));
   for (int ranks = 1; ranks <= 16; ++ranks) {
-    EXPECT_EQ(fold_up_to<16>(ranks, spell_leaf, spell_sum), spell_tree(0, ranks));
+    EXPECT_EQ(fold_up_to<16>(ranks, format_leaf, format_sum), format_tree(0, ranks));
   }
   for (int ranks = 4096; ranks > 0; ranks -= 1 + ranks / 16) {
-    EXPECT_EQ(fold(ranks, spell_leaf, spell_sum), spell_tree(0, ranks));
+    EXPECT_EQ(fold(ranks, format_leaf, format_sum), format_tree(0, ranks));
   }
 }
 

@@ -6,8 +6,8 @@
 #include <cstring>
 
 #include "allfold/narrow_float.hpp"
+#include "numeric/cpu_reduce.hpp"
 #include "numeric/float_mode.hpp"
-#include "numeric/host_reduce.hpp"
 #include "numeric/reference.hpp"
 #include "numeric/scalar.hpp"
 

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "numeric/host_reduce.hpp"
+#include "numeric/cpu_reduce.hpp"
 #include "numeric/reference.hpp"
 #include "numeric/scalar.hpp"
 

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "numeric/cpu_reduce.hpp"
 #include "numeric/element.hpp"
-#include "numeric/host_reduce.hpp"
 #include "numeric/scalar.hpp"
 
 namespace allfold::numeric::testing {

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "gpu/device/protocol/scratch.hpp"
-#include "numeric/host_reduce.hpp"
+#include "numeric/cpu_reduce.hpp"
 #include "simulator/job.hpp"
 #include "simulator/machine.hpp"
 

@@ -25,7 +25,7 @@ std::unique_ptr<Engine> make_engine(const Settings& settings, int rank) {
                                             : local_rank(settings, rank) % std::max(gpus, 1));
 }
 
-std::string spell_bytes(double bytes) {
+std::string format_bytes(double bytes) {
   std::array<char, 96> text{};
   std::snprintf(text.data(), text.size(), "%.0f bytes (%.1f GiB)", bytes, bytes / (1 << 30));
   return text.data();
@@ -40,8 +40,8 @@ void refuse_unless_it_fits(const Context& context, double bytes_per_rank) {
       std::ranges::min(context.team.gather<std::uint64_t>({address_space.rlim_cur})));
   const double in_a_process = bytes_per_rank * (context.settings.threads ? ranks : 1);
   if (in_a_process > allowed) {
-    throw Refusal("the buffers do not fit in a process: " + spell_bytes(in_a_process) +
-                  " are needed and `ulimit -v` allows " + spell_bytes(allowed));
+    throw Refusal("the buffers do not fit in a process: " + format_bytes(in_a_process) +
+                  " are needed and `ulimit -v` allows " + format_bytes(allowed));
   }
   const double needed = bytes_per_rank * (cuda ? ranks_per_gpu(context.settings, ranks)
                                                : context.team.most_on_a_machine());
@@ -49,8 +49,8 @@ void refuse_unless_it_fits(const Context& context, double bytes_per_rank) {
       std::ranges::min(context.team.gather<std::size_t>({context.engine.free_bytes()}));
   if (needed <= static_cast<double>(free)) return;
   throw Refusal(std::string{"the buffers do not fit in "} + (cuda ? "the GPU's " : "") +
-                "memory: " + spell_bytes(needed) + " are needed and " +
-                spell_bytes(static_cast<double>(free)) + " are free");
+                "memory: " + format_bytes(needed) + " are needed and " +
+                format_bytes(static_cast<double>(free)) + " are free");
 }
 
 /// The peer's time over Allfold's, round by round.

@@ -9,7 +9,7 @@
 #include "gpu/launch/launcher.hpp"
 #include "gpu/launch/prepare.hpp"
 #include "gpu/runtime/gpu.hpp"
-#include "health/session.hpp"
+#include "health/monitor.hpp"
 
 namespace allfold::gpu {
 
@@ -35,7 +35,7 @@ struct CallCounts {
 };
 
 struct Rank {
-  health::Session& session;
+  health::Monitor& monitor;
   const Gpu& gpu;
   int block_limit;
   bool starts_early;

@@ -101,7 +101,7 @@ void* allocate(std::size_t bytes, int device, bool exportable) {
     return !more_may_come;
   };
   poll_until(is_decided, [](Clock::time_point) {});
-  check(result, concat("allocate ", spell_bytes(bytes), " on cuda:", device));
+  check(result, concat("allocate ", format_bytes(bytes), " on cuda:", device));
   if (data == nullptr) return nullptr;
   if (const auto allocation = find_lendable(data))
     owned.promise = make_promise(allocation->identity, {owned.memory, true});

@@ -108,8 +108,8 @@ class MulticastView {
 };
 
 /// Whether a step worked on every rank; a warning says if not.
-bool worked_everywhere(bootstrap::Rendezvous& rendezvous, const char* step, CUresult own) {
-  for (int rank = 0; const CUresult result : rendezvous.all_gather(own)) {
+bool worked_everywhere(bootstrap::Bootstrap& bootstrap, const char* step, CUresult own) {
+  for (int rank = 0; const CUresult result : bootstrap.all_gather(own)) {
     try {
       check(result, concat(step, " for multicast on rank ", rank++));
     } catch (const Error& error) {
@@ -123,45 +123,45 @@ bool worked_everywhere(bootstrap::Rendezvous& rendezvous, const char* step, CUre
 }  // namespace
 
 std::shared_ptr<void> map_multicast(const Setup& setup, const Regions& regions,
-                                    const health::Session& session) {
-  bootstrap::Rendezvous& rendezvous = setup.rendezvous;
+                                    const health::Monitor& monitor) {
+  bootstrap::Bootstrap& bootstrap = setup.bootstrap;
   const Gpu& gpu = setup.gpu;
   const bool leads = setup.placement.leads_process;
   const bool one_process = setup.placement.one_process;
-  const auto view = once_in_process<MulticastView>(setup.job, 0, gpu, regions, rendezvous.size());
-  if (!all_succeeded(rendezvous, view->is_possible(gpu))) {
+  const auto view = once_in_process<MulticastView>(setup.job, 0, gpu, regions, bootstrap.size());
+  if (!all_succeeded(bootstrap, view->is_possible(gpu))) {
     log_once(LogLevel::info, "the GPUs have no multicast, so relaxed mode changes nothing");
     return nullptr;
   }
   const auto worked = [&](const char* step, CUresult result) {
-    return worked_everywhere(rendezvous, step, result);
+    return worked_everywhere(bootstrap, step, result);
   };
 
   Descriptor file;
   const CUresult created =
-      rendezvous.rank() == 0 ? view->create(one_process ? nullptr : &file) : CUDA_SUCCESS;
+      bootstrap.rank() == 0 ? view->create(one_process ? nullptr : &file) : CUDA_SUCCESS;
   if (!worked("create an object", created)) return nullptr;
   if (!one_process) {
-    rendezvous.share_descriptors(file.get(), [&](int /*rank*/, Descriptor offered) {
+    bootstrap.share_descriptors(file.get(), [&](int /*rank*/, Descriptor offered) {
       if (leads && offered) view->import(offered);
     });
-    rendezvous.barrier();
+    bootstrap.barrier();
   }
   const bool ready = worked("add the GPU", view->add(gpu)) &&
-                     worked("bind memory", view->bind(gpu, rendezvous.rank())) &&
+                     worked("bind memory", view->bind(gpu, bootstrap.rank())) &&
                      worked("map memory", leads ? view->map() : CUDA_SUCCESS) &&
                      worked("grant access", view->open_to(gpu));
   if (!ready) return nullptr;
   // After a failure, a late peer's kernel may yet find this rank's hop, and use the view.
-  return {view.get(), [view, &session](void* /*view*/) {
-            if (session.failed()) view->stay_bound();
+  return {view.get(), [view, &monitor](void* /*view*/) {
+            if (monitor.failed()) view->stay_bound();
           }};
 }
 
 #else
 
 std::shared_ptr<void> map_multicast(const Setup& /*setup*/, const Regions& /*regions*/,
-                                    const health::Session& /*session*/) {
+                                    const health::Monitor& /*monitor*/) {
   return nullptr;
 }
 

@@ -4,14 +4,14 @@
 #include <memory>
 
 #include "gpu/memory/shared.hpp"
-#include "health/session.hpp"
+#include "health/monitor.hpp"
 
 namespace allfold::gpu {
 
 /// Maps the view behind the last region, for as long as the result lives, which must not outlive
-/// `session`. Null, on every rank, if any cannot. Collective; each rank must have a GPU of its own,
+/// `monitor`. Null, on every rank, if any cannot. Collective; each rank must have a GPU of its own,
 /// and `regions` be GPU memory.
 std::shared_ptr<void> map_multicast(const Setup& setup, const Regions& regions,
-                                    const health::Session& session);
+                                    const health::Monitor& monitor);
 
 }  // namespace allfold::gpu

@@ -46,7 +46,7 @@ std::shared_ptr<const PinnedPayload> pin_payload(const Gpu& gpu, std::span<const
     pool.reserve(pool.size() + 1);
     found = std::make_shared<PinnedPayload>();
     check(cudaHostAlloc(reinterpret_cast<void**>(&found->data), capacity, cudaHostAllocMapped),
-          concat("pin ", spell_bytes(capacity), " of host memory for a group's calls"));
+          concat("pin ", format_bytes(capacity), " of host memory for a group's calls"));
     found->capacity = capacity;
     pool.push_back(found);
   }

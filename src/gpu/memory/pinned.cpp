@@ -11,7 +11,7 @@ namespace allfold::gpu {
 PinnedMemory::PinnedMemory(const Gpu& gpu, const bootstrap::SharedMemory& memory)
     : gpu_(gpu), mapping_(memory.fd(), 0, memory.size(), Mapping::Access::read_write) {
   check(cudaHostRegister(data(), memory.size(), cudaHostRegisterPortable | cudaHostRegisterMapped),
-        concat("pin ", spell_bytes(memory.size()), " of host memory"));
+        concat("pin ", format_bytes(memory.size()), " of host memory"));
 }
 
 PinnedMemory::~PinnedMemory() {

@@ -43,7 +43,8 @@ class AddressRange {
     CUmemGenericAllocationHandle memory = 0;
     const CUresult result = driver().create_memory(&memory, stride_, &properties, 0);
     if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-      check(result, concat("allocate ", spell_bytes(stride_), " of scratch on cuda:", gpu.index()));
+      check(result,
+            concat("allocate ", format_bytes(stride_), " of scratch on cuda:", gpu.index()));
     }
     if (result != CUDA_SUCCESS) return;
     if (exported != nullptr) *exported = export_handle(memory);
@@ -87,26 +88,26 @@ namespace {
 /// Once each rank has made its region, and exported it as `own`. False, on every rank, if some GPU
 /// or process cannot map another's memory.
 bool map_peers(const Setup& setup, AddressRange& range, const Descriptor& own) {
-  const auto& [rendezvous, job, gpu, placement, sites] = setup;
+  const auto& [bootstrap, job, gpu, placement, sites] = setup;
   if (!placement.one_process) {
-    rendezvous.share_descriptors(own.get(),
-                                 [&, leads = placement.leads_process](int rank, Descriptor file) {
-                                   if (leads && file) range.import(rank, file);
-                                 });
+    bootstrap.share_descriptors(own.get(),
+                                [&, leads = placement.leads_process](int rank, Descriptor file) {
+                                  if (leads && file) range.import(rank, file);
+                                });
   }
-  rendezvous.barrier();
-  const bool leads_crew = placement.crew.front() == rendezvous.rank();
-  return all_succeeded(rendezvous, !leads_crew || range.open_to(gpu));
+  bootstrap.barrier();
+  const bool leads_crew = placement.crew.front() == bootstrap.rank();
+  return all_succeeded(bootstrap, !leads_crew || range.open_to(gpu));
 }
 
 }  // namespace
 
-bool all_succeeded(bootstrap::Rendezvous& rendezvous, bool success) {
-  return std::ranges::count(rendezvous.all_gather<char>(success ? 1 : 0), 0) == 0;
+bool all_succeeded(bootstrap::Bootstrap& bootstrap, bool success) {
+  return std::ranges::count(bootstrap.all_gather<char>(success ? 1 : 0), 0) == 0;
 }
 
 Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
-  const auto memory = setup.rendezvous.share_memory("allfold-gpu", setup.rendezvous.size() * bytes);
+  const auto memory = setup.bootstrap.share_memory("allfold-gpu", setup.bootstrap.size() * bytes);
   const auto pinned = once_in_process<PinnedMemory>(setup.job, part, setup.gpu, *memory);
   Regions regions{.on_host = pinned->data(), .stride = bytes, .keeper = pinned};
   check(cudaHostGetDevicePointer(reinterpret_cast<void**>(&regions.base), pinned->data(), 0),
@@ -115,36 +116,36 @@ Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
 }
 
 Regions share_gpu_memory(const Setup& setup, std::size_t bytes) {
-  const auto& [rendezvous, job, gpu, placement, sites] = setup;
+  const auto& [bootstrap, job, gpu, placement, sites] = setup;
   const int can_map =
       device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
-  if (!all_succeeded(rendezvous, can_map != 0)) return {};
+  if (!all_succeeded(bootstrap, can_map != 0)) return {};
   const std::size_t stride = round_up(bytes, mapping_unit);
-  const auto range = once_in_process<AddressRange>(job, 0, gpu, rendezvous.size(), stride);
+  const auto range = once_in_process<AddressRange>(job, 0, gpu, bootstrap.size(), stride);
   Descriptor own;
-  range->create(rendezvous.rank(), gpu, placement.one_process ? nullptr : &own);
+  range->create(bootstrap.rank(), gpu, placement.one_process ? nullptr : &own);
   if (!map_peers(setup, *range, own)) return {};
   return {.base = range->base(), .stride = stride, .keeper = range, .range = range.get()};
 }
 
 void unmap_gpu_memory(const Setup& setup, const Regions& regions) {
-  setup.rendezvous.barrier();
+  setup.bootstrap.barrier();
   if (setup.placement.leads_process) regions.range->unmap_all();
   // A region is freed when the last process unmaps it.
-  setup.rendezvous.barrier();
+  setup.bootstrap.barrier();
 }
 
 std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions) {
-  const auto& [rendezvous, job, gpu, placement, sites] = setup;
+  const auto& [bootstrap, job, gpu, placement, sites] = setup;
   Descriptor own;
   char has_room = 1;
   try {
-    regions.range->create(rendezvous.rank(), gpu, placement.one_process ? nullptr : &own);
+    regions.range->create(bootstrap.rank(), gpu, placement.one_process ? nullptr : &own);
   } catch (const ResourceError&) {
     has_room = 0;
   }
   std::vector<int> short_ranks;
-  for (int rank = 0; const char fits : rendezvous.all_gather(has_room)) {
+  for (int rank = 0; const char fits : bootstrap.all_gather(has_room)) {
     if (fits == 0) short_ranks.push_back(rank);
     ++rank;
   }
@@ -155,8 +156,8 @@ std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions
   own = {};
   unmap_gpu_memory(setup, regions);
   const std::string message =
-      concat("resume: ", spell_ranks(short_ranks), " could not allocate ",
-             spell_bytes(regions.stride), " of GPU memory; free some, and resume again");
+      concat("resume: ", format_ranks(short_ranks), " could not allocate ",
+             format_bytes(regions.stride), " of GPU memory; free some, and resume again");
   return ResourceError(message, std::move(short_ranks));
 }
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <span>
 
-#include "bootstrap/rendezvous.hpp"
+#include "bootstrap/bootstrap.hpp"
 #include "gpu/runtime/gpu.hpp"
 #include "gpu/runtime/placement.hpp"
 
@@ -29,14 +29,14 @@ struct Regions {
 
 /// What a rank needs for set-up. The functions below are collective.
 struct Setup {
-  bootstrap::Rendezvous& rendezvous;
+  bootstrap::Bootstrap& bootstrap;
   std::uint64_t job;
   const Gpu& gpu;
   const algorithms::Placement& placement;
   std::span<const algorithms::Site> sites;
 };
 
-bool all_succeeded(bootstrap::Rendezvous& rendezvous, bool success);
+bool all_succeeded(bootstrap::Bootstrap& bootstrap, bool success);
 
 /// Zeroed, pinned host memory. `part` tells a communicator's several apart.
 Regions share_host_memory(const Setup& setup, int part, std::size_t bytes);

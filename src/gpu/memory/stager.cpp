@@ -29,7 +29,7 @@ class GpuStager final : public Stager {
     const OnGpu on(gpu_);
     const RelaxedCapture relaxed;
     void* memory = nullptr;
-    check(cudaMallocHost(&memory, bytes), concat("pin ", spell_bytes(bytes), " of host memory"));
+    check(cudaMallocHost(&memory, bytes), concat("pin ", format_bytes(bytes), " of host memory"));
     return {static_cast<std::byte*>(memory), [&gpu = gpu_](std::byte* pinned) {
               const OnGpu on(gpu);
               const RelaxedCapture relaxed;

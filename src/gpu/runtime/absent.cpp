@@ -40,8 +40,8 @@ void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stream /*st
 
 std::unique_ptr<Stager> make_stager(int /*device*/) { refuse(); }
 
-std::unique_ptr<Backend> make_backend(bootstrap::Rendezvous& /*rendezvous*/,
-                                      health::Session& /*session*/, const Options& /*options*/,
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& /*bootstrap*/,
+                                      health::Monitor& /*monitor*/, const Options& /*options*/,
                                       const Settings& /*settings*/) {
   refuse();
 }

@@ -68,10 +68,10 @@ Regions share_scratch(const Setup& setup) {
   return share_host_memory(setup, scratch_part, bytes);
 }
 
-Multicast try_multicast(const Setup& setup, const Regions& scratch, const health::Session& session,
+Multicast try_multicast(const Setup& setup, const Regions& scratch, const health::Monitor& monitor,
                         bool relaxed) {
   if (!relaxed || !setup.placement.may_multicast() || scratch.on_host != nullptr) return {};
-  Multicast multicast{.keeper = map_multicast(setup, scratch, session)};
+  Multicast multicast{.keeper = map_multicast(setup, scratch, monitor)};
   if (!multicast.keeper) return {};
   multicast.types = test_switch(setup, scratch);
   for (const DataType type : plan::switch_types) {
@@ -87,7 +87,7 @@ plan::GpuTopology find_topology(const Setup& setup, const Regions& scratch, plan
   const bool peer_access = scratch.on_host == nullptr;
   const bool whole_lines =
       peer_access && (!setup.placement.far ||
-                      all_succeeded(setup.rendezvous, stores_whole_lines(setup.gpu, setup.sites)));
+                      all_succeeded(setup.bootstrap, stores_whole_lines(setup.gpu, setup.sites)));
   const plan::GpuTopology topology =
       setup.placement.topology(thresholds, *options.relaxed, {peer_access, whole_lines, multicast});
   plan::check_forced(topology, {options.algorithm, options.protocol});
@@ -102,7 +102,7 @@ algorithms::Station make_station(const Setup& setup, const Regions& scratch,
   station.at.scratch = {placement.geometry, scratch.base,
                         static_cast<std::uint32_t>(scratch.stride)};
   station.at.mailboxes = reinterpret_cast<protocol::Mailbox*>(mailboxes.base);
-  station.at.rank = setup.rendezvous.rank();
+  station.at.rank = setup.bootstrap.rank();
   station.at.far = placement.far || scratch.on_host != nullptr;
   station.at.time_sliced = placement.time_sliced;
   return station;
@@ -135,18 +135,18 @@ GraphPolicy graph_policy(const Setup& setup, const Settings& settings) {
 
 class GpuBackend final : public Backend {
  public:
-  GpuBackend(const Setup& setup, health::Session& session, const Options& options,
+  GpuBackend(const Setup& setup, health::Monitor& monitor, const Options& options,
              const Settings& settings)
       : placement_(setup.placement),
         sites_(setup.sites.begin(), setup.sites.end()),
         buffers_(setup.gpu),
         mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
         scratch_(share_scratch(setup)),
-        multicast_(try_multicast(setup, scratch_, session, *options.relaxed)),
+        multicast_(try_multicast(setup, scratch_, monitor, *options.relaxed)),
         crew_(once_in_process<Crew>(setup.job, setup.gpu.index(), setup.gpu, setup.placement.crew,
-                                    session.size(),
+                                    monitor.size(),
                                     upload(setup, setup.placement.crew.front(), 1))),
-        rank_{session,
+        rank_{monitor,
               setup.gpu,
               setup.placement.block_limit,
               settings.gpu_early_start && can_start_early(),
@@ -155,17 +155,17 @@ class GpuBackend final : public Backend {
                   find_topology(setup, scratch_, multicast_.types, options, settings.thresholds),
                   {options.algorithm, options.protocol}),
               crew_.get(),
-              Sequence(setup.gpu, upload(setup, session.rank(), 0), graph_policy(setup, settings),
+              Sequence(setup.gpu, upload(setup, monitor.rank(), 0), graph_policy(setup, settings),
                        &crew_->sequence())},
-        watchdog_(session, reinterpret_cast<protocol::Mailbox*>(mailboxes_.on_host),
+        watchdog_(monitor, reinterpret_cast<protocol::Mailbox*>(mailboxes_.on_host),
                   setup.placement.first_epoch, settings.failure_grace) {
     const plan::GpuTopology& topology = rank_.station.topology;
     if (topology.can_lend && !topology.shared_addresses) {
-      lender_ = Lender::start(setup, session, {&rank_.sequence, &crew_->sequence()});
+      lender_ = Lender::start(setup, monitor, {&rank_.sequence, &crew_->sequence()});
       rank_.lender = lender_.get();
     }
-    start_region(setup, rank_.station.at.scratch.region(session.rank()));
-    setup.rendezvous.barrier();
+    start_region(setup, rank_.station.at.scratch.region(monitor.rank()));
+    setup.bootstrap.barrier();
   }
 
   ~GpuBackend() override {
@@ -203,7 +203,7 @@ class GpuBackend final : public Backend {
   void drain() override {
     wait_for_kernels(check_interrupt);
     watchdog_.collect_reports();
-    if (rank_.session.failed()) hold().set(nullptr);
+    if (rank_.monitor.failed()) hold().set(nullptr);
   }
   void notice_failure() noexcept override {
     hold().set(nullptr);
@@ -218,29 +218,29 @@ class GpuBackend final : public Backend {
   }
 
   // The addresses stay reserved and the contents come back, so captured graphs remain valid.
-  void suspend(bootstrap::Rendezvous& rendezvous) override {
+  void suspend(bootstrap::Bootstrap& bootstrap) override {
     const OnGpu on(rank_.gpu);
     const RelaxedCapture relaxed;
     if (rank_.sequence.has_unordered_graphs()) check(cudaDeviceSynchronize(), "finish the graphs");
     // A peer's last kernel may still write to this rank's region.
-    rendezvous.barrier();
+    bootstrap.barrier();
     Saved saved{std::vector<std::byte>(scratch_.stride), read_position(rank_)};
     copy_region(saved.region.data(), own_region());
     saved_ = std::move(saved);
     multicast_.keeper.reset();
-    unmap_gpu_memory(setup_at(rendezvous), scratch_);
+    unmap_gpu_memory(setup_at(bootstrap), scratch_);
   }
-  [[nodiscard]] std::optional<Error> resume(bootstrap::Rendezvous& rendezvous) override {
+  [[nodiscard]] std::optional<Error> resume(bootstrap::Bootstrap& bootstrap) override {
     const OnGpu on(rank_.gpu);
     const RelaxedCapture relaxed;
-    const Setup setup = setup_at(rendezvous);
+    const Setup setup = setup_at(bootstrap);
     if (auto shortage = remap_gpu_memory(setup, scratch_)) return shortage;
     if (multicast_.types != 0) {
-      multicast_.keeper = map_multicast(setup, scratch_, rank_.session);
+      multicast_.keeper = map_multicast(setup, scratch_, rank_.monitor);
       if (!multicast_.keeper) throw CudaError("resume: multicast can no longer be set up");
     }
     copy_region(own_region(), saved_->region.data());
-    rendezvous.barrier();
+    bootstrap.barrier();
     saved_.reset();
     return std::nullopt;
   }
@@ -265,8 +265,8 @@ class GpuBackend final : public Backend {
     Position position;
   };
 
-  [[nodiscard]] Setup setup_at(bootstrap::Rendezvous& rendezvous) const {
-    return {rendezvous, rank_.session.job(), rank_.gpu, placement_, sites_};
+  [[nodiscard]] Setup setup_at(bootstrap::Bootstrap& bootstrap) const {
+    return {bootstrap, rank_.monitor.id(), rank_.gpu, placement_, sites_};
   }
   [[nodiscard]] std::byte* own_region() const {
     return rank_.station.at.scratch.region(rank_.index());
@@ -296,7 +296,7 @@ class GpuBackend final : public Backend {
     const OnGpu on(rank_.gpu);
     poll_until([&] { return rank_.sequence.idle() && crew_->sequence().idle(); },
                [&](Clock::time_point) {
-                 if (rank_.session.failed()) hold().set(nullptr);
+                 if (rank_.monitor.failed()) hold().set(nullptr);
                  meanwhile();
                });
   }
@@ -318,7 +318,7 @@ class GpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(bootstrap::Rendezvous& rendezvous, health::Session& session,
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
                                       const Options& options, const Settings& settings) {
   const Gpu& gpu = Gpu::get(options.device->index());
   const OnGpu on(gpu);
@@ -326,17 +326,17 @@ std::unique_ptr<Backend> make_backend(bootstrap::Rendezvous& rendezvous, health:
   load_kernels();
   using algorithms::Site;
   const std::vector<Site> sites =
-      rendezvous.all_gather(Site{.process = process_token(),
-                                 .gpu = gpu.uuid(),
-                                 .multiprocessors = gpu.multiprocessors(),
-                                 .under_mps = under_mps(gpu.index()),
-                                 .link = settings.gpu_link,
-                                 .block_limit = settings.gpu_blocks,
-                                 .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)});
-  const algorithms::Placement placement(sites, session.rank());
+      bootstrap.all_gather(Site{.process = process_token(),
+                                .gpu = gpu.uuid(),
+                                .multiprocessors = gpu.multiprocessors(),
+                                .under_mps = under_mps(gpu.index()),
+                                .link = settings.gpu_link,
+                                .block_limit = settings.gpu_blocks,
+                                .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)});
+  const algorithms::Placement placement(sites, monitor.rank());
   log_once(LogLevel::info, placement.describe());
-  return std::make_unique<GpuBackend>(Setup{rendezvous, session.job(), gpu, placement, sites},
-                                      session, options, settings);
+  return std::make_unique<GpuBackend>(Setup{bootstrap, monitor.id(), gpu, placement, sites},
+                                      monitor, options, settings);
 }
 
 void run_group(std::span<const Submission> calls) {

@@ -9,11 +9,11 @@
 
 #include "allfold/options.hpp"
 #include "allfold/system.hpp"
-#include "bootstrap/rendezvous.hpp"
+#include "bootstrap/bootstrap.hpp"
 #include "core/backend.hpp"
 #include "core/settings.hpp"
 #include "core/stager.hpp"
-#include "health/session.hpp"
+#include "health/monitor.hpp"
 
 namespace allfold::gpu {
 
@@ -45,8 +45,8 @@ void copy(void* to, const void* from, std::size_t bytes, Stream stream);
 
 std::unique_ptr<Stager> make_stager(int device);
 
-/// Collective. `options` is filled in; `session` outlives the result.
-std::unique_ptr<Backend> make_backend(bootstrap::Rendezvous& rendezvous, health::Session& session,
+/// Collective. `options` is filled in; `monitor` outlives the result.
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
                                       const Options& options, const Settings& settings);
 
 /// Puts a group's calls, on back ends from `make_backend`, on their streams. It throws as

@@ -121,7 +121,7 @@ std::string Placement::describe() const {
                         : one_process ? "one process on one GPU"
                                       : "processes under MPS";
   return concat(geometry.ranks, " GPU ranks: ", sharing, "; up to ", geometry.channels,
-                " blocks and ", spell_bytes(geometry.region_bytes()), " of ",
+                " blocks and ", format_bytes(geometry.region_bytes()), " of ",
                 through_host ? "host" : "GPU", " memory a rank");
 }
 

@@ -17,8 +17,8 @@ constexpr std::size_t cell_bytes = cell_words * sizeof(std::uint32_t);
 bool switch_adds(const Setup& setup, const Regions& regions, DataType type) {
   constexpr const char* action = "test multicast";
   constexpr std::size_t bytes = numeric::OrderFreeSum::bytes;
-  const int ranks = setup.rendezvous.size();
-  const int rank = setup.rendezvous.rank();
+  const int ranks = setup.bootstrap.size();
+  const int rank = setup.bootstrap.rank();
   const numeric::OrderFreeSum sum(type, ranks);
   std::byte* const own = regions.base + rank * regions.stride;
   std::byte* const everyone = regions.base + ranks * regions.stride;
@@ -28,7 +28,7 @@ bool switch_adds(const Setup& setup, const Regions& regions, DataType type) {
   cells.resize((2 + ranks) * bytes);
   check(cudaMemcpyAsync(own, cells.data(), cells.size(), cudaMemcpyDefault, stream), action);
   check(cudaStreamSynchronize(stream), action);
-  setup.rendezvous.barrier();
+  setup.bootstrap.barrier();
 
   for (const bool to_everyone : {false, true}) {
     protocol::SwitchSum job{to_everyone ? everyone + (2 + rank) * bytes : own + bytes, everyone,
@@ -37,14 +37,14 @@ bool switch_adds(const Setup& setup, const Regions& regions, DataType type) {
     check(cudaLaunchKernel(switch_kernel(), 1, block_threads, arguments, 0, stream), action);
   }
   check(cudaStreamSynchronize(stream), action);
-  setup.rendezvous.barrier();
+  setup.bootstrap.barrier();
 
   check(cudaMemcpyAsync(cells.data(), own, cells.size(), cudaMemcpyDefault, stream), action);
   check(cudaStreamSynchronize(stream), action);
   bool right = true;
   for (std::size_t at = bytes; at < cells.size(); at += bytes)
     right &= std::ranges::equal(sum.result, std::span{cells}.subspan(at, bytes));
-  return all_succeeded(setup.rendezvous, right);
+  return all_succeeded(setup.bootstrap, right);
 }
 
 }  // namespace
@@ -57,8 +57,8 @@ plan::TypeSet test_switch(const Setup& setup, const Regions& regions) {
 }
 
 bool passes_self_test(const Setup& setup, const Regions& regions) {
-  const int ranks = setup.rendezvous.size();
-  const int rank = setup.rendezvous.rank();
+  const int ranks = setup.bootstrap.size();
+  const int rank = setup.bootstrap.rank();
   // A region has a cell that it read from each rank, one that each rank wrote, and its own mark.
   const int read = 0;
   const int written = ranks;
@@ -69,7 +69,7 @@ bool passes_self_test(const Setup& setup, const Regions& regions) {
   const auto mark_of = [&](int owner) { return static_cast<std::uint32_t>(setup.job) + owner; };
 
   setup.gpu.fill(cell(rank, mark), cell_bytes, mark_of(rank));
-  setup.rendezvous.barrier();
+  setup.bootstrap.barrier();
 
   std::vector<protocol::Move> moves;
   for (int peer = 0; peer < ranks; ++peer) {
@@ -81,7 +81,7 @@ bool passes_self_test(const Setup& setup, const Regions& regions) {
   Launcher launcher(false, {stream}, 0, {&sequence});
   launch_moves(launcher, {setup.gpu.multiprocessors(), 0}, moves);
   check(cudaStreamSynchronize(stream), "test the links between GPUs");
-  setup.rendezvous.barrier();
+  setup.bootstrap.barrier();
 
   std::vector<std::uint32_t> found(mark * cell_words);
   check(cudaMemcpyAsync(found.data(), cell(rank, 0), mark * cell_bytes, cudaMemcpyDefault, stream),
@@ -91,7 +91,7 @@ bool passes_self_test(const Setup& setup, const Regions& regions) {
   for (std::size_t word = 0; word < found.size(); ++word) {
     right &= found[word] == mark_of(static_cast<int>(word / cell_words) % ranks);
   }
-  return all_succeeded(setup.rendezvous, right);
+  return all_succeeded(setup.bootstrap, right);
 }
 
 }  // namespace allfold::gpu

@@ -82,9 +82,9 @@ Error swap_error(std::uint64_t call, const Signature& signature,
                        std::move(ranks), call);
 }
 
-void report_mismatch(health::Session& session, int peer, Stall& stall) {
+void report_mismatch(health::Monitor& monitor, int peer, Stall& stall) {
   const std::uint64_t call = read(stall.call);
-  const int rank = session.rank();
+  const int rank = monitor.rank();
   const protocol::Serial serial{static_cast<std::uint32_t>(read(stall.serial))};
   const Signature ours = signature_of(stall);
   const Signature expected =
@@ -93,11 +93,11 @@ void report_mismatch(health::Session& session, int peer, Stall& stall) {
           : ours;
   const auto [theirs, their_serial] = decode(read(stall.theirs), {expected, serial});
   if (theirs == expected)
-    return session.fail(swap_error(call, ours, {{rank, serial}, {peer, their_serial}}));
+    return monitor.fail(swap_error(call, ours, {{rank, serial}, {peer, their_serial}}));
   if (ours.word != theirs.word || ours.kind() != CallKind::all_to_all_uneven) {
-    return session.fail_mismatch(call, rank, ours, peer, theirs);
+    return monitor.fail_mismatch(call, rank, ours, peer, theirs);
   }
-  session.fail(MismatchError(
+  monitor.fail(MismatchError(
       concat("call ", call, ": in all_to_all, rank ", peer, " has ", theirs.count, " × ",
              theirs.type(), " for rank ", rank, ", which expects ", ours.count, " × ", ours.type()),
       {std::min(rank, peer), std::max(rank, peer)}, call));
@@ -105,9 +105,9 @@ void report_mismatch(health::Session& session, int peer, Stall& stall) {
 
 }  // namespace
 
-Watchdog::Watchdog(health::Session& session, protocol::Mailbox* mailboxes,
+Watchdog::Watchdog(health::Monitor& monitor, protocol::Mailbox* mailboxes,
                    std::uint32_t first_epoch, Seconds failure_grace)
-    : session_(session), mailboxes_(mailboxes), hold_(session, own(), failure_grace) {
+    : monitor_(monitor), mailboxes_(mailboxes), hold_(monitor, own(), failure_grace) {
   post_limit();
   write(own().arrived, first_epoch);
   write(own().gate, 1);
@@ -126,7 +126,7 @@ Watchdog::~Watchdog() {
 std::uint64_t Watchdog::declined_call() const { return read(own().declined_call); }
 
 void Watchdog::post_limit() {
-  const auto limit = deadline_after(session_.timeout() + kernel_grace) - Clock::now();
+  const auto limit = deadline_after(monitor_.timeout() + kernel_grace) - Clock::now();
   write(own().limit_nanoseconds, std::chrono::nanoseconds{limit}.count());
 }
 
@@ -135,9 +135,9 @@ void Watchdog::run() {
   while (!wake_.wait_for(lock, inspection_period, [this] { return ending_; })) {
     post_limit();
     try {
-      session_.failed() ? hold_.watch() : inspect();
+      monitor_.failed() ? hold_.watch() : inspect();
     } catch (...) {
-      session_.fail(as_seen_by_peers(std::current_exception(), session_.rank()));
+      monitor_.fail(as_seen_by_peers(std::current_exception(), monitor_.rank()));
     }
     collect_reports();
   }
@@ -145,32 +145,32 @@ void Watchdog::run() {
 
 void Watchdog::collect_reports() noexcept {
   try {
-    if (!session_.failed()) record_reports();
+    if (!monitor_.failed()) record_reports();
   } catch (...) {
-    session_.fail(as_seen_by_peers(std::current_exception(), session_.rank()));
+    monitor_.fail(as_seen_by_peers(std::current_exception(), monitor_.rank()));
   }
-  if (!session_.failed()) return;
+  if (!monitor_.failed()) return;
   write(own().stop, 1);
   // Again and again, since a kernel that has not yet seen the failure may close it.
   write(own().gate, 1);
 }
 
 void Watchdog::record_reports() {
-  const int rank = session_.rank();
+  const int rank = monitor_.rank();
   for (auto& stalls : own().stalls) {
-    for (int peer = 0; peer < session_.size(); ++peer) {
+    for (int peer = 0; peer < monitor_.size(); ++peer) {
       Stall& stall = stalls[peer];
       if (read(stall.disagrees) == 0) continue;
-      report_mismatch(session_, peer, stall);
+      report_mismatch(monitor_, peer, stall);
     }
   }
   if (const std::uint64_t call = read(own().expired_call)) {
-    session_.fail(TimeoutError(concat("call ", call, ": a kernel of rank ", rank,
+    monitor_.fail(TimeoutError(concat("call ", call, ": a kernel of rank ", rank,
                                       " waited past the ", "timeout while its process was stopped"),
                                {rank}, call));
   }
   if (const std::uint64_t call = read(own().overlapping_call)) {
-    session_.fail(
+    monitor_.fail(
         UsageError(concat("call ", call, ": rank ", rank, " ran it while another call on ",
                           "the communicator was running; order each graph launch after ",
                           "the calls before it, or leave ALLFOLD_GPU_GRAPH_ORDER unset"),
@@ -183,9 +183,9 @@ void Watchdog::inspect() {
   if (!wait) wait = longest_stall();
   if (wait) {
     wait->awaits = [this](int rank) { return awaits(rank); };
-    session_.inspect(*wait);
+    monitor_.inspect(*wait);
   } else if (showing_) {
-    session_.end_wait();
+    monitor_.end_wait();
   }
   showing_ = wait.has_value();
 }
@@ -194,7 +194,7 @@ std::optional<health::Wait> Watchdog::longest_stall() {
   std::optional<health::Wait> wait;
   std::uint64_t longest = 0;
   for (auto& stalls : own().stalls) {
-    for (int peer = 0; peer < session_.size(); ++peer) {
+    for (int peer = 0; peer < monitor_.size(); ++peer) {
       const std::uint64_t waited = read(stalls[peer].waited_nanoseconds);
       if (waited <= longest) continue;
       longest = waited;
@@ -224,18 +224,18 @@ bool Watchdog::is_behind(int rank) const {
 /// nobody in particular names its own rank.
 bool Watchdog::lacks_only_data() const {
   auto& stalls = own().stalls[protocol::Mailbox::activity(CallKind::all_reduce)];
-  for (int peer = 0; peer < session_.size(); ++peer) {
-    if (peer != session_.rank() && read(stalls[peer].waited_nanoseconds) != 0) return false;
+  for (int peer = 0; peer < monitor_.size(); ++peer) {
+    if (peer != monitor_.rank() && read(stalls[peer].waited_nanoseconds) != 0) return false;
   }
-  Stall& stall = stalls[session_.rank()];
+  Stall& stall = stalls[monitor_.rank()];
   return std::chrono::nanoseconds(read(stall.waited_nanoseconds)) > time_for_data &&
          is_renewed(stall);
 }
 
 bool Watchdog::awaits(int rank) const {
-  if (rank == session_.rank()) return false;
+  if (rank == monitor_.rank()) return false;
   if (is_behind(rank)) return true;
-  const bool present = !session_.is_lost(rank);
+  const bool present = !monitor_.is_lost(rank);
   for (auto& stalls : own().stalls) {
     if (present ? read(stalls[rank].waited_nanoseconds) != 0 : is_renewed(stalls[rank]))
       return true;

@@ -1,4 +1,4 @@
-// The host's side of a rank's mailbox: a thread that shows the kernels' waits to the session, and
+// The host's side of a rank's mailbox: a thread that shows the kernels' waits to the monitor, and
 // lets the kernels go once the communicator has failed. It never calls CUDA, which may be blocked.
 #pragma once
 
@@ -10,14 +10,14 @@
 
 #include "gpu/device/protocol/mailbox.hpp"
 #include "gpu/runtime/hold.hpp"
-#include "health/session.hpp"
+#include "health/monitor.hpp"
 
 namespace allfold::gpu {
 
 class Watchdog {
  public:
   /// `mailboxes` has one for each rank. This rank's is set up here, before any kernel uses it.
-  Watchdog(health::Session& session, protocol::Mailbox* mailboxes, std::uint32_t first_epoch,
+  Watchdog(health::Monitor& monitor, protocol::Mailbox* mailboxes, std::uint32_t first_epoch,
            Seconds failure_grace);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
@@ -30,7 +30,7 @@ class Watchdog {
   [[nodiscard]] StreamHold& hold() { return hold_; }
 
  private:
-  [[nodiscard]] protocol::Mailbox& own() const { return mailboxes_[session_.rank()]; }
+  [[nodiscard]] protocol::Mailbox& own() const { return mailboxes_[monitor_.rank()]; }
   void post_limit();
   void run();
   void record_reports();
@@ -41,7 +41,7 @@ class Watchdog {
   [[nodiscard]] bool lacks_only_data() const;
   [[nodiscard]] bool awaits(int rank) const;
 
-  health::Session& session_;
+  health::Monitor& monitor_;
   protocol::Mailbox* mailboxes_;
   StreamHold hold_;
   bool showing_ = false;

@@ -6,7 +6,7 @@
 
 #include "core/call.hpp"
 #include "core/settings.hpp"
-#include "plan/net_plan.hpp"
+#include "plan/multihost_plan.hpp"
 
 namespace allfold::planner {
 

@@ -28,11 +28,11 @@ std::string describe(const plan::Step& step, const plan::Hosts& hosts) {
 std::string across_hosts(const Call& call, const plan::Hosts& hosts, int rank,
                          const Settings& settings) {
   plan::check_forced_across_hosts(settings.protocol);
-  const plan::NetTopology topology{
+  const plan::MultihostTopology topology{
       .hosts = hosts,
       .forced = plan::beyond_gpus(settings.algorithm),
       .thresholds = Tuning::load(settings.tuning_path).select(Medium::hosts, hosts.ranks())};
-  const plan::NetPlan plan = plan::plan_across_hosts(call, topology);
+  const plan::MultihostPlan plan = plan::plan_across_hosts(call, topology);
   const plan::Schedule schedule = plan::schedule_chunk(call, topology, plan, rank, 0);
   const auto host = [](const plan::HostTraffic& each) {
     return concat(R"({"bytes_sent":)", each.bytes_sent, R"(,"bytes_received":)",

@@ -12,7 +12,7 @@
 
 namespace allfold::plan {
 
-struct HostTopology {
+struct CpuTopology {
   int ranks = 1;
   /// There are more ranks than cores, so every round costs context switches.
   bool crowded = false;
@@ -22,7 +22,7 @@ struct HostTopology {
   bool is_intel = false;
 };
 
-struct HostPlan {
+struct CpuPlan {
   /// `direct` means that each rank lends its buffers if it can, and stages them if not.
   Choice choice;
   /// Bytes that a round carries from one rank to another when they are staged.
@@ -31,18 +31,18 @@ struct HostPlan {
 
 inline constexpr std::size_t cache_line = 64;
 /// What fits beside and behind a round's flag.
-inline constexpr std::size_t host_ll_capacity = 4096 - 32;
+inline constexpr std::size_t cpu_ll_capacity = 4096 - 32;
 /// A step between ranks that have all lent their buffers. It bounds the time to notice an abort.
-inline constexpr std::size_t host_direct_step = 4 << 20;
+inline constexpr std::size_t cpu_direct_step = 4 << 20;
 
 /// What a rank can stage for all others in a round.
-constexpr std::size_t host_slot_bytes(int ranks) {
+constexpr std::size_t cpu_slot_bytes(int ranks) {
   return std::min<std::size_t>(ranks * (std::size_t{256} << 10U), 1 << 20);
 }
 
 /// What one rank can stage for one other in a round.
-constexpr std::size_t host_mailbox_bytes(int ranks) {
-  return round_down(host_slot_bytes(ranks) / ranks, cache_line);
+constexpr std::size_t cpu_mailbox_bytes(int ranks) {
+  return round_down(cpu_slot_bytes(ranks) / ranks, cache_line);
 }
 
 /// Whether each receiver gets a piece of its own from a sender, rather than all the same.
@@ -59,17 +59,17 @@ constexpr bool is_uneven(CallKind kind) {
 
 /// `bytes` is the most that one rank has for another; an uneven all-to-all, whose ranks do not
 /// know that, ignores it.
-HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topology);
+CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology);
 
 /// Whether a piece of `bytes` that should be lent, but that the peers cannot map, is to be copied
 /// by the kernel rather than staged. Each sender decides for itself; it is busy if it has an output
 /// to write too.
 bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
-                     const HostTopology& topology);
+                     const CpuTopology& topology);
 /// Whether that could be so for any call.
-bool may_fetch_on_host(const HostTopology& topology);
+bool may_fetch_on_host(const CpuTopology& topology);
 
 /// Whether a send of `bytes` lends its buffer if it can.
-bool send_lends_on_host(std::size_t bytes, const HostTopology& topology);
+bool send_lends_on_host(std::size_t bytes, const CpuTopology& topology);
 
 }  // namespace allfold::plan

@@ -1,4 +1,4 @@
-#include "numeric/host_reduce.hpp"
+#include "numeric/cpu_reduce.hpp"
 
 #ifdef __x86_64__
 #include <cpuid.h>

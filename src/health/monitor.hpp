@@ -16,7 +16,7 @@
 
 #include "allfold/error.hpp"
 #include "allfold/types.hpp"
-#include "bootstrap/rendezvous.hpp"
+#include "bootstrap/bootstrap.hpp"
 #include "bootstrap/wait_clock.hpp"
 #include "core/call.hpp"
 #include "core/settings.hpp"
@@ -45,16 +45,16 @@ struct Wait {
 };
 
 /// One rank's view of the board. Any thread may call it, except `record` and `retract`.
-class Session {
+class Monitor {
  public:
-  Session(bootstrap::Rendezvous& rendezvous, Device device, Seconds timeout);
+  Monitor(bootstrap::Bootstrap& bootstrap, Device device, Seconds timeout);
   /// For ranks on several hosts. The board is a private replica, in which the caller enters what
   /// it hears of the others.
-  Session(int size, int rank, std::uint64_t job, Device device, Seconds timeout);
-  Session(const Session&) = delete;
-  Session& operator=(const Session&) = delete;
+  Monitor(int size, int rank, std::uint64_t job, Device device, Seconds timeout);
+  Monitor(const Monitor&) = delete;
+  Monitor& operator=(const Monitor&) = delete;
   /// Tells the others that this rank has left. That fails only calls that need it.
-  ~Session() = default;
+  ~Monitor() = default;
 
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int rank() const { return rank_; }
@@ -64,7 +64,7 @@ class Session {
   /// a warning if there is no timeout. Infinite once that warning has been printed.
   [[nodiscard]] Seconds report_delay() const;
   /// The same on all ranks, and different for every communicator.
-  [[nodiscard]] std::uint64_t job() const { return job_; }
+  [[nodiscard]] std::uint64_t id() const { return id_; }
   /// The rank's `process_token()`.
   [[nodiscard]] std::uint64_t process(int rank) const { return processes_[rank]; }
   [[nodiscard]] bool same_process(int rank) const { return process(rank) == process(rank_); }
@@ -136,7 +136,7 @@ class Session {
   [[nodiscard]] RankSlot& own() const { return board_.slot(rank_); }
   [[nodiscard]] std::optional<Error> diagnose(const Wait& wait, const PostedWait& posted,
                                               Seconds waited, Seconds limit) const;
-  void take_seat(Device device);
+  void register_rank(Device device);
   /// Shows the board to `allfold status`.
   void publish() const;
   void report(const Error& error) noexcept;
@@ -149,7 +149,7 @@ class Session {
   std::vector<std::uint64_t> processes_;
   std::shared_ptr<bootstrap::SharedMemory> memory_;
   Board board_;
-  std::uint64_t job_ = 0;
+  std::uint64_t id_ = 0;
   bool is_replica_ = false;
   LifeSign life_sign_;
   std::mutex wait_mutex_;

@@ -24,15 +24,15 @@ class Star;
 
 /// Lives only during set-up. Every rank makes the same calls in the same order; each throws if
 /// any rank fails, dies or misses the deadline.
-class Rendezvous {
+class Bootstrap {
  public:
   static constexpr std::size_t max_record_bytes = 1024;
 
   /// Waits for all ranks. `watch` runs now and then in every wait, and may throw to give up.
   /// `warning` is that of the set-up which this is a part of.
-  Rendezvous(const UniqueId& id, int size, int rank, Seconds timeout, std::function<void()> watch,
-             std::shared_ptr<LateWarning> warning = nullptr);
-  ~Rendezvous();
+  Bootstrap(const UniqueId& id, int size, int rank, Seconds timeout, std::function<void()> watch,
+            std::shared_ptr<LateWarning> warning = nullptr);
+  ~Bootstrap();
 
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int rank() const { return rank_; }

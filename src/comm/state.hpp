@@ -16,8 +16,8 @@
 #include "core/backend.hpp"
 #include "core/settings.hpp"
 #include "health/election.hpp"
-#include "health/session.hpp"
-#include "plan/net_plan.hpp"
+#include "health/monitor.hpp"
+#include "plan/multihost_plan.hpp"
 #include "util/process.hpp"
 
 namespace allfold::bootstrap {
@@ -26,52 +26,53 @@ class Guest;
 
 namespace allfold::comm {
 
-class Member : public std::enable_shared_from_this<Member> {
+class CommunicatorState : public std::enable_shared_from_this<CommunicatorState> {
  public:
   /// The right to make calls, which one thread at a time has.
   class Turn {
    public:
-    /// Throws UsageError if another thread has it, or if the member cannot be used.
-    explicit Turn(Member& member) : member_(&member) {
-      State ready = State::ready;
-      if (!member.in_own_process() || !member.state_.compare_exchange_strong(ready, State::busy))
-        member.refuse_use();
+    /// Throws UsageError if another thread has it, or if the communicator cannot be used.
+    explicit Turn(CommunicatorState& state) : state_(&state) {
+      Phase ready = Phase::ready;
+      if (!state.in_own_process() || !state.phase_.compare_exchange_strong(ready, Phase::busy))
+        state.refuse_use();
     }
-    Turn(Turn&& other) noexcept : member_(std::exchange(other.member_, nullptr)) {}
+    Turn(Turn&& other) noexcept : state_(std::exchange(other.state_, nullptr)) {}
     Turn& operator=(Turn&&) = delete;
     ~Turn() {
-      if (member_ != nullptr) member_->state_.store(State::ready, std::memory_order_release);
+      if (state_ != nullptr) state_->phase_.store(Phase::ready, std::memory_order_release);
     }
 
    private:
-    Member* member_;
+    CommunicatorState* state_;
   };
 
-  explicit Member(const Options& options);
-  Member(const Member&) = delete;
-  Member& operator=(const Member&) = delete;
-  ~Member();
+  explicit CommunicatorState(const Options& options);
+  CommunicatorState(const CommunicatorState&) = delete;
+  CommunicatorState& operator=(const CommunicatorState&) = delete;
+  ~CommunicatorState();
 
-  /// One of these three sets the member up; `parent` is used meanwhile.
+  /// One of these three sets the communicator up; `parent` is used meanwhile.
   void join(const bootstrap::Place& place);
-  void join_split_of(Member& parent, int color, int key);
-  void join_survivors_of(Member& parent, std::span<const int> exclude,
+  void join_split_of(CommunicatorState& parent, int color, int key);
+  void join_survivors_of(CommunicatorState& parent, std::span<const int> exclude,
                          const ShrinkOptions& safeguards);
   /// Makes a set-up under way give up. Any thread.
   void cancel() { ++aborts_; }
-  /// Ends a member whose set-up failed or never ran. Later calls throw `reason`, if there is one.
+  /// Ends a communicator whose set-up failed or never ran. Later calls throw `reason`, if there is
+  /// one.
   void abandon(const std::exception_ptr& reason = nullptr) noexcept;
 
   /// Whether it is set up, or may yet be.
-  [[nodiscard]] bool alive() const { return state_.load() != State::ended; }
+  [[nodiscard]] bool alive() const { return phase_.load() != Phase::ended; }
   /// Whether set-up has worked, and `rank` and `size` are known.
-  [[nodiscard]] bool seated() const { return seated_.load(std::memory_order_acquire); }
+  [[nodiscard]] bool has_joined() const { return has_joined_.load(std::memory_order_acquire); }
   [[nodiscard]] int rank() const {
-    if (!seated()) refuse_use();
+    if (!has_joined()) refuse_use();
     return rank_;
   }
   [[nodiscard]] int size() const {
-    if (!seated()) refuse_use();
+    if (!has_joined()) refuse_use();
     return size_;
   }
   [[nodiscard]] int host_of(int rank) const;
@@ -108,18 +109,18 @@ class Member : public std::enable_shared_from_this<Member> {
   /// For the holder of the turn.
   [[nodiscard]] bool spans_hosts() const { return hosts_.has_value(); }
   [[nodiscard]] Backend& backend() const { return *backend_; }
-  [[nodiscard]] health::Session& session() const { return *session_; }
+  [[nodiscard]] health::Monitor& monitor() const { return *monitor_; }
   [[nodiscard]] Progress& progress() { return progress_; }
   /// Gives the call its number, and enters it in the history.
   void record(Call& call) const {
     if (!*options_.check_capture_order) call.capture = backend_->find_capture(call.stream);
-    call.number = session_->record(call);
+    call.number = monitor_->record(call);
   }
   /// Fails the communicator because of what a call threw.
   void fail(const std::exception_ptr& thrown) const;
 
  private:
-  enum class State : std::uint8_t { pending, ready, busy, ended };
+  enum class Phase : std::uint8_t { pending, ready, busy, ended };
 
   [[nodiscard]] bool in_own_process() const { return process_ == process_token(); }
   [[noreturn]] void refuse_use() const;
@@ -132,9 +133,9 @@ class Member : public std::enable_shared_from_this<Member> {
   void check_retry(const Call& call);
   /// A collective call on one host, in which the ranks take `steps` as they do in set-up.
   void meet_again(const Signature& signature,
-                  const std::function<void(bootstrap::Rendezvous&)>& steps);
+                  const std::function<void(bootstrap::Bootstrap&)>& steps);
   [[nodiscard]] RetryCheck::Past past(const std::vector<int>& members);
-  /// Keeps the session and the back end alive without the turn. Throws if there are none.
+  /// Keeps the monitor and the back end alive without the turn. Throws if there are none.
   [[nodiscard]] std::unique_lock<std::mutex> hold() const;
 
   void choose_thresholds(Medium medium);
@@ -161,8 +162,8 @@ class Member : public std::enable_shared_from_this<Member> {
   /// A `split` or `shrink` keeps its parent's, whatever has become of the file.
   std::optional<Tuning> tuning_;
   bool has_parent_ = false;
-  std::atomic<State> state_{State::pending};
-  std::atomic<bool> seated_{false};
+  std::atomic<Phase> phase_{Phase::pending};
+  std::atomic<bool> has_joined_{false};
   std::atomic<bool> is_suspended_{false};
   int size_ = 0;
   int rank_ = 0;
@@ -184,7 +185,7 @@ class Member : public std::enable_shared_from_this<Member> {
 
   /// Keeps the rest alive for threads that do not have the turn.
   mutable std::mutex mutex_;
-  std::unique_ptr<health::Session> session_;
+  std::unique_ptr<health::Monitor> monitor_;
   std::unique_ptr<Backend> backend_;
   std::optional<Error> last_error_;
 };

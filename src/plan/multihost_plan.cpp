@@ -1,4 +1,4 @@
-#include "plan/net_plan.hpp"
+#include "plan/multihost_plan.hpp"
 
 #include <algorithm>
 #include <map>
@@ -14,7 +14,7 @@ namespace {
 constexpr std::size_t kib = 1024;
 
 /// Doubling takes half the steps of halving, but sends everything in each. Two ranks have one step.
-Algorithm choose_across_hosts(const Call& call, const NetTopology& topology) {
+Algorithm choose_across_hosts(const Call& call, const MultihostTopology& topology) {
   if (!is_reduction(call.kind)) return Algorithm::one_shot;
   if (call.kind != CallKind::all_reduce) return Algorithm::two_shot;
   if (topology.forced != Algorithm::automatic) return topology.forced;
@@ -60,14 +60,14 @@ void check_forced_across_hosts(Protocol forced) {
       concat("protocol is ", forced, ", but ranks on several hosts have only simple"));
 }
 
-NetPlan plan_across_hosts(const Call& call, const NetTopology& topology) {
+MultihostPlan plan_across_hosts(const Call& call, const MultihostTopology& topology) {
   const std::size_t step = chunk_bytes(call.kind, topology.hosts.ranks()) / size_of(call.type);
   return {choose_across_hosts(call, topology), step,
           std::max<std::size_t>(divide_up(longest_piece(call), step), 1)};
 }
 
-Schedule schedule_chunk(const Call& call, const NetTopology& topology, const NetPlan& plan,
-                        int rank, std::size_t chunk) {
+Schedule schedule_chunk(const Call& call, const MultihostTopology& topology,
+                        const MultihostPlan& plan, int rank, std::size_t chunk) {
   Drafter drafter(call, topology, plan, rank, chunk);
   switch (call.kind) {
     case CallKind::all_reduce:

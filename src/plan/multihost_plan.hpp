@@ -33,7 +33,7 @@ class Hosts {
   std::vector<std::vector<int>> members_;
 };
 
-struct NetTopology {
+struct MultihostTopology {
   Hosts hosts;
   /// The callers' buffers are on GPUs, so only copies may touch them.
   bool staged = false;
@@ -42,7 +42,7 @@ struct NetTopology {
 };
 
 /// A call is cut into chunks, which need no order among them.
-struct NetPlan {
+struct MultihostPlan {
   Algorithm algorithm = Algorithm::one_shot;
   /// Elements of each piece in a chunk.
   std::size_t step = 0;
@@ -52,9 +52,9 @@ struct NetPlan {
 /// Throws InvalidArgumentError for a protocol that the network lacks.
 void check_forced_across_hosts(Protocol forced);
 
-NetPlan plan_across_hosts(const Call& call, const NetTopology& topology);
+MultihostPlan plan_across_hosts(const Call& call, const MultihostTopology& topology);
 
-Schedule schedule_chunk(const Call& call, const NetTopology& topology, const NetPlan& plan,
-                        int rank, std::size_t chunk);
+Schedule schedule_chunk(const Call& call, const MultihostTopology& topology,
+                        const MultihostPlan& plan, int rank, std::size_t chunk);
 
 }  // namespace allfold::plan

@@ -1,4 +1,4 @@
-#include "bootstrap/rendezvous.hpp"
+#include "bootstrap/bootstrap.hpp"
 
 #include <algorithm>
 
@@ -25,14 +25,14 @@ std::unique_ptr<Star> find_star(Seat& seat) {
     if (rank != seat.rank) others.push_back(rank);
   }
   const std::string message = concat("set-up: no answer within ", seat.timeout.count(), " s from ",
-                                     spell_ranks(others), "; the first to arrive may be stopped");
+                                     format_ranks(others), "; the first to arrive may be stopped");
   throw TimeoutError(message, std::move(others));
 }
 
 }  // namespace
 
-Rendezvous::Rendezvous(const UniqueId& id, int size, int rank, Seconds timeout,
-                       std::function<void()> watch, std::shared_ptr<LateWarning> warning)
+Bootstrap::Bootstrap(const UniqueId& id, int size, int rank, Seconds timeout,
+                     std::function<void()> watch, std::shared_ptr<LateWarning> warning)
     : size_(size),
       rank_(rank),
       seat_(std::make_unique<Seat>(id, size, rank, timeout, std::move(watch), std::move(warning))) {
@@ -45,9 +45,9 @@ Rendezvous::Rendezvous(const UniqueId& id, int size, int rank, Seconds timeout,
   }
 }
 
-Rendezvous::~Rendezvous() = default;
+Bootstrap::~Bootstrap() = default;
 
-void Rendezvous::all_gather_bytes(std::span<const std::byte> mine, std::span<std::byte> all) {
+void Bootstrap::all_gather_bytes(std::span<const std::byte> mine, std::span<std::byte> all) {
   if (star_) {
     star_->exchange(mine, all, {});
   } else {
@@ -55,7 +55,7 @@ void Rendezvous::all_gather_bytes(std::span<const std::byte> mine, std::span<std
   }
 }
 
-Descriptor Rendezvous::pass_descriptor(int from, int fd) {
+Descriptor Bootstrap::pass_descriptor(int from, int fd) {
   if (!star_) return {};
   const std::byte mine{};
   std::vector<std::byte> all(size_);
@@ -64,7 +64,7 @@ Descriptor Rendezvous::pass_descriptor(int from, int fd) {
   return received;
 }
 
-void Rendezvous::share_descriptors(int fd, const std::function<void(int, Descriptor)>& take) {
+void Bootstrap::share_descriptors(int fd, const std::function<void(int, Descriptor)>& take) {
   if (std::ranges::count(processes_, processes_[rank_]) == size_) return;
   const auto offered = all_gather<std::uint8_t>(fd >= 0);
   // One at a time: the kernel limits the descriptors that a user has in flight.
@@ -75,7 +75,7 @@ void Rendezvous::share_descriptors(int fd, const std::function<void(int, Descrip
   }
 }
 
-std::shared_ptr<SharedMemory> Rendezvous::share_memory(const char* name, std::size_t bytes) {
+std::shared_ptr<SharedMemory> Bootstrap::share_memory(const char* name, std::size_t bytes) {
   std::shared_ptr<SharedMemory> memory;
   if (rank_ == 0) memory = SharedMemory::attach(make_memory_file(name, bytes), bytes);
   Descriptor received = pass_descriptor(0, memory ? memory->fd() : -1);
@@ -83,7 +83,7 @@ std::shared_ptr<SharedMemory> Rendezvous::share_memory(const char* name, std::si
   return memory;
 }
 
-void Rendezvous::fail(const Error& error) noexcept {
+void Bootstrap::fail(const Error& error) noexcept {
   try {
     if (star_) star_->fail(error);
   } catch (const std::exception&) {

@@ -1,4 +1,4 @@
-#include "health/session.hpp"
+#include "health/monitor.hpp"
 
 #include <unistd.h>
 
@@ -12,51 +12,51 @@
 
 namespace allfold::health {
 
-Session::Session(bootstrap::Rendezvous& rendezvous, Device device, Seconds timeout)
-    : size_(rendezvous.size()),
-      rank_(rendezvous.rank()),
+Monitor::Monitor(bootstrap::Bootstrap& bootstrap, Device device, Seconds timeout)
+    : size_(bootstrap.size()),
+      rank_(bootstrap.rank()),
       timeout_(timeout),
-      processes_(rendezvous.processes()),
-      memory_(rendezvous.share_memory(board_file_name, Board::bytes(size_))),
+      processes_(bootstrap.processes()),
+      memory_(bootstrap.share_memory(board_file_name, Board::bytes(size_))),
       board_(memory_->data(), size_),
       // After this step no thread of this process has a second descriptor of the board to close.
-      job_(rendezvous.all_gather(random_word()).front()) {
-  take_seat(device);
-  rendezvous.barrier();
+      id_(bootstrap.all_gather(random_word()).front()) {
+  register_rank(device);
+  bootstrap.barrier();
   if (rank_ == 0) publish();
 }
 
-Session::Session(int size, int rank, std::uint64_t job, Device device, Seconds timeout)
+Monitor::Monitor(int size, int rank, std::uint64_t job, Device device, Seconds timeout)
     : size_(size),
       rank_(rank),
       timeout_(timeout),
       memory_(bootstrap::SharedMemory::attach(make_memory_file(board_file_name, Board::bytes(size)),
                                               Board::bytes(size))),
       board_(memory_->data(), size),
-      job_(job),
+      id_(job),
       is_replica_(true) {
   board_.header().keeper = rank + 1;
-  take_seat(device);
+  register_rank(device);
   publish();
 }
 
-void Session::take_seat(Device device) {
+void Monitor::register_rank(Device device) {
   own().pid = getpid();
   own().device = device.index();
   life_sign_.show(memory_->fd(), rank_, own().left);
 }
 
-void Session::publish() const {
-  board_.header().job = job_;
+void Monitor::publish() const {
+  board_.header().job = id_;
   board_.header().size = size_;
   board_.header().layout.store(BoardHeader::current_layout);
 }
 
-std::optional<Error> Session::failure() const {
+std::optional<Error> Monitor::failure() const {
   return failed_.load() ? board_.failure_of(rank_) : board_.failure();
 }
 
-void Session::fail(const Error& error) noexcept {
+void Monitor::fail(const Error& error) noexcept {
   if (failed()) return;
   try {
     // A death that ends a group's call on one communicator is named on the others that it hit.
@@ -72,24 +72,24 @@ void Session::fail(const Error& error) noexcept {
   report(error);
 }
 
-void Session::report(const Error& error) noexcept {
+void Monitor::report(const Error& error) noexcept {
   // One that every rank shares is read from the header, so that all tell of the same.
   if (board_.post_failure(rank_, error) && !fails_every_rank(error)) failed_.store(true);
   // Another thread of this rank may be writing the report.
   while (!failed()) std::this_thread::yield();
 }
 
-void Session::fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
+void Monitor::fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
                             const Signature& b) {
   fail(mismatch_error(call, rank_a, a, rank_b, b));
 }
 
-Seconds Session::report_delay() const {
+Seconds Monitor::report_delay() const {
   const Seconds limit = timeout();
   return bootstrap::is_unlimited(limit) && !has_warned_.load() ? warning_delay_ : limit;
 }
 
-void Session::inspect(const Wait& wait) {
+void Monitor::inspect(const Wait& wait) {
   if (failed()) return;
   PostedWait posted{{wait.call, 0, wait.signature},
                     to_nanoseconds(wait.since),
@@ -118,7 +118,7 @@ void Session::inspect(const Wait& wait) {
     warn_of_late_ranks(board_, rank_, posted, warning_delay_);
 }
 
-std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& posted, Seconds waited,
+std::optional<Error> Monitor::diagnose(const Wait& wait, const PostedWait& posted, Seconds waited,
                                        Seconds limit) const {
   if (auto mismatch = find_mismatch(board_, rank_, wait.call)) return mismatch;
 
@@ -136,13 +136,13 @@ std::optional<Error> Session::diagnose(const Wait& wait, const PostedWait& poste
   return std::nullopt;
 }
 
-void Session::end_wait() {
+void Monitor::end_wait() {
   const std::lock_guard lock(wait_mutex_);
   own().wait.clear();
   has_warned_.store(false);
 }
 
-std::vector<int> Session::lost_ranks() const {
+std::vector<int> Monitor::lost_ranks() const {
   std::vector<int> ranks;
   for (int rank = 0; rank < size_; ++rank) {
     if (rank != rank_ && is_lost(rank)) ranks.push_back(rank);
@@ -150,7 +150,7 @@ std::vector<int> Session::lost_ranks() const {
   return ranks;
 }
 
-Error Session::loss_error(const std::vector<int>& ranks, const PostedCall& call) const {
+Error Monitor::loss_error(const std::vector<int>& ranks, const PostedCall& call) const {
   std::vector<int> dead;
   std::vector<int> left;
   std::optional<Error> cause;
@@ -176,12 +176,12 @@ Error Session::loss_error(const std::vector<int>& ranks, const PostedCall& call)
   return cause ? inherited_error(*cause, call) : departure_error(board_, left, call);
 }
 
-void Session::fail_for(const std::vector<int>& ranks, const Call& call) {
+void Monitor::fail_for(const std::vector<int>& ranks, const Call& call) {
   if (!failed()) fail(loss_error(ranks, {call.number, 0, call.signature}));
   failure()->raise();
 }
 
-void Session::check_receiver(const Call& send) {
+void Monitor::check_receiver(const Call& send) {
   const int peer = send.root;
   if (!is_replica_ && !any_failed() && board_.slot(peer).left.load() == 0) {
     const std::int64_t now = coarse_nanoseconds();
@@ -192,7 +192,7 @@ void Session::check_receiver(const Call& send) {
   if (is_lost(peer)) fail_for({peer}, send);
 }
 
-void Session::vote(const std::function<void(Vote&)>& change) {
+void Monitor::vote(const std::function<void(Vote&)>& change) {
   const std::lock_guard lock(vote_mutex_);
   Vote vote = own().vote.load();
   change(vote);
@@ -201,12 +201,12 @@ void Session::vote(const std::function<void(Vote&)>& change) {
   own().vote.store(vote);
 }
 
-PostedCall Session::latest_call() const {
+PostedCall Monitor::latest_call() const {
   const std::vector<PostedCall> calls = own().history.calls();
   return calls.empty() ? PostedCall{} : calls.back();
 }
 
-Presence Session::presence(int rank) const {
+Presence Monitor::presence(int rank) const {
   if (is_replica_) return static_cast<Presence>(board_.slot(rank).left.load());
   // A rank that leaves says so before its lock goes.
   const bool alive = same_process(rank) || find_life_sign(memory_->fd(), rank);

@@ -1,5 +1,5 @@
-// A member's calls and its end. joining.cpp has its beginning.
-#include "comm/member.hpp"
+// A communicator's calls and its end. joining.cpp has its beginning.
+#include "comm/state.hpp"
 
 #include <thread>
 
@@ -11,33 +11,35 @@
 
 namespace allfold::comm {
 
-Member::Member(const Options& options) : options_(resolve(options, settings_)) {}
+CommunicatorState::CommunicatorState(const Options& options)
+    : options_(resolve(options, settings_)) {}
 
-Member::~Member() {
+CommunicatorState::~CommunicatorState() {
   if (in_own_process()) {
     leave_trace();
     return;
   }
   // A forked child has none of the threads, and must not tell the peers that this rank has left.
   static_cast<void>(backend_.release());
-  static_cast<void>(session_.release());
+  static_cast<void>(monitor_.release());
 }
 
-void Member::refuse_use() const {
+void CommunicatorState::refuse_use() const {
   if (!in_own_process()) {
     throw UsageError(
         "this communicator belongs to the parent process; a forked child must make its own");
   }
-  const State state = state_.load();
-  if (state == State::pending)
+  const Phase phase = phase_.load();
+  if (phase == Phase::pending)
     throw UsageError("this communicator is not ready until its group ends");
-  if (state != State::ended) throw UsageError("another thread is in a call on this communicator");
+  if (phase != Phase::ended) throw UsageError("another thread is in a call on this communicator");
   const std::lock_guard lock(mutex_);
-  if (last_error_ && !seated_.load()) last_error_->raise();
+  if (last_error_ && !has_joined_.load()) last_error_->raise();
   throw UsageError("this communicator has been destroyed");
 }
 
-void Member::check_memory(const Call& call, const Argument& send, const Argument& recv) const {
+void CommunicatorState::check_memory(const Call& call, const Argument& send,
+                                     const Argument& recv) const {
   try {
     if (send.buffer.count > 0)
       backend_->check_buffer_on(call.stream, send.name, call.input, send.buffer.bytes());
@@ -51,9 +53,9 @@ void Member::check_memory(const Call& call, const Argument& send, const Argument
   }
 }
 
-void Member::submit(Call& call, const Argument& send, const Argument& recv) {
+void CommunicatorState::submit(Call& call, const Argument& send, const Argument& recv) {
   const Turn turn(*this);
-  if (session_->failed()) [[unlikely]] {
+  if (monitor_->failed()) [[unlikely]] {
     progress_.miss(call);
     throw_failure(call, send, recv);
   }
@@ -71,7 +73,7 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
     backend_->run(call);
   } catch (...) {
     if (is_refusal(std::current_exception())) {
-      session_->retract(call);
+      monitor_->retract(call);
     } else {
       progress_.miss(call);
       fail(std::current_exception());
@@ -82,23 +84,23 @@ void Member::submit(Call& call, const Argument& send, const Argument& recv) {
   progress_.finish(call);
 }
 
-void Member::check_retry(const Call& call) {
+void CommunicatorState::check_retry(const Call& call) {
   if (!retry_check_->is_armed()) return;
   const std::optional<Error> error = retry_check_->check(call, progress_.calls() + 1);
   if (!retry_check_->is_armed()) catch_up_call_ = progress_.calls() + 1;
   if (!error) return;
   progress_.miss(call);
-  session_->fail(*error);
+  monitor_->fail(*error);
   backend_->notice_failure();
   discard_output(call);
   error->raise();
 }
 
-RetryCheck::Past Member::past(const std::vector<int>& members) {
+RetryCheck::Past CommunicatorState::past(const std::vector<int>& members) {
   Position position = progress_.position();
   std::uint64_t calls = progress_.calls();
   if (options_.device->is_cuda() && !spans_hosts() &&
-      (session_->failed() || !session_->lost_ranks().empty())) {
+      (monitor_->failed() || !monitor_->lost_ranks().empty())) {
     // Only the GPU knows what has finished, once nothing is left on it.
     backend_->notice_failure();
     drain();
@@ -113,10 +115,10 @@ RetryCheck::Past Member::past(const std::vector<int>& members) {
   const bool inherits = retry_check_ && (retry_check_->is_armed() || calls < catch_up_call_);
   Descendants::Trace trace = descendants_->trace();
   const bool descendant_failed = trace.was_interrupted;
-  trace.add(*session_);
+  trace.add(*monitor_);
   return {rank_,
           members,
-          session_->failed(),
+          monitor_->failed(),
           descendant_failed,
           calls,
           std::move(position),
@@ -124,12 +126,12 @@ RetryCheck::Past Member::past(const std::vector<int>& members) {
           inherits ? retry_check_ : nullptr};
 }
 
-void Member::fail(const std::exception_ptr& thrown) const {
-  session_->fail(as_seen_by_peers(thrown, rank_));
+void CommunicatorState::fail(const std::exception_ptr& thrown) const {
+  monitor_->fail(as_seen_by_peers(thrown, rank_));
   backend_->notice_failure();
 }
 
-void Member::require_usable(const char* method, const Argument& buffer) const {
+void CommunicatorState::require_usable(const char* method, const Argument& buffer) const {
   const auto [data, count, type] = buffer.buffer;
   if (count == 0) return;
   if (data == nullptr)
@@ -139,12 +141,13 @@ void Member::require_usable(const char* method, const Argument& buffer) const {
   backend_->check_buffer(buffer.name, data, buffer.buffer.bytes());
 }
 
-void Member::check_buffer(const Argument& buffer) {
+void CommunicatorState::check_buffer(const Argument& buffer) {
   const Turn turn(*this);
   require_usable("check_buffer", buffer);
 }
 
-Registration Member::register_buffer(const Argument& buffer, std::shared_ptr<const void> owner) {
+Registration CommunicatorState::register_buffer(const Argument& buffer,
+                                                std::shared_ptr<const void> owner) {
   const Turn turn(*this);
   require_usable("register_buffer", buffer);
   // Only the GPUs of one host can share memory after the fact.
@@ -152,7 +155,7 @@ Registration Member::register_buffer(const Argument& buffer, std::shared_ptr<con
   return gpu::register_memory(buffer.buffer.data, std::move(owner));
 }
 
-void Member::drain() const {
+void CommunicatorState::drain() const {
   try {
     backend_->drain();
   } catch (...) {
@@ -161,13 +164,13 @@ void Member::drain() const {
   }
 }
 
-void Member::synchronize() {
+void CommunicatorState::synchronize() {
   const Turn turn(*this);
   drain();
-  session_->throw_if_failed();
+  monitor_->throw_if_failed();
 }
 
-int Member::host_of(int rank) const {
+int CommunicatorState::host_of(int rank) const {
   if (rank < 0 || rank >= size()) {
     throw InvalidArgumentError(
         concat("host_of: rank is ", rank, ", but the ranks are 0 to ", size() - 1));
@@ -175,43 +178,43 @@ int Member::host_of(int rank) const {
   return hosts_ ? hosts_->of(rank) : 0;
 }
 
-Choice Member::last_choice() const {
+Choice CommunicatorState::last_choice() const {
   if (!in_own_process()) refuse_use();
   const std::lock_guard lock(mutex_);
   return backend_ ? backend_->last_choice() : Choice{};
 }
 
-std::optional<Error> Member::error() const {
+std::optional<Error> CommunicatorState::error() const {
   if (!in_own_process()) refuse_use();
   const std::lock_guard lock(mutex_);
-  if (!session_) return last_error_;
-  return session_->failure();
+  if (!monitor_) return last_error_;
+  return monitor_->failure();
 }
 
-std::vector<int> Member::lost_ranks() const {
+std::vector<int> CommunicatorState::lost_ranks() const {
   const auto held = hold();
-  return session_->lost_ranks();
+  return monitor_->lost_ranks();
 }
 
-std::uint64_t Member::hash() const {
+std::uint64_t CommunicatorState::hash() const {
   const auto held = hold();
-  return session_->job();
+  return monitor_->id();
 }
 
-std::vector<Survivor> Member::survivors() const {
-  if (!seated()) refuse_use();
+std::vector<Survivor> CommunicatorState::survivors() const {
+  if (!has_joined()) refuse_use();
   return survivors_;
 }
 
-std::unique_lock<std::mutex> Member::hold() const {
+std::unique_lock<std::mutex> CommunicatorState::hold() const {
   if (!in_own_process()) refuse_use();
   std::unique_lock lock(mutex_);
-  if (session_) return lock;
+  if (monitor_) return lock;
   lock.unlock();
   refuse_use();
 }
 
-void Member::check_source(const char* method, int peer) const {
+void CommunicatorState::check_source(const char* method, int peer) const {
   if (options_.device->is_cuda())
     throw UsageError(concat(method, ": the communicator is on a GPU"));
   if (peer < 0 || peer >= size()) {
@@ -220,56 +223,56 @@ void Member::check_source(const char* method, int peer) const {
   }
 }
 
-std::optional<Error> Member::end_of_messages(int peer) const {
+std::optional<Error> CommunicatorState::end_of_messages(int peer) const {
   check_source("end_of_messages", peer);
   const auto held = hold();
-  if (session_->failed()) return session_->failure();
-  if (peer == rank_ || !session_->is_lost(peer)) return std::nullopt;
+  if (monitor_->failed()) return monitor_->failure();
+  if (peer == rank_ || !monitor_->is_lost(peer)) return std::nullopt;
   if (backend_->has_message(peer) || backend_->may_yet_deliver(peer)) return std::nullopt;
-  return session_->loss_error({peer}, {});
+  return monitor_->loss_error({peer}, {});
 }
 
-bool Member::has_message(int peer) const {
+bool CommunicatorState::has_message(int peer) const {
   check_source("has_message", peer);
   const auto held = hold();
-  session_->throw_if_failed();
+  monitor_->throw_if_failed();
   // A rank sends before it is lost, so that is read first.
   const bool is_lost =
-      session_->board().has_failed(peer) ||
-      (session_->is_lost(peer) && session_->presence(peer) != health::Presence::left);
+      monitor_->board().has_failed(peer) ||
+      (monitor_->is_lost(peer) && monitor_->presence(peer) != health::Presence::left);
   if (backend_->has_message(peer)) return true;
-  if (is_lost && !backend_->may_yet_deliver(peer)) session_->loss_error({peer}, {}).raise();
+  if (is_lost && !backend_->may_yet_deliver(peer)) monitor_->loss_error({peer}, {}).raise();
   return false;
 }
 
-Seconds Member::timeout() const {
+Seconds CommunicatorState::timeout() const {
   if (!in_own_process()) return *options_.timeout;
   const std::lock_guard lock(mutex_);
-  return session_ ? session_->timeout() : *options_.timeout;
+  return monitor_ ? monitor_->timeout() : *options_.timeout;
 }
 
-void Member::set_timeout(Seconds timeout) {
+void CommunicatorState::set_timeout(Seconds timeout) {
   check_timeout(timeout);
   const auto held = hold();
-  session_->set_timeout(timeout);
+  monitor_->set_timeout(timeout);
 }
 
-void Member::abort() {
+void CommunicatorState::abort() {
   if (!in_own_process()) return;
   cancel();
   const std::lock_guard lock(mutex_);
-  if (!session_) return;
-  const int rank = session_->rank();
-  session_->fail(AbortedError(concat("rank ", rank, " aborted the communicator"), {rank}));
+  if (!monitor_) return;
+  const int rank = monitor_->rank();
+  monitor_->fail(AbortedError(concat("rank ", rank, " aborted the communicator"), {rank}));
   backend_->notice_failure();
 }
 
-void Member::destroy() {
-  if (!in_own_process()) return state_.store(State::ended);
-  for (State state = State::ready; !state_.compare_exchange_strong(state, State::ended);
-       state = State::ready) {
-    if (state == State::ended) return;
-    if (state == State::pending) return cancel();
+void CommunicatorState::destroy() {
+  if (!in_own_process()) return phase_.store(Phase::ended);
+  for (Phase phase = Phase::ready; !phase_.compare_exchange_strong(phase, Phase::ended);
+       phase = Phase::ready) {
+    if (phase == Phase::ended) return;
+    if (phase == Phase::pending) return cancel();
     // Another thread is in a call, which must end before its memory does.
     abort();
     std::this_thread::sleep_for(std::chrono::milliseconds{1});
@@ -285,33 +288,33 @@ void Member::destroy() {
   release();
 }
 
-void Member::abandon(const std::exception_ptr& reason) noexcept {
+void CommunicatorState::abandon(const std::exception_ptr& reason) noexcept {
   release();
   const std::lock_guard lock(mutex_);
   if (reason) last_error_ = as_seen_by_peers(reason, rank_);
-  state_.store(State::ended);
+  phase_.store(Phase::ended);
 }
 
-void Member::add_trace(Descendants::Trace& trace) const {
+void CommunicatorState::add_trace(Descendants::Trace& trace) const {
   const std::lock_guard lock(mutex_);
-  if (session_) trace.add(*session_);
+  if (monitor_) trace.add(*monitor_);
 }
 
-void Member::leave_trace() const noexcept {
+void CommunicatorState::leave_trace() const noexcept {
   try {
     for (const auto& each : ancestors_) {
-      if (const auto ancestor = each.lock(); ancestor && session_) ancestor->keep_trace(*session_);
+      if (const auto ancestor = each.lock(); ancestor && monitor_) ancestor->keep_trace(*monitor_);
     }
   } catch (const std::bad_alloc&) {
     // The communicator must still end.
   }
 }
 
-void Member::release() {
+void CommunicatorState::release() {
   leave_trace();
   std::unique_lock lock(mutex_);
-  if (session_) last_error_ = session_->failure();
-  const auto session = std::move(session_);
+  if (monitor_) last_error_ = monitor_->failure();
+  const auto monitor = std::move(monitor_);
   const auto backend = std::move(backend_);
   lock.unlock();
 }

@@ -1,4 +1,4 @@
-#include "plan/host_plan.hpp"
+#include "plan/cpu_plan.hpp"
 
 namespace allfold::plan {
 namespace {
@@ -10,17 +10,17 @@ constexpr std::size_t least_to_lend_when_crowded = 64 * kib;
 
 /// Beyond this, memory that changes direction each turn is faster, where there is such memory and
 /// the ranks run at once.
-std::size_t most_for_ll(CallKind kind, const HostTopology& topology) {
+std::size_t most_for_ll(CallKind kind, const CpuTopology& topology) {
   return topology.crowded || kind == CallKind::broadcast ? 2 * kib : kib;
 }
 
 /// One-shot saves a round, but every rank reads all of every input.
-std::size_t most_for_one_shot(const HostTopology& topology) {
+std::size_t most_for_one_shot(const CpuTopology& topology) {
   if (topology.ranks <= 2) return 16 * kib;
   return (topology.crowded ? 96 * kib : 8 * kib) / (topology.ranks - 1);
 }
 
-Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const HostTopology& topology) {
+Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const CpuTopology& topology) {
   if (!has_slices(kind)) return Algorithm::one_shot;
   if (topology.forced.algorithm != Algorithm::automatic) return topology.forced.algorithm;
   if (topology.forced.protocol == Protocol::ll || topology.ranks == 1) return Algorithm::one_shot;
@@ -28,7 +28,7 @@ Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const HostTopology&
   return bytes <= most ? Algorithm::one_shot : Algorithm::two_shot;
 }
 
-bool is_worth_lending(std::size_t bytes, const HostTopology& topology) {
+bool is_worth_lending(std::size_t bytes, const CpuTopology& topology) {
   if (topology.forced.protocol != Protocol::automatic)
     return topology.forced.protocol == Protocol::direct;
   return bytes >= topology.thresholds.direct_from.value_or(
@@ -36,9 +36,9 @@ bool is_worth_lending(std::size_t bytes, const HostTopology& topology) {
 }
 
 std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
-                         const HostTopology& topology) {
+                         const CpuTopology& topology) {
   const int ranks = topology.ranks;
-  const std::size_t room = addressed ? host_mailbox_bytes(ranks) : host_slot_bytes(ranks);
+  const std::size_t room = addressed ? cpu_mailbox_bytes(ranks) : cpu_slot_bytes(ranks);
   // A reduction has more buffers to keep in its core's cache.
   const std::size_t reduced = ranks == 2 && !topology.crowded ? 128 * kib : 64 * kib;
   if (is_reduction(kind)) return std::min(room, (addressed ? 1 : ranks) * reduced);
@@ -51,7 +51,7 @@ std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
 
 }  // namespace
 
-HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topology) {
+CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) {
   const Algorithm algorithm = choose_algorithm(kind, bytes, topology);
   const bool two_shot = algorithm == Algorithm::two_shot;
   const std::size_t parts = two_shot || is_addressed(kind) ? topology.ranks : 1;
@@ -64,19 +64,19 @@ HostPlan plan_on_host(CallKind kind, std::size_t bytes, const HostTopology& topo
           ? packed * parts <= topology.thresholds.ll_up_to.value_or(most_for_ll(kind, topology))
           : forced == Protocol::ll;
   if (wants_ll && !two_shot && !is_uneven(kind)) {
-    if (packed * parts <= host_ll_capacity) return {{algorithm, Protocol::ll}, packed};
-    const std::size_t step = round_down(host_ll_capacity / parts, widest_element);
+    if (packed * parts <= cpu_ll_capacity) return {{algorithm, Protocol::ll}, packed};
+    const std::size_t step = round_down(cpu_ll_capacity / parts, widest_element);
     if (step > 0) return {{algorithm, Protocol::ll}, step};
   }
 
   const std::size_t part = longest_step(kind, bytes, parts > 1, topology);
-  if (kind == CallKind::all_to_all_uneven) bytes = host_slot_bytes(topology.ranks);
+  if (kind == CallKind::all_to_all_uneven) bytes = cpu_slot_bytes(topology.ranks);
   const std::size_t transfer = two_shot ? divide_up(bytes, parts) : bytes;
   return {{algorithm, is_worth_lending(bytes, topology) ? Protocol::direct : Protocol::simple},
           std::min(part, round_up(transfer, cache_line))};
 }
 
-bool may_fetch_on_host(const HostTopology& topology) {
+bool may_fetch_on_host(const CpuTopology& topology) {
   return topology.forced.protocol == Protocol::automatic
              ? topology.is_intel &&
                    topology.thresholds.direct_from != Threshold{Threshold::unlimited}
@@ -86,7 +86,7 @@ bool may_fetch_on_host(const HostTopology& topology) {
 // Staging has both ends copy at once, so it wins while the sender has nothing else to do. It also
 // wins while the buffers fit in a core's own cache, and again when they are long enough to stream.
 bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
-                     const HostTopology& topology) {
+                     const CpuTopology& topology) {
   if (is_reduction(kind)) return false;
   if (topology.forced.protocol == Protocol::direct) return true;
   constexpr std::size_t mib = kib * kib;
@@ -109,7 +109,7 @@ bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
   }
 }
 
-bool send_lends_on_host(std::size_t bytes, const HostTopology& topology) {
+bool send_lends_on_host(std::size_t bytes, const CpuTopology& topology) {
   // A lent send waits for its receive, where a staged one of modest size would not. So no
   // threshold lowers this: a program that ran might then deadlock.
   constexpr std::size_t least = 64 * kib;
