@@ -10,19 +10,25 @@ namespace {
 using comm::Argument;
 
 /// A call while its arguments are being checked. A side that this rank ignores stays empty.
-struct Draft {
-  Draft(comm::CommunicatorState& state, CallKind kind, Stream stream)
+struct CallBuilder {
+  CallBuilder(comm::CommunicatorState& state, CallKind kind, Stream stream)
       : state(state), rank(state.rank()), check(kind, state.size()) {
     call.kind = kind;
     call.stream = stream;
   }
 
   /// True on the root.
-  bool set_root(const char* name, int root) {
-    check.rank(name, root);
+  bool set_root(int root) {
+    check.rank("root", root);
     call.root = root;
     detail = root;
     return root == rank;
+  }
+
+  void set_peer(int peer) {
+    check.rank("peer", peer);
+    call.peer = peer;
+    detail = peer;
   }
 
   void set_buffers(const ConstBuffer& from, const ConstBuffer& to) {
@@ -53,7 +59,8 @@ struct Draft {
                    rank, " ", extents[rank].count);
     }
     for (const Extent& extent : extents) {
-      call.count += extent.count;
+      call.count = std::max(call.count, extent.count);
+      uneven_total += extent.count;
       detail = mix_into(detail, extent.count);
     }
     call.in_place = check.in_place(whole, piece, extents[rank].offset);
@@ -69,7 +76,8 @@ struct Draft {
   void submit() {
     call.input = static_cast<const std::byte*>(send.buffer.data);
     call.output = static_cast<std::byte*>(const_cast<void*>(recv.buffer.data));
-    call.signature = Signature::make(call.kind, call.type, call.op, detail, call.count);
+    call.signature = Signature::make(call.kind, call.type, call.op, detail,
+                                     call.uneven ? uneven_total : call.count);
     comm::or_resource_error([&] { state.submit(call, send, recv); });
   }
 
@@ -79,6 +87,7 @@ struct Draft {
   Argument send{"send"};
   Argument recv{"recv"};
   std::uint64_t detail = 0;
+  std::size_t uneven_total = 0;
   Call call;
 };
 
@@ -90,133 +99,136 @@ comm::CommunicatorState& Communicator::state() const {
 }
 
 void Communicator::all_reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, Stream stream) {
-  Draft draft(state(), CallKind::all_reduce, stream);
-  draft.set_buffers(send, recv);
-  draft.set_whole();
-  draft.check.reduction(op, draft.call);
-  draft.submit();
+  CallBuilder builder(state(), CallKind::all_reduce, stream);
+  builder.set_buffers(send, recv);
+  builder.set_whole();
+  builder.check.reduction(op, builder.call);
+  builder.submit();
 }
 
 void Communicator::reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, int root,
                           Stream stream) {
-  Draft draft(state(), CallKind::reduce, stream);
-  const bool is_root = draft.set_root("root", root);
-  draft.set_buffers(send, is_root ? recv : Buffer{});
-  draft.call.count = send.count;
-  if (is_root) draft.set_whole();
-  draft.check.reduction(op, draft.call);
-  draft.submit();
+  CallBuilder builder(state(), CallKind::reduce, stream);
+  const bool is_root = builder.set_root(root);
+  builder.set_buffers(send, is_root ? recv : Buffer{});
+  builder.call.count = send.count;
+  if (is_root) builder.set_whole();
+  builder.check.reduction(op, builder.call);
+  builder.submit();
 }
 
 void Communicator::reduce_scatter(ConstBuffer send, Buffer recv, const ReduceOp& op,
                                   Stream stream) {
-  Draft draft(state(), CallKind::reduce_scatter, stream);
-  draft.set_buffers(send, recv);
-  draft.set_even(draft.send, draft.recv);
-  draft.check.reduction(op, draft.call);
-  draft.submit();
+  CallBuilder builder(state(), CallKind::reduce_scatter, stream);
+  builder.set_buffers(send, recv);
+  builder.set_even(builder.send, builder.recv);
+  builder.check.reduction(op, builder.call);
+  builder.submit();
 }
 
 void Communicator::reduce_scatter(ConstBuffer send, Pieces pieces, Buffer recv, const ReduceOp& op,
                                   Stream stream) {
-  Draft draft(state(), CallKind::reduce_scatter_uneven, stream);
-  draft.set_buffers(send, recv);
-  std::vector<Extent> extents = draft.set_uneven(draft.send, pieces, draft.recv);
-  if (draft.call.in_place) draft.check.disjoint("pieces", extents);
-  draft.set_pieces(std::move(extents), {});
-  draft.check.reduction(op, draft.call);
-  draft.submit();
+  CallBuilder builder(state(), CallKind::reduce_scatter_uneven, stream);
+  builder.set_buffers(send, recv);
+  std::vector<Extent> extents = builder.set_uneven(builder.send, pieces, builder.recv);
+  if (builder.call.in_place) builder.check.disjoint("pieces", extents);
+  builder.set_pieces(std::move(extents), {});
+  builder.check.reduction(op, builder.call);
+  builder.submit();
 }
 
 void Communicator::all_gather(ConstBuffer send, Buffer recv, Stream stream) {
-  Draft draft(state(), CallKind::all_gather, stream);
-  draft.set_buffers(send, recv);
-  draft.set_even(draft.recv, draft.send);
-  draft.submit();
+  CallBuilder builder(state(), CallKind::all_gather, stream);
+  builder.set_buffers(send, recv);
+  builder.set_even(builder.recv, builder.send);
+  builder.submit();
 }
 
 void Communicator::all_gather(ConstBuffer send, Buffer recv, Pieces pieces, Stream stream) {
-  Draft draft(state(), CallKind::all_gather_uneven, stream);
-  draft.set_buffers(send, recv);
-  std::vector<Extent> extents = draft.set_uneven(draft.recv, pieces, draft.send);
-  draft.check.disjoint("pieces", extents);
-  draft.set_pieces({}, std::move(extents));
-  draft.submit();
+  CallBuilder builder(state(), CallKind::all_gather_uneven, stream);
+  builder.set_buffers(send, recv);
+  std::vector<Extent> extents = builder.set_uneven(builder.recv, pieces, builder.send);
+  builder.check.disjoint("pieces", extents);
+  builder.set_pieces({}, std::move(extents));
+  builder.submit();
 }
 
 void Communicator::gather(ConstBuffer send, Buffer recv, int root, Stream stream) {
-  Draft draft(state(), CallKind::gather, stream);
-  const bool is_root = draft.set_root("root", root);
-  draft.set_buffers(send, is_root ? recv : Buffer{});
-  draft.call.count = send.count;
-  if (is_root) draft.set_even(draft.recv, draft.send);
-  draft.submit();
+  CallBuilder builder(state(), CallKind::gather, stream);
+  const bool is_root = builder.set_root(root);
+  builder.set_buffers(send, is_root ? recv : Buffer{});
+  builder.call.count = send.count;
+  if (is_root) builder.set_even(builder.recv, builder.send);
+  builder.submit();
 }
 
 void Communicator::scatter(ConstBuffer send, Buffer recv, int root, Stream stream) {
-  Draft draft(state(), CallKind::scatter, stream);
-  const bool is_root = draft.set_root("root", root);
-  draft.set_buffers(is_root ? send : ConstBuffer{}, recv);
-  draft.call.count = recv.count;
-  if (is_root) draft.set_even(draft.send, draft.recv);
-  draft.submit();
+  CallBuilder builder(state(), CallKind::scatter, stream);
+  const bool is_root = builder.set_root(root);
+  builder.set_buffers(is_root ? send : ConstBuffer{}, recv);
+  builder.call.count = recv.count;
+  if (is_root) builder.set_even(builder.send, builder.recv);
+  builder.submit();
 }
 
 void Communicator::broadcast(ConstBuffer send, Buffer recv, int root, Stream stream) {
-  Draft draft(state(), CallKind::broadcast, stream);
-  const bool is_root = draft.set_root("root", root);
-  draft.set_buffers(is_root ? send : ConstBuffer{}, recv);
-  draft.call.count = recv.count;
-  if (is_root) draft.set_whole();
-  draft.submit();
+  CallBuilder builder(state(), CallKind::broadcast, stream);
+  const bool is_root = builder.set_root(root);
+  builder.set_buffers(is_root ? send : ConstBuffer{}, recv);
+  builder.call.count = recv.count;
+  if (is_root) builder.set_whole();
+  builder.submit();
 }
 
 void Communicator::all_to_all(ConstBuffer send, Buffer recv, Stream stream) {
-  Draft draft(state(), CallKind::all_to_all, stream);
-  draft.set_buffers(send, recv);
-  draft.set_whole();
-  draft.call.count = draft.check.share(draft.send);
-  draft.submit();
+  CallBuilder builder(state(), CallKind::all_to_all, stream);
+  builder.set_buffers(send, recv);
+  builder.set_whole();
+  builder.call.count = builder.check.share(builder.send);
+  builder.submit();
 }
 
 void Communicator::all_to_all(ConstBuffer send, Pieces send_pieces, Buffer recv, Pieces recv_pieces,
                               Stream stream) {
-  Draft draft(state(), CallKind::all_to_all_uneven, stream);
-  const comm::ArgumentChecks& check = draft.check;
-  draft.set_buffers(send, recv);
-  std::vector<Extent> input = check.extents("send_pieces", send_pieces, draft.send);
-  std::vector<Extent> output = check.extents("recv_pieces", recv_pieces, draft.recv);
+  CallBuilder builder(state(), CallKind::all_to_all_uneven, stream);
+  const comm::ArgumentChecks& check = builder.check;
+  builder.set_buffers(send, recv);
+  std::vector<Extent> input = check.extents("send_pieces", send_pieces, builder.send);
+  std::vector<Extent> output = check.extents("recv_pieces", recv_pieces, builder.recv);
   check.disjoint("recv_pieces", output);
-  if (input[draft.rank].count != output[draft.rank].count) {
-    check.refuse("send_pieces has ", input[draft.rank].count,
-                 " elements for this rank itself, but recv_pieces has ", output[draft.rank].count);
+  if (input[builder.rank].count != output[builder.rank].count) {
+    check.refuse("send_pieces has ", input[builder.rank].count,
+                 " elements for this rank itself, but recv_pieces has ",
+                 output[builder.rank].count);
   }
-  draft.call.in_place = check.in_place(draft.send, draft.recv, 0);
-  if (draft.call.in_place && input != output) {
+  builder.call.in_place = check.in_place(builder.send, builder.recv, 0);
+  if (builder.call.in_place && input != output) {
     check.refuse("recv at ", recv.data, " overlaps send, so recv_pieces must equal send_pieces");
   }
-  draft.set_pieces(std::move(input), std::move(output));
-  draft.submit();
+  builder.set_pieces(std::move(input), std::move(output));
+  builder.submit();
 }
 
-void Communicator::barrier(Stream stream) { Draft(state(), CallKind::barrier, stream).submit(); }
+void Communicator::barrier(Stream stream) {
+  CallBuilder(state(), CallKind::barrier, stream).submit();
+}
 
 void Communicator::send(ConstBuffer data, int peer, Stream stream) {
-  Draft draft(state(), CallKind::send, stream);
-  draft.set_root("peer", peer);
-  draft.send.name = "data";
-  draft.set_buffers(data, {});
-  draft.call.count = data.count;
-  draft.submit();
+  CallBuilder builder(state(), CallKind::send, stream);
+  builder.set_peer(peer);
+  builder.send.name = "data";
+  builder.set_buffers(data, {});
+  builder.call.count = data.count;
+  builder.submit();
 }
 
 void Communicator::recv(Buffer data, int peer, Stream stream) {
-  Draft draft(state(), CallKind::recv, stream);
-  draft.set_root("peer", peer);
-  draft.recv.name = "data";
-  draft.set_buffers({}, data);
-  draft.call.count = data.count;
-  draft.submit();
+  CallBuilder builder(state(), CallKind::recv, stream);
+  builder.set_peer(peer);
+  builder.recv.name = "data";
+  builder.set_buffers({}, data);
+  builder.call.count = data.count;
+  builder.submit();
 }
 
 }  // namespace allfold

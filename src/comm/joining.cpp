@@ -340,19 +340,19 @@ void CommunicatorState::join_split_of(CommunicatorState& parent, int color, int 
   }
   parent.drain();
   parent.monitor_->throw_if_failed();
-  const std::uint64_t call = parent.monitor_->record(split_signature);
+  const std::uint64_t call = parent.monitor_->record(Signature::of(CallKind::split));
   const auto watch = [&, before = parent.aborts_.load()] {
     if (parent.aborts_.load() != before) parent.monitor_->throw_if_failed();
     throw_if_aborted(0);
   };
   const auto join_at = [&](const bootstrap::Place& place) { join(place); };
-  const Call split{.kind = CallKind::split, .signature = split_signature};
+  const Call split{.kind = CallKind::split, .signature = Signature::of(CallKind::split)};
   try {
     if (parent.spans_hosts()) {
       multihost::split(*parent.backend_, call, color, key, watch, join_at);
     } else {
-      health::split(*parent.monitor_, parent.id_, {call, 0, split_signature}, color, key, watch,
-                    join_at);
+      health::split(*parent.monitor_, parent.id_, {call, 0, Signature::of(CallKind::split)}, color,
+                    key, watch, join_at);
     }
   } catch (const ResourceError&) {
     parent.progress_.miss(split);

@@ -14,7 +14,7 @@ void Progress::miss(Position& position, std::uint64_t number, const Signature& s
 
 void Progress::follow(const Call& call, const Request& request) {
   if (pending_.size() >= next_settling_) settle();
-  pending_.push_back({request, ++calls_, call.signature, call.root});
+  pending_.push_back({request, ++calls_, call.signature, call.peer});
 }
 
 void Progress::settle() {

@@ -20,7 +20,7 @@ class Progress {
 
   void finish(const Call& call) {
     ++calls_;
-    if (!call.is_unordered_capture()) done_.count(call.kind, call.root);
+    if (!call.is_unordered_capture()) done_.count(call.kind, call.peer);
   }
   /// Only the first call or group that fails shows how far the program got.
   void miss(const Call& call) {

@@ -12,11 +12,7 @@ namespace {
 
 using Standing = RetryCheck::Standing;
 
-bool carries_data(const Signature& signature) {
-  const CallKind kind = signature.kind();
-  return kind != CallKind::none && kind != CallKind::barrier && kind != CallKind::split &&
-         !is_point_to_point(kind);
-}
+bool carries_data(const Signature& signature) { return moves_data(signature.kind()); }
 
 /// Counts and roots may change with the number of ranks. A lone element in place of many is rather
 /// the number of a step.

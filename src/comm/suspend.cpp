@@ -41,7 +41,7 @@ void CommunicatorState::suspend() {
   drain();
   monitor_->throw_if_failed();
   if (backend_->gpu_memory_bytes() != 0) {
-    meet_again(suspend_signature,
+    meet_again(Signature::of(CallKind::suspend),
                [&](bootstrap::Bootstrap& bootstrap) { backend_->suspend(bootstrap); });
   }
   is_suspended_.store(true);
@@ -53,7 +53,7 @@ void CommunicatorState::resume() {
   monitor_->throw_if_failed();
   std::optional<Error> shortage;
   if (backend_->gpu_memory_bytes() != 0) {
-    meet_again(resume_signature,
+    meet_again(Signature::of(CallKind::resume),
                [&](bootstrap::Bootstrap& bootstrap) { shortage = backend_->resume(bootstrap); });
   }
   if (shortage) shortage->raise();

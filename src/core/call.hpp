@@ -31,18 +31,18 @@ struct Call {
   CallKind kind = CallKind::none;
   DataType type = DataType::uint8;
   Op op = Op::sum;
-  /// The root, or the peer of a send or receive.
   int root = 0;
   /// Null on a rank that has no such side, such as a broadcast's receiver; maybe for count 0.
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
-  /// Elements in one rank's piece where a buffer holds a piece for each rank, else in the whole
-  /// buffer. For an uneven all-gather or reduce-scatter, all pieces together; 0 for an uneven
-  /// all-to-all, whose counts are agreed pair by pair.
+  /// The most elements that one rank has for another, as far as all ranks know. That is 0 where
+  /// counts are agreed pair by pair.
   std::size_t count = 0;
   std::shared_ptr<const UnevenPieces> uneven{};
   /// Whether input and output overlap, in the one way that the call allows.
   bool in_place = false;
+  /// The other end of a send or receive.
+  int peer = 0;
   /// The pre-multiplied sum's scalar: the accumulator's bits (numeric/scalar.hpp), unless
   /// `scalar_address` points to one element of `type`, to be read when the call runs.
   std::uint64_t scalar = 0;

@@ -6,44 +6,16 @@
 #include <string_view>
 
 #include "allfold/types.hpp"
+#include "core/collectives.hpp"
 
 namespace allfold {
 
 /// The most ranks that a communicator may have.
 inline constexpr int max_ranks = 4096;
 
-enum class CallKind : std::uint8_t {
-  none,
-  all_reduce,
-  reduce,
-  reduce_scatter,
-  reduce_scatter_uneven,
-  all_gather,
-  all_gather_uneven,
-  gather,
-  scatter,
-  broadcast,
-  all_to_all,
-  all_to_all_uneven,
-  barrier,
-  split,
-  send,
-  recv,
-};
-
-constexpr bool is_reduction(CallKind kind) {
-  return kind >= CallKind::all_reduce && kind <= CallKind::reduce_scatter_uneven;
-}
-
-/// Whether each rank may reduce a slice on behalf of the others.
-constexpr bool has_slices(CallKind kind) {
-  return kind == CallKind::all_reduce || kind == CallKind::reduce;
-}
-
-constexpr bool is_point_to_point(CallKind kind) { return kind >= CallKind::send; }
-
-/// The public method's name: uneven forms share it with even ones.
-std::string_view name(CallKind kind);
+// A signature has 4 bits for each. With more types or operators, they must take some of `detail`'s.
+static_assert(static_cast<unsigned>(all_data_types.back()) < 16 && all_data_types.size() <= 16);
+static_assert(static_cast<unsigned>(all_ops.back()) < 16 && all_ops.size() <= 16);
 
 struct Signature {
   /// `detail` is the root, the peer, or a digest of uneven counts; its low 48 bits are kept.
@@ -52,6 +24,11 @@ struct Signature {
     return {static_cast<std::uint64_t>(kind) | static_cast<std::uint64_t>(type) << 8U |
                 static_cast<std::uint64_t>(op) << 12U | detail << 16U,
             count};
+  }
+
+  /// For a call that has no arguments to agree on.
+  static constexpr Signature of(CallKind kind) {
+    return make(kind, DataType::uint8, Op::sum, 0, 0);
   }
 
   [[nodiscard]] constexpr CallKind kind() const { return static_cast<CallKind>(word & 0xFFU); }

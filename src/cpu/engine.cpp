@@ -21,13 +21,6 @@ bool has_more_ranks_than_cores(bootstrap::Bootstrap& bootstrap) {
   return CPU_COUNT(&cores) < bootstrap.size();
 }
 
-/// The most that one rank has for another, as far as all ranks know it.
-std::size_t longest_count(const Call& call) {
-  if (!call.uneven || call.kind == CallKind::all_to_all_uneven) return call.count;
-  const auto& pieces = call.uneven->input.empty() ? call.uneven->output : call.uneven->input;
-  return std::ranges::max(pieces, {}, &Extent::count).count;
-}
-
 }  // namespace
 
 Engine::Engine(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const Options& options,
@@ -58,8 +51,7 @@ Task Engine::start(const Call& call, Receiving receiving) {
   monitor.throw_if_failed();
   if (call.kind == CallKind::send) return send(*this, call, receiving);
   if (call.kind == CallKind::recv) return receive(*this, call);
-  const plan::CpuPlan plan =
-      plan::plan_cpu(call.kind, longest_count(call) * size_of(call.type), topology);
+  const plan::CpuPlan plan = plan::plan_cpu(call.kind, call.count * size_of(call.type), topology);
   return plan.choice.algorithm == Algorithm::two_shot ? two_shot(*this, call, plan)
                                                       : one_shot(*this, call, plan);
 }

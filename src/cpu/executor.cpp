@@ -10,7 +10,7 @@ namespace {
 
 int lane_key(const Call& call) {
   if (!is_point_to_point(call.kind)) return -1;
-  return 2 * call.root + (call.kind == CallKind::send ? 0 : 1);
+  return 2 * call.peer + (call.kind == CallKind::send ? 0 : 1);
 }
 
 bool is_receive(const Call* call) { return call->kind == CallKind::recv; }

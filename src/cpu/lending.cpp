@@ -88,8 +88,8 @@ void Lending::fail_if_lender_failed(const Call& call) const {
     const std::vector<int> lost = monitor_.lost_ranks();
     // Otherwise the failure is this rank's own, and is being recorded.
     if (!lost.empty()) monitor_.fail_for(lost, call);
-  } else if (monitor_.board().has_failed(call.root)) {
-    monitor_.fail_for({call.root}, call);
+  } else if (monitor_.board().has_failed(call.peer)) {
+    monitor_.fail_for({call.peer}, call);
   }
 }
 

@@ -2,16 +2,17 @@
 // every collective; a barrier is the one with no bytes.
 #include <algorithm>
 
-#include "cpu/route.hpp"
+#include "cpu/rounds.hpp"
 #include "util/text.hpp"
 
 namespace allfold::cpu {
 namespace {
 
-/// Whether the call's count is that of one of the ranks' equal pieces.
-bool has_pieces(CallKind kind) {
-  return kind == CallKind::all_gather || kind == CallKind::reduce_scatter ||
-         kind == CallKind::all_to_all;
+/// The bytes that a rank moves in all, as far as the signature tells.
+std::size_t total_bytes(const Call& call, int ranks) {
+  const bool counts_one_piece =
+      !call.uneven && is_among_all(call.kind) && (scatters(call.kind) || gathers(call.kind));
+  return call.signature.count * size_of(call.type) * (counts_one_piece ? ranks : 1);
 }
 
 /// A call in packets (`ll`) is even and lends nothing. It is compiled apart, since it is so short
@@ -23,8 +24,7 @@ class OneShot {
       : engine_(engine),
         call_(call),
         plan_(plan),
-        rounds_(engine, call,
-                call.count * size_of(call.type) * (has_pieces(call.kind) ? engine.size : 1)),
+        rounds_(engine, call, total_bytes(call, engine.size)),
         route_(call, engine.rank),
         step_(plan.step),
         longest_(call.count * size_of(call.type)) {}
@@ -41,7 +41,7 @@ class OneShot {
   /// As far as this rank can tell before the first.
   [[nodiscard]] bool takes_several_rounds() const {
     if (IsLl) return longest_ > step_;
-    return lent_ || (call_.uneven ? call_.kind == CallKind::all_to_all_uneven : longest_ > step_);
+    return lent_ || (call_.uneven ? has_pairwise_counts(call_.kind) : longest_ > step_);
   }
 
   /// Reads what the others said in the first round.
@@ -65,7 +65,7 @@ class OneShot {
   void stage() const {
     if (!IsLl && (lent_ || exchanged_ || is_left_out(engine_.rank))) return;
     if (!route_.sends(engine_.rank)) return;
-    if (!route_.addressed()) return stage_for(0);
+    if (!route_.scatters()) return stage_for(0);
     // Downwards, so that the line with the flag, which the others poll, is written last.
     for (int peer = engine_.size - 1; peer >= 0; --peer) {
       if (peer != engine_.rank) stage_for(peer);
@@ -81,7 +81,7 @@ class OneShot {
       exchanged_ = can_exchange();
       copy();
     }
-    if (!IsLl) ++(route_.addressed() ? engine_.mailbox_turn : engine_.slot_turn);
+    if (!IsLl) ++(route_.scatters() ? engine_.mailbox_turn : engine_.slot_turn);
     at_ += step_;
     return at_ < longest_;
   }
@@ -89,7 +89,7 @@ class OneShot {
   /// A lender must know that all have finished reading. And in an uneven all-to-all, only its
   /// receiver knows of a piece with the wrong count.
   [[nodiscard]] bool needs_closing_round() const {
-    return !IsLl && (any_lent_ || (call_.kind == CallKind::all_to_all_uneven && !again_));
+    return !IsLl && (any_lent_ || (has_pairwise_counts(call_.kind) && !again_));
   }
 
   /// Fills the closing round's slot.
@@ -127,9 +127,9 @@ class OneShot {
 
   [[nodiscard]] std::byte* staging(int from, int to, std::uint64_t round) const {
     const Scratch& scratch = engine_.scratch;
-    if (IsLl) return scratch.packet(from, round) + (route_.addressed() ? to * plan_.step : 0);
-    return route_.addressed() ? scratch.mailbox(from, to, engine_.mailbox_turn)
-                              : scratch.slot(from, engine_.slot_turn);
+    if (IsLl) return scratch.packet(from, round) + (route_.scatters() ? to * plan_.step : 0);
+    return route_.scatters() ? scratch.mailbox(from, to, engine_.mailbox_turn)
+                             : scratch.slot(from, engine_.slot_turn);
   }
 
   /// The next call is likely to be as long. The line with the flag is left to those that poll it.
@@ -142,12 +142,12 @@ class OneShot {
   void make_offer() {
     std::size_t end = 0;
     std::size_t longest = 0;
-    for (int peer = 0; peer < (route_.addressed() ? engine_.size : 1); ++peer) {
+    for (int peer = 0; peer < (route_.scatters() ? engine_.size : 1); ++peer) {
       const auto [offset, bytes] = route_.outgoing(peer);
       end = std::max(end, offset + bytes);
       longest = std::max(longest, bytes);
     }
-    if (call_.uneven && route_.addressed()) {
+    if (call_.uneven && route_.scatters()) {
       std::ranges::copy(call_.uneven->input, engine_.scratch.pieces(engine_.rank, rounds_.next()));
     }
     const bool lends = plan_.choice.protocol == Protocol::direct && route_.sends(engine_.rank) &&
@@ -162,7 +162,7 @@ class OneShot {
 
   void read_pieces() {
     longest_ = std::ranges::max(engine_.offers, {}, &RoundHeader::Offer::longest).longest;
-    if (!route_.addressed()) return;
+    if (!route_.scatters()) return;
     for (int peer = 0; peer < engine_.size; ++peer) {
       if (peer == engine_.rank) continue;
       const Extent piece = engine_.scratch.pieces(peer, rounds_.latest())[engine_.rank];
@@ -182,8 +182,14 @@ class OneShot {
     engine_.monitor.throw_if_failed();
   }
 
+  /// Whether staging memory has the same writer turn after turn.
+  [[nodiscard]] bool is_one_way() const {
+    return route_.has_root() ||
+           (!route_.scatters() && engine_.size > 2 && !is_reduction(call_.kind));
+  }
+
   void stage_for(int peer) const {
-    const auto [offset, bytes] = route_.outgoing(peer).step(at_, step_);
+    const auto [offset, bytes] = step_of(route_.outgoing(peer), at_, step_);
     if (bytes == 0 || engine_.size == 1) return;
     std::byte* to = staging(engine_.rank, peer, rounds_.next());
     const std::byte* from = call_.input + offset;
@@ -191,7 +197,7 @@ class OneShot {
     if (IsLl && bytes > head) {
       std::memcpy(to + head, from + head, bytes - head);
       std::memcpy(to, from, head);
-    } else if (route_.is_one_way(engine_.size)) {
+    } else if (is_one_way()) {
       engine_.one_way.stage(to, from, bytes);
     } else {
       rounds_.copier().stage(to, from, bytes);
@@ -204,7 +210,7 @@ class OneShot {
 
   /// Where the current step lies in what `peer` has lent.
   [[nodiscard]] std::size_t lent_offset(int peer) const {
-    const bool own_offsets = call_.uneven && route_.addressed();
+    const bool own_offsets = call_.uneven && route_.scatters();
     return at_ + (own_offsets ? engine_.piece_offsets[peer] : route_.outgoing(engine_.rank).offset);
   }
 
@@ -218,8 +224,8 @@ class OneShot {
   }
 
   void reduce() const {
-    const auto [offset, bytes] = route_.incoming(0).step(at_, step_);
-    if (bytes == 0 || !route_.hears(0)) return;
+    const auto [offset, bytes] = step_of(route_.incoming(0), at_, step_);
+    if (bytes == 0 || !route_.receives_from(0)) return;
     for (int peer = 0; peer < engine_.size; ++peer) engine_.operands[peer] = source(peer, bytes);
     rounds_.reduce(call_.output + offset, nullptr, bytes);
   }
@@ -236,8 +242,8 @@ class OneShot {
     // Each rank starts with its own piece, which spreads the readers over the senders.
     for (int turn = 0, peer = engine_.rank; turn < engine_.size;
          ++turn, peer = peer + 1 == engine_.size ? 0 : peer + 1) {
-      if (!route_.hears(peer) || is_left_out(peer)) continue;
-      const auto [offset, bytes] = route_.incoming(peer).step(at_, step_);
+      if (!route_.receives_from(peer) || is_left_out(peer)) continue;
+      const auto [offset, bytes] = step_of(route_.incoming(peer), at_, step_);
       if (bytes == 0) continue;
       std::byte* to = call_.output + offset;
       if (const Loan loan = loan_of(peer); loan != 0) {

@@ -21,13 +21,13 @@ void claim(Cell& cell) {
 
 void check_signature(const Engine& engine, const Call& call, const Signature& sent) {
   if (sent == Signature::make(CallKind::send, call.type, call.op, engine.rank, call.count)) return;
-  engine.monitor.fail_mismatch(call.number, call.root, sent, engine.rank, call.signature);
+  engine.monitor.fail_mismatch(call.number, call.peer, sent, engine.rank, call.signature);
   engine.monitor.throw_if_failed();
 }
 
 Loan offer_loan(const Engine& engine, const Call& call, std::size_t total, bool receives_too) {
   if (!plan::send_lends_on_host(total, engine.topology)) return 0;
-  const Loan loan = engine.lending.lend_to(call.root, call.input, total);
+  const Loan loan = engine.lending.lend_to(call.peer, call.input, total);
   if (loan != 0 || !plan::fetches_on_host(call.kind, total, receives_too, engine.topology))
     return loan;
   return engine.lending.lend_through_kernel(call.input, total);
@@ -39,7 +39,7 @@ bool copy_borrowed(Engine& engine, const Call& call, const Copier& copier, Loan 
   for (std::size_t at = 0; at < total; at += plan::cpu_direct_step) {
     const std::size_t bytes = std::min(plan::cpu_direct_step, total - at);
     const Lending::Reading reading(engine.lending, call, true);
-    if (!engine.lending.copy(call.root, loan, at, bytes, call.output + at, copier)) return false;
+    if (!engine.lending.copy(call.peer, loan, at, bytes, call.output + at, copier)) return false;
   }
   // A sender that has failed may have reused its buffer meanwhile.
   engine.lending.check_lenders(call);
@@ -55,7 +55,7 @@ std::size_t lead(const Copier& copier) {
 }  // namespace
 
 Task send(Engine& engine, const Call& call, Receiving receiving) {
-  const int peer = call.root;
+  const int peer = call.peer;
   engine.monitor.check_receiver(call);
   const Scratch& scratch = engine.scratch;
   Line& line = engine.lines[peer];
@@ -103,7 +103,7 @@ Task send(Engine& engine, const Call& call, Receiving receiving) {
 }
 
 Task receive(Engine& engine, const Call& call) {
-  const int peer = call.root;
+  const int peer = call.peer;
   const Scratch& scratch = engine.scratch;
   Line& line = engine.lines[peer];
   Credit& credit = scratch.credit(peer, engine.rank);

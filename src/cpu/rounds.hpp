@@ -6,27 +6,21 @@
 
 #include <cstring>
 
+#include "core/route.hpp"
 #include "cpu/copy.hpp"
 #include "cpu/engine.hpp"
 #include "numeric/scalar.hpp"
 
 namespace allfold::cpu {
 
-/// A run of bytes within a buffer.
-struct Stretch {
-  /// What is left of it from `at` on, up to `most` bytes.
-  [[nodiscard]] Stretch step(std::size_t at, std::size_t most) const {
-    return at < bytes ? Stretch{offset + at, std::min(most, bytes - at)} : Stretch{};
-  }
+/// What is left of `range` from `at` on, up to `most` bytes.
+inline ByteRange step_of(ByteRange range, std::size_t at, std::size_t most) {
+  return at < range.bytes ? ByteRange{range.offset + at, std::min(most, range.bytes - at)}
+                          : ByteRange{};
+}
 
-  std::size_t offset = 0;
-  std::size_t bytes = 0;
-};
-
-/// In these in-place forms a rank overwrites the very bytes that the others need.
 inline bool overwrites_input(const Call& call) {
-  return call.in_place && (call.kind == CallKind::all_reduce || call.kind == CallKind::all_to_all ||
-                           call.kind == CallKind::all_to_all_uneven);
+  return call.in_place && overwrites_input_in_place(call.kind);
 }
 
 /// What the algorithms share: posting rounds, checking the first one, and reducing.

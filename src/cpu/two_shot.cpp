@@ -33,8 +33,7 @@ class TwoShot {
   void make_offer() {
     if (plan_.choice.protocol == Protocol::direct) {
       mine_.input = engine_.lending.lend(call_.input, bytes_);
-      if (call_.kind == CallKind::all_reduce)
-        mine_.output = engine_.lending.lend(call_.output, bytes_);
+      if (is_among_all(call_.kind)) mine_.output = engine_.lending.lend(call_.output, bytes_);
     }
     rounds_.offer(mine_);
     rounds_.report(plan_.choice, mine_.input != 0 || mine_.output != 0);
@@ -85,7 +84,7 @@ class TwoShot {
     }
     std::byte* slot = engine_.scratch.slot(rank, engine_.slot_turn);
     if (call_.output == nullptr) return rounds_.reduce(slot, nullptr, bytes);
-    const bool stages = call_.kind == CallKind::all_reduce && mine_.output == 0;
+    const bool stages = is_among_all(call_.kind) && mine_.output == 0;
     rounds_.reduce(call_.output + offset, stages ? slot : nullptr, bytes);
   }
 
@@ -104,8 +103,7 @@ class TwoShot {
   }
 
   [[nodiscard]] bool relays() const {
-    return engine_.size == 2 && call_.kind == CallKind::all_reduce && !any_input_lent_ &&
-           !any_output_lent_;
+    return engine_.size == 2 && is_among_all(call_.kind) && !any_input_lent_ && !any_output_lent_;
   }
 
   void reduce_in_mailbox(std::size_t at) const {
@@ -118,8 +116,8 @@ class TwoShot {
   }
 
   void swap_result_for_next_input(std::size_t at) const {
-    const Stretch result = slice(1 - engine_.rank, at);
-    const Stretch input = slice(1 - engine_.rank, at + step_);
+    const ByteRange result = slice(1 - engine_.rank, at);
+    const ByteRange input = slice(1 - engine_.rank, at + step_);
     std::byte* mailbox = incoming_mailbox();
     if (rounds_.copier().cold() && result.bytes == input.bytes) {
       return rounds_.copier().exchange(call_.output + result.offset, mailbox,
@@ -136,8 +134,8 @@ class TwoShot {
   }
 
   /// The step at `at` of the slice that `owner` reduces.
-  [[nodiscard]] Stretch slice(int owner, std::size_t at) const {
-    return Stretch{0, bytes_}.step(owner * slice_bytes_, slice_bytes_).step(at, step_);
+  [[nodiscard]] ByteRange slice(int owner, std::size_t at) const {
+    return step_of(step_of({0, bytes_}, owner * slice_bytes_, slice_bytes_), at, step_);
   }
 
   Engine& engine_;

@@ -62,7 +62,7 @@ void throw_if_stranded(Jobs jobs) {
     health::Monitor& monitor = job->engine->monitor;
     if (monitor.failed() && !job->task.condition().met()) monitor.throw_if_failed();
     const bool is_hit = is_point_to_point(job->call->kind)
-                            ? monitor.board().has_failed(job->call->root)
+                            ? monitor.board().has_failed(job->call->peer)
                             : monitor.any_failed();
     if (!is_hit) continue;
     std::vector<int> needed = monitor.lost_ranks();

@@ -8,7 +8,6 @@
 
 #include "allfold/unique_id.hpp"
 #include "bootstrap/place.hpp"
-#include "core/host_calls.hpp"
 #include "health/monitor.hpp"
 
 namespace allfold::health {

@@ -182,7 +182,7 @@ void Monitor::fail_for(const std::vector<int>& ranks, const Call& call) {
 }
 
 void Monitor::check_receiver(const Call& send) {
-  const int peer = send.root;
+  const int peer = send.peer;
   if (!is_replica_ && !any_failed() && board_.slot(peer).left.load() == 0) {
     const std::int64_t now = coarse_nanoseconds();
     if (now < next_look_[peer].load(std::memory_order_relaxed)) return;

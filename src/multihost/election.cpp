@@ -37,11 +37,12 @@ std::vector<int> vote_on_split(MultihostBackend& parent, std::uint64_t number, i
   const auto memory = stager.allocate(monitor.size() * sizeof(Ballot));
   const std::span ballots(reinterpret_cast<Ballot*>(memory.get()), monitor.size());
   ballots[monitor.rank()] = {color, key};
-  Call call{.kind = CallKind::split,
+  // It travels as an all-gather, and is compared as a split.
+  Call call{.kind = CallKind::all_gather,
             .input = memory.get() + monitor.rank() * sizeof(Ballot),
             .output = memory.get(),
             .count = sizeof(Ballot),
-            .signature = split_signature,
+            .signature = Signature::of(CallKind::split),
             .number = number};
   parent.run(call);
   std::vector<int> members;
@@ -62,7 +63,7 @@ void split(Backend& parent, std::uint64_t call, int color, int key,
   try {
     const std::vector<int> members = vote_on_split(backend, call, color, key);
     if (color < 0) return;
-    health::set_up_split(monitor, {call, 0, split_signature}, members,
+    health::set_up_split(monitor, {call, 0, Signature::of(CallKind::split)}, members,
                          place_among(backend, members, concat("split ", round)), time_to_spread,
                          watch, set_up);
   } catch (...) {

@@ -20,7 +20,7 @@ constexpr Seconds time_to_flush{10};
 
 int queue_of(const Call& call) {
   if (!is_point_to_point(call.kind)) return -1;
-  return 2 * call.root + (call.kind == CallKind::send ? 0 : 1);
+  return 2 * call.peer + (call.kind == CallKind::send ? 0 : 1);
 }
 
 std::exception_ptr failure_of(const health::Monitor& monitor) {

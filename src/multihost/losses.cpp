@@ -14,7 +14,7 @@ std::uint16_t as_reported(std::uint64_t messages) { return static_cast<std::uint
 
 /// Whether `rank` cannot finish the collective before every rank has begun it.
 bool waits_for_all(const Call& call, int rank) {
-  return (call.kind != CallKind::reduce && call.kind != CallKind::gather) || rank == call.root;
+  return !is_to_root(call.kind) || rank == call.root;
 }
 
 void check_cuts(health::Monitor& monitor, const Call& call) {
@@ -60,7 +60,7 @@ void Losses::check_new(const Call& call, std::uint64_t collective) const {
 }
 
 bool Losses::needs(const Job& job, int rank, Clock::time_point now) {
-  if (is_point_to_point(job.call.kind) && rank != job.call.root) return false;
+  if (is_point_to_point(job.call.kind) && rank != job.call.peer) return false;
   const std::optional<bool> has_done = has_done_its_part(rank, job.call, job.collective);
   if (has_done == false) return true;
   return job.awaits(rank) && has_fallen_quiet(rank, has_done.has_value(), job.since, now);

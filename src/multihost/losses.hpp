@@ -16,7 +16,7 @@ class Losses {
  public:
   explicit Losses(const Workshop& workshop) : workshop_(workshop) {}
 
-  void count_finished(const Call& call) { done_.count(call.kind, call.root); }
+  void count_finished(const Call& call) { done_.count(call.kind, call.peer); }
   /// What the peers need to know of this rank, once it is lost to them.
   [[nodiscard]] bootstrap::Finished finished() const;
 

@@ -54,7 +54,7 @@ std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
 CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) {
   const Algorithm algorithm = choose_algorithm(kind, bytes, topology);
   const bool two_shot = algorithm == Algorithm::two_shot;
-  const std::size_t parts = two_shot || is_addressed(kind) ? topology.ranks : 1;
+  const std::size_t parts = two_shot || scatters(kind) ? topology.ranks : 1;
   const Protocol forced = topology.forced.protocol;
 
   constexpr std::size_t widest_element = 8;
@@ -70,7 +70,7 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
   }
 
   const std::size_t part = longest_step(kind, bytes, parts > 1, topology);
-  if (kind == CallKind::all_to_all_uneven) bytes = cpu_slot_bytes(topology.ranks);
+  if (has_pairwise_counts(kind)) bytes = cpu_slot_bytes(topology.ranks);
   const std::size_t transfer = two_shot ? divide_up(bytes, parts) : bytes;
   return {{algorithm, is_worth_lending(bytes, topology) ? Protocol::direct : Protocol::simple},
           std::min(part, round_up(transfer, cache_line))};

@@ -45,18 +45,6 @@ constexpr std::size_t cpu_mailbox_bytes(int ranks) {
   return round_down(cpu_slot_bytes(ranks) / ranks, cache_line);
 }
 
-/// Whether each receiver gets a piece of its own from a sender, rather than all the same.
-constexpr bool is_addressed(CallKind kind) {
-  return kind == CallKind::reduce_scatter || kind == CallKind::reduce_scatter_uneven ||
-         kind == CallKind::scatter || kind == CallKind::all_to_all ||
-         kind == CallKind::all_to_all_uneven;
-}
-
-constexpr bool is_uneven(CallKind kind) {
-  return kind == CallKind::reduce_scatter_uneven || kind == CallKind::all_gather_uneven ||
-         kind == CallKind::all_to_all_uneven;
-}
-
 /// `bytes` is the most that one rank has for another; an uneven all-to-all, whose ranks do not
 /// know that, ignores it.
 CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology);

@@ -16,24 +16,12 @@ constexpr std::size_t bulk_grain = 8 * kib;
 /// With nothing to stage, chunks only keep the channels on neighbouring memory.
 constexpr std::size_t direct_chunk = 256 * kib;
 
-/// Whether a rank offers each peer different bytes.
-bool offers_pieces(CallKind kind) {
-  switch (kind) {
-    case CallKind::reduce_scatter:
-    case CallKind::reduce_scatter_uneven:
-    case CallKind::scatter:
-    case CallKind::all_to_all:
-    case CallKind::all_to_all_uneven: return true;
-    default: return false;
-  }
-}
-
 std::size_t longest_chunk(CallKind kind, Choice choice, const GpuTopology& topology) {
   const bool sliced = is_sliced(choice.algorithm);
   if (choice.protocol == Protocol::ll) return topology.packet_bytes;
   if (choice.protocol == Protocol::ll128) return topology.wide_bytes;
   if (choice.protocol == Protocol::direct && sliced) return direct_chunk;
-  return sliced || offers_pieces(kind) ? topology.piece_bytes : topology.slot_bytes;
+  return sliced || scatters(kind) ? topology.piece_bytes : topology.slot_bytes;
 }
 
 /// Spreads `plan.span` evenly over as many of `channels` as it is worth, in as few rounds as fit.
@@ -64,7 +52,7 @@ GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced
   if (is_sliced(plan.choice.algorithm)) plan.span = topology.slice_of(call.bytes);
 
   const std::size_t longest = longest_chunk(call.kind, plan.choice, topology);
-  if (call.kind == CallKind::all_to_all_uneven) {
+  if (has_pairwise_counts(call.kind)) {
     plan.chunk = longest;
     plan.channels = topology.channels;
     return plan;

@@ -61,8 +61,7 @@ bool may_go_direct(const GpuCall& call, const GpuTopology& topology) {
   const std::size_t least = topology.thresholds.direct_from.value_or(0);
   // The size of an uneven all-to-all is a local fact.
   return topology.shared_addresses &&
-         (call.kind == CallKind::all_to_all_uneven ? least != Threshold::unlimited
-                                                   : call.bytes >= least);
+         (has_pairwise_counts(call.kind) ? least != Threshold::unlimited : call.bytes >= least);
 }
 
 bool allows_staging(Protocol forced) {
@@ -152,7 +151,7 @@ Verdict<Protocol> choose_protocol(const GpuCall& call, const GpuTopology& topolo
   const std::size_t wide = most_in_wide_packets(topology);
   const std::size_t span = is_sliced(algorithm) ? topology.slice_of(call.bytes) : call.bytes;
   // The size of an uneven all-to-all is a local fact.
-  if (call.kind != CallKind::all_to_all_uneven) {
+  if (!has_pairwise_counts(call.kind)) {
     if (span <= narrow) return {Protocol::ll, because("a peer's share is within ll_up_to", narrow)};
     if (span <= wide)
       return {Protocol::ll128, because("a peer's share is within ll128_up_to", wide)};
@@ -184,11 +183,7 @@ bool is_worth_lending(const GpuCall& call, const GpuTopology& topology, Choice u
            (thresholds.one_shot_up_to.is_set() || topology.separate_gpus));
 }
 
-bool has_even_pieces(CallKind kind) {
-  using enum CallKind;
-  return has_slices(kind) || kind == reduce_scatter || kind == all_gather || kind == gather ||
-         kind == scatter || kind == broadcast || kind == all_to_all;
-}
+bool has_even_pieces(CallKind kind) { return moves_data(kind) && !is_uneven(kind); }
 
 std::string format_reason(const Reason& reason) {
   if (!reason.limit.is_set()) return reason.rule;

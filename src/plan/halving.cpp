@@ -175,7 +175,7 @@ Extent overlap(Extent a, Extent b) {
 
 void draft_halving(Drafter& drafter) {
   const Call& call = drafter.call;
-  const bool to_all = call.kind == CallKind::all_reduce;
+  const bool to_all = is_among_all(call.kind);
   const bool has_output = to_all || drafter.rank == call.root;
   const std::size_t count = drafter.share(call.count);
   const Place result =

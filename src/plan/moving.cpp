@@ -211,7 +211,7 @@ void draft_all_to_all(Drafter& drafter) {
 }
 
 void draft_message(Drafter& drafter) {
-  const int peer = drafter.call.root;
+  const int peer = drafter.call.peer;
   const std::size_t count = drafter.share(drafter.call.count);
   if (drafter.call.kind == CallKind::recv) return receive_output(drafter, peer, count);
   drafter.send(peer, drafter.readable(drafter.input(), count), count);

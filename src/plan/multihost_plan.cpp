@@ -16,7 +16,7 @@ constexpr std::size_t kib = 1024;
 /// Doubling takes half the steps of halving, but sends everything in each. Two ranks have one step.
 Algorithm choose_across_hosts(const Call& call, const MultihostTopology& topology) {
   if (!is_reduction(call.kind)) return Algorithm::one_shot;
-  if (call.kind != CallKind::all_reduce) return Algorithm::two_shot;
+  if (!has_slices(call.kind) || is_to_root(call.kind)) return Algorithm::two_shot;
   if (topology.forced != Algorithm::automatic) return topology.forced;
   const std::size_t most = topology.thresholds.one_shot_up_to.value_or(
       topology.hosts.ranks() == 2 ? 256 * kib : 16 * kib);
@@ -36,6 +36,18 @@ std::size_t longest_piece(const Call& call) {
     for (const Extent& piece : *pieces) longest = std::max(longest, piece.count);
   }
   return longest;
+}
+
+void draft_data(Drafter& drafter, Algorithm algorithm) {
+  const CallKind kind = drafter.call.kind;
+  if (is_point_to_point(kind)) return draft_message(drafter);
+  if (has_slices(kind))
+    return algorithm == Algorithm::one_shot ? draft_doubling(drafter) : draft_halving(drafter);
+  if (is_reduction(kind)) return draft_reduce_scatter(drafter);
+  if (is_to_root(kind)) return draft_gather(drafter);
+  if (is_from_root(kind)) return scatters(kind) ? draft_scatter(drafter) : draft_broadcast(drafter);
+  if (is_among_all(kind))
+    return scatters(kind) ? draft_all_to_all(drafter) : draft_all_gather(drafter);
 }
 
 }  // namespace
@@ -69,31 +81,11 @@ MultihostPlan plan_across_hosts(const Call& call, const MultihostTopology& topol
 Schedule schedule_chunk(const Call& call, const MultihostTopology& topology,
                         const MultihostPlan& plan, int rank, std::size_t chunk) {
   Drafter drafter(call, topology, plan, rank, chunk);
-  switch (call.kind) {
-    case CallKind::all_reduce:
-      (plan.algorithm == Algorithm::one_shot ? draft_doubling : draft_halving)(drafter);
-      break;
-    case CallKind::reduce: draft_halving(drafter); break;
-    case CallKind::reduce_scatter:
-    case CallKind::reduce_scatter_uneven: draft_reduce_scatter(drafter); break;
-    case CallKind::all_gather:
-    case CallKind::all_gather_uneven:
-    case CallKind::split: draft_all_gather(drafter); break;
-    case CallKind::gather: draft_gather(drafter); break;
-    case CallKind::scatter: draft_scatter(drafter); break;
-    case CallKind::broadcast: draft_broadcast(drafter); break;
-    case CallKind::all_to_all:
-    case CallKind::all_to_all_uneven: draft_all_to_all(drafter); break;
-    case CallKind::send:
-    case CallKind::recv: draft_message(drafter); break;
-    case CallKind::none:
-    case CallKind::barrier: break;
-  }
+  draft_data(drafter, plan.algorithm);
   // A rank that gets data must have heard, through others, from all; these calls' data does not
   // see to that.
-  const bool needs_barrier = call.kind == CallKind::barrier || call.kind == CallKind::broadcast ||
-                             call.kind == CallKind::scatter ||
-                             call.kind == CallKind::all_to_all_uneven;
+  const bool needs_barrier = row_of(call.kind).flow == Flow::none || is_from_root(call.kind) ||
+                             has_pairwise_counts(call.kind);
   if (needs_barrier && chunk == 0) draft_barrier(drafter);
   return std::move(drafter.schedule);
 }

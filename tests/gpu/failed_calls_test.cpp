@@ -4,7 +4,7 @@
 #include <chrono>
 #include <thread>
 
-#include "comm/member.hpp"
+#include "comm/state.hpp"
 #include "gpu/ranks.hpp"
 
 namespace allfold::testing {
@@ -154,11 +154,11 @@ class BareRank {
     auto* bytes = reinterpret_cast<std::byte*>(data);
     Call call{.kind = kind,
               .type = DataType::int32,
-              .root = peer,
               .input = kind == CallKind::recv ? nullptr : bytes,
               .output = kind == CallKind::send ? nullptr : bytes,
               .count = count,
               .in_place = kind == CallKind::all_reduce,
+              .peer = peer,
               .stream = stream,
               .signature = Signature::make(kind, DataType::int32, Op::sum, peer, count)};
     member_.submit(call, {"send", {}}, {"recv", {}});
@@ -170,7 +170,7 @@ class BareRank {
   }
 
  private:
-  comm::Member member_;
+  comm::CommunicatorState member_;
 };
 
 void count_what_finishes(Communicator& parent) {

@@ -126,7 +126,7 @@ void make_call(Communicator& comm, const Part& part, std::byte* base, cudaStream
     case CallKind::barrier: return comm.barrier(stream);
     default:
       group([&] {
-        comm.send(send, call.root, stream);
+        comm.send(send, call.peer, stream);
         comm.recv(recv, part.source, stream);
       });
   }

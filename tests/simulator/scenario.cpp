@@ -114,7 +114,7 @@ class Builder {
     Call call{.kind = kind(), .type = recipe_.type, .op = recipe_.op, .in_place = in_place};
     call.count = kind() == barrier ? 0 : recipe_.count;
     if (is_any(kind(), {reduce, gather, scatter, broadcast})) call.root = recipe_.root;
-    if (kind() == send) call.root = (rank + recipe_.root) % ranks();
+    if (kind() == send) call.peer = (rank + recipe_.root) % ranks();
     if (is_any(kind(), {reduce_scatter_uneven, all_gather_uneven, all_to_all_uneven})) {
       UnevenPieces pieces;
       if (input_in_pieces()) pieces.input = inputs_[rank];
@@ -233,10 +233,12 @@ std::vector<Call> Part::calls_at(std::byte* base) const {
   if (call.kind == send) {
     calls.push_back(calls[0]);
     calls[1].kind = recv;
-    calls[1].root = source;
+    calls[1].peer = source;
   }
   for (Call& each : calls) {
-    each.signature = Signature::make(each.kind, each.type, each.op, each.root, each.count);
+    each.signature =
+        Signature::make(each.kind, each.type, each.op,
+                        is_point_to_point(each.kind) ? each.peer : each.root, each.count);
   }
   return calls;
 }

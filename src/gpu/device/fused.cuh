@@ -7,7 +7,7 @@
 
 namespace allfold::gpu {
 
-using algorithms::Range;
+using ByteRange;
 using algorithms::Scalar;
 
 __device__ __forceinline__ void begin_fused(std::uint64_t* counter) {
@@ -24,8 +24,8 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
   constexpr std::size_t word = sizeof(std::uint64_t);
   const std::size_t length_at =
       shape.ranks * sizeof(Scalar) + blockIdx.y * (1 + shape.ranks + shape.outputs) * word;
-  const Range part =
-      Range{0, read_payload<std::size_t>(payload, length_at)}.clip({blockIdx.x * share, share});
+  const ByteRange part =
+      ByteRange{0, read_payload<std::size_t>(payload, length_at)}.clip({blockIdx.x * share, share});
   const auto buffer = [&](int i) {
     return read_payload<std::byte*>(payload, length_at + (1 + i) * word) + part.offset;
   };
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
               std::uint64_t* counter) {
   begin_fused(counter);
   const auto move = read_payload<Move>(payload, blockIdx.x % count * sizeof(Move));
-  const Range part = Range{0, move.bytes}.clip({blockIdx.x / count * share, share});
+  const ByteRange part = ByteRange{0, move.bytes}.clip({blockIdx.x / count * share, share});
   const Move own{move.to + part.offset, move.from + part.offset, part.bytes};
   BlockTeam::copy(1, part.bytes, [&](int) { return own; });
 }

@@ -30,7 +30,7 @@ __device__ __forceinline__ const Assignment& fetch(const Payload& payload, std::
     const std::byte* start = payload.uploaded != nullptr ? payload.uploaded : payload.bytes;
     if (threadIdx.x == 0) {
       assignment.task.route.uneven =
-          reinterpret_cast<const algorithms::Range*>(start + assignment.uneven_at);
+          reinterpret_cast<const ByteRange*>(start + assignment.uneven_at);
     }
     __syncthreads();
   }

@@ -27,15 +27,15 @@ Crew::Crew(const Gpu& gpu, const std::vector<int>& ranks, int size, std::byte* u
 }
 
 bool Crew::meets(const Call& call) const {
-  return is_point_to_point(call.kind) ? std::ranges::binary_search(ranks_, call.root)
+  return is_point_to_point(call.kind) ? std::ranges::binary_search(ranks_, call.peer)
                                       : ranks_.size() > 1;
 }
 
 Crew::Line& Crew::line_of(const Order& order) {
   const int rank = order.rank->index();
   switch (order.call->kind) {
-    case CallKind::send: return transfers_[{rank, order.call->root}].sends;
-    case CallKind::recv: return transfers_[{order.call->root, rank}].receives;
+    case CallKind::send: return transfers_[{rank, order.call->peer}].sends;
+    case CallKind::recv: return transfers_[{order.call->peer, rank}].receives;
     default: return collectives_.at(rank);
   }
 }
@@ -46,7 +46,7 @@ void Crew::arrive(std::span<Seat> seats) {
   for (const Seat& seat : seats) {
     const Call& call = *seat.order.call;
     own = std::min(own, seat.order.rank->index());
-    partner = std::min(partner, is_point_to_point(call.kind) ? call.root : ranks_.front());
+    partner = std::min(partner, is_point_to_point(call.kind) ? call.peer : ranks_.front());
   }
   for (Seat& seat : seats) {
     seat.leads = own <= partner;
@@ -134,7 +134,7 @@ bool Crew::awaits(const Seat& seat, int rank) {
   if (!lock) return false;
   const Line& own = line_of(seat.order);
   if (std::ranges::find(own, &seat) == own.end()) return false;
-  if (is_point_to_point(seat.order.call->kind)) return rank == seat.order.call->root;
+  if (is_point_to_point(seat.order.call->kind)) return rank == seat.order.call->peer;
   const auto line = collectives_.find(rank);
   return line != collectives_.end() && line->second.empty();
 }

@@ -10,7 +10,6 @@ namespace allfold::gpu {
 namespace {
 
 using algorithms::OwnedRoute;
-using algorithms::Range;
 using protocol::Move;
 
 constexpr std::size_t most_blocks = std::size_t{1} << 20U;
@@ -41,7 +40,7 @@ class Whole {
   [[nodiscard]] std::size_t longest_piece() const { return routes_[0].get().bytes; }
 
   [[nodiscard]] bool pieces_agree() const {
-    if (call(0).kind != CallKind::all_to_all_uneven) return true;
+    if (!has_pairwise_counts(call(0).kind)) return true;
     for (int from = 0; from < ranks(); ++from) {
       for (int to = 0; to < ranks(); ++to) {
         if (sent(from, to).bytes != received(from, to).bytes) return false;
@@ -62,7 +61,7 @@ class Whole {
 
   void reduce(Launcher& launcher, const Capacity& capacity, std::uint64_t* counter) const {
     const Call& first = call(0);
-    const bool to_all = first.kind == CallKind::all_reduce;
+    const bool to_all = is_among_all(first.kind);
     std::vector<std::uint64_t> words;
     words.reserve(Payload::capacity / sizeof words[0]);
     for (int rank = 0; rank < ranks(); ++rank) {
@@ -89,8 +88,8 @@ class Whole {
  private:
   [[nodiscard]] int ranks() const { return static_cast<int>(orders_.size()); }
   [[nodiscard]] const Call& call(int rank) const { return *orders_[rank].call; }
-  [[nodiscard]] Range sent(int from, int to) const { return routes_[from].get().sent_to(to); }
-  [[nodiscard]] Range received(int from, int to) const {
+  [[nodiscard]] ByteRange sent(int from, int to) const { return routes_[from].get().sent_to(to); }
+  [[nodiscard]] ByteRange received(int from, int to) const {
     return routes_[to].get().received_from(from);
   }
   [[nodiscard]] const std::byte* input(int from, int to) const {
@@ -112,8 +111,7 @@ bool try_fused_collective(Launcher& launcher, std::span<const Order> orders) {
   const bool alone = orders.size() == 1;
   if (!alone && !rank.station.topology.shared_addresses) return false;
 
-  const bool exchanges =
-      first.kind == CallKind::all_to_all || first.kind == CallKind::all_to_all_uneven;
+  const bool exchanges = swaps_pieces(first.kind);
   const auto disagree = [&] {
     for (const Order& order : orders) order.rank->has_disagreed = true;
     return false;

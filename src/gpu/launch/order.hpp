@@ -26,7 +26,7 @@ struct Capacity {
 struct CallCounts {
   [[nodiscard]] std::uint64_t& of(const Call& call) {
     if (!is_point_to_point(call.kind)) return collectives;
-    return (call.kind == CallKind::send ? sends : receives)[call.root];
+    return (call.kind == CallKind::send ? sends : receives)[call.peer];
   }
 
   std::uint64_t collectives = 0;

@@ -11,28 +11,18 @@ namespace {
 
 /// The input and the output.
 std::pair<Side, Side> sides(const Call& call, int rank) {
-  const Side whole{Side::everyone, true};
-  const Side pieces{Side::everyone, false};
-  const Side root{call.root, true};
-  const auto on_root = [&](Side side) {
-    return rank == call.root ? side : Side{Side::nobody, side.whole};
-  };
-  switch (call.kind) {
-    case CallKind::all_reduce: return {whole, whole};
-    case CallKind::reduce: return {root, on_root(whole)};
-    case CallKind::reduce_scatter:
-    case CallKind::reduce_scatter_uneven: return {pieces, whole};
-    case CallKind::all_gather:
-    case CallKind::all_gather_uneven: return {whole, pieces};
-    case CallKind::gather: return {root, on_root(pieces)};
-    case CallKind::scatter: return {on_root(pieces), root};
-    case CallKind::broadcast: return {on_root(whole), root};
-    case CallKind::all_to_all:
-    case CallKind::all_to_all_uneven: return {pieces, pieces};
-    case CallKind::send: return {root, {}};
-    case CallKind::recv: return {{}, root};
-    default: return {};
+  const bool whole_input = !scatters(call.kind);
+  const bool whole_output = !gathers(call.kind);
+  const int on_root = rank == call.root ? Side::everyone : Side::nobody;
+  switch (row_of(call.kind).flow) {
+    case Flow::among_all: return {{Side::everyone, whole_input}, {Side::everyone, whole_output}};
+    case Flow::to_root: return {{call.root}, {on_root, whole_output}};
+    case Flow::from_root: return {{on_root, whole_input}, {call.root}};
+    case Flow::to_peer: return {{call.peer}, {}};
+    case Flow::from_peer: return {{}, {call.peer}};
+    case Flow::none: break;
   }
+  return {};
 }
 
 template <class Byte>
@@ -49,19 +39,12 @@ OwnedRoute::OwnedRoute(const Call& call, int rank, int ranks)
 }
 
 void OwnedRoute::list_uneven(const Call& call, int rank, int ranks) {
-  const auto in_bytes = [size = size_of(call.type)](Extent extent) {
-    return Range{extent.offset * size, extent.count * size};
-  };
+  const Route route(call, rank);
   bytes_ = 0;
   for (int peer = 0; peer < ranks; ++peer) {
-    // A side that is not in pieces is as long as this rank's piece of the other.
-    const Extent sent =
-        input_.whole ? Extent{0, call.output_piece(rank).count} : call.input_piece(peer);
-    const Extent received =
-        output_.whole ? Extent{0, call.input_piece(rank).count} : call.output_piece(peer);
-    for (const Extent extent : {sent, received}) {
-      uneven_.push_back(in_bytes(extent));
-      bytes_ = std::max(bytes_, uneven_.back().bytes);
+    for (const ByteRange range : {route.outgoing(peer), route.incoming(peer)}) {
+      uneven_.push_back(range);
+      bytes_ = std::max(bytes_, range.bytes);
     }
   }
 }
@@ -78,7 +61,7 @@ PreparedTask::PreparedTask(const Station& station, const Call& call, protocol::S
           .span = plan.span,
           .chunk = static_cast<std::uint32_t>(plan.chunk),
           .channels = plan.channels,
-          .peer = static_cast<std::int16_t>(call.root),
+          .peer = static_cast<std::int16_t>(call.peer),
           .first_step = 0,
           .pause = false,
           .in_place = call.in_place,
@@ -102,7 +85,7 @@ bool lends_output(const Task& task) {
 bool should_offer(const Station& station, const Task& task) {
   const Signature& call = task.at.signature;
   // Its results would land on pieces that peers have yet to read.
-  if (call.kind() == CallKind::all_to_all && task.in_place) return false;
+  if (swaps_pieces(call.kind()) && task.in_place) return false;
   return plan::select_lent({call.kind(), task.route.bytes, call.type(), call.op()},
                            station.topology, station.forced)
       .has_value();
@@ -110,11 +93,11 @@ bool should_offer(const Station& station, const Task& task) {
 
 LentTask with_offer(const Task& task, const Shifts& input, const Shifts& output) {
   const int ranks = task.at.ranks();
-  const Route& route = task.route;
+  const KernelRoute& route = task.route;
   const bool sliced = has_slices(task.kind());
   const std::size_t slice_bytes = plan::slice_of(route.bytes, ranks);
   const auto slice = [&](int rank) {
-    return Range{0, route.bytes}.clip({rank * slice_bytes, slice_bytes});
+    return ByteRange{0, route.bytes}.clip({rank * slice_bytes, slice_bytes});
   };
   LentTask lent{.task = task, .bytes = 0, .chunk = 0, .loans = {}};
   if (sliced || route.output.only != Side::nobody)

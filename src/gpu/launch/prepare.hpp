@@ -16,17 +16,17 @@ class OwnedRoute {
  public:
   OwnedRoute(const Call& call, int rank, int ranks);
 
-  [[nodiscard]] Route get() const {
+  [[nodiscard]] KernelRoute get() const {
     return {input_, output_, bytes_, uneven_.empty() ? nullptr : uneven_.data()};
   }
-  [[nodiscard]] const std::vector<Range>& uneven() const { return uneven_; }
+  [[nodiscard]] const std::vector<ByteRange>& uneven() const { return uneven_; }
 
  private:
   void list_uneven(const Call& call, int rank, int ranks);
 
   Side input_, output_;
   std::size_t bytes_;
-  std::vector<Range> uneven_;
+  std::vector<ByteRange> uneven_;
 };
 
 /// What stays the same in all of one rank's calls.

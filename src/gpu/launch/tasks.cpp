@@ -32,8 +32,8 @@ using Strands = std::map<StrandKey, Strand>;
 StrandKey key_of(const Order& order) {
   const Rank& rank = *order.rank;
   const Call& call = *order.call;
-  const int sender = call.kind == CallKind::recv ? call.root : rank.index();
-  const int receiver = call.kind == CallKind::send ? call.root : rank.index();
+  const int sender = call.kind == CallKind::recv ? call.peer : rank.index();
+  const int receiver = call.kind == CallKind::send ? call.peer : rank.index();
   return {rank.monitor.id(), (receiver - sender + rank.size()) % rank.size(), sender,
           protocol::Mailbox::activity(call.kind)};
 }

@@ -54,8 +54,7 @@ struct Numbered {
 /// word as that does, and one is taken to be the expected digest if its other bits are.
 Numbered decode(const Signature& sent, const Numbered& expected) {
   const auto [word, count] = expected.signature;
-  const bool has_digest =
-      sent.kind() == CallKind::all_gather_uneven || sent.kind() == CallKind::reduce_scatter_uneven;
+  const bool has_digest = is_uneven(sent.kind()) && !has_pairwise_counts(sent.kind());
   protocol::Serial serial{static_cast<std::uint32_t>(sent.word >> 32U)};
   if (has_digest) {
     const bool is_alike = static_cast<std::uint32_t>(sent.word ^ word) == 0 && sent.count == count;
@@ -94,7 +93,7 @@ void report_mismatch(health::Monitor& monitor, int peer, Stall& stall) {
   const auto [theirs, their_serial] = decode(read(stall.theirs), {expected, serial});
   if (theirs == expected)
     return monitor.fail(swap_error(call, ours, {{rank, serial}, {peer, their_serial}}));
-  if (ours.word != theirs.word || ours.kind() != CallKind::all_to_all_uneven) {
+  if (ours.word != theirs.word || !has_pairwise_counts(ours.kind())) {
     return monitor.fail_mismatch(call, rank, ours, peer, theirs);
   }
   monitor.fail(MismatchError(

@@ -27,9 +27,11 @@ auto named(const Values& values, std::string_view wanted, const char* what) {
 std::size_t number(std::string_view text) { return parse_number<std::size_t>(text).value(); }
 
 std::string answer(std::span<char*> arguments) {
-  using enum CallKind;
-  constexpr std::array kinds{all_reduce, reduce,    reduce_scatter, all_gather, gather,
-                             scatter,    broadcast, all_to_all,     barrier};
+  std::vector<CallKind> kinds;
+  for (const CollectiveRow& row : collective_table) {
+    if (moves_data(row.kind) && !is_uneven(row.kind)) kinds.push_back(row.kind);
+  }
+  kinds.push_back(CallKind::barrier);
   constexpr std::size_t first_host = 6;
   if (arguments.size() < first_host + 2) throw std::invalid_argument("run this as allfold plan");
   const Call call{.kind = named(kinds, arguments[0], "collective"),

@@ -18,14 +18,14 @@ struct Collective {
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE int rank() const { return task.at.rank; }
   [[nodiscard]] ALLFOLD_HOST_DEVICE int ranks() const { return task.at.ranks(); }
-  [[nodiscard]] ALLFOLD_HOST_DEVICE Range window(int round) const {
+  [[nodiscard]] ALLFOLD_HOST_DEVICE ByteRange window(int round) const {
     return task.window(channel.index(), round);
   }
 
   /// The longest piece on any rank. Known after the first hop.
   [[nodiscard]] ALLFOLD_HOST_DEVICE std::size_t longest() const {
     std::size_t bytes = task.span;
-    if (task.kind() != CallKind::all_to_all_uneven) return bytes;
+    if (!has_pairwise_counts(task.kind())) return bytes;
     for (int peer = 0; peer < ranks(); ++peer) {
       bytes = std::max(bytes, std::size_t{channel.header_from(peer).span});
     }
@@ -47,9 +47,9 @@ struct Collective {
   /// Takes `window` of the piece that each rank has for this one, found at `source(rank)`, and
   /// writes `part` of the result to `output(rank, part)`.
   template <class Source, class Output>
-  ALLFOLD_HOST_DEVICE void deliver(Range window, const Source& source, const Output& output) {
+  ALLFOLD_HOST_DEVICE void deliver(ByteRange window, const Source& source, const Output& output) {
     if (is_reduction(task.kind())) {
-      const Range part = task.route.received_from(rank()).clip(window);
+      const ByteRange part = task.route.received_from(rank()).clip(window);
       return reduce(
           source, 1, [&](int) { return output(0, part); }, part.bytes);
     }
@@ -57,15 +57,15 @@ struct Collective {
     if (only == Side::nobody) return;
     team.copy(only == Side::everyone ? ranks() : 1, window.bytes, [&](int i) {
       const int from = only == Side::everyone ? task.at.peer_at(i) : only;
-      const Range part = task.route.received_from(from).clip(window);
+      const ByteRange part = task.route.received_from(from).clip(window);
       return protocol::Move{output(from, part), source(from), part.bytes};
     });
   }
 
   /// The same, into the caller's buffer.
   template <class Source>
-  ALLFOLD_HOST_DEVICE void deliver(Range window, const Source& source) {
-    deliver(window, source, [&](int, Range part) { return task.output + part.offset; });
+  ALLFOLD_HOST_DEVICE void deliver(ByteRange window, const Source& source) {
+    deliver(window, source, [&](int, ByteRange part) { return task.output + part.offset; });
   }
 };
 

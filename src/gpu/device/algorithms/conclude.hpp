@@ -13,12 +13,12 @@ namespace allfold::algorithms {
 
 /// Visits the parts of the output that a call writes. In place, a rank's own piece is only read.
 template <class Visit>
-ALLFOLD_HOST_DEVICE void for_each_written(CallKind kind, const Route& route, const std::byte* input,
-                                          std::byte* output, int rank, int ranks,
-                                          const Visit& visit) {
+ALLFOLD_HOST_DEVICE void for_each_written(CallKind kind, const KernelRoute& route,
+                                          const std::byte* input, std::byte* output, int rank,
+                                          int ranks, const Visit& visit) {
   const bool reduces = is_reduction(kind);
   for (int from = 0; from < ranks; ++from) {
-    const Range piece = route.received_from(from);
+    const ByteRange piece = route.received_from(from);
     const bool stays = from == rank && route.input.only != Side::nobody &&
                        input + route.sent_to(rank).offset == output + piece.offset;
     if (piece.bytes != 0 && (reduces ? from == rank : !stays))

@@ -10,7 +10,7 @@ namespace allfold::algorithms {
 template <protocol::Team T>
 ALLFOLD_HOST_DEVICE void reduce_slice_for_all(Collective<T>& call) {
   for (int round = 0; call.task.has_round(round, call.task.span); ++round) {
-    const Range part = call.task.slice(call.rank()).clip(call.window(round));
+    const ByteRange part = call.task.slice(call.rank()).clip(call.window(round));
     const auto source = [&](int rank) {
       return call.channel.header_from(rank).input + part.offset;
     };
@@ -32,11 +32,7 @@ ALLFOLD_HOST_DEVICE auto peers_inputs(const Collective<T>& call, int round) {
 /// Whether some rank's result would land on input that its peers have yet to read.
 template <protocol::Team T>
 ALLFOLD_HOST_DEVICE bool overwrites_inputs(const Collective<T>& call) {
-  const CallKind kind = call.task.kind();
-  if (kind != CallKind::all_reduce && kind != CallKind::all_to_all &&
-      kind != CallKind::all_to_all_uneven) {
-    return false;
-  }
+  if (!overwrites_input_in_place(call.task.kind())) return false;
   for (int rank = 0; rank < call.ranks(); ++rank) {
     if (call.channel.header_from(rank).in_place) return true;
   }
@@ -50,14 +46,14 @@ ALLFOLD_HOST_DEVICE bool read_through_slot(Collective<T>& call, int round) {
   const std::size_t piece_bytes = task.at.scratch.geometry().piece_bytes();
   if (round > 0) {
     call.team.copy(is_reduction(task.kind()) ? 1 : call.ranks(), task.chunk, [&](int rank) {
-      const Range part = task.route.received_from(rank).clip(call.window(round - 1));
+      const ByteRange part = task.route.received_from(rank).clip(call.window(round - 1));
       const std::byte* held = call.channel.whole_from(call.rank()) + rank * piece_bytes;
       return protocol::Move{task.output + part.offset, held, part.bytes};
     });
   }
   if (!task.has_round(round, call.longest())) return false;
   call.deliver(call.window(round), peers_inputs(call, round),
-               [&](int rank, Range) { return call.channel.outbox() + rank * piece_bytes; });
+               [&](int rank, ByteRange) { return call.channel.outbox() + rank * piece_bytes; });
   return true;
 }
 

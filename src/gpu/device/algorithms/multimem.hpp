@@ -11,17 +11,17 @@ namespace allfold::algorithms {
 template <protocol::Team T>
 ALLFOLD_HOST_DEVICE bool multimem_one_shot_step(Collective<T>& call, int step) {
   const Task& task = call.task;
-  const Range whole{0, task.span};
+  const ByteRange whole{0, task.span};
   if (step > 0 && !task.has_round(step - 1, task.span)) return false;
   if (step > 0 && task.route.output.only != Side::nobody) {
-    const Range part = whole.clip(call.window(step - 1));
+    const ByteRange part = whole.clip(call.window(step - 1));
     call.team.sum_in_switch({.to = task.output + part.offset,
                              .from = call.channel.staged(task.at.scratch.everyone(), 0),
                              .bytes = static_cast<std::uint32_t>(part.bytes),
                              .type = task.at.signature.type(),
                              .to_everyone = false});
   }
-  const Range part = whole.clip(call.window(step));
+  const ByteRange part = whole.clip(call.window(step));
   call.channel.offer_whole(task.input + part.offset, part.bytes);
   return true;
 }
@@ -34,7 +34,7 @@ ALLFOLD_HOST_DEVICE bool multimem_two_shot_step(Collective<T>& call, int step) {
   const int round = step / 2;
   if (step % 2 == 1) {
     const int everyone = task.at.scratch.everyone();
-    const Range part = task.slice(call.rank()).clip(call.window(round));
+    const ByteRange part = task.slice(call.rank()).clip(call.window(round));
     call.team.sum_in_switch({.to = call.channel.staging(everyone, call.rank()),
                              .from = call.channel.staged(everyone, call.rank()),
                              .bytes = static_cast<std::uint32_t>(part.bytes),
@@ -44,14 +44,14 @@ ALLFOLD_HOST_DEVICE bool multimem_two_shot_step(Collective<T>& call, int step) {
   }
   if (round > 0 && task.route.output.only != Side::nobody) {
     call.team.copy(call.ranks(), task.chunk, [&](int rank) {
-      const Range part = task.slice(rank).clip(call.window(round - 1));
+      const ByteRange part = task.slice(rank).clip(call.window(round - 1));
       return protocol::Move{task.output + part.offset, call.channel.staged(call.rank(), rank),
                             part.bytes};
     });
   }
   if (!task.has_round(round, task.span)) return false;
   call.team.copy(call.ranks(), task.chunk, [&](int rank) {
-    const Range part = task.slice(rank).clip(call.window(round));
+    const ByteRange part = task.slice(rank).clip(call.window(round));
     return protocol::Move{call.channel.staging(call.rank(), rank), task.input + part.offset,
                           part.bytes};
   });

@@ -11,9 +11,9 @@ namespace allfold::algorithms {
 
 template <protocol::Team T>
 ALLFOLD_HOST_DEVICE void offer_round(Collective<T>& call, int round) {
-  const Route& route = call.task.route;
+  const KernelRoute& route = call.task.route;
   const auto parcel = [&](int peer) {
-    const Range part = route.sent_to(peer).clip(call.window(round));
+    const ByteRange part = route.sent_to(peer).clip(call.window(round));
     return protocol::Move{nullptr, call.task.input + part.offset, part.bytes};
   };
   if (route.input.only == Side::nobody || route.input.only == call.rank()) return;
@@ -24,7 +24,7 @@ ALLFOLD_HOST_DEVICE void offer_round(Collective<T>& call, int round) {
 
 template <protocol::Team T>
 ALLFOLD_HOST_DEVICE void deliver_round(Collective<T>& call, int round) {
-  const Route& route = call.task.route;
+  const KernelRoute& route = call.task.route;
   call.deliver(call.window(round), [&](int rank) {
     if (rank == call.rank()) {
       return call.task.input + route.sent_to(rank).clip(call.window(round)).offset;

@@ -8,7 +8,7 @@
 namespace allfold::algorithms {
 
 template <protocol::Team T>
-ALLFOLD_HOST_DEVICE bool transfer_chunk(T& team, const Task& task, int index, Range part) {
+ALLFOLD_HOST_DEVICE bool transfer_chunk(T& team, const Task& task, int index, ByteRange part) {
   protocol::Queue<T> queue(team, task.at, task.peer, index);
   if (task.kind() == CallKind::send) return queue.push(task.input + part.offset, part.bytes);
   const Signature& own = task.at.signature;
@@ -21,7 +21,7 @@ template <protocol::Team T>
 ALLFOLD_HOST_DEVICE bool run_point_to_point(T& team, const Task& task, int index, int teams) {
   for (int round = 0; task.has_round(round, task.span); ++round) {
     for (int queue = index; queue < task.channels; queue += teams) {
-      const Range part = Range{0, task.span}.clip(task.window(queue, round));
+      const ByteRange part = ByteRange{0, task.span}.clip(task.window(queue, round));
       // An empty message still sends its label, to be checked.
       if (part.bytes == 0 && (round > 0 || queue > 0)) break;
       if (!transfer_chunk(team, task, queue, part)) return false;

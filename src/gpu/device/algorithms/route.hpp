@@ -1,23 +1,13 @@
-// Which bytes of a rank's input go to which rank, and where in its output theirs belong. With
-// this, one algorithm serves every collective.
+// A call's route (core/route.hpp) as plain data, which a kernel takes as an argument.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
+#include "core/route.hpp"
+
 namespace allfold::algorithms {
-
-struct Range {
-  std::size_t offset;
-  std::size_t bytes;
-
-  /// The part of this range that `window`, counted from its start, covers.
-  [[nodiscard]] constexpr Range clip(Range window) const {
-    const std::size_t skipped = std::min(window.offset, bytes);
-    return {offset + skipped, std::min(window.bytes, bytes - skipped)};
-  }
-};
 
 /// One of a rank's two buffers, as a piece for each rank.
 struct Side {
@@ -30,22 +20,22 @@ struct Side {
   bool whole = true;
 };
 
-struct Route {
+struct KernelRoute {
   Side input, output;
   /// The size of each piece; of the longest, if they are uneven.
   std::size_t bytes;
   /// Null, or for each rank the input piece and then the output piece.
-  const Range* uneven;
+  const ByteRange* uneven;
 
-  [[nodiscard]] constexpr Range sent_to(int rank) const {
+  [[nodiscard]] constexpr ByteRange sent_to(int rank) const {
     return uneven != nullptr ? uneven[2 * rank] : even_piece(input, rank);
   }
-  [[nodiscard]] constexpr Range received_from(int rank) const {
+  [[nodiscard]] constexpr ByteRange received_from(int rank) const {
     return uneven != nullptr ? uneven[2 * rank + 1] : even_piece(output, rank);
   }
 
  private:
-  [[nodiscard]] constexpr Range even_piece(Side side, int rank) const {
+  [[nodiscard]] constexpr ByteRange even_piece(Side side, int rank) const {
     if (side.only != Side::everyone && side.only != rank) return {0, 0};
     return {side.whole ? 0 : rank * bytes, bytes};
   }

@@ -12,16 +12,16 @@
 namespace allfold::algorithms {
 
 /// In an uneven all-to-all, only the two ends of a piece know its size: it stands in for the count.
-ALLFOLD_HOST_DEVICE Signature signature_for(const Task& task, Range piece) {
+ALLFOLD_HOST_DEVICE Signature signature_for(const Task& task, ByteRange piece) {
   Signature signature = task.at.signature;
-  if (task.kind() == CallKind::all_to_all_uneven) {
+  if (has_pairwise_counts(task.kind())) {
     signature.count = piece.bytes / size_of(signature.type());
   }
   return signature;
 }
 
 ALLFOLD_HOST_DEVICE protocol::Header header_for(const Task& task, int peer) {
-  const Range piece = task.route.sent_to(peer);
+  const ByteRange piece = task.route.sent_to(peer);
   return {signature_for(task, piece),
           read_scalar(task.at.signature.type(), task.scalar),
           task.span,

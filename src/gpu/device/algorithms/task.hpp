@@ -21,7 +21,7 @@ struct Scalar {
 
 struct Task {
   protocol::Endpoint at;
-  Route route;
+  KernelRoute route;
   const std::byte* input;
   std::byte* output;
   Scalar scalar;
@@ -46,7 +46,7 @@ struct Task {
   [[nodiscard]] constexpr CallKind kind() const { return at.signature.kind(); }
 
   /// The part of the span that a channel handles in a round.
-  [[nodiscard]] constexpr Range window(int channel, int round) const {
+  [[nodiscard]] constexpr ByteRange window(int channel, int round) const {
     return {(static_cast<std::size_t>(round) * channels + channel) * chunk, chunk};
   }
   /// Even an empty call has one round, in which ranks compare signatures.
@@ -54,8 +54,8 @@ struct Task {
     return round == 0 || window(0, round).offset < longest;
   }
   /// The part of the buffers that `rank` reduces in a two-shot.
-  [[nodiscard]] constexpr Range slice(int rank) const {
-    return Range{0, route.bytes}.clip({rank * span, span});
+  [[nodiscard]] constexpr ByteRange slice(int rank) const {
+    return ByteRange{0, route.bytes}.clip({rank * span, span});
   }
 };
 

@@ -9,7 +9,7 @@ namespace allfold::algorithms {
 template <protocol::Team T>
 ALLFOLD_HOST_DEVICE void offer_slices(Collective<T>& call, int round) {
   call.channel.offer_pieces(call.task.chunk, [&](int peer) {
-    const Range part = call.task.slice(peer).clip(call.window(round));
+    const ByteRange part = call.task.slice(peer).clip(call.window(round));
     return protocol::Move{nullptr, call.task.input + part.offset, part.bytes};
   });
 }
@@ -19,7 +19,7 @@ template <protocol::Team T>
 ALLFOLD_HOST_DEVICE std::size_t reduce_own_slice(Collective<T>& call, int round,
                                                  std::byte* for_peers) {
   const Task& task = call.task;
-  const Range part = task.slice(call.rank()).clip(call.window(round));
+  const ByteRange part = task.slice(call.rank()).clip(call.window(round));
   const auto source = [&](int rank) {
     return rank == call.rank() ? task.input + part.offset : call.channel.piece_from(rank);
   };
@@ -35,7 +35,7 @@ ALLFOLD_HOST_DEVICE void collect_slices(Collective<T>& call, int round, const So
   if (task.route.output.only == Side::nobody) return;
   call.team.copy(call.ranks() - 1, task.chunk, [&](int i) {
     const int peer = task.at.peer_at(i + 1);
-    const Range part = task.slice(peer).clip(call.window(round));
+    const ByteRange part = task.slice(peer).clip(call.window(round));
     return protocol::Move{task.output + part.offset, source(peer), part.bytes};
   });
 }

@@ -1,0 +1,159 @@
+// The table of collectives: one row for each kind of call. Routes, plans, kernels and messages all
+// read it, so a new kind needs code of its own only where its row does not describe it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace allfold {
+
+/// In the order of the table's rows.
+enum class CallKind : std::uint8_t {
+  none,
+  all_reduce,
+  reduce,
+  reduce_scatter,
+  reduce_scatter_uneven,
+  all_gather,
+  all_gather_uneven,
+  gather,
+  scatter,
+  broadcast,
+  all_to_all,
+  all_to_all_uneven,
+  barrier,
+  split,
+  send,
+  recv,
+  suspend,
+  resume,
+};
+
+/// Which ranks have data for which.
+enum class Flow : std::uint8_t { none, among_all, to_root, from_root, to_peer, from_peer };
+
+struct CollectiveRow {
+  enum Flag : std::uint8_t {
+    /// A receiver combines what it gets with an operator. Otherwise it copies.
+    reduces = 1,
+    /// The input has a piece for each receiver. Otherwise all get the whole of it.
+    scatters = 2,
+    /// The output has a piece from each sender.
+    gathers = 4,
+    /// The caller gives each piece's length.
+    uneven = 8,
+  };
+
+  [[nodiscard]] constexpr bool has(unsigned wanted) const { return (flags & wanted) == wanted; }
+
+  CallKind kind;
+  /// The public method's name, which uneven forms share with even ones.
+  std::string_view name;
+  Flow flow = Flow::none;
+  unsigned flags = 0;
+};
+
+inline constexpr auto collective_table = [] {
+  using enum CallKind;
+  using enum CollectiveRow::Flag;
+  return std::to_array<CollectiveRow>({
+      {none, "nothing"},
+      {all_reduce, "all_reduce", Flow::among_all, reduces},
+      {reduce, "reduce", Flow::to_root, reduces},
+      {reduce_scatter, "reduce_scatter", Flow::among_all, reduces | scatters},
+      {reduce_scatter_uneven, "reduce_scatter", Flow::among_all, reduces | scatters | uneven},
+      {all_gather, "all_gather", Flow::among_all, gathers},
+      {all_gather_uneven, "all_gather", Flow::among_all, gathers | uneven},
+      {gather, "gather", Flow::to_root, gathers},
+      {scatter, "scatter", Flow::from_root, scatters},
+      {broadcast, "broadcast", Flow::from_root},
+      {all_to_all, "all_to_all", Flow::among_all, scatters | gathers},
+      {all_to_all_uneven, "all_to_all", Flow::among_all, scatters | gathers | uneven},
+      {barrier, "barrier"},
+      {split, "split"},
+      {send, "send", Flow::to_peer},
+      {recv, "recv", Flow::from_peer},
+      {suspend, "suspend"},
+      {resume, "resume"},
+  });
+}();
+
+static_assert([] {
+  std::size_t index = 0;
+  for (const CollectiveRow& row : collective_table) {
+    if (static_cast<std::size_t>(row.kind) != index++) return false;
+  }
+  return true;
+}());
+
+/// A peer can supply any bits, and those of no kind count as `none`.
+constexpr const CollectiveRow& row_of(CallKind kind) {
+  const auto index = static_cast<std::size_t>(kind);
+  return collective_table[index < collective_table.size() ? index : 0];
+}
+
+constexpr std::string_view name(CallKind kind) { return row_of(kind).name; }
+
+/// A bit for each kind whose row passes `Test`. Kernels cannot read the table, but can test this.
+template <auto Test>
+inline constexpr std::uint32_t kinds_where = [] {
+  static_assert(collective_table.size() <= 32);
+  std::uint32_t kinds = 0;
+  for (const CollectiveRow& row : collective_table)
+    kinds |= Test(row) ? 1U << static_cast<unsigned>(row.kind) : 0;
+  return kinds;
+}();
+
+template <auto Test>
+constexpr bool passes(CallKind kind) {
+  return (kinds_where<Test> >> (static_cast<unsigned>(kind) & 31U) & 1U) != 0;
+}
+
+template <unsigned Present, unsigned Absent = 0>
+constexpr bool has_flags(const CollectiveRow& row) {
+  return row.has(Present) && (row.flags & Absent) == 0;
+}
+
+template <Flow... Flows>
+constexpr bool has_flow(const CollectiveRow& row) {
+  return ((row.flow == Flows) || ...);
+}
+
+constexpr bool is_point_to_point(CallKind kind) {
+  return passes<has_flow<Flow::to_peer, Flow::from_peer>>(kind);
+}
+constexpr bool is_to_root(CallKind kind) { return passes<has_flow<Flow::to_root>>(kind); }
+constexpr bool is_from_root(CallKind kind) { return passes<has_flow<Flow::from_root>>(kind); }
+constexpr bool is_among_all(CallKind kind) { return passes<has_flow<Flow::among_all>>(kind); }
+/// Whether it is a collective that moves the caller's data.
+constexpr bool moves_data(CallKind kind) {
+  return passes<has_flow<Flow::among_all, Flow::to_root, Flow::from_root>>(kind);
+}
+
+constexpr bool is_reduction(CallKind kind) {
+  return passes<has_flags<CollectiveRow::reduces>>(kind);
+}
+constexpr bool scatters(CallKind kind) { return passes<has_flags<CollectiveRow::scatters>>(kind); }
+constexpr bool gathers(CallKind kind) { return passes<has_flags<CollectiveRow::gathers>>(kind); }
+constexpr bool is_uneven(CallKind kind) { return passes<has_flags<CollectiveRow::uneven>>(kind); }
+
+/// Whether each rank may reduce a slice on behalf of the others.
+constexpr bool has_slices(CallKind kind) {
+  return passes<has_flags<CollectiveRow::reduces, CollectiveRow::scatters>>(kind);
+}
+/// Whether each pair of ranks swaps pieces, as in an all-to-all.
+constexpr bool swaps_pieces(CallKind kind) {
+  return passes<has_flags<CollectiveRow::scatters | CollectiveRow::gathers>>(kind);
+}
+/// Whether only the two ends of a piece know its length.
+constexpr bool has_pairwise_counts(CallKind kind) {
+  using enum CollectiveRow::Flag;
+  return passes<has_flags<scatters | gathers | uneven>>(kind);
+}
+/// Whether a rank that works in place overwrites the very bytes that its peers need.
+constexpr bool overwrites_input_in_place(CallKind kind) {
+  return is_among_all(kind) && scatters(kind) == gathers(kind);
+}
+
+}  // namespace allfold
