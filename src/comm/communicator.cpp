@@ -146,8 +146,9 @@ Options Communicator::options() const {
   return options;
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the public signature.
 Registration Communicator::register_buffer(ConstBuffer buffer, std::shared_ptr<const void> owner) {
-  return state().register_buffer({"buffer", buffer}, std::move(owner));
+  return state().register_buffer({"buffer", buffer}, owner);
 }
 
 void Communicator::hold_failed_calls(const HoldWatcher& watcher) const {

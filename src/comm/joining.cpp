@@ -1,5 +1,6 @@
 // The three ways in which a communicator is set up.
 #include <algorithm>
+#include <numeric>
 #include <set>
 #include <thread>
 
@@ -290,9 +291,13 @@ void CommunicatorState::set_up_on_host(const bootstrap::Place& place,
       agree_on_terms(*bootstrap, options_, settings_, has_parent_);
       if (past_) retry_check_ = compare_progress(*bootstrap, *past_);
       monitor = std::make_unique<health::Monitor>(*bootstrap, *options_.device, *options_.timeout);
-      backend = options_.device->is_cpu()
-                    ? cpu::make_backend(*bootstrap, *monitor, options_, settings_, gpu::device_of)
-                    : gpu::make_backend(*bootstrap, *monitor, options_, settings_);
+      std::vector<int> all(size_);
+      std::iota(all.begin(), all.end(), 0);
+      health::Team team(*monitor, std::move(all), bootstrap->processes());
+      backend =
+          options_.device->is_cpu()
+              ? cpu::make_backend(*bootstrap, std::move(team), options_, settings_, gpu::device_of)
+              : gpu::make_backend(*bootstrap, std::move(team), options_, settings_);
       bootstrap->barrier();
     } catch (const OutOfDescriptors& error) {
       throw ResourceError(error.what() + descriptors_needed(size_));
@@ -348,12 +353,7 @@ void CommunicatorState::join_split_of(CommunicatorState& parent, int color, int 
   const auto join_at = [&](const bootstrap::Place& place) { join(place); };
   const Call split{.kind = CallKind::split, .signature = Signature::of(CallKind::split)};
   try {
-    if (parent.spans_hosts()) {
-      multihost::split(*parent.backend_, call, color, key, watch, join_at);
-    } else {
-      health::split(*parent.monitor_, parent.id_, {call, 0, Signature::of(CallKind::split)}, color,
-                    key, watch, join_at);
-    }
+    parent.backend_->split({parent.id_, {call, 0, split.signature}, color, key, watch, join_at});
   } catch (const ResourceError&) {
     parent.progress_.miss(split);
     as_seen_by_peers(std::current_exception(), parent.rank_).raise();
@@ -377,16 +377,9 @@ void CommunicatorState::join_survivors_of(CommunicatorState& parent, std::span<c
     past_ = parent.past(place.members);
     set_up(place);
   };
-  const health::ShrinkRequest request{
-      exclude, safeguards.require_majority.value_or(settings_.shrink_majority), *options_.timeout,
-      watch, set_up_at};
-  if (parent.spans_hosts()) {
-    multihost::shrink(*parent.backend_, request);
-  } else {
-    health::shrink(
-        *parent.monitor_, request,
-        {std::bind_front(health::place_on_host, std::cref(*parent.monitor_), parent.id_)});
-  }
+  parent.backend_->shrink({parent.id_, exclude,
+                           safeguards.require_majority.value_or(settings_.shrink_majority),
+                           *options_.timeout, watch, set_up_at});
   past_.reset();
   survivors_ = retry_check_->survivors();
   if (!safeguards.check_retry.value_or(settings_.shrink_check_retry) || !retry_check_->is_armed())

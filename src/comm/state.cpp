@@ -6,8 +6,6 @@
 #include "comm/group.hpp"
 #include "comm/options.hpp"
 #include "core/failure.hpp"
-#include "gpu/runtime/entry.hpp"
-#include "multihost/entry.hpp"
 
 namespace allfold::comm {
 
@@ -42,12 +40,11 @@ void CommunicatorState::check_memory(const Call& call, const Argument& send,
                                      const Argument& recv) const {
   try {
     if (send.buffer.count > 0)
-      backend_->check_buffer_on(call.stream, send.name, call.input, send.buffer.bytes());
+      backend_->check_buffer(send.name, call.input, send.buffer.bytes(), call.stream);
     if (recv.buffer.count > 0)
-      backend_->check_buffer_on(call.stream, recv.name, call.output, recv.buffer.bytes());
+      backend_->check_buffer(recv.name, call.output, recv.buffer.bytes(), call.stream);
     if (call.scalar_address != nullptr)
-      backend_->check_buffer_on(call.stream, "op's scalar", call.scalar_address,
-                                size_of(call.type));
+      backend_->check_buffer("op's scalar", call.scalar_address, size_of(call.type), call.stream);
   } catch (const InvalidArgumentError& error) {
     throw InvalidArgumentError(concat(call.kind, ": ", error.what()));
   }
@@ -67,21 +64,40 @@ void CommunicatorState::submit(Call& call, const Argument& send, const Argument&
     check_retry(call);
   }
   if (in_group()) return queue_call(*this, std::move(call));
-  if (spans_hosts()) multihost::check_stream(*backend_, call.stream);
-  record(call);
   try {
+    backend_->begin_call(call);
+    call.number = monitor_->record(call);
     backend_->run(call);
   } catch (...) {
-    if (is_refusal(std::current_exception())) {
-      monitor_->retract(call);
-    } else {
+    if (!is_refusal(std::current_exception())) {
       progress_.miss(call);
       fail(std::current_exception());
-      discard_output(call);
+    } else if (call.number != 0) {
+      monitor_->retract(call);
     }
+    backend_->end_call(call, true);
     throw;
   }
   progress_.finish(call);
+  backend_->end_call(call, false);
+}
+
+void CommunicatorState::throw_failure(const Call& call, const Argument& send,
+                                      const Argument& recv) const {
+  try {
+    backend_->set_hold(nullptr);
+    check_memory(call, send, recv);
+    backend_->end_call(call, true);
+  } catch (const Error&) {
+    // The failure comes first.
+  }
+  monitor_->throw_if_failed();
+}
+
+void CommunicatorState::set_hold(const HoldWatcher& watcher) const {
+  if (!in_own_process()) return;
+  const std::lock_guard lock(mutex_);
+  if (backend_) backend_->set_hold(watcher);
 }
 
 void CommunicatorState::check_retry(const Call& call) {
@@ -92,14 +108,14 @@ void CommunicatorState::check_retry(const Call& call) {
   progress_.miss(call);
   monitor_->fail(*error);
   backend_->notice_failure();
-  discard_output(call);
+  backend_->end_call(call, true);
   error->raise();
 }
 
 RetryCheck::Past CommunicatorState::past(const std::vector<int>& members) {
   Position position = progress_.position();
   std::uint64_t calls = progress_.calls();
-  if (options_.device->is_cuda() && !spans_hosts() &&
+  if (backend_->kind() == BackendKind::gpu &&
       (monitor_->failed() || !monitor_->lost_ranks().empty())) {
     // Only the GPU knows what has finished, once nothing is left on it.
     backend_->notice_failure();
@@ -138,7 +154,7 @@ void CommunicatorState::require_usable(const char* method, const Argument& buffe
     throw InvalidArgumentError(concat(method, ": buffer is null, but has ", count, " elements"));
   if (const std::string flaw = flaw_in_length(data, count, size_of(type)); !flaw.empty())
     throw InvalidArgumentError(concat(method, ": buffer has ", count, " elements, ", flaw));
-  backend_->check_buffer(buffer.name, data, buffer.buffer.bytes());
+  backend_->check_buffer(buffer.name, data, buffer.buffer.bytes(), std::nullopt);
 }
 
 void CommunicatorState::check_buffer(const Argument& buffer) {
@@ -147,12 +163,10 @@ void CommunicatorState::check_buffer(const Argument& buffer) {
 }
 
 Registration CommunicatorState::register_buffer(const Argument& buffer,
-                                                std::shared_ptr<const void> owner) {
+                                                const std::shared_ptr<const void>& owner) {
   const Turn turn(*this);
   require_usable("register_buffer", buffer);
-  // Only the GPUs of one host can share memory after the fact.
-  if (buffer.buffer.count == 0 || !options_.device->is_cuda() || spans_hosts()) return nullptr;
-  return gpu::register_memory(buffer.buffer.data, std::move(owner));
+  return buffer.buffer.count == 0 ? nullptr : backend_->register_buffer(buffer.buffer.data, owner);
 }
 
 void CommunicatorState::drain() const {

@@ -15,8 +15,8 @@
 #include "comm/retry_check.hpp"
 #include "core/backend.hpp"
 #include "core/settings.hpp"
-#include "health/election.hpp"
 #include "health/monitor.hpp"
+#include "health/split.hpp"
 #include "plan/multihost_plan.hpp"
 #include "util/process.hpp"
 
@@ -92,11 +92,8 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   void submit(Call& call, const Argument& send, const Argument& recv);
   void check_buffer(const Argument& buffer);
   [[nodiscard]] Registration register_buffer(const Argument& buffer,
-                                             std::shared_ptr<const void> owner);
+                                             const std::shared_ptr<const void>& owner);
   void set_hold(const HoldWatcher& watcher) const;
-  /// For a call that is about to throw. If a GPU communicator has failed, it fills the call's
-  /// output with NaN, and ends any hold.
-  void discard_output(const Call& call) const noexcept;
   void synchronize();
   void suspend();
   void resume();
@@ -107,15 +104,9 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   void destroy();
 
   /// For the holder of the turn.
-  [[nodiscard]] bool spans_hosts() const { return hosts_.has_value(); }
   [[nodiscard]] Backend& backend() const { return *backend_; }
   [[nodiscard]] health::Monitor& monitor() const { return *monitor_; }
   [[nodiscard]] Progress& progress() { return progress_; }
-  /// Gives the call its number, and enters it in the history.
-  void record(Call& call) const {
-    if (!*options_.check_capture_order) call.capture = backend_->find_capture(call.stream);
-    call.number = monitor_->record(call);
-  }
   /// Fails the communicator because of what a call threw.
   void fail(const std::exception_ptr& thrown) const;
 

@@ -25,8 +25,7 @@ void CommunicatorState::meet_again(const Signature& signature,
   };
   const Call call{.kind = signature.kind(), .signature = signature};
   try {
-    health::split(*monitor_, id_, {monitor_->record(signature), 0, signature}, 0, 0, watch,
-                  take_steps);
+    backend_->split({id_, {monitor_->record(signature), 0, signature}, 0, 0, watch, take_steps});
   } catch (...) {
     progress_.miss(call);
     backend_->notice_failure();

@@ -1,74 +1,123 @@
-// What the API needs from one kind of hardware.
+// All that the API needs from one kind of hardware.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "allfold/error.hpp"
 #include "allfold/hold.hpp"
 #include "allfold/options.hpp"
 #include "core/call.hpp"
+#include "core/completion.hpp"
 #include "core/position.hpp"
 
 namespace allfold {
-
 namespace bootstrap {
 class Bootstrap;
 }
+namespace health {
+struct ShrinkRequest;
+struct SplitRequest;
+}  // namespace health
 
-/// One rank's engine. One thread at a time calls it, except where noted. Its destructor finishes
-/// pending work (which a failure cuts short) and needs no peer.
+/// A group's calls reach the back ends in this order. Those that can hold up the caller come last.
+enum class BackendKind : std::uint8_t { gpu, cpu, cpu_across_hosts, gpu_across_hosts };
+
+class Backend;
+
+/// One call of a group.
+struct Submission {
+  Backend* backend;
+  const Call* call;
+};
+
+/// One rank's end of a communicator, or of a team of its ranks (health/team.hpp). One thread at a
+/// time calls it, except where noted. Its destructor finishes pending work, which a failure cuts
+/// short, and needs no peer.
 class Backend {
  public:
-  Backend() = default;
+  explicit Backend(BackendKind kind) : kind_(kind) {}
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
+  [[nodiscard]] BackendKind kind() const { return kind_; }
+
+  // Buffers.
+
   /// Throws InvalidArgumentError, naming `argument`, unless this back end can use the memory.
-  virtual void check_buffer(const char* argument, const void* data, std::size_t bytes) = 0;
-  /// The same for a call on `stream`.
-  virtual void check_buffer_on(Stream /*stream*/, const char* argument, const void* data,
-                               std::size_t bytes) {
-    check_buffer(argument, data, bytes);
+  /// `stream` is that of the call which would use it, if there is one.
+  virtual void check_buffer(const char* argument, const void* data, std::size_t bytes,
+                            std::optional<Stream> stream) = 0;
+  /// As `Communicator::register_buffer`. Null if there is nothing to keep.
+  [[nodiscard]] virtual std::shared_ptr<void> register_buffer(
+      const void* /*data*/, const std::shared_ptr<const void>& /*owner*/) {
+    return nullptr;
   }
-  /// For `Call::capture`. Nothing if that cannot be told; `run` then says why.
-  [[nodiscard]] virtual std::optional<std::uint64_t> find_capture(Stream /*stream*/) const {
-    return std::nullopt;
-  }
+
+  // Calls.
+
+  /// The hook before every call, alone or in a group. The call has no number yet, and no peer has
+  /// seen it. This is where its stream is checked: a UsageError refuses the call.
+  virtual void begin_call(Call& /*call*/) {}
+  /// The hook after every call, just before its caller returns or throws. On a communicator that
+  /// had already failed, the call has not begun.
+  virtual void end_call(const Call& /*call*/, bool /*throws*/) noexcept {}
+
   /// Runs a call outside any group. If it throws, the API fails the communicator, except for
   /// InvalidArgumentError and UsageError, which promise that no peer has seen the call.
   virtual void run(const Call& call) = 0;
+  /// Runs calls side by side. They are in issue order, on back ends of this one's kind. If it
+  /// throws, it has refused them all or failed every communicator whose calls it cut short.
+  virtual void run_group(std::span<const Submission> calls) = 0;
+  /// The same, in the background if this kind can. Null if the caller has nothing to wait for.
+  virtual std::shared_ptr<Completion> start_group(std::span<const Submission> calls) {
+    run_group(calls);
+    return nullptr;
+  }
   /// Returns once every call handed over has finished or been cut short by a failure.
   virtual void drain() = 0;
-  /// The monitor has just failed on this rank's own account: wake whatever waits. Any thread.
+
+  /// Any thread.
+  [[nodiscard]] virtual Choice last_choice() const = 0;
+  /// Any thread. Only asked of the CPU.
+  [[nodiscard]] virtual bool has_message(int /*peer*/) const { return false; }
+  /// Likewise: whether a message that `peer` sent before it was lost may still be on its way.
+  [[nodiscard]] virtual bool may_yet_deliver(int /*peer*/) const { return false; }
+
+  // Failures.
+
+  /// The communicator has just failed on this rank's own account: wake whatever waits. Any thread.
   virtual void notice_failure() noexcept = 0;
   /// As `Communicator::hold_failed_calls`. Any thread.
   virtual void set_hold(const HoldWatcher& /*watcher*/) {}
   /// After `drain`. Nothing where every call has finished or failed by the time that it returns.
   [[nodiscard]] virtual std::optional<Position> position() { return std::nullopt; }
+
+  // Membership. All of these are collective.
+
+  virtual void split(const health::SplitRequest& request) = 0;
+  virtual void shrink(const health::ShrinkRequest& request) = 0;
+
   /// The GPU memory that `suspend` frees. If there is none, no rank calls the next two. Any thread.
   [[nodiscard]] virtual std::size_t gpu_memory_bytes() const { return 0; }
-  /// Collective, once every rank has drained.
+  /// Once every rank has drained.
   virtual void suspend(bootstrap::Bootstrap& /*bootstrap*/) {}
-  /// Collective. If a rank lacks the memory, all return the same error and stay suspended.
+  /// If a rank lacks the memory, all return the same error and stay suspended.
   [[nodiscard]] virtual std::optional<Error> resume(bootstrap::Bootstrap& /*bootstrap*/) {
     return std::nullopt;
   }
-  /// Any thread. Only asked of the CPU.
-  [[nodiscard]] virtual bool has_message(int /*peer*/) const { return false; }
-  /// Likewise: whether a message that `peer` sent before it was lost may still be on its way.
-  [[nodiscard]] virtual bool may_yet_deliver(int /*peer*/) const { return false; }
-  /// Any thread.
-  [[nodiscard]] virtual Choice last_choice() const = 0;
+
+ private:
+  BackendKind kind_;
 };
 
-/// One call of a group. Each back end has a function that runs a span of its own, in issue order.
-struct Submission {
-  Backend* backend = nullptr;
-  Call call;
-};
+/// For `run_group` and `start_group`, whose back ends are all of the class that implements them.
+template <class Implementation>
+Implementation& backend_of(const Submission& submission) {
+  return static_cast<Implementation&>(*submission.backend);
+}
 
 }  // namespace allfold

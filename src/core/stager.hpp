@@ -5,7 +5,7 @@
 #include <functional>
 #include <memory>
 
-#include "allfold/types.hpp"
+#include "core/call.hpp"
 
 namespace allfold {
 
@@ -26,6 +26,10 @@ class Stager {
   /// Host memory that copies can use without waiting.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(std::size_t bytes) const = 0;
   virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) const = 0;
+  /// Keeps what a failed call would have written from passing for a result, where its caller
+  /// might use it without having seen the failure.
+  virtual void discard_output(const Call& /*call*/, int /*rank*/, int /*ranks*/) const noexcept {}
+
   /// Null if there is nothing to wait for.
   [[nodiscard]] virtual Fence fence(Stream stream) const = 0;
 };

@@ -6,123 +6,110 @@
 #include "cpu/executor.hpp"
 #include "cpu/region_check.hpp"
 #include "cpu/worker.hpp"
+#include "health/local_backend.hpp"
 #include "util/stack_memory.hpp"
 
 namespace allfold::cpu {
 namespace {
 
-class CpuBackend final : public Backend {
+class CpuBackend final : public health::LocalBackend {
  public:
-  CpuBackend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const Options& options,
+  CpuBackend(bootstrap::Bootstrap& bootstrap, health::Team ranks, const Options& options,
              const Settings& settings, FindGpu find_gpu)
-      : engine(bootstrap, monitor, options, settings), regions_(find_gpu) {}
+      : LocalBackend(BackendKind::cpu, std::move(ranks)),
+        engine_(bootstrap, team(), options, settings),
+        regions_(find_gpu) {}
 
-  void check_buffer(const char* argument, const void* data, std::size_t /*bytes*/) override {
+  void check_buffer(const char* argument, const void* data, std::size_t /*bytes*/,
+                    std::optional<Stream> /*stream*/) override {
     regions_.require_on_host(argument, data);
   }
 
-  void check_buffer_on(Stream /*stream*/, const char* argument, const void* data,
-                       std::size_t bytes) override {
-    check_buffer(argument, data, bytes);
+  void run(const Call& call) override {
+    if (!worker_.busy()) return run_alone(engine_, call);
+    const Submission submission{this, &call};
+    run_on_workers({&submission, 1});
   }
 
-  void run(const Call& call) override {
-    if (!worker.busy()) return run_alone(engine, call);
-    const Submission submission{this, call};
-    run_group({&submission, 1});
+  void run_group(std::span<const Submission> calls) override {
+    if (std::ranges::any_of(calls, [](const Submission& call) { return of(call).worker_.busy(); }))
+      return run_on_workers(calls);
+    if (can_start_together(calls)) return run_together(engine_, calls);
+    StackMemory memory;
+    Executor executor(&memory);
+    for (const Submission& submission : calls)
+      executor.add(of(submission).engine_, *submission.call);
+    executor.run();
+  }
+
+  std::shared_ptr<Completion> start_group(std::span<const Submission> calls) override {
+    auto completion = std::make_shared<Completion>(calls.size());
+    try {
+      for (const Submission& submission : calls)
+        of(submission).worker_.submit(*submission.call, completion);
+    } catch (...) {
+      stop_all(calls, std::current_exception());
+      throw;
+    }
+    return completion;
   }
 
   void drain() override {
     try {
-      worker.drain(true);
+      worker_.drain(true);
     } catch (...) {
-      stop(as_seen_by_peers(std::current_exception(), engine.rank));
+      stop(as_seen_by_peers(std::current_exception(), engine_.team.monitor().rank()));
       throw;
     }
   }
 
-  void notice_failure() noexcept override { engine.wake_all(); }
+  void notice_failure() noexcept override { engine_.wake_all(); }
 
   [[nodiscard]] bool has_message(int peer) const override {
-    const std::uint64_t next = engine.scratch.credit(peer, engine.rank).emptied.load() + 1;
-    return engine.scratch.cell(peer, engine.rank, next).number.load() >= next;
+    const std::uint64_t next = engine_.scratch.credit(peer, engine_.rank).emptied.load() + 1;
+    return engine_.scratch.cell(peer, engine_.rank, next).number.load() >= next;
   }
 
   [[nodiscard]] Choice last_choice() const override {
-    return engine.last_choice.load(std::memory_order_relaxed);
+    return engine_.last_choice.load(std::memory_order_relaxed);
   }
+
+ private:
+  static CpuBackend& of(const Submission& submission) { return backend_of<CpuBackend>(submission); }
 
   /// Fails the communicator, and returns when the worker has let go of every buffer.
   void stop(const Error& error) {
-    engine.monitor.fail(error);
+    team().monitor().fail(error);
     notice_failure();
-    worker.drain(false);
+    worker_.drain(false);
   }
 
-  Engine engine;
-  Worker worker{engine};
+  static void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {
+    for (const Submission& call : calls)
+      of(call).stop(in_group_with(thrown, of(call).team().monitor().rank()));
+  }
 
- private:
+  void run_on_workers(std::span<const Submission> calls) {
+    const std::shared_ptr<Completion> completion = start_group(calls);
+    try {
+      completion->wait_until(Clock::time_point::max());
+    } catch (...) {
+      if (!completion->done()) stop_all(calls, std::current_exception());
+      throw;
+    }
+  }
+
+  Engine engine_;
+  Worker worker_{engine_};
   RegionCheck regions_;
 };
 
-CpuBackend& backend_of(const Submission& submission) {
-  return static_cast<CpuBackend&>(*submission.backend);
-}
-
-void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {
-  for (const Submission& submission : calls) {
-    CpuBackend& backend = backend_of(submission);
-    backend.stop(in_group_with(thrown, backend.engine.rank));
-  }
-}
-
-void run_on_workers(std::span<const Submission> calls) {
-  const std::shared_ptr<Completion> completion = start_group(calls);
-  try {
-    completion->wait_until(Clock::time_point::max());
-  } catch (...) {
-    if (!completion->done()) stop_all(calls, std::current_exception());
-    throw;
-  }
-}
-
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Team team,
                                       const Options& options, const Settings& settings,
                                       FindGpu find_gpu) {
-  return std::make_unique<CpuBackend>(bootstrap, monitor, options, settings, find_gpu);
-}
-
-void run_group(std::span<const Submission> calls) {
-  const auto follows_worker = [](const Submission& call) { return backend_of(call).worker.busy(); };
-  if (std::ranges::any_of(calls, follows_worker)) return run_on_workers(calls);
-  StackMemory memory;
-  Executor executor(&memory);
-  for (const Submission& submission : calls)
-    executor.add(backend_of(submission).engine, submission.call);
-  executor.run();
-}
-
-bool can_run_few(Backend& backend, std::span<const Call* const> calls) {
-  return !static_cast<CpuBackend&>(backend).worker.busy() && can_start_together(calls);
-}
-
-void run_few(Backend& backend, std::span<const Call* const> calls) {
-  run_together(static_cast<CpuBackend&>(backend).engine, calls);
-}
-
-std::shared_ptr<Completion> start_group(std::span<const Submission> calls) {
-  auto completion = std::make_shared<Completion>(calls.size());
-  try {
-    for (const Submission& submission : calls)
-      backend_of(submission).worker.submit(submission.call, completion);
-  } catch (...) {
-    stop_all(calls, std::current_exception());
-    throw;
-  }
-  return completion;
+  return std::make_unique<CpuBackend>(bootstrap, std::move(team), options, settings, find_gpu);
 }
 
 }  // namespace allfold::cpu

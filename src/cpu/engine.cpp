@@ -23,11 +23,11 @@ bool has_more_ranks_than_cores(bootstrap::Bootstrap& bootstrap) {
 
 }  // namespace
 
-Engine::Engine(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const Options& options,
+Engine::Engine(bootstrap::Bootstrap& bootstrap, const health::Team& team, const Options& options,
                const Settings& settings)
-    : monitor(monitor),
-      rank(monitor.rank()),
-      size(monitor.size()),
+    : team(team),
+      rank(team.rank()),
+      size(team.size()),
       instruction_set(options.instruction_set),
       topology{size,
                has_more_ranks_than_cores(bootstrap),
@@ -35,7 +35,7 @@ Engine::Engine(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const 
                settings.thresholds,
                is_intel()},
       scratch(bootstrap),
-      lending(bootstrap, monitor, scratch, topology),
+      lending(bootstrap, team, scratch, topology),
       round(settings.first_epoch),
       offers(size),
       scalars(size),
@@ -48,7 +48,7 @@ Engine::Engine(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const 
 
 Task Engine::start(const Call& call, Receiving receiving) {
   // A call that was queued behind a failed one would find the peers in the middle of that one.
-  monitor.throw_if_failed();
+  team.throw_if_failed();
   if (call.kind == CallKind::send) return send(*this, call, receiving);
   if (call.kind == CallKind::recv) return receive(*this, call);
   const plan::CpuPlan plan = plan::plan_cpu(call.kind, call.count * size_of(call.type), topology);
@@ -78,8 +78,8 @@ void Engine::sleep(std::chrono::microseconds limit, const std::function<bool()>&
 }
 
 void Engine::give_up(const Error& error) const {
-  monitor.fail(error);
-  monitor.end_wait();
+  team.monitor().fail(error);
+  team.monitor().end_wait();
   wake_all();
   lending.wait_for_readers();
 }

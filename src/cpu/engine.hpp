@@ -12,7 +12,7 @@
 #include "cpu/line.hpp"
 #include "cpu/scratch.hpp"
 #include "cpu/task.hpp"
-#include "health/monitor.hpp"
+#include "health/team.hpp"
 #include "numeric/cpu_reduce.hpp"
 #include "plan/cpu_plan.hpp"
 
@@ -23,7 +23,7 @@ enum class Receiving : std::uint8_t { no, perhaps, yes };
 
 struct Engine {
   /// Collective.
-  Engine(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const Options& options,
+  Engine(bootstrap::Bootstrap& bootstrap, const health::Team& team, const Options& options,
          const Settings& settings);
 
   /// `call` must outlive the task. Collectives run one at a time, as do the sends to one peer and
@@ -44,7 +44,7 @@ struct Engine {
   /// Fails the communicator because a call was cut short. The call's buffers are free afterwards.
   void give_up(const Error& error) const;
 
-  health::Monitor& monitor;
+  const health::Team& team;
   const int rank;
   const int size;
   const InstructionSet instruction_set;

@@ -13,6 +13,8 @@ int lane_key(const Call& call) {
   return 2 * call.peer + (call.kind == CallKind::send ? 0 : 1);
 }
 
+constexpr std::size_t most_started_together = 4;
+
 bool is_receive(const Call* call) { return call->kind == CallKind::recv; }
 
 }  // namespace
@@ -26,31 +28,33 @@ void run_alone(Engine& engine, const Call& call) {
       job.resume();
     }
   } catch (...) {
-    engine.give_up(as_seen_by_peers(std::current_exception(), engine.rank));
+    engine.give_up(as_seen_by_peers(std::current_exception(), engine.team.monitor().rank()));
     throw;
   }
 }
 
-bool can_start_together(std::span<const Call* const> calls) {
+bool can_start_together(std::span<const Submission> calls) {
   if (calls.size() > most_started_together) return false;
   for (std::size_t i = 0; i < calls.size(); ++i) {
-    const auto shares_lane = [&](const Call* call) {
-      return lane_key(*call) == lane_key(*calls[i]);
+    if (calls[i].backend != calls[0].backend) return false;
+    const auto shares_lane = [&](const Submission& earlier) {
+      return lane_key(*earlier.call) == lane_key(*calls[i].call);
     };
     if (std::ranges::any_of(calls.first(i), shares_lane)) return false;
   }
   return true;
 }
 
-void run_together(Engine& engine, std::span<const Call* const> calls) {
+void run_together(Engine& engine, std::span<const Submission> calls) {
   try {
     std::array<Job, most_started_together> jobs;
     std::array<Job*, most_started_together> blocked{};
     std::size_t count = 0;
-    const auto receiving = std::ranges::any_of(calls, is_receive) ? Receiving::yes : Receiving::no;
+    const auto receiving =
+        std::ranges::any_of(calls, is_receive, &Submission::call) ? Receiving::yes : Receiving::no;
     // Receives come last: polling a cell before it is written would make the write slow.
     for (const bool receives : {false, true}) {
-      for (const Call* call : calls) {
+      for (const auto& [backend, call] : calls) {
         if (is_receive(call) != receives) continue;
         Job& job = jobs[count] = {&engine, call, engine.start(*call, receiving)};
         if (!job.task.finished()) blocked[count++] = &job;
@@ -66,7 +70,7 @@ void run_together(Engine& engine, std::span<const Call* const> calls) {
       if (count > 0) waiter.keep_watch({blocked.data(), count});
     }
   } catch (...) {
-    engine.give_up(as_seen_by_peers(std::current_exception(), engine.rank));
+    engine.give_up(as_seen_by_peers(std::current_exception(), engine.team.monitor().rank()));
     throw;
   }
 }
@@ -134,7 +138,8 @@ void Executor::cut_short(const std::exception_ptr& thrown, const Engine* culprit
   for (Lane& lane : lanes_) {
     Job& job = lane.job;
     job.task = {};
-    if (!lane.entries.empty()) job.engine->give_up(in_group_with(thrown, job.engine->rank));
+    if (!lane.entries.empty())
+      job.engine->give_up(in_group_with(thrown, job.engine->team.monitor().rank()));
   }
   // The last of these hands the engine back to its caller's thread.
   for (const Lane& lane : lanes_) {

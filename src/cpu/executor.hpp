@@ -19,8 +19,8 @@ void run_alone(Engine& engine, const Call& call);
 
 /// The same for a few calls of one rank, none of which must follow another. It spares a small
 /// exchange the executor's lists, which would double its time.
-bool can_start_together(std::span<const Call* const> calls);
-void run_together(Engine& engine, std::span<const Call* const> calls);
+bool can_start_together(std::span<const Submission> calls);
+void run_together(Engine& engine, std::span<const Submission> calls);
 
 class Executor {
  public:

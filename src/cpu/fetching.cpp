@@ -36,8 +36,8 @@ bool has_seccomp_filter() {
 
 }  // namespace
 
-Fetching::Fetching(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, Policy policy)
-    : monitor_(monitor) {
+Fetching::Fetching(bootstrap::Bootstrap& bootstrap, const health::Team& team, Policy policy)
+    : team_(team) {
   const bool filtered = policy != Policy::never && has_seccomp_filter();
   trusts_filter_ = filtered && policy == Policy::forced;
   const bool tries = policy != Policy::never && (!filtered || trusts_filter_);
@@ -45,12 +45,12 @@ Fetching::Fetching(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, Po
                    reinterpret_cast<std::uint64_t>(&detail::process_token)};
   sources_ = bootstrap.all_gather(own);
   const auto neighbours = std::ranges::count(sources_, own.pid_namespace, &Source::pid_namespace);
-  if (own.pid_namespace == 0 || neighbours != monitor.size()) {
+  if (own.pid_namespace == 0 || neighbours != team.size()) {
     sources_.clear();
     return;
   }
   std::uint8_t reads_all = 1;
-  for (int rank = 0; rank < monitor.size() && reads_all != 0; ++rank)
+  for (int rank = 0; rank < team.size() && reads_all != 0; ++rank)
     reads_all = fetch(rank, 0, nullptr, 0) ? 1 : 0;
   offers_ = std::ranges::count(bootstrap.all_gather(reads_all), 0) == 0;
 }
@@ -65,7 +65,7 @@ bool Fetching::fetch(int rank, std::uint64_t address, std::byte* to, std::size_t
                          iovec{reinterpret_cast<void*>(address), bytes}};
   const ssize_t copied =
       process_vm_readv(static_cast<pid_t>(pid), here.data(), 2, there.data(), 2, 0);
-  return copied == static_cast<ssize_t>(sizeof token + bytes) && token == monitor_.process(rank);
+  return copied == static_cast<ssize_t>(sizeof token + bytes) && token == team_.process(rank);
 }
 
 }  // namespace allfold::cpu

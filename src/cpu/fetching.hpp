@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "health/monitor.hpp"
+#include "health/team.hpp"
 
 namespace allfold::cpu {
 
@@ -23,7 +23,7 @@ class Fetching {
   };
 
   /// Collective. Unless the policy lets all ranks, none even tries.
-  Fetching(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, Policy policy);
+  Fetching(bootstrap::Bootstrap& bootstrap, const health::Team& team, Policy policy);
 
   /// Whether the other ranks are likely to be able to fetch from this one.
   [[nodiscard]] bool can_offer() const { return offers_; }
@@ -39,7 +39,7 @@ class Fetching {
     std::uint64_t token_address;
   };
 
-  health::Monitor& monitor_;
+  const health::Team& team_;
   std::vector<Source> sources_;
   bool trusts_filter_ = false;
   bool offers_ = false;

@@ -70,7 +70,7 @@ Fetching::Policy fetching_policy(const plan::CpuTopology& topology) {
 }  // namespace
 
 std::atomic<std::uint32_t>& Lending::begin_reading(const Call& call) const {
-  auto& flag = scratch_.whereabouts(monitor_.rank()).reading;
+  auto& flag = scratch_.whereabouts(team_.rank()).reading;
   // Pairs with wait_for_readers: either the lender sees this flag, or this rank sees the failure.
   flag.store(1);
   try {
@@ -83,24 +83,24 @@ std::atomic<std::uint32_t>& Lending::begin_reading(const Call& call) const {
 }
 
 void Lending::fail_if_lender_failed(const Call& call) const {
-  monitor_.throw_if_failed();
+  team_.throw_if_failed();
   if (call.kind != CallKind::recv) {
-    const std::vector<int> lost = monitor_.lost_ranks();
+    const std::vector<int> lost = team_.lost_ranks();
     // Otherwise the failure is this rank's own, and is being recorded.
-    if (!lost.empty()) monitor_.fail_for(lost, call);
-  } else if (monitor_.board().has_failed(call.peer)) {
-    monitor_.fail_for({call.peer}, call);
+    if (!lost.empty()) team_.fail_for(lost, call);
+  } else if (team_.has_failed(call.peer)) {
+    team_.fail_for({call.peer}, call);
   }
 }
 
-Lending::Lending(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const Scratch& scratch,
+Lending::Lending(bootstrap::Bootstrap& bootstrap, const health::Team& team, const Scratch& scratch,
                  const plan::CpuTopology& topology)
-    : monitor_(monitor),
+    : team_(team),
       scratch_(scratch),
-      one_process_(std::ranges::count(bootstrap.processes(), process_token()) == monitor.size()),
-      fetching_(bootstrap, monitor,
+      one_process_(std::ranges::count(bootstrap.processes(), process_token()) == team.size()),
+      fetching_(bootstrap, team,
                 one_process_ ? Fetching::Policy::never : fetching_policy(topology)),
-      peers_(monitor.size()) {
+      peers_(team.size()) {
   if (one_process_) return;
   arena_ = Arena::of_this_process();
   if (std::ranges::count(bootstrap.processes(), process_token()) > 1) {
@@ -132,7 +132,7 @@ bool Lending::copy(int lender, Loan loan, std::size_t offset, std::size_t bytes,
                    const Copier& copier) {
   if (is_through_kernel(loan)) {
     loan ^= through_kernel;
-    if (!monitor_.same_process(lender)) return fetching_.fetch(lender, loan + offset, to, bytes);
+    if (!team_.same_process(lender)) return fetching_.fetch(lender, loan + offset, to, bytes);
   }
   const std::byte* from = borrow(lender, loan, offset, bytes);
   // Within one process, a rank may be sent the very bytes that it receives into.
@@ -145,7 +145,7 @@ bool Lending::copy(int lender, Loan loan, std::size_t offset, std::size_t bytes,
 }
 
 const std::byte* Lending::borrow(int lender, Loan loan, std::size_t offset, std::size_t bytes) {
-  if ((loan & in_arena) == 0 && monitor_.same_process(lender))
+  if ((loan & in_arena) == 0 && team_.same_process(lender))
     return reinterpret_cast<const std::byte*>(loan) + offset;
   auto& [arena, mapping] = peers_[lender];
   const std::uint64_t start = loan ^ in_arena;
@@ -156,8 +156,8 @@ const std::byte* Lending::borrow(int lender, Loan loan, std::size_t offset, std:
 }
 
 void Lending::wait_for_readers() const {
-  for (int rank = 0; rank < monitor_.size(); ++rank) {
-    if (!monitor_.same_process(rank)) continue;
+  for (int rank = 0; rank < team_.size(); ++rank) {
+    if (!team_.same_process(rank)) continue;
     while (scratch_.whereabouts(rank).reading.load() != 0) std::this_thread::yield();
   }
 }

@@ -10,7 +10,7 @@
 #include "cpu/copy.hpp"
 #include "cpu/fetching.hpp"
 #include "cpu/scratch.hpp"
-#include "health/monitor.hpp"
+#include "health/team.hpp"
 #include "plan/cpu_plan.hpp"
 
 namespace allfold::cpu {
@@ -37,7 +37,7 @@ class Lending {
   };
 
   /// Collective.
-  Lending(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const Scratch& scratch,
+  Lending(bootstrap::Bootstrap& bootstrap, const health::Team& team, const Scratch& scratch,
           const plan::CpuTopology& topology);
 
   /// To every rank, or to one.
@@ -45,7 +45,7 @@ class Lending {
     return make_loan(data, bytes, one_process_);
   }
   [[nodiscard]] Loan lend_to(int peer, const void* data, std::size_t bytes) const {
-    return make_loan(data, bytes, monitor_.same_process(peer));
+    return make_loan(data, bytes, team_.same_process(peer));
   }
 
   /// For a buffer that those refuse, if its borrowers will only `copy` it.
@@ -64,7 +64,7 @@ class Lending {
   /// Throws if this rank has failed, or one that may lend to `call`. No rank finishes a call while
   /// another reads its buffer, so one that has failed has not done its part.
   void check_lenders(const Call& call) const {
-    if (monitor_.any_failed() || monitor_.failed()) [[unlikely]] {
+    if (team_.monitor().any_failed() || team_.failed()) [[unlikely]] {
       fail_if_lender_failed(call);
     }
   }
@@ -83,7 +83,7 @@ class Lending {
   void fail_if_lender_failed(const Call& call) const;
   [[nodiscard]] Loan make_loan(const void* data, std::size_t bytes, bool within_process) const;
 
-  health::Monitor& monitor_;
+  const health::Team& team_;
   const Scratch& scratch_;
   bool one_process_;
   Fetching fetching_;

@@ -175,11 +175,11 @@ class OneShot {
   void fail_on_piece(int peer, std::size_t sent) const {
     const int rank = engine_.rank;
     const std::size_t expected = route_.incoming(peer).bytes / size_of(call_.type);
-    engine_.monitor.fail(MismatchError(
+    engine_.team.monitor().fail(MismatchError(
         concat("call ", call_.number, ": in ", call_.kind, ", rank ", peer, " has ", sent, " × ",
                call_.type, " for rank ", rank, ", which expects ", expected),
         {std::min(rank, peer), std::max(rank, peer)}, call_.number));
-    engine_.monitor.throw_if_failed();
+    engine_.team.throw_if_failed();
   }
 
   /// Whether staging memory has the same writer turn after turn.

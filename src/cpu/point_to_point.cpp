@@ -21,8 +21,8 @@ void claim(Cell& cell) {
 
 void check_signature(const Engine& engine, const Call& call, const Signature& sent) {
   if (sent == Signature::make(CallKind::send, call.type, call.op, engine.rank, call.count)) return;
-  engine.monitor.fail_mismatch(call.number, call.peer, sent, engine.rank, call.signature);
-  engine.monitor.throw_if_failed();
+  engine.team.fail_mismatch(call.number, call.peer, sent, engine.rank, call.signature);
+  engine.team.throw_if_failed();
 }
 
 Loan offer_loan(const Engine& engine, const Call& call, std::size_t total, bool receives_too) {
@@ -56,7 +56,7 @@ std::size_t lead(const Copier& copier) {
 
 Task send(Engine& engine, const Call& call, Receiving receiving) {
   const int peer = call.peer;
-  engine.monitor.check_receiver(call);
+  engine.team.check_receiver(call);
   const Scratch& scratch = engine.scratch;
   Line& line = engine.lines[peer];
   const Credit& credit = scratch.credit(engine.rank, peer);
@@ -69,7 +69,7 @@ Task send(Engine& engine, const Call& call, Receiving receiving) {
     if (!line.has_free_cell()) {
       co_await Condition{&credit.emptied, line.credited + 1, peer};
       line.collect(credit);
-      engine.monitor.throw_if_failed();
+      engine.team.throw_if_failed();
     }
     Cell& cell = scratch.cell(engine.rank, peer, ++line.sent);
     const std::size_t bytes = loan != 0 ? total : std::min(scratch.block_capacity(), total - at);

@@ -114,8 +114,8 @@ class Rounds {
   /// Whichever rank gets here first, rank 0 is one side of the report.
   [[gnu::cold]] void fail_on_signature(int peer, Signature theirs) const {
     const int first = engine_.rank == 0 || peer == 0 ? engine_.rank : 0;
-    engine_.monitor.fail_mismatch(call_.number, first, call_.signature, peer, theirs);
-    engine_.monitor.throw_if_failed();
+    engine_.team.fail_mismatch(call_.number, first, call_.signature, peer, theirs);
+    engine_.team.throw_if_failed();
   }
 
   Engine& engine_;

@@ -52,22 +52,21 @@ bool awaits_rank_on_own_core(const Job& job) {
 bool needs(const Job& job, int rank) {
   const Condition& condition = job.task.condition();
   if (condition.more_follow || condition.awaits(rank)) return true;
-  return !is_point_to_point(job.call->kind) && job.engine->monitor.board().has_failed(rank) &&
+  return !is_point_to_point(job.call->kind) && job.engine->team.has_failed(rank) &&
          !condition.met();
 }
 
 /// A peer may finish a call and then fail; the call has still succeeded.
 void throw_if_stranded(Jobs jobs) {
   for (const Job* job : jobs) {
-    health::Monitor& monitor = job->engine->monitor;
-    if (monitor.failed() && !job->task.condition().met()) monitor.throw_if_failed();
-    const bool is_hit = is_point_to_point(job->call->kind)
-                            ? monitor.board().has_failed(job->call->peer)
-                            : monitor.any_failed();
+    const health::Team& team = job->engine->team;
+    if (team.failed() && !job->task.condition().met()) team.throw_if_failed();
+    const bool is_hit = is_point_to_point(job->call->kind) ? team.has_failed(job->call->peer)
+                                                           : team.monitor().any_failed();
     if (!is_hit) continue;
-    std::vector<int> needed = monitor.lost_ranks();
+    std::vector<int> needed = team.lost_ranks();
     std::erase_if(needed, [&](int rank) { return !needs(*job, rank); });
-    if (!needed.empty()) monitor.fail_for(needed, *job->call);
+    if (!needed.empty()) team.fail_for(needed, *job->call);
   }
 }
 
@@ -77,8 +76,8 @@ void inspect_rank(Engine& engine, Jobs jobs, Clock::time_point now, StillSince s
   std::ranges::copy_if(jobs, std::back_inserter(own),
                        [&](const Job* job) { return job->engine == &engine; });
   const Job& oldest = *std::ranges::min(own, {}, &Job::since);
-  if (now - oldest.since < inspection_period / 2) return engine.monitor.end_wait();
-  if (own.size() > 1 && now - oldest.since >= engine.monitor.report_delay()) {
+  if (now - oldest.since < inspection_period / 2) return engine.team.monitor().end_wait();
+  if (own.size() > 1 && now - oldest.since >= engine.team.monitor().report_delay()) {
     own = {&oldest};
     still_since.reset();
   }
@@ -94,8 +93,8 @@ void inspect_rank(Engine& engine, Jobs jobs, Clock::time_point now, StillSince s
   const auto any_needs = [&](int rank) {
     return std::ranges::any_of(own, [&](const Job* job) { return needs(*job, rank); });
   };
-  engine.monitor.inspect({oldest.call->number, oldest.call->signature, oldest.since, awaits,
-                          standstill, nullptr, any_needs});
+  engine.team.inspect({oldest.call->number, oldest.call->signature, oldest.since, awaits,
+                       standstill, nullptr, any_needs});
 }
 
 void inspect(Jobs jobs, Clock::time_point now, StillSince still_since) {
@@ -170,7 +169,7 @@ void Waiter::idle(Jobs jobs) {
     }
   }
   if (!inspected) return;
-  for (const Job* job : jobs) job->engine->monitor.end_wait();
+  for (const Job* job : jobs) job->engine->team.monitor().end_wait();
 }
 
 void Waiter::keep_watch(Jobs jobs) {
@@ -182,7 +181,7 @@ void Waiter::keep_watch(Jobs jobs) {
   const Clock::time_point now = Clock::now();
   note_blocked(jobs, now);
   inspect(jobs, now, std::nullopt);
-  for (const Job* job : jobs) job->engine->monitor.end_wait();
+  for (const Job* job : jobs) job->engine->team.monitor().end_wait();
   throw_if_stranded(jobs);
 }
 

@@ -50,7 +50,7 @@ void Worker::serve() {
         executor.add(engine_, order->call,
                      [this, order](const std::exception_ptr& failure) { finish(*order, failure); });
       } catch (const std::bad_alloc&) {
-        engine_.give_up(as_seen_by_peers(std::current_exception(), engine_.rank));
+        engine_.give_up(as_seen_by_peers(std::current_exception(), engine_.team.monitor().rank()));
         finish(*order, std::make_exception_ptr(ResourceError("ran out of memory for a call")));
       }
     }

@@ -181,8 +181,7 @@ void Monitor::fail_for(const std::vector<int>& ranks, const Call& call) {
   failure()->raise();
 }
 
-void Monitor::check_receiver(const Call& send) {
-  const int peer = send.peer;
+void Monitor::check_receiver(int peer, const Call& send) {
   if (!is_replica_ && !any_failed() && board_.slot(peer).left.load() == 0) {
     const std::int64_t now = coarse_nanoseconds();
     if (now < next_look_[peer].load(std::memory_order_relaxed)) return;
@@ -209,7 +208,7 @@ PostedCall Monitor::latest_call() const {
 Presence Monitor::presence(int rank) const {
   if (is_replica_) return static_cast<Presence>(board_.slot(rank).left.load());
   // A rank that leaves says so before its lock goes.
-  const bool alive = same_process(rank) || find_life_sign(memory_->fd(), rank);
+  const bool alive = processes_[rank] == processes_[rank_] || find_life_sign(memory_->fd(), rank);
   if (board_.slot(rank).left.load() != 0) return Presence::left;
   return alive ? Presence::present : Presence::dead;
 }

@@ -65,9 +65,6 @@ class Monitor {
   [[nodiscard]] Seconds report_delay() const;
   /// The same on all ranks, and different for every communicator.
   [[nodiscard]] std::uint64_t id() const { return id_; }
-  /// The rank's `process_token()`.
-  [[nodiscard]] std::uint64_t process(int rank) const { return processes_[rank]; }
-  [[nodiscard]] bool same_process(int rank) const { return process(rank) == process(rank_); }
 
   /// Enters a call in this rank's history and returns its number.
   std::uint64_t record(const Signature& signature) { return own().history.add(signature); }
@@ -122,7 +119,7 @@ class Monitor {
   [[noreturn]] void fail_for(const std::vector<int>& ranks, const Call& call);
   /// Fails a send to a lost rank, which could otherwise succeed without ever waiting. On one host
   /// it looks for that rank's death at most once each `inspection_period`.
-  void check_receiver(const Call& send);
+  void check_receiver(int peer, const Call& send);
 
   /// Changes this rank's vote.
   void vote(const std::function<void(Vote&)>& change);

@@ -12,11 +12,12 @@
 #include <string>
 #include <vector>
 
-#include "health/election.hpp"
+#include "health/split.hpp"
 
 namespace allfold::health {
 
 struct ShrinkRequest {
+  UniqueId parent_id;
   /// Ascending.
   std::span<const int> exclude;
   bool require_majority = true;

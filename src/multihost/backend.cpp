@@ -26,20 +26,16 @@ void leave_all() {
 // Registered on loading, so that it runs after the handlers of the program itself.
 [[maybe_unused]] const int leave_at_exit = std::atexit(leave_all);
 
-MultihostBackend& backend_of(const Submission& submission) {
-  return static_cast<MultihostBackend&>(*submission.backend);
-}
-
 std::shared_ptr<Completion> submit_all(std::span<const Submission> calls) {
   auto completion = std::make_shared<Completion>(calls.size());
   for (const Submission& submission : calls)
-    backend_of(submission).engine.submit(submission.call, completion);
+    backend_of<MultihostBackend>(submission).engine.submit(*submission.call, completion);
   return completion;
 }
 
 void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {
   for (const Submission& submission : calls) {
-    Engine& engine = backend_of(submission).engine;
+    Engine& engine = backend_of<MultihostBackend>(submission).engine;
     const int rank = engine.monitor().rank();
     if (calls.size() == 1) {
       engine.give_up(as_seen_by_peers(thrown, rank));
@@ -55,7 +51,9 @@ void stop_all(std::span<const Submission> calls, const std::exception_ptr& throw
 MultihostBackend::MultihostBackend(bootstrap::Guest& guest, health::Monitor& monitor,
                                    const Options& options, const Settings& settings,
                                    std::unique_ptr<Stager> stager)
-    : nonce(random_word()),
+    : Backend(options.device->is_cpu() ? BackendKind::cpu_across_hosts
+                                       : BackendKind::gpu_across_hosts),
+      nonce(random_word()),
       overlay(monitor, guest.id(), nonce, settings),
       roster(make_roster(guest, nonce, overlay.port(), *options.device, settings)),
       engine(make_workshop(guest, roster, monitor, options, settings, std::move(stager))) {
@@ -89,7 +87,7 @@ void MultihostBackend::leave() {
 }
 
 void MultihostBackend::run(const Call& call) {
-  const Submission submission{this, call};
+  const Submission submission{this, &call};
   run_group({&submission, 1});
 }
 
@@ -108,15 +106,17 @@ std::unique_ptr<Backend> make_backend(bootstrap::Guest& guest, health::Monitor& 
   return std::make_unique<MultihostBackend>(guest, monitor, options, settings, std::move(stager));
 }
 
-void check_stream(Backend& backend, Stream stream) {
-  static_cast<MultihostBackend&>(backend).engine.stager().check_stream(stream);
+void MultihostBackend::end_call(const Call& call, bool throws) noexcept {
+  const health::Monitor& monitor = engine.monitor();
+  if (throws && monitor.failed())
+    engine.stager().discard_output(call, monitor.rank(), monitor.size());
 }
 
-void run_group(std::span<const Submission> calls) {
+void MultihostBackend::run_group(std::span<const Submission> calls) {
   std::vector<Engine*> engines;
   for (const Submission& submission : calls) {
-    if (std::ranges::count(engines, &backend_of(submission).engine) == 0)
-      engines.push_back(&backend_of(submission).engine);
+    if (std::ranges::count(engines, &backend_of<MultihostBackend>(submission).engine) == 0)
+      engines.push_back(&backend_of<MultihostBackend>(submission).engine);
   }
   try {
     const std::shared_ptr<Completion> completion = submit_all(calls);
@@ -135,10 +135,12 @@ void run_group(std::span<const Submission> calls) {
   }
 }
 
-std::shared_ptr<Completion> start_group(std::span<const Submission> calls) {
+std::shared_ptr<Completion> MultihostBackend::start_group(std::span<const Submission> calls) {
+  if (kind() == BackendKind::gpu_across_hosts) return Backend::start_group(calls);
   try {
     std::shared_ptr<Completion> completion = submit_all(calls);
-    for (const Submission& submission : calls) backend_of(submission).background.wake();
+    for (const Submission& submission : calls)
+      backend_of<MultihostBackend>(submission).background.wake();
     return completion;
   } catch (...) {
     stop_all(calls, std::current_exception());

@@ -15,10 +15,18 @@ class MultihostBackend final : public Backend {
                    const Settings& settings, std::unique_ptr<Stager> stager);
   ~MultihostBackend() override;
 
-  void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
+  void check_buffer(const char* argument, const void* data, std::size_t bytes,
+                    std::optional<Stream> /*stream*/) override {
     engine.stager().check_buffer(argument, data, bytes);
   }
+  void begin_call(Call& call) override { engine.stager().check_stream(call.stream); }
+  void end_call(const Call& call, bool throws) noexcept override;
   void run(const Call& call) override;
+  void run_group(std::span<const Submission> calls) override;
+  /// Only the caller's thread may advance the calls of a rank on a GPU.
+  std::shared_ptr<Completion> start_group(std::span<const Submission> calls) override;
+  void split(const health::SplitRequest& request) override;
+  void shrink(const health::ShrinkRequest& request) override;
   void drain() override;
   /// Whatever waits here looks for failures by itself.
   void notice_failure() noexcept override { overlay.wake(); }

@@ -49,7 +49,7 @@ std::optional<bool> Losses::has_done_its_part(int rank, const Call& call,
 
 void Losses::check_new(const Call& call, std::uint64_t collective) const {
   health::Monitor& monitor = workshop_.monitor;
-  if (call.kind == CallKind::send) return monitor.check_receiver(call);
+  if (call.kind == CallKind::send) return monitor.check_receiver(call.peer, call);
   if (call.kind == CallKind::recv || !monitor.has_heard_of_loss()) return;
   check_cuts(monitor, call);
   std::vector<int> needed = monitor.lost_ranks();

@@ -7,7 +7,6 @@
 
 namespace allfold::gpu {
 
-using ByteRange;
 using algorithms::Scalar;
 
 __device__ __forceinline__ void begin_fused(std::uint64_t* counter) {

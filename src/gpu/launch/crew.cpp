@@ -121,9 +121,9 @@ void Crew::launch(std::span<Seat* const> seats) {
     for (Seat* seat : seats) seat->is_launched = true;
   } catch (...) {
     for (const Seat* seat : seats) {
-      health::Monitor& monitor = seat->order.rank->monitor;
-      if (!monitor.failed())
-        monitor.fail(as_seen_by_peers(std::current_exception(), monitor.rank()));
+      const health::Team& team = seat->order.rank->team;
+      if (!team.failed())
+        team.monitor().fail(as_seen_by_peers(std::current_exception(), team.monitor().rank()));
     }
   }
 }
@@ -140,25 +140,25 @@ bool Crew::awaits(const Seat& seat, int rank) {
 }
 
 void Crew::wait(const Seat& seat, bool is_only_call) {
-  health::Monitor& monitor = seat.order.rank->monitor;
+  const health::Team& team = seat.order.rank->team;
   const Call& call = *seat.order.call;
   bool shown = false;
   const Clock::time_point own_turn = Clock::now() + deference;
   const auto is_over = [&] {
     const bool overdue = Clock::now() > own_turn;
     if (seat.leads || overdue) serve(overdue);
-    return seat.done.load(std::memory_order_acquire) || monitor.failed();
+    return seat.done.load(std::memory_order_acquire) || team.failed();
   };
   poll_until(is_over, [&](Clock::time_point since) {
     check_interrupt();
     health::Wait wait{call.number, call.signature, since,
                       [&](int rank) { return awaits(seat, rank); }};
     if (is_only_call) wait.standstill = [&] { return health::Standstill{to_nanoseconds(since)}; };
-    monitor.inspect(wait);
+    team.inspect(wait);
     shown = true;
   });
-  if (shown) monitor.end_wait();
-  if (!seat.done.load(std::memory_order_acquire) || !seat.is_launched) monitor.throw_if_failed();
+  if (shown) team.monitor().end_wait();
+  if (!seat.done.load(std::memory_order_acquire) || !seat.is_launched) team.throw_if_failed();
 }
 
 void Crew::withdraw(std::span<const Seat> seats) {

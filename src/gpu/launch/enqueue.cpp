@@ -43,12 +43,12 @@ std::vector<Wave> waves_of(std::span<const Order> orders) {
 /// Launches the collectives that have all their ranks in the wave, and returns the others.
 Wave launch_fused(Launcher& launcher, Wave wave) {
   std::ranges::sort(wave, {}, [](const Order& order) {
-    return std::pair{order.rank->monitor.id(), order.rank->index()};
+    return std::pair{order.rank->team.id(), order.rank->index()};
   });
   Wave left;
   for (auto first = wave.begin(); first != wave.end();) {
     const auto last = std::find_if(first, wave.end(), [&](const Order& order) {
-      return order.rank->monitor.id() != first->rank->monitor.id();
+      return order.rank->team.id() != first->rank->team.id();
     });
     if (last - first != first->rank->size() || !try_fused_collective(launcher, {first, last})) {
       left.insert(left.end(), first, last);
@@ -113,10 +113,10 @@ void Batch::plan_waves() {
   if (waves_.size() == 1) return;
   // Communicators whose ranks are all here go first, so as never to be queued behind a wait.
   std::map<std::uint64_t, int> ranks_here;
-  for (const Order& order : waves_[0]) ++ranks_here[order.rank->monitor.id()];
+  for (const Order& order : waves_[0]) ++ranks_here[order.rank->team.id()];
   const auto is_closed = [&](const Order& order) {
     const Rank& rank = *order.rank;
-    return ranks_here[rank.monitor.id()] == rank.size() &&
+    return ranks_here[rank.team.id()] == rank.size() &&
            (rank.size() == 1 || rank.station.topology.shared_addresses);
   };
   std::vector<Order> sorted(orders_.begin(), orders_.end());

@@ -29,7 +29,7 @@ Crew& crew_of(const Seat& seat) { return *seat.order.rank->crew; }
 void meet(std::span<Order> orders) {
   // By job, so that every process launches for several communicators in the same order.
   const auto crews = split_by(orders, [](const Order& order) {
-    return std::pair{order.rank->monitor.id(), order.rank->gpu.index()};
+    return std::pair{order.rank->team.id(), order.rank->gpu.index()};
   });
   std::vector<Seat> seats(orders.size());
   for (std::size_t i = 0; i < orders.size(); ++i) seats[i].order = orders[i];
@@ -68,7 +68,7 @@ void launch_alone(std::span<Order> orders) {
 
 Order make_order(Rank& rank, const Call& call) {
   // A send can finish without waiting, and so without noticing.
-  if (call.kind == CallKind::send) rank.monitor.check_receiver(call);
+  if (call.kind == CallKind::send) rank.team.check_receiver(call);
   auto* stream = static_cast<cudaStream_t>(call.stream.handle);
   const auto find_capture = [&] {
     const OnGpu on(rank.gpu);

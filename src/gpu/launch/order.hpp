@@ -9,7 +9,7 @@
 #include "gpu/launch/launcher.hpp"
 #include "gpu/launch/prepare.hpp"
 #include "gpu/runtime/gpu.hpp"
-#include "health/monitor.hpp"
+#include "health/team.hpp"
 
 namespace allfold::gpu {
 
@@ -35,7 +35,7 @@ struct CallCounts {
 };
 
 struct Rank {
-  health::Monitor& monitor;
+  const health::Team& team;
   const Gpu& gpu;
   int block_limit;
   bool starts_early;

@@ -34,7 +34,7 @@ StrandKey key_of(const Order& order) {
   const Call& call = *order.call;
   const int sender = call.kind == CallKind::recv ? call.peer : rank.index();
   const int receiver = call.kind == CallKind::send ? call.peer : rank.index();
-  return {rank.monitor.id(), (receiver - sender + rank.size()) % rank.size(), sender,
+  return {rank.team.id(), (receiver - sender + rank.size()) % rank.size(), sender,
           protocol::Mailbox::activity(call.kind)};
 }
 
@@ -45,7 +45,7 @@ int budget_of(std::span<const Order> orders) {
   int budget = 0;
   for (const Order& order : orders) {
     if (!ranks.insert(order.rank).second) continue;
-    int& total = by_job[order.rank->monitor.id()];
+    int& total = by_job[order.rank->team.id()];
     total += static_cast<int>(order.rank->station.at.scratch.geometry().channels);
     budget = std::max(budget, total);
   }

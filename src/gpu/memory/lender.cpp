@@ -38,19 +38,19 @@ struct Lenders {
 
 }  // namespace
 
-Lender::Lender(const Setup& setup, health::Monitor& monitor, std::vector<const Sequence*> sequences)
+Lender::Lender(const Setup& setup, const health::Team& team, std::vector<const Sequence*> sequences)
     : gpu_(setup.gpu),
-      monitor_(monitor),
+      team_(team),
       has_crew_(setup.placement.crew.size() > 1),
-      memory_(setup.bootstrap.share_memory("allfold-loans", Ledger::bytes_for(monitor.size()))),
-      ledger_(memory_->data(), monitor.rank(), monitor.size()),
+      memory_(setup.bootstrap.share_memory("allfold-loans", Ledger::bytes_for(team.size()))),
+      ledger_(memory_->data(), team.rank(), team.size()),
       inbox_(setup.bootstrap),
       borrower_(setup.gpu, ledger_, inbox_),
       sequences_(std::move(sequences)) {}
 
-std::shared_ptr<Lender> Lender::start(const Setup& setup, health::Monitor& monitor,
+std::shared_ptr<Lender> Lender::start(const Setup& setup, const health::Team& team,
                                       std::vector<const Sequence*> sequences) {
-  const auto lender = std::make_shared<Lender>(setup, monitor, std::move(sequences));
+  const auto lender = std::make_shared<Lender>(setup, team, std::move(sequences));
   const auto attending = std::make_shared<std::promise<void>>();
   const std::future<void> started = attending->get_future();
   start_thread("allfold-loans", [lender, attending] {
@@ -130,11 +130,11 @@ std::optional<Shifts> Lender::lend(const void* data, bool is_used, Launcher& lau
   if (is_new) {
     const Clock::time_point deadline = Clock::now() + time_to_answer;
     poll_until(
-        [&] { return ledger_.is_answered(number) || monitor_.failed() || Clock::now() > deadline; },
+        [&] { return ledger_.is_answered(number) || team_.failed() || Clock::now() > deadline; },
         [&](Clock::time_point) { ledger_.write_off_absent(); });
   }
-  for (int peer = 0; peer < monitor_.size(); ++peer) {
-    if (peer == monitor_.rank()) continue;
+  for (int peer = 0; peer < team_.size(); ++peer) {
+    if (peer == team_.rank()) continue;
     const std::uintptr_t address = ledger_.answer(number, peer);
     if (address == 0 || address == Ledger::refusal) return std::nullopt;
     shifts[peer] = address - allocation->start;

@@ -21,7 +21,7 @@
 #include "gpu/memory/ledger.hpp"
 #include "gpu/memory/memory.hpp"
 #include "gpu/memory/shared.hpp"
-#include "health/monitor.hpp"
+#include "health/team.hpp"
 
 namespace allfold::gpu {
 
@@ -29,10 +29,10 @@ class Lender {
  public:
   /// Collective; a barrier must follow. `sequences` have all of the rank's launches. The result is
   /// to be dropped after the rank's last kernel, and before the other two arguments.
-  static std::shared_ptr<Lender> start(const Setup& setup, health::Monitor& monitor,
+  static std::shared_ptr<Lender> start(const Setup& setup, const health::Team& team,
                                        std::vector<const Sequence*> sequences);
   /// For `start`.
-  Lender(const Setup& setup, health::Monitor& monitor, std::vector<const Sequence*> sequences);
+  Lender(const Setup& setup, const health::Team& team, std::vector<const Sequence*> sequences);
 
   /// Nothing unless the task's buffers are promised, and every peer has those that it would use. A
   /// first loan waits for their answers.
@@ -72,7 +72,7 @@ class Lender {
 
   const Gpu& gpu_;
   /// Only for `offer`.
-  health::Monitor& monitor_;
+  const health::Team& team_;
   /// Whether other ranks' graphs in this process wait for this one's on the same GPU.
   bool has_crew_;
   std::shared_ptr<bootstrap::SharedMemory> memory_;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "core/call.hpp"
 #include "gpu/runtime/gpu.hpp"
 
 namespace allfold::gpu {
@@ -44,5 +45,11 @@ class BufferCheck {
   std::array<Allocation, 4> recent_{};
   std::size_t seen_ = 0;
 };
+
+/// The result has the allocation around `data` lent, and keeps `owner` until no peer has it mapped.
+/// Null if there is nothing to keep.
+std::shared_ptr<void> register_memory(const void* data, std::shared_ptr<const void> owner);
+/// Sets all bits of what a failed call would have written, on its stream, if CUDA still can.
+void fill_output(const Call& call, int rank, int ranks, int device) noexcept;
 
 }  // namespace allfold::gpu

@@ -123,7 +123,7 @@ bool worked_everywhere(bootstrap::Bootstrap& bootstrap, const char* step, CUresu
 }  // namespace
 
 std::shared_ptr<void> map_multicast(const Setup& setup, const Regions& regions,
-                                    const health::Monitor& monitor) {
+                                    const health::Team& team) {
   bootstrap::Bootstrap& bootstrap = setup.bootstrap;
   const Gpu& gpu = setup.gpu;
   const bool leads = setup.placement.leads_process;
@@ -153,15 +153,15 @@ std::shared_ptr<void> map_multicast(const Setup& setup, const Regions& regions,
                      worked("grant access", view->open_to(gpu));
   if (!ready) return nullptr;
   // After a failure, a late peer's kernel may yet find this rank's hop, and use the view.
-  return {view.get(), [view, &monitor](void* /*view*/) {
-            if (monitor.failed()) view->stay_bound();
+  return {view.get(), [view, &team](void* /*view*/) {
+            if (team.failed()) view->stay_bound();
           }};
 }
 
 #else
 
 std::shared_ptr<void> map_multicast(const Setup& /*setup*/, const Regions& /*regions*/,
-                                    const health::Monitor& /*monitor*/) {
+                                    const health::Team& /*team*/) {
   return nullptr;
 }
 

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "gpu/memory/shared.hpp"
-#include "health/monitor.hpp"
+#include "health/team.hpp"
 
 namespace allfold::gpu {
 
@@ -12,6 +12,6 @@ namespace allfold::gpu {
 /// `monitor`. Null, on every rank, if any cannot. Collective; each rank must have a GPU of its own,
 /// and `regions` be GPU memory.
 std::shared_ptr<void> map_multicast(const Setup& setup, const Regions& regions,
-                                    const health::Monitor& monitor);
+                                    const health::Team& team);
 
 }  // namespace allfold::gpu

@@ -43,6 +43,10 @@ class GpuStager final : public Stager {
           "copy between the GPU and the host");
   }
 
+  void discard_output(const Call& call, int rank, int ranks) const noexcept override {
+    fill_output(call, rank, ranks, gpu_.index());
+  }
+
   [[nodiscard]] Fence fence(Stream stream) const override {
     const OnGpu on(gpu_);
     cudaEvent_t made = nullptr;

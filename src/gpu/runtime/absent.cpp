@@ -29,23 +29,16 @@ GpuInfo describe_device(int /*index*/) { refuse(); }
 std::optional<int> device_of(const void* /*address*/) { return std::nullopt; }
 void* allocate(std::size_t /*bytes*/, int /*device*/, bool /*exportable*/) { refuse(); }
 bool deallocate(void* /*memory*/) { return false; }
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
-std::shared_ptr<void> register_memory(const void* /*data*/, std::shared_ptr<const void> /*owner*/) {
-  refuse();
-}
-void fill_output(const Call& /*call*/, int /*rank*/, int /*ranks*/, int /*device*/) noexcept {}
 void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stream /*stream*/) {
   refuse();
 }
 
 std::unique_ptr<Stager> make_stager(int /*device*/) { refuse(); }
 
-std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& /*bootstrap*/,
-                                      health::Monitor& /*monitor*/, const Options& /*options*/,
-                                      const Settings& /*settings*/) {
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps the team.
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& /*bootstrap*/, health::Team /*team*/,
+                                      const Options& /*options*/, const Settings& /*settings*/) {
   refuse();
 }
-
-void run_group(std::span<const Submission> /*calls*/) { refuse(); }
 
 }  // namespace allfold::gpu

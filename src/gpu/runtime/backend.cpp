@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "core/failure.hpp"
 #include "gpu/launch/crew.hpp"
 #include "gpu/launch/group.hpp"
 #include "gpu/memory/lender.hpp"
@@ -19,6 +20,7 @@
 #include "gpu/runtime/position.hpp"
 #include "gpu/runtime/self_test.hpp"
 #include "gpu/runtime/watchdog.hpp"
+#include "health/local_backend.hpp"
 #include "plan/gpu_selector.hpp"
 #include "util/math.hpp"
 #include "util/process.hpp"
@@ -68,10 +70,10 @@ Regions share_scratch(const Setup& setup) {
   return share_host_memory(setup, scratch_part, bytes);
 }
 
-Multicast try_multicast(const Setup& setup, const Regions& scratch, const health::Monitor& monitor,
+Multicast try_multicast(const Setup& setup, const Regions& scratch, const health::Team& team,
                         bool relaxed) {
   if (!relaxed || !setup.placement.may_multicast() || scratch.on_host != nullptr) return {};
-  Multicast multicast{.keeper = map_multicast(setup, scratch, monitor)};
+  Multicast multicast{.keeper = map_multicast(setup, scratch, team)};
   if (!multicast.keeper) return {};
   multicast.types = test_switch(setup, scratch);
   for (const DataType type : plan::switch_types) {
@@ -133,20 +135,21 @@ GraphPolicy graph_policy(const Setup& setup, const Settings& settings) {
               std::ranges::count(setup.sites, process_token(), &algorithms::Site::process) > 1};
 }
 
-class GpuBackend final : public Backend {
+class GpuBackend final : public health::LocalBackend {
  public:
-  GpuBackend(const Setup& setup, health::Monitor& monitor, const Options& options,
+  GpuBackend(const Setup& setup, health::Team ranks, const Options& options,
              const Settings& settings)
-      : placement_(setup.placement),
+      : LocalBackend(BackendKind::gpu, std::move(ranks)),
+        checks_capture_order_(*options.check_capture_order),
+        placement_(setup.placement),
         sites_(setup.sites.begin(), setup.sites.end()),
         buffers_(setup.gpu),
         mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
         scratch_(share_scratch(setup)),
-        multicast_(try_multicast(setup, scratch_, monitor, *options.relaxed)),
+        multicast_(try_multicast(setup, scratch_, team(), *options.relaxed)),
         crew_(once_in_process<Crew>(setup.job, setup.gpu.index(), setup.gpu, setup.placement.crew,
-                                    monitor.size(),
-                                    upload(setup, setup.placement.crew.front(), 1))),
-        rank_{monitor,
+                                    team().size(), upload(setup, setup.placement.crew.front(), 1))),
+        rank_{team(),
               setup.gpu,
               setup.placement.block_limit,
               settings.gpu_early_start && can_start_early(),
@@ -155,16 +158,16 @@ class GpuBackend final : public Backend {
                   find_topology(setup, scratch_, multicast_.types, options, settings.thresholds),
                   {options.algorithm, options.protocol}),
               crew_.get(),
-              Sequence(setup.gpu, upload(setup, monitor.rank(), 0), graph_policy(setup, settings),
+              Sequence(setup.gpu, upload(setup, team().rank(), 0), graph_policy(setup, settings),
                        &crew_->sequence())},
-        watchdog_(monitor, reinterpret_cast<protocol::Mailbox*>(mailboxes_.on_host),
+        watchdog_(team(), reinterpret_cast<protocol::Mailbox*>(mailboxes_.on_host),
                   setup.placement.first_epoch, settings.failure_grace) {
     const plan::GpuTopology& topology = rank_.station.topology;
     if (topology.can_lend && !topology.shared_addresses) {
-      lender_ = Lender::start(setup, monitor, {&rank_.sequence, &crew_->sequence()});
+      lender_ = Lender::start(setup, team(), {&rank_.sequence, &crew_->sequence()});
       rank_.lender = lender_.get();
     }
-    start_region(setup, rank_.station.at.scratch.region(monitor.rank()));
+    start_region(setup, rank_.station.at.scratch.region(team().rank()));
     setup.bootstrap.barrier();
   }
 
@@ -179,31 +182,68 @@ class GpuBackend final : public Backend {
     }
   }
 
-  void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
-    buffers_.require_reachable(argument, data, bytes);
+  void check_buffer(const char* argument, const void* data, std::size_t bytes,
+                    std::optional<Stream> stream) override {
+    if (!stream) return buffers_.require_reachable(argument, data, bytes);
+    buffers_.require_reachable(argument, data, bytes, static_cast<cudaStream_t>(stream->handle));
   }
-  void check_buffer_on(Stream stream, const char* argument, const void* data,
-                       std::size_t bytes) override {
-    buffers_.require_reachable(argument, data, bytes, static_cast<cudaStream_t>(stream.handle));
+
+  [[nodiscard]] std::shared_ptr<void> register_buffer(
+      const void* data, const std::shared_ptr<const void>& owner) override {
+    return register_memory(data, owner);
   }
-  [[nodiscard]] std::optional<std::uint64_t> find_capture(Stream stream) const override {
+
+  void begin_call(Call& call) override {
+    if (checks_capture_order_) return;
     try {
       const OnGpu on(rank_.gpu);
-      return capture_of(static_cast<cudaStream_t>(stream.handle));
+      call.capture = capture_of(static_cast<cudaStream_t>(call.stream.handle));
     } catch (const Error&) {
-      return std::nullopt;
+      // The launch will say why.
     }
   }
+
+  void end_call(const Call& call, bool throws) noexcept override {
+    if (!throws || !team().failed()) return;
+    hold().set(nullptr);
+    fill_output(call, team().rank(), team().size(), rank_.gpu.index());
+  }
+
   void run(const Call& call) override {
     const ProfiledRange range(name(call.kind));
     StreamHold::Calling calling(hold());
     run_orders({order_for(call)});
     calling.finish();
   }
+  void run_group(std::span<const Submission> calls) override try {
+    const ProfiledRange range("group");
+    std::vector<Order> orders;
+    orders.reserve(calls.size());
+    std::list<StreamHold::Calling> callings;
+    std::vector<GpuBackend*> backends;
+    for (const Submission& submission : calls) {
+      auto* backend = &backend_of<GpuBackend>(submission);
+      orders.push_back(backend->order_for(*submission.call));
+      if (!backend->hold().is_on() || std::ranges::count(backends, backend) != 0) continue;
+      backends.push_back(backend);
+      callings.emplace_back(backend->hold());
+    }
+    run_orders(std::move(orders));
+    for (StreamHold::Calling& calling : callings) calling.finish();
+  } catch (...) {
+    if (is_refusal(std::current_exception())) throw;
+    for (const Submission& submission : calls) {
+      health::Monitor& monitor = backend_of<GpuBackend>(submission).team().monitor();
+      monitor.fail(in_group_with(std::current_exception(), monitor.rank()));
+      submission.backend->notice_failure();
+    }
+    throw;
+  }
+
   void drain() override {
     wait_for_kernels(check_interrupt);
     watchdog_.collect_reports();
-    if (rank_.monitor.failed()) hold().set(nullptr);
+    if (rank_.team.failed()) hold().set(nullptr);
   }
   void notice_failure() noexcept override {
     hold().set(nullptr);
@@ -236,7 +276,7 @@ class GpuBackend final : public Backend {
     const Setup setup = setup_at(bootstrap);
     if (auto shortage = remap_gpu_memory(setup, scratch_)) return shortage;
     if (multicast_.types != 0) {
-      multicast_.keeper = map_multicast(setup, scratch_, rank_.monitor);
+      multicast_.keeper = map_multicast(setup, scratch_, rank_.team);
       if (!multicast_.keeper) throw CudaError("resume: multicast can no longer be set up");
     }
     copy_region(own_region(), saved_->region.data());
@@ -266,7 +306,7 @@ class GpuBackend final : public Backend {
   };
 
   [[nodiscard]] Setup setup_at(bootstrap::Bootstrap& bootstrap) const {
-    return {bootstrap, rank_.monitor.id(), rank_.gpu, placement_, sites_};
+    return {bootstrap, rank_.team.id(), rank_.gpu, placement_, sites_};
   }
   [[nodiscard]] std::byte* own_region() const {
     return rank_.station.at.scratch.region(rank_.index());
@@ -296,11 +336,12 @@ class GpuBackend final : public Backend {
     const OnGpu on(rank_.gpu);
     poll_until([&] { return rank_.sequence.idle() && crew_->sequence().idle(); },
                [&](Clock::time_point) {
-                 if (rank_.monitor.failed()) hold().set(nullptr);
+                 if (rank_.team.failed()) hold().set(nullptr);
                  meanwhile();
                });
   }
 
+  bool checks_capture_order_;
   algorithms::Placement placement_;
   std::vector<algorithms::Site> sites_;
   BufferCheck buffers_;
@@ -318,7 +359,7 @@ class GpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Team team,
                                       const Options& options, const Settings& settings) {
   const Gpu& gpu = Gpu::get(options.device->index());
   const OnGpu on(gpu);
@@ -333,27 +374,10 @@ std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::M
                                 .link = settings.gpu_link,
                                 .block_limit = settings.gpu_blocks,
                                 .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)});
-  const algorithms::Placement placement(sites, monitor.rank());
+  const algorithms::Placement placement(sites, team.rank());
   log_once(LogLevel::info, placement.describe());
-  return std::make_unique<GpuBackend>(Setup{bootstrap, monitor.id(), gpu, placement, sites},
-                                      monitor, options, settings);
-}
-
-void run_group(std::span<const Submission> calls) {
-  const ProfiledRange range("group");
-  std::vector<Order> orders;
-  orders.reserve(calls.size());
-  std::list<StreamHold::Calling> callings;
-  std::vector<GpuBackend*> backends;
-  for (const Submission& submission : calls) {
-    auto* backend = static_cast<GpuBackend*>(submission.backend);
-    orders.push_back(backend->order_for(submission.call));
-    if (!backend->hold().is_on() || std::ranges::count(backends, backend) != 0) continue;
-    backends.push_back(backend);
-    callings.emplace_back(backend->hold());
-  }
-  run_orders(std::move(orders));
-  for (StreamHold::Calling& calling : callings) calling.finish();
+  const Setup setup{bootstrap, team.id(), gpu, placement, sites};
+  return std::make_unique<GpuBackend>(setup, std::move(team), options, settings);
 }
 
 }  // namespace allfold::gpu

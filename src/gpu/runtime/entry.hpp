@@ -13,7 +13,7 @@
 #include "core/backend.hpp"
 #include "core/settings.hpp"
 #include "core/stager.hpp"
-#include "health/monitor.hpp"
+#include "health/team.hpp"
 
 namespace allfold::gpu {
 
@@ -35,22 +35,13 @@ std::optional<int> device_of(const void* address);
 void* allocate(std::size_t bytes, int device, bool exportable = false);
 /// False if `memory` is not from `allocate`.
 bool deallocate(void* memory);
-/// The result has the allocation around `data` lent, and keeps `owner` until no peer has it mapped.
-/// Null if there is nothing to keep.
-std::shared_ptr<void> register_memory(const void* data, std::shared_ptr<const void> owner);
-/// Sets all bits of what a failed call would have written, on its stream, if CUDA still can.
-void fill_output(const Call& call, int rank, int ranks, int device) noexcept;
 /// At least one side is GPU memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);
 
 std::unique_ptr<Stager> make_stager(int device);
 
-/// Collective. `options` is filled in; `monitor` outlives the result.
-std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
+/// Collective among the team, whose ranks are those of `bootstrap`. `options` is filled in.
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Team team,
                                       const Options& options, const Settings& settings);
-
-/// Puts a group's calls, on back ends from `make_backend`, on their streams. It throws as
-/// `Backend::run` does.
-void run_group(std::span<const Submission> calls);
 
 }  // namespace allfold::gpu

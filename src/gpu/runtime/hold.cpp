@@ -16,7 +16,7 @@ void StreamHold::Calling::finish() {
   StreamHold* const hold = std::exchange(hold_, nullptr);
   if (hold == nullptr) return;
   hold->is_calling_ = false;
-  hold->monitor_.throw_if_failed();
+  hold->team_.throw_if_failed();
 }
 
 void StreamHold::set(HoldWatcher watcher) {
@@ -29,11 +29,11 @@ void StreamHold::set(HoldWatcher watcher) {
 }
 
 void StreamHold::watch() {
-  if (!monitor_.failed() || std::atomic_ref{mailbox_.holding}.load() == 0) return;
+  if (!team_.failed() || std::atomic_ref{mailbox_.holding}.load() == 0) return;
   std::unique_lock lock(mutex_);
   if (!watcher_) return;
   if (!held_since_) held_since_ = Clock::now();
-  const Hold hold{*monitor_.failure(), Clock::now() - *held_since_, grace_};
+  const Hold hold{*team_.monitor().failure(), Clock::now() - *held_since_, grace_};
   const HoldWatcher watcher = watcher_;
   lock.unlock();
   if (is_calling_ || !watcher(hold)) set(nullptr);

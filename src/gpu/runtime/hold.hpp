@@ -7,7 +7,7 @@
 
 #include "allfold/hold.hpp"
 #include "gpu/device/protocol/mailbox.hpp"
-#include "health/monitor.hpp"
+#include "health/team.hpp"
 #include "util/clock.hpp"
 
 namespace allfold::gpu {
@@ -31,8 +31,8 @@ class StreamHold {
     StreamHold* hold_;
   };
 
-  StreamHold(const health::Monitor& monitor, protocol::Mailbox& mailbox, Seconds grace)
-      : monitor_(monitor), mailbox_(mailbox), grace_(grace) {}
+  StreamHold(const health::Team& team, protocol::Mailbox& mailbox, Seconds grace)
+      : team_(team), mailbox_(mailbox), grace_(grace) {}
 
   /// Null ends a hold, and prevents later ones.
   void set(HoldWatcher watcher);
@@ -41,7 +41,7 @@ class StreamHold {
   void watch();
 
  private:
-  const health::Monitor& monitor_;
+  const health::Team& team_;
   protocol::Mailbox& mailbox_;
   Seconds grace_;
   std::atomic<bool> is_on_{false};

@@ -81,9 +81,9 @@ Error swap_error(std::uint64_t call, const Signature& signature,
                        std::move(ranks), call);
 }
 
-void report_mismatch(health::Monitor& monitor, int peer, Stall& stall) {
+void report_mismatch(const health::Team& team, int peer, Stall& stall) {
   const std::uint64_t call = read(stall.call);
-  const int rank = monitor.rank();
+  const int rank = team.rank();
   const protocol::Serial serial{static_cast<std::uint32_t>(read(stall.serial))};
   const Signature ours = signature_of(stall);
   const Signature expected =
@@ -92,11 +92,11 @@ void report_mismatch(health::Monitor& monitor, int peer, Stall& stall) {
           : ours;
   const auto [theirs, their_serial] = decode(read(stall.theirs), {expected, serial});
   if (theirs == expected)
-    return monitor.fail(swap_error(call, ours, {{rank, serial}, {peer, their_serial}}));
+    return team.monitor().fail(swap_error(call, ours, {{rank, serial}, {peer, their_serial}}));
   if (ours.word != theirs.word || !has_pairwise_counts(ours.kind())) {
-    return monitor.fail_mismatch(call, rank, ours, peer, theirs);
+    return team.fail_mismatch(call, rank, ours, peer, theirs);
   }
-  monitor.fail(MismatchError(
+  team.monitor().fail(MismatchError(
       concat("call ", call, ": in all_to_all, rank ", peer, " has ", theirs.count, " × ",
              theirs.type(), " for rank ", rank, ", which expects ", ours.count, " × ", ours.type()),
       {std::min(rank, peer), std::max(rank, peer)}, call));
@@ -104,9 +104,9 @@ void report_mismatch(health::Monitor& monitor, int peer, Stall& stall) {
 
 }  // namespace
 
-Watchdog::Watchdog(health::Monitor& monitor, protocol::Mailbox* mailboxes,
+Watchdog::Watchdog(const health::Team& team, protocol::Mailbox* mailboxes,
                    std::uint32_t first_epoch, Seconds failure_grace)
-    : monitor_(monitor), mailboxes_(mailboxes), hold_(monitor, own(), failure_grace) {
+    : team_(team), mailboxes_(mailboxes), hold_(team, own(), failure_grace) {
   post_limit();
   write(own().arrived, first_epoch);
   write(own().gate, 1);
@@ -125,7 +125,7 @@ Watchdog::~Watchdog() {
 std::uint64_t Watchdog::declined_call() const { return read(own().declined_call); }
 
 void Watchdog::post_limit() {
-  const auto limit = deadline_after(monitor_.timeout() + kernel_grace) - Clock::now();
+  const auto limit = deadline_after(team_.monitor().timeout() + kernel_grace) - Clock::now();
   write(own().limit_nanoseconds, std::chrono::nanoseconds{limit}.count());
 }
 
@@ -134,9 +134,9 @@ void Watchdog::run() {
   while (!wake_.wait_for(lock, inspection_period, [this] { return ending_; })) {
     post_limit();
     try {
-      monitor_.failed() ? hold_.watch() : inspect();
+      team_.failed() ? hold_.watch() : inspect();
     } catch (...) {
-      monitor_.fail(as_seen_by_peers(std::current_exception(), monitor_.rank()));
+      team_.monitor().fail(as_seen_by_peers(std::current_exception(), team_.monitor().rank()));
     }
     collect_reports();
   }
@@ -144,32 +144,33 @@ void Watchdog::run() {
 
 void Watchdog::collect_reports() noexcept {
   try {
-    if (!monitor_.failed()) record_reports();
+    if (!team_.failed()) record_reports();
   } catch (...) {
-    monitor_.fail(as_seen_by_peers(std::current_exception(), monitor_.rank()));
+    team_.monitor().fail(as_seen_by_peers(std::current_exception(), team_.monitor().rank()));
   }
-  if (!monitor_.failed()) return;
+  if (!team_.failed()) return;
   write(own().stop, 1);
   // Again and again, since a kernel that has not yet seen the failure may close it.
   write(own().gate, 1);
 }
 
 void Watchdog::record_reports() {
-  const int rank = monitor_.rank();
+  const int rank = team_.rank();
   for (auto& stalls : own().stalls) {
-    for (int peer = 0; peer < monitor_.size(); ++peer) {
+    for (int peer = 0; peer < team_.size(); ++peer) {
       Stall& stall = stalls[peer];
       if (read(stall.disagrees) == 0) continue;
-      report_mismatch(monitor_, peer, stall);
+      report_mismatch(team_, peer, stall);
     }
   }
   if (const std::uint64_t call = read(own().expired_call)) {
-    monitor_.fail(TimeoutError(concat("call ", call, ": a kernel of rank ", rank,
-                                      " waited past the ", "timeout while its process was stopped"),
-                               {rank}, call));
+    team_.monitor().fail(
+        TimeoutError(concat("call ", call, ": a kernel of rank ", rank, " waited past the ",
+                            "timeout while its process was stopped"),
+                     {rank}, call));
   }
   if (const std::uint64_t call = read(own().overlapping_call)) {
-    monitor_.fail(
+    team_.monitor().fail(
         UsageError(concat("call ", call, ": rank ", rank, " ran it while another call on ",
                           "the communicator was running; order each graph launch after ",
                           "the calls before it, or leave ALLFOLD_GPU_GRAPH_ORDER unset"),
@@ -182,9 +183,9 @@ void Watchdog::inspect() {
   if (!wait) wait = longest_stall();
   if (wait) {
     wait->awaits = [this](int rank) { return awaits(rank); };
-    monitor_.inspect(*wait);
+    team_.inspect(*wait);
   } else if (showing_) {
-    monitor_.end_wait();
+    team_.monitor().end_wait();
   }
   showing_ = wait.has_value();
 }
@@ -193,7 +194,7 @@ std::optional<health::Wait> Watchdog::longest_stall() {
   std::optional<health::Wait> wait;
   std::uint64_t longest = 0;
   for (auto& stalls : own().stalls) {
-    for (int peer = 0; peer < monitor_.size(); ++peer) {
+    for (int peer = 0; peer < team_.size(); ++peer) {
       const std::uint64_t waited = read(stalls[peer].waited_nanoseconds);
       if (waited <= longest) continue;
       longest = waited;
@@ -223,18 +224,18 @@ bool Watchdog::is_behind(int rank) const {
 /// nobody in particular names its own rank.
 bool Watchdog::lacks_only_data() const {
   auto& stalls = own().stalls[protocol::Mailbox::activity(CallKind::all_reduce)];
-  for (int peer = 0; peer < monitor_.size(); ++peer) {
-    if (peer != monitor_.rank() && read(stalls[peer].waited_nanoseconds) != 0) return false;
+  for (int peer = 0; peer < team_.size(); ++peer) {
+    if (peer != team_.rank() && read(stalls[peer].waited_nanoseconds) != 0) return false;
   }
-  Stall& stall = stalls[monitor_.rank()];
+  Stall& stall = stalls[team_.rank()];
   return std::chrono::nanoseconds(read(stall.waited_nanoseconds)) > time_for_data &&
          is_renewed(stall);
 }
 
 bool Watchdog::awaits(int rank) const {
-  if (rank == monitor_.rank()) return false;
+  if (rank == team_.rank()) return false;
   if (is_behind(rank)) return true;
-  const bool present = !monitor_.is_lost(rank);
+  const bool present = !team_.is_lost(rank);
   for (auto& stalls : own().stalls) {
     if (present ? read(stalls[rank].waited_nanoseconds) != 0 : is_renewed(stalls[rank]))
       return true;

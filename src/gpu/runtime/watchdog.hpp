@@ -10,14 +10,14 @@
 
 #include "gpu/device/protocol/mailbox.hpp"
 #include "gpu/runtime/hold.hpp"
-#include "health/monitor.hpp"
+#include "health/team.hpp"
 
 namespace allfold::gpu {
 
 class Watchdog {
  public:
   /// `mailboxes` has one for each rank. This rank's is set up here, before any kernel uses it.
-  Watchdog(health::Monitor& monitor, protocol::Mailbox* mailboxes, std::uint32_t first_epoch,
+  Watchdog(const health::Team& team, protocol::Mailbox* mailboxes, std::uint32_t first_epoch,
            Seconds failure_grace);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
@@ -30,7 +30,7 @@ class Watchdog {
   [[nodiscard]] StreamHold& hold() { return hold_; }
 
  private:
-  [[nodiscard]] protocol::Mailbox& own() const { return mailboxes_[monitor_.rank()]; }
+  [[nodiscard]] protocol::Mailbox& own() const { return mailboxes_[team_.rank()]; }
   void post_limit();
   void run();
   void record_reports();
@@ -41,7 +41,7 @@ class Watchdog {
   [[nodiscard]] bool lacks_only_data() const;
   [[nodiscard]] bool awaits(int rank) const;
 
-  health::Monitor& monitor_;
+  const health::Team& team_;
   protocol::Mailbox* mailboxes_;
   StreamHold hold_;
   bool showing_ = false;

@@ -26,9 +26,20 @@ void set_up_split(Monitor& monitor, const PostedCall& call, const std::vector<in
                   bootstrap::Place place, Seconds grace, const std::function<void()>& watch,
                   const bootstrap::SetUp& set_up);
 
-/// For ranks on one host. Calls `set_up` once, unless `color` is negative. `call` is the split's
-/// entry in the history. Other calls for which all ranks must meet again pass one color.
-void split(Monitor& monitor, const UniqueId& id, const PostedCall& call, int color, int key,
-           const std::function<void()>& watch, const bootstrap::SetUp& set_up);
+/// Other calls for which all ranks must meet again are splits with one color.
+struct SplitRequest {
+  UniqueId parent_id;
+  /// Its entry in the history.
+  PostedCall call;
+  int color;
+  int key;
+  /// Runs now and then in every wait, and may throw to give up.
+  std::function<void()> watch;
+  /// Runs once, unless `color` is negative.
+  bootstrap::SetUp set_up;
+};
+
+/// For ranks on one host.
+void split(Monitor& monitor, const SplitRequest& request);
 
 }  // namespace allfold::health

@@ -1,4 +1,4 @@
-#include "health/election.hpp"
+#include "health/split.hpp"
 
 #include <algorithm>
 #include <thread>
@@ -114,8 +114,8 @@ void set_up_split(Monitor& monitor, const PostedCall& call, const std::vector<in
   ballot_of(monitor, monitor.rank()).completed.store(round);
 }
 
-void split(Monitor& monitor, const UniqueId& id, const PostedCall& call, int color, int key,
-           const std::function<void()>& watch, const bootstrap::SetUp& set_up) {
+void split(Monitor& monitor, const SplitRequest& request) {
+  const auto& [id, call, color, key, watch, set_up] = request;
   const std::uint64_t round = ballot_of(monitor, monitor.rank()).round.load() + 1;
   try {
     const std::vector<int> members = vote_on_split(monitor, call, round, color, key, watch);

@@ -55,33 +55,31 @@ std::vector<int> vote_on_split(MultihostBackend& parent, std::uint64_t number, i
 
 }  // namespace
 
-void split(Backend& parent, std::uint64_t call, int color, int key,
-           const std::function<void()>& watch, const bootstrap::SetUp& set_up) {
-  auto& backend = static_cast<MultihostBackend&>(parent);
-  health::Monitor& monitor = backend.engine.monitor();
+void MultihostBackend::split(const health::SplitRequest& request) {
+  health::Monitor& monitor = engine.monitor();
   const std::uint64_t round = ++monitor.board().slot(monitor.rank()).split.round;
   try {
-    const std::vector<int> members = vote_on_split(backend, call, color, key);
-    if (color < 0) return;
-    health::set_up_split(monitor, {call, 0, Signature::of(CallKind::split)}, members,
-                         place_among(backend, members, concat("split ", round)), time_to_spread,
-                         watch, set_up);
+    const std::vector<int> members =
+        vote_on_split(*this, request.call.number, request.color, request.key);
+    if (request.color < 0) return;
+    health::set_up_split(monitor, request.call, members,
+                         place_among(*this, members, concat("split ", round)), time_to_spread,
+                         request.watch, request.set_up);
   } catch (...) {
     monitor.fail(as_seen_by_peers(std::current_exception(), monitor.rank()));
-    backend.notice_failure();
+    notice_failure();
     throw;
   }
 }
 
-void shrink(Backend& parent, const health::ShrinkRequest& request) {
-  auto& backend = static_cast<MultihostBackend&>(parent);
-  health::shrink(backend.engine.monitor(), request,
+void MultihostBackend::shrink(const health::ShrinkRequest& request) {
+  health::shrink(engine.monitor(), request,
                  {[&](const std::vector<int>& members, std::string purpose) {
-                    return place_among(backend, members, std::move(purpose));
+                    return place_among(*this, members, std::move(purpose));
                   },
-                  [&] { backend.overlay.announce_vote(); },
-                  [&](const std::vector<int>& ranks) { backend.overlay.probe(ranks); },
-                  [&] { return backend.overlay.is_stalled(); }, time_to_consent});
+                  [&] { overlay.announce_vote(); },
+                  [&](const std::vector<int>& ranks) { overlay.probe(ranks); },
+                  [&] { return overlay.is_stalled(); }, time_to_consent});
 }
 
 }  // namespace allfold::multihost
