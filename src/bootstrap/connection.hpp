@@ -10,7 +10,7 @@
 #include "bootstrap/address.hpp"
 #include "bootstrap/wire.hpp"
 #include "util/clock.hpp"
-#include "util/socket.hpp"
+#include "util/posix.hpp"
 
 namespace allfold::bootstrap {
 

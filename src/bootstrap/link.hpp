@@ -8,7 +8,6 @@
 
 #include "bootstrap/wire.hpp"
 #include "util/posix.hpp"
-#include "util/socket.hpp"
 
 namespace allfold::bootstrap {
 

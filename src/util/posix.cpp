@@ -1,14 +1,18 @@
 #include "util/posix.hpp"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <mutex>
 #include <system_error>
+#include <vector>
 
+#include "util/process.hpp"
 #include "util/standard_descriptors.hpp"
 #include "util/text.hpp"
 
@@ -21,7 +25,40 @@ rlim_t limit_of(decltype(RLIMIT_AS) resource) {
   return limit.rlim_cur;
 }
 
+struct OpenSockets {
+  std::mutex mutex;
+  std::vector<int> fds;
+};
+
+/// Never destroyed, since threads may close sockets during exit.
+OpenSockets& open_sockets() {
+  static auto* all = new OpenSockets;
+  return *all;
+}
+
+[[maybe_unused]] const int socket_fork_handler =
+    pthread_atfork([] { open_sockets().mutex.lock(); }, [] { open_sockets().mutex.unlock(); },
+                   [] {
+                     for (const int fd : open_sockets().fds) close(fd);
+                     open_sockets().fds.clear();
+                     open_sockets().mutex.unlock();
+                   });
+
 }  // namespace
+
+void Error::raise() const {
+  switch (kind_) {
+    case ErrorKind::invalid_argument: throw InvalidArgumentError(what(), ranks_, call_);
+    case ErrorKind::usage: throw UsageError(what(), ranks_, call_);
+    case ErrorKind::mismatch: throw MismatchError(what(), ranks_, call_);
+    case ErrorKind::peer_lost: throw PeerLostError(what(), ranks_, call_);
+    case ErrorKind::timeout: throw TimeoutError(what(), ranks_, call_);
+    case ErrorKind::aborted: throw AbortedError(what(), ranks_, call_);
+    case ErrorKind::resource: throw ResourceError(what(), ranks_, call_);
+    case ErrorKind::cuda: throw CudaError(what(), ranks_, call_);
+  }
+  throw Error(*this);
+}
 
 void throw_system_error(std::string_view action) {
   const int number = errno;
@@ -40,6 +77,22 @@ void throw_system_error(std::string_view action) {
 
 Descriptor::~Descriptor() {
   if (fd_ >= 0) close(fd_);
+}
+
+Socket::Socket(const std::function<int()>& open) : owner_(process_token()) {
+  const StandardDescriptorGuard guard;
+  const std::lock_guard lock(open_sockets().mutex);
+  std::vector<int>& fds = open_sockets().fds;
+  fds.emplace_back();
+  fd_ = fds.back() = open();
+  if (fd_ < 0) fds.pop_back();
+}
+
+Socket::~Socket() {
+  if (fd_ < 0 || owner_ != process_token()) return;
+  const std::lock_guard lock(open_sockets().mutex);
+  std::erase(open_sockets().fds, fd_);
+  close(fd_);
 }
 
 Descriptor make_memory_file(const char* name, std::size_t bytes) {

@@ -1,8 +1,9 @@
-// Owners for descriptors and mappings, and errors for failed system calls.
+// Owners for descriptors, sockets and mappings, and errors for failed system calls.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 #include <utility>
 
@@ -35,6 +36,29 @@ class Descriptor {
 
  private:
   int fd_ = -1;
+};
+
+/// Owns a socket that no forked child keeps. A child's copy would hold the socket's name, and hide
+/// its owner's death from the other end.
+class Socket {
+ public:
+  Socket() = default;
+  /// `open` returns a descriptor, or -1 and sets `errno`. It must not wait.
+  explicit Socket(const std::function<int()>& open);
+  Socket(Socket&& other) noexcept : fd_(std::exchange(other.fd_, -1)), owner_(other.owner_) {}
+  Socket& operator=(Socket&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    std::swap(owner_, other.owner_);
+    return *this;
+  }
+  ~Socket();
+
+  explicit operator bool() const { return fd_ >= 0; }
+  [[nodiscard]] int get() const { return fd_; }
+
+ private:
+  int fd_ = -1;
+  std::uint64_t owner_ = 0;
 };
 
 /// A file in memory with no name in any file system: nothing outlives its last user, and the
