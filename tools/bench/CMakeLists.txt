@@ -1,4 +1,5 @@
-# The benchmark uses the library as any program does: it sees the public headers and its own.
+# The benchmark uses the library as any program does: it sees the public headers and its own,
+# and the helpers of src/util that keep no state.
 set(view ${PROJECT_BINARY_DIR}/layers/bench)
 file(MAKE_DIRECTORY ${view})
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${view}/bench SYMBOLIC)
@@ -15,7 +16,7 @@ else()
 endif()
 target_include_directories(allfold_bench PUBLIC ${view})
 target_link_libraries(allfold_bench PUBLIC allfold
-                                    PRIVATE allfold_warnings Threads::Threads ${CMAKE_DL_LIBS})
+                                    PRIVATE allfold_helpers allfold_warnings Threads::Threads ${CMAKE_DL_LIBS})
 # Its CUDA runtime must not show through to a peer that has its own.
 target_link_options(allfold_bench PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -7,10 +7,10 @@
 
 #include "bench/engine.hpp"
 #include "bench/entry.hpp"
-#include "bench/record.hpp"
 #include "bench/settings.hpp"
 #include "bench/team.hpp"
 #include "bench/work.hpp"
+#include "util/json.hpp"
 
 namespace allfold::bench {
 
@@ -42,9 +42,9 @@ class Contender {
   /// A literal.
   [[nodiscard]] virtual const char* label() const = 0;
   /// Which build it is, and how it was configured.
-  [[nodiscard]] virtual Record identity() const { return {}; }
+  [[nodiscard]] virtual JsonObject identity() const { return {}; }
   /// Adds what it knows of how the latest call ran.
-  virtual void explain(Record& /*record*/) const {}
+  virtual void explain(JsonObject& /*record*/) const {}
 
   /// Memory of the kind that suits it best.
   virtual Memory allocate(std::size_t bytes) { return context_.engine.allocate(bytes); }

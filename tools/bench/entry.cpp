@@ -153,7 +153,7 @@ int print_hosts(const Settings& settings) {
     // The next run meets at the same place, so no rank may still be in this set-up.
     comm.barrier();
   }
-  Record{}.add("record", "hosts").add("hosts", hosts).print();
+  JsonObject{}.add("record", "hosts").add("hosts", hosts).print();
   return 0;
 }
 
@@ -165,7 +165,7 @@ int run(const Settings& settings, GlooCallback gloo) {
   std::size_t results = 0;
   for (const Series& series : plan(settings, launch.size)) results += series.size();
   if (settings.dry_run) {
-    Record record;
+    JsonObject record;
     record.add("record", "plan").add("version", version()).add("results", results);
     record.add("launcher", launch.launcher).add("ranks", launch.size).add("rank", launch.rank);
     record.print();

@@ -9,7 +9,7 @@ Survey::Survey(const Context& context, DataType type)
       patterns_(context.engine, plain_patterns(type, context.team.size()), type),
       earliest_(context.engine.allocate(period * size_of(type))) {}
 
-Record Survey::take(Contender& contender, Arena& arena, const Work& work) {
+JsonObject Survey::take(Contender& contender, Arena& arena, const Work& work) {
   Engine& engine = context_.engine;
   Team& team = context_.team;
   const Rotation buffers{context_, arena, work, patterns_, /*fixed=*/true};
@@ -33,7 +33,7 @@ Record Survey::take(Contender& contender, Arena& arena, const Work& work) {
     output.phase = 0;
     changed.check(engine, {output});
   }
-  return Record{}
+  return JsonObject{}
       .add("elements", team.sum(inexact.checked))
       .add("inexact", team.sum(inexact.unequal))
       .add("size_dependent", team.sum(changed.unequal));

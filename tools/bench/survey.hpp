@@ -14,7 +14,7 @@ class Survey {
 
   /// Makes one untimed call. Counts the elements that differ from the exact sum rounded once, and
   /// those that differ from what the same inputs gave when the series first held them.
-  Record take(Contender& contender, Arena& arena, const Work& work);
+  JsonObject take(Contender& contender, Arena& arena, const Work& work);
 
  private:
   Context context_;

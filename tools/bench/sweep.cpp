@@ -54,12 +54,12 @@ void refuse_unless_it_fits(const Context& context, double bytes_per_rank) {
 }
 
 /// The peer's time over Allfold's, round by round.
-Record compare(const Timer& ours, const Timer& theirs) {
+JsonObject compare(const Timer& ours, const Timer& theirs) {
   std::vector<double> ratios = theirs.turn_times();
   for (std::size_t round = 0; round < ratios.size(); ++round) {
     ratios[round] /= ours.turn_times()[round];
   }
-  return Record{}
+  return JsonObject{}
       .add("median", median(ratios))
       .add("lower_quartile", quantile(ratios, 0.25))
       .add("upper_quartile", quantile(ratios, 0.75));
@@ -132,13 +132,13 @@ void Sweep::provide_buffers() {
   }
 }
 
-Record Sweep::describe_set_up() const {
-  Record record;
+JsonObject Sweep::describe_set_up() const {
+  JsonObject record;
   record.add("record", "set_up").add("allfold", entrants_.front().contender->identity());
   if (has_peer()) record.add("peer", entrants_.back().contender->identity());
   if (const Device device = engine_->device(); device.is_cuda()) {
     const GpuInfo gpu = gpu_info(device.index());
-    record.add("gpu", Record{}
+    record.add("gpu", JsonObject{}
                           .add("name", gpu.name)
                           .add("count", gpu_count())
                           .add("memory_bytes", gpu.memory_bytes)
@@ -164,7 +164,7 @@ std::size_t Sweep::run() {
       if (surveyed) entrant.survey.emplace(context_, first.type);
     }
     for (const Work& work : series) {
-      const Record record = measure(work, patterns);
+      const JsonObject record = measure(work, patterns);
       if (prints) record.print();
     }
   }
@@ -174,7 +174,7 @@ std::size_t Sweep::run() {
   return wrong_;
 }
 
-Record Sweep::measure(const Work& work, const PatternTable& patterns) {
+JsonObject Sweep::measure(const Work& work, const PatternTable& patterns) {
   // Deques, because timers point to rotations.
   std::deque<Rotation> rotations;
   std::deque<Timer> timers;
@@ -192,11 +192,11 @@ Record Sweep::measure(const Work& work, const PatternTable& patterns) {
     }
   }
 
-  Record record;
+  JsonObject record;
   record.add("record", "result").add("call", describe(work));
   record.add("allfold", report(entrants_.front(), work, timers.front()));
   if (!context_.settings.rivals.empty()) {
-    std::vector<Record> rivals;
+    std::vector<JsonObject> rivals;
     for (std::size_t i = 1; i < timers.size(); ++i) {
       rivals.push_back(report(entrants_[i], work, timers[i]));
       rivals.back().add("forced", rivals_[i - 1]).add("ratio", compare(timers.front(), timers[i]));
@@ -210,9 +210,9 @@ Record Sweep::measure(const Work& work, const PatternTable& patterns) {
   return record;
 }
 
-Record Sweep::report(Entrant& entrant, const Work& work, const Timer& timer) {
+JsonObject Sweep::report(Entrant& entrant, const Work& work, const Timer& timer) {
   const bool is_allfold = !has_peer() || &entrant == &entrants_.front();
-  Record record;
+  JsonObject record;
   record.add("time_us", median(timer.turn_times()))
       .add("p99_us", quantile(timer.batch_times(), 0.99))
       .add("calls_per_batch", timer.calls_per_batch())

@@ -34,9 +34,9 @@ class Sweep {
   /// Leaves out packets where processes take turns on a GPU, and ll128 where it is refused.
   void add_rival(Choice forced);
   void provide_buffers();
-  [[nodiscard]] Record describe_set_up() const;
-  Record measure(const Work& work, const PatternTable& patterns);
-  Record report(Entrant& entrant, const Work& work, const Timer& timer);
+  [[nodiscard]] JsonObject describe_set_up() const;
+  JsonObject measure(const Work& work, const PatternTable& patterns);
+  JsonObject report(Entrant& entrant, const Work& work, const Timer& timer);
   std::optional<double> time_floor(Work work, const PatternTable& patterns);
 
   std::vector<Series> plan_;

@@ -44,14 +44,14 @@ bool Work::rounds() const {
   return reduces(collective) && is_floating(type) && op != Op::min && op != Op::max;
 }
 
-Record describe(const Work& work) {
+JsonObject describe(const Work& work) {
   const auto only_if = [](bool applies, const auto& value) {
     return applies ? std::optional{value} : std::nullopt;
   };
   std::vector<std::vector<int>> pairs;
   pairs.reserve(work.pairs.size());
   for (const Pair& pair : work.pairs) pairs.push_back({pair.from, pair.to});
-  return Record{}
+  return JsonObject{}
       .add("collective", name(work.collective))
       .add("dtype", only_if(work.collective != Collective::barrier, name(work.type)))
       .add("op", only_if(reduces(work.collective), name(work.op)))

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "allfold/types.hpp"
-#include "bench/record.hpp"
+#include "util/json.hpp"
 
 namespace allfold::bench {
 
@@ -65,7 +65,7 @@ struct Work {
 };
 
 /// The fields that say what a call does.
-Record describe(const Work& work);
+JsonObject describe(const Work& work);
 
 /// Each rank's factor in the pre-multiplied sum.
 constexpr int premultiplier(int rank) { return 1 + rank % 3; }

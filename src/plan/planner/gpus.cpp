@@ -5,7 +5,7 @@
 #include "gpu/runtime/placement.hpp"
 #include "plan/gpu_plan.hpp"
 #include "plan/gpu_selector.hpp"
-#include "util/text.hpp"
+#include "util/json.hpp"
 
 namespace allfold::planner {
 namespace {
@@ -30,9 +30,12 @@ std::vector<algorithms::Site> sites_of(int ranks, std::string_view placement, in
 }
 
 std::string as_json(const plan::Selection& selection, int hops) {
-  return concat(R"({"algorithm":")", selection.choice.algorithm, R"(","protocol":")",
-                selection.choice.protocol, R"(","reason":")", selection.explain(), R"(","hops":)",
-                hops, "}");
+  return JsonObject{}
+      .add("algorithm", name(selection.choice.algorithm))
+      .add("protocol", name(selection.choice.protocol))
+      .add("reason", selection.explain())
+      .add("hops", hops)
+      .text();
 }
 
 }  // namespace

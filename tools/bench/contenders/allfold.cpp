@@ -27,13 +27,13 @@ class Allfold final : public Contender {
 
   [[nodiscard]] const char* label() const override { return "allfold"; }
 
-  [[nodiscard]] Record identity() const override {
-    return Record{}
+  [[nodiscard]] JsonObject identity() const override {
+    return JsonObject{}
         .add("instruction_set", name(comm_.options().instruction_set))
         .add("set_up_us", set_up_time_);
   }
 
-  void explain(Record& record) const override {
+  void explain(JsonObject& record) const override {
     if (!has_in_place_form(work_.collective)) return;
     const Choice choice = comm_.last_choice();
     record.add("algorithm", name(choice.algorithm)).add("protocol", name(choice.protocol));

@@ -14,7 +14,7 @@ class Gloo final : public Contender {
       std::random_device random;
       return std::uniform_int_distribution<std::uint64_t>{}(random);
     });
-    Record details;
+    JsonObject details;
     details.add("job", job).add("rank", rank_).add("ranks", context.team.size());
     if (const Device device = context.engine.device(); device.is_cuda()) {
       const auto stream = reinterpret_cast<std::uintptr_t>(context.engine.stream().handle);
@@ -30,7 +30,7 @@ class Gloo final : public Contender {
  private:
   bool prepare() override { return ask("select", describe(work_)); }
 
-  bool ask(std::string_view request, Record details) {
+  bool ask(std::string_view request, JsonObject details) {
     return invoke(details.add("request", request).text().c_str(), nullptr, nullptr);
   }
 

@@ -29,12 +29,12 @@ class Mpi final : public Contender {
 
   [[nodiscard]] const char* label() const override { return "mpi"; }
 
-  [[nodiscard]] Record identity() const override {
+  [[nodiscard]] JsonObject identity() const override {
     std::string text(8192, '\0');  // The most that either interface writes.
     int length = 0;
     api_.library_version(text.data(), &length);
     text.resize(std::strcspn(text.c_str(), ",\n"));
-    return Record{}.add("version", text).add("library", api_.init.file());
+    return JsonObject{}.add("version", text).add("library", api_.init.file());
   }
 
   void call(const std::byte* send, std::byte* recv) override {

@@ -15,8 +15,8 @@ void set_default(const char* variable, const std::string& value) {
   setenv(variable, value.c_str(), 0);
 }
 
-Record nccl_environment() {
-  Record variables;
+JsonObject nccl_environment() {
+  JsonObject variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     const std::size_t equals = text.find('=');
@@ -51,8 +51,8 @@ class Nccl final : public Contender {
 
   [[nodiscard]] const char* label() const override { return "nccl"; }
 
-  [[nodiscard]] Record identity() const override {
-    return Record{}
+  [[nodiscard]] JsonObject identity() const override {
+    return JsonObject{}
         .add("version", "NCCL " + version_text())
         .add("library", api_.init.file())
         .add("set_up_us", set_up_time_)

@@ -10,25 +10,26 @@
 #include <string_view>
 #include <vector>
 
-namespace allfold::bench {
+namespace allfold {
 
-class Record {
+class JsonObject {
  public:
   template <class T>
-  Record& add(std::string_view key, const T& value) {
+  JsonObject& add(std::string_view key, const T& value) {
     fields_.append(fields_.empty() ? "" : ", ").append(json(key)).append(": ").append(json(value));
     return *this;
   }
 
   [[nodiscard]] std::string text() const { return "{" + fields_ + "}"; }
 
+  /// Writes it to standard output at once, as one line.
   void print() const {
     std::puts(text().c_str());
     std::fflush(stdout);
   }
 
  private:
-  static std::string json(const Record& record) { return record.text(); }
+  static std::string json(const JsonObject& object) { return object.text(); }
   static std::string json(std::same_as<bool> auto flag) { return flag ? "true" : "false"; }
 
   template <std::integral T>
@@ -67,4 +68,4 @@ class Record {
   std::string fields_;
 };
 
-}  // namespace allfold::bench
+}  // namespace allfold
