@@ -19,7 +19,7 @@ constexpr std::size_t direct_chunk = 256 * kib;
 std::size_t longest_chunk(CallKind kind, Choice choice, const GpuTopology& topology) {
   const bool sliced = is_sliced(choice.algorithm);
   if (choice.protocol == Protocol::ll) return topology.packet_bytes;
-  if (choice.protocol == Protocol::ll128) return topology.wide_bytes;
+  if (choice.protocol == Protocol::ll128) return topology.ll128_bytes;
   if (choice.protocol == Protocol::direct && sliced) return direct_chunk;
   return sliced || scatters(kind) ? topology.piece_bytes : topology.slot_bytes;
 }

@@ -21,7 +21,7 @@ struct GpuPlan {
 /// With the choice of `select_gpu`.
 GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced);
 
-/// How much of `bytes` each of `channels` takes at a time from buffers that are lent.
+/// How much of `bytes` each of `channels` takes at a time in the zero-copy kernel.
 std::uint32_t chunk_in_place(std::size_t bytes, int channels);
 
 }  // namespace allfold::plan

@@ -22,7 +22,7 @@ struct Selection {
   Choice choice;
   Reason algorithm{};
   Reason protocol{};
-  /// Why the switch does not get this reduction, if it is between GPUs or multimem was forced.
+  /// Why NVLS does not get this reduction, if it is between GPUs or multimem was forced.
   const char* no_multimem = nullptr;
 
   [[nodiscard]] std::string explain() const;
@@ -37,14 +37,14 @@ Selection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice fo
 
 /// For a launch that has every rank's buffers. Nothing unless one kernel that never waits may do
 /// the whole call.
-std::optional<Selection> select_fused(const GpuCall& call, const GpuTopology& topology,
-                                      Choice forced);
-/// For a rank that can lend its buffers: what the call takes if all can. Nothing if that is not
-/// worth an offer. Ranks need not agree on it.
-std::optional<Selection> select_lent(const GpuCall& call, const GpuTopology& topology,
-                                     Choice forced);
+std::optional<Selection> select_single_launch(const GpuCall& call, const GpuTopology& topology,
+                                              Choice forced);
+/// For a rank whose buffers are registered: what the call takes if those of all ranks are. Nothing
+/// if that is not worth an offer. Ranks need not agree on it.
+std::optional<Selection> select_zero_copy(const GpuCall& call, const GpuTopology& topology,
+                                          Choice forced);
 /// What those two count as.
-Choice fused_choice(CallKind kind);
+Choice direct_choice(CallKind kind);
 
 /// What a forced choice means on the CPU and across hosts.
 Algorithm beyond_gpus(Algorithm forced);

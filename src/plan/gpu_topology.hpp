@@ -13,26 +13,26 @@
 
 namespace allfold::plan {
 
-/// Those that a switch can add in the contract's accumulator. It would add float8 in float16.
-inline constexpr std::array switch_types{DataType::float16, DataType::bfloat16, DataType::float32,
-                                         DataType::float64};
+/// Those that NVLS can add in the contract's accumulator. It would add float8 in float16.
+inline constexpr std::array nvls_types{DataType::float16, DataType::bfloat16, DataType::float32,
+                                       DataType::float64};
 
 using TypeSet = std::uint32_t;
 constexpr TypeSet set_of(DataType type) { return TypeSet{1} << static_cast<unsigned>(type); }
-inline constexpr TypeSet all_switch_types = [] {
+inline constexpr TypeSet all_nvls_types = [] {
   TypeSet set = 0;
-  for (const DataType type : switch_types) set |= set_of(type);
+  for (const DataType type : nvls_types) set |= set_of(type);
   return set;
 }();
 
 /// A launch has room for the addresses of this many.
-inline constexpr int most_lending_ranks = 16;
+inline constexpr int most_zero_copy_ranks = 16;
 
 constexpr bool uses_packets(Protocol protocol) {
   return protocol == Protocol::ll || protocol == Protocol::ll128;
 }
 
-constexpr bool suits_switch(int ranks) { return ranks == 2 || ranks == 4 || ranks == 8; }
+constexpr bool suits_nvls(int ranks) { return ranks == 2 || ranks == 4 || ranks == 8; }
 
 constexpr bool is_multimem(Algorithm algorithm) {
   return algorithm == Algorithm::multimem_one_shot || algorithm == Algorithm::multimem_two_shot;
@@ -58,8 +58,8 @@ struct GpuTopology {
   /// Whether every rank's kernels can reach every rank's buffers.
   bool shared_addresses = false;
   /// Whether a rank may offer its buffers, which the others must map if they cannot reach them.
-  bool can_lend = false;
-  /// Whether some ranks are processes that take turns on one GPU.
+  bool can_zero_copy = false;
+  /// Whether some ranks are time-sliced processes on one GPU.
   bool time_sliced = false;
   bool separate_gpus = false;
   bool relaxed = false;
@@ -73,8 +73,8 @@ struct GpuTopology {
   std::size_t packet_bytes = 0;
   int queues = 1;
   std::size_t queue_bytes = 0;
-  /// In wide packets; 0 where they could be torn.
-  std::size_t wide_bytes = 0;
+  /// In LL128 lines; 0 where they could be torn.
+  std::size_t ll128_bytes = 0;
 
   Thresholds thresholds{};
 

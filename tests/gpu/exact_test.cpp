@@ -194,7 +194,7 @@ TEST_F(Exact, EpochsWrap) {
 TEST_F(Exact, Processes) { play_everywhere({.processes = 4}, staged_choices, 45, 512 * kib); }
 
 /// For compute-sanitizer, which knows only of the mappings that a kernel had at its launch.
-TEST_F(Exact, ProcessesWhoseLoansAreMappedBeforeAnyLaunch) {
+TEST_F(Exact, ProcessesWhoseBuffersAreImportedBeforeAnyLaunch) {
   const Script script(4, 45, 512 * kib);
   on_ranks({.processes = 4}, [&](Communicator& comm) {
     const OwnStream stream;
@@ -202,7 +202,7 @@ TEST_F(Exact, ProcessesWhoseLoansAreMappedBeforeAnyLaunch) {
   });
 }
 
-TEST_F(Exact, ProcessesOfWhichOneCannotLend) {
+TEST_F(Exact, ProcessesOfWhichOneHasUnregisteredBuffers) {
   const Script script(3, 45, 1024 * kib);
   on_ranks({.processes = 3}, [&](Communicator& comm) {
     const OwnStream stream;

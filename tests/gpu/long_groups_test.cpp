@@ -8,7 +8,7 @@ namespace {
 
 using LongGroups = GpuTest;
 
-/// Processes that take turns on the GPU spend a time slice on each call.
+/// Time-sliced processes spend a time slice on each call.
 std::size_t calls_for(const Crowd& crowd) {
   return crowd.processes == 0 || gpu_info(0).under_mps ? 50'000 : 1200;
 }

@@ -28,7 +28,7 @@ Column sum_hop_by_hop(DataType type, const std::vector<Column>& inputs) {
 
 TEST(OrderFreeSum, IsTheSameInEveryOrder) {
   std::mt19937_64 random(1);
-  for (const DataType type : plan::switch_types) {
+  for (const DataType type : plan::nvls_types) {
     for (const int ranks : {2, 3, 4, 8, 64}) {
       OrderFreeSum sum(type, ranks);
       for (int turn = 0; turn < 20; ++turn) {

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <deque>
 
-#include "gpu/device/algorithms/conclude.hpp"
-#include "gpu/device/algorithms/express.hpp"
-#include "gpu/device/algorithms/lent.hpp"
+#include "gpu/device/algorithms/epilogue.hpp"
+#include "gpu/device/algorithms/fixed_rank_ll.hpp"
+#include "gpu/device/algorithms/ll.hpp"
 #include "gpu/device/algorithms/run.hpp"
-#include "gpu/device/algorithms/sprint.hpp"
+#include "gpu/device/algorithms/zero_copy.hpp"
 #include "gpu/launch/prepare.hpp"
 #include "gpu/runtime/placement.hpp"
-#include "simulator/team.hpp"
+#include "simulator/block.hpp"
 #include "util/math.hpp"
 
 namespace allfold::simulator {
@@ -22,15 +22,15 @@ using testing::Bytes;
 using testing::Scenario;
 
 /// The host stops the job if no kernel has ended for this many turns.
-constexpr std::uint64_t patience = 150'000;
+constexpr std::uint64_t most_idle_turns = 150'000;
 
 /// Small enough that short messages take several rounds.
-protocol::Geometry random_geometry(std::uint32_t ranks, bool wide, testing::Random& random) {
+protocol::Geometry random_geometry(std::uint32_t ranks, bool ll128, testing::Random& random) {
   const auto up_to = [&](std::uint32_t most) {
     return static_cast<std::uint32_t>(1 + random() % most);
   };
   return {ranks,    up_to(3),      16 * ranks * up_to(3), 16 * up_to(4),
-          up_to(3), 16 * up_to(3), wide ? up_to(2) : 0};
+          up_to(3), 16 * up_to(3), ll128 ? up_to(2) : 0};
 }
 
 struct Rank {
@@ -38,23 +38,23 @@ struct Rank {
   std::vector<Bytes> memories;
   std::vector<std::vector<PreparedTask>> tasks;
   /// For each scenario.
-  std::vector<std::optional<algorithms::LentTask>> offers;
-  std::deque<Block> blocks;
+  std::vector<std::optional<algorithms::ZeroCopyTask>> offers;
+  std::deque<BlockState> blocks;
   Machine::Barrier end_of_kernel;
-  /// Whether it has the teams and lanes for express calls. Others run the same calls without.
-  bool express = false;
+  /// Whether it has the blocks and threads for the LL kernels. Others run the same calls without.
+  bool uses_ll_kernels = false;
 };
 
-template <bool Wide>
-bool run_express(LaneTeam& team, const algorithms::Task& task, int channel) {
+template <bool Ll128>
+bool run_ll(SimulatedBlock& block, const algorithms::GpuTask& task, int channel) {
   const Signature& call = task.at.signature;
   const auto reduce = [&](const protocol::Vector* values) {
     return reduce_vectors(call.type(), call.op(), task.at.ranks(), values, nullptr);
   };
-  if (!can_sprint(task))
-    return algorithms::Express<LaneTeam, Wide>(team, task, channel).run(reduce);
-  return task.at.ranks() == 2 ? algorithms::sprint<2>(team, task, channel, reduce)
-                              : algorithms::sprint<4>(team, task, channel, reduce);
+  if (!fits_fixed_rank_ll_kernel(task))
+    return algorithms::LlCollective<SimulatedBlock, Ll128>(block, task, channel).run(reduce);
+  return task.at.ranks() == 2 ? algorithms::fixed_rank_ll<2>(block, task, channel, reduce)
+                              : algorithms::fixed_rank_ll<4>(block, task, channel, reduce);
 }
 
 class Job {
@@ -64,14 +64,14 @@ class Job {
         scenarios_(scenarios),
         random_(setting.seed),
         machine_(random_()),
-        geometry_(random_geometry(setting.ranks, is_wide(), random_)),
+        geometry_(random_geometry(setting.ranks, has_ll128(), random_)),
         words_((setting.ranks + 1) * stride() / sizeof words_[0],
-               random_() % (LaneTeam::epoch_mask + 1)),
+               random_() % (SimulatedBlock::epoch_mask + 1)),
         scratch_(geometry_, aligned_words(), stride() - alignof(protocol::EpochCell)),
         mailboxes_(setting.ranks),
         ranks_(setting.ranks) {
     for (int rank = 0; rank < setting.ranks; ++rank) {
-      mailboxes_[rank].limit_nanoseconds = 100 * patience;
+      mailboxes_[rank].limit_nanoseconds = 100 * most_idle_turns;
       mailboxes_[rank].arrived = words_.back();
       scratch_.clear_epoch_flags(rank);
       scratch_.progress(rank) = {};
@@ -90,7 +90,7 @@ class Job {
   }
 
  private:
-  [[nodiscard]] bool is_wide() const {
+  [[nodiscard]] bool has_ll128() const {
     return setting_.forced.protocol == Protocol::ll128 || setting_.thresholds.ll128_up_to.is_set();
   }
   [[nodiscard]] std::uint32_t stride() const { return geometry_.region_bytes() / 128 * 128 + 256; }
@@ -100,103 +100,105 @@ class Job {
   }
 
   void prepare(int rank) {
-    algorithms::Station station{.topology = algorithms::topology_of(geometry_),
-                                .forced = setting_.forced};
-    station.topology.shared_addresses = !setting_.time_sliced && !setting_.multicast &&
-                                        (setting_.offers == 0 || setting_.seed % 4 == 0);
-    station.topology.can_lend = setting_.offers != 0;
-    station.topology.time_sliced = setting_.time_sliced;
-    station.topology.separate_gpus = station.topology.relaxed = setting_.multicast;
-    station.topology.multicast = setting_.multicast ? plan::all_switch_types : 0;
-    station.topology.thresholds = setting_.thresholds;
-    station.at = {scratch_, mailboxes_.data(), 0, {}, rank, false, setting_.time_sliced};
+    algorithms::DeviceComm device_comm{.topology = algorithms::topology_of(geometry_),
+                                       .forced = setting_.forced};
+    device_comm.topology.shared_addresses = !setting_.time_sliced && !setting_.multicast &&
+                                            (setting_.offers == 0 || setting_.seed % 4 == 0);
+    device_comm.topology.can_zero_copy = setting_.offers != 0;
+    device_comm.topology.time_sliced = setting_.time_sliced;
+    device_comm.topology.separate_gpus = device_comm.topology.relaxed = setting_.multicast;
+    device_comm.topology.multicast = setting_.multicast ? plan::all_nvls_types : 0;
+    device_comm.topology.thresholds = setting_.thresholds;
+    device_comm.at = {scratch_, mailboxes_.data(), 0, {}, rank, false, setting_.time_sliced};
     for (const Scenario& scenario : scenarios_) {
       Bytes& memory = ranks_[rank].memories.emplace_back(scenario[rank].memory);
       auto& tasks = ranks_[rank].tasks.emplace_back();
       for (Call call : scenario[rank].calls_at(memory.data())) {
         call.number = ranks_[rank].tasks.size();
         tasks.emplace_back(
-            station, call,
+            device_comm, call,
             protocol::Serial::make(call.number + (rank == setting_.out_of_step ? 1 : 0), false));
       }
       auto& offer = ranks_[rank].offers.emplace_back();
-      if (should_offer(station, tasks[0].task) && random_() % 100 < setting_.offers)
+      if (should_offer(device_comm, tasks[0].task) && random_() % 100 < setting_.offers)
         offer = with_offer(tasks[0].task, {}, {});
       if (rank == 0) outcome_.choices.push_back(tasks[0].task.choice);
     }
   }
 
   void start(int rank) {
-    const bool express = ranks_[rank].express = setting_.ranks <= 4 && random_() % 2 == 0;
-    const bool all_channels = express || setting_.offers != 0;
+    const bool uses_ll_kernels = ranks_[rank].uses_ll_kernels =
+        setting_.ranks <= 4 && random_() % 2 == 0;
+    const bool all_channels = uses_ll_kernels || setting_.offers != 0;
     const std::size_t enough =
         setting_.ranks * protocol::header_vectors +
-        std::max(geometry_.packet_bytes / 16, geometry_.wide_packets * protocol::wide_lanes);
-    const int teams = all_channels ? 3 : 2 + static_cast<int>(random_() % 2);
-    const int lanes = static_cast<int>(
-        round_up(all_channels ? enough : 2 + random_() % 5, is_wide() ? LaneTeam::warp_lanes : 1));
+        std::max(geometry_.packet_bytes / 16, geometry_.ll128_lines * protocol::ll128_lanes);
+    const int blocks = all_channels ? 3 : 2 + static_cast<int>(random_() % 2);
+    const int threads = static_cast<int>(round_up(all_channels ? enough : 2 + random_() % 5,
+                                                  has_ll128() ? SimulatedBlock::warp_lanes : 1));
     const int slowness = random_() % 3 == 0 ? 4 : 1;
-    ranks_[rank].end_of_kernel.lanes = teams * lanes;
-    for (int index = 0; index < teams; ++index) {
-      Block& block = ranks_[rank].blocks.emplace_back();
-      block.barrier.lanes = lanes;
-      for (int lane = 0; lane < lanes; ++lane) {
-        machine_.add_lane(rank * 8 + index, slowness * (1 + static_cast<int>(random_() % 2)),
-                          [this, rank, index, lane, &block] {
-                            LaneTeam team(machine_, block, lane, scratch_, setting_.defect);
-                            for (std::size_t call = 0; call < scenarios_.size(); ++call)
-                              run_call(team, call, rank, index);
-                            leave_view(rank);
-                          });
+    ranks_[rank].end_of_kernel.threads = blocks * threads;
+    for (int index = 0; index < blocks; ++index) {
+      BlockState& state = ranks_[rank].blocks.emplace_back();
+      state.barrier.threads = threads;
+      for (int thread = 0; thread < threads; ++thread) {
+        machine_.add_thread(rank * 8 + index, slowness * (1 + static_cast<int>(random_() % 2)),
+                            [this, rank, index, thread, &state] {
+                              SimulatedBlock block(machine_, state, thread, scratch_,
+                                                   setting_.defect);
+                              for (std::size_t call = 0; call < scenarios_.size(); ++call)
+                                run_call(block, call, rank, index);
+                              leave_view(rank);
+                            });
       }
     }
   }
 
-  /// A send and its receive have half of the teams each.
-  void run_call(LaneTeam& team, std::size_t call, int rank, int index) {
+  /// A send and its receive have half of the blocks each.
+  void run_call(SimulatedBlock& block, std::size_t call, int rank, int index) {
     if (const auto& offer = ranks_[rank].offers[call]) {
-      if (index < offer->task.channels) run_offer(team, *offer, index);
+      if (index < offer->task.channels) run_offer(block, *offer, index);
       end_kernel(rank);
       // Peers' stores must have landed by now, and not only by the end of the job.
-      if (index == 0 && team.lane() == 0) judge(call, scenarios_[call][rank]);
+      if (index == 0 && block.thread() == 0) judge(call, scenarios_[call][rank]);
       return;
     }
     const std::vector<PreparedTask>& tasks = ranks_[rank].tasks[call];
     const int count = static_cast<int>(tasks.size());
-    const int teams =
+    const int blocks =
         (static_cast<int>(ranks_[rank].blocks.size()) - index % count + count - 1) / count;
     const PreparedTask& prepared = tasks[index % count];
-    algorithms::Task task = prepared.task;
+    algorithms::GpuTask task = prepared.task;
     if (setting_.one_kernel) {
       task.is_followed = call + 1 < scenarios_.size();
-      run_task(team, task, index, teams);
+      run_task(block, task, index, blocks);
       last_progress_ = machine_.now();
       return;
     }
-    if (ranks_[rank].express && algorithms::can_go_express(task)) {
-      const auto run =
-          task.choice.protocol == Protocol::ll128 ? run_express<true> : run_express<false>;
-      if (index < task.channels) conclude(team, task, index, run(team, task, index));
+    if (ranks_[rank].uses_ll_kernels && algorithms::fits_ll_kernel(task)) {
+      const auto run = task.choice.protocol == Protocol::ll128 ? run_ll<true> : run_ll<false>;
+      if (index < task.channels) finish_share(block, task, index, run(block, task, index));
       return end_kernel(rank);
     }
     for (task.first_step = 0; task.first_step <= prepared.pauses; ++task.first_step) {
       if (task.first_step > 0) pass_gate(rank);
       task.pause = task.first_step < prepared.pauses;
-      run_task(team, task, index / count, teams);
+      run_task(block, task, index / count, blocks);
       end_kernel(rank);
     }
   }
 
-  void run_offer(LaneTeam& team, const algorithms::LentTask& offer, int channel) {
-    const algorithms::LentOutcome outcome = algorithms::Lent(team, offer, channel).run();
-    const bool declined = outcome == algorithms::LentOutcome::declined;
-    if (team.lane() == 0) ++(declined ? outcome_.declined : outcome_.accepted);
-    conclude(team, offer.task, channel,
-             declined ? run_channel(team, offer.task, channel)
-                      : outcome == algorithms::LentOutcome::finished);
+  void run_offer(SimulatedBlock& block, const algorithms::ZeroCopyTask& offer, int channel) {
+    const algorithms::ZeroCopyOutcome outcome =
+        algorithms::ZeroCopyCollective(block, offer, channel).run();
+    const bool declined = outcome == algorithms::ZeroCopyOutcome::declined;
+    if (block.thread() == 0) ++(declined ? outcome_.declined : outcome_.accepted);
+    finish_share(block, offer.task, channel,
+                 declined ? run_channel(block, offer.task, channel)
+                          : outcome == algorithms::ZeroCopyOutcome::finished);
   }
 
-  /// Only the switch loses the rank's slots, so they are wiped only if nothing else reads them.
+  /// Only NVLS loses the rank's slots, so they are wiped only if nothing else reads them.
   void leave_view(int rank) {
     if (!plan::is_multimem(outcome_.choices.back().algorithm)) return;
     std::fill_n(scratch_.slot(rank, 0, 0, 0), geometry_.channels * 2 * geometry_.slot_bytes,
@@ -205,7 +207,7 @@ class Job {
 
   void pass_gate(int rank) {
     while (mailboxes_[rank].gate != 1) machine_.yield();
-    // The stream passes once, for all lanes.
+    // The stream passes once, for all threads.
     machine_.sync(ranks_[rank].end_of_kernel, true);
   }
 
@@ -218,7 +220,7 @@ class Job {
   /// What the watchdogs do.
   void watch() {
     if (setting_.abort_at && machine_.now() > *setting_.abort_at) {
-      const bool is_stuck = machine_.now() - last_progress_ > patience / 8;
+      const bool is_stuck = machine_.now() - last_progress_ > most_idle_turns / 8;
       for (Mailbox& mailbox : mailboxes_) {
         if (&mailbox == mailboxes_.data() || is_stuck || mailbox.stop != 0)
           mailbox.stop = mailbox.gate = 1;
@@ -226,10 +228,10 @@ class Job {
       return;
     }
     if (!outcome_.mismatch && !outcome_.stuck_on) {
-      for_each_stall([&](int, const protocol::Stall& stall) {
+      for_each_stall([&](int, const protocol::StallReport& stall) {
         if (stall.disagrees != 0) outcome_.mismatch = stall;
       });
-      if (machine_.now() - last_progress_ > patience) note_awaited();
+      if (machine_.now() - last_progress_ > most_idle_turns) note_awaited();
       return;
     }
     for (Mailbox& mailbox : mailboxes_) mailbox.stop = mailbox.gate = 1;
@@ -237,7 +239,7 @@ class Job {
 
   void note_awaited() {
     auto& ranks = outcome_.stuck_on.emplace();
-    for_each_stall([&](int peer, const protocol::Stall& stall) {
+    for_each_stall([&](int peer, const protocol::StallReport& stall) {
       if (stall.waited_nanoseconds != 0 && std::ranges::count(ranks, peer) == 0)
         ranks.push_back(peer);
     });
@@ -266,7 +268,7 @@ class Job {
     if (rank == setting_.absent) return;
     std::uint64_t collectives = 0;
     for (std::size_t call = 0; call < scenarios_.size(); ++call) {
-      const algorithms::Task& task = ranks_[rank].tasks[call][0].task;
+      const algorithms::GpuTask& task = ranks_[rank].tasks[call][0].task;
       if (is_point_to_point(task.kind())) continue;
       const testing::Part& part = scenarios_[call][rank];
       const Bytes& memory = ranks_[rank].memories[call];
@@ -289,7 +291,7 @@ class Job {
   protocol::Geometry geometry_;
   /// The scratch memory, filled with the first epoch.
   std::vector<std::uint32_t> words_;
-  protocol::Scratch scratch_;
+  protocol::GpuScratch scratch_;
   std::vector<Mailbox> mailboxes_;
   std::vector<Rank> ranks_;
   std::uint64_t last_progress_ = 0;

@@ -25,7 +25,7 @@ struct Setting {
   Choice forced{};
   bool time_sliced = false;
   Defect defect = Defect::none;
-  /// Chooses the schedule, each rank's speed and teams, the scratch sizes and the first epoch.
+  /// Chooses the schedule, each rank's speed and blocks, the scratch sizes and the first epoch.
   std::uint64_t seed = 0;
   /// A rank that never makes its calls.
   std::optional<int> absent{};
@@ -57,7 +57,7 @@ struct Outcome {
   /// Whether one of those has a wrong output, or a later one an output that is not all ones.
   bool misleads = false;
   /// The first disagreement that a kernel reported.
-  std::optional<protocol::Stall> mismatch;
+  std::optional<protocol::StallReport> mismatch;
   /// If all progress stopped, the ranks that kernels said they were waiting for.
   std::optional<std::vector<int>> stuck_on;
 

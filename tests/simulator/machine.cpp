@@ -16,18 +16,18 @@ thread_local Machine* running = nullptr;
 
 }  // namespace
 
-void Machine::add_lane(int team, int slowness, std::function<void()> body) {
-  runnable_.push_back(static_cast<int>(lanes_.size()));
-  Lane& lane = lanes_.emplace_back(Lane{
-      team, slowness, std::move(body), std::make_unique_for_overwrite<char[]>(stack_bytes), {}});
-  getcontext(&lane.context);
-  lane.context.uc_stack = {lane.stack.get(), 0, stack_bytes};
-  lane.context.uc_link = &scheduler_;
-  makecontext(&lane.context, enter, 0);
+void Machine::add_thread(int block, int slowness, std::function<void()> body) {
+  runnable_.push_back(static_cast<int>(threads_.size()));
+  Fibre& thread = threads_.emplace_back(Fibre{
+      block, slowness, std::move(body), std::make_unique_for_overwrite<char[]>(stack_bytes), {}});
+  getcontext(&thread.context);
+  thread.context.uc_stack = {thread.stack.get(), 0, stack_bytes};
+  thread.context.uc_link = &scheduler_;
+  makecontext(&thread.context, enter, 0);
 }
 
 void Machine::enter() {
-  running->lanes_[running->current_].body();
+  running->threads_[running->current_].body();
   running->leave_runnable();
 }
 
@@ -35,8 +35,8 @@ void Machine::run(const std::function<void()>& host) {
   running = this;
   while (!runnable_.empty()) {
     current_ = runnable_[random_() % runnable_.size()];
-    if (random_() % lanes_[current_].slowness != 0) continue;
-    swapcontext(&scheduler_, &lanes_[current_].context);
+    if (random_() % threads_[current_].slowness != 0) continue;
+    swapcontext(&scheduler_, &threads_[current_].context);
     if (++now_ % turns_between_commits != 0) continue;
     commit([&](const Store& store) { return store.due <= now_; });
     host();
@@ -44,13 +44,13 @@ void Machine::run(const std::function<void()>& host) {
   commit([](const Store&) { return true; });
 }
 
-void Machine::yield() { swapcontext(&lanes_[current_].context, &scheduler_); }
+void Machine::yield() { swapcontext(&threads_[current_].context, &scheduler_); }
 
 void Machine::leave_runnable() { std::erase(runnable_, current_); }
 
 bool Machine::is_visible(const Store& store) const {
-  return store.team == lanes_[current_].team &&
-         (store.lane == current_ || store.lane == Store::whole_team);
+  return store.block == threads_[current_].block &&
+         (store.thread == current_ || store.thread == Store::whole_block);
 }
 
 void Machine::load(void* value, const void* address, std::size_t bytes) {
@@ -67,12 +67,8 @@ void Machine::load(void* value, const void* address, std::size_t bytes) {
 
 void Machine::store(void* address, const void* value, std::size_t bytes) {
   const std::uint64_t longest_delay = random_() % 8 == 0 ? 400 : 20;
-  Store store{lanes_[current_].team,
-              current_,
-              now_ + random_() % longest_delay,
-              static_cast<std::byte*>(address),
-              bytes,
-              {}};
+  Store store{threads_[current_].block,         current_, now_ + random_() % longest_delay,
+              static_cast<std::byte*>(address), bytes,    {}};
   std::memcpy(store.value.data(), value, bytes);
   // Stores to one place keep their order.
   for (const Store& earlier : pending_) {
@@ -93,12 +89,12 @@ void Machine::store_whole(void* address, const void* value, std::size_t bytes) {
 
 bool Machine::sync(Barrier& barrier, bool value) {
   for (Store& store : pending_) {
-    if (store.lane == current_) store.lane = Store::whole_team;
+    if (store.thread == current_) store.thread = Store::whole_block;
   }
   barrier.all_true &= value;
   barrier.waiting.push_back(current_);
   leave_runnable();
-  if (barrier.waiting.size() == barrier.lanes) {
+  if (barrier.waiting.size() == barrier.threads) {
     barrier.result = std::exchange(barrier.all_true, true);
     runnable_.insert(runnable_.end(), barrier.waiting.begin(), barrier.waiting.end());
     barrier.waiting.clear();

@@ -1,5 +1,5 @@
-// A machine with many lanes and weakly ordered memory. Lanes are fibres that a seeded scheduler
-// switches at every memory access. A store reaches the lane's team at its next barrier, and
+// A machine with many threads and weakly ordered memory. Threads are fibres that a seeded scheduler
+// switches at every memory access. A store reaches the thread's block at its next barrier, and
 // everyone else after a random delay or at a fence.
 #pragma once
 
@@ -18,9 +18,9 @@ namespace allfold::simulator {
 
 class Machine {
  public:
-  /// Holds lanes until `lanes` of them have come.
+  /// Holds threads until `threads` of them have come.
   struct Barrier {
-    std::size_t lanes = 0;
+    std::size_t threads = 0;
     std::vector<int> waiting{};
     bool all_true = true;
     bool result = true;
@@ -28,26 +28,26 @@ class Machine {
 
   explicit Machine(std::uint64_t seed) : random_(seed) {}
 
-  /// A lane with `slowness` n gets a turn 1/n as often.
-  void add_lane(int team, int slowness, std::function<void()> body);
-  /// Runs until every lane has returned, calling `host` now and then.
+  /// A thread with `slowness` n gets a turn 1/n as often.
+  void add_thread(int block, int slowness, std::function<void()> body);
+  /// Runs until every thread has returned, calling `host` now and then.
   void run(const std::function<void()>& host);
   [[nodiscard]] std::uint64_t now() const { return now_; }
 
-  // For the lane that is running. Accesses are of at most 16 bytes.
+  // For the thread that is running. Accesses are of at most 16 bytes.
   void yield();
   void load(void* value, const void* address, std::size_t bytes);
   void store(void* address, const void* value, std::size_t bytes);
   /// Of a multiple of 16 bytes, which nobody sees in part.
   void store_whole(void* address, const void* value, std::size_t bytes);
-  /// Returns whether all lanes passed true.
+  /// Returns whether all threads passed true.
   bool sync(Barrier& barrier, bool value);
-  /// Publishes the stores that this lane can see.
+  /// Publishes the stores that this thread can see.
   void fence();
 
  private:
-  struct Lane {
-    int team;
+  struct Fibre {
+    int block;
     int slowness;
     std::function<void()> body;
     std::unique_ptr<char[]> stack;
@@ -55,10 +55,10 @@ class Machine {
   };
 
   struct Store {
-    static constexpr int whole_team = -1;
+    static constexpr int whole_block = -1;
 
-    int team;
-    int lane;
+    int block;
+    int thread;
     std::uint64_t due;
     std::byte* address;
     std::size_t bytes;
@@ -71,7 +71,7 @@ class Machine {
   void leave_runnable();
 
   std::mt19937_64 random_;
-  std::deque<Lane> lanes_;
+  std::deque<Fibre> threads_;
   std::vector<int> runnable_;
   int current_ = 0;
   ucontext_t scheduler_{};

@@ -30,9 +30,9 @@ TEST(GpuPlan, ThePlacementDecidesForLongMessages) {
   GpuTopology threads = under_mps;
   threads.shared_addresses = true;
   EXPECT_EQ(choose(16384 * kib, threads), (Choice{Algorithm::two_shot, Protocol::direct}));
-  GpuTopology taking_turns = under_mps;
-  taking_turns.time_sliced = true;
-  EXPECT_EQ(choose(16384 * kib, taking_turns), (Choice{Algorithm::one_shot, Protocol::simple}));
+  GpuTopology time_sliced = under_mps;
+  time_sliced.time_sliced = true;
+  EXPECT_EQ(choose(16384 * kib, time_sliced), (Choice{Algorithm::one_shot, Protocol::simple}));
 }
 
 TEST(GpuPlan, ATuningMovesEachThreshold) {
@@ -42,7 +42,7 @@ TEST(GpuPlan, ATuningMovesEachThreshold) {
   EXPECT_EQ(choose(4 * kib, tuned), (Choice{Algorithm::one_shot, Protocol::simple}));
   EXPECT_EQ(choose(8 * kib, tuned), (Choice{Algorithm::two_shot, Protocol::ll}));
   EXPECT_EQ(choose(9 * kib, tuned), (Choice{Algorithm::two_shot, Protocol::simple}));
-  // Packets are polled, and processes that take turns must never spin.
+  // Packets are polled, and time-sliced processes must never spin.
   tuned.time_sliced = true;
   EXPECT_EQ(choose(2 * kib, tuned).protocol, Protocol::simple);
 }
@@ -74,8 +74,8 @@ TEST(GpuPlan, DirectFromKeepsKernelsOffTheCallersBuffers) {
   GpuTopology threads = under_mps;
   threads.shared_addresses = true;
   threads.thresholds.direct_from = Threshold{8192 * kib};
-  EXPECT_FALSE(select_fused({.bytes = 8191 * kib}, threads, {}));
-  EXPECT_TRUE(select_fused({.bytes = 8192 * kib}, threads, {}));
+  EXPECT_FALSE(select_single_launch({.bytes = 8191 * kib}, threads, {}));
+  EXPECT_TRUE(select_single_launch({.bytes = 8192 * kib}, threads, {}));
   EXPECT_EQ(choose(8191 * kib, threads).protocol, Protocol::simple);
   // Each rank knows only its own sizes, yet all must choose alike.
   const auto uneven = [&](std::size_t bytes) {
@@ -90,33 +90,33 @@ TEST(GpuPlan, OneKernelForAllRanksYieldsToAForcedChoice) {
   GpuTopology threads = under_mps;
   threads.shared_addresses = true;
   for (const Choice forced : {Choice{}, {Algorithm::two_shot}, {.protocol = Protocol::direct}})
-    EXPECT_TRUE(select_fused({.bytes = kib}, threads, forced));
+    EXPECT_TRUE(select_single_launch({.bytes = kib}, threads, forced));
   for (const Choice forced :
        {Choice{Algorithm::one_shot}, {Algorithm::general}, {.protocol = Protocol::simple}})
-    EXPECT_FALSE(select_fused({.bytes = kib}, threads, forced));
-  EXPECT_TRUE(select_fused({CallKind::all_gather, kib}, threads, {Algorithm::general}));
-  EXPECT_FALSE(select_fused({.bytes = kib}, under_mps, {}));
+    EXPECT_FALSE(select_single_launch({.bytes = kib}, threads, forced));
+  EXPECT_TRUE(select_single_launch({CallKind::all_gather, kib}, threads, {Algorithm::general}));
+  EXPECT_FALSE(select_single_launch({.bytes = kib}, under_mps, {}));
 }
 
-TEST(GpuPlan, ATypeThatFailedTheSelfTestStaysOffTheSwitch) {
+TEST(GpuPlan, ATypeThatFailedTheSelfTestStaysOffNvls) {
   GpuTopology nvlink = under_mps;
   nvlink.separate_gpus = nvlink.relaxed = true;
   nvlink.multicast = set_of(DataType::float32);
   EXPECT_EQ(choose(kib, nvlink).algorithm, Algorithm::multimem_one_shot);
   const Selection other = select_gpu({.bytes = kib, .type = DataType::bfloat16}, nvlink, {});
   EXPECT_EQ(other.choice.algorithm, Algorithm::one_shot);
-  EXPECT_STREQ(other.no_multimem, "the switch failed its self-test for this type");
+  EXPECT_STREQ(other.no_multimem, "NVLS failed its self-test for this type");
 }
 
 /// Ranks that are processes, on these GPUs.
-algorithms::Placement place(std::string_view gpus, GpuLink link = GpuLink::automatic,
-                            bool mps = true) {
-  std::vector<algorithms::Site> sites;
-  for (const char gpu : gpus) sites.push_back({sites.size(), {gpu}, 132, mps, link, 0, 0});
-  return {sites, 0};
+algorithms::GpuPlacement place(std::string_view gpus, GpuLink link = GpuLink::automatic,
+                               bool mps = true) {
+  std::vector<algorithms::GpuPeerInfo> peers;
+  for (const char gpu : gpus) peers.push_back({peers.size(), {gpu}, 132, mps, link, 0, 0});
+  return {peers, 0};
 }
 
-TEST(Placement, OnlyRanksWithAGpuEachTryMulticast) {
+TEST(GpuPlacement, OnlyRanksWithAGpuEachTryMulticast) {
   EXPECT_TRUE(place("abcd").may_multicast());
   EXPECT_FALSE(place("abc").may_multicast());
   EXPECT_FALSE(place("abcc").may_multicast());
@@ -124,7 +124,7 @@ TEST(Placement, OnlyRanksWithAGpuEachTryMulticast) {
   EXPECT_FALSE(place("abcd", GpuLink::host).may_multicast());
 }
 
-TEST(Placement, ScratchStaysWithin60MiBForAnyNumberOfRanks) {
+TEST(GpuPlacement, ScratchStaysWithin60MiBForAnyNumberOfRanks) {
   std::string separate;
   for (char ranks = 1; ranks <= protocol::max_ranks; ++ranks) {
     separate.push_back(ranks);

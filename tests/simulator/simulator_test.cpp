@@ -171,10 +171,10 @@ TEST(Simulator, ThePipelinePausesAtGatesToo) {
 TEST(Simulator, NoPacketFromBeforeAWrapIsAccepted) {
   for (int gap = 12; gap < 36; ++gap) {
     Random random(gap);
-    const Recipe wide{.ranks = 2, .count = 16};
+    const Recipe longer{.ranks = 2, .count = 16};
     std::vector<Scenario> scenarios = repeat({.kind = CallKind::barrier, .ranks = 2}, gap, random);
-    scenarios.front() = make_scenario(wide, random);
-    scenarios.back() = make_scenario(wide, random);
+    scenarios.front() = make_scenario(longer, random);
+    scenarios.back() = make_scenario(longer, random);
     for (std::uint64_t seed = 0; seed < 6; ++seed) {
       const Setting setting{
           .forced = {Algorithm::one_shot, seed < 4 ? Protocol::ll : Protocol::ll128}, .seed = seed};
@@ -288,9 +288,9 @@ TEST(Offers, AWeakenedReleaseIsCaught) {
   EXPECT_GE(failures, 3);
 }
 
-/// A sum that the switch can make, of up to 12 vectors for each rank.
-Recipe switch_recipe(int ranks, Random& random) {
-  const DataType type = plan::switch_types[random() % plan::switch_types.size()];
+/// A sum that NVLS can make, of up to 12 vectors for each rank.
+Recipe nvls_recipe(int ranks, Random& random) {
+  const DataType type = plan::nvls_types[random() % plan::nvls_types.size()];
   return {.kind = random() % 4 == 0 ? CallKind::reduce : CallKind::all_reduce,
           .ranks = ranks,
           .count = random() % 13 * ranks * 16 / size_of(type),
@@ -308,7 +308,7 @@ TEST(Multimem, MixesWithEveryOtherCallOnEverySchedule) {
     std::vector<Scenario> scenarios(20);
     for (Scenario& scenario : scenarios) {
       scenario =
-          make_scenario(random() % 2 == 0 ? switch_recipe(ranks, random)
+          make_scenario(random() % 2 == 0 ? nvls_recipe(ranks, random)
                                           : testing::random_recipe(ranks, most_bytes, random),
                         random);
     }

@@ -151,8 +151,8 @@ def _make_plan(given: argparse.Namespace) -> dict[str, Any]:
                 f"plan: --size is {format_size(given.size)}, but the limit on the GPUs of one host"
                 f" is {format_size(_LONGEST_ON_GPUS)}"
             )
-        lent = ["lent"] * (gpus == "thread_graphs" or given.registered)
-        answer = _ask_planner(given, *call.values(), "gpus", len(placement), gpus, *lent)
+        registered = ["registered"] * (gpus == "thread_graphs" or given.registered)
+        answer = _ask_planner(given, *call.values(), "gpus", len(placement), gpus, *registered)
         return {**facts, "topology": given.topology, **answer}
     answer = _ask_planner(given, *call.values(), given.rank, *placement)
     return {**facts, "rank": given.rank, **answer}

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "gpu/device/codec.cuh"
-#include "gpu/device/protocol/team.hpp"
+#include "gpu/device/protocol/block.hpp"
 #include "numeric/dispatch.hpp"
 
 namespace allfold::gpu {
@@ -65,11 +65,11 @@ struct CombinePacks {
 
 /// `input(rank)` is one word of that rank's elements.
 template <class R, class Input>
-__device__ __forceinline__ auto reduce_word(const protocol::Operand* operands, int ranks,
+__device__ __forceinline__ auto reduce_word(const protocol::RankOperand* operands, int ranks,
                                             const Input& input) {
   using Values = Pack<R::type>;
   const auto leaf = [&](int rank) {
-    Values pack = Codec<R::type>::widen(input(rank));
+    Values pack = WordCodec<R::type>::widen(input(rank));
     if constexpr (R::needs_scalars) {
       const auto scalar = numeric::decode_scalar<typename R::Accumulator>(operands[rank].scalar);
 #pragma unroll
@@ -82,7 +82,7 @@ __device__ __forceinline__ auto reduce_word(const protocol::Operand* operands, i
 #pragma unroll
     for (auto& value : root.values) value = numeric::divide(value, ranks);
   }
-  return Codec<R::type>::narrow(root);
+  return WordCodec<R::type>::narrow(root);
 }
 
 /// Chooses without indexing, which would put the vector in memory.
@@ -109,7 +109,7 @@ __device__ __forceinline__ Vector shift_in(Vector vector, std::uint64_t word) {
 
 /// Unrolled for every reducer, it would double the time that the build takes.
 template <class R, bool Unrolled>
-__device__ __forceinline__ Vector reduce_vector(const protocol::Operand* operands, int ranks,
+__device__ __forceinline__ Vector reduce_vector(const protocol::RankOperand* operands, int ranks,
                                                 const Vector (&inputs)[register_ranks]) {
   using Word = typename Pack<R::type>::Word;
   constexpr int words = sizeof(Vector) / sizeof(Word);
@@ -136,13 +136,13 @@ __device__ __forceinline__ Vector scaled_sum(const Vector (&inputs)[Ranks], floa
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const auto leaf = [&](int rank) {
-      return Codec<Type>::widen(word_of<std::uint32_t>(inputs[rank], i));
+      return WordCodec<Type>::widen(word_of<std::uint32_t>(inputs[rank], i));
     };
     Pack<Type> root =
         numeric::fold_fixed<Ranks>(leaf, CombinePacks<numeric::Reducer<Type, Op::sum>>{});
 #pragma unroll
     for (float& value : root.values) value = numeric::multiply(value, scale);
-    result = shift_in(result, Codec<Type>::narrow(root));
+    result = shift_in(result, WordCodec<Type>::narrow(root));
   }
   return result;
 }

@@ -55,7 +55,7 @@ struct ElementCodec {
 };
 
 template <DataType Type>
-struct Codec : ElementCodec<Type> {};
+struct WordCodec : ElementCodec<Type> {};
 
 /// Before Hopper, float8 takes dozens of instructions.
 #if __CUDA_ARCH__ >= 900
@@ -76,7 +76,7 @@ __device__ __forceinline__ Pack<Type> widen_halves(std::uint32_t low, std::uint3
 // The packed conversions round to nearest even and make the contract's NaN.
 #if __CUDA_ARCH__ >= 800
 template <>
-struct Codec<DataType::bfloat16> : ElementCodec<DataType::bfloat16> {
+struct WordCodec<DataType::bfloat16> : ElementCodec<DataType::bfloat16> {
   __device__ __forceinline__ static Word narrow(const Pack<DataType::bfloat16>& pack) {
     Word word;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(pack.values[1]), "f"(pack.values[0]));
@@ -85,7 +85,7 @@ struct Codec<DataType::bfloat16> : ElementCodec<DataType::bfloat16> {
 };
 
 template <>
-struct Codec<DataType::float16> : ElementCodec<DataType::float16> {
+struct WordCodec<DataType::float16> : ElementCodec<DataType::float16> {
   __device__ __forceinline__ static Word narrow(const Pack<DataType::float16>& pack) {
     Word word;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(pack.values[1]), "f"(pack.values[0]));
@@ -95,7 +95,7 @@ struct Codec<DataType::float16> : ElementCodec<DataType::float16> {
 #endif
 
 template <>
-struct Codec<DataType::float8_e4m3> : ElementCodec<DataType::float8_e4m3> {
+struct WordCodec<DataType::float8_e4m3> : ElementCodec<DataType::float8_e4m3> {
   using E4M3 = Pack<DataType::float8_e4m3>;
 
 #if __CUDA_ARCH__ >= 900
@@ -131,7 +131,7 @@ struct Codec<DataType::float8_e4m3> : ElementCodec<DataType::float8_e4m3> {
 };
 
 template <>
-struct Codec<DataType::float8_e5m2> : ElementCodec<DataType::float8_e5m2> {
+struct WordCodec<DataType::float8_e5m2> : ElementCodec<DataType::float8_e5m2> {
   using E5M2 = Pack<DataType::float8_e5m2>;
 
   /// An e5m2 is the high byte of a float16.

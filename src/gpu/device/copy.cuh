@@ -4,12 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/device/protocol/team.hpp"
+#include "gpu/device/protocol/block.hpp"
 #include "gpu/launch/kernels.hpp"
 
 namespace allfold::gpu {
 
-using protocol::Move;
+using protocol::ByteMove;
 using protocol::Vector;
 
 /// The low bits of an address; or them together to find the alignment that several share.
@@ -84,12 +84,12 @@ __device__ __forceinline__ void copy_units(std::byte* to, const std::byte* from,
 
 /// The block makes `count` moves of at most `longest` bytes. Warps take tiles of them in turn, so
 /// that the loads of short moves overlap.
-inline __device__ __noinline__ void copy_moves(const Move* moves, unsigned count,
+inline __device__ __noinline__ void copy_moves(const ByteMove* moves, unsigned count,
                                                unsigned longest) {
   const unsigned items = (longest + tile_bytes - 1) / tile_bytes * count;
   for (unsigned item = threadIdx.x / warp_threads; item < items;
        item += block_threads / warp_threads) {
-    const Move move = moves[item % count];
+    const ByteMove move = moves[item % count];
     const unsigned offset = item / count * tile_bytes;
     if (offset >= move.bytes || move.to == move.from) continue;
     const unsigned bytes = min(static_cast<unsigned>(move.bytes) - offset, tile_bytes);

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/device/algorithms/express.hpp"
+#include "gpu/device/algorithms/ll.hpp"
 #include "gpu/device/arithmetic.cuh"
 #include "gpu/device/copy.cuh"
 
@@ -13,7 +13,7 @@ namespace allfold::gpu {
 
 /// A reduction, in shared memory. An output may be null, or exactly one of the inputs.
 struct ReduceJob {
-  protocol::Operand operands[protocol::max_ranks];
+  protocol::RankOperand operands[protocol::max_ranks];
   std::byte* outputs[protocol::max_ranks];
 };
 
@@ -86,7 +86,7 @@ __device__ __forceinline__ void reduce_elements(const ReduceJob& job, int ranks,
 #pragma unroll 1
   for (unsigned i = threadIdx.x; i < bytes / sizeof(Storage); i += block_threads) {
     const auto leaf = [&](int rank) {
-      const protocol::Operand& operand = job.operands[rank];
+      const protocol::RankOperand& operand = job.operands[rank];
       return R::leaf(reinterpret_cast<const Storage*>(operand.data)[i], operand.scalar);
     };
     const Storage result = R::finish(numeric::fold(ranks, leaf, R{}), ranks);

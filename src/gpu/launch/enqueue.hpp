@@ -7,19 +7,19 @@
 #include <vector>
 
 #include "gpu/launch/launcher.hpp"
-#include "gpu/launch/order.hpp"
+#include "gpu/launch/request.hpp"
 
 namespace allfold::gpu {
 
 /// Its user needs `hold_launching`.
-class Batch {
+class Enqueuer {
  public:
-  /// `orders` are in each rank's issue order. `pairs` lists sends, each followed by the receive
+  /// `requests` are in each rank's issue order. `pairs` lists sends, each followed by the receive
   /// that it is known to match. Both must outlive it.
-  Batch(std::span<const Order> orders, std::span<const Order> pairs,
-        std::vector<Sequence*> sequences);
+  Enqueuer(std::span<const LaunchRequest> requests, std::span<const LaunchRequest> pairs,
+           std::vector<Sequence*> sequences);
 
-  /// Launches the next wave. Returns whether that was the last.
+  /// Launches the next batch. Returns whether that was the last.
   bool launch_next();
   void launch_all() {
     while (!launch_next()) {
@@ -27,23 +27,25 @@ class Batch {
   }
 
  private:
-  using Wave = std::vector<Order>;
+  using LaunchBatch = std::vector<LaunchRequest>;
 
-  [[nodiscard]] const Order& first() const { return orders_.empty() ? pairs_[0] : orders_[0]; }
-  void plan_waves();
+  [[nodiscard]] const LaunchRequest& first() const {
+    return requests_.empty() ? pairs_[0] : requests_[0];
+  }
+  void plan_batches();
   void launch_all_but_last();
 
-  std::span<const Order> orders_;
-  std::span<const Order> pairs_;
+  std::span<const LaunchRequest> requests_;
+  std::span<const LaunchRequest> pairs_;
   std::optional<Launcher> launcher_;
-  std::vector<Wave> waves_;
+  std::vector<LaunchBatch> batches_;
   std::size_t next_ = 0;
-  /// The waves before this one wait for no rank outside the batch.
+  /// The batches before this one wait for no rank outside the batch.
   std::size_t first_open_ = 0;
 };
 
 /// The sequences of the ranks that make these calls.
-std::vector<Sequence*> own_sequences(std::span<const Order> orders,
-                                     std::span<const Order> pairs = {});
+std::vector<Sequence*> own_sequences(std::span<const LaunchRequest> requests,
+                                     std::span<const LaunchRequest> pairs = {});
 
 }  // namespace allfold::gpu

@@ -5,68 +5,74 @@
 #include <span>
 #include <utility>
 
-#include "gpu/launch/crew.hpp"
 #include "gpu/launch/enqueue.hpp"
-#include "gpu/memory/rest.hpp"
+#include "gpu/launch/launch_group.hpp"
+#include "gpu/memory/deferred_free.hpp"
 
 namespace allfold::gpu {
 namespace {
 
 /// Sorts by `key`, keeping issue order within one, and returns the runs of equal keys.
 template <class Key>
-std::vector<std::span<Order>> split_by(std::span<Order> orders, const Key& key) {
-  if (orders.size() > 1) std::ranges::stable_sort(orders, {}, key);
-  std::vector<std::span<Order>> runs;
-  for (auto first = orders.begin(); first != orders.end(); first += std::ssize(runs.back())) {
-    const auto differs = [&](const Order& order) { return key(order) != key(*first); };
-    runs.emplace_back(first, std::find_if(first, orders.end(), differs));
+std::vector<std::span<LaunchRequest>> split_by(std::span<LaunchRequest> requests, const Key& key) {
+  if (requests.size() > 1) std::ranges::stable_sort(requests, {}, key);
+  std::vector<std::span<LaunchRequest>> runs;
+  for (auto first = requests.begin(); first != requests.end(); first += std::ssize(runs.back())) {
+    const auto differs = [&](const LaunchRequest& request) { return key(request) != key(*first); };
+    runs.emplace_back(first, std::find_if(first, requests.end(), differs));
   }
   return runs;
 }
 
-Crew& crew_of(const Seat& seat) { return *seat.order.rank->crew; }
+LaunchGroup& launch_group_of(const WaitingRequest& waiter) {
+  return *waiter.request.rank->launch_group;
+}
 
-void meet(std::span<Order> orders) {
-  // By job, so that every process launches for several communicators in the same order.
-  const auto crews = split_by(orders, [](const Order& order) {
-    return std::pair{order.rank->team.id(), order.rank->gpu.index()};
+void wait_for_partners(std::span<LaunchRequest> requests) {
+  // By team, so that every process launches for several communicators in the same order.
+  const auto launch_groups = split_by(requests, [](const LaunchRequest& request) {
+    return std::pair{request.rank->team.id(), request.rank->gpu.index()};
   });
-  std::vector<Seat> seats(orders.size());
-  for (std::size_t i = 0; i < orders.size(); ++i) seats[i].order = orders[i];
+  std::vector<WaitingRequest> waiters(requests.size());
+  for (std::size_t i = 0; i < requests.size(); ++i) waiters[i].request = requests[i];
   std::size_t arrived = 0;
   try {
-    for (const std::span<Order> crew : crews) {
-      crew_of(seats[arrived]).arrive(std::span{seats}.subspan(arrived, crew.size()));
-      arrived += crew.size();
+    for (const std::span<LaunchRequest> launch_group : launch_groups) {
+      launch_group_of(waiters[arrived])
+          .arrive(std::span{waiters}.subspan(arrived, launch_group.size()));
+      arrived += launch_group.size();
     }
-    for (const Seat& seat : seats) crew_of(seat).wait(seat, seats.size() == 1);
+    for (const WaitingRequest& waiter : waiters)
+      launch_group_of(waiter).wait(waiter, waiters.size() == 1);
   } catch (...) {
-    for (std::size_t i = 0, at = 0; at < arrived; at += crews[i++].size())
-      crew_of(seats[at]).withdraw(std::span{seats}.subspan(at, crews[i].size()));
+    for (std::size_t i = 0, at = 0; at < arrived; at += launch_groups[i++].size())
+      launch_group_of(waiters[at])
+          .withdraw(std::span{waiters}.subspan(at, launch_groups[i].size()));
     throw;
   }
 }
 
-void launch_alone(std::span<Order> orders) {
-  const auto place = [](const Order& order) {
-    return std::pair{order.rank->gpu.index(), order.capture};
+void launch_alone(std::span<LaunchRequest> requests) {
+  const auto place = [](const LaunchRequest& request) {
+    return std::pair{request.rank->gpu.index(), request.capture};
   };
-  if (orders.empty()) return;
+  if (requests.empty()) return;
   const auto launching = hold_launching();
-  if (orders.size() == 1) return Batch(orders, {}, {&orders[0].rank->sequence}).launch_all();
-  std::list<Batch> batches;
-  for (const std::span<Order> run : split_by(orders, place))
-    batches.emplace_back(run, std::span<const Order>{}, own_sequences(run));
+  if (requests.size() == 1)
+    return Enqueuer(requests, {}, {&requests[0].rank->sequence}).launch_all();
+  std::list<Enqueuer> enqueuers;
+  for (const std::span<LaunchRequest> run : split_by(requests, place))
+    enqueuers.emplace_back(run, std::span<const LaunchRequest>{}, own_sequences(run));
   // In turn, so that no GPU's queue fills with kernels whose partners are yet to be launched.
-  while (!batches.empty()) {
-    for (auto batch = batches.begin(); batch != batches.end();)
-      batch = batch->launch_next() ? batches.erase(batch) : std::next(batch);
+  while (!enqueuers.empty()) {
+    for (auto enqueuer = enqueuers.begin(); enqueuer != enqueuers.end();)
+      enqueuer = enqueuer->launch_next() ? enqueuers.erase(enqueuer) : std::next(enqueuer);
   }
 }
 
 }  // namespace
 
-Order make_order(Rank& rank, const Call& call) {
+LaunchRequest make_request(GpuRank& rank, const Call& call) {
   // A send can finish without waiting, and so without noticing.
   if (call.kind == CallKind::send) rank.team.check_receiver(call);
   auto* stream = static_cast<cudaStream_t>(call.stream.handle);
@@ -80,13 +86,14 @@ Order make_order(Rank& rank, const Call& call) {
   return {&rank, &call, stream, capture, protocol::Serial::make(number, capture != 0)};
 }
 
-void run_orders(std::vector<Order> orders) {
+void submit_requests(std::vector<LaunchRequest> requests) {
   // Each rank replays its graph when it likes, so captured calls do not meet.
-  const auto alone = std::stable_partition(orders.begin(), orders.end(), [](const Order& order) {
-    return order.capture == 0 && order.rank->crew->meets(*order.call);
-  });
-  meet({orders.begin(), alone});
-  launch_alone({alone, orders.end()});
+  const auto alone =
+      std::stable_partition(requests.begin(), requests.end(), [](const LaunchRequest& request) {
+        return request.capture == 0 && request.rank->launch_group->has_partners(*request.call);
+      });
+  wait_for_partners({requests.begin(), alone});
+  launch_alone({alone, requests.end()});
 }
 
 }  // namespace allfold::gpu

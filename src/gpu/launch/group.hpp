@@ -2,14 +2,14 @@
 
 #include <vector>
 
-#include "gpu/launch/order.hpp"
+#include "gpu/launch/request.hpp"
 
 namespace allfold::gpu {
 
-Order make_order(Rank& rank, const Call& call);
+LaunchRequest make_request(GpuRank& rank, const Call& call);
 
-/// Puts a thread's calls, in issue order, on their streams. Those with partners in the same crew
-/// return only once these have come.
-void run_orders(std::vector<Order> orders);
+/// Puts a thread's calls, in issue order, on their streams. Those with partners in the same launch
+/// group return only once these have come.
+void submit_requests(std::vector<LaunchRequest> requests);
 
 }  // namespace allfold::gpu

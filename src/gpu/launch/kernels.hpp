@@ -11,7 +11,7 @@ namespace allfold::gpu {
 inline constexpr unsigned warp_threads = 32;
 inline constexpr int block_threads = 256;
 /// At most. One warp carries the headers.
-inline constexpr int express_threads = block_threads + warp_threads;
+inline constexpr int ll_threads = block_threads + warp_threads;
 /// Two blocks fit on a multiprocessor, so that two communicators can wait for peers at once.
 inline constexpr int blocks_per_multiprocessor = 2;
 inline constexpr unsigned block_vector_bytes = block_threads * sizeof(protocol::Vector);
@@ -31,7 +31,7 @@ struct Payload {
 
 /// A task, and the blocks that share it. A block runs its tasks in the order of the list.
 struct Assignment {
-  algorithms::Task task;
+  algorithms::GpuTask task;
   /// Where in the payload an uneven route's pieces are.
   std::uint32_t uneven_at;
   std::uint16_t first_block;
@@ -56,21 +56,21 @@ struct Upload {
 };
 
 /// Takes (Payload of Assignment, int count). Its blocks wait for other ranks'.
-const void* tasks_kernel();
-/// Takes (algorithms::Task) for which `can_go_express` holds, with a block for each channel.
-const void* express_kernel(bool wide);
-/// The same, for one that `can_sprint`.
-const void* sprint_kernel(DataType type, int ranks);
-/// Takes (algorithms::LentTask), with a block for each channel.
-const void* lent_kernel();
+const void* generic_kernel();
+/// Takes (algorithms::GpuTask) for which `fits_ll_kernel` holds, with a block for each channel.
+const void* ll_kernel(bool ll128);
+/// The same, for one that `fits_fixed_rank_ll_kernel`.
+const void* fixed_rank_ll_kernel(DataType type, int ranks);
+/// Takes (algorithms::ZeroCopyTask), with a block for each channel.
+const void* zero_copy_kernel();
 /// Takes (Payload, Reductions, size_t share, uint64_t* counter). Block (x, y) does share x of
 /// reduction y. The kernel adds 1 to the counter, unless that is null.
 const void* reductions_kernel();
-/// Takes (Payload of protocol::Move, int count, size_t share, uint64_t* counter). Block x does
+/// Takes (Payload of protocol::ByteMove, int count, size_t share, uint64_t* counter). Block x does
 /// share x / count of move x % count, so that moves from one source find it in the cache.
 const void* moves_kernel();
-/// Takes (protocol::SwitchSum), in one block.
-const void* switch_kernel();
+/// Takes (protocol::NvlsSum), in one block.
+const void* nvls_test_kernel();
 /// Takes (Upload), in one block.
 const void* upload_kernel();
 

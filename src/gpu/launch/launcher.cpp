@@ -4,18 +4,17 @@
 #include <cstring>
 #include <utility>
 
-#include "gpu/device/algorithms/sprint.hpp"
+#include "gpu/device/algorithms/fixed_rank_ll.hpp"
 #include "util/math.hpp"
 
 namespace allfold::gpu {
 
 void load_kernels() {
-  std::vector kernels{tasks_kernel(),  express_kernel(false), express_kernel(true),
-                      lent_kernel(),   reductions_kernel(),   moves_kernel(),
-                      switch_kernel(), upload_kernel()};
+  std::vector kernels{generic_kernel(),    ll_kernel(false), ll_kernel(true),    zero_copy_kernel(),
+                      reductions_kernel(), moves_kernel(),   nvls_test_kernel(), upload_kernel()};
   for (const DataType type : all_data_types) {
     if (!algorithms::is_common_reduction(type, Op::sum)) continue;
-    for (const int ranks : {2, 4, 8}) kernels.push_back(sprint_kernel(type, ranks));
+    for (const int ranks : {2, 4, 8}) kernels.push_back(fixed_rank_ll_kernel(type, ranks));
   }
   for (const void* kernel : kernels) {
     cudaFuncAttributes attributes{};
@@ -25,7 +24,7 @@ void load_kernels() {
 }
 
 /// The kernels must have been compiled with the wait, and a graph takes such a launch from 12.3 on.
-bool can_start_early() {
+bool supports_pdl() {
   int version = 0;
   cudaFuncAttributes attributes{};
   return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12030 &&
@@ -33,9 +32,9 @@ bool can_start_early() {
          attributes.ptxVersion >= 90;
 }
 
-Launcher::Launcher(bool starts_early, std::vector<cudaStream_t> streams, std::uint64_t capture,
+Launcher::Launcher(bool uses_pdl, std::vector<cudaStream_t> streams, std::uint64_t capture,
                    std::vector<Sequence*> sequences)
-    : starts_early_(starts_early),
+    : uses_pdl_(uses_pdl),
       streams_(std::move(streams)),
       capture_(capture),
       sequences_(std::move(sequences)) {
@@ -67,28 +66,30 @@ void Launcher::keep(std::shared_ptr<const void> object, bool in_graph) {
   kept_.push_back(std::move(object));
 }
 
-void Launcher::launch_express(algorithms::Task task) {
+void Launcher::launch_ll(algorithms::GpuTask task) {
   // The headers have a warp to themselves, so that they travel beside the data.
-  const bool wide = task.choice.protocol == Protocol::ll128;
+  const bool ll128 = task.choice.protocol == Protocol::ll128;
   const unsigned threads =
-      round_up(algorithms::data_lanes(task.chunk, wide, warp_threads), warp_threads) + warp_threads;
+      round_up(algorithms::data_threads(task.chunk, ll128, warp_threads), warp_threads) +
+      warp_threads;
   void* arguments[] = {&task};
-  if (!algorithms::can_sprint(task))
-    return launch(express_kernel(wide), task.channels, threads, arguments);
+  if (!algorithms::fits_fixed_rank_ll_kernel(task))
+    return launch(ll_kernel(ll128), task.channels, threads, arguments);
   Sequence& sequence = *sequences_.front();
-  task.follows_sprint = sequences_.size() == 1 && sequence.sprint_ == capture_;
-  launch(sprint_kernel(task.at.signature.type(), task.at.ranks()), task.channels, threads,
+  task.follows_fixed_rank_ll =
+      sequences_.size() == 1 && sequence.fixed_rank_ll_capture_ == capture_;
+  launch(fixed_rank_ll_kernel(task.at.signature.type(), task.at.ranks()), task.channels, threads,
          arguments);
-  if (sequences_.size() == 1) sequence.sprint_ = capture_;
+  if (sequences_.size() == 1) sequence.fixed_rank_ll_capture_ = capture_;
 }
 
-void Launcher::launch_lent(algorithms::LentTask lent) {
-  void* arguments[] = {&lent};
-  launch(lent_kernel(), lent.task.channels, block_threads, arguments);
+void Launcher::launch_zero_copy(algorithms::ZeroCopyTask zero_copy) {
+  void* arguments[] = {&zero_copy};
+  launch(zero_copy_kernel(), zero_copy.task.channels, block_threads, arguments);
 }
 
 void Launcher::wait_at(const std::uint64_t& word) {
-  starts_early_ = false;
+  uses_pdl_ = false;
   ++entries_;
   const auto address = reinterpret_cast<CUdeviceptr>(&word);
   check(driver().wait_for_word(stream(), address, 1, CU_STREAM_WAIT_VALUE_EQ),
@@ -120,13 +121,13 @@ std::shared_ptr<const PinnedPayload> Launcher::pack(std::span<const std::byte> w
 }
 
 void Launcher::launch(const void* kernel, dim3 blocks, unsigned threads, void** arguments) {
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const bool is_early = !std::exchange(follows_wait_, false) && starts_early_;
-  const cudaLaunchConfig_t config{blocks, threads, 0, stream(), &early, is_early ? 1U : 0U};
+  cudaLaunchAttribute pdl{};
+  pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  pdl.val.programmaticStreamSerializationAllowed = 1;
+  const bool with_pdl = !std::exchange(follows_wait_, false) && uses_pdl_;
+  const cudaLaunchConfig_t config{blocks, threads, 0, stream(), &pdl, with_pdl ? 1U : 0U};
   ++entries_;
-  for (Sequence* sequence : sequences_) sequence->sprint_.reset();
+  for (Sequence* sequence : sequences_) sequence->fixed_rank_ll_capture_.reset();
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 

@@ -17,16 +17,16 @@ namespace allfold::gpu {
 /// Loads the kernels on the current GPU. Left to the first launch, that could wait for ever behind
 /// a kernel that is itself waiting for that launch.
 void load_kernels();
-/// Whether they may start there before the kernel ahead in their stream has ended.
-bool can_start_early();
+/// Whether the current GPU has programmatic dependent launch (PDL) for them.
+bool supports_pdl();
 
 /// Works on the current GPU. The streams are distinct, and all in `capture` or in none. With
-/// `starts_early`, a kernel starts while the one ahead of it ends, which hides much of a launch's
+/// `uses_pdl`, a kernel starts while the one ahead of it ends, which hides much of a launch's
 /// time.
 class Launcher {
  public:
   /// Makes the first stream wait for the others, and for the sequences.
-  Launcher(bool starts_early, std::vector<cudaStream_t> streams, std::uint64_t capture,
+  Launcher(bool uses_pdl, std::vector<cudaStream_t> streams, std::uint64_t capture,
            std::vector<Sequence*> sequences);
 
   [[nodiscard]] bool is_captured() const { return capture_ != 0; }
@@ -51,8 +51,8 @@ class Launcher {
     if (pinned && !is_captured()) pinned->read.record(stream());
   }
 
-  void launch_express(algorithms::Task task);
-  void launch_lent(algorithms::LentTask lent);
+  void launch_ll(algorithms::GpuTask task);
+  void launch_zero_copy(algorithms::ZeroCopyTask zero_copy);
 
   /// Holds the stream, with no kernel running, until `word` is 1.
   void wait_at(const std::uint64_t& word);
@@ -68,8 +68,8 @@ class Launcher {
   void launch(const void* kernel, dim3 blocks, unsigned threads, void** arguments);
   [[nodiscard]] cudaStream_t stream() const { return streams_.front(); }
 
-  bool starts_early_;
-  /// Only a kernel can let the next one start early.
+  bool uses_pdl_;
+  /// PDL needs a kernel ahead of it, and not a wait.
   bool follows_wait_ = false;
   int entries_ = 0;
   std::vector<cudaStream_t> streams_;

@@ -10,12 +10,13 @@ namespace allfold::algorithms {
 namespace {
 
 /// The input and the output.
-std::pair<Side, Side> sides(const Call& call, int rank) {
+std::pair<RouteSide, RouteSide> sides(const Call& call, int rank) {
   const bool whole_input = !scatters(call.kind);
   const bool whole_output = !gathers(call.kind);
-  const int on_root = rank == call.root ? Side::everyone : Side::nobody;
+  const int on_root = rank == call.root ? RouteSide::everyone : RouteSide::nobody;
   switch (row_of(call.kind).flow) {
-    case Flow::among_all: return {{Side::everyone, whole_input}, {Side::everyone, whole_output}};
+    case Flow::among_all:
+      return {{RouteSide::everyone, whole_input}, {RouteSide::everyone, whole_output}};
     case Flow::to_root: return {{call.root}, {on_root, whole_output}};
     case Flow::from_root: return {{on_root, whole_input}, {call.root}};
     case Flow::to_peer: return {{call.peer}, {}};
@@ -49,11 +50,11 @@ void OwnedRoute::list_uneven(const Call& call, int rank, int ranks) {
   }
 }
 
-PreparedTask::PreparedTask(const Station& station, const Call& call, protocol::Serial serial)
-    : route(call, station.at.rank, station.at.ranks()) {
+PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, protocol::Serial serial)
+    : route(call, device_comm.at.rank, device_comm.at.ranks()) {
   const plan::GpuPlan plan = plan::plan_gpu({call.kind, route.get().bytes, call.type, call.op},
-                                            station.topology, station.forced);
-  task = {.at = station.at,
+                                            device_comm.topology, device_comm.forced);
+  task = {.at = device_comm.at,
           .route = route.get(),
           .input = call.input,
           .output = call.output,
@@ -69,29 +70,29 @@ PreparedTask::PreparedTask(const Station& station, const Call& call, protocol::S
   task.at.call = call.number;
   task.at.signature = serial.toggled(call.signature);
   task.at.serial = serial;
-  const bool gated = station.at.time_sliced && !is_point_to_point(call.kind);
+  const bool gated = device_comm.at.time_sliced && !is_point_to_point(call.kind);
   pauses = gated ? plan.hops : 0;
 }
 
-bool lends_input(const Task& task) {
+bool peers_read_input(const GpuTask& task) {
   const int reader = task.route.input.only;
-  return has_slices(task.kind()) || (reader != Side::nobody && reader != task.at.rank);
+  return has_slices(task.kind()) || (reader != RouteSide::nobody && reader != task.at.rank);
 }
 
-bool lends_output(const Task& task) {
-  return has_slices(task.kind()) && task.route.output.only != Side::nobody;
+bool peers_write_output(const GpuTask& task) {
+  return has_slices(task.kind()) && task.route.output.only != RouteSide::nobody;
 }
 
-bool should_offer(const Station& station, const Task& task) {
+bool should_offer(const DeviceComm& device_comm, const GpuTask& task) {
   const Signature& call = task.at.signature;
   // Its results would land on pieces that peers have yet to read.
   if (swaps_pieces(call.kind()) && task.in_place) return false;
-  return plan::select_lent({call.kind(), task.route.bytes, call.type(), call.op()},
-                           station.topology, station.forced)
+  return plan::select_zero_copy({call.kind(), task.route.bytes, call.type(), call.op()},
+                                device_comm.topology, device_comm.forced)
       .has_value();
 }
 
-LentTask with_offer(const Task& task, const Shifts& input, const Shifts& output) {
+ZeroCopyTask with_offer(const GpuTask& task, const Shifts& input, const Shifts& output) {
   const int ranks = task.at.ranks();
   const KernelRoute& route = task.route;
   const bool sliced = has_slices(task.kind());
@@ -99,17 +100,18 @@ LentTask with_offer(const Task& task, const Shifts& input, const Shifts& output)
   const auto slice = [&](int rank) {
     return ByteRange{0, route.bytes}.clip({rank * slice_bytes, slice_bytes});
   };
-  LentTask lent{.task = task, .bytes = 0, .chunk = 0, .loans = {}};
-  if (sliced || route.output.only != Side::nobody)
-    lent.bytes = sliced ? slice(task.at.rank).bytes : route.bytes;
-  lent.chunk = plan::chunk_in_place(lent.bytes, task.channels);
+  ZeroCopyTask zero_copy{.task = task, .bytes = 0, .chunk = 0, .buffers = {}};
+  if (sliced || route.output.only != RouteSide::nobody)
+    zero_copy.bytes = sliced ? slice(task.at.rank).bytes : route.bytes;
+  zero_copy.chunk = plan::chunk_in_place(zero_copy.bytes, task.channels);
   for (int peer = 0; peer < ranks; ++peer) {
     const std::size_t offset = (sliced ? slice(peer) : route.sent_to(peer)).offset;
-    lent.loans[peer].input = shifted(task.input, input[peer] + offset);
-    if (lends_output(task)) lent.loans[peer].output = shifted(task.output, output[peer] + offset);
+    zero_copy.buffers[peer].input = shifted(task.input, input[peer] + offset);
+    if (peers_write_output(task))
+      zero_copy.buffers[peer].output = shifted(task.output, output[peer] + offset);
   }
-  if (!sliced) lent.loans[task.at.rank].output = task.output;
-  return lent;
+  if (!sliced) zero_copy.buffers[task.at.rank].output = task.output;
+  return zero_copy;
 }
 
 }  // namespace allfold::algorithms

@@ -24,39 +24,39 @@ class OwnedRoute {
  private:
   void list_uneven(const Call& call, int rank, int ranks);
 
-  Side input_, output_;
+  RouteSide input_, output_;
   std::size_t bytes_;
   std::vector<ByteRange> uneven_;
 };
 
 /// What stays the same in all of one rank's calls.
-struct Station {
+struct DeviceComm {
   protocol::Endpoint at{};
   plan::GpuTopology topology;
   Choice forced;
 };
 
 struct PreparedTask {
-  PreparedTask(const Station& station, const Call& call, protocol::Serial serial);
+  PreparedTask(const DeviceComm& device_comm, const Call& call, protocol::Serial serial);
   /// Points into `route`, whose pieces stay where they are when this is moved.
   PreparedTask(PreparedTask&&) = default;
   PreparedTask& operator=(PreparedTask&&) = default;
 
   OwnedRoute route;
-  Task task;
+  GpuTask task;
   /// How many times the task may pause before the kernel that finishes it.
   int pauses;
 };
 
 /// For each rank, what to add to an address in one of this rank's allocations to get its own.
-using Shifts = std::array<std::uintptr_t, plan::most_lending_ranks>;
+using Shifts = std::array<std::uintptr_t, plan::most_zero_copy_ranks>;
 
 /// Whether peers would read the task's input, and write its output, if it ran in place.
-bool lends_input(const Task& task);
-bool lends_output(const Task& task);
+bool peers_read_input(const GpuTask& task);
+bool peers_write_output(const GpuTask& task);
 
 /// Whether a task that is alone in its launch should offer its buffers.
-bool should_offer(const Station& station, const Task& task);
-LentTask with_offer(const Task& task, const Shifts& input, const Shifts& output);
+bool should_offer(const DeviceComm& device_comm, const GpuTask& task);
+ZeroCopyTask with_offer(const GpuTask& task, const Shifts& input, const Shifts& output);
 
 }  // namespace allfold::algorithms

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <utility>
 
-#include "gpu/memory/rest.hpp"
+#include "gpu/memory/deferred_free.hpp"
 #include "util/process.hpp"
 
 namespace allfold::gpu {
@@ -84,7 +84,7 @@ void Event::block(cudaStream_t stream) const {
   check(cudaStreamWaitEvent(stream, get(), 0), "order the stream after an event");
 }
 
-Sequence::Sequence(const Gpu& gpu, std::byte* upload, GraphPolicy graphs, Sequence* shared)
+Sequence::Sequence(const GpuDevice& gpu, std::byte* upload, GraphPolicy graphs, Sequence* shared)
     : gpu_(gpu), upload_(upload), graphs_(graphs), shared_(shared) {
   auto& live = per_process<LiveSequences>();
   const std::lock_guard lock(live.mutex);
@@ -99,7 +99,7 @@ Sequence::~Sequence() {
 
 bool Sequence::all_have_finished() { return holds_for_every_sequence(&Sequence::has_finished); }
 
-bool Sequence::all_at_rest() {
+bool Sequence::all_are_idle() {
   return holds_for_every_sequence([](const Sequence* sequence) {
     const bool replays_are_safe =
         sequence->graphs_.is_ordered && !sequence->graphs_.needs_other_threads;
@@ -183,7 +183,7 @@ const Event& Sequence::leave_capture(cudaStream_t stream) {
 }
 
 void Sequence::keep_in_graph(cudaStream_t stream, const std::shared_ptr<const void>& object) {
-  using Kept = std::pair<const Gpu*, std::shared_ptr<const void>>;
+  using Kept = std::pair<const GpuDevice*, std::shared_ptr<const void>>;
   constexpr const char* action = "attach memory to the graph";
   if (!captures_.front().kept.insert(object.get()).second) return;
   cudaGraph_t graph = frontier_of(stream).graph;

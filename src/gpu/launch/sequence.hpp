@@ -49,15 +49,16 @@ class Sequence {
 
   /// `upload` is device memory for payloads that do not fit in a launch. `shared`, which outlives
   /// this, takes some of the same rank's launches until a capture closes it.
-  Sequence(const Gpu& gpu, std::byte* upload, GraphPolicy graphs = {}, Sequence* shared = nullptr);
+  Sequence(const GpuDevice& gpu, std::byte* upload, GraphPolicy graphs = {},
+           Sequence* shared = nullptr);
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence();
 
   /// Whether every sequence in this process `has_finished`.
   static bool all_have_finished();
-  /// The same, and holding up the process's launches cannot strand a replay that starts now.
-  static bool all_at_rest();
+  /// The same, and holding up the process's launches cannot block a replay that starts now.
+  static bool all_are_idle();
 
   /// Whether all launches so far have finished. Any thread.
   [[nodiscard]] bool idle() const;
@@ -93,15 +94,15 @@ class Sequence {
   /// Between `enter_capture` and `leave_capture`. Keeps `object` for as long as the graph can run.
   void keep_in_graph(cudaStream_t stream, const std::shared_ptr<const void>& object);
 
-  const Gpu& gpu_;
+  const GpuDevice& gpu_;
   std::byte* upload_;
   GraphPolicy graphs_;
   Sequence* shared_;
   Event joint_, last_;
   /// Where `last_` was recorded, unless a replay has done that since.
   std::optional<std::uint64_t> stream_;
-  /// If the latest launch was a sprint, its capture.
-  std::optional<std::uint64_t> sprint_;
+  /// If the latest launch was a fixed-rank LL kernel, its capture.
+  std::optional<std::uint64_t> fixed_rank_ll_capture_;
   /// The latest first.
   std::list<Captured> captures_;
   std::atomic<bool> ever_captured_{false};

@@ -4,13 +4,13 @@
 #include <mutex>
 #include <utility>
 
+#include "gpu/memory/deferred_free.hpp"
 #include "gpu/memory/exportable.hpp"
-#include "gpu/memory/lender.hpp"
+#include "gpu/memory/ipc_exporter.hpp"
 #include "gpu/memory/memory.hpp"
-#include "gpu/memory/promise.hpp"
-#include "gpu/memory/rest.hpp"
+#include "gpu/memory/registration.hpp"
+#include "gpu/runtime/backoff.hpp"
 #include "gpu/runtime/entry.hpp"
-#include "gpu/runtime/patience.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"
 
@@ -26,19 +26,19 @@ void free_either_kind(void* data) {
 
 /// From `cudaMalloc` or `malloc_exportable`. Whoever lets go of it last has it freed.
 struct DeviceMemory {
-  explicit DeviceMemory(const Gpu& gpu) : gpu(gpu) {}
+  explicit DeviceMemory(const GpuDevice& gpu) : gpu(gpu) {}
   DeviceMemory(const DeviceMemory&) = delete;
   DeviceMemory& operator=(const DeviceMemory&) = delete;
   ~DeviceMemory();
 
-  const Gpu& gpu;
+  const GpuDevice& gpu;
   void* data = nullptr;
 };
 
 struct Allocations {
   struct Owned {
     std::shared_ptr<DeviceMemory> memory;
-    std::shared_ptr<const Promise> promise;
+    std::shared_ptr<const BufferRegistration> registration;
   };
 
   std::mutex mutex;
@@ -56,8 +56,8 @@ DeviceMemory::~DeviceMemory() {
 }
 
 /// It may wait for the whole of `gpu`, as `cudaMalloc` and `cudaFree` may.
-void take_back_memory(const Gpu& gpu) {
-  Lender::settle_all(&gpu);
+void take_back_memory(const GpuDevice& gpu) {
+  IpcExporter::reclaim_all(&gpu);
   drop_now();
   release_now(gpu);
 }
@@ -65,28 +65,28 @@ void take_back_memory(const Gpu& gpu) {
 /// A registration that can keep its memory alive.
 class OwnedRegistration {
  public:
-  explicit OwnedRegistration(std::shared_ptr<const Promise> promise)
-      : promise_(std::move(promise)) {}
+  explicit OwnedRegistration(std::shared_ptr<const BufferRegistration> registration)
+      : registration_(std::move(registration)) {}
   OwnedRegistration(const OwnedRegistration&) = delete;
   OwnedRegistration& operator=(const OwnedRegistration&) = delete;
   ~OwnedRegistration() {
-    promise_.reset();
-    Lender::settle_all(nullptr);
+    registration_.reset();
+    IpcExporter::reclaim_all(nullptr);
     if (Sequence::all_have_finished()) drop_now();
   }
 
  private:
-  std::shared_ptr<const Promise> promise_;
+  std::shared_ptr<const BufferRegistration> registration_;
 };
 
 }  // namespace
 
 void* allocate(std::size_t bytes, int device, bool exportable) {
-  const Gpu& gpu = Gpu::get(device);
+  const GpuDevice& gpu = GpuDevice::get(device);
   const OnGpu on(gpu);
   const RelaxedCapture relaxed;
   auto& allocations = per_process<Allocations>();
-  Allocations::Owned owned{.memory = std::make_shared<DeviceMemory>(gpu), .promise = nullptr};
+  Allocations::Owned owned{.memory = std::make_shared<DeviceMemory>(gpu), .registration = nullptr};
   void* data = nullptr;
   const auto attempt = [&, maps = exportable && supports_exportable(gpu)] {
     return maps ? malloc_exportable(gpu, &data, bytes) : cudaMalloc(&data, bytes);
@@ -103,8 +103,8 @@ void* allocate(std::size_t bytes, int device, bool exportable) {
   poll_until(is_decided, [](Clock::time_point) {});
   check(result, concat("allocate ", format_bytes(bytes), " on cuda:", device));
   if (data == nullptr) return nullptr;
-  if (const auto allocation = find_lendable(data))
-    owned.promise = make_promise(allocation->identity, {owned.memory, true});
+  if (const auto allocation = find_ipc_capable(data))
+    owned.registration = make_registration(allocation->identity, {owned.memory, true});
   const std::lock_guard lock(allocations.mutex);
   Allocations::Owned& entry = allocations.by_address[data];
   // If the program has freed an earlier allocation at this address by itself, nothing is left of
@@ -123,7 +123,7 @@ bool deallocate(void* memory) {
   Allocations::Owned& owned = entry.mapped();
   const OnGpu on(owned.memory->gpu);
   const RelaxedCapture relaxed;
-  owned.promise.reset();
+  owned.registration.reset();
   take_back_memory(owned.memory->gpu);
   if (owned.memory.use_count() == 1) {
     free_either_kind(std::exchange(owned.memory->data, nullptr));
@@ -134,12 +134,12 @@ bool deallocate(void* memory) {
 }
 
 std::shared_ptr<void> register_memory(const void* data, std::shared_ptr<const void> owner) {
-  const std::optional<Allocated> allocation = find_lendable(data);
+  const std::optional<Allocated> allocation = find_ipc_capable(data);
   if (!allocation || owner.use_count() == 0) return nullptr;
-  const auto earlier = promise_of(allocation->identity);
+  const auto earlier = registration_of(allocation->identity);
   if (earlier && earlier->lasts_until_freed) return nullptr;
   return std::make_shared<OwnedRegistration>(
-      make_promise(allocation->identity, {std::move(owner), false}));
+      make_registration(allocation->identity, {std::move(owner), false}));
 }
 
 }  // namespace allfold::gpu

@@ -16,18 +16,18 @@ constexpr auto fabric_supported = static_cast<CUdevice_attribute>(128);
 constexpr unsigned as_fabric_handle = 8;
 
 struct ExportableAllocations {
-  struct Entry {
+  struct VmmAllocation {
     Allocated allocation;
     CUmemGenericAllocationHandle handle;
   };
 
   std::mutex mutex;
-  std::map<std::uintptr_t, Entry> by_start;
+  std::map<std::uintptr_t, VmmAllocation> by_start;
   /// Far above the identities that the driver gives to other allocations.
   std::uint64_t next_identity = std::uint64_t{1} << 63U;
 };
 
-CUresult create_exportable(const Gpu& gpu, std::size_t bytes,
+CUresult create_exportable(const GpuDevice& gpu, std::size_t bytes,
                            CUmemGenericAllocationHandle& handle) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -45,7 +45,7 @@ CUresult create_exportable(const Gpu& gpu, std::size_t bytes,
 }
 
 /// Maps `handle` at new addresses, for `gpu`.
-CUresult map_anywhere(const Gpu& gpu, CUmemGenericAllocationHandle handle, std::size_t bytes,
+CUresult map_anywhere(const GpuDevice& gpu, CUmemGenericAllocationHandle handle, std::size_t bytes,
                       CUdeviceptr& address) {
   CUresult result = driver().reserve_addresses(&address, bytes, mapping_unit, 0, 0);
   if (result != CUDA_SUCCESS) return result;
@@ -59,7 +59,7 @@ CUresult map_anywhere(const Gpu& gpu, CUmemGenericAllocationHandle handle, std::
   return result;
 }
 
-void grant_access_to_peers(const Gpu& gpu, CUdeviceptr address, std::size_t bytes) {
+void grant_access_to_peers(const GpuDevice& gpu, CUdeviceptr address, std::size_t bytes) {
   int count = 0;
   cudaGetDeviceCount(&count);
   for (int peer = 0; peer < count; ++peer) {
@@ -80,7 +80,7 @@ void wait_for_device() {
 
 }  // namespace
 
-bool supports_exportable(const Gpu& gpu) {
+bool supports_exportable(const GpuDevice& gpu) {
   const auto has = [&](CUdevice_attribute name) {
     return device_attribute(gpu.index(), name) != 0;
   };
@@ -88,7 +88,7 @@ bool supports_exportable(const Gpu& gpu) {
          has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
 }
 
-cudaError_t malloc_exportable(const Gpu& gpu, void** data, std::size_t bytes) {
+cudaError_t malloc_exportable(const GpuDevice& gpu, void** data, std::size_t bytes) {
   bytes = round_up(bytes, mapping_unit);
   CUmemGenericAllocationHandle handle = 0;
   CUdeviceptr address = 0;
@@ -136,7 +136,7 @@ Descriptor export_allocation(const Allocated& allocation) {
   return entry == all.by_start.end() ? Descriptor{} : export_handle(entry->second.handle);
 }
 
-std::uintptr_t map_exported(const Gpu& gpu, const Descriptor& file, std::size_t bytes) {
+std::uintptr_t map_exported(const GpuDevice& gpu, const Descriptor& file, std::size_t bytes) {
   CUmemGenericAllocationHandle handle = 0;
   if (!file || !import_handle(file, handle)) return 0;
   CUdeviceptr address = 0;

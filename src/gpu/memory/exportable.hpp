@@ -12,9 +12,9 @@
 
 namespace allfold::gpu {
 
-bool supports_exportable(const Gpu& gpu);
+bool supports_exportable(const GpuDevice& gpu);
 /// As `cudaMalloc`. Every GPU with peer access to `gpu` can use the memory.
-cudaError_t malloc_exportable(const Gpu& gpu, void** data, std::size_t bytes);
+cudaError_t malloc_exportable(const GpuDevice& gpu, void** data, std::size_t bytes);
 /// As `cudaFree`. False if `data` is not from `malloc_exportable`.
 bool free_exportable(void* data);
 
@@ -24,7 +24,7 @@ std::optional<Allocated> find_exportable(const void* data);
 Descriptor export_allocation(const Allocated& allocation);
 
 /// Maps what another process has exported. Gives 0 if the driver refuses.
-std::uintptr_t map_exported(const Gpu& gpu, const Descriptor& file, std::size_t bytes);
+std::uintptr_t map_exported(const GpuDevice& gpu, const Descriptor& file, std::size_t bytes);
 void unmap_exported(std::uintptr_t address, std::size_t bytes);
 
 }  // namespace allfold::gpu

@@ -12,7 +12,7 @@ inline constexpr auto as_descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 /// A multiple of every GPU's unit of mapping.
 inline constexpr std::size_t mapping_unit = std::size_t{2} << 20U;
 
-inline CUmemLocation location_of(const Gpu& gpu) {
+inline CUmemLocation location_of(const GpuDevice& gpu) {
   CUmemLocation result{};
   result.type = CU_MEM_LOCATION_TYPE_DEVICE;
   result.id = gpu.index();
@@ -31,7 +31,7 @@ inline bool import_handle(const Descriptor& file, CUmemGenericAllocationHandle& 
   return driver().import_memory(&handle, number, as_descriptor) == CUDA_SUCCESS;
 }
 
-inline CUresult grant_access(const Gpu& gpu, CUdeviceptr address, std::size_t bytes) {
+inline CUresult grant_access(const GpuDevice& gpu, CUdeviceptr address, std::size_t bytes) {
   const CUmemAccessDesc access{location_of(gpu), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   return driver().set_access(address, bytes, &access, 1);
 }

@@ -9,7 +9,7 @@
 #include <cerrno>
 
 #include "allfold/error.hpp"
-#include "gpu/device/algorithms/conclude.hpp"
+#include "gpu/device/algorithms/epilogue.hpp"
 #include "gpu/launch/prepare.hpp"
 #include "gpu/launch/sequence.hpp"
 #include "gpu/memory/exportable.hpp"
@@ -27,7 +27,7 @@ struct PointerFacts {
   CUdeviceptr start = 0;
   std::size_t bytes = 0;
   unsigned long long identity = 0;
-  unsigned lendable = 0;
+  unsigned ipc_capable = 0;
 
   [[nodiscard]] bool on_gpu_only() const { return type == CU_MEMORYTYPE_DEVICE && managed == 0; }
 };
@@ -41,9 +41,9 @@ PointerFacts look_up(const Driver& api, const void* address) {
                    CU_POINTER_ATTRIBUTE_BUFFER_ID,
                    CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE};
   PointerFacts facts;
-  std::array<void*, names.size()> values{&facts.type,    &facts.device, &facts.managed,
-                                         &facts.start,   &facts.bytes,  &facts.identity,
-                                         &facts.lendable};
+  std::array<void*, names.size()> values{&facts.type,       &facts.device, &facts.managed,
+                                         &facts.start,      &facts.bytes,  &facts.identity,
+                                         &facts.ipc_capable};
   const CUresult result = api.pointer_attributes(names.size(), names.data(), values.data(),
                                                  reinterpret_cast<CUdeviceptr>(address));
   return result == CUDA_SUCCESS ? facts : PointerFacts{};
@@ -58,7 +58,7 @@ bool cpu_can_read(const void* address) {
 
 /// A range of addresses that the program has reserved and maps as it likes.
 bool is_mapped_by_hand(const PointerFacts& facts, std::uintptr_t address) {
-  if (!facts.on_gpu_only() || facts.lendable != 0) return false;
+  if (!facts.on_gpu_only() || facts.ipc_capable != 0) return false;
   CUpointer_attribute name = CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE;
   CUmemoryPool pool = nullptr;
   void* value = static_cast<void*>(&pool);
@@ -79,10 +79,10 @@ std::uintptr_t end_of_memory(const PointerFacts& facts, std::uintptr_t first, st
 
 }  // namespace
 
-std::optional<Allocated> find_lendable(const void* data) {
+std::optional<Allocated> find_ipc_capable(const void* data) {
   const PointerFacts facts = look_up(driver(), data);
   if (!facts.on_gpu_only()) return std::nullopt;
-  if (facts.lendable == 0) return find_exportable(data);
+  if (facts.ipc_capable == 0) return find_exportable(data);
   return Allocated{facts.identity, facts.start, facts.bytes};
 }
 
@@ -93,7 +93,7 @@ bool is_within_reach(std::uintptr_t address) {
   return driver().pointer_attributes(1, &name, &value, address) == CUDA_SUCCESS && here == address;
 }
 
-BufferCheck::BufferCheck(const Gpu& gpu)
+BufferCheck::BufferCheck(const GpuDevice& gpu)
     : gpu_(gpu),
       reaches_pageable_memory_(
           device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0) {}
@@ -109,7 +109,7 @@ void BufferCheck::require_reachable(const char* argument, const void* data, std:
   const PointerFacts facts = look_up(driver(), data);
   const auto refuse = [&](const auto&... reason) {
     // What a graph allocates has no memory behind it yet, or still has an earlier graph's.
-    if (facts.lendable == 0 && capture_of(stream) != 0 && !cpu_can_read(data)) return;
+    if (facts.ipc_capable == 0 && capture_of(stream) != 0 && !cpu_can_read(data)) return;
     throw InvalidArgumentError(concat(argument, " (", data, ") ", reason...));
   };
   if (facts.type == 0) {
@@ -137,7 +137,7 @@ std::optional<int> device_of(const void* address) {
 
 void fill_output(const Call& call, int rank, int ranks, int device) noexcept {
   try {
-    const OnGpu on(Gpu::get(device));
+    const OnGpu on(GpuDevice::get(device));
     const algorithms::OwnedRoute route(call, rank, ranks);
     const auto fill = [&](std::byte* data, std::size_t bytes) {
       cudaMemsetAsync(data, 0xFF, bytes, static_cast<cudaStream_t>(call.stream.handle));
@@ -150,7 +150,8 @@ void fill_output(const Call& call, int rank, int ranks, int device) noexcept {
 }
 
 void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
-  const OnGpu on(Gpu::get(device_of(to).value_or(device_of(from).value_or(current_device()))));
+  const OnGpu on(
+      GpuDevice::get(device_of(to).value_or(device_of(from).value_or(current_device()))));
   auto* handle = static_cast<cudaStream_t>(stream.handle);
   const std::string action = concat("copy ", bytes, " bytes from ", from, " to ", to);
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle), action);

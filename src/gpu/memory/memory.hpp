@@ -20,7 +20,7 @@ struct Allocated {
 };
 
 /// The allocation around `data`, if it is of the kind that another process can map.
-std::optional<Allocated> find_lendable(const void* data);
+std::optional<Allocated> find_ipc_capable(const void* data);
 /// Whether the current GPU's kernels can use this address.
 bool is_within_reach(std::uintptr_t address);
 
@@ -28,7 +28,7 @@ bool is_within_reach(std::uintptr_t address);
 /// buffer within one of the last few allocations seen passes without.
 class BufferCheck {
  public:
-  explicit BufferCheck(const Gpu& gpu);
+  explicit BufferCheck(const GpuDevice& gpu);
 
   /// Throws InvalidArgumentError, naming `argument`, unless the GPU's kernels can use the memory
   /// when they run on `stream`.
@@ -40,14 +40,14 @@ class BufferCheck {
     std::uintptr_t start, end;
   };
 
-  const Gpu& gpu_;
+  const GpuDevice& gpu_;
   bool reaches_pageable_memory_;
   std::array<Allocation, 4> recent_{};
   std::size_t seen_ = 0;
 };
 
-/// The result has the allocation around `data` lent, and keeps `owner` until no peer has it mapped.
-/// Null if there is nothing to keep.
+/// The result registers the allocation around `data`, and keeps `owner` until no peer has it
+/// mapped. Null if there is nothing to keep.
 std::shared_ptr<void> register_memory(const void* data, std::shared_ptr<const void> owner);
 /// Sets all bits of what a failed call would have written, on its stream, if CUDA still can.
 void fill_output(const Call& call, int rank, int ranks, int device) noexcept;

@@ -34,7 +34,7 @@ struct MulticastDriver {
 /// names a GPU.
 class MulticastView {
  public:
-  MulticastView(const Gpu& gpu, Regions regions, int ranks)
+  MulticastView(const GpuDevice& gpu, Regions regions, int ranks)
       : gpu_(gpu), regions_(std::move(regions)), ranks_(ranks) {}
   MulticastView(const MulticastView&) = delete;
   MulticastView& operator=(const MulticastView&) = delete;
@@ -47,7 +47,7 @@ class MulticastView {
     if (held_) driver().release_memory(object_);
   }
 
-  [[nodiscard]] bool is_possible(const Gpu& gpu) const {
+  [[nodiscard]] bool is_possible(const GpuDevice& gpu) const {
     return api_.is_complete() &&
            device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) != 0;
   }
@@ -66,12 +66,12 @@ class MulticastView {
 
   void import(const Descriptor& file) { held_ = import_handle(file, object_); }
 
-  [[nodiscard]] CUresult add(const Gpu& gpu) const {
+  [[nodiscard]] CUresult add(const GpuDevice& gpu) const {
     return held_ ? api_.add_device(object_, device_at(gpu.index())) : CUDA_ERROR_INVALID_HANDLE;
   }
 
   // These two would wait for ever for a GPU that has not been added.
-  CUresult bind(const Gpu& gpu, int rank) {
+  CUresult bind(const GpuDevice& gpu, int rank) {
     const CUresult result = api_.bind(object_, 0, address(rank), regions_.stride, 0);
     const std::lock_guard lock(mutex_);
     if (result == CUDA_SUCCESS) bound_.push_back(device_at(gpu.index()));
@@ -83,7 +83,7 @@ class MulticastView {
     return result;
   }
 
-  [[nodiscard]] CUresult open_to(const Gpu& gpu) const {
+  [[nodiscard]] CUresult open_to(const GpuDevice& gpu) const {
     return grant_access(gpu, address(ranks_), regions_.stride);
   }
 
@@ -96,7 +96,7 @@ class MulticastView {
   }
 
   MulticastDriver api_;
-  const Gpu& gpu_;
+  const GpuDevice& gpu_;
   Regions regions_;
   int ranks_;
   CUmemGenericAllocationHandle object_ = 0;
@@ -125,10 +125,11 @@ bool worked_everywhere(bootstrap::Bootstrap& bootstrap, const char* step, CUresu
 std::shared_ptr<void> map_multicast(const Setup& setup, const Regions& regions,
                                     const health::Team& team) {
   bootstrap::Bootstrap& bootstrap = setup.bootstrap;
-  const Gpu& gpu = setup.gpu;
+  const GpuDevice& gpu = setup.gpu;
   const bool leads = setup.placement.leads_process;
   const bool one_process = setup.placement.one_process;
-  const auto view = once_in_process<MulticastView>(setup.job, 0, gpu, regions, bootstrap.size());
+  const auto view =
+      once_in_process<MulticastView>(setup.team_id, 0, gpu, regions, bootstrap.size());
   if (!all_succeeded(bootstrap, view->is_possible(gpu))) {
     log_once(LogLevel::info, "the GPUs have no multicast, so relaxed mode changes nothing");
     return nullptr;

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <vector>
 
-#include "gpu/memory/rest.hpp"
+#include "gpu/memory/deferred_free.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"
 
@@ -19,12 +19,13 @@ constexpr std::size_t most_idle_bytes = std::size_t{32} << 20U;
 
 struct PayloadPools {
   std::mutex mutex;
-  std::map<const Gpu*, std::vector<std::shared_ptr<PinnedPayload>>> by_gpu;
+  std::map<const GpuDevice*, std::vector<std::shared_ptr<PinnedPayload>>> by_gpu;
 };
 
 }  // namespace
 
-std::shared_ptr<const PinnedPayload> pin_payload(const Gpu& gpu, std::span<const std::byte> work) {
+std::shared_ptr<const PinnedPayload> pin_payload(const GpuDevice& gpu,
+                                                 std::span<const std::byte> work) {
   const RelaxedCapture relaxed;
   const std::size_t capacity = std::bit_ceil(work.size());
   auto& pools = per_process<PayloadPools>();

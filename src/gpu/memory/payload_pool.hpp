@@ -17,6 +17,7 @@ struct PinnedPayload {
 };
 
 /// A copy of `work`, for `gpu`, which is current. It never waits for the GPU.
-std::shared_ptr<const PinnedPayload> pin_payload(const Gpu& gpu, std::span<const std::byte> work);
+std::shared_ptr<const PinnedPayload> pin_payload(const GpuDevice& gpu,
+                                                 std::span<const std::byte> work);
 
 }  // namespace allfold::gpu

@@ -11,16 +11,16 @@ namespace allfold::gpu {
 /// A mapping of shared host memory that every GPU's kernels can reach.
 class PinnedMemory {
  public:
-  PinnedMemory(const Gpu& gpu, const bootstrap::SharedMemory& memory);
+  PinnedMemory(const GpuDevice& gpu, const bootstrap::SharedMemory& memory);
   PinnedMemory(const PinnedMemory&) = delete;
   PinnedMemory& operator=(const PinnedMemory&) = delete;
-  /// Leaves the memory to `release_at_rest`.
+  /// Leaves the memory to `release_when_idle`.
   ~PinnedMemory();
 
   [[nodiscard]] std::byte* data() const { return mapping_.data(); }
 
  private:
-  const Gpu& gpu_;
+  const GpuDevice& gpu_;
   Mapping mapping_;
 };
 

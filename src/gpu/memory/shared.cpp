@@ -17,7 +17,7 @@ namespace allfold::gpu {
 /// which, unlike legacy IPC, outlives the process that made it.
 class AddressRange {
  public:
-  AddressRange(const Gpu& gpu, int ranks, std::size_t stride)
+  AddressRange(const GpuDevice& gpu, int ranks, std::size_t stride)
       : gpu_(gpu), stride_(stride), mapped_(ranks) {
     check(driver().reserve_addresses(&base_, bytes() + stride_, mapping_unit, 0, 0),
           "reserve GPU addresses");
@@ -35,7 +35,7 @@ class AddressRange {
 
   /// Allocates `rank`'s region on `gpu`, and fills in `exported` unless it is null. If this or
   /// `import` fails for any reason but lack of memory, `open_to` says so.
-  void create(int rank, const Gpu& gpu, Descriptor* exported) {
+  void create(int rank, const GpuDevice& gpu, Descriptor* exported) {
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = location_of(gpu);
@@ -63,7 +63,7 @@ class AddressRange {
   }
 
   /// False if a region is missing, or out of `gpu`'s reach.
-  [[nodiscard]] bool open_to(const Gpu& gpu) const {
+  [[nodiscard]] bool open_to(const GpuDevice& gpu) const {
     return std::ranges::count(mapped_, 0) == 0 && grant_access(gpu, base_, bytes()) == CUDA_SUCCESS;
   }
 
@@ -76,7 +76,7 @@ class AddressRange {
     mapped_[rank] = mapped ? 1 : 0;
   }
 
-  const Gpu& gpu_;
+  const GpuDevice& gpu_;
   std::size_t stride_;
   /// Bytes, since ranks set theirs at the same time.
   std::vector<char> mapped_;
@@ -88,7 +88,7 @@ namespace {
 /// Once each rank has made its region, and exported it as `own`. False, on every rank, if some GPU
 /// or process cannot map another's memory.
 bool map_peers(const Setup& setup, AddressRange& range, const Descriptor& own) {
-  const auto& [bootstrap, job, gpu, placement, sites] = setup;
+  const auto& [bootstrap, team_id, gpu, placement, peers] = setup;
   if (!placement.one_process) {
     bootstrap.share_descriptors(own.get(),
                                 [&, leads = placement.leads_process](int rank, Descriptor file) {
@@ -96,8 +96,8 @@ bool map_peers(const Setup& setup, AddressRange& range, const Descriptor& own) {
                                 });
   }
   bootstrap.barrier();
-  const bool leads_crew = placement.crew.front() == bootstrap.rank();
-  return all_succeeded(bootstrap, !leads_crew || range.open_to(gpu));
+  const bool leads_launch_group = placement.launch_group.front() == bootstrap.rank();
+  return all_succeeded(bootstrap, !leads_launch_group || range.open_to(gpu));
 }
 
 }  // namespace
@@ -108,7 +108,7 @@ bool all_succeeded(bootstrap::Bootstrap& bootstrap, bool success) {
 
 Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
   const auto memory = setup.bootstrap.share_memory("allfold-gpu", setup.bootstrap.size() * bytes);
-  const auto pinned = once_in_process<PinnedMemory>(setup.job, part, setup.gpu, *memory);
+  const auto pinned = once_in_process<PinnedMemory>(setup.team_id, part, setup.gpu, *memory);
   Regions regions{.on_host = pinned->data(), .stride = bytes, .keeper = pinned};
   check(cudaHostGetDevicePointer(reinterpret_cast<void**>(&regions.base), pinned->data(), 0),
         "map host memory");
@@ -116,12 +116,12 @@ Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
 }
 
 Regions share_gpu_memory(const Setup& setup, std::size_t bytes) {
-  const auto& [bootstrap, job, gpu, placement, sites] = setup;
+  const auto& [bootstrap, team_id, gpu, placement, peers] = setup;
   const int can_map =
       device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
   if (!all_succeeded(bootstrap, can_map != 0)) return {};
   const std::size_t stride = round_up(bytes, mapping_unit);
-  const auto range = once_in_process<AddressRange>(job, 0, gpu, bootstrap.size(), stride);
+  const auto range = once_in_process<AddressRange>(team_id, 0, gpu, bootstrap.size(), stride);
   Descriptor own;
   range->create(bootstrap.rank(), gpu, placement.one_process ? nullptr : &own);
   if (!map_peers(setup, *range, own)) return {};
@@ -136,7 +136,7 @@ void unmap_gpu_memory(const Setup& setup, const Regions& regions) {
 }
 
 std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions) {
-  const auto& [bootstrap, job, gpu, placement, sites] = setup;
+  const auto& [bootstrap, team_id, gpu, placement, peers] = setup;
   Descriptor own;
   char has_room = 1;
   try {

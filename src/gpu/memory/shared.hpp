@@ -30,10 +30,10 @@ struct Regions {
 /// What a rank needs for set-up. The functions below are collective.
 struct Setup {
   bootstrap::Bootstrap& bootstrap;
-  std::uint64_t job;
-  const Gpu& gpu;
-  const algorithms::Placement& placement;
-  std::span<const algorithms::Site> sites;
+  std::uint64_t team_id;
+  const GpuDevice& gpu;
+  const algorithms::GpuPlacement& placement;
+  std::span<const algorithms::GpuPeerInfo> peers;
 };
 
 bool all_succeeded(bootstrap::Bootstrap& bootstrap, bool success);

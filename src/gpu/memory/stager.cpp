@@ -11,7 +11,7 @@ cudaStream_t handle_of(Stream stream) { return static_cast<cudaStream_t>(stream.
 
 class GpuStager final : public Stager {
  public:
-  explicit GpuStager(int device) : gpu_(Gpu::get(device)), buffers_(gpu_) {}
+  explicit GpuStager(int device) : gpu_(GpuDevice::get(device)), buffers_(gpu_) {}
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
     buffers_.require_reachable(argument, data, bytes);
@@ -63,7 +63,7 @@ class GpuStager final : public Stager {
   }
 
  private:
-  const Gpu& gpu_;
+  const GpuDevice& gpu_;
   BufferCheck buffers_;
 };
 

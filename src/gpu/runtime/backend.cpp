@@ -7,16 +7,16 @@
 #include <utility>
 
 #include "core/failure.hpp"
-#include "gpu/launch/crew.hpp"
 #include "gpu/launch/group.hpp"
-#include "gpu/memory/lender.hpp"
+#include "gpu/launch/launch_group.hpp"
+#include "gpu/memory/ipc_exporter.hpp"
 #include "gpu/memory/memory.hpp"
 #include "gpu/memory/multicast.hpp"
 #include "gpu/memory/shared.hpp"
+#include "gpu/runtime/backoff.hpp"
 #include "gpu/runtime/entry.hpp"
 #include "gpu/runtime/links.hpp"
 #include "gpu/runtime/once.hpp"
-#include "gpu/runtime/patience.hpp"
 #include "gpu/runtime/position.hpp"
 #include "gpu/runtime/self_test.hpp"
 #include "gpu/runtime/watchdog.hpp"
@@ -52,7 +52,7 @@ class ProfiledRange {
   ~ProfiledRange() { nvtxRangePop(); }
 };
 
-/// A region has the protocols' memory, then room for the rank's uploads and for its crew's.
+/// A region has the protocols' memory, then room for the rank's uploads and for its launch group's.
 std::size_t upload_at(const protocol::Geometry& geometry, int index) {
   return round_up(geometry.region_bytes(), 4096) + index * Sequence::upload_bytes;
 }
@@ -62,7 +62,8 @@ Regions share_scratch(const Setup& setup) {
   if (!setup.placement.through_host) {
     Regions regions = share_gpu_memory(setup, bytes);
     const bool mapped = regions.base != nullptr;
-    if (mapped && (!setup.placement.far || passes_self_test(setup, regions))) return regions;
+    if (mapped && (!setup.placement.separate_gpus || passes_self_test(setup, regions)))
+      return regions;
     log_once(LogLevel::warn, concat(mapped ? "peer access between the GPUs failed its self-test"
                                            : "the GPU ranks cannot map each other's memory",
                                     ", so their data goes through host memory, which is slower"));
@@ -75,8 +76,8 @@ Multicast try_multicast(const Setup& setup, const Regions& scratch, const health
   if (!relaxed || !setup.placement.may_multicast() || scratch.on_host != nullptr) return {};
   Multicast multicast{.keeper = map_multicast(setup, scratch, team)};
   if (!multicast.keeper) return {};
-  multicast.types = test_switch(setup, scratch);
-  for (const DataType type : plan::switch_types) {
+  multicast.types = test_nvls(setup, scratch);
+  for (const DataType type : plan::nvls_types) {
     if ((multicast.types & plan::set_of(type)) != 0) continue;
     log_once(LogLevel::warn,
              concat("multicast failed its self-test for ", type, ", which the GPUs add instead"));
@@ -88,26 +89,26 @@ plan::GpuTopology find_topology(const Setup& setup, const Regions& scratch, plan
                                 const Options& options, const Thresholds& thresholds) {
   const bool peer_access = scratch.on_host == nullptr;
   const bool whole_lines =
-      peer_access && (!setup.placement.far ||
-                      all_succeeded(setup.bootstrap, stores_whole_lines(setup.gpu, setup.sites)));
+      peer_access && (!setup.placement.separate_gpus ||
+                      all_succeeded(setup.bootstrap, stores_whole_lines(setup.gpu, setup.peers)));
   const plan::GpuTopology topology =
       setup.placement.topology(thresholds, *options.relaxed, {peer_access, whole_lines, multicast});
   plan::check_forced(topology, {options.algorithm, options.protocol});
   return topology;
 }
 
-algorithms::Station make_station(const Setup& setup, const Regions& scratch,
-                                 const Regions& mailboxes, const plan::GpuTopology& topology,
-                                 Choice forced) {
-  const algorithms::Placement& placement = setup.placement;
-  algorithms::Station station{.topology = topology, .forced = forced};
-  station.at.scratch = {placement.geometry, scratch.base,
-                        static_cast<std::uint32_t>(scratch.stride)};
-  station.at.mailboxes = reinterpret_cast<protocol::Mailbox*>(mailboxes.base);
-  station.at.rank = setup.bootstrap.rank();
-  station.at.far = placement.far || scratch.on_host != nullptr;
-  station.at.time_sliced = placement.time_sliced;
-  return station;
+algorithms::DeviceComm make_device_comm(const Setup& setup, const Regions& scratch,
+                                        const Regions& mailboxes, const plan::GpuTopology& topology,
+                                        Choice forced) {
+  const algorithms::GpuPlacement& placement = setup.placement;
+  algorithms::DeviceComm device_comm{.topology = topology, .forced = forced};
+  device_comm.at.scratch = {placement.geometry, scratch.base,
+                            static_cast<std::uint32_t>(scratch.stride)};
+  device_comm.at.mailboxes = reinterpret_cast<protocol::Mailbox*>(mailboxes.base);
+  device_comm.at.rank = setup.bootstrap.rank();
+  device_comm.at.system_scope = placement.separate_gpus || scratch.on_host != nullptr;
+  device_comm.at.time_sliced = placement.time_sliced;
+  return device_comm;
 }
 
 void start_region(const Setup& setup, std::byte* region) {
@@ -115,13 +116,13 @@ void start_region(const Setup& setup, std::byte* region) {
   const protocol::Geometry& geometry = setup.placement.geometry;
   const std::uint32_t epoch = setup.placement.first_epoch;
   setup.gpu.fill(region, geometry.progress_at(), epoch);
-  setup.gpu.fill(region + geometry.progress_at(), sizeof(protocol::Progress), 0);
-  struct alignas(protocol::EpochCell) Line {
+  setup.gpu.fill(region + geometry.progress_at(), sizeof(protocol::DeviceProgress), 0);
+  struct alignas(protocol::EpochCell) EpochLine {
     std::array<std::uint32_t, sizeof(protocol::EpochCell) / sizeof epoch> words;
   };
-  std::vector<Line> controls(geometry.inboxes_at() / sizeof(Line));
-  for (Line& line : controls) line.words.fill(epoch);
-  protocol::Scratch(geometry, reinterpret_cast<std::byte*>(controls.data()), 0)
+  std::vector<EpochLine> controls(geometry.inboxes_at() / sizeof(EpochLine));
+  for (EpochLine& line : controls) line.words.fill(epoch);
+  protocol::GpuScratch(geometry, reinterpret_cast<std::byte*>(controls.data()), 0)
       .clear_epoch_flags(0);
   check(cudaMemcpyAsync(region, controls.data(), geometry.inboxes_at(), cudaMemcpyDefault,
                         setup.gpu.stream()),
@@ -131,8 +132,8 @@ void start_region(const Setup& setup, std::byte* region) {
 
 GraphPolicy graph_policy(const Setup& setup, const Settings& settings) {
   return {.is_ordered = settings.gpu_graph_order,
-          .needs_other_threads =
-              std::ranges::count(setup.sites, process_token(), &algorithms::Site::process) > 1};
+          .needs_other_threads = std::ranges::count(setup.peers, process_token(),
+                                                    &algorithms::GpuPeerInfo::process) > 1};
 }
 
 class GpuBackend final : public health::LocalBackend {
@@ -142,32 +143,33 @@ class GpuBackend final : public health::LocalBackend {
       : LocalBackend(BackendKind::gpu, std::move(ranks)),
         checks_capture_order_(*options.check_capture_order),
         placement_(setup.placement),
-        sites_(setup.sites.begin(), setup.sites.end()),
+        peers_(setup.peers.begin(), setup.peers.end()),
         buffers_(setup.gpu),
         mailboxes_(share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox))),
         scratch_(share_scratch(setup)),
         multicast_(try_multicast(setup, scratch_, team(), *options.relaxed)),
-        crew_(once_in_process<Crew>(setup.job, setup.gpu.index(), setup.gpu, setup.placement.crew,
-                                    team().size(), upload(setup, setup.placement.crew.front(), 1))),
+        launch_group_(once_in_process<LaunchGroup>(
+            setup.team_id, setup.gpu.index(), setup.gpu, setup.placement.launch_group,
+            team().size(), upload(setup, setup.placement.launch_group.front(), 1))),
         rank_{team(),
               setup.gpu,
               setup.placement.block_limit,
-              settings.gpu_early_start && can_start_early(),
-              make_station(
+              settings.gpu_early_start && supports_pdl(),
+              make_device_comm(
                   setup, scratch_, mailboxes_,
                   find_topology(setup, scratch_, multicast_.types, options, settings.thresholds),
                   {options.algorithm, options.protocol}),
-              crew_.get(),
+              launch_group_.get(),
               Sequence(setup.gpu, upload(setup, team().rank(), 0), graph_policy(setup, settings),
-                       &crew_->sequence())},
+                       &launch_group_->sequence())},
         watchdog_(team(), reinterpret_cast<protocol::Mailbox*>(mailboxes_.on_host),
                   setup.placement.first_epoch, settings.failure_grace) {
-    const plan::GpuTopology& topology = rank_.station.topology;
-    if (topology.can_lend && !topology.shared_addresses) {
-      lender_ = Lender::start(setup, team(), {&rank_.sequence, &crew_->sequence()});
-      rank_.lender = lender_.get();
+    const plan::GpuTopology& topology = rank_.device_comm.topology;
+    if (topology.can_zero_copy && !topology.shared_addresses) {
+      exporter_ = IpcExporter::start(setup, team(), {&rank_.sequence, &launch_group_->sequence()});
+      rank_.exporter = exporter_.get();
     }
-    start_region(setup, rank_.station.at.scratch.region(team().rank()));
+    start_region(setup, rank_.device_comm.at.scratch.region(team().rank()));
     setup.bootstrap.barrier();
   }
 
@@ -212,23 +214,23 @@ class GpuBackend final : public health::LocalBackend {
   void run(const Call& call) override {
     const ProfiledRange range(name(call.kind));
     StreamHold::Calling calling(hold());
-    run_orders({order_for(call)});
+    submit_requests({request_for(call)});
     calling.finish();
   }
   void run_group(std::span<const Submission> calls) override try {
     const ProfiledRange range("group");
-    std::vector<Order> orders;
-    orders.reserve(calls.size());
+    std::vector<LaunchRequest> requests;
+    requests.reserve(calls.size());
     std::list<StreamHold::Calling> callings;
     std::vector<GpuBackend*> backends;
     for (const Submission& submission : calls) {
       auto* backend = &backend_of<GpuBackend>(submission);
-      orders.push_back(backend->order_for(*submission.call));
+      requests.push_back(backend->request_for(*submission.call));
       if (!backend->hold().is_on() || std::ranges::count(backends, backend) != 0) continue;
       backends.push_back(backend);
       callings.emplace_back(backend->hold());
     }
-    run_orders(std::move(orders));
+    submit_requests(std::move(requests));
     for (StreamHold::Calling& calling : callings) calling.finish();
   } catch (...) {
     if (is_refusal(std::current_exception())) throw;
@@ -288,14 +290,14 @@ class GpuBackend final : public health::LocalBackend {
   [[nodiscard]] Choice last_choice() const override {
     const std::uint64_t offered = rank_.offered_call;
     if (offered == 0 || offered == watchdog_.declined_call()) return rank_.last_choice;
-    return plan::fused_choice(rank_.offered_kind);
+    return plan::direct_choice(rank_.offered_kind);
   }
 
   [[nodiscard]] StreamHold& hold() { return watchdog_.hold(); }
 
-  Order order_for(const Call& call) {
-    if (plan::is_multimem(rank_.station.forced.algorithm)) warn_if_overruled(call);
-    return make_order(rank_, call);
+  LaunchRequest request_for(const Call& call) {
+    if (plan::is_multimem(rank_.device_comm.forced.algorithm)) warn_if_overruled(call);
+    return make_request(rank_, call);
   }
 
  private:
@@ -306,10 +308,10 @@ class GpuBackend final : public health::LocalBackend {
   };
 
   [[nodiscard]] Setup setup_at(bootstrap::Bootstrap& bootstrap) const {
-    return {bootstrap, rank_.team.id(), rank_.gpu, placement_, sites_};
+    return {bootstrap, rank_.team.id(), rank_.gpu, placement_, peers_};
   }
   [[nodiscard]] std::byte* own_region() const {
-    return rank_.station.at.scratch.region(rank_.index());
+    return rank_.device_comm.at.scratch.region(rank_.index());
   }
   void copy_region(std::byte* to, const std::byte* from) const {
     constexpr const char* action = "copy scratch memory";
@@ -319,9 +321,9 @@ class GpuBackend final : public health::LocalBackend {
   }
 
   void warn_if_overruled(const Call& call) {
-    const Choice forced = rank_.station.forced;
+    const Choice forced = rank_.device_comm.forced;
     const plan::GpuCall asked{call.kind, call.count * size_of(call.type), call.type, call.op};
-    const char* obstacle = plan::select_gpu(asked, rank_.station.topology, forced).no_multimem;
+    const char* obstacle = plan::select_gpu(asked, rank_.device_comm.topology, forced).no_multimem;
     if (obstacle == nullptr || rank_.index() != 0 || !obstacles_.insert(obstacle).second) return;
     log_once(LogLevel::warn, concat("algorithm ", forced.algorithm, " is not used for ",
                                     describe(call.signature), ": ", obstacle));
@@ -334,7 +336,7 @@ class GpuBackend final : public health::LocalBackend {
   /// Its caller is about to hear of a failure, or to end the communicator, so that holds nothing.
   void wait_for_kernels(void (*meanwhile)()) {
     const OnGpu on(rank_.gpu);
-    poll_until([&] { return rank_.sequence.idle() && crew_->sequence().idle(); },
+    poll_until([&] { return rank_.sequence.idle() && launch_group_->sequence().idle(); },
                [&](Clock::time_point) {
                  if (rank_.team.failed()) hold().set(nullptr);
                  meanwhile();
@@ -342,16 +344,16 @@ class GpuBackend final : public health::LocalBackend {
   }
 
   bool checks_capture_order_;
-  algorithms::Placement placement_;
-  std::vector<algorithms::Site> sites_;
+  algorithms::GpuPlacement placement_;
+  std::vector<algorithms::GpuPeerInfo> peers_;
   BufferCheck buffers_;
   Regions mailboxes_;
   Regions scratch_;
   Multicast multicast_;
-  std::shared_ptr<Crew> crew_;
-  Rank rank_;
+  std::shared_ptr<LaunchGroup> launch_group_;
+  GpuRank rank_;
   Watchdog watchdog_;
-  std::shared_ptr<Lender> lender_;
+  std::shared_ptr<IpcExporter> exporter_;
   /// Those that have had their warning.
   std::set<std::string_view> obstacles_;
   std::optional<Saved> saved_;
@@ -361,22 +363,22 @@ class GpuBackend final : public health::LocalBackend {
 
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Team team,
                                       const Options& options, const Settings& settings) {
-  const Gpu& gpu = Gpu::get(options.device->index());
+  const GpuDevice& gpu = GpuDevice::get(options.device->index());
   const OnGpu on(gpu);
   const RelaxedCapture relaxed;
   load_kernels();
-  using algorithms::Site;
-  const std::vector<Site> sites =
-      bootstrap.all_gather(Site{.process = process_token(),
-                                .gpu = gpu.uuid(),
-                                .multiprocessors = gpu.multiprocessors(),
-                                .under_mps = under_mps(gpu.index()),
-                                .link = settings.gpu_link,
-                                .block_limit = settings.gpu_blocks,
-                                .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)});
-  const algorithms::Placement placement(sites, team.rank());
+  using algorithms::GpuPeerInfo;
+  const std::vector<GpuPeerInfo> peers = bootstrap.all_gather(
+      GpuPeerInfo{.process = process_token(),
+                  .gpu = gpu.uuid(),
+                  .multiprocessors = gpu.multiprocessors(),
+                  .under_mps = under_mps(gpu.index()),
+                  .link = settings.gpu_link,
+                  .block_limit = settings.gpu_blocks,
+                  .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)});
+  const algorithms::GpuPlacement placement(peers, team.rank());
   log_once(LogLevel::info, placement.describe());
-  const Setup setup{bootstrap, team.id(), gpu, placement, sites};
+  const Setup setup{bootstrap, team.id(), gpu, placement, peers};
   return std::make_unique<GpuBackend>(setup, std::move(team), options, settings);
 }
 

@@ -13,7 +13,7 @@ namespace {
 
 struct KnownGpus {
   std::mutex mutex;
-  std::map<int, Gpu> by_index;
+  std::map<int, GpuDevice> by_index;
 };
 
 }  // namespace
@@ -51,14 +51,14 @@ bool under_mps(int index) {
   return device_attribute(index, mps_enabled) != 0;
 }
 
-const Gpu& Gpu::get(int index) {
+const GpuDevice& GpuDevice::get(int index) {
   require_device(index);
   auto& known = per_process<KnownGpus>();
   const std::lock_guard lock(known.mutex);
   return known.by_index.try_emplace(index, index).first->second;
 }
 
-Gpu::Gpu(int index)
+GpuDevice::GpuDevice(int index)
     : index_(index),
       uuid_(uuid_of(index)),
       multiprocessors_(device_attribute(index, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)) {
@@ -68,13 +68,13 @@ Gpu::Gpu(int index)
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), action);
 }
 
-void Gpu::fill(std::byte* memory, std::size_t bytes, std::uint32_t word) const {
+void GpuDevice::fill(std::byte* memory, std::size_t bytes, std::uint32_t word) const {
   const auto address = reinterpret_cast<CUdeviceptr>(memory);
   check(driver().fill_words(address, word, bytes / sizeof word, stream_), "fill scratch memory");
   check(cudaStreamSynchronize(stream_), "fill scratch memory");
 }
 
-OnGpu::OnGpu(const Gpu& gpu) {
+OnGpu::OnGpu(const GpuDevice& gpu) {
   driver().current_context(&previous_);
   changed_ = previous_ != gpu.context();
   // If this fails, so does the next call, which can say what it was for.

@@ -10,12 +10,12 @@
 namespace allfold::gpu {
 
 /// Made on first use, and kept until the process ends.
-class Gpu {
+class GpuDevice {
  public:
   /// Throws InvalidArgumentError if there is no such GPU.
-  static const Gpu& get(int index);
+  static const GpuDevice& get(int index);
 
-  explicit Gpu(int index);
+  explicit GpuDevice(int index);
 
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] CUcontext context() const { return context_; }
@@ -48,7 +48,7 @@ void require_device(int index);
 /// device that the caller never used.
 class OnGpu {
  public:
-  explicit OnGpu(const Gpu& gpu);
+  explicit OnGpu(const GpuDevice& gpu);
   OnGpu(const OnGpu&) = delete;
   OnGpu& operator=(const OnGpu&) = delete;
   ~OnGpu();

@@ -4,13 +4,13 @@
 
 namespace allfold::gpu {
 
-bool stores_whole_lines(const Gpu& gpu, std::span<const algorithms::Site> sites) {
+bool stores_whole_lines(const GpuDevice& gpu, std::span<const algorithms::GpuPeerInfo> peers) {
   int count = 0;
   check(cudaGetDeviceCount(&count), "start CUDA");
-  return std::ranges::all_of(sites, [&](const algorithms::Site& site) {
-    if (site.gpu == gpu.uuid()) return true;
+  return std::ranges::all_of(peers, [&](const algorithms::GpuPeerInfo& info) {
+    if (info.gpu == gpu.uuid()) return true;
     int peer = 0;
-    while (peer < count && uuid_of(peer) != site.gpu) ++peer;
+    while (peer < count && uuid_of(peer) != info.gpu) ++peer;
     int native = 0;
     return peer < count &&
            cudaDeviceGetP2PAttribute(&native, cudaDevP2PAttrNativeAtomicSupported, gpu.index(),

@@ -7,9 +7,9 @@
 
 namespace allfold::gpu {
 
-/// Whether a warp's store of a cache line reaches the memory of every site's GPU in one piece. It
+/// Whether a warp's store of a cache line reaches the memory of every peer's GPU in one piece. It
 /// does within a GPU and over NVLink, which unlike PCIe has native atomics. Of a GPU that this
 /// process cannot see, it cannot tell.
-bool stores_whole_lines(const Gpu& gpu, std::span<const algorithms::Site> sites);
+bool stores_whole_lines(const GpuDevice& gpu, std::span<const algorithms::GpuPeerInfo> peers);
 
 }  // namespace allfold::gpu

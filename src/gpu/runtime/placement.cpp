@@ -12,28 +12,30 @@ namespace {
 constexpr int kib = 1024;
 constexpr int most_channels = 128;
 /// Enough to fill the links between GPUs. The rest of each GPU stays free for computing.
-constexpr int most_far_channels = 32;
+constexpr int most_multi_gpu_channels = 32;
 /// With the uploads, and in whole pages, that is under 64 MiB.
 constexpr std::uint32_t longest_region = 60 * kib * kib;
 constexpr std::uint32_t all_slots_bytes = 33 * kib * kib;
 constexpr std::uint32_t longest_slot = 512 * kib;
 constexpr int all_queues_bytes = 16 * kib * kib;
 constexpr int longest_queue_chunk = 128 * kib;
-constexpr std::size_t wide_packets_in_warp = 4;
+constexpr std::size_t ll128_lines_in_warp = 4;
 
-bool same_crew(const Site& a, const Site& b) { return a.gpu == b.gpu && a.process == b.process; }
+bool same_launch_group(const GpuPeerInfo& a, const GpuPeerInfo& b) {
+  return a.gpu == b.gpu && a.process == b.process;
+}
 
-bool run_together(const Site& a, const Site& b) {
-  return same_crew(a, b) || (a.gpu == b.gpu && a.under_mps && b.under_mps);
+bool run_together(const GpuPeerInfo& a, const GpuPeerInfo& b) {
+  return same_launch_group(a, b) || (a.gpu == b.gpu && a.under_mps && b.under_mps);
 }
 
 /// Blocks that wait for each other must all be resident, with room left for the kernels ahead of a
 /// late rank's. So the ranks on a GPU have at most one block for each multiprocessor among them.
-int count_channels(std::span<const Site> sites, int channels) {
-  for (const Site& site : sites) {
-    const auto sharers =
-        std::ranges::count_if(sites, [&](const Site& other) { return run_together(site, other); });
-    channels = std::min(channels, site.multiprocessors / static_cast<int>(sharers));
+int count_channels(std::span<const GpuPeerInfo> peers, int channels) {
+  for (const GpuPeerInfo& info : peers) {
+    const auto sharers = std::ranges::count_if(
+        peers, [&](const GpuPeerInfo& other) { return run_together(info, other); });
+    channels = std::min(channels, info.multiprocessors / static_cast<int>(sharers));
   }
   return std::max(channels, 1);
 }
@@ -42,9 +44,9 @@ protocol::Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
   const std::uint32_t queues = std::clamp(channels / 2, 1U, 32U);
   const std::size_t queue_bytes = round_down(all_queues_bytes / (ranks * queues * 2), 128);
   const std::size_t packet_bytes =
-      std::min(round_down(protocol::Workspace::landing_bytes / ranks, 128), most_packet_bytes);
-  const std::size_t wide_packets =
-      round_down(packet_bytes / protocol::wide_packet_bytes, wide_packets_in_warp);
+      std::min(round_down(protocol::Workspace::unpacked_bytes / ranks, 128), most_packet_bytes);
+  const std::size_t ll128_lines =
+      round_down(packet_bytes / protocol::ll128_line_bytes, ll128_lines_in_warp);
   protocol::Geometry geometry{
       .ranks = ranks,
       .channels = channels,
@@ -52,7 +54,7 @@ protocol::Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
       .packet_bytes = static_cast<std::uint32_t>(packet_bytes),
       .queues = queues,
       .queue_bytes = std::min<std::uint32_t>(queue_bytes, longest_queue_chunk),
-      .wide_packets = static_cast<std::uint32_t>(wide_packets)};
+      .ll128_lines = static_cast<std::uint32_t>(ll128_lines)};
   const std::uint32_t room = std::min(all_slots_bytes, longest_region - geometry.region_bytes());
   const std::uint32_t slot_bytes = std::min(room / (2 * channels), longest_slot);
   geometry.slot_bytes = static_cast<std::uint32_t>(round_down(slot_bytes / ranks, 128) * ranks);
@@ -61,32 +63,33 @@ protocol::Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
 
 }  // namespace
 
-Placement::Placement(std::span<const Site> sites, int rank) : first_epoch(sites[0].first_epoch) {
-  const int ranks = static_cast<int>(sites.size());
+GpuPlacement::GpuPlacement(std::span<const GpuPeerInfo> peers, int rank)
+    : first_epoch(peers[0].first_epoch) {
+  const int ranks = static_cast<int>(peers.size());
   if (ranks > protocol::max_ranks) {
     throw InvalidArgumentError(concat("size is ", ranks,
                                       ", but a communicator on GPUs has at most ",
                                       protocol::max_ranks, " ranks"));
   }
-  const Site& own = sites[rank];
+  const GpuPeerInfo& own = peers[rank];
   for (int peer = 0; peer < ranks; ++peer) {
-    const Site& site = sites[peer];
-    if (same_crew(site, own)) crew.push_back(peer);
-    leads_process &= peer >= rank || site.process != own.process;
-    one_process &= site.process == own.process;
-    far |= site.gpu != own.gpu || site.link != GpuLink::automatic;
-    through_host |= site.link == GpuLink::host;
-    if (site.block_limit > 0 && (block_limit == 0 || site.block_limit < block_limit))
-      block_limit = site.block_limit;
-    own_gpus &= std::ranges::count(sites, site.gpu, &Site::gpu) == 1;
-    time_sliced |= std::ranges::any_of(sites, [&](const Site& other) {
-      return site.gpu == other.gpu && !run_together(site, other);
+    const GpuPeerInfo& info = peers[peer];
+    if (same_launch_group(info, own)) launch_group.push_back(peer);
+    leads_process &= peer >= rank || info.process != own.process;
+    one_process &= info.process == own.process;
+    separate_gpus |= info.gpu != own.gpu || info.link != GpuLink::automatic;
+    through_host |= info.link == GpuLink::host;
+    if (info.block_limit > 0 && (block_limit == 0 || info.block_limit < block_limit))
+      block_limit = info.block_limit;
+    own_gpus &= std::ranges::count(peers, info.gpu, &GpuPeerInfo::gpu) == 1;
+    time_sliced |= std::ranges::any_of(peers, [&](const GpuPeerInfo& other) {
+      return info.gpu == other.gpu && !run_together(info, other);
     });
   }
-  shared_addresses = one_process && !far;
-  const int most = far ? most_far_channels : most_channels;
+  shared_addresses = one_process && !separate_gpus;
+  const int most = separate_gpus ? most_multi_gpu_channels : most_channels;
   geometry = make_geometry(
-      ranks, count_channels(sites, block_limit > 0 ? std::min(block_limit, most) : most));
+      ranks, count_channels(peers, block_limit > 0 ? std::min(block_limit, most) : most));
 }
 
 plan::GpuTopology topology_of(const protocol::Geometry& geometry) {
@@ -97,29 +100,29 @@ plan::GpuTopology topology_of(const protocol::Geometry& geometry) {
           .packet_bytes = geometry.packet_bytes,
           .queues = static_cast<int>(geometry.queues),
           .queue_bytes = geometry.queue_bytes,
-          .wide_bytes = std::size_t{geometry.wide_packets} * protocol::wide_data_bytes};
+          .ll128_bytes = std::size_t{geometry.ll128_lines} * protocol::ll128_data_bytes};
 }
 
-plan::GpuTopology Placement::topology(const Thresholds& thresholds, bool relaxed,
-                                      const Links& links) const {
+plan::GpuTopology GpuPlacement::topology(const Thresholds& thresholds, bool relaxed,
+                                         const Links& links) const {
   plan::GpuTopology result = topology_of(geometry);
   result.shared_addresses = shared_addresses;
   result.time_sliced = time_sliced;
-  result.separate_gpus = far;
+  result.separate_gpus = separate_gpus;
   result.relaxed = relaxed;
   result.multicast = links.multicast;
-  result.can_lend = links.peer_access && !time_sliced && result.ranks > 1 &&
-                    result.ranks <= plan::most_lending_ranks;
-  if (!links.whole_lines) result.wide_bytes = 0;
+  result.can_zero_copy = links.peer_access && !time_sliced && result.ranks > 1 &&
+                         result.ranks <= plan::most_zero_copy_ranks;
+  if (!links.whole_lines) result.ll128_bytes = 0;
   result.thresholds = thresholds;
   return result;
 }
 
-std::string Placement::describe() const {
-  const char* sharing = time_sliced   ? "processes that take turns on a GPU (MPS would be faster)"
-                        : far         ? "separate GPUs"
-                        : one_process ? "one process on one GPU"
-                                      : "processes under MPS";
+std::string GpuPlacement::describe() const {
+  const char* sharing = time_sliced     ? "time-sliced processes on a GPU (MPS would be faster)"
+                        : separate_gpus ? "separate GPUs"
+                        : one_process   ? "one process on one GPU"
+                                        : "processes under MPS";
   return concat(geometry.ranks, " GPU ranks: ", sharing, "; up to ", geometry.channels,
                 " blocks and ", format_bytes(geometry.region_bytes()), " of ",
                 through_host ? "host" : "GPU", " memory a rank");

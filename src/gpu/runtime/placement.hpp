@@ -13,14 +13,14 @@
 
 namespace allfold::algorithms {
 
-/// What the express kernel has threads for.
+/// What the LL kernel has threads for.
 inline constexpr std::size_t most_packet_bytes = 4096;
 
 /// Only what the scratch memory has room for.
 plan::GpuTopology topology_of(const protocol::Geometry& geometry);
 
 /// What each rank tells the others about itself at set-up.
-struct Site {
+struct GpuPeerInfo {
   std::uint64_t process;
   std::array<char, 16> gpu;
   int multiprocessors;
@@ -39,32 +39,33 @@ struct Links {
   plan::TypeSet multicast = 0;
 };
 
-struct Placement {
+struct GpuPlacement {
   /// Throws InvalidArgumentError for too many ranks.
-  Placement(std::span<const Site> sites, int rank);
+  GpuPlacement(std::span<const GpuPeerInfo> peers, int rank);
 
   [[nodiscard]] plan::GpuTopology topology(const Thresholds& thresholds, bool relaxed,
                                            const Links& links) const;
   /// Whether to ask the driver for multicast, in relaxed mode.
   [[nodiscard]] bool may_multicast() const {
-    return own_gpus && !through_host && plan::suits_switch(static_cast<int>(geometry.ranks));
+    return own_gpus && !through_host && plan::suits_nvls(static_cast<int>(geometry.ranks));
   }
   /// Such as "4 ranks in 4 processes under MPS".
   [[nodiscard]] std::string describe() const;
 
   protocol::Geometry geometry{};
   /// The ranks in this process on this GPU, this one included.
-  std::vector<int> crew;
+  std::vector<int> launch_group;
   /// Whether this is the lowest rank in its process.
   bool leads_process = true;
   bool one_process = true;
   /// Whether ranks are, or are to be treated as, on several GPUs.
-  bool far = false;
+  bool separate_gpus = false;
   /// Whether no two ranks share a GPU.
   bool own_gpus = true;
   bool through_host = false;
   bool time_sliced = false;
-  /// Whether every rank is in the crew, so that kernels can use the callers' buffers as they are.
+  /// Whether every rank is in the launch group, so that kernels can use the callers' buffers as
+  /// they are.
   bool shared_addresses = false;
   std::uint32_t first_epoch;
   /// The lowest that any rank has set, or 0.

@@ -1,11 +1,11 @@
 #pragma once
 
 #include "core/position.hpp"
-#include "gpu/launch/order.hpp"
+#include "gpu/launch/request.hpp"
 
 namespace allfold::gpu {
 
 /// Once the rank's launches have finished.
-Position read_position(const Rank& rank);
+Position read_position(const GpuRank& rank);
 
 }  // namespace allfold::gpu

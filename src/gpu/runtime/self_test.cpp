@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "gpu/launch/fused.hpp"
 #include "gpu/launch/launcher.hpp"
+#include "gpu/launch/single_launch.hpp"
 #include "numeric/order_free.hpp"
 
 namespace allfold::gpu {
@@ -14,7 +14,7 @@ constexpr std::size_t cell_words = 64;
 constexpr std::size_t cell_bytes = cell_words * sizeof(std::uint32_t);
 
 /// A region has a cell for the input, one for the sum that it loaded, and one for each rank's sum.
-bool switch_adds(const Setup& setup, const Regions& regions, DataType type) {
+bool nvls_adds(const Setup& setup, const Regions& regions, DataType type) {
   constexpr const char* action = "test multicast";
   constexpr std::size_t bytes = numeric::OrderFreeSum::bytes;
   const int ranks = setup.bootstrap.size();
@@ -31,10 +31,10 @@ bool switch_adds(const Setup& setup, const Regions& regions, DataType type) {
   setup.bootstrap.barrier();
 
   for (const bool to_everyone : {false, true}) {
-    protocol::SwitchSum job{to_everyone ? everyone + (2 + rank) * bytes : own + bytes, everyone,
-                            bytes, type, to_everyone};
+    protocol::NvlsSum job{to_everyone ? everyone + (2 + rank) * bytes : own + bytes, everyone,
+                          bytes, type, to_everyone};
     void* arguments[] = {&job};
-    check(cudaLaunchKernel(switch_kernel(), 1, block_threads, arguments, 0, stream), action);
+    check(cudaLaunchKernel(nvls_test_kernel(), 1, block_threads, arguments, 0, stream), action);
   }
   check(cudaStreamSynchronize(stream), action);
   setup.bootstrap.barrier();
@@ -49,10 +49,10 @@ bool switch_adds(const Setup& setup, const Regions& regions, DataType type) {
 
 }  // namespace
 
-plan::TypeSet test_switch(const Setup& setup, const Regions& regions) {
+plan::TypeSet test_nvls(const Setup& setup, const Regions& regions) {
   plan::TypeSet passed = 0;
-  for (const DataType type : plan::switch_types)
-    passed |= switch_adds(setup, regions, type) ? plan::set_of(type) : 0;
+  for (const DataType type : plan::nvls_types)
+    passed |= nvls_adds(setup, regions, type) ? plan::set_of(type) : 0;
   return passed;
 }
 
@@ -66,12 +66,12 @@ bool passes_self_test(const Setup& setup, const Regions& regions) {
   const auto cell = [&](int owner, int index) {
     return regions.base + owner * regions.stride + index * cell_bytes;
   };
-  const auto mark_of = [&](int owner) { return static_cast<std::uint32_t>(setup.job) + owner; };
+  const auto mark_of = [&](int owner) { return static_cast<std::uint32_t>(setup.team_id) + owner; };
 
   setup.gpu.fill(cell(rank, mark), cell_bytes, mark_of(rank));
   setup.bootstrap.barrier();
 
-  std::vector<protocol::Move> moves;
+  std::vector<protocol::ByteMove> moves;
   for (int peer = 0; peer < ranks; ++peer) {
     moves.push_back({cell(rank, read + peer), cell(peer, mark), cell_bytes});
     moves.push_back({cell(peer, written + rank), cell(rank, mark), cell_bytes});

@@ -8,8 +8,8 @@ namespace allfold::gpu {
 /// a PCIe switch or an IOMMU then silently drops. Collective; overwrites the regions' first pages.
 bool passes_self_test(const Setup& setup, const Regions& regions);
 
-/// The types whose sums the switch gets right in all but their order, and spreads to every rank.
+/// The types whose sums NVLS gets right in all but their order, and spreads to every rank.
 /// Collective; needs the multicast view, and overwrites the regions' first pages.
-plan::TypeSet test_switch(const Setup& setup, const Regions& regions);
+plan::TypeSet test_nvls(const Setup& setup, const Regions& regions);
 
 }  // namespace allfold::gpu

@@ -15,7 +15,7 @@ namespace allfold::gpu {
 namespace {
 
 using namespace std::chrono_literals;
-using protocol::Stall;
+using protocol::StallReport;
 
 /// How long after the timeout a kernel gives up without being told to.
 constexpr Seconds kernel_grace{10};
@@ -26,14 +26,14 @@ std::uint64_t read(std::uint64_t& word) { return std::atomic_ref{word}.load(); }
 void write(std::uint64_t& word, std::uint64_t value) { std::atomic_ref{word}.store(value); }
 Signature read(Signature& signature) { return {read(signature.word), read(signature.count)}; }
 
-Signature signature_of(Stall& stall) {
+Signature signature_of(StallReport& stall) {
   return protocol::Serial{static_cast<std::uint32_t>(read(stall.serial))}.toggled(
       read(stall.signature));
 }
 
 /// A kernel that has lost its turn on the GPU still shows a wait that the peer has since met.
 /// Only one that keeps renewing it has looked again.
-bool is_renewed(Stall& stall) {
+bool is_renewed(StallReport& stall) {
   std::uint64_t seen = read(stall.waited_nanoseconds);
   int renewals = 0;
   for (int attempt = 0; attempt < 100 && seen != 0 && renewals < 2; ++attempt) {
@@ -45,14 +45,14 @@ bool is_renewed(Stall& stall) {
 }
 
 /// One side of a disagreement.
-struct Numbered {
+struct NumberedSignature {
   Signature signature;
   protocol::Serial serial;
 };
 
 /// Takes the serial number out of what a peer sent. Only a digest of counts reaches as far into the
 /// word as that does, and one is taken to be the expected digest if its other bits are.
-Numbered decode(const Signature& sent, const Numbered& expected) {
+NumberedSignature decode(const Signature& sent, const NumberedSignature& expected) {
   const auto [word, count] = expected.signature;
   const bool has_digest = is_uneven(sent.kind()) && !has_pairwise_counts(sent.kind());
   protocol::Serial serial{static_cast<std::uint32_t>(sent.word >> 32U)};
@@ -81,7 +81,7 @@ Error swap_error(std::uint64_t call, const Signature& signature,
                        std::move(ranks), call);
 }
 
-void report_mismatch(const health::Team& team, int peer, Stall& stall) {
+void report_mismatch(const health::Team& team, int peer, StallReport& stall) {
   const std::uint64_t call = read(stall.call);
   const int rank = team.rank();
   const protocol::Serial serial{static_cast<std::uint32_t>(read(stall.serial))};
@@ -158,7 +158,7 @@ void Watchdog::record_reports() {
   const int rank = team_.rank();
   for (auto& stalls : own().stalls) {
     for (int peer = 0; peer < team_.size(); ++peer) {
-      Stall& stall = stalls[peer];
+      StallReport& stall = stalls[peer];
       if (read(stall.disagrees) == 0) continue;
       report_mismatch(team_, peer, stall);
     }
@@ -220,14 +220,14 @@ bool Watchdog::is_behind(int rank) const {
   return static_cast<std::int32_t>(own_hop - read(mailboxes_[rank].arrived)) > 0;
 }
 
-/// Whether every header of a hop has come, and some peer's data has not. A lane that waits for
+/// Whether every header of a hop has come, and some peer's data has not. A thread that waits for
 /// nobody in particular names its own rank.
 bool Watchdog::lacks_only_data() const {
   auto& stalls = own().stalls[protocol::Mailbox::activity(CallKind::all_reduce)];
   for (int peer = 0; peer < team_.size(); ++peer) {
     if (peer != team_.rank() && read(stalls[peer].waited_nanoseconds) != 0) return false;
   }
-  Stall& stall = stalls[team_.rank()];
+  StallReport& stall = stalls[team_.rank()];
   return std::chrono::nanoseconds(read(stall.waited_nanoseconds)) > time_for_data &&
          is_renewed(stall);
 }

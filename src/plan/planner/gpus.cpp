@@ -13,12 +13,13 @@ namespace {
 constexpr int h100_multiprocessors = 132;
 
 /// What the ranks would tell each other at set-up.
-std::vector<algorithms::Site> sites_of(int ranks, std::string_view placement, int block_limit) {
+std::vector<algorithms::GpuPeerInfo> peers_of(int ranks, std::string_view placement,
+                                              int block_limit) {
   const bool own_gpus = placement == "multicast" || placement == "nvlink" || placement == "pcie";
-  std::vector<algorithms::Site> sites;
-  sites.reserve(ranks);
+  std::vector<algorithms::GpuPeerInfo> peers;
+  peers.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    sites.push_back({.process = placement.starts_with("thread") ? 0U : rank,
+    peers.push_back({.process = placement.starts_with("thread") ? 0U : rank,
                      .gpu = {static_cast<char>(own_gpus ? rank : 0)},
                      .multiprocessors = h100_multiprocessors,
                      .under_mps = placement == "mps",
@@ -26,7 +27,7 @@ std::vector<algorithms::Site> sites_of(int ranks, std::string_view placement, in
                      .block_limit = block_limit,
                      .first_epoch = 0});
   }
-  return sites;
+  return peers;
 }
 
 std::string as_json(const plan::Selection& selection, int hops) {
@@ -40,23 +41,24 @@ std::string as_json(const plan::Selection& selection, int hops) {
 
 }  // namespace
 
-std::string on_gpus(const Call& call, int ranks, std::string_view placement, bool lent,
+std::string on_gpus(const Call& call, int ranks, std::string_view placement, bool zero_copy,
                     const Settings& settings) {
   const algorithms::Links links{.peer_access = true,
                                 .whole_lines = placement != "pcie",
-                                .multicast = placement == "multicast" ? plan::all_switch_types : 0};
+                                .multicast = placement == "multicast" ? plan::all_nvls_types : 0};
   const plan::GpuTopology topology =
-      algorithms::Placement(sites_of(ranks, placement, settings.gpu_blocks), 0)
+      algorithms::GpuPlacement(peers_of(ranks, placement, settings.gpu_blocks), 0)
           .topology(Tuning::load(settings.tuning_path).select(Medium::cuda, ranks),
                     settings.relaxed, links);
   const Choice forced{settings.algorithm, settings.protocol};
   plan::check_forced(topology, forced);
   const plan::GpuCall asked{call.kind, call.count * size_of(call.type), call.type, call.op};
   if (placement == "threads") {
-    if (const auto fused = plan::select_fused(asked, topology, forced)) return as_json(*fused, 0);
+    if (const auto single_launch = plan::select_single_launch(asked, topology, forced))
+      return as_json(*single_launch, 0);
   }
   // In place, one hop opens the call and one closes it.
-  if (const auto offer = plan::select_lent(asked, topology, forced); offer && lent)
+  if (const auto offer = plan::select_zero_copy(asked, topology, forced); offer && zero_copy)
     return as_json(*offer, 2);
   const plan::Selection selection = plan::select_gpu(asked, topology, forced);
   return as_json(selection, selection.choice.protocol == Protocol::direct

@@ -1,5 +1,5 @@
 // Usage: allfold-plan COLLECTIVE TYPE OP COUNT ROOT RANK HOST...
-//        allfold-plan COLLECTIVE TYPE OP COUNT ROOT gpus RANKS PLACEMENT [lent]
+//        allfold-plan COLLECTIVE TYPE OP COUNT ROOT gpus RANKS PLACEMENT [registered]
 //
 // Prints as JSON how a call runs on ranks with these host numbers, or on the GPUs of one host. It
 // reads the ALLFOLD_* variables. `allfold plan` checks the arguments before it runs this.

@@ -10,11 +10,11 @@
 
 namespace allfold::algorithms {
 
-template <protocol::Team T>
-struct Collective {
-  T& team;
-  const Task& task;
-  protocol::Channel<T> channel;
+template <protocol::ThreadBlock T>
+struct ChannelCall {
+  T& block;
+  const GpuTask& task;
+  protocol::GpuChannel<T> channel;
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE int rank() const { return task.at.rank; }
   [[nodiscard]] ALLFOLD_HOST_DEVICE int ranks() const { return task.at.ranks(); }
@@ -38,10 +38,10 @@ struct Collective {
                                   std::size_t bytes) {
     if (bytes == 0) return;
     const auto operand = [&](int rank) {
-      return protocol::Operand{source(rank), channel.header_from(rank).scalar};
+      return protocol::RankOperand{source(rank), channel.header_from(rank).scalar};
     };
     const Signature& signature = task.at.signature;
-    team.reduce(signature.type(), signature.op(), ranks(), operand, outputs, output, bytes);
+    block.reduce(signature.type(), signature.op(), ranks(), operand, outputs, output, bytes);
   }
 
   /// Takes `window` of the piece that each rank has for this one, found at `source(rank)`, and
@@ -54,11 +54,11 @@ struct Collective {
           source, 1, [&](int) { return output(0, part); }, part.bytes);
     }
     const int only = task.route.output.only;
-    if (only == Side::nobody) return;
-    team.copy(only == Side::everyone ? ranks() : 1, window.bytes, [&](int i) {
-      const int from = only == Side::everyone ? task.at.peer_at(i) : only;
+    if (only == RouteSide::nobody) return;
+    block.copy(only == RouteSide::everyone ? ranks() : 1, window.bytes, [&](int i) {
+      const int from = only == RouteSide::everyone ? task.at.peer_at(i) : only;
       const ByteRange part = task.route.received_from(from).clip(window);
-      return protocol::Move{output(from, part), source(from), part.bytes};
+      return protocol::ByteMove{output(from, part), source(from), part.bytes};
     });
   }
 

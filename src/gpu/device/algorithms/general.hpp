@@ -7,9 +7,9 @@
 
 namespace allfold::algorithms {
 
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE bool general_step(Collective<T>& call, int step) {
-  const Task& task = call.task;
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool general_step(ChannelCall<T>& call, int step) {
+  const GpuTask& task = call.task;
   if (step >= 2) {
     collect_slices(call, step - 2, [&](int peer) { return call.channel.staged(peer, peer); });
     if (!task.has_round(step - 1, task.span)) return false;

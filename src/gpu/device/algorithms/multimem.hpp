@@ -6,20 +6,20 @@
 
 namespace allfold::algorithms {
 
-/// Every rank has the switch add the whole of each round. A last, empty hop keeps a rank from
+/// Every rank has NVLS add the whole of each round. A last, empty hop keeps a rank from
 /// leaving, and taking its memory out of the view, while another still reads it.
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE bool multimem_one_shot_step(Collective<T>& call, int step) {
-  const Task& task = call.task;
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool multimem_one_shot_step(ChannelCall<T>& call, int step) {
+  const GpuTask& task = call.task;
   const ByteRange whole{0, task.span};
   if (step > 0 && !task.has_round(step - 1, task.span)) return false;
-  if (step > 0 && task.route.output.only != Side::nobody) {
+  if (step > 0 && task.route.output.only != RouteSide::nobody) {
     const ByteRange part = whole.clip(call.window(step - 1));
-    call.team.sum_in_switch({.to = task.output + part.offset,
-                             .from = call.channel.staged(task.at.scratch.everyone(), 0),
-                             .bytes = static_cast<std::uint32_t>(part.bytes),
-                             .type = task.at.signature.type(),
-                             .to_everyone = false});
+    call.block.nvls_sum({.to = task.output + part.offset,
+                         .from = call.channel.staged(task.at.scratch.everyone(), 0),
+                         .bytes = static_cast<std::uint32_t>(part.bytes),
+                         .type = task.at.signature.type(),
+                         .to_everyone = false});
   }
   const ByteRange part = whole.clip(call.window(step));
   call.channel.offer_whole(task.input + part.offset, part.bytes);
@@ -28,32 +28,32 @@ ALLFOLD_HOST_DEVICE bool multimem_one_shot_step(Collective<T>& call, int step) {
 
 /// Every rank has it add one slice, and store the result in every rank's next slot. No owner writes
 /// that slot in this hop, and the last hop showed that all have finished reading it.
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE bool multimem_two_shot_step(Collective<T>& call, int step) {
-  const Task& task = call.task;
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool multimem_two_shot_step(ChannelCall<T>& call, int step) {
+  const GpuTask& task = call.task;
   const int round = step / 2;
   if (step % 2 == 1) {
     const int everyone = task.at.scratch.everyone();
     const ByteRange part = task.slice(call.rank()).clip(call.window(round));
-    call.team.sum_in_switch({.to = call.channel.staging(everyone, call.rank()),
-                             .from = call.channel.staged(everyone, call.rank()),
-                             .bytes = static_cast<std::uint32_t>(part.bytes),
-                             .type = task.at.signature.type(),
-                             .to_everyone = true});
+    call.block.nvls_sum({.to = call.channel.staging(everyone, call.rank()),
+                         .from = call.channel.staged(everyone, call.rank()),
+                         .bytes = static_cast<std::uint32_t>(part.bytes),
+                         .type = task.at.signature.type(),
+                         .to_everyone = true});
     return true;
   }
-  if (round > 0 && task.route.output.only != Side::nobody) {
-    call.team.copy(call.ranks(), task.chunk, [&](int rank) {
+  if (round > 0 && task.route.output.only != RouteSide::nobody) {
+    call.block.copy(call.ranks(), task.chunk, [&](int rank) {
       const ByteRange part = task.slice(rank).clip(call.window(round - 1));
-      return protocol::Move{task.output + part.offset, call.channel.staged(call.rank(), rank),
-                            part.bytes};
+      return protocol::ByteMove{task.output + part.offset, call.channel.staged(call.rank(), rank),
+                                part.bytes};
     });
   }
   if (!task.has_round(round, task.span)) return false;
-  call.team.copy(call.ranks(), task.chunk, [&](int rank) {
+  call.block.copy(call.ranks(), task.chunk, [&](int rank) {
     const ByteRange part = task.slice(rank).clip(call.window(round));
-    return protocol::Move{call.channel.staging(call.rank(), rank), task.input + part.offset,
-                          part.bytes};
+    return protocol::ByteMove{call.channel.staging(call.rank(), rank), task.input + part.offset,
+                              part.bytes};
   });
   return true;
 }

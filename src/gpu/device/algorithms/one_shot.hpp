@@ -2,28 +2,28 @@
 // copies or reduces what it was offered.
 //
 // In place is safe, even for all-to-all: a window of the output is written only after the same
-// team has sent that window of the input.
+// block has sent that window of the input.
 #pragma once
 
 #include "gpu/device/algorithms/collective.hpp"
 
 namespace allfold::algorithms {
 
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE void offer_round(Collective<T>& call, int round) {
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE void offer_round(ChannelCall<T>& call, int round) {
   const KernelRoute& route = call.task.route;
-  const auto parcel = [&](int peer) {
+  const auto piece = [&](int peer) {
     const ByteRange part = route.sent_to(peer).clip(call.window(round));
-    return protocol::Move{nullptr, call.task.input + part.offset, part.bytes};
+    return protocol::ByteMove{nullptr, call.task.input + part.offset, part.bytes};
   };
-  if (route.input.only == Side::nobody || route.input.only == call.rank()) return;
-  if (!route.input.whole) return call.channel.offer_pieces(call.task.chunk, parcel);
-  const protocol::Move whole = parcel(std::max(route.input.only, 0));
+  if (route.input.only == RouteSide::nobody || route.input.only == call.rank()) return;
+  if (!route.input.whole) return call.channel.offer_pieces(call.task.chunk, piece);
+  const protocol::ByteMove whole = piece(std::max(route.input.only, 0));
   call.channel.offer_whole(whole.from, whole.bytes);
 }
 
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE void deliver_round(Collective<T>& call, int round) {
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE void deliver_round(ChannelCall<T>& call, int round) {
   const KernelRoute& route = call.task.route;
   call.deliver(call.window(round), [&](int rank) {
     if (rank == call.rank()) {
@@ -33,8 +33,8 @@ ALLFOLD_HOST_DEVICE void deliver_round(Collective<T>& call, int round) {
   });
 }
 
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE bool one_shot_step(Collective<T>& call, int step) {
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool one_shot_step(ChannelCall<T>& call, int step) {
   if (step > 0) deliver_round(call, step - 1);
   if (step > 0 && !call.task.has_round(step, call.longest())) return false;
   offer_round(call, step);

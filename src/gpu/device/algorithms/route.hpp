@@ -10,7 +10,7 @@
 namespace allfold::algorithms {
 
 /// One of a rank's two buffers, as a piece for each rank.
-struct Side {
+struct RouteSide {
   static constexpr int everyone = -1;
   static constexpr int nobody = -2;
 
@@ -21,7 +21,7 @@ struct Side {
 };
 
 struct KernelRoute {
-  Side input, output;
+  RouteSide input, output;
   /// The size of each piece; of the longest, if they are uneven.
   std::size_t bytes;
   /// Null, or for each rank the input piece and then the output piece.
@@ -35,8 +35,8 @@ struct KernelRoute {
   }
 
  private:
-  [[nodiscard]] constexpr ByteRange even_piece(Side side, int rank) const {
-    if (side.only != Side::everyone && side.only != rank) return {0, 0};
+  [[nodiscard]] constexpr ByteRange even_piece(RouteSide side, int rank) const {
+    if (side.only != RouteSide::everyone && side.only != rank) return {0, 0};
     return {side.whole ? 0 : rank * bytes, bytes};
   }
 };

@@ -1,8 +1,8 @@
-// Runs a team's share of a task.
+// Runs a block's share of a task.
 #pragma once
 
-#include "gpu/device/algorithms/conclude.hpp"
 #include "gpu/device/algorithms/direct.hpp"
+#include "gpu/device/algorithms/epilogue.hpp"
 #include "gpu/device/algorithms/general.hpp"
 #include "gpu/device/algorithms/multimem.hpp"
 #include "gpu/device/algorithms/one_shot.hpp"
@@ -12,7 +12,7 @@
 namespace allfold::algorithms {
 
 /// In an uneven all-to-all, only the two ends of a piece know its size: it stands in for the count.
-ALLFOLD_HOST_DEVICE Signature signature_for(const Task& task, ByteRange piece) {
+ALLFOLD_HOST_DEVICE Signature signature_for(const GpuTask& task, ByteRange piece) {
   Signature signature = task.at.signature;
   if (has_pairwise_counts(task.kind())) {
     signature.count = piece.bytes / size_of(signature.type());
@@ -20,18 +20,18 @@ ALLFOLD_HOST_DEVICE Signature signature_for(const Task& task, ByteRange piece) {
   return signature;
 }
 
-ALLFOLD_HOST_DEVICE protocol::Header header_for(const Task& task, int peer) {
+ALLFOLD_HOST_DEVICE protocol::Header header_for(const GpuTask& task, int peer) {
   const ByteRange piece = task.route.sent_to(peer);
   return {signature_for(task, piece),
           read_scalar(task.at.signature.type(), task.scalar),
           task.span,
           task.in_place,
           task.input + piece.offset,
-          task.route.output.only == Side::nobody ? nullptr : task.output};
+          task.route.output.only == RouteSide::nobody ? nullptr : task.output};
 }
 
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE bool run_step(Collective<T>& call, int step) {
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool run_step(ChannelCall<T>& call, int step) {
   const Choice choice = call.task.choice;
   if (choice.protocol == Protocol::direct) return direct_step(call, step);
   switch (choice.algorithm) {
@@ -43,11 +43,12 @@ ALLFOLD_HOST_DEVICE bool run_step(Collective<T>& call, int step) {
   }
 }
 
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE bool run_channel(T& team, const Task& task, int index) {
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool run_channel(T& block, const GpuTask& task, int index) {
   const Protocol protocol = task.choice.protocol;
   const std::uint32_t packet_bytes = plan::uses_packets(protocol) ? task.chunk : 0;
-  Collective<T> call{team, task, {team, task.at, index, packet_bytes, protocol == Protocol::ll128}};
+  ChannelCall<T> call{
+      block, task, {block, task.at, index, packet_bytes, protocol == Protocol::ll128}};
   if (!call.channel.open([&](int peer) { return header_for(task, peer); })) return false;
   const auto expected = [&](int peer) {
     return signature_for(task, task.route.received_from(peer));
@@ -68,35 +69,35 @@ ALLFOLD_HOST_DEVICE bool run_channel(T& team, const Task& task, int index) {
   return true;
 }
 
-/// Runs the share of team `index` of `teams`. Ranks may have different numbers of teams: all take
-/// the channels in ascending order, so the lowest unfinished one always has everyone's attention.
-/// False if the communicator has failed.
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE bool run_collective(T& team, const Task& task, int index, int teams) {
-  for (int channel = index; channel < task.channels; channel += teams) {
-    if (channel != index) team.sync();
-    if (!run_channel(team, task, channel)) return false;
+/// Runs the share of block `index` of `blocks`. Ranks may have different numbers of blocks: all
+/// take the channels in ascending order, so the lowest unfinished one always has everyone's
+/// attention. False if the communicator has failed.
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool run_collective(T& block, const GpuTask& task, int index, int blocks) {
+  for (int channel = index; channel < task.channels; channel += blocks) {
+    if (channel != index) block.sync();
+    if (!run_channel(block, task, channel)) return false;
   }
   return true;
 }
 
 /// Apart from the rest, since a GPU that has to jump over code waits for memory.
-template <protocol::Team T>
-ALLFOLD_OUT_OF_LINE void conclude_share(T team, const Task& task, int index, int teams,
-                                        bool finished) {
-  Conclusion conclusion(team, task, index, teams);
-  finished ? conclusion.await_other_teams() : conclusion.give_up();
+template <protocol::ThreadBlock T>
+ALLFOLD_OUT_OF_LINE void run_epilogue(T block, const GpuTask& task, int index, int blocks,
+                                      bool finished) {
+  Epilogue epilogue(block, task, index, blocks);
+  finished ? epilogue.await_other_blocks() : epilogue.give_up();
 }
 
-/// The same as `run_collective` for any call, from counting it to concluding it.
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE void run_task(T& team, const Task& task, int index, int teams) {
-  if (task.first_step == 0) count_call(team, tally_of(task), index);
+/// The same as `run_collective` for any call, from counting it to its epilogue.
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE void run_task(T& block, const GpuTask& task, int index, int blocks) {
+  if (task.first_step == 0) count_call(block, counter_of(task), index);
   const bool finished = is_point_to_point(task.kind())
-                            ? run_point_to_point(team, task, index, teams)
-                            : run_collective(team, task, index, teams);
+                            ? run_point_to_point(block, task, index, blocks)
+                            : run_collective(block, task, index, blocks);
   if (!finished || task.is_followed) [[unlikely]]
-    conclude_share(team, task, index, teams, finished);
+    run_epilogue(block, task, index, blocks, finished);
 }
 
 }  // namespace allfold::algorithms

@@ -19,7 +19,7 @@ struct Scalar {
   const void* address;
 };
 
-struct Task {
+struct GpuTask {
   protocol::Endpoint at;
   KernelRoute route;
   const std::byte* input;
@@ -32,9 +32,9 @@ struct Task {
   int channels;
   /// The other end of a send or receive.
   std::int16_t peer;
-  /// Whether the rank's previous kernel is a sprint, which lets the next one start only once it has
-  /// succeeded.
-  bool follows_sprint = false;
+  /// Whether the rank's previous kernel is a fixed-rank LL kernel, which lets the next one start
+  /// only once it has succeeded.
+  bool follows_fixed_rank_ll = false;
   /// Whether the same kernel goes on to a call that must not start before this one is over.
   bool is_followed = false;
   /// A kernel runs from this step to the end, or with `pause` only to the next hop.
@@ -59,21 +59,21 @@ struct Task {
   }
 };
 
-/// What a rank lends one other, at the addresses that it has there: the input that it is to read,
-/// and where it is to write, or null.
-struct alignas(16) Loan {
+/// A rank's buffers at the addresses that one peer has for them: the input that the peer is to
+/// read, and where it is to write, or null.
+struct alignas(16) PeerBuffers {
   const std::byte* input;
   std::byte* output;
 };
 
-/// A task with an offer to run it in place (lent.hpp).
-struct LentTask {
+/// A task with an offer to run it zero-copy (zero_copy.hpp).
+struct ZeroCopyTask {
   /// As it runs if the offer is declined. The offer has the same channels.
-  Task task;
+  GpuTask task;
   /// How much this rank takes from each input, and how much of that a channel takes at a time.
   std::size_t bytes;
   std::uint32_t chunk;
-  Loan loans[plan::most_lending_ranks];
+  PeerBuffers buffers[plan::most_zero_copy_ranks];
 };
 
 template <DataType Type>

@@ -6,42 +6,42 @@
 
 namespace allfold::algorithms {
 
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE void offer_slices(Collective<T>& call, int round) {
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE void offer_slices(ChannelCall<T>& call, int round) {
   call.channel.offer_pieces(call.task.chunk, [&](int peer) {
     const ByteRange part = call.task.slice(peer).clip(call.window(round));
-    return protocol::Move{nullptr, call.task.input + part.offset, part.bytes};
+    return protocol::ByteMove{nullptr, call.task.input + part.offset, part.bytes};
   });
 }
 
 /// Into `for_peers` and the caller's output. Returns how many bytes.
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE std::size_t reduce_own_slice(Collective<T>& call, int round,
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE std::size_t reduce_own_slice(ChannelCall<T>& call, int round,
                                                  std::byte* for_peers) {
-  const Task& task = call.task;
+  const GpuTask& task = call.task;
   const ByteRange part = task.slice(call.rank()).clip(call.window(round));
   const auto source = [&](int rank) {
     return rank == call.rank() ? task.input + part.offset : call.channel.piece_from(rank);
   };
   const auto output = [&](int i) { return i == 0 ? for_peers : task.output + part.offset; };
-  call.reduce(source, task.route.output.only == Side::nobody ? 1 : 2, output, part.bytes);
+  call.reduce(source, task.route.output.only == RouteSide::nobody ? 1 : 2, output, part.bytes);
   return part.bytes;
 }
 
 /// From `source(peer)`.
-template <protocol::Team T, class Source>
-ALLFOLD_HOST_DEVICE void collect_slices(Collective<T>& call, int round, const Source& source) {
-  const Task& task = call.task;
-  if (task.route.output.only == Side::nobody) return;
-  call.team.copy(call.ranks() - 1, task.chunk, [&](int i) {
+template <protocol::ThreadBlock T, class Source>
+ALLFOLD_HOST_DEVICE void collect_slices(ChannelCall<T>& call, int round, const Source& source) {
+  const GpuTask& task = call.task;
+  if (task.route.output.only == RouteSide::nobody) return;
+  call.block.copy(call.ranks() - 1, task.chunk, [&](int i) {
     const int peer = task.at.peer_at(i + 1);
     const ByteRange part = task.slice(peer).clip(call.window(round));
-    return protocol::Move{task.output + part.offset, source(peer), part.bytes};
+    return protocol::ByteMove{task.output + part.offset, source(peer), part.bytes};
   });
 }
 
-template <protocol::Team T>
-ALLFOLD_HOST_DEVICE bool two_shot_step(Collective<T>& call, int step) {
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool two_shot_step(ChannelCall<T>& call, int step) {
   const int round = step / 2;
   if (step % 2 == 1) {
     const std::size_t bytes = reduce_own_slice(call, round, call.channel.outbox());

@@ -9,65 +9,66 @@
 
 namespace allfold::protocol {
 
-template <Team T>
+template <ThreadBlock T>
 constexpr std::uint32_t next_epoch(std::uint32_t epoch) {
   return (epoch + 1) & T::epoch_mask;
 }
 
 /// Whether `epoch` is `goal` or shortly after it.
-template <Team T>
+template <ThreadBlock T>
 constexpr bool has_reached(std::uint64_t epoch, std::uint32_t goal) {
   return ((epoch - goal) & T::epoch_mask) <= T::epoch_mask / 2;
 }
 
-/// Takes the epoch out of `cell`, unless it is in use or closed. All lanes call it, and get the
+/// Takes the epoch out of `cell`, unless it is in use or closed. All threads call it, and get the
 /// same.
-template <Team T>
-ALLFOLD_HOST_DEVICE bool try_take_epoch(T& team, EpochCell& cell, std::uint32_t& epoch) {
-  std::uint64_t& shared = team.shared_word();
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool try_take_epoch(T& block, EpochCell& cell, std::uint32_t& epoch) {
+  std::uint64_t& shared = block.shared_word();
   bool found = true;
-  // The first lanes have other work to start.
-  if (team.lane() == team.lanes() - 1) {
-    const std::uint64_t word = team.fetch_or(cell.word, EpochCell::taken);
+  // The first threads have other work to start.
+  if (block.thread() == block.threads() - 1) {
+    const std::uint64_t word = block.fetch_or(cell.word, EpochCell::taken);
     shared = word;
     found = word < EpochCell::taken;
   }
-  if (!team.sync_all(found)) return false;
+  if (!block.sync_all(found)) return false;
   epoch = static_cast<std::uint32_t>(shared);
   return true;
 }
 
 /// The same once all earlier kernels have ended, so that a second kernel cannot use it at the same
 /// time.
-template <Team T>
-ALLFOLD_HOST_DEVICE bool take_epoch(T& team, const Endpoint& at, EpochCell& cell,
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool take_epoch(T& block, const Endpoint& at, EpochCell& cell,
                                     std::uint32_t& epoch) {
-  if (try_take_epoch(team, cell, epoch)) [[likely]]
+  if (try_take_epoch(block, cell, epoch)) [[likely]]
     return true;
-  if (team.lane() == team.lanes() - 1 && (team.shared_word() & EpochCell::closed) == 0) {
-    team.write(at.mailbox().overlapping_call, at.call);
-    wait_for_stop(team, at);
+  if (block.thread() == block.threads() - 1 && (block.shared_word() & EpochCell::closed) == 0) {
+    block.write(at.mailbox().overlapping_call, at.call);
+    wait_for_stop(block, at);
   }
-  team.sync();
+  block.sync();
   return false;
 }
 
-/// Puts `epoch` in place of the one that the team took last. A cell that was closed stays so.
-template <Team T>
-ALLFOLD_HOST_DEVICE void return_epoch(T& team, EpochCell& cell, std::uint32_t epoch) {
-  if (team.lane() == team.lanes() - 1)
-    team.flip(cell.word, team.shared_word() ^ epoch ^ EpochCell::taken);
+/// Puts `epoch` in place of the one that the block took last. A cell that was closed stays so.
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE void return_epoch(T& block, EpochCell& cell, std::uint32_t epoch) {
+  if (block.thread() == block.threads() - 1)
+    block.flip(cell.word, block.shared_word() ^ epoch ^ EpochCell::taken);
 }
 
 /// Keeps the rank from starting anything more. It costs a healthy call no look at a flag.
-template <Team T>
-ALLFOLD_HOST_DEVICE void close_epochs(T& team, const Endpoint& at) {
-  if (team.sync_all(has_failed(team, at))) return;
-  for (std::uint32_t cell = team.lane(); cell < at.scratch.epoch_cells(); cell += team.lanes())
-    team.fetch_or(at.scratch.any_epoch_cell(at.rank, cell).word, EpochCell::closed);
-  team.fence(at.far);
-  team.sync();
-  if (team.lane() == team.lanes() - 1) team.write(at.progress().failed, 1);
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE void close_epochs(T& block, const Endpoint& at) {
+  if (block.sync_all(has_failed(block, at))) return;
+  for (std::uint32_t cell = block.thread(); cell < at.scratch.epoch_cells();
+       cell += block.threads())
+    block.fetch_or(at.scratch.any_epoch_cell(at.rank, cell).word, EpochCell::closed);
+  block.fence(at.system_scope);
+  block.sync();
+  if (block.thread() == block.threads() - 1) block.write(at.progress().failed, 1);
 }
 
 }  // namespace allfold::protocol

@@ -13,42 +13,42 @@
 
 namespace allfold::protocol {
 
-template <Team T>
+template <ThreadBlock T>
 class Inboxes {
  public:
-  ALLFOLD_HOST_DEVICE Inboxes(T& team, const Endpoint& at, int channel)
-      : team_(team), at_(at), channel_(channel) {}
+  ALLFOLD_HOST_DEVICE Inboxes(T& block, const Endpoint& at, int channel)
+      : block_(block), at_(at), channel_(channel) {}
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE int channel() const { return channel_; }
   /// The hop that was last started.
   [[nodiscard]] ALLFOLD_HOST_DEVICE std::uint32_t epoch() const { return epoch_; }
 
-  // All lanes make these calls together. Those that return false have given up.
-  ALLFOLD_HOST_DEVICE bool open() { return take_epoch(team_, at_, cell(), epoch_); }
+  // All threads make these calls together. Those that return false have given up.
+  ALLFOLD_HOST_DEVICE bool open() { return take_epoch(block_, at_, cell(), epoch_); }
   /// May come before `await_earlier_kernels` if each of them has taken its epochs, and can no
   /// longer fail.
-  ALLFOLD_HOST_DEVICE bool try_open() { return try_take_epoch(team_, cell(), epoch_); }
-  ALLFOLD_HOST_DEVICE void close() { return_epoch(team_, cell(), epoch_); }
+  ALLFOLD_HOST_DEVICE bool try_open() { return try_take_epoch(block_, cell(), epoch_); }
+  ALLFOLD_HOST_DEVICE void close() { return_epoch(block_, cell(), epoch_); }
   ALLFOLD_HOST_DEVICE void start_hop() { epoch_ = next_epoch<T>(epoch_); }
   /// For a hop that has carried nothing but an offer.
   ALLFOLD_HOST_DEVICE void undo_hop() { epoch_ = (epoch_ - 1) & T::epoch_mask; }
   ALLFOLD_HOST_DEVICE bool end_hop(bool received) {
-    if (!team_.sync_all(received)) return false;
+    if (!block_.sync_all(received)) return false;
     end_hop();
     return true;
   }
-  /// After a barrier that has shown that every lane has received.
+  /// After a barrier that has shown that every thread has received.
   ALLFOLD_HOST_DEVICE void end_hop() {
     if ((epoch_ & T::epoch_mask / 2) < 2) [[unlikely]]
       overwrite_old_packets();
   }
 
   ALLFOLD_HOST_DEVICE void send(int peer, std::uint32_t vector, Vector data) {
-    send_packets(team_, place(peer, at_.rank, vector), epoch_, data);
+    send_packets(block_, place(peer, at_.rank, vector), epoch_, data);
   }
 
-  /// Sends `own` to every peer, and gives each rank's. It leaves naming the late peers to the lanes
-  /// that wait for their headers.
+  /// Sends `own` to every peer, and gives each rank's. It leaves naming the late peers to the
+  /// threads that wait for their headers.
   template <int Ranks>
   ALLFOLD_HOST_DEVICE bool exchange_with_all(std::uint32_t vector, Vector own,
                                              Vector (&all)[Ranks]) {
@@ -58,16 +58,17 @@ class Inboxes {
     ALLFOLD_UNROLL
     for (int rank = 0; rank < Ranks; ++rank) {
       Vector* const low = to + std::size_t{at_.scratch.region_lines()} * rank;
-      if (rank != at_.rank) send_packets(team_, {low[0], low[high]}, epoch_, own);
+      if (rank != at_.rank) send_packets(block_, {low[0], low[high]}, epoch_, own);
     }
-    return wait_for(team_, at_, at_.rank, [&] {
+    return wait_for(block_, at_, at_.rank, [&] {
       // With no branch between them, the loads are in flight together. So it reads its own too.
       bool complete = true;
       ALLFOLD_UNROLL
       for (int rank = 0; rank < Ranks; ++rank) {
         Vector* const low = from + at_.scratch.inbox_lines() * rank;
         Vector data;
-        complete &= look_for_packets(team_, {low[0], low[high]}, epoch_, data) | (rank == at_.rank);
+        complete &=
+            look_for_packets(block_, {low[0], low[high]}, epoch_, data) | (rank == at_.rank);
         all[rank] = rank == at_.rank ? own : data;
       }
       return complete;
@@ -76,33 +77,33 @@ class Inboxes {
 
   /// Makes what was sent in this hop look as old as what it replaced.
   ALLFOLD_HOST_DEVICE void retract(int peer, std::uint32_t vector) {
-    send_packets(team_, place(peer, at_.rank, vector), (epoch_ - 2) & T::epoch_mask, {});
-    team_.fence(at_.far);
+    send_packets(block_, place(peer, at_.rank, vector), (epoch_ - 2) & T::epoch_mask, {});
+    block_.fence(at_.system_scope);
   }
 
-  // As in wide_packet.hpp.
-  ALLFOLD_HOST_DEVICE void send_wide(int peer, std::uint32_t position, Vector data) {
-    protocol::send_wide(team_, wide_place(peer, at_.rank, position), epoch_, data);
+  // As in ll128.hpp.
+  ALLFOLD_HOST_DEVICE void send_ll128(int peer, std::uint32_t position, Vector data) {
+    protocol::send_ll128(block_, ll128_place(peer, at_.rank, position), epoch_, data);
   }
-  ALLFOLD_HOST_DEVICE bool look_wide(int peer, std::uint32_t position, Vector& data) {
-    return look_for_wide(team_, wide_place(at_.rank, peer, position), epoch_, data);
+  ALLFOLD_HOST_DEVICE bool look_ll128(int peer, std::uint32_t position, Vector& data) {
+    return look_for_ll128(block_, ll128_place(at_.rank, peer, position), epoch_, data);
   }
 
   /// Never waits.
   ALLFOLD_HOST_DEVICE bool look(int peer, std::uint32_t vector, Vector& data) {
-    return look_for_packets(team_, place(at_.rank, peer, vector), epoch_, data);
+    return look_for_packets(block_, place(at_.rank, peer, vector), epoch_, data);
   }
 
-  /// Vector 0 is a signature, which must be `expected()`. That is checked at once, since lanes that
-  /// wait for the rest of a different call would never finish.
+  /// Vector 0 is a signature, which must be `expected()`. That is checked at once, since threads
+  /// that wait for the rest of a different call would never finish.
   template <class Expected>
   ALLFOLD_HOST_DEVICE bool receive(int peer, std::uint32_t vector, const Expected& expected,
                                    Vector& data) {
-    if (!receive_packets(team_, at_, peer, place(at_.rank, peer, vector), epoch_, data))
+    if (!receive_packets(block_, at_, peer, place(at_.rank, peer, vector), epoch_, data))
       return false;
     if (vector != 0 || numeric::bits_as<Signature>(data) == expected()) [[likely]]
       return true;
-    disagree(team_, at_, peer, expected(), numeric::bits_as<Signature>(data));
+    disagree(block_, at_, peer, expected(), numeric::bits_as<Signature>(data));
     return false;
   }
 
@@ -117,8 +118,8 @@ class Inboxes {
     return {inbox[vector], inbox[at_.scratch.inbox_vectors() + vector]};
   }
 
-  [[nodiscard]] ALLFOLD_HOST_DEVICE Vector& wide_place(int owner, int sender,
-                                                       std::uint32_t position) const {
+  [[nodiscard]] ALLFOLD_HOST_DEVICE Vector& ll128_place(int owner, int sender,
+                                                        std::uint32_t position) const {
     return at_.scratch.inbox(owner, channel_, epoch_,
                              sender)[2 * at_.scratch.inbox_vectors() + position];
   }
@@ -128,14 +129,14 @@ class Inboxes {
   ALLFOLD_HOST_DEVICE void overwrite_old_packets() {
     Vector* lines = at_.scratch.inbox(at_.rank, channel_, epoch_, 0);
     const std::uint32_t count = at_.ranks() * at_.scratch.inbox_lines();
-    for (std::uint32_t line = team_.lane(); line < count; line += team_.lanes()) {
-      team_.post(lines[line], Vector{0, epoch_, 0, epoch_});
+    for (std::uint32_t line = block_.thread(); line < count; line += block_.threads()) {
+      block_.post(lines[line], Vector{0, epoch_, 0, epoch_});
     }
-    team_.fence(at_.far);
-    team_.sync();
+    block_.fence(at_.system_scope);
+    block_.sync();
   }
 
-  T& team_;
+  T& block_;
   const Endpoint& at_;
   int channel_;
   std::uint32_t epoch_ = 0;

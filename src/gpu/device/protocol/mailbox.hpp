@@ -5,15 +5,15 @@
 #include <cstdint>
 
 #include "core/signature.hpp"
+#include "gpu/device/protocol/block.hpp"
 #include "gpu/device/protocol/scratch.hpp"
 #include "gpu/device/protocol/serial.hpp"
-#include "gpu/device/protocol/team.hpp"
 
 namespace allfold::protocol {
 
-/// What a lane that waits for one peer says about it.
-struct Stall {
-  /// 0 if no lane waits. It grows for as long as the kernel runs.
+/// What a thread that waits for one peer says about it.
+struct StallReport {
+  /// 0 if no thread waits. It grows for as long as the kernel runs.
   std::uint64_t waited_nanoseconds;
   std::uint64_t call;
   /// As it travels, with the bits of a `Serial` mixed in.
@@ -41,21 +41,21 @@ struct alignas(128) Mailbox {
   std::uint64_t expired_call;
   /// A call that found an earlier one still running.
   std::uint64_t overlapping_call;
-  /// The latest call whose offer to lend its buffers some peer could not match.
+  /// The latest call whose zero-copy offer some peer could not match.
   std::uint64_t declined_call;
 
-  /// Where processes take turns on a GPU: the hop that this rank has reached, in which call, and
+  /// For time-sliced processes: the hop that this rank has reached, in which call, and
   /// a word that is 1 once all ranks have, which the stream waits for in place of a kernel.
   std::uint64_t arrived;
-  Stall parked;
+  StallReport parked;
   std::uint64_t gate;
 
-  Stall stalls[activities][max_ranks];
+  StallReport stalls[activities][max_ranks];
 };
 
 /// One rank's end of one call.
 struct Endpoint {
-  Scratch scratch;
+  GpuScratch scratch;
   /// One for each rank.
   Mailbox* mailboxes;
   std::uint64_t call;
@@ -63,13 +63,15 @@ struct Endpoint {
   Signature signature;
   int rank;
   /// Whether the scratch memory is shared beyond this GPU.
-  bool far;
+  bool system_scope;
   bool time_sliced;
   Serial serial{};
 
   [[nodiscard]] constexpr int ranks() const { return static_cast<int>(scratch.geometry().ranks); }
   [[nodiscard]] constexpr Mailbox& mailbox() const { return mailboxes[rank]; }
-  [[nodiscard]] ALLFOLD_HOST_DEVICE Progress& progress() const { return scratch.progress(rank); }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE DeviceProgress& progress() const {
+    return scratch.progress(rank);
+  }
   /// Counts from this rank, so that ranks do not all address the same peer at once.
   [[nodiscard]] constexpr int peer_at(int distance) const {
     return rank + distance - (rank + distance < ranks() ? 0 : ranks());

@@ -8,34 +8,34 @@
 
 namespace allfold::protocol {
 
-/// The two lines may lie apart, so that neighbouring lanes write neighbouring lines.
+/// The two lines may lie apart, so that neighbouring threads write neighbouring lines.
 struct PacketPlace {
   Vector& low;
   Vector& high;
 };
 
-template <Team T>
-ALLFOLD_HOST_DEVICE void send_packets(T& team, PacketPlace place, std::uint32_t epoch,
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE void send_packets(T& block, PacketPlace place, std::uint32_t epoch,
                                       Vector data) {
-  team.post(place.low, Vector{data.x, epoch, data.y, epoch});
-  team.post(place.high, Vector{data.z, epoch, data.w, epoch});
+  block.post(place.low, Vector{data.x, epoch, data.y, epoch});
+  block.post(place.high, Vector{data.z, epoch, data.w, epoch});
 }
 
 /// Whether they have come. It never waits.
-template <Team T>
-ALLFOLD_HOST_DEVICE bool look_for_packets(T& team, PacketPlace place, std::uint32_t epoch,
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool look_for_packets(T& block, PacketPlace place, std::uint32_t epoch,
                                           Vector& data) {
-  const Vector low = team.peek(place.low);
-  const Vector high = team.peek(place.high);
+  const Vector low = block.peek(place.low);
+  const Vector high = block.peek(place.high);
   data = {low.x, low.z, high.x, high.z};
   return ((low.y ^ epoch) | (low.w ^ epoch) | (high.y ^ epoch) | (high.w ^ epoch)) == 0;
 }
 
 /// False if it gave up.
-template <Team T>
-ALLFOLD_HOST_DEVICE bool receive_packets(T& team, const Endpoint& at, int peer, PacketPlace place,
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool receive_packets(T& block, const Endpoint& at, int peer, PacketPlace place,
                                          std::uint32_t epoch, Vector& data) {
-  return wait_for(team, at, peer, [&] { return look_for_packets(team, place, epoch, data); });
+  return wait_for(block, at, peer, [&] { return look_for_packets(block, place, epoch, data); });
 }
 
 }  // namespace allfold::protocol

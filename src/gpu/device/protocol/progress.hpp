@@ -5,14 +5,14 @@
 #include <cstdint>
 
 #include "core/signature.hpp"
-#include "gpu/device/protocol/team.hpp"
+#include "gpu/device/protocol/block.hpp"
 
 namespace allfold::protocol {
 
 /// Counts calls that run one after another: a rank's collectives, or its messages to or from a
 /// peer.
-struct Tally {
-  /// The teams that share a call add this much to `arrivals` between them.
+struct CallCounter {
+  /// The blocks that share a call add this much to `arrivals` between them.
   static constexpr std::uint64_t unit = std::uint64_t{1} << 16U;
 
   std::uint64_t begun;
@@ -30,15 +30,15 @@ struct Tally {
 };
 
 /// It starts as zeroes.
-struct Progress {
-  /// Set once a team that gave up has closed the rank's epochs. From then on the rank sends
+struct DeviceProgress {
+  /// Set once a block that gave up has closed the rank's epochs. From then on the rank sends
   /// nothing, since its buffers may hold what a failed call left there.
   alignas(128) std::uint64_t failed;
   /// In the first rank's region: the replayed collectives that one kernel ran for all ranks.
-  alignas(128) std::uint64_t fused;
-  Tally collectives;
-  Tally sends[max_ranks];
-  Tally receives[max_ranks];
+  alignas(128) std::uint64_t single_launch;
+  CallCounter collectives;
+  CallCounter sends[max_ranks];
+  CallCounter receives[max_ranks];
 };
 
 }  // namespace allfold::protocol

@@ -10,39 +10,39 @@
 
 namespace allfold::protocol {
 
-/// Every lane makes the same calls. Each returns false if the communicator has failed.
-template <Team T>
-class Queue {
+/// Every thread makes the same calls. Each returns false if the communicator has failed.
+template <ThreadBlock T>
+class PeerQueue {
  public:
-  ALLFOLD_HOST_DEVICE Queue(T& team, const Endpoint& at, int peer, int index)
-      : team_(team), at_(at), peer_(peer), index_(index) {}
+  ALLFOLD_HOST_DEVICE PeerQueue(T& block, const Endpoint& at, int peer, int index)
+      : block_(block), at_(at), peer_(peer), index_(index) {}
 
   ALLFOLD_HOST_DEVICE bool push(const std::byte* data, std::size_t bytes) {
     std::uint32_t last = 0;
-    if (!take_epoch(team_, at_, own().sent, last)) return false;
+    if (!take_epoch(block_, at_, own().sent, last)) return false;
     const std::uint32_t epoch = next_epoch<T>(last);
-    if (!first_lane_acquires([&] {
-          return wait_for(team_, at_, peer_,
-                          [&] { return has_reached<T>(team_.read(own().credit), epoch - 2); });
+    if (!first_thread_acquires([&] {
+          return wait_for(block_, at_, peer_,
+                          [&] { return has_reached<T>(block_.read(own().credit), epoch - 2); });
         })) {
       return false;
     }
     move_then_release({at_.scratch.queue_buffer(peer_, at_.rank, index_, epoch), data, bytes}, [&] {
-      send_packets(team_, label(theirs(), epoch), epoch, numeric::bits_as<Vector>(at_.signature));
+      send_packets(block_, label(theirs(), epoch), epoch, numeric::bits_as<Vector>(at_.signature));
     });
-    return_epoch(team_, own().sent, epoch);
+    return_epoch(block_, own().sent, epoch);
     return true;
   }
 
   /// `expected` is the signature of the send that matches this receive.
   ALLFOLD_HOST_DEVICE bool pop(std::byte* data, std::size_t bytes, const Signature& expected) {
     std::uint32_t last = 0;
-    if (!take_epoch(team_, at_, own().received, last)) return false;
+    if (!take_epoch(block_, at_, own().received, last)) return false;
     const std::uint32_t epoch = next_epoch<T>(last);
-    if (!first_lane_acquires([&] { return receive_label(epoch, expected); })) return false;
+    if (!first_thread_acquires([&] { return receive_label(epoch, expected); })) return false;
     move_then_release({data, at_.scratch.queue_buffer(at_.rank, peer_, index_, epoch), bytes},
-                      [&] { team_.write(theirs().credit, epoch); });
-    return_epoch(team_, own().received, epoch);
+                      [&] { block_.write(theirs().credit, epoch); });
+    return_epoch(block_, own().received, epoch);
     return true;
   }
 
@@ -59,33 +59,33 @@ class Queue {
 
   ALLFOLD_HOST_DEVICE bool receive_label(std::uint32_t epoch, const Signature& expected) {
     Vector data;
-    if (!receive_packets(team_, at_, peer_, label(own(), epoch), epoch, data)) return false;
+    if (!receive_packets(block_, at_, peer_, label(own(), epoch), epoch, data)) return false;
     const auto sent = numeric::bits_as<Signature>(data);
-    if (sent != expected) disagree(team_, at_, peer_, at_.signature, sent);
+    if (sent != expected) disagree(block_, at_, peer_, at_.signature, sent);
     return sent == expected;
   }
 
   template <class Wait>
-  ALLFOLD_HOST_DEVICE bool first_lane_acquires(const Wait& wait) {
+  ALLFOLD_HOST_DEVICE bool first_thread_acquires(const Wait& wait) {
     bool ready = true;
-    if (team_.lane() == 0) {
+    if (block_.thread() == 0) {
       ready = wait();
-      team_.acquire(at_.far);
+      block_.acquire(at_.system_scope);
     }
-    return team_.sync_all(ready);
+    return block_.sync_all(ready);
   }
 
   template <class Announce>
-  ALLFOLD_HOST_DEVICE void move_then_release(const Move& move, const Announce& announce) {
-    team_.copy(1, move.bytes, [&](int) { return move; });
-    team_.sync();
-    if (team_.lane() == 0) {
-      team_.fence(at_.far);
+  ALLFOLD_HOST_DEVICE void move_then_release(const ByteMove& move, const Announce& announce) {
+    block_.copy(1, move.bytes, [&](int) { return move; });
+    block_.sync();
+    if (block_.thread() == 0) {
+      block_.fence(at_.system_scope);
       announce();
     }
   }
 
-  T& team_;
+  T& block_;
   const Endpoint& at_;
   int peer_;
   int index_;

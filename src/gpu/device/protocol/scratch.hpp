@@ -5,14 +5,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "gpu/device/protocol/block.hpp"
+#include "gpu/device/protocol/ll128.hpp"
 #include "gpu/device/protocol/progress.hpp"
-#include "gpu/device/protocol/team.hpp"
-#include "gpu/device/protocol/wide_packet.hpp"
 
 namespace allfold::protocol {
 
 inline constexpr std::uint32_t header_vectors = sizeof(Header) / sizeof(Vector);
-/// An inbox has a header, then another that is an offer (gpu/device/algorithms/lent.hpp), then
+/// An inbox has a header, then another that is an offer (gpu/device/algorithms/zero_copy.hpp), then
 /// data, which starts on a cache line.
 inline constexpr std::uint32_t offer_at = header_vectors;
 inline constexpr std::uint32_t data_at = 8;
@@ -21,7 +21,7 @@ static_assert(offer_at + header_vectors <= data_at);
 /// Holds the last epoch that a channel or a queue's end has used, below three flags.
 struct alignas(128) EpochCell {
   static constexpr std::uint64_t taken = std::uint64_t{1} << 32U;
-  /// By any team of the rank that gives up, and by the one that serves the cell.
+  /// By any block of the rank that gives up, and by the one that serves the cell.
   static constexpr std::uint64_t closed = std::uint64_t{1} << 33U;
   static constexpr std::uint64_t abandoned = std::uint64_t{1} << 34U;
 
@@ -49,8 +49,8 @@ struct Geometry {
   /// How many queues lead from one rank to another.
   std::uint32_t queues;
   std::uint32_t queue_bytes;
-  /// How many wide packets can go to one peer on a channel in one hop.
-  std::uint32_t wide_packets;
+  /// How many LL128 lines can go to one peer on a channel in one hop.
+  std::uint32_t ll128_lines;
 
   /// One peer's share of a slot.
   [[nodiscard]] constexpr std::uint32_t piece_bytes() const { return slot_bytes / ranks / 16 * 16; }
@@ -58,12 +58,13 @@ struct Geometry {
   [[nodiscard]] constexpr std::uint32_t inbox_vectors() const {
     return (data_at + packet_bytes / 16 + 7) / 8 * 8;
   }
-  /// Its lines, and its wide packets after them.
+  /// Its lines, and its LL128 lines after them.
   [[nodiscard]] constexpr std::uint32_t inbox_lines() const {
-    return 2 * inbox_vectors() + wide_packets * wide_lanes;
+    return 2 * inbox_vectors() + ll128_lines * ll128_lanes;
   }
 
-  // Where a region's parts start. Those before its `Progress` begin filled with the first epoch.
+  // Where a region's parts start. Those before its `DeviceProgress` begin filled with the first
+  // epoch.
   [[nodiscard]] constexpr std::uint32_t queue_controls_at() const {
     return channels * sizeof(EpochCell);
   }
@@ -74,7 +75,7 @@ struct Geometry {
     return inboxes_at() + channels * 2 * ranks * inbox_lines() * sizeof(Vector);
   }
   [[nodiscard]] constexpr std::uint32_t slots_at() const {
-    return (progress_at() + sizeof(Progress) + 1023) / 1024 * 1024;
+    return (progress_at() + sizeof(DeviceProgress) + 1023) / 1024 * 1024;
   }
   [[nodiscard]] constexpr std::uint32_t queue_buffers_at() const {
     return slots_at() + channels * 2 * slot_bytes;
@@ -87,10 +88,10 @@ struct Geometry {
 };
 
 /// A view of all regions. The first argument of each accessor is the region's owner.
-class Scratch {
+class GpuScratch {
  public:
-  Scratch() = default;
-  Scratch(const Geometry& geometry, std::byte* base, std::uint32_t stride)
+  GpuScratch() = default;
+  GpuScratch(const Geometry& geometry, std::byte* base, std::uint32_t stride)
       : base_(base),
         geometry_(geometry),
         stride_(stride),
@@ -155,8 +156,8 @@ class Scratch {
     return region(owner) + (geometry_.queue_buffers_at() + index * geometry_.queue_bytes);
   }
 
-  [[nodiscard]] ALLFOLD_HOST_DEVICE Progress& progress(int owner) const {
-    return *reinterpret_cast<Progress*>(region(owner) + progress_at_);
+  [[nodiscard]] ALLFOLD_HOST_DEVICE DeviceProgress& progress(int owner) const {
+    return *reinterpret_cast<DeviceProgress*>(region(owner) + progress_at_);
   }
 
  private:

@@ -4,84 +4,84 @@
 
 #include <cstdint>
 
+#include "gpu/device/protocol/block.hpp"
 #include "gpu/device/protocol/mailbox.hpp"
-#include "gpu/device/protocol/team.hpp"
 
 namespace allfold::protocol {
 
-template <Team T>
-ALLFOLD_HOST_DEVICE void write_signature(T& team, Signature& to, const Signature& signature) {
-  team.write(to.word, signature.word);
-  team.write(to.count, signature.count);
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE void write_signature(T& block, Signature& to, const Signature& signature) {
+  block.write(to.word, signature.word);
+  block.write(to.count, signature.count);
 }
 
-ALLFOLD_HOST_DEVICE Stall& stall_on(const Endpoint& at, int peer) {
+ALLFOLD_HOST_DEVICE StallReport& stall_on(const Endpoint& at, int peer) {
   return at.mailbox().stalls[Mailbox::activity(at.signature.kind())][peer];
 }
 
-template <Team T>
-ALLFOLD_HOST_DEVICE void write_call(T& team, Stall& stall, const Endpoint& at) {
-  team.write(stall.call, at.call);
-  write_signature(team, stall.signature, at.signature);
-  team.write(stall.serial, at.serial.bits);
-  team.fence(true);
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE void write_call(T& block, StallReport& stall, const Endpoint& at) {
+  block.write(stall.call, at.call);
+  write_signature(block, stall.signature, at.signature);
+  block.write(stall.serial, at.serial.bits);
+  block.fence(true);
 }
 
 /// Whether a call of this rank has failed on the device.
-template <Team T>
-ALLFOLD_HOST_DEVICE bool has_failed(T& team, const Endpoint& at) {
-  return team.read(at.progress().failed) != 0;
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool has_failed(T& block, const Endpoint& at) {
+  return block.read(at.progress().failed) != 0;
 }
 
 /// Shows a wait that has lasted, since `start` unless that is 0. Returns whether it should go on.
-template <Team T>
-ALLFOLD_HOST_DEVICE bool show_wait(T& team, const Endpoint& at, int peer, std::uint64_t& start) {
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool show_wait(T& block, const Endpoint& at, int peer, std::uint64_t& start) {
   Mailbox& mailbox = at.mailbox();
-  if (team.read(mailbox.stop) != 0) return false;
+  if (block.read(mailbox.stop) != 0) return false;
   if (start == 0) {
-    start = team.nanoseconds();
-    write_call(team, stall_on(at, peer), at);
+    start = block.nanoseconds();
+    write_call(block, stall_on(at, peer), at);
   }
-  const std::uint64_t waited = team.nanoseconds() - start;
-  team.write(stall_on(at, peer).waited_nanoseconds, waited + 1);
+  const std::uint64_t waited = block.nanoseconds() - start;
+  block.write(stall_on(at, peer).waited_nanoseconds, waited + 1);
   // Signed, since the clock can be set back.
-  if (static_cast<std::int64_t>(waited - team.read(mailbox.limit_nanoseconds)) <= 0) return true;
-  team.write(mailbox.expired_call, at.call);
+  if (static_cast<std::int64_t>(waited - block.read(mailbox.limit_nanoseconds)) <= 0) return true;
+  block.write(mailbox.expired_call, at.call);
   return false;
 }
 
-/// One lane polls `ready`, which depends on `peer`; or with `Together` a warp does, until all its
-/// lanes are ready at once. False if it gave up.
-template <bool Together = false, Team T, class Ready>
-ALLFOLD_HOST_DEVICE bool wait_for(T& team, const Endpoint& at, int peer, const Ready& ready) {
-  const auto agreed = [&](bool own) { return Together ? team.all_together(own) : own; };
+/// One thread polls `ready`, which depends on `peer`; or with `Together` a warp does, until all its
+/// threads are ready at once. False if it gave up.
+template <bool Together = false, ThreadBlock T, class Ready>
+ALLFOLD_HOST_DEVICE bool wait_for(T& block, const Endpoint& at, int peer, const Ready& ready) {
+  const auto agreed = [&](bool own) { return Together ? block.all_together(own) : own; };
   std::uint64_t start = 0;
   for (std::uint32_t polls = 1; !agreed(ready()); ++polls) {
     if (polls % T::polls_between_looks == 0) [[unlikely]] {
-      if (!agreed(show_wait(team, at, peer, start))) return false;
+      if (!agreed(show_wait(block, at, peer, start))) return false;
     }
   }
-  if (start != 0) team.write(stall_on(at, peer).waited_nanoseconds, 0);
+  if (start != 0) block.write(stall_on(at, peer).waited_nanoseconds, 0);
   return true;
 }
 
-template <Team T>
-ALLFOLD_HOST_DEVICE void wait_for_stop(T& team, const Endpoint& at) {
-  wait_for(team, at, at.rank, [] { return false; });
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE void wait_for_stop(T& block, const Endpoint& at) {
+  wait_for(block, at, at.rank, [] { return false; });
 }
 
-/// One lane reports that `peer` has made a different call, and waits until that is on record.
-template <Team T>
-ALLFOLD_HOST_DEVICE void disagree(T& team, const Endpoint& at, int peer, const Signature& ours,
+/// One thread reports that `peer` has made a different call, and waits until that is on record.
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE void disagree(T& block, const Endpoint& at, int peer, const Signature& ours,
                                   const Signature& theirs) {
-  Stall& stall = stall_on(at, peer);
-  team.write(stall.call, at.call);
-  write_signature(team, stall.signature, ours);
-  write_signature(team, stall.theirs, theirs);
-  team.write(stall.serial, at.serial.bits);
-  team.fence(true);
-  team.write(stall.disagrees, 1);
-  wait_for_stop(team, at);
+  StallReport& stall = stall_on(at, peer);
+  block.write(stall.call, at.call);
+  write_signature(block, stall.signature, ours);
+  write_signature(block, stall.theirs, theirs);
+  block.write(stall.serial, at.serial.bits);
+  block.fence(true);
+  block.write(stall.disagrees, 1);
+  wait_for_stop(block, at);
 }
 
 }  // namespace allfold::protocol

@@ -1,0 +1,58 @@
+// The commonest short call, a one-shot all-reduce of whole vectors in one round, in a fifth of the
+// instructions of ll.hpp: the number of ranks is a constant. It too sends what `run_task`
+// would.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/device/algorithms/epilogue.hpp"
+#include "gpu/device/algorithms/ll.hpp"
+
+namespace allfold::algorithms {
+
+/// For a task that `fits_ll_kernel`.
+inline bool fits_fixed_rank_ll_kernel(const GpuTask& task) {
+  const int ranks = task.at.ranks();
+  return task.kind() == CallKind::all_reduce && (ranks == 2 || ranks == 4 || ranks == 8) &&
+         task.choice == Choice{Algorithm::one_shot, Protocol::ll} &&
+         !task.has_round(1, task.span) && is_in_whole_vectors(task);
+}
+
+/// It needs the threads that `LlCollective` does. `reduce(vectors)` gives the reduction of `Ranks`.
+/// False on failure.
+template <int Ranks, protocol::ThreadBlock T, class Reduce>
+ALLFOLD_HOST_DEVICE bool fixed_rank_ll(T& block, const GpuTask& task, int channel,
+                                       const Reduce& reduce) {
+  const protocol::Endpoint& at = task.at;
+  protocol::Inboxes<T> inboxes(block, at, channel);
+  const std::uint32_t thread = block.thread();
+  const std::uint32_t offset = channel * task.chunk + thread * sizeof(Vector);
+  const bool has_vector = thread * sizeof(Vector) < task.chunk;
+  const bool has_data = has_vector && offset < static_cast<std::uint32_t>(task.span);
+  if (has_data) block.prefetch(task.input + offset);
+  const bool is_open = task.follows_fixed_rank_ll && inboxes.try_open();
+  block.await_earlier_kernels();
+
+  const Vector own = has_data ? block.load_whole(task.input + offset) : Vector{};
+  // Last, since the next kernel waits for all that comes before.
+  const auto count = [&](bool finished) {
+    count_call(block, at.progress().collectives, channel);
+    return finished;
+  };
+  if (!is_open && !inboxes.open()) [[unlikely]]
+    return count(false);
+  inboxes.start_hop();
+  Vector vectors[Ranks] = {};
+  const bool received = has_vector
+                            ? inboxes.exchange_with_all(protocol::data_at + thread, own, vectors)
+                            : exchange_signature(block, at, inboxes, Ranks);
+  if (!inboxes.end_hop(received)) [[unlikely]]
+    return count(false);
+  // The next kernel takes longer to start than the epoch takes to return.
+  block.let_next_kernel_start();
+  if (has_data) block.store_whole(task.output + offset, reduce(vectors));
+  inboxes.close();
+  return count(true);
+}
+
+}  // namespace allfold::algorithms

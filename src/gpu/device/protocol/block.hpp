@@ -1,0 +1,137 @@
+// Protocols and algorithms are written once, for a block of threads that all run the same code: a
+// real one (gpu/device/cuda_block.cuh), or fibres in the simulator (tests/simulator).
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/signature.hpp"
+#include "numeric/format.hpp"
+
+#ifdef __CUDA_ARCH__
+#define ALLFOLD_UNROLL _Pragma("unroll")
+#define ALLFOLD_OUT_OF_LINE __host__ __device__ __noinline__
+#else
+#define ALLFOLD_UNROLL
+#define ALLFOLD_OUT_OF_LINE ALLFOLD_HOST_DEVICE
+#endif
+
+namespace allfold::protocol {
+
+/// The most ranks in a communicator on GPUs.
+inline constexpr int max_ranks = 64;
+/// The most for which a thread can hold a vector of each.
+inline constexpr int register_ranks = 8;
+
+/// The unit of memory access.
+struct alignas(16) Vector {
+  std::uint32_t x, y, z, w;
+
+  constexpr bool operator==(const Vector&) const = default;
+};
+
+struct ByteMove {
+  std::byte* to;
+  const std::byte* from;
+  std::size_t bytes;
+};
+
+/// One rank's input to a reduction.
+struct RankOperand {
+  const std::byte* data;
+  std::uint64_t scalar;
+};
+
+/// Whole vectors for NVLS to add. `from` is a multicast address, and `to` may be one.
+struct NvlsSum {
+  std::byte* to;
+  const std::byte* from;
+  std::uint32_t bytes;
+  DataType type;
+  bool to_everyone;
+};
+
+/// What one rank tells another in every hop of a collective.
+struct alignas(16) Header {
+  Signature signature;
+  /// For the pre-multiplied sum.
+  std::uint64_t scalar;
+  /// The sender's longest piece. It differs between ranks only in an uneven all-to-all.
+  std::uint64_t span : 63;
+  std::uint64_t in_place : 1;
+  /// For the direct protocol: the input that is meant for the receiver, and the sender's output.
+  const std::byte* input;
+  std::byte* output;
+};
+
+/// Memory that a block's threads share and no other block sees.
+struct Workspace {
+  static constexpr std::size_t unpacked_bytes = 16384;
+
+  /// By peer: the headers for it and from it, and the bytes that the next packets carry to it.
+  Header headers_out[max_ranks];
+  Header headers_in[max_ranks];
+  ByteMove pieces[max_ranks];
+  /// Unpacked packets, in a piece for each peer.
+  Vector unpacked[unpacked_bytes / sizeof(Vector)];
+};
+
+template <class T>
+concept ThreadBlock = requires(T& block, std::uint64_t& word, Vector& line, std::byte* bytes,
+                               ByteMove (*move)(int), RankOperand (*operand)(int),
+                               std::byte* (*output)(int)) {
+  // Epochs count modulo this plus one, a power of two.
+  { T::epoch_mask } -> std::convertible_to<std::uint32_t>;
+  // Long enough for a block that is running to do a little work.
+  { T::grace_nanoseconds } -> std::convertible_to<std::uint64_t>;
+  // Threads come in warps of this many, which can make an access together.
+  { T::warp_lanes } -> std::convertible_to<std::uint32_t>;
+  { block.thread() } -> std::same_as<int>;
+  { block.threads() } -> std::same_as<int>;
+  { block.workspace() } -> std::same_as<Workspace&>;
+  { block.shared_word() } -> std::same_as<std::uint64_t&>;
+  { block.nanoseconds() } -> std::same_as<std::uint64_t>;
+
+  // Barriers among the threads. The second returns whether every thread passed true.
+  block.sync();
+  { block.sync_all(true) } -> std::same_as<bool>;
+
+  // One thread's accesses to memory that others use at the same time. They are unordered, but for
+  // the fence, and only each 8-byte half of a line is atomic.
+  block.write(word, word);
+  { block.read(word) } -> std::same_as<std::uint64_t>;
+  { block.fetch_or(word, word) } -> std::same_as<std::uint64_t>;
+  block.flip(word, /*bits=*/word);
+  block.add(word, word);
+  block.post(line, line);
+  { block.peek(line) } -> std::same_as<Vector>;
+  block.fence(/*system_scope=*/true);
+  // Half a fence: it keeps later accesses behind earlier loads.
+  block.acquire(/*system_scope=*/true);
+
+  // A warp's accesses to consecutive vectors, of which each cache line is atomic, and its vote.
+  block.post_together(line, line);
+  { block.peek_together(line) } -> std::same_as<Vector>;
+  { block.all_together(true) } -> std::same_as<bool>;
+
+  // Once all of a kernel's blocks have said so, the next in its stream may take a place on the GPU,
+  // where it waits for this one to end. Until every peer's block runs, it could take theirs.
+  block.let_next_kernel_start();
+  // That wait. Before it, the callers' buffers may only be prefetched.
+  block.await_earlier_kernels();
+  block.prefetch(bytes);
+
+  // One thread reads or writes up to 16 bytes at any address, or an aligned vector.
+  { block.load(bytes, /*count=*/16) } -> std::same_as<Vector>;
+  block.store(bytes, /*count=*/16, line);
+  { block.load_whole(bytes) } -> std::same_as<Vector>;
+  block.store_whole(bytes, line);
+
+  // Work that all threads share. It is complete only after the next barrier.
+  block.copy(/*moves=*/1, /*longest=*/16, move);
+  block.reduce(DataType{}, Op{}, /*operands=*/1, operand, /*outputs=*/1, output, /*bytes=*/16);
+  block.nvls_sum(NvlsSum{});
+};
+
+}  // namespace allfold::protocol

@@ -1,0 +1,82 @@
+// A launch group is the ranks of a communicator that share a process and a GPU. Their kernels must
+// not wait for each other: a shared stream, `cudaFree` or the first launch of any kernel would hold
+// one back for ever. So they meet on the host, and one of them launches for all.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gpu/launch/launcher.hpp"
+#include "gpu/launch/request.hpp"
+
+namespace allfold::gpu {
+
+/// A call that waits for its partners. It must stay where it is until it is `done` or withdrawn.
+struct alignas(64) WaitingRequest {
+  LaunchRequest request{};
+  WaitingRequest* next = nullptr;
+  /// Whether its thread has the lowest rank among those it meets, and so should launch. The driver
+  /// is a fifth faster when the same thread always calls it.
+  bool leads = false;
+  bool is_launched = false;
+  std::atomic<bool> done{false};
+};
+
+class LaunchGroup {
+ public:
+  /// `ranks` ascend, and are among `size`.
+  LaunchGroup(const GpuDevice& gpu, const std::vector<int>& ranks, int size, std::byte* upload);
+
+  /// Whether a call, outside a graph, has partners in the launch group.
+  [[nodiscard]] bool has_partners(const Call& call) const;
+  [[nodiscard]] bool has_every_rank() const { return std::ssize(ranks_) == size_; }
+  /// Takes the launch group's launches until a member makes a capture. Then each has its own take
+  /// them.
+  [[nodiscard]] Sequence& sequence() { return sequence_; }
+
+  /// Takes one thread's requests, in issue order.
+  void arrive(std::span<WaitingRequest> waiters);
+  /// Waits until the request is done, and may launch for others meanwhile. Throws if the
+  /// communicator fails first; a failed launch fails it.
+  void wait(const WaitingRequest& waiter, bool is_only_call);
+  /// Gives up requests that have arrived. No other thread touches them afterwards.
+  void withdraw(std::span<const WaitingRequest> waiters);
+
+ private:
+  using WaitList = std::deque<WaitingRequest*>;
+  struct Transfers {
+    WaitList sends, receives;
+  };
+
+  void launch_matched(bool overdue);
+  bool awaits(const WaitingRequest& waiter, int rank);
+  // These need the lock.
+  WaitList& list_of(const LaunchRequest& request);
+  void match_arrivals();
+  [[nodiscard]] bool all_are_matched() const;
+  void launch(std::span<WaitingRequest* const> waiters);
+
+  const std::vector<int> ranks_;
+  const int size_;
+  /// Requests that are not yet in a wait list. Threads arrive together, so they take no lock.
+  alignas(64) std::atomic<WaitingRequest*> arrivals_{nullptr};
+  std::atomic<bool> any_matched_{false};
+
+  alignas(64) std::mutex mutex_;
+  std::map<int, WaitList> collectives_;
+  /// By sender and receiver.
+  std::map<std::pair<int, int>, Transfers> transfers_;
+  std::size_t listed_ = 0;
+  /// Requests that have their partners: collectives by rank, and each send before its receive.
+  std::vector<WaitingRequest*> matched_;
+  Clock::time_point launched_at_;
+  Sequence sequence_;
+};
+
+}  // namespace allfold::gpu

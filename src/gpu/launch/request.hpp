@@ -1,0 +1,82 @@
+// A rank, and one of its calls on the way to a kernel.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "core/call.hpp"
+#include "gpu/launch/launcher.hpp"
+#include "gpu/launch/prepare.hpp"
+#include "gpu/runtime/gpu.hpp"
+#include "health/team.hpp"
+
+namespace allfold::gpu {
+
+class LaunchGroup;
+class IpcExporter;
+
+/// What a kernel that never waits may use.
+struct Capacity {
+  int multiprocessors;
+  /// 0 for no limit.
+  int block_limit;
+};
+
+struct CallCounts {
+  [[nodiscard]] std::uint64_t& of(const Call& call) {
+    if (!is_point_to_point(call.kind)) return collectives;
+    return (call.kind == CallKind::send ? sends : receives)[call.peer];
+  }
+
+  std::uint64_t collectives = 0;
+  /// By peer.
+  std::array<std::uint64_t, protocol::max_ranks> sends{}, receives{};
+};
+
+struct GpuRank {
+  const health::Team& team;
+  const GpuDevice& gpu;
+  int block_limit;
+  bool uses_pdl;
+  algorithms::DeviceComm device_comm;
+  LaunchGroup* launch_group;
+  /// The launches that this rank makes on its own, and after a capture its launch group's for it.
+  Sequence sequence;
+  /// Null unless the rank can use zero-copy, and its peers must import its buffers for that.
+  IpcExporter* exporter = nullptr;
+  /// The calls that it has made.
+  CallCounts eager{}, captured{};
+  /// Apart, since the thread that launches for a launch group writes them.
+  alignas(64) std::atomic<Choice> last_choice{};
+  /// Unless 0, the latest collective, which came with an offer: then `last_choice` is what it takes
+  /// if that is declined.
+  std::atomic<std::uint64_t> offered_call{0};
+  std::atomic<CallKind> offered_kind{};
+  /// The eager calls that were launched with their partners', in kernels that cannot fail.
+  CallCounts single_launch{};
+  /// Whether a call was launched that is bound to fail. Such kernels would not notice.
+  bool has_disagreed = false;
+
+  void note_choice(Choice choice) {
+    last_choice.store(choice, std::memory_order_relaxed);
+    offered_call.store(0, std::memory_order_relaxed);
+  }
+
+  [[nodiscard]] int index() const { return device_comm.at.rank; }
+  [[nodiscard]] int size() const { return device_comm.at.ranks(); }
+  [[nodiscard]] Capacity capacity_for(int ranks) const {
+    return {gpu.multiprocessors(), block_limit * ranks};
+  }
+};
+
+struct LaunchRequest {
+  GpuRank* rank;
+  const Call* call;
+  cudaStream_t stream;
+  /// From `capture_of`.
+  std::uint64_t capture;
+  protocol::Serial serial;
+};
+
+}  // namespace allfold::gpu

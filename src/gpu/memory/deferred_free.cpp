@@ -1,0 +1,149 @@
+#include "gpu/memory/deferred_free.hpp"
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstdlib>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "gpu/launch/sequence.hpp"
+#include "util/clock.hpp"
+#include "util/process.hpp"
+
+namespace allfold::gpu {
+namespace {
+
+struct Release {
+  const GpuDevice* gpu;
+  std::function<void()> run;
+};
+
+struct DeferredFrees {
+  std::shared_mutex launching;
+  std::mutex mutex;
+  std::condition_variable added;
+  std::vector<Release> releases;
+  std::vector<std::pair<const GpuDevice*, std::shared_ptr<const void>>> to_drop;
+  bool has_thread = false;
+};
+
+struct Exit {
+  std::shared_mutex mutex;
+  bool begun = false;
+};
+
+void begin_exit() {
+  auto& exit = per_process<Exit>();
+  const std::lock_guard lock(exit.mutex);
+  exit.begun = true;
+}
+
+/// Those for `gpu`, or all if it is null.
+void run_releases(const GpuDevice* gpu) {
+  auto& deferred = per_process<DeferredFrees>();
+  std::vector<Release> due;
+  {
+    const std::lock_guard lock(deferred.mutex);
+    for (Release& release : std::exchange(deferred.releases, {}))
+      (gpu == nullptr || release.gpu == gpu ? due : deferred.releases)
+          .push_back(std::move(release));
+  }
+  for (const Release& release : due) {
+    const OnGpu on(*release.gpu);
+    const RelaxedCapture relaxed;
+    release.run();
+  }
+}
+
+void free_when_idle() {
+  auto& deferred = per_process<DeferredFrees>();
+  std::unique_lock lock(deferred.mutex);
+  while (!deferred.releases.empty() || !deferred.to_drop.empty()) {
+    const bool has_releases = !deferred.releases.empty();
+    lock.unlock();
+    bool finished = false;
+    const bool ran = unless_exiting([&] {
+      finished = Sequence::all_have_finished();
+      if (finished && has_releases) if_idle([] { run_releases(nullptr); });
+    });
+    if (!ran) return;
+    if (finished) drop_now();
+    lock.lock();
+    if (has_releases || !finished) deferred.added.wait_for(lock, inspection_period / 4);
+  }
+  deferred.has_thread = false;
+}
+
+/// Needs the lock.
+void wake_watcher(DeferredFrees& deferred) noexcept {
+  deferred.added.notify_one();
+  if (deferred.has_thread) return;
+  try {
+    start_thread("allfold-free", free_when_idle).detach();
+    deferred.has_thread = true;
+  } catch (const std::exception&) {
+    // The next addition tries again.
+  }
+}
+
+}  // namespace
+
+std::shared_lock<std::shared_mutex> hold_launching() {
+  return std::shared_lock(per_process<DeferredFrees>().launching);
+}
+
+void if_idle(const std::function<void()>& action) {
+  // The first look keeps no launch waiting.
+  if (!Sequence::all_are_idle()) return;
+  const std::unique_lock lock(per_process<DeferredFrees>().launching, std::try_to_lock);
+  if (lock && Sequence::all_are_idle()) action();
+}
+
+bool unless_exiting(const std::function<void()>& action) {
+  // CUDA has started, so this runs before its own handlers.
+  [[maybe_unused]] static const int registered = std::atexit(begin_exit);
+  auto& exit = per_process<Exit>();
+  const std::shared_lock lock(exit.mutex);
+  if (!exit.begun) action();
+  return !exit.begun;
+}
+
+void release_when_idle(const GpuDevice& gpu, std::function<void()> release) {
+  if_idle([&] {
+    const OnGpu on(gpu);
+    const RelaxedCapture relaxed;
+    std::exchange(release, nullptr)();
+  });
+  if (release) release_later(gpu, std::move(release));
+}
+
+void release_later(const GpuDevice& gpu, std::function<void()> release) {
+  auto& deferred = per_process<DeferredFrees>();
+  const std::lock_guard lock(deferred.mutex);
+  deferred.releases.push_back({&gpu, std::move(release)});
+  wake_watcher(deferred);
+}
+
+void drop_later(const GpuDevice& gpu, std::shared_ptr<const void> object) noexcept {
+  auto& deferred = per_process<DeferredFrees>();
+  const std::lock_guard lock(deferred.mutex);
+  deferred.to_drop.emplace_back(&gpu, std::move(object));
+  wake_watcher(deferred);
+}
+
+void drop_now() {
+  auto& deferred = per_process<DeferredFrees>();
+  std::unique_lock lock(deferred.mutex);
+  auto dropped = std::exchange(deferred.to_drop, {});
+  lock.unlock();
+  for (auto& [gpu, object] : dropped) {
+    const OnGpu on(*gpu);
+    const RelaxedCapture relaxed;
+    object.reset();
+  }
+}
+
+void release_now(const GpuDevice& gpu) { run_releases(&gpu); }
+
+}  // namespace allfold::gpu

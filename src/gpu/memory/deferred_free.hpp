@@ -1,0 +1,37 @@
+// Freeing, unmapping or unpinning memory waits for every kernel of the process, and holds up its
+// launches meanwhile. If one of those kernels waits for a peer, that can be for ever. So it is
+// deferred until the process is idle, which is while no call of this process is unfinished on a
+// GPU. A thread watches for that moment.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <shared_mutex>
+
+#include "gpu/runtime/gpu.hpp"
+
+namespace allfold::gpu {
+
+/// Held from before a call's kernels are described until its `Sequence` knows of them.
+std::shared_lock<std::shared_mutex> hold_launching();
+
+/// Runs `action` if the process is idle, and lets nobody launch meanwhile.
+void if_idle(const std::function<void()>& action);
+
+/// For the library's threads, none of which may be inside CUDA while the process's exit takes it
+/// apart. Returns whether it ran `action`.
+bool unless_exiting(const std::function<void()>& action);
+
+/// Runs `release` when the process is idle, with `gpu` current. The first form does so at once if
+/// it can.
+void release_when_idle(const GpuDevice& gpu, std::function<void()> release);
+void release_later(const GpuDevice& gpu, std::function<void()> release);
+/// Has a reference dropped when no call is unfinished, with `gpu` current. That may run the
+/// program's code. This calls neither that code nor CUDA.
+void drop_later(const GpuDevice& gpu, std::shared_ptr<const void> object) noexcept;
+
+/// For a caller's thread that may wait for the GPU anyway, as in `cudaFree`.
+void drop_now();
+void release_now(const GpuDevice& gpu);
+
+}  // namespace allfold::gpu
