@@ -1,8 +1,8 @@
 if(NOT ALLFOLD_HAS_CUDA)
-  # The planner and the simulator need these, which use no CUDA.
+  # The simulator needs the first two, which use no CUDA.
   allfold_layer(gpu USES health numeric plan EXCLUDE .)
-  target_sources(allfold_gpu PRIVATE launch/prepare.cpp memory/registration_table.cpp runtime/absent.cpp
-                                     runtime/placement.cpp)
+  target_sources(allfold_gpu PRIVATE launch/prepare.cpp memory/registration_table.cpp
+                                     runtime/absent.cpp)
   return()
 endif()
 

@@ -66,7 +66,7 @@ struct GpuTopology {
   /// The types for which the ranks have multicast that has passed its self-test.
   TypeSet multicast = 0;
 
-  /// What the scratch memory has room for (gpu/device/protocol/scratch.hpp).
+  /// What the scratch memory has room for (gpu_geometry.hpp).
   int channels = 1;
   std::size_t slot_bytes = 0;
   std::size_t piece_bytes = 0;

@@ -217,7 +217,7 @@ class SimulatedBlock {
   /// To reuse slots a hop early, makes each second slot the same memory as the first.
   [[nodiscard]] std::byte* translate(const void* address) const {
     auto* byte = static_cast<std::byte*>(const_cast<void*>(address));
-    const protocol::Geometry& geometry = scratch_.geometry();
+    const plan::Geometry& geometry = scratch_.geometry();
     for (int rank = 0; defect_ == Defect::early_reuse && rank < int(geometry.ranks); ++rank) {
       const std::size_t slot =
           offset_from(scratch_.slot(rank, 0, 0, 0), byte) / geometry.slot_bytes;

@@ -9,7 +9,7 @@
 #include "gpu/device/algorithms/run.hpp"
 #include "gpu/device/algorithms/zero_copy.hpp"
 #include "gpu/launch/prepare.hpp"
-#include "gpu/runtime/placement.hpp"
+#include "plan/gpu_placement.hpp"
 #include "simulator/block.hpp"
 #include "util/math.hpp"
 
@@ -25,7 +25,7 @@ using testing::Scenario;
 constexpr std::uint64_t most_idle_turns = 150'000;
 
 /// Small enough that short messages take several rounds.
-protocol::Geometry random_geometry(std::uint32_t ranks, bool ll128, testing::Random& random) {
+plan::Geometry random_geometry(std::uint32_t ranks, bool ll128, testing::Random& random) {
   const auto up_to = [&](std::uint32_t most) {
     return static_cast<std::uint32_t>(1 + random() % most);
   };
@@ -100,7 +100,7 @@ class Job {
   }
 
   void prepare(int rank) {
-    algorithms::DeviceComm device_comm{.topology = algorithms::topology_of(geometry_),
+    algorithms::DeviceComm device_comm{.topology = plan::topology_of(geometry_),
                                        .forced = setting_.forced};
     device_comm.topology.shared_addresses = !setting_.time_sliced && !setting_.multicast &&
                                             (setting_.offers == 0 || setting_.seed % 4 == 0);
@@ -288,7 +288,7 @@ class Job {
   const std::vector<Scenario>& scenarios_;
   testing::Random random_;
   Machine machine_;
-  protocol::Geometry geometry_;
+  plan::Geometry geometry_;
   /// The scratch memory, filled with the first epoch.
   std::vector<std::uint32_t> words_;
   protocol::GpuScratch scratch_;

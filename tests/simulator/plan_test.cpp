@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "gpu/runtime/placement.hpp"
+#include "plan/gpu_placement.hpp"
 #include "plan/gpu_plan.hpp"
 #include "plan/gpu_selector.hpp"
 
@@ -109,9 +109,8 @@ TEST(GpuPlan, ATypeThatFailedTheSelfTestStaysOffNvls) {
 }
 
 /// Ranks that are processes, on these GPUs.
-algorithms::GpuPlacement place(std::string_view gpus, GpuLink link = GpuLink::automatic,
-                               bool mps = true) {
-  std::vector<algorithms::GpuPeerInfo> peers;
+GpuPlacement place(std::string_view gpus, GpuLink link = GpuLink::automatic, bool mps = true) {
+  std::vector<GpuPeerInfo> peers;
   for (const char gpu : gpus) peers.push_back({peers.size(), {gpu}, 132, mps, link, 0, 0});
   return {peers, 0};
 }
@@ -126,7 +125,7 @@ TEST(GpuPlacement, OnlyRanksWithAGpuEachTryMulticast) {
 
 TEST(GpuPlacement, ScratchStaysWithin60MiBForAnyNumberOfRanks) {
   std::string separate;
-  for (char ranks = 1; ranks <= protocol::max_ranks; ++ranks) {
+  for (char ranks = 1; ranks <= max_gpu_ranks; ++ranks) {
     separate.push_back(ranks);
     for (const std::string& gpus : {separate, std::string(ranks, 'a')}) {
       for (const bool mps : {false, true})

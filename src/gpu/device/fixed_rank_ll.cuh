@@ -11,8 +11,8 @@ namespace allfold::gpu {
 
 /// More ranks have shorter packets, and the fewer threads may have more registers.
 template <int Ranks>
-inline constexpr int fixed_rank_ll_threads = std::min<int>(
-    ll_threads, protocol::Workspace::unpacked_bytes / Ranks / sizeof(Vector) + warp_threads);
+inline constexpr int fixed_rank_ll_threads =
+    std::min<int>(ll_threads, plan::unpacked_bytes / Ranks / sizeof(Vector) + warp_threads);
 
 template <DataType Type, int Ranks>
 __global__ void __launch_bounds__(fixed_rank_ll_threads<Ranks>, blocks_per_multiprocessor)

@@ -9,7 +9,7 @@
 
 #include "bootstrap/bootstrap.hpp"
 #include "gpu/runtime/gpu.hpp"
-#include "gpu/runtime/placement.hpp"
+#include "plan/gpu_placement.hpp"
 
 namespace allfold::gpu {
 
@@ -32,8 +32,8 @@ struct Setup {
   bootstrap::Bootstrap& bootstrap;
   std::uint64_t team_id;
   const GpuDevice& gpu;
-  const algorithms::GpuPlacement& placement;
-  std::span<const algorithms::GpuPeerInfo> peers;
+  const plan::GpuPlacement& placement;
+  std::span<const plan::GpuPeerInfo> peers;
 };
 
 bool all_succeeded(bootstrap::Bootstrap& bootstrap, bool success);

@@ -31,7 +31,7 @@ namespace {
 
 enum HostMemoryPart : std::uint8_t { mailboxes_part, scratch_part };
 
-static_assert(algorithms::most_packet_bytes <= block_vector_bytes);
+static_assert(plan::most_packet_bytes <= block_vector_bytes);
 
 struct Multicast {
   std::shared_ptr<void> keeper;
@@ -53,7 +53,7 @@ class ProfiledRange {
 };
 
 /// A region has the protocols' memory, then room for the rank's uploads and for its launch group's.
-std::size_t upload_at(const protocol::Geometry& geometry, int index) {
+std::size_t upload_at(const plan::Geometry& geometry, int index) {
   return round_up(geometry.region_bytes(), 4096) + index * Sequence::upload_bytes;
 }
 
@@ -100,7 +100,7 @@ plan::GpuTopology find_topology(const Setup& setup, const Regions& scratch, plan
 algorithms::DeviceComm make_device_comm(const Setup& setup, const Regions& scratch,
                                         const Regions& mailboxes, const plan::GpuTopology& topology,
                                         Choice forced) {
-  const algorithms::GpuPlacement& placement = setup.placement;
+  const plan::GpuPlacement& placement = setup.placement;
   algorithms::DeviceComm device_comm{.topology = topology, .forced = forced};
   device_comm.at.scratch = {placement.geometry, scratch.base,
                             static_cast<std::uint32_t>(scratch.stride)};
@@ -113,7 +113,7 @@ algorithms::DeviceComm make_device_comm(const Setup& setup, const Regions& scrat
 
 void start_region(const Setup& setup, std::byte* region) {
   constexpr const char* action = "fill scratch memory";
-  const protocol::Geometry& geometry = setup.placement.geometry;
+  const plan::Geometry& geometry = setup.placement.geometry;
   const std::uint32_t epoch = setup.placement.first_epoch;
   setup.gpu.fill(region, geometry.progress_at(), epoch);
   setup.gpu.fill(region + geometry.progress_at(), sizeof(protocol::DeviceProgress), 0);
@@ -132,8 +132,8 @@ void start_region(const Setup& setup, std::byte* region) {
 
 GraphPolicy graph_policy(const Setup& setup, const Settings& settings) {
   return {.is_ordered = settings.gpu_graph_order,
-          .needs_other_threads = std::ranges::count(setup.peers, process_token(),
-                                                    &algorithms::GpuPeerInfo::process) > 1};
+          .needs_other_threads =
+              std::ranges::count(setup.peers, process_token(), &plan::GpuPeerInfo::process) > 1};
 }
 
 class GpuBackend final : public health::LocalBackend {
@@ -344,8 +344,8 @@ class GpuBackend final : public health::LocalBackend {
   }
 
   bool checks_capture_order_;
-  algorithms::GpuPlacement placement_;
-  std::vector<algorithms::GpuPeerInfo> peers_;
+  plan::GpuPlacement placement_;
+  std::vector<plan::GpuPeerInfo> peers_;
   BufferCheck buffers_;
   Regions mailboxes_;
   Regions scratch_;
@@ -367,7 +367,7 @@ std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::T
   const OnGpu on(gpu);
   const RelaxedCapture relaxed;
   load_kernels();
-  using algorithms::GpuPeerInfo;
+  using plan::GpuPeerInfo;
   const std::vector<GpuPeerInfo> peers = bootstrap.all_gather(
       GpuPeerInfo{.process = process_token(),
                   .gpu = gpu.uuid(),
@@ -376,7 +376,7 @@ std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::T
                   .link = settings.gpu_link,
                   .block_limit = settings.gpu_blocks,
                   .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)});
-  const algorithms::GpuPlacement placement(peers, team.rank());
+  const plan::GpuPlacement placement(peers, team.rank());
   log_once(LogLevel::info, placement.describe());
   const Setup setup{bootstrap, team.id(), gpu, placement, peers};
   return std::make_unique<GpuBackend>(setup, std::move(team), options, settings);

@@ -4,10 +4,10 @@
 
 namespace allfold::gpu {
 
-bool stores_whole_lines(const GpuDevice& gpu, std::span<const algorithms::GpuPeerInfo> peers) {
+bool stores_whole_lines(const GpuDevice& gpu, std::span<const plan::GpuPeerInfo> peers) {
   int count = 0;
   check(cudaGetDeviceCount(&count), "start CUDA");
-  return std::ranges::all_of(peers, [&](const algorithms::GpuPeerInfo& info) {
+  return std::ranges::all_of(peers, [&](const plan::GpuPeerInfo& info) {
     if (info.gpu == gpu.uuid()) return true;
     int peer = 0;
     while (peer < count && uuid_of(peer) != info.gpu) ++peer;

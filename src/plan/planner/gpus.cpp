@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "answers.hpp"
-#include "gpu/runtime/placement.hpp"
+#include "plan/gpu_placement.hpp"
 #include "plan/gpu_plan.hpp"
 #include "plan/gpu_selector.hpp"
 #include "util/json.hpp"
@@ -13,10 +13,9 @@ namespace {
 constexpr int h100_multiprocessors = 132;
 
 /// What the ranks would tell each other at set-up.
-std::vector<algorithms::GpuPeerInfo> peers_of(int ranks, std::string_view placement,
-                                              int block_limit) {
+std::vector<plan::GpuPeerInfo> peers_of(int ranks, std::string_view placement, int block_limit) {
   const bool own_gpus = placement == "multicast" || placement == "nvlink" || placement == "pcie";
-  std::vector<algorithms::GpuPeerInfo> peers;
+  std::vector<plan::GpuPeerInfo> peers;
   peers.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     peers.push_back({.process = placement.starts_with("thread") ? 0U : rank,
@@ -43,11 +42,11 @@ std::string as_json(const plan::Selection& selection, int hops) {
 
 std::string on_gpus(const Call& call, int ranks, std::string_view placement, bool zero_copy,
                     const Settings& settings) {
-  const algorithms::Links links{.peer_access = true,
-                                .whole_lines = placement != "pcie",
-                                .multicast = placement == "multicast" ? plan::all_nvls_types : 0};
+  const plan::Links links{.peer_access = true,
+                          .whole_lines = placement != "pcie",
+                          .multicast = placement == "multicast" ? plan::all_nvls_types : 0};
   const plan::GpuTopology topology =
-      algorithms::GpuPlacement(peers_of(ranks, placement, settings.gpu_blocks), 0)
+      plan::GpuPlacement(peers_of(ranks, placement, settings.gpu_blocks), 0)
           .topology(Tuning::load(settings.tuning_path).select(Medium::cuda, ranks),
                     settings.relaxed, links);
   const Choice forced{settings.algorithm, settings.protocol};

@@ -8,6 +8,7 @@
 
 #include "core/signature.hpp"
 #include "numeric/format.hpp"
+#include "plan/gpu_geometry.hpp"
 
 #ifdef __CUDA_ARCH__
 #define ALLFOLD_UNROLL _Pragma("unroll")
@@ -19,13 +20,12 @@
 
 namespace allfold::protocol {
 
-/// The most ranks in a communicator on GPUs.
-inline constexpr int max_ranks = 64;
-/// The most for which a thread can hold a vector of each.
+inline constexpr int max_ranks = plan::max_gpu_ranks;
+/// The most ranks for which a thread can hold a vector of each.
 inline constexpr int register_ranks = 8;
 
 /// The unit of memory access.
-struct alignas(16) Vector {
+struct alignas(plan::vector_bytes) Vector {
   std::uint32_t x, y, z, w;
 
   constexpr bool operator==(const Vector&) const = default;
@@ -67,14 +67,12 @@ struct alignas(16) Header {
 
 /// Memory that a block's threads share and no other block sees.
 struct Workspace {
-  static constexpr std::size_t unpacked_bytes = 16384;
-
   /// By peer: the headers for it and from it, and the bytes that the next packets carry to it.
   Header headers_out[max_ranks];
   Header headers_in[max_ranks];
   ByteMove pieces[max_ranks];
   /// Unpacked packets, in a piece for each peer.
-  Vector unpacked[unpacked_bytes / sizeof(Vector)];
+  Vector unpacked[plan::unpacked_bytes / sizeof(Vector)];
 };
 
 template <class T>

@@ -9,9 +9,7 @@
 
 namespace allfold::protocol {
 
-inline constexpr std::uint32_t ll128_lanes = 8;
-inline constexpr std::uint32_t ll128_line_bytes = ll128_lanes * sizeof(Vector);
-inline constexpr std::uint32_t ll128_data_bytes = ll128_line_bytes - sizeof(Vector);
+using plan::ll128_lanes;
 
 // A run of LL128 lines has a position for each thread.
 constexpr bool holds_epoch(std::uint32_t position) {
@@ -23,7 +21,7 @@ constexpr std::uint32_t vector_held_at(std::uint32_t position) {
 }
 /// Whole warps, so that no lane of one stays out of an instruction.
 constexpr std::uint32_t positions_for(std::uint32_t bytes, std::uint32_t warp_lanes) {
-  const std::uint32_t warp_bytes = warp_lanes / ll128_lanes * ll128_data_bytes;
+  const std::uint32_t warp_bytes = warp_lanes / ll128_lanes * plan::ll128_data_bytes;
   return (bytes + warp_bytes - 1) / warp_bytes * warp_lanes;
 }
 

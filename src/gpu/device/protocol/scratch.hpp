@@ -11,11 +11,13 @@
 
 namespace allfold::protocol {
 
+using plan::Geometry;
+
 inline constexpr std::uint32_t header_vectors = sizeof(Header) / sizeof(Vector);
 /// An inbox has a header, then another that is an offer (gpu/device/algorithms/zero_copy.hpp), then
 /// data, which starts on a cache line.
 inline constexpr std::uint32_t offer_at = header_vectors;
-inline constexpr std::uint32_t data_at = 8;
+inline constexpr std::uint32_t data_at = Geometry::data_at;
 static_assert(offer_at + header_vectors <= data_at);
 
 /// Holds the last epoch that a channel or a queue's end has used, below three flags.
@@ -37,55 +39,9 @@ struct QueueControl {
   alignas(128) std::uint64_t credit;
 };
 
-/// Sizes that all ranks agree on. Everything comes in twos, which epochs use in turn.
-struct Geometry {
-  std::uint32_t ranks;
-  /// A collective is split among channels, and channel c of one rank talks only to c of others.
-  std::uint32_t channels;
-  /// How much a rank can stage on a channel in one hop, for all peers together.
-  std::uint32_t slot_bytes;
-  /// How much packets can carry to one peer on a channel in one hop.
-  std::uint32_t packet_bytes;
-  /// How many queues lead from one rank to another.
-  std::uint32_t queues;
-  std::uint32_t queue_bytes;
-  /// How many LL128 lines can go to one peer on a channel in one hop.
-  std::uint32_t ll128_lines;
-
-  /// One peer's share of a slot.
-  [[nodiscard]] constexpr std::uint32_t piece_bytes() const { return slot_bytes / ranks / 16 * 16; }
-  /// How many vectors an inbox takes, each as two lines.
-  [[nodiscard]] constexpr std::uint32_t inbox_vectors() const {
-    return (data_at + packet_bytes / 16 + 7) / 8 * 8;
-  }
-  /// Its lines, and its LL128 lines after them.
-  [[nodiscard]] constexpr std::uint32_t inbox_lines() const {
-    return 2 * inbox_vectors() + ll128_lines * ll128_lanes;
-  }
-
-  // Where a region's parts start. Those before its `DeviceProgress` begin filled with the first
-  // epoch.
-  [[nodiscard]] constexpr std::uint32_t queue_controls_at() const {
-    return channels * sizeof(EpochCell);
-  }
-  [[nodiscard]] constexpr std::uint32_t inboxes_at() const {
-    return queue_controls_at() + ranks * queues * sizeof(QueueControl);
-  }
-  [[nodiscard]] constexpr std::uint32_t progress_at() const {
-    return inboxes_at() + channels * 2 * ranks * inbox_lines() * sizeof(Vector);
-  }
-  [[nodiscard]] constexpr std::uint32_t slots_at() const {
-    return (progress_at() + sizeof(DeviceProgress) + 1023) / 1024 * 1024;
-  }
-  [[nodiscard]] constexpr std::uint32_t queue_buffers_at() const {
-    return slots_at() + channels * 2 * slot_bytes;
-  }
-  [[nodiscard]] constexpr std::uint32_t region_bytes() const {
-    return queue_buffers_at() + ranks * queues * 2 * queue_bytes;
-  }
-
-  constexpr bool operator==(const Geometry&) const = default;
-};
+static_assert(sizeof(EpochCell) == Geometry::epoch_cell_bytes);
+static_assert(sizeof(QueueControl) == Geometry::queue_control_bytes);
+static_assert(sizeof(DeviceProgress) == Geometry::progress_bytes);
 
 /// A view of all regions. The first argument of each accessor is the region's owner.
 class GpuScratch {

@@ -1,4 +1,4 @@
-// Where a communicator's ranks are, and what follows from that.
+// Where the GPU ranks of one host are, and what follows from that.
 #pragma once
 
 #include <array>
@@ -8,16 +8,13 @@
 #include <vector>
 
 #include "core/settings.hpp"
-#include "gpu/device/protocol/scratch.hpp"
+#include "plan/gpu_geometry.hpp"
 #include "plan/gpu_topology.hpp"
 
-namespace allfold::algorithms {
-
-/// What the LL kernel has threads for.
-inline constexpr std::size_t most_packet_bytes = 4096;
+namespace allfold::plan {
 
 /// Only what the scratch memory has room for.
-plan::GpuTopology topology_of(const protocol::Geometry& geometry);
+GpuTopology topology_of(const Geometry& geometry);
 
 /// What each rank tells the others about itself at set-up.
 struct GpuPeerInfo {
@@ -36,23 +33,23 @@ struct Links {
   bool peer_access = false;
   /// Whether a warp's access to a cache line there is never torn.
   bool whole_lines = false;
-  plan::TypeSet multicast = 0;
+  TypeSet multicast = 0;
 };
 
 struct GpuPlacement {
   /// Throws InvalidArgumentError for too many ranks.
   GpuPlacement(std::span<const GpuPeerInfo> peers, int rank);
 
-  [[nodiscard]] plan::GpuTopology topology(const Thresholds& thresholds, bool relaxed,
-                                           const Links& links) const;
+  [[nodiscard]] GpuTopology topology(const Thresholds& thresholds, bool relaxed,
+                                     const Links& links) const;
   /// Whether to ask the driver for multicast, in relaxed mode.
   [[nodiscard]] bool may_multicast() const {
-    return own_gpus && !through_host && plan::suits_nvls(static_cast<int>(geometry.ranks));
+    return own_gpus && !through_host && suits_nvls(static_cast<int>(geometry.ranks));
   }
   /// Such as "4 ranks in 4 processes under MPS".
   [[nodiscard]] std::string describe() const;
 
-  protocol::Geometry geometry{};
+  Geometry geometry{};
   /// The ranks in this process on this GPU, this one included.
   std::vector<int> launch_group;
   /// Whether this is the lowest rank in its process.
@@ -72,4 +69,4 @@ struct GpuPlacement {
   int block_limit = 0;
 };
 
-}  // namespace allfold::algorithms
+}  // namespace allfold::plan

@@ -1,4 +1,4 @@
-#include "gpu/runtime/placement.hpp"
+#include "plan/gpu_placement.hpp"
 
 #include <algorithm>
 
@@ -6,7 +6,7 @@
 #include "util/math.hpp"
 #include "util/text.hpp"
 
-namespace allfold::algorithms {
+namespace allfold::plan {
 namespace {
 
 constexpr int kib = 1024;
@@ -40,21 +40,19 @@ int count_channels(std::span<const GpuPeerInfo> peers, int channels) {
   return std::max(channels, 1);
 }
 
-protocol::Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
+Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
   const std::uint32_t queues = std::clamp(channels / 2, 1U, 32U);
   const std::size_t queue_bytes = round_down(all_queues_bytes / (ranks * queues * 2), 128);
   const std::size_t packet_bytes =
-      std::min(round_down(protocol::Workspace::unpacked_bytes / ranks, 128), most_packet_bytes);
-  const std::size_t ll128_lines =
-      round_down(packet_bytes / protocol::ll128_line_bytes, ll128_lines_in_warp);
-  protocol::Geometry geometry{
-      .ranks = ranks,
-      .channels = channels,
-      .slot_bytes = 0,
-      .packet_bytes = static_cast<std::uint32_t>(packet_bytes),
-      .queues = queues,
-      .queue_bytes = std::min<std::uint32_t>(queue_bytes, longest_queue_chunk),
-      .ll128_lines = static_cast<std::uint32_t>(ll128_lines)};
+      std::min(round_down(unpacked_bytes / ranks, 128), most_packet_bytes);
+  const std::size_t ll128_lines = round_down(packet_bytes / ll128_line_bytes, ll128_lines_in_warp);
+  Geometry geometry{.ranks = ranks,
+                    .channels = channels,
+                    .slot_bytes = 0,
+                    .packet_bytes = static_cast<std::uint32_t>(packet_bytes),
+                    .queues = queues,
+                    .queue_bytes = std::min<std::uint32_t>(queue_bytes, longest_queue_chunk),
+                    .ll128_lines = static_cast<std::uint32_t>(ll128_lines)};
   const std::uint32_t room = std::min(all_slots_bytes, longest_region - geometry.region_bytes());
   const std::uint32_t slot_bytes = std::min(room / (2 * channels), longest_slot);
   geometry.slot_bytes = static_cast<std::uint32_t>(round_down(slot_bytes / ranks, 128) * ranks);
@@ -66,10 +64,9 @@ protocol::Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
 GpuPlacement::GpuPlacement(std::span<const GpuPeerInfo> peers, int rank)
     : first_epoch(peers[0].first_epoch) {
   const int ranks = static_cast<int>(peers.size());
-  if (ranks > protocol::max_ranks) {
-    throw InvalidArgumentError(concat("size is ", ranks,
-                                      ", but a communicator on GPUs has at most ",
-                                      protocol::max_ranks, " ranks"));
+  if (ranks > max_gpu_ranks) {
+    throw InvalidArgumentError(concat(
+        "size is ", ranks, ", but a communicator on GPUs has at most ", max_gpu_ranks, " ranks"));
   }
   const GpuPeerInfo& own = peers[rank];
   for (int peer = 0; peer < ranks; ++peer) {
@@ -92,7 +89,7 @@ GpuPlacement::GpuPlacement(std::span<const GpuPeerInfo> peers, int rank)
       ranks, count_channels(peers, block_limit > 0 ? std::min(block_limit, most) : most));
 }
 
-plan::GpuTopology topology_of(const protocol::Geometry& geometry) {
+GpuTopology topology_of(const Geometry& geometry) {
   return {.ranks = static_cast<int>(geometry.ranks),
           .channels = static_cast<int>(geometry.channels),
           .slot_bytes = geometry.slot_bytes,
@@ -100,19 +97,19 @@ plan::GpuTopology topology_of(const protocol::Geometry& geometry) {
           .packet_bytes = geometry.packet_bytes,
           .queues = static_cast<int>(geometry.queues),
           .queue_bytes = geometry.queue_bytes,
-          .ll128_bytes = std::size_t{geometry.ll128_lines} * protocol::ll128_data_bytes};
+          .ll128_bytes = std::size_t{geometry.ll128_lines} * ll128_data_bytes};
 }
 
-plan::GpuTopology GpuPlacement::topology(const Thresholds& thresholds, bool relaxed,
-                                         const Links& links) const {
-  plan::GpuTopology result = topology_of(geometry);
+GpuTopology GpuPlacement::topology(const Thresholds& thresholds, bool relaxed,
+                                   const Links& links) const {
+  GpuTopology result = topology_of(geometry);
   result.shared_addresses = shared_addresses;
   result.time_sliced = time_sliced;
   result.separate_gpus = separate_gpus;
   result.relaxed = relaxed;
   result.multicast = links.multicast;
-  result.can_zero_copy = links.peer_access && !time_sliced && result.ranks > 1 &&
-                         result.ranks <= plan::most_zero_copy_ranks;
+  result.can_zero_copy =
+      links.peer_access && !time_sliced && result.ranks > 1 && result.ranks <= most_zero_copy_ranks;
   if (!links.whole_lines) result.ll128_bytes = 0;
   result.thresholds = thresholds;
   return result;
@@ -128,4 +125,4 @@ std::string GpuPlacement::describe() const {
                 through_host ? "host" : "GPU", " memory a rank");
 }
 
-}  // namespace allfold::algorithms
+}  // namespace allfold::plan
