@@ -13,22 +13,22 @@ namespace allfold {
 namespace comm {
 namespace {
 
-struct Queue {
+struct GroupQueue {
   /// How much was queued when a group started.
-  struct Mark {
+  struct GroupStart {
     std::size_t calls;
     std::size_t set_ups;
   };
 
-  std::vector<Mark> marks;
+  std::vector<GroupStart> starts;
   std::vector<QueuedCall> calls;
   std::vector<QueuedSetUp> set_ups;
 };
 
 /// Not a `thread_local` object, which `exit` would destroy before the handlers that may still use
 /// it.
-Queue& own_queue() {
-  thread_local constinit Queue* queue = nullptr;
+GroupQueue& own_queue() {
+  thread_local constinit GroupQueue* queue = nullptr;
   if (queue != nullptr) [[likely]] {
     return *queue;
   }
@@ -37,16 +37,16 @@ Queue& own_queue() {
     pthread_key_create(&made, [](void*) { delete std::exchange(queue, nullptr); });
     return made;
   }();
-  queue = new Queue;
+  queue = new GroupQueue;
   pthread_setspecific(key, queue);
   return *queue;
 }
 
-Queue::Mark close_group(Queue& queue) {
-  const Queue::Mark mark = queue.marks.back();
-  queue.marks.pop_back();
+GroupQueue::GroupStart close_group(GroupQueue& queue) {
+  const GroupQueue::GroupStart start = queue.starts.back();
+  queue.starts.pop_back();
   --open_groups;
-  return mark;
+  return start;
 }
 
 /// The room for more calls than this goes back when their group ends.
@@ -59,7 +59,7 @@ Request run_or_fail(std::span<QueuedCall> calls, Waiting waiting) {
   } catch (const std::bad_alloc&) {
     for (const QueuedCall& queued : calls) {
       if (queued.state.use_count() == 0) continue;
-      const CommunicatorState::Turn turn(*queued.state);
+      const CommunicatorState::CallLock call_lock(*queued.state);
       queued.state->fail(std::current_exception());
     }
     throw;
@@ -68,7 +68,7 @@ Request run_or_fail(std::span<QueuedCall> calls, Waiting waiting) {
 
 Request end_group(Waiting waiting) {
   if (!in_group()) throw UsageError("group_end: this thread has no group open");
-  Queue& queue = own_queue();
+  GroupQueue& queue = own_queue();
   close_group(queue);
   if (in_group()) return {};
   // An interrupt check may run code that opens a group of its own on this thread.
@@ -106,8 +106,8 @@ void submit_set_up(QueuedSetUp set_up) {
 
 void group_start() {
   comm::or_resource_error([] {
-    comm::Queue& queue = comm::own_queue();
-    queue.marks.push_back({queue.calls.size(), queue.set_ups.size()});
+    comm::GroupQueue& queue = comm::own_queue();
+    queue.starts.push_back({queue.calls.size(), queue.set_ups.size()});
   });
   ++comm::open_groups;
 }
@@ -127,7 +127,7 @@ Request group_end_async() {
 
 void group_discard() noexcept {
   if (!comm::in_group()) return;
-  comm::Queue& queue = comm::own_queue();
+  comm::GroupQueue& queue = comm::own_queue();
   const auto [calls, set_ups] = comm::close_group(queue);
   while (queue.calls.size() > calls) queue.calls.pop_back();
   if (calls == 0 && queue.calls.capacity() > comm::most_kept_calls)

@@ -98,14 +98,14 @@ void give_up(std::span<QueuedCall> calls, bool any_started, const std::exception
     }
   }
   if (!is_refusal(thrown)) {
-    for (const auto& [state, call] : calls) state->progress().miss_in_group(call);
-    for (const QueuedCall& queued : calls) queued.state->progress().end_missed_group();
+    for (const auto& [state, call] : calls) state->progress().fail_in_group(call);
+    for (const QueuedCall& queued : calls) queued.state->progress().end_failed_group();
   }
   for (const auto& [state, call] : calls) state->backend().end_call(call, true);
 }
 
-/// The caller holds the turn of every communicator concerned. `room` is as long as `calls`.
-Request run_with_turns(std::span<QueuedCall> calls, std::span<Submission> room, Waiting waiting) {
+/// The caller holds the call lock of every communicator concerned. `room` is as long as `calls`.
+Request run_locked(std::span<QueuedCall> calls, std::span<Submission> room, Waiting waiting) {
   std::vector<std::shared_ptr<Completion>> started;
   Request request;
   try {
@@ -174,8 +174,8 @@ Request run_calls(std::span<QueuedCall> calls, Waiting waiting) {
   std::array<Submission, 4> few;
   const auto is_on_first = [&](const QueuedCall& queued) { return queued.state == calls[0].state; };
   if (!calls.empty() && calls.size() <= few.size() && std::ranges::all_of(calls, is_on_first)) {
-    const CommunicatorState::Turn turn(*calls[0].state);
-    return run_with_turns(calls, few, waiting);
+    const CommunicatorState::CallLock call_lock(*calls[0].state);
+    return run_locked(calls, few, waiting);
   }
   StackMemory memory;
   std::pmr::vector<CommunicatorState*> states(&memory);
@@ -184,11 +184,11 @@ Request run_calls(std::span<QueuedCall> calls, Waiting waiting) {
   }
   std::ranges::sort(states);
   states.erase(std::unique(states.begin(), states.end()), states.end());
-  std::pmr::vector<CommunicatorState::Turn> turns(&memory);
-  turns.reserve(states.size());
-  for (CommunicatorState* state : states) turns.emplace_back(*state);
+  std::pmr::vector<CommunicatorState::CallLock> locks(&memory);
+  locks.reserve(states.size());
+  for (CommunicatorState* state : states) locks.emplace_back(*state);
   std::pmr::vector<Submission> room(calls.size(), &memory);
-  return run_with_turns(calls, room, waiting);
+  return run_locked(calls, room, waiting);
 }
 
 }  // namespace allfold::comm

@@ -40,7 +40,7 @@ struct Terms {
                                    concat("algorithm ", static_cast<Algorithm>(algorithm)),
                                    concat("protocol ", static_cast<Protocol>(protocol)),
                                    concat("ALLFOLD_FIRST_EPOCH=", first_epoch)};
-    for (const std::string& line : thresholds.spelled())
+    for (const std::string& line : thresholds.to_strings())
       terms.push_back(concat(line, " (ALLFOLD_TUNING)"));
     return terms;
   }
@@ -91,8 +91,9 @@ void agree_on_terms(Bootstrap& bootstrap, const Options& options, Settings& sett
 }
 
 template <class Bootstrap>
-std::shared_ptr<RetryCheck> compare_progress(Bootstrap& bootstrap, const RetryCheck::Past& past) {
-  return std::make_shared<RetryCheck>(past, bootstrap.all_gather(RetryCheck::standing_of(past)));
+std::shared_ptr<RetryCheck> compare_progress(Bootstrap& bootstrap,
+                                             const RetryCheck::ParentHistory& past) {
+  return std::make_shared<RetryCheck>(past, bootstrap.all_gather(RetryCheck::progress_of(past)));
 }
 
 void log_choices(const bootstrap::Bootstrap& bootstrap, const Options& options) {
@@ -139,7 +140,7 @@ void CommunicatorState::choose_thresholds(Medium medium) {
   settings_.thresholds = tuning_->select(medium, size_);
   if (rank_ != 0 || settings_.tuning_path.empty()) return;
   std::string moved;
-  for (const std::string& line : settings_.thresholds.spelled()) {
+  for (const std::string& line : settings_.thresholds.to_strings()) {
     if (!line.ends_with("default")) moved += concat(moved.empty() ? "" : ", ", line);
   }
   log_once(LogLevel::info, concat(settings_.tuning_path, " gives ", size_, " ranks ",
@@ -259,7 +260,7 @@ std::optional<UniqueId> CommunicatorState::set_up_across_hosts(const bootstrap::
     choose_thresholds(Medium::hosts);
     if (rank_ == 0) warn_if_multimem_is_forced(options_);
     agree_on_terms(guest, options_, settings_, has_parent_);
-    if (past_) retry_check_ = compare_progress(guest, *past_);
+    if (parent_history_) retry_check_ = compare_progress(guest, *parent_history_);
     const Device device = *options_.device;
     monitor = std::make_unique<health::Monitor>(size_, rank_, job, device, *options_.timeout);
     backend = multihost::make_backend(
@@ -289,7 +290,7 @@ void CommunicatorState::set_up_on_host(const bootstrap::Place& place,
       agree_on_secret(*bootstrap, place);
       choose_thresholds(options_.device->is_cpu() ? Medium::cpu : Medium::cuda);
       agree_on_terms(*bootstrap, options_, settings_, has_parent_);
-      if (past_) retry_check_ = compare_progress(*bootstrap, *past_);
+      if (parent_history_) retry_check_ = compare_progress(*bootstrap, *parent_history_);
       monitor = std::make_unique<health::Monitor>(*bootstrap, *options_.device, *options_.timeout);
       std::vector<int> all(size_);
       std::iota(all.begin(), all.end(), 0);
@@ -316,9 +317,9 @@ void CommunicatorState::set_up_on_host(const bootstrap::Place& place,
 }
 
 void CommunicatorState::open() {
-  progress_ = Progress(size_);
+  progress_ = CallProgress(size_);
   has_joined_.store(true);
-  phase_.store(Phase::ready);
+  lifecycle_.store(Lifecycle::ready);
   if (aborts_.load() != 0) abort();
 }
 
@@ -333,7 +334,7 @@ void CommunicatorState::join(const bootstrap::Place& place) {
 }
 
 void CommunicatorState::join_split_of(CommunicatorState& parent, int color, int key) {
-  const Turn turn(parent);
+  const CallLock call_lock(parent);
   has_parent_ = true;
   tuning_ = parent.tuning_;
   retry_check_ = parent.retry_check_;
@@ -355,10 +356,10 @@ void CommunicatorState::join_split_of(CommunicatorState& parent, int color, int 
   try {
     parent.backend_->split({parent.id_, {call, 0, split.signature}, color, key, watch, join_at});
   } catch (const ResourceError&) {
-    parent.progress_.miss(split);
+    parent.progress_.fail(split);
     as_seen_by_peers(std::current_exception(), parent.rank_).raise();
   } catch (...) {
-    parent.progress_.miss(split);
+    parent.progress_.fail(split);
     throw;
   }
   parent.progress_.finish(split);
@@ -366,7 +367,7 @@ void CommunicatorState::join_split_of(CommunicatorState& parent, int color, int 
 
 void CommunicatorState::join_survivors_of(CommunicatorState& parent, std::span<const int> exclude,
                                           const ShrinkOptions& safeguards) {
-  const Turn turn(parent);
+  const CallLock call_lock(parent);
   has_parent_ = true;
   tuning_ = parent.tuning_;
   const auto watch = [&, before = parent.aborts_.load()] {
@@ -374,13 +375,13 @@ void CommunicatorState::join_survivors_of(CommunicatorState& parent, std::span<c
     throw_if_aborted(0);
   };
   const auto set_up_at = [&](const bootstrap::Place& place) {
-    past_ = parent.past(place.members);
+    parent_history_ = parent.history_for_shrink(place.members);
     set_up(place);
   };
   parent.backend_->shrink({parent.id_, exclude,
                            safeguards.require_majority.value_or(settings_.shrink_majority),
                            *options_.timeout, watch, set_up_at});
-  past_.reset();
+  parent_history_.reset();
   survivors_ = retry_check_->survivors();
   if (!safeguards.check_retry.value_or(settings_.shrink_check_retry) || !retry_check_->is_armed())
     retry_check_.reset();

@@ -18,7 +18,7 @@ void check_known(const char* argument, Enum value, Enum last) {
 }
 
 InstructionSet choose_instruction_set(InstructionSet wanted) {
-  const std::vector<InstructionSet> available = numeric::host_instruction_sets();
+  const std::vector<InstructionSet> available = numeric::cpu_instruction_sets();
   if (wanted == InstructionSet::automatic) return available.front();
   if (std::ranges::count(available, wanted) > 0) return wanted;
   throw InvalidArgumentError(concat("instruction_set is ", wanted,

@@ -4,7 +4,8 @@
 
 namespace allfold::comm {
 
-void Progress::miss(Position& position, std::uint64_t number, const Signature& signature) {
+void CallProgress::note_unfinished(Position& position, std::uint64_t number,
+                                   const Signature& signature) {
   const bool is_earliest = position.failed_call == 0 || number < position.failed_call;
   if (is_earliest) position.failed_call = number;
   if (!is_point_to_point(signature.kind()) &&
@@ -12,29 +13,29 @@ void Progress::miss(Position& position, std::uint64_t number, const Signature& s
     position.failed_collective = signature;
 }
 
-void Progress::follow(const Call& call, const Request& request) {
-  if (pending_.size() >= next_settling_) settle();
+void CallProgress::follow(const Call& call, const Request& request) {
+  if (pending_.size() >= next_collection_) collect_finished();
   pending_.push_back({request, ++calls_, call.signature, call.peer});
 }
 
-void Progress::settle() {
-  std::erase_if(pending_, [&](const Pending& call) {
+void CallProgress::collect_finished() {
+  std::erase_if(pending_, [&](const AsyncCall& call) {
     if (!call.request.done()) return false;
     try {
       call.request.wait();
       done_.count(call.signature.kind(), call.peer);
     } catch (...) {
-      miss(done_, call.number, call.signature);
+      note_unfinished(done_, call.number, call.signature);
     }
     return true;
   });
-  next_settling_ = 2 * pending_.size() + 1;
+  next_collection_ = 2 * pending_.size() + 1;
 }
 
-Position Progress::position() {
-  settle();
+Position CallProgress::position() {
+  collect_finished();
   Position position = done_;
-  for (const Pending& call : pending_) miss(position, call.number, call.signature);
+  for (const AsyncCall& call : pending_) note_unfinished(position, call.number, call.signature);
   return position;
 }
 

@@ -5,16 +5,16 @@
 #include <vector>
 
 #include "allfold/group.hpp"
+#include "core/backend.hpp"
 #include "core/call.hpp"
-#include "core/position.hpp"
 
 namespace allfold::comm {
 
-/// For the holder of a communicator's turn. It is told of each call once, in the order of their
-/// numbers.
-class Progress {
+/// For the holder of a communicator's call lock. It is told of each call once, in the order of
+/// their numbers.
+class CallProgress {
  public:
-  explicit Progress(int ranks = 0) : done_(Position::start(ranks)) {}
+  explicit CallProgress(int ranks = 0) : done_(Position::start(ranks)) {}
 
   [[nodiscard]] std::uint64_t calls() const { return calls_; }
 
@@ -23,15 +23,15 @@ class Progress {
     if (!call.is_unordered_capture()) done_.count(call.kind, call.peer);
   }
   /// Only the first call or group that fails shows how far the program got.
-  void miss(const Call& call) {
-    miss_in_group(call);
-    end_missed_group();
+  void fail(const Call& call) {
+    fail_in_group(call);
+    end_failed_group();
   }
-  void miss_in_group(const Call& call) {
+  void fail_in_group(const Call& call) {
     ++calls_;
-    if (!has_missed_) miss(done_, calls_, call.signature);
+    if (!has_failed_) note_unfinished(done_, calls_, call.signature);
   }
-  void end_missed_group() { has_missed_ = true; }
+  void end_failed_group() { has_failed_ = true; }
   /// For a call that finishes if and when `request` does.
   void follow(const Call& call, const Request& request);
 
@@ -39,21 +39,21 @@ class Progress {
   [[nodiscard]] Position position();
 
  private:
-  struct Pending {
+  struct AsyncCall {
     Request request;
     std::uint64_t number;
     Signature signature;
     int peer;
   };
 
-  static void miss(Position& position, std::uint64_t number, const Signature& signature);
-  void settle();
+  static void note_unfinished(Position& position, std::uint64_t number, const Signature& signature);
+  void collect_finished();
 
   std::uint64_t calls_ = 0;
-  bool has_missed_ = false;
+  bool has_failed_ = false;
   Position done_;
-  std::vector<Pending> pending_;
-  std::size_t next_settling_ = 1;
+  std::vector<AsyncCall> pending_;
+  std::size_t next_collection_ = 1;
 };
 
 }  // namespace allfold::comm

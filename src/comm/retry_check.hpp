@@ -5,21 +5,51 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "allfold/communicator.hpp"
+#include "core/backend.hpp"
 #include "core/call.hpp"
-#include "core/position.hpp"
+#include "health/monitor.hpp"
 
 namespace allfold::comm {
 
-/// The communicators that are split from that one share it, so any thread may call it.
+class CommunicatorState;
+
+/// The communicators that were split from one, directly or not. A program may run its steps on
+/// those, and shrink only their ancestor, whose own calls then show nothing of how far it got.
+/// Any thread may call it.
+class Descendants {
+ public:
+  /// What the check on retries needs of some communicators.
+  struct Trace {
+    void add(const health::Monitor& monitor);
+
+    /// Whether a lost or late rank has failed one.
+    bool was_interrupted = false;
+    /// Of their latest calls.
+    std::vector<Signature> signatures;
+  };
+
+  void add(std::weak_ptr<const CommunicatorState> state);
+  /// One is about to end.
+  void keep_trace(const health::Monitor& monitor);
+  [[nodiscard]] Trace trace() const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::weak_ptr<const CommunicatorState>> members_;
+  Trace of_ended_;
+};
+
+/// The communicators that are split from the new one share it, so any thread may call it.
 class RetryCheck {
  public:
   /// What a rank brings from the communicator that it shrinks.
-  struct Past {
+  struct ParentHistory {
     int rank = 0;
     /// The survivors, ascending.
     std::vector<int> members;
@@ -34,7 +64,7 @@ class RetryCheck {
   };
 
   /// What each survivor tells all others.
-  struct Standing {
+  struct SurvivorProgress {
     std::uint64_t collectives;
     std::uint64_t last_finished_call;
     Signature failed_collective;
@@ -47,8 +77,8 @@ class RetryCheck {
     std::uint8_t descendant_failed;
   };
 
-  static Standing standing_of(const Past& past);
-  RetryCheck(const Past& past, const std::vector<Standing>& standings);
+  static SurvivorProgress progress_of(const ParentHistory& history);
+  RetryCheck(const ParentHistory& history, const std::vector<SurvivorProgress>& all);
 
   [[nodiscard]] const std::vector<Survivor>& survivors() const { return survivors_; }
   /// Whether `check` may yet refuse a call.
@@ -58,7 +88,8 @@ class RetryCheck {
   std::optional<Error> check(const Call& call, std::uint64_t number);
 
  private:
-  void choose_suspects(const Past& past, const std::vector<Standing>& standings, bool is_exact);
+  void choose_suspects(const ParentHistory& history, const std::vector<SurvivorProgress>& all,
+                       bool is_exact);
 
   std::vector<Survivor> survivors_;
   std::atomic<bool> is_armed_{false};

@@ -27,10 +27,11 @@ void CommunicatorState::refuse_use() const {
     throw UsageError(
         "this communicator belongs to the parent process; a forked child must make its own");
   }
-  const Phase phase = phase_.load();
-  if (phase == Phase::pending)
+  const Lifecycle stage = lifecycle_.load();
+  if (stage == Lifecycle::pending)
     throw UsageError("this communicator is not ready until its group ends");
-  if (phase != Phase::ended) throw UsageError("another thread is in a call on this communicator");
+  if (stage != Lifecycle::ended)
+    throw UsageError("another thread is in a call on this communicator");
   const std::lock_guard lock(mutex_);
   if (last_error_ && !has_joined_.load()) last_error_->raise();
   throw UsageError("this communicator has been destroyed");
@@ -51,9 +52,9 @@ void CommunicatorState::check_memory(const Call& call, const Argument& send,
 }
 
 void CommunicatorState::submit(Call& call, const Argument& send, const Argument& recv) {
-  const Turn turn(*this);
+  const CallLock call_lock(*this);
   if (monitor_->failed()) [[unlikely]] {
-    progress_.miss(call);
+    progress_.fail(call);
     throw_failure(call, send, recv);
   }
   if (is_suspended()) [[unlikely]] {
@@ -70,7 +71,7 @@ void CommunicatorState::submit(Call& call, const Argument& send, const Argument&
     backend_->run(call);
   } catch (...) {
     if (!is_refusal(std::current_exception())) {
-      progress_.miss(call);
+      progress_.fail(call);
       fail(std::current_exception());
     } else if (call.number != 0) {
       monitor_->retract(call);
@@ -105,14 +106,14 @@ void CommunicatorState::check_retry(const Call& call) {
   const std::optional<Error> error = retry_check_->check(call, progress_.calls() + 1);
   if (!retry_check_->is_armed()) catch_up_call_ = progress_.calls() + 1;
   if (!error) return;
-  progress_.miss(call);
+  progress_.fail(call);
   monitor_->fail(*error);
   backend_->notice_failure();
   backend_->end_call(call, true);
   error->raise();
 }
 
-RetryCheck::Past CommunicatorState::past(const std::vector<int>& members) {
+RetryCheck::ParentHistory CommunicatorState::history_for_shrink(const std::vector<int>& members) {
   Position position = progress_.position();
   std::uint64_t calls = progress_.calls();
   if (backend_->kind() == BackendKind::gpu &&
@@ -158,13 +159,13 @@ void CommunicatorState::require_usable(const char* method, const Argument& buffe
 }
 
 void CommunicatorState::check_buffer(const Argument& buffer) {
-  const Turn turn(*this);
+  const CallLock call_lock(*this);
   require_usable("check_buffer", buffer);
 }
 
 Registration CommunicatorState::register_buffer(const Argument& buffer,
                                                 const std::shared_ptr<const void>& owner) {
-  const Turn turn(*this);
+  const CallLock call_lock(*this);
   require_usable("register_buffer", buffer);
   return buffer.buffer.count == 0 ? nullptr : backend_->register_buffer(buffer.buffer.data, owner);
 }
@@ -179,7 +180,7 @@ void CommunicatorState::drain() const {
 }
 
 void CommunicatorState::synchronize() {
-  const Turn turn(*this);
+  const CallLock call_lock(*this);
   drain();
   monitor_->throw_if_failed();
 }
@@ -206,12 +207,12 @@ std::optional<Error> CommunicatorState::error() const {
 }
 
 std::vector<int> CommunicatorState::lost_ranks() const {
-  const auto held = hold();
+  const auto held = keep_alive();
   return monitor_->lost_ranks();
 }
 
 std::uint64_t CommunicatorState::hash() const {
-  const auto held = hold();
+  const auto held = keep_alive();
   return monitor_->id();
 }
 
@@ -220,7 +221,7 @@ std::vector<Survivor> CommunicatorState::survivors() const {
   return survivors_;
 }
 
-std::unique_lock<std::mutex> CommunicatorState::hold() const {
+std::unique_lock<std::mutex> CommunicatorState::keep_alive() const {
   if (!in_own_process()) refuse_use();
   std::unique_lock lock(mutex_);
   if (monitor_) return lock;
@@ -239,7 +240,7 @@ void CommunicatorState::check_source(const char* method, int peer) const {
 
 std::optional<Error> CommunicatorState::end_of_messages(int peer) const {
   check_source("end_of_messages", peer);
-  const auto held = hold();
+  const auto held = keep_alive();
   if (monitor_->failed()) return monitor_->failure();
   if (peer == rank_ || !monitor_->is_lost(peer)) return std::nullopt;
   if (backend_->has_message(peer) || backend_->may_yet_deliver(peer)) return std::nullopt;
@@ -248,7 +249,7 @@ std::optional<Error> CommunicatorState::end_of_messages(int peer) const {
 
 bool CommunicatorState::has_message(int peer) const {
   check_source("has_message", peer);
-  const auto held = hold();
+  const auto held = keep_alive();
   monitor_->throw_if_failed();
   // A rank sends before it is lost, so that is read first.
   const bool is_lost =
@@ -267,7 +268,7 @@ Seconds CommunicatorState::timeout() const {
 
 void CommunicatorState::set_timeout(Seconds timeout) {
   check_timeout(timeout);
-  const auto held = hold();
+  const auto held = keep_alive();
   monitor_->set_timeout(timeout);
 }
 
@@ -282,11 +283,11 @@ void CommunicatorState::abort() {
 }
 
 void CommunicatorState::destroy() {
-  if (!in_own_process()) return phase_.store(Phase::ended);
-  for (Phase phase = Phase::ready; !phase_.compare_exchange_strong(phase, Phase::ended);
-       phase = Phase::ready) {
-    if (phase == Phase::ended) return;
-    if (phase == Phase::pending) return cancel();
+  if (!in_own_process()) return lifecycle_.store(Lifecycle::ended);
+  for (Lifecycle stage = Lifecycle::ready;
+       !lifecycle_.compare_exchange_strong(stage, Lifecycle::ended); stage = Lifecycle::ready) {
+    if (stage == Lifecycle::ended) return;
+    if (stage == Lifecycle::pending) return cancel();
     // Another thread is in a call, which must end before its memory does.
     abort();
     std::this_thread::sleep_for(std::chrono::milliseconds{1});
@@ -306,7 +307,7 @@ void CommunicatorState::abandon(const std::exception_ptr& reason) noexcept {
   release();
   const std::lock_guard lock(mutex_);
   if (reason) last_error_ = as_seen_by_peers(reason, rank_);
-  phase_.store(Phase::ended);
+  lifecycle_.store(Lifecycle::ended);
 }
 
 void CommunicatorState::add_trace(Descendants::Trace& trace) const {

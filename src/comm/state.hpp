@@ -10,7 +10,6 @@
 #include <span>
 
 #include "comm/arguments.hpp"
-#include "comm/descendants.hpp"
 #include "comm/progress.hpp"
 #include "comm/retry_check.hpp"
 #include "core/backend.hpp"
@@ -29,18 +28,19 @@ namespace allfold::comm {
 class CommunicatorState : public std::enable_shared_from_this<CommunicatorState> {
  public:
   /// The right to make calls, which one thread at a time has.
-  class Turn {
+  class CallLock {
    public:
     /// Throws UsageError if another thread has it, or if the communicator cannot be used.
-    explicit Turn(CommunicatorState& state) : state_(&state) {
-      Phase ready = Phase::ready;
-      if (!state.in_own_process() || !state.phase_.compare_exchange_strong(ready, Phase::busy))
+    explicit CallLock(CommunicatorState& state) : state_(&state) {
+      Lifecycle ready = Lifecycle::ready;
+      if (!state.in_own_process() ||
+          !state.lifecycle_.compare_exchange_strong(ready, Lifecycle::busy))
         state.refuse_use();
     }
-    Turn(Turn&& other) noexcept : state_(std::exchange(other.state_, nullptr)) {}
-    Turn& operator=(Turn&&) = delete;
-    ~Turn() {
-      if (state_ != nullptr) state_->phase_.store(Phase::ready, std::memory_order_release);
+    CallLock(CallLock&& other) noexcept : state_(std::exchange(other.state_, nullptr)) {}
+    CallLock& operator=(CallLock&&) = delete;
+    ~CallLock() {
+      if (state_ != nullptr) state_->lifecycle_.store(Lifecycle::ready, std::memory_order_release);
     }
 
    private:
@@ -64,7 +64,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   void abandon(const std::exception_ptr& reason = nullptr) noexcept;
 
   /// Whether it is set up, or may yet be.
-  [[nodiscard]] bool alive() const { return phase_.load() != Phase::ended; }
+  [[nodiscard]] bool alive() const { return lifecycle_.load() != Lifecycle::ended; }
   /// Whether set-up has worked, and `rank` and `size` are known.
   [[nodiscard]] bool has_joined() const { return has_joined_.load(std::memory_order_acquire); }
   [[nodiscard]] int rank() const {
@@ -103,15 +103,15 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   void abort();
   void destroy();
 
-  /// For the holder of the turn.
+  /// For the holder of the call lock.
   [[nodiscard]] Backend& backend() const { return *backend_; }
   [[nodiscard]] health::Monitor& monitor() const { return *monitor_; }
-  [[nodiscard]] Progress& progress() { return progress_; }
+  [[nodiscard]] CallProgress& progress() { return progress_; }
   /// Fails the communicator because of what a call threw.
   void fail(const std::exception_ptr& thrown) const;
 
  private:
-  enum class Phase : std::uint8_t { pending, ready, busy, ended };
+  enum class Lifecycle : std::uint8_t { pending, ready, busy, ended };
 
   [[nodiscard]] bool in_own_process() const { return process_ == process_token(); }
   [[noreturn]] void refuse_use() const;
@@ -125,9 +125,9 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   /// A collective call on one host, in which the ranks take `steps` as they do in set-up.
   void meet_again(const Signature& signature,
                   const std::function<void(bootstrap::Bootstrap&)>& steps);
-  [[nodiscard]] RetryCheck::Past past(const std::vector<int>& members);
-  /// Keeps the monitor and the back end alive without the turn. Throws if there are none.
-  [[nodiscard]] std::unique_lock<std::mutex> hold() const;
+  [[nodiscard]] RetryCheck::ParentHistory history_for_shrink(const std::vector<int>& members);
+  /// Keeps the monitor and the back end alive without the call lock. Throws if there are none.
+  [[nodiscard]] std::unique_lock<std::mutex> keep_alive() const;
 
   void choose_thresholds(Medium medium);
   void set_up(const bootstrap::Place& place);
@@ -153,7 +153,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   /// A `split` or `shrink` keeps its parent's, whatever has become of the file.
   std::optional<Tuning> tuning_;
   bool has_parent_ = false;
-  std::atomic<Phase> phase_{Phase::pending};
+  std::atomic<Lifecycle> lifecycle_{Lifecycle::pending};
   std::atomic<bool> has_joined_{false};
   std::atomic<bool> is_suspended_{false};
   int size_ = 0;
@@ -161,12 +161,12 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   /// Only if there are several.
   std::optional<plan::Hosts> hosts_;
   UniqueId id_;
-  Progress progress_;
+  CallProgress progress_;
   const std::shared_ptr<Descendants> descendants_ = std::make_shared<Descendants>();
   /// Those of each communicator that this one descends from by `split`.
   std::vector<std::weak_ptr<Descendants>> ancestors_;
   /// During the set-up for a `shrink`.
-  std::optional<RetryCheck::Past> past_;
+  std::optional<RetryCheck::ParentHistory> parent_history_;
   std::vector<Survivor> survivors_;
   /// Null unless the ranks were at different steps, and the program wants that checked.
   std::shared_ptr<RetryCheck> retry_check_;
@@ -174,7 +174,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   std::uint64_t catch_up_call_ = 0;
   std::atomic<std::uint64_t> aborts_{0};
 
-  /// Keeps the rest alive for threads that do not have the turn.
+  /// Keeps the rest alive for threads that do not have the call lock.
   mutable std::mutex mutex_;
   std::unique_ptr<health::Monitor> monitor_;
   std::unique_ptr<Backend> backend_;

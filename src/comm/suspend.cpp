@@ -6,7 +6,7 @@
 namespace allfold::comm {
 
 std::size_t CommunicatorState::gpu_memory_bytes() const {
-  const auto held = hold();
+  const auto held = keep_alive();
   return backend_->gpu_memory_bytes();
 }
 
@@ -27,7 +27,7 @@ void CommunicatorState::meet_again(const Signature& signature,
   try {
     backend_->split({id_, {monitor_->record(signature), 0, signature}, 0, 0, watch, take_steps});
   } catch (...) {
-    progress_.miss(call);
+    progress_.fail(call);
     backend_->notice_failure();
     throw;
   }
@@ -35,7 +35,7 @@ void CommunicatorState::meet_again(const Signature& signature,
 }
 
 void CommunicatorState::suspend() {
-  const Turn turn(*this);
+  const CallLock call_lock(*this);
   if (is_suspended()) throw UsageError("suspend: the communicator is already suspended");
   drain();
   monitor_->throw_if_failed();
@@ -47,7 +47,7 @@ void CommunicatorState::suspend() {
 }
 
 void CommunicatorState::resume() {
-  const Turn turn(*this);
+  const CallLock call_lock(*this);
   if (!is_suspended()) throw UsageError("resume: the communicator is not suspended");
   monitor_->throw_if_failed();
   std::optional<Error> shortage;

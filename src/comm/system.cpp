@@ -11,7 +11,7 @@ namespace allfold {
 
 std::string_view version() { return ALLFOLD_VERSION; }
 
-std::vector<InstructionSet> instruction_sets() { return numeric::host_instruction_sets(); }
+std::vector<InstructionSet> instruction_sets() { return numeric::cpu_instruction_sets(); }
 
 bool built_with_cuda() { return gpu::built(); }
 

@@ -5,13 +5,13 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "allfold/error.hpp"
 #include "allfold/hold.hpp"
 #include "allfold/options.hpp"
 #include "core/call.hpp"
 #include "core/completion.hpp"
-#include "core/position.hpp"
 
 namespace allfold {
 namespace bootstrap {
@@ -24,6 +24,28 @@ struct SplitRequest;
 
 /// A group's calls reach the back ends in this order. Those that can hold up the caller come last.
 enum class BackendKind : std::uint8_t { gpu, cpu, cpu_across_hosts, gpu_across_hosts };
+
+/// How far a rank got before its communicator failed.
+struct Position {
+  /// The collectives that finished, replays of graphs included.
+  std::uint64_t collectives = 0;
+  /// The messages that finished, by peer.
+  std::vector<std::uint64_t> sent;
+  std::vector<std::uint64_t> received;
+  /// The number of the first call that did not finish, or 0 if all did.
+  std::uint64_t failed_call = 0;
+  /// The first collective that did not finish; its kind is `none` if all did.
+  Signature failed_collective{};
+
+  static Position start(int ranks) {
+    return {.sent = std::vector<std::uint64_t>(ranks),
+            .received = std::vector<std::uint64_t>(ranks)};
+  }
+  /// Adds a call that has finished.
+  void count(CallKind kind, int peer) {
+    ++(kind == CallKind::send ? sent[peer] : kind == CallKind::recv ? received[peer] : collectives);
+  }
+};
 
 class Backend;
 

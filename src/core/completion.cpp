@@ -25,9 +25,9 @@ class CallbackThread {
   }
 
  private:
-  void serve(std::chrono::seconds patience) {
+  void serve(std::chrono::seconds idle_limit) {
     std::unique_lock lock(mutex_);
-    while (posted_.wait_for(lock, patience, [&] { return !tasks_.empty(); })) {
+    while (posted_.wait_for(lock, idle_limit, [&] { return !tasks_.empty(); })) {
       auto task = std::move(tasks_.front());
       tasks_.pop_front();
       lock.unlock();
@@ -67,8 +67,8 @@ bool Completion::done() const {
 bool Completion::wait_until(Clock::time_point deadline) const {
   refuse_after_fork();
   std::unique_lock lock(mutex_);
-  const auto next_look = [&] { return std::min(deadline, Clock::now() + inspection_period); };
-  while (!finished_.wait_until(lock, next_look(), [&] { return parts_ == 0; })) {
+  const auto next_check = [&] { return std::min(deadline, Clock::now() + inspection_period); };
+  while (!finished_.wait_until(lock, next_check(), [&] { return parts_ == 0; })) {
     if (Clock::now() >= deadline) return false;
     lock.unlock();
     check_interrupt();

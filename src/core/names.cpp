@@ -1,4 +1,4 @@
-// How the public enumerations and devices are spelled.
+// The names of the public enumerations and of devices.
 #include <array>
 
 #include "allfold/error.hpp"

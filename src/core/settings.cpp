@@ -188,29 +188,29 @@ constexpr std::array foreign_variables{
 
 constexpr std::size_t most_shown = 32;
 
-struct Reading {
+struct ParsedEnvironment {
   Settings settings;
   std::vector<std::string> bad_values;
   std::vector<std::string> ignored;
 };
 
-void read_variable(std::string_view key, std::string_view value, Reading& reading) {
+void read_variable(std::string_view key, std::string_view value, ParsedEnvironment& parsed) {
   const auto* known = std::ranges::find(variables, key, &Variable::name);
   if (known == variables.end()) {
     std::array<std::string_view, variables.size()> names;
     std::ranges::transform(variables, names.begin(), &Variable::name);
-    reading.ignored.push_back(
+    parsed.ignored.push_back(
         concat(key, " is not a setting and is ignored; did you mean ", nearest(key, names), "?"));
     return;
   }
   const std::string word = known->keeps_case ? std::string{trimmed(value)} : normalised(value);
   if (word.empty()) return;
-  if (const Complaint complaint = known->read(word, reading.settings)) {
-    reading.bad_values.push_back(concat(key, "=", value.substr(0, most_shown), " ", *complaint));
+  if (const Complaint complaint = known->read(word, parsed.settings)) {
+    parsed.bad_values.push_back(concat(key, "=", value.substr(0, most_shown), " ", *complaint));
   }
 }
 
-void read_foreign_variable(const Variable& variable, Reading& reading) {
+void read_foreign_variable(const Variable& variable, ParsedEnvironment& parsed) {
   const char* value = std::getenv(variable.name.data());
   if (value == nullptr) return;
   // Docker's files of variables keep the quotes that a shell would remove.
@@ -218,23 +218,23 @@ void read_foreign_variable(const Variable& variable, Reading& reading) {
   std::erase_if(unquoted, [](char letter) { return letter == '"' || letter == '\''; });
   const std::string word = normalised(unquoted);
   if (word.empty()) return;
-  if (const Complaint complaint = variable.read(word, reading.settings)) {
-    reading.ignored.push_back(concat(variable.name, "=", unquoted.substr(0, most_shown),
-                                     " is ignored, as it ", *complaint));
+  if (const Complaint complaint = variable.read(word, parsed.settings)) {
+    parsed.ignored.push_back(concat(variable.name, "=", unquoted.substr(0, most_shown),
+                                    " is ignored, as it ", *complaint));
   }
 }
 
-Reading read_environment() {
-  Reading reading;
+ParsedEnvironment read_environment() {
+  ParsedEnvironment parsed;
   // These come first, so that Allfold's own replace what they set.
-  for (const Variable& variable : foreign_variables) read_foreign_variable(variable, reading);
+  for (const Variable& variable : foreign_variables) read_foreign_variable(variable, parsed);
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     const std::size_t equals = text.find('=');
     if (!text.starts_with("ALLFOLD_") || equals == text.npos) continue;
-    read_variable(text.substr(0, equals), text.substr(equals + 1), reading);
+    read_variable(text.substr(0, equals), text.substr(equals + 1), parsed);
   }
-  return reading;
+  return parsed;
 }
 
 struct PrintedLines {
@@ -255,21 +255,21 @@ std::optional<DeviceName> DeviceName::parse(std::string_view text) {
 }
 
 Settings read_settings() {
-  const Reading reading = read_environment();
-  for (const std::string& line : reading.ignored) log_once(LogLevel::warn, line);
-  if (!reading.bad_values.empty()) throw InvalidArgumentError(reading.bad_values.front());
-  return reading.settings;
+  const ParsedEnvironment parsed = read_environment();
+  for (const std::string& line : parsed.ignored) log_once(LogLevel::warn, line);
+  if (!parsed.bad_values.empty()) throw InvalidArgumentError(parsed.bad_values.front());
+  return parsed.settings;
 }
 
 std::vector<std::string> settings_problems() {
-  Reading reading = read_environment();
+  ParsedEnvironment parsed = read_environment();
   try {
-    Tuning::load(reading.settings.tuning_path);
+    Tuning::load(parsed.settings.tuning_path);
   } catch (const InvalidArgumentError& error) {
-    reading.bad_values.emplace_back(error.what());
+    parsed.bad_values.emplace_back(error.what());
   }
-  std::ranges::move(reading.ignored, std::back_inserter(reading.bad_values));
-  return reading.bad_values;
+  std::ranges::move(parsed.ignored, std::back_inserter(parsed.bad_values));
+  return parsed.bad_values;
 }
 
 Seconds warning_delay() { return read_environment().settings.warn_after; }

@@ -195,7 +195,7 @@ class Tuning::Parser {
     const auto found = std::ranges::find(valid, key);
     if (found == valid.end())
       refuse_word(key, concat("threshold of ", medium_names[static_cast<int>(*medium_)]), valid);
-    result.entries_.push_back(
+    result.rules_.push_back(
         {*medium_, ranks_, threshold_fields[found - valid.begin()], parse_threshold(key, value)});
   }
 
@@ -206,7 +206,7 @@ class Tuning::Parser {
   int ranks_ = 0;
 };
 
-std::vector<std::string> Thresholds::spelled() const {
+std::vector<std::string> Thresholds::to_strings() const {
   std::vector<std::string> lines(threshold_names.size());
   for (std::size_t i = 0; i < lines.size(); ++i)
     lines[i] = format_threshold(threshold_names[i], this->*threshold_fields[i]);
@@ -246,8 +246,8 @@ Tuning Tuning::load(const std::string& path) {
 Thresholds Tuning::select(Medium medium, int ranks) const {
   Thresholds thresholds;
   for (const int wanted : {0, ranks}) {
-    for (const Entry& entry : entries_) {
-      if (entry.medium == medium && entry.ranks == wanted) thresholds.*entry.field = entry.value;
+    for (const TuningRule& rule : rules_) {
+      if (rule.medium == medium && rule.ranks == wanted) thresholds.*rule.field = rule.value;
     }
   }
   return thresholds;

@@ -41,7 +41,7 @@ struct Thresholds {
   Threshold lend_from{};
 
   /// Each as a line of a file would have it.
-  [[nodiscard]] std::vector<std::string> spelled() const;
+  [[nodiscard]] std::vector<std::string> to_strings() const;
   bool operator==(const Thresholds&) const = default;
 };
 
@@ -57,7 +57,7 @@ class Tuning {
   [[nodiscard]] Thresholds select(Medium medium, int ranks) const;
 
  private:
-  struct Entry {
+  struct TuningRule {
     Medium medium;
     /// 0 for any number.
     int ranks;
@@ -67,7 +67,7 @@ class Tuning {
 
   class Parser;
 
-  std::vector<Entry> entries_;
+  std::vector<TuningRule> rules_;
 };
 
 }  // namespace allfold

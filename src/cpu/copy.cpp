@@ -8,7 +8,7 @@
 #include <chrono>
 #include <cstdint>
 
-#include "numeric/prefetch.hpp"
+#include "numeric/cpu_reduce.hpp"
 #include "plan/cpu_plan.hpp"
 
 namespace allfold::cpu {

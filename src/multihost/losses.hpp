@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bootstrap/wire.hpp"
-#include "core/position.hpp"
+#include "core/backend.hpp"
 #include "multihost/job.hpp"
 
 namespace allfold::multihost {

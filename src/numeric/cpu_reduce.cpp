@@ -4,8 +4,6 @@
 #include <cpuid.h>
 #endif
 
-#include "numeric/kernel_table.hpp"
-
 namespace allfold::numeric {
 namespace {
 
@@ -50,7 +48,7 @@ ReduceKernel find_kernel(InstructionSet set, DataType type, Op op) {
   return kernels_of(set)[static_cast<std::size_t>(type)][static_cast<std::size_t>(op)];
 }
 
-std::vector<InstructionSet> host_instruction_sets() {
+std::vector<InstructionSet> cpu_instruction_sets() {
   // Asked once, since a virtual machine traps every CPUID.
   static const std::vector<InstructionSet> sets = detect_instruction_sets();
   return sets;

@@ -1,6 +1,7 @@
 // Reductions on host memory, with the bits that docs/numerics.md defines.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -29,10 +30,24 @@ struct Reduction {
 /// Works in any floating-point mode, and leaves the mode as it was.
 using ReduceKernel = void (*)(const Reduction&);
 
-/// `set` must be one of `host_instruction_sets()`, and `supports(type, op)` must hold.
+/// How far ahead a loop asks for memory that is in no cache. The CPU's own prefetcher stops at the
+/// end of each page, which costs such a loop a third of its speed.
+inline constexpr std::size_t prefetch_distance = 2048;
+
+/// What each build of simd/kernels.cpp offers, by type and then operator. It is plain data, so that
+/// reading it runs none of that build's code.
+using KernelTable = std::array<std::array<ReduceKernel, all_ops.size()>, all_data_types.size()>;
+
+// clang-format off
+namespace portable { extern const KernelTable kernels; }
+namespace avx2 { extern const KernelTable kernels; }
+namespace avx512 { extern const KernelTable kernels; }
+// clang-format on
+
+/// `set` must be one of `cpu_instruction_sets()`, and `supports(type, op)` must hold.
 ReduceKernel find_kernel(InstructionSet set, DataType type, Op op);
 
 /// Those that this CPU runs, best first.
-std::vector<InstructionSet> host_instruction_sets();
+std::vector<InstructionSet> cpu_instruction_sets();
 
 }  // namespace allfold::numeric

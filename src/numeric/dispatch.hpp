@@ -1,4 +1,4 @@
-// From a run-time type and operator to a `Reducer`, with as few instantiations as give every
+// From a run-time type and operator to a `ElementReducer`, with as few instantiations as give every
 // result.
 #pragma once
 
@@ -52,7 +52,7 @@ constexpr void visit_if_equal(TypeAndOp wanted, const Visitor& visitor, Result& 
   constexpr TypeAndOp pair{all_data_types[Index / all_ops.size()], all_ops[Index % all_ops.size()]};
   if constexpr (supports(pair.type, pair.op) && canonical(pair.type, pair.op) == pair) {
     if (wanted.type == pair.type && wanted.op == pair.op) {
-      result = visitor(Reducer<pair.type, pair.op>{});
+      result = visitor(ElementReducer<pair.type, pair.op>{});
     }
   }
 }
@@ -60,15 +60,15 @@ constexpr void visit_if_equal(TypeAndOp wanted, const Visitor& visitor, Result& 
 template <class Visitor, std::size_t... Index>
 constexpr auto visit_equal(TypeAndOp wanted, const Visitor& visitor,
                            std::index_sequence<Index...>) {
-  decltype(visitor(Reducer<DataType::float32, Op::sum>{})) result{};
+  decltype(visitor(ElementReducer<DataType::float32, Op::sum>{})) result{};
   (visit_if_equal<Index>(wanted, visitor, result), ...);
   return result;
 }
 
 }  // namespace detail
 
-/// Returns `visitor(Reducer<...>{})` for the canonical pair, of which there are 78, or a null
-/// result for an unsupported one. It searches, so use it to fill a table.
+/// Returns `visitor(ElementReducer<...>{})` for the canonical pair, of which there are 78, or a
+/// null result for an unsupported one. It searches, so use it to fill a table.
 template <class Visitor>
 constexpr auto dispatch(DataType type, Op op, const Visitor& visitor) {
   return detail::visit_equal(canonical(type, op), visitor,

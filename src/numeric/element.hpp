@@ -1,6 +1,6 @@
 // The arithmetic of docs/numerics.md for one element, on host and device:
 //
-//   using R = Reducer<DataType::bfloat16, Op::avg>;
+//   using R = ElementReducer<DataType::bfloat16, Op::avg>;
 //   auto leaf = [&](int rank) { return R::leaf(inputs[rank][i], scalars[rank]); };
 //   output[i] = R::finish(fold(ranks, leaf, R{}), ranks);
 #pragma once
@@ -100,7 +100,7 @@ ALLFOLD_HOST_DEVICE std::uint64_t scalar_bits(Accumulator value) {
 
 /// One type and operator. An instance is the function that `fold` combines with.
 template <DataType Type, Op Operator>
-struct Reducer {
+struct ElementReducer {
   using Storage = typename Format<Type>::Storage;
   using Accumulator = typename Format<Type>::Accumulator;
   static constexpr DataType type = Type;

@@ -31,7 +31,7 @@ inline constexpr std::uint32_t float_nan = 0x7FFF'FFFF;
 
 /// The constants of a float with a narrower exponent than float32's.
 template <int ExponentBits, int MantissaBits>
-struct Layout {
+struct FloatLayout {
   static constexpr int width = 1 + ExponentBits + MantissaBits;
   static constexpr int bias = (1 << (ExponentBits - 1)) - 1;
   static constexpr int dropped_bits = 23 - MantissaBits;
@@ -63,8 +63,8 @@ struct Layout {
 
 /// `Overflow` is the code for a finite value beyond the range, and `Infinite` for an infinite one.
 template <class Bits, int ExponentBits, int MantissaBits, Bits Overflow, Bits Infinite>
-struct SmallFloatFormat : Layout<ExponentBits, MantissaBits> {
-  using Base = Layout<ExponentBits, MantissaBits>;
+struct SmallFloatFormat : FloatLayout<ExponentBits, MantissaBits> {
+  using Base = FloatLayout<ExponentBits, MantissaBits>;
   using Storage = Bits;
   using Accumulator = float;
   static constexpr std::uint32_t overflow = Overflow;

@@ -14,8 +14,8 @@ template <class Visitor>
 std::uint64_t with_format(DataType type, const Visitor& visitor) {
   const DefaultFloatMode mode;
   // Through memory, so that the arithmetic cannot move past the return to the caller's mode.
-  const volatile std::uint64_t bits =
-      dispatch(type, Op::premul_sum, [&]<DataType Type, Op Operator>(Reducer<Type, Operator>) {
+  const volatile std::uint64_t bits = dispatch(
+      type, Op::premul_sum, [&]<DataType Type, Op Operator>(ElementReducer<Type, Operator>) {
         if constexpr (Operator == Op::premul_sum) return visitor(Format<Type>{});
         return std::uint64_t{0};
       });

@@ -20,8 +20,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       continue;
     }
     std::string written = start;
-    for (const std::string& line : read.spelled()) written += line + "\n";
-    if (Tuning::parse(written).select(Medium::cuda, 2).spelled() != read.spelled()) std::abort();
+    for (const std::string& line : read.to_strings()) written += line + "\n";
+    if (Tuning::parse(written).select(Medium::cuda, 2).to_strings() != read.to_strings())
+      std::abort();
   }
   return 0;
 }

@@ -64,7 +64,7 @@ TEST(Contract, WorkedExamples) {
     }
     const Bytes expected = pack(example.type, {example.result});
     EXPECT_EQ(reduce_by_element(problem), expected);
-    for (const InstructionSet set : host_instruction_sets()) {
+    for (const InstructionSet set : cpu_instruction_sets()) {
       EXPECT_EQ(reduce_by_kernel(set, problem), expected) << name(set);
     }
   }

@@ -54,7 +54,7 @@ TEST_P(CallersMode, ChangesNoKernel) {
   for (const TypeAndOp pair : supported_pairs()) {
     const Problem problem = random_problem(pair, 3, 203, random);
     const Bytes expected = reduce_by_element(problem);
-    for (const InstructionSet set : host_instruction_sets()) {
+    for (const InstructionSet set : cpu_instruction_sets()) {
       EXPECT_TRUE(in_mode([&] { return reduce_by_kernel(set, problem); }) == expected)
           << name(set) << ' ' << name(pair.type) << ' ' << name(pair.op);
     }

@@ -24,7 +24,7 @@ std::string describe(const Problem& problem) {
 class Kernels : public ::testing::TestWithParam<InstructionSet> {
  protected:
   void SetUp() override {
-    const std::vector<InstructionSet> sets = host_instruction_sets();
+    const std::vector<InstructionSet> sets = cpu_instruction_sets();
     if (std::count(sets.begin(), sets.end(), GetParam()) == 0) GTEST_SKIP() << "not on this CPU";
   }
 

@@ -31,7 +31,7 @@ using Reference = Bytes (*)(const Problem&);
 
 template <DataType Type, Op Operator>
 constexpr Reference reference_for() {
-  if constexpr (supports(Type, Operator)) return &reduce_as<Reducer<Type, Operator>>;
+  if constexpr (supports(Type, Operator)) return &reduce_as<ElementReducer<Type, Operator>>;
   return nullptr;
 }
 

@@ -16,7 +16,7 @@ using protocol::Vector;
 inline constexpr int op_count = all_ops.size();
 inline constexpr int pair_count = all_data_types.size() * op_count;
 
-/// Calls `visit(Reducer<...>{})` for a canonical pair, found by bisection.
+/// Calls `visit(ElementReducer<...>{})` for a canonical pair, found by bisection.
 template <int First = 0, int Count = pair_count, class Visit>
 __device__ __forceinline__ void with_reducer(int pair, const Visit& visit) {
   if constexpr (Count > 1) {
@@ -30,7 +30,7 @@ __device__ __forceinline__ void with_reducer(int pair, const Visit& visit) {
     constexpr auto op = static_cast<Op>(First % op_count);
     if constexpr (supports(type, op) &&
                   numeric::canonical(type, op) == numeric::TypeAndOp{type, op}) {
-      visit(numeric::Reducer<type, op>{});
+      visit(numeric::ElementReducer<type, op>{});
     } else {
       __builtin_unreachable();
     }
@@ -139,7 +139,7 @@ __device__ __forceinline__ Vector scaled_sum(const Vector (&inputs)[Ranks], floa
       return WordCodec<Type>::widen(word_of<std::uint32_t>(inputs[rank], i));
     };
     Pack<Type> root =
-        numeric::fold_fixed<Ranks>(leaf, CombinePacks<numeric::Reducer<Type, Op::sum>>{});
+        numeric::fold_fixed<Ranks>(leaf, CombinePacks<numeric::ElementReducer<Type, Op::sum>>{});
 #pragma unroll
     for (float& value : root.values) value = numeric::multiply(value, scale);
     result = shift_in(result, WordCodec<Type>::narrow(root));

@@ -24,10 +24,10 @@ __global__ void __launch_bounds__(ll_threads, blocks_per_multiprocessor)
             return with_common_type(task.at.signature.type(), [&]<DataType Type>(TypeTag<Type>) {
               const int ranks = task.at.ranks();
               return task.at.signature.op() == Op::sum
-                         ? reduce_vector<numeric::Reducer<Type, Op::sum>,
+                         ? reduce_vector<numeric::ElementReducer<Type, Op::sum>,
                                          has_packed_conversions<Type>>(nullptr, ranks, inputs)
-                         : reduce_vector<numeric::Reducer<Type, Op::avg>, false>(nullptr, ranks,
-                                                                                 inputs);
+                         : reduce_vector<numeric::ElementReducer<Type, Op::avg>, false>(
+                               nullptr, ranks, inputs);
             });
           });
   algorithms::finish_share(block, task, blockIdx.x, finished);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/position.hpp"
+#include "core/backend.hpp"
 #include "gpu/launch/request.hpp"
 
 namespace allfold::gpu {

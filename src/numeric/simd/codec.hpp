@@ -1,5 +1,6 @@
-// `Format` for a whole vector of floats. `Codec<Type>::widen` gives the elements times `scale`, and
-// `narrow` expects the same. A NaN given to `narrow` is quiet, or comes straight from `widen`.
+// `Format` for a whole vector of floats. `VectorCodec<Type>::widen` gives the elements times
+// `scale`, and `narrow` expects the same. A NaN given to `narrow` is quiet, or comes straight from
+// `widen`.
 #pragma once
 
 #include <cstddef>
@@ -48,7 +49,7 @@ struct Unscaled {
 };
 
 template <DataType Type>
-struct Codec : Unscaled {
+struct VectorCodec : Unscaled {
   using Float = typename Format<Type>::Accumulator;
 
   static Vector<Float> widen(const std::byte* from) { return load<Vector<Float>>(from); }
@@ -59,23 +60,23 @@ struct Codec : Unscaled {
 };
 
 template <>
-struct Codec<DataType::bfloat16> : Unscaled {
-  static Pair<Floats> widen(const std::byte* from) {
+struct VectorCodec<DataType::bfloat16> : Unscaled {
+  static VectorPair<Floats> widen(const std::byte* from) {
     const auto words = load<Words>(from);
     return {as<float>(words << 16), as<float>(words & 0xFFFF'0000)};
   }
-  static Bytes narrow(Pair<Floats> value) {
+  static Bytes narrow(VectorPair<Floats> value) {
     Split<std::uint16_t> split(as<std::uint32_t>(value.first), as<std::uint32_t>(value.second));
     return mark_nans<std::uint16_t>(split.rounded(), split.upper, 0x7F80);
   }
 };
 
 template <>
-struct Codec<DataType::float16> : Unscaled {
-  static Pair<Floats> widen(const std::byte* from) {
+struct VectorCodec<DataType::float16> : Unscaled {
+  static VectorPair<Floats> widen(const std::byte* from) {
     return load_halves(from, [](auto halves) { return halves; });
   }
-  static Bytes narrow(Pair<Floats> value) {
+  static Bytes narrow(VectorPair<Floats> value) {
     const Shorts halves = narrow_halves(value);
     return mark_nans<std::uint16_t>(halves, halves, 0x7C00);
   }
@@ -94,18 +95,18 @@ inline Floats round_to_odd(Floats value) {
 }
 
 template <class V>
-Pair<V> round_to_odd(Pair<V> value) {
+VectorPair<V> round_to_odd(VectorPair<V> value) {
   return {round_to_odd(value.first), round_to_odd(value.second)};
 }
 
 /// e5m2 is the upper byte of a float16.
 template <>
-struct Codec<DataType::float8_e5m2> : Unscaled {
-  static Pair<Pair<Floats>> widen(const std::byte* from) {
+struct VectorCodec<DataType::float8_e5m2> : Unscaled {
+  static VectorPair<VectorPair<Floats>> widen(const std::byte* from) {
     return {load_halves(from, [](auto shorts) { return shorts << 8; }),
             load_halves(from, [](auto shorts) { return shorts & 0xFF00; })};
   }
-  static Bytes narrow(Pair<Pair<Floats>> value) {
+  static Bytes narrow(VectorPair<VectorPair<Floats>> value) {
     Split<std::uint8_t> split(saturate_halves(value.first), saturate_halves(value.second));
     const auto has_room = as<std::int8_t>(split.upper & 0x7F) < 0x7B;
     return mark_nans<std::uint8_t>(has_room ? split.rounded() : split.upper, split.upper, 0x7C);
@@ -114,20 +115,20 @@ struct Codec<DataType::float8_e5m2> : Unscaled {
 
 /// With a fifth exponent bit of zero, e4m3 is a float16 of 1/256 its value.
 template <>
-struct Codec<DataType::float8_e4m3> {
+struct VectorCodec<DataType::float8_e4m3> {
   static constexpr float scale = 0x1p-8F;
 
-  static Pair<Floats> widen_upper(Shorts shorts) {
+  static VectorPair<Floats> widen_upper(Shorts shorts) {
     // The shift copies the sign into the fifth bit. Adding one to the code flips that copy for NaN
     // alone, so the exclusive or leaves the bit set for NaN and clear for all else.
     const Shorts shifted = as<std::uint16_t>(as<std::int16_t>(shorts) >> 1);
     return widen_halves(shifted ^ ((shifted + 0x80) & 0x4000));
   }
-  static Pair<Pair<Floats>> widen(const std::byte* from) {
+  static VectorPair<VectorPair<Floats>> widen(const std::byte* from) {
     const auto shorts = load<Shorts>(from);
     return {widen_upper(shorts << 8), widen_upper(shorts & 0xFF00)};
   }
-  static Bytes narrow(Pair<Pair<Floats>> value) {
+  static Bytes narrow(VectorPair<VectorPair<Floats>> value) {
     const Shorts even = saturate_halves(value.first);
     const Shorts odd = saturate_halves(value.second);
     const Bytes upper = Split<std::uint8_t>(even, odd).upper;

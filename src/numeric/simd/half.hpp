@@ -21,14 +21,14 @@ namespace allfold::numeric::ALLFOLD_SIMD {
 // The masked forms, because the plain ones trip GCC 12's warning about uninitialised values.
 inline Floats widen_part(__m256i halves) { return _mm512_maskz_cvtph_ps(0xFFFF, halves); }
 
-inline Pair<Floats> widen_halves(Shorts halves) {
+inline VectorPair<Floats> widen_halves(Shorts halves) {
   const auto all = reinterpret_cast<__m512i>(halves);
   return {widen_part(_mm512_maskz_extracti64x4_epi64(0xFF, all, 0)),
           widen_part(_mm512_maskz_extracti64x4_epi64(0xFF, all, 1))};
 }
 
 template <int Rounding>
-Shorts convert_to_halves(Pair<Floats> floats) {
+Shorts convert_to_halves(VectorPair<Floats> floats) {
   const __m256i low = _mm512_maskz_cvtps_ph(0xFFFF, floats.first, Rounding);
   const __m256i high = _mm512_maskz_cvtps_ph(0xFFFF, floats.second, Rounding);
   return as<std::uint16_t>(_mm512_maskz_inserti64x4(0xFF, _mm512_castsi256_si512(low), high, 1));
@@ -38,13 +38,13 @@ Shorts convert_to_halves(Pair<Floats> floats) {
 
 inline Floats widen_part(__m128i halves) { return _mm256_cvtph_ps(halves); }
 
-inline Pair<Floats> widen_halves(Shorts halves) {
+inline VectorPair<Floats> widen_halves(Shorts halves) {
   const auto all = reinterpret_cast<__m256i>(halves);
   return {widen_part(_mm256_castsi256_si128(all)), widen_part(_mm256_extracti128_si256(all, 1))};
 }
 
 template <int Rounding>
-Shorts convert_to_halves(Pair<Floats> floats) {
+Shorts convert_to_halves(VectorPair<Floats> floats) {
   return as<std::uint16_t>(_mm256_set_m128i(_mm256_cvtps_ph(floats.second, Rounding),
                                             _mm256_cvtps_ph(floats.first, Rounding)));
 }
@@ -55,17 +55,17 @@ Shorts convert_to_halves(Pair<Floats> floats) {
 
 /// Loading each half of the vector by itself is cheaper than taking the vector apart.
 template <class Prepare>
-Pair<Floats> load_halves(const std::byte* from, const Prepare& prepare) {
+VectorPair<Floats> load_halves(const std::byte* from, const Prepare& prepare) {
   using Part = Vector<std::uint16_t, vector_bytes / 2>;
   using Register = Vector<long long, vector_bytes / 2>;
   return {widen_part(reinterpret_cast<Register>(prepare(load<Part>(from)))),
           widen_part(reinterpret_cast<Register>(prepare(load<Part>(from + sizeof(Part)))))};
 }
 
-inline Shorts narrow_halves(Pair<Floats> floats) {
+inline Shorts narrow_halves(VectorPair<Floats> floats) {
   return convert_to_halves<_MM_FROUND_TO_NEAREST_INT>(floats);
 }
-inline Shorts saturate_halves(Pair<Floats> floats) {
+inline Shorts saturate_halves(VectorPair<Floats> floats) {
   return convert_to_halves<_MM_FROUND_TO_ZERO>(floats);
 }
 
@@ -104,24 +104,24 @@ inline Words narrow_to_lower(Floats floats, std::uint32_t overflow) {
   return (is_below(magnitude, float_infinity) ? finite : special) | sign >> 16;
 }
 
-inline Pair<Floats> widen_halves(Shorts halves) {
+inline VectorPair<Floats> widen_halves(Shorts halves) {
   const Words words = as<std::uint32_t>(halves);
   return {widen_upper(words << 16), widen_upper(words)};
 }
 
 template <class Prepare>
-Pair<Floats> load_halves(const std::byte* from, const Prepare& prepare) {
+VectorPair<Floats> load_halves(const std::byte* from, const Prepare& prepare) {
   return widen_halves(prepare(load<Shorts>(from)));
 }
 
-inline Shorts convert_to_halves(Pair<Floats> floats, std::uint32_t overflow) {
+inline Shorts convert_to_halves(VectorPair<Floats> floats, std::uint32_t overflow) {
   return as<std::uint16_t>(narrow_to_lower(floats.first, overflow) |
                            narrow_to_lower(floats.second, overflow) << 16);
 }
-inline Shorts narrow_halves(Pair<Floats> floats) {
+inline Shorts narrow_halves(VectorPair<Floats> floats) {
   return convert_to_halves(floats, Half::infinite);
 }
-inline Shorts saturate_halves(Pair<Floats> floats) {
+inline Shorts saturate_halves(VectorPair<Floats> floats) {
   return convert_to_halves(floats, Half::infinite - 1);
 }
 

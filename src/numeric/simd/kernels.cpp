@@ -1,11 +1,10 @@
-// The loops of the host's reductions.
+// The loops of the CPU's reductions.
 #include <cstddef>
 #include <cstdint>
 
+#include "numeric/cpu_reduce.hpp"
 #include "numeric/dispatch.hpp"
 #include "numeric/float_mode.hpp"
-#include "numeric/kernel_table.hpp"
-#include "numeric/prefetch.hpp"
 #include "numeric/simd/partial.hpp"
 #include "numeric/simd/reducers.hpp"
 #include "numeric/tree.hpp"
@@ -35,7 +34,8 @@ struct ShortInputs {
 
 /// Where a result goes. A local copy stays in registers, since no store can change it.
 struct Outputs {
-  explicit Outputs(const Reduction& job) : first(job.output), second(job.second_output) {}
+  explicit Outputs(const Reduction& reduction)
+      : first(reduction.output), second(reduction.second_output) {}
 
   void write(std::size_t at, Bytes result) const {
     store(first + at, result);
@@ -59,7 +59,7 @@ struct Outputs {
 
 template <DataType Type, Op Operator>
 struct Kernel {
-  using Reducer = VectorReducer<Type, Operator>;
+  using Arithmetic = VectorReducer<Type, Operator>;
 
   static constexpr bool is_common =
       Operator == Op::sum || (Operator == Op::avg && is_floating(Type));
@@ -73,59 +73,61 @@ struct Kernel {
   }
 
   /// Reduces less than a vector on one block of ranks.
-  [[gnu::flatten]] static void reduce_tiny(const Reduction& job) {
-    const Reducer reducer(job.ranks);
-    const std::size_t size = job.bytes;
+  [[gnu::flatten]] static void reduce_tiny(const Reduction& reduction) {
+    const Arithmetic arithmetic(reduction.ranks);
+    const std::size_t size = reduction.bytes;
     with_ends<size_of(Type)>(size, [&](auto ends) {
       auto leaf = [&](int rank) {
-        const Longs lanes = ends.read(job.inputs[rank], size);
-        return Reducer::leaf(reinterpret_cast<const std::byte*>(&lanes), 0);
+        const Longs lanes = ends.read(reduction.inputs[rank], size);
+        return Arithmetic::leaf(reinterpret_cast<const std::byte*>(&lanes), 0);
       };
-      const Bytes result = reducer.finish(fold_up_to<block_ranks>(job.ranks, leaf, reducer));
-      Outputs(job).write_ends(ends, 0, size, result);
+      const Bytes result =
+          arithmetic.finish(fold_up_to<block_ranks>(reduction.ranks, leaf, arithmetic));
+      Outputs(reduction).write_ends(ends, 0, size, result);
     });
   }
 
   /// Reduces the whole vectors, and returns where they end.
   template <int Ranks>
-  [[gnu::flatten, gnu::noinline]] static std::size_t reduce_fixed(const Reduction& job) {
-    const Outputs outputs(job);
+  [[gnu::flatten, gnu::noinline]] static std::size_t reduce_fixed(const Reduction& reduction) {
+    const Outputs outputs(reduction);
     const std::byte* inputs[Ranks];
     std::uint64_t scalars[Ranks];
 #pragma GCC unroll 8
     for (int rank = 0; rank < Ranks; ++rank) {
-      inputs[rank] = job.inputs[rank];
-      scalars[rank] = scalar_of(job.scalars, rank);
+      inputs[rank] = reduction.inputs[rank];
+      scalars[rank] = scalar_of(reduction.scalars, rank);
     }
 
-    Reducer reducer(Ranks);
-    const std::size_t end = job.bytes - job.bytes % vector_bytes;
-    const std::byte* const cold = job.cold_input;
+    Arithmetic arithmetic(Ranks);
+    const std::size_t end = reduction.bytes - reduction.bytes % vector_bytes;
+    const std::byte* const cold = reduction.cold_input;
     for (std::size_t at = 0; at != end; at += vector_bytes) {
       if (cold != nullptr) {
         __builtin_prefetch(cold + at + prefetch_distance);
         __builtin_prefetch(outputs.first + at + prefetch_distance, 1);
       }
-      auto leaf = [&](int rank) { return Reducer::leaf(inputs[rank] + at, scalars[rank]); };
-      outputs.write(at, reducer.finish(fold_fixed<Ranks>(leaf, reducer)));
+      auto leaf = [&](int rank) { return Arithmetic::leaf(inputs[rank] + at, scalars[rank]); };
+      outputs.write(at, arithmetic.finish(fold_fixed<Ranks>(leaf, arithmetic)));
     }
     return end;
   }
 
-  /// Returns 0 if there is no loop for the job's number of ranks.
+  /// Returns 0 if there is no loop for the reduction's number of ranks.
   template <int Ranks = 2>
-  static std::size_t try_fixed(const Reduction& job) {
+  static std::size_t try_fixed(const Reduction& reduction) {
     if constexpr (Ranks <= most_fixed_ranks) {
-      return job.ranks == Ranks ? reduce_fixed<Ranks>(job) : try_fixed<Ranks + 1>(job);
+      return reduction.ranks == Ranks ? reduce_fixed<Ranks>(reduction)
+                                      : try_fixed<Ranks + 1>(reduction);
     }
     return 0;
   }
 
   /// Folds one vector of the block that starts with rank `first`, where `size` bytes are left.
-  static auto fold_block(const Reduction& job, const Reducer& reducer, int first, std::size_t at,
-                         std::size_t size) {
-    const int ranks = job.ranks - first < block_ranks ? job.ranks - first : block_ranks;
-    const std::byte* const* inputs = job.inputs + first;
+  static auto fold_block(const Reduction& reduction, const Arithmetic& arithmetic, int first,
+                         std::size_t at, std::size_t size) {
+    const int ranks = reduction.ranks - first < block_ranks ? reduction.ranks - first : block_ranks;
+    const std::byte* const* inputs = reduction.inputs + first;
     ShortInputs copies;
     if (size < vector_bytes) [[unlikely]] {
       copies.read(inputs, ranks, at, size);
@@ -133,42 +135,43 @@ struct Kernel {
       at = 0;
     }
     auto leaf = [&](int rank) {
-      return Reducer::leaf(inputs[rank] + at, scalar_of(job.scalars, first + rank));
+      return Arithmetic::leaf(inputs[rank] + at, scalar_of(reduction.scalars, first + rank));
     };
-    return fold_up_to<block_ranks>(ranks, leaf, reducer);
+    return fold_up_to<block_ranks>(ranks, leaf, arithmetic);
   }
 
   /// Reduces the bytes from `at` on, however few, on any number of ranks.
-  [[gnu::flatten, gnu::noinline]] static void reduce_any(const Reduction& job, std::size_t at) {
-    const Outputs outputs(job);
-    Reducer reducer(job.ranks);
-    const int blocks = (job.ranks + block_ranks - 1) / block_ranks;
-    for (const std::size_t end = job.bytes; at < end; at += vector_bytes) {
+  [[gnu::flatten, gnu::noinline]] static void reduce_any(const Reduction& reduction,
+                                                         std::size_t at) {
+    const Outputs outputs(reduction);
+    Arithmetic arithmetic(reduction.ranks);
+    const int blocks = (reduction.ranks + block_ranks - 1) / block_ranks;
+    for (const std::size_t end = reduction.bytes; at < end; at += vector_bytes) {
       const std::size_t size = end - at;
       auto leaf = [&](int block) {
-        return fold_block(job, reducer, block * block_ranks, at, size);
+        return fold_block(reduction, arithmetic, block * block_ranks, at, size);
       };
-      const Bytes result = reducer.finish(fold(blocks, leaf, reducer));
+      const Bytes result = arithmetic.finish(fold(blocks, leaf, arithmetic));
       if (size < vector_bytes) return write_short(outputs, at, size, result);
       outputs.write(at, result);
     }
   }
 
-  static void reduce(const Reduction& job) {
+  static void reduce(const Reduction& reduction) {
     if constexpr (has_tiny_path) {
-      const bool is_tiny = job.bytes != 0 && job.bytes < vector_bytes;
-      if (is_tiny && job.ranks <= block_ranks) return reduce_tiny(job);
+      const bool is_tiny = reduction.bytes != 0 && reduction.bytes < vector_bytes;
+      if (is_tiny && reduction.ranks <= block_ranks) return reduce_tiny(reduction);
     }
-    const std::size_t done = job.bytes < vector_bytes ? 0 : try_fixed(job);
-    if (done != job.bytes) reduce_any(job, done);
+    const std::size_t done = reduction.bytes < vector_bytes ? 0 : try_fixed(reduction);
+    if (done != reduction.bytes) reduce_any(reduction, done);
   }
 
-  static void run(const Reduction& job) {
-    if constexpr (Reducer::uses_floats) {
+  static void run(const Reduction& reduction) {
+    if constexpr (Arithmetic::uses_floats) {
       const DefaultFloatMode mode;
-      reduce(job);
+      reduce(reduction);
     } else {
-      reduce(job);
+      reduce(reduction);
     }
   }
 };
@@ -178,7 +181,7 @@ constexpr KernelTable make_table() {
   for (const DataType type : all_data_types) {
     for (const Op op : all_ops) {
       table[static_cast<std::size_t>(type)][static_cast<std::size_t>(op)] =
-          dispatch(type, op, []<DataType Type, Op Operator>(Reducer<Type, Operator>) {
+          dispatch(type, op, []<DataType Type, Op Operator>(ElementReducer<Type, Operator>) {
             return ReduceKernel{&Kernel<Type, Operator>::run};
           });
     }

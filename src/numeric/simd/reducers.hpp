@@ -1,5 +1,6 @@
-// `Reducer` for a whole vector: `leaf`, then the call operator to combine, then `finish`. Each is
-// made from the number of ranks, and `uses_floats` says whether the floating-point mode matters.
+// `ElementReducer` for a whole vector: `leaf`, then the call operator to combine, then `finish`.
+// Each is made from the number of ranks, and `uses_floats` says whether the floating-point mode
+// matters.
 #pragma once
 
 #include <cstddef>
@@ -16,10 +17,10 @@ namespace allfold::numeric::ALLFOLD_SIMD {
 template <DataType Type, Op Operator>
 class FloatArithmetic {
   using Float = typename Format<Type>::Accumulator;
-  using Value = decltype(Codec<Type>::widen(nullptr));
+  using Value = decltype(VectorCodec<Type>::widen(nullptr));
   /// A sum or an average of scaled values is the scaled result, exactly. A product is not.
   static constexpr bool rescales =
-      Codec<Type>::scale != 1 && (Operator == Op::prod || Operator == Op::premul_sum);
+      VectorCodec<Type>::scale != 1 && (Operator == Op::prod || Operator == Op::premul_sum);
 
  public:
   static constexpr bool uses_floats = true;
@@ -31,8 +32,8 @@ class FloatArithmetic {
                                                 : 1 / static_cast<Float>(ranks)) {}
 
   static Value leaf(const std::byte* from, std::uint64_t scalar) {
-    Value value = Codec<Type>::widen(from);
-    if constexpr (rescales) value = value * (1 / Codec<Type>::scale);
+    Value value = VectorCodec<Type>::widen(from);
+    if constexpr (rescales) value = value * (1 / VectorCodec<Type>::scale);
     if constexpr (Operator == Op::premul_sum) {
       value = value * __builtin_bit_cast(Float, static_cast<Wrapping<Float>>(scalar));
     }
@@ -42,12 +43,12 @@ class FloatArithmetic {
   Value operator()(Value a, Value b) const { return Operator == Op::prod ? a * b : a + b; }
 
   [[nodiscard]] Bytes finish(Value root) const {
-    if constexpr (rescales) root = root * Codec<Type>::scale;
+    if constexpr (rescales) root = root * VectorCodec<Type>::scale;
     if constexpr (Operator == Op::avg) root = divides_ ? root / factor_ : root * factor_;
     if constexpr (size_of(Type) == 1) {
       if (!adds_two_) root = round_to_odd(root);
     }
-    return Codec<Type>::narrow(root);
+    return VectorCodec<Type>::narrow(root);
   }
 
  private:
@@ -98,9 +99,9 @@ Vector<Integer> divide_lanes(Vector<Integer> sums, int ranks) {
       const auto wide = __builtin_convertvector(half, Vector<double>);
       return __builtin_convertvector(wide / static_cast<double>(ranks), Half);
     };
-    const auto halves = __builtin_bit_cast(Pair<Half>, sums);
-    return __builtin_bit_cast(Vector<Integer>,
-                              (Pair<Half>{divide_half(halves.first), divide_half(halves.second)}));
+    const auto halves = __builtin_bit_cast(VectorPair<Half>, sums);
+    return __builtin_bit_cast(
+        Vector<Integer>, (VectorPair<Half>{divide_half(halves.first), divide_half(halves.second)}));
   } else {
     using Extending = std::conditional_t<std::is_signed_v<Integer>, std::int32_t, std::uint32_t>;
     constexpr int bits = 8 * sizeof(Integer);

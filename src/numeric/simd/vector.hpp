@@ -55,14 +55,18 @@ V greater(V a, V b) {
 /// What one vector becomes when its lanes double in width. Which lanes go where is up to whoever
 /// widens and narrows it.
 template <class V>
-struct Pair {
+struct VectorPair {
   V first;
   V second;
 
-  friend Pair operator+(Pair a, Pair b) { return {a.first + b.first, a.second + b.second}; }
-  friend Pair operator*(Pair a, Pair b) { return {a.first * b.first, a.second * b.second}; }
-  friend Pair operator*(Pair a, float b) { return {a.first * b, a.second * b}; }
-  friend Pair operator/(Pair a, float b) { return {a.first / b, a.second / b}; }
+  friend VectorPair operator+(VectorPair a, VectorPair b) {
+    return {a.first + b.first, a.second + b.second};
+  }
+  friend VectorPair operator*(VectorPair a, VectorPair b) {
+    return {a.first * b.first, a.second * b.second};
+  }
+  friend VectorPair operator*(VectorPair a, float b) { return {a.first * b, a.second * b}; }
+  friend VectorPair operator/(VectorPair a, float b) { return {a.first / b, a.second / b}; }
 };
 
 template <class T>
