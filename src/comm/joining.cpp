@@ -8,10 +8,10 @@
 #include "bootstrap/machine.hpp"
 #include "comm/state.hpp"
 #include "core/failure.hpp"
-#include "cpu/entry.hpp"
+#include "cpu/backend.hpp"
 #include "gpu/runtime/entry.hpp"
 #include "health/shrink.hpp"
-#include "multihost/entry.hpp"
+#include "multihost/backend.hpp"
 #include "plan/gpu_topology.hpp"
 #include "util/standard_descriptors.hpp"
 

@@ -5,7 +5,7 @@
 #include "bootstrap/credentials.hpp"
 #include "bootstrap/head_search.hpp"
 #include "bootstrap/secret_check.hpp"
-#include "multihost/entry.hpp"
+#include "multihost/backend.hpp"
 
 namespace allfold::comm {
 namespace {

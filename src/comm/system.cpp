@@ -4,7 +4,7 @@
 #include "comm/options.hpp"
 #include "gpu/runtime/entry.hpp"
 #include "numeric/cpu_reduce.hpp"
-#include "transport/network.hpp"
+#include "transport/transport.hpp"
 #include "util/text.hpp"
 
 namespace allfold {

@@ -1,7 +1,7 @@
 #include "bootstrap/launcher.hpp"
 #include "bootstrap/switchboard.hpp"
 #include "core/settings.hpp"
-#include "multihost/entry.hpp"
+#include "multihost/backend.hpp"
 
 namespace allfold {
 

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "cpu/entry.hpp"
+#include "cpu/backend.hpp"
 #include "util/math.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "core/failure.hpp"
-#include "cpu/entry.hpp"
+#include "cpu/backend.hpp"
 #include "cpu/executor.hpp"
 #include "cpu/region_check.hpp"
 #include "cpu/worker.hpp"

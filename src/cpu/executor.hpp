@@ -9,7 +9,7 @@
 #include <memory_resource>
 #include <vector>
 
-#include "cpu/entry.hpp"
+#include "cpu/backend.hpp"
 #include "cpu/waiter.hpp"
 
 namespace allfold::cpu {

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "cpu/entry.hpp"
+#include "cpu/backend.hpp"
 #include "util/text.hpp"
 
 namespace allfold::cpu {

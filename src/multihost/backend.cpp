@@ -4,21 +4,20 @@
 #include <set>
 
 #include "core/failure.hpp"
-#include "multihost/entry.hpp"
 #include "multihost/set_up.hpp"
 #include "util/process.hpp"
 
 namespace allfold::multihost {
 namespace {
 
-struct Open {
+struct OpenBackends {
   std::mutex mutex;
   std::set<MultihostBackend*> backends;
 };
 
 /// A program that ends without destroying its communicators has left them; it has not died.
 void leave_all() {
-  auto& open = per_process<Open>();
+  auto& open = per_process<OpenBackends>();
   const std::lock_guard lock(open.mutex);
   for (MultihostBackend* backend : open.backends) backend->leave();
 }
@@ -35,7 +34,7 @@ std::shared_ptr<Completion> submit_all(std::span<const Submission> calls) {
 
 void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {
   for (const Submission& submission : calls) {
-    Engine& engine = backend_of<MultihostBackend>(submission).engine;
+    MultihostEngine& engine = backend_of<MultihostBackend>(submission).engine;
     const int rank = engine.monitor().rank();
     if (calls.size() == 1) {
       engine.give_up(as_seen_by_peers(thrown, rank));
@@ -56,13 +55,14 @@ MultihostBackend::MultihostBackend(bootstrap::Guest& guest, health::Monitor& mon
       nonce(random_word()),
       overlay(monitor, guest.id(), nonce, settings),
       roster(make_roster(guest, nonce, overlay.port(), *options.device, settings)),
-      engine(make_workshop(guest, roster, monitor, options, settings, std::move(stager))) {
+      engine(make_context(guest, roster, monitor, options, settings, std::move(stager))) {
   try {
-    overlay.start(roster, {[this] { engine.tend(); }, [this] { return engine.stop_counting(); }});
+    overlay.start(roster, {[this] { engine.progress_while_idle(); },
+                           [this] { return engine.stop_counting(); }});
     for (; !overlay.linked(); guest.check())
       std::this_thread::sleep_for(std::chrono::microseconds{200});
     guest.leave();
-    auto& open = per_process<Open>();
+    auto& open = per_process<OpenBackends>();
     const std::lock_guard lock(open.mutex);
     open.backends.insert(this);
   } catch (...) {
@@ -74,7 +74,7 @@ MultihostBackend::MultihostBackend(bootstrap::Guest& guest, health::Monitor& mon
 
 MultihostBackend::~MultihostBackend() {
   background.finish();
-  auto& open = per_process<Open>();
+  auto& open = per_process<OpenBackends>();
   std::unique_lock lock(open.mutex);
   open.backends.erase(this);
   lock.unlock();
@@ -113,7 +113,7 @@ void MultihostBackend::end_call(const Call& call, bool throws) noexcept {
 }
 
 void MultihostBackend::run_group(std::span<const Submission> calls) {
-  std::vector<Engine*> engines;
+  std::vector<MultihostEngine*> engines;
   for (const Submission& submission : calls) {
     if (std::ranges::count(engines, &backend_of<MultihostBackend>(submission).engine) == 0)
       engines.push_back(&backend_of<MultihostBackend>(submission).engine);
@@ -123,7 +123,7 @@ void MultihostBackend::run_group(std::span<const Submission> calls) {
     drive(engines, [&] {
       if (completion->done()) return true;
       // One communicator's failure ends the others' calls too.
-      for (const Engine* engine : engines) {
+      for (const MultihostEngine* engine : engines) {
         if (engine->has_given_up()) engine->monitor().throw_if_failed();
       }
       return false;

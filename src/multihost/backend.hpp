@@ -2,8 +2,11 @@
 #pragma once
 
 #include "bootstrap/guest.hpp"
+#include "bootstrap/venue.hpp"
 #include "core/backend.hpp"
 #include "health/overlay.hpp"
+#include "health/shrink.hpp"
+#include "health/split.hpp"
 #include "multihost/driver.hpp"
 
 namespace allfold::multihost {
@@ -42,8 +45,13 @@ class MultihostBackend final : public Backend {
   const std::uint64_t nonce;
   health::Overlay overlay;
   const health::Roster roster;
-  mutable Engine engine;
+  mutable MultihostEngine engine;
   BackgroundDriver background{engine};
 };
+
+/// Collective. `monitor` is a replica, and outlives the result.
+std::unique_ptr<Backend> make_backend(bootstrap::Guest& guest, health::Monitor& monitor,
+                                      const Options& options, const Settings& settings,
+                                      std::unique_ptr<Stager> stager);
 
 }  // namespace allfold::multihost

@@ -6,7 +6,7 @@
 
 namespace allfold::multihost {
 
-void drive(std::span<Engine* const> engines, const std::function<bool()>& done) {
+void drive(std::span<MultihostEngine* const> engines, const std::function<bool()>& done) {
   // Nothing wakes a rank here, so it sleeps for a small part of the time that it has waited.
   constexpr std::chrono::milliseconds time_awake{1};
   constexpr std::chrono::milliseconds longest_nap{2};
@@ -14,7 +14,7 @@ void drive(std::span<Engine* const> engines, const std::function<bool()>& done) 
   Clock::time_point last_move = Clock::now();
   for (Clock::time_point next_check = last_move + inspection_period; !done();) {
     bool moved = false;
-    for (Engine* engine : engines) moved |= engine->advance();
+    for (MultihostEngine* engine : engines) moved |= engine->advance();
     const Clock::time_point now = Clock::now();
     if (now >= next_check) {
       check_interrupt();

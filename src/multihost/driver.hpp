@@ -11,25 +11,25 @@
 namespace allfold::multihost {
 
 /// Advances the engines until `done`. Throws what that, or an interrupt, throws.
-void drive(std::span<Engine* const> engines, const std::function<bool()>& done);
+void drive(std::span<MultihostEngine* const> engines, const std::function<bool()>& done);
 
 /// Starts its thread at the first `wake`.
 class BackgroundDriver {
  public:
-  explicit BackgroundDriver(Engine& engine) : engine_(engine) {}
+  explicit BackgroundDriver(MultihostEngine& engine) : engine_(engine) {}
   BackgroundDriver(const BackgroundDriver&) = delete;
   BackgroundDriver& operator=(const BackgroundDriver&) = delete;
   ~BackgroundDriver() { finish(); }
 
-  /// Returns once the engine has no job left, and the thread has ended.
+  /// Returns once the engine has no call left, and the thread has ended.
   void finish();
-  /// After a job has been submitted. One thread at a time.
+  /// After a call has been submitted. One thread at a time.
   void wake();
 
  private:
   void run();
 
-  Engine& engine_;
+  MultihostEngine& engine_;
   std::mutex mutex_;
   std::condition_variable woken_;
   bool ending_ = false;

@@ -12,7 +12,7 @@
 namespace allfold::multihost {
 namespace {
 
-/// A connection breaks when its rank dies, leaves or fails, and news of that gets this long to
+/// A connection breaks when its rank dies, leaves or fails, and gossip about that gets this long to
 /// come.
 constexpr std::chrono::milliseconds time_to_explain{700};
 /// For a slow link. A peer that is stopped holds a leaving rank up for this long.
@@ -39,40 +39,41 @@ bool has_reached(const health::Monitor& monitor, int rank, std::uint64_t collect
 
 }  // namespace
 
-bool Engine::has_message(int peer) {
+bool MultihostEngine::has_message(int peer) {
   const std::lock_guard lock(mutex_);
-  if (!workshop_.network) return false;
-  workshop_.network->progress();
-  return workshop_.wires_to(peer).has_parcel(peer, transport::window);
+  if (!context_.network) return false;
+  context_.network->progress();
+  return context_.transport_to(peer).has_message(peer, transport::pipeline_depth);
 }
 
-bool Engine::may_yet_deliver(int peer) {
+bool MultihostEngine::may_yet_deliver(int peer) {
   const std::lock_guard lock(mutex_);
-  return workshop_.network && (workshop_.wires_to(peer).has_parcel(peer, transport::window) ||
-                               losses_.may_yet_deliver(peer, Clock::now()));
+  return context_.network &&
+         (context_.transport_to(peer).has_message(peer, transport::pipeline_depth) ||
+          losses_.may_yet_deliver(peer, Clock::now()));
 }
 
-void Engine::submit(const Call& call, std::shared_ptr<Completion> completion) {
+void MultihostEngine::submit(const Call& call, std::shared_ptr<Completion> completion) {
   monitor().throw_if_failed();
   const std::lock_guard lock(mutex_);
-  if (!workshop_.network) std::rethrow_exception(failure_of(monitor()));
+  if (!context_.network) std::rethrow_exception(failure_of(monitor()));
   const std::uint64_t collective = is_point_to_point(call.kind) ? 0 : ++collectives_;
   losses_.check_new(call, collective);
-  const Job& job =
-      queues_[queue_of(call)].emplace_back(workshop_, call, collective, std::move(completion));
-  ++jobs_;
+  const ScheduledCall& scheduled =
+      queues_[queue_of(call)].emplace_back(context_, call, collective, std::move(completion));
+  ++pending_calls_;
   if (collective != 0)
-    last_choice_.store({job.plan.algorithm, Protocol::simple}, std::memory_order_relaxed);
+    last_choice_.store({scheduled.plan.algorithm, Protocol::simple}, std::memory_order_relaxed);
 }
 
-bool Engine::advance() {
+bool MultihostEngine::advance() {
   const std::lock_guard lock(mutex_);
   if (!busy()) return false;
   try {
     if (counts_are_final_) std::rethrow_exception(failure_of(monitor()));
-    bool moved = advance_jobs();
-    if (busy() && workshop_.network->progress()) {
-      advance_jobs();
+    bool moved = advance_calls();
+    if (busy() && context_.network->progress()) {
+      advance_calls();
       moved = true;
     }
     // A peer may finish a call and then fail the communicator; the call has still succeeded.
@@ -91,17 +92,17 @@ bool Engine::advance() {
   }
 }
 
-bool Engine::advance_jobs() {
+bool MultihostEngine::advance_calls() {
   bool moved = false;
   for (auto entry = queues_.begin(); entry != queues_.end();) {
-    std::list<Job>& queue = entry->second;
+    std::list<ScheduledCall>& queue = entry->second;
     while (!queue.empty()) {
       moved |= queue.front().advance();
       if (!queue.front().finished()) break;
       const std::shared_ptr<Completion> completion = queue.front().completion;
       losses_.count_finished(queue.front().call);
       queue.pop_front();
-      --jobs_;
+      --pending_calls_;
       completion->finish_part(nullptr);
     }
     entry = queue.empty() ? queues_.erase(entry) : std::next(entry);
@@ -109,13 +110,13 @@ bool Engine::advance_jobs() {
   return moved;
 }
 
-void Engine::inspect(Clock::time_point now) {
+void MultihostEngine::inspect(Clock::time_point now) {
   check_listener();
-  Job* oldest = nullptr;
+  ScheduledCall* oldest = nullptr;
   for (auto& [key, queue] : queues_) {
-    Job& job = queue.front();
-    if (job.since == Clock::time_point{}) job.since = now;
-    if (oldest == nullptr || job.since < oldest->since) oldest = &job;
+    ScheduledCall& scheduled = queue.front();
+    if (scheduled.since == Clock::time_point{}) scheduled.since = now;
+    if (oldest == nullptr || scheduled.since < oldest->since) oldest = &scheduled;
   }
   if (oldest == nullptr || oldest->since == now) {
     if (std::exchange(wait_is_posted_, false)) monitor().end_wait();
@@ -125,7 +126,7 @@ void Engine::inspect(Clock::time_point now) {
     return std::ranges::any_of(
         queues_, [&](const auto& entry) { return entry.second.front().awaits(rank); });
   };
-  // A rank hears from few others, so at the timeout it also blames those that a survey shows late.
+  // A rank hears from few others, so at the timeout it also blames those that gossip shows late.
   const auto is_late = [&](int rank) {
     return oldest->awaits(rank) || (oldest->collective != 0 && !monitor().is_lost(rank) &&
                                     !has_reached(monitor(), rank, oldest->collective));
@@ -142,11 +143,11 @@ void Engine::inspect(Clock::time_point now) {
   }
 }
 
-void Engine::inspect_connections(const Job& job, Clock::time_point now) {
-  const transport::Network& network = *workshop_.network;
-  const health::PostedCall call{job.call.number, 0, job.call.signature};
-  for (const auto& [rank, is_sending] : job.awaited()) {
-    if (&workshop_.wires_to(rank) != &network || monitor().is_lost(rank)) continue;
+void MultihostEngine::inspect_connections(const ScheduledCall& scheduled, Clock::time_point now) {
+  const transport::NetworkTransport& network = *context_.network;
+  const health::PostedCall call{scheduled.call.number, 0, scheduled.call.signature};
+  for (const auto& [rank, is_sending] : scheduled.awaited()) {
+    if (&context_.transport_to(rank) != &network || monitor().is_lost(rank)) continue;
     const auto reason = network.breakdown(rank);
     if (!reason) {
       if (!network.has_heard(rank)) shortage_.check(concat("connect to rank ", rank));
@@ -155,7 +156,7 @@ void Engine::inspect_connections(const Job& job, Clock::time_point now) {
     // The broken connection is the outgoing one. The other may be bringing a dead rank's last data.
     const Clock::time_point since = broken_since_.try_emplace(rank, now).first->second;
     if (is_sending ? now - since < time_to_explain
-                   : now - std::max(since, network.last_received()) < workshop_.heartbeat)
+                   : now - std::max(since, network.last_received()) < context_.heartbeat)
       continue;
     throw PeerLostError(concat(health::heading(call), "UCX cannot reach rank ", rank, " from rank ",
                                monitor().rank(), ": ", *reason),
@@ -163,19 +164,19 @@ void Engine::inspect_connections(const Job& job, Clock::time_point now) {
   }
 }
 
-void Engine::check_listener() const {
-  if (!workshop_.network->has_stopped_listening()) return;
+void MultihostEngine::check_listener() const {
+  if (!context_.network->has_stopped_listening()) return;
   errno = EMFILE;
   throw_system_error("take a connection from another host");
 }
 
-void Engine::tend() {
+void MultihostEngine::progress_while_idle() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || !workshop_.network) return;
+  if (!lock || !context_.network) return;
   try {
     keep_standard_descriptors_taken();
-    constexpr int most_turns = 16;
-    for (int turn = 0; turn < most_turns && workshop_.network->progress(); ++turn) {
+    constexpr int most_polls = 16;
+    for (int poll = 0; poll < most_polls && context_.network->progress(); ++poll) {
     }
     check_listener();
   } catch (...) {
@@ -183,37 +184,37 @@ void Engine::tend() {
   }
 }
 
-bootstrap::Finished Engine::stop_counting() {
+bootstrap::Finished MultihostEngine::stop_counting() {
   const std::lock_guard lock(mutex_);
   counts_are_final_ = true;
   return losses_.finished();
 }
 
-void Engine::give_up(const Error& error) {
+void MultihostEngine::give_up(const Error& error) {
   monitor().fail(error);
   const std::lock_guard lock(mutex_);
   if (busy()) end_all(failure_of(monitor()));
 }
 
-void Engine::close() {
+void MultihostEngine::close() {
   const std::lock_guard lock(mutex_);
-  // News of this rank's leaving must not overtake its data.
+  // Gossip about this rank's leaving must not overtake its data.
   const auto is_worth_waiting = [&, deadline = deadline_after(time_to_flush)](int peer) {
     return !monitor().failed() && !monitor().is_lost(peer) && Clock::now() < deadline;
   };
-  if (workshop_.network && !busy()) workshop_.network->flush(is_worth_waiting);
+  if (context_.network && !busy()) context_.network->flush(is_worth_waiting);
   end_all(failure_of(monitor()));
 }
 
-void Engine::end_all(const std::exception_ptr& failure) {
-  workshop_.network.reset();
-  workshop_.rings.reset();
+void MultihostEngine::end_all(const std::exception_ptr& failure) {
+  context_.network.reset();
+  context_.shared_memory.reset();
   monitor().end_wait();
   const auto queues = std::exchange(queues_, {});
-  jobs_ = 0;
+  pending_calls_ = 0;
   given_up_ = true;
   for (const auto& [key, queue] : queues) {
-    for (const Job& job : queue) job.completion->finish_part(failure);
+    for (const ScheduledCall& scheduled : queue) scheduled.completion->finish_part(failure);
   }
 }
 

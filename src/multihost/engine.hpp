@@ -1,4 +1,4 @@
-// Advances one rank's jobs, and finds out why they are blocked. The collectives keep their order,
+// Advances one rank's calls, and finds out why they are blocked. The collectives keep their order,
 // and so do the sends to each peer and the receives from each; these queues run side by side.
 #pragma once
 
@@ -9,59 +9,59 @@
 
 #include "bootstrap/connection.hpp"
 #include "bootstrap/wire.hpp"
-#include "multihost/job.hpp"
 #include "multihost/losses.hpp"
+#include "multihost/scheduled_call.hpp"
 
 namespace allfold::multihost {
 
 /// Any thread may call it.
-class Engine {
+class MultihostEngine {
  public:
-  explicit Engine(Workshop workshop) : workshop_(std::move(workshop)) {}
+  explicit MultihostEngine(MultihostContext context) : context_(std::move(context)) {}
 
-  [[nodiscard]] health::Monitor& monitor() const { return workshop_.monitor; }
-  [[nodiscard]] Stager& stager() const { return *workshop_.stager; }
-  [[nodiscard]] bool on_gpu() const { return workshop_.topology.staged; }
+  [[nodiscard]] health::Monitor& monitor() const { return context_.monitor; }
+  [[nodiscard]] Stager& stager() const { return *context_.stager; }
+  [[nodiscard]] bool on_gpu() const { return context_.topology.staged; }
   [[nodiscard]] Choice last_choice() const { return last_choice_.load(std::memory_order_relaxed); }
   [[nodiscard]] bool has_message(int peer);
   [[nodiscard]] bool may_yet_deliver(int peer);
 
   /// Its end, or its failure, finishes one part of `completion`.
   void submit(const Call& call, std::shared_ptr<Completion> completion);
-  [[nodiscard]] bool busy() const { return jobs_.load() != 0; }
-  /// Whether it has cut jobs short, and takes no more.
+  [[nodiscard]] bool busy() const { return pending_calls_.load() != 0; }
+  /// Whether it has cut calls short, and takes no more.
   [[nodiscard]] bool has_given_up() const { return given_up_.load(); }
   /// Never waits or throws. True if anything has moved.
   bool advance();
   /// Answers the peers' UCX while this rank is in no call.
-  void tend();
-  /// What this rank has finished. No job finishes afterwards.
+  void progress_while_idle();
+  /// What this rank has finished. No call finishes afterwards.
   bootstrap::Finished stop_counting();
 
-  /// Fails the communicator. Afterwards no job is left, and no buffer of one is touched.
+  /// Fails the communicator. Afterwards no call is left, and no buffer of one is touched.
   void give_up(const Error& error);
-  /// The same without a failure, if no job is left. What has been sent still arrives.
+  /// The same without a failure, if no call is left. What has been sent still arrives.
   void close();
 
  private:
-  bool advance_jobs();
+  bool advance_calls();
   void inspect(Clock::time_point now);
-  void inspect_connections(const Job& job, Clock::time_point now);
+  void inspect_connections(const ScheduledCall& scheduled, Clock::time_point now);
   void check_listener() const;
   void end_all(const std::exception_ptr& failure);
 
   std::mutex mutex_;
-  Workshop workshop_;
-  std::map<int, std::list<Job>> queues_;
-  std::atomic<std::size_t> jobs_{0};
+  MultihostContext context_;
+  std::map<int, std::list<ScheduledCall>> queues_;
+  std::atomic<std::size_t> pending_calls_{0};
   std::atomic<bool> given_up_{false};
   std::uint64_t collectives_ = 0;
   std::atomic<Choice> last_choice_{};
   std::int64_t next_inspection_ = 0;
-  /// By peer: when a job first waited on a broken connection.
+  /// By peer: when a call first waited on a broken connection.
   std::map<int, Clock::time_point> broken_since_;
   bootstrap::ShortageWatch shortage_;
-  Losses losses_{workshop_};
+  LossTracker losses_{context_};
   bool counts_are_final_ = false;
   bool wait_is_posted_ = false;
 };

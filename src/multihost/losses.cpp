@@ -25,8 +25,8 @@ void check_cuts(health::Monitor& monitor, const Call& call) {
 
 }  // namespace
 
-bootstrap::Finished Losses::finished() const {
-  bootstrap::Finished finished{{workshop_.monitor.rank(), done_.collectives}, {}};
+bootstrap::Finished LossTracker::finished() const {
+  bootstrap::Finished finished{{context_.monitor.rank(), done_.collectives}, {}};
   for (std::size_t peer = 0; peer < done_.sent.size(); ++peer) {
     if (const std::uint16_t sends = as_reported(done_.sent[peer]); sends != 0)
       finished.sends.push_back({static_cast<std::uint16_t>(peer), sends});
@@ -34,10 +34,10 @@ bootstrap::Finished Losses::finished() const {
   return finished;
 }
 
-std::optional<bool> Losses::has_done_its_part(int rank, const Call& call,
-                                              std::uint64_t collective) const {
+std::optional<bool> LossTracker::has_done_its_part(int rank, const Call& call,
+                                                   std::uint64_t collective) const {
   if (call.kind == CallKind::send) return false;
-  const health::LastCounts& last = workshop_.monitor.board().slot(rank).last;
+  const health::LastCounts& last = context_.monitor.board().slot(rank).last;
   if (const std::uint64_t sends = last.sends.load(); sends != 0) {
     if (call.kind == CallKind::recv) return sends - 1 != as_reported(done_.received[rank]);
     return last.collectives.load() - 1 >= collective;
@@ -47,8 +47,8 @@ std::optional<bool> Losses::has_done_its_part(int rank, const Call& call,
   return std::nullopt;
 }
 
-void Losses::check_new(const Call& call, std::uint64_t collective) const {
-  health::Monitor& monitor = workshop_.monitor;
+void LossTracker::check_new(const Call& call, std::uint64_t collective) const {
+  health::Monitor& monitor = context_.monitor;
   if (call.kind == CallKind::send) return monitor.check_receiver(call.peer, call);
   if (call.kind == CallKind::recv || !monitor.has_heard_of_loss()) return;
   check_cuts(monitor, call);
@@ -59,54 +59,58 @@ void Losses::check_new(const Call& call, std::uint64_t collective) const {
   if (!needed.empty()) monitor.fail_for(needed, call);
 }
 
-bool Losses::needs(const Job& job, int rank, Clock::time_point now) {
-  if (is_point_to_point(job.call.kind) && rank != job.call.peer) return false;
-  const std::optional<bool> has_done = has_done_its_part(rank, job.call, job.collective);
+bool LossTracker::needs(const ScheduledCall& scheduled, int rank, Clock::time_point now) {
+  if (is_point_to_point(scheduled.call.kind) && rank != scheduled.call.peer) return false;
+  const std::optional<bool> has_done =
+      has_done_its_part(rank, scheduled.call, scheduled.collective);
   if (has_done == false) return true;
-  return job.awaits(rank) && has_fallen_quiet(rank, has_done.has_value(), job.since, now);
+  return scheduled.awaits(rank) &&
+         has_gone_silent(rank, has_done.has_value(), scheduled.since, now);
 }
 
-bool Losses::may_yet_deliver(int rank, Clock::time_point now) {
+bool LossTracker::may_yet_deliver(int rank, Clock::time_point now) {
   const std::optional<bool> has_sent = has_done_its_part(rank, {.kind = CallKind::recv}, 0);
-  return has_sent != false && !has_fallen_quiet(rank, has_sent.has_value(), {}, now);
+  return has_sent != false && !has_gone_silent(rank, has_sent.has_value(), {}, now);
 }
 
-bool Losses::has_fallen_quiet(int rank, bool owes_data, Clock::time_point since,
-                              Clock::time_point now) {
-  const health::Monitor& monitor = workshop_.monitor;
+bool LossTracker::has_gone_silent(int rank, bool owes_data, Clock::time_point since,
+                                  Clock::time_point now) {
+  const health::Monitor& monitor = context_.monitor;
   if (monitor.cuts().separate(monitor.rank(), rank)) return true;
   since = std::max(since, awaited_since_.try_emplace(rank, now).first->second);
-  const transport::Network& network = *workshop_.network;
+  const transport::NetworkTransport& network = *context_.network;
   // The caller has looked again since then, so it has taken what shared memory held.
-  if (&workshop_.wires_to(rank) != &network) return now > since;
-  const Seconds gap = owes_data ? workshop_.heartbeat : longest_gap();
+  if (&context_.transport_to(rank) != &network) return now > since;
+  const Seconds gap = owes_data ? context_.heartbeat : longest_gap();
   if (gap == Seconds{}) return now > since;
   return now - std::max(since, network.last_received()) >= gap;
 }
 
 // Each rank that has sent to this one has a connection, which ends after the last of its data.
-Seconds Losses::longest_gap() const {
-  const health::Monitor& monitor = workshop_.monitor;
-  const std::optional<int> open = workshop_.network->inbound_connections();
+Seconds LossTracker::longest_gap() const {
+  const health::Monitor& monitor = context_.monitor;
+  const std::optional<int> open = context_.network->inbound_connections();
   if (!open) return usual_gap;
-  int of_sound_ranks = 0;
+  int of_healthy_ranks = 0;
   int of_failed_ranks = 0;
   for (int rank = 0; rank < monitor.size(); ++rank) {
-    if (workshop_.network->has_heard(rank) && monitor.presence(rank) == health::Presence::present)
-      ++(monitor.board().has_failed(rank) ? of_failed_ranks : of_sound_ranks);
+    if (context_.network->has_heard(rank) && monitor.presence(rank) == health::Presence::present)
+      ++(monitor.board().has_failed(rank) ? of_failed_ranks : of_healthy_ranks);
   }
-  if (*open > of_sound_ranks + of_failed_ranks) return workshop_.heartbeat;
-  return *open > of_sound_ranks ? usual_gap : Seconds{};
+  if (*open > of_healthy_ranks + of_failed_ranks) return context_.heartbeat;
+  return *open > of_healthy_ranks ? usual_gap : Seconds{};
 }
 
-void Losses::check_blocked(const Job& job, const std::vector<int>& lost, Clock::time_point now) {
-  health::Monitor& monitor = workshop_.monitor;
+void LossTracker::check_blocked(const ScheduledCall& scheduled, const std::vector<int>& lost,
+                                Clock::time_point now) {
+  health::Monitor& monitor = context_.monitor;
   std::vector<int> needed = lost;
-  std::erase_if(needed, [&](int rank) { return !needs(job, rank, now); });
-  if (!needed.empty()) monitor.fail_for(needed, job.call);
+  std::erase_if(needed, [&](int rank) { return !needs(scheduled, rank, now); });
+  if (!needed.empty()) monitor.fail_for(needed, scheduled.call);
   // A call that does not use the path which has failed ends on all ranks, if it is given the time.
   constexpr Seconds time_to_finish{0.4};
-  if (job.collective != 0 && now - job.since >= time_to_finish) check_cuts(monitor, job.call);
+  if (scheduled.collective != 0 && now - scheduled.since >= time_to_finish)
+    check_cuts(monitor, scheduled.call);
 }
 
 }  // namespace allfold::multihost

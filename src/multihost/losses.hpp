@@ -1,5 +1,5 @@
-// Tells whether a call can still finish once ranks are lost. News of a rank's end travels apart
-// from its data, and may come first.
+// Tells whether a call can still finish once ranks are lost. Gossip about a rank's end travels
+// apart from its data, and may come first.
 #pragma once
 
 #include <map>
@@ -7,23 +7,24 @@
 
 #include "bootstrap/wire.hpp"
 #include "core/backend.hpp"
-#include "multihost/job.hpp"
+#include "multihost/scheduled_call.hpp"
 
 namespace allfold::multihost {
 
 /// One thread at a time calls it.
-class Losses {
+class LossTracker {
  public:
-  explicit Losses(const Workshop& workshop) : workshop_(workshop) {}
+  explicit LossTracker(const MultihostContext& context) : context_(context) {}
 
   void count_finished(const Call& call) { done_.count(call.kind, call.peer); }
   /// What the peers need to know of this rank, once it is lost to them.
   [[nodiscard]] bootstrap::Finished finished() const;
 
   /// Each of these fails the communicator, and throws, if the call needs a lost rank. A new call
-  /// might otherwise end without ever waiting. `collective` is as a job's.
+  /// might otherwise end without ever waiting. `collective` is as a call's.
   void check_new(const Call& call, std::uint64_t collective) const;
-  void check_blocked(const Job& job, const std::vector<int>& lost, Clock::time_point now);
+  void check_blocked(const ScheduledCall& scheduled, const std::vector<int>& lost,
+                     Clock::time_point now);
   /// Whether a message that the lost `rank` has sent may still be on its way.
   bool may_yet_deliver(int rank, Clock::time_point now);
 
@@ -31,16 +32,16 @@ class Losses {
   /// Nothing if the rank has not said, and the other ranks cannot tell.
   [[nodiscard]] std::optional<bool> has_done_its_part(int rank, const Call& call,
                                                       std::uint64_t collective) const;
-  bool needs(const Job& job, int rank, Clock::time_point now);
+  bool needs(const ScheduledCall& scheduled, int rank, Clock::time_point now);
   /// Whether nothing more will come from `rank`, which has been awaited since `since`.
-  bool has_fallen_quiet(int rank, bool owes_data, Clock::time_point since, Clock::time_point now);
+  bool has_gone_silent(int rank, bool owes_data, Clock::time_point since, Clock::time_point now);
 
   /// How long the network may be quiet while data from a dead rank is still on its way.
   [[nodiscard]] Seconds longest_gap() const;
 
-  const Workshop& workshop_;
-  Position done_ = Position::start(workshop_.monitor.size());
-  /// By rank: when a job was first found waiting for it after its loss.
+  const MultihostContext& context_;
+  Position done_ = Position::start(context_.monitor.size());
+  /// By rank: when a call was first found waiting for it after its loss.
   std::map<int, Clock::time_point> awaited_since_;
 };
 

@@ -3,7 +3,6 @@
 
 #include "core/failure.hpp"
 #include "multihost/backend.hpp"
-#include "multihost/entry.hpp"
 
 namespace allfold::multihost {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "bootstrap/common_network.hpp"
 #include "plan/gpu_selector.hpp"
-#include "transport/rings.hpp"
+#include "transport/transport.hpp"
 
 namespace allfold::multihost {
 namespace {
@@ -35,20 +35,22 @@ bootstrap::Devices devices_of(const health::Roster& roster, int rank, const Sett
       " the first address of an interface other than lo, or add routes to one"));
 }
 
-std::unique_ptr<transport::Network> join_network(bootstrap::Guest& guest,
-                                                 const health::Roster& roster,
-                                                 const Settings& settings) {
-  auto network = transport::make_network(guest.rank(), bootstrap::prove(roster.id, "token", 0)[0],
-                                         devices_of(roster, guest.rank(), settings), settings);
-  std::vector<transport::Network::Contact> contacts;
+std::unique_ptr<transport::NetworkTransport> join_network(bootstrap::Guest& guest,
+                                                          const health::Roster& roster,
+                                                          const Settings& settings) {
+  auto network =
+      transport::make_network_transport(guest.rank(), bootstrap::prove(roster.id, "token", 0)[0],
+                                        devices_of(roster, guest.rank(), settings), settings);
+  std::vector<transport::NetworkTransport::Contact> contacts;
   for (bootstrap::Guest::Record& record : guest.exchange(network->contact()))
     contacts.push_back(std::move(record.bytes));
   network->introduce(std::move(contacts));
   return network;
 }
 
-std::unique_ptr<transport::Wires> join_host(bootstrap::Guest& guest, const health::Roster& roster,
-                                            const std::vector<int>& members, Seconds timeout) {
+std::unique_ptr<transport::Transport> join_host(bootstrap::Guest& guest,
+                                                const health::Roster& roster,
+                                                const std::vector<int>& members, Seconds timeout) {
   const auto own = static_cast<int>(std::ranges::find(members, guest.rank()) - members.begin());
   try {
     // The meeting's deadline, which names the ranks by their own numbers, comes first. So does
@@ -57,7 +59,7 @@ std::unique_ptr<transport::Wires> join_host(bootstrap::Guest& guest, const healt
     bootstrap::Bootstrap bootstrap(
         bootstrap::derive_id(roster.id, concat("host ", members.front())),
         static_cast<int>(members.size()), own, limit, [&] { guest.check(); });
-    auto rings = transport::make_rings(bootstrap, members);
+    auto rings = transport::make_shared_memory_transport(bootstrap, members);
     bootstrap.barrier();
     return rings;
   } catch (const Error& error) {
@@ -81,9 +83,9 @@ health::Roster make_roster(bootstrap::Guest& guest, std::uint64_t nonce, std::ui
   return roster;
 }
 
-Workshop make_workshop(bootstrap::Guest& guest, const health::Roster& roster,
-                       health::Monitor& monitor, const Options& options, const Settings& settings,
-                       std::unique_ptr<Stager> stager) {
+MultihostContext make_context(bootstrap::Guest& guest, const health::Roster& roster,
+                              health::Monitor& monitor, const Options& options,
+                              const Settings& settings, std::unique_ptr<Stager> stager) {
   plan::check_forced_across_hosts(options.protocol);
   const Algorithm forced = plan::beyond_gpus(options.algorithm);
   std::vector<std::uint64_t> keys(roster.size());

@@ -3,15 +3,15 @@
 
 #include "bootstrap/guest.hpp"
 #include "health/roster.hpp"
-#include "multihost/job.hpp"
+#include "multihost/scheduled_call.hpp"
 
 namespace allfold::multihost {
 
 health::Roster make_roster(bootstrap::Guest& guest, std::uint64_t nonce, std::uint16_t port,
                            Device device, const Settings& settings);
 
-Workshop make_workshop(bootstrap::Guest& guest, const health::Roster& roster,
-                       health::Monitor& monitor, const Options& options, const Settings& settings,
-                       std::unique_ptr<Stager> stager);
+MultihostContext make_context(bootstrap::Guest& guest, const health::Roster& roster,
+                              health::Monitor& monitor, const Options& options,
+                              const Settings& settings, std::unique_ptr<Stager> stager);
 
 }  // namespace allfold::multihost

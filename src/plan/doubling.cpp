@@ -3,7 +3,7 @@
 // Those without a partner drop out, and are sent the result at the end.
 #include <algorithm>
 
-#include "plan/subtree.hpp"
+#include "plan/schedule_builder.hpp"
 
 namespace allfold::plan {
 namespace {
@@ -19,80 +19,82 @@ std::vector<int> holders_of(const Hosts& hosts, Subtree node) {
 }
 
 /// The holders of one sibling, of which the first `paired` have partners.
-struct Side {
+struct SiblingHolders {
   std::vector<int> holders;
   std::size_t paired;
   std::size_t own;
 };
 
-void pass_on_to_dropouts(Drafter& drafter, const Side& side, Place result, std::size_t count) {
+void pass_on_to_dropouts(ScheduleBuilder& builder, const SiblingHolders& side, BufferRef result,
+                         std::size_t count) {
   for (std::size_t served = side.paired; served < side.holders.size(); served *= 2) {
-    drafter.next_step();
+    builder.next_step();
     if (side.own < served && side.own + served < side.holders.size()) {
-      drafter.send(side.holders[side.own + served], result, count);
+      builder.send(side.holders[side.own + served], result, count);
     } else if (side.own >= served && side.own < 2 * served) {
-      drafter.receive(side.holders[side.own - served], result, count);
+      builder.receive(side.holders[side.own - served], result, count);
     }
   }
 }
 
-Place reduce_on_host(Drafter& drafter, Subtree unit, Place leaf, std::size_t count) {
+BufferRef reduce_on_host(ScheduleBuilder& builder, Subtree unit, BufferRef leaf,
+                         std::size_t count) {
   if (unit.ranks == 1) return leaf;
-  std::vector<Place> operands{leaf};
+  std::vector<BufferRef> operands{leaf};
   for (int index = 1; index < unit.ranks; ++index) {
-    operands.push_back(drafter.scratch(count, leaf.partial));
-    drafter.receive(unit.first + index, operands.back(), count);
+    operands.push_back(builder.scratch(count, leaf.partial));
+    builder.receive(unit.first + index, operands.back(), count);
   }
-  const Place value = drafter.scratch(count, true);
-  drafter.fold(operands, value, count);
+  const BufferRef value = builder.scratch(count, true);
+  builder.fold(operands, value, count);
   return value;
 }
 
-void double_up(Drafter& drafter, Place leaf, Place result, std::size_t count) {
-  const std::vector<Subtree> path = path_to_root(drafter);
+void double_up(ScheduleBuilder& builder, BufferRef leaf, BufferRef result, std::size_t count) {
+  const std::vector<Subtree> path = path_to_root(builder);
   const Subtree unit = path.front();
-  drafter.next_step();
-  if (drafter.rank != unit.first) {
-    drafter.send(unit.first, leaf, count);
-    drafter.next_step();
-    return drafter.receive(unit.first, result, count);
+  builder.next_step();
+  if (builder.rank != unit.first) {
+    builder.send(unit.first, leaf, count);
+    builder.next_step();
+    return builder.receive(unit.first, result, count);
   }
 
-  Place value = reduce_on_host(drafter, unit, leaf, count);
-  std::vector<Side> sides;
+  BufferRef value = reduce_on_host(builder, unit, leaf, count);
+  std::vector<SiblingHolders> sides;
   for (std::size_t level = 1; level < path.size(); ++level) {
-    const bool on_left = path[level].left().holds(drafter.rank);
+    const bool on_left = path[level].left().holds(builder.rank);
     const Subtree sibling = on_left ? path[level].right() : path[level].left();
-    const std::vector<int> ours = holders_of(drafter.hosts, path[level - 1]);
-    const std::vector<int> partners = holders_of(drafter.hosts, sibling);
-    const std::size_t own = std::ranges::find(ours, drafter.rank) - ours.begin();
+    const std::vector<int> ours = holders_of(builder.hosts, path[level - 1]);
+    const std::vector<int> partners = holders_of(builder.hosts, sibling);
+    const std::size_t own = std::ranges::find(ours, builder.rank) - ours.begin();
     sides.push_back({ours, partners.size(), own});
     if (own >= partners.size()) break;
 
-    const Place theirs = drafter.scratch(count, is_partial(drafter, sibling));
-    drafter.send(partners[own], value, count);
-    drafter.receive(partners[own], theirs, count);
-    const Place parent = level + 1 == path.size() ? result : drafter.scratch(count, true);
-    drafter.fold({on_left ? value : theirs, on_left ? theirs : value}, parent, count);
+    const BufferRef theirs = builder.scratch(count, is_partial(builder, sibling));
+    builder.send(partners[own], value, count);
+    builder.receive(partners[own], theirs, count);
+    const BufferRef parent = level + 1 == path.size() ? result : builder.scratch(count, true);
+    builder.fold({on_left ? value : theirs, on_left ? theirs : value}, parent, count);
     value = parent;
   }
 
   for (; !sides.empty(); sides.pop_back())
-    pass_on_to_dropouts(drafter, sides.back(), result, count);
-  drafter.next_step();
-  for (int index = 1; index < unit.ranks; ++index) drafter.send(unit.first + index, result, count);
+    pass_on_to_dropouts(builder, sides.back(), result, count);
+  builder.next_step();
+  for (int index = 1; index < unit.ranks; ++index) builder.send(unit.first + index, result, count);
 }
 
 }  // namespace
 
-void draft_doubling(Drafter& drafter) {
-  const std::size_t count = drafter.share(drafter.call.count);
-  const Place leaf = make_leaf(drafter, drafter.readable(drafter.input(), count), count);
-  const Place result = drafter.writable(drafter.output(), count);
-  double_up(drafter, leaf, result, count);
-  drafter.copy(result, drafter.output(), count);
+void schedule_doubling(ScheduleBuilder& builder) {
+  const std::size_t count = builder.share(builder.call.count);
+  const BufferRef leaf = make_leaf(builder, builder.readable(builder.input(), count), count);
+  const BufferRef result = builder.writable(builder.output(), count);
+  double_up(builder, leaf, result, count);
+  builder.copy(result, builder.output(), count);
 }
 
-void draft_barrier(Drafter& drafter) { double_up(drafter, {}, {}, 0); }
+void schedule_barrier(ScheduleBuilder& builder) { double_up(builder, {}, {}, 0); }
 
 }  // namespace allfold::plan

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "plan/subtree.hpp"
+#include "plan/schedule_builder.hpp"
 
 namespace allfold::plan {
 namespace {
@@ -25,23 +25,23 @@ std::size_t mirrored(int index, int limit) {
 }
 
 /// A slice of a subtree's value, in this rank's memory.
-struct Held {
-  [[nodiscard]] Place at(Extent part) const { return place.after(part.offset - slice.offset); }
+struct HeldSlice {
+  [[nodiscard]] BufferRef at(Extent part) const { return place.after(part.offset - slice.offset); }
 
-  Place place;
+  BufferRef place;
   Extent slice;
 };
 
 class Halving {
  public:
   /// Leaves each owner of the root with its slice of `result`.
-  Halving(Drafter& drafter, Place input, Place result, std::size_t count)
-      : drafter_(drafter),
-        rank_(drafter.rank),
+  Halving(ScheduleBuilder& builder, BufferRef input, BufferRef result, std::size_t count)
+      : builder_(builder),
+        rank_(builder.rank),
         count_(count),
         result_(result),
-        value_{make_leaf(drafter, input, count), {0, count}} {
-    const std::vector<Subtree> path = path_to_root(drafter);
+        value_{make_leaf(builder, input, count), {0, count}} {
+    const std::vector<Subtree> path = path_to_root(builder);
     if (path[0].ranks > 1) reduce_on_host(path[0]);
     for (std::size_t level = 1; level < path.size() && owns(path[level - 1]); ++level) {
       if (owners_of(path[level]) == path[level].ranks) {
@@ -64,10 +64,10 @@ class Halving {
   template <class Predicate>
   void retrace(Predicate wanted) {
     for (; !hops_.empty(); hops_.pop_back()) {
-      drafter_.next_step();
+      builder_.next_step();
       for (const Hop& hop : hops_.back()) {
         if (wanted(hop.carried))
-          drafter_.transfer(
+          builder_.transfer(
               {hop.peer, !hop.sent, result_.after(hop.slice.offset), hop.slice.count});
       }
     }
@@ -84,26 +84,26 @@ class Halving {
   [[nodiscard]] bool owns(Subtree node) const { return rank_ - node.first < owners_of(node); }
 
   void next_step() {
-    drafter_.next_step();
+    builder_.next_step();
     hops_.emplace_back();
   }
 
-  void send(int peer, const Held& from, Extent part, Subtree carried) {
-    drafter_.send(peer, from.at(part), part.count);
+  void send(int peer, const HeldSlice& from, Extent part, Subtree carried) {
+    builder_.send(peer, from.at(part), part.count);
     hops_.back().push_back({peer, true, part, carried});
   }
 
-  Held receive(int peer, Extent part, Subtree carried) {
-    const Place place = drafter_.scratch(part.count, is_partial(drafter_, carried));
-    drafter_.receive(peer, place, part.count);
+  HeldSlice receive(int peer, Extent part, Subtree carried) {
+    const BufferRef place = builder_.scratch(part.count, is_partial(builder_, carried));
+    builder_.receive(peer, place, part.count);
     hops_.back().push_back({peer, false, part, carried});
     return {place, part};
   }
 
-  void fold(Subtree node, std::vector<Place> operands, Extent part) {
-    const bool is_root = node.ranks == drafter_.hosts.ranks();
-    value_ = {is_root ? result_.after(part.offset) : drafter_.scratch(part.count, true), part};
-    drafter_.fold(std::move(operands), value_.place, part.count);
+  void fold(Subtree node, std::vector<BufferRef> operands, Extent part) {
+    const bool is_root = node.ranks == builder_.hosts.ranks();
+    value_ = {is_root ? result_.after(part.offset) : builder_.scratch(part.count, true), part};
+    builder_.fold(std::move(operands), value_.place, part.count);
   }
 
   void reduce_on_host(Subtree node) {
@@ -115,7 +115,7 @@ class Halving {
     }
     if (!owns(node)) return;
     const Extent own = slice(rank_ - node.first, owners);
-    std::vector<Place> operands;
+    std::vector<BufferRef> operands;
     for (int peer = node.first; node.holds(peer); ++peer)
       operands.push_back(peer == rank_ ? value_.at(own) : receive(peer, own, {peer, 1}).place);
     fold(node, operands, own);
@@ -129,7 +129,7 @@ class Halving {
     const Extent own = slice(index, node.ranks);
     send(node.first + partner, value_, slice(partner, node.ranks),
          on_left ? node.left() : node.right());
-    const Place theirs =
+    const BufferRef theirs =
         receive(node.first + partner, own, on_left ? node.right() : node.left()).place;
     fold(node, {on_left ? value_.at(own) : theirs, on_left ? theirs : value_.at(own)}, own);
   }
@@ -139,7 +139,7 @@ class Halving {
     const Subtree right = node.right();
     const bool on_left = left.holds(rank_);
     const int index = rank_ - (on_left ? left.first : right.first);
-    Held theirs = value_;
+    HeldSlice theirs = value_;
     // The right sibling's owners send first, then those of the left one that have been reached.
     for (int senders = owners_of(right), from = right.first; senders < left.ranks;
          senders *= fan_out, from = left.first) {
@@ -156,11 +156,11 @@ class Halving {
     if (on_left) fold(node, {value_.place, theirs.at(value_.slice)}, value_.slice);
   }
 
-  Drafter& drafter_;
+  ScheduleBuilder& builder_;
   int rank_;
   std::size_t count_;
-  Place result_;
-  Held value_;
+  BufferRef result_;
+  HeldSlice value_;
   /// By step.
   std::vector<std::vector<Hop>> hops_;
 };
@@ -173,21 +173,21 @@ Extent overlap(Extent a, Extent b) {
 
 }  // namespace
 
-void draft_halving(Drafter& drafter) {
-  const Call& call = drafter.call;
+void schedule_halving(ScheduleBuilder& builder) {
+  const Call& call = builder.call;
   const bool to_all = is_among_all(call.kind);
-  const bool has_output = to_all || drafter.rank == call.root;
-  const std::size_t count = drafter.share(call.count);
-  const Place result =
-      has_output ? drafter.writable(drafter.output(), count) : drafter.scratch(count);
-  Halving halving(drafter, drafter.readable(drafter.input(), count), result, count);
+  const bool has_output = to_all || builder.rank == call.root;
+  const std::size_t count = builder.share(call.count);
+  const BufferRef result =
+      has_output ? builder.writable(builder.output(), count) : builder.scratch(count);
+  Halving halving(builder, builder.readable(builder.input(), count), result, count);
   halving.retrace([&](Subtree source) { return to_all || source.holds(call.root); });
-  if (has_output) drafter.copy(result, drafter.output(), count);
+  if (has_output) builder.copy(result, builder.output(), count);
 }
 
-void draft_reduce_scatter(Drafter& drafter) {
-  const int ranks = drafter.hosts.ranks();
-  const int rank = drafter.rank;
+void schedule_reduce_scatter(ScheduleBuilder& builder) {
+  const int ranks = builder.hosts.ranks();
+  const int rank = builder.rank;
   // In this order, equal pieces of a power of two of ranks are their ranks' own slices.
   std::vector<Extent> pieces(ranks);
   std::size_t count = 0;
@@ -195,29 +195,29 @@ void draft_reduce_scatter(Drafter& drafter) {
   for (int position = 0; position < limit; ++position) {
     const int piece = static_cast<int>(mirrored(position, limit));
     if (piece >= ranks) continue;
-    pieces[piece] = {count, drafter.share(drafter.call.input_piece(piece).count)};
+    pieces[piece] = {count, builder.share(builder.call.input_piece(piece).count)};
     count += pieces[piece].count;
   }
-  const Place packed = drafter.scratch(count);
+  const BufferRef packed = builder.scratch(count);
   for (int piece = 0; piece < ranks; ++piece) {
-    drafter.copy(drafter.input(drafter.call.input_piece(piece).offset),
+    builder.copy(builder.input(builder.call.input_piece(piece).offset),
                  packed.after(pieces[piece].offset), pieces[piece].count);
   }
 
-  const Place result = drafter.scratch(count);
-  const Halving halving(drafter, packed, result, count);
-  drafter.next_step();
+  const BufferRef result = builder.scratch(count);
+  const Halving halving(builder, packed, result, count);
+  builder.next_step();
   const int owners = owners_of({0, ranks});
   const auto deliver = [&](int owner, int to) {
     const Extent part = overlap(halving.slice(owner, owners), pieces[to]);
     // A rank that gets nothing must still hear that all agree.
     if (owner == to || (part.count == 0 && owner != to - owners)) return;
-    drafter.transfer(
+    builder.transfer(
         {owner == rank ? to : owner, owner == rank, result.after(part.offset), part.count});
   };
   for (int to = 0; to < ranks && rank < owners; ++to) deliver(rank, to);
   for (int owner = 0; owner < owners; ++owner) deliver(owner, rank);
-  drafter.copy(result.after(pieces[rank].offset), drafter.output(), pieces[rank].count);
+  builder.copy(result.after(pieces[rank].offset), builder.output(), pieces[rank].count);
 }
 
 }  // namespace allfold::plan

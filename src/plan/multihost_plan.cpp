@@ -4,7 +4,7 @@
 #include <map>
 
 #include "allfold/error.hpp"
-#include "plan/drafter.hpp"
+#include "plan/schedule_builder.hpp"
 #include "util/math.hpp"
 #include "util/text.hpp"
 
@@ -38,16 +38,18 @@ std::size_t longest_piece(const Call& call) {
   return longest;
 }
 
-void draft_data(Drafter& drafter, Algorithm algorithm) {
-  const CallKind kind = drafter.call.kind;
-  if (is_point_to_point(kind)) return draft_message(drafter);
+void schedule_data(ScheduleBuilder& builder, Algorithm algorithm) {
+  const CallKind kind = builder.call.kind;
+  if (is_point_to_point(kind)) return schedule_message(builder);
   if (has_slices(kind))
-    return algorithm == Algorithm::one_shot ? draft_doubling(drafter) : draft_halving(drafter);
-  if (is_reduction(kind)) return draft_reduce_scatter(drafter);
-  if (is_to_root(kind)) return draft_gather(drafter);
-  if (is_from_root(kind)) return scatters(kind) ? draft_scatter(drafter) : draft_broadcast(drafter);
+    return algorithm == Algorithm::one_shot ? schedule_doubling(builder)
+                                            : schedule_halving(builder);
+  if (is_reduction(kind)) return schedule_reduce_scatter(builder);
+  if (is_to_root(kind)) return schedule_gather(builder);
+  if (is_from_root(kind))
+    return scatters(kind) ? schedule_scatter(builder) : schedule_broadcast(builder);
   if (is_among_all(kind))
-    return scatters(kind) ? draft_all_to_all(drafter) : draft_all_gather(drafter);
+    return scatters(kind) ? schedule_all_to_all(builder) : schedule_all_gather(builder);
 }
 
 }  // namespace
@@ -80,14 +82,14 @@ MultihostPlan plan_across_hosts(const Call& call, const MultihostTopology& topol
 
 Schedule schedule_chunk(const Call& call, const MultihostTopology& topology,
                         const MultihostPlan& plan, int rank, std::size_t chunk) {
-  Drafter drafter(call, topology, plan, rank, chunk);
-  draft_data(drafter, plan.algorithm);
+  ScheduleBuilder builder(call, topology, plan, rank, chunk);
+  schedule_data(builder, plan.algorithm);
   // A rank that gets data must have heard, through others, from all; these calls' data does not
   // see to that.
   const bool needs_barrier = row_of(call.kind).flow == Flow::none || is_from_root(call.kind) ||
                              has_pairwise_counts(call.kind);
-  if (needs_barrier && chunk == 0) draft_barrier(drafter);
-  return std::move(drafter.schedule);
+  if (needs_barrier && chunk == 0) schedule_barrier(builder);
+  return std::move(builder.schedule);
 }
 
 }  // namespace allfold::plan

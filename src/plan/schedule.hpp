@@ -7,15 +7,15 @@
 
 namespace allfold::plan {
 
-enum class Space : std::uint8_t { input, output, scratch };
+enum class BufferKind : std::uint8_t { input, output, scratch };
 
 /// Where some elements start. In the caller's buffers, offsets count from the chunk's start.
-struct Place {
-  [[nodiscard]] Place after(std::size_t elements) const {
-    return {space, offset + elements * width, width, partial};
+struct BufferRef {
+  [[nodiscard]] BufferRef after(std::size_t elements) const {
+    return {buffer, offset + elements * width, width, partial};
   }
 
-  Space space = Space::scratch;
+  BufferKind buffer = BufferKind::scratch;
   /// In bytes, like `width`.
   std::size_t offset = 0;
   std::size_t width = 0;
@@ -24,39 +24,39 @@ struct Place {
 };
 
 /// Two ranks' transfers match in the order in which each lists them.
-struct Transfer {
+struct PeerTransfer {
   [[nodiscard]] std::size_t bytes() const { return count * place.width; }
 
   int peer = 0;
   bool sends = false;
-  Place place;
+  BufferRef place;
   std::size_t count = 0;
   /// In an uneven all-to-all, the whole piece's count, on which only these two ranks can agree.
-  std::size_t claim = 0;
+  std::size_t piece_count = 0;
 };
 
-struct Copy {
-  Place from;
-  Place to;
+struct LocalCopy {
+  BufferRef from;
+  BufferRef to;
   std::size_t count = 0;
 };
 
-/// The contract's tree over `operands`. It makes results unless `to` is partial.
+/// The reduction tree (docs/numerics.md) over `operands`. It makes results unless `to` is partial.
 struct Fold {
-  std::vector<Place> operands;
-  Place to;
+  std::vector<BufferRef> operands;
+  BufferRef to;
   std::size_t count = 0;
 };
 
 /// The transfers progress together. The folds follow them, and the copies the folds.
-struct Step {
-  std::vector<Transfer> transfers;
+struct ScheduleStep {
+  std::vector<PeerTransfer> transfers;
   std::vector<Fold> folds;
-  std::vector<Copy> copies;
+  std::vector<LocalCopy> copies;
 };
 
 struct Schedule {
-  std::vector<Step> steps;
+  std::vector<ScheduleStep> steps;
   std::size_t scratch_bytes = 0;
 };
 

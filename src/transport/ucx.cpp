@@ -5,14 +5,14 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <filesystem>
 #include <list>
 #include <map>
 #include <mutex>
 #include <vector>
 
 #include "allfold/error.hpp"
-#include "transport/network.hpp"
-#include "transport/ucx_library.hpp"
+#include "transport/transport.hpp"
 #include "util/process.hpp"
 #include "util/standard_descriptors.hpp"
 #include "util/text.hpp"
@@ -21,39 +21,77 @@ namespace allfold::transport {
 namespace {
 
 constexpr unsigned least_minor_version = 12;
+constexpr const char* ucx_file = "libucp.so.0";
+/// It ends each message about a UCX that is missing or too old.
+constexpr const char* how_to_get_ucx =
+    "install libucx0 (Debian, Ubuntu), ucx (conda-forge) or libucx-cu13 (PyPI), version 1.12 or "
+    "later";
+
+/// The file that `code` was loaded from.
+std::string file_of(const void* code) {
+  Dl_info info{};
+  dladdr(code, &info);
+  return std::filesystem::path(info.dli_fname).lexically_normal();
+}
+
+std::vector<std::filesystem::path> folders_of_packages() {
+  std::vector<std::filesystem::path> folders;
+  if (const char* prefix = secure_getenv("CONDA_PREFIX"); prefix != nullptr && *prefix != '\0')
+    folders.emplace_back(concat(prefix, "/lib"));
+  // In a wheel, this code is in site-packages/allfold/lib.
+  const std::filesystem::path own = file_of(reinterpret_cast<const void*>(&folders_of_packages));
+  folders.push_back(own.parent_path() / "../../libucx/lib");
+  return folders;
+}
+
+/// The dynamic loader's own choice, else that of the active conda environment, else PyPI's package
+/// beside Allfold's. The first comes first since it may be loaded already, and PyPI's last since it
+/// has no RDMA. Throws ResourceError.
+void* open_ucx_library() {
+  constexpr int flags = RTLD_NOW | RTLD_NODELETE;
+  if (void* library = dlopen(ucx_file, flags)) return library;
+  std::string reasons = dlerror();
+  for (const auto& folder : folders_of_packages()) {
+    const std::filesystem::path file = folder / ucx_file;
+    if (access(file.c_str(), F_OK) != 0) continue;
+    if (void* library = dlopen(file.c_str(), flags)) return library;
+    reasons += concat("; ", dlerror());
+  }
+  throw ResourceError(concat("ranks on several hosts need UCX (", reasons, "): ", how_to_get_ucx));
+}
 
 /// UCX reads some of its settings only from the environment, as it loads. The user's own win.
 ///
 /// Other threads may be in `getenv`, under which `setenv` would free the array and `unsetenv` would
 /// shift it. So each change puts a complete new array in its place, and nothing is ever freed.
-class Defaults {
+class EnvironmentDefaults {
  public:
-  Defaults(std::initializer_list<std::pair<const char*, const char*>> variables) {
+  EnvironmentDefaults(std::initializer_list<std::pair<const char*, const char*>> variables) {
     std::vector<char*> entries = environment();
     for (const auto& [name, value] : variables) {
       if (std::getenv(name) != nullptr) continue;
-      added_.push_back(kept().texts.emplace_back(concat(name, "=", value)).data());
+      added_.push_back(never_freed().texts.emplace_back(concat(name, "=", value)).data());
       entries.push_back(added_.back());
     }
     replace_environment(std::move(entries));
   }
-  Defaults(const Defaults&) = delete;
-  Defaults& operator=(const Defaults&) = delete;
-  ~Defaults() {
+  EnvironmentDefaults(const EnvironmentDefaults&) = delete;
+  EnvironmentDefaults& operator=(const EnvironmentDefaults&) = delete;
+  ~EnvironmentDefaults() {
     std::vector<char*> entries = environment();
     for (char* entry : added_) std::erase(entries, entry);
     replace_environment(std::move(entries));
   }
 
  private:
-  struct Kept {
+  struct NeverFreed {
     std::list<std::string> texts;
     std::list<std::vector<char*>> arrays;
   };
 
-  static Kept& kept() {
-    static auto* const kept = new Kept;
-    return *kept;
+  static NeverFreed& never_freed() {
+    static auto* const never_freed = new NeverFreed;
+    return *never_freed;
   }
 
   static std::vector<char*> environment() {
@@ -65,7 +103,7 @@ class Defaults {
 
   static void replace_environment(std::vector<char*> entries) {
     entries.push_back(nullptr);
-    std::atomic_ref{environ}.store(kept().arrays.emplace_back(std::move(entries)).data());
+    std::atomic_ref{environ}.store(never_freed().arrays.emplace_back(std::move(entries)).data());
   }
 
   std::vector<char*> added_;
@@ -74,14 +112,15 @@ class Defaults {
 Ucx open_library(const Settings& settings) {
   // No signal handlers, no hooks in malloc and mmap, no printing, and no GPU runtime. The modules
   // for one host are not needed, and cma's probes (process_vm_writev, prctl) can be fatal.
-  const Defaults defaults{{"UCX_ERROR_SIGNALS", ""},
-                          {"UCX_HANDLE_ERRORS", "none"},
-                          {"UCX_DEBUG_SIGNO", "0"},
-                          {"UCX_MEM_EVENTS", "n"},
-                          {"UCX_MEMTYPE_CACHE", "n"},
-                          {"UCX_MODULES", "^cuda,rocm,ze,fuse,cma,knem,xpmem"},
-                          {"UCX_VFS_ENABLE", "n"},
-                          {"UCX_LOG_LEVEL", settings.log == LogLevel::info ? "warn" : "fatal"}};
+  const EnvironmentDefaults defaults{
+      {"UCX_ERROR_SIGNALS", ""},
+      {"UCX_HANDLE_ERRORS", "none"},
+      {"UCX_DEBUG_SIGNO", "0"},
+      {"UCX_MEM_EVENTS", "n"},
+      {"UCX_MEMTYPE_CACHE", "n"},
+      {"UCX_MODULES", "^cuda,rocm,ze,fuse,cma,knem,xpmem"},
+      {"UCX_VFS_ENABLE", "n"},
+      {"UCX_LOG_LEVEL", settings.log == LogLevel::info ? "warn" : "fatal"}};
   void* library = open_ucx_library();
   const auto find = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(dlsym(library, name));
@@ -161,7 +200,7 @@ ucp_context_h Ucx::context(const bootstrap::Devices& devices) const {
   // Newer releases pass over bridges, though a host's only way out may be one.
   prefer("TCP_BRIDGE_ENABLE", "y");
   // Both need a handshake between the two ends, during which a death makes UCX 1.13 abort. Over
-  // TCP a rendezvous saves no copy, and the overlay looks after liveness.
+  // TCP a rendezvous saves no copy, and gossip looks after liveness.
   if (devices.rdma.empty()) prefer("RNDV_THRESH", "inf");
   // Over RDMA, only a send without a copy is known to have arrived.
   prefer("ZCOPY_THRESH", concat(devices.rdma.empty() ? zero_copy_bytes : 1));

@@ -1,6 +1,6 @@
 // The entry points of a build without UCX.
 #include "allfold/error.hpp"
-#include "transport/network.hpp"
+#include "transport/transport.hpp"
 
 namespace allfold::transport {
 namespace {
@@ -17,9 +17,9 @@ bool built() { return false; }
 
 UcxInfo describe_ucx() { refuse_without_ucx(); }
 
-std::unique_ptr<Network> make_network(int /*rank*/, std::uint64_t /*token*/,
-                                      const bootstrap::Devices& /*devices*/,
-                                      const Settings& /*settings*/) {
+std::unique_ptr<NetworkTransport> make_network_transport(int /*rank*/, std::uint64_t /*token*/,
+                                                         const bootstrap::Devices& /*devices*/,
+                                                         const Settings& /*settings*/) {
   refuse_without_ucx();
 }
 

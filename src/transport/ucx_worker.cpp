@@ -13,7 +13,7 @@
 namespace allfold::transport {
 namespace {
 
-ucp_request_param_t on_host(std::uint32_t more = 0) {
+ucp_request_param_t in_host_memory(std::uint32_t more = 0) {
   ucp_request_param_t params{};
   params.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | more;
   params.memory_type = UCS_MEMORY_TYPE_HOST;
@@ -31,7 +31,7 @@ struct Retired {
 UcxWorker::UcxWorker(const Ucx& ucx, const bootstrap::Devices& devices)
     : ucx_(ucx), sender_(make_worker(devices)), receiver_(make_worker(devices)) {}
 
-UcxWorker::Worker UcxWorker::make_worker(const bootstrap::Devices& devices) const {
+UcxWorker::WorkerHandle UcxWorker::make_worker(const bootstrap::Devices& devices) const {
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
@@ -64,9 +64,9 @@ bool UcxWorker::progress() {
   const bool received = ucx_.worker_progress(receiver_.get()) != 0;
   if (received) last_received_ = coarse_nanoseconds();
   // With no send under way, all that the other worker can find is a connection that has broken.
-  constexpr unsigned turns_between_looks = 16;
+  constexpr unsigned polls_between_checks = 16;
   const bool is_due =
-      sends_under_way_ > 0 || (!received && ++idle_turns_ % turns_between_looks == 0);
+      sends_under_way_ > 0 || (!received && ++idle_polls_ % polls_between_checks == 0);
   const bool sent = is_due && ucx_.worker_progress(sender_.get()) != 0;
   return received || sent;
 }
@@ -81,40 +81,41 @@ std::vector<std::byte> UcxWorker::address() const {
   return copy;
 }
 
-void UcxWorker::connect(Peer& peer, int rank) {
+void UcxWorker::connect(UcxEndpoint& peer, int rank) {
   keep_standard_descriptors_taken();
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;
   params.address = reinterpret_cast<const ucp_address_t*>(addresses_[rank].data());
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
-  params.err_handler = {
-      [](void* peer, ucp_ep_h, ucs_status_t status) { static_cast<Peer*>(peer)->status = status; },
-      &peer};
+  params.err_handler = {[](void* peer, ucp_ep_h, ucs_status_t status) {
+                          static_cast<UcxEndpoint*>(peer)->status = status;
+                        },
+                        &peer};
   const ucs_status_t status = ucx_.ep_create(sender_.get(), &params, &peer.endpoint);
   if (status == UCS_OK) return;
   peer = {nullptr, status};
   bootstrap::require_descriptors(2, concat("connect to rank ", rank));
 }
 
-UcxWorker::Operation UcxWorker::send(int peer, std::uint64_t tag, std::span<const std::byte> data) {
-  Peer& to = peers_[peer];
+UcxOperation UcxWorker::send(int peer, std::uint64_t tag, std::span<const std::byte> data) {
+  UcxEndpoint& to = peers_[peer];
   if (to.endpoint == nullptr && to.status == UCS_OK) connect(to, peer);
   if (to.status != UCS_OK) return {peer, nullptr, true};
-  const ucp_request_param_t params = on_host();
+  const ucp_request_param_t params = in_host_memory();
   return note_start(peer, ucx_.tag_send_nbx(to.endpoint, data.data(), data.size(), tag, &params),
                     sender_);
 }
 
-UcxWorker::Operation UcxWorker::receive(int peer, std::uint64_t tag, std::span<std::byte> data) {
+UcxOperation UcxWorker::receive(int peer, std::uint64_t tag, std::span<std::byte> data) {
   // Only a request tells the length in every release.
-  const ucp_request_param_t params = on_host(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+  const ucp_request_param_t params = in_host_memory(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
   return note_start(peer,
                     ucx_.tag_recv_nbx(receiver_.get(), data.data(), data.size(), tag, -1, &params),
                     receiver_);
 }
 
-UcxWorker::Operation UcxWorker::note_start(int peer, void* request, const Worker& worker) {
+UcxOperation UcxWorker::note_start(int peer, void* request, const WorkerHandle& worker) {
   if (UCS_PTR_IS_ERR(request)) {
     peers_[peer].status = UCS_PTR_STATUS(request);
     return {peer, nullptr, true};
@@ -125,7 +126,7 @@ UcxWorker::Operation UcxWorker::note_start(int peer, void* request, const Worker
   return {peer, request};
 }
 
-bool UcxWorker::has_ended(Operation& operation, std::size_t* bytes) {
+bool UcxWorker::has_ended(UcxOperation& operation, std::size_t* bytes) {
   if (operation.request == nullptr) return !operation.failed;
   ucp_tag_recv_info_t facts{};
   const ucs_status_t status = bytes == nullptr
@@ -153,12 +154,12 @@ void UcxWorker::finish(void* request, Seconds limit) {
 // Unlike the worker's flush, an endpoint's waits for the peer to have the data.
 void UcxWorker::flush(const std::function<bool(int)>& is_worth_waiting) {
   const ucp_request_param_t plain{};
-  std::vector<Operation> flushes;
+  std::vector<UcxOperation> flushes;
   for (const auto& [rank, peer] : peers_) {
     if (peer.status == UCS_OK && peer.endpoint != nullptr && is_worth_waiting(rank))
       flushes.push_back(note_start(rank, ucx_.ep_flush_nbx(peer.endpoint, &plain), sender_));
   }
-  for (Operation& flush : flushes) {
+  for (UcxOperation& flush : flushes) {
     while (!has_ended(flush) && !flush.failed && is_worth_waiting(flush.peer)) {
       if (!progress()) std::this_thread::sleep_for(std::chrono::microseconds{50});
     }

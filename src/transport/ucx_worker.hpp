@@ -13,16 +13,16 @@
 
 namespace allfold::transport {
 
+/// A send or a receive. One that has failed never ends; `breakdown` says why.
+struct UcxOperation {
+  int peer = -1;
+  void* request = nullptr;
+  bool failed = false;
+};
+
 /// One thread at a time calls it, and only `progress` and `flush` let UCX work.
 class UcxWorker {
  public:
-  /// A send or a receive. One that has failed never ends; `breakdown` says why.
-  struct Operation {
-    int peer = -1;
-    void* request = nullptr;
-    bool failed = false;
-  };
-
   UcxWorker(const Ucx& ucx, const bootstrap::Devices& devices);
   UcxWorker(const UcxWorker&) = delete;
   UcxWorker& operator=(const UcxWorker&) = delete;
@@ -36,11 +36,11 @@ class UcxWorker {
   [[nodiscard]] std::size_t ranks() const { return addresses_.size(); }
 
   /// The first to a peer connects to it.
-  Operation send(int peer, std::uint64_t tag, std::span<const std::byte> data);
+  UcxOperation send(int peer, std::uint64_t tag, std::span<const std::byte> data);
   /// From anyone who has the tag. A failure is put down to `peer`.
-  Operation receive(int peer, std::uint64_t tag, std::span<std::byte> data);
+  UcxOperation receive(int peer, std::uint64_t tag, std::span<std::byte> data);
   /// `bytes` gets a receive's length.
-  bool has_ended(Operation& operation, std::size_t* bytes = nullptr);
+  bool has_ended(UcxOperation& operation, std::size_t* bytes = nullptr);
 
   bool progress();
   /// When `progress` last found bytes from anyone, by `coarse_nanoseconds`.
@@ -50,28 +50,28 @@ class UcxWorker {
   [[nodiscard]] std::optional<std::string> breakdown(int peer) const;
 
  private:
-  struct Peer {
+  struct UcxEndpoint {
     ucp_ep_h endpoint = nullptr;
     ucs_status_t status = UCS_OK;
   };
 
-  using Worker = std::unique_ptr<ucp_worker, decltype(Ucx::worker_destroy)>;
+  using WorkerHandle = std::unique_ptr<ucp_worker, decltype(Ucx::worker_destroy)>;
 
-  [[nodiscard]] Worker make_worker(const bootstrap::Devices& devices) const;
-  void connect(Peer& peer, int rank);
-  Operation note_start(int peer, void* request, const Worker& worker);
+  [[nodiscard]] WorkerHandle make_worker(const bootstrap::Devices& devices) const;
+  void connect(UcxEndpoint& peer, int rank);
+  UcxOperation note_start(int peer, void* request, const WorkerHandle& worker);
   void finish(void* request, Seconds limit);
 
   const Ucx& ucx_;
   /// With one worker for both, two ranks would share a TCP connection. UCX aborts if a rank goes
   /// away while they agree on which.
-  Worker sender_, receiver_;
+  WorkerHandle sender_, receiver_;
   std::vector<std::vector<std::byte>> addresses_;
-  std::map<int, Peer> peers_;
+  std::map<int, UcxEndpoint> peers_;
   /// Those under way, with their workers.
   std::map<void*, ucp_worker_h> requests_;
   std::size_t sends_under_way_ = 0;
-  unsigned idle_turns_ = 0;
+  unsigned idle_polls_ = 0;
   std::int64_t last_received_ = 0;
 };
 

@@ -12,9 +12,9 @@
 namespace allfold::test {
 namespace {
 
-using plan::Place;
-using plan::Space;
-using plan::Transfer;
+using plan::BufferKind;
+using plan::BufferRef;
+using plan::PeerTransfer;
 using Heard = std::bitset<1024>;
 
 void require(bool holds, const char* otherwise) {
@@ -88,33 +88,33 @@ class Machine {
     std::set<int> remote_peers;
   };
 
-  Symbol& at(int index, const Place& place, std::size_t element) {
+  Symbol& at(int index, const BufferRef& place, std::size_t element) {
     Rank& rank = ranks_[index];
-    if (place.space == Space::scratch) return rank.scratch.at(place.after(element).offset);
-    const bool is_input = place.space == Space::input || calls_[index].in_place;
+    if (place.buffer == BufferKind::scratch) return rank.scratch.at(place.after(element).offset);
+    const bool is_input = place.buffer == BufferKind::input || calls_[index].in_place;
     return (is_input ? rank.input : rank.output).at(place.after(rank.start + element).offset);
   }
 
-  Symbol read(int index, const Place& place, std::size_t element) {
+  Symbol read(int index, const BufferRef& place, std::size_t element) {
     const Symbol symbol = at(index, place, element);
     require(symbol.ranks != 0 && (symbol.partial != 0) == place.partial,
             "a read finds the wrong thing");
     return symbol;
   }
 
-  void require_reachable(const Place& place, std::size_t count) const {
-    require(!topology_.staged || count == 0 || place.space == Space::scratch,
+  void require_reachable(const BufferRef& place, std::size_t count) const {
+    require(!topology_.staged || count == 0 || place.buffer == BufferKind::scratch,
             "the CPU touches a GPU's buffer");
   }
 
   void begin_step(int index) {
     Rank& rank = ranks_[index];
     if (rank.step == rank.schedule.steps.size()) return;
-    const std::vector<Transfer>& transfers = rank.schedule.steps[rank.step].transfers;
+    const std::vector<PeerTransfer>& transfers = rank.schedule.steps[rank.step].transfers;
     rank.heard_before_step = rank.heard;
     rank.unmatched = transfers.size();
     if (transfers.empty()) ready_.push_back(index);
-    for (const Transfer& transfer : transfers) {
+    for (const PeerTransfer& transfer : transfers) {
       require_reachable(transfer.place, transfer.count);
       auto& waiting = posted_[transfer.sends ? std::pair{index, transfer.peer}
                                              : std::pair{transfer.peer, index}];
@@ -122,17 +122,17 @@ class Machine {
         waiting.push_back(transfer);
         continue;
       }
-      const Transfer other = waiting.front();
+      const PeerTransfer other = waiting.front();
       waiting.erase(waiting.begin());
       deliver(transfer.sends ? transfer : other, transfer.sends ? other : transfer);
     }
   }
 
-  void deliver(const Transfer& send, const Transfer& receive) {
+  void deliver(const PeerTransfer& send, const PeerTransfer& receive) {
     const int from = receive.peer;
     const int to = send.peer;
     require(send.count == receive.count && send.bytes() == receive.bytes() &&
-                send.claim == receive.claim,
+                send.piece_count == receive.piece_count,
             "a send differs from its receive");
     for (std::size_t element = 0; element < send.count; ++element)
       at(to, receive.place, element) = read(from, send.place, element);
@@ -148,13 +148,13 @@ class Machine {
   }
 
   void end_step(int index) {
-    const plan::Step& step = ranks_[index].schedule.steps[ranks_[index].step++];
+    const plan::ScheduleStep& step = ranks_[index].schedule.steps[ranks_[index].step++];
     std::vector<Symbol> operands;
     for (const plan::Fold& each : step.folds) {
       require_reachable(each.to, each.count);
       for (std::size_t element = 0; element < each.count; ++element) {
         operands.clear();
-        for (const Place& place : each.operands) {
+        for (const BufferRef& place : each.operands) {
           require_reachable(place, 1);
           operands.push_back(read(index, place, element));
           require(place.partial || operands.back().ranks == 1, "a result is narrowed twice");
@@ -176,7 +176,7 @@ class Machine {
   const std::vector<Call>& calls_;
   const plan::MultihostTopology& topology_;
   std::vector<Rank> ranks_;
-  std::map<std::pair<int, int>, std::vector<Transfer>> posted_;
+  std::map<std::pair<int, int>, std::vector<PeerTransfer>> posted_;
   std::deque<int> ready_;
   Outcome outcome_;
 };

@@ -1,4 +1,4 @@
-// One call in progress: its chunks' schedules, carried out `window` at a time.
+// One call in progress: its chunks' schedules, carried out `pipeline_depth` at a time.
 #pragma once
 
 #include <array>
@@ -11,19 +11,19 @@
 #include "health/monitor.hpp"
 #include "numeric/partials.hpp"
 #include "plan/multihost_plan.hpp"
-#include "transport/network.hpp"
+#include "transport/transport.hpp"
 
 namespace allfold::multihost {
 
-/// What a rank's jobs share.
-struct Workshop {
-  struct Scratch {
+/// What a rank's calls share.
+struct MultihostContext {
+  struct ScratchBuffer {
     std::shared_ptr<std::byte> memory;
     std::size_t bytes = 0;
   };
 
-  [[nodiscard]] transport::Wires& wires_to(int peer) const {
-    return topology.hosts.of(peer) == topology.hosts.of(monitor.rank()) ? *rings : *network;
+  [[nodiscard]] transport::Transport& transport_to(int peer) const {
+    return topology.hosts.of(peer) == topology.hosts.of(monitor.rank()) ? *shared_memory : *network;
   }
 
   health::Monitor& monitor;
@@ -32,23 +32,23 @@ struct Workshop {
   Seconds heartbeat;
   InstructionSet instruction_set;
   std::unique_ptr<Stager> stager;
-  std::unique_ptr<transport::Wires> rings;
-  std::unique_ptr<transport::Network> network;
-  std::vector<Scratch> spare_scratch{};
+  std::unique_ptr<transport::Transport> shared_memory;
+  std::unique_ptr<transport::NetworkTransport> network;
+  std::vector<ScratchBuffer> spare_scratch{};
   /// Of the fold in progress.
   std::vector<numeric::Operand> operands{};
   /// By signature, being in place, and being the first or the last chunk.
   std::map<std::array<std::uint64_t, 3>, std::shared_ptr<const plan::Schedule>> schedules{};
 };
 
-class Job {
+class ScheduledCall {
  public:
   /// `collective` counts the rank's collectives, and is 0 for a send or a receive.
-  Job(Workshop& workshop, Call call, std::uint64_t collective,
-      std::shared_ptr<Completion> completion);
-  Job(const Job&) = delete;
-  Job& operator=(const Job&) = delete;
-  ~Job();
+  ScheduledCall(MultihostContext& context, Call call, std::uint64_t collective,
+                std::shared_ptr<Completion> completion);
+  ScheduledCall(const ScheduledCall&) = delete;
+  ScheduledCall& operator=(const ScheduledCall&) = delete;
+  ~ScheduledCall();
 
   /// As far as it can go without waiting; true if it has moved.
   bool advance();
@@ -66,33 +66,33 @@ class Job {
 
  private:
   /// The chunks whose number leaves one remainder.
-  struct Strand {
+  struct PipelineSlot {
     std::size_t chunk = 0;
     /// Null between chunks.
     std::shared_ptr<const plan::Schedule> schedule;
     std::size_t step = 0;
     /// The step's, once it has begun.
-    std::optional<std::vector<transport::Parcel>> parcels;
+    std::optional<std::vector<transport::TransportRequest>> requests;
     Stager::Fence fence;
-    Workshop::Scratch scratch;
+    MultihostContext::ScratchBuffer scratch;
   };
 
   void begin();
-  bool advance(Strand& strand);
-  void begin_chunk(Strand& strand);
-  void begin_step(Strand& strand) const;
-  bool move_parcels(Strand& strand) const;
-  void end_step(Strand& strand);
-  [[nodiscard]] std::byte* address(const Strand& strand, const plan::Place& place) const;
-  [[noreturn]] void refuse(const transport::Parcel& parcel) const;
+  bool advance(PipelineSlot& slot);
+  void begin_chunk(PipelineSlot& slot);
+  void begin_step(PipelineSlot& slot) const;
+  bool advance_requests(PipelineSlot& slot) const;
+  void end_step(PipelineSlot& slot);
+  [[nodiscard]] std::byte* address(const PipelineSlot& slot, const plan::BufferRef& place) const;
+  [[noreturn]] void refuse(const transport::TransportRequest& request) const;
 
-  Workshop& workshop_;
+  MultihostContext& context_;
   bool begun_ = false;
   /// Holds the pre-multiplied sum's scalar, if that was in the caller's memory.
-  Workshop::Scratch scalar_;
+  MultihostContext::ScratchBuffer scalar_;
   Stager::Fence ready_;
   numeric::StagedReduction reduction_;
-  std::array<Strand, transport::window> strands_;
+  std::array<PipelineSlot, transport::pipeline_depth> slots_;
 };
 
 }  // namespace allfold::multihost

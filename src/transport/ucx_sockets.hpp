@@ -9,10 +9,10 @@
 
 namespace allfold::transport {
 
-class Inbound {
+class InboundSockets {
  public:
   /// Finds this process's listening socket whose port is in the worker's `address`.
-  explicit Inbound(std::span<const std::byte> address);
+  explicit InboundSockets(std::span<const std::byte> address);
 
   /// How many connections it has accepted and not yet read to their end. Nothing if that cannot be
   /// told, as when data does not travel over TCP.

@@ -1,4 +1,4 @@
-#include "transport/inbound.hpp"
+#include "transport/ucx_sockets.hpp"
 
 #include <algorithm>
 #include <array>
@@ -45,7 +45,7 @@ std::vector<TcpSocket> tcp_sockets() {
 
 }  // namespace
 
-Inbound::Inbound(std::span<const std::byte> address) {
+InboundSockets::InboundSockets(std::span<const std::byte> address) {
   std::vector<TcpSocket> found = tcp_sockets();
   std::erase_if(found, [&](const TcpSocket& socket) {
     const std::array port{static_cast<std::byte>(socket.port >> 8U),
@@ -57,13 +57,13 @@ Inbound::Inbound(std::span<const std::byte> address) {
   port_ = found[0].port;
 }
 
-std::optional<int> Inbound::connections() const {
+std::optional<int> InboundSockets::connections() const {
   if (listener_ < 0) return std::nullopt;
   const auto sockets = static_cast<int>(std::ranges::count(tcp_sockets(), port_, &TcpSocket::port));
   return sockets == 0 ? std::nullopt : std::optional{sockets - 1};
 }
 
-bool Inbound::has_stopped_listening() const {
+bool InboundSockets::has_stopped_listening() const {
   if (listener_ < 0) return false;
   const std::optional<TcpSocket> socket = tcp_socket(listener_);
   return !socket || !socket->listens || socket->port != port_;

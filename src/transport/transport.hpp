@@ -1,0 +1,107 @@
+// Moving bytes between two ranks: through shared memory on one host, and through UCX between hosts.
+// Each pair of ranks has `channels` ordered channels in each direction.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "allfold/system.hpp"
+#include "bootstrap/bootstrap.hpp"
+#include "bootstrap/devices.hpp"
+#include "core/settings.hpp"
+#include "core/signature.hpp"
+#include "util/clock.hpp"
+
+namespace allfold::transport {
+
+/// Chunks of one call that are under way at once.
+inline constexpr int pipeline_depth = 2;
+/// Collectives have the first `pipeline_depth` channels; sends and receives have the others.
+inline constexpr int channels = 2 * pipeline_depth;
+
+/// It travels with every message, and must equal the one that the receiver expects.
+struct MessageHeader {
+  bool operator==(const MessageHeader&) const = default;
+
+  /// Counts the rank's collectives; 0 in a send.
+  std::uint64_t collective;
+  Signature signature;
+  /// As in `plan::PeerTransfer`.
+  std::uint64_t piece_count;
+  std::uint64_t bytes;
+};
+
+/// A send or a receive in progress, like an MPI request.
+struct TransportRequest {
+  int peer = 0;
+  int channel = 0;
+  bool sends = false;
+  std::byte* data = nullptr;
+  MessageHeader header{};
+
+  bool done = false;
+  /// What came in place of `header`. Nothing has been written then.
+  std::optional<MessageHeader> unexpected{};
+};
+
+/// One thread at a time calls it.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  /// Afterwards no request, and no request's data, is touched.
+  virtual ~Transport() = default;
+
+  /// Advances the request without waiting; true if it has moved. A channel's requests are served in
+  /// the order in which they find it free, and must stay in place until they are done.
+  virtual bool advance(TransportRequest& request) = 0;
+  /// Whether a message has begun to arrive that no request has taken.
+  [[nodiscard]] virtual bool has_message(int peer, int channel) const = 0;
+};
+
+/// A transport between hosts. It needs a thread to drive it, and its connections can break.
+class NetworkTransport : public Transport {
+ public:
+  using Contact = std::vector<std::byte>;
+
+  [[nodiscard]] virtual Contact contact() const = 0;
+  /// Takes every rank's contact. It connects to a rank only when a request needs that.
+  virtual void introduce(std::vector<Contact> contacts) = 0;
+  /// Lets the network library work, which it does at no other time. True if anything happened.
+  virtual bool progress() = 0;
+  /// Until each peer has all that was sent to it, or is no longer worth waiting for.
+  virtual void flush(const std::function<bool(int)>& is_worth_waiting) = 0;
+  /// Why no more bytes can travel to or from `peer`, if that is so.
+  [[nodiscard]] virtual std::optional<std::string> breakdown(int peer) const = 0;
+  /// Whether anything has ever come from `peer`, for which it took a descriptor.
+  [[nodiscard]] virtual bool has_heard(int peer) const = 0;
+  /// When bytes last came from anyone.
+  [[nodiscard]] virtual Clock::time_point last_received() const = 0;
+  /// The connections that it has accepted and not yet read to their end, if that can be told.
+  [[nodiscard]] virtual std::optional<int> inbound_connections() const = 0;
+  /// It stops for good when there is no descriptor with which to accept a connection.
+  [[nodiscard]] virtual bool has_stopped_listening() const = 0;
+};
+
+/// Collective among `members`, which are the bootstrap's ranks by their numbers in the
+/// communicator.
+std::unique_ptr<Transport> make_shared_memory_transport(bootstrap::Bootstrap& bootstrap,
+                                                        const std::vector<int>& members);
+
+// CMake links ucx_absent.cpp if it finds no UCX headers.
+bool built();
+
+// These load UCX, or throw ResourceError that says what to install.
+
+UcxInfo describe_ucx();
+std::unique_ptr<NetworkTransport> make_network_transport(int rank, std::uint64_t token,
+                                                         const bootstrap::Devices& devices,
+                                                         const Settings& settings);
+
+}  // namespace allfold::transport
