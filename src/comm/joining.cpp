@@ -263,9 +263,9 @@ std::optional<UniqueId> CommunicatorState::set_up_across_hosts(const bootstrap::
     if (parent_history_) retry_check_ = compare_progress(guest, *parent_history_);
     const Device device = *options_.device;
     monitor = std::make_unique<health::Monitor>(size_, rank_, job, device, *options_.timeout);
-    backend = multihost::make_backend(
-        guest, *monitor, options_, settings_,
-        device.is_cpu() ? cpu::make_stager(gpu::device_of) : gpu::make_stager(device.index()));
+    backend = multihost::make_backend(guest, *monitor, options_, settings_,
+                                      device.is_cpu() ? cpu::make_reducer(options_, gpu::device_of)
+                                                      : gpu::make_reducer(options_));
   } catch (...) {
     guest.fail(as_seen_by_peers(std::current_exception(), rank_));
     throw;

@@ -4,7 +4,7 @@
 #include "core/failure.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/executor.hpp"
-#include "cpu/region_check.hpp"
+#include "cpu/reducer.hpp"
 #include "cpu/worker.hpp"
 #include "health/local_backend.hpp"
 #include "util/stack_memory.hpp"
@@ -18,11 +18,11 @@ class CpuBackend final : public health::LocalBackend {
              const Settings& settings, FindGpu find_gpu)
       : LocalBackend(BackendKind::cpu, std::move(ranks)),
         engine_(bootstrap, team(), options, settings),
-        regions_(find_gpu) {}
+        reducer_(options.instruction_set, find_gpu) {}
 
-  void check_buffer(const char* argument, const void* data, std::size_t /*bytes*/,
+  void check_buffer(const char* argument, const void* data, std::size_t bytes,
                     std::optional<Stream> /*stream*/) override {
-    regions_.require_on_host(argument, data);
+    reducer_.check_buffer(argument, data, bytes);
   }
 
   void run(const Call& call) override {
@@ -101,10 +101,15 @@ class CpuBackend final : public health::LocalBackend {
 
   Engine engine_;
   Worker worker_{engine_};
-  RegionCheck regions_;
+  /// Only for its check of buffers.
+  CpuReducer reducer_;
 };
 
 }  // namespace
+
+std::unique_ptr<Reducer> make_reducer(const Options& options, FindGpu find_gpu) {
+  return std::make_unique<CpuReducer>(options.instruction_set, find_gpu);
+}
 
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Team team,
                                       const Options& options, const Settings& settings,

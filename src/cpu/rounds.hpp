@@ -51,9 +51,7 @@ class Rounds {
   [[gnu::always_inline]] Condition post_first(bool more_follow) {
     RoundHeader& header = engine_.scratch.header(engine_.rank, next());
     std::uint64_t& scalar = engine_.scalars[engine_.rank];
-    scalar = call_.scalar_address == nullptr
-                 ? call_.scalar
-                 : numeric::load_scalar(call_.type, call_.scalar_address);
+    scalar = numeric::scalar_of(call_);
     header.signature = call_.signature;
     header.scalar = scalar;
     return post(more_follow);

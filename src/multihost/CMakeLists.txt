@@ -1,1 +1,1 @@
-allfold_layer(multihost USES health numeric plan transport)
+allfold_layer(multihost USES health plan transport)

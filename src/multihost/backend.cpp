@@ -49,13 +49,13 @@ void stop_all(std::span<const Submission> calls, const std::exception_ptr& throw
 
 MultihostBackend::MultihostBackend(bootstrap::Guest& guest, health::Monitor& monitor,
                                    const Options& options, const Settings& settings,
-                                   std::unique_ptr<Stager> stager)
+                                   std::unique_ptr<Reducer> reducer)
     : Backend(options.device->is_cpu() ? BackendKind::cpu_across_hosts
                                        : BackendKind::gpu_across_hosts),
       nonce(random_word()),
       overlay(monitor, guest.id(), nonce, settings),
       roster(make_roster(guest, nonce, overlay.port(), *options.device, settings)),
-      engine(make_context(guest, roster, monitor, options, settings, std::move(stager))) {
+      engine(make_context(guest, roster, monitor, options, settings, std::move(reducer))) {
   try {
     overlay.start(roster, {[this] { engine.progress_while_idle(); },
                            [this] { return engine.stop_counting(); }});
@@ -102,14 +102,14 @@ void MultihostBackend::drain() {
 
 std::unique_ptr<Backend> make_backend(bootstrap::Guest& guest, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,
-                                      std::unique_ptr<Stager> stager) {
-  return std::make_unique<MultihostBackend>(guest, monitor, options, settings, std::move(stager));
+                                      std::unique_ptr<Reducer> reducer) {
+  return std::make_unique<MultihostBackend>(guest, monitor, options, settings, std::move(reducer));
 }
 
 void MultihostBackend::end_call(const Call& call, bool throws) noexcept {
   const health::Monitor& monitor = engine.monitor();
   if (throws && monitor.failed())
-    engine.stager().discard_output(call, monitor.rank(), monitor.size());
+    engine.reducer().discard_output(call, monitor.rank(), monitor.size());
 }
 
 void MultihostBackend::run_group(std::span<const Submission> calls) {

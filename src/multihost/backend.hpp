@@ -15,14 +15,14 @@ class MultihostBackend final : public Backend {
  public:
   /// Collective.
   MultihostBackend(bootstrap::Guest& guest, health::Monitor& monitor, const Options& options,
-                   const Settings& settings, std::unique_ptr<Stager> stager);
+                   const Settings& settings, std::unique_ptr<Reducer> reducer);
   ~MultihostBackend() override;
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes,
                     std::optional<Stream> /*stream*/) override {
-    engine.stager().check_buffer(argument, data, bytes);
+    engine.reducer().check_buffer(argument, data, bytes);
   }
-  void begin_call(Call& call) override { engine.stager().check_stream(call.stream); }
+  void begin_call(Call& call) override { engine.reducer().check_stream(call.stream); }
   void end_call(const Call& call, bool throws) noexcept override;
   void run(const Call& call) override;
   void run_group(std::span<const Submission> calls) override;
@@ -52,6 +52,6 @@ class MultihostBackend final : public Backend {
 /// Collective. `monitor` is a replica, and outlives the result.
 std::unique_ptr<Backend> make_backend(bootstrap::Guest& guest, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,
-                                      std::unique_ptr<Stager> stager);
+                                      std::unique_ptr<Reducer> reducer);
 
 }  // namespace allfold::multihost

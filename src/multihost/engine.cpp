@@ -158,8 +158,8 @@ void MultihostEngine::inspect_connections(const ScheduledCall& scheduled, Clock:
     if (is_sending ? now - since < time_to_explain
                    : now - std::max(since, network.last_received()) < context_.heartbeat)
       continue;
-    throw PeerLostError(concat(health::heading(call), "UCX cannot reach rank ", rank, " from rank ",
-                               monitor().rank(), ": ", *reason),
+    throw PeerLostError(concat(health::heading(call), network.name(), " cannot reach rank ", rank,
+                               " from rank ", monitor().rank(), ": ", *reason),
                         {rank}, call.number);
   }
 }

@@ -20,8 +20,7 @@ class MultihostEngine {
   explicit MultihostEngine(MultihostContext context) : context_(std::move(context)) {}
 
   [[nodiscard]] health::Monitor& monitor() const { return context_.monitor; }
-  [[nodiscard]] Stager& stager() const { return *context_.stager; }
-  [[nodiscard]] bool on_gpu() const { return context_.topology.staged; }
+  [[nodiscard]] Reducer& reducer() const { return *context_.reducer; }
   [[nodiscard]] Choice last_choice() const { return last_choice_.load(std::memory_order_relaxed); }
   [[nodiscard]] bool has_message(int peer);
   [[nodiscard]] bool may_yet_deliver(int peer);
@@ -33,7 +32,7 @@ class MultihostEngine {
   [[nodiscard]] bool has_given_up() const { return given_up_.load(); }
   /// Never waits or throws. True if anything has moved.
   bool advance();
-  /// Answers the peers' UCX while this rank is in no call.
+  /// Keeps the network transport answering its peers while this rank is in no call.
   void progress_while_idle();
   /// What this rank has finished. No call finishes afterwards.
   bootstrap::Finished stop_counting();

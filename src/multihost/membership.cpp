@@ -31,9 +31,9 @@ bootstrap::Place place_among(const MultihostBackend& parent, const std::vector<i
 std::vector<int> vote_on_split(MultihostBackend& parent, std::uint64_t number, int color, int key) {
   using Ballot = std::array<int, 2>;
   const health::Monitor& monitor = parent.engine.monitor();
-  Stager& stager = parent.engine.stager();
+  Reducer& reducer = parent.engine.reducer();
   // Memory that a GPU's copies can reach too.
-  const auto memory = stager.allocate(monitor.size() * sizeof(Ballot));
+  const auto memory = reducer.allocate(monitor.size() * sizeof(Ballot));
   const std::span ballots(reinterpret_cast<Ballot*>(memory.get()), monitor.size());
   ballots[monitor.rank()] = {color, key};
   // It travels as an all-gather, and is compared as a split.

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "health/diagnosis.hpp"
-#include "numeric/scalar.hpp"
 #include "util/text.hpp"
 
 namespace allfold::multihost {
@@ -13,17 +12,16 @@ namespace {
 constexpr std::size_t most_schedules_kept = 256;
 constexpr std::size_t least_scratch = 4096;
 
-void reserve(MultihostContext& context, MultihostContext::ScratchBuffer& scratch,
-             std::size_t bytes) {
+void reserve(MultihostContext& context, ScratchBuffer& scratch, std::size_t bytes) {
   if (scratch.bytes >= bytes) return;
   auto& spare = context.spare_scratch;
   if (scratch.memory) spare.push_back(std::exchange(scratch, {}));
   // Nothing is freed, since freeing pinned memory waits for the whole GPU. Powers of two bound
   // that.
   const std::size_t size = std::bit_ceil(std::max(bytes, least_scratch));
-  const auto found = std::ranges::find(spare, size, &MultihostContext::ScratchBuffer::bytes);
+  const auto found = std::ranges::find(spare, size, &ScratchBuffer::bytes);
   if (found == spare.end()) {
-    scratch = {context.stager->allocate(size), size};
+    scratch = {context.reducer->allocate(size), size};
     return;
   }
   scratch = std::move(*found);
@@ -38,15 +36,13 @@ ScheduledCall::ScheduledCall(MultihostContext& context, Call made, std::uint64_t
       collective(collective),
       plan(plan::plan_across_hosts(call, context.topology)),
       completion(std::move(completion)),
-      context_(context),
-      reduction_{context.instruction_set, call.type, call.op, context.monitor.size(), call.scalar} {
+      context_(context) {
   for (int index = 0; index < transport::pipeline_depth; ++index) slots_[index].chunk = index;
 }
 
 ScheduledCall::~ScheduledCall() {
   try {
-    for (MultihostContext::ScratchBuffer* scratch :
-         {&scalar_, &slots_[0].scratch, &slots_[1].scratch}) {
+    for (ScratchBuffer* scratch : {&scalar_, &slots_[0].scratch, &slots_[1].scratch}) {
       if (scratch->memory) context_.spare_scratch.push_back(std::move(*scratch));
     }
   } catch (const std::bad_alloc&) {
@@ -81,21 +77,21 @@ std::map<int, bool> ScheduledCall::awaited() const {
 
 void ScheduledCall::begin() {
   begun_ = true;
+  // A call that moves data waits for the stream when it copies.
+  bool must_wait = row_of(call.kind).flow == Flow::none;
   if (call.scalar_address != nullptr) {
     reserve(context_, scalar_, size_of(call.type));
-    context_.stager->copy(scalar_.memory.get(), call.scalar_address, size_of(call.type),
-                          call.stream);
+    const void* from = std::exchange(call.scalar_address, scalar_.memory.get());
+    must_wait |=
+        context_.reducer->copy(scalar_.memory.get(), from, size_of(call.type), call.stream);
   }
-  // Other calls wait for the stream when they copy.
-  if (call.scalar_address != nullptr || call.kind == CallKind::barrier)
-    ready_ = context_.stager->fence(call.stream);
+  if (must_wait) ready_ = context_.reducer->fence(call.stream);
 }
 
 bool ScheduledCall::advance() {
   if (!begun_) begin();
   if (ready_ && !ready_()) return false;
   ready_ = nullptr;
-  if (scalar_.memory) reduction_.scalar = numeric::load_scalar(call.type, scalar_.memory.get());
   bool moved = false;
   for (PipelineSlot& slot : slots_) moved |= advance(slot);
   if (moved) since = {};
@@ -173,7 +169,7 @@ bool ScheduledCall::advance_requests(PipelineSlot& slot) const {
   for (transport::TransportRequest& request : *slot.requests) {
     if (request.done) continue;
     moved |= context_.transport_to(request.peer).advance(request);
-    if (request.unexpected) refuse(request);
+    if (request.unexpected) throw_mismatch(request);
   }
   return moved;
 }
@@ -181,20 +177,23 @@ bool ScheduledCall::advance_requests(PipelineSlot& slot) const {
 void ScheduledCall::end_step(PipelineSlot& slot) {
   const plan::ScheduleStep& step = slot.schedule->steps[slot.step++];
   slot.requests.reset();
-  std::vector<numeric::Operand>& operands = context_.operands;
+  const Reducer& reducer = *context_.reducer;
+  std::vector<FoldBuffer>& operands = context_.operands;
+  bool is_queued = false;
   for (const plan::Fold& fold : step.folds) {
     operands.clear();
     for (const plan::BufferRef& place : fold.operands)
       operands.push_back({address(slot, place), place.partial});
-    reduction_.fold(operands, address(slot, fold.to), !fold.to.partial, fold.count);
+    is_queued |= reducer.fold(call, context_.monitor.size(), operands,
+                              {address(slot, fold.to), fold.to.partial}, fold.count);
   }
-  for (const auto& [from, to, count] : step.copies) {
-    context_.stager->copy(address(slot, to), address(slot, from), count * from.width, call.stream);
-  }
-  if (!step.copies.empty()) slot.fence = context_.stager->fence(call.stream);
+  for (const auto& [from, to, count] : step.copies)
+    is_queued |=
+        reducer.copy(address(slot, to), address(slot, from), count * from.width, call.stream);
+  if (is_queued) slot.fence = reducer.fence(call.stream);
 }
 
-void ScheduledCall::refuse(const transport::TransportRequest& request) const {
+void ScheduledCall::throw_mismatch(const transport::TransportRequest& request) const {
   const int rank = context_.monitor.rank();
   const transport::MessageHeader& theirs = *request.unexpected;
   if (theirs.signature != request.header.signature)

@@ -7,21 +7,20 @@
 #include <vector>
 
 #include "core/completion.hpp"
-#include "core/stager.hpp"
+#include "core/reducer.hpp"
 #include "health/monitor.hpp"
-#include "numeric/partials.hpp"
 #include "plan/multihost_plan.hpp"
 #include "transport/transport.hpp"
 
 namespace allfold::multihost {
 
+struct ScratchBuffer {
+  std::shared_ptr<std::byte> memory;
+  std::size_t bytes = 0;
+};
+
 /// What a rank's calls share.
 struct MultihostContext {
-  struct ScratchBuffer {
-    std::shared_ptr<std::byte> memory;
-    std::size_t bytes = 0;
-  };
-
   [[nodiscard]] transport::Transport& transport_to(int peer) const {
     return topology.hosts.of(peer) == topology.hosts.of(monitor.rank()) ? *shared_memory : *network;
   }
@@ -30,13 +29,12 @@ struct MultihostContext {
   plan::MultihostTopology topology;
   /// How long another host may be silent.
   Seconds heartbeat;
-  InstructionSet instruction_set;
-  std::unique_ptr<Stager> stager;
+  std::unique_ptr<Reducer> reducer;
   std::unique_ptr<transport::Transport> shared_memory;
   std::unique_ptr<transport::NetworkTransport> network;
   std::vector<ScratchBuffer> spare_scratch{};
   /// Of the fold in progress.
-  std::vector<numeric::Operand> operands{};
+  std::vector<FoldBuffer> operands{};
   /// By signature, being in place, and being the first or the last chunk.
   std::map<std::array<std::uint64_t, 3>, std::shared_ptr<const plan::Schedule>> schedules{};
 };
@@ -57,7 +55,8 @@ class ScheduledCall {
   /// The ranks that it `awaits`, and whether it is sending to each.
   [[nodiscard]] std::map<int, bool> awaited() const;
 
-  const Call call;
+  /// Once it has begun, its `scalar_address` points to a copy in scratch memory.
+  Call call;
   const std::uint64_t collective;
   const plan::MultihostPlan plan;
   const std::shared_ptr<Completion> completion;
@@ -65,7 +64,7 @@ class ScheduledCall {
   Clock::time_point since{};
 
  private:
-  /// The chunks whose number leaves one remainder.
+  /// Runs every `pipeline_depth`-th chunk, one after another.
   struct PipelineSlot {
     std::size_t chunk = 0;
     /// Null between chunks.
@@ -73,8 +72,8 @@ class ScheduledCall {
     std::size_t step = 0;
     /// The step's, once it has begun.
     std::optional<std::vector<transport::TransportRequest>> requests;
-    Stager::Fence fence;
-    MultihostContext::ScratchBuffer scratch;
+    Reducer::Fence fence;
+    ScratchBuffer scratch;
   };
 
   void begin();
@@ -84,14 +83,13 @@ class ScheduledCall {
   bool advance_requests(PipelineSlot& slot) const;
   void end_step(PipelineSlot& slot);
   [[nodiscard]] std::byte* address(const PipelineSlot& slot, const plan::BufferRef& place) const;
-  [[noreturn]] void refuse(const transport::TransportRequest& request) const;
+  [[noreturn]] void throw_mismatch(const transport::TransportRequest& request) const;
 
   MultihostContext& context_;
   bool begun_ = false;
   /// Holds the pre-multiplied sum's scalar, if that was in the caller's memory.
-  MultihostContext::ScratchBuffer scalar_;
-  Stager::Fence ready_;
-  numeric::StagedReduction reduction_;
+  ScratchBuffer scalar_;
+  Reducer::Fence ready_;
   std::array<PipelineSlot, transport::pipeline_depth> slots_;
 };
 

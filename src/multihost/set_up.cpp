@@ -85,7 +85,7 @@ health::Roster make_roster(bootstrap::Guest& guest, std::uint64_t nonce, std::ui
 
 MultihostContext make_context(bootstrap::Guest& guest, const health::Roster& roster,
                               health::Monitor& monitor, const Options& options,
-                              const Settings& settings, std::unique_ptr<Stager> stager) {
+                              const Settings& settings, std::unique_ptr<Reducer> reducer) {
   plan::check_forced_across_hosts(options.protocol);
   const Algorithm forced = plan::beyond_gpus(options.algorithm);
   std::vector<std::uint64_t> keys(roster.size());
@@ -102,8 +102,7 @@ MultihostContext make_context(bootstrap::Guest& guest, const health::Roster& ros
   return {monitor,
           {hosts, options.device->is_cuda(), forced, settings.thresholds},
           settings.heartbeat,
-          options.instruction_set,
-          std::move(stager),
+          std::move(reducer),
           std::move(rings),
           std::move(network)};
 }

@@ -12,6 +12,6 @@ health::Roster make_roster(bootstrap::Guest& guest, std::uint64_t nonce, std::ui
 
 MultihostContext make_context(bootstrap::Guest& guest, const health::Roster& roster,
                               health::Monitor& monitor, const Options& options,
-                              const Settings& settings, std::unique_ptr<Stager> stager);
+                              const Settings& settings, std::unique_ptr<Reducer> reducer);
 
 }  // namespace allfold::multihost

@@ -4,10 +4,10 @@
 #include <cstring>
 #include <vector>
 
-#include "core/partial.hpp"
 #include "numeric/cpu_reduce.hpp"
 #include "numeric/dispatch.hpp"
 #include "numeric/float_mode.hpp"
+#include "numeric/scalar.hpp"
 
 namespace allfold::numeric {
 namespace {
@@ -56,16 +56,20 @@ Converters converters_for(DataType type, Op op) {
 
 }  // namespace
 
-void StagedReduction::fold(std::span<const Operand> operands, std::byte* output, bool is_root,
-                           std::size_t count) const {
+void fold_partials(InstructionSet instruction_set, const Call& call, int ranks,
+                   std::span<const FoldBuffer> operands, FoldBuffer output, std::size_t count) {
+  const DataType type = call.type;
+  const Op op = call.op;
+  const bool is_root = !output.partial;
   std::vector<const std::byte*> inputs(operands.size());
   const int many = static_cast<int>(operands.size());
-  if (is_plain(type, op) || (is_root && std::ranges::none_of(operands, &Operand::partial))) {
-    std::ranges::transform(operands, inputs.begin(), &Operand::data);
-    return find_kernel(instruction_set, type,
-                       op)({inputs.data(), many, nullptr, output, nullptr, count * size_of(type)});
+  if (is_plain(type, op) || (is_root && std::ranges::none_of(operands, &FoldBuffer::partial))) {
+    std::ranges::transform(operands, inputs.begin(), &FoldBuffer::data);
+    return find_kernel(instruction_set, type, op)(
+        {inputs.data(), many, nullptr, output.data, nullptr, count * size_of(type)});
   }
 
+  const std::uint64_t scalar = scalar_of(call);
   const DefaultFloatMode mode;
   const Converters converters = converters_for(type, op);
   const DataType wide_type = partial_type(type, op);
@@ -83,9 +87,9 @@ void StagedReduction::fold(std::span<const Operand> operands, std::byte* output,
       if (!partial) converters.make_leaves(data + at * narrow, leaves, part, scalar);
       inputs[index] = partial ? data + at * wide : leaves;
     }
-    combine({inputs.data(), many, nullptr, is_root ? tiles.data() : output + at * wide, nullptr,
-             part * wide});
-    if (is_root) converters.finish(tiles.data(), output + at * narrow, part, ranks);
+    combine({inputs.data(), many, nullptr, is_root ? tiles.data() : output.data + at * wide,
+             nullptr, part * wide});
+    if (is_root) converters.finish(tiles.data(), output.data + at * narrow, part, ranks);
   }
 }
 

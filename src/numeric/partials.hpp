@@ -1,33 +1,13 @@
 // Reducing a tree in stages, with the bits of reducing it at once.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <span>
-
 #include "allfold/options.hpp"
-#include "allfold/types.hpp"
+#include "core/reducer.hpp"
 
 namespace allfold::numeric {
 
-struct Operand {
-  const std::byte* data = nullptr;
-  /// A subtree's result, in `partial_type`; otherwise one rank's input.
-  bool partial = false;
-};
-
-/// One reduction, as one of its ranks sees it.
-struct StagedReduction {
-  /// Folds `operands` into a subtree's result or, at the root, into the final one. The only input
-  /// that a pre-multiplied sum takes is this rank's own.
-  void fold(std::span<const Operand> operands, std::byte* output, bool is_root,
-            std::size_t count) const;
-
-  InstructionSet instruction_set;
-  DataType type;
-  Op op;
-  int ranks;
-  std::uint64_t scalar;
-};
+/// `Reducer::fold` on the calling thread.
+void fold_partials(InstructionSet instruction_set, const Call& call, int ranks,
+                   std::span<const FoldBuffer> operands, FoldBuffer output, std::size_t count);
 
 }  // namespace allfold::numeric

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "allfold/types.hpp"
+#include "core/call.hpp"
 
 namespace allfold::numeric {
 
@@ -14,5 +14,10 @@ std::uint64_t encode_scalar(DataType type, std::int64_t value);
 
 /// Widens one element of `type` in host memory.
 std::uint64_t load_scalar(DataType type, const void* element);
+
+/// The call's scalar as it is now. If it has an address, that must be in host memory.
+inline std::uint64_t scalar_of(const Call& call) {
+  return call.scalar_address == nullptr ? call.scalar : load_scalar(call.type, call.scalar_address);
+}
 
 }  // namespace allfold::numeric

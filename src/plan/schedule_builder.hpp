@@ -6,7 +6,7 @@
 #include <bit>
 #include <utility>
 
-#include "core/partial.hpp"
+#include "core/reducer.hpp"
 #include "plan/multihost_plan.hpp"
 #include "util/math.hpp"
 

@@ -70,6 +70,8 @@ class NetworkTransport : public Transport {
  public:
   using Contact = std::vector<std::byte>;
 
+  /// For messages to the user.
+  [[nodiscard]] virtual const char* name() const = 0;
   [[nodiscard]] virtual Contact contact() const = 0;
   /// Takes every rank's contact. It connects to a rank only when a request needs that.
   virtual void introduce(std::vector<Contact> contacts) = 0;

@@ -34,6 +34,7 @@ class UcxTransport final : public NetworkTransport {
         worker_(ucx, devices),
         listening_(worker_.receive(rank, token, inbox_)) {}
 
+  [[nodiscard]] const char* name() const override { return "UCX"; }
   [[nodiscard]] Contact contact() const override { return worker_.address(); }
   void introduce(std::vector<Contact> contacts) override {
     has_heard_.resize(contacts.size());

@@ -1,7 +1,9 @@
-// Stages a GPU rank's data through pinned memory, on the caller's stream.
+// A GPU rank's reducer. It copies between the caller's buffers and pinned memory on the caller's
+// stream, and the CPU reduces the pinned copies.
 #include "gpu/memory/memory.hpp"
 #include "gpu/runtime/entry.hpp"
 #include "gpu/runtime/gpu.hpp"
+#include "numeric/partials.hpp"
 #include "util/text.hpp"
 
 namespace allfold::gpu {
@@ -9,9 +11,12 @@ namespace {
 
 cudaStream_t handle_of(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 
-class GpuStager final : public Stager {
+class GpuReducer final : public Reducer {
  public:
-  explicit GpuStager(int device) : gpu_(GpuDevice::get(device)), buffers_(gpu_) {}
+  explicit GpuReducer(const Options& options)
+      : gpu_(GpuDevice::get(options.device->index())),
+        buffers_(gpu_),
+        instruction_set_(options.instruction_set) {}
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes) override {
     buffers_.require_reachable(argument, data, bytes);
@@ -37,10 +42,17 @@ class GpuStager final : public Stager {
             }};
   }
 
-  void copy(void* to, const void* from, std::size_t bytes, Stream stream) const override {
+  bool copy(void* to, const void* from, std::size_t bytes, Stream stream) const override {
     const OnGpu on(gpu_);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle_of(stream)),
           "copy between the GPU and the host");
+    return true;
+  }
+
+  [[nodiscard]] bool fold(const Call& call, int ranks, std::span<const FoldBuffer> inputs,
+                          FoldBuffer output, std::size_t count) const override {
+    numeric::fold_partials(instruction_set_, call, ranks, inputs, output, count);
+    return false;
   }
 
   void discard_output(const Call& call, int rank, int ranks) const noexcept override {
@@ -65,10 +77,13 @@ class GpuStager final : public Stager {
  private:
   const GpuDevice& gpu_;
   BufferCheck buffers_;
+  InstructionSet instruction_set_;
 };
 
 }  // namespace
 
-std::unique_ptr<Stager> make_stager(int device) { return std::make_unique<GpuStager>(device); }
+std::unique_ptr<Reducer> make_reducer(const Options& options) {
+  return std::make_unique<GpuReducer>(options);
+}
 
 }  // namespace allfold::gpu
