@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import allfold
+from allfold.bench.machine import Machine
 
 Step = Callable[[], object]
 Groups = dict[str, dist.ProcessGroup]
@@ -113,6 +114,14 @@ def training_step(kind: str, group: dist.ProcessGroup, device: str) -> Step:
     return step
 
 
+def describe_run(device: str) -> str:
+    machine = Machine()
+    hardware = f"{machine.cores} cores of {machine.cpu}"
+    if device == "cuda":
+        hardware = torch.cuda.get_device_name()
+    return f"{dist.get_world_size()} ranks on {hardware}, with PyTorch {torch.__version__}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subjects", nargs="+", choices=["all_reduce", "ring", "ddp", "fsdp"])
@@ -131,6 +140,8 @@ def main() -> None:
     dist.init_process_group("allfold")
     names = ["allfold", *arguments.against.split(",")]
     groups = {name: dist.new_group(backend=name) for name in names}
+    if dist.get_rank() == 0:
+        print(describe_run(device), flush=True)
     for subject in arguments.subjects:
         if subject == "all_reduce":
             time_all_reduce(groups, device, arguments.rounds)
