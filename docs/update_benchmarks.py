@@ -1,16 +1,16 @@
 #!/usr/bin/env python3
-"""Rewrites docs/benchmarks.md's results from reports of `allfold bench --against ... --json`.
+"""Rewrites the tables and plots of docs/benchmarks.md, and then the README's figures from them.
 
-Usage: docs/update_benchmarks.py [--hosts] REPORT.json...
-
-The reports replace their machine's table in the section that they belong to. Some sections'
-first table has a plot too. With --hosts, the reports are from two hosts.
+Each folder is named after a subject of the page, and holds the output of that subject's commands.
+Its contents replace the subject's table. Subjects without a folder keep theirs.
 """
 
+import argparse
 import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +18,54 @@ from matplotlib.figure import Figure
 
 Json = dict[str, Any]
 
-PAGE = Path(__file__).with_name("benchmarks.md")
-CPU_SIZES = [8, 2**10, 2**14, 2**18, 2**22, 2**26]
-GPU_SIZES = [2**10, 2**13, 2**16, 2**20, 2**24, 2**28]
-PLOTTED = ("cpu", "allocator", "others", "gpu")
-SHOWN_SIZES = {
-    "cpu": CPU_SIZES,
-    "allocator": [2**18, 2**20, 2**22, 2**24, 2**26],
-    "others": [32, *CPU_SIZES[1:]],
-    "hosts": CPU_SIZES,
-    "gpu": GPU_SIZES,
-    "gpu float8": GPU_SIZES,
-    "gpu allocator": GPU_SIZES,
-    "gpu others": GPU_SIZES,
-    "gpu without MPS": GPU_SIZES[:-1],
+PAGE = Path(__file__).resolve().with_name("benchmarks.md")
+README = PAGE.parents[1] / "README.md"
+KIB, MIB = 2**10, 2**20
+CPU_SIZES = (KIB, 16 * KIB, 256 * KIB, 4 * MIB, 64 * MIB)
+GPU_SIZES = (KIB, 16 * KIB, 256 * KIB, MIB, 16 * MIB, 256 * MIB)
+PEER_NAMES = {"mpi": "MPI", "nccl": "NCCL", "gloo": "Gloo"}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The layout of a table that is made from reports of `allfold bench --json`."""
+
+    #: The columns that tell its rows apart.
+    labels: tuple[str, ...]
+    #: The sizes that get a column, if they were measured.
+    sizes: tuple[int, ...]
+    plotted: bool = False
+    has_peer: bool = True
+
+
+SUBJECTS = {
+    "cpu": Subject(("Ranks",), (8, *CPU_SIZES), plotted=True),
+    "cpu-many-cores": Subject(("Ranks",), (8, *CPU_SIZES)),
+    "cpu-allocator": Subject(("Ranks",), (256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB)),
+    "cpu-others": Subject(("Collective", "Ranks"), (64, *CPU_SIZES)),
+    "cpu-types": Subject(("Type",), (128 * KIB, 2 * MIB, 32 * MIB, 512 * MIB), has_peer=False),
+    "hosts": Subject(("Peer", "Ranks"), (8, *CPU_SIZES)),
+    "gpu": Subject(("Mode", "Ranks"), GPU_SIZES, plotted=True),
+    "gpu-registered": Subject(("Buffers", "Ranks"), GPU_SIZES),
+    "gpu-others": Subject(("Collective", "Type", "Mode"), GPU_SIZES),
+    "gpu-time-sliced": Subject(("Peer", "Ranks"), GPU_SIZES),
 }
-SERIES = ("collective", "dtype", "op", "pairs", "in_place")
-PEERS = {"mpi": "best MPI", "nccl": "NCCL", "gloo": "Gloo"}
+
+#: The README's rows: the text, the subject, the peer, and the labels of the rows that it quotes.
+HEADLINES: list[tuple[str, str, str, dict[str, str]]] = [
+    ("CPU", "cpu", "MPI", {}),
+    ("CPU, a core for every rank", "cpu-many-cores", "MPI", {}),
+    ("GPU, threads, CUDA graph", "gpu", "NCCL", {"Mode": "threads, graph"}),
+    ("GPU, processes under MPS, eager", "gpu", "NCCL", {"Mode": "MPS, eager"}),
+    (
+        "GPU, processes under MPS, CUDA graph, each library's allocator",
+        "gpu-registered",
+        "NCCL",
+        {"Buffers": "`allocator`"},
+    ),
+    ("GPU, time-sliced processes", "gpu-time-sliced", "NCCL", {"Peer": "NCCL"}),
+    ("TCP between two network namespaces", "hosts", "MPI", {"Peer": "MPI"}),
+]
 
 
 def size_text(size: int) -> str:
@@ -46,111 +77,118 @@ def time_text(time: float) -> str:
     return f"{time:,.{sum(time < limit for limit in (100, 10))}f}"
 
 
-def row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
+def table(labels: Iterable[str], figures: Iterable[str], rows: Iterable[list[str]]) -> str:
+    """The columns of labels are aligned left, and those of figures right."""
+    header = dict.fromkeys(labels, "---") | dict.fromkeys(figures, "---:")
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, header.values(), *rows))
 
 
-def section_of(report: Json) -> str:
-    if "--hosts" in sys.argv:
-        return "hosts"
-    settings, gpu = report["settings"], report["machine"]["gpu"]
-    prefix = "gpu " if gpu else ""
-    if any(summary["collective"] != "all_reduce" for summary in report["summaries"]):
-        return f"{prefix}others"
-    if settings["buffers"] == "allocator":
-        return f"{prefix}allocator"
-    if not gpu:
-        return "cpu"
-    if not (settings["threads"] or gpu["mps"]):
-        return "gpu without MPS"
-    return "gpu float8" if settings["dtypes"][0].startswith("float8") else "gpu"
+def common(values: Iterable[str], what: str) -> str:
+    distinct = sorted(set(values))
+    if len(distinct) != 1:
+        sys.exit(f"the runs of one subject must have one {what}, but have {distinct}")
+    return distinct[0]
+
+
+def block(text: str, name: str) -> re.Match[str]:
+    """The generated part of a page. Group 1 is what lies between its markers."""
+    found = re.search(f"<!-- generated: {name} -->(.*?)<!-- end of {name} -->", text, re.DOTALL)
+    if not found:
+        sys.exit(f"there are no markers for {name}")
+    return found
+
+
+def with_block(text: str, name: str, paragraphs: Iterable[str]) -> str:
+    start, end = block(text, name).span(1)
+    return "\n\n".join([text[:start], *paragraphs, text[end:]])
+
+
+@dataclass(frozen=True)
+class Series:
+    """One row of a table: a call at every size, against the best peer of one kind."""
+
+    labels: dict[str, Any]
+    #: Allfold's time in µs, by size.
+    times: dict[int, float]
+    ratios: dict[int, float]
+    summary: Json | None
+
+
+def load(path: Path, name: str) -> Json:
+    report: Json = json.loads(path.read_text(encoding="utf-8"))
+    if not (report["passed"] and report["settings"]["check"]):
+        sys.exit(f"{path} is not from a checked run that passed")
+    on_right_device = bool(report["machine"]["gpu"]) == name.startswith("gpu")
+    if not on_right_device or bool(report["summaries"]) != SUBJECTS[name].has_peer:
+        sys.exit(f"{path} is not from the commands that the page gives for {name}")
+    return report
 
 
 def hardware(report: Json) -> str:
     machine = report["machine"]
     if machine["gpu"]:
         return f"{machine['gpu']['count']} × {machine['gpu']['name']}"
-    return f"{machine['cores']} cores of {machine['cpu']} ({machine['instruction_set']})"
+    return f"{machine['cores']} cores of {machine['cpu']}"
 
 
-def case(report: Json, summary: Json) -> str:
-    settings, gpu = report["settings"], report["machine"]["gpu"]
-    ranks = "threads" if settings["threads"] else "processes"
-    across_hosts = section_of(report) == "hosts"
-    facts = {
-        f"`{summary['collective']}`": summary["collective"] != "all_reduce",
-        f"{settings['ranks']} {ranks}": not across_hosts,
-        f"2 × {settings['ranks'] // 2} ranks": across_hosts,
-        "MPS": gpu and gpu["mps"],
-        "graph" if settings["graph"] else "eager": gpu,
-        f"against {PEERS[summary['peer_kind']]}": gpu and summary["peer_kind"] != "nccl",
-        "registered": settings["buffers"] == "registered",
-        summary["dtype"]: not gpu and summary["dtype"] != "float32",
-        "in place": summary["in_place"],
+def size_range(report: Json) -> str:
+    sizes = report["settings"]["sizes"]
+    return f"{len(sizes)} sizes from {size_text(sizes[0])} to {size_text(sizes[-1])}"
+
+
+def series_of(report: Json, collective: str, dtype: str, summary: Json | None) -> Series:
+    settings = report["settings"]
+    kind = summary["peer_kind"] if summary else None
+    ranks_are = "threads" if settings["threads"] else "MPS"
+    labels = {
+        "Collective": f"`{collective}`",
+        "Type": dtype,
+        "Ranks": settings["ranks"],
+        "Mode": f"{ranks_are}, {'graph' if settings['graph'] else 'eager'}",
+        "Buffers": f"`{settings['buffers']}`",
+        "Peer": PEER_NAMES[kind] if kind else None,
     }
-    return ", ".join(fact for fact, applies in facts.items() if applies)
-
-
-def best_by_size(report: Json, summary: Json) -> dict[int, Json]:
-    """Each size's comparison with the lowest ratio."""
-    best = {}
+    series = Series(labels, {}, {}, summary)
     for result in report["results"]:
-        rivals = [
-            each
-            for each in result["comparisons"]
-            if report["peers"][each["peer"]]["kind"] == summary["peer_kind"]
-        ]
-        if rivals and all(result["call"][key] == summary[key] for key in SERIES):
-            best[result["call"]["bytes"]] = min(rivals, key=lambda each: each["ratio"]["median"])
-    return best
+        call = result["call"]
+        if (call["collective"], call["dtype"], call["in_place"]) != (collective, dtype, False):
+            continue
+        series.times[call["bytes"]] = result["allfold"]["time_us"]
+        peers = [c for c in result["comparisons"] if report["peers"][c["peer"]]["kind"] == kind]
+        if peers:
+            best = min(peers, key=lambda each: each["ratio"]["median"])
+            series.times[call["bytes"]] = best["allfold_time_us"]
+            series.ratios[call["bytes"]] = best["ratio"]["median"]
+    return series
 
 
-def series_rows(report: Json, summary: Json, sizes: list[int]) -> Iterator[str]:
-    best = best_by_size(report, summary)
-    shown = [best.get(size) for size in sizes]
-    ours = [time_text(each["allfold_time_us"]) if each else "" for each in shown]
-    theirs = [time_text(each["timing"]["time_us"]) if each else "" for each in shown]
-    ratios = [f"{each['ratio']['median']:.2f}" if each else "" for each in shown]
-    mean = f"**{summary['geometric_mean_ratio']:.2f}**"
-    lowest = f"{summary['lowest_ratio']:.2f} at {size_text(summary['lowest_ratio_bytes'])}"
-    if report["machine"]["gpu"]:
-        cells = [
-            f"{time} ({ratio})" if time else "" for time, ratio in zip(ours, ratios, strict=True)
-        ]
-        yield row(case(report, summary), *cells, mean, lowest)
-        return
-    yield row(case(report, summary), "Allfold, µs", *ours, "", "")
-    yield row("", f"{PEERS[summary['peer_kind']]}, µs", *theirs, "", "")
-    yield row("", "ratio", *ratios, mean, lowest)
+def all_series(report: Json) -> list[Series]:
+    """Only out-of-place calls go on the page."""
+    if not report["peers"]:
+        return [series_of(report, "all_reduce", t, None) for t in report["settings"]["dtypes"]]
+    summaries = [each for each in report["summaries"] if not each["in_place"]]
+    return [series_of(report, each["collective"], each["dtype"], each) for each in summaries]
 
 
-def table(reports: list[Json], sizes: list[int]) -> Iterator[str]:
-    """For reports from one machine."""
-    peers = ", ".join(dict.fromkeys(peer["name"] for each in reports for peer in each["peers"]))
-    yield f"On {hardware(reports[0])}, against {peers}:"
-    yield ""
-    labels = ["Case"] if reports[0]["machine"]["gpu"] else ["Case", ""]
-    yield row(*labels, *map(size_text, sizes), "Geometric mean", "Lowest")
-    yield row(*["---"] * len(labels), *["---:"] * (len(sizes) + 2))
-    for report in reports:
-        for summary in report["summaries"]:
-            yield from series_rows(report, summary, sizes)
+def figure_cells(series: Series, sizes: list[int]) -> Iterator[str]:
+    for size in sizes:
+        time = series.times[size]
+        note = f"{series.ratios[size]:.2f}" if series.summary else f"{size / time / 1e3:.1f}"
+        yield f"{time_text(time)} ({note})"
+    if summary := series.summary:
+        yield f"**{summary['geometric_mean_ratio']:.2f}**"
+        yield f"{summary['lowest_ratio']:.2f} at {size_text(summary['lowest_ratio_bytes'])}"
 
 
-def plot(reports: list[Json], path: Path) -> None:
-    """A panel for each number of ranks: its ratios by size."""
-    counts = sorted({report["settings"]["ranks"] for report in reports})
+def plot(rows: list[Series], peer: str, path: Path) -> None:
+    """Draws the ratios by size, in one panel for each number of ranks."""
+    counts = sorted({series.labels["Ranks"] for series in rows})
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     panels = figure.subplots(1, len(counts), sharey=True, squeeze=False)[0]
     for axes, ranks in zip(panels, counts, strict=True):
-        for report in (each for each in reports if each["settings"]["ranks"] == ranks):
-            for summary in report["summaries"]:
-                best = best_by_size(report, summary)
-                ratios = [each["ratio"]["median"] for each in best.values()]
-                label = summary["collective"]
-                if report["machine"]["gpu"]:
-                    label = case(report, summary).removeprefix(f"{ranks} ")
-                axes.plot(list(best), ratios, ".-", label=label)
+        lines = [series for series in rows if series.labels["Ranks"] == ranks]
+        for each in lines:
+            axes.plot(*zip(*each.ratios.items(), strict=True), ".-", label=each.labels["Mode"])
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_xscale("log", base=2)
         axes.set_yscale("log", base=2)
@@ -159,45 +197,129 @@ def plot(reports: list[Json], path: Path) -> None:
         axes.locator_params(axis="x", numticks=5)
         axes.set_title(f"{ranks} ranks")
         axes.grid(alpha=0.3)
-    panels[0].set_ylabel(f"{PEERS[reports[0]['peers'][0]['kind']]}'s time / Allfold's")
-    panels[0].legend(fontsize="small")
+        if len(lines) > 1:
+            axes.legend(fontsize="small")
+    panels[0].set_ylabel(f"{peer}'s time / Allfold's")
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=90)
 
 
-def rewrite(page: str, name: str, machines: dict[str, list[Json]]) -> str:
-    """Keeps the tables of other machines."""
-    start, end = f"<!-- {name} tables -->", f"<!-- end of {name} tables -->"
-    before, rest = page.split(start)
-    old, after = rest.split(end)
-    found = re.finditer(r"(?m)^On (.*), against .*\n\n(\|.*\n)+", old)
-    tables = {each[1]: each[0].strip() for each in found}
-    for machine, reports in machines.items():
-        tables[machine] = "\n".join(table(reports, SHOWN_SIZES[name]))
-    if name in PLOTTED and (first := machines.get(next(iter(tables)))):
-        plot(first, PAGE.with_name("plots") / f"{name}.png")
-    return before + "\n\n".join([start, *tables.values(), end]) + after
+def set_up_times(reports: list[Json]) -> str:
+    def span(times: list[float]) -> str:
+        return f"{min(times) / 1e3:,.0f} to {max(times) / 1e3:,.0f} ms"
+
+    ours = span([report["set_up_us"] for report in reports])
+    theirs = span([report["peers"][0]["set_up_us"] for report in reports])
+    return f"In these runs, making a communicator took Allfold {ours}, and NCCL {theirs}."
 
 
-def load(path: str) -> Json:
-    report: Json = json.loads(Path(path).read_text(encoding="utf-8"))
-    if not (report["passed"] and report["settings"]["check"] and report["summaries"]):
-        sys.exit(f"{path} is not from a checked run against a peer that passed")
-    return report
+def bench_paragraphs(folder: Path) -> Iterator[str]:
+    name, subject = folder.name, SUBJECTS[folder.name]
+    reports = [load(path, name) for path in sorted(folder.glob("*.json"))]
+    machine = common(map(hardware, reports), "machine")
+    measured = common(map(size_range, reports), "range of sizes")
+    rows: dict[tuple[Any, ...], Series] = {}
+    for series in (each for report in reports for each in all_series(report)):
+        key = tuple(series.labels[label] for label in subject.labels)
+        if rows.setdefault(key, series) is not series:
+            sys.exit(f"{folder} has two results for the row {key}")
+    rows = dict(sorted(rows.items()))
+
+    sizes = [size for size in subject.sizes if all(size in row.times for row in rows.values())]
+    columns = list(map(size_text, sizes))
+    if subject.has_peer:
+        peers = ", ".join(sorted({peer["name"] for each in reports for peer in each["peers"]}))
+        yield f"Measured on {machine}, against {peers}, at {measured}."
+        columns += ["Geometric mean", "Lowest"]
+    else:
+        yield f"Measured on {machine}."
+    cells = ([*map(str, key), *figure_cells(series, sizes)] for key, series in rows.items())
+    yield table(subject.labels, columns, cells)
+    if name == "gpu":
+        yield set_up_times(reports)
+    if subject.plotted:
+        peer = PEER_NAMES[reports[0]["peers"][0]["kind"]]
+        plot(list(rows.values()), peer, PAGE.with_name("plots") / f"{name}.png")
+        yield f"![The ratio to {peer} at each size](plots/{name}.png)"
 
 
-def main(paths: Iterable[str]) -> None:
-    machines: dict[str, dict[str, list[Json]]] = {}
-    for report in map(load, paths):
-        machines.setdefault(section_of(report), {}).setdefault(hardware(report), []).append(report)
-    page = PAGE.read_text(encoding="utf-8")
-    for name, groups in machines.items():
-        page = rewrite(page, name, groups)
+def pytorch_paragraphs(folder: Path) -> Iterator[str]:
+    """Reads what bindings/torch/benchmark.py printed, in one file for each number of ranks."""
+    cells: dict[int, dict[str, str]] = {}
+    captions = []
+    for path in folder.glob("*.txt"):
+        text = path.read_text(encoding="utf-8")
+        header = re.search(r"(?m)^(\d+) ranks on (.*), with (PyTorch .*)$", text)
+        lines = re.findall(
+            r"(?m)^(\w+) (\d+ B|step) +allfold (\S+) µs.* gloo \S+ µs \((.*?)×", text
+        )
+        if not (header and lines):
+            sys.exit(f"{path} is not from bindings/torch/benchmark.py against Gloo")
+        captions.append(f"Measured on {header[2]}, against Gloo in {header[3]}.")
+        column = cells[int(header[1])] = {}
+        for call, size, time, ratio in lines:
+            amount = size if size == "step" else size_text(int(size.removesuffix(" B")))
+            column[f"`{call}`, {amount}"] = f"{time_text(float(time))} ({ratio})"
+    yield common(captions, "machine and version")
+    common((", ".join(column) for column in cells.values()), "list of cases")
+    counts = sorted(cells)
+    rows = ([case, *(cells[ranks][case] for ranks in counts)] for case in cells[counts[0]])
+    yield table(["Case"], [f"{ranks} ranks" for ranks in counts], rows)
+
+
+def table_rows(page: str, name: str) -> list[dict[str, str]]:
+    lines = re.findall(r"(?m)^\| (.*) \|$", block(page, name)[1])
+    header, _, *rows = (line.split(" | ") for line in lines)
+    return [dict(zip(header, cells, strict=True)) for cells in rows]
+
+
+def headline_rows(page: str) -> Iterator[list[str]]:
+    for text, name, peer, labels in HEADLINES:
+        caption = re.search(
+            r"Measured on (.*), against (.*), at .* from (.*)\.", block(page, name)[1]
+        )
+        rows = [row for row in table_rows(page, name) if labels.items() <= row.items()]
+        if not (caption and rows):
+            sys.exit(f"the table of {name} lacks what the README quotes for {text!r}")
+        yield [
+            f"{text}; {caption[3]}",
+            caption[1],
+            ", ".join(each for each in caption[2].split(", ") if peer in each),
+            ", ".join(row["Ranks"] for row in rows),
+            ", ".join(row["Geometric mean"].strip("*") for row in rows),
+            min((row["Lowest"].split()[0] for row in rows), key=float),
+        ]
+
+
+def readme_from(page: str, readme: str) -> str:
+    figures = table(["Case", "Machine", "Peer"], ["Ranks", "Ratio", "Lowest"], headline_rows(page))
+    return with_block(readme, "figures", [figures])
+
+
+def main() -> None:
+    names = [*SUBJECTS, "pytorch"]
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Subjects: {', '.join(names)}.")
+    parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER")
+    parser.add_argument(
+        "--check", action="store_true", help="only say whether the README agrees with the page"
+    )
+    arguments = parser.parse_args()
+    page, readme = PAGE.read_text(encoding="utf-8"), README.read_text(encoding="utf-8")
+    if arguments.check:
+        if readme_from(page, readme) != readme:
+            sys.exit("README.md disagrees with docs/benchmarks.md: run docs/update_benchmarks.py")
+        return
+
+    for folder in arguments.folders:
+        if folder.name not in names or not folder.is_dir():
+            parser.error(f"{folder} is not a folder that is named after a subject")
+        paragraphs = pytorch_paragraphs if folder.name == "pytorch" else bench_paragraphs
+        page = with_block(page, folder.name, paragraphs(folder))
+        names.remove(folder.name)
+    README.write_text(readme_from(page, readme), encoding="utf-8")
     PAGE.write_text(page, encoding="utf-8")
+    print(f"Tables that were not replaced: {', '.join(names) or 'none'}")
 
 
 if __name__ == "__main__":
-    given = [word for word in sys.argv[1:] if word != "--hosts"]
-    if not given or given[0].startswith("-"):
-        sys.exit(__doc__)
-    main(given)
+    main()

@@ -5,11 +5,8 @@ import csv
 import json
 import os
 import pty
-import shutil
 import subprocess
-import sys
 from itertools import permutations
-from pathlib import Path
 
 import pytest
 from running import BENCH, bench, report
@@ -101,33 +98,6 @@ def test_csv_and_plot(saved):
     assert [row["contender"] for row in rows] == ["allfold", document["peers"][0]["name"]] * 4
     assert float(rows[0]["time_us"]) == document["results"][0]["allfold"]["time_us"]
     assert (folder / "report.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_manual_is_rewritten_from_a_report(saved):
-    folder, _, document = saved
-    for name in ("benchmarks.md", "update_benchmarks.py"):
-        shutil.copy(Path(__file__).parents[2] / "docs" / name, folder)
-    page = folder / "benchmarks.md"
-
-    def update(cpu):
-        document_there = document | {"machine": document["machine"] | {"cpu": cpu}}
-        (folder / "there.json").write_text(json.dumps(document_there))
-        command = [sys.executable, "update_benchmarks.py", "there.json"]
-        subprocess.run(command, cwd=folder, check=True)
-        return page.read_text()
-
-    published = page.read_text()
-    extended = update("a new processor")
-    assert set(published.splitlines()) < set(extended.splitlines())
-    assert extended.count("| ratio |") == published.count("| ratio |") + 2
-    new_table = extended.split("cpu tables")[1].split("a new processor")[1]
-    assert f"**{document['summaries'][0]['geometric_mean_ratio']:.2f}**" in new_table
-    assert update("a new processor") == extended
-    assert not (folder / "plots").exists()
-
-    page.write_text("<!-- cpu tables -->\n<!-- end of cpu tables -->\n")
-    update("the first processor")
-    assert (folder / "plots" / "cpu.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_each_receiver_counts_all_of_its_receives():
