@@ -9,7 +9,7 @@
 
 #include "comm/memory.hpp"
 #include "comm/options.hpp"
-#include "cpu/backend.hpp"
+#include "cpu/arena.hpp"
 #include "gpu/runtime/entry.hpp"
 #include "util/math.hpp"
 #include "util/text.hpp"

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "cpu/backend.hpp"
+#include "allfold/error.hpp"
 #include "util/math.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"
@@ -18,14 +18,14 @@ namespace {
 
 struct Current {
   std::mutex mutex;
-  std::weak_ptr<Arena> arena;
+  std::weak_ptr<SharedArena> arena;
 };
 
 /// The first process of this line of forks to have allocated.
 std::atomic<std::uint64_t> first_to_allocate{0};
 
 /// The arena that this thread has locked for the `fork` that it is in.
-thread_local std::shared_ptr<Arena> forking;
+thread_local std::shared_ptr<SharedArena> forking;
 
 /// A memory file is not charged until it is touched, and then a shortage is fatal.
 void check_that_machine_has(std::size_t bytes) {
@@ -39,21 +39,21 @@ void check_that_machine_has(std::size_t bytes) {
 
 }  // namespace
 
-std::shared_ptr<Arena> Arena::of_this_process() {
+std::shared_ptr<SharedArena> SharedArena::of_this_process() {
   auto& current = per_process<Current>();
   const std::lock_guard lock(current.mutex);
-  std::shared_ptr<Arena> arena = current.arena.lock();
-  if (!arena) current.arena = arena = std::make_shared<Arena>();
+  std::shared_ptr<SharedArena> arena = current.arena.lock();
+  if (!arena) current.arena = arena = std::make_shared<SharedArena>();
   return arena;
 }
 
-std::shared_ptr<Arena> Arena::existing() {
+std::shared_ptr<SharedArena> SharedArena::existing() {
   auto& current = per_process<Current>();
   const std::lock_guard lock(current.mutex);
   return current.arena.lock();
 }
 
-void* Arena::allocate(std::size_t bytes) {
+void* SharedArena::allocate(std::size_t bytes) {
   check_that_machine_has(bytes);
   bytes = round_up(bytes, getpagesize());
   const std::lock_guard lock(mutex_);
@@ -64,7 +64,7 @@ void* Arena::allocate(std::size_t bytes) {
   try {
     std::byte* memory = mapping.data();
     blocks_.emplace(reinterpret_cast<std::uintptr_t>(memory),
-                    Block{offset, std::move(mapping), shared_from_this()});
+                    ArenaBlock{offset, std::move(mapping), shared_from_this()});
     return memory;
   } catch (...) {
     return_range(offset, bytes);
@@ -72,11 +72,11 @@ void* Arena::allocate(std::size_t bytes) {
   }
 }
 
-bool Arena::deallocate(void* memory) {
+bool SharedArena::deallocate(void* memory) {
   const std::lock_guard lock(mutex_);
   const auto found = blocks_.find(reinterpret_cast<std::uintptr_t>(memory));
   if (found == blocks_.end()) return false;
-  const Block& block = found->second;
+  const ArenaBlock& block = found->second;
   fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(block.offset),
             static_cast<off_t>(block.mapping.size()));
   return_range(block.offset, block.mapping.size());
@@ -84,20 +84,20 @@ bool Arena::deallocate(void* memory) {
   return true;
 }
 
-void Arena::copy_on_fork(void* memory) {
+void SharedArena::copy_on_fork(void* memory) {
   [[maybe_unused]] static const int handlers = pthread_atfork(
       before_fork, [] { after_fork(false); }, [] { after_fork(true); });
   const std::lock_guard lock(mutex_);
   blocks_.at(reinterpret_cast<std::uintptr_t>(memory)).is_copied_on_fork = true;
 }
 
-void Arena::before_fork() {
+void SharedArena::before_fork() {
   forking = existing();
   if (forking) forking->mutex_.lock();
 }
 
-void Arena::after_fork(bool in_child) {
-  const std::shared_ptr<Arena> arena = std::move(forking);
+void SharedArena::after_fork(bool in_child) {
+  const std::shared_ptr<SharedArena> arena = std::move(forking);
   if (!arena) return;
   const std::lock_guard lock(arena->mutex_, std::adopt_lock);
   if (!in_child) return;
@@ -111,7 +111,7 @@ void Arena::after_fork(bool in_child) {
   }
 }
 
-std::optional<std::uint64_t> Arena::offset_of(const void* data, std::size_t bytes) const {
+std::optional<std::uint64_t> SharedArena::offset_of(const void* data, std::size_t bytes) const {
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   const std::lock_guard lock(mutex_);
   const auto after = blocks_.upper_bound(address);
@@ -121,14 +121,14 @@ std::optional<std::uint64_t> Arena::offset_of(const void* data, std::size_t byte
   return block.offset + (address - start);
 }
 
-std::uint64_t Arena::find_room(std::uint64_t bytes) const {
+std::uint64_t SharedArena::find_room(std::uint64_t bytes) const {
   const auto found = std::ranges::find_if(free_, [&](const auto& range) {
     return range.second >= bytes || range.first + range.second == file_bytes_;
   });
   return found == free_.end() ? file_bytes_ : found->first;
 }
 
-void Arena::take_range(std::uint64_t offset, std::uint64_t bytes) {
+void SharedArena::take_range(std::uint64_t offset, std::uint64_t bytes) {
   if (offset + bytes > file_bytes_) {
     // Peers map the file afresh when it grows, so it doubles while that costs them little.
     constexpr std::uint64_t most_to_spare = 64 << 20;
@@ -145,7 +145,7 @@ void Arena::take_range(std::uint64_t offset, std::uint64_t bytes) {
   free_.insert(std::move(range));
 }
 
-void Arena::return_range(std::uint64_t offset, std::uint64_t bytes) {
+void SharedArena::return_range(std::uint64_t offset, std::uint64_t bytes) {
   if (const auto next = free_.extract(offset + bytes)) bytes += next.mapped();
   const auto after = free_.upper_bound(offset);
   if (after != free_.begin()) {
@@ -161,13 +161,13 @@ void Arena::return_range(std::uint64_t offset, std::uint64_t bytes) {
 void* allocate(std::size_t bytes) {
   std::uint64_t none = 0;
   first_to_allocate.compare_exchange_strong(none, process_token());
-  return Arena::of_this_process()->allocate(bytes);
+  return SharedArena::of_this_process()->allocate(bytes);
 }
 
-void copy_on_fork(void* memory) { Arena::of_this_process()->copy_on_fork(memory); }
+void copy_on_fork(void* memory) { SharedArena::of_this_process()->copy_on_fork(memory); }
 
 bool deallocate(void* memory) {
-  const std::shared_ptr<Arena> arena = Arena::existing();
+  const std::shared_ptr<SharedArena> arena = SharedArena::existing();
   if (arena && arena->deallocate(memory)) return true;
   // In a forked child it may be the parent's, which the parent still needs.
   const std::uint64_t first = first_to_allocate.load();

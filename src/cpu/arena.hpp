@@ -1,5 +1,5 @@
 // The one memory file of a process from which `allocate` serves. Peers get its descriptor at
-// set-up, so lending a buffer from it later needs only an offset.
+// set-up, so a buffer from it is registered with them, and an offset is enough to find it.
 #pragma once
 
 #include <cstddef>
@@ -13,12 +13,12 @@
 
 namespace allfold::cpu {
 
-class Arena : public std::enable_shared_from_this<Arena> {
+class SharedArena : public std::enable_shared_from_this<SharedArena> {
  public:
   /// It lasts as long as a communicator or an allocation needs it.
-  static std::shared_ptr<Arena> of_this_process();
+  static std::shared_ptr<SharedArena> of_this_process();
   /// Null if there is none now.
-  static std::shared_ptr<Arena> existing();
+  static std::shared_ptr<SharedArena> existing();
 
   [[nodiscard]] int fd() const { return file_.get(); }
 
@@ -31,10 +31,10 @@ class Arena : public std::enable_shared_from_this<Arena> {
   [[nodiscard]] std::optional<std::uint64_t> offset_of(const void* data, std::size_t bytes) const;
 
  private:
-  struct Block {
+  struct ArenaBlock {
     std::uint64_t offset;
     Mapping mapping;
-    std::shared_ptr<Arena> arena;
+    std::shared_ptr<SharedArena> arena;
     bool is_copied_on_fork = false;
   };
 
@@ -49,9 +49,16 @@ class Arena : public std::enable_shared_from_this<Arena> {
   Descriptor file_ = make_memory_file("allfold-memory", 0);
   mutable std::mutex mutex_;
   std::uint64_t file_bytes_ = 0;
-  std::map<std::uintptr_t, Block> blocks_;
+  std::map<std::uintptr_t, ArenaBlock> blocks_;
   /// Lengths by offset. No two touch.
   std::map<std::uint64_t, std::uint64_t> free_;
 };
+
+/// Memory that the ranks of other processes can read in place.
+void* allocate(std::size_t bytes);
+/// What a forked child writes to that allocation will stay in the child.
+void copy_on_fork(void* memory);
+/// False if `memory` is not from `allocate`.
+bool deallocate(void* memory);
 
 }  // namespace allfold::cpu

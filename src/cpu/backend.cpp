@@ -99,8 +99,8 @@ class CpuBackend final : public health::LocalBackend {
     }
   }
 
-  Engine engine_;
-  Worker worker_{engine_};
+  CpuEngine engine_;
+  BackgroundWorker worker_{engine_};
   /// Only for its check of buffers.
   CpuReducer reducer_;
 };

@@ -15,13 +15,6 @@
 
 namespace allfold::cpu {
 
-/// Memory that the ranks of other processes can read in place.
-void* allocate(std::size_t bytes);
-/// What a forked child writes to that allocation will stay in the child.
-void copy_on_fork(void* memory);
-/// False if `memory` is not from `allocate`.
-bool deallocate(void* memory);
-
 /// The GPU that owns an address, if the CPU cannot read it.
 using FindGpu = std::optional<int> (*)(const void* address);
 

@@ -23,8 +23,8 @@ bool has_more_ranks_than_cores(bootstrap::Bootstrap& bootstrap) {
 
 }  // namespace
 
-Engine::Engine(bootstrap::Bootstrap& bootstrap, const health::Team& team, const Options& options,
-               const Settings& settings)
+CpuEngine::CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team,
+                     const Options& options, const Settings& settings)
     : team(team),
       rank(team.rank()),
       size(team.size()),
@@ -35,18 +35,18 @@ Engine::Engine(bootstrap::Bootstrap& bootstrap, const health::Team& team, const 
                settings.thresholds,
                is_intel()},
       scratch(bootstrap),
-      lending(bootstrap, team, scratch, topology),
+      zero_copy(bootstrap, team, scratch, topology),
       round(settings.first_epoch),
       offers(size),
       scalars(size),
       piece_offsets(size),
       operands(size) {
-  lines.reserve(size);
-  for (int peer = 0; peer < size; ++peer) lines.emplace_back(rank, peer, round);
-  scratch.whereabouts(rank).core.store(sched_getcpu());
+  channels.reserve(size);
+  for (int peer = 0; peer < size; ++peer) channels.emplace_back(rank, peer, round);
+  scratch.wait_status(rank).core.store(sched_getcpu());
 }
 
-Task Engine::start(const Call& call, Receiving receiving) {
+CallCoroutine CpuEngine::start(const Call& call, Receiving receiving) {
   // A call that was queued behind a failed one would find the peers in the middle of that one.
   team.throw_if_failed();
   if (call.kind == CallKind::send) return send(*this, call, receiving);
@@ -56,14 +56,15 @@ Task Engine::start(const Call& call, Receiving receiving) {
                                                       : one_shot(*this, call, plan);
 }
 
-void Engine::wake_if_asleep(int peer) const {
-  auto& asleep = scratch.whereabouts(peer).asleep;
+void CpuEngine::wake_if_asleep(int peer) const {
+  auto& asleep = scratch.wait_status(peer).asleep;
   if (asleep.load() != 0 && asleep.exchange(0) != 0)
     syscall(SYS_futex, &asleep, FUTEX_WAKE, 1, nullptr, nullptr, 0);
 }
 
-void Engine::sleep(std::chrono::microseconds limit, const std::function<bool()>& has_work) const {
-  auto& asleep = scratch.whereabouts(rank).asleep;
+void CpuEngine::sleep(std::chrono::microseconds limit,
+                      const std::function<bool()>& has_work) const {
+  auto& asleep = scratch.wait_status(rank).asleep;
   asleep.store(1);
   ++scratch.sleepers();
   // Wakers use no fence, which would slow every call. So one may have missed this rank while its
@@ -77,11 +78,11 @@ void Engine::sleep(std::chrono::microseconds limit, const std::function<bool()>&
   asleep.store(0);
 }
 
-void Engine::give_up(const Error& error) const {
+void CpuEngine::give_up(const Error& error) const {
   team.monitor().fail(error);
   team.monitor().end_wait();
   wake_all();
-  lending.wait_for_readers();
+  zero_copy.wait_for_readers();
 }
 
 }  // namespace allfold::cpu

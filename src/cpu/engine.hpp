@@ -8,10 +8,10 @@
 #include "core/call.hpp"
 #include "core/settings.hpp"
 #include "cpu/copy.hpp"
-#include "cpu/lending.hpp"
-#include "cpu/line.hpp"
+#include "cpu/coroutine.hpp"
+#include "cpu/peer_channel.hpp"
 #include "cpu/scratch.hpp"
-#include "cpu/task.hpp"
+#include "cpu/zero_copy.hpp"
 #include "health/team.hpp"
 #include "numeric/cpu_reduce.hpp"
 #include "plan/cpu_plan.hpp"
@@ -21,14 +21,14 @@ namespace allfold::cpu {
 /// Whether a receive runs beside a send. In the background, one may be added at any time.
 enum class Receiving : std::uint8_t { no, perhaps, yes };
 
-struct Engine {
+struct CpuEngine {
   /// Collective.
-  Engine(bootstrap::Bootstrap& bootstrap, const health::Team& team, const Options& options,
-         const Settings& settings);
+  CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team, const Options& options,
+            const Settings& settings);
 
-  /// `call` must outlive the task. Collectives run one at a time, as do the sends to one peer and
-  /// the receives from one peer.
-  Task start(const Call& call, Receiving receiving = Receiving::no);
+  /// `call` must outlive the coroutine. Collectives run one at a time, as do the sends to one peer
+  /// and the receives from one peer.
+  CallCoroutine start(const Call& call, Receiving receiving = Receiving::no);
 
   /// After a change that a sleeping rank may be waiting for. Any thread.
   void wake(int peer) const {
@@ -49,19 +49,20 @@ struct Engine {
   const int size;
   const InstructionSet instruction_set;
   const plan::CpuTopology topology;
-  const Scratch scratch;
-  Lending lending;
+  const CpuScratch scratch;
+  ZeroCopy zero_copy;
   FramePool frames;
   std::atomic<Choice> last_choice{};
 
   /// The last round that this rank has posted.
   std::uint64_t round;
-  /// How many rounds have been meant for the slots, and for the mailboxes, lent or not.
-  std::uint64_t slot_turn = 0;
-  std::uint64_t mailbox_turn = 0;
+  /// How many rounds have been meant for the slots, and for the mailboxes, zero-copy ones included.
+  /// The parity says which half of the double buffer comes next.
+  std::uint64_t slot_phase = 0;
+  std::uint64_t mailbox_phase = 0;
   OneWayStager one_way;
   /// By peer.
-  std::vector<Line> lines;
+  std::vector<PeerChannel> channels;
   /// By rank, for the collective in progress.
   std::vector<RoundHeader::Offer> offers;
   std::vector<std::uint64_t> scalars;
@@ -72,9 +73,9 @@ struct Engine {
   void wake_if_asleep(int peer) const;
 };
 
-Task one_shot(Engine& engine, const Call& call, plan::CpuPlan plan);
-Task two_shot(Engine& engine, const Call& call, plan::CpuPlan plan);
-Task send(Engine& engine, const Call& call, Receiving receiving);
-Task receive(Engine& engine, const Call& call);
+CallCoroutine one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan);
+CallCoroutine two_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan);
+CallCoroutine send(CpuEngine& engine, const Call& call, Receiving receiving);
+CallCoroutine receive(CpuEngine& engine, const Call& call);
 
 }  // namespace allfold::cpu

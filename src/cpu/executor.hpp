@@ -1,5 +1,5 @@
-// Advances many calls on one thread. On each rank the collectives form one lane, and so do the
-// sends to each peer and the receives from each peer. Lanes keep their order and run side by side.
+// Advances many calls on one thread. On each rank the collectives form one queue, and so do the
+// sends to each peer and the receives from each peer. Queues keep their order and run side by side.
 #pragma once
 
 #include <atomic>
@@ -15,56 +15,57 @@
 namespace allfold::cpu {
 
 /// Runs one call to its end. If it throws, it has failed the communicator.
-void run_alone(Engine& engine, const Call& call);
+void run_alone(CpuEngine& engine, const Call& call);
 
 /// The same for a few calls of one rank, none of which must follow another. It spares a small
 /// exchange the executor's lists, which would double its time.
 bool can_start_together(std::span<const Submission> calls);
-void run_together(Engine& engine, std::span<const Submission> calls);
+void run_together(CpuEngine& engine, std::span<const Submission> calls);
 
 class Executor {
  public:
   /// Told once of a call's end, with its failure or null.
   using OnEnd = std::function<void(const std::exception_ptr&)>;
 
-  explicit Executor(std::pmr::memory_resource* memory, const std::atomic<bool>* news = nullptr)
-      : news_(news), waiter_(news), lanes_(memory), blocked_(memory) {
+  explicit Executor(std::pmr::memory_resource* memory,
+                    const std::atomic<bool>* has_new_calls = nullptr)
+      : has_new_calls_(has_new_calls), waiter_(has_new_calls), queues_(memory), blocked_(memory) {
     constexpr std::size_t usual_most = 4;
-    lanes_.reserve(usual_most);
+    queues_.reserve(usual_most);
   }
 
   /// `call` must last until it has ended.
-  void add(Engine& engine, const Call& call, OnEnd on_end = nullptr);
+  void add(CpuEngine& engine, const Call& call, OnEnd on_end = nullptr);
 
-  /// Runs until all calls have ended, or there is news. A failure ends every call that is left,
-  /// fails their communicators and is thrown.
+  /// Runs until all calls have ended, or `has_new_calls` is set. A failure ends every call that is
+  /// left, fails their communicators and is thrown.
   void run();
 
-  [[nodiscard]] bool idle() const { return lanes_.empty(); }
+  [[nodiscard]] bool idle() const { return queues_.empty(); }
 
  private:
-  struct Entry {
+  struct WaitingCall {
     const Call* call;
     OnEnd on_end;
   };
 
-  struct Lane {
+  struct CallQueue {
     int key;
     /// The front entry's.
-    Job job;
-    std::pmr::list<Entry> entries;
+    ActiveCall active;
+    std::pmr::list<WaitingCall> entries;
   };
 
   /// As far as it can go without waiting.
-  bool advance(Lane& lane) const;
-  void cut_short(const std::exception_ptr& thrown, const Engine* culprit);
+  bool advance(CallQueue& queue) const;
+  void cut_short(const std::exception_ptr& thrown, const CpuEngine* culprit);
 
-  const std::atomic<bool>* news_;
+  const std::atomic<bool>* has_new_calls_;
   Waiter waiter_;
   /// It has been given a receive since it was last idle.
   bool receives_ = false;
-  std::pmr::vector<Lane> lanes_;
-  std::pmr::vector<Job*> blocked_;
+  std::pmr::vector<CallQueue> queues_;
+  std::pmr::vector<ActiveCall*> blocked_;
 };
 
 }  // namespace allfold::cpu

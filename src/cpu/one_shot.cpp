@@ -15,12 +15,12 @@ std::size_t total_bytes(const Call& call, int ranks) {
   return call.signature.count * size_of(call.type) * (counts_one_piece ? ranks : 1);
 }
 
-/// A call in packets (`ll`) is even and lends nothing. It is compiled apart, since it is so short
+/// A call in packets (`ll`) is even and never zero-copy. It is compiled apart, since it is so short
 /// that the tests for all else would show in its time.
 template <bool IsLl>
 class OneShot {
  public:
-  OneShot(Engine& engine, const Call& call, plan::CpuPlan plan)
+  OneShot(CpuEngine& engine, const Call& call, plan::CpuPlan plan)
       : engine_(engine),
         call_(call),
         plan_(plan),
@@ -34,36 +34,36 @@ class OneShot {
   /// Fills the first round's slot.
   void open() {
     if (!IsLl) make_offer();
-    rounds_.report(plan_.choice, lent_);
+    rounds_.report(plan_.choice, exported_);
     stage();
   }
 
   /// As far as this rank can tell before the first.
   [[nodiscard]] bool takes_several_rounds() const {
     if (IsLl) return longest_ > step_;
-    return lent_ || (call_.uneven ? has_pairwise_counts(call_.kind) : longest_ > step_);
+    return exported_ || (call_.uneven ? has_pairwise_counts(call_.kind) : longest_ > step_);
   }
 
   /// Reads what the others said in the first round.
-  void take_stock() {
+  void read_first_round() {
     rounds_.agree();
     if (IsLl) return reclaim_next_packet();
     rounds_.collect_offers();
     if (call_.uneven) read_pieces();
-    bool all_lent = true;
+    bool all_exported = true;
     for (int peer = 0; peer < engine_.size; ++peer) {
-      const bool lent = engine_.offers[peer].input != 0;
-      any_lent_ |= lent;
-      any_through_kernel_ |= lent && lends_through_kernel(peer);
-      all_lent &= lent || !route_.sends(peer);
+      const bool exported = engine_.offers[peer].input != 0;
+      any_exported_ |= exported;
+      any_single_copy_ |= exported && uses_single_copy(peer);
+      all_exported &= exported || !route_.sends(peer);
     }
-    if (all_lent) step_ = plan::cpu_direct_step;
-    if (any_lent_ && !route_.sends(engine_.rank)) rounds_.report(plan_.choice, true);
+    if (all_exported) step_ = plan::cpu_direct_step;
+    if (any_exported_ && !route_.sends(engine_.rank)) rounds_.report(plan_.choice, true);
   }
 
   /// Copies the current step of this rank's input into its next slot.
   void stage() const {
-    if (!IsLl && (lent_ || exchanged_ || is_left_out(engine_.rank))) return;
+    if (!IsLl && (exported_ || exchanged_ || is_delivered(engine_.rank))) return;
     if (!route_.sends(engine_.rank)) return;
     if (!route_.scatters()) return stage_for(0);
     // Downwards, so that the line with the flag, which the others poll, is written last.
@@ -74,62 +74,62 @@ class OneShot {
 
   /// Writes the current step of this rank's output. False if that was the last.
   bool deliver() {
-    const Lending::Reading reading(engine_.lending, call_, !IsLl && any_lent_);
+    const ZeroCopy::ReadGuard reading(engine_.zero_copy, call_, !IsLl && any_exported_);
     if (is_reduction(call_.kind)) {
       reduce();
     } else {
       exchanged_ = can_exchange();
       copy();
     }
-    if (!IsLl) ++(route_.scatters() ? engine_.mailbox_turn : engine_.slot_turn);
+    if (!IsLl) ++(route_.scatters() ? engine_.mailbox_phase : engine_.slot_phase);
     at_ += step_;
     return at_ < longest_;
   }
 
-  /// A lender must know that all have finished reading. And in an uneven all-to-all, only its
+  /// An exporter must know that all have finished reading. And in an uneven all-to-all, only its
   /// receiver knows of a piece with the wrong count.
   [[nodiscard]] bool needs_closing_round() const {
-    return !IsLl && (any_lent_ || (has_pairwise_counts(call_.kind) && !again_));
+    return !IsLl && (any_exported_ || (has_pairwise_counts(call_.kind) && !again_));
   }
 
   /// Fills the closing round's slot.
   void close() const {
-    if (!any_through_kernel_) return;
+    if (!any_single_copy_) return;
     engine_.scratch.header(engine_.rank, rounds_.next()).packet[0] = std::byte{refused_};
   }
 
   /// After the closing round. If the kernel refused any rank a copy, all start again with just the
-  /// buffers that were lent through it, and stage those. Other inputs may have been overwritten.
+  /// buffers that it was to copy, and stage those. Other inputs may have been overwritten.
   bool starts_again() {
-    if (!any_through_kernel_) return false;
+    if (!any_single_copy_) return false;
     for (int peer = 0; peer < engine_.size; ++peer) {
       if (peer == engine_.rank) continue;
       refused_ |= engine_.scratch.header(peer, rounds_.latest()).packet[0] != std::byte{};
     }
     if (!refused_) return false;
-    engine_.lending.stop_lending_through_kernel();
+    engine_.zero_copy.disable_single_copy();
     rounds_.report(plan_.choice, false);
     again_ = true;
-    lent_ = any_lent_ = false;
+    exported_ = any_exported_ = false;
     step_ = plan_.step;
     at_ = 0;
     return true;
   }
 
  private:
-  [[nodiscard]] bool lends_through_kernel(int rank) const {
-    return Lending::is_through_kernel(engine_.offers[rank].input);
+  [[nodiscard]] bool uses_single_copy(int rank) const {
+    return ZeroCopy::is_single_copy(engine_.offers[rank].input);
   }
   /// Whether the rank's data has arrived already.
-  [[nodiscard]] bool is_left_out(int rank) const {
-    return !IsLl && again_ && !lends_through_kernel(rank);
+  [[nodiscard]] bool is_delivered(int rank) const {
+    return !IsLl && again_ && !uses_single_copy(rank);
   }
 
   [[nodiscard]] std::byte* staging(int from, int to, std::uint64_t round) const {
-    const Scratch& scratch = engine_.scratch;
+    const CpuScratch& scratch = engine_.scratch;
     if (IsLl) return scratch.packet(from, round) + (route_.scatters() ? to * plan_.step : 0);
-    return route_.scatters() ? scratch.mailbox(from, to, engine_.mailbox_turn)
-                             : scratch.slot(from, engine_.slot_turn);
+    return route_.scatters() ? scratch.mailbox(from, to, engine_.mailbox_phase)
+                             : scratch.slot(from, engine_.slot_phase);
   }
 
   /// The next call is likely to be as long. The line with the flag is left to those that poll it.
@@ -150,14 +150,14 @@ class OneShot {
     if (call_.uneven && route_.scatters()) {
       std::ranges::copy(call_.uneven->input, engine_.scratch.pieces(engine_.rank, rounds_.next()));
     }
-    const bool lends = plan_.choice.protocol == Protocol::direct && route_.sends(engine_.rank) &&
-                       !overwrites_input(call_);
-    Loan loan = lends ? engine_.lending.lend(call_.input, end) : 0;
-    if (lends && loan == 0 &&
-        plan::fetches_on_host(call_.kind, longest, !call_.in_place, engine_.topology))
-      loan = engine_.lending.lend_through_kernel(call_.input, end);
-    lent_ = loan != 0;
-    rounds_.offer({loan, 0, longest});
+    const bool exports = plan_.choice.protocol == Protocol::direct && route_.sends(engine_.rank) &&
+                         !overwrites_input(call_);
+    BufferHandle handle = exports ? engine_.zero_copy.export_buffer(call_.input, end) : 0;
+    if (exports && handle == 0 &&
+        plan::cpu_uses_single_copy(call_.kind, longest, !call_.in_place, engine_.topology))
+      handle = engine_.zero_copy.export_single_copy(call_.input, end);
+    exported_ = handle != 0;
+    rounds_.offer({handle, 0, longest});
   }
 
   void read_pieces() {
@@ -182,7 +182,7 @@ class OneShot {
     engine_.team.throw_if_failed();
   }
 
-  /// Whether staging memory has the same writer turn after turn.
+  /// Whether staging memory has the same writer in every round.
   [[nodiscard]] bool is_one_way() const {
     return route_.has_root() ||
            (!route_.scatters() && engine_.size > 2 && !is_reduction(call_.kind));
@@ -204,12 +204,12 @@ class OneShot {
     }
   }
 
-  [[nodiscard]] Loan loan_of(int peer) const {
-    return !IsLl && any_lent_ && peer != engine_.rank ? engine_.offers[peer].input : 0;
+  [[nodiscard]] BufferHandle handle_of(int peer) const {
+    return !IsLl && any_exported_ && peer != engine_.rank ? engine_.offers[peer].input : 0;
   }
 
-  /// Where the current step lies in what `peer` has lent.
-  [[nodiscard]] std::size_t lent_offset(int peer) const {
+  /// Where the current step lies in what `peer` has exported.
+  [[nodiscard]] std::size_t exported_offset(int peer) const {
     const bool own_offsets = call_.uneven && route_.scatters();
     return at_ + (own_offsets ? engine_.piece_offsets[peer] : route_.outgoing(engine_.rank).offset);
   }
@@ -218,9 +218,9 @@ class OneShot {
   [[nodiscard]] const std::byte* source(int peer, std::size_t bytes) const {
     const int rank = engine_.rank;
     if (peer == rank) return call_.input + route_.outgoing(rank).offset + at_;
-    const Loan loan = loan_of(peer);
-    if (loan == 0) return staging(peer, rank, rounds_.latest());
-    return engine_.lending.borrow(peer, loan, lent_offset(peer), bytes);
+    const BufferHandle handle = handle_of(peer);
+    if (handle == 0) return staging(peer, rank, rounds_.latest());
+    return engine_.zero_copy.import_bytes(peer, handle, exported_offset(peer), bytes);
   }
 
   void reduce() const {
@@ -234,21 +234,21 @@ class OneShot {
   [[nodiscard]] bool can_exchange() const {
     const bool is_mutual = call_.kind == CallKind::all_to_all ||
                            (call_.kind == CallKind::all_gather && engine_.size == 2);
-    return rounds_.copier().cold() && is_mutual && !IsLl && !any_lent_ && !again_ &&
+    return rounds_.copier().cold() && is_mutual && !IsLl && !any_exported_ && !again_ &&
            at_ + 2 * step_ <= longest_;
   }
 
   [[gnu::always_inline]] void copy() {
     // Each rank starts with its own piece, which spreads the readers over the senders.
-    for (int turn = 0, peer = engine_.rank; turn < engine_.size;
-         ++turn, peer = peer + 1 == engine_.size ? 0 : peer + 1) {
-      if (!route_.receives_from(peer) || is_left_out(peer)) continue;
+    for (int distance = 0, peer = engine_.rank; distance < engine_.size;
+         ++distance, peer = peer + 1 == engine_.size ? 0 : peer + 1) {
+      if (!route_.receives_from(peer) || is_delivered(peer)) continue;
       const auto [offset, bytes] = step_of(route_.incoming(peer), at_, step_);
       if (bytes == 0) continue;
       std::byte* to = call_.output + offset;
-      if (const Loan loan = loan_of(peer); loan != 0) {
-        refused_ |=
-            !engine_.lending.copy(peer, loan, lent_offset(peer), bytes, to, rounds_.copier());
+      if (const BufferHandle handle = handle_of(peer); handle != 0) {
+        refused_ |= !engine_.zero_copy.copy(peer, handle, exported_offset(peer), bytes, to,
+                                            rounds_.copier());
       } else if (!IsLl && exchanged_ && peer != engine_.rank) {
         const std::byte* next = call_.input + route_.outgoing(peer).offset + at_ + step_;
         rounds_.copier().exchange(to, staging(peer, engine_.rank, rounds_.latest()), next, bytes);
@@ -258,7 +258,7 @@ class OneShot {
     }
   }
 
-  Engine& engine_;
+  CpuEngine& engine_;
   const Call& call_;
   plan::CpuPlan plan_;
   Rounds rounds_;
@@ -267,9 +267,9 @@ class OneShot {
   std::size_t step_;
   std::size_t at_ = 0;
   std::size_t longest_;
-  bool lent_ = false;
-  bool any_lent_ = false;
-  bool any_through_kernel_ = false;
+  bool exported_ = false;
+  bool any_exported_ = false;
+  bool any_single_copy_ = false;
   /// The kernel has refused a copy; and the call has therefore started again.
   bool refused_ = false;
   bool again_ = false;
@@ -278,12 +278,12 @@ class OneShot {
 };
 
 template <bool IsLl>
-Task run_one_shot(Engine& engine, const Call& call, plan::CpuPlan plan) {
+CallCoroutine run_one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan) {
   OneShot<IsLl> shot(engine, call, plan);
   Rounds& rounds = shot.rounds();
   shot.open();
   co_await rounds.post_first(shot.takes_several_rounds());
-  shot.take_stock();
+  shot.read_first_round();
   for (;;) {
     if (!shot.deliver()) {
       if (!shot.needs_closing_round()) co_return;
@@ -300,7 +300,7 @@ Task run_one_shot(Engine& engine, const Call& call, plan::CpuPlan plan) {
 
 }  // namespace
 
-Task one_shot(Engine& engine, const Call& call, plan::CpuPlan plan) {
+CallCoroutine one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan) {
   return plan.choice.protocol == Protocol::ll ? run_one_shot<true>(engine, call, plan)
                                               : run_one_shot<false>(engine, call, plan);
 }

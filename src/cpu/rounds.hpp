@@ -27,7 +27,7 @@ inline bool overwrites_input(const Call& call) {
 class Rounds {
  public:
   /// `bytes` is about the length of the call's longer buffer.
-  Rounds(Engine& engine, const Call& call, std::size_t bytes)
+  Rounds(CpuEngine& engine, const Call& call, std::size_t bytes)
       : engine_(engine),
         call_(call),
         copier_(call.kind, bytes, engine.size, overwrites_input(call)) {}
@@ -39,10 +39,10 @@ class Rounds {
 
   /// Posts the next round. The result is for `co_await`, after which comes `passed` or `agree`.
   [[gnu::always_inline]] Condition post(bool more_follow = false) {
-    // A rank that has failed by now cannot finish, and may have reused a buffer that it lent.
-    engine_.lending.check_lenders(call_);
+    // A rank that has failed by now cannot finish, and may have reused a buffer that it exported.
+    engine_.zero_copy.check_exporters(call_);
     const std::uint64_t round = ++engine_.round;
-    const Scratch& scratch = engine_.scratch;
+    const CpuScratch& scratch = engine_.scratch;
     scratch.header(engine_.rank, round).round.store(round, std::memory_order_release);
     return scratch.all_posted(engine_.rank, round, more_follow);
   }
@@ -83,14 +83,14 @@ class Rounds {
   }
 
   /// Notes for `last_choice` what this rank did.
-  void report(Choice planned, bool lent) const {
-    if (planned.protocol == Protocol::direct && !lent) planned.protocol = Protocol::simple;
+  void report(Choice planned, bool exported) const {
+    if (planned.protocol == Protocol::direct && !exported) planned.protocol = Protocol::simple;
     engine_.last_choice.store(planned, std::memory_order_relaxed);
   }
 
   /// Takes memory that this rank will soon write back from the several cores that last read it.
   void reclaim(const std::byte* staging, std::size_t bytes) const {
-    if (engine_.size <= 2 || engine_.topology.crowded) return;
+    if (engine_.size <= 2 || engine_.topology.oversubscribed) return;
     for (std::size_t at = 0; at < std::min(bytes, most_reclaimed); at += plan::cache_line)
       prefetch_to_write(staging + at);
   }
@@ -116,7 +116,7 @@ class Rounds {
     engine_.team.throw_if_failed();
   }
 
-  Engine& engine_;
+  CpuEngine& engine_;
   const Call& call_;
   Copier copier_;
 };

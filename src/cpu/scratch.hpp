@@ -10,19 +10,19 @@
 
 #include "bootstrap/bootstrap.hpp"
 #include "core/call.hpp"
-#include "cpu/task.hpp"
+#include "cpu/coroutine.hpp"
 
 namespace allfold::cpu {
 
-/// Where a peer may read a buffer in place (lending.hpp); 0 if it may not.
-using Loan = std::uint64_t;
+/// Where a peer may read a buffer in place (zero_copy.hpp); 0 if it may not.
+using BufferHandle = std::uint64_t;
 
 /// What a rank posts in a round of a collective: one cache line, so that the flag brings the
 /// signature with it, and a tiny message too.
 struct alignas(64) RoundHeader {
   struct Offer {
-    Loan input;
-    Loan output;
+    BufferHandle input;
+    BufferHandle output;
     /// The most bytes that the rank has for any other.
     std::uint64_t longest;
   };
@@ -37,14 +37,14 @@ struct alignas(64) RoundHeader {
   };
 };
 
-/// Which of the blocks that two ranks trade (line.hpp).
-using Block = std::uint8_t;
+/// Which of the blocks that two ranks trade (peer_channel.hpp).
+using BlockIndex = std::uint8_t;
 
 /// One part of a message from one rank to another.
 struct alignas(64) Cell {
   Counter number;
   Signature signature;
-  Loan loan;
+  BufferHandle handle;
   /// A part that is longer lies in a block, whose number is the first of these bytes.
   std::array<std::byte, 32> packet;
 };
@@ -54,11 +54,11 @@ struct alignas(128) Credit {
   /// The number of the last cell that it has emptied.
   Counter emptied;
   /// By place in the ring, the block that it hands back.
-  std::array<Block, 8> blocks;
+  std::array<BlockIndex, 8> blocks;
 };
 
 /// What the others need to know to wait for a rank, and to wake it. It rarely changes.
-struct alignas(128) Whereabouts {
+struct alignas(128) WaitStatus {
   /// A futex: 1 while the rank sleeps.
   std::atomic<std::uint32_t> asleep;
   /// The core on which it last waited.
@@ -67,36 +67,36 @@ struct alignas(128) Whereabouts {
   alignas(128) std::atomic<std::uint32_t> reading;
 };
 
-class Scratch {
+class CpuScratch {
  public:
   static constexpr std::size_t cells_per_channel = sizeof(Credit::blocks);
   static constexpr std::size_t blocks_per_channel = 2 * cells_per_channel;
 
   /// Collective.
-  explicit Scratch(bootstrap::Bootstrap& bootstrap);
+  explicit CpuScratch(bootstrap::Bootstrap& bootstrap);
 
   /// How many ranks are asleep, or about to be.
   [[nodiscard]] std::atomic<std::uint32_t>& sleepers() const {
     return *reinterpret_cast<std::atomic<std::uint32_t>*>(base_);
   }
-  [[nodiscard]] Whereabouts& whereabouts(int rank) const {
-    return reinterpret_cast<Whereabouts*>(base_)[1 + rank];
+  [[nodiscard]] WaitStatus& wait_status(int rank) const {
+    return reinterpret_cast<WaitStatus*>(base_)[1 + rank];
   }
 
   // Writing a line that another core has read costs a trip to that core. Writing one that this
-  // core has just read often costs none. So memory with one reader changes direction each turn.
+  // core has just read often costs none. So memory with one reader changes direction each phase.
 
-  /// Each rank has two headers and two slots, which it fills in turn for everyone to read. Two
+  /// Each rank has two headers and two slots, which it fills alternately for everyone to read. Two
   /// ranks swap one of each instead: a rank must not read back what it has posted.
   [[nodiscard]] RoundHeader& header(int rank, std::uint64_t round) const {
     return *reinterpret_cast<RoundHeader*>(headers_ + place(rank, round) * header_bytes_);
   }
-  [[nodiscard]] std::byte* slot(int rank, std::uint64_t turn) const {
-    return slots_ + place(rank, turn) * slot_bytes_;
+  [[nodiscard]] std::byte* slot(int rank, std::uint64_t phase) const {
+    return slots_ + place(rank, phase) * slot_bytes_;
   }
-  /// For what one rank has for one other. It is where `to` wrote to `from` a turn earlier.
-  [[nodiscard]] std::byte* mailbox(int from, int to, std::uint64_t turn) const {
-    if (turn % 2 != 0) std::swap(from, to);
+  /// For what one rank has for one other. It is where `to` wrote to `from` a phase earlier.
+  [[nodiscard]] std::byte* mailbox(int from, int to, std::uint64_t phase) const {
+    if (phase % 2 != 0) std::swap(from, to);
     return mailboxes_ + (from * ranks_ + to) * mailbox_bytes_;
   }
   /// That every rank but `rank`, which has, has posted the round.
@@ -125,7 +125,7 @@ class Scratch {
                                     number % cells_per_channel * cell_stride);
   }
   /// The same whichever way round the two ranks are. Any number is safe.
-  [[nodiscard]] std::byte* block(int one, int other, Block number) const {
+  [[nodiscard]] std::byte* block(int one, int other, BlockIndex number) const {
     if ((one < other) != (number < blocks_per_channel)) std::swap(one, other);
     return channel(one, other) + blocks_at + number % blocks_per_channel * block_stride();
   }
@@ -136,8 +136,8 @@ class Scratch {
   static constexpr std::size_t cell_stride = 2 * sizeof(Cell);
   static constexpr std::size_t blocks_at = sizeof(Credit) + cells_per_channel * cell_stride;
 
-  [[nodiscard]] std::size_t place(int rank, std::uint64_t turn) const {
-    return ranks_ == 2 ? (rank + turn) % 2 : 2 * rank + turn % 2;
+  [[nodiscard]] std::size_t place(int rank, std::uint64_t phase) const {
+    return ranks_ == 2 ? (rank + phase) % 2 : 2 * rank + phase % 2;
   }
   [[nodiscard]] std::size_t block_stride() const { return block_capacity_ + cell_stride; }
   [[nodiscard]] std::size_t channel_bytes() const {

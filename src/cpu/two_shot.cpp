@@ -14,7 +14,7 @@ namespace {
 
 class TwoShot {
  public:
-  TwoShot(Engine& engine, const Call& call, plan::CpuPlan plan)
+  TwoShot(CpuEngine& engine, const Call& call, plan::CpuPlan plan)
       : engine_(engine),
         call_(call),
         plan_(plan),
@@ -26,14 +26,15 @@ class TwoShot {
   [[nodiscard]] Rounds& rounds() { return rounds_; }
   [[nodiscard]] std::size_t step() const { return step_; }
   [[nodiscard]] std::size_t slice_bytes() const { return slice_bytes_; }
-  [[nodiscard]] bool any_output_lent() const { return any_output_lent_; }
+  [[nodiscard]] bool any_output_exported() const { return any_output_exported_; }
 
-  // Lending is safe in place too: a step of the input is overwritten only by its own result, which
-  // its one reader has by then made.
+  // Zero-copy is safe in place too: a step of the input is overwritten only by its own result,
+  // which its one reader has by then made.
   void make_offer() {
     if (plan_.choice.protocol == Protocol::direct) {
-      mine_.input = engine_.lending.lend(call_.input, bytes_);
-      if (is_among_all(call_.kind)) mine_.output = engine_.lending.lend(call_.output, bytes_);
+      mine_.input = engine_.zero_copy.export_buffer(call_.input, bytes_);
+      if (is_among_all(call_.kind))
+        mine_.output = engine_.zero_copy.export_buffer(call_.output, bytes_);
     }
     rounds_.offer(mine_);
     rounds_.report(plan_.choice, mine_.input != 0 || mine_.output != 0);
@@ -43,29 +44,29 @@ class TwoShot {
   void reclaim_slot() const {
     constexpr std::size_t longest = 512;
     if (slice_bytes_ <= longest)
-      rounds_.reclaim(engine_.scratch.slot(engine_.rank, engine_.slot_turn), slice_bytes_);
+      rounds_.reclaim(engine_.scratch.slot(engine_.rank, engine_.slot_phase), slice_bytes_);
   }
 
-  void take_stock() {
+  void read_first_round() {
     rounds_.agree();
     rounds_.collect_offers();
-    bool all_lent = true;
+    bool all_exported = true;
     for (const RoundHeader::Offer& offer : engine_.offers) {
-      any_input_lent_ |= offer.input != 0;
-      any_output_lent_ |= offer.output != 0;
-      all_lent &= offer.input != 0 && offer.output != 0;
+      any_input_exported_ |= offer.input != 0;
+      any_output_exported_ |= offer.output != 0;
+      all_exported &= offer.input != 0 && offer.output != 0;
     }
-    if (all_lent)
+    if (all_exported)
       step_ = plan::cpu_direct_step / engine_.size / plan::cache_line * plan::cache_line;
   }
 
   void stage_inputs(std::size_t at) const {
     if (mine_.input != 0) return;
-    for (int turn = 1; turn < engine_.size; ++turn) {
-      const int owner = (engine_.rank + turn) % engine_.size;
+    for (int distance = 1; distance < engine_.size; ++distance) {
+      const int owner = (engine_.rank + distance) % engine_.size;
       const auto [offset, bytes] = slice(owner, at);
       if (bytes > 0)
-        rounds_.copier().stage(engine_.scratch.mailbox(engine_.rank, owner, engine_.mailbox_turn),
+        rounds_.copier().stage(engine_.scratch.mailbox(engine_.rank, owner, engine_.mailbox_phase),
                                call_.input + offset, bytes);
     }
   }
@@ -74,15 +75,15 @@ class TwoShot {
     const int rank = engine_.rank;
     const auto [offset, bytes] = slice(rank, at);
     if (bytes == 0) return;
-    const Lending::Reading reading(engine_.lending, call_, any_input_lent_);
+    const ZeroCopy::ReadGuard reading(engine_.zero_copy, call_, any_input_exported_);
     for (int peer = 0; peer < engine_.size; ++peer) {
-      const Loan loan = engine_.offers[peer].input;
+      const BufferHandle handle = engine_.offers[peer].input;
       engine_.operands[peer] = peer == rank ? call_.input + offset
-                               : loan != 0
-                                   ? engine_.lending.borrow(peer, loan, offset, bytes)
-                                   : engine_.scratch.mailbox(peer, rank, engine_.mailbox_turn);
+                               : handle != 0
+                                   ? engine_.zero_copy.import_bytes(peer, handle, offset, bytes)
+                                   : engine_.scratch.mailbox(peer, rank, engine_.mailbox_phase);
     }
-    std::byte* slot = engine_.scratch.slot(rank, engine_.slot_turn);
+    std::byte* slot = engine_.scratch.slot(rank, engine_.slot_phase);
     if (call_.output == nullptr) return rounds_.reduce(slot, nullptr, bytes);
     const bool stages = is_among_all(call_.kind) && mine_.output == 0;
     rounds_.reduce(call_.output + offset, stages ? slot : nullptr, bytes);
@@ -90,20 +91,22 @@ class TwoShot {
 
   void gather_results(std::size_t at) const {
     if (call_.output == nullptr) return;
-    const Lending::Reading reading(engine_.lending, call_, any_output_lent_);
-    for (int turn = 1; turn < engine_.size; ++turn) {
-      const int owner = (engine_.rank + turn) % engine_.size;
+    const ZeroCopy::ReadGuard reading(engine_.zero_copy, call_, any_output_exported_);
+    for (int distance = 1; distance < engine_.size; ++distance) {
+      const int owner = (engine_.rank + distance) % engine_.size;
       const auto [offset, bytes] = slice(owner, at);
       if (bytes == 0) continue;
-      const Loan loan = engine_.offers[owner].output;
-      const std::byte* from = loan != 0 ? engine_.lending.borrow(owner, loan, offset, bytes)
-                                        : engine_.scratch.slot(owner, engine_.slot_turn);
+      const BufferHandle handle = engine_.offers[owner].output;
+      const std::byte* from = handle != 0
+                                  ? engine_.zero_copy.import_bytes(owner, handle, offset, bytes)
+                                  : engine_.scratch.slot(owner, engine_.slot_phase);
       rounds_.copier().deliver(call_.output + offset, from, bytes);
     }
   }
 
   [[nodiscard]] bool relays() const {
-    return engine_.size == 2 && is_among_all(call_.kind) && !any_input_lent_ && !any_output_lent_;
+    return engine_.size == 2 && is_among_all(call_.kind) && !any_input_exported_ &&
+           !any_output_exported_;
   }
 
   void reduce_in_mailbox(std::size_t at) const {
@@ -128,9 +131,9 @@ class TwoShot {
   }
 
  private:
-  /// Of two ranks. A turn later it is the outgoing one.
+  /// Of two ranks. A phase later it is the outgoing one.
   [[nodiscard]] std::byte* incoming_mailbox() const {
-    return engine_.scratch.mailbox(1 - engine_.rank, engine_.rank, engine_.mailbox_turn);
+    return engine_.scratch.mailbox(1 - engine_.rank, engine_.rank, engine_.mailbox_phase);
   }
 
   /// The step at `at` of the slice that `owner` reduces.
@@ -138,7 +141,7 @@ class TwoShot {
     return step_of(step_of({0, bytes_}, owner * slice_bytes_, slice_bytes_), at, step_);
   }
 
-  Engine& engine_;
+  CpuEngine& engine_;
   const Call& call_;
   plan::CpuPlan plan_;
   Rounds rounds_;
@@ -146,13 +149,13 @@ class TwoShot {
   std::size_t slice_bytes_;
   std::size_t step_;
   RoundHeader::Offer mine_{};
-  bool any_input_lent_ = false;
-  bool any_output_lent_ = false;
+  bool any_input_exported_ = false;
+  bool any_output_exported_ = false;
 };
 
 }  // namespace
 
-Task two_shot(Engine& engine, const Call& call, plan::CpuPlan plan) {
+CallCoroutine two_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan) {
   TwoShot shot(engine, call, plan);
   Rounds& rounds = shot.rounds();
   shot.make_offer();
@@ -160,14 +163,14 @@ Task two_shot(Engine& engine, const Call& call, plan::CpuPlan plan) {
   const Condition posted = rounds.post_first(shot.slice_bytes() > 0);
   shot.reclaim_slot();
   co_await posted;
-  shot.take_stock();
+  shot.read_first_round();
   for (std::size_t at = 0; shot.relays();) {
     shot.reduce_in_mailbox(at);
-    ++engine.mailbox_turn;
+    ++engine.mailbox_phase;
     co_await rounds.post();
     rounds.passed();
     shot.swap_result_for_next_input(at);
-    ++engine.mailbox_turn;
+    ++engine.mailbox_phase;
     at += shot.step();
     if (at >= shot.slice_bytes()) co_return;
     co_await rounds.post();
@@ -175,14 +178,14 @@ Task two_shot(Engine& engine, const Call& call, plan::CpuPlan plan) {
   }
   for (std::size_t at = 0; at < shot.slice_bytes(); at += shot.step()) {
     shot.reduce_own_slice(at);
-    ++engine.mailbox_turn;
+    ++engine.mailbox_phase;
     shot.stage_inputs(at + shot.step());
     co_await rounds.post();
     rounds.passed();
     shot.gather_results(at);
-    ++engine.slot_turn;
+    ++engine.slot_phase;
   }
-  if (shot.any_output_lent()) {
+  if (shot.any_output_exported()) {
     co_await rounds.post();
     rounds.passed();
   }

@@ -10,15 +10,15 @@
 namespace allfold::cpu {
 
 /// A call that has been started.
-struct Job {
+struct ActiveCall {
   void resume() {
     since = {};
-    task.resume();
+    coroutine.resume();
   }
 
-  Engine* engine = nullptr;
+  CpuEngine* engine = nullptr;
   const Call* call = nullptr;
-  Task task{};
+  CallCoroutine coroutine{};
   /// When it was first seen to be blocked; unset until then.
   Clock::time_point since{};
 };
@@ -26,21 +26,22 @@ struct Job {
 /// Serves one thread for a run of calls.
 class Waiter {
  public:
-  /// `news`, if there is one, ends a wait when it is set; whoever sets it wakes the rank.
-  explicit Waiter(const std::atomic<bool>* news = nullptr) : news_(news) {}
+  /// `has_new_calls`, if there is one, ends a wait when it is set; whoever sets it wakes the rank.
+  explicit Waiter(const std::atomic<bool>* has_new_calls = nullptr)
+      : has_new_calls_(has_new_calls) {}
 
-  /// Returns once one of the jobs can be resumed. Throws the failure of a job's communicator.
-  void wait(std::span<Job* const> jobs);
-  /// For a thread that is too busy with some jobs ever to wait for the others.
-  void keep_watch(std::span<Job* const> jobs);
+  /// Returns once one of the calls can be resumed. Throws the failure of a call's communicator.
+  void wait(std::span<ActiveCall* const> calls);
+  /// For a thread that is too busy with some calls ever to wait for the others.
+  void inspect_if_due(std::span<ActiveCall* const> calls);
 
  private:
-  [[nodiscard]] bool has_work(std::span<Job* const> jobs) const;
-  bool spin(std::span<Job* const> jobs) const;
-  void idle(std::span<Job* const> jobs);
+  [[nodiscard]] bool has_work(std::span<ActiveCall* const> calls) const;
+  bool spin(std::span<ActiveCall* const> calls) const;
+  void idle(std::span<ActiveCall* const> calls);
 
-  const std::atomic<bool>* news_;
-  std::int64_t next_watch_ = 0;
+  const std::atomic<bool>* has_new_calls_;
+  std::int64_t next_inspection_ = 0;
 };
 
 }  // namespace allfold::cpu

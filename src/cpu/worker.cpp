@@ -5,29 +5,29 @@
 
 namespace allfold::cpu {
 
-Worker::~Worker() {
+BackgroundWorker::~BackgroundWorker() {
   if (!thread_.joinable()) return;
   {
     const std::lock_guard lock(mutex_);
     closing_ = true;
   }
-  ordered_.notify_one();
+  submitted_.notify_one();
   thread_.join();
 }
 
-void Worker::submit(const Call& call, std::shared_ptr<Completion> completion) {
+void BackgroundWorker::submit(const Call& call, std::shared_ptr<Completion> completion) {
   if (!thread_.joinable()) thread_ = start_thread("allfold-calls", [this] { serve(); });
   {
     const std::lock_guard lock(mutex_);
-    inbox_.push_back(std::make_shared<Order>(Order{call, std::move(completion)}));
+    inbox_.push_back(std::make_shared<BackgroundCall>(BackgroundCall{call, std::move(completion)}));
     ++pending_;
-    news_.store(true);
+    has_new_calls_.store(true);
   }
-  ordered_.notify_one();
+  submitted_.notify_one();
   engine_.wake(engine_.rank);
 }
 
-void Worker::drain(bool interruptible) {
+void BackgroundWorker::drain(bool interruptible) {
   std::unique_lock lock(mutex_);
   while (!drained_.wait_for(lock, inspection_period, [&] { return !busy(); })) {
     lock.unlock();
@@ -36,22 +36,24 @@ void Worker::drain(bool interruptible) {
   }
 }
 
-void Worker::serve() {
-  Executor executor(std::pmr::new_delete_resource(), &news_);
+void BackgroundWorker::serve() {
+  Executor executor(std::pmr::new_delete_resource(), &has_new_calls_);
   for (;;) {
     std::unique_lock lock(mutex_);
-    ordered_.wait(lock, [&] { return !executor.idle() || !inbox_.empty() || closing_; });
+    submitted_.wait(lock, [&] { return !executor.idle() || !inbox_.empty() || closing_; });
     if (executor.idle() && inbox_.empty()) return;
-    const auto orders = std::exchange(inbox_, {});
-    news_.store(false);
+    const auto submitted = std::exchange(inbox_, {});
+    has_new_calls_.store(false);
     lock.unlock();
-    for (const auto& order : orders) {
+    for (const auto& background : submitted) {
       try {
-        executor.add(engine_, order->call,
-                     [this, order](const std::exception_ptr& failure) { finish(*order, failure); });
+        executor.add(engine_, background->call,
+                     [this, background](const std::exception_ptr& failure) {
+                       finish(*background, failure);
+                     });
       } catch (const std::bad_alloc&) {
         engine_.give_up(as_seen_by_peers(std::current_exception(), engine_.team.monitor().rank()));
-        finish(*order, std::make_exception_ptr(ResourceError("ran out of memory for a call")));
+        finish(*background, std::make_exception_ptr(ResourceError("ran out of memory for a call")));
       }
     }
     try {
@@ -62,8 +64,8 @@ void Worker::serve() {
   }
 }
 
-void Worker::finish(const Order& order, const std::exception_ptr& failure) {
-  order.completion->finish_part(failure);
+void BackgroundWorker::finish(const BackgroundCall& background, const std::exception_ptr& failure) {
+  background.completion->finish_part(failure);
   const std::lock_guard lock(mutex_);
   if (--pending_ == 0) drained_.notify_all();
 }

@@ -13,13 +13,13 @@
 
 namespace allfold::cpu {
 
-class Worker {
+class BackgroundWorker {
  public:
-  explicit Worker(Engine& engine) : engine_(engine) {}
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
+  explicit BackgroundWorker(CpuEngine& engine) : engine_(engine) {}
+  BackgroundWorker(const BackgroundWorker&) = delete;
+  BackgroundWorker& operator=(const BackgroundWorker&) = delete;
   /// Finishes the pending calls first.
-  ~Worker();
+  ~BackgroundWorker();
 
   /// While this is true, the engine is the worker's.
   [[nodiscard]] bool busy() const { return pending_.load(std::memory_order_acquire) != 0; }
@@ -29,22 +29,22 @@ class Worker {
   void drain(bool interruptible);
 
  private:
-  struct Order {
+  struct BackgroundCall {
     Call call;
     std::shared_ptr<Completion> completion;
   };
 
   void serve();
-  void finish(const Order& order, const std::exception_ptr& failure);
+  void finish(const BackgroundCall& background, const std::exception_ptr& failure);
 
-  Engine& engine_;
+  CpuEngine& engine_;
   std::atomic<std::size_t> pending_{0};
   /// The inbox is not empty.
-  std::atomic<bool> news_{false};
+  std::atomic<bool> has_new_calls_{false};
   std::mutex mutex_;
-  std::condition_variable ordered_;
+  std::condition_variable submitted_;
   std::condition_variable drained_;
-  std::vector<std::shared_ptr<Order>> inbox_;
+  std::vector<std::shared_ptr<BackgroundCall>> inbox_;
   bool closing_ = false;
   std::thread thread_;
 };

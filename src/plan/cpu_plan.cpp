@@ -4,20 +4,20 @@ namespace allfold::plan {
 namespace {
 
 constexpr std::size_t kib = 1024;
-/// Lending costs a closing round, which a saved copy must pay for.
-constexpr std::size_t least_to_lend = 16 * kib;
-constexpr std::size_t least_to_lend_when_crowded = 64 * kib;
+/// Zero-copy costs a closing round, which a saved copy must pay for.
+constexpr std::size_t least_for_zero_copy = 16 * kib;
+constexpr std::size_t least_for_zero_copy_when_oversubscribed = 64 * kib;
 
-/// Beyond this, memory that changes direction each turn is faster, where there is such memory and
+/// Beyond this, memory that changes direction each round is faster, where there is such memory and
 /// the ranks run at once.
 std::size_t most_for_ll(CallKind kind, const CpuTopology& topology) {
-  return topology.crowded || kind == CallKind::broadcast ? 2 * kib : kib;
+  return topology.oversubscribed || kind == CallKind::broadcast ? 2 * kib : kib;
 }
 
 /// One-shot saves a round, but every rank reads all of every input.
 std::size_t most_for_one_shot(const CpuTopology& topology) {
   if (topology.ranks <= 2) return 16 * kib;
-  return (topology.crowded ? 96 * kib : 8 * kib) / (topology.ranks - 1);
+  return (topology.oversubscribed ? 96 * kib : 8 * kib) / (topology.ranks - 1);
 }
 
 Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const CpuTopology& topology) {
@@ -28,11 +28,12 @@ Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const CpuTopology& 
   return bytes <= most ? Algorithm::one_shot : Algorithm::two_shot;
 }
 
-bool is_worth_lending(std::size_t bytes, const CpuTopology& topology) {
+bool is_worth_zero_copy(std::size_t bytes, const CpuTopology& topology) {
   if (topology.forced.protocol != Protocol::automatic)
     return topology.forced.protocol == Protocol::direct;
   return bytes >= topology.thresholds.direct_from.value_or(
-                      topology.crowded ? least_to_lend_when_crowded : least_to_lend);
+                      topology.oversubscribed ? least_for_zero_copy_when_oversubscribed
+                                              : least_for_zero_copy);
 }
 
 std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
@@ -40,9 +41,9 @@ std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
   const int ranks = topology.ranks;
   const std::size_t room = addressed ? cpu_mailbox_bytes(ranks) : cpu_slot_bytes(ranks);
   // A reduction has more buffers to keep in its core's cache.
-  const std::size_t reduced = ranks == 2 && !topology.crowded ? 128 * kib : 64 * kib;
+  const std::size_t reduced = ranks == 2 && !topology.oversubscribed ? 128 * kib : 64 * kib;
   if (is_reduction(kind)) return std::min(room, (addressed ? 1 : ranks) * reduced);
-  if (topology.crowded) return room;
+  if (topology.oversubscribed) return room;
   // The root stages a step while the others read the one before, so there must be several.
   if (kind == CallKind::broadcast && bytes > 32 * kib)
     return std::clamp(round_up(bytes / 4, cache_line), 16 * kib, 128 * kib);
@@ -72,11 +73,11 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
   const std::size_t part = longest_step(kind, bytes, parts > 1, topology);
   if (has_pairwise_counts(kind)) bytes = cpu_slot_bytes(topology.ranks);
   const std::size_t transfer = two_shot ? divide_up(bytes, parts) : bytes;
-  return {{algorithm, is_worth_lending(bytes, topology) ? Protocol::direct : Protocol::simple},
+  return {{algorithm, is_worth_zero_copy(bytes, topology) ? Protocol::direct : Protocol::simple},
           std::min(part, round_up(transfer, cache_line))};
 }
 
-bool may_fetch_on_host(const CpuTopology& topology) {
+bool cpu_may_use_single_copy(const CpuTopology& topology) {
   return topology.forced.protocol == Protocol::automatic
              ? topology.is_intel &&
                    topology.thresholds.direct_from != Threshold{Threshold::unlimited}
@@ -85,22 +86,23 @@ bool may_fetch_on_host(const CpuTopology& topology) {
 
 // Staging has both ends copy at once, so it wins while the sender has nothing else to do. It also
 // wins while the buffers fit in a core's own cache, and again when they are long enough to stream.
-bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
-                     const CpuTopology& topology) {
+bool cpu_uses_single_copy(CallKind kind, std::size_t bytes, bool sender_is_busy,
+                          const CpuTopology& topology) {
   if (is_reduction(kind)) return false;
   if (topology.forced.protocol == Protocol::direct) return true;
   constexpr std::size_t mib = kib * kib;
   const std::size_t all = bytes * topology.ranks;
-  const bool crowded = topology.crowded;
-  const bool is_pair = topology.ranks == 2 && !crowded;
+  const bool oversubscribed = topology.oversubscribed;
+  const bool is_pair = topology.ranks == 2 && !oversubscribed;
   if (bytes < 64 * kib || !topology.is_intel) return false;
   switch (kind) {
     case CallKind::send:
       if (bytes >= 16 * mib) return false;
-      return crowded ? bytes > (sender_is_busy ? 128 : 256) * kib : sender_is_busy && bytes >= mib;
+      return oversubscribed ? bytes > (sender_is_busy ? 128 : 256) * kib
+                            : sender_is_busy && bytes >= mib;
     case CallKind::all_to_all:
     case CallKind::all_to_all_uneven:
-      return all >= (crowded ? mib / 2 : mib) && all < (is_pair ? 8 : 4) * mib;
+      return all >= (oversubscribed ? mib / 2 : mib) && all < (is_pair ? 8 : 4) * mib;
     case CallKind::all_gather: return is_pair && all >= 2 * mib && all < 8 * mib;
     case CallKind::broadcast:
       return is_pair && sender_is_busy && bytes >= 512 * kib && bytes <= 8 * mib;
@@ -109,8 +111,8 @@ bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
   }
 }
 
-bool send_lends_on_host(std::size_t bytes, const CpuTopology& topology) {
-  // A lent send waits for its receive, where a staged one of modest size would not. So no
+bool cpu_send_is_zero_copy(std::size_t bytes, const CpuTopology& topology) {
+  // A zero-copy send waits for its receive, where a staged one of modest size would not. So no
   // threshold lowers this: a program that ran might then deadlock.
   constexpr std::size_t least = 64 * kib;
   if (topology.forced.protocol != Protocol::automatic)

@@ -15,7 +15,7 @@ namespace allfold::plan {
 struct CpuTopology {
   int ranks = 1;
   /// There are more ranks than cores, so every round costs context switches.
-  bool crowded = false;
+  bool oversubscribed = false;
   Choice forced{};
   Thresholds thresholds{};
   /// Ranks may differ in this, so it bears only on what a sender decides for itself.
@@ -23,7 +23,7 @@ struct CpuTopology {
 };
 
 struct CpuPlan {
-  /// `direct` means that each rank lends its buffers if it can, and stages them if not.
+  /// `direct` means zero-copy: each rank exports its buffers if it can, and stages them if not.
   Choice choice;
   /// Bytes that a round carries from one rank to another when they are staged.
   std::size_t step = 0;
@@ -32,7 +32,8 @@ struct CpuPlan {
 inline constexpr std::size_t cache_line = 64;
 /// What fits beside and behind a round's flag.
 inline constexpr std::size_t cpu_ll_capacity = 4096 - 32;
-/// A step between ranks that have all lent their buffers. It bounds the time to notice an abort.
+/// A step between ranks that have all exported their buffers. It bounds the time to notice an
+/// abort.
 inline constexpr std::size_t cpu_direct_step = 4 << 20;
 
 /// What a rank can stage for all others in a round.
@@ -49,15 +50,15 @@ constexpr std::size_t cpu_mailbox_bytes(int ranks) {
 /// know that, ignores it.
 CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology);
 
-/// Whether a piece of `bytes` that should be lent, but that the peers cannot map, is to be copied
-/// by the kernel rather than staged. Each sender decides for itself; it is busy if it has an output
-/// to write too.
-bool fetches_on_host(CallKind kind, std::size_t bytes, bool sender_is_busy,
-                     const CpuTopology& topology);
+/// Whether a piece of `bytes` that should be zero-copy, but that the peers cannot map, is to be
+/// copied by the kernel (CMA) rather than staged. Each sender decides for itself; it is busy if it
+/// has an output to write too.
+bool cpu_uses_single_copy(CallKind kind, std::size_t bytes, bool sender_is_busy,
+                          const CpuTopology& topology);
 /// Whether that could be so for any call.
-bool may_fetch_on_host(const CpuTopology& topology);
+bool cpu_may_use_single_copy(const CpuTopology& topology);
 
-/// Whether a send of `bytes` lends its buffer if it can.
-bool send_lends_on_host(std::size_t bytes, const CpuTopology& topology);
+/// Whether a send of `bytes` is zero-copy if it can be.
+bool cpu_send_is_zero_copy(std::size_t bytes, const CpuTopology& topology);
 
 }  // namespace allfold::plan

@@ -47,13 +47,13 @@ TEST_P(Collectives, AreRightOnEachForcedPath) {
   }
 }
 
-TEST_P(Collectives, AreRightWhenOnlySomeRanksCanLend) {
+TEST_P(Collectives, AreRightWhenOnlySomeRanksHaveRegisteredBuffers) {
   on_ranks(GetParam(), 4, [](Communicator& comm) {
     sweep(comm, {20'000, 150'001}, Memory::allocated_on_odd_ranks);
   });
 }
 
-TEST_P(Collectives, AreRightWhenLentBuffersTakeSeveralSteps) {
+TEST_P(Collectives, AreRightWhenZeroCopyBuffersTakeSeveralSteps) {
   on_ranks(GetParam(), 2, [](Communicator& comm) { sweep(comm, {1'100'003}, Memory::allocated); });
 }
 

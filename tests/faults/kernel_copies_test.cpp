@@ -56,10 +56,10 @@ class KernelCopies : public testing::Test {
   /// Yama, for one, lets no process read its sibling.
   void SetUp() override {
     static char letter = 'x';
-    const Child lender(pause);
+    const Child exporter(pause);
     Child reader([&] {
       const iovec place{&letter, 1};
-      _exit(process_vm_readv(lender.pid(), &place, 1, &place, 1, 0) == 1 ? 0 : 1);
+      _exit(process_vm_readv(exporter.pid(), &place, 1, &place, 1, 0) == 1 ? 0 : 1);
     });
     if (reader.join() != 0) GTEST_SKIP() << "this system forbids process_vm_readv";
   }

@@ -11,13 +11,13 @@ from net.network import Namespaces
 
 
 def main(ranks_per_host, peer, *options):
-    crowded = 2 * int(ranks_per_host) > len(os.sched_getaffinity(0))
+    oversubscribed = 2 * int(ranks_per_host) > len(os.sched_getaffinity(0))
     with Namespaces(2) as network, tempfile.TemporaryDirectory() as folder:
         command = [
             *network.mpirun(folder, ranks_per_host),
             "--mca",
             "mpi_yield_when_idle",
-            int(crowded),
+            int(oversubscribed),
             "-x",
             "GLOO_SOCKET_IFNAME=eth0",
         ]

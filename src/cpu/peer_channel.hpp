@@ -14,20 +14,22 @@
 
 namespace allfold::cpu {
 
-class Line {
+class PeerChannel {
  public:
-  Line(int rank, int peer, std::uint64_t first_epoch)
+  PeerChannel(int rank, int peer, std::uint64_t first_epoch)
       : sent(first_epoch), credited(first_epoch), received(first_epoch), trades_(rank != peer) {
     for (std::size_t i = 0; i < free_.size(); ++i) free_[i] = (rank < peer ? 0 : free_.size()) + i;
   }
 
-  [[nodiscard]] bool has_free_cell() const { return sent - credited < Scratch::cells_per_channel; }
+  [[nodiscard]] bool has_free_cell() const {
+    return sent - credited < CpuScratch::cells_per_channel;
+  }
 
   /// Notes the cells that the peer has emptied, and takes the blocks that came back for them.
   void collect(const Credit& credit) {
     const std::uint64_t emptied = credit.emptied.load(std::memory_order_acquire);
     for (; credited < emptied && credited < sent; ++credited) {
-      const std::size_t place = (credited + 1) % Scratch::cells_per_channel;
+      const std::size_t place = (credited + 1) % CpuScratch::cells_per_channel;
       if (!has_block_[place]) continue;
       has_block_[place] = false;
       free_[--coldest_ % free_.size()] = credit.blocks[place];
@@ -39,19 +41,19 @@ class Line {
   [[nodiscard]] bool has_warm_block() const { return warm_ > 0 || !trades_; }
 
   /// For cell `sent`. There are more blocks than cells, so one is always free.
-  Block take_block() {
-    has_block_[sent % Scratch::cells_per_channel] = true;
+  BlockIndex take_block() {
+    has_block_[sent % CpuScratch::cells_per_channel] = true;
     if (warm_ > 0) --warm_;
-    if (trades_ && wanted_ < Scratch::cells_per_channel) ++wanted_;
+    if (trades_ && wanted_ < CpuScratch::cells_per_channel) ++wanted_;
     return free_[(coldest_ + --free_count_) % free_.size()];
   }
 
   /// The block to hand back for one that this rank has emptied.
-  Block trade(Block emptied) {
+  BlockIndex trade(BlockIndex emptied) {
     if (wanted_ == 0) return emptied;
     --wanted_;
     if (warm_ < free_count_) ++warm_;
-    const Block coldest = free_[coldest_++ % free_.size()];
+    const BlockIndex coldest = free_[coldest_++ % free_.size()];
     free_[(coldest_ + free_count_ - 1) % free_.size()] = emptied;
     return coldest;
   }
@@ -65,11 +67,11 @@ class Line {
 
  private:
   /// A ring, from the block that this rank read longest ago to the one that it read last.
-  std::array<Block, Scratch::blocks_per_channel> free_{};
+  std::array<BlockIndex, CpuScratch::blocks_per_channel> free_{};
   std::size_t coldest_ = 0;
-  std::size_t free_count_ = Scratch::blocks_per_channel;
+  std::size_t free_count_ = CpuScratch::blocks_per_channel;
   std::size_t warm_ = 0;
-  std::array<bool, Scratch::cells_per_channel> has_block_{};
+  std::array<bool, CpuScratch::cells_per_channel> has_block_{};
   /// How many blocks it has sent lately without keeping one.
   std::size_t wanted_ = 0;
   bool trades_;

@@ -1,4 +1,4 @@
-#include "cpu/lending.hpp"
+#include "cpu/zero_copy.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -14,7 +14,7 @@
 
 namespace allfold::cpu {
 
-/// An arena as its borrowers see it. A process has one view of each, for all its communicators.
+/// An arena as its importers see it. A process has one view of each, for all its communicators.
 class ArenaView {
  public:
   static std::shared_ptr<ArenaView> of(Descriptor file) {
@@ -51,30 +51,30 @@ class ArenaView {
 
 namespace {
 
-/// Marks a loan that is an offset in the lender's arena. Any other is an address.
-constexpr Loan in_arena = Loan{1} << 63U;
-/// Marks an address that is to be fetched.
-constexpr Loan through_kernel = Loan{1} << 62U;
+/// Marks a handle that is an offset in the exporter's arena. Any other is an address.
+constexpr BufferHandle arena_bit = BufferHandle{1} << 63U;
+/// Marks an address that the kernel is to copy from.
+constexpr BufferHandle single_copy_bit = BufferHandle{1} << 62U;
 
 bool covers(const Mapping& mapping, std::uint64_t start, std::size_t offset, std::size_t bytes) {
   const std::size_t size = mapping.size();
   return start <= size && offset <= size - start && bytes <= size - start - offset;
 }
 
-Fetching::Policy fetching_policy(const plan::CpuTopology& topology) {
-  if (!plan::may_fetch_on_host(topology)) return Fetching::Policy::never;
-  return topology.forced.protocol == Protocol::direct ? Fetching::Policy::forced
-                                                      : Fetching::Policy::unless_filtered;
+SingleCopy::Policy single_copy_policy(const plan::CpuTopology& topology) {
+  if (!plan::cpu_may_use_single_copy(topology)) return SingleCopy::Policy::never;
+  return topology.forced.protocol == Protocol::direct ? SingleCopy::Policy::forced
+                                                      : SingleCopy::Policy::unless_filtered;
 }
 
 }  // namespace
 
-std::atomic<std::uint32_t>& Lending::begin_reading(const Call& call) const {
-  auto& flag = scratch_.whereabouts(team_.rank()).reading;
-  // Pairs with wait_for_readers: either the lender sees this flag, or this rank sees the failure.
+std::atomic<std::uint32_t>& ZeroCopy::begin_reading(const Call& call) const {
+  auto& flag = scratch_.wait_status(team_.rank()).reading;
+  // Pairs with wait_for_readers: either the exporter sees this flag, or this rank sees the failure.
   flag.store(1);
   try {
-    check_lenders(call);
+    check_exporters(call);
   } catch (...) {
     flag.store(0);
     throw;
@@ -82,7 +82,7 @@ std::atomic<std::uint32_t>& Lending::begin_reading(const Call& call) const {
   return flag;
 }
 
-void Lending::fail_if_lender_failed(const Call& call) const {
+void ZeroCopy::fail_if_exporter_failed(const Call& call) const {
   team_.throw_if_failed();
   if (call.kind != CallKind::recv) {
     const std::vector<int> lost = team_.lost_ranks();
@@ -93,48 +93,49 @@ void Lending::fail_if_lender_failed(const Call& call) const {
   }
 }
 
-Lending::Lending(bootstrap::Bootstrap& bootstrap, const health::Team& team, const Scratch& scratch,
-                 const plan::CpuTopology& topology)
+ZeroCopy::ZeroCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team,
+                   const CpuScratch& scratch, const plan::CpuTopology& topology)
     : team_(team),
       scratch_(scratch),
       one_process_(std::ranges::count(bootstrap.processes(), process_token()) == team.size()),
-      fetching_(bootstrap, team,
-                one_process_ ? Fetching::Policy::never : fetching_policy(topology)),
+      single_copy_(bootstrap, team,
+                   one_process_ ? SingleCopy::Policy::never : single_copy_policy(topology)),
       peers_(team.size()) {
   if (one_process_) return;
-  arena_ = Arena::of_this_process();
+  arena_ = SharedArena::of_this_process();
   if (std::ranges::count(bootstrap.processes(), process_token()) > 1) {
     const StandardDescriptorGuard guard;
     const auto own = ArenaView::of(Descriptor{fcntl(arena_->fd(), F_DUPFD_CLOEXEC, 0)});
-    for (Peer& peer : peers_) peer.arena = own;
+    for (ImportedArena& peer : peers_) peer.arena = own;
   }
   bootstrap.share_descriptors(arena_->fd(), [&](int rank, Descriptor file) {
     peers_[rank].arena = ArenaView::of(std::move(file));
   });
 }
 
-Loan Lending::make_loan(const void* data, std::size_t bytes, bool within_process) const {
+BufferHandle ZeroCopy::make_handle(const void* data, std::size_t bytes, bool within_process) const {
   if (bytes == 0) return 0;
-  if (within_process) return reinterpret_cast<Loan>(data);
+  if (within_process) return reinterpret_cast<BufferHandle>(data);
   const auto offset = arena_->offset_of(data, bytes);
-  return offset ? in_arena | *offset : 0;
+  return offset ? arena_bit | *offset : 0;
 }
 
-Loan Lending::lend_through_kernel(const void* data, std::size_t bytes) const {
-  const auto address = reinterpret_cast<Loan>(data);
-  const bool can_lend = bytes > 0 && address < through_kernel && fetching_.can_offer();
-  return can_lend ? through_kernel | address : 0;
+BufferHandle ZeroCopy::export_single_copy(const void* data, std::size_t bytes) const {
+  const auto address = reinterpret_cast<BufferHandle>(data);
+  const bool can_export = bytes > 0 && address < single_copy_bit && single_copy_.can_offer();
+  return can_export ? single_copy_bit | address : 0;
 }
 
-bool Lending::is_through_kernel(Loan loan) { return (loan & through_kernel) != 0; }
+bool ZeroCopy::is_single_copy(BufferHandle handle) { return (handle & single_copy_bit) != 0; }
 
-bool Lending::copy(int lender, Loan loan, std::size_t offset, std::size_t bytes, std::byte* to,
-                   const Copier& copier) {
-  if (is_through_kernel(loan)) {
-    loan ^= through_kernel;
-    if (!team_.same_process(lender)) return fetching_.fetch(lender, loan + offset, to, bytes);
+bool ZeroCopy::copy(int exporter, BufferHandle handle, std::size_t offset, std::size_t bytes,
+                    std::byte* to, const Copier& copier) {
+  if (is_single_copy(handle)) {
+    handle ^= single_copy_bit;
+    if (!team_.same_process(exporter))
+      return single_copy_.read_from(exporter, handle + offset, to, bytes);
   }
-  const std::byte* from = borrow(lender, loan, offset, bytes);
+  const std::byte* from = import_bytes(exporter, handle, offset, bytes);
   // Within one process, a rank may be sent the very bytes that it receives into.
   if (std::less<>{}(from, to + bytes) && std::less<>{}(to, from + bytes)) {
     std::memmove(to, from, bytes);
@@ -144,21 +145,23 @@ bool Lending::copy(int lender, Loan loan, std::size_t offset, std::size_t bytes,
   return true;
 }
 
-const std::byte* Lending::borrow(int lender, Loan loan, std::size_t offset, std::size_t bytes) {
-  if ((loan & in_arena) == 0 && team_.same_process(lender))
-    return reinterpret_cast<const std::byte*>(loan) + offset;
-  auto& [arena, mapping] = peers_[lender];
-  const std::uint64_t start = loan ^ in_arena;
+const std::byte* ZeroCopy::import_bytes(int exporter, BufferHandle handle, std::size_t offset,
+                                        std::size_t bytes) {
+  if ((handle & arena_bit) == 0 && team_.same_process(exporter))
+    return reinterpret_cast<const std::byte*>(handle) + offset;
+  auto& [arena, mapping] = peers_[exporter];
+  const std::uint64_t start = handle ^ arena_bit;
   if (mapping && covers(*mapping, start, offset, bytes)) return mapping->data() + start + offset;
   if (arena) mapping = arena->map();
   if (mapping && covers(*mapping, start, offset, bytes)) return mapping->data() + start + offset;
-  throw MismatchError(concat("rank ", lender, " lent memory that it does not have"), {lender});
+  throw MismatchError(concat("rank ", exporter, " registered memory that it does not have"),
+                      {exporter});
 }
 
-void Lending::wait_for_readers() const {
+void ZeroCopy::wait_for_readers() const {
   for (int rank = 0; rank < team_.size(); ++rank) {
     if (!team_.same_process(rank)) continue;
-    while (scratch_.whereabouts(rank).reading.load() != 0) std::this_thread::yield();
+    while (scratch_.wait_status(rank).reading.load() != 0) std::this_thread::yield();
   }
 }
 

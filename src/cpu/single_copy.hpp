@@ -1,5 +1,5 @@
-// Has the kernel copy from another process's ordinary memory. That is one copy where staging takes
-// two, but a slow one, and many systems forbid it.
+// Single copy, or cross-memory attach (CMA): the kernel copies from another process's ordinary
+// memory. That is one copy where staging takes two, but a slow one, and many systems forbid it.
 #pragma once
 
 #include <sys/types.h>
@@ -12,7 +12,7 @@
 
 namespace allfold::cpu {
 
-class Fetching {
+class SingleCopy {
  public:
   enum class Policy : std::uint8_t {
     never,
@@ -23,24 +23,25 @@ class Fetching {
   };
 
   /// Collective. Unless the policy lets all ranks, none even tries.
-  Fetching(bootstrap::Bootstrap& bootstrap, const health::Team& team, Policy policy);
+  SingleCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team, Policy policy);
 
-  /// Whether the other ranks are likely to be able to fetch from this one.
+  /// Whether the other ranks are likely to be able to read from this one.
   [[nodiscard]] bool can_offer() const { return offers_; }
   void stop_offering() { offers_ = false; }
   /// False if the system refuses, or the rank has died. `to` may then hold anything.
-  [[nodiscard]] bool fetch(int rank, std::uint64_t address, std::byte* to, std::size_t bytes) const;
+  [[nodiscard]] bool read_from(int rank, std::uint64_t address, std::byte* to,
+                               std::size_t bytes) const;
 
  private:
   /// After a death the pid may be some other process's, so each read takes the token too.
-  struct Source {
+  struct PeerProcess {
     std::uint64_t pid_namespace;
     std::int64_t pid;
     std::uint64_t token_address;
   };
 
   const health::Team& team_;
-  std::vector<Source> sources_;
+  std::vector<PeerProcess> processes_;
   bool trusts_filter_ = false;
   bool offers_ = false;
 };

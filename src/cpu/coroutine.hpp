@@ -7,11 +7,44 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <new>
 #include <utility>
 
-#include "cpu/frames.hpp"
-
 namespace allfold::cpu {
+
+/// Recycles the frames of one rank's coroutines: malloc would be a sixth of a small call.
+class FramePool {
+ public:
+  FramePool() = default;
+  FramePool(const FramePool&) = delete;
+  FramePool& operator=(const FramePool&) = delete;
+  ~FramePool() {
+    while (free_ != nullptr) operator delete(std::exchange(free_, free_->next));
+  }
+
+  void* take(std::size_t bytes) {
+    if (free_ == nullptr || free_->bytes < bytes) {
+      if (free_ != nullptr) operator delete(std::exchange(free_, free_->next));
+      return new (operator new(sizeof(FrameHeader) + bytes)) FrameHeader{this, nullptr, bytes} + 1;
+    }
+    return std::exchange(free_, free_->next) + 1;
+  }
+
+  static void give_back(void* frame) {
+    FrameHeader* header = static_cast<FrameHeader*>(frame) - 1;
+    header->next = std::exchange(header->pool->free_, header);
+  }
+
+ private:
+  /// The frame follows it.
+  struct alignas(std::max_align_t) FrameHeader {
+    FramePool* pool;
+    FrameHeader* next;
+    std::size_t bytes;
+  };
+
+  FrameHeader* free_ = nullptr;
+};
 
 /// Counts up from the first epoch. At 64 bits it never wraps.
 using Counter = std::atomic<std::uint64_t>;
@@ -42,11 +75,11 @@ struct Condition {
   bool more_follow = false;
 };
 
-/// Awaiting this lets the thread's other calls have a turn.
+/// Awaiting this lets the thread's other calls run.
 struct Pause {};
 
 /// It runs from its creation up to its first unmet `co_await Condition`.
-class Task {
+class CallCoroutine {
  public:
   struct promise_type {
     struct Awaiter {
@@ -58,13 +91,13 @@ class Task {
     };
 
     /// Every algorithm's first argument is the engine.
-    template <class Engine, class... Rest>
-    static void* operator new(std::size_t bytes, Engine& engine, const Rest&... /*rest*/) {
+    template <class FirstArgument, class... Rest>
+    static void* operator new(std::size_t bytes, FirstArgument& engine, const Rest&... /*rest*/) {
       return engine.frames.take(bytes);
     }
     static void operator delete(void* frame) { FramePool::give_back(frame); }
 
-    Task get_return_object() { return Task{Handle::from_promise(*this)}; }
+    CallCoroutine get_return_object() { return CallCoroutine{Handle::from_promise(*this)}; }
     std::suspend_never initial_suspend() { return {}; }
     std::suspend_always final_suspend() noexcept { return {}; }
     void return_void() {}
@@ -88,13 +121,13 @@ class Task {
     std::exception_ptr thrown;
   };
 
-  Task() = default;
-  Task(Task&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
-  Task& operator=(Task&& other) noexcept {
+  CallCoroutine() = default;
+  CallCoroutine(CallCoroutine&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
+  CallCoroutine& operator=(CallCoroutine&& other) noexcept {
     std::swap(handle_, other.handle_);
     return *this;
   }
-  ~Task() {
+  ~CallCoroutine() {
     if (handle_) handle_.destroy();
   }
 
@@ -112,7 +145,7 @@ class Task {
  private:
   using Handle = std::coroutine_handle<promise_type>;
 
-  explicit Task(Handle handle) : handle_(handle) {}
+  explicit CallCoroutine(Handle handle) : handle_(handle) {}
 
   Handle handle_;
 };

@@ -1,4 +1,4 @@
-#include "cpu/fetching.hpp"
+#include "cpu/single_copy.hpp"
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -36,29 +36,31 @@ bool has_seccomp_filter() {
 
 }  // namespace
 
-Fetching::Fetching(bootstrap::Bootstrap& bootstrap, const health::Team& team, Policy policy)
+SingleCopy::SingleCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team, Policy policy)
     : team_(team) {
   const bool filtered = policy != Policy::never && has_seccomp_filter();
   trusts_filter_ = filtered && policy == Policy::forced;
   const bool tries = policy != Policy::never && (!filtered || trusts_filter_);
-  const Source own{tries ? own_pid_namespace() : 0, getpid(),
-                   reinterpret_cast<std::uint64_t>(&detail::process_token)};
-  sources_ = bootstrap.all_gather(own);
-  const auto neighbours = std::ranges::count(sources_, own.pid_namespace, &Source::pid_namespace);
+  const PeerProcess own{tries ? own_pid_namespace() : 0, getpid(),
+                        reinterpret_cast<std::uint64_t>(&detail::process_token)};
+  processes_ = bootstrap.all_gather(own);
+  const auto neighbours =
+      std::ranges::count(processes_, own.pid_namespace, &PeerProcess::pid_namespace);
   if (own.pid_namespace == 0 || neighbours != team.size()) {
-    sources_.clear();
+    processes_.clear();
     return;
   }
   std::uint8_t reads_all = 1;
   for (int rank = 0; rank < team.size() && reads_all != 0; ++rank)
-    reads_all = fetch(rank, 0, nullptr, 0) ? 1 : 0;
+    reads_all = read_from(rank, 0, nullptr, 0) ? 1 : 0;
   offers_ = std::ranges::count(bootstrap.all_gather(reads_all), 0) == 0;
 }
 
-bool Fetching::fetch(int rank, std::uint64_t address, std::byte* to, std::size_t bytes) const {
+bool SingleCopy::read_from(int rank, std::uint64_t address, std::byte* to,
+                           std::size_t bytes) const {
   // Any thread may have been given a filter since set-up, and /proc is too slow to ask each time.
-  if (sources_.empty() || (!trusts_filter_ && prctl(PR_GET_SECCOMP) != 0)) return false;
-  const auto [pid_namespace, pid, token_address] = sources_[rank];
+  if (processes_.empty() || (!trusts_filter_ && prctl(PR_GET_SECCOMP) != 0)) return false;
+  const auto [pid_namespace, pid, token_address] = processes_[rank];
   std::uint64_t token = 0;
   const std::array here{iovec{&token, sizeof token}, iovec{to, bytes}};
   const std::array there{iovec{reinterpret_cast<void*>(token_address), sizeof token},
