@@ -241,7 +241,11 @@ void CommunicatorState::check_source(const char* method, int peer) const {
 std::optional<Error> CommunicatorState::end_of_messages(int peer) const {
   check_source("end_of_messages", peer);
   const auto held = keep_alive();
-  if (monitor_->failed()) return monitor_->failure();
+  return monitor_->failed() ? monitor_->failure() : loss_of_sender(peer);
+}
+
+std::optional<Error> CommunicatorState::loss_of_sender(int peer) const {
+  // A rank sends before it is lost, so its loss is read before its messages.
   if (peer == rank_ || !monitor_->is_lost(peer)) return std::nullopt;
   if (backend_->has_message(peer) || backend_->may_yet_deliver(peer)) return std::nullopt;
   return monitor_->loss_error({peer}, {});
@@ -251,12 +255,12 @@ bool CommunicatorState::has_message(int peer) const {
   check_source("has_message", peer);
   const auto held = keep_alive();
   monitor_->throw_if_failed();
-  // A rank sends before it is lost, so that is read first.
-  const bool is_lost =
-      monitor_->board().has_failed(peer) ||
-      (monitor_->is_lost(peer) && monitor_->presence(peer) != health::Presence::left);
   if (backend_->has_message(peer)) return true;
-  if (is_lost && !backend_->may_yet_deliver(peer)) monitor_->loss_error({peer}, {}).raise();
+  // A rank that has left in good order is no error here.
+  const std::optional<Error> loss = loss_of_sender(peer);
+  if (loss &&
+      (monitor_->board().has_failed(peer) || monitor_->presence(peer) != health::Presence::left))
+    loss->raise();
   return false;
 }
 

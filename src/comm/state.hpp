@@ -116,6 +116,8 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   [[nodiscard]] bool in_own_process() const { return process_ == process_token(); }
   [[noreturn]] void refuse_use() const;
   void check_source(const char* method, int peer) const;
+  /// The error for a peer that is lost, once all that it sent has been received.
+  [[nodiscard]] std::optional<Error> loss_of_sender(int peer) const;
   void check_memory(const Call& call, const Argument& send, const Argument& recv) const;
   /// For a call on a communicator that has failed. It discards the output first.
   void throw_failure(const Call& call, const Argument& send, const Argument& recv) const;

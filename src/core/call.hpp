@@ -59,6 +59,12 @@ struct Call {
   /// If so, it has no place in the sequence of collectives that the ranks' histories share.
   [[nodiscard]] bool is_unordered_capture() const { return capture.value_or(0) != 0; }
 
+  /// Calls with one key run in order: the collectives, the sends to one peer, or the receives from
+  /// one peer. Calls with different keys may run side by side.
+  [[nodiscard]] int queue_key() const {
+    return is_point_to_point(kind) ? 2 * peer + (kind == CallKind::send ? 0 : 1) : -1;
+  }
+
   /// Rank `rank`'s piece of an input, or output, that holds one for each rank.
   [[nodiscard]] Extent input_piece(int rank) const {
     return uneven ? uneven->input[rank] : Extent{rank * count, count};

@@ -1,10 +1,12 @@
 // From what a call threw on one rank to the failure of its communicator.
 #pragma once
 
+#include <algorithm>
 #include <exception>
 #include <new>
 
 #include "allfold/error.hpp"
+#include "core/call.hpp"
 #include "util/text.hpp"
 
 namespace allfold {
@@ -39,6 +41,15 @@ class GroupError : public AbortedError {
 
 inline GroupError in_group_with(const std::exception_ptr& thrown, int rank) {
   return {as_seen_by_peers(thrown, rank), rank};
+}
+
+/// For an uneven call in which `sender`'s piece for `receiver` has another length than expected.
+inline MismatchError piece_mismatch(const Call& call, int sender, std::size_t sent, int receiver,
+                                    std::size_t expected) {
+  return MismatchError(
+      concat("call ", call.number, ": in ", call.kind, ", rank ", sender, " has ", sent, " × ",
+             call.type, " for rank ", receiver, ", which expects ", expected),
+      {std::min(sender, receiver), std::max(sender, receiver)}, call.number);
 }
 
 /// Whether a call was refused before any peer saw it.

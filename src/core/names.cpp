@@ -1,9 +1,10 @@
-// The names of the public enumerations and of devices.
+// How enumerations, devices and calls are shown to the user.
 #include <array>
 
 #include "allfold/error.hpp"
 #include "allfold/options.hpp"
 #include "allfold/types.hpp"
+#include "core/signature.hpp"
 #include "util/text.hpp"
 
 namespace allfold {
@@ -45,6 +46,21 @@ Device Device::cuda(int index) {
 
 std::string name(Device device) {
   return device.is_cpu() ? "cpu" : concat("cuda:", device.index());
+}
+
+std::string describe(const Signature& signature) {
+  const CallKind kind = signature.kind();
+  const Flow flow = row_of(kind).flow;
+  if (flow == Flow::none) return concat(kind, "()");
+  std::string text = has_pairwise_counts(kind) ? concat("uneven pieces of ", signature.type())
+                                               : concat(signature.count, " × ", signature.type());
+  if (is_uneven(kind) && !has_pairwise_counts(kind))
+    text += concat(" in uneven pieces with checksum ", signature.detail() % 1'000'000);
+  if (is_reduction(kind)) text += concat(", ", signature.op());
+  if (is_to_root(kind) || is_from_root(kind)) text += concat(", root ", signature.detail());
+  if (flow == Flow::to_peer) text += concat(", to rank ", signature.detail());
+  if (flow == Flow::from_peer) text += concat(", from rank ", signature.detail());
+  return concat(kind, "(", text, ")");
 }
 
 }  // namespace allfold

@@ -16,10 +16,7 @@
 namespace allfold::cpu {
 namespace {
 
-struct Current {
-  std::mutex mutex;
-  std::weak_ptr<SharedArena> arena;
-};
+using CurrentArena = Guarded<std::weak_ptr<SharedArena>>;
 
 /// The first process of this line of forks to have allocated.
 std::atomic<std::uint64_t> first_to_allocate{0};
@@ -40,17 +37,17 @@ void check_that_machine_has(std::size_t bytes) {
 }  // namespace
 
 std::shared_ptr<SharedArena> SharedArena::of_this_process() {
-  auto& current = per_process<Current>();
+  auto& current = per_process<CurrentArena>();
   const std::lock_guard lock(current.mutex);
-  std::shared_ptr<SharedArena> arena = current.arena.lock();
-  if (!arena) current.arena = arena = std::make_shared<SharedArena>();
+  std::shared_ptr<SharedArena> arena = current.value.lock();
+  if (!arena) current.value = arena = std::make_shared<SharedArena>();
   return arena;
 }
 
 std::shared_ptr<SharedArena> SharedArena::existing() {
-  auto& current = per_process<Current>();
+  auto& current = per_process<CurrentArena>();
   const std::lock_guard lock(current.mutex);
-  return current.arena.lock();
+  return current.value.lock();
 }
 
 void* SharedArena::allocate(std::size_t bytes) {

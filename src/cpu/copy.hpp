@@ -19,10 +19,10 @@ inline bool is_intel() {
 #endif
 }
 
-inline void prefetch_to_write(const std::byte* address) {
+inline void prefetch_to_write(const void* address) {
 #if defined(__x86_64__)
   // The builtin would only read, unless the whole library were built for newer processors.
-  asm("prefetchw %0" ::"m"(*address));
+  asm volatile("prefetchw %0" ::"m"(*static_cast<const char*>(address)));
 #else
   __builtin_prefetch(address, 1);
 #endif

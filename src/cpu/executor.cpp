@@ -8,11 +8,6 @@
 namespace allfold::cpu {
 namespace {
 
-int lane_key(const Call& call) {
-  if (!is_point_to_point(call.kind)) return -1;
-  return 2 * call.peer + (call.kind == CallKind::send ? 0 : 1);
-}
-
 constexpr std::size_t most_started_together = 4;
 
 bool is_receive(const Call* call) { return call->kind == CallKind::recv; }
@@ -38,7 +33,7 @@ bool can_start_together(std::span<const Submission> calls) {
   for (std::size_t i = 0; i < calls.size(); ++i) {
     if (calls[i].backend != calls[0].backend) return false;
     const auto shares_queue = [&](const Submission& earlier) {
-      return lane_key(*earlier.call) == lane_key(*calls[i].call);
+      return earlier.call->queue_key() == calls[i].call->queue_key();
     };
     if (std::ranges::any_of(calls.first(i), shares_queue)) return false;
   }
@@ -76,7 +71,7 @@ void run_together(CpuEngine& engine, std::span<const Submission> calls) {
 }
 
 void Executor::add(CpuEngine& engine, const Call& call, OnEnd on_end) {
-  const int key = lane_key(call);
+  const int key = call.queue_key();
   auto queue = std::ranges::find_if(queues_, [&](const CallQueue& known) {
     return known.active.engine == &engine && known.key == key;
   });

@@ -1,5 +1,4 @@
-// Advances many calls on one thread. On each rank the collectives form one queue, and so do the
-// sends to each peer and the receives from each peer. Queues keep their order and run side by side.
+// Advances many calls on one thread. Each rank has a queue for each `Call::queue_key`.
 #pragma once
 
 #include <atomic>

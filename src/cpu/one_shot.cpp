@@ -2,8 +2,8 @@
 // every collective; a barrier is the one with no bytes.
 #include <algorithm>
 
+#include "core/failure.hpp"
 #include "cpu/rounds.hpp"
-#include "util/text.hpp"
 
 namespace allfold::cpu {
 namespace {
@@ -89,7 +89,7 @@ class OneShot {
   /// An exporter must know that all have finished reading. And in an uneven all-to-all, only its
   /// receiver knows of a piece with the wrong count.
   [[nodiscard]] bool needs_closing_round() const {
-    return !IsLl && (any_exported_ || (has_pairwise_counts(call_.kind) && !again_));
+    return !IsLl && (any_exported_ || (has_pairwise_counts(call_.kind) && !restarted_));
   }
 
   /// Fills the closing round's slot.
@@ -98,22 +98,26 @@ class OneShot {
     engine_.scratch.header(engine_.rank, rounds_.next()).packet[0] = std::byte{refused_};
   }
 
-  /// After the closing round. If the kernel refused any rank a copy, all start again with just the
-  /// buffers that it was to copy, and stage those. Other inputs may have been overwritten.
-  bool starts_again() {
+  /// After the closing round: whether the kernel refused any rank a copy.
+  [[nodiscard]] bool any_copy_refused() const {
     if (!any_single_copy_) return false;
     for (int peer = 0; peer < engine_.size; ++peer) {
-      if (peer == engine_.rank) continue;
-      refused_ |= engine_.scratch.header(peer, rounds_.latest()).packet[0] != std::byte{};
+      if (peer != engine_.rank &&
+          engine_.scratch.header(peer, rounds_.latest()).packet[0] != std::byte{})
+        return true;
     }
-    if (!refused_) return false;
+    return refused_;
+  }
+
+  /// All ranks start again with just the buffers that the kernel was to copy, and stage those.
+  /// Other inputs may have been overwritten.
+  void restart_with_staging() {
     engine_.zero_copy.disable_single_copy();
     rounds_.report(plan_.choice, false);
-    again_ = true;
+    restarted_ = true;
     exported_ = any_exported_ = false;
     step_ = plan_.step;
     at_ = 0;
-    return true;
   }
 
  private:
@@ -122,7 +126,7 @@ class OneShot {
   }
   /// Whether the rank's data has arrived already.
   [[nodiscard]] bool is_delivered(int rank) const {
-    return !IsLl && again_ && !uses_single_copy(rank);
+    return !IsLl && restarted_ && !uses_single_copy(rank);
   }
 
   [[nodiscard]] std::byte* staging(int from, int to, std::uint64_t round) const {
@@ -175,10 +179,7 @@ class OneShot {
   void fail_on_piece(int peer, std::size_t sent) const {
     const int rank = engine_.rank;
     const std::size_t expected = route_.incoming(peer).bytes / size_of(call_.type);
-    engine_.team.monitor().fail(MismatchError(
-        concat("call ", call_.number, ": in ", call_.kind, ", rank ", peer, " has ", sent, " × ",
-               call_.type, " for rank ", rank, ", which expects ", expected),
-        {std::min(rank, peer), std::max(rank, peer)}, call_.number));
+    engine_.team.monitor().fail(piece_mismatch(call_, peer, sent, rank, expected));
     engine_.team.throw_if_failed();
   }
 
@@ -232,9 +233,9 @@ class OneShot {
 
   /// Whether a whole next step for each peer is to be staged just where this one lies.
   [[nodiscard]] bool can_exchange() const {
-    const bool is_mutual = call_.kind == CallKind::all_to_all ||
-                           (call_.kind == CallKind::all_gather && engine_.size == 2);
-    return rounds_.copier().cold() && is_mutual && !IsLl && !any_exported_ && !again_ &&
+    const bool is_mutual = is_among_all(call_.kind) && gathers(call_.kind) && !call_.uneven &&
+                           (route_.scatters() || engine_.size == 2);
+    return rounds_.copier().cold() && is_mutual && !IsLl && !any_exported_ && !restarted_ &&
            at_ + 2 * step_ <= longest_;
   }
 
@@ -270,9 +271,9 @@ class OneShot {
   bool exported_ = false;
   bool any_exported_ = false;
   bool any_single_copy_ = false;
-  /// The kernel has refused a copy; and the call has therefore started again.
+  /// The kernel has refused this rank a copy.
   bool refused_ = false;
-  bool again_ = false;
+  bool restarted_ = false;
   /// `deliver` has staged the next step too.
   bool exchanged_ = false;
 };
@@ -290,7 +291,8 @@ CallCoroutine run_one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan pl
       shot.close();
       co_await rounds.post();
       rounds.passed();
-      if (!shot.starts_again()) co_return;
+      if (!shot.any_copy_refused()) co_return;
+      shot.restart_with_staging();
     }
     shot.stage();
     co_await rounds.post();

@@ -12,15 +12,6 @@ namespace {
 /// stages instead.
 constexpr BlockIndex copy_refused = 1;
 
-/// Takes the line away from its last reader now, so that the next send need not wait for that.
-void claim(Cell& cell) {
-#if defined(__x86_64__)
-  asm volatile("prefetchw %0" : : "m"(cell.number));
-#else
-  __builtin_prefetch(&cell, 1);
-#endif
-}
-
 void check_signature(const CpuEngine& engine, const Call& call, const Signature& sent) {
   if (sent == Signature::make(CallKind::send, call.type, call.op, engine.rank, call.count)) return;
   engine.team.fail_mismatch(call.number, call.peer, sent, engine.rank, call.signature);
@@ -103,7 +94,9 @@ CallCoroutine send(CpuEngine& engine, const Call& call, Receiving receiving) {
       handle = at = 0;
     }
   } while (at < total);
-  if (channel.has_free_cell()) claim(scratch.cell(engine.rank, peer, channel.sent + 1));
+  // Takes the line away from its last reader now, so that the next send need not wait for that.
+  if (channel.has_free_cell())
+    prefetch_to_write(&scratch.cell(engine.rank, peer, channel.sent + 1));
 }
 
 CallCoroutine receive(CpuEngine& engine, const Call& call) {

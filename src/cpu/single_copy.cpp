@@ -36,11 +36,12 @@ bool has_seccomp_filter() {
 
 }  // namespace
 
-SingleCopy::SingleCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team, Policy policy)
+SingleCopy::SingleCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team, bool is_allowed,
+                       bool is_forced)
     : team_(team) {
-  const bool filtered = policy != Policy::never && has_seccomp_filter();
-  trusts_filter_ = filtered && policy == Policy::forced;
-  const bool tries = policy != Policy::never && (!filtered || trusts_filter_);
+  const bool filtered = is_allowed && has_seccomp_filter();
+  trusts_filter_ = filtered && is_forced;
+  const bool tries = is_allowed && (!filtered || trusts_filter_);
   const PeerProcess own{tries ? own_pid_namespace() : 0, getpid(),
                         reinterpret_cast<std::uint64_t>(&detail::process_token)};
   processes_ = bootstrap.all_gather(own);

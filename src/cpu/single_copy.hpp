@@ -14,16 +14,11 @@ namespace allfold::cpu {
 
 class SingleCopy {
  public:
-  enum class Policy : std::uint8_t {
-    never,
-    /// A seccomp filter may kill the process for trying, and there is no way to ask it.
-    unless_filtered,
-    /// The user vouches for a filter that is there at set-up.
-    forced,
-  };
-
-  /// Collective. Unless the policy lets all ranks, none even tries.
-  SingleCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team, Policy policy);
+  /// Collective. No rank even tries unless it `is_allowed` on all. A seccomp filter may kill the
+  /// process for trying, and there is no way to ask it, so a filter forbids it too. With
+  /// `is_forced`, the user vouches for a filter that is there at set-up.
+  SingleCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team, bool is_allowed,
+             bool is_forced);
 
   /// Whether the other ranks are likely to be able to read from this one.
   [[nodiscard]] bool can_offer() const { return offers_; }

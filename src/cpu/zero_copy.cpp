@@ -18,17 +18,13 @@ namespace allfold::cpu {
 class ArenaView {
  public:
   static std::shared_ptr<ArenaView> of(Descriptor file) {
-    struct Known {
-      std::mutex mutex;
-      std::map<ino_t, std::weak_ptr<ArenaView>> views;
-    };
     struct stat facts {};
     if (!file || fstat(file.get(), &facts) != 0) throw_system_error("open a rank's memory");
-    auto& known = per_process<Known>();
-    const std::lock_guard lock(known.mutex);
-    std::erase_if(known.views, [](const auto& entry) { return entry.second.expired(); });
-    std::shared_ptr<ArenaView> view = known.views[facts.st_ino].lock();
-    if (!view) known.views[facts.st_ino] = view = std::make_shared<ArenaView>(std::move(file));
+    auto& [mutex, views] = per_process<Guarded<std::map<ino_t, std::weak_ptr<ArenaView>>>>();
+    const std::lock_guard lock(mutex);
+    std::erase_if(views, [](const auto& entry) { return entry.second.expired(); });
+    std::shared_ptr<ArenaView> view = views[facts.st_ino].lock();
+    if (!view) views[facts.st_ino] = view = std::make_shared<ArenaView>(std::move(file));
     return view;
   }
 
@@ -59,12 +55,6 @@ constexpr BufferHandle single_copy_bit = BufferHandle{1} << 62U;
 bool covers(const Mapping& mapping, std::uint64_t start, std::size_t offset, std::size_t bytes) {
   const std::size_t size = mapping.size();
   return start <= size && offset <= size - start && bytes <= size - start - offset;
-}
-
-SingleCopy::Policy single_copy_policy(const plan::CpuTopology& topology) {
-  if (!plan::cpu_may_use_single_copy(topology)) return SingleCopy::Policy::never;
-  return topology.forced.protocol == Protocol::direct ? SingleCopy::Policy::forced
-                                                      : SingleCopy::Policy::unless_filtered;
 }
 
 }  // namespace
@@ -98,8 +88,8 @@ ZeroCopy::ZeroCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team,
     : team_(team),
       scratch_(scratch),
       one_process_(std::ranges::count(bootstrap.processes(), process_token()) == team.size()),
-      single_copy_(bootstrap, team,
-                   one_process_ ? SingleCopy::Policy::never : single_copy_policy(topology)),
+      single_copy_(bootstrap, team, !one_process_ && plan::cpu_may_use_single_copy(topology),
+                   topology.forced.protocol == Protocol::direct),
       peers_(team.size()) {
   if (one_process_) return;
   arena_ = SharedArena::of_this_process();

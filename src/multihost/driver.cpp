@@ -1,16 +1,15 @@
 #include "multihost/driver.hpp"
 
-#include <sched.h>
-
+#include "util/back_off.hpp"
 #include "util/process.hpp"
 
 namespace allfold::multihost {
 
 void drive(std::span<MultihostEngine* const> engines, const std::function<bool()>& done) {
   // Nothing wakes a rank here, so it sleeps for a small part of the time that it has waited.
-  constexpr std::chrono::milliseconds time_awake{1};
-  constexpr std::chrono::milliseconds longest_nap{2};
-  constexpr int nap_fraction = 16;
+  constexpr BackOff back_off{.yield_until = std::chrono::milliseconds{1},
+                             .sleep_divisor = 16,
+                             .longest_sleep = std::chrono::milliseconds{2}};
   Clock::time_point last_move = Clock::now();
   for (Clock::time_point next_check = last_move + inspection_period; !done();) {
     bool moved = false;
@@ -22,11 +21,8 @@ void drive(std::span<MultihostEngine* const> engines, const std::function<bool()
     }
     if (moved) {
       last_move = now;
-    } else if (now - last_move < time_awake) {
-      sched_yield();
     } else {
-      std::this_thread::sleep_for(
-          std::min<Clock::duration>((now - last_move) / nap_fraction, longest_nap));
+      back_off.pause(now - last_move);
     }
   }
 }

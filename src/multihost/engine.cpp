@@ -18,11 +18,6 @@ constexpr std::chrono::milliseconds time_to_explain{700};
 /// For a slow link. A peer that is stopped holds a leaving rank up for this long.
 constexpr Seconds time_to_flush{10};
 
-int queue_of(const Call& call) {
-  if (!is_point_to_point(call.kind)) return -1;
-  return 2 * call.peer + (call.kind == CallKind::send ? 0 : 1);
-}
-
 std::exception_ptr failure_of(const health::Monitor& monitor) {
   try {
     monitor.throw_if_failed();
@@ -60,7 +55,7 @@ void MultihostEngine::submit(const Call& call, std::shared_ptr<Completion> compl
   const std::uint64_t collective = is_point_to_point(call.kind) ? 0 : ++collectives_;
   losses_.check_new(call, collective);
   const ScheduledCall& scheduled =
-      queues_[queue_of(call)].emplace_back(context_, call, collective, std::move(completion));
+      queues_[call.queue_key()].emplace_back(context_, call, collective, std::move(completion));
   ++pending_calls_;
   if (collective != 0)
     last_choice_.store({scheduled.plan.algorithm, Protocol::simple}, std::memory_order_relaxed);
@@ -136,9 +131,8 @@ void MultihostEngine::inspect(Clock::time_point now) {
   // `losses_` knows which call needs a lost rank.
   monitor().inspect({call.number, call.signature, oldest->since, awaits, nullptr, is_late,
                      [](int /*rank*/) { return false; }});
-  const std::vector<int> lost = monitor().lost_ranks();
   for (const auto& [key, queue] : queues_) {
-    losses_.check_blocked(queue.front(), lost, now);
+    losses_.check_blocked(queue.front(), now);
     inspect_connections(queue.front(), now);
   }
 }

@@ -1,5 +1,4 @@
-// Advances one rank's calls, and finds out why they are blocked. The collectives keep their order,
-// and so do the sends to each peer and the receives from each; these queues run side by side.
+// Advances one rank's calls, in a queue for each `Call::queue_key`, and finds out why they wait.
 #pragma once
 
 #include <atomic>

@@ -101,10 +101,10 @@ Seconds LossTracker::longest_gap() const {
   return *open > of_healthy_ranks ? usual_gap : Seconds{};
 }
 
-void LossTracker::check_blocked(const ScheduledCall& scheduled, const std::vector<int>& lost,
-                                Clock::time_point now) {
+void LossTracker::check_blocked(const ScheduledCall& scheduled, Clock::time_point now) {
   health::Monitor& monitor = context_.monitor;
-  std::vector<int> needed = lost;
+  if (!monitor.has_heard_of_loss()) return;
+  std::vector<int> needed = monitor.lost_ranks();
   std::erase_if(needed, [&](int rank) { return !needs(scheduled, rank, now); });
   if (!needed.empty()) monitor.fail_for(needed, scheduled.call);
   // A call that does not use the path which has failed ends on all ranks, if it is given the time.

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <map>
-#include <vector>
 
 #include "bootstrap/wire.hpp"
 #include "core/backend.hpp"
@@ -21,10 +20,9 @@ class LossTracker {
   [[nodiscard]] bootstrap::Finished finished() const;
 
   /// Each of these fails the communicator, and throws, if the call needs a lost rank. A new call
-  /// might otherwise end without ever waiting. `collective` is as a call's.
+  /// might otherwise end without ever waiting. `collective` is as in `ScheduledCall`.
   void check_new(const Call& call, std::uint64_t collective) const;
-  void check_blocked(const ScheduledCall& scheduled, const std::vector<int>& lost,
-                     Clock::time_point now);
+  void check_blocked(const ScheduledCall& scheduled, Clock::time_point now);
   /// Whether a message that the lost `rank` has sent may still be on its way.
   bool may_yet_deliver(int rank, Clock::time_point now);
 

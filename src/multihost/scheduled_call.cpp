@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/failure.hpp"
 #include "health/diagnosis.hpp"
 #include "util/text.hpp"
 
@@ -199,13 +200,9 @@ void ScheduledCall::throw_mismatch(const transport::TransportRequest& request) c
   if (theirs.signature != request.header.signature)
     health::mismatch_error(call.number, rank, call.signature, request.peer, theirs.signature)
         .raise();
+  if (theirs.piece_count != request.header.piece_count)
+    throw piece_mismatch(call, request.peer, theirs.piece_count, rank, request.header.piece_count);
   const std::vector<int> pair{std::min(rank, request.peer), std::max(rank, request.peer)};
-  if (theirs.piece_count != request.header.piece_count) {
-    throw MismatchError(concat("call ", call.number, ": in ", call.kind, ", rank ", request.peer,
-                               " has ", theirs.piece_count, " × ", call.type, " for rank ", rank,
-                               ", which expects ", request.header.piece_count),
-                        pair, call.number);
-  }
   throw MismatchError(concat("call ", call.number, ", ", describe(call.signature), ": ",
                              format_ranks(pair), " disagreed on an earlier call"),
                       pair, call.number);

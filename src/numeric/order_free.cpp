@@ -10,9 +10,7 @@ namespace allfold::numeric {
 namespace {
 
 /// One element's operands: the first rank's, the last rank's, and those of all between.
-struct Column {
-  std::uint64_t first, last, between;
-};
+using Column = std::array<std::uint64_t, 3>;
 
 std::array<Column, 12> order_free_columns(DataType type) {
   const std::size_t width = 8 * size_of(type);

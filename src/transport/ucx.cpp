@@ -70,7 +70,7 @@ class EnvironmentDefaults {
     std::vector<char*> entries = environment();
     for (const auto& [name, value] : variables) {
       if (std::getenv(name) != nullptr) continue;
-      added_.push_back(never_freed().texts.emplace_back(concat(name, "=", value)).data());
+      added_.push_back(keep_for_ever(concat(name, "=", value)).data());
       entries.push_back(added_.back());
     }
     replace_environment(std::move(entries));
@@ -84,14 +84,10 @@ class EnvironmentDefaults {
   }
 
  private:
-  struct NeverFreed {
-    std::list<std::string> texts;
-    std::list<std::vector<char*>> arrays;
-  };
-
-  static NeverFreed& never_freed() {
-    static auto* const never_freed = new NeverFreed;
-    return *never_freed;
+  template <class T>
+  static T& keep_for_ever(T value) {
+    static auto* const kept = new std::list<T>;
+    return kept->emplace_back(std::move(value));
   }
 
   static std::vector<char*> environment() {
@@ -103,7 +99,7 @@ class EnvironmentDefaults {
 
   static void replace_environment(std::vector<char*> entries) {
     entries.push_back(nullptr);
-    std::atomic_ref{environ}.store(never_freed().arrays.emplace_back(std::move(entries)).data());
+    std::atomic_ref{environ}.store(keep_for_ever(std::move(entries)).data());
   }
 
   std::vector<char*> added_;
@@ -163,11 +159,6 @@ Ucx open_library(const Settings& settings) {
   return ucx;
 }
 
-struct Contexts {
-  std::mutex mutex;
-  std::map<std::string, ucp_context_h> by_devices;
-};
-
 }  // namespace
 
 void Ucx::check(ucs_status_t status, std::string_view action) const {
@@ -180,9 +171,9 @@ ucp_context_h Ucx::context(const bootstrap::Devices& devices) const {
   std::string names = devices.interface;
   for (const std::string& device : devices.rdma) names += "," + device;
   const std::string families = devices.prefers_ipv6 ? "inet6,inet" : "inet,inet6";
-  auto& contexts = per_process<Contexts>();
-  const std::lock_guard lock(contexts.mutex);
-  ucp_context_h& context = contexts.by_devices[concat(names, " ", families)];
+  auto& [mutex, by_devices] = per_process<Guarded<std::map<std::string, ucp_context_h>>>();
+  const std::lock_guard lock(mutex);
+  ucp_context_h& context = by_devices[concat(names, " ", families)];
   if (context != nullptr) return context;
 
   ucp_config_t* config = nullptr;

@@ -20,12 +20,6 @@ ucp_request_param_t in_host_memory(std::uint32_t more = 0) {
   return params;
 }
 
-/// Workers that wait to be destroyed.
-struct Retired {
-  std::mutex mutex;
-  std::vector<ucp_worker_h> workers;
-};
-
 }  // namespace
 
 UcxWorker::UcxWorker(const Ucx& ucx, const bootstrap::Devices& devices)
@@ -53,11 +47,11 @@ UcxWorker::~UcxWorker() {
   for (const auto& [request, worker] : requests_) ucx_.request_free(request);
   // UCX aborts if it cannot open a socket while it destroys a worker. One that nobody advances
   // moves no byte either, so it can wait for the next time.
-  auto& retired = per_process<Retired>();
-  const std::lock_guard lock(retired.mutex);
-  retired.workers.insert(retired.workers.end(), {receiver_.release(), sender_.release()});
+  auto& [mutex, retired] = per_process<Guarded<std::vector<ucp_worker_h>>>();
+  const std::lock_guard lock(mutex);
+  retired.insert(retired.end(), {receiver_.release(), sender_.release()});
   if (!bootstrap::has_descriptors(2)) return;
-  for (ucp_worker_h worker : std::exchange(retired.workers, {})) ucx_.worker_destroy(worker);
+  for (ucp_worker_h worker : std::exchange(retired, {})) ucx_.worker_destroy(worker);
 }
 
 bool UcxWorker::progress() {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <mutex>
 #include <span>
 #include <thread>
 
@@ -39,6 +40,13 @@ T& per_process() {
   delete made;
   return seen->value;
 }
+
+/// A value with the mutex that guards it, such as a table that `per_process` holds.
+template <class T>
+struct Guarded {
+  std::mutex mutex;
+  T value{};
+};
 
 void fill_random(std::span<std::byte> bytes);
 std::uint64_t random_word();
