@@ -58,6 +58,9 @@ struct Submission {
 /// One rank's end of a communicator, or of a team of its ranks (health/team.hpp). One thread at a
 /// time calls it, except where noted. Its destructor finishes pending work, which a failure cuts
 /// short, and needs no peer.
+///
+/// A call on a smaller team is a part of one of the communicator's calls. It has that call's number
+/// and is not recorded by itself, since the monitor compares the recorded calls of all ranks.
 class Backend {
  public:
   explicit Backend(BackendKind kind) : kind_(kind) {}

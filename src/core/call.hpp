@@ -49,6 +49,8 @@ struct Call {
   const void* scalar_address = nullptr;
   Stream stream{};
 
+  /// Errors show it to the user, so it names a root or a peer by the communicator's number. `root`
+  /// and `peer` are in the numbering of the back end's team, which may be another.
   Signature signature{};
   /// Counts this rank's calls from 1. Set when the call is handed over.
   std::uint64_t number = 0;

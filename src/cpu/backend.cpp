@@ -58,7 +58,7 @@ class CpuBackend final : public health::LocalBackend {
     try {
       worker_.drain(true);
     } catch (...) {
-      stop(as_seen_by_peers(std::current_exception(), engine_.team.monitor().rank()));
+      stop(as_seen_by_peers(std::current_exception(), engine_.communicator_rank));
       throw;
     }
   }
@@ -86,7 +86,7 @@ class CpuBackend final : public health::LocalBackend {
 
   static void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {
     for (const Submission& call : calls)
-      of(call).stop(in_group_with(thrown, of(call).team().monitor().rank()));
+      of(call).stop(in_group_with(thrown, of(call).engine_.communicator_rank));
   }
 
   void run_on_workers(std::span<const Submission> calls) {

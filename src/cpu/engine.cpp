@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include "core/failure.hpp"
 #include "plan/gpu_selector.hpp"
 
 namespace allfold::cpu {
@@ -28,6 +29,7 @@ CpuEngine::CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team,
     : team(team),
       rank(team.rank()),
       size(team.size()),
+      communicator_rank(team.in_communicator(rank)),
       instruction_set(options.instruction_set),
       topology{size,
                has_more_ranks_than_cores(bootstrap),
@@ -82,7 +84,11 @@ void CpuEngine::give_up(const Error& error) const {
   team.monitor().fail(error);
   team.monitor().end_wait();
   wake_all();
-  zero_copy.wait_for_readers();
+  zero_copy.revoke_exports();
+}
+
+void CpuEngine::give_up(const std::exception_ptr& thrown) const {
+  give_up(as_seen_by_peers(thrown, communicator_rank));
 }
 
 }  // namespace allfold::cpu

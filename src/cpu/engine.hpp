@@ -43,10 +43,13 @@ struct CpuEngine {
 
   /// Fails the communicator because a call was cut short. The call's buffers are free afterwards.
   void give_up(const Error& error) const;
+  void give_up(const std::exception_ptr& thrown) const;
 
   const health::Team& team;
   const int rank;
   const int size;
+  /// `rank` is the team's number. Errors and signatures have this one.
+  const int communicator_rank;
   const InstructionSet instruction_set;
   const plan::CpuTopology topology;
   const CpuScratch scratch;

@@ -23,7 +23,7 @@ void run_alone(CpuEngine& engine, const Call& call) {
       active.resume();
     }
   } catch (...) {
-    engine.give_up(as_seen_by_peers(std::current_exception(), engine.team.monitor().rank()));
+    engine.give_up(std::current_exception());
     throw;
   }
 }
@@ -65,7 +65,7 @@ void run_together(CpuEngine& engine, std::span<const Submission> calls) {
       if (count > 0) waiter.inspect_if_due({blocked.data(), count});
     }
   } catch (...) {
-    engine.give_up(as_seen_by_peers(std::current_exception(), engine.team.monitor().rank()));
+    engine.give_up(std::current_exception());
     throw;
   }
 }
@@ -130,12 +130,12 @@ void Executor::run() {
 }
 
 void Executor::cut_short(const std::exception_ptr& thrown, const CpuEngine* culprit) {
-  if (culprit != nullptr) culprit->give_up(as_seen_by_peers(thrown, culprit->rank));
+  if (culprit != nullptr) culprit->give_up(thrown);
   for (CallQueue& queue : queues_) {
     ActiveCall& active = queue.active;
     active.coroutine = {};
     if (!queue.entries.empty())
-      active.engine->give_up(in_group_with(thrown, active.engine->team.monitor().rank()));
+      active.engine->give_up(in_group_with(thrown, active.engine->communicator_rank));
   }
   // The last of these hands the engine back to its caller's thread.
   for (const CallQueue& queue : queues_) {

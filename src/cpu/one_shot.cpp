@@ -177,9 +177,9 @@ class OneShot {
   }
 
   void fail_on_piece(int peer, std::size_t sent) const {
-    const int rank = engine_.rank;
     const std::size_t expected = route_.incoming(peer).bytes / size_of(call_.type);
-    engine_.team.monitor().fail(piece_mismatch(call_, peer, sent, rank, expected));
+    engine_.team.monitor().fail(piece_mismatch(call_, engine_.team.in_communicator(peer), sent,
+                                               engine_.communicator_rank, expected));
     engine_.team.throw_if_failed();
   }
 

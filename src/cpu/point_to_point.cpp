@@ -13,7 +13,9 @@ namespace {
 constexpr BlockIndex copy_refused = 1;
 
 void check_signature(const CpuEngine& engine, const Call& call, const Signature& sent) {
-  if (sent == Signature::make(CallKind::send, call.type, call.op, engine.rank, call.count)) return;
+  if (sent ==
+      Signature::make(CallKind::send, call.type, call.op, engine.communicator_rank, call.count))
+    return;
   engine.team.fail_mismatch(call.number, call.peer, sent, engine.rank, call.signature);
   engine.team.throw_if_failed();
 }

@@ -63,6 +63,8 @@ struct alignas(128) WaitStatus {
   std::atomic<std::uint32_t> asleep;
   /// The core on which it last waited.
   std::atomic<std::int32_t> core;
+  /// 1 once it has given up a call, and so may have reused the buffers that it exported.
+  std::atomic<std::uint32_t> has_revoked;
   /// 1 while it reads the buffers of other ranks in its own process.
   alignas(128) std::atomic<std::uint32_t> reading;
 };
@@ -79,6 +81,8 @@ class CpuScratch {
   [[nodiscard]] std::atomic<std::uint32_t>& sleepers() const {
     return *reinterpret_cast<std::atomic<std::uint32_t>*>(base_);
   }
+  /// Not 0 once any rank `has_revoked`.
+  [[nodiscard]] std::atomic<std::uint32_t>& revocations() const { return (&sleepers())[1]; }
   [[nodiscard]] WaitStatus& wait_status(int rank) const {
     return reinterpret_cast<WaitStatus*>(base_)[1 + rank];
   }

@@ -1,6 +1,5 @@
 #include "cpu/worker.hpp"
 
-#include "core/failure.hpp"
 #include "cpu/executor.hpp"
 
 namespace allfold::cpu {
@@ -52,7 +51,7 @@ void BackgroundWorker::serve() {
                        finish(*background, failure);
                      });
       } catch (const std::bad_alloc&) {
-        engine_.give_up(as_seen_by_peers(std::current_exception(), engine_.team.monitor().rank()));
+        engine_.give_up(std::current_exception());
         finish(*background, std::make_exception_ptr(ResourceError("ran out of memory for a call")));
       }
     }

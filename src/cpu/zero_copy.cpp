@@ -8,6 +8,7 @@
 #include <map>
 #include <thread>
 
+#include "util/back_off.hpp"
 #include "util/process.hpp"
 #include "util/standard_descriptors.hpp"
 #include "util/text.hpp"
@@ -61,7 +62,7 @@ bool covers(const Mapping& mapping, std::uint64_t start, std::size_t offset, std
 
 std::atomic<std::uint32_t>& ZeroCopy::begin_reading(const Call& call) const {
   auto& flag = scratch_.wait_status(team_.rank()).reading;
-  // Pairs with wait_for_readers: either the exporter sees this flag, or this rank sees the failure.
+  // Pairs with revoke_exports: either the exporter sees this flag, or this rank sees the failure.
   flag.store(1);
   try {
     check_exporters(call);
@@ -74,7 +75,13 @@ std::atomic<std::uint32_t>& ZeroCopy::begin_reading(const Call& call) const {
 
 void ZeroCopy::fail_if_exporter_failed(const Call& call) const {
   team_.throw_if_failed();
-  if (call.kind != CallKind::recv) {
+  if (team_.monitor().is_replica()) {
+    for (int rank = 0; rank < team_.size(); ++rank) {
+      const bool may_export = call.kind != CallKind::recv || rank == call.peer;
+      if (may_export && scratch_.wait_status(rank).has_revoked.load() != 0)
+        fail_for_revoked(rank, call);
+    }
+  } else if (call.kind != CallKind::recv) {
     const std::vector<int> lost = team_.lost_ranks();
     // Otherwise the failure is this rank's own, and is being recorded.
     if (!lost.empty()) team_.fail_for(lost, call);
@@ -83,10 +90,24 @@ void ZeroCopy::fail_if_exporter_failed(const Call& call) const {
   }
 }
 
+void ZeroCopy::fail_for_revoked(int exporter, const Call& call) const {
+  // Gossip brings the cause, which may be the death of another rank.
+  const Clock::time_point deadline = deadline_after(Seconds{0.5});
+  poll_until(growing_sleeps,
+             [&] { return team_.is_lost(exporter) || team_.failed() || Clock::now() >= deadline; });
+  if (team_.is_lost(exporter)) team_.fail_for({exporter}, call);
+  team_.throw_if_failed();
+  const int rank = team_.in_communicator(exporter);
+  throw AbortedError(concat("call ", call.number, ": rank ", rank, " has failed"), {rank},
+                     call.number);
+}
+
 ZeroCopy::ZeroCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team,
                    const CpuScratch& scratch, const plan::CpuTopology& topology)
     : team_(team),
       scratch_(scratch),
+      failures_(team.monitor().is_replica() ? scratch.revocations()
+                                            : team.monitor().board().header().failed_ranks),
       one_process_(std::ranges::count(bootstrap.processes(), process_token()) == team.size()),
       single_copy_(bootstrap, team, !one_process_ && plan::cpu_may_use_single_copy(topology),
                    topology.forced.protocol == Protocol::direct),
@@ -144,11 +165,13 @@ const std::byte* ZeroCopy::import_bytes(int exporter, BufferHandle handle, std::
   if (mapping && covers(*mapping, start, offset, bytes)) return mapping->data() + start + offset;
   if (arena) mapping = arena->map();
   if (mapping && covers(*mapping, start, offset, bytes)) return mapping->data() + start + offset;
-  throw MismatchError(concat("rank ", exporter, " registered memory that it does not have"),
-                      {exporter});
+  const int rank = team_.in_communicator(exporter);
+  throw MismatchError(concat("rank ", rank, " registered memory that it does not have"), {rank});
 }
 
-void ZeroCopy::wait_for_readers() const {
+void ZeroCopy::revoke_exports() const {
+  scratch_.wait_status(team_.rank()).has_revoked.store(1);
+  scratch_.revocations().store(1);
   for (int rank = 0; rank < team_.size(); ++rank) {
     if (!team_.same_process(rank)) continue;
     while (scratch_.wait_status(rank).reading.load() != 0) std::this_thread::yield();

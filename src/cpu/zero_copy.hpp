@@ -66,13 +66,14 @@ class ZeroCopy {
   /// Throws if this rank has failed, or one that may export to `call`. No rank finishes a call
   /// while another reads its buffer, so one that has failed has not done its part.
   void check_exporters(const Call& call) const {
-    if (team_.monitor().any_failed() || team_.failed()) [[unlikely]] {
+    if (failures_.load() != 0 || team_.failed()) [[unlikely]] {
       fail_if_exporter_failed(call);
     }
   }
 
-  /// Once the monitor has failed.
-  void wait_for_readers() const;
+  /// Once the monitor has failed. Afterwards no rank's call succeeds with what it reads from this
+  /// rank's buffers, and no rank of this process reads them at all.
+  void revoke_exports() const;
 
  private:
   struct ImportedArena {
@@ -83,11 +84,15 @@ class ZeroCopy {
   /// Sets the flag that exporters wait for, and returns it.
   [[nodiscard]] std::atomic<std::uint32_t>& begin_reading(const Call& call) const;
   void fail_if_exporter_failed(const Call& call) const;
+  void fail_for_revoked(int exporter, const Call& call) const;
   [[nodiscard]] BufferHandle make_handle(const void* data, std::size_t bytes,
                                          bool within_process) const;
 
   const health::Team& team_;
   const CpuScratch& scratch_;
+  /// Not 0 once a rank has failed. A monitor of several hosts hears of that by gossip, which is too
+  /// late for a buffer that is being read, so there the ranks tell each other through `scratch_`.
+  const std::atomic<std::uint32_t>& failures_;
   bool one_process_;
   SingleCopy single_copy_;
   std::shared_ptr<SharedArena> arena_;
