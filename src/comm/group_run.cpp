@@ -15,7 +15,7 @@
 namespace allfold::comm {
 namespace {
 
-/// Null if it worked. A communicator that joins no communicator ends here too.
+/// Null if it worked. The result of a `split` with no color ends here too.
 std::exception_ptr run_set_up(const QueuedSetUp& set_up) {
   try {
     set_up.join();
@@ -33,13 +33,33 @@ void cancel_all(std::span<QueuedSetUp> set_ups) {
   }
 }
 
-/// Done when all of `parts` are.
-std::shared_ptr<Completion> all_of(const std::vector<std::shared_ptr<Completion>>& parts) {
-  if (parts.size() <= 1) return parts.empty() ? nullptr : parts.front();
-  auto whole = std::make_shared<Completion>(parts.size());
-  for (const auto& part : parts)
+/// By kind of back end, what it still runs in the background, or null.
+using Started = std::array<std::shared_ptr<Completion>, backend_kinds>;
+
+/// Done when all of `parts` are. Null if there are none.
+std::shared_ptr<Completion> all_of(const Started& parts) {
+  const std::size_t count = parts.size() - std::ranges::count(parts, nullptr);
+  auto whole = count > 1 ? std::make_shared<Completion>(count) : nullptr;
+  for (const auto& part : parts) {
+    if (!part) continue;
+    if (!whole) return part;
     part->on_done([whole](const std::exception_ptr& failure) { whole->finish_part(failure); });
+  }
   return whole;
+}
+
+/// Runs every call's hook, even if one refuses. A communicator's failure comes before a refusal.
+void begin_calls(std::span<QueuedCall> calls) {
+  std::exception_ptr refusal;
+  for (auto& [state, call] : calls) {
+    try {
+      state->backend().begin_call(call);
+    } catch (...) {
+      if (!refusal) refusal = std::current_exception();
+    }
+  }
+  for (const QueuedCall& queued : calls) queued.state->monitor().throw_if_failed();
+  if (refusal) std::rethrow_exception(refusal);
 }
 
 /// Numbers the calls on back ends of one kind, and lists them in `room`.
@@ -61,25 +81,23 @@ void retract_calls(std::span<QueuedCall> calls, BackendKind kind) {
   }
 }
 
-/// Hands the calls to each kind of back end in turn. The last kind may have the caller's thread,
-/// while the others run in the background. What is still running is added to `started`.
+/// Hands the calls to one kind of back end after another. The last kind may have the caller's
+/// thread, while the others run in the background.
 void hand_over(std::span<QueuedCall> calls, std::span<Submission> room, Waiting waiting,
-               std::vector<std::shared_ptr<Completion>>& started) {
+               Started& started) {
   unsigned kinds = 0;
-  for (const QueuedCall& queued : calls) queued.state->monitor().throw_if_failed();
-  for (auto& [state, call] : calls) {
-    state->backend().begin_call(call);
-    kinds |= 1U << static_cast<unsigned>(state->backend().kind());
-  }
+  for (const QueuedCall& queued : calls)
+    kinds |= 1U << static_cast<unsigned>(queued.state->backend().kind());
   while (kinds != 0) {
-    const auto part = number_calls(calls, static_cast<BackendKind>(std::countr_zero(kinds)), room);
+    const int kind = std::countr_zero(kinds);
+    const auto part = number_calls(calls, static_cast<BackendKind>(kind), room);
     kinds &= kinds - 1;
     Backend& backend = *part.front().backend;
     try {
       if (kinds == 0 && waiting == Waiting::yes) {
         backend.run_group(part);
-      } else if (auto completion = backend.start_group(part)) {
-        started.push_back(std::move(completion));
+      } else {
+        started[kind] = backend.start_group(part);
       }
     } catch (...) {
       if (is_refusal(std::current_exception())) retract_calls(calls, backend.kind());
@@ -89,45 +107,49 @@ void hand_over(std::span<QueuedCall> calls, std::span<Submission> room, Waiting 
 }
 
 /// Leaves no call of the group running.
-void give_up(std::span<QueuedCall> calls, bool any_started, const std::exception_ptr& thrown) {
-  if (any_started) {
-    for (const QueuedCall& queued : calls) {
-      queued.state->monitor().fail(in_group_with(thrown, queued.state->rank()));
-      queued.state->backend().notice_failure();
-      queued.state->backend().drain();
+void stop_calls(std::span<QueuedCall> calls, const std::exception_ptr& thrown) {
+  for (const QueuedCall& queued : calls) {
+    queued.state->monitor().fail(in_group_with(thrown, queued.state->rank()));
+    queued.state->backend().notice_failure();
+    queued.state->backend().drain();
+  }
+}
+
+Request start_and_wait(std::span<QueuedCall> calls, std::span<Submission> room, Waiting waiting) {
+  Started started;
+  try {
+    hand_over(calls, room, waiting, started);
+    if (waiting == Waiting::no) return Request{all_of(started)};
+    for (const auto& part : started) {
+      if (part) part->wait_until(Clock::time_point::max());
     }
+    return {};
+  } catch (...) {
+    if (started != Started{}) stop_calls(calls, std::current_exception());
+    throw;
   }
-  if (!is_refusal(thrown)) {
-    for (const auto& [state, call] : calls) state->progress().fail_in_group(call);
-    for (const QueuedCall& queued : calls) queued.state->progress().end_failed_group();
-  }
-  for (const auto& [state, call] : calls) state->backend().end_call(call, true);
 }
 
 /// The caller holds the call lock of every communicator concerned. `room` is as long as `calls`.
-Request run_locked(std::span<QueuedCall> calls, std::span<Submission> room, Waiting waiting) {
-  std::vector<std::shared_ptr<Completion>> started;
-  Request request;
-  try {
-    hand_over(calls, room, waiting, started);
-    if (waiting == Waiting::no) {
-      request = Request{all_of(started)};
-    } else {
-      for (const auto& part : started) part->wait_until(Clock::time_point::max());
-    }
-  } catch (...) {
-    give_up(calls, !started.empty(), std::current_exception());
-    throw;
-  }
+Request run_locked(std::span<QueuedCall> calls, std::span<Submission> room, Waiting waiting) try {
+  begin_calls(calls);
+  Request request = start_and_wait(calls, room, waiting);
   for (const auto& [state, call] : calls) {
     if (waiting == Waiting::yes) {
       state->progress().finish(call);
     } else {
       state->progress().follow(call, request);
     }
-    state->backend().end_call(call, false);
   }
+  for (const auto& [state, call] : calls) state->backend().end_call(call, false);
   return request;
+} catch (...) {
+  if (!is_refusal(std::current_exception())) {
+    for (const auto& [state, call] : calls) state->progress().fail_in_group(call);
+    for (const QueuedCall& queued : calls) queued.state->progress().end_failed_group();
+  }
+  for (const auto& [state, call] : calls) state->backend().end_call(call, true);
+  throw;
 }
 
 }  // namespace

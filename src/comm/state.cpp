@@ -70,11 +70,12 @@ void CommunicatorState::submit(Call& call, const Argument& send, const Argument&
     call.number = monitor_->record(call);
     backend_->run(call);
   } catch (...) {
-    if (!is_refusal(std::current_exception())) {
+    const bool has_begun = call.number != 0;
+    if (has_begun && is_refusal(std::current_exception())) {
+      monitor_->retract(call);
+    } else if (has_begun) {
       progress_.fail(call);
       fail(std::current_exception());
-    } else if (call.number != 0) {
-      monitor_->retract(call);
     }
     backend_->end_call(call, true);
     throw;
@@ -83,12 +84,21 @@ void CommunicatorState::submit(Call& call, const Argument& send, const Argument&
   backend_->end_call(call, false);
 }
 
-void CommunicatorState::throw_failure(const Call& call, const Argument& send,
+void CommunicatorState::run_hooks_only(Call& call) const {
+  try {
+    backend_->begin_call(call);
+  } catch (const Error&) {
+    // The communicator's failure comes first.
+  }
+  backend_->end_call(call, true);
+}
+
+void CommunicatorState::throw_failure(Call& call, const Argument& send,
                                       const Argument& recv) const {
   try {
     backend_->set_hold(nullptr);
     check_memory(call, send, recv);
-    backend_->end_call(call, true);
+    run_hooks_only(call);
   } catch (const Error&) {
     // The failure comes first.
   }
@@ -101,7 +111,7 @@ void CommunicatorState::set_hold(const HoldWatcher& watcher) const {
   if (backend_) backend_->set_hold(watcher);
 }
 
-void CommunicatorState::check_retry(const Call& call) {
+void CommunicatorState::check_retry(Call& call) {
   if (!retry_check_->is_armed()) return;
   const std::optional<Error> error = retry_check_->check(call, progress_.calls() + 1);
   if (!retry_check_->is_armed()) catch_up_call_ = progress_.calls() + 1;
@@ -109,7 +119,7 @@ void CommunicatorState::check_retry(const Call& call) {
   progress_.fail(call);
   monitor_->fail(*error);
   backend_->notice_failure();
-  backend_->end_call(call, true);
+  run_hooks_only(call);
   error->raise();
 }
 

@@ -120,10 +120,12 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   [[nodiscard]] std::optional<Error> loss_of_sender(int peer) const;
   void check_memory(const Call& call, const Argument& send, const Argument& recv) const;
   /// For a call on a communicator that has failed. It discards the output first.
-  void throw_failure(const Call& call, const Argument& send, const Argument& recv) const;
+  void throw_failure(Call& call, const Argument& send, const Argument& recv) const;
+  /// For a call that the back end never gets, because the communicator has failed.
+  void run_hooks_only(Call& call) const;
   void require_usable(const char* method, const Argument& buffer) const;
   void drain() const;
-  void check_retry(const Call& call);
+  void check_retry(Call& call);
   /// A collective call on one host, in which the ranks take `steps` as they do in set-up.
   void meet_again(const Signature& signature,
                   const std::function<void(bootstrap::Bootstrap&)>& steps);

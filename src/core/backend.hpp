@@ -24,6 +24,7 @@ struct SplitRequest;
 
 /// A group's calls reach the back ends in this order. Those that can hold up the caller come last.
 enum class BackendKind : std::uint8_t { gpu, cpu, cpu_across_hosts, gpu_across_hosts };
+inline constexpr std::size_t backend_kinds = 4;
 
 /// How far a rank got before its communicator failed.
 struct Position {
@@ -84,11 +85,13 @@ class Backend {
 
   // Calls.
 
-  /// The hook before every call, alone or in a group. The call has no number yet, and no peer has
-  /// seen it. This is where its stream is checked: a UsageError refuses the call.
+  /// The two hooks run once each for every call whose arguments are valid, alone or in a group,
+  /// even on a communicator that has failed. A group runs them when it ends.
+  ///
+  /// At `begin_call` the call has no number, and no peer has seen it. This is where its stream is
+  /// checked: an exception refuses the call, and leaves the communicator usable.
   virtual void begin_call(Call& /*call*/) {}
-  /// The hook after every call, just before its caller returns or throws. On a communicator that
-  /// had already failed, the call has not begun.
+  /// Runs just before the caller returns or throws, so a non-blocking call may still be running.
   virtual void end_call(const Call& /*call*/, bool /*throws*/) noexcept {}
 
   /// Runs a call outside any group. If it throws, the API fails the communicator, except for
