@@ -1,12 +1,197 @@
-// All kernels are in one unit, so that the reductions are compiled once for each architecture.
-#include "gpu/device/fixed_rank_ll.cuh"
-#include "gpu/device/generic.cuh"
-#include "gpu/device/ll.cuh"
-#include "gpu/device/single_launch.cuh"
-#include "gpu/device/zero_copy.cuh"
+// The kernels' entry points. They are in one unit, so that the reductions are compiled once for
+// each architecture.
+
+#include <algorithm>
+#include <cstddef>
+
+#include "gpu/device/algorithms/epilogue.hpp"
+#include "gpu/device/algorithms/fixed_rank_ll.hpp"
+#include "gpu/device/algorithms/ll.hpp"
+#include "gpu/device/algorithms/run.hpp"
+#include "gpu/device/algorithms/zero_copy.hpp"
+#include "gpu/device/cuda_block.cuh"
 #include "gpu/launch/kernels.hpp"
 
 namespace allfold::gpu {
+
+template <class T>
+__device__ __forceinline__ T read_payload(const Payload& payload, std::size_t offset) {
+  if (payload.uploaded != nullptr) return *reinterpret_cast<const T*>(payload.uploaded + offset);
+  return *reinterpret_cast<const T*>(payload.bytes + offset);
+}
+
+// The generic kernel, which runs any list of tasks with every algorithm and protocol.
+
+constexpr unsigned assignment_words = sizeof(Assignment) / sizeof(std::uint64_t);
+
+__device__ __forceinline__ bool is_assigned(const Payload& payload, std::size_t at) {
+  const unsigned first =
+      read_payload<std::uint16_t>(payload, at + offsetof(Assignment, first_block));
+  return blockIdx.x - first <
+         read_payload<std::uint16_t>(payload, at + offsetof(Assignment, blocks));
+}
+
+/// Brings an assignment into shared memory, where it costs no registers.
+__device__ __forceinline__ const Assignment& fetch(const Payload& payload, std::size_t at) {
+  __shared__ std::uint64_t words[assignment_words];
+  auto& assignment = *reinterpret_cast<Assignment*>(words);
+  __syncthreads();
+  if (threadIdx.x < assignment_words) {
+    words[threadIdx.x] = read_payload<std::uint64_t>(payload, at + threadIdx.x * sizeof words[0]);
+  }
+  __syncthreads();
+  if (assignment.uneven_at != 0) {
+    const std::byte* start = payload.uploaded != nullptr ? payload.uploaded : payload.bytes;
+    if (threadIdx.x == 0) {
+      assignment.task.route.uneven =
+          reinterpret_cast<const ByteRange*>(start + assignment.uneven_at);
+    }
+    __syncthreads();
+  }
+  return assignment;
+}
+
+__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
+    run_generic(const __grid_constant__ Payload payload, int count) {
+  CudaBlock block;
+  CudaBlock::await_earlier_kernels();
+  for (int i = 0; i < count; ++i) {
+    if (!is_assigned(payload, i * sizeof(Assignment))) continue;
+    const Assignment& own = fetch(payload, i * sizeof(Assignment));
+    algorithms::run_task(block, own.task, blockIdx.x - own.first_block, own.blocks);
+  }
+}
+
+// The LL kernel, for a lone, short collective.
+
+/// It has only as many threads as the message needs.
+struct LlBlock : CudaBlock {
+  __device__ static int thread() { return static_cast<int>(threadIdx.x); }
+  __device__ static int threads() { return static_cast<int>(blockDim.x); }
+};
+
+template <bool Ll128>
+__global__ void __launch_bounds__(ll_threads, blocks_per_multiprocessor)
+    run_ll(const __grid_constant__ algorithms::GpuTask task) {
+  LlBlock block;
+  LlBlock::await_earlier_kernels();
+  const bool finished =
+      algorithms::LlCollective<LlBlock, Ll128>(block, task, blockIdx.x)
+          .run([&](const Vector(&inputs)[register_ranks]) {
+            return with_common_type(task.at.signature.type(), [&]<DataType Type>(TypeTag<Type>) {
+              const int ranks = task.at.ranks();
+              return task.at.signature.op() == Op::sum
+                         ? reduce_vector<numeric::ElementReducer<Type, Op::sum>,
+                                         has_packed_conversions<Type>>(nullptr, ranks, inputs)
+                         : reduce_vector<numeric::ElementReducer<Type, Op::avg>, false>(
+                               nullptr, ranks, inputs);
+            });
+          });
+  algorithms::finish_share(block, task, blockIdx.x, finished);
+}
+
+// The fixed-rank LL kernels, for a lone, short sum or average. There is one for each type and
+// number of ranks.
+
+/// More ranks have shorter packets, and the fewer threads may have more registers.
+template <int Ranks>
+inline constexpr int fixed_rank_ll_threads =
+    std::min<int>(ll_threads, plan::unpacked_bytes / Ranks / sizeof(Vector) + warp_threads);
+
+template <DataType Type, int Ranks>
+__global__ void __launch_bounds__(fixed_rank_ll_threads<Ranks>, blocks_per_multiprocessor)
+    run_fixed_rank_ll(const __grid_constant__ algorithms::GpuTask task) {
+  LlBlock block;
+  const float scale = scale_for<Ranks>(task.at.signature.op());
+  const bool finished = algorithms::fixed_rank_ll<Ranks>(
+      block, task, blockIdx.x,
+      [&](const Vector(&inputs)[Ranks]) { return scaled_sum<Type>(inputs, scale); });
+  algorithms::finish_share(block, task, blockIdx.x, finished);
+}
+
+// The zero-copy kernel, for a lone collective on registered buffers.
+
+/// Brings the task into shared memory, where it costs no registers.
+__device__ __forceinline__ bool run_declined(const algorithms::GpuTask& task) {
+  constexpr unsigned count = sizeof task / sizeof(std::uint64_t);
+  __shared__ std::uint64_t words[count];
+  if (threadIdx.x < count)
+    words[threadIdx.x] = reinterpret_cast<const std::uint64_t*>(&task)[threadIdx.x];
+  __syncthreads();
+  CudaBlock block;
+  return algorithms::run_channel(block, *reinterpret_cast<const algorithms::GpuTask*>(words),
+                                 blockIdx.x);
+}
+
+__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
+    run_zero_copy(const __grid_constant__ algorithms::ZeroCopyTask zero_copy) {
+  CudaBlock block;
+  CudaBlock::await_earlier_kernels();
+  using algorithms::ZeroCopyOutcome;
+  const ZeroCopyOutcome outcome =
+      algorithms::ZeroCopyCollective(block, zero_copy, blockIdx.x).run();
+  if (outcome == ZeroCopyOutcome::finished) [[likely]]
+    return;
+  algorithms::finish_share(block, zero_copy.task, blockIdx.x,
+                           outcome == ZeroCopyOutcome::declined && run_declined(zero_copy.task));
+}
+
+// The single-launch kernels, which have every rank's buffers at hand and wait for nobody.
+
+using algorithms::Scalar;
+
+__device__ __forceinline__ void begin_single_launch(std::uint64_t* counter) {
+  CudaBlock::await_earlier_kernels();
+  CudaBlock::let_next_kernel_start();
+  if (counter != nullptr && (blockIdx.x | blockIdx.y | threadIdx.x) == 0)
+    CudaBlock::add(*counter, 1);
+}
+
+__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
+    run_reductions(const __grid_constant__ Payload payload, Reductions shape, std::size_t share,
+                   std::uint64_t* counter) {
+  begin_single_launch(counter);
+  constexpr std::size_t word = sizeof(std::uint64_t);
+  const std::size_t length_at =
+      shape.ranks * sizeof(Scalar) + blockIdx.y * (1 + shape.ranks + shape.outputs) * word;
+  const ByteRange part =
+      ByteRange{0, read_payload<std::size_t>(payload, length_at)}.clip({blockIdx.x * share, share});
+  const auto buffer = [&](int i) {
+    return read_payload<std::byte*>(payload, length_at + (1 + i) * word) + part.offset;
+  };
+  const auto operand = [&](int rank) {
+    const auto scalar = read_payload<Scalar>(payload, rank * sizeof(Scalar));
+    return protocol::RankOperand{buffer(rank), algorithms::read_scalar(shape.type, scalar)};
+  };
+  const auto output = [&](int i) { return buffer(shape.ranks + i); };
+  CudaBlock::reduce(shape.type, shape.op, shape.ranks, operand, shape.outputs, output, part.bytes);
+}
+
+__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
+    run_moves(const __grid_constant__ Payload payload, int count, std::size_t share,
+              std::uint64_t* counter) {
+  begin_single_launch(counter);
+  const auto move = read_payload<ByteMove>(payload, blockIdx.x % count * sizeof(ByteMove));
+  const ByteRange part = ByteRange{0, move.bytes}.clip({blockIdx.x / count * share, share});
+  const ByteMove own{move.to + part.offset, move.from + part.offset, part.bytes};
+  CudaBlock::copy(1, part.bytes, [&](int) { return own; });
+}
+
+// Helpers for the NVLS self-test, and for payloads that do not fit in a launch.
+
+__global__ void __launch_bounds__(block_threads) run_nvls_test(protocol::NvlsSum job) {
+  CudaBlock::nvls_sum(job);
+}
+
+__global__ void __launch_bounds__(block_threads) run_upload(const __grid_constant__ Upload upload) {
+  CudaBlock::await_earlier_kernels();
+  static_assert(Upload::capacity % sizeof(Vector) == 0);
+  for (unsigned i = threadIdx.x; i < Upload::capacity / sizeof(Vector); i += block_threads) {
+    reinterpret_cast<Vector*>(upload.to)[i] = reinterpret_cast<const Vector*>(upload.bytes)[i];
+  }
+}
+
+// What the host launches.
 
 const void* generic_kernel() { return reinterpret_cast<const void*>(run_generic); }
 const void* ll_kernel(bool ll128) {

@@ -1,4 +1,4 @@
-#include "gpu/launch/per_rank.hpp"
+#include "gpu/launch/enqueue.hpp"
 
 #include <algorithm>
 #include <cstring>

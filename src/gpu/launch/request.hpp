@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <vector>
 
 #include "core/call.hpp"
 #include "gpu/launch/launcher.hpp"
@@ -78,5 +79,11 @@ struct LaunchRequest {
   std::uint64_t capture;
   protocol::Serial serial;
 };
+
+LaunchRequest make_request(GpuRank& rank, const Call& call);
+
+/// Puts a thread's calls, in issue order, on their streams. Those with partners in the same launch
+/// group return only once these have come.
+void submit_requests(std::vector<LaunchRequest> requests);
 
 }  // namespace allfold::gpu

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "core/failure.hpp"
-#include "gpu/launch/group.hpp"
 #include "gpu/launch/launch_group.hpp"
+#include "gpu/launch/request.hpp"
 #include "gpu/memory/ipc_exporter.hpp"
 #include "gpu/memory/memory.hpp"
 #include "gpu/memory/multicast.hpp"

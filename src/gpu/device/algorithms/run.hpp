@@ -3,7 +3,6 @@
 
 #include "gpu/device/algorithms/direct.hpp"
 #include "gpu/device/algorithms/epilogue.hpp"
-#include "gpu/device/algorithms/general.hpp"
 #include "gpu/device/algorithms/multimem.hpp"
 #include "gpu/device/algorithms/one_shot.hpp"
 #include "gpu/device/algorithms/point_to_point.hpp"

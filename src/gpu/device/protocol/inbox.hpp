@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "gpu/device/protocol/epoch.hpp"
-#include "gpu/device/protocol/packet.hpp"
+#include "gpu/device/protocol/packets.hpp"
 
 namespace allfold::protocol {
 
@@ -81,7 +81,7 @@ class Inboxes {
     block_.fence(at_.system_scope);
   }
 
-  // As in ll128.hpp.
+  // A warp makes these two calls together (packets.hpp).
   ALLFOLD_HOST_DEVICE void send_ll128(int peer, std::uint32_t position, Vector data) {
     protocol::send_ll128(block_, ll128_place(peer, at_.rank, position), epoch_, data);
   }

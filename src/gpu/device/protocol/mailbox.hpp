@@ -7,9 +7,26 @@
 #include "core/signature.hpp"
 #include "gpu/device/protocol/block.hpp"
 #include "gpu/device/protocol/scratch.hpp"
-#include "gpu/device/protocol/serial.hpp"
 
 namespace allfold::protocol {
+
+/// A call's serial number travels in its signature, so that a call which meets another of the same
+/// shape is a disagreement. Eager and captured calls are numbered apart: a replay repeats the
+/// number of its capture.
+struct Serial {
+  static constexpr Serial make(std::uint64_t number, bool captured) {
+    return {static_cast<std::uint32_t>(number << 1U | (captured ? 1U : 0U))};
+  }
+
+  [[nodiscard]] constexpr std::uint32_t number() const { return bits >> 1U; }
+  [[nodiscard]] constexpr bool is_captured() const { return (bits & 1U) != 0; }
+  /// Mixes it into a signature, or takes it out again. The kind, type and operator stay readable.
+  [[nodiscard]] constexpr Signature toggled(const Signature& signature) const {
+    return {signature.word ^ std::uint64_t{bits} << 32U, signature.count};
+  }
+
+  std::uint32_t bits;
+};
 
 /// What a thread that waits for one peer says about it.
 struct StallReport {

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "gpu/device/protocol/epoch.hpp"
-#include "gpu/device/protocol/packet.hpp"
+#include "gpu/device/protocol/packets.hpp"
 
 namespace allfold::protocol {
 

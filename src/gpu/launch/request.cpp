@@ -1,4 +1,4 @@
-#include "gpu/launch/group.hpp"
+#include "gpu/launch/request.hpp"
 
 #include <algorithm>
 #include <list>
