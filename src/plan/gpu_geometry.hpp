@@ -9,6 +9,8 @@ namespace allfold::plan {
 
 /// The most ranks in a communicator on the GPUs of one host.
 inline constexpr int max_gpu_ranks = 64;
+/// The most for which a thread can hold a vector of each in registers.
+inline constexpr int register_ranks = 8;
 /// What one thread loads or stores at once.
 inline constexpr std::size_t vector_bytes = 16;
 /// An LL128 line is a vector from each of this many lanes of a warp. The last holds the epoch.

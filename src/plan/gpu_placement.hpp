@@ -44,7 +44,7 @@ struct GpuPlacement {
                                      const Links& links) const;
   /// Whether to ask the driver for multicast, in relaxed mode.
   [[nodiscard]] bool may_multicast() const {
-    return own_gpus && !through_host && suits_nvls(static_cast<int>(geometry.ranks));
+    return own_gpus && !through_host && is_common_rank_count(static_cast<int>(geometry.ranks));
   }
   /// Such as "4 ranks in 4 processes under MPS".
   [[nodiscard]] std::string describe() const;

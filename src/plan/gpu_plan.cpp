@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "plan/gpu_selector.hpp"
 #include "util/math.hpp"
 
 namespace allfold::plan {
@@ -43,8 +42,8 @@ int hops_for(int rounds, Algorithm algorithm) {
 
 }  // namespace
 
-GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced) {
-  GpuPlan plan{.choice = select_gpu(call, topology, forced).choice, .span = call.bytes};
+GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice choice) {
+  GpuPlan plan{.choice = choice, .span = call.bytes};
   if (is_point_to_point(call.kind)) {
     share_out(plan, topology.queues, bulk_grain, topology.queue_bytes);
     return plan;

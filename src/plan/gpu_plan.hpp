@@ -18,8 +18,8 @@ struct GpuPlan {
   int hops = 1;
 };
 
-/// With the choice of `select_gpu`.
-GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced);
+/// For an algorithm and a protocol that `select_gpu` has chosen.
+GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice choice);
 
 /// How much of `bytes` each of `channels` takes at a time in the zero-copy kernel.
 std::uint32_t chunk_in_place(std::size_t bytes, int channels);

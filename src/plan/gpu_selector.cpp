@@ -1,6 +1,8 @@
 #include "plan/gpu_selector.hpp"
 
 #include <algorithm>
+#include <array>
+#include <tuple>
 #include <utility>
 
 #include "allfold/error.hpp"
@@ -27,11 +29,11 @@ constexpr std::size_t two_shot_limit = 16 * mib;
 constexpr std::size_t multimem_one_shot_limit = 64 * kib;
 constexpr std::size_t multimem_two_shot_limit = 32 * mib;
 
+/// The LL kernels' offsets have 32 bits.
+constexpr std::size_t longest_ll_piece = (std::size_t{1} << 31U) / register_ranks;
+
 template <class Enum>
-struct Reasoned {
-  Enum value;
-  Reason reason;
-};
+using Reasoned = std::pair<Enum, Reason>;
 
 Reason because(const char* rule, std::size_t limit) { return {rule, Threshold{limit}}; }
 
@@ -76,7 +78,7 @@ std::pair<std::size_t, std::size_t> multimem_limits(const Thresholds& thresholds
 /// What keeps multimem from serving, or else null.
 const char* multimem_obstacle(const GpuCall& call, const GpuTopology& topology, Choice forced) {
   if (!topology.relaxed) return "the communicator is not in relaxed mode";
-  if (!suits_nvls(topology.ranks)) return "the ranks are not 2, 4 or 8";
+  if (!is_common_rank_count(topology.ranks)) return "the ranks are not 2, 4 or 8";
   if (topology.multicast == 0) return "the GPUs have no working multicast";
   if (call.op != Op::sum) return "the operator is not sum";
   if ((all_nvls_types & set_of(call.type)) == 0)
@@ -133,7 +135,7 @@ Reasoned<Algorithm> choose_algorithm(const GpuCall& call, const GpuTopology& top
   const Reasoned<Algorithm> verdict = one_shot_or_two(call, topology);
   const std::size_t most = topology.thresholds.two_shot_up_to.value_or(
       topology.shared_addresses ? Threshold::unlimited : two_shot_limit);
-  if (verdict.value == Algorithm::one_shot || call.bytes <= most) return verdict;
+  if (verdict.first == Algorithm::one_shot || call.bytes <= most) return verdict;
   return {Algorithm::general, because("beyond two_shot_up_to", most)};
 }
 
@@ -169,20 +171,104 @@ bool allows_direct(const GpuCall& call, Choice forced) {
            (forced.algorithm == Algorithm::one_shot || forced.algorithm == Algorithm::general));
 }
 
-/// One hop of packets beats the two of zero-copy. And where a file asks for packets or for one hop,
-/// or the crossovers between GPUs do, they get that.
-bool is_worth_zero_copy(const GpuCall& call, const GpuTopology& topology, Choice usual) {
+/// One hop of packets beats the two of zero-copy. Packets or one hop also win where a tuning file
+/// asks for them, or the crossovers between GPUs do.
+bool is_worth_zero_copy(const GpuCall& call, const GpuTopology& topology, Choice agreed) {
   const Thresholds& thresholds = topology.thresholds;
   if (call.bytes < thresholds.direct_from.value_or(0)) return false;
   if (thresholds.lend_from.is_set()) return call.bytes >= thresholds.lend_from.value_or(0);
-  const bool one_shot = usual.algorithm == Algorithm::one_shot;
-  if (uses_packets(usual.protocol))
+  const bool one_shot = agreed.algorithm == Algorithm::one_shot;
+  if (uses_packets(agreed.protocol))
     return !one_shot && !thresholds.ll_up_to.is_set() && !thresholds.ll128_up_to.is_set();
   return !(has_slices(call.kind) && one_shot &&
            (thresholds.one_shot_up_to.is_set() || topology.separate_gpus));
 }
 
-bool has_even_pieces(CallKind kind) { return moves_data(kind) && !is_uneven(kind); }
+/// What the ranks agree on, for a kernel on each.
+GpuSelection select_protocol(const GpuCall& call, const GpuTopology& topology, Choice forced) {
+  const char* obstacle = multimem_obstacle(call, topology, forced);
+  const bool overruled = obstacle != nullptr && is_multimem(forced.algorithm);
+  if (overruled) forced.algorithm = Algorithm::automatic;
+  const auto [algorithm, algorithm_reason] =
+      choose_algorithm(call, topology, forced, obstacle == nullptr);
+  const auto [protocol, protocol_reason] = choose_protocol(call, topology, forced, algorithm);
+  return {.choice = {algorithm, protocol},
+          .plan = plan_gpu(call, topology, {algorithm, protocol}),
+          .algorithm_reason = algorithm_reason,
+          .protocol_reason = protocol_reason,
+          .no_multimem =
+              has_slices(call.kind) && (topology.separate_gpus || overruled) ? obstacle : nullptr};
+}
+
+/// The single-launch and zero-copy kernels count as this.
+Choice direct_choice(CallKind kind) {
+  return {has_slices(kind) ? Algorithm::two_shot : Algorithm::one_shot, Protocol::direct};
+}
+
+/// In place, an all-to-all's results would land on pieces that peers have yet to read.
+bool needs_staging(const GpuCall& call, LaunchFacts facts) {
+  return facts.in_place && swaps_pieces(call.kind);
+}
+
+bool takes_single_launch(const GpuCall& call, const GpuTopology& topology, Choice forced,
+                         LaunchFacts facts) {
+  if (!facts.has_all_ranks) return false;
+  if (topology.ranks == 1) return true;
+  return topology.shared_addresses && !needs_staging(call, facts) && allows_direct(call, forced) &&
+         (forced.protocol == Protocol::direct || may_go_direct(call, topology));
+}
+
+GpuSelection select_single_launch(const GpuCall& call, const GpuTopology& topology, Choice forced) {
+  // With one rank, every operator but the pre-multiplied sum copies the bits.
+  const bool reduces = is_reduction(call.kind) && (topology.ranks > 1 || call.op == Op::premul_sum);
+  const GpuKernel kernel =
+      reduces ? GpuKernel::single_launch_reduce : GpuKernel::single_launch_copy;
+  const bool overruled = is_multimem(forced.algorithm) && has_slices(call.kind);
+  return {.kernel = kernel,
+          .fallback = kernel,
+          .choice = direct_choice(call.kind),
+          .kernel_reason = "one launch has the calls of all ranks",
+          .algorithm_reason = {"one kernel does the work of all ranks"},
+          .protocol_reason = {"the ranks can reach each other's buffers"},
+          .no_multimem = overruled ? multimem_obstacle(call, topology, forced) : nullptr};
+}
+
+/// `agreed` is what the call takes otherwise.
+bool takes_zero_copy(const GpuCall& call, const GpuTopology& topology, Choice forced,
+                     LaunchFacts facts, Choice agreed) {
+  if (!facts.is_alone || !facts.is_registered || !topology.can_zero_copy) return false;
+  if (call.bytes == 0 || !moves_data(call.kind) || is_uneven(call.kind)) return false;
+  if (needs_staging(call, facts) || !allows_direct(call, forced) || is_multimem(agreed.algorithm))
+    return false;
+  return forced.protocol == Protocol::direct || is_worth_zero_copy(call, topology, agreed);
+}
+
+/// These three kernels send the same bytes for one plan, so each rank may choose for itself.
+std::pair<GpuKernel, const char*> choose_kernel(const GpuCall& call, const GpuTopology& topology,
+                                                LaunchFacts facts, const GpuPlan& plan) {
+  using enum GpuKernel;
+  if (!facts.is_alone) return {generic, "the launch has several calls"};
+  if (!uses_packets(plan.choice.protocol)) return {generic, "the protocol is not ll or ll128"};
+  if (topology.time_sliced) return {generic, "a time-sliced kernel must end at each hop"};
+  if (topology.ranks > register_ranks) return {generic, "there are more than 8 ranks"};
+  if (is_uneven(call.kind)) return {generic, "the pieces are uneven"};
+  if (call.bytes > longest_ll_piece) return {generic, "a piece is longer than 256 MiB"};
+  if (is_reduction(call.kind) && !is_common_reduction(call.type, call.op))
+    return {generic, "the LL kernels only sum or average floats of up to 32 bits"};
+
+  // A thread loads or stores a vector for each rank with no branch between them, so each must be
+  // whole. The exception is a one-shot reduction of the whole buffer, which has only one.
+  const bool has_one_vector = has_slices(call.kind) && plan.choice.algorithm == Algorithm::one_shot;
+  if (!facts.is_aligned || call.bytes % vector_bytes != 0) {
+    if (has_one_vector) return {ll, "a lone collective in packets"};
+    return {generic, "a buffer's address or size is no multiple of 16 bytes"};
+  }
+  if (has_one_vector && is_among_all(call.kind) && plan.choice.protocol == Protocol::ll &&
+      plan.hops == 1 && is_common_rank_count(topology.ranks)) {
+    return {fixed_rank_ll, "a lone, aligned sum in one hop of LL packets, on 2, 4 or 8 ranks"};
+  }
+  return {ll, "a lone collective in packets"};
+}
 
 std::string format_reason(const Reason& reason) {
   if (!reason.limit.is_set()) return reason.rule;
@@ -193,9 +279,21 @@ std::string format_reason(const Reason& reason) {
 
 }  // namespace
 
-std::string Selection::explain() const {
-  return concat(choice.algorithm, ": ", format_reason(algorithm), "; ", choice.protocol, ": ",
-                format_reason(protocol),
+std::string_view name(GpuKernel kernel) {
+  constexpr std::array names{
+      "generic", "ll", "fixed_rank_ll", "zero_copy", "single_launch_reduce", "single_launch_copy"};
+  return names.at(static_cast<std::size_t>(kernel));
+}
+
+int GpuSelection::hops() const {
+  if (is_single_launch(kernel)) return 0;
+  // On the callers' buffers, one hop opens the call and one closes it.
+  return choice.protocol == Protocol::direct ? 2 : plan.hops;
+}
+
+std::string GpuSelection::explain() const {
+  return concat(choice.algorithm, ": ", format_reason(algorithm_reason), "; ", choice.protocol,
+                ": ", format_reason(protocol_reason),
                 no_multimem != nullptr ? concat("; no multimem: ", no_multimem) : "");
 }
 
@@ -214,53 +312,27 @@ void check_forced(const GpuTopology& topology, Choice forced) {
   }
 }
 
-Selection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced) {
-  const char* obstacle = multimem_obstacle(call, topology, forced);
-  const bool overruled = obstacle != nullptr && is_multimem(forced.algorithm);
-  if (overruled) forced.algorithm = Algorithm::automatic;
-  const auto algorithm = choose_algorithm(call, topology, forced, obstacle == nullptr);
-  const auto protocol = choose_protocol(call, topology, forced, algorithm.value);
-  return {{algorithm.value, protocol.value},
-          algorithm.reason,
-          protocol.reason,
-          has_slices(call.kind) && (topology.separate_gpus || overruled) ? obstacle : nullptr};
-}
+GpuSelection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced,
+                        LaunchFacts facts) {
+  if (takes_single_launch(call, topology, forced, facts))
+    return select_single_launch(call, topology, forced);
 
-std::optional<Selection> select_single_launch(const GpuCall& call, const GpuTopology& topology,
-                                              Choice forced) {
-  if (!allows_direct(call, forced) ||
-      (forced.protocol == Protocol::automatic && !may_go_direct(call, topology))) {
-    return std::nullopt;
-  }
-  return Selection{
-      direct_choice(call.kind),
-      {"one kernel does the work of all ranks"},
-      {"the ranks can reach each other's buffers"},
-      is_multimem(forced.algorithm) ? select_gpu(call, topology, forced).no_multimem : nullptr};
-}
+  GpuSelection selection = select_protocol(call, topology, forced);
+  std::tie(selection.kernel, selection.kernel_reason) =
+      choose_kernel(call, topology, facts, selection.plan);
+  selection.fallback = selection.kernel;
+  if (!takes_zero_copy(call, topology, forced, facts, selection.choice)) return selection;
 
-std::optional<Selection> select_zero_copy(const GpuCall& call, const GpuTopology& topology,
-                                          Choice forced) {
-  if (!topology.can_zero_copy || call.bytes == 0 || !has_even_pieces(call.kind) ||
-      !allows_direct(call, forced)) {
-    return std::nullopt;
-  }
-  const Selection usual = select_gpu(call, topology, forced);
-  if (is_multimem(usual.choice.algorithm)) return std::nullopt;
-  Selection zero_copy{
-      direct_choice(call.kind),
-      has_slices(call.kind) ? Reason{"in place it reads each input only once"} : usual.algorithm,
-      {"forced"},
-      usual.no_multimem};
-  if (forced.protocol == Protocol::direct) return zero_copy;
-  if (!is_worth_zero_copy(call, topology, usual.choice)) return std::nullopt;
-  zero_copy.protocol = {topology.shared_addresses ? "the ranks can reach each other's buffers"
-                                                  : "every rank has registered its buffers"};
-  return zero_copy;
-}
-
-Choice direct_choice(CallKind kind) {
-  return {has_slices(kind) ? Algorithm::two_shot : Algorithm::one_shot, Protocol::direct};
+  selection.kernel = GpuKernel::zero_copy;
+  selection.kernel_reason = "a lone collective on buffers that peers can use in place";
+  selection.choice = direct_choice(call.kind);
+  if (has_slices(call.kind))
+    selection.algorithm_reason = {"in place it reads each input only once"};
+  selection.protocol_reason = {forced.protocol == Protocol::direct ? "forced"
+                               : topology.shared_addresses
+                                   ? "the ranks can reach each other's buffers"
+                                   : "every rank has registered its buffers"};
+  return selection;
 }
 
 Algorithm beyond_gpus(Algorithm forced) {

@@ -9,6 +9,7 @@
 #include "allfold/options.hpp"
 #include "core/signature.hpp"
 #include "core/tuning.hpp"
+#include "plan/gpu_geometry.hpp"
 #include "util/math.hpp"
 
 namespace allfold::plan {
@@ -32,7 +33,12 @@ constexpr bool uses_packets(Protocol protocol) {
   return protocol == Protocol::ll || protocol == Protocol::ll128;
 }
 
-constexpr bool suits_nvls(int ranks) { return ranks == 2 || ranks == 4 || ranks == 8; }
+// The kernels have faster code for these two. Others would lengthen the build more than they are
+// used. NVLS needs such a number of ranks too.
+constexpr bool is_common_rank_count(int ranks) { return ranks == 2 || ranks == 4 || ranks == 8; }
+constexpr bool is_common_reduction(DataType type, Op op) {
+  return is_floating(type) && type != DataType::float64 && (op == Op::sum || op == Op::avg);
+}
 
 constexpr bool is_multimem(Algorithm algorithm) {
   return algorithm == Algorithm::multimem_one_shot || algorithm == Algorithm::multimem_two_shot;

@@ -34,7 +34,7 @@ def test_the_crossovers_between_gpus(plan, arguments, limit, within, beyond):
 
 
 @pytest.mark.parametrize("more", ["-n 2", "-n 4", "--dtype float16", "--dtype float32"])
-def test_what_the_switch_takes(plan, more):
+def test_what_nvls_takes(plan, more):
     assert plan(f"{SWITCH} --size 1M {more}")["algorithm"] == "multimem_two_shot"
 
 
@@ -124,6 +124,26 @@ def test_each_placement(plan, arguments, choice):
     assert (answer["algorithm"], answer["protocol"]) == choice
 
 
+@pytest.mark.parametrize(
+    ("arguments", "kernel"),
+    [
+        ("-n 4 --topology mps --size 1K", "fixed_rank_ll"),
+        ("-n 3 --topology mps --size 1K", "ll"),
+        ("-n 4 --topology nvlink --size 64K", "ll"),
+        ("-n 4 --topology mps --size 1K --op max", "generic"),
+        ("-n 4 --topology mps --size 16M", "generic"),
+        ("-n 4 --topology mps --size 16M --registered", "zero_copy"),
+        ("-n 4 --topology time-sliced --size 1K", "generic"),
+        ("-n 4 --topology threads --size 1K", "single_launch_reduce"),
+        ("-n 4 --topology threads --size 1K --graph", "fixed_rank_ll"),
+        ("all_gather -n 4 --topology threads --size 1K", "single_launch_copy"),
+        ("-n 1 --topology nvlink --size 1K", "single_launch_copy"),
+    ],
+)
+def test_the_kernel_is_named(plan, arguments, kernel):
+    assert plan(arguments)["kernel"] == kernel
+
+
 def test_a_tuning_file_moves_each_threshold(plan, tmp_path, monkeypatch):
     (tmp_path / "tuning").write_text(
         "format = 1\n[cuda]\none_shot_up_to = 1K\ntwo_shot_up_to = 2K\nll_up_to = never\n"
@@ -170,6 +190,7 @@ def test_the_text_gives_the_reasons(capsys):
         "  one_shot: within one_shot_up_to (128 KiB)",
         "  simple: a peer's share is beyond ll128_up_to (56 KiB)",
         "  no multimem: the communicator is not in relaxed mode",
+        "  kernel generic: the protocol is not ll or ll128",
     ]
 
 

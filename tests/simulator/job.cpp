@@ -46,12 +46,13 @@ struct Rank {
 };
 
 template <bool Ll128>
-bool run_ll(SimulatedBlock& block, const algorithms::GpuTask& task, int channel) {
+bool run_ll(SimulatedBlock& block, const PreparedTask& prepared, int channel) {
+  const algorithms::GpuTask& task = prepared.task;
   const Signature& call = task.at.signature;
   const auto reduce = [&](const protocol::Vector* values) {
     return reduce_vectors(call.type(), call.op(), task.at.ranks(), values, nullptr);
   };
-  if (!fits_fixed_rank_ll_kernel(task))
+  if (prepared.fallback == plan::GpuKernel::ll)
     return algorithms::LlCollective<SimulatedBlock, Ll128>(block, task, channel).run(reduce);
   return task.at.ranks() == 2 ? algorithms::fixed_rank_ll<2>(block, task, channel, reduce)
                               : algorithms::fixed_rank_ll<4>(block, task, channel, reduce);
@@ -117,10 +118,11 @@ class Job {
         call.number = ranks_[rank].tasks.size();
         tasks.emplace_back(
             device_comm, call,
-            protocol::Serial::make(call.number + (rank == setting_.out_of_step ? 1 : 0), false));
+            protocol::Serial::make(call.number + (rank == setting_.out_of_step ? 1 : 0), false),
+            /*is_alone=*/true);
       }
       auto& offer = ranks_[rank].offers.emplace_back();
-      if (should_offer(device_comm, tasks[0].task) && random_() % 100 < setting_.offers)
+      if (tasks[0].kernel == plan::GpuKernel::zero_copy && random_() % 100 < setting_.offers)
         offer = with_offer(tasks[0].task, {}, {});
       if (rank == 0) outcome_.choices.push_back(tasks[0].task.choice);
     }
@@ -175,9 +177,9 @@ class Job {
       last_progress_ = machine_.now();
       return;
     }
-    if (ranks_[rank].uses_ll_kernels && algorithms::fits_ll_kernel(task)) {
+    if (ranks_[rank].uses_ll_kernels && prepared.fallback != plan::GpuKernel::generic) {
       const auto run = task.choice.protocol == Protocol::ll128 ? run_ll<true> : run_ll<false>;
-      if (index < task.channels) finish_share(block, task, index, run(block, task, index));
+      if (index < task.channels) finish_share(block, task, index, run(block, prepared, index));
       return end_kernel(rank);
     }
     for (task.first_step = 0; task.first_step <= prepared.pauses; ++task.first_step) {
@@ -195,7 +197,7 @@ class Job {
     if (block.thread() == 0) ++(declined ? outcome_.declined : outcome_.accepted);
     finish_share(block, offer.task, channel,
                  declined ? run_channel(block, offer.task, channel)
-                          : outcome == algorithms::ZeroCopyOutcome::finished);
+                          : outcome == algorithms::ZeroCopyOutcome::ok);
   }
 
   /// Only NVLS loses the rank's slots, so they are wiped only if nothing else reads them.

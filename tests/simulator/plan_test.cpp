@@ -17,7 +17,11 @@ constexpr GpuTopology under_mps{.ranks = 4,
                                 .queue_bytes = 128 * kib};
 
 Choice choose(std::size_t bytes, const GpuTopology& topology, Choice forced = {}) {
-  return plan_gpu({.bytes = bytes}, topology, forced).choice;
+  return select_gpu({.bytes = bytes}, topology, forced).plan.choice;
+}
+
+bool takes_single_launch(const GpuCall& call, const GpuTopology& topology, Choice forced) {
+  return is_single_launch(select_gpu(call, topology, forced, {.has_all_ranks = true}).kernel);
 }
 
 TEST(GpuPlan, LongerMessagesTakeFewerBytesAndMoreHops) {
@@ -51,7 +55,7 @@ TEST(GpuPlan, AForcedChoiceCoversAnySizeWithinTheScratchMemory) {
   for (const Algorithm algorithm : {Algorithm::one_shot, Algorithm::two_shot}) {
     for (const Protocol protocol : {Protocol::ll, Protocol::simple}) {
       for (std::size_t bytes = 0; bytes < std::size_t{1} << 35U; bytes = bytes * 3 + 1) {
-        const GpuPlan plan = plan_gpu({.bytes = bytes}, under_mps, {algorithm, protocol});
+        const GpuPlan plan = select_gpu({.bytes = bytes}, under_mps, {algorithm, protocol}).plan;
         const bool two_shot = algorithm == Algorithm::two_shot;
         const std::size_t staged = two_shot ? under_mps.piece_bytes : under_mps.slot_bytes;
         EXPECT_EQ(plan.choice, (Choice{algorithm, protocol}));
@@ -66,16 +70,16 @@ TEST(GpuPlan, AForcedChoiceCoversAnySizeWithinTheScratchMemory) {
 
 TEST(GpuPlan, ThePipelineTakesOneHopMoreThanItHasRounds) {
   const GpuCall call{.bytes = 10 * 4 * 33 * under_mps.piece_bytes};
-  EXPECT_EQ(plan_gpu(call, under_mps, {Algorithm::two_shot}).hops, 20);
-  EXPECT_EQ(plan_gpu(call, under_mps, {Algorithm::general}).hops, 11);
+  EXPECT_EQ(select_gpu(call, under_mps, {Algorithm::two_shot}).plan.hops, 20);
+  EXPECT_EQ(select_gpu(call, under_mps, {Algorithm::general}).plan.hops, 11);
 }
 
 TEST(GpuPlan, DirectFromKeepsKernelsOffTheCallersBuffers) {
   GpuTopology threads = under_mps;
   threads.shared_addresses = true;
   threads.thresholds.direct_from = Threshold{8192 * kib};
-  EXPECT_FALSE(select_single_launch({.bytes = 8191 * kib}, threads, {}));
-  EXPECT_TRUE(select_single_launch({.bytes = 8192 * kib}, threads, {}));
+  EXPECT_FALSE(takes_single_launch({.bytes = 8191 * kib}, threads, {}));
+  EXPECT_TRUE(takes_single_launch({.bytes = 8192 * kib}, threads, {}));
   EXPECT_EQ(choose(8191 * kib, threads).protocol, Protocol::simple);
   // Each rank knows only its own sizes, yet all must choose alike.
   const auto uneven = [&](std::size_t bytes) {
@@ -90,12 +94,12 @@ TEST(GpuPlan, OneKernelForAllRanksYieldsToAForcedChoice) {
   GpuTopology threads = under_mps;
   threads.shared_addresses = true;
   for (const Choice forced : {Choice{}, {Algorithm::two_shot}, {.protocol = Protocol::direct}})
-    EXPECT_TRUE(select_single_launch({.bytes = kib}, threads, forced));
+    EXPECT_TRUE(takes_single_launch({.bytes = kib}, threads, forced));
   for (const Choice forced :
        {Choice{Algorithm::one_shot}, {Algorithm::general}, {.protocol = Protocol::simple}})
-    EXPECT_FALSE(select_single_launch({.bytes = kib}, threads, forced));
-  EXPECT_TRUE(select_single_launch({CallKind::all_gather, kib}, threads, {Algorithm::general}));
-  EXPECT_FALSE(select_single_launch({.bytes = kib}, under_mps, {}));
+    EXPECT_FALSE(takes_single_launch({.bytes = kib}, threads, forced));
+  EXPECT_TRUE(takes_single_launch({CallKind::all_gather, kib}, threads, {Algorithm::general}));
+  EXPECT_FALSE(takes_single_launch({.bytes = kib}, under_mps, {}));
 }
 
 TEST(GpuPlan, ATypeThatFailedTheSelfTestStaysOffNvls) {
@@ -103,9 +107,121 @@ TEST(GpuPlan, ATypeThatFailedTheSelfTestStaysOffNvls) {
   nvlink.separate_gpus = nvlink.relaxed = true;
   nvlink.multicast = set_of(DataType::float32);
   EXPECT_EQ(choose(kib, nvlink).algorithm, Algorithm::multimem_one_shot);
-  const Selection other = select_gpu({.bytes = kib, .type = DataType::bfloat16}, nvlink, {});
+  const GpuSelection other = select_gpu({.bytes = kib, .type = DataType::bfloat16}, nvlink, {});
   EXPECT_EQ(other.choice.algorithm, Algorithm::one_shot);
   EXPECT_STREQ(other.no_multimem, "NVLS failed its self-test for this type");
+}
+
+constexpr GpuTopology with(bool GpuTopology::*flag, GpuTopology topology = under_mps) {
+  topology.*flag = true;
+  return topology;
+}
+
+constexpr GpuTopology with_ranks(int ranks) {
+  GpuTopology topology = under_mps;
+  topology.ranks = ranks;
+  return topology;
+}
+
+TEST(GpuSelect, NamesTheKernel) {
+  using enum GpuKernel;
+  using enum CallKind;
+  constexpr GpuTopology mps = with(&GpuTopology::can_zero_copy);
+  constexpr GpuTopology threads = with(&GpuTopology::shared_addresses, mps);
+  constexpr LaunchFacts lone{.is_alone = true, .is_aligned = true};
+  constexpr LaunchFacts misaligned{.is_alone = true};
+  constexpr LaunchFacts registered{.is_alone = true, .is_registered = true, .is_aligned = true};
+  constexpr LaunchFacts all{.has_all_ranks = true};
+  constexpr std::size_t mib = kib * kib;
+  constexpr Choice packets{Algorithm::one_shot, Protocol::ll};
+  struct Row {
+    GpuKernel kernel;
+    GpuCall call;
+    GpuTopology topology;
+    LaunchFacts facts;
+    Choice forced{};
+  };
+  const std::vector<Row> rows{
+      {fixed_rank_ll, {all_reduce, kib}, mps, lone},
+      {fixed_rank_ll, {all_reduce, kib, DataType::bfloat16, Op::avg}, with_ranks(8), lone},
+      {fixed_rank_ll, {all_reduce, kib}, mps, registered},
+      {fixed_rank_ll, {all_reduce, 132 * kib}, mps, lone, packets},
+
+      {ll, {all_reduce, 132 * kib + 16}, mps, lone, packets},
+      {ll, {all_reduce, kib}, with_ranks(3), lone},
+      {ll, {all_reduce, kib}, mps, misaligned},
+      {ll, {all_reduce, kib + 4}, mps, lone},
+      {ll, {all_reduce, 256 * kib}, mps, lone},
+      {ll, {all_reduce, 256 * mib}, mps, lone, packets},
+      {ll, {reduce, kib}, mps, lone},
+      {ll, {reduce_scatter, kib}, mps, lone},
+      {ll, {all_gather, kib, DataType::int64}, mps, lone},
+      {ll, {barrier}, mps, registered},
+
+      {generic, {all_reduce, kib}, mps, {.is_registered = true, .is_aligned = true}},
+      {generic, {all_reduce, kib}, with_ranks(9), lone},
+      {generic, {all_reduce, kib}, with(&GpuTopology::time_sliced), lone, packets},
+      {generic, {all_reduce, kib, DataType::float64}, mps, lone},
+      {generic, {all_reduce, kib, DataType::float32, Op::max}, mps, lone},
+      {generic, {all_reduce, 256 * kib}, mps, misaligned},
+      {generic, {all_reduce, 256 * mib + 16}, mps, lone, packets},
+      {generic, {reduce_scatter, kib + 4}, mps, lone},
+      {generic, {all_gather_uneven, kib}, mps, lone},
+      {generic, {send, 16 * mib}, mps, registered},
+      {generic, {all_reduce, 16 * mib}, mps, lone},
+
+      {zero_copy, {all_reduce, 16 * mib}, mps, registered},
+      {zero_copy, {all_reduce, 256 * kib}, mps, registered},
+      {zero_copy, {all_to_all, 16 * mib}, mps, registered},
+      {zero_copy, {all_reduce, kib}, threads, registered, {.protocol = Protocol::direct}},
+      {generic, {all_reduce, 16 * mib}, under_mps, registered},
+      {generic, {all_reduce, 16 * mib}, mps, {.is_registered = true}},
+      {generic, {all_reduce, 16 * mib}, mps, registered, {.protocol = Protocol::simple}},
+      {generic, {all_gather_uneven, 16 * mib}, mps, registered},
+      {generic,
+       {all_to_all, 16 * mib},
+       mps,
+       {.is_alone = true, .is_registered = true, .in_place = true}},
+
+      {single_launch_reduce, {all_reduce, kib}, threads, all},
+      {single_launch_copy, {all_to_all, kib}, threads, all},
+      {single_launch_copy, {all_reduce, kib}, with_ranks(1), all, packets},
+      {single_launch_reduce,
+       {all_reduce, kib, DataType::float32, Op::premul_sum},
+       with_ranks(1),
+       all},
+      {generic, {all_to_all, kib}, threads, {.has_all_ranks = true, .in_place = true}},
+      {generic, {all_reduce, kib}, threads, all, packets},
+      {generic, {all_reduce, kib}, mps, all},
+  };
+  for (int index = 0; const Row& row : rows) {
+    const GpuSelection selection = select_gpu(row.call, row.topology, row.forced, row.facts);
+    EXPECT_EQ(name(selection.kernel), name(row.kernel))
+        << "row " << index++ << ": " << selection.kernel_reason;
+  }
+}
+
+/// Ranks that differed here would wait in different places.
+TEST(GpuSelect, NoLocalFactChangesWhatTheRanksMustAgreeOn) {
+  const GpuTopology topology = with(&GpuTopology::can_zero_copy);
+  const auto agreed = [](const GpuPlan& plan) {
+    return std::tuple{plan.choice, plan.span, plan.chunk, plan.channels, plan.hops};
+  };
+  for (const CollectiveRow& row : collective_table) {
+    for (std::size_t bytes = 0; bytes < std::size_t{1} << 30U; bytes = bytes * 4 + 16) {
+      const GpuCall call{row.kind, bytes};
+      for (unsigned bits = 0; bits < 16; ++bits) {
+        const LaunchFacts facts{false, (bits & 1U) != 0, (bits & 2U) != 0, (bits & 4U) != 0,
+                                (bits & 8U) != 0};
+        const GpuSelection selection = select_gpu(call, topology, {}, facts);
+        EXPECT_EQ(agreed(selection.plan), agreed(select_gpu(call, topology, {}).plan));
+
+        LaunchFacts unregistered = facts;
+        unregistered.is_registered = false;
+        EXPECT_EQ(selection.fallback, select_gpu(call, topology, {}, unregistered).kernel);
+      }
+    }
+  }
 }
 
 /// Ranks that are processes, on these GPUs.

@@ -184,6 +184,7 @@ def _lines_on_gpus(plan: dict[str, Any]) -> Iterator[str]:
         f"{plan['algorithm']}, {plan['protocol']}, hops: {plan['hops']}"
     )
     yield from (f"  {part}" for part in plan["reason"].split("; "))
+    yield f"  kernel {plan['kernel']}: {plan['kernel_reason']}"
 
 
 def _lines_across_hosts(plan: dict[str, Any]) -> Iterator[str]:

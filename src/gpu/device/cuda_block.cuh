@@ -132,7 +132,7 @@ class CudaBlock {
   // These two list their work in shared memory, for code that exists once in the kernel.
   template <class MoveAt>
   __device__ __forceinline__ static void copy(int count, std::size_t longest, const MoveAt& move) {
-    ByteMove* moves = shared<ByteMoveList>().moves;
+    ByteMove* moves = shared<ByteMove[protocol::max_ranks]>();
     sync();
     if (thread() < count) moves[thread()] = move(thread());
     sync();
@@ -161,10 +161,6 @@ class CudaBlock {
   __device__ static void nvls_sum(const protocol::NvlsSum& job) { run_nvls_sum(job); }
 
  private:
-  struct ByteMoveList {
-    ByteMove moves[protocol::max_ranks];
-  };
-
   template <class T>
   __device__ __forceinline__ static T& shared() {
     __shared__ T value;

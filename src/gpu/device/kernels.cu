@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
   using algorithms::ZeroCopyOutcome;
   const ZeroCopyOutcome outcome =
       algorithms::ZeroCopyCollective(block, zero_copy, blockIdx.x).run();
-  if (outcome == ZeroCopyOutcome::finished) [[likely]]
+  if (outcome == ZeroCopyOutcome::ok) [[likely]]
     return;
   algorithms::finish_share(block, zero_copy.task, blockIdx.x,
                            outcome == ZeroCopyOutcome::declined && run_declined(zero_copy.task));

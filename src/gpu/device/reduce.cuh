@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/device/algorithms/ll.hpp"
 #include "gpu/device/arithmetic.cuh"
 #include "gpu/device/copy.cuh"
+#include "plan/gpu_topology.hpp"
 
 namespace allfold::gpu {
 
@@ -114,8 +114,7 @@ inline __device__ __noinline__ void run_reduce_job(const ReduceJob& job, DataTyp
                                                    int ranks, int outputs, unsigned bytes,
                                                    bool aligned) {
   unsigned done = 0;
-  if (aligned && algorithms::is_common_reduction(type, op) &&
-      (ranks == 2 || ranks == 4 || ranks == 8)) {
+  if (aligned && plan::is_common_reduction(type, op) && plan::is_common_rank_count(ranks)) {
     done = bytes / sizeof(Vector) * sizeof(Vector);
     with_common_type(type, [&]<DataType Type>(TypeTag<Type>) {
       if (ranks == 2) sum_vectors<Type, 2>(job, op, outputs, done);

@@ -11,8 +11,6 @@
 namespace allfold::gpu {
 namespace {
 
-using LaunchBatch = std::vector<LaunchRequest>;
-
 std::vector<cudaStream_t> streams_of(std::span<const LaunchRequest> requests,
                                      std::span<const LaunchRequest> pairs) {
   std::vector<cudaStream_t> streams;
@@ -38,24 +36,6 @@ std::vector<LaunchBatch> batches_of(std::span<const LaunchRequest> requests) {
     batches[batch].push_back(request);
   }
   return batches;
-}
-
-/// Launches the collectives that have all their ranks in the batch, and returns the others.
-LaunchBatch launch_complete_collectives(Launcher& launcher, LaunchBatch batch) {
-  std::ranges::sort(batch, {}, [](const LaunchRequest& request) {
-    return std::pair{request.rank->team.id(), request.rank->index()};
-  });
-  LaunchBatch left;
-  for (auto first = batch.begin(); first != batch.end();) {
-    const auto last = std::find_if(first, batch.end(), [&](const LaunchRequest& request) {
-      return request.rank->team.id() != first->rank->team.id();
-    });
-    if (last - first != first->rank->size() || !try_single_launch(launcher, {first, last})) {
-      left.insert(left.end(), first, last);
-    }
-    first = last;
-  }
-  return left;
 }
 
 /// Whether an earlier call may fail on the GPU, and leave garbage for this rank to send.
@@ -116,7 +96,7 @@ void Enqueuer::plan_batches() {
   // Communicators whose ranks are all here go first, so as never to be queued behind a wait.
   std::map<std::uint64_t, int> ranks_here;
   for (const LaunchRequest& request : batches_[0]) ++ranks_here[request.rank->team.id()];
-  const auto is_closed = [&](const LaunchRequest& request) {
+  const auto is_local = [&](const LaunchRequest& request) {
     const GpuRank& rank = *request.rank;
     return ranks_here[rank.team.id()] == rank.size() &&
            (rank.size() == 1 || rank.device_comm.topology.shared_addresses);
@@ -124,25 +104,25 @@ void Enqueuer::plan_batches() {
   std::vector<LaunchRequest> sorted(requests_.begin(), requests_.end());
   std::erase_if(sorted,
                 [](const LaunchRequest& request) { return is_point_to_point(request.call->kind); });
-  const auto open = std::stable_partition(sorted.begin(), sorted.end(), is_closed);
-  if (open == sorted.begin()) return;
-  batches_ = batches_of({sorted.begin(), open});
-  first_open_ = batches_.size();
-  if (open != sorted.end())
-    std::ranges::move(batches_of({open, sorted.end()}), std::back_inserter(batches_));
+  const auto remote = std::stable_partition(sorted.begin(), sorted.end(), is_local);
+  if (remote == sorted.begin()) return;
+  batches_ = batches_of({sorted.begin(), remote});
+  first_remote_ = batches_.size();
+  if (remote != sorted.end())
+    std::ranges::move(batches_of({remote, sorted.end()}), std::back_inserter(batches_));
 }
 
 void Enqueuer::launch_all_but_last() {
   LaunchBatch all;
   for (; next_ + 1 < batches_.size(); ++next_)
     all.insert(all.end(), batches_[next_].begin(), batches_[next_].end());
-  launch_per_rank(*launcher_, all, /*is_alone=*/false);
+  launch_per_rank(*launcher_, all, /*is_only_launch=*/false);
 }
 
 bool Enqueuer::launch_next() {
   const OnGpu on(first().rank->gpu);
   Launcher& launcher = *launcher_;
-  if (next_ <= first_open_) launcher.discount_entries();
+  if (next_ <= first_remote_) launcher.discount_entries();
   if (launcher.room_in_queue() <= 0) launch_all_but_last();
   LaunchBatch tasks = launch_complete_collectives(launcher, std::move(batches_[next_]));
   const bool is_last = ++next_ == batches_.size();
@@ -152,7 +132,7 @@ bool Enqueuer::launch_next() {
       return is_point_to_point(request.call->kind);
     });
   }
-  launch_per_rank(launcher, tasks, /*is_alone=*/batches_.size() == 1);
+  launch_per_rank(launcher, tasks, /*is_only_launch=*/batches_.size() == 1);
   if (is_last) launcher.finish();
   return is_last;
 }

@@ -11,6 +11,7 @@
 
 namespace allfold::gpu {
 
+/// Launches a group's calls a batch at a time, so that one thread can serve several GPUs in turn.
 /// Its user needs `hold_launching`.
 class Enqueuer {
  public:
@@ -27,8 +28,6 @@ class Enqueuer {
   }
 
  private:
-  using LaunchBatch = std::vector<LaunchRequest>;
-
   [[nodiscard]] const LaunchRequest& first() const {
     return requests_.empty() ? pairs_[0] : requests_[0];
   }
@@ -40,8 +39,8 @@ class Enqueuer {
   std::optional<Launcher> launcher_;
   std::vector<LaunchBatch> batches_;
   std::size_t next_ = 0;
-  /// The batches before this one wait for no rank outside the batch.
-  std::size_t first_open_ = 0;
+  /// The batches before this one wait for no rank outside this enqueuer.
+  std::size_t first_remote_ = 0;
 };
 
 /// The sequences of the ranks that make these calls.
@@ -50,7 +49,8 @@ std::vector<Sequence*> own_sequences(std::span<const LaunchRequest> requests,
 
 /// Puts calls that talk to other ranks' kernels in one launch, so that they all progress together.
 /// `requests` are in issue order. If they have sends or receives, they have at most one collective
-/// of each rank. Unless the launch `is_alone` in its group, it keeps to the room in CUDA's queue.
-void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests, bool is_alone);
+/// of each rank. Unless this `is_only_launch` of its group, it keeps to the room in CUDA's queue.
+void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests,
+                     bool is_only_launch);
 
 }  // namespace allfold::gpu

@@ -57,9 +57,8 @@ struct Upload {
 
 /// Takes (Payload of Assignment, int count). Its blocks wait for other ranks'.
 const void* generic_kernel();
-/// Takes (algorithms::GpuTask) for which `fits_ll_kernel` holds, with a block for each channel.
+/// These two take (algorithms::GpuTask), with a block for each channel.
 const void* ll_kernel(bool ll128);
-/// The same, for one that `fits_fixed_rank_ll_kernel`.
 const void* fixed_rank_ll_kernel(DataType type, int ranks);
 /// Takes (algorithms::ZeroCopyTask), with a block for each channel.
 const void* zero_copy_kernel();

@@ -4,16 +4,26 @@
 #include <cstring>
 #include <utility>
 
-#include "gpu/device/algorithms/fixed_rank_ll.hpp"
+#include "gpu/device/algorithms/ll.hpp"
 #include "util/math.hpp"
 
 namespace allfold::gpu {
+namespace {
+
+/// The headers have a warp to themselves, so that they travel beside the data.
+unsigned ll_threads_for(const algorithms::GpuTask& task) {
+  const bool ll128 = task.choice.protocol == Protocol::ll128;
+  return round_up(algorithms::data_threads(task.chunk, ll128, warp_threads), warp_threads) +
+         warp_threads;
+}
+
+}  // namespace
 
 void load_kernels() {
   std::vector kernels{generic_kernel(),    ll_kernel(false), ll_kernel(true),    zero_copy_kernel(),
                       reductions_kernel(), moves_kernel(),   nvls_test_kernel(), upload_kernel()};
   for (const DataType type : all_data_types) {
-    if (!algorithms::is_common_reduction(type, Op::sum)) continue;
+    if (!plan::is_common_reduction(type, Op::sum)) continue;
     for (const int ranks : {2, 4, 8}) kernels.push_back(fixed_rank_ll_kernel(type, ranks));
   }
   for (const void* kernel : kernels) {
@@ -67,19 +77,18 @@ void Launcher::keep(std::shared_ptr<const void> object, bool in_graph) {
 }
 
 void Launcher::launch_ll(algorithms::GpuTask task) {
-  // The headers have a warp to themselves, so that they travel beside the data.
-  const bool ll128 = task.choice.protocol == Protocol::ll128;
-  const unsigned threads =
-      round_up(algorithms::data_threads(task.chunk, ll128, warp_threads), warp_threads) +
-      warp_threads;
   void* arguments[] = {&task};
-  if (!algorithms::fits_fixed_rank_ll_kernel(task))
-    return launch(ll_kernel(ll128), task.channels, threads, arguments);
+  launch(ll_kernel(task.choice.protocol == Protocol::ll128), task.channels, ll_threads_for(task),
+         arguments);
+}
+
+void Launcher::launch_fixed_rank_ll(algorithms::GpuTask task) {
   Sequence& sequence = *sequences_.front();
   task.follows_fixed_rank_ll =
       sequences_.size() == 1 && sequence.fixed_rank_ll_capture_ == capture_;
-  launch(fixed_rank_ll_kernel(task.at.signature.type(), task.at.ranks()), task.channels, threads,
-         arguments);
+  void* arguments[] = {&task};
+  launch(fixed_rank_ll_kernel(task.at.signature.type(), task.at.ranks()), task.channels,
+         ll_threads_for(task), arguments);
   if (sequences_.size() == 1) sequence.fixed_rank_ll_capture_ = capture_;
 }
 

@@ -21,8 +21,7 @@ void load_kernels();
 bool supports_pdl();
 
 /// Works on the current GPU. The streams are distinct, and all in `capture` or in none. With
-/// `uses_pdl`, a kernel starts while the one ahead of it ends, which hides much of a launch's
-/// time.
+/// `uses_pdl`, a kernel starts while the one ahead of it ends, which hides much of a launch's time.
 class Launcher {
  public:
   /// Makes the first stream wait for the others, and for the sequences.
@@ -52,6 +51,7 @@ class Launcher {
   }
 
   void launch_ll(algorithms::GpuTask task);
+  void launch_fixed_rank_ll(algorithms::GpuTask task);
   void launch_zero_copy(algorithms::ZeroCopyTask zero_copy);
 
   /// Holds the stream, with no kernel running, until `word` is 1.

@@ -8,7 +8,6 @@
 #include <tuple>
 #include <vector>
 
-#include "gpu/device/algorithms/ll.hpp"
 #include "gpu/memory/ipc_exporter.hpp"
 
 namespace allfold::gpu {
@@ -127,44 +126,60 @@ int pauses_of(const TaskChains& chains) {
   return pauses;
 }
 
-bool try_offer(Launcher& launcher, GpuRank& rank, const algorithms::GpuTask& task) {
-  if (!algorithms::should_offer(rank.device_comm, task)) return false;
-  const auto zero_copy = rank.exporter != nullptr ? rank.exporter->offer(task, launcher)
-                                                  : algorithms::with_offer(task, {}, {});
-  if (!zero_copy) return false;
-  launcher.launch_zero_copy(*zero_copy);
-  rank.offered_kind = task.kind();
-  rank.offered_call = task.at.call;
-  return true;
+/// Nothing unless the peers can use the task's buffers.
+std::optional<algorithms::ZeroCopyTask> export_buffers(Launcher& launcher, const GpuRank& rank,
+                                                       const algorithms::GpuTask& task) {
+  if (rank.exporter == nullptr) return algorithms::with_offer(task, {}, {});
+  return rank.exporter->offer(task, launcher);
 }
 
-}  // namespace
-
-void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests, bool is_alone) {
-  if (requests.empty()) return;
-  TaskChains chains;
-  for (const LaunchRequest& request : requests) {
-    TaskChain& chain = chains[key_of(request)];
-    const algorithms::GpuTask& task =
-        chain.tasks.emplace_back(request.rank->device_comm, *request.call, request.serial).task;
-    chain.blocks = std::max(chain.blocks, task.channels);
-    if (!is_point_to_point(task.kind())) request.rank->note_choice(task.choice);
-  }
-  const algorithms::GpuTask& first = chains.begin()->second.tasks[0].task;
-  if (requests.size() == 1 && try_offer(launcher, *requests[0].rank, first)) return;
-  if (requests.size() == 1 && algorithms::fits_ll_kernel(first)) return launcher.launch_ll(first);
-
+void launch_generic(Launcher& launcher, TaskChains& chains, std::span<const LaunchRequest> requests,
+                    bool is_only_launch) {
   const int budget = budget_of(requests);
   const int resident = budget * blocks_per_multiprocessor;
   const int blocks =
       std::ssize(chains) <= resident ? spread(chains, budget) : share_blocks(chains, resident);
   const int pauses = pauses_of(chains);
   for (int step = 0;; ++step) {
-    const bool pause = step < pauses && (is_alone || launcher.room_in_queue() > 0);
+    const bool pause = step < pauses && (is_only_launch || launcher.room_in_queue() > 0);
     launcher.launch(generic_kernel(), blocks, describe(chains, requests.size(), step, pause),
                     static_cast<int>(requests.size()));
     if (!pause) return;
-    launcher.wait_at(first.at.mailbox().gate);
+    launcher.wait_at(chains.begin()->second.tasks[0].task.at.mailbox().gate);
+  }
+}
+
+}  // namespace
+
+void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests,
+                     bool is_only_launch) {
+  if (requests.empty()) return;
+  TaskChains chains;
+  for (const LaunchRequest& request : requests) {
+    TaskChain& chain = chains[key_of(request)];
+    const algorithms::GpuTask& task = chain.tasks
+                                          .emplace_back(request.rank->device_comm, *request.call,
+                                                        request.serial, requests.size() == 1)
+                                          .task;
+    chain.blocks = std::max(chain.blocks, task.channels);
+    if (!is_point_to_point(task.kind())) request.rank->note_choice(task.choice);
+  }
+
+  // Calls that share a launch all select the generic kernel, so the first speaks for them.
+  const PreparedTask& first = chains.begin()->second.tasks[0];
+  if (first.kernel == plan::GpuKernel::zero_copy) {
+    GpuRank& rank = *requests[0].rank;
+    if (const auto offer = export_buffers(launcher, rank, first.task)) {
+      launcher.launch_zero_copy(*offer);
+      rank.offered_choice = first.choice;
+      rank.offered_call = first.task.at.call;
+      return;
+    }
+  }
+  switch (first.fallback) {
+    case plan::GpuKernel::ll: return launcher.launch_ll(first.task);
+    case plan::GpuKernel::fixed_rank_ll: return launcher.launch_fixed_rank_ll(first.task);
+    default: return launch_generic(launcher, chains, requests, is_only_launch);
   }
 }
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "plan/gpu_plan.hpp"
-#include "plan/gpu_selector.hpp"
 
 namespace allfold::algorithms {
 namespace {
@@ -50,10 +49,23 @@ void OwnedRoute::list_uneven(const Call& call, int rank, int ranks) {
   }
 }
 
-PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, protocol::Serial serial)
+PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, protocol::Serial serial,
+                           bool is_alone)
     : route(call, device_comm.at.rank, device_comm.at.ranks()) {
-  const plan::GpuPlan plan = plan::plan_gpu({call.kind, route.get().bytes, call.type, call.op},
-                                            device_comm.topology, device_comm.forced);
+  const auto addresses =
+      reinterpret_cast<std::uintptr_t>(call.input) | reinterpret_cast<std::uintptr_t>(call.output);
+  // Only the driver can say whether the buffers are registered. That is slow, so it is asked later,
+  // and only if the answer matters.
+  const plan::GpuSelection selection = plan::select_gpu(
+      {call.kind, route.get().bytes, call.type, call.op}, device_comm.topology, device_comm.forced,
+      {.is_alone = is_alone,
+       .is_registered = true,
+       .is_aligned = addresses % plan::vector_bytes == 0,
+       .in_place = call.in_place});
+  kernel = selection.kernel;
+  fallback = selection.fallback;
+  choice = selection.choice;
+  const plan::GpuPlan& plan = selection.plan;
   task = {.at = device_comm.at,
           .route = route.get(),
           .input = call.input,
@@ -81,15 +93,6 @@ bool peers_read_input(const GpuTask& task) {
 
 bool peers_write_output(const GpuTask& task) {
   return has_slices(task.kind()) && task.route.output.only != RouteSide::nobody;
-}
-
-bool should_offer(const DeviceComm& device_comm, const GpuTask& task) {
-  const Signature& call = task.at.signature;
-  // Its results would land on pieces that peers have yet to read.
-  if (swaps_pieces(call.kind()) && task.in_place) return false;
-  return plan::select_zero_copy({call.kind(), task.route.bytes, call.type(), call.op()},
-                                device_comm.topology, device_comm.forced)
-      .has_value();
 }
 
 ZeroCopyTask with_offer(const GpuTask& task, const Shifts& input, const Shifts& output) {

@@ -7,7 +7,7 @@
 
 #include "core/call.hpp"
 #include "gpu/device/algorithms/task.hpp"
-#include "plan/gpu_topology.hpp"
+#include "plan/gpu_selector.hpp"
 
 namespace allfold::algorithms {
 
@@ -29,7 +29,7 @@ class OwnedRoute {
   std::vector<ByteRange> uneven_;
 };
 
-/// What stays the same in all of one rank's calls.
+/// The device communicator: what stays the same in all of one rank's calls.
 struct DeviceComm {
   protocol::Endpoint at{};
   plan::GpuTopology topology;
@@ -37,13 +37,18 @@ struct DeviceComm {
 };
 
 struct PreparedTask {
-  PreparedTask(const DeviceComm& device_comm, const Call& call, protocol::Serial serial);
+  /// `is_alone` says whether its launch has no other call.
+  PreparedTask(const DeviceComm& device_comm, const Call& call, protocol::Serial serial,
+               bool is_alone);
   /// Points into `route`, whose pieces stay where they are when this is moved.
   PreparedTask(PreparedTask&&) = default;
   PreparedTask& operator=(PreparedTask&&) = default;
 
   OwnedRoute route;
   GpuTask task;
+  // As in `plan::GpuSelection`.
+  plan::GpuKernel kernel, fallback;
+  Choice choice;
   /// How many times the task may pause before the kernel that finishes it.
   int pauses;
 };
@@ -55,8 +60,7 @@ using Shifts = std::array<std::uintptr_t, plan::most_zero_copy_ranks>;
 bool peers_read_input(const GpuTask& task);
 bool peers_write_output(const GpuTask& task);
 
-/// Whether a task that is alone in its launch should offer its buffers.
-bool should_offer(const DeviceComm& device_comm, const GpuTask& task);
+/// For the zero-copy kernel.
 ZeroCopyTask with_offer(const GpuTask& task, const Shifts& input, const Shifts& output);
 
 }  // namespace allfold::algorithms

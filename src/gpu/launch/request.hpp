@@ -50,10 +50,10 @@ struct GpuRank {
   CallCounts eager{}, captured{};
   /// Apart, since the thread that launches for a launch group writes them.
   alignas(64) std::atomic<Choice> last_choice{};
-  /// Unless 0, the latest collective, which came with an offer: then `last_choice` is what it takes
-  /// if that is declined.
+  /// The number of the latest collective if the zero-copy kernel runs it, and otherwise 0. It takes
+  /// `offered_choice` unless a peer declines the offer, and only then `last_choice`.
   std::atomic<std::uint64_t> offered_call{0};
-  std::atomic<CallKind> offered_kind{};
+  std::atomic<Choice> offered_choice{};
   /// The eager calls that were launched with their partners', in kernels that cannot fail.
   CallCounts single_launch{};
   /// Whether a call was launched that is bound to fail. Such kernels would not notice.
@@ -79,6 +79,9 @@ struct LaunchRequest {
   std::uint64_t capture;
   protocol::Serial serial;
 };
+
+/// Requests that may run at the same time.
+using LaunchBatch = std::vector<LaunchRequest>;
 
 LaunchRequest make_request(GpuRank& rank, const Call& call);
 

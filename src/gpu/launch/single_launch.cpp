@@ -29,7 +29,7 @@ std::size_t share_of(const Capacity& capacity, std::size_t longest, std::size_t 
 
 std::uint64_t word(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
 
-/// A collective, seen from all ranks at once.
+/// A collective, seen from all ranks at once. It takes one call of each, in rank order.
 class AllRanksCall {
  public:
   explicit AllRanksCall(std::span<const LaunchRequest> requests) : requests_(requests) {
@@ -37,9 +37,10 @@ class AllRanksCall {
     for (int rank = 0; rank < ranks(); ++rank) routes_.emplace_back(call(rank), rank, ranks());
   }
 
-  [[nodiscard]] std::size_t longest_piece() const { return routes_[0].get().bytes; }
-
-  [[nodiscard]] bool pieces_agree() const {
+  [[nodiscard]] bool ranks_agree() const {
+    for (int rank = 1; rank < ranks(); ++rank) {
+      if (call(rank).signature != call(0).signature) return false;
+    }
     if (!has_pairwise_counts(call(0).kind)) return true;
     for (int from = 0; from < ranks(); ++from) {
       for (int to = 0; to < ranks(); ++to) {
@@ -49,6 +50,37 @@ class AllRanksCall {
     return true;
   }
 
+  /// For ranks that agree.
+  [[nodiscard]] plan::GpuSelection select() const {
+    plan::LaunchFacts facts{.has_all_ranks = true};
+    for (const LaunchRequest& request : requests_) {
+      // Only a kernel on each rank would notice that an earlier call has failed.
+      if (request.rank->has_disagreed && ranks() > 1) facts.has_all_ranks = false;
+      facts.in_place |= request.call->in_place;
+    }
+    const algorithms::DeviceComm& comm = requests_[0].rank->device_comm;
+    return plan::select_gpu({call(0).kind, routes_[0].get().bytes, call(0).type, call(0).op},
+                            comm.topology, comm.forced, facts);
+  }
+
+  void launch(Launcher& launcher, const plan::GpuSelection& selection) const {
+    const GpuRank& first = *requests_[0].rank;
+    const Capacity capacity = first.capacity_for(ranks());
+    // The host does not see a graph's replays, so there the kernel counts the call.
+    std::uint64_t* const counter =
+        launcher.is_captured() ? &first.device_comm.at.scratch.progress(0).single_launch : nullptr;
+    if (selection.kernel == plan::GpuKernel::single_launch_reduce) {
+      reduce(launcher, capacity, counter);
+    } else {
+      launch_moves(launcher, capacity, moves(), counter);
+    }
+    for (const LaunchRequest& request : requests_) {
+      request.rank->note_choice(selection.choice);
+      if (counter == nullptr) ++request.rank->single_launch.collectives;
+    }
+  }
+
+ private:
   [[nodiscard]] std::vector<ByteMove> moves() const {
     std::vector<ByteMove> moves;
     for (int from = 0; from < ranks(); ++from) {
@@ -85,7 +117,6 @@ class AllRanksCall {
         Reductions{first.type, first.op, ranks(), to_all ? ranks() : 1}, share, counter);
   }
 
- private:
   [[nodiscard]] int ranks() const { return static_cast<int>(requests_.size()); }
   [[nodiscard]] const Call& call(int rank) const { return *requests_[rank].call; }
   [[nodiscard]] ByteRange sent(int from, int to) const { return routes_[from].get().sent_to(to); }
@@ -105,44 +136,28 @@ class AllRanksCall {
 
 }  // namespace
 
-bool try_single_launch(Launcher& launcher, std::span<const LaunchRequest> requests) {
-  const GpuRank& rank = *requests[0].rank;
-  const Call& first = *requests[0].call;
-  const bool alone = requests.size() == 1;
-  if (!alone && !rank.device_comm.topology.shared_addresses) return false;
-
-  const bool exchanges = swaps_pieces(first.kind);
-  const auto disagree = [&] {
-    for (const LaunchRequest& request : requests) request.rank->has_disagreed = true;
-    return false;
-  };
-  for (const LaunchRequest& request : requests) {
-    if (request.call->signature != first.signature) return disagree();
+LaunchBatch launch_complete_collectives(Launcher& launcher, LaunchBatch batch) {
+  std::ranges::sort(batch, {}, [](const LaunchRequest& request) {
+    return std::pair{request.rank->team.id(), request.rank->index()};
+  });
+  LaunchBatch left;
+  for (auto first = batch.begin(), last = first; first != batch.end(); first = last) {
+    last = std::find_if(first, batch.end(), [&](const LaunchRequest& request) {
+      return request.rank->team.id() != first->rank->team.id();
+    });
+    if (last - first == first->rank->size()) {
+      const AllRanksCall call({first, last});
+      if (!call.ranks_agree()) {
+        for (auto request = first; request != last; ++request) request->rank->has_disagreed = true;
+      } else if (const plan::GpuSelection selection = call.select();
+                 plan::is_single_launch(selection.kernel)) {
+        call.launch(launcher, selection);
+        continue;
+      }
+    }
+    left.insert(left.end(), first, last);
   }
-  for (const LaunchRequest& request : requests) {
-    if (!alone && (request.rank->has_disagreed || (exchanges && request.call->in_place)))
-      return false;
-  }
-  const AllRanksCall whole(requests);
-  const plan::GpuCall call{first.kind, whole.longest_piece(), first.type, first.op};
-  if (!alone &&
-      !plan::select_single_launch(call, rank.device_comm.topology, rank.device_comm.forced))
-    return false;
-  if (!whole.pieces_agree()) return disagree();
-
-  const Capacity capacity = rank.capacity_for(rank.size());
-  std::uint64_t* const counter =
-      launcher.is_captured() ? &rank.device_comm.at.scratch.progress(0).single_launch : nullptr;
-  if (is_reduction(first.kind) && (!alone || first.op == Op::premul_sum)) {
-    whole.reduce(launcher, capacity, counter);
-  } else {
-    launch_moves(launcher, capacity, whole.moves(), counter);
-  }
-  for (const LaunchRequest& request : requests) {
-    request.rank->note_choice(plan::direct_choice(first.kind));
-    if (counter == nullptr) ++request.rank->single_launch.collectives;
-  }
-  return true;
+  return left;
 }
 
 void launch_moves(Launcher& launcher, const Capacity& capacity, std::vector<ByteMove> moves,

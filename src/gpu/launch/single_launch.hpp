@@ -11,10 +11,10 @@
 
 namespace allfold::gpu {
 
-/// `requests` has one call of each rank of a communicator, in rank order. Launches nothing and
-/// returns false if they disagree, which the generic kernel will report, or if the call needs
-/// scratch memory.
-bool try_single_launch(Launcher& launcher, std::span<const LaunchRequest> requests);
+/// `batch` has at most one collective of each rank. This launches those that have all their ranks
+/// in it and select a single-launch kernel, and returns the other requests. Those include calls on
+/// which the ranks disagree, which the generic kernel will report.
+LaunchBatch launch_complete_collectives(Launcher& launcher, LaunchBatch batch);
 
 /// The kernel adds 1 to `counter`, unless that is null.
 void launch_moves(Launcher& launcher, const Capacity& capacity,

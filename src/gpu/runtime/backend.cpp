@@ -290,7 +290,7 @@ class GpuBackend final : public health::LocalBackend {
   [[nodiscard]] Choice last_choice() const override {
     const std::uint64_t offered = rank_.offered_call;
     if (offered == 0 || offered == watchdog_.declined_call()) return rank_.last_choice;
-    return plan::direct_choice(rank_.offered_kind);
+    return rank_.offered_choice;
   }
 
   [[nodiscard]] StreamHold& hold() { return watchdog_.hold(); }

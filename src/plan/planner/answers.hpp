@@ -15,9 +15,9 @@ std::string across_hosts(const Call& call, const plan::Hosts& hosts, int rank,
                          const Settings& settings);
 
 /// The selector's choice and its reason, for ranks on the H100s of one host. `placement` is
-/// multicast, nvlink, pcie, mps, time_sliced, threads or thread_graphs. With `zero_copy`, every
-/// rank has registered its buffers.
-std::string on_gpus(const Call& call, int ranks, std::string_view placement, bool zero_copy,
+/// multicast, nvlink, pcie, mps, time_sliced, threads or thread_graphs. With `registered`, every
+/// rank has registered its buffers. They are aligned, and not in place.
+std::string on_gpus(const Call& call, int ranks, std::string_view placement, bool registered,
                     const Settings& settings);
 
 }  // namespace allfold::planner

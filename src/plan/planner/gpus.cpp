@@ -3,7 +3,6 @@
 
 #include "answers.hpp"
 #include "plan/gpu_placement.hpp"
-#include "plan/gpu_plan.hpp"
 #include "plan/gpu_selector.hpp"
 #include "util/json.hpp"
 
@@ -29,18 +28,9 @@ std::vector<plan::GpuPeerInfo> peers_of(int ranks, std::string_view placement, i
   return peers;
 }
 
-std::string as_json(const plan::Selection& selection, int hops) {
-  return JsonObject{}
-      .add("algorithm", name(selection.choice.algorithm))
-      .add("protocol", name(selection.choice.protocol))
-      .add("reason", selection.explain())
-      .add("hops", hops)
-      .text();
-}
-
 }  // namespace
 
-std::string on_gpus(const Call& call, int ranks, std::string_view placement, bool zero_copy,
+std::string on_gpus(const Call& call, int ranks, std::string_view placement, bool registered,
                     const Settings& settings) {
   const plan::Links links{.peer_access = true,
                           .whole_lines = placement != "pcie",
@@ -51,18 +41,22 @@ std::string on_gpus(const Call& call, int ranks, std::string_view placement, boo
                     settings.relaxed, links);
   const Choice forced{settings.algorithm, settings.protocol};
   plan::check_forced(topology, forced);
-  const plan::GpuCall asked{call.kind, call.count * size_of(call.type), call.type, call.op};
-  if (placement == "threads") {
-    if (const auto single_launch = plan::select_single_launch(asked, topology, forced))
-      return as_json(*single_launch, 0);
-  }
-  // In place, one hop opens the call and one closes it.
-  if (const auto offer = plan::select_zero_copy(asked, topology, forced); offer && zero_copy)
-    return as_json(*offer, 2);
-  const plan::Selection selection = plan::select_gpu(asked, topology, forced);
-  return as_json(selection, selection.choice.protocol == Protocol::direct
-                                ? 2
-                                : plan::plan_gpu(asked, topology, forced).hops);
+  // The eager calls of threads on one GPU share a launch.
+  const bool has_all_ranks = placement == "threads" || ranks == 1;
+  const plan::GpuSelection selection = plan::select_gpu(
+      {call.kind, call.count * size_of(call.type), call.type, call.op}, topology, forced,
+      {.has_all_ranks = has_all_ranks,
+       .is_alone = !has_all_ranks,
+       .is_registered = registered,
+       .is_aligned = true});
+  return JsonObject{}
+      .add("algorithm", name(selection.choice.algorithm))
+      .add("protocol", name(selection.choice.protocol))
+      .add("reason", selection.explain())
+      .add("hops", selection.hops())
+      .add("kernel", name(selection.kernel))
+      .add("kernel_reason", selection.kernel_reason)
+      .text();
 }
 
 }  // namespace allfold::planner

@@ -10,14 +10,6 @@
 
 namespace allfold::algorithms {
 
-/// For a task that `fits_ll_kernel`.
-inline bool fits_fixed_rank_ll_kernel(const GpuTask& task) {
-  const int ranks = task.at.ranks();
-  return task.kind() == CallKind::all_reduce && (ranks == 2 || ranks == 4 || ranks == 8) &&
-         task.choice == Choice{Algorithm::one_shot, Protocol::ll} &&
-         !task.has_round(1, task.span) && is_in_whole_vectors(task);
-}
-
 /// It needs the threads that `LlCollective` does. `reduce(vectors)` gives the reduction of `Ranks`.
 /// False on failure.
 template <int Ranks, protocol::ThreadBlock T, class Reduce>

@@ -1,7 +1,7 @@
 // One-shot and two-shot with packets, for short messages, where a GPU's time goes to running each
 // instruction once. Each thread keeps one vector of every rank in registers, from the caller's
-// input to the caller's output. It sends just what `run_task` would, so each rank may choose for
-// itself.
+// input to the caller's output. It sends just what `run_task` would, so each rank may choose it for
+// itself (plan/gpu_selector.hpp).
 #pragma once
 
 #include <cstddef>
@@ -15,33 +15,6 @@ namespace allfold::algorithms {
 
 using protocol::register_ranks;
 using protocol::Vector;
-
-/// These are compiled for it. Others would lengthen the build more than they are used.
-constexpr bool is_common_reduction(DataType type, Op op) {
-  return is_floating(type) && type != DataType::float64 && (op == Op::sum || op == Op::avg);
-}
-
-/// Its offsets have 32 bits.
-inline constexpr std::size_t longest_ll_piece = (std::size_t{1} << 31U) / register_ranks;
-
-inline bool is_in_whole_vectors(const GpuTask& task) {
-  const auto address = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data); };
-  return (address(task.input) | address(task.output) | task.route.bytes) % sizeof(Vector) == 0;
-}
-
-inline bool fits_ll_kernel(const GpuTask& task) {
-  const Signature& call = task.at.signature;
-  const bool reduces = is_reduction(call.kind());
-  if (!plan::uses_packets(task.choice.protocol) || task.at.ranks() > register_ranks ||
-      task.at.time_sliced || task.route.uneven != nullptr || task.route.bytes > longest_ll_piece ||
-      (reduces && !is_common_reduction(call.type(), call.op()))) {
-    return false;
-  }
-  if (reduces && task.route.input.whole && task.choice.algorithm == Algorithm::one_shot)
-    return true;
-  // A vector for each rank is loaded or stored with no branch between, so each must be whole.
-  return is_in_whole_vectors(task);
-}
 
 /// How many threads carry a task's data.
 constexpr std::uint32_t data_threads(std::uint32_t chunk, bool ll128, std::uint32_t warp_lanes) {

@@ -14,8 +14,9 @@
 
 namespace allfold::algorithms {
 
-/// A call that is `declined` is still to be made, by `run_channel`.
-enum class ZeroCopyOutcome : std::uint8_t { finished, declined, failed };
+/// Of the offers, or of the whole call. A call that is `declined` is still to be made, by
+/// `run_channel`.
+enum class ZeroCopyOutcome : std::uint8_t { ok, declined, failed };
 
 /// A block for each channel, with `header_vectors` threads for each rank or more.
 template <protocol::ThreadBlock T>
@@ -32,15 +33,15 @@ class ZeroCopyCollective {
     count_call(block_, task_.at.progress().collectives, inboxes_.channel());
     if (!inboxes_.open()) return ZeroCopyOutcome::failed;
     inboxes_.start_hop();
-    const OfferAnswer answer = exchange_offers(offer);
-    if (answer == OfferAnswer::declined) {
+    const ZeroCopyOutcome answer = exchange_offers(offer);
+    if (answer == ZeroCopyOutcome::declined) {
       if (inboxes_.channel() == 0 && block_.thread() == 0)
         block_.write(task_.at.mailbox().declined_call, task_.at.call);
       inboxes_.undo_hop();
       inboxes_.close();
       return ZeroCopyOutcome::declined;
     }
-    if (answer == OfferAnswer::none) {
+    if (answer == ZeroCopyOutcome::failed) {
       // The caller is about to get its buffers back, and a late peer must not touch them.
       if (has_peer()) inboxes_.retract(peer(), protocol::offer_at + part());
       inboxes_.start_hop();
@@ -52,7 +53,7 @@ class ZeroCopyCollective {
     work();
     if (release_buffers()) {
       inboxes_.close();
-      return ZeroCopyOutcome::finished;
+      return ZeroCopyOutcome::ok;
     }
     // A peer that is still reading must not take what becomes of the buffers for their contents.
     if (has_peer() && part() == 0) inboxes_.retract(peer(), 0);
@@ -61,8 +62,6 @@ class ZeroCopyCollective {
   }
 
  private:
-  enum class OfferAnswer : std::uint8_t { accepted, declined, none };
-
   /// `abort` promises to drain the streams within a second.
   static constexpr std::size_t most_grace = 400'000'000;
   /// How many looks a thread gives its own peer before it also watches the others.
@@ -93,22 +92,21 @@ class ZeroCopyCollective {
     return {static_cast<std::uint32_t>(scalar), static_cast<std::uint32_t>(scalar >> 32U), 0, 0};
   }
 
-  ALLFOLD_HOST_DEVICE OfferAnswer exchange_offers(protocol::Vector offer) {
+  ALLFOLD_HOST_DEVICE ZeroCopyOutcome exchange_offers(protocol::Vector offer) {
     if (has_peer()) inboxes_.send(peer(), protocol::offer_at + part(), offer);
     // After a long wait it looks again: an offer that came early may have been retracted since.
     for (;;) {
       std::uint32_t looks = 0;
-      const OfferAnswer answer = has_peer() ? await_offer(offer, looks) : OfferAnswer::accepted;
+      const ZeroCopyOutcome answer = has_peer() ? await_offer(offer, looks) : ZeroCopyOutcome::ok;
       if (has_rank()) reinterpret_cast<protocol::Vector*>(&headers_in(peer()))[part()] = offer;
-      if (block_.sync_all(answer == OfferAnswer::accepted && looks < short_wait_polls))
-        return answer;
-      if (!block_.sync_all(answer != OfferAnswer::none)) return OfferAnswer::none;
-      if (!block_.sync_all(answer != OfferAnswer::declined)) return OfferAnswer::declined;
+      if (block_.sync_all(answer == ZeroCopyOutcome::ok && looks < short_wait_polls)) return answer;
+      if (!block_.sync_all(answer != ZeroCopyOutcome::failed)) return ZeroCopyOutcome::failed;
+      if (!block_.sync_all(answer != ZeroCopyOutcome::declined)) return ZeroCopyOutcome::declined;
     }
   }
 
   /// Any rank's header ends the wait, or that rank would blame this one for another's lateness.
-  ALLFOLD_HOST_DEVICE OfferAnswer await_offer(protocol::Vector& offer, std::uint32_t& looks) {
+  ALLFOLD_HOST_DEVICE ZeroCopyOutcome await_offer(protocol::Vector& offer, std::uint32_t& looks) {
     const protocol::Endpoint& at = task_.at;
     int watched = peer();
     bool declined = false;
@@ -119,13 +117,13 @@ class ZeroCopyCollective {
       declined = inboxes_.look(watched, 0, header);
       return offered | declined;
     };
-    if (!protocol::wait_for(block_, at, peer(), ready)) return OfferAnswer::none;
-    if (declined) return OfferAnswer::declined;
+    if (!protocol::wait_for(block_, at, peer(), ready)) return ZeroCopyOutcome::failed;
+    if (declined) return ZeroCopyOutcome::declined;
     block_.acquire(at.system_scope);
     const auto theirs = numeric::bits_as<Signature>(offer);
-    if (part() != 0 || theirs == at.signature) return OfferAnswer::accepted;
+    if (part() != 0 || theirs == at.signature) return ZeroCopyOutcome::ok;
     protocol::disagree(block_, at, peer(), at.signature, theirs);
-    return OfferAnswer::none;
+    return ZeroCopyOutcome::failed;
   }
 
   ALLFOLD_HOST_DEVICE void work() {

@@ -21,8 +21,7 @@
 namespace allfold::protocol {
 
 inline constexpr int max_ranks = plan::max_gpu_ranks;
-/// The most ranks for which a thread can hold a vector of each.
-inline constexpr int register_ranks = 8;
+using plan::register_ranks;
 
 /// The unit of memory access.
 struct alignas(plan::vector_bytes) Vector {
