@@ -1,4 +1,4 @@
-"""Averages gradients with keyed collectives, which the ranks submit in orders of their own.
+"""Averages gradients with keyed collectives, which each rank submits in its own order.
 
     allfold run -n 2 examples/dataflow.py
 

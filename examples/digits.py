@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 Array = Any  # A NumPy array or a PyTorch tensor.
 
 PIXELS, HIDDEN, CLASSES = 64, 64, 10
-BATCH = 32  # Images a rank and step.
+BATCH = 32  # Images per rank and step.
 LEARNING_RATE = 0.04
 MOMENTUM = 0.9
 

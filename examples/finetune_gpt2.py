@@ -3,8 +3,8 @@
     pip install torch transformers
     torchrun --nproc-per-node 4 examples/finetune_gpt2.py --backends allfold gloo
 
-With Allfold the hashes are equal, because neither the size of a bucket nor a gradient's place in it
-changes a bit of the sum. It downloads the model (350 MB) from Hugging Face.
+With Allfold the hashes are equal, because its sums are deterministic for any bucket size and any
+position in a bucket. It downloads the model (350 MB) from Hugging Face.
 """
 
 import argparse

@@ -17,7 +17,7 @@ VICTIM, FATAL_STEP = 2, 100
 
 
 def catch_up(comm: allfold.Communicator, model: Classifier, step: int) -> int:
-    """Gives every rank the newest state: the call that failed on one may have ended on another."""
+    """Gives every rank the newest state, since a call that failed on one may finish on another."""
     steps = model.to_device(np.full(comm.nranks, step))
     comm.allgather(steps[comm.rank : comm.rank + 1], steps)
     comm.synchronize()

@@ -2,7 +2,7 @@
 
     allfold run -n 4 examples/train.py
 
-The size of a message never changes a bit of a reduction, so both runs end with the same weights.
+Reductions are bitwise identical for any message size, so both runs end with the same weights.
 It uses the GPU if there is one; ALLFOLD_DEVICE=cpu gives the same weights again.
 """
 

@@ -15,7 +15,7 @@ static void check(ncclResult_t result) {
   exit(1);
 }
 
-/// Any means of sharing the id will do. `allfold run` hands out one in hexadecimal.
+/// The unique id can be shared by any means. `allfold run` passes one in hexadecimal.
 static ncclComm_t join(void) {
   const char* hex = getenv("ALLFOLD_ID");
   ncclComm_t comm;

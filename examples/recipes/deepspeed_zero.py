@@ -1,4 +1,4 @@
-"""Fits a line with DeepSpeed's ZeRO, stages 1 to 3. Nothing here knows of Allfold.
+"""Fits a line with DeepSpeed's ZeRO, stages 1 to 3. The script has no Allfold code.
 
 DS_ACCELERATOR=cpu allfold run --gloo deepspeed --num_accelerators 2 deepspeed_zero.py
 """

@@ -1,4 +1,4 @@
-"""Fits a line with accelerate. Nothing here knows of Allfold.
+"""Fits a line with accelerate. The script has no Allfold code.
 
 allfold run --gloo -n 2 hf_accelerate.py
 """

@@ -1,4 +1,4 @@
-"""Trains a tiny GPT-2 with Hugging Face's Trainer. Nothing here knows of Allfold.
+"""Trains a tiny GPT-2 with Hugging Face's Trainer. The script has no Allfold code.
 
 allfold run --gloo torchrun --standalone --nproc-per-node 2 hf_trainer.py
 """

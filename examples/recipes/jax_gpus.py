@@ -83,7 +83,7 @@ def check_collectives(mesh: Mesh) -> None:
 
 
 def main() -> None:
-    # Or the first process on a GPU takes three quarters of its memory.
+    # Without this, the first process on a GPU takes three quarters of its memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax.config.update("jax_default_matmul_precision", "highest")
     jax.distributed.initialize(

@@ -1,4 +1,4 @@
-"""Fits a line with Lightning, which starts its own ranks. Nothing here knows of Allfold.
+"""Fits a line with Lightning, which starts its own ranks. The script has no Allfold code.
 
 allfold run --gloo lightning_ddp.py
 """
