@@ -1,4 +1,4 @@
-"""Times the back end beside PyTorch's own, in interleaved rounds. docs/pytorch.md has the figures.
+"""Times the back end beside PyTorch's own, in interleaved rounds. See docs/benchmarks.md.
 
 torchrun --nproc-per-node 4 bindings/torch/benchmark.py all_reduce ddp fsdp --against gloo
 """
