@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <string_view>
 
@@ -107,7 +108,15 @@ inline constexpr std::uint32_t kinds_where = [] {
 
 template <auto Test>
 constexpr bool passes(CallKind kind) {
-  return (kinds_where<Test> >> (static_cast<unsigned>(kind) & 31U) & 1U) != 0;
+  constexpr std::uint32_t kinds = kinds_where<Test>;
+  constexpr int first = std::countr_zero(kinds);
+  constexpr int count = std::popcount(kinds);
+  // For neighbouring rows a comparison takes a kernel fewer instructions than a shift does.
+  if constexpr (first + count + std::countl_zero(kinds) == 32) {
+    return kind >= static_cast<CallKind>(first) && kind < static_cast<CallKind>(first + count);
+  } else {
+    return (kinds >> (static_cast<unsigned>(kind) & 31U) & 1U) != 0;
+  }
 }
 
 template <unsigned Present, unsigned Absent = 0>

@@ -46,11 +46,11 @@ struct Geometry {
 
   /// One peer's share of a slot.
   [[nodiscard]] constexpr std::uint32_t piece_bytes() const { return slot_bytes / ranks / 16 * 16; }
-  /// How many vectors an inbox takes, each as two lines.
+  /// How many vectors an inbox takes, each as two 16-byte lines of LL packets.
   [[nodiscard]] constexpr std::uint32_t inbox_vectors() const {
     return (data_at + packet_bytes / 16 + 7) / 8 * 8;
   }
-  /// Its lines, and its LL128 lines after them.
+  /// Its length in vectors: the lines of LL packets, and then the LL128 lines.
   [[nodiscard]] constexpr std::uint32_t inbox_lines() const {
     return 2 * inbox_vectors() + ll128_lines * ll128_lanes;
   }
