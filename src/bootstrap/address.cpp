@@ -49,7 +49,7 @@ bool is_loopback(const Address& address) {
                           : std::memcmp(address.data(), &in6addr_loopback, 16) == 0;
 }
 
-std::string spell(const Address& address) {
+std::string format_address(const Address& address) {
   std::array<char, INET6_ADDRSTRLEN> text{};
   const bool old = is_ipv4(address);
   return inet_ntop(old ? AF_INET : AF_INET6, &address[old ? ipv4_at : 0], text.data(), text.size());
@@ -76,10 +76,10 @@ std::uint16_t SocketAddress::port() const {
   return ntohs(reinterpret_cast<const sockaddr_in&>(storage).sin_port);
 }
 
-std::string spell(const std::vector<Address>& addresses) {
+std::string format_address(const std::vector<Address>& addresses) {
   std::string text;
   for (const Address& address : addresses)
-    text += concat(text.empty() ? "" : " and ", spell(address));
+    text += concat(text.empty() ? "" : " and ", format_address(address));
   return text;
 }
 
@@ -148,7 +148,8 @@ std::vector<Address> resolve(const std::string& names, bool numeric_only) {
       if (!is_usable(entry->ai_addr)) continue;
       const Address address = address_of(*entry->ai_addr);
       // A connection to 0.0.0.0 or :: goes to this host.
-      found.push_back(spell(address) == "0.0.0.0" || address == Address{} ? loopback : address);
+      found.push_back(format_address(address) == "0.0.0.0" || address == Address{} ? loopback
+                                                                                   : address);
     }
   }
   return found;

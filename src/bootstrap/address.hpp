@@ -16,9 +16,9 @@ inline constexpr Address loopback{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF, 127,
 
 bool is_ipv4(const Address& address);
 bool is_loopback(const Address& address);
-std::string spell(const Address& address);
+std::string format_address(const Address& address);
 /// "10.0.0.1 and fd00::1"
-std::string spell(const std::vector<Address>& addresses);
+std::string format_address(const std::vector<Address>& addresses);
 
 /// An address and a port as the system takes them.
 struct SocketAddress {

@@ -10,7 +10,7 @@ namespace allfold::bootstrap {
 namespace {
 
 std::unique_ptr<Star> find_star(Seat& seat) {
-  const std::string place = meeting_place(seat.id);
+  const std::string place = socket_name(seat.id);
   while (!seat.overdue()) {
     if (Link link = Link::connect(place)) {
       if (auto star = join_hub(seat, std::move(link))) return star;

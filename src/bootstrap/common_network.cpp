@@ -30,7 +30,7 @@ std::vector<Address> addresses_in(std::span<const std::byte> bytes) {
 }
 
 /// For each target, the address from which this rank has reached it, or none.
-std::vector<Address> probe(Guest& guest, const std::vector<Address>& targets, std::uint16_t port,
+std::vector<Address> probe(Client& guest, const std::vector<Address>& targets, std::uint16_t port,
                            milliseconds limit) {
   std::vector<Connection> connections;
   connections.reserve(targets.size());
@@ -52,14 +52,14 @@ std::vector<Address> probe(Guest& guest, const std::vector<Address>& targets, st
 }
 
 /// Collective. The indices at which every rank has a source.
-std::vector<std::size_t> reached_by_all(Guest& guest, const std::vector<Address>& sources) {
+std::vector<std::size_t> reached_by_all(Client& guest, const std::vector<Address>& sources) {
   std::vector<std::byte> reached(sources.size());
   for (std::size_t index = 0; index < sources.size(); ++index)
     reached[index] = static_cast<std::byte>(sources[index] != Address{});
-  const std::vector<Guest::Record> records = guest.exchange(reached);
+  const std::vector<Client::Record> records = guest.exchange(reached);
   std::vector<std::size_t> indices;
   for (std::size_t index = 0; index < sources.size(); ++index) {
-    const auto has_reached = [&](const Guest::Record& record) {
+    const auto has_reached = [&](const Client::Record& record) {
       return index < record.bytes.size() && record.bytes[index] != std::byte{};
     };
     if (std::ranges::all_of(records, has_reached)) indices.push_back(index);
@@ -81,7 +81,7 @@ int neighbour_of(int rank, const std::vector<Introduction>& ranks) {
 /// one where UCX would listen, since links may lead to rank 0's host and no further.
 class NetworkSearch {
  public:
-  NetworkSearch(Guest& guest, std::vector<Introduction> ranks, std::vector<Interface> allowed)
+  NetworkSearch(Client& guest, std::vector<Introduction> ranks, std::vector<Interface> allowed)
       : guest_(guest), ranks_(std::move(ranks)), allowed_(std::move(allowed)) {}
 
   /// Collective. This rank's address on the first of the networks that serves.
@@ -131,7 +131,7 @@ class NetworkSearch {
     return is_usable ? address : std::nullopt;
   }
 
-  Guest& guest_;
+  Client& guest_;
   std::vector<Introduction> ranks_;
   std::vector<Interface> allowed_;
   std::vector<Interface> all_ = interfaces();
@@ -146,7 +146,7 @@ Address likeliest_of(const std::vector<Address>& allowed, const Address& seen) {
 
 }  // namespace
 
-Address choose_address(Guest& guest, std::uint16_t port, const Settings& settings) {
+Address choose_address(Client& guest, std::uint16_t port, const Settings& settings) {
   const AllowedInterfaces allowed = allowed_interfaces(settings);
   if (!allowed.problem.empty()) throw InvalidArgumentError(allowed.problem);
   std::vector<Address> own(allowed.interfaces.size());
@@ -159,16 +159,16 @@ Address choose_address(Guest& guest, std::uint16_t port, const Settings& setting
     const auto bytes = std::as_bytes(std::span{own}.first(std::min(own.size(), max_candidates)));
     record.insert(record.end(), bytes.begin(), bytes.end());
   }
-  const std::vector<Guest::Record> records = guest.exchange(record);
+  const std::vector<Client::Record> records = guest.exchange(record);
   std::vector<Introduction> ranks;
   ranks.reserve(records.size());
-  for (const Guest::Record& each : records)
-    ranks.push_back(Guest::read<Introduction>(each, ranks.size()));
-  const Guest::Record& first = records.front();
+  for (const Client::Record& each : records)
+    ranks.push_back(Client::read<Introduction>(each, ranks.size()));
+  const Client::Record& first = records.front();
   std::vector<Address> candidates =
       addresses_in(std::span{first.bytes}.subspan(sizeof introduction));
 
-  const auto is_elsewhere = [all = interfaces()](const Guest::Record& each) {
+  const auto is_elsewhere = [all = interfaces()](const Client::Record& each) {
     return !is_loopback(each.address) && !has_address(all, each.address);
   };
   if (allowed.is_loopback_only() && std::ranges::any_of(records, is_elsewhere))

@@ -186,13 +186,13 @@ Connection Port::accept() const {
       [&] { return accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); })};
 }
 
-Bell::Bell() : counter_(open_counter()) {
+EventFd::EventFd() : counter_(open_counter()) {
   if (!counter_) throw_system_error("make an event descriptor");
 }
 
-void Bell::ring() const { eventfd_write(counter_.get(), 1); }
+void EventFd::ring() const { eventfd_write(counter_.get(), 1); }
 
-void Bell::reset() const {
+void EventFd::reset() const {
   eventfd_t rings = 0;
   eventfd_read(counter_.get(), &rings);
 }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "bootstrap/address.hpp"
-#include "bootstrap/wire.hpp"
+#include "bootstrap/messages.hpp"
 #include "util/clock.hpp"
 #include "util/posix.hpp"
 
@@ -90,9 +90,9 @@ class Port {
 };
 
 /// Ends another thread's `poll`.
-class Bell {
+class EventFd {
  public:
-  Bell();
+  EventFd();
 
   [[nodiscard]] pollfd event() const { return {counter_.get(), POLLIN, 0}; }
   void ring() const;

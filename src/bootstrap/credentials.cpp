@@ -14,7 +14,7 @@ std::string secret_in_environment() {
   return value == nullptr ? "" : std::string{trimmed(value)};
 }
 
-UniqueId named_id(const Job& job) {
+UniqueId named_id(const LaunchedJob& job) {
   return job.hosts == HostCount::several
              ? id_for_wide_job(job.name)
              : id_for_job(job.name + job.name_on_host + job.scheduler_job);
@@ -23,22 +23,22 @@ UniqueId named_id(const Job& job) {
 }  // namespace
 
 // Other users' jobs may have the same name, and must not be taken for ranks with a wrong secret.
-UniqueId public_id_of(const Job& job) {
+UniqueId public_id_of(const LaunchedJob& job) {
   const bool counts_head = job.hosts == HostCount::several && job.is_named_by_head && job.port == 0;
   return derive_id(named_id(job),
                    concat("public ", counts_head ? job.head : "", " ", job.scheduler_job));
 }
 
-Digest digest_of_scheduler_job(const Job& job, const UniqueId& id) {
+Digest digest_of_scheduler_job(const LaunchedJob& job, const UniqueId& id) {
   if (job.scheduler_job.empty()) return {};
   return prove(derive_id(id, job.scheduler_job), "scheduler", 0);
 }
 
-bool has_secret(const Job& job) {
+bool has_secret(const LaunchedJob& job) {
   return job.name_is_secret || !secret_in_environment().empty() || key_file_exists();
 }
 
-Credentials credentials_for(const Job& job, bool has_own_port) {
+Credentials credentials_for(const LaunchedJob& job, bool has_own_port) {
   std::string secret = secret_in_environment();
   if (!job.missing_name.empty() && !has_own_port && secret.empty() && job.launch.size > 1) {
     throw InvalidArgumentError(

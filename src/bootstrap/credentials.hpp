@@ -20,18 +20,18 @@ struct Credentials {
   SecretSource source = SecretSource::none;
 };
 
-UniqueId public_id_of(const Job& job);
+UniqueId public_id_of(const LaunchedJob& job);
 
 /// Stands for the scheduler's job among the holders of `id`. All zeroes if there is none.
-Digest digest_of_scheduler_job(const Job& job, const UniqueId& id);
+Digest digest_of_scheduler_job(const LaunchedJob& job, const UniqueId& id);
 
 /// Whether `credentials_for` would make no key file, even across hosts.
-bool has_secret(const Job& job);
+bool has_secret(const LaunchedJob& job);
 
 /// Reads or makes the key file if the job is known to span hosts and needs it. Throws
 /// InvalidArgumentError if nothing tells the job from others, which a port that the user chose for
 /// its meeting does.
-Credentials credentials_for(const Job& job, bool has_own_port);
+Credentials credentials_for(const LaunchedJob& job, bool has_own_port);
 
 /// Stands for this process's ALLFOLD_SECRET among the holders of `id`. All zeroes if that is unset,
 /// unless `even_if_unset`.

@@ -36,18 +36,18 @@ class NameFilter {
   NameFilter(std::string list, bool exact) {
     std::ranges::replace(list, ',', ' ');
     std::istringstream stream(list);
-    Entry usual{.exact = exact};
+    Pattern usual{.exact = exact};
     for (std::string word; stream >> word;) {
       const std::string signs = word.substr(0, word.find_first_not_of("^="));
-      Entry entry = usual;
+      Pattern entry = usual;
       entry.excludes |= signs.find('^') != signs.npos;
       entry.exact |= signs.find('=') != signs.npos;
-      if (entries_.empty()) usual = entry;
+      if (patterns_.empty()) usual = entry;
       // An RDMA device may be followed by a port, a rail and a plane.
       std::istringstream fields(word.substr(signs.size()));
       std::getline(fields, entry.name, ':');
       std::getline(fields, entry.port, ':');
-      if (!entry.name.empty()) entries_.push_back(std::move(entry));
+      if (!entry.name.empty()) patterns_.push_back(std::move(entry));
     }
   }
 
@@ -56,25 +56,25 @@ class NameFilter {
                                             const std::string& port = {}) const {
     const std::string own = normalised(name.substr(0, name.find(':')));
     std::optional<int> order;
-    for (int index = 0; index < std::ssize(entries_); ++index) {
-      const Entry& entry = entries_[index];
+    for (int index = 0; index < std::ssize(patterns_); ++index) {
+      const Pattern& entry = patterns_[index];
       if (entry.exact ? own != entry.name : !own.starts_with(entry.name)) continue;
       if (!entry.port.empty() && !port.empty() && entry.port != port) continue;
       if (entry.excludes) return std::nullopt;
       if (!order) order = 2 * index + (own == entry.name ? 0 : 1);
     }
-    return std::ranges::all_of(entries_, &Entry::excludes) ? 0 : order;
+    return std::ranges::all_of(patterns_, &Pattern::excludes) ? 0 : order;
   }
 
  private:
-  struct Entry {
+  struct Pattern {
     std::string name{};
     std::string port{};
     bool excludes = false;
     bool exact = false;
   };
 
-  std::vector<Entry> entries_;
+  std::vector<Pattern> patterns_;
 };
 
 std::vector<Interface> filtered(std::vector<Interface> interfaces, const NameFilter& filter) {
@@ -100,8 +100,8 @@ std::string format_family(AddressFamily family) {
 std::string none_among(const std::vector<Interface>& all, const std::string& variables) {
   std::string others;
   for (const Interface& each : all)
-    others +=
-        concat(others.empty() ? "; there are " : ", ", each.name, " (", spell(each.address), ")");
+    others += concat(others.empty() ? "; there are " : ", ", each.name, " (",
+                     format_address(each.address), ")");
   return concat(variables, " leaves no interface with an address", others);
 }
 
@@ -110,7 +110,7 @@ bool leads_out(const std::vector<Interface>& some) {
 }
 
 /// What one library's variable leaves.
-struct Choice {
+struct InterfaceChoice {
   std::string variable;
   std::vector<Interface> interfaces;
   /// Whether each library under whose name Allfold is used would obey it.
@@ -118,9 +118,10 @@ struct Choice {
 };
 
 /// For the variables that are set, the one that counts most first.
-std::vector<Choice> choices_among(const std::vector<Interface>& usable, const Settings& settings,
-                                  const std::string& family, StandIns names) {
-  std::vector<Choice> choices;
+std::vector<InterfaceChoice> choices_among(const std::vector<Interface>& usable,
+                                           const Settings& settings, const std::string& family,
+                                           StandIns names) {
+  std::vector<InterfaceChoice> choices;
   for (const auto& [name, list, exact, binds] :
        {std::tuple{"NCCL_SOCKET_IFNAME=", settings.nccl_socket_ifname, false, !names.gloo},
         {"GLOO_SOCKET_IFNAME=", settings.gloo_socket_ifname, true, !names.nccl}}) {
@@ -137,12 +138,13 @@ std::vector<Choice> choices_among(const std::vector<Interface>& usable, const Se
   return choices;
 }
 
-AllowedInterfaces obeying(const std::vector<Choice>& choices, const std::vector<Interface>& all) {
-  for (const Choice& choice : choices) {
+AllowedInterfaces obeying(const std::vector<InterfaceChoice>& choices,
+                          const std::vector<Interface>& all) {
+  for (const InterfaceChoice& choice : choices) {
     if (leads_out(choice.interfaces)) return {choice.interfaces, choice.variable, {}};
   }
   std::string tried;
-  for (const Choice& choice : choices) {
+  for (const InterfaceChoice& choice : choices) {
     if (!choice.binds) continue;
     if (!choice.interfaces.empty()) return {choice.interfaces, choice.variable, {}};
     tried += concat(tried.empty() ? "" : ", like ", choice.variable, tried.empty() ? "" : ",");
@@ -170,11 +172,11 @@ AllowedInterfaces allowed_interfaces(const Settings& settings, const std::vector
   const AddressFamily wanted = names.gloo ? AddressFamily::any : settings.family;
   std::vector<Interface> usable = of_family(all, wanted);
   const std::string family = format_family(wanted);
-  const std::vector<Choice> choices = choices_among(usable, settings, family, names);
-  if (std::ranges::any_of(choices, &Choice::binds)) return obeying(choices, all);
+  const std::vector<InterfaceChoice> choices = choices_among(usable, settings, family, names);
+  if (std::ranges::any_of(choices, &InterfaceChoice::binds)) return obeying(choices, all);
   // Loopback has both families, but nobody sets the variable in order to be left with that.
   if (!leads_out(usable)) return {all, {}, leads_out(all) ? none_among(all, family) : ""};
-  const auto preferred = std::ranges::find_if(choices, leads_out, &Choice::interfaces);
+  const auto preferred = std::ranges::find_if(choices, leads_out, &InterfaceChoice::interfaces);
   if (preferred != choices.end()) {
     std::ranges::stable_partition(usable, [&](const Interface& each) {
       return !is_loopback(each.address) && has_address(preferred->interfaces, each.address);

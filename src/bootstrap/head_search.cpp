@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "bootstrap/devices.hpp"
-#include "bootstrap/meeting.hpp"
+#include "bootstrap/server.hpp"
 #include "util/process.hpp"
 
 namespace allfold::bootstrap {
@@ -19,7 +19,7 @@ constexpr milliseconds probe_period{1500};
 
 }  // namespace
 
-HeadSearch::HeadSearch(Job job, Settings settings, Seconds timeout)
+HeadSearch::HeadSearch(LaunchedJob job, Settings settings, Seconds timeout)
     : job_(std::move(job)),
       settings_(std::move(settings)),
       timeout_(timeout),
@@ -83,7 +83,7 @@ void HeadSearch::throw_if_hopeless() {
         concat("set-up: ranks are missing, and those on other hosts cannot reach ", where(),
                ", as ", allowed.variable, " leaves only loopback"));
   }
-  Job across_hosts = job_;
+  LaunchedJob across_hosts = job_;
   across_hosts.hosts = HostCount::several;
   credentials_for(across_hosts, true);
 }
@@ -113,7 +113,7 @@ std::optional<HeadSearch::Result> HeadSearch::search(bool is_needed) {
     const Port trial(head_->port, is_loopback_only(settings_));
     is_port_free_ = true;
   }
-  Job across_hosts = job_;
+  LaunchedJob across_hosts = job_;
   across_hosts.hosts = HostCount::several;
   // On the head, no key file is made until there is a sign of another host.
   const bool may_be_alone = head_->is_here && settings_.host_id.empty() && !is_needed;
@@ -143,7 +143,7 @@ std::optional<std::vector<Address>> HeadSearch::look_up(bool waits) {
 }
 
 // Ranks on other hosts connect to this port again and again.
-bool HeadSearch::was_called_from_elsewhere(const Job& across_hosts) {
+bool HeadSearch::was_called_from_elsewhere(const LaunchedJob& across_hosts) {
   if (was_called_ || !head_->serves || is_at_loopback()) return was_called_;
   if (!port_) port_.emplace(port_for(public_id_of(across_hosts)), is_loopback_only(settings_));
   for (int turn = 0; turn < job_.launch.size && !was_called_; ++turn) {

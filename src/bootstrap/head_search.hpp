@@ -8,7 +8,7 @@
 #include <string>
 
 #include "bootstrap/credentials.hpp"
-#include "bootstrap/venue.hpp"
+#include "bootstrap/server_address.hpp"
 
 namespace allfold::bootstrap {
 
@@ -16,10 +16,10 @@ class HeadSearch {
  public:
   struct Result {
     Credentials credentials;
-    Place place;
+    Rendezvous place;
   };
 
-  HeadSearch(Job job, Settings settings, Seconds timeout);
+  HeadSearch(LaunchedJob job, Settings settings, Seconds timeout);
 
   /// How to join the job across hosts, once that is known. It does not wait, unless `is_needed`,
   /// which says that the job does span hosts; then it throws in place of returning nothing.
@@ -35,16 +35,16 @@ class HeadSearch {
  private:
   std::optional<Result> search(bool is_needed);
   std::optional<std::vector<Address>> look_up(bool waits);
-  bool was_called_from_elsewhere(const Job& across_hosts);
+  bool was_called_from_elsewhere(const LaunchedJob& across_hosts);
   bool has_answered();
 
-  Job job_;
+  LaunchedJob job_;
   Settings settings_;
   Seconds timeout_;
   Clock::time_point start_ = Clock::now();
   Clock::time_point next_try_;
   std::future<std::vector<Address>> lookup_;
-  std::optional<Head> head_;
+  std::optional<HeadNode> head_;
   /// The port of the check on secrets, while this rank has no secret and so cannot run that check.
   std::optional<Port> port_;
   bool was_called_ = false;

@@ -92,7 +92,7 @@ void check_id(const UniqueId& id) {
                                     "pass its 128 bytes to the others"));
 }
 
-std::string meeting_place(const UniqueId& id) {
+std::string socket_name(const UniqueId& id) {
   const Digest place = digest(layout_of(id).secret, "place");
   return concat("allfold-", to_hex(std::as_bytes(std::span{place})));
 }
@@ -118,16 +118,16 @@ UniqueId id_for_wide_job(std::string_view job) {
 
 bool admits_own_user_only(const UniqueId& id) { return layout_of(id).kind != IdKind::random; }
 
-UniqueId id_for_address(std::string_view address, const Venue& venue) {
+UniqueId id_for_address(std::string_view address, const ServerAddress& venue) {
   const IdLayout layout{.secret = digest({0, 2}, address), .kind = IdKind::address};
-  return with_venue(std::bit_cast<UniqueId>(layout), venue);
+  return with_server_address(std::bit_cast<UniqueId>(layout), venue);
 }
 
 bool stands_for_address(const UniqueId& id) { return layout_of(id).kind == IdKind::address; }
 
-Venue venue_of(const UniqueId& id) {
+ServerAddress server_address_of(const UniqueId& id) {
   const IdLayout layout = layout_of(id);
-  Venue venue{layout.machine, layout.port};
+  ServerAddress venue{layout.machine, layout.port};
   Address address = address_base;
   std::span<const std::uint8_t> rest = layout.addresses;
   while (venue.addresses.size() < layout.address_count && !rest.empty()) {
@@ -141,7 +141,7 @@ Venue venue_of(const UniqueId& id) {
   return venue;
 }
 
-UniqueId with_venue(const UniqueId& id, const Venue& venue) {
+UniqueId with_server_address(const UniqueId& id, const ServerAddress& venue) {
   const IdLayout old = layout_of(id);
   IdLayout layout{.secret = old.secret,
                   .machine = venue.machine,

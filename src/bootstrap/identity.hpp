@@ -18,7 +18,7 @@ using Digest = std::array<std::uint64_t, 2>;
 using Address = std::array<std::uint8_t, 16>;
 
 /// Where ranks on other hosts find the process that brings an id's holders together.
-struct Venue {
+struct ServerAddress {
   /// The `machine_key` of the process that generated the id; 0 if the id was computed.
   std::uint64_t machine = 0;
   /// 0 for an id that is confined to one host.
@@ -26,10 +26,10 @@ struct Venue {
   std::vector<Address> addresses{};
 };
 
-Venue venue_of(const UniqueId& id);
+ServerAddress server_address_of(const UniqueId& id);
 /// The id keeps as many of the first addresses as it has room for: at least 5, and some 40 that
 /// each differ from the one before in one byte.
-UniqueId with_venue(const UniqueId& id, const Venue& venue);
+UniqueId with_server_address(const UniqueId& id, const ServerAddress& venue);
 
 /// SipHash-2-4.
 std::uint64_t keyed_hash(const Digest& key, std::string_view message);
@@ -38,7 +38,7 @@ std::uint64_t keyed_hash(const Digest& key, std::string_view message);
 void check_id(const UniqueId& id);
 
 /// The name of the socket at which the id's holders meet.
-std::string meeting_place(const UniqueId& id);
+std::string socket_name(const UniqueId& id);
 
 /// Only a holder of `id` can compute it.
 Digest prove(const UniqueId& id, std::string_view role, std::uint64_t nonce);
@@ -55,7 +55,7 @@ bool admits_own_user_only(const UniqueId& id);
 
 /// The id that stands for an address as it was typed. No rank is set up with it: it only names a
 /// job and its venue, as a launcher's variables do.
-UniqueId id_for_address(std::string_view address, const Venue& venue);
+UniqueId id_for_address(std::string_view address, const ServerAddress& venue);
 bool stands_for_address(const UniqueId& id);
 
 }  // namespace allfold::bootstrap

@@ -45,7 +45,8 @@ int rank_in(const char* variable, std::optional<int> if_unset = {}) {
   return number_of(variable, 0, max_ranks - 1, if_unset);
 }
 
-Job job_from(const char* launcher, const char* size, const char* rank, const char* local_rank) {
+LaunchedJob job_from(const char* launcher, const char* size, const char* rank,
+                     const char* local_rank) {
   Launch launch{launcher, count_in(size), rank_in(rank), 0};
   if (launch.rank >= launch.size) {
     throw InvalidArgumentError(
@@ -56,7 +57,7 @@ Job job_from(const char* launcher, const char* size, const char* rank, const cha
 }
 
 /// Those that are set, for a job's name.
-std::string spelled(std::initializer_list<const char*> variables) {
+std::string format_variables(std::initializer_list<const char*> variables) {
   std::string text;
   for (const char* variable : variables) {
     if (is_set(variable)) text += concat(variable, "=", text_of(variable)) + '\0';
@@ -72,15 +73,15 @@ std::string word_after(const std::string& text, std::string_view start, std::str
   return rest.substr(0, rest.find_first_of(stops));
 }
 
-HostCount hosts_from(const Job& job, const char* local_size) {
+HostCount hosts_from(const LaunchedJob& job, const char* local_size) {
   const bool has_all = count_in(local_size, job.launch.size) >= job.launch.size;
   return has_all ? HostCount::one : HostCount::several;
 }
 
-std::string scheduler_job() { return spelled({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"}); }
+std::string scheduler_job() { return format_variables({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"}); }
 
-Job allfold_run_job() {
-  Job job = job_from("allfold run", "ALLFOLD_SIZE", "ALLFOLD_RANK", "ALLFOLD_LOCAL_RANK");
+LaunchedJob allfold_run_job() {
+  LaunchedJob job = job_from("allfold run", "ALLFOLD_SIZE", "ALLFOLD_RANK", "ALLFOLD_LOCAL_RANK");
   if (!is_set("ALLFOLD_ID"))
     throw InvalidArgumentError("ALLFOLD_ID is not set, though ALLFOLD_RANK is");
   job.id = UniqueId::from_hex(text_of("ALLFOLD_ID"));
@@ -89,7 +90,7 @@ Job allfold_run_job() {
 
 /// Only torchrun and DeepSpeed's launcher are believed when they say that all ranks are here. A
 /// script may set LOCAL_WORLD_SIZE to the size, or leave that of an outer job.
-HostCount torchrun_hosts(const Job& job) {
+HostCount torchrun_hosts(const LaunchedJob& job) {
   const bool is_deepspeed = is_set("CROSS_SIZE") && !is_set("LOCAL_WORLD_SIZE");
   const int local_size = count_in(is_deepspeed ? "LOCAL_SIZE" : "LOCAL_WORLD_SIZE", max_ranks + 1);
   if (local_size < job.launch.size) return HostCount::several;
@@ -99,15 +100,15 @@ HostCount torchrun_hosts(const Job& job) {
 }
 
 /// Many scripts set torchrun's variables themselves, with the same port in every job.
-Job torchrun_job() {
-  Job job = job_from("torchrun", "WORLD_SIZE", "RANK", "LOCAL_RANK");
+LaunchedJob torchrun_job() {
+  LaunchedJob job = job_from("torchrun", "WORLD_SIZE", "RANK", "LOCAL_RANK");
   job.hosts = torchrun_hosts(job);
   job.head = normalised(text_of("MASTER_ADDR"));
   const int port = number_of("MASTER_PORT", 0, 65'535, 0);
   // torchrun's default is the same as having no id.
   const std::string run = text_of("TORCHELASTIC_RUN_ID");
   const bool has_run_id = !run.empty() && run != "none";
-  job.name = concat("env ", port, " ", has_run_id ? spelled({"TORCHELASTIC_RUN_ID"}) : "");
+  job.name = concat("env ", port, " ", has_run_id ? format_variables({"TORCHELASTIC_RUN_ID"}) : "");
   job.is_named_by_head = true;
   // torchrun's agents have found each other already, and may be in several of a scheduler's jobs.
   (is_set("TORCHELASTIC_USE_AGENT_STORE") ? job.name_on_host : job.scheduler_job) +=
@@ -115,7 +116,7 @@ Job torchrun_job() {
   // Each agent counts its own restarts, and has a folder of its own with a random name.
   const std::string error_file = text_of("TORCHELASTIC_ERROR_FILE");
   const std::size_t folder_end = error_file.rfind("/attempt_");
-  job.name_on_host += spelled({"TORCHELASTIC_RESTART_COUNT"});
+  job.name_on_host += format_variables({"TORCHELASTIC_RESTART_COUNT"});
   if (folder_end != error_file.npos) job.name_on_host += error_file.substr(0, folder_end);
   if (port == 0 && !has_run_id) {
     job.missing_name =
@@ -138,16 +139,16 @@ bool is_random_key(const std::string& key) {
   return key.size() >= 32 && key.find("00000000") == key.npos;
 }
 
-Job open_mpi_job() {
+LaunchedJob open_mpi_job() {
   constexpr const char* key = "OMPI_MCA_orte_precondition_transports";
-  Job job = job_from("mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
-                     "OMPI_COMM_WORLD_LOCAL_RANK");
+  LaunchedJob job = job_from("mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
+                             "OMPI_COMM_WORLD_LOCAL_RANK");
   job.hosts = hosts_from(job, "OMPI_COMM_WORLD_LOCAL_SIZE");
   job.head = open_mpi_head();
-  job.name = spelled(
+  job.name = format_variables(
       {"PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri", key, "OMPI_MCA_opal_precondition_transports"});
   job.name_is_secret = is_random_key(text_of(key));
-  if (job.hosts == HostCount::one) job.name_on_host = spelled({"PMIX_SERVER_TMPDIR"});
+  if (job.hosts == HostCount::one) job.name_on_host = format_variables({"PMIX_SERVER_TMPDIR"});
   if (job.name.empty() && job.name_on_host.empty())
     job.missing_name = "pass mpirun's PMIX_NAMESPACE on to each rank";
   return job;
@@ -174,8 +175,8 @@ int ancestor_without(const char* variable) {
 }
 
 /// MPICH's launcher names no job, but one process of its own starts all the ranks of a host.
-Job mpich_job() {
-  Job job = job_from("mpirun", "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID");
+LaunchedJob mpich_job() {
+  LaunchedJob job = job_from("mpirun", "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID");
   job.hosts = hosts_from(job, "MPI_LOCALNRANKS");
   const int proxy = ancestor_without("PMI_RANK");
   if (job.hosts == HostCount::several) {
@@ -207,13 +208,13 @@ std::string first_of_slurm_list(const std::string& list) {
   return name;
 }
 
-Job srun_job() {
+LaunchedJob srun_job() {
   const char* size = is_set("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
-  Job job = job_from("srun", size, "SLURM_PROCID", "SLURM_LOCALID");
+  LaunchedJob job = job_from("srun", size, "SLURM_PROCID", "SLURM_LOCALID");
   const int nodes = count_in("SLURM_STEP_NUM_NODES", 0);
   if (nodes != 1) job.hosts = nodes == 0 ? HostCount::unknown : HostCount::several;
   job.head = first_of_slurm_list(text_of("SLURM_STEP_NODELIST"));
-  job.name = spelled(
+  job.name = format_variables(
       {"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_JOBID", "SLURM_STEP_ID", "SLURM_STEPID"});
   if (!is_set("SLURM_JOB_ID") && !is_set("SLURM_JOBID"))
     job.missing_name = "pass srun's SLURM_JOB_ID on to each rank";
@@ -226,7 +227,7 @@ bool is_srun_task() {
   return is_set("SLURM_PROCID") && parse_number<int>(text_of(step)).value_or(-1) >= 0;
 }
 
-std::optional<Job> mpirun_or_srun_job() {
+std::optional<LaunchedJob> mpirun_or_srun_job() {
   if (is_set("OMPI_COMM_WORLD_RANK")) return open_mpi_job();
   if (is_set("PMI_RANK") && is_set("MPI_LOCALRANKID")) return mpich_job();
   if (is_srun_task()) return srun_job();
@@ -234,7 +235,7 @@ std::optional<Job> mpirun_or_srun_job() {
 }
 
 /// Nothing if its variables are incomplete, since it has then not started these ranks.
-std::optional<Job> outer_job() {
+std::optional<LaunchedJob> outer_job() {
   try {
     return mpirun_or_srun_job();
   } catch (const InvalidArgumentError&) {
@@ -245,12 +246,12 @@ std::optional<Job> outer_job() {
 /// A script may have copied RANK and WORLD_SIZE from another launcher, which knows the job better.
 /// That launcher may also have started only a share of it, as each of several `srun` steps does.
 /// Then its names differ from rank to rank, even on one host.
-void add_outer_job(Job& job) {
-  const std::optional<Job> outer = outer_job();
+void add_outer_job(LaunchedJob& job) {
+  const std::optional<LaunchedJob> outer = outer_job();
   if (outer && outer->launch.size < job.launch.size && job.hosts != HostCount::one) return;
   const bool is_on_one_host = outer && outer->hosts == HostCount::one;
   const bool is_per_host = is_on_one_host || is_set("TORCHELASTIC_USE_AGENT_STORE");
-  (is_per_host ? job.name_on_host : job.name) += spelled({"PMIX_NAMESPACE"});
+  (is_per_host ? job.name_on_host : job.name) += format_variables({"PMIX_NAMESPACE"});
   if (!outer || outer->launch.size != job.launch.size || !outer->missing_name.empty()) return;
   if (is_on_one_host && job.hosts == HostCount::several) return;
   job.name += outer->name;
@@ -264,17 +265,17 @@ void add_outer_job(Job& job) {
 
 }  // namespace
 
-std::optional<Job> find_job() {
+std::optional<LaunchedJob> find_job() {
   if (is_set("ALLFOLD_RANK")) return allfold_run_job();
   if (!is_set("RANK") || !is_set("WORLD_SIZE")) return mpirun_or_srun_job();
-  Job job = torchrun_job();
+  LaunchedJob job = torchrun_job();
   add_outer_job(job);
   return job;
 }
 
 // Only one job at a time can listen at the address, so a scheduler's jobs do not matter.
-Job job_at_address(const UniqueId& id, std::string head, int size, int rank) {
-  const auto port = static_cast<std::uint16_t>(venue_of(id).port);
+LaunchedJob job_at_address(const UniqueId& id, std::string head, int size, int rank) {
+  const auto port = static_cast<std::uint16_t>(server_address_of(id).port);
   return {.launch = {"NCCL_COMM_ID", size, rank, rank},
           .name = concat("address ", port),
           .is_named_by_head = true,

@@ -13,7 +13,7 @@ namespace allfold::bootstrap {
 /// What the launcher's variables say of a job's hosts.
 enum class HostCount : std::uint8_t { one, several, unknown };
 
-struct Job {
+struct LaunchedJob {
   Launch launch;
   /// If the launcher hands one out. Otherwise credentials.hpp makes one from the rest.
   std::optional<UniqueId> id{};
@@ -38,9 +38,9 @@ struct Job {
 };
 
 /// The job that an id from `UniqueId::from_address` stands for.
-Job job_at_address(const UniqueId& id, std::string head, int size, int rank);
+LaunchedJob job_at_address(const UniqueId& id, std::string head, int size, int rank);
 
 /// The innermost launcher's job. Throws InvalidArgumentError if its variables make no sense.
-std::optional<Job> find_job();
+std::optional<LaunchedJob> find_job();
 
 }  // namespace allfold::bootstrap

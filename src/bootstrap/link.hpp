@@ -6,7 +6,7 @@
 #include <string>
 #include <variant>
 
-#include "bootstrap/wire.hpp"
+#include "bootstrap/messages.hpp"
 #include "util/posix.hpp"
 
 namespace allfold::bootstrap {

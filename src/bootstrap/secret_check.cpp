@@ -17,7 +17,7 @@
 #include "bootstrap/connection.hpp"
 #include "bootstrap/key_file.hpp"
 #include "bootstrap/link.hpp"
-#include "bootstrap/meeting.hpp"
+#include "bootstrap/server.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"
 
@@ -163,7 +163,7 @@ class UnixTransport {
  public:
   using Line = Link;
 
-  explicit UnixTransport(const UniqueId& id) : place_(meeting_place(id)) {}
+  explicit UnixTransport(const UniqueId& id) : place_(socket_name(id)) {}
 
   bool listen() {
     if (!listener_) listener_ = Listener::open(place_);
@@ -195,7 +195,7 @@ class TcpTransport {
  public:
   using Line = Connection;
 
-  TcpTransport(const UniqueId& id, Venue venue, bool loopback_only)
+  TcpTransport(const UniqueId& id, ServerAddress venue, bool loopback_only)
       : venue_(std::move(venue)), number_(port_for(id)), loopback_only_(loopback_only) {}
 
   bool listen() {
@@ -212,7 +212,7 @@ class TcpTransport {
   static std::optional<Message> receive(Line& line) { return line.receive(); }
 
  private:
-  Venue venue_;
+  ServerAddress venue_;
   std::uint16_t number_;
   bool loopback_only_;
   std::optional<Port> port_;
@@ -222,7 +222,7 @@ template <class Transport>
 class SecretCheckOver final : public SecretCheck {
  public:
   template <class... Arguments>
-  SecretCheckOver(const Credentials& credentials, const Place& place, bool may_referee,
+  SecretCheckOver(const Credentials& credentials, const Rendezvous& place, bool may_referee,
                   const Arguments&... arguments)
       : transport_(credentials.public_id, arguments...),
         id_(credentials.id),
@@ -340,12 +340,12 @@ class SecretCheckOver final : public SecretCheck {
 
 }  // namespace
 
-std::unique_ptr<SecretCheck> SecretCheck::start(const Credentials& credentials, const Place& place,
-                                                const Settings& settings) {
+std::unique_ptr<SecretCheck> SecretCheck::start(const Credentials& credentials,
+                                                const Rendezvous& place, const Settings& settings) {
   if (!place.spans_hosts)
     return std::make_unique<SecretCheckOver<UnixTransport>>(credentials, place, place.rank == 0);
   return std::make_unique<SecretCheckOver<TcpTransport>>(
-      credentials, place, place.serves, venue_of(place.id), is_loopback_only(settings));
+      credentials, place, place.serves, server_address_of(place.id), is_loopback_only(settings));
 }
 
 }  // namespace allfold::bootstrap

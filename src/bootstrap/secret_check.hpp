@@ -7,7 +7,7 @@
 #include <string>
 
 #include "bootstrap/credentials.hpp"
-#include "bootstrap/place.hpp"
+#include "bootstrap/rendezvous.hpp"
 #include "core/settings.hpp"
 
 namespace allfold::bootstrap {
@@ -15,7 +15,7 @@ namespace allfold::bootstrap {
 class SecretCheck {
  public:
   /// `place` is where the rank is about to be set up.
-  static std::unique_ptr<SecretCheck> start(const Credentials& credentials, const Place& place,
+  static std::unique_ptr<SecretCheck> start(const Credentials& credentials, const Rendezvous& place,
                                             const Settings& settings);
 
   SecretCheck() = default;

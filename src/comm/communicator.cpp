@@ -59,7 +59,7 @@ Communicator::Communicator(int size, int rank, const UniqueId& id, const Options
 
 Communicator Communicator::from_environment(const Options& options) {
   const Settings settings = read_settings();
-  const std::optional<bootstrap::Job> job = bootstrap::find_job();
+  const std::optional<bootstrap::LaunchedJob> job = bootstrap::find_job();
   if (!job) return {1, 0, UniqueId::generate_local(), options};
   Options chosen = options;
   if (!chosen.device) chosen.device = comm::choose_device(settings.device, job->launch.local_rank);

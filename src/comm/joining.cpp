@@ -49,7 +49,7 @@ struct Terms {
 
 /// The first step of a set-up, which ends once all ranks have arrived.
 template <class Bootstrap>
-void agree_on_secret(Bootstrap& bootstrap, const bootstrap::Place& place) {
+void agree_on_secret(Bootstrap& bootstrap, const bootstrap::Rendezvous& place) {
   const auto all = bootstrap.all_gather(std::array{place.secret, place.scheduler_job});
   if (place.on_meeting) place.on_meeting();
   constexpr std::array differences{
@@ -115,7 +115,7 @@ void warn_if_multimem_is_forced(const Options& options) {
 }
 
 /// A rank that has only just arrived has not yet found its way to other hosts, if there is one.
-bootstrap::Guest* await_guest(const std::function<bootstrap::Guest*(bool)>& find_guest) {
+bootstrap::Client* await_guest(const std::function<bootstrap::Client*(bool)>& find_guest) {
   const Clock::time_point deadline = deadline_after(Seconds{0.3});
   while (Clock::now() < deadline && find_guest(false) == nullptr)
     std::this_thread::sleep_for(std::chrono::milliseconds{1});
@@ -147,7 +147,7 @@ void CommunicatorState::choose_thresholds(Medium medium) {
                                   moved.empty() ? "no threshold" : moved));
 }
 
-void CommunicatorState::set_up(const bootstrap::Place& place) {
+void CommunicatorState::set_up(const bootstrap::Rendezvous& place) {
   const StandardDescriptorGuard guard;
   // An earlier attempt at `shrink`. A rank that has returned with it must not carry on as well.
   if (monitor_) monitor_->vote([](health::Vote& vote) { vote.superseded = 1; });
@@ -161,8 +161,9 @@ void CommunicatorState::set_up(const bootstrap::Place& place) {
     throw_if_aborted(0);
     if (place.watch) place.watch();
   };
-  const bootstrap::Place* wide = bootstrap::venue_of(place.id).port != 0 ? &place : nullptr;
-  std::optional<bootstrap::Guest> guest;
+  const bootstrap::Rendezvous* wide =
+      bootstrap::server_address_of(place.id).port != 0 ? &place : nullptr;
+  std::optional<bootstrap::Client> guest;
   const auto warning = std::make_shared<bootstrap::LateWarning>("set-up", rank_, *options_.timeout);
   // Ranks that are missing here may be waiting on other hosts.
   warning->obstacle = [&] { return guest ? guest->unreached() : ""; };
@@ -177,19 +178,19 @@ void CommunicatorState::set_up(const bootstrap::Place& place) {
   // A launcher may count several nodes on one host.
   const std::optional<UniqueId> local_id = set_up_across_hosts(*wide, *guest);
   if (!local_id) return;
-  bootstrap::Place here = *wide;
+  bootstrap::Rendezvous here = *wide;
   here.id = *local_id;
   set_up_on_host(here, watch, warning);
 }
 
 // The ranks look for each other here first, so that one host needs no network.
-bool CommunicatorState::try_on_host(const bootstrap::Place& place,
-                                    const std::function<bootstrap::Guest*(bool)>& find_guest,
+bool CommunicatorState::try_on_host(const bootstrap::Rendezvous& place,
+                                    const std::function<bootstrap::Client*(bool)>& find_guest,
                                     const std::function<void()>& watch,
                                     const std::shared_ptr<bootstrap::LateWarning>& warning) {
-  const bootstrap::Venue venue = bootstrap::venue_of(place.id);
+  const bootstrap::ServerAddress venue = bootstrap::server_address_of(place.id);
   const bool may_span_hosts = venue.port != 0 || place.across_hosts;
-  bootstrap::Place here = place;
+  bootstrap::Rendezvous here = place;
   if (may_span_hosts && !settings_.host_id.empty())
     here.id = bootstrap::derive_id(place.id, settings_.host_id);
   // On its maker's host an id needs no maker, but a rank without a timeout has no other way to
@@ -197,7 +198,7 @@ bool CommunicatorState::try_on_host(const bootstrap::Place& place,
   const bool needs_maker = bootstrap::is_other_machine(venue.machine);
   const bool watches_maker =
       venue.machine != 0 && venue.port != 0 && bootstrap::is_unlimited(*options_.timeout);
-  bootstrap::Guest* guest = nullptr;
+  bootstrap::Client* guest = nullptr;
   bool have_met = false;
   here.on_meeting = [&] {
     have_met = true;
@@ -244,8 +245,8 @@ bool CommunicatorState::try_on_host(const bootstrap::Place& place,
   }
 }
 
-std::optional<UniqueId> CommunicatorState::set_up_across_hosts(const bootstrap::Place& place,
-                                                               bootstrap::Guest& guest) {
+std::optional<UniqueId> CommunicatorState::set_up_across_hosts(const bootstrap::Rendezvous& place,
+                                                               bootstrap::Client& guest) {
   std::unique_ptr<health::Monitor> monitor;
   std::unique_ptr<Backend> backend;
   std::optional<plan::Hosts> hosts;
@@ -277,7 +278,7 @@ std::optional<UniqueId> CommunicatorState::set_up_across_hosts(const bootstrap::
   return std::nullopt;
 }
 
-void CommunicatorState::set_up_on_host(const bootstrap::Place& place,
+void CommunicatorState::set_up_on_host(const bootstrap::Rendezvous& place,
                                        const std::function<void()>& watch,
                                        const std::shared_ptr<bootstrap::LateWarning>& warning) {
   std::optional<bootstrap::Bootstrap> bootstrap;
@@ -323,7 +324,7 @@ void CommunicatorState::open() {
   if (aborts_.load() != 0) abort();
 }
 
-void CommunicatorState::join(const bootstrap::Place& place) {
+void CommunicatorState::join(const bootstrap::Rendezvous& place) {
   try {
     set_up(place);
   } catch (const ResourceError&) {
@@ -351,7 +352,7 @@ void CommunicatorState::join_split_of(CommunicatorState& parent, int color, int 
     if (parent.aborts_.load() != before) parent.monitor_->throw_if_failed();
     throw_if_aborted(0);
   };
-  const auto join_at = [&](const bootstrap::Place& place) { join(place); };
+  const auto join_at = [&](const bootstrap::Rendezvous& place) { join(place); };
   const Call split{.kind = CallKind::split, .signature = Signature::of(CallKind::split)};
   try {
     parent.backend_->split({parent.id_, {call, 0, split.signature}, color, key, watch, join_at});
@@ -374,7 +375,7 @@ void CommunicatorState::join_survivors_of(CommunicatorState& parent, std::span<c
     parent.throw_if_aborted(before);
     throw_if_aborted(0);
   };
-  const auto set_up_at = [&](const bootstrap::Place& place) {
+  const auto set_up_at = [&](const bootstrap::Rendezvous& place) {
     parent_history_ = parent.history_for_shrink(place.members);
     set_up(place);
   };

@@ -13,7 +13,7 @@ namespace {
 using bootstrap::HostCount;
 
 /// `search` is null if it is known whether the job spans hosts.
-void join_with_secret_check(CommunicatorState& state, bootstrap::Place place,
+void join_with_secret_check(CommunicatorState& state, bootstrap::Rendezvous place,
                             const bootstrap::Credentials& credentials, const Settings& settings,
                             bootstrap::HeadSearch* search) {
   std::list<std::unique_ptr<bootstrap::SecretCheck>> checks;
@@ -25,7 +25,7 @@ void join_with_secret_check(CommunicatorState& state, bootstrap::Place place,
   place.on_meeting = [&] { checks.clear(); };
   std::optional<bootstrap::HeadSearch::Result> wide;
   if (search != nullptr) {
-    place.across_hosts = [&](bool is_needed) -> const bootstrap::Place* {
+    place.across_hosts = [&](bool is_needed) -> const bootstrap::Rendezvous* {
       if (!(wide = search->advance(is_needed))) return nullptr;
       // Any user's job on this host may have a loopback address and the same port.
       if (!search->is_at_loopback())
@@ -50,7 +50,7 @@ void join_with_secret_check(CommunicatorState& state, bootstrap::Place place,
 }
 
 /// What the launcher leaves open may follow from the place at which the ranks would meet.
-HostCount hosts_of(const bootstrap::Job& job, const Settings& settings) {
+HostCount hosts_of(const bootstrap::LaunchedJob& job, const Settings& settings) {
   if (job.hosts != HostCount::unknown) return job.hosts;
   const auto [host, port] = bootstrap::head_of(job, settings);
   // Only the meeting's port tells this job from others.
@@ -65,13 +65,13 @@ HostCount hosts_of(const bootstrap::Job& job, const Settings& settings) {
 }  // namespace
 
 // The hub frees the id's name before any rank returns, so each call can use the same id.
-std::function<void(CommunicatorState&)> prepare_to_join(bootstrap::Job job,
+std::function<void(CommunicatorState&)> prepare_to_join(bootstrap::LaunchedJob job,
                                                         const Settings& settings) {
   const Launch& launch = job.launch;
   if (job.id) {
     bootstrap::check_id(*job.id);
     if (!bootstrap::stands_for_address(*job.id)) {
-      bootstrap::Place place{*job.id, launch.size, launch.rank};
+      bootstrap::Rendezvous place{*job.id, launch.size, launch.rank};
       place.secret = bootstrap::digest_of_secret(*job.id, true);
       return [place](CommunicatorState& state) { state.join(place); };
     }
@@ -86,8 +86,9 @@ std::function<void(CommunicatorState&)> prepare_to_join(bootstrap::Job job,
                                 bootstrap::resolve(bootstrap::head_of(job, settings).host));
   const bootstrap::Credentials credentials =
       bootstrap::credentials_for(job, head && head->port != 0);
-  bootstrap::Place place = head ? bootstrap::place_at(*head, credentials.id, launch)
-                                : bootstrap::Place{credentials.id, launch.size, launch.rank};
+  bootstrap::Rendezvous place =
+      head ? bootstrap::place_at(*head, credentials.id, launch)
+           : bootstrap::Rendezvous{credentials.id, launch.size, launch.rank};
   place.scheduler_job = bootstrap::digest_of_scheduler_job(job, credentials.id);
   return [=](CommunicatorState& state) {
     std::optional<bootstrap::HeadSearch> search;
@@ -99,13 +100,13 @@ std::function<void(CommunicatorState&)> prepare_to_join(bootstrap::Job job,
 std::function<void(CommunicatorState&)> prepare_to_join(const UniqueId& id, int size, int rank) {
   if (bootstrap::stands_for_address(id)) {
     std::string head;
-    for (const bootstrap::Address& address : bootstrap::venue_of(id).addresses)
-      head += concat(head.empty() ? "" : ",", bootstrap::spell(address));
+    for (const bootstrap::Address& address : bootstrap::server_address_of(id).addresses)
+      head += concat(head.empty() ? "" : ",", bootstrap::format_address(address));
     return prepare_to_join(
         bootstrap::job_at_address(id, head.empty() ? "localhost" : head, size, rank),
         read_settings());
   }
-  bootstrap::Place place{id, size, rank};
+  bootstrap::Rendezvous place{id, size, rank};
   // An id may unite programs that were launched apart, so a rank need not have a secret at all.
   place.secret = bootstrap::digest_of_secret(id, false);
   return [place](CommunicatorState& state) { state.join(place); };

@@ -20,7 +20,7 @@
 #include "util/process.hpp"
 
 namespace allfold::bootstrap {
-class Guest;
+class Client;
 }
 
 namespace allfold::comm {
@@ -53,7 +53,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   ~CommunicatorState();
 
   /// One of these three sets the communicator up; `parent` is used meanwhile.
-  void join(const bootstrap::Place& place);
+  void join(const bootstrap::Rendezvous& place);
   void join_split_of(CommunicatorState& parent, int color, int key);
   void join_survivors_of(CommunicatorState& parent, std::span<const int> exclude,
                          const ShrinkOptions& safeguards);
@@ -134,17 +134,17 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   [[nodiscard]] std::unique_lock<std::mutex> keep_alive() const;
 
   void choose_thresholds(Medium medium);
-  void set_up(const bootstrap::Place& place);
-  void set_up_on_host(const bootstrap::Place& place, const std::function<void()>& watch,
+  void set_up(const bootstrap::Rendezvous& place);
+  void set_up_on_host(const bootstrap::Rendezvous& place, const std::function<void()>& watch,
                       const std::shared_ptr<bootstrap::LateWarning>& warning);
   /// False if the ranks turn out to be on several hosts.
-  bool try_on_host(const bootstrap::Place& place,
-                   const std::function<bootstrap::Guest*(bool)>& guest,
+  bool try_on_host(const bootstrap::Rendezvous& place,
+                   const std::function<bootstrap::Client*(bool)>& guest,
                    const std::function<void()>& watch,
                    const std::shared_ptr<bootstrap::LateWarning>& warning);
   /// If they turn out to be on one, it returns the id with which they meet there.
-  std::optional<UniqueId> set_up_across_hosts(const bootstrap::Place& place,
-                                              bootstrap::Guest& guest);
+  std::optional<UniqueId> set_up_across_hosts(const bootstrap::Rendezvous& place,
+                                              bootstrap::Client& guest);
   void open();
   void release();
   void leave_trace() const noexcept;

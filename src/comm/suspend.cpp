@@ -14,7 +14,7 @@ void CommunicatorState::meet_again(const Signature& signature,
                                    const std::function<void(bootstrap::Bootstrap&)>& steps) {
   const StandardDescriptorGuard guard;
   const auto watch = [&] { monitor_->throw_if_failed(); };
-  const auto take_steps = [&](const bootstrap::Place& place) {
+  const auto take_steps = [&](const bootstrap::Rendezvous& place) {
     bootstrap::Bootstrap bootstrap(place.id, size_, rank_, monitor_->timeout(), place.watch);
     try {
       steps(bootstrap);

@@ -1,5 +1,5 @@
 #include "bootstrap/launcher.hpp"
-#include "bootstrap/switchboard.hpp"
+#include "bootstrap/listener.hpp"
 #include "core/settings.hpp"
 #include "multihost/backend.hpp"
 
@@ -12,7 +12,8 @@ UniqueId UniqueId::generate() {
   std::string head;
   try {
     settings = read_settings();
-    head = bootstrap::head_of(bootstrap::find_job().value_or(bootstrap::Job{}), settings).host;
+    head =
+        bootstrap::head_of(bootstrap::find_job().value_or(bootstrap::LaunchedJob{}), settings).host;
   } catch (const InvalidArgumentError&) {
     // Set-up reports it.
   }
@@ -30,7 +31,7 @@ UniqueId UniqueId::from_address(std::string_view address) {
     throw InvalidArgumentError(
         concat("the address ", trimmed(address), " is neither HOST:PORT nor [IPV6]:PORT"));
   }
-  bootstrap::Venue venue{.port = port};
+  bootstrap::ServerAddress venue{.port = port};
   if (!bootstrap::names_loopback(host)) {
     venue.addresses = bootstrap::resolve(host);
     if (venue.addresses.empty())
@@ -39,6 +40,6 @@ UniqueId UniqueId::from_address(std::string_view address) {
   return bootstrap::id_for_address(concat(host, " ", port), venue);
 }
 
-void UniqueId::withdraw() const { bootstrap::close_office(*this); }
+void UniqueId::withdraw() const { bootstrap::remove_handler(*this); }
 
 }  // namespace allfold

@@ -39,7 +39,7 @@ void leave_all() {
 
 }  // namespace
 
-void LifeSign::show(int fd, int rank, std::atomic<std::uint32_t>& left) {
+void LivenessLock::show(int fd, int rank, std::atomic<std::uint32_t>& left) {
   struct flock range = byte_of(rank);
   if (fcntl(fd, F_SETLK, &range) != 0) throw_system_error("lock shared memory");
   auto& shown = per_process<Shown>();
@@ -48,7 +48,7 @@ void LifeSign::show(int fd, int rank, std::atomic<std::uint32_t>& left) {
   left_ = &left;
 }
 
-LifeSign::~LifeSign() {
+LivenessLock::~LivenessLock() {
   if (left_ == nullptr) return;
   left_->store(1);
   auto& shown = per_process<Shown>();
@@ -56,7 +56,7 @@ LifeSign::~LifeSign() {
   shown.flags.erase(left_);
 }
 
-std::optional<int> find_life_sign(int fd, int rank) {
+std::optional<int> find_lock_holder(int fd, int rank) {
   struct flock range = byte_of(rank);
   // Without an answer the rank counts as alive: the timeout still bounds the wait.
   if (fcntl(fd, F_GETLK, &range) != 0) return 0;

@@ -9,12 +9,12 @@
 
 namespace allfold::health {
 
-class LifeSign {
+class LivenessLock {
  public:
-  LifeSign() = default;
-  LifeSign(const LifeSign&) = delete;
-  LifeSign& operator=(const LifeSign&) = delete;
-  ~LifeSign();
+  LivenessLock() = default;
+  LivenessLock(const LivenessLock&) = delete;
+  LivenessLock& operator=(const LivenessLock&) = delete;
+  ~LivenessLock();
 
   /// Takes the lock; from then on the process may close no descriptor of that file. `left` is set
   /// when this object is destroyed or the process exits in good order.
@@ -26,6 +26,6 @@ class LifeSign {
 
 /// The pid that holds a rank's lock (0 if it has none in this namespace), or nothing if no process
 /// does. A process does not see its own locks.
-std::optional<int> find_life_sign(int fd, int rank);
+std::optional<int> find_lock_holder(int fd, int rank);
 
 }  // namespace allfold::health

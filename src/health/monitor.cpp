@@ -43,7 +43,7 @@ Monitor::Monitor(int size, int rank, std::uint64_t job, Device device, Seconds t
 void Monitor::register_rank(Device device) {
   own().pid = getpid();
   own().device = device.index();
-  life_sign_.show(memory_->fd(), rank_, own().left);
+  liveness_lock_.show(memory_->fd(), rank_, own().left);
 }
 
 void Monitor::publish() const {
@@ -208,7 +208,7 @@ PostedCall Monitor::latest_call() const {
 Presence Monitor::presence(int rank) const {
   if (is_replica_) return static_cast<Presence>(board_.slot(rank).left.load());
   // A rank that leaves says so before its lock goes.
-  const bool alive = processes_[rank] == processes_[rank_] || find_life_sign(memory_->fd(), rank);
+  const bool alive = processes_[rank] == processes_[rank_] || find_lock_holder(memory_->fd(), rank);
   if (board_.slot(rank).left.load() != 0) return Presence::left;
   return alive ? Presence::present : Presence::dead;
 }

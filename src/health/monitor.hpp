@@ -17,13 +17,13 @@
 #include "allfold/error.hpp"
 #include "allfold/types.hpp"
 #include "bootstrap/bootstrap.hpp"
-#include "bootstrap/wait_clock.hpp"
 #include "core/call.hpp"
 #include "core/settings.hpp"
 #include "core/signature.hpp"
 #include "health/board.hpp"
 #include "health/cuts.hpp"
 #include "health/liveness.hpp"
+#include "health/wait_clock.hpp"
 #include "util/clock.hpp"
 
 namespace allfold::health {
@@ -148,9 +148,9 @@ class Monitor {
   Board board_;
   std::uint64_t id_ = 0;
   bool is_replica_ = false;
-  LifeSign life_sign_;
+  LivenessLock liveness_lock_;
   std::mutex wait_mutex_;
-  bootstrap::WaitClock wait_clock_;
+  WaitClock wait_clock_;
   std::atomic<bool> failed_{false};
   /// By rank: when `check_receiver` next looks for its death.
   std::vector<std::atomic<std::int64_t>> next_look_ = decltype(next_look_)(size_);

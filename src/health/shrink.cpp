@@ -247,7 +247,7 @@ class Shrink {
   bool set_up_members() {
     const std::size_t cuts_before = quorum_.cuts();
     if (own().ready != 0) publish([](Vote& vote) { vote.ready = 0; });
-    bootstrap::Place place = links_.place_among(members(), concat("shrink ", own().proposal));
+    bootstrap::Rendezvous place = links_.place_among(members(), concat("shrink ", own().proposal));
     place.members = members();
     last_set_up_ = own().proposal;
     const Clock::time_point first_probe = Clock::now() + 25 * inspection_period;

@@ -29,7 +29,8 @@ struct ShrinkRequest {
 
 /// What differs between one host and several.
 struct ShrinkLinks {
-  std::function<bootstrap::Place(const std::vector<int>& members, std::string purpose)> place_among;
+  std::function<bootstrap::Rendezvous(const std::vector<int>& members, std::string purpose)>
+      place_among;
   /// Sends this rank's vote.
   std::function<void()> announce = [] {};
   /// Connects to ranks, which shows whether they are there, have ended or are cut off.

@@ -59,8 +59,8 @@ std::vector<int> vote_on_split(Monitor& monitor, const PostedCall& call, std::ui
 
 }  // namespace
 
-bootstrap::Place place_on_host(const Monitor& monitor, const UniqueId& id,
-                               const std::vector<int>& members, std::string purpose) {
+bootstrap::Rendezvous place_on_host(const Monitor& monitor, const UniqueId& id,
+                                    const std::vector<int>& members, std::string purpose) {
   for (const int member : members) purpose += concat(" ", member);
   const auto rank = std::ranges::find(members, monitor.rank()) - members.begin();
   return {bootstrap::derive_id(id, concat(monitor.id(), " ", purpose)),
@@ -81,7 +81,7 @@ void poll_until(const std::function<bool()>& done, const std::function<void()>& 
 }
 
 void set_up_split(Monitor& monitor, const PostedCall& call, const std::vector<int>& members,
-                  bootstrap::Place place, Seconds grace, const std::function<void()>& watch,
+                  bootstrap::Rendezvous place, Seconds grace, const std::function<void()>& watch,
                   const bootstrap::SetUp& set_up) {
   const std::uint64_t round = ballot_of(monitor, monitor.rank()).round.load();
   const auto lost_members = [&] {

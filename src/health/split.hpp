@@ -7,14 +7,14 @@
 #include <span>
 
 #include "allfold/unique_id.hpp"
-#include "bootstrap/place.hpp"
+#include "bootstrap/rendezvous.hpp"
 #include "health/monitor.hpp"
 
 namespace allfold::health {
 
 /// Where `members`, ranks of `monitor` on its one host, meet for a `purpose`.
-bootstrap::Place place_on_host(const Monitor& monitor, const UniqueId& id,
-                               const std::vector<int>& members, std::string purpose);
+bootstrap::Rendezvous place_on_host(const Monitor& monitor, const UniqueId& id,
+                                    const std::vector<int>& members, std::string purpose);
 
 /// Polls `done`. `inspect` runs each `inspection_period`, and may throw to give up.
 void poll_until(const std::function<bool()>& done, const std::function<void()>& inspect);
@@ -23,7 +23,7 @@ void poll_until(const std::function<bool()>& done, const std::function<void()>& 
 /// that is lost meanwhile by its rank in `monitor`. A member may be lost for `grace` before that
 /// counts, since it may have finished the split. `watch` runs now and then, and may throw.
 void set_up_split(Monitor& monitor, const PostedCall& call, const std::vector<int>& members,
-                  bootstrap::Place place, Seconds grace, const std::function<void()>& watch,
+                  bootstrap::Rendezvous place, Seconds grace, const std::function<void()>& watch,
                   const bootstrap::SetUp& set_up);
 
 /// Other calls for which all ranks must meet again are splits with one color.

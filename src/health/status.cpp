@@ -82,7 +82,7 @@ RankStatus read_rank(const Board& board, int rank, std::optional<int> pid) {
 
 std::optional<JobStatus> read_file(const bootstrap::SharedMemory& memory) {
   return read_job({memory.data(), memory.size()}, [&](int rank, int posted_pid) {
-    const std::optional<int> pid = find_life_sign(memory.fd(), rank);
+    const std::optional<int> pid = find_lock_holder(memory.fd(), rank);
     return !pid && posted_pid == getpid() ? posted_pid : pid;
   });
 }

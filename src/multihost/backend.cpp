@@ -47,19 +47,19 @@ void stop_all(std::span<const Submission> calls, const std::exception_ptr& throw
 
 }  // namespace
 
-MultihostBackend::MultihostBackend(bootstrap::Guest& guest, health::Monitor& monitor,
+MultihostBackend::MultihostBackend(bootstrap::Client& guest, health::Monitor& monitor,
                                    const Options& options, const Settings& settings,
                                    std::unique_ptr<Reducer> reducer)
     : Backend(options.device->is_cpu() ? BackendKind::cpu_across_hosts
                                        : BackendKind::gpu_across_hosts),
       nonce(random_word()),
-      overlay(monitor, guest.id(), nonce, settings),
-      roster(make_roster(guest, nonce, overlay.port(), *options.device, settings)),
+      gossip(monitor, guest.id(), nonce, settings),
+      roster(make_roster(guest, nonce, gossip.port(), *options.device, settings)),
       engine(make_context(guest, roster, monitor, options, settings, std::move(reducer))) {
   try {
-    overlay.start(roster, {[this] { engine.progress_while_idle(); },
-                           [this] { return engine.stop_counting(); }});
-    for (; !overlay.linked(); guest.check())
+    gossip.start(roster, {[this] { engine.progress_while_idle(); },
+                          [this] { return engine.stop_counting(); }});
+    for (; !gossip.linked(); guest.check())
       std::this_thread::sleep_for(std::chrono::microseconds{200});
     guest.leave();
     auto& open = per_process<OpenBackends>();
@@ -67,7 +67,7 @@ MultihostBackend::MultihostBackend(bootstrap::Guest& guest, health::Monitor& mon
     open.backends.insert(this);
   } catch (...) {
     guest.fail(as_seen_by_peers(std::current_exception(), guest.rank()));
-    overlay.leave();
+    gossip.leave();
     throw;
   }
 }
@@ -83,7 +83,7 @@ MultihostBackend::~MultihostBackend() {
 
 void MultihostBackend::leave() {
   engine.close();
-  overlay.leave();
+  gossip.leave();
 }
 
 void MultihostBackend::run(const Call& call) {
@@ -100,7 +100,7 @@ void MultihostBackend::drain() {
   }
 }
 
-std::unique_ptr<Backend> make_backend(bootstrap::Guest& guest, health::Monitor& monitor,
+std::unique_ptr<Backend> make_backend(bootstrap::Client& guest, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,
                                       std::unique_ptr<Reducer> reducer) {
   return std::make_unique<MultihostBackend>(guest, monitor, options, settings, std::move(reducer));

@@ -1,10 +1,10 @@
 // One rank of a communicator that spans hosts.
 #pragma once
 
-#include "bootstrap/guest.hpp"
-#include "bootstrap/venue.hpp"
+#include "bootstrap/client.hpp"
+#include "bootstrap/server_address.hpp"
 #include "core/backend.hpp"
-#include "health/overlay.hpp"
+#include "health/gossip.hpp"
 #include "health/shrink.hpp"
 #include "health/split.hpp"
 #include "multihost/driver.hpp"
@@ -14,7 +14,7 @@ namespace allfold::multihost {
 class MultihostBackend final : public Backend {
  public:
   /// Collective.
-  MultihostBackend(bootstrap::Guest& guest, health::Monitor& monitor, const Options& options,
+  MultihostBackend(bootstrap::Client& guest, health::Monitor& monitor, const Options& options,
                    const Settings& settings, std::unique_ptr<Reducer> reducer);
   ~MultihostBackend() override;
 
@@ -32,7 +32,7 @@ class MultihostBackend final : public Backend {
   void shrink(const health::ShrinkRequest& request) override;
   void drain() override;
   /// Whatever waits here looks for failures by itself.
-  void notice_failure() noexcept override { overlay.wake(); }
+  void notice_failure() noexcept override { gossip.wake(); }
   [[nodiscard]] bool has_message(int peer) const override { return engine.has_message(peer); }
   [[nodiscard]] bool may_yet_deliver(int peer) const override {
     return engine.may_yet_deliver(peer);
@@ -43,14 +43,14 @@ class MultihostBackend final : public Backend {
   void leave();
 
   const std::uint64_t nonce;
-  health::Overlay overlay;
+  health::Gossip gossip;
   const health::Roster roster;
   mutable MultihostEngine engine;
   BackgroundDriver background{engine};
 };
 
 /// Collective. `monitor` is a replica, and outlives the result.
-std::unique_ptr<Backend> make_backend(bootstrap::Guest& guest, health::Monitor& monitor,
+std::unique_ptr<Backend> make_backend(bootstrap::Client& guest, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,
                                       std::unique_ptr<Reducer> reducer);
 

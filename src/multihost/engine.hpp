@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "bootstrap/connection.hpp"
-#include "bootstrap/wire.hpp"
+#include "bootstrap/messages.hpp"
 #include "multihost/losses.hpp"
 #include "multihost/scheduled_call.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "bootstrap/wire.hpp"
+#include "bootstrap/messages.hpp"
 #include "core/backend.hpp"
 #include "multihost/scheduled_call.hpp"
 

@@ -12,17 +12,17 @@ constexpr Seconds time_to_spread{0.4};
 /// A rank's thread for news answers at once, unless its process is stopped or cut off.
 constexpr Seconds time_to_consent{3};
 
-bootstrap::Place place_among(const MultihostBackend& parent, const std::vector<int>& members,
-                             std::string purpose) {
+bootstrap::Rendezvous place_among(const MultihostBackend& parent, const std::vector<int>& members,
+                                  std::string purpose) {
   for (const int member : members) purpose += concat(" ", member);
   const auto own = std::ranges::find(members, parent.engine.monitor().rank()) - members.begin();
-  bootstrap::Place place{bootstrap::derive_id(parent.roster.id, purpose),
-                         static_cast<int>(members.size()), static_cast<int>(own)};
+  bootstrap::Rendezvous place{bootstrap::derive_id(parent.roster.id, purpose),
+                              static_cast<int>(members.size()), static_cast<int>(own)};
   const health::Roster::Entry& first = parent.roster.ranks[members.front()];
   place.spans_hosts = std::ranges::any_of(
       members, [&](int rank) { return parent.roster.ranks[rank].host != first.host; });
   if (!place.spans_hosts) return place;
-  place.id = bootstrap::with_venue(place.id, {0, first.port, {first.address}});
+  place.id = bootstrap::with_server_address(place.id, {0, first.port, {first.address}});
   place.serves = place.port_is_open = own == 0;
   place.host = parent.roster.ranks[members[own]].host;
   return place;
@@ -72,13 +72,13 @@ void MultihostBackend::split(const health::SplitRequest& request) {
 }
 
 void MultihostBackend::shrink(const health::ShrinkRequest& request) {
-  health::shrink(engine.monitor(), request,
-                 {[&](const std::vector<int>& members, std::string purpose) {
-                    return place_among(*this, members, std::move(purpose));
-                  },
-                  [&] { overlay.announce_vote(); },
-                  [&](const std::vector<int>& ranks) { overlay.probe(ranks); },
-                  [&] { return overlay.is_stalled(); }, time_to_consent});
+  health::shrink(
+      engine.monitor(), request,
+      {[&](const std::vector<int>& members, std::string purpose) {
+         return place_among(*this, members, std::move(purpose));
+       },
+       [&] { gossip.announce_vote(); }, [&](const std::vector<int>& ranks) { gossip.probe(ranks); },
+       [&] { return gossip.is_stalled(); }, time_to_consent});
 }
 
 }  // namespace allfold::multihost

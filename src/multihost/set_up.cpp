@@ -18,7 +18,7 @@ bootstrap::Devices devices_of(const health::Roster& roster, int rank, const Sett
   const auto found = std::ranges::find(all, address, &bootstrap::Interface::address);
   if (found == all.end())
     throw ResourceError(
-        concat("no interface of this host has the address ", bootstrap::spell(address)));
+        concat("no interface of this host has the address ", bootstrap::format_address(address)));
   const bool any_ipv4 =
       std::ranges::any_of(roster.ranks, bootstrap::is_ipv4, &health::Roster::Entry::address);
   bootstrap::Devices devices{bootstrap::device_of(*found), !any_ipv4,
@@ -27,28 +27,29 @@ bootstrap::Devices devices_of(const health::Roster& roster, int rank, const Sett
   const std::optional<bootstrap::Address> used = bootstrap::ucx_address_on(*found, all);
   const bool has_other_way = !devices.rdma.empty() || std::getenv("UCX_NET_DEVICES") != nullptr;
   if (used == address || bootstrap::is_loopback(address) || has_other_way) return devices;
-  throw ResourceError(concat(
-      "the other hosts reach this one at ", bootstrap::spell(address), " (", found->name,
-      "), but UCX listens only at the first address of an interface",
-      used ? concat(", and they cannot reach ", bootstrap::spell(*used)) : " that is not an alias",
-      "; make ", bootstrap::spell(address),
-      " the first address of an interface other than lo, or add routes to one"));
+  throw ResourceError(
+      concat("the other hosts reach this one at ", bootstrap::format_address(address), " (",
+             found->name, "), but UCX listens only at the first address of an interface",
+             used ? concat(", and they cannot reach ", bootstrap::format_address(*used))
+                  : " that is not an alias",
+             "; make ", bootstrap::format_address(address),
+             " the first address of an interface other than lo, or add routes to one"));
 }
 
-std::unique_ptr<transport::NetworkTransport> join_network(bootstrap::Guest& guest,
+std::unique_ptr<transport::NetworkTransport> join_network(bootstrap::Client& guest,
                                                           const health::Roster& roster,
                                                           const Settings& settings) {
   auto network =
       transport::make_network_transport(guest.rank(), bootstrap::prove(roster.id, "token", 0)[0],
                                         devices_of(roster, guest.rank(), settings), settings);
   std::vector<transport::NetworkTransport::Contact> contacts;
-  for (bootstrap::Guest::Record& record : guest.exchange(network->contact()))
+  for (bootstrap::Client::Record& record : guest.exchange(network->contact()))
     contacts.push_back(std::move(record.bytes));
   network->introduce(std::move(contacts));
   return network;
 }
 
-std::unique_ptr<transport::Transport> join_host(bootstrap::Guest& guest,
+std::unique_ptr<transport::Transport> join_host(bootstrap::Client& guest,
                                                 const health::Roster& roster,
                                                 const std::vector<int>& members, Seconds timeout) {
   const auto own = static_cast<int>(std::ranges::find(members, guest.rank()) - members.begin());
@@ -73,7 +74,7 @@ std::unique_ptr<transport::Transport> join_host(bootstrap::Guest& guest,
 
 }  // namespace
 
-health::Roster make_roster(bootstrap::Guest& guest, std::uint64_t nonce, std::uint16_t port,
+health::Roster make_roster(bootstrap::Client& guest, std::uint64_t nonce, std::uint16_t port,
                            Device device, const Settings& settings) {
   const bootstrap::Address address = bootstrap::choose_address(guest, port, settings);
   health::Roster roster;
@@ -83,7 +84,7 @@ health::Roster make_roster(bootstrap::Guest& guest, std::uint64_t nonce, std::ui
   return roster;
 }
 
-MultihostContext make_context(bootstrap::Guest& guest, const health::Roster& roster,
+MultihostContext make_context(bootstrap::Client& guest, const health::Roster& roster,
                               health::Monitor& monitor, const Options& options,
                               const Settings& settings, std::unique_ptr<Reducer> reducer) {
   plan::check_forced_across_hosts(options.protocol);
@@ -94,10 +95,10 @@ MultihostContext make_context(bootstrap::Guest& guest, const health::Roster& ros
   auto network = join_network(guest, roster, settings);
   auto rings = join_host(guest, roster, hosts.members(hosts.of(guest.rank())), *options.timeout);
   if (guest.rank() == 0) {
-    log_once(LogLevel::info,
-             concat("size ", guest.size(), ", hosts ", hosts.count(), ", device ",
-                    name(*options.device), ", address ", bootstrap::spell(roster.ranks[0].address),
-                    ", timeout ", options.timeout->count(), " s"));
+    log_once(LogLevel::info, concat("size ", guest.size(), ", hosts ", hosts.count(), ", device ",
+                                    name(*options.device), ", address ",
+                                    bootstrap::format_address(roster.ranks[0].address),
+                                    ", timeout ", options.timeout->count(), " s"));
   }
   return {monitor,
           {hosts, options.device->is_cuda(), forced, settings.thresholds},

@@ -1,16 +1,16 @@
 // The steps of set-up across hosts. Each is collective.
 #pragma once
 
-#include "bootstrap/guest.hpp"
+#include "bootstrap/client.hpp"
 #include "health/roster.hpp"
 #include "multihost/scheduled_call.hpp"
 
 namespace allfold::multihost {
 
-health::Roster make_roster(bootstrap::Guest& guest, std::uint64_t nonce, std::uint16_t port,
+health::Roster make_roster(bootstrap::Client& guest, std::uint64_t nonce, std::uint16_t port,
                            Device device, const Settings& settings);
 
-MultihostContext make_context(bootstrap::Guest& guest, const health::Roster& roster,
+MultihostContext make_context(bootstrap::Client& guest, const health::Roster& roster,
                               health::Monitor& monitor, const Options& options,
                               const Settings& settings, std::unique_ptr<Reducer> reducer);
 

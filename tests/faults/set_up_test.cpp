@@ -20,7 +20,7 @@ void expect_that_retry_works(const UniqueId& id) {
 bootstrap::Link knock(const UniqueId& id) {
   bootstrap::Link link;
   wait_until([&] {
-    return static_cast<bool>(link = bootstrap::Link::connect(bootstrap::meeting_place(id)));
+    return static_cast<bool>(link = bootstrap::Link::connect(bootstrap::socket_name(id)));
   });
   return link;
 }
@@ -104,7 +104,7 @@ TEST(SetUp, IgnoresStrangers) {
 
 TEST(SetUp, DoesNotTrustAHubWithoutTheId) {
   const UniqueId id = UniqueId::generate_local();
-  const auto listener = bootstrap::Listener::open(bootstrap::meeting_place(id));
+  const auto listener = bootstrap::Listener::open(bootstrap::socket_name(id));
   in_parallel(2, [&](int index) {
     if (index == 0) {
       expect_error<TimeoutError>([&] { return Communicator(2, 0, id, cpu(1)); });
@@ -124,7 +124,7 @@ TEST(SetUp, DoesNotTrustAHubWithoutTheId) {
 
 TEST(SetUp, AChildForkedMeanwhileDoesNotKeepTheMeetingPlace) {
   const UniqueId id = UniqueId::generate_local();
-  auto listener = bootstrap::Listener::open(bootstrap::meeting_place(id));
+  auto listener = bootstrap::Listener::open(bootstrap::socket_name(id));
   const auto running = shared<std::atomic<bool>>();
   const Child worker([&] {
     *running = true;
@@ -132,7 +132,7 @@ TEST(SetUp, AChildForkedMeanwhileDoesNotKeepTheMeetingPlace) {
   });
   wait_until([&] { return running->load(); });
   listener.reset();
-  EXPECT_FALSE(bootstrap::Link::connect(bootstrap::meeting_place(id)));
+  EXPECT_FALSE(bootstrap::Link::connect(bootstrap::socket_name(id)));
   expect_that_retry_works(id);
 }
 

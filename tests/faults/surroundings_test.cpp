@@ -153,7 +153,7 @@ TEST(Neighbours, AJobKilledAtAnyMomentLeavesNothingAndDisturbsNoOther) {
     doomed.clear();
     std::stringstream sockets;
     sockets << std::ifstream("/proc/net/unix").rdbuf();
-    EXPECT_EQ(sockets.str().find(bootstrap::meeting_place(id)), std::string::npos);
+    EXPECT_EQ(sockets.str().find(bootstrap::socket_name(id)), std::string::npos);
   }
   EXPECT_TRUE(std::filesystem::is_empty(folder));
   std::filesystem::remove_all(folder);

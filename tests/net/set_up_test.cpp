@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "bootstrap/dialer.hpp"
+#include "bootstrap/handshake.hpp"
 #include "net/hosts.hpp"
 #include "support/exercises.hpp"
 
@@ -35,9 +35,9 @@ void with_outside_maker(int size, const std::function<void(int, const UniqueId&)
 
 TEST_F(ProcessesAcrossHosts, StrangersDelayNothing) {
   std::vector<bootstrap::Connection> strangers;
-  std::optional<bootstrap::Dialer> other_job;
+  std::optional<bootstrap::Connector> other_job;
   const auto call_in = [&](const UniqueId& id) {
-    const std::uint16_t port = bootstrap::venue_of(id).port;
+    const std::uint16_t port = bootstrap::server_address_of(id).port;
     for (const std::string_view words : {"", "abc", "GET / HTTP/1.0\r\n\r\n"}) {
       pollfd event =
           strangers.emplace_back(bootstrap::Connection::open(bootstrap::loopback, port)).event();

@@ -1,11 +1,11 @@
-#include "bootstrap/guest.hpp"
+#include "bootstrap/client.hpp"
 
 #include <thread>
 #include <utility>
 
+#include "bootstrap/listener.hpp"
 #include "bootstrap/machine.hpp"
-#include "bootstrap/meeting.hpp"
-#include "bootstrap/switchboard.hpp"
+#include "bootstrap/server.hpp"
 
 namespace allfold::bootstrap {
 namespace {
@@ -14,12 +14,12 @@ constexpr std::chrono::milliseconds time_to_answer{500};
 /// A rank that has left the meeting may try again with the same id.
 constexpr Seconds time_to_come_back{1};
 
-bool is_at_venue(const UniqueId& id) { return venue_of(id).machine == machine_key(); }
+bool is_at_venue(const UniqueId& id) { return server_address_of(id).machine == machine_key(); }
 
 /// Every host may have the same address on a bridge such as docker0, and that leads nowhere.
 std::vector<Address> addresses_to_try(const UniqueId& id) {
   if (is_at_venue(id)) return {loopback};
-  Venue venue = venue_of(id);
+  ServerAddress venue = server_address_of(id);
   if (is_other_machine(venue.machine)) {
     std::erase_if(venue.addresses,
                   [own = interfaces()](const Address& each) { return has_address(own, each); });
@@ -29,26 +29,26 @@ std::vector<Address> addresses_to_try(const UniqueId& id) {
 
 }  // namespace
 
-Guest::Guest(const Place& place, const Settings& settings, Seconds timeout,
-             std::function<void()> watch, std::shared_ptr<LateWarning> warning)
+Client::Client(const Rendezvous& place, const Settings& settings, Seconds timeout,
+               std::function<void()> watch, std::shared_ptr<LateWarning> warning)
     : seat_(place.id, place.size, place.rank, timeout, std::move(watch), std::move(warning)),
       host_(place.host.value_or(keyed_hash({machine_key(), 0}, settings.host_id))),
       expects_other_hosts_(place.spans_hosts),
       first_call_(Clock::now() +
                   (is_at_venue(place.id) && settings.host_id.empty() ? 1 : 0) * time_to_meet_here),
-      dialer_(place.id, addresses_to_try(place.id), venue_of(place.id).port,
-              {place.size, place.rank, host_}, settings.heartbeat) {
+      connector_(place.id, addresses_to_try(place.id), server_address_of(place.id).port,
+                 {place.size, place.rank, host_}, settings.heartbeat) {
   if (!place.serves) return;
   if (place.port_is_open) {
-    open_meeting(place.id, 0, settings);
+    start_server(place.id, 0, settings);
     return;
   }
-  open_ = [this, &settings] { open_meeting(id(), venue_of(id()).port, settings); };
+  open_ = [this, &settings] { start_server(id(), server_address_of(id()).port, settings); };
   try_to_open();
 }
 
 // Another of the job's nodes may be on this host and have the port, for this meeting or the last.
-void Guest::try_to_open() {
+void Client::try_to_open() {
   try {
     open_();
     open_ = nullptr;
@@ -58,11 +58,11 @@ void Guest::try_to_open() {
   }
 }
 
-Guest::~Guest() { close_office(seat_.id); }
+Client::~Client() { remove_handler(seat_.id); }
 
-void Guest::advance() {
-  if (!connection_) connection_ = dialer_.advance();
-  if (!connection_ && open_ && dialer_.was_refused()) try_to_open();
+void Client::advance() {
+  if (!connection_) connection_ = connector_.advance();
+  if (!connection_ && open_ && connector_.was_refused()) try_to_open();
   if (!connection_) return;
   while (auto message = connection_->receive()) {
     auto* data = std::get_if<Data>(&*message);
@@ -83,7 +83,7 @@ void Guest::advance() {
   }
 }
 
-bool Guest::sees_other_hosts() {
+bool Client::sees_other_hosts() {
   if (expects_other_hosts_) return true;
   if (Clock::now() >= first_call_) advance();
   if (spread_ && spread_->spans_hosts != 0) return true;
@@ -95,72 +95,72 @@ bool Guest::sees_other_hosts() {
   return false;
 }
 
-void Guest::note_meeting_on_host() {
+void Client::note_meeting_on_host() {
   has_met_on_host_ = true;
   const Gone farewell{rank(), static_cast<std::uint32_t>(health::Presence::left)};
   if (connection_) return connection_->send(farewell);
-  dialer_.send_after_knock(farewell);
+  connector_.send_after_knock(farewell);
 }
 
-void Guest::throw_if_rank_is_lost() const {
+void Client::throw_if_rank_is_lost() const {
   if (lost_rank_ < 0 || lost_rank_ >= size() || !is_unlimited(seat_.timeout)) return;
   if (Clock::now() - lost_at_ >= time_to_come_back) throw lost_in_set_up(lost_rank_);
 }
 
-void Guest::throw_if_maker_has_gone() const {
-  if (connection_ || !dialer_.is_hopeless() || !dialer_.was_answered()) return;
+void Client::throw_if_maker_has_gone() const {
+  if (connection_ || !connector_.is_hopeless() || !connector_.was_answered()) return;
   throw PeerLostError(concat("set-up: the process that made the unique id no longer listens at ",
-                             dialer_.destination(),
+                             connector_.destination(),
                              "; it has ended, has withdrawn the id, or has used it already, "
                              "perhaps in a set-up that failed"));
 }
 
-void Guest::throw_if_maker_is_out_of_reach() const {
+void Client::throw_if_maker_is_out_of_reach() const {
   throw_if_maker_has_gone();
-  if (connection_ || !dialer_.is_hopeless()) return;
-  const Venue venue = venue_of(id());
+  if (connection_ || !connector_.is_hopeless()) return;
+  const ServerAddress venue = server_address_of(id());
   const std::string fault =
       venue.addresses.empty()
           ? "had no address but loopback, or was confined to that"
-          : concat("cannot be reached at ", spell(venue.addresses), ", port ", venue.port);
+          : concat("cannot be reached at ", format_address(venue.addresses), ", port ", venue.port);
   throw ResourceError(
       concat("set-up: the unique id was made on another host, which ", fault,
              "; check the firewall, and that host's ALLFOLD_INTERFACE, NCCL_SOCKET_IFNAME and "
              "GLOO_SOCKET_IFNAME"));
 }
 
-bool Guest::ask_for_other_hosts() {
+bool Client::ask_for_other_hosts() {
   first_call_ = {};
   const Clock::time_point deadline = Clock::now() + time_to_answer;
-  while (!sees_other_hosts() && !spread_ && !dialer_.was_refused() && Clock::now() < deadline)
+  while (!sees_other_hosts() && !spread_ && !connector_.was_refused() && Clock::now() < deadline)
     std::this_thread::sleep_for(std::chrono::milliseconds{1});
   return sees_other_hosts();
 }
 
-std::string Guest::unreached() const {
+std::string Client::unreached() const {
   if (connection_ || has_met_on_host_ || (is_at_venue(seat_.id) && !expects_other_hosts_))
     return {};
-  return concat("; nothing answered at ", dialer_.destination(),
+  return concat("; nothing answered at ", connector_.destination(),
                 ", where ranks on several hosts meet", refusal_);
 }
 
-void Guest::throw_if_failed() const {
+void Client::throw_if_failed() const {
   if (failure_) failure_->raise();
   if (!connection_ || *connection_) return;
   const int server = spread_ ? spread_->server_rank : -1;
   if (server >= 0 && server < size()) throw lost_in_set_up(server);
   throw PeerLostError(concat("set-up: the process that brings the ranks together, at ",
-                             dialer_.destination(), ", has gone"));
+                             connector_.destination(), ", has gone"));
 }
 
-void Guest::check() {
+void Client::check() {
   advance();
   throw_if_failed();
   seat_.wait({}, {});
   check_time();
 }
 
-void Guest::warn_if_due() {
+void Client::warn_if_due() {
   if (!connection_ && seat_.warning->is_due(time_to_answer))
     seat_.warning->print("the other ranks", unreached());
   if (!connection_ || !seat_.warning->is_due()) return;
@@ -168,11 +168,11 @@ void Guest::warn_if_due() {
     asked_at_ = Clock::now();
     connection_->send(Late{});
   } else if (Clock::now() - *asked_at_ > 10 * time_to_answer) {
-    seat_.warning->print(concat("an answer from ", dialer_.destination()));
+    seat_.warning->print(concat("an answer from ", connector_.destination()));
   }
 }
 
-void Guest::check_time() {
+void Client::check_time() {
   throw_if_rank_is_lost();
   warn_if_due();
   shortage_.check("take the other ranks' connections");
@@ -184,14 +184,14 @@ void Guest::check_time() {
       concat("set-up did not end within ", seat_.timeout.count(), " s", unreached()));
 }
 
-void Guest::wait_until(const std::function<bool()>& done) {
+void Client::wait_until(const std::function<bool()>& done) {
   for (advance(); !done(); advance()) {
     throw_if_failed();
     std::vector<pollfd> events;
     if (connection_) {
       events.push_back(connection_->event());
     } else {
-      dialer_.add_events(events);
+      connector_.add_events(events);
     }
     seat_.wait(events);
     advance();
@@ -199,7 +199,7 @@ void Guest::wait_until(const std::function<bool()>& done) {
   }
 }
 
-std::vector<Guest::Record> Guest::exchange(std::span<const std::byte> mine) {
+std::vector<Client::Record> Client::exchange(std::span<const std::byte> mine) {
   wait_until([&] { return connection_.has_value(); });
   connection_->send(Data{{mine.begin(), mine.end()}});
   asked_at_.reset();
@@ -214,12 +214,12 @@ std::vector<Guest::Record> Guest::exchange(std::span<const std::byte> mine) {
   return records;
 }
 
-void Guest::leave() {
+void Client::leave() {
   connection_->send(Data{});
   wait_until([&] { return !received_.empty(); });
 }
 
-void Guest::fail(const Error& error) noexcept {
+void Client::fail(const Error& error) noexcept {
   try {
     if (!connection_) return;
     connection_->send(Failure{error});

@@ -5,8 +5,8 @@
 #include <functional>
 #include <span>
 
-#include "bootstrap/dialer.hpp"
-#include "bootstrap/place.hpp"
+#include "bootstrap/handshake.hpp"
+#include "bootstrap/rendezvous.hpp"
 #include "bootstrap/star.hpp"
 #include "core/settings.hpp"
 
@@ -16,7 +16,7 @@ namespace allfold::bootstrap {
 inline constexpr std::chrono::milliseconds time_to_meet_here{50};
 
 /// Lives only during set-up. Afterwards this process no longer serves the id.
-class Guest {
+class Client {
  public:
   struct Record {
     /// Where the other ranks can reach its sender.
@@ -25,11 +25,11 @@ class Guest {
   };
 
   /// `watch` runs now and then in every wait, and may throw to give up.
-  Guest(const Place& place, const Settings& settings, Seconds timeout, std::function<void()> watch,
-        std::shared_ptr<LateWarning> warning);
-  Guest(const Guest&) = delete;
-  Guest& operator=(const Guest&) = delete;
-  ~Guest();
+  Client(const Rendezvous& place, const Settings& settings, Seconds timeout,
+         std::function<void()> watch, std::shared_ptr<LateWarning> warning);
+  Client(const Client&) = delete;
+  Client& operator=(const Client&) = delete;
+  ~Client();
 
   [[nodiscard]] int size() const { return seat_.size; }
   [[nodiscard]] int rank() const { return seat_.rank; }
@@ -96,7 +96,7 @@ class Guest {
   std::uint64_t host_;
   bool expects_other_hosts_;
   Clock::time_point first_call_;
-  Dialer dialer_;
+  Connector connector_;
   std::optional<Connection> connection_;
   std::optional<Spread> spread_;
   std::vector<std::vector<std::byte>> received_;

@@ -7,8 +7,8 @@
 
 #include "bootstrap/devices.hpp"
 #include "bootstrap/machine.hpp"
-#include "bootstrap/meeting.hpp"
-#include "bootstrap/venue.hpp"
+#include "bootstrap/server.hpp"
+#include "bootstrap/server_address.hpp"
 #include "util/standard_descriptors.hpp"
 
 namespace allfold::bootstrap {
@@ -55,7 +55,7 @@ std::vector<std::size_t> by_need(const std::vector<Interface>& all, const std::s
 /// The addresses that go into an id, in the interfaces' order.
 std::vector<Address> addresses_to_publish(std::vector<Interface> all, const std::string& head) {
   const auto fit = [](const std::vector<Address>& addresses) {
-    return venue_of(with_venue({}, {0, 0, addresses})).addresses == addresses;
+    return server_address_of(with_server_address({}, {0, 0, addresses})).addresses == addresses;
   };
   std::erase_if(all, [](const Interface& each) { return is_loopback(each.address); });
   std::vector<Address> addresses(all.size());
@@ -80,8 +80,8 @@ std::vector<Address> addresses_to_publish(std::vector<Interface> all, const std:
 UniqueId publish(const UniqueId& id, const Settings& settings, const std::string& head) {
   std::vector<Address> addresses =
       addresses_to_publish(allowed_interfaces(settings).interfaces, head);
-  const std::uint16_t port = open_meeting(id, 0, settings);
-  return with_venue(id, {machine_key(), port, std::move(addresses)});
+  const std::uint16_t port = start_server(id, 0, settings);
+  return with_server_address(id, {machine_key(), port, std::move(addresses)});
 }
 
 HostAndPort split_address(std::string text, std::string_view label) {
@@ -96,13 +96,14 @@ HostAndPort split_address(std::string text, std::string_view label) {
   return {text, port};
 }
 
-HostAndPort head_of(const Job& job, const Settings& settings) {
+HostAndPort head_of(const LaunchedJob& job, const Settings& settings) {
   if (settings.address.empty()) return {job.head, job.port};
   const auto [host, port] = split_address(settings.address, "ALLFOLD_ADDRESS=");
   return {host, port != 0 ? port : job.port};
 }
 
-Head find_head(const Job& job, const Settings& settings, std::vector<Address> addresses) {
+HeadNode find_head(const LaunchedJob& job, const Settings& settings,
+                   std::vector<Address> addresses) {
   const Launch& launch = job.launch;
   const auto [host, port] = head_of(job, settings);
   if (addresses.empty()) {
@@ -127,9 +128,9 @@ Head find_head(const Job& job, const Settings& settings, std::vector<Address> ad
   return {std::move(addresses), port, is_here, serves};
 }
 
-Place place_at(const Head& head, const UniqueId& id, const Launch& launch) {
-  const Venue venue{0, head.port != 0 ? head.port : port_for(id), head.addresses};
-  return {with_venue(id, venue), launch.size, launch.rank, nullptr, true, head.serves};
+Rendezvous place_at(const HeadNode& head, const UniqueId& id, const Launch& launch) {
+  const ServerAddress venue{0, head.port != 0 ? head.port : port_for(id), head.addresses};
+  return {with_server_address(id, venue), launch.size, launch.rank, nullptr, true, head.serves};
 }
 
 }  // namespace allfold::bootstrap

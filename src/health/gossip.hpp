@@ -10,17 +10,17 @@
 #include <set>
 #include <thread>
 
-#include "bootstrap/dialer.hpp"
-#include "bootstrap/switchboard.hpp"
+#include "bootstrap/handshake.hpp"
+#include "bootstrap/listener.hpp"
 #include "core/settings.hpp"
-#include "health/link.hpp"
+#include "health/gossip_link.hpp"
 #include "health/monitor.hpp"
 #include "health/roster.hpp"
 
 namespace allfold::health {
 
 /// Any thread may call it.
-class Overlay {
+class Gossip {
  public:
   /// What it asks of the rank's engine. It holds no lock meanwhile.
   struct Hooks {
@@ -31,10 +31,10 @@ class Overlay {
   };
 
   /// Opens an office for the neighbours. `nonce` is this rank's in the roster.
-  Overlay(Monitor& monitor, const UniqueId& id, std::uint64_t nonce, const Settings& settings);
-  Overlay(const Overlay&) = delete;
-  Overlay& operator=(const Overlay&) = delete;
-  ~Overlay() { leave(); }
+  Gossip(Monitor& monitor, const UniqueId& id, std::uint64_t nonce, const Settings& settings);
+  Gossip(const Gossip&) = delete;
+  Gossip& operator=(const Gossip&) = delete;
+  ~Gossip() { leave(); }
 
   [[nodiscard]] std::uint16_t port() const { return port_; }
 
@@ -58,19 +58,19 @@ class Overlay {
  private:
   class Inbox;
 
-  /// A dialer, and what it means if nobody is there.
+  /// A connector, and what it means if nobody is there.
   struct Attempt {
-    bootstrap::Dialer dialer;
+    bootstrap::Connector connector;
     Presence if_absent;
   };
 
   void run();
   void advance();
-  void dial(int rank, Presence if_absent = Presence::ended);
-  void dial_unless_linked(int rank);
-  void advance_dialers();
+  void connect_to(int rank, Presence if_absent = Presence::ended);
+  void connect_unless_linked(int rank);
+  void advance_connectors();
   void mend();
-  void dial_awaited();
+  void connect_to_awaited();
   void add_link(int rank, bootstrap::Connection connection);
   void lose(const Link& link);
   void find_ended(int rank, Presence presence);
@@ -111,7 +111,7 @@ class Overlay {
 
   Monitor& monitor_;
   const UniqueId id_;
-  const UniqueId own_office_;
+  const UniqueId handler_id_;
   const Seconds silence_;
   const bool loopback_only_;
   const std::shared_ptr<Inbox> inbox_;
@@ -122,7 +122,7 @@ class Overlay {
 
   mutable std::mutex mutex_;
   std::list<Link> links_;
-  std::map<int, Attempt> dialers_;
+  std::map<int, Attempt> connectors_;
   std::optional<Error> unreachable_;
   std::set<std::uint64_t> known_;
   /// What a new neighbour must be told.

@@ -9,7 +9,7 @@
 namespace allfold::bootstrap {
 
 /// A rank's place in a communicator that is about to be set up.
-struct Place {
+struct Rendezvous {
   UniqueId id;
   int size = 1;
   int rank = 0;
@@ -33,10 +33,10 @@ struct Place {
   Digest scheduler_job{};
   /// For a launcher's job that may or may not span hosts: its place if it does, or null while that
   /// is not known. It waits only if `is_needed`, and the result lasts as long as set-up.
-  std::function<const Place*(bool is_needed)> across_hosts{};
+  std::function<const Rendezvous*(bool is_needed)> across_hosts{};
 };
 
 /// Sets this rank up at `place` and keeps the result, in place of any earlier one; or throws.
-using SetUp = std::function<void(const Place& place)>;
+using SetUp = std::function<void(const Rendezvous& place)>;
 
 }  // namespace allfold::bootstrap

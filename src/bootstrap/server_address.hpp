@@ -1,7 +1,7 @@
 #pragma once
 
 #include "bootstrap/launcher.hpp"
-#include "bootstrap/place.hpp"
+#include "bootstrap/rendezvous.hpp"
 #include "core/settings.hpp"
 
 namespace allfold::bootstrap {
@@ -19,7 +19,7 @@ struct HostAndPort {
 HostAndPort split_address(std::string text, std::string_view label);
 
 /// The host at which the ranks of a launcher's job on several hosts meet.
-struct Head {
+struct HeadNode {
   std::vector<Address> addresses;
   /// 0 unless the user chose one.
   std::uint16_t port;
@@ -28,9 +28,10 @@ struct Head {
   /// Whether this rank brings the others together.
   bool serves;
 };
-HostAndPort head_of(const Job& job, const Settings& settings);
+HostAndPort head_of(const LaunchedJob& job, const Settings& settings);
 /// `addresses` are those of `head_of`. Throws InvalidArgumentError if the ranks cannot meet there.
-Head find_head(const Job& job, const Settings& settings, std::vector<Address> addresses);
-Place place_at(const Head& head, const UniqueId& id, const Launch& launch);
+HeadNode find_head(const LaunchedJob& job, const Settings& settings,
+                   std::vector<Address> addresses);
+Rendezvous place_at(const HeadNode& head, const UniqueId& id, const Launch& launch);
 
 }  // namespace allfold::bootstrap

@@ -5,7 +5,7 @@
 
 #include "util/clock.hpp"
 
-namespace allfold::bootstrap {
+namespace allfold::health {
 
 /// Measures waits without the time for which the waiting process did not run. Otherwise a job that
 /// was suspended as a whole would time out as it wakes.
@@ -30,4 +30,4 @@ class WaitClock {
   Clock::duration excused_{};
 };
 
-}  // namespace allfold::bootstrap
+}  // namespace allfold::health

@@ -1,4 +1,4 @@
-#include "bootstrap/wire.hpp"
+#include "bootstrap/messages.hpp"
 
 #include <algorithm>
 #include <cstring>

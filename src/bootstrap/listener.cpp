@@ -1,11 +1,11 @@
-#include "bootstrap/switchboard.hpp"
+#include "bootstrap/listener.hpp"
 
 #include <deque>
 #include <map>
 #include <mutex>
 #include <set>
 
-#include "bootstrap/dialer.hpp"
+#include "bootstrap/handshake.hpp"
 #include "util/process.hpp"
 
 namespace allfold::bootstrap {
@@ -16,8 +16,8 @@ constexpr std::size_t max_unproved = 256;
 
 class Switchboard {
  public:
-  std::uint16_t open(const UniqueId& id, std::shared_ptr<Office> office, std::uint16_t number,
-                     bool loopback_only) {
+  std::uint16_t open(const UniqueId& id, std::shared_ptr<ConnectionHandler> office,
+                     std::uint16_t number, bool loopback_only) {
     const std::lock_guard opening(opening_);
     const std::lock_guard lock(mutex_);
     std::weak_ptr<Port>& usual = usual_ports_[loopback_only ? 1 : 0];
@@ -28,7 +28,7 @@ class Switchboard {
       bell_.emplace();
       thread_ = start_thread("allfold-listen", [this] { run(); });
     }
-    desks_[office_name(id)] = {id, std::move(office), port};
+    desks_[handler_name(id)] = {id, std::move(office), port};
     bell_->ring();
     return port->number();
   }
@@ -36,7 +36,7 @@ class Switchboard {
   void close(const UniqueId& id) {
     const std::lock_guard opening(opening_);
     std::unique_lock lock(mutex_);
-    if (desks_.erase(office_name(id)) == 0) return;
+    if (desks_.erase(handler_name(id)) == 0) return;
     bell_->ring();
     if (!desks_.empty()) return;
     lock.unlock();
@@ -48,7 +48,7 @@ class Switchboard {
  private:
   struct Desk {
     UniqueId id;
-    std::shared_ptr<Office> office;
+    std::shared_ptr<ConnectionHandler> office;
     std::shared_ptr<Port> port;
   };
 
@@ -115,7 +115,7 @@ class Switchboard {
   std::mutex opening_;
   std::mutex mutex_;
   std::thread thread_;
-  std::optional<Bell> bell_;
+  std::optional<EventFd> bell_;
   std::array<std::weak_ptr<Port>, 2> usual_ports_;
   std::map<Digest, Desk> desks_;
   std::deque<Visitor> visitors_;
@@ -123,11 +123,11 @@ class Switchboard {
 
 }  // namespace
 
-std::uint16_t open_office(const UniqueId& id, std::shared_ptr<Office> office, std::uint16_t port,
-                          bool loopback_only) {
+std::uint16_t add_handler(const UniqueId& id, std::shared_ptr<ConnectionHandler> office,
+                          std::uint16_t port, bool loopback_only) {
   return per_process<Switchboard>().open(id, std::move(office), port, loopback_only);
 }
 
-void close_office(const UniqueId& id) { per_process<Switchboard>().close(id); }
+void remove_handler(const UniqueId& id) { per_process<Switchboard>().close(id); }
 
 }  // namespace allfold::bootstrap

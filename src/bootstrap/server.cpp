@@ -2,20 +2,20 @@
 // sends all of them to each. An empty record ends the meeting. Until then the guests may yet find
 // each other on their one host, say so, and leave. One that leaves without that counts as lost
 // until it comes back, and all guests are told of the first such rank.
-#include "bootstrap/meeting.hpp"
+#include "bootstrap/server.hpp"
 
 #include <algorithm>
 #include <list>
 
 #include "bootstrap/devices.hpp"
+#include "bootstrap/listener.hpp"
 #include "bootstrap/star.hpp"
-#include "bootstrap/switchboard.hpp"
 #include "util/process.hpp"
 
 namespace allfold::bootstrap {
 namespace {
 
-class Meeting final : public Office {
+class Meeting final : public ConnectionHandler {
  public:
   explicit Meeting(Seconds silence) : silence_(silence) {}
 
@@ -177,8 +177,8 @@ bool is_loopback_only(const Settings& settings) {
   return has_list && allowed_interfaces(settings).is_loopback_only();
 }
 
-std::uint16_t open_meeting(const UniqueId& id, std::uint16_t port, const Settings& settings) {
-  return open_office(id, std::make_shared<Meeting>(settings.heartbeat), port,
+std::uint16_t start_server(const UniqueId& id, std::uint16_t port, const Settings& settings) {
+  return add_handler(id, std::make_shared<Meeting>(settings.heartbeat), port,
                      is_loopback_only(settings));
 }
 

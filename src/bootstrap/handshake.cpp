@@ -1,4 +1,4 @@
-#include "bootstrap/dialer.hpp"
+#include "bootstrap/handshake.hpp"
 
 #include <algorithm>
 
@@ -14,13 +14,13 @@ constexpr std::chrono::milliseconds stagger{5};
 
 }  // namespace
 
-Dialer::Dialer(const UniqueId& id, const std::vector<Address>& addresses, std::uint16_t port,
-               Caller caller, Seconds silence)
+Connector::Connector(const UniqueId& id, const std::vector<Address>& addresses, std::uint16_t port,
+                     Caller caller, Seconds silence)
     : id_(id), port_(port), caller_(caller), silence_(silence) {
   for (const Address& address : addresses) lines_.push_back({address});
 }
 
-std::optional<Connection> Dialer::advance() {
+std::optional<Connection> Connector::advance() {
   if (!dialing_since_) {
     dialing_since_ = Clock::now();
     for (int index = 1; index < std::ssize(lines_); ++index)
@@ -36,7 +36,7 @@ std::optional<Connection> Dialer::advance() {
   return std::nullopt;
 }
 
-bool Dialer::advance(Line& line) const {
+bool Connector::advance(Line& line) const {
   if (!line.connection) {
     if (Clock::now() < line.redial) return false;
     line.connection = Connection::open(line.address, port_);
@@ -63,7 +63,7 @@ bool Dialer::advance(Line& line) const {
     line.nonce = random_word() | 1U;
     const Hello hello{prove(id_, "caller", *line.challenge), line.nonce, protocol_version,
                       caller_.size, caller_.rank};
-    line.connection.send(Knock{office_name(id_), hello, caller_.host, process_token()});
+    line.connection.send(Knock{handler_name(id_), hello, caller_.host, process_token()});
   }
   if (!line.connection) {
     line.refused = true;
@@ -74,12 +74,12 @@ bool Dialer::advance(Line& line) const {
   return false;
 }
 
-bool Dialer::was_refused() const { return std::ranges::all_of(lines_, &Line::refused); }
+bool Connector::was_refused() const { return std::ranges::all_of(lines_, &Line::refused); }
 
 // A busy switchboard may drop a caller too.
-bool Dialer::found_nobody() const { return lines_.front().rejections >= 3; }
+bool Connector::found_nobody() const { return lines_.front().rejections >= 3; }
 
-bool Dialer::is_hopeless() const {
+bool Connector::is_hopeless() const {
   constexpr int enough_rejections = 10;
   if (!dialing_since_) return false;
   // A link that is down may come back, whatever a router or the neighbour table says meanwhile.
@@ -90,32 +90,33 @@ bool Dialer::is_hopeless() const {
   });
 }
 
-bool Dialer::was_answered() const {
+bool Connector::was_answered() const {
   return std::ranges::any_of(lines_, [](const Line& line) { return line.rejections > 0; });
 }
 
-bool Dialer::found_silence() const {
+bool Connector::found_silence() const {
   // The kernel gives a connection up a second early, and an error from the network sooner still.
   const Line& line = lines_.front();
   return !line.connection && line.refused && line.rejections == 0 &&
          Clock::now() - first_dial_ >= silence_ - Seconds{1.1};
 }
 
-void Dialer::send_after_knock(const Message& message) {
+void Connector::send_after_knock(const Message& message) {
   for (Line& line : lines_) {
     if (line.nonce != 0) line.connection.send(message);
   }
 }
 
-void Dialer::add_events(std::vector<pollfd>& events) const {
+void Connector::add_events(std::vector<pollfd>& events) const {
   for (const Line& line : lines_) {
     if (line.connection) events.push_back(line.connection.event());
   }
 }
 
-std::string Dialer::destination() const {
+std::string Connector::destination() const {
   std::string text;
-  for (const Line& line : lines_) text += concat(text.empty() ? "" : " and ", spell(line.address));
+  for (const Line& line : lines_)
+    text += concat(text.empty() ? "" : " and ", format_address(line.address));
   return concat(text.empty() ? "no address" : text, ", port ", port_);
 }
 

@@ -10,12 +10,12 @@
 namespace allfold::bootstrap {
 
 /// The switchboard's thread calls it, and it must not wait.
-class Office {
+class ConnectionHandler {
  public:
-  Office() = default;
-  Office(const Office&) = delete;
-  Office& operator=(const Office&) = delete;
-  virtual ~Office() = default;
+  ConnectionHandler() = default;
+  ConnectionHandler(const ConnectionHandler&) = delete;
+  ConnectionHandler& operator=(const ConnectionHandler&) = delete;
+  virtual ~ConnectionHandler() = default;
 
   /// If not, callers are turned away, and may try again.
   [[nodiscard]] virtual bool is_open() const { return true; }
@@ -25,10 +25,10 @@ class Office {
 };
 
 /// Returns the port. If `port` is 0, that is one which the process's offices share.
-std::uint16_t open_office(const UniqueId& id, std::shared_ptr<Office> office, std::uint16_t port,
-                          bool loopback_only);
+std::uint16_t add_handler(const UniqueId& id, std::shared_ptr<ConnectionHandler> office,
+                          std::uint16_t port, bool loopback_only);
 
 /// Does nothing if this process has none for the id.
-void close_office(const UniqueId& id);
+void remove_handler(const UniqueId& id);
 
 }  // namespace allfold::bootstrap

@@ -1,9 +1,9 @@
-// The overlay's connections. news.cpp has what is said on them.
-#include "health/overlay.hpp"
+// The gossip's connections. news.cpp has what is said on them.
+#include "health/gossip.hpp"
 
 #include <algorithm>
 
-#include "bootstrap/meeting.hpp"
+#include "bootstrap/server.hpp"
 #include "core/failure.hpp"
 #include "health/diagnosis.hpp"
 #include "health/shrink.hpp"
@@ -23,7 +23,7 @@ constexpr Seconds time_for_goodbye{0.2};
 
 /// Stands in for a rank that has carried on without ranks that may be alive. If they come back,
 /// they must not take its absence for a death, and count a majority of their own.
-class Verdict final : public bootstrap::Office {
+class Verdict final : public bootstrap::ConnectionHandler {
  public:
   explicit Verdict(std::vector<bootstrap::Message> news) : news_(std::move(news)) {}
 
@@ -46,14 +46,14 @@ class Verdict final : public bootstrap::Office {
   std::list<bootstrap::Connection> callers_;
 };
 
-UniqueId office_id(const UniqueId& id, std::uint64_t nonce) {
+UniqueId handler_id(const UniqueId& id, std::uint64_t nonce) {
   return bootstrap::derive_id(id, concat("neighbours ", nonce));
 }
 
 }  // namespace
 
-/// Takes connections on the switchboard's thread, for the overlay's.
-class Overlay::Inbox final : public bootstrap::Office {
+/// Takes connections on the switchboard's thread, for the gossip's.
+class Gossip::Inbox final : public bootstrap::ConnectionHandler {
  public:
   void admit(bootstrap::Connection connection, const bootstrap::Knock& knock) override {
     const std::lock_guard lock(mutex_);
@@ -67,24 +67,23 @@ class Overlay::Inbox final : public bootstrap::Office {
     return std::exchange(links_, {});
   }
 
-  bootstrap::Bell bell;
+  bootstrap::EventFd bell;
 
  private:
   std::mutex mutex_;
   std::list<Link> links_;
 };
 
-Overlay::Overlay(Monitor& monitor, const UniqueId& id, std::uint64_t nonce,
-                 const Settings& settings)
+Gossip::Gossip(Monitor& monitor, const UniqueId& id, std::uint64_t nonce, const Settings& settings)
     : monitor_(monitor),
       id_(id),
-      own_office_(office_id(id, nonce)),
+      handler_id_(handler_id(id, nonce)),
       silence_(settings.heartbeat),
       loopback_only_(bootstrap::is_loopback_only(settings)),
       inbox_(std::make_shared<Inbox>()),
-      port_(bootstrap::open_office(own_office_, inbox_, 0, loopback_only_)) {}
+      port_(bootstrap::add_handler(handler_id_, inbox_, 0, loopback_only_)) {}
 
-void Overlay::start(const Roster& roster, Hooks hooks) {
+void Gossip::start(const Roster& roster, Hooks hooks) {
   roster_ = roster;
   hooks_ = std::move(hooks);
   const int size = roster.size();
@@ -95,23 +94,24 @@ void Overlay::start(const Roster& roster, Hooks hooks) {
     const Roster::Entry& entry = roster.ranks[rank];
     const auto [host, is_new] = hosts.try_emplace(entry.host, hosts.size());
     host_of.push_back(host->second);
-    if (is_new) addresses.push_back(bootstrap::spell(entry.address));
+    if (is_new) addresses.push_back(bootstrap::format_address(entry.address));
     if (rank == monitor_.rank()) continue;
     monitor_.board().slot(rank).pid = entry.pid;
     monitor_.board().slot(rank).device = entry.device;
   }
   monitor_.cuts().set_hosts(std::move(host_of), std::move(addresses));
-  for (int distance = 1; distance < size; distance *= 2) dial((monitor_.rank() + distance) % size);
+  for (int distance = 1; distance < size; distance *= 2)
+    connect_to((monitor_.rank() + distance) % size);
   thread_ = start_thread("allfold-peers", [this] { run(); });
 }
 
-bool Overlay::linked() const {
+bool Gossip::linked() const {
   const std::lock_guard lock(mutex_);
   if (unreachable_) unreachable_->raise();
-  return dialers_.empty();
+  return connectors_.empty();
 }
 
-void Overlay::leave() {
+void Gossip::leave() {
   std::unique_lock lock(mutex_);
   if (std::exchange(left_, true)) return;
   lock.unlock();
@@ -122,14 +122,14 @@ void Overlay::leave() {
     if (roster_.size() > 0) say_goodbye(hooks_.finished());
   } catch (const std::exception&) {
     // The others will take this rank for dead.
-    bootstrap::close_office(own_office_);
+    bootstrap::remove_handler(handler_id_);
   }
   lock.lock();
-  dialers_.clear();
+  connectors_.clear();
   links_.clear();
 }
 
-void Overlay::leave_verdict() {
+void Gossip::leave_verdict() {
   const Vote vote = monitor_.board().slot(monitor_.rank()).vote.load();
   // With no successors this was only an attempt at `shrink`, whose ranks have all moved on.
   bool is_needed = false;
@@ -138,14 +138,14 @@ void Overlay::leave_verdict() {
                                              !shares_host(rank, monitor_.rank())
                                        : monitor_.cuts().count() > 0;
   }
-  if (!is_needed) return bootstrap::close_office(own_office_);
+  if (!is_needed) return bootstrap::remove_handler(handler_id_);
   const bootstrap::Gone gone{monitor_.rank(), static_cast<std::uint32_t>(Presence::left)};
-  bootstrap::open_office(own_office_,
+  bootstrap::add_handler(handler_id_,
                          std::make_shared<Verdict>(std::vector<bootstrap::Message>{vote, gone}), 0,
                          loopback_only_);
 }
 
-void Overlay::say_goodbye(const bootstrap::Finished& finished) {
+void Gossip::say_goodbye(const bootstrap::Finished& finished) {
   const std::lock_guard lock(mutex_);
   advance();
   if (must_tell_failure()) tell_failure(finished);
@@ -165,31 +165,31 @@ void Overlay::say_goodbye(const bootstrap::Finished& finished) {
   }
 }
 
-void Overlay::wake() const { inbox_->bell.ring(); }
+void Gossip::wake() const { inbox_->bell.ring(); }
 
-void Overlay::announce_vote() {
+void Gossip::announce_vote() {
   const std::lock_guard lock(mutex_);
   if (left_) return;
   tell_vote();
   if (!std::exchange(mending_, true)) wake();
 }
 
-void Overlay::probe(const std::vector<int>& ranks) {
+void Gossip::probe(const std::vector<int>& ranks) {
   const std::lock_guard lock(mutex_);
-  const std::size_t before = dialers_.size();
-  for (const int rank : ranks) dial_unless_linked(rank);
-  if (dialers_.size() != before) wake();
+  const std::size_t before = connectors_.size();
+  for (const int rank : ranks) connect_unless_linked(rank);
+  if (connectors_.size() != before) wake();
 }
 
-bool Overlay::is_stalled() {
+bool Gossip::is_stalled() {
   const std::lock_guard lock(mutex_);
   return std::ranges::any_of(links_,
                              [](Link& link) { return link.connection.look_for_silence(); }) ||
-         std::ranges::any_of(dialers_,
-                             [](auto& entry) { return entry.second.dialer.is_stalled(); });
+         std::ranges::any_of(connectors_,
+                             [](auto& entry) { return entry.second.connector.is_stalled(); });
 }
 
-void Overlay::run() {
+void Gossip::run() {
   for (std::unique_lock lock(mutex_); !left_; lock.lock()) {
     std::vector<pollfd> events{inbox_->bell.event()};
     try {
@@ -202,7 +202,7 @@ void Overlay::run() {
       advance();
       if (left_) return;
       for (const Link& link : links_) events.push_back(link.connection.event());
-      for (const auto& [rank, attempt] : dialers_) attempt.dialer.add_events(events);
+      for (const auto& [rank, attempt] : connectors_) attempt.connector.add_events(events);
     } catch (...) {
       monitor_.fail(as_seen_by_peers(std::current_exception(), monitor_.rank()));
     }
@@ -213,13 +213,13 @@ void Overlay::run() {
   }
 }
 
-void Overlay::advance() {
+void Gossip::advance() {
   for (Link& link : inbox_->take()) {
     if (is_peer(link.rank)) add_link(link.rank, std::move(link.connection));
   }
   if (mending_ && !left_) mend();
-  if (!left_) dial_awaited();
-  advance_dialers();
+  if (!left_) connect_to_awaited();
+  advance_connectors();
   for (Link& link : links_) {
     while (const auto message = link.receive()) hear(*message);
   }
@@ -235,67 +235,68 @@ void Overlay::advance() {
   survey_if_due();
 }
 
-void Overlay::dial(int rank, Presence if_absent) {
+void Gossip::connect_to(int rank, Presence if_absent) {
   const Roster::Entry& peer = roster_.ranks[rank];
   // Whatever becomes of the network, the ranks of one host reach each other.
   const bootstrap::Address address =
       shares_host(rank, monitor_.rank()) ? bootstrap::loopback : peer.address;
   const bool in_doubt = if_absent != Presence::ended || monitor_.cuts().count() > 0;
-  bootstrap::Dialer dialer(office_id(id_, peer.nonce), {address}, peer.port,
-                           bootstrap::Caller{roster_.size(), monitor_.rank(), 0},
-                           in_doubt ? std::min(silence_, short_silence) : silence_);
-  const auto [attempt, is_new] = dialers_.try_emplace(rank, Attempt{std::move(dialer), if_absent});
+  bootstrap::Connector connector(handler_id(id_, peer.nonce), {address}, peer.port,
+                                 bootstrap::Caller{roster_.size(), monitor_.rank(), 0},
+                                 in_doubt ? std::min(silence_, short_silence) : silence_);
+  const auto [attempt, is_new] =
+      connectors_.try_emplace(rank, Attempt{std::move(connector), if_absent});
   attempt->second.if_absent = std::min(attempt->second.if_absent, if_absent);
 }
 
-void Overlay::dial_unless_linked(int rank) {
+void Gossip::connect_unless_linked(int rank) {
   if (is_peer(rank) && is_present(rank) && !monitor_.cuts().separate(monitor_.rank(), rank) &&
-      !dialers_.contains(rank) && std::ranges::count(links_, rank, &Link::rank) == 0)
-    dial(rank);
+      !connectors_.contains(rank) && std::ranges::count(links_, rank, &Link::rank) == 0)
+    connect_to(rank);
 }
 
-void Overlay::advance_dialers() {
-  std::erase_if(dialers_, [&](const auto& entry) { return !is_present(entry.first); });
-  for (auto entry = dialers_.begin(); entry != dialers_.end();) {
+void Gossip::advance_connectors() {
+  std::erase_if(connectors_, [&](const auto& entry) { return !is_present(entry.first); });
+  for (auto entry = connectors_.begin(); entry != connectors_.end();) {
     const int rank = entry->first;
-    auto& [dialer, if_absent] = entry->second;
+    auto& [connector, if_absent] = entry->second;
     std::optional<bootstrap::Connection> connection;
     try {
-      connection = dialer.advance();
+      connection = connector.advance();
     } catch (const ResourceError& error) {
       // After set-up the other links may do, until there is a descriptor for this one.
       unreachable_ = error;
     }
-    if (!connection && (dialer.found_nobody() || dialer.found_silence())) {
+    if (!connection && (connector.found_nobody() || connector.found_silence())) {
       unreachable_ = PeerLostError(concat("set-up: rank ", monitor_.rank(), " cannot reach rank ",
-                                          rank, " at ", dialer.destination()),
+                                          rank, " at ", connector.destination()),
                                    {rank});
     }
     if (connection) {
       add_link(rank, std::move(*connection));
-    } else if (dialer.found_nobody()) {
+    } else if (connector.found_nobody()) {
       find_ended(rank, if_absent);
-    } else if (dialer.found_silence()) {
+    } else if (connector.found_silence()) {
       find_silent(rank);
     } else {
       ++entry;
       continue;
     }
-    entry = dialers_.erase(entry);
+    entry = connectors_.erase(entry);
   }
 }
 
-void Overlay::mend() {
+void Gossip::mend() {
   const int self = monitor_.rank();
   int next = (self + 1) % roster_.size();
   while (next != self && (!is_present(next) || monitor_.cuts().separate(self, next)))
     next = (next + 1) % roster_.size();
-  dial_unless_linked(next);
+  connect_unless_linked(next);
 }
 
 // Once ranks have ended, there may be none to bring news of those that this one waits for. And only
 // a link to a host shows that the path to it is cut.
-void Overlay::dial_awaited() {
+void Gossip::connect_to_awaited() {
   constexpr std::int64_t patience = std::chrono::nanoseconds{10 * inspection_period}.count();
   constexpr std::size_t most_at_once = 8;
   const std::int64_t now = to_nanoseconds(Clock::now());
@@ -306,11 +307,11 @@ void Overlay::dial_awaited() {
     const auto is_beside = [&](int other) { return shares_host(rank, other); };
     const bool reaches_host =
         is_beside(monitor_.rank()) || std::ranges::any_of(links_, is_beside, &Link::rank);
-    if (!past_.empty() || !reaches_host) dial_unless_linked(rank);
+    if (!past_.empty() || !reaches_host) connect_unless_linked(rank);
   }
 }
 
-void Overlay::add_link(int rank, bootstrap::Connection connection) {
+void Gossip::add_link(int rank, bootstrap::Connection connection) {
   connection.end_after_silence(silence_);
   Link& link = links_.emplace_back(rank, std::move(connection));
   link.send(report_on(monitor_.rank(), 0));
@@ -319,7 +320,7 @@ void Overlay::add_link(int rank, bootstrap::Connection connection) {
 
 // Only a process that ends closes a link that it has spoken on. A reset may also come from a host
 // that gave the link up while the network was down, so the rank is dialled again.
-void Overlay::lose(const Link& link) {
+void Gossip::lose(const Link& link) {
   if (!is_present(link.rank)) return;
   const bootstrap::Connection::Ending ending = link.connection.ending();
   if (ending == bootstrap::Connection::Ending::silence) return find_silent(link.rank);
@@ -328,16 +329,16 @@ void Overlay::lose(const Link& link) {
   // Its side may have carried on meanwhile, and even finished.
   if (ending == bootstrap::Connection::Ending::reset_after_silence &&
       !shares_host(link.rank, monitor_.rank()))
-    return dial(link.rank, Presence::vanished);
-  dial(link.rank, link.greeted ? Presence::dead : Presence::ended);
+    return connect_to(link.rank, Presence::vanished);
+  connect_to(link.rank, link.greeted ? Presence::dead : Presence::ended);
 }
 
-void Overlay::find_ended(int rank, Presence presence) {
+void Gossip::find_ended(int rank, Presence presence) {
   spread_briefly(report_on(rank, last_word));
   spread(bootstrap::Gone{rank, static_cast<std::uint32_t>(presence)});
 }
 
-void Overlay::find_silent(int rank) {
+void Gossip::find_silent(int rank) {
   const Cuts& cuts = monitor_.cuts();
   spread(bootstrap::Cut{cuts.host_of(monitor_.rank()), cuts.host_of(rank)});
 }

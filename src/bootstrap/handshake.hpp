@@ -16,10 +16,10 @@ struct Caller {
 };
 
 /// Tries all addresses side by side, so a dead end delays nothing. No member waits.
-class Dialer {
+class Connector {
  public:
-  Dialer(const UniqueId& id, const std::vector<Address>& addresses, std::uint16_t port,
-         Caller caller, Seconds silence);
+  Connector(const UniqueId& id, const std::vector<Address>& addresses, std::uint16_t port,
+            Caller caller, Seconds silence);
 
   /// The first connection that has been admitted. Until then, it dials again where it must.
   std::optional<Connection> advance();
@@ -30,7 +30,8 @@ class Dialer {
   [[nodiscard]] bool is_hopeless() const;
   /// Whether some host turned it away the last time.
   [[nodiscard]] bool was_answered() const;
-  /// Whether its host has said again and again that nobody is there. For a dialer of one address.
+  /// Whether its host has said again and again that nobody is there. For a connector of one
+  /// address.
   [[nodiscard]] bool found_nobody() const;
   /// Whether its host has not answered within the limit of silence. Likewise.
   [[nodiscard]] bool found_silence() const;
@@ -71,6 +72,6 @@ class Dialer {
 };
 
 /// Under which the switchboard lists the id's office.
-inline Digest office_name(const UniqueId& id) { return prove(id, "office", 0); }
+inline Digest handler_name(const UniqueId& id) { return prove(id, "office", 0); }
 
 }  // namespace allfold::bootstrap

@@ -1,8 +1,8 @@
-// What the overlay's neighbours tell each other.
+// What the gossip's neighbours tell each other.
 #include <algorithm>
 
 #include "health/diagnosis.hpp"
-#include "health/overlay.hpp"
+#include "health/gossip.hpp"
 #include "util/process.hpp"
 
 namespace allfold::health {
@@ -15,7 +15,7 @@ constexpr std::chrono::milliseconds survey_life{600};
 
 }  // namespace
 
-void Overlay::hear(const bootstrap::Message& message) {
+void Gossip::hear(const bootstrap::Message& message) {
   const auto* report = std::get_if<bootstrap::Report>(&message);
   if (report != nullptr && report->head.survey == 0) {
     enter(*report);
@@ -30,7 +30,7 @@ void Overlay::hear(const bootstrap::Message& message) {
   }
 }
 
-void Overlay::spread(const bootstrap::Message& news) {
+void Gossip::spread(const bootstrap::Message& news) {
   const auto take = [&](const auto& body) {
     if constexpr (requires { this->take_in(body); }) {
       return take_in(body);
@@ -46,7 +46,7 @@ void Overlay::spread(const bootstrap::Message& news) {
   spread(bootstrap::Begun{gone->rank, calls.empty() ? 0 : calls.back().collective});
 }
 
-void Overlay::pass_on(const bootstrap::Message& news) {
+void Gossip::pass_on(const bootstrap::Message& news) {
   if (const auto* vote = std::get_if<Vote>(&news)) {
     std::erase_if(past_, [&](const bootstrap::Message& old) {
       const auto* earlier = std::get_if<Vote>(&old);
@@ -57,7 +57,7 @@ void Overlay::pass_on(const bootstrap::Message& news) {
   for (Link& link : links_) link.send(news);
 }
 
-void Overlay::spread_briefly(const bootstrap::Message& news) {
+void Gossip::spread_briefly(const bootstrap::Message& news) {
   const std::vector<std::byte> bytes = bootstrap::encode(news);
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   if (!known_.insert(bootstrap::keyed_hash({}, text)).second) return;
@@ -74,7 +74,7 @@ void Overlay::spread_briefly(const bootstrap::Message& news) {
   }
 }
 
-bool Overlay::take_in(const bootstrap::Gone& gone) {
+bool Gossip::take_in(const bootstrap::Gone& gone) {
   if (!is_peer(gone.rank) || gone.presence == 0 ||
       gone.presence > static_cast<std::uint32_t>(Presence::ended))
     return false;
@@ -84,13 +84,13 @@ bool Overlay::take_in(const bootstrap::Gone& gone) {
   return true;
 }
 
-bool Overlay::take_in(const bootstrap::RankFailed& failed) {
+bool Gossip::take_in(const bootstrap::RankFailed& failed) {
   const auto is_rank = [&](int rank) { return rank < roster_.size(); };
   return is_peer(failed.rank) && std::ranges::all_of(failed.error.ranks(), is_rank) &&
          monitor_.board().post_failure(failed.rank, failed.error);
 }
 
-bool Overlay::take_in(const bootstrap::Finished& finished) {
+bool Gossip::take_in(const bootstrap::Finished& finished) {
   if (!is_peer(finished.head.rank)) return false;
   LastCounts& last = monitor_.board().slot(static_cast<int>(finished.head.rank)).last;
   if (last.sends.load() != 0) return false;
@@ -101,7 +101,7 @@ bool Overlay::take_in(const bootstrap::Finished& finished) {
   return true;
 }
 
-bool Overlay::take_in(const bootstrap::Begun& begun) {
+bool Gossip::take_in(const bootstrap::Begun& begun) {
   if (!is_peer(begun.rank)) return false;
   auto& known = monitor_.board().slot(static_cast<int>(begun.rank)).last.begun_by_all;
   if (begun.collectives + 1 == 0 || (known.load() != 0 && known.load() <= begun.collectives + 1))
@@ -110,11 +110,11 @@ bool Overlay::take_in(const bootstrap::Begun& begun) {
   return true;
 }
 
-bool Overlay::take_in(const bootstrap::Cut& cut) {
+bool Gossip::take_in(const bootstrap::Cut& cut) {
   return monitor_.cuts().add(cut.finder, cut.silent);
 }
 
-bool Overlay::take_in(const Vote& vote) {
+bool Gossip::take_in(const Vote& vote) {
   if (!is_peer(vote.rank)) return false;
   VoteCell& cell = monitor_.board().slot(vote.rank).vote;
   if (vote.version <= cell.version()) return false;
@@ -123,7 +123,7 @@ bool Overlay::take_in(const Vote& vote) {
   return true;
 }
 
-void Overlay::enter(const bootstrap::Report& report) {
+void Gossip::enter(const bootstrap::Report& report) {
   const int rank = report.head.rank;
   if (rank < 0 || rank >= roster_.size() || rank == monitor_.rank()) return;
   RankSlot& slot = monitor_.board().slot(rank);
@@ -137,7 +137,7 @@ void Overlay::enter(const bootstrap::Report& report) {
       {{}, to_nanoseconds(now), to_nanoseconds(now + survey_life), std::nullopt, report.awaited});
 }
 
-bootstrap::Report Overlay::report_on(int rank, std::uint64_t survey) const {
+bootstrap::Report Gossip::report_on(int rank, std::uint64_t survey) const {
   const RankSlot& slot = monitor_.board().slot(rank);
   bootstrap::Report report{{rank, 0, survey}, slot.history.calls(), {}};
   report.head.calls = report.calls.size();
@@ -147,17 +147,17 @@ bootstrap::Report Overlay::report_on(int rank, std::uint64_t survey) const {
   return report;
 }
 
-bool Overlay::must_tell_failure() const {
+bool Gossip::must_tell_failure() const {
   return monitor_.board().has_failed(monitor_.rank()) && !failure_told_.load();
 }
 
-void Overlay::tell_failure(const bootstrap::Finished& finished) {
+void Gossip::tell_failure(const bootstrap::Finished& finished) {
   failure_told_.store(true);
   pass_on(finished);
   pass_on(bootstrap::RankFailed{monitor_.rank(), *monitor_.board().failure_of(monitor_.rank())});
 }
 
-void Overlay::tell_vote() {
+void Gossip::tell_vote() {
   const VoteCell& cell = monitor_.board().slot(monitor_.rank()).vote;
   if (cell.version() == vote_told_) return;
   const Vote vote = cell.load();
@@ -165,7 +165,7 @@ void Overlay::tell_vote() {
   pass_on(vote);
 }
 
-void Overlay::tell_neighbours() {
+void Gossip::tell_neighbours() {
   if (Clock::now() < next_report_) return;
   next_report_ = Clock::now() + 2 * inspection_period;
   const bootstrap::Report report = report_on(monitor_.rank(), 0);
@@ -183,7 +183,7 @@ void Overlay::tell_neighbours() {
   }
 }
 
-void Overlay::survey_if_due() {
+void Gossip::survey_if_due() {
   const Clock::time_point now = Clock::now();
   if (now < next_survey_ || monitor_.failed()) return;
   const auto wait = monitor_.board().slot(monitor_.rank()).wait.load(roster_.size());
