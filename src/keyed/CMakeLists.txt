@@ -1,10 +1,10 @@
 # It uses only util, the public API and, for streams of its own, CUDA.
 if(ALLFOLD_HAS_CUDA)
   allfold_layer(keyed USES util LIBRARIES CUDA::cudart_static EXCLUDE ^no_gpu)
-  target_sources(allfold_keyed PRIVATE moves.cu)
+  target_sources(allfold_keyed PRIVATE batch_copy.cu)
   set(flags -Xfatbin=-compress-all $<$<BOOL:${ALLFOLD_WERROR}>:-Werror=all-warnings>)
   target_compile_options(allfold_keyed PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
-  set_source_files_properties(moves.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  set_source_files_properties(batch_copy.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 else()
   allfold_layer(keyed USES util EXCLUDE ^gpu)
 endif()

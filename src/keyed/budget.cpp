@@ -26,14 +26,14 @@ std::array<std::size_t, bits_per_key> filter_bits_of(std::string_view key) {
 
 }  // namespace
 
-void Budget::Refund::operator()(Entry* entry) const {
+void Budget::Refund::operator()(ChargedRecord* entry) const {
   budget->bytes_ -= entry->bytes;
   budget->entries_.erase(entry->place);
 }
 
 Budget::Charge Budget::charge(std::string_view key, std::size_t bytes) {
   const auto entry = entries_.insert(
-      entries_.end(), Entry{std::string{key}, bytes + 2 * key.size() + bookkeeping_bytes});
+      entries_.end(), ChargedRecord{std::string{key}, bytes + 2 * key.size() + bookkeeping_bytes});
   entry->place = entry;
   bytes_ += entry->bytes;
   return {&*entry, Refund{this}};

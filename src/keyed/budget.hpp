@@ -18,20 +18,20 @@ namespace allfold::keyed {
 /// Retired keys are kept in a Bloom filter. It may take a new key for one of them, which fails that
 /// key, but never the other way round, which could mix one step's data with another's.
 class Budget {
-  struct Entry {
+  struct ChargedRecord {
     std::string key;
     std::size_t bytes;
-    std::list<Entry>::iterator place{};
+    std::list<ChargedRecord>::iterator place{};
   };
 
   struct Refund {
-    void operator()(Entry* entry) const;
+    void operator()(ChargedRecord* entry) const;
     Budget* budget;
   };
 
  public:
   /// It must not outlive its budget.
-  using Charge = std::unique_ptr<Entry, Refund>;
+  using Charge = std::unique_ptr<ChargedRecord, Refund>;
 
   explicit Budget(std::size_t most_bytes) : most_bytes_(most_bytes) {}
   Budget(const Budget&) = delete;
@@ -54,7 +54,7 @@ class Budget {
   const std::size_t most_bytes_;
   std::size_t bytes_ = 0;
   /// Oldest first.
-  std::list<Entry> entries_;
+  std::list<ChargedRecord> entries_;
   /// Empty until a key is retired.
   std::vector<bool> retired_;
 };

@@ -12,11 +12,11 @@ constexpr std::chrono::milliseconds sweep_period{50};
 /// A sleep that overruns by this much means that the process was suspended.
 constexpr std::chrono::seconds longest_usual_delay{1};
 /// Beyond these, the idle ones that were used longest ago are freed.
-constexpr std::size_t most_kept_rosters = 32;
+constexpr std::size_t most_kept_pools = 32;
 
-/// Fails and frees a list of arrivals on this thread, which takes no memory.
-void finish_all(Arrival* newest, const Fault& fault) noexcept {
-  while (newest != nullptr) ArrivalPtr {
+/// Fails and frees a list of submissions on this thread, which takes no memory.
+void finish_all(Submission* newest, const Fault& fault) noexcept {
+  while (newest != nullptr) SubmissionPtr {
       std::exchange(newest, newest->next)
       } -> finish(&fault);
 }
@@ -24,37 +24,38 @@ void finish_all(Arrival* newest, const Fault& fault) noexcept {
 }  // namespace
 
 Dispatcher::Dispatcher(const Options& options)
-    : office_(options), thread_(hire(&office_, "allfold-manager", [this] { serve(); })) {}
+    : context_(options),
+      thread_(start_manager_thread(&context_, "allfold-manager", [this] { serve(); })) {}
 
 Dispatcher::~Dispatcher() {
   ending_ = true;
-  office_.bell->ring();
+  context_.wake_event->notify();
   thread_.join();
-  rosters_.clear();
-  retired_rosters_.clear();
-  delegates_.clear();
-  office_.close();
+  pools_.clear();
+  retired_pools_.clear();
+  agents_.clear();
+  context_.close();
   // What the last callbacks have submitted.
-  while (Arrival* late = arrivals_.exchange(nullptr)) finish_all(late, *stopped_);
+  while (Submission* late = submissions_.exchange(nullptr)) finish_all(late, *stopped_);
 }
 
-void Dispatcher::submit(ArrivalPtr arrival) {
-  Arrival* newest = arrival.release();
-  Arrival* previous = arrivals_.load(std::memory_order_relaxed);
+void Dispatcher::submit(SubmissionPtr submission) {
+  Submission* newest = submission.release();
+  Submission* previous = submissions_.load(std::memory_order_relaxed);
   do {
     newest->next = previous;
-  } while (!arrivals_.compare_exchange_weak(previous, newest));
-  if (previous == nullptr) office_.bell->ring();
+  } while (!submissions_.compare_exchange_weak(previous, newest));
+  if (previous == nullptr) context_.wake_event->notify();
 }
 
 void Dispatcher::abort() {
   aborted_ = true;
-  office_.bell->ring();
+  context_.wake_event->notify();
 }
 
-std::vector<ArrivalPtr> Dispatcher::take_arrivals() {
-  std::vector<ArrivalPtr> taken;
-  Arrival* at = arrivals_.exchange(nullptr);
+std::vector<SubmissionPtr> Dispatcher::take_submissions() {
+  std::vector<SubmissionPtr> taken;
+  Submission* at = submissions_.exchange(nullptr);
   try {
     for (; at != nullptr; at = at->next) {
       // The ones before it are most often its neighbours in a slab.
@@ -86,13 +87,13 @@ void Dispatcher::serve() {
       // Parting takes memory too, and the other nodes will see this one leave.
       if (ending) return;
     }
-    if (ending && std::ranges::none_of(delegates_, &Delegate::parting)) return;
-    if (table_.idle() && std::ranges::all_of(delegates_, &Delegate::idle)) {
-      office_.bell->wait();
+    if (ending && std::ranges::none_of(agents_, &NodeAgent::closing)) return;
+    if (table_.idle() && std::ranges::all_of(agents_, &NodeAgent::idle)) {
+      context_.wake_event->wait();
       continue;
     }
     const Clock::time_point due = std::max(next_sweep, Clock::now());
-    office_.bell->wait(due);
+    context_.wake_event->wait(due);
     if (const Clock::duration delay = Clock::now() - due; delay > longest_usual_delay)
       suspended += delay;
   }
@@ -100,108 +101,109 @@ void Dispatcher::serve() {
 
 void Dispatcher::work(Clock::time_point now, bool sweep) {
   // In this order, so that nothing that was submitted after an abort runs.
-  std::vector<ArrivalPtr> arrivals = take_arrivals();
+  std::vector<SubmissionPtr> submissions = take_submissions();
   if (!stopped_ && (aborted_ || ending_)) {
     stop({ErrorKind::aborted, aborted_ ? "the manager was aborted" : "the manager was destroyed"},
          now);
   }
-  for (ArrivalPtr& arrival : arrivals) {
-    if (&arrivals.back() - &arrival >= 4) prefetch((&arrival)[4].get(), sizeof(Arrival));
+  for (SubmissionPtr& submission : submissions) {
+    if (&submissions.back() - &submission >= 4)
+      prefetch((&submission)[4].get(), sizeof(Submission));
     if (!stopped_) {
-      table_.add(std::move(arrival), now);
+      table_.add(std::move(submission), now);
       keep_failures_in_budget();
-    } else if (!arrival->is_signal) {
-      office_.fail(*arrival, *stopped_);
+    } else if (!submission->is_signal) {
+      context_.fail(*submission, *stopped_);
     }
   }
-  for (Roster& roster : rosters_) roster.flush();
+  for (BatchWorkerPool& pool : pools_) pool.flush();
   if (sweep) table_.sweep(now);
-  for (std::size_t i = 0; i < delegates_.size(); ++i) {
-    if (sweep) delegates_[i]->sweep(now);
-    delegates_[i]->advance(now);
+  for (std::size_t i = 0; i < agents_.size(); ++i) {
+    if (sweep) agents_[i]->sweep(now);
+    agents_[i]->advance(now);
   }
   keep_failures_in_budget();
-  std::erase_if(delegates_, std::mem_fn(&Delegate::is_spent));
-  std::erase_if(retired_rosters_, std::mem_fn(&Roster::has_ended));
+  std::erase_if(agents_, std::mem_fn(&NodeAgent::is_disposable));
+  std::erase_if(retired_pools_, std::mem_fn(&BatchWorkerPool::has_ended));
 }
 
 void Dispatcher::keep_failures_in_budget() {
-  if (!office_.failures.retire_oldest()) return;
+  if (!context_.failures.retire_oldest()) return;
   table_.forget_retired();
-  for (const auto& delegate : delegates_) delegate->forget_retired();
-  std::erase_if(delegates_, std::mem_fn(&Delegate::is_spent));
+  for (const auto& agent : agents_) agent->forget_retired();
+  std::erase_if(agents_, std::mem_fn(&NodeAgent::is_disposable));
 }
 
 void Dispatcher::stop(Fault fault, Clock::time_point now) noexcept {
   if (stopped_) return;
   stopped_ = std::move(fault);
   table_.fail_all(nullptr, *stopped_);
-  for (Roster& roster : rosters_) roster.abort(*stopped_);
-  for (const auto& delegate : delegates_) delegate->abort(*stopped_, now);
+  for (BatchWorkerPool& pool : pools_) pool.abort(*stopped_);
+  for (const auto& agent : agents_) agent->abort(*stopped_, now);
 }
 
-Roster& Dispatcher::roster_for(const Use& use) {
-  auto roster = std::ranges::find_if(
-      rosters_, [&](const Roster& known) { return use.sits_in(known.seats()); });
-  if (roster == rosters_.end()) {
-    for (std::size_t i = rosters_.size(); i-- > 0 && rosters_.size() >= most_kept_rosters;) {
-      if (!rosters_[i].idle()) continue;
-      retired_rosters_.emplace_back(std::move(rosters_[i])).retire();
-      rosters_.erase(rosters_.begin() + static_cast<std::ptrdiff_t>(i));
+BatchWorkerPool& Dispatcher::pool_for(const KeyUse& use) {
+  auto pool = std::ranges::find_if(
+      pools_, [&](const BatchWorkerPool& known) { return use.has_layout(known.layout()); });
+  if (pool == pools_.end()) {
+    for (std::size_t i = pools_.size(); i-- > 0 && pools_.size() >= most_kept_pools;) {
+      if (!pools_[i].idle()) continue;
+      retired_pools_.emplace_back(std::move(pools_[i])).retire();
+      pools_.erase(pools_.begin() + static_cast<std::ptrdiff_t>(i));
     }
-    roster = rosters_.emplace(rosters_.end(), office_, use.seats());
+    pool = pools_.emplace(pools_.end(), context_, use.layout());
   }
-  std::rotate(rosters_.begin(), roster, roster + 1);
-  return rosters_.front();
+  std::rotate(pools_.begin(), pool, pool + 1);
+  return pools_.front();
 }
 
-Delegate& Dispatcher::delegate_for(const UniqueId& communicator_key) {
-  const auto found = std::ranges::find(delegates_, communicator_key, &Delegate::communicator_key);
-  if (found != delegates_.end()) return **found;
-  return *delegates_.emplace_back(std::make_unique<Delegate>(office_, table_, communicator_key));
+NodeAgent& Dispatcher::agent_for(const UniqueId& communicator_key) {
+  const auto found = std::ranges::find(agents_, communicator_key, &NodeAgent::communicator_key);
+  if (found != agents_.end()) return **found;
+  return *agents_.emplace_back(std::make_unique<NodeAgent>(context_, table_, communicator_key));
 }
 
 void Dispatcher::on_ready(UsePtr use) {
   if (use->spans_nodes()) {
-    Delegate& delegate = delegate_for(*use->local.communicator_key);
-    return delegate.propose(std::move(use));
+    NodeAgent& agent = agent_for(*use->local.communicator_key);
+    return agent.submit(std::move(use));
   }
-  Roster* roster = nullptr;
+  BatchWorkerPool* pool = nullptr;
   try {
-    roster = &roster_for(*use);
+    pool = &pool_for(*use);
   } catch (const ResourceError&) {
-    return office_.fail(*use, current_fault());
+    return context_.fail(*use, current_fault());
   }
-  roster->add(std::move(use));
+  pool->add(std::move(use));
 }
 
-void Dispatcher::on_failed(const Use& use, const Arrival* culprit) {
+void Dispatcher::on_failed(const KeyUse& use, const Submission* culprit) {
   // Every node refuses such a key by itself, and a report could hold only the start of it.
   if (use.key.size() > longest_key) return;
-  const auto tell = [&](const UniqueId& communicator_key, std::optional<std::size_t> reported) {
-    auto news = std::make_unique<Use>();
-    news->key = use.key;
-    news->ticket = use.ticket;
-    news->reported = reported;
-    news->fault = use.fault;
-    delegate_for(communicator_key).propose(std::move(news));
+  const auto report = [&](const UniqueId& communicator_key, std::optional<std::size_t> reported) {
+    auto failure = std::make_unique<KeyUse>();
+    failure->key = use.key;
+    failure->ticket = use.ticket;
+    failure->reported = reported;
+    failure->fault = use.fault;
+    agent_for(communicator_key).submit(std::move(failure));
   };
   const UniqueId* own = use.spans_nodes() ? use.local.communicator_key.get() : nullptr;
-  if (own != nullptr) tell(*own, use.reported);
+  if (own != nullptr) report(*own, use.reported);
   // Either side of a conflict may be the one that the other nodes agree with.
-  if (culprit == nullptr || culprit->local.size >= culprit->claim.size) return;
+  if (culprit == nullptr || culprit->local.size >= culprit->request.size) return;
   const UniqueId* other = culprit->local.communicator_key.get();
-  if (other != nullptr && (own == nullptr || *own != *other)) tell(*other, std::nullopt);
+  if (other != nullptr && (own == nullptr || *own != *other)) report(*other, std::nullopt);
 }
 
-void Dispatcher::on_seated(const UniqueId& communicator_key, Seats seats) {
-  delegate_for(communicator_key).offer(std::move(seats));
+void Dispatcher::on_layout_known(const UniqueId& communicator_key, NodeLayout layout) {
+  agent_for(communicator_key).offer(std::move(layout));
 }
 
-void Dispatcher::on_stalled(Use& use) {
+void Dispatcher::on_stalled(KeyUse& use) {
   const auto found =
-      std::ranges::find(delegates_, *use.local.communicator_key, &Delegate::communicator_key);
-  if (found != delegates_.end()) (*found)->report_progress(use);
+      std::ranges::find(agents_, *use.local.communicator_key, &NodeAgent::communicator_key);
+  if (found != agents_.end()) (*found)->report_progress(use);
 }
 
 }  // namespace allfold::keyed

@@ -7,14 +7,14 @@
 #include <thread>
 #include <vector>
 
-#include "keyed/delegate.hpp"
-#include "keyed/office.hpp"
-#include "keyed/roster.hpp"
-#include "keyed/table.hpp"
+#include "keyed/batch_worker.hpp"
+#include "keyed/context.hpp"
+#include "keyed/key_table.hpp"
+#include "keyed/node_agent.hpp"
 
 namespace allfold::keyed {
 
-class Dispatcher final : Table::Listener {
+class Dispatcher final : KeyTable::KeyTableListener {
  public:
   /// `options` has its device and timeout filled in.
   explicit Dispatcher(const Options& options);
@@ -24,12 +24,12 @@ class Dispatcher final : Table::Listener {
   ~Dispatcher();
 
   /// These suit any thread, and take no lock unless the dispatcher sleeps.
-  void submit(ArrivalPtr arrival);
+  void submit(SubmissionPtr submission);
   void abort();
 
-  [[nodiscard]] Device default_device() const { return *office_.options.device; }
+  [[nodiscard]] Device default_device() const { return *context_.options.device; }
   /// Whether the calling thread is one of this manager's.
-  [[nodiscard]] bool employs_caller() const { return employer == &office_; }
+  [[nodiscard]] bool owns_this_thread() const { return owning_manager == &context_; }
 
   /// How many forks lay behind the process that made it.
   unsigned generation = 0;
@@ -37,28 +37,28 @@ class Dispatcher final : Table::Listener {
  private:
   void serve();
   /// Oldest first.
-  std::vector<ArrivalPtr> take_arrivals();
+  std::vector<SubmissionPtr> take_submissions();
   void work(Clock::time_point now, bool sweep);
   void stop(Fault fault, Clock::time_point now) noexcept;
   void keep_failures_in_budget();
-  Roster& roster_for(const Use& use);
-  Delegate& delegate_for(const UniqueId& communicator_key);
+  BatchWorkerPool& pool_for(const KeyUse& use);
+  NodeAgent& agent_for(const UniqueId& communicator_key);
 
   void on_ready(UsePtr use) override;
-  void on_failed(const Use& use, const Arrival* culprit) override;
-  void on_seated(const UniqueId& communicator_key, Seats seats) override;
-  void on_stalled(Use& use) override;
+  void on_failed(const KeyUse& use, const Submission* culprit) override;
+  void on_layout_known(const UniqueId& communicator_key, NodeLayout layout) override;
+  void on_stalled(KeyUse& use) override;
 
-  Office office_;
-  Table table_{office_, *this};
+  ManagerContext context_;
+  KeyTable table_{context_, *this};
   /// The one that was used last comes first.
-  std::vector<Roster> rosters_;
-  std::vector<Roster> retired_rosters_;
-  std::vector<std::unique_ptr<Delegate>> delegates_;
+  std::vector<BatchWorkerPool> pools_;
+  std::vector<BatchWorkerPool> retired_pools_;
+  std::vector<std::unique_ptr<NodeAgent>> agents_;
   std::optional<Fault> stopped_;
 
   /// Newest first.
-  alignas(64) std::atomic<Arrival*> arrivals_{nullptr};
+  alignas(64) std::atomic<Submission*> submissions_{nullptr};
   alignas(64) std::atomic<bool> aborted_{false};
   std::atomic<bool> ending_{false};
   std::thread thread_;

@@ -45,14 +45,14 @@ struct ContextApi {
 };
 
 /// Puts back a caller's context, and meanwhile keeps its thread from disturbing a graph's capture.
-class Visit {
+class CallerContextGuard {
  public:
-  Visit() {
+  CallerContextGuard() {
     if (api().get != nullptr) api().get(&context_);
   }
-  Visit(const Visit&) = delete;
-  Visit& operator=(const Visit&) = delete;
-  ~Visit() {
+  CallerContextGuard(const CallerContextGuard&) = delete;
+  CallerContextGuard& operator=(const CallerContextGuard&) = delete;
+  ~CallerContextGuard() {
     if (entered_) cudaThreadExchangeStreamCaptureMode(&mode_);
     if (api().set != nullptr) api().set(context_);
   }
@@ -113,9 +113,9 @@ void RecycleEvent::operator()(void* event) const noexcept {
   }
 }
 
-Mark mark_end_of(Stream stream, Device device) {
-  Visit visit;
-  visit.enter(device.index());
+StreamMark mark_end_of(Stream stream, Device device) {
+  CallerContextGuard guard;
+  guard.enter(device.index());
   cudaStream_t handle = as_stream(stream.handle);
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
   require(cudaStreamIsCapturing(handle, &capture), "use the stream");
@@ -123,7 +123,7 @@ Mark mark_end_of(Stream stream, Device device) {
     throw UsageError("the stream is being captured, and a graph cannot hold a keyed collective");
   // Asking whether the stream is idle would take as long as this does.
   static std::atomic<unsigned long long> marks{0};
-  Mark mark{.event = take_event(device.index()), .serial = ++marks};
+  StreamMark mark{.event = take_event(device.index()), .serial = ++marks};
   require(cudaStreamGetId(handle, &mark.stream_id), "use the stream");
   require(cudaEventRecord(as_event(mark.event.get()), handle), "record an event on the stream");
   return mark;
@@ -135,7 +135,7 @@ GpuQueue::GpuQueue(Device device) : gpu_(device.index()) {
   cudaThreadExchangeStreamCaptureMode(&mode);
   // Left to its first launch, loading could wait behind a kernel that waits for that launch.
   cudaFuncAttributes attributes{};
-  require(cudaFuncGetAttributes(&attributes, move_list_kernel()), "load the manager's kernel");
+  require(cudaFuncGetAttributes(&attributes, copy_list_kernel()), "load the manager's kernel");
   cudaStream_t stream = nullptr;
   require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
   stream_ = stream;
@@ -154,8 +154,8 @@ void GpuQueue::release() {
   cudaStreamDestroy(as_stream(stream_));
 }
 
-void GpuQueue::follow(std::span<const Mark*> marks) {
-  std::ranges::sort(marks, {}, [](const Mark* mark) {
+void GpuQueue::follow(std::span<const StreamMark*> marks) {
+  std::ranges::sort(marks, {}, [](const StreamMark* mark) {
     return std::pair{mark->stream_id, mark->serial};
   });
   for (std::size_t i = 0; i < marks.size(); ++i) {
@@ -165,17 +165,17 @@ void GpuQueue::follow(std::span<const Mark*> marks) {
   }
 }
 
-void GpuQueue::copy(std::span<const Move> moves) {
-  if (!moves.empty()) select(gpu_);
-  MoveList list{};
+void GpuQueue::copy(std::span<const CopyRange> copies) {
+  if (!copies.empty()) select(gpu_);
+  CopyList list{};
   void* arguments[] = {&list};
-  while (!moves.empty()) {
-    const std::size_t count = std::min(moves.size(), MoveList::capacity);
-    std::copy_n(moves.begin(), count, list.moves);
-    require(cudaLaunchKernel(move_list_kernel(), dim3(count), dim3(threads_per_move), arguments, 0,
+  while (!copies.empty()) {
+    const std::size_t count = std::min(copies.size(), CopyList::capacity);
+    std::copy_n(copies.begin(), count, list.copies);
+    require(cudaLaunchKernel(copy_list_kernel(), dim3(count), dim3(threads_per_copy), arguments, 0,
                              as_stream(stream_)),
             "launch a kernel");
-    moves = moves.subspan(count);
+    copies = copies.subspan(count);
   }
 }
 
@@ -185,9 +185,9 @@ void GpuQueue::wait() {
   cudaEvent_t event = as_event(drained_);
   require(cudaEventRecord(event, as_stream(stream_)), "record an event on the stream");
   // Being woken takes longer than most batches do.
-  const Clock::time_point bedtime = Clock::now() + std::chrono::microseconds{300};
+  const Clock::time_point spin_until = Clock::now() + std::chrono::microseconds{300};
   cudaError_t state = cudaErrorNotReady;
-  while (state == cudaErrorNotReady && Clock::now() < bedtime) {
+  while (state == cudaErrorNotReady && Clock::now() < spin_until) {
     // Each query takes a lock that the threads which submit need too.
     for (const auto next = Clock::now() + std::chrono::microseconds{3}; Clock::now() < next;) {
     }

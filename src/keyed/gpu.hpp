@@ -6,7 +6,7 @@
 #include <span>
 
 #include "allfold/types.hpp"
-#include "keyed/moves.hpp"
+#include "keyed/batch_copy.hpp"
 
 namespace allfold::keyed {
 
@@ -19,7 +19,7 @@ struct RecycleEvent {
 using Event = std::unique_ptr<void, RecycleEvent>;
 
 /// A point in a stream's work.
-struct Mark {
+struct StreamMark {
   Event event;
   unsigned long long stream_id = 0;
   /// Of two marks on a stream, the higher also follows all that the lower was made to follow.
@@ -27,7 +27,7 @@ struct Mark {
 };
 
 /// Marks the present end of a caller's stream, and leaves the thread's device as it was.
-Mark mark_end_of(Stream stream, Device device);
+StreamMark mark_end_of(Stream stream, Device device);
 
 /// A stream of the manager's own, for one thread of the manager. On the participants' streams, two
 /// nodes could put the kernels of two communicators in opposite orders, and wait for ever.
@@ -41,9 +41,9 @@ class GpuQueue {
   [[nodiscard]] Stream stream() const { return stream_; }
 
   /// Makes the stream wait for those marks, and reorders them.
-  void follow(std::span<const Mark*> marks);
+  void follow(std::span<const StreamMark*> marks);
   /// In no order among themselves.
-  void copy(std::span<const Move> moves);
+  void copy(std::span<const CopyRange> copies);
   /// Until the stream is empty.
   void wait();
 

@@ -13,7 +13,7 @@ namespace allfold {
 namespace {
 
 using keyed::Dispatcher;
-using keyed::Kind;
+using keyed::KeyedKind;
 
 std::atomic<unsigned> forks{0};
 [[maybe_unused]] const int fork_counter = pthread_atfork(nullptr, nullptr, [] { ++forks; });
@@ -51,14 +51,14 @@ Options filled_in(const Options& options) {
   return Communicator(1, 0, UniqueId::generate_local(), options).options();
 }
 
-void submit(Dispatcher& dispatcher, Kind kind, bool sends, const Manager::Collective& collective,
-            const Manager::Participant& participant, const ReduceOp& op,
-            Manager::Callback&& on_done) {
+void submit(Dispatcher& dispatcher, KeyedKind kind, bool sends,
+            const Manager::Collective& collective, const Manager::Participant& participant,
+            const ReduceOp& op, Manager::Callback&& on_done) {
   usable(dispatcher);
   if (!on_done) throw InvalidArgumentError(keyed::words(kind, ": on_done is empty"));
   dispatcher.submit(or_resource_error([&] {
-    return std::make_unique<keyed::Arrival>(kind, sends, collective, participant, op,
-                                            dispatcher.default_device(), std::move(on_done));
+    return std::make_unique<keyed::Submission>(kind, sends, collective, participant, op,
+                                               dispatcher.default_device(), std::move(on_done));
   }));
 }
 
@@ -76,7 +76,7 @@ std::exception_ptr as_exception(const Error& error) noexcept {
   }
 }
 
-std::future<int> submit(Dispatcher& dispatcher, Kind kind, bool sends,
+std::future<int> submit(Dispatcher& dispatcher, KeyedKind kind, bool sends,
                         const Manager::Collective& collective,
                         const Manager::Participant& participant, const ReduceOp& op) {
   return or_resource_error([&] {
@@ -113,14 +113,16 @@ Manager::~Manager() {
   Dispatcher* dispatcher = dispatcher_;
   // A forked child has none of the threads.
   if (is_inherited(*dispatcher)) return;
-  if (!dispatcher->employs_caller()) {
+  if (!dispatcher->owns_this_thread()) {
     delete dispatcher;
     return;
   }
   // A thread cannot wait for itself.
   dispatcher->abort();
   try {
-    keyed::hire(nullptr, "allfold-ending", [dispatcher] { delete dispatcher; }).detach();
+    keyed::start_manager_thread(nullptr, "allfold-ending", [dispatcher] {
+      delete dispatcher;
+    }).detach();
   } catch (const std::exception&) {
     // Aborted, it only sleeps.
   }
@@ -128,78 +130,82 @@ Manager::~Manager() {
 
 void Manager::all_reduce(const Collective& collective, const Participant& participant,
                          const ReduceOp& op, Callback on_done) {
-  submit(*dispatcher_, Kind::all_reduce, false, collective, participant, op, std::move(on_done));
+  submit(*dispatcher_, KeyedKind::all_reduce, false, collective, participant, op,
+         std::move(on_done));
 }
 
 std::future<int> Manager::all_reduce(const Collective& collective, const Participant& participant,
                                      const ReduceOp& op) {
-  return submit(*dispatcher_, Kind::all_reduce, false, collective, participant, op);
+  return submit(*dispatcher_, KeyedKind::all_reduce, false, collective, participant, op);
 }
 
 void Manager::reduce(const Collective& collective, const Participant& participant,
                      const ReduceOp& op, Callback on_done) {
-  submit(*dispatcher_, Kind::reduce, false, collective, participant, op, std::move(on_done));
+  submit(*dispatcher_, KeyedKind::reduce, false, collective, participant, op, std::move(on_done));
 }
 
 std::future<int> Manager::reduce(const Collective& collective, const Participant& participant,
                                  const ReduceOp& op) {
-  return submit(*dispatcher_, Kind::reduce, false, collective, participant, op);
+  return submit(*dispatcher_, KeyedKind::reduce, false, collective, participant, op);
 }
 
 void Manager::reduce_scatter(const Collective& collective, const Participant& participant,
                              const ReduceOp& op, Callback on_done) {
-  submit(*dispatcher_, Kind::reduce_scatter, false, collective, participant, op,
+  submit(*dispatcher_, KeyedKind::reduce_scatter, false, collective, participant, op,
          std::move(on_done));
 }
 
 std::future<int> Manager::reduce_scatter(const Collective& collective,
                                          const Participant& participant, const ReduceOp& op) {
-  return submit(*dispatcher_, Kind::reduce_scatter, false, collective, participant, op);
+  return submit(*dispatcher_, KeyedKind::reduce_scatter, false, collective, participant, op);
 }
 
 void Manager::all_gather(const Collective& collective, const Participant& participant,
                          Callback on_done) {
-  submit(*dispatcher_, Kind::all_gather, false, collective, participant, {}, std::move(on_done));
+  submit(*dispatcher_, KeyedKind::all_gather, false, collective, participant, {},
+         std::move(on_done));
 }
 
 std::future<int> Manager::all_gather(const Collective& collective, const Participant& participant) {
-  return submit(*dispatcher_, Kind::all_gather, false, collective, participant, {});
+  return submit(*dispatcher_, KeyedKind::all_gather, false, collective, participant, {});
 }
 
 void Manager::all_to_all(const Collective& collective, const Participant& participant,
                          Callback on_done) {
-  submit(*dispatcher_, Kind::all_to_all, false, collective, participant, {}, std::move(on_done));
+  submit(*dispatcher_, KeyedKind::all_to_all, false, collective, participant, {},
+         std::move(on_done));
 }
 
 std::future<int> Manager::all_to_all(const Collective& collective, const Participant& participant) {
-  return submit(*dispatcher_, Kind::all_to_all, false, collective, participant, {});
+  return submit(*dispatcher_, KeyedKind::all_to_all, false, collective, participant, {});
 }
 
 void Manager::broadcast_send(const Collective& collective, const Participant& participant,
                              Callback on_done) {
-  submit(*dispatcher_, Kind::broadcast, true, collective, participant, {}, std::move(on_done));
+  submit(*dispatcher_, KeyedKind::broadcast, true, collective, participant, {}, std::move(on_done));
 }
 
 std::future<int> Manager::broadcast_send(const Collective& collective,
                                          const Participant& participant) {
-  return submit(*dispatcher_, Kind::broadcast, true, collective, participant, {});
+  return submit(*dispatcher_, KeyedKind::broadcast, true, collective, participant, {});
 }
 
 void Manager::broadcast_recv(const Collective& collective, const Participant& participant,
                              Callback on_done) {
-  submit(*dispatcher_, Kind::broadcast, false, collective, participant, {}, std::move(on_done));
+  submit(*dispatcher_, KeyedKind::broadcast, false, collective, participant, {},
+         std::move(on_done));
 }
 
 std::future<int> Manager::broadcast_recv(const Collective& collective,
                                          const Participant& participant) {
-  return submit(*dispatcher_, Kind::broadcast, false, collective, participant, {});
+  return submit(*dispatcher_, KeyedKind::broadcast, false, collective, participant, {});
 }
 
 void Manager::signal_ready(std::string_view key) {
   if (key.size() > keyed::longest_key)
     throw InvalidArgumentError("signal_ready: " + keyed::key_is_too_long(key));
   usable(*dispatcher_).submit(or_resource_error([&] {
-    return std::make_unique<keyed::Arrival>(key);
+    return std::make_unique<keyed::Submission>(key);
   }));
 }
 

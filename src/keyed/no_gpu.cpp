@@ -12,12 +12,12 @@ namespace {
 }  // namespace
 
 void RecycleEvent::operator()(void* /*event*/) const noexcept {}
-Mark mark_end_of(Stream /*stream*/, Device /*device*/) { refuse_gpu(); }
+StreamMark mark_end_of(Stream /*stream*/, Device /*device*/) { refuse_gpu(); }
 
 GpuQueue::GpuQueue(Device device) : gpu_(device.index()) { refuse_gpu(); }
 GpuQueue::~GpuQueue() = default;
-void GpuQueue::follow(std::span<const Mark*> /*marks*/) { refuse_gpu(); }
-void GpuQueue::copy(std::span<const Move> /*moves*/) { refuse_gpu(); }
+void GpuQueue::follow(std::span<const StreamMark*> /*marks*/) { refuse_gpu(); }
+void GpuQueue::copy(std::span<const CopyRange> /*copies*/) { refuse_gpu(); }
 void GpuQueue::wait() { refuse_gpu(); }
 
 }  // namespace allfold::keyed

@@ -11,7 +11,7 @@ namespace {
 
 /// A slab is aligned to its size, so a record's address leads to it.
 constexpr std::size_t slab_bytes = 16 << 10;
-constexpr std::size_t grain = 64;
+constexpr std::size_t record_alignment = 64;
 
 #ifdef __SANITIZE_ADDRESS__
 /// The sanitizer must see each record.
@@ -20,9 +20,9 @@ constexpr std::size_t longest_record = 0;
 constexpr std::size_t longest_record = 1 << 10;
 #endif
 
-struct alignas(grain) Slab {
+struct alignas(record_alignment) Slab {
   /// Bytes that have not been returned, the uncut ones included.
-  std::atomic<std::size_t> out{slab_bytes - grain};
+  std::atomic<std::size_t> out{slab_bytes - record_alignment};
 };
 
 /// malloc would hand their pages back to the system. There is no lock for a fork to leave held.
@@ -46,7 +46,7 @@ void give_back(Slab* slab, std::size_t bytes) {
 }
 
 /// It has no destructor, so it still works while its thread's other variables are destroyed.
-struct Cutter {
+struct SlabCursor {
   void drop_slab() {
     if (left > 0) give_back(slab, std::exchange(left, 0));
   }
@@ -56,16 +56,18 @@ struct Cutter {
   bool thread_has_ended = false;
 };
 
-thread_local constinit Cutter cutter;
+thread_local constinit SlabCursor cursor;
 
 struct EndOfThread {
   ~EndOfThread() {
-    cutter.drop_slab();
-    cutter.thread_has_ended = true;
+    cursor.drop_slab();
+    cursor.thread_has_ended = true;
   }
 };
 
-std::size_t in_grains(std::size_t bytes) { return (bytes + grain - 1) / grain * grain; }
+std::size_t aligned_size(std::size_t bytes) {
+  return (bytes + record_alignment - 1) / record_alignment * record_alignment;
+}
 
 bool fits_slab(std::size_t bytes) { return bytes > 0 && bytes <= longest_record; }
 
@@ -73,15 +75,15 @@ bool fits_slab(std::size_t bytes) { return bytes > 0 && bytes <= longest_record;
 
 void* take_from_slab(std::size_t bytes) {
   if (!fits_slab(bytes)) return ::operator new(bytes);
-  Cutter& own = cutter;
-  if (own.left < in_grains(bytes)) {
+  SlabCursor& own = cursor;
+  if (own.left < aligned_size(bytes)) {
     static thread_local const EndOfThread end_of_thread;
     own.drop_slab();
     own.slab = make_slab();
-    own.left = slab_bytes - grain;
+    own.left = slab_bytes - record_alignment;
   }
   void* record = reinterpret_cast<std::byte*>(own.slab) + slab_bytes - own.left;
-  own.left -= in_grains(bytes);
+  own.left -= aligned_size(bytes);
   if (own.thread_has_ended) own.drop_slab();
   return record;
 }
@@ -89,7 +91,7 @@ void* take_from_slab(std::size_t bytes) {
 void return_to_slab(void* memory, std::size_t bytes) noexcept {
   if (!fits_slab(bytes)) return ::operator delete(memory);
   const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(memory) / slab_bytes * slab_bytes;
-  give_back(reinterpret_cast<Slab*>(start), in_grains(bytes));
+  give_back(reinterpret_cast<Slab*>(start), aligned_size(bytes));
 }
 
 }  // namespace allfold::keyed

@@ -9,7 +9,8 @@
 
 namespace allfold::keyed {
 
-std::thread hire(const void* manager, const char* name, std::function<void()> body) {
+std::thread start_manager_thread(const void* manager, const char* name,
+                                 std::function<void()> body) {
   // A new thread inherits its creator's mask.
   struct Mask {
     ~Mask() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
@@ -20,7 +21,7 @@ std::thread hire(const void* manager, const char* name, std::function<void()> bo
   pthread_sigmask(SIG_SETMASK, &everything, &mask.before);
   try {
     return std::thread([=, body = std::move(body)] {
-      employer = manager;
+      owning_manager = manager;
       // In a library that was loaded late, a thread's first exception allocates or aborts.
       static_cast<void>(std::current_exception());
       pthread_setname_np(pthread_self(), name);
@@ -31,25 +32,25 @@ std::thread hire(const void* manager, const char* name, std::function<void()> bo
   }
 }
 
-void Doorbell::ring() {
-  if (rung_.exchange(true) || !asleep_) return;
+void WakeEvent::notify() {
+  if (is_set_.exchange(true) || !asleep_) return;
   // Once the lock has been free, the sleeper is either waiting or has yet to look.
   { const std::lock_guard lock(mutex_); }
   woken_.notify_one();
 }
 
-void Doorbell::wait(Clock::time_point deadline) {
-  // Work comes in bursts, and a wake-up costs the ringer more than many submissions.
-  const Clock::time_point bedtime = Clock::now() + std::chrono::microseconds{50};
-  while (!rung_ && Clock::now() < bedtime) std::this_thread::yield();
-  if (rung_.exchange(false)) return;
+void WakeEvent::wait(Clock::time_point deadline) {
+  // Work comes in bursts, and a wake-up costs the notifier more than many submissions.
+  const Clock::time_point spin_until = Clock::now() + std::chrono::microseconds{50};
+  while (!is_set_ && Clock::now() < spin_until) std::this_thread::yield();
+  if (is_set_.exchange(false)) return;
   std::unique_lock lock(mutex_);
   asleep_ = true;
-  const auto has_rung = [&] { return rung_.exchange(false); };
+  const auto is_set = [&] { return is_set_.exchange(false); };
   if (deadline == Clock::time_point::max()) {
-    woken_.wait(lock, has_rung);
+    woken_.wait(lock, is_set);
   } else {
-    woken_.wait_until(lock, deadline, has_rung);
+    woken_.wait_until(lock, deadline, is_set);
   }
   asleep_ = false;
 }

@@ -15,20 +15,20 @@ namespace allfold::keyed {
 using Clock = std::chrono::steady_clock;
 
 /// The manager that this thread works for, if any.
-inline thread_local const void* employer = nullptr;
+inline thread_local const void* owning_manager = nullptr;
 
 /// A thread that takes none of the application's signals. Throws ResourceError.
-std::thread hire(const void* manager, const char* name, std::function<void()> body);
+std::thread start_manager_thread(const void* manager, const char* name, std::function<void()> body);
 
-/// Any thread rings, and one waits.
-class Doorbell {
+/// An auto-reset event. Any thread may notify it, and one thread waits for it.
+class WakeEvent {
  public:
-  void ring();
-  /// Returns at once if it has rung since the last wait.
+  void notify();
+  /// Returns at once if it has been notified since the last wait.
   void wait(Clock::time_point deadline = Clock::time_point::max());
 
  private:
-  std::atomic<bool> rung_{false};
+  std::atomic<bool> is_set_{false};
   std::atomic<bool> asleep_{false};
   std::mutex mutex_;
   std::condition_variable woken_;
@@ -36,24 +36,24 @@ class Doorbell {
 
 /// Work for one thread, which takes all that has piled up at once.
 template <class Item>
-class Tray {
+class BlockingQueue {
  public:
   void put(Item item) {
     {
       const std::lock_guard lock(mutex_);
       items_.push_back(std::move(item));
     }
-    bell_.ring();
+    wake_event_.notify();
   }
 
   void close() {
     closed_ = true;
-    bell_.ring();
+    wake_event_.notify();
   }
 
-  /// Waits for work. Empty once the tray is closed and has none.
+  /// Waits for work. Empty once the queue is closed and has none.
   std::vector<Item> take() {
-    for (;; bell_.wait()) {
+    for (;; wake_event_.wait()) {
       const bool closed = closed_;
       const std::lock_guard lock(mutex_);
       if (closed || !items_.empty()) return std::exchange(items_, {});
@@ -64,7 +64,7 @@ class Tray {
   std::mutex mutex_;
   std::vector<Item> items_;
   std::atomic<bool> closed_{false};
-  Doorbell bell_;
+  WakeEvent wake_event_;
 };
 
 }  // namespace allfold::keyed

@@ -59,14 +59,14 @@ List get_list(Unread& message, std::uint32_t most) {
 
 int get_rank(Unread& message) { return get<int>(message, nobody, most_ranks - 1); }
 
-Claim get_claim(Unread& message) {
+CollectiveRequest get_request(Unread& message) {
   return {.count = get<std::uint64_t>(message),
           .size = get<int>(message, 1, most_ranks),
-          .speaker = get_rank(message),
+          .origin = get_rank(message),
           .root = get_rank(message),
-          .root_speaker = get_rank(message),
+          .root_origin = get_rank(message),
           .sender = get_rank(message),
-          .kind = get_up_to(message, Kind::broadcast),
+          .kind = get_up_to(message, KeyedKind::broadcast),
           .type = get_up_to(message, all_data_types.back()),
           .op = get_up_to(message, all_ops.back()),
           .on_gpu = get_up_to(message, true)};
@@ -78,13 +78,13 @@ void refuse_message(std::string_view flaw) {
   throw MismatchError(words("another node's manager cannot be understood: ", flaw));
 }
 
-std::vector<std::vector<int>> read_greetings(std::span<const Greeting> greetings) {
+std::vector<std::vector<int>> read_hellos(std::span<const NodeHello> hellos) {
   std::vector<std::vector<int>> nodes;
-  std::vector<std::size_t> node_led_by(greetings.size());
-  for (int rank = 0; rank < std::ssize(greetings); ++rank) {
-    const auto [version, leader] = greetings[rank];
+  std::vector<std::size_t> node_led_by(hellos.size());
+  for (int rank = 0; rank < std::ssize(hellos); ++rank) {
+    const auto [version, leader] = hellos[rank];
     if (version != protocol_version) refuse_message("it is from another release of Allfold");
-    if (leader < 0 || leader > rank || greetings[leader].leader != leader)
+    if (leader < 0 || leader > rank || hellos[leader].leader != leader)
       refuse_message("a rank is on no node");
     if (leader == rank) {
       node_led_by[rank] = nodes.size();
@@ -106,51 +106,52 @@ Fault read_fault(Unread& message) {
           get_list<std::vector<int>>(message, most_ranks)};
 }
 
-void write(Bytes& message, const Report& report) {
+void write(Bytes& message, const NodeReport& report) {
   put(message, report.ticket);
   put_list(message, report.key, longest_key);
   put(message, report.state, report.first, report.overdue);
-  const Claim& claim = report.claim;
+  const CollectiveRequest& request = report.request;
   switch (report.state) {
-    case Report::State::filling: return put_list(message, report.present, most_ranks);
-    case Report::State::ready:
-      return put(message, claim.count, claim.size, claim.speaker, claim.root, claim.root_speaker,
-                 claim.sender, claim.kind, claim.type, claim.op, claim.on_gpu);
-    case Report::State::failed: return write(message, report.fault);
+    case NodeReport::Readiness::filling: return put_list(message, report.present, most_ranks);
+    case NodeReport::Readiness::ready:
+      return put(message, request.count, request.size, request.origin, request.root,
+                 request.root_origin, request.sender, request.kind, request.type, request.op,
+                 request.on_gpu);
+    case NodeReport::Readiness::failed: return write(message, report.fault);
   }
 }
 
-Report read_report(Unread& message) {
-  Report report{.ticket = get<std::uint64_t>(message),
-                .key = get_list<std::string>(message, longest_key),
-                .state = get_up_to(message, Report::State::failed),
-                .first = get_up_to(message, true),
-                .overdue = get<double>(message, 0)};
+NodeReport read_report(Unread& message) {
+  NodeReport report{.ticket = get<std::uint64_t>(message),
+                    .key = get_list<std::string>(message, longest_key),
+                    .state = get_up_to(message, NodeReport::Readiness::failed),
+                    .first = get_up_to(message, true),
+                    .overdue = get<double>(message, 0)};
   switch (report.state) {
-    case Report::State::filling:
+    case NodeReport::Readiness::filling:
       report.present = get_list<std::vector<int>>(message, most_ranks);
       break;
-    case Report::State::ready: report.claim = get_claim(message); break;
-    case Report::State::failed: report.fault = read_fault(message); break;
+    case NodeReport::Readiness::ready: report.request = get_request(message); break;
+    case NodeReport::Readiness::failed: report.fault = read_fault(message); break;
   }
   return report;
 }
 
-void write(Bytes& message, const Verdict& verdict) {
-  put(message, verdict.action, verdict.ticket, verdict.root);
-  if (verdict.action != Verdict::Action::fail) return;
-  put_list(message, verdict.key, longest_key);
-  write(message, verdict.fault);
+void write(Bytes& message, const Response& response) {
+  put(message, response.action, response.ticket, response.root);
+  if (response.action != Response::Action::fail) return;
+  put_list(message, response.key, longest_key);
+  write(message, response.fault);
 }
 
-Verdict read_verdict(Unread& message) {
-  Verdict verdict{.action = get_up_to(message, Verdict::Action::fail),
-                  .ticket = get<std::uint64_t>(message),
-                  .root = get_rank(message)};
-  if (verdict.action != Verdict::Action::fail) return verdict;
-  verdict.key = get_list<std::string>(message, longest_key);
-  verdict.fault = read_fault(message);
-  return verdict;
+Response read_response(Unread& message) {
+  Response response{.action = get_up_to(message, Response::Action::fail),
+                    .ticket = get<std::uint64_t>(message),
+                    .root = get_rank(message)};
+  if (response.action != Response::Action::fail) return response;
+  response.key = get_list<std::string>(message, longest_key);
+  response.fault = read_fault(message);
+  return response;
 }
 
 }  // namespace allfold::keyed

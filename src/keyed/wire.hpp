@@ -1,4 +1,4 @@
-// What managers say to each other. The readers trust nothing, and throw MismatchError.
+// The messages between managers. The readers trust nothing, and throw MismatchError.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "keyed/claim.hpp"
+#include "keyed/request.hpp"
 
 namespace allfold::keyed {
 
@@ -18,35 +18,35 @@ inline constexpr std::int32_t protocol_version = 1;
 inline constexpr std::size_t usual_message_limit = 1 << 20;
 inline constexpr std::size_t message_limit = 2 * usual_message_limit;
 
-/// Every rank's, when the nodes meet.
-struct Greeting {
+/// What every rank contributes to the all-gather of the bootstrap.
+struct NodeHello {
   std::int32_t version;
   /// The lowest rank on the same node.
   std::int32_t leader;
 };
 
 /// The ranks of each node.
-std::vector<std::vector<int>> read_greetings(std::span<const Greeting> greetings);
+std::vector<std::vector<int>> read_hellos(std::span<const NodeHello> hellos);
 
-/// From a node to the arbiter, about one use of a key.
-struct Report {
-  enum class State : std::uint8_t { filling, ready, failed };
+/// From a node to the coordinator, about one use of a key.
+struct NodeReport {
+  enum class Readiness : std::uint8_t { filling, ready, failed };
 
   std::uint64_t ticket = 0;
   std::string key;
-  State state = State::filling;
+  Readiness state = Readiness::filling;
   /// Whether no report has had this ticket before.
   bool first = false;
   /// The timeout in seconds, if it has passed; else 0.
   double overdue = 0;
   /// One of these three, by `state`.
   std::vector<int> present{};
-  Claim claim{};
+  CollectiveRequest request{};
   Fault fault{};
 };
 
-/// From the arbiter to a node. Each ticket gets one.
-struct Verdict {
+/// From the coordinator to a node. Each ticket gets one.
+struct Response {
   enum class Action : std::uint8_t {
     run,     ///< Adds the use to the next batch.
     launch,  ///< Ends that batch. It has no ticket.
@@ -64,13 +64,13 @@ struct Verdict {
 
 using Bytes = std::vector<std::byte>;
 
-void write(Bytes& message, const Report& report);
-void write(Bytes& message, const Verdict& verdict);
+void write(Bytes& message, const NodeReport& report);
+void write(Bytes& message, const Response& response);
 void write(Bytes& message, const Fault& fault);
 
 /// Each takes one record off the front of `message`.
-Report read_report(std::span<const std::byte>& message);
-Verdict read_verdict(std::span<const std::byte>& message);
+NodeReport read_report(std::span<const std::byte>& message);
+Response read_response(std::span<const std::byte>& message);
 Fault read_fault(std::span<const std::byte>& message);
 
 [[noreturn]] void refuse_message(std::string_view flaw);

@@ -13,8 +13,8 @@ if(ALLFOLD_HAS_CUDA)
   target_link_libraries(keyed_benchmark PRIVATE CUDA::cudart_static)
 endif()
 
-set(fuzzed ${PROJECT_SOURCE_DIR}/src/keyed/arbiter.cpp ${PROJECT_SOURCE_DIR}/src/keyed/budget.cpp
-           ${PROJECT_SOURCE_DIR}/src/keyed/claim.cpp ${PROJECT_SOURCE_DIR}/src/keyed/wire.cpp)
+set(fuzzed ${PROJECT_SOURCE_DIR}/src/keyed/coordinator.cpp ${PROJECT_SOURCE_DIR}/src/keyed/budget.cpp
+           ${PROJECT_SOURCE_DIR}/src/keyed/request.cpp ${PROJECT_SOURCE_DIR}/src/keyed/wire.cpp)
 if(ALLFOLD_FUZZ)
   add_executable(keyed_fuzz keyed_fuzz.cpp ${fuzzed})
   target_include_directories(keyed_fuzz PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -105,7 +105,7 @@ class KeyedErrors : public OnEachDevice {
 
   Manager& manager_of(int rank) { return *managers[rank * managers.size() / 4]; }
 
-  void submit(int rank, const Entry& entry, Ledger& to) {
+  void submit(int rank, const Entry& entry, OutcomeLog& to) {
     const auto& [collective, self, op, as] = entry;
     Manager& manager = manager_of(rank);
     switch (as) {
@@ -117,7 +117,7 @@ class KeyedErrors : public OnEachDevice {
     }
   }
 
-  void submit(const std::string& key, std::initializer_list<int> ranks, Ledger& to) {
+  void submit(const std::string& key, std::initializer_list<int> ranks, OutcomeLog& to) {
     for (const int rank : ranks) submit(rank, entry(key, rank), to);
   }
 
@@ -125,7 +125,7 @@ class KeyedErrors : public OnEachDevice {
     for (int rank = 0; rank < 4; ++rank) {
       Entry spoilt = entry(key, rank);
       spoil(spoilt, rank);
-      submit(rank, spoilt, ledger);
+      submit(rank, spoilt, outcomes);
     }
   }
 
@@ -135,7 +135,7 @@ class KeyedErrors : public OnEachDevice {
     EXPECT_EQ(download(buffers[7]), std::vector<float>(8, 4));
   }
 
-  Ledger sound;
+  OutcomeLog sound;
   UniqueId communicator_key;
   std::array<Buffer, 8> buffers;
   std::vector<std::unique_ptr<Manager>> managers;
@@ -149,8 +149,8 @@ TEST_P(KeyedErrors, ConflictsReachEveryParticipantAndNoOtherKey) {
       SCOPED_TRACE(testing::Message() << nodes << " nodes: " << conflict.text);
       submit("bystander", {0, 3}, sound);
       submit_spoilt("bad", conflict.spoil);
-      const Told told = ledger.expect_failure(conflict.kind, conflict.text);
-      EXPECT_TRUE(told.message.starts_with("key \"bad\": ")) << told.message;
+      const SeenOutcome seen = outcomes.expect_failure(conflict.kind, conflict.text);
+      EXPECT_TRUE(seen.message.starts_with("key \"bad\": ")) << seen.message;
       submit("bystander", {2, 1}, sound);
       sound.expect_success();
       expect_to_work("bad");
@@ -165,7 +165,7 @@ TEST_P(KeyedErrors, CommunicatorKeysDiffer) {
     submit_spoilt("bad", [](Entry& e, int r) {
       if (r == 0) e.collective.communicator_key = UniqueId::generate_local();
     });
-    EXPECT_EQ(ledger.expect_failure(ErrorKind::mismatch, "differ in communicator key").culprits,
+    EXPECT_EQ(outcomes.expect_failure(ErrorKind::mismatch, "differ in communicator key").culprits,
               (std::vector{0, 1}));
     expect_to_work("bad");
   }
@@ -174,36 +174,36 @@ TEST_P(KeyedErrors, CommunicatorKeysDiffer) {
 TEST_P(KeyedErrors, ConflictsInTheKeyWithWhichNodesFirstMeet) {
   start(2);
   submit_spoilt("bad", [](Entry& e, int r) { e.op = r == 1 ? Op::max : Op::sum; });
-  ledger.expect_failure(ErrorKind::mismatch, "differ in operator");
+  outcomes.expect_failure(ErrorKind::mismatch, "differ in operator");
   expect_to_work("bad");
 
   start(2);
   submit_spoilt("bad", [](Entry& e, int r) { e.self.rank = r == 2 ? 1 : r; });
-  ledger.expect_failure(ErrorKind::mismatch, "rank 1");
+  outcomes.expect_failure(ErrorKind::mismatch, "rank 1");
   expect_to_work("bad");
 
   submit_spoilt("more", [](Entry& e, int r) { e.collective.size = r >= 2 ? 6 : 4; });
-  ledger.expect_failure(ErrorKind::mismatch, "count is 6, but its communicator key has 4");
+  outcomes.expect_failure(ErrorKind::mismatch, "count is 6, but its communicator key has 4");
 }
 
 TEST_P(KeyedErrors, SeveralNodesNeedRanksAndACommunicatorKey) {
   start(2);
   submit_spoilt("a", [](Entry& e, int) { e.collective.communicator_key.reset(); });
-  ledger.expect_failure(ErrorKind::invalid_argument, "needs a communicator key");
+  outcomes.expect_failure(ErrorKind::invalid_argument, "needs a communicator key");
   submit_spoilt("b", [](Entry& e, int) { e.self.rank.reset(); });
-  ledger.expect_failure(ErrorKind::invalid_argument, "needs a rank");
+  outcomes.expect_failure(ErrorKind::invalid_argument, "needs a rank");
   submit_spoilt("c", [](Entry& e, int) { e.collective.size = 0; });
-  ledger.expect_failure(ErrorKind::invalid_argument, "the participant count is 0");
+  outcomes.expect_failure(ErrorKind::invalid_argument, "the participant count is 0");
   expect_to_work("d");
 }
 
 TEST_P(KeyedErrors, ACountThatIsTooHighCostsTheKeysNextUseNobody) {
   Manager manager(options());
-  for (const int size : {3, 4, 3}) manager.all_gather({"key", size}, {}, ledger.callback());
-  ledger.expect_failure(ErrorKind::mismatch, "differ in participant count");
+  for (const int size : {3, 4, 3}) manager.all_gather({"key", size}, {}, outcomes.callback());
+  outcomes.expect_failure(ErrorKind::mismatch, "differ in participant count");
   for (const int size : {3, 3, 3, 4, 4, 4, 4})
-    manager.all_gather({"key", size}, {}, ledger.callback());
-  ledger.expect_success();
+    manager.all_gather({"key", size}, {}, outcomes.callback());
+  outcomes.expect_success();
 }
 
 TEST_P(KeyedErrors, LateArrivalGetsTheErrorWhileOthersTryAgain) {
@@ -212,13 +212,13 @@ TEST_P(KeyedErrors, LateArrivalGetsTheErrorWhileOthersTryAgain) {
     expect_to_work("first");
     Entry odd = entry("bad", 1);
     odd.op = Op::min;
-    submit("bad", {0}, ledger);
-    submit(1, odd, ledger);
-    ledger.expect_failure(ErrorKind::mismatch, "differ in operator");
+    submit("bad", {0}, outcomes);
+    submit(1, odd, outcomes);
+    outcomes.expect_failure(ErrorKind::mismatch, "differ in operator");
     submit("bad", {0, 1}, sound);
     for (const int rank : {3, 2}) {
-      submit("bad", {rank}, ledger);
-      ledger.expect_failure(ErrorKind::mismatch, "differ in operator");
+      submit("bad", {rank}, outcomes);
+      outcomes.expect_failure(ErrorKind::mismatch, "differ in operator");
       submit("bad", {rank}, sound);
     }
     sound.expect_success();
@@ -228,7 +228,7 @@ TEST_P(KeyedErrors, LateArrivalGetsTheErrorWhileOthersTryAgain) {
 TEST_P(KeyedErrors, KeysThatNeverFillSayWhoIsMissing) {
   start(2, 2);
   expect_to_work("first");
-  std::array<Ledger, 7> cases;
+  std::array<OutcomeLog, 7> cases;
   submit("a rank", {0, 1, 3}, cases[0]);
   submit("a node", {2, 3}, cases[1]);
   submit("both", {1, 2}, cases[2]);
@@ -262,8 +262,8 @@ TEST_P(KeyedErrors, KeysThatNeverFillSayWhoIsMissing) {
     EXPECT_EQ(cases[i].expect_failure(ErrorKind::timeout, expected[i].first).culprits,
               expected[i].second);
   }
-  submit("a rank", {2}, ledger);
-  ledger.expect_failure(ErrorKind::timeout, "rank 2 did not arrive");
+  submit("a rank", {2}, outcomes);
+  outcomes.expect_failure(ErrorKind::timeout, "rank 2 did not arrive");
   expect_to_work("a rank");
   managers.clear();
 }
@@ -271,12 +271,12 @@ TEST_P(KeyedErrors, KeysThatNeverFillSayWhoIsMissing) {
 TEST_P(KeyedErrors, AbortFailsWhatIsPendingOnEveryNodeAndWhatComesLater) {
   start(2);
   expect_to_work("first");
-  submit("full here", {0, 1}, ledger);
-  submit("half", {0}, ledger);
+  submit("full here", {0, 1}, outcomes);
+  submit("half", {0}, outcomes);
   submit("full there", {2, 3}, sound);
   manager_of(0).abort();
-  submit("later", {1}, ledger);
-  ledger.expect_failure(ErrorKind::aborted, "the manager was aborted");
+  submit("later", {1}, outcomes);
+  outcomes.expect_failure(ErrorKind::aborted, "the manager was aborted");
   submit("later", {2, 3}, sound);
   EXPECT_EQ(sound.expect_failure(ErrorKind::aborted, "the manager of ranks 0 and 1").culprits,
             (std::vector{0, 1}));
@@ -289,19 +289,19 @@ TEST_P(KeyedErrors, AbortFailsWhatIsPendingOnEveryNodeAndWhatComesLater) {
 TEST_P(KeyedErrors, DestructionFailsWhatIsPending) {
   start(2);
   // Its node is still looking for the other.
-  submit("full", {0, 1}, ledger);
+  submit("full", {0, 1}, outcomes);
   const Entry half = entry("half", 0);
   Manager& manager = manager_of(0);
   const std::shared_future<int> future =
       manager.all_reduce(entry("future", 0).collective, half.self, Op::sum);
   manager.all_reduce(half.collective, half.self, Op::sum,
-                     [&, done = ledger.callback()](auto& outcome) {
-                       manager.all_reduce(half.collective, half.self, Op::sum, ledger.callback());
+                     [&, done = outcomes.callback()](auto& outcome) {
+                       manager.all_reduce(half.collective, half.self, Op::sum, outcomes.callback());
                        done(outcome);
                        throw std::runtime_error("dropped");
                      });
   managers.clear();
-  ledger.expect_failure(ErrorKind::aborted, "the manager was destroyed");
+  outcomes.expect_failure(ErrorKind::aborted, "the manager was destroyed");
   EXPECT_THROW(future.get(), AbortedError);
 }
 
@@ -315,14 +315,14 @@ TEST_P(KeyedErrors, EndInMidFlightTellsEveryone) {
         Entry empty = entry(std::to_string(i), rank);
         empty.self.input.count = empty.self.output.count = 0;
         empty.op = ReduceOp::premul_sum(1);
-        submit(rank, empty, ledger);
+        submit(rank, empty, outcomes);
       }
     }
     managers.clear();
-    for (const Told& told : ledger.settle())
-      EXPECT_TRUE(!told.kind || told.kind == ErrorKind::aborted ||
-                  told.kind == ErrorKind::peer_lost)
-          << told.message;
+    for (const SeenOutcome& seen : outcomes.settle())
+      EXPECT_TRUE(!seen.kind || seen.kind == ErrorKind::aborted ||
+                  seen.kind == ErrorKind::peer_lost)
+          << seen.message;
   }
 }
 
@@ -330,12 +330,12 @@ TEST_P(KeyedErrors, CallbackMayDestroyTheManager) {
   const Buffer buffer = upload({1});
   auto manager = std::make_shared<Manager>(options());
   std::promise<void> released;
-  manager->all_gather({"pending", 2}, {}, ledger.callback());
+  manager->all_gather({"pending", 2}, {}, outcomes.callback());
   manager->all_reduce({"last", 1}, {buffer, buffer}, Op::sum,
                       [manager, gate = released.get_future().share()](auto&) { gate.wait(); });
   manager.reset();
   released.set_value();
-  ledger.expect_failure(ErrorKind::aborted, "key \"pending\"");
+  outcomes.expect_failure(ErrorKind::aborted, "key \"pending\"");
 }
 
 TEST_P(KeyedErrors, MemoryOnTheWrongDeviceFailsOnlyItsKey) {
@@ -346,24 +346,24 @@ TEST_P(KeyedErrors, MemoryOnTheWrongDeviceFailsOnlyItsKey) {
     start(nodes);
     Entry astray = entry("bad", 3);
     astray.self.input.data = GetParam() ? on_cpu.data() : on_gpu.get();
-    submit("bad", {0, 1, 2}, ledger);
-    submit(3, astray, ledger);
+    submit("bad", {0, 1, 2}, outcomes);
+    submit(3, astray, outcomes);
     expect_to_work("good");
-    ledger.expect_failure(ErrorKind::invalid_argument, "all_reduce of rank 3: input");
+    outcomes.expect_failure(ErrorKind::invalid_argument, "all_reduce of rank 3: input");
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(, KeyedErrors, testing::Bool(), device_name);
 
-TEST(KeyedArguments, AreRefusedAtOnceOnlyWhereNobodyCanBeTold) {
+TEST(KeyedArguments, AreRefusedAtOnceOnlyWhereNobodyCanBeSeenOutcome) {
   EXPECT_THROW(Manager({Device::cpu(), std::chrono::seconds{-1}}), InvalidArgumentError);
-  Ledger ledger;
+  OutcomeLog outcomes;
   Manager manager({.device = Device::cpu()});
   EXPECT_THROW(manager.all_gather({"key", 1}, {}, nullptr), InvalidArgumentError);
-  manager.all_gather({std::string(4097, 'k'), 1}, {}, ledger.callback());
-  ledger.expect_failure(ErrorKind::invalid_argument, "the limit is 4096");
-  manager.all_gather({"key", 1}, {.device = Device::cuda(1000)}, ledger.callback());
-  ledger.expect_failure(gpu_count() > 0 ? ErrorKind::invalid_argument : ErrorKind::cuda, "GPU");
+  manager.all_gather({std::string(4097, 'k'), 1}, {}, outcomes.callback());
+  outcomes.expect_failure(ErrorKind::invalid_argument, "the limit is 4096");
+  manager.all_gather({"key", 1}, {.device = Device::cuda(1000)}, outcomes.callback());
+  outcomes.expect_failure(gpu_count() > 0 ? ErrorKind::invalid_argument : ErrorKind::cuda, "GPU");
 }
 
 }  // namespace

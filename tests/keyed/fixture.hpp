@@ -21,7 +21,7 @@ namespace allfold::test {
 using Collective = Manager::Collective;
 using Participant = Manager::Participant;
 
-struct Told {
+struct SeenOutcome {
   int times = 0;
   int rank = -1;
   std::optional<ErrorKind> kind{};
@@ -30,41 +30,41 @@ struct Told {
 };
 
 /// Outlives the managers, and then expects each of its callbacks to have run exactly once.
-class Ledger {
+class OutcomeLog {
  public:
-  ~Ledger() {
-    for (const Told& told : told_) EXPECT_EQ(told.times, 1) << told.message;
+  ~OutcomeLog() {
+    for (const SeenOutcome& seen : seen_) EXPECT_EQ(seen.times, 1) << seen.message;
   }
 
   Manager::Callback callback() {
     const std::lock_guard lock(mutex_);
     ++pending_;
-    return [this, told = &told_.emplace_back()](const Manager::Outcome& outcome) {
+    return [this, seen = &seen_.emplace_back()](const Manager::Outcome& outcome) {
       const std::lock_guard held(mutex_);
-      *told = {told->times + 1, outcome.rank};
+      *seen = {seen->times + 1, outcome.rank};
       if (const auto& error = outcome.error)
-        *told = {told->times, told->rank, error->kind(), error->what(), error->ranks()};
+        *seen = {seen->times, seen->rank, error->kind(), error->what(), error->ranks()};
       if (--pending_ == 0) settled_.notify_all();
     };
   }
 
   /// Waits for the callbacks made since the last call, and returns them in that order.
-  std::vector<Told> settle() {
+  std::vector<SeenOutcome> settle() {
     std::unique_lock lock(mutex_);
     EXPECT_TRUE(settled_.wait_for(lock, std::chrono::seconds{60}, [&] { return pending_ == 0; }));
-    return {told_.begin() + std::exchange(taken_, std::ssize(told_)), told_.end()};
+    return {seen_.begin() + std::exchange(taken_, std::ssize(seen_)), seen_.end()};
   }
 
   void expect_success() {
-    for (const Told& told : settle()) ASSERT_FALSE(told.kind) << told.message;
+    for (const SeenOutcome& seen : settle()) ASSERT_FALSE(seen.kind) << seen.message;
   }
 
   /// Returns the first.
-  Told expect_failure(ErrorKind kind, const std::string& text) {
-    const std::vector<Told> all = settle();
-    for (const Told& told : all) {
-      EXPECT_EQ(told.kind, kind) << told.message;
-      EXPECT_NE(told.message.find(text), std::string::npos) << told.message << "\nlacks\n" << text;
+  SeenOutcome expect_failure(ErrorKind kind, const std::string& text) {
+    const std::vector<SeenOutcome> all = settle();
+    for (const SeenOutcome& seen : all) {
+      EXPECT_EQ(seen.kind, kind) << seen.message;
+      EXPECT_NE(seen.message.find(text), std::string::npos) << seen.message << "\nlacks\n" << text;
     }
     return all.at(0);
   }
@@ -72,7 +72,7 @@ class Ledger {
  private:
   std::mutex mutex_;
   std::condition_variable settled_;
-  std::deque<Told> told_;
+  std::deque<SeenOutcome> seen_;
   std::ptrdiff_t taken_ = 0;
   int pending_ = 0;
 };
@@ -102,7 +102,7 @@ class OnEachDevice : public testing::TestWithParam<bool> {
     return values;
   }
 
-  Ledger ledger;
+  OutcomeLog outcomes;
 
  private:
   std::vector<Allocation<float>> memory_;

@@ -1,10 +1,10 @@
-// Everything that a manager reads from another, and what the arbiter makes of it.
+// Everything that a manager reads from another, and what the coordinator makes of it.
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
 
-#include "keyed/arbiter.hpp"
+#include "keyed/coordinator.hpp"
 
 namespace allfold::keyed {
 namespace {
@@ -21,38 +21,38 @@ Record read_and_rewrite(Record (*read)(Input&), Input& input) {
   return record;
 }
 
-void greet(Input input) {
-  std::vector<Greeting> greetings(input.size() / sizeof(Greeting));
-  if (greetings.empty()) return;
-  std::memcpy(greetings.data(), input.data(), greetings.size() * sizeof(Greeting));
-  std::size_t seated = 0;
-  for (const std::vector<int>& node : read_greetings(greetings)) seated += node.size();
-  if (seated != greetings.size()) std::abort();
+void read_any_hellos(Input input) {
+  std::vector<NodeHello> hellos(input.size() / sizeof(NodeHello));
+  if (hellos.empty()) return;
+  std::memcpy(hellos.data(), input.data(), hellos.size() * sizeof(NodeHello));
+  std::size_t placed = 0;
+  for (const std::vector<int>& node : read_hellos(hellos)) placed += node.size();
+  if (placed != hellos.size()) std::abort();
 }
 
-/// Sets one byte of it, since random bytes are hardly ever a whole claim.
-Report spoil_sound_report(Input& input) {
+/// Sets one byte of it, since random bytes are hardly ever a whole request.
+NodeReport spoil_sound_report(Input& input) {
   Bytes message;
-  write(message, Report{.ticket = 1,
-                        .key = "k",
-                        .state = Report::State::ready,
-                        .first = true,
-                        .claim = {.size = 4}});
+  write(message, NodeReport{.ticket = 1,
+                            .key = "k",
+                            .state = NodeReport::Readiness::ready,
+                            .first = true,
+                            .request = {.size = 4}});
   message[std::to_integer<std::size_t>(input[0]) % message.size()] = input[1];
   input = input.subspan(2);
   Input unread = message;
   return read_and_rewrite(read_report, unread);
 }
 
-/// Whatever three nodes report, each verdict can be read by the node that gets it.
-void arbitrate(Input input) {
+/// Whatever three nodes report, each response can be read by the node that gets it.
+void coordinate(Input input) {
   Budget failures(1 << 12);
-  Arbiter arbiter({{0, 3}, {1}, {2}}, failures, [](int node, const Verdict& verdict) {
+  Coordinator coordinator({{0, 3}, {1}, {2}}, failures, [](int node, const Response& response) {
     Bytes message;
-    write(message, verdict);
+    write(message, response);
     Input unread = message;
     try {
-      read_verdict(unread);
+      read_response(unread);
     } catch (const Error&) {
       std::abort();
     }
@@ -60,16 +60,16 @@ void arbitrate(Input input) {
   });
   while (!input.empty()) {
     // One report may come from several nodes, or matches would be too rare to find.
-    const auto speakers = std::to_integer<unsigned>(input.front());
+    const auto senders = std::to_integer<unsigned>(input.front());
     input = input.subspan(1);
-    const Report report = speakers < 128 && input.size() >= 2
-                              ? spoil_sound_report(input)
-                              : read_and_rewrite(read_report, input);
+    const NodeReport report = senders < 128 && input.size() >= 2
+                                  ? spoil_sound_report(input)
+                                  : read_and_rewrite(read_report, input);
     for (int node = 0; node < 3; ++node) {
-      if ((speakers >> node & 1U) != 0) arbiter.hear(node, report);
+      if ((senders >> node & 1U) != 0) coordinator.on_report(node, report);
     }
-    arbiter.launch();
-    if (failures.retire_oldest()) arbiter.forget_retired();
+    coordinator.launch();
+    if (failures.retire_oldest()) coordinator.forget_retired();
   }
 }
 
@@ -82,10 +82,10 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   Input input = std::as_bytes(std::span{data + 1, size - 1});
   try {
     switch (data[0] % 8) {
-      case 0: greet(input); break;
+      case 0: read_any_hellos(input); break;
       case 1: read_and_rewrite(read_fault, input); break;
-      case 2: read_and_rewrite(read_verdict, input); break;
-      default: arbitrate(input);
+      case 2: read_and_rewrite(read_response, input); break;
+      default: coordinate(input);
     }
   } catch (const allfold::MismatchError&) {
     // The message was refused.

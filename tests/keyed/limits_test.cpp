@@ -25,7 +25,7 @@ std::ptrdiff_t thread_count() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
 }
 
-/// Counts callbacks, where a ledger would keep a record of each.
+/// Counts callbacks, where an `OutcomeLog` would keep a record of each.
 class Tally {
  public:
   Manager::Callback callback() {
@@ -63,8 +63,8 @@ void expect_bounded_failures(Fail fail, int count = 60'000) {
 /// The future is shared so that it outlives the reading of its exception, whose own count of
 /// owners ThreadSanitizer cannot see.
 template <class Kind>
-Told expect_failure(const std::shared_future<int>& future,
-                    const std::vector<std::string>& parts = {}) {
+SeenOutcome expect_failure(const std::shared_future<int>& future,
+                           const std::vector<std::string>& parts = {}) {
   const Error error = expect_error<Kind>([&] { future.get(); }, parts);
   return {.message = error.what(), .culprits = error.ranks()};
 }
@@ -210,9 +210,9 @@ TEST(KeyedLimits, NumbersBeyondTheLimitsAreRefused) {
   Manager manager(cpu());
   const auto expect_refusal = [&](const Collective& collective, const Participant& participant,
                                   const char* text) {
-    const Told told = expect_failure<InvalidArgumentError>(
+    const SeenOutcome seen = expect_failure<InvalidArgumentError>(
         manager.all_gather(collective, participant).share(), {text});
-    EXPECT_LT(told.message.size(), 5000U);
+    EXPECT_LT(seen.message.size(), 5000U);
   };
   expect_refusal({std::string(mib, 'k'), 1}, {}, "has 1048576 bytes, but the limit is 4096");
   expect_refusal({"a", INT32_MAX}, {}, "from 1 to 4096");

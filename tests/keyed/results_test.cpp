@@ -58,7 +58,7 @@ class Workload {
   }
 
   /// Every node's threads submit its participants in an order of their own.
-  void run(const Options& options, int nodes, int threads_a_node, Ledger& ledger) {
+  void run(const Options& options, int nodes, int threads_a_node, OutcomeLog& outcomes) {
     const Allocation<std::byte> memory = allocate_array<std::byte>(before_.size(), *options.device);
     allfold::copy(memory.get(), before_.data(), before_.size());
     Collective common{.key = "", .size = size_, .local_size = size_ / nodes};
@@ -76,11 +76,11 @@ class Workload {
       std::shuffle(shares[t].begin(), shares[t].end(), random_);
       threads.emplace_back([&, t] {
         for (const std::size_t i : shares[t])
-          submit(managers[t / threads_a_node], common, i, memory.get(), ledger.callback());
+          submit(managers[t / threads_a_node], common, i, memory.get(), outcomes.callback());
       });
     }
     for (std::thread& thread : threads) thread.join();
-    ledger.expect_success();
+    outcomes.expect_success();
 
     std::vector<std::byte> got(after_.size());
     allfold::copy(got.data(), memory.get(), got.size());
@@ -228,7 +228,7 @@ TEST_P(KeyedResults, EachOperatorInBothFloatTypes) {
       jobs.push_back({Call::reduce_scatter, 33, type, op});
     }
   }
-  Workload(4, jobs).run(options(), 1, 1, ledger);
+  Workload(4, jobs).run(options(), 1, 1, outcomes);
 }
 
 TEST_P(KeyedResults, BroadcastFromEachRankInEachForm) {
@@ -240,7 +240,7 @@ TEST_P(KeyedResults, BroadcastFromEachRankInEachForm) {
     }
   }
   Workload workload(4, jobs);
-  for (const int nodes : {1, 2}) workload.run(options(), nodes, 2, ledger);
+  for (const int nodes : {1, 2}) workload.run(options(), nodes, 2, outcomes);
 }
 
 TEST_P(KeyedResults, EachCollectiveTooLongToPack) {
@@ -252,26 +252,26 @@ TEST_P(KeyedResults, EachCollectiveTooLongToPack) {
                     static_cast<Output>(call % 3)});
   }
   Workload workload(4, jobs);
-  for (const int nodes : {1, 2}) workload.run(options(), nodes, 1, ledger);
+  for (const int nodes : {1, 2}) workload.run(options(), nodes, 1, outcomes);
 }
 
 TEST_P(KeyedResults, ThousandsShuffledFromManyThreadsOnOneNodeOfFourAndOnTwoOfTwo) {
   Workload workload(4, mixed_jobs(4, 3000, 12));
-  workload.run(options(), 1, 8, ledger);
-  workload.run(options(), 2, 4, ledger);
+  workload.run(options(), 1, 8, outcomes);
+  workload.run(options(), 2, 4, outcomes);
 }
 
 TEST_P(KeyedResults, TwoNodesOfFourInDifferentOrders) {
-  Workload(8, mixed_jobs(8, 300, 40)).run(options(), 2, 3, ledger);
+  Workload(8, mixed_jobs(8, 300, 40)).run(options(), 2, 3, outcomes);
 }
 
 TEST_P(KeyedResults, FourNodesOfEightInDifferentOrders) {
-  Workload(32, mixed_jobs(32, 36, 20)).run(options(), 4, 2, ledger);
+  Workload(32, mixed_jobs(32, 36, 20)).run(options(), 4, 2, outcomes);
 }
 
 TEST_P(KeyedResults, OneRankAndThreeNodesOfOne) {
-  Workload(1, mixed_jobs(1, 60, 9)).run(options(), 1, 1, ledger);
-  Workload(3, mixed_jobs(3, 60, 9)).run(options(), 3, 1, ledger);
+  Workload(1, mixed_jobs(1, 60, 9)).run(options(), 1, 1, outcomes);
+  Workload(3, mixed_jobs(3, 60, 9)).run(options(), 3, 1, outcomes);
 }
 
 TEST_P(KeyedResults, PackingChangesNoBitOfAnyType) {
@@ -308,10 +308,10 @@ TEST_P(KeyedResults, PackingChangesNoBitOfAnyType) {
     for (std::size_t job = 0; job < jobs.size(); ++job) {
       const Buffer own = buffer(memory.get(), job, rank);
       manager.all_reduce({std::to_string(job), size}, {own, own, rank}, jobs[job].second,
-                         ledger.callback());
+                         outcomes.callback());
     }
   }
-  ledger.expect_success();
+  outcomes.expect_success();
   std::vector<std::byte> got(expected.size());
   allfold::copy(got.data(), memory.get(), got.size());
   EXPECT_TRUE(got == expected);
@@ -345,9 +345,9 @@ TEST_P(KeyedResults, EachParticipantHasItsOwnScalar) {
   Manager manager(options());
   for (int i = 0; i < 4; ++i) {
     manager.all_reduce({i < 2 ? "a" : "b", 2}, {buffers[i], buffers[i], i % 2},
-                       ReduceOp::premul_sum(i + 1), ledger.callback());
+                       ReduceOp::premul_sum(i + 1), outcomes.callback());
   }
-  ledger.expect_success();
+  outcomes.expect_success();
   EXPECT_EQ(download(buffers[0]), std::vector<float>{3});
   EXPECT_EQ(download(buffers[3]), std::vector<float>{14});
 }
@@ -360,13 +360,13 @@ TEST_P(KeyedResults, CallbacksUseTheirKeyAgain) {
     std::array managers{Manager(options()), Manager(options())};
     step = [&](int rank, int left) {
       managers[rank % nodes].all_reduce(collective, {buffers[rank], buffers[rank], rank}, Op::sum,
-                                        [&, rank, left, done = ledger.callback()](auto& outcome) {
+                                        [&, rank, left, done = outcomes.callback()](auto& outcome) {
                                           if (left > 1 && !outcome.error) step(rank, left - 1);
                                           done(outcome);
                                         });
     };
     for (const int rank : {0, 1}) step(rank, 20);
-    ledger.expect_success();
+    outcomes.expect_success();
     EXPECT_EQ(download(buffers[1]), std::vector<float>{1 << 19});
   }
 }
@@ -402,9 +402,9 @@ TEST_P(KeyedResults, ReadySignalHoldsANodeBack) {
   for (const int node : {0, 1}) {
     futures[node] = managers[node].all_reduce(held, {buffers[node], buffers[node], node}, Op::sum);
     managers[node].all_reduce(unheld, {others[node], others[node], node}, Op::sum,
-                              ledger.callback());
+                              outcomes.callback());
   }
-  ledger.expect_success();
+  outcomes.expect_success();
   EXPECT_EQ(download(buffers[0]), std::vector<float>{1});
   managers[1].signal_ready("held");
   for (auto& future : futures) future.get();

@@ -1,4 +1,4 @@
-#include "keyed/arrival.hpp"
+#include "keyed/submission.hpp"
 
 #include <algorithm>
 
@@ -35,26 +35,26 @@ const ResourceError& spare_error() {
   return *error;
 }
 
-Arrival::Arrival(Kind kind, bool sends, const Manager::Collective& collective,
-                 const Manager::Participant& participant, const ReduceOp& reduction,
-                 Device default_device, Manager::Callback&& callback)
+Submission::Submission(KeyedKind kind, bool sends, const Manager::Collective& collective,
+                       const Manager::Participant& participant, const ReduceOp& reduction,
+                       Device default_device, Manager::Callback&& callback)
     // One byte more keeps a key that is too long apart from every valid one.
     : key(collective.key, 0, longest_key + 1),
       local{collective.local_size.value_or(collective.size), collective.wait_for_ready, nullptr},
       rank(participant.rank.value_or(unranked)),
       is_anonymous(!participant.rank),
       device(participant.device.value_or(default_device)),
-      input(kind == Kind::broadcast && !sends ? ConstBuffer{} : participant.input),
+      input(kind == KeyedKind::broadcast && !sends ? ConstBuffer{} : participant.input),
       output(participant.output),
       op(reduction) {
   if (collective.communicator_key)
     local.communicator_key = std::make_shared<UniqueId>(*collective.communicator_key);
-  claim = {.size = collective.size,
-           .speaker = rank,
-           .sender = sends ? rank : nobody,
-           .kind = kind,
-           .op = op.op(),
-           .on_gpu = device.is_cuda()};
+  request = {.size = collective.size,
+             .origin = rank,
+             .sender = sends ? rank : nobody,
+             .kind = kind,
+             .op = op.op(),
+             .on_gpu = device.is_cuda()};
   std::optional<Fault> fault = read(collective, participant.rank.has_value());
   if (!fault && rank != unranked) fault = check_buffers();
   if (!fault && device.is_cuda()) {
@@ -69,13 +69,13 @@ Arrival::Arrival(Kind kind, bool sends, const Manager::Collective& collective,
   on_done = std::move(callback);
 }
 
-Arrival::~Arrival() {
+Submission::~Submission() {
   if (!on_done) return;
   const Fault dropped = out_of_memory();
   finish(&dropped);
 }
 
-void Arrival::finish(const Fault* fault) noexcept {
+void Submission::finish(const Fault* fault) noexcept {
   const Manager::Callback callback = std::exchange(on_done, nullptr);
   if (!callback) return;
   Manager::Outcome outcome{.rank = rank};
@@ -92,13 +92,13 @@ void Arrival::finish(const Fault* fault) noexcept {
   }
 }
 
-Fault Arrival::refuse(const std::string& text, ErrorKind kind) const {
-  if (rank < 0) return {kind, words(claim.kind, ": ", text)};
-  return {kind, words(claim.kind, " of rank ", rank, ": ", text), {rank}};
+Fault Submission::refuse(const std::string& text, ErrorKind kind) const {
+  if (rank < 0) return {kind, words(request.kind, ": ", text)};
+  return {kind, words(request.kind, " of rank ", rank, ": ", text), {rank}};
 }
 
-std::optional<Fault> Arrival::read(const Manager::Collective& collective, bool is_ranked) {
-  const int size = claim.size;
+std::optional<Fault> Submission::read(const Manager::Collective& collective, bool is_ranked) {
+  const int size = request.size;
   const auto out_of_range = [&](const char* what, int value) {
     return invalid(what, " ", value, " is out of range: the ranks are 0 to ", size - 1);
   };
@@ -113,57 +113,59 @@ std::optional<Fault> Arrival::read(const Manager::Collective& collective, bool i
                    is_ranked ? "communicator key" : "rank");
   }
 
-  const bool sends = claim.sender != nobody;
-  if (claim.kind == Kind::reduce && !collective.root) return invalid("it needs a root");
-  if (collective.root && (claim.kind == Kind::reduce || claim.kind == Kind::broadcast)) {
-    claim.root = *collective.root;
-    if (claim.root < 0 || claim.root >= size) return out_of_range("root", claim.root);
+  const bool sends = request.sender != nobody;
+  if (request.kind == KeyedKind::reduce && !collective.root) return invalid("it needs a root");
+  if (collective.root &&
+      (request.kind == KeyedKind::reduce || request.kind == KeyedKind::broadcast)) {
+    request.root = *collective.root;
+    if (request.root < 0 || request.root >= size) return out_of_range("root", request.root);
   }
   if (sends && is_ranked) {
-    if (claim.root != nobody && claim.root != rank)
-      return refuse(words("it sends, but has the source rank ", claim.root), ErrorKind::mismatch);
-    claim.root = rank;
+    if (request.root != nobody && request.root != rank)
+      return refuse(words("it sends, but has the source rank ", request.root), ErrorKind::mismatch);
+    request.root = rank;
   }
-  claim.root_speaker = rank;
+  request.root_origin = rank;
 
-  const ConstBuffer leading = claim.kind == Kind::broadcast && !sends ? output : input;
-  claim.type = leading.type;
-  claim.count = leading.count / claim.input_pieces();
-  if (leading.count % claim.input_pieces() != 0)
+  const ConstBuffer leading = request.kind == KeyedKind::broadcast && !sends ? output : input;
+  request.type = leading.type;
+  request.count = leading.count / request.input_pieces();
+  if (leading.count % request.input_pieces() != 0)
     return invalid("input has ", input.count, " elements, which do not divide among ", size);
   if (const std::string flaw = flaw_in(input); !flaw.empty()) return invalid("input ", flaw);
-  if (reduces(claim.kind) && !supports(claim.type, claim.op))
-    return invalid("op is ", claim.op, ", which is not defined on ", claim.type);
+  if (reduces(request.kind) && !supports(request.type, request.op))
+    return invalid("op is ", request.op, ", which is not defined on ", request.type);
   return std::nullopt;
 }
 
-std::optional<Fault> Arrival::check_buffers() {
-  const bool sends = claim.sender != nobody;
-  if ((claim.kind == Kind::reduce && rank != claim.root) || (sends && is_left_out(output))) {
+std::optional<Fault> Submission::check_buffers() {
+  const bool sends = request.sender != nobody;
+  if ((request.kind == KeyedKind::reduce && rank != request.root) ||
+      (sends && is_left_out(output))) {
     output = {};
     return std::nullopt;
   }
   if (const std::string flaw = flaw_in(output); !flaw.empty()) return invalid("output ", flaw);
-  if (output.count != claim.count * claim.output_pieces()) {
+  if (output.count != request.count * request.output_pieces()) {
     return invalid("output has ", output.count, " elements, but needs ",
-                   claim.count * claim.output_pieces());
+                   request.count * request.output_pieces());
   }
-  if (output.type != claim.type && !is_left_out(output))
-    return invalid("output has type ", output.type, ", but input has type ", claim.type);
-  output.type = claim.type;
+  if (output.type != request.type && !is_left_out(output))
+    return invalid("output has type ", output.type, ", but input has type ", request.type);
+  output.type = request.type;
 
   const std::uintptr_t in = address_of(input);
   const std::uintptr_t out = address_of(output);
   if (input.count == 0 || in + input.bytes() <= out || out + output.bytes() <= in)
     return std::nullopt;
-  const std::size_t own_piece = rank * claim.piece_bytes();
-  if (in + (claim.kind == Kind::reduce_scatter ? own_piece : 0) ==
-      out + (claim.kind == Kind::all_gather ? own_piece : 0))
+  const std::size_t own_piece = rank * request.piece_bytes();
+  if (in + (request.kind == KeyedKind::reduce_scatter ? own_piece : 0) ==
+      out + (request.kind == KeyedKind::all_gather ? own_piece : 0))
     return std::nullopt;
   return invalid("input and output overlap, but not in place");
 }
 
-std::optional<Fault> Arrival::check_against(Communicator& comm) const {
+std::optional<Fault> Submission::check_against(Communicator& comm) const {
   const char* subject = "input: ";
   try {
     comm.check_buffer(input);
@@ -176,41 +178,41 @@ std::optional<Fault> Arrival::check_against(Communicator& comm) const {
     struct Discard {
       ~Discard() { group_discard(); }
     } const discard;
-    comm.all_reduce(Buffer{nullptr, 0, claim.type}, op);
+    comm.all_reduce(Buffer{nullptr, 0, request.type}, op);
     return std::nullopt;
   } catch (const InvalidArgumentError& error) {
     return invalid(subject, error.what());
   }
 }
 
-std::vector<int> Use::ranks() const {
+std::vector<int> KeyUse::ranks() const {
   std::vector<int> all;
-  all.reserve(arrivals.size());
-  for (const ArrivalPtr& arrival : arrivals) all.push_back(arrival->rank);
+  all.reserve(submissions.size());
+  for (const SubmissionPtr& submission : submissions) all.push_back(submission->rank);
   return all;
 }
 
-Seats Use::seats() const {
-  Seats seats{claim.size, ranks(), {}};
-  for (const ArrivalPtr& arrival : arrivals) seats.devices.push_back(arrival->device);
-  return seats;
+NodeLayout KeyUse::layout() const {
+  NodeLayout layout{request.size, ranks(), {}};
+  for (const SubmissionPtr& submission : submissions) layout.devices.push_back(submission->device);
+  return layout;
 }
 
-bool Use::sits_in(const Seats& seats) const {
-  if (claim.size != seats.size || arrivals.size() != seats.ranks.size()) return false;
-  for (std::size_t i = 0; i < arrivals.size(); ++i) {
-    if (arrivals[i]->rank != seats.ranks[i] || arrivals[i]->device != seats.devices[i])
+bool KeyUse::has_layout(const NodeLayout& layout) const {
+  if (request.size != layout.size || submissions.size() != layout.ranks.size()) return false;
+  for (std::size_t i = 0; i < submissions.size(); ++i) {
+    if (submissions[i]->rank != layout.ranks[i] || submissions[i]->device != layout.devices[i])
       return false;
   }
   return true;
 }
 
 void look_ahead(std::span<const UsePtr> uses, std::size_t index) {
-  if (index + 6 < uses.size()) prefetch(uses[index + 6].get(), sizeof(Use));
-  if (index + 4 < uses.size()) prefetch(uses[index + 4]->arrivals.data(), 1);
+  if (index + 6 < uses.size()) prefetch(uses[index + 6].get(), sizeof(KeyUse));
+  if (index + 4 < uses.size()) prefetch(uses[index + 4]->submissions.data(), 1);
   if (index + 2 >= uses.size()) return;
-  for (const ArrivalPtr& arrival : uses[index + 2]->arrivals)
-    prefetch(arrival.get(), sizeof(Arrival));
+  for (const SubmissionPtr& submission : uses[index + 2]->submissions)
+    prefetch(submission.get(), sizeof(Submission));
 }
 
 }  // namespace allfold::keyed

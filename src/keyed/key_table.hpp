@@ -7,37 +7,38 @@
 #include <unordered_map>
 #include <vector>
 
-#include "keyed/arrival.hpp"
-#include "keyed/office.hpp"
+#include "keyed/context.hpp"
+#include "keyed/submission.hpp"
 
 namespace allfold::keyed {
 
 /// A key has one open use at a time. A use that fails before it fills stays behind until the
 /// participants that it lacks have come for its error: else they would join the key's next use,
 /// and mix one step's data with another's. Its key is retired if it is forgotten before that.
-class Table {
+class KeyTable {
  public:
-  class Listener {
+  class KeyTableListener {
    public:
     virtual void on_ready(UsePtr use) = 0;
     /// `culprit` is the participant that did not fit in, or null.
-    virtual void on_failed(const Use& use, const Arrival* culprit) = 0;
-    /// A failed use that spans nodes has all its participants, and they agree on their seats.
-    virtual void on_seated(const UniqueId& communicator_key, Seats seats) = 0;
+    virtual void on_failed(const KeyUse& use, const Submission* culprit) = 0;
+    /// A failed use that spans nodes has all its participants, and they agree on their layout.
+    virtual void on_layout_known(const UniqueId& communicator_key, NodeLayout layout) = 0;
     /// An open use that spans nodes has changed, or is overdue.
-    virtual void on_stalled(Use& use) = 0;
+    virtual void on_stalled(KeyUse& use) = 0;
 
    protected:
-    ~Listener() = default;
+    ~KeyTableListener() = default;
   };
 
-  Table(Office& office, Listener& listener) : office_(office), listener_(listener) {}
+  KeyTable(ManagerContext& context, KeyTableListener& listener)
+      : context_(context), listener_(listener) {}
 
-  void add(ArrivalPtr arrival, Clock::time_point now);
+  void add(SubmissionPtr submission, Clock::time_point now);
   /// Reports the uses that are slow to fill, and times them out.
   void sweep(Clock::time_point now);
 
-  /// Fails that use on the arbiter's word, if it is still open.
+  /// Fails that use for the coordinator, if it is still open.
   void fail(const std::string& key, std::uint64_t ticket, const Fault& fault);
   /// Fails the open uses of one communicator key, or of any if it is null, and tells nobody else.
   void fail_all(const UniqueId* communicator_key, const Fault& fault);
@@ -48,26 +49,26 @@ class Table {
   [[nodiscard]] bool idle() const { return open_.empty(); }
 
  private:
-  using Open = std::unordered_map<std::string_view, UsePtr>;
+  using OpenUses = std::unordered_map<std::string_view, UsePtr>;
 
   /// It holds nothing from a slab, where one small record would keep all of it.
-  struct Wreck {
-    struct Seat {
+  struct FailedUse {
+    struct RankOnDevice {
       int rank;
       Device device;
     };
 
     [[nodiscard]] bool has_rank(int rank) const;
-    [[nodiscard]] bool lacks(const Arrival& arrival) const;
+    [[nodiscard]] bool lacks(const Submission& submission) const;
     /// Whether nothing more is to come, if it has that many participants.
     [[nodiscard]] bool is_cleared(std::size_t count) const;
     void make_final();
 
-    Claim claim;
-    LocalTerms local;
+    CollectiveRequest request;
+    LocalConfig local;
     Fault fault;
-    /// Of the participants that have come.
-    std::vector<Seat> seats;
+    /// Those that have come.
+    std::vector<RankOnDevice> participants;
     bool awaits_signal;
     /// The lowest and the highest local count that its participants gave.
     std::size_t fewest, most;
@@ -82,27 +83,27 @@ class Table {
   };
 
   /// Ready signals that came before their use.
-  struct Signals {
+  struct EarlySignals {
     std::uint64_t count = 0;
     Budget::Charge charge{};
   };
 
-  bool give_to_wreck(ArrivalPtr& arrival);
-  void add_to(Wreck& wreck, Arrival* arrival);
-  void charge(Wreck& wreck, const std::string& key);
-  [[nodiscard]] std::optional<Fault> check_limits(const Arrival& arrival, bool opens) const;
+  bool add_to_failed_use(SubmissionPtr& submission);
+  void add_to(FailedUse& failed, Submission* submission);
+  void charge(FailedUse& failed, const std::string& key);
+  [[nodiscard]] std::optional<Fault> check_limits(const Submission& submission, bool opens) const;
   void signal(const std::string& key);
-  Open::iterator open(const Arrival& first, Clock::time_point now);
-  void close_if_ready(Open::iterator entry);
-  void wreck(Open::iterator entry, Fault fault, ArrivalPtr culprit, bool tell);
-  [[nodiscard]] Fault time_out(const Use& use) const;
+  OpenUses::iterator open(const Submission& first, Clock::time_point now);
+  void close_if_ready(OpenUses::iterator entry);
+  void fail_open(OpenUses::iterator entry, Fault fault, SubmissionPtr culprit, bool notify);
+  [[nodiscard]] Fault time_out(const KeyUse& use) const;
 
-  Office& office_;
-  Listener& listener_;
-  Open open_;
-  std::unordered_map<std::string, std::vector<Wreck>> wrecks_;
+  ManagerContext& context_;
+  KeyTableListener& listener_;
+  OpenUses open_;
+  std::unordered_map<std::string, std::vector<FailedUse>> failed_uses_;
   Budget signal_budget_{16 << 20};
-  std::unordered_map<std::string, Signals> signals_;
+  std::unordered_map<std::string, EarlySignals> signals_;
   std::uint64_t tickets_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// What participants say of their collective, and whether they agree.
+// The collective that each participant requests, and whether their requests agree.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace allfold::keyed {
 
-enum class Kind : std::uint8_t {
+enum class KeyedKind : std::uint8_t {
   all_reduce,
   reduce,
   reduce_scatter,
@@ -20,9 +20,9 @@ enum class Kind : std::uint8_t {
   broadcast,
 };
 
-std::string_view name(Kind kind);
+std::string_view name(KeyedKind kind);
 
-constexpr bool reduces(Kind kind) { return kind <= Kind::reduce_scatter; }
+constexpr bool reduces(KeyedKind kind) { return kind <= KeyedKind::reduce_scatter; }
 
 inline constexpr int most_ranks = 4096;
 inline constexpr std::size_t longest_key = 4096;
@@ -31,28 +31,28 @@ inline constexpr std::size_t longest_key = 4096;
 inline constexpr int unranked = -1;
 inline constexpr int nobody = -2;
 
-/// One participant's, or the merged claims of several.
-struct Claim {
+/// One participant's request, or the merged requests of several.
+struct CollectiveRequest {
   /// Elements in one piece.
   std::uint64_t count = 0;
   int size = 0;
-  /// Who said so first.
-  int speaker = unranked;
+  /// The rank whose request came first, for error messages. `root_origin` first named the root.
+  int origin = unranked;
   int root = nobody;
-  int root_speaker = nobody;
-  /// A broadcast's.
+  int root_origin = nobody;
+  /// The rank that sends a broadcast.
   int sender = nobody;
-  Kind kind = Kind::all_reduce;
+  KeyedKind kind = KeyedKind::all_reduce;
   DataType type = DataType::uint8;
   Op op = Op::sum;
   bool on_gpu = false;
 
   [[nodiscard]] std::size_t piece_bytes() const { return count * size_of(type); }
   [[nodiscard]] std::size_t input_pieces() const {
-    return kind == Kind::reduce_scatter || kind == Kind::all_to_all ? size : 1;
+    return kind == KeyedKind::reduce_scatter || kind == KeyedKind::all_to_all ? size : 1;
   }
   [[nodiscard]] std::size_t output_pieces() const {
-    return kind == Kind::all_gather || kind == Kind::all_to_all ? size : 1;
+    return kind == KeyedKind::all_gather || kind == KeyedKind::all_to_all ? size : 1;
   }
 };
 
@@ -61,10 +61,10 @@ Fault difference(std::string_view subject, int first, const std::string& first_d
                  const std::string& second_did);
 
 /// Adds `other` to `agreed`, or returns their conflict.
-std::optional<Fault> merge(Claim& agreed, const Claim& other);
+std::optional<Fault> merge(CollectiveRequest& agreed, const CollectiveRequest& other);
 
-/// For the merged claims of all participants.
-std::optional<Fault> check_source(const Claim& agreed);
+/// For the merged requests of all participants.
+std::optional<Fault> check_source(const CollectiveRequest& agreed);
 
 std::string key_is_too_long(std::string_view key);
 

@@ -1,4 +1,4 @@
-#include "keyed/claim.hpp"
+#include "keyed/request.hpp"
 
 #include <algorithm>
 #include <array>
@@ -17,20 +17,20 @@ std::vector<int> culprits(int first, int second) {
   return ranks;
 }
 
-std::string passed(const Claim& claim) {
-  return words("passed ", claim.kind, "(", claim.count, " × ", claim.type,
-               reduces(claim.kind) ? words(", ", claim.op) : "", ")");
+std::string passed(const CollectiveRequest& request) {
+  return words("passed ", request.kind, "(", request.count, " × ", request.type,
+               reduces(request.kind) ? words(", ", request.op) : "", ")");
 }
 
 /// Null if they describe the same call.
-const char* differing_part(const Claim& a, const Claim& b) {
+const char* differing_part(const CollectiveRequest& a, const CollectiveRequest& b) {
   if (a.kind != b.kind) return "collective";
   if (a.type != b.type) return "type";
   if (a.count != b.count) return "count";
   return a.op != b.op ? "operator" : nullptr;
 }
 
-std::optional<Fault> merge_roots(Claim& agreed, const Claim& other) {
+std::optional<Fault> merge_roots(CollectiveRequest& agreed, const CollectiveRequest& other) {
   if (other.sender != nobody) {
     if (agreed.sender != nobody) {
       return Fault{
@@ -42,11 +42,12 @@ std::optional<Fault> merge_roots(Claim& agreed, const Claim& other) {
   }
   if (other.root == nobody || other.root == agreed.root) return std::nullopt;
   if (agreed.root != nobody) {
-    return difference(agreed.kind == Kind::broadcast ? "source rank" : "root", agreed.root_speaker,
-                      words("has ", agreed.root), other.root_speaker, words("has ", other.root));
+    return difference(agreed.kind == KeyedKind::broadcast ? "source rank" : "root",
+                      agreed.root_origin, words("has ", agreed.root), other.root_origin,
+                      words("has ", other.root));
   }
   agreed.root = other.root;
-  agreed.root_speaker = other.root_speaker;
+  agreed.root_origin = other.root_origin;
   return std::nullopt;
 }
 
@@ -85,7 +86,7 @@ Fault current_fault() noexcept {
   }
 }
 
-std::string_view name(Kind kind) {
+std::string_view name(KeyedKind kind) {
   constexpr std::array names{"all_reduce", "reduce",     "reduce_scatter",
                              "all_gather", "all_to_all", "broadcast"};
   return names.at(static_cast<std::size_t>(kind));
@@ -100,23 +101,25 @@ Fault difference(std::string_view subject, int first, const std::string& first_d
           culprits(first, second)};
 }
 
-std::optional<Fault> merge(Claim& agreed, const Claim& other) {
+std::optional<Fault> merge(CollectiveRequest& agreed, const CollectiveRequest& other) {
   const auto differ = [&](const char* subject, auto describe) {
-    return difference(subject, agreed.speaker, describe(agreed), other.speaker, describe(other));
+    return difference(subject, agreed.origin, describe(agreed), other.origin, describe(other));
   };
   if (agreed.size != other.size) {
-    return differ("participant count", [](const Claim& of) { return words("expects ", of.size); });
+    return differ("participant count",
+                  [](const CollectiveRequest& of) { return words("expects ", of.size); });
   }
   if (const char* part = differing_part(agreed, other)) return differ(part, passed);
   if (agreed.on_gpu != other.on_gpu) {
-    return differ("device",
-                  [](const Claim& of) { return of.on_gpu ? "is on a GPU" : "is on the CPU"; });
+    return differ("device", [](const CollectiveRequest& of) {
+      return of.on_gpu ? "is on a GPU" : "is on the CPU";
+    });
   }
   return merge_roots(agreed, other);
 }
 
-std::optional<Fault> check_source(const Claim& agreed) {
-  if (agreed.kind != Kind::broadcast || agreed.sender != nobody) return std::nullopt;
+std::optional<Fault> check_source(const CollectiveRequest& agreed) {
+  if (agreed.kind != KeyedKind::broadcast || agreed.sender != nobody) return std::nullopt;
   return Fault{ErrorKind::mismatch, "the broadcast has no source: every participant receives",
                culprits(agreed.root, nobody)};
 }

@@ -11,15 +11,15 @@
 #include "allfold/communicator.hpp"
 #include "allfold/manager.hpp"
 #include "keyed/budget.hpp"
-#include "keyed/claim.hpp"
 #include "keyed/gpu.hpp"
+#include "keyed/request.hpp"
 #include "keyed/slab.hpp"
 #include "keyed/threads.hpp"
 
 namespace allfold::keyed {
 
-/// What the participants on one node must agree on, beyond their claims.
-struct LocalTerms {
+/// What the participants on one node must agree on, beyond their requests.
+struct LocalConfig {
   int size = 0;
   bool wait_for_ready = false;
   std::shared_ptr<const UniqueId> communicator_key;
@@ -28,17 +28,17 @@ struct LocalTerms {
 /// Made ahead, for when there is no memory left to make one. Copies share its text.
 const ResourceError& spare_error();
 
-struct Arrival : OnSlab {
+struct Submission : OnSlab {
   /// A ready signal.
-  explicit Arrival(std::string_view signalled_key) : key(signalled_key), is_signal(true) {}
+  explicit Submission(std::string_view signalled_key) : key(signalled_key), is_signal(true) {}
   /// A participant, on its caller's thread. What is wrong with it ends up in `refusal`.
-  Arrival(Kind kind, bool sends, const Manager::Collective& collective,
-          const Manager::Participant& participant, const ReduceOp& reduction, Device default_device,
-          Manager::Callback&& callback);
-  Arrival(const Arrival&) = delete;
-  Arrival& operator=(const Arrival&) = delete;
+  Submission(KeyedKind kind, bool sends, const Manager::Collective& collective,
+             const Manager::Participant& participant, const ReduceOp& reduction,
+             Device default_device, Manager::Callback&& callback);
+  Submission(const Submission&) = delete;
+  Submission& operator=(const Submission&) = delete;
   /// One that an exception drops still gets its callback.
-  ~Arrival();
+  ~Submission();
 
   /// Runs the callback, unless it has run, with the fault or null.
   void finish(const Fault* fault) noexcept;
@@ -48,10 +48,10 @@ struct Arrival : OnSlab {
   /// Whether `comm`, a communicator on its device, would take its memory and its operator.
   [[nodiscard]] std::optional<Fault> check_against(Communicator& comm) const;
 
-  Arrival* next = nullptr;
+  Submission* next = nullptr;
   std::string key;
-  Claim claim;
-  LocalTerms local;
+  CollectiveRequest request;
+  LocalConfig local;
   std::unique_ptr<Fault> refusal;
   int rank = unranked;
   /// Whether it leaves its rank to the manager.
@@ -61,7 +61,7 @@ struct Arrival : OnSlab {
   ConstBuffer input;
   Buffer output;
   ReduceOp op;
-  Mark mark;
+  StreamMark mark;
   Manager::Callback on_done;
 
  private:
@@ -73,10 +73,10 @@ struct Arrival : OnSlab {
   }
 };
 
-using ArrivalPtr = std::unique_ptr<Arrival>;
+using SubmissionPtr = std::unique_ptr<Submission>;
 
 /// Where a communicator's ranks on this node are.
-struct Seats {
+struct NodeLayout {
   int size = 0;
   /// Ascending.
   std::vector<int> ranks;
@@ -84,38 +84,38 @@ struct Seats {
 };
 
 /// One use of a key, as far as this node's participants go.
-struct Use : OnSlab {
+struct KeyUse : OnSlab {
   [[nodiscard]] bool spans_nodes() const {
-    return local.communicator_key && local.size < claim.size;
+    return local.communicator_key && local.size < request.size;
   }
   [[nodiscard]] std::vector<int> ranks() const;
-  /// These two need the arrivals in order.
-  [[nodiscard]] Seats seats() const;
-  [[nodiscard]] bool sits_in(const Seats& seats) const;
+  /// These two need the submissions in order.
+  [[nodiscard]] NodeLayout layout() const;
+  [[nodiscard]] bool has_layout(const NodeLayout& layout) const;
 
   std::string key;
-  Claim claim;
-  LocalTerms local;
+  CollectiveRequest request;
+  LocalConfig local;
   /// In the order of their ranks, once all have come.
-  std::vector<ArrivalPtr, SlabAllocator<ArrivalPtr>> arrivals;
+  std::vector<SubmissionPtr, SlabAllocator<SubmissionPtr>> submissions;
   /// Bit r % 64 of each rank r that has come.
   std::uint64_t rank_bits = 0;
   bool signalled = false;
   Clock::time_point deadline;
 
-  /// Its name between this node and the arbiter.
+  /// Identifies it in the messages between this node and the coordinator.
   std::uint64_t ticket = 0;
-  /// How many arrivals the arbiter has been told of.
+  /// How many submissions the coordinator has been told of.
   std::optional<std::size_t> reported;
-  /// Whether the arbiter has been asked to time it out.
+  /// Whether the coordinator has been asked to time it out.
   bool overdue = false;
   std::optional<Fault> fault;
-  /// While it has failed, and waits for the nodes to meet.
+  /// Held while it has failed and waits for the nodes to connect.
   Budget::Charge charge{};
 };
 
-using UsePtr = std::unique_ptr<Use>;
-using Batch = std::vector<UsePtr>;
+using UsePtr = std::unique_ptr<KeyUse>;
+using UseBatch = std::vector<UsePtr>;
 
 /// For a loop that is at `uses[index]`: fetches what it will need, one link of the chain at a time.
 void look_ahead(std::span<const UsePtr> uses, std::size_t index);

@@ -13,49 +13,49 @@
 
 namespace allfold::keyed {
 
-/// The node of rank 0 has one for each communicator key. It has no clock and does no talking of
-/// its own. A node's k-th use of a key meets the k-th of every other.
-class Arbiter {
+/// The node of rank 0 has one for each communicator key. It reads no clock and sends nothing
+/// itself. A node's k-th use of a key is matched with the k-th of every other node.
+class Coordinator {
  public:
-  using Tell = std::function<void(int node, const Verdict&)>;
+  using Respond = std::function<void(int node, const Response&)>;
 
   /// `ranks` lists those of each node.
-  Arbiter(std::vector<std::vector<int>> ranks, Budget& failures, Tell tell);
+  Coordinator(std::vector<std::vector<int>> ranks, Budget& failures, Respond respond);
 
-  void hear(int node, const Report& report);
+  void on_report(int node, const NodeReport& report);
   /// Ends the batch, if any collective has been told to run since the last.
   void launch();
   /// Drops the failed matches of retired keys.
   void forget_retired();
 
  private:
-  struct Stand {
+  struct NodeProgress {
     std::optional<std::uint64_t> ticket;
     bool ready = false;
     std::vector<int> present;
   };
 
-  struct Match {
+  struct KeyMatch {
     /// By node.
-    std::vector<Stand> stands;
-    int heard = 0;
+    std::vector<NodeProgress> progress;
+    int reporters = 0;
     int ready = 0;
     /// Of the nodes that are ready.
-    Claim agreed{};
+    CollectiveRequest agreed{};
     /// It is kept for the nodes that have yet to come.
     std::optional<Fault> fault{};
     Budget::Charge charge{};
   };
 
   [[nodiscard]] int nodes() const { return static_cast<int>(ranks_.size()); }
-  std::optional<Fault> weigh(Match& match, int node, const Report& report) const;
-  void keep_for_late_nodes(Match& match, const std::string& key) const;
-  [[nodiscard]] Fault who_is_late(const Match& match, double seconds) const;
+  std::optional<Fault> merge_report(KeyMatch& match, int node, const NodeReport& report) const;
+  void keep_for_late_nodes(KeyMatch& match, const std::string& key) const;
+  [[nodiscard]] Fault who_is_late(const KeyMatch& match, double seconds) const;
 
   std::vector<std::vector<int>> ranks_;
   Budget& failures_;
-  Tell tell_;
-  std::unordered_map<std::string, std::vector<Match>> matches_;
+  Respond respond_;
+  std::unordered_map<std::string, std::vector<KeyMatch>> matches_;
   bool batch_is_open_ = false;
 };
 

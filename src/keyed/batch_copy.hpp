@@ -5,22 +5,22 @@
 
 namespace allfold::keyed {
 
-struct Move {
+struct CopyRange {
   void* to;
   const void* from;
   std::size_t bytes;
 };
 
 /// As many as fit in a kernel's arguments.
-struct MoveList {
+struct CopyList {
   static constexpr std::size_t capacity = 168;
 
-  Move moves[capacity];
+  CopyRange copies[capacity];
 };
 
-inline constexpr unsigned threads_per_move = 256;
+inline constexpr unsigned threads_per_copy = 256;
 
-/// Takes (MoveList), with a block for each move.
-const void* move_list_kernel();
+/// Takes (CopyList), with a block for each copy.
+const void* copy_list_kernel();
 
 }  // namespace allfold::keyed
