@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "allfold/group.hpp"
+#include "util/math.hpp"
 
 namespace allfold::keyed {
 namespace {
@@ -20,7 +21,7 @@ constexpr std::size_t least_to_spread = 512 << 10;
 constexpr std::size_t most_in_flight = 32 << 20;
 
 std::size_t padded_piece(const CollectiveRequest& request) {
-  return (request.piece_bytes() + 15) / 16 * 16;
+  return round_up(request.piece_bytes(), 16);
 }
 
 std::size_t footprint(const CollectiveRequest& request) {

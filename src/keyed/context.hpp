@@ -13,8 +13,6 @@
 
 namespace allfold::keyed {
 
-using Seconds = std::chrono::duration<double>;
-
 /// How long after a key's deadline the coordinator has to answer.
 inline constexpr std::chrono::seconds grace{5};
 

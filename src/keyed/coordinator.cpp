@@ -11,7 +11,7 @@ Coordinator::Coordinator(std::vector<std::vector<int>> ranks, Budget& failures, 
 void Coordinator::on_report(int node, const NodeReport& report) {
   const auto entry =
       report.first ? matches_.try_emplace(report.key).first : matches_.find(report.key);
-  // A later report may have crossed its response.
+  // A second report of a use may have been sent before the response that ended the use arrived.
   if (entry == matches_.end()) return;
   std::vector<KeyMatch>& matches = entry->second;
   auto match = std::ranges::find_if(matches, [&](const KeyMatch& known) {
@@ -29,9 +29,11 @@ void Coordinator::on_report(int node, const NodeReport& report) {
     if (const auto& ticket = match->progress[each].ticket)
       respond_(each, {Response::Action::fail, *ticket, nobody, report.key, *match->fault});
   };
-  if (match->fault) {
+  const bool had_failed = match->fault.has_value();
+  if (!had_failed) match->fault = merge_report(*match, node, report);
+  if (had_failed) {
     if (report.first) fail(node);
-  } else if ((match->fault = merge_report(*match, node, report))) {
+  } else if (match->fault) {
     for (int each = 0; each < nodes(); ++each) fail(each);
   } else if (match->ready == nodes()) {
     for (int each = 0; each < nodes(); ++each)
@@ -39,8 +41,10 @@ void Coordinator::on_report(int node, const NodeReport& report) {
     batch_is_open_ = true;
   }
 
-  if (match->fault ? match->reporters == nodes() || failures_.is_retired(report.key)
-                   : match->ready == nodes()) {
+  const bool is_over = match->fault
+                           ? match->reporters == nodes() || failures_.is_retired(report.key)
+                           : match->ready == nodes();
+  if (is_over) {
     matches.erase(match);
   } else if (match->fault && !match->charge) {
     keep_for_late_nodes(*match, report.key);

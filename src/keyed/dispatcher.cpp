@@ -16,9 +16,10 @@ constexpr std::size_t most_kept_pools = 32;
 
 /// Fails and frees a list of submissions on this thread, which takes no memory.
 void finish_all(Submission* newest, const Fault& fault) noexcept {
-  while (newest != nullptr) SubmissionPtr {
-      std::exchange(newest, newest->next)
-      } -> finish(&fault);
+  while (newest != nullptr) {
+    const SubmissionPtr submission(std::exchange(newest, newest->next));
+    submission->finish(&fault);
+  }
 }
 
 }  // namespace

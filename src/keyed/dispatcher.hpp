@@ -11,6 +11,7 @@
 #include "keyed/context.hpp"
 #include "keyed/key_table.hpp"
 #include "keyed/node_agent.hpp"
+#include "util/process.hpp"
 
 namespace allfold::keyed {
 
@@ -31,8 +32,8 @@ class Dispatcher final : KeyTable::KeyTableListener {
   /// Whether the calling thread is one of this manager's.
   [[nodiscard]] bool owns_this_thread() const { return owning_manager == &context_; }
 
-  /// How many forks lay behind the process that made it.
-  unsigned generation = 0;
+  /// Whether this process is a forked child of the one that made it.
+  [[nodiscard]] bool is_inherited() const { return process_ != process_token(); }
 
  private:
   void serve();
@@ -49,6 +50,7 @@ class Dispatcher final : KeyTable::KeyTableListener {
   void on_layout_known(const UniqueId& communicator_key, NodeLayout layout) override;
   void on_stalled(KeyUse& use) override;
 
+  const std::uint64_t process_ = process_token();
   ManagerContext context_;
   KeyTable table_{context_, *this};
   /// The one that was used last comes first.

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -14,6 +13,7 @@
 
 #include "allfold/memory.hpp"
 #include "keyed/fault.hpp"
+#include "util/clock.hpp"
 
 namespace allfold::keyed {
 namespace {
@@ -21,7 +21,7 @@ namespace {
 void require(cudaError_t result, const char* action) {
   if (result == cudaSuccess) return;
   throw Error(result == cudaErrorMemoryAllocation ? ErrorKind::resource : ErrorKind::cuda,
-              words("could not ", action, ": ", cudaGetErrorString(result)));
+              concat("could not ", action, ": ", cudaGetErrorString(result)));
 }
 
 void select(int gpu) {
@@ -180,7 +180,6 @@ void GpuQueue::copy(std::span<const CopyRange> copies) {
 }
 
 void GpuQueue::wait() {
-  using Clock = std::chrono::steady_clock;
   select(gpu_);
   cudaEvent_t event = as_event(drained_);
   require(cudaEventRecord(event, as_stream(stream_)), "record an event on the stream");

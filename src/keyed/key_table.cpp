@@ -51,7 +51,7 @@ std::optional<Fault> admit(KeyUse& use, const Submission& submission) {
   };
   if (use.local.size != submission.local.size) {
     return differ("local participant count",
-                  [](const LocalConfig& of) { return words("expects ", of.size); });
+                  [](const LocalConfig& of) { return concat("expects ", of.size); });
   }
   if (!same_communicator(use.local, submission.local)) {
     // The bytes admit their holder, so they stay out of messages.
@@ -66,7 +66,14 @@ std::optional<Fault> admit(KeyUse& use, const Submission& submission) {
   }
   if (std::ssize(use.submissions) < use.local.size) return std::nullopt;
   return Fault{ErrorKind::mismatch,
-               words("more participants came than the local participant count, ", use.local.size)};
+               concat("more participants came than the local participant count, ", use.local.size)};
+}
+
+/// Whether the use holds `fault` back for `time_to_gather`, since more participants are to come.
+bool waits_to_fail(const KeyUse& use, const Submission& submission, const Fault& fault) {
+  if (fault.kind == ErrorKind::resource || use.spans_nodes()) return false;
+  const std::size_t expected = std::min(count_of(use.local), count_of(submission.local));
+  return (use.fault || submission.is_anonymous) && use.submissions.size() + 1 < expected;
 }
 
 /// The root goes to the one that sends, or that has the output. The others take the free ranks by
@@ -90,7 +97,7 @@ std::optional<Fault> assign_ranks(KeyUse& use) {
     const int sender = (*rooted)->rank;
     if (use.request.root != nobody && use.request.root != sender) {
       return Fault{ErrorKind::mismatch,
-                   words("the source rank is ", use.request.root, ", but that rank receives"),
+                   concat("the source rank is ", use.request.root, ", but that rank receives"),
                    {use.request.root}};
     }
     use.request.sender = use.request.root = sender;
@@ -119,22 +126,30 @@ std::optional<Fault> finalize(KeyUse& use) {
 }  // namespace
 
 bool KeyTable::FailedUse::has_rank(int rank) const {
-  return rank >= 0 &&
-         std::ranges::find(participants, rank, &RankOnDevice::rank) != participants.end();
+  return rank >= 0 && std::ranges::binary_search(participants.ranks, rank);
 }
 
 bool KeyTable::FailedUse::lacks(const Submission& submission) const {
-  return is_final || (participants.size() < std::max(fewest, count_of(submission.local)) &&
+  return is_final || (participants.ranks.size() < std::max(fewest, count_of(submission.local)) &&
                       (has_duplicate || !has_rank(submission.rank)));
 }
 
 bool KeyTable::FailedUse::is_cleared(std::size_t count) const {
-  return !is_final && participants.size() >= count && !awaits_signal;
+  return !is_final && participants.ranks.size() >= count && !awaits_signal;
 }
 
 void KeyTable::FailedUse::make_final() {
   if (std::exchange(is_final, true)) return;
   fault.text += "; without distinct ranks a late participant looks like a retry, so use a new key";
+}
+
+void KeyTable::FailedUse::add(const Submission& submission) {
+  fewest = std::min(fewest, count_of(submission.local));
+  most = std::max(most, count_of(submission.local));
+  std::vector<int>& ranks = participants.ranks;
+  const auto index = std::ranges::upper_bound(ranks, submission.rank) - ranks.begin();
+  participants.devices.insert(participants.devices.begin() + index, submission.device);
+  ranks.insert(ranks.begin() + index, submission.rank);
 }
 
 void KeyTable::add(SubmissionPtr submission, Clock::time_point now) {
@@ -146,9 +161,7 @@ void KeyTable::add(SubmissionPtr submission, Clock::time_point now) {
   KeyUse& use = *entry->second;
   std::optional<Fault> fault = use.fault ? use.fault : admit(use, *submission);
   if (!fault) fault = check_limits(*submission, opens);
-  if (fault && fault->kind != ErrorKind::resource && !use.spans_nodes() &&
-      (use.fault || submission->is_anonymous) &&
-      use.submissions.size() + 1 < std::min(count_of(use.local), count_of(submission->local))) {
+  if (fault && waits_to_fail(use, *submission, *fault)) {
     if (!use.fault) use.deadline = std::min(use.deadline, now + time_to_gather);
     use.fault = std::move(fault);
     return add_submission(use, std::move(submission));
@@ -168,7 +181,7 @@ std::optional<Fault> KeyTable::check_limits(const Submission& submission, bool o
   }
   if (open_.size() <= most_open_keys) return std::nullopt;
   return Fault{ErrorKind::resource,
-               words(most_open_keys, " keys are waiting for participants, which is the limit")};
+               concat(most_open_keys, " keys are waiting for participants, which is the limit")};
 }
 
 KeyTable::OpenUses::iterator KeyTable::open(const Submission& first, Clock::time_point now) {
@@ -228,17 +241,18 @@ void KeyTable::fail_open(OpenUses::iterator entry, Fault fault, SubmissionPtr cu
   if (notify) listener_.on_failed(*use, culprit.get());
 
   const std::size_t count = count_of(use->local);
-  FailedUse failed{use->request, use->local, std::move(*use->fault), {}, awaits_signal(*use),
-                   count,        count};
-  for (const SubmissionPtr& submission : use->submissions) {
-    failed.participants.push_back({submission->rank, submission->device});
-    failed.fewest = std::min(failed.fewest, count_of(submission->local));
-    failed.most = std::max(failed.most, count_of(submission->local));
-  }
+  FailedUse failed{.request = use->request,
+                   .local = use->local,
+                   .fault = std::move(*use->fault),
+                   .participants = {use->request.size, {}, {}},
+                   .awaits_signal = awaits_signal(*use),
+                   .fewest = count,
+                   .most = count};
+  for (const SubmissionPtr& submission : use->submissions) failed.add(*submission);
   add_to(failed, culprit.get());
   if (failed.is_cleared(failed.most) || context_.failures.is_retired(use->key)) return;
   const auto is_anonymous = [](const SubmissionPtr& at) { return at && at->is_anonymous; };
-  if (failed.participants.size() < failed.fewest &&
+  if (failed.participants.ranks.size() < failed.fewest &&
       (is_anonymous(culprit) || std::ranges::any_of(use->submissions, is_anonymous)))
     failed.make_final();
   charge(failed, use->key);
@@ -248,7 +262,7 @@ void KeyTable::fail_open(OpenUses::iterator entry, Fault fault, SubmissionPtr cu
 void KeyTable::charge(FailedUse& failed, const std::string& key) {
   failed.charge = context_.failures.charge(
       key, sizeof(FailedUse) + heap_bytes(failed.fault) +
-               failed.participants.capacity() * sizeof(FailedUse::RankOnDevice) +
+               failed.participants.ranks.capacity() * (sizeof(int) + sizeof(Device)) +
                (failed.local.communicator_key ? sizeof(UniqueId) : 0));
 }
 
@@ -263,20 +277,13 @@ void KeyTable::add_to(FailedUse& failed, Submission* submission) {
         !failed.has_duplicate && submission->rank >= 0 && submission->rank < request.size &&
         submission->request.size == request.size && submission->request.on_gpu == request.on_gpu &&
         submission->local.size == local.size && same_communicator(submission->local, local);
-    failed.fewest = std::min(failed.fewest, count_of(submission->local));
-    failed.most = std::max(failed.most, count_of(submission->local));
-    failed.participants.push_back({submission->rank, submission->device});
+    failed.add(*submission);
   }
-  if (!failed.orderly || !local.communicator_key || local.size >= request.size ||
-      request.size > most_ranks || std::ssize(failed.participants) != local.size)
-    return;
-  std::ranges::sort(failed.participants, {}, &FailedUse::RankOnDevice::rank);
-  NodeLayout layout{request.size, {}, {}};
-  for (const auto& [rank, device] : failed.participants) {
-    layout.ranks.push_back(rank);
-    layout.devices.push_back(device);
-  }
-  listener_.on_layout_known(*local.communicator_key, std::move(layout));
+  // The other nodes can learn of the failure only over a connection, and that needs the layout.
+  const bool spans_nodes =
+      local.communicator_key && local.size < request.size && request.size <= most_ranks;
+  if (spans_nodes && failed.orderly && std::ssize(failed.participants.ranks) == local.size)
+    listener_.on_layout_known(*local.communicator_key, failed.participants);
 }
 
 bool KeyTable::add_to_failed_use(SubmissionPtr& submission) {
@@ -313,18 +320,18 @@ Fault KeyTable::time_out(const KeyUse& use) const {
   std::vector<int> present = use.ranks();
   std::ranges::sort(present);
   const bool all_ranked = present.front() != unranked;
-  const std::string counted = words(present.size(), " of ", use.local.size);
+  const std::string counted = concat(present.size(), " of ", use.local.size);
   if (std::ssize(present) == use.local.size) {
     return signal_is_late(all_ranked ? present : absent_ranks(use.request.size, {}),
                           context_.seconds());
   }
   if (all_ranked && !use.spans_nodes())
     return ranks_are_late(absent_ranks(use.request.size, present), context_.seconds());
-  const std::string text = words("only ", counted, " local participants arrived within ",
-                                 format_seconds(context_.seconds()));
+  const std::string text =
+      concat("only ", counted, " local participants arrived within ", context_.seconds(), " s");
   if (!all_ranked) return {ErrorKind::timeout, text};
   std::vector<int> absent = absent_ranks(use.request.size, present);
-  return {ErrorKind::timeout, words(text, "; this node has not heard of ", list_ranks(absent)),
+  return {ErrorKind::timeout, concat(text, "; this node has not heard of ", list_ranks(absent)),
           std::move(absent)};
 }
 

@@ -51,24 +51,21 @@ class KeyTable {
  private:
   using OpenUses = std::unordered_map<std::string_view, UsePtr>;
 
-  /// It holds nothing from a slab, where one small record would keep all of it.
+  /// What is kept of a failed use. It holds nothing from a slab, where one small record would keep
+  /// all of it.
   struct FailedUse {
-    struct RankOnDevice {
-      int rank;
-      Device device;
-    };
-
     [[nodiscard]] bool has_rank(int rank) const;
     [[nodiscard]] bool lacks(const Submission& submission) const;
     /// Whether nothing more is to come, if it has that many participants.
     [[nodiscard]] bool is_cleared(std::size_t count) const;
     void make_final();
+    void add(const Submission& submission);
 
     CollectiveRequest request;
     LocalConfig local;
     Fault fault;
     /// Those that have come.
-    std::vector<RankOnDevice> participants;
+    NodeLayout participants;
     bool awaits_signal;
     /// The lowest and the highest local count that its participants gave.
     std::size_t fewest, most;
@@ -88,6 +85,7 @@ class KeyTable {
     Budget::Charge charge{};
   };
 
+  /// Gives the participant the error of a failed use that lacks it. False if there is none.
   bool add_to_failed_use(SubmissionPtr& submission);
   void add_to(FailedUse& failed, Submission* submission);
   void charge(FailedUse& failed, const std::string& key);

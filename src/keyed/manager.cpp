@@ -1,11 +1,7 @@
 #include "allfold/manager.hpp"
 
-#include <pthread.h>
-
-#include <atomic>
 #include <new>
 
-#include "allfold/group.hpp"
 #include "allfold/system.hpp"
 #include "keyed/dispatcher.hpp"
 
@@ -15,15 +11,8 @@ namespace {
 using keyed::Dispatcher;
 using keyed::KeyedKind;
 
-std::atomic<unsigned> forks{0};
-[[maybe_unused]] const int fork_counter = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-
-bool is_inherited(const Dispatcher& dispatcher) {
-  return dispatcher.generation != forks.load(std::memory_order_relaxed);
-}
-
 Dispatcher& usable(Dispatcher& dispatcher) {
-  if (!is_inherited(dispatcher)) return dispatcher;
+  if (!dispatcher.is_inherited()) return dispatcher;
   throw UsageError("this manager belongs to the parent process; a forked child must make its own");
 }
 
@@ -44,18 +33,17 @@ const std::exception_ptr& spare_exception() {
 
 /// Checks the options and fills them in, as a communicator that is never set up does.
 Options filled_in(const Options& options) {
-  group_start();
-  struct Discard {
-    ~Discard() { group_discard(); }
-  } const discard;
-  return Communicator(1, 0, UniqueId::generate_local(), options).options();
+  Options filled;
+  keyed::check_only(
+      [&] { filled = Communicator(1, 0, UniqueId::generate_local(), options).options(); });
+  return filled;
 }
 
 void submit(Dispatcher& dispatcher, KeyedKind kind, bool sends,
             const Manager::Collective& collective, const Manager::Participant& participant,
             const ReduceOp& op, Manager::Callback&& on_done) {
   usable(dispatcher);
-  if (!on_done) throw InvalidArgumentError(keyed::words(kind, ": on_done is empty"));
+  if (!on_done) throw InvalidArgumentError(concat(kind, ": on_done is empty"));
   dispatcher.submit(or_resource_error([&] {
     return std::make_unique<keyed::Submission>(kind, sends, collective, participant, op,
                                                dispatcher.default_device(), std::move(on_done));
@@ -105,14 +93,12 @@ Dispatcher* make_dispatcher(const Options& options) {
 
 }  // namespace
 
-Manager::Manager(const Options& options) : dispatcher_(make_dispatcher(options)) {
-  dispatcher_->generation = forks;
-}
+Manager::Manager(const Options& options) : dispatcher_(make_dispatcher(options)) {}
 
 Manager::~Manager() {
   Dispatcher* dispatcher = dispatcher_;
   // A forked child has none of the threads.
-  if (is_inherited(*dispatcher)) return;
+  if (dispatcher->is_inherited()) return;
   if (!dispatcher->owns_this_thread()) {
     delete dispatcher;
     return;
@@ -210,7 +196,7 @@ void Manager::signal_ready(std::string_view key) {
 }
 
 void Manager::abort() {
-  if (!is_inherited(*dispatcher_)) dispatcher_->abort();
+  if (!dispatcher_->is_inherited()) dispatcher_->abort();
 }
 
 }  // namespace allfold

@@ -140,23 +140,23 @@ void NodeAgent::fail_bootstrap(const Fault& fault, Clock::time_point now) {
 Fault NodeAgent::layout_mismatch(const KeyUse& use) const {
   const NodeLayout& layout = worker_->layout();
   const auto unlike = [&](const std::string& here, const std::string& there) {
-    return Fault{ErrorKind::mismatch, words(here, ", but its communicator key has ", there),
+    return Fault{ErrorKind::mismatch, concat(here, ", but its communicator key has ", there),
                  use.ranks()};
   };
   if (use.request.size != layout.size)
-    return unlike(words("its participant count is ", use.request.size), words(layout.size));
+    return unlike(concat("its participant count is ", use.request.size), concat(layout.size));
   for (const int rank : use.ranks()) {
     if (!std::ranges::binary_search(layout.ranks, rank))
       return duplicate_rank(rank, ": the communicator key has it on another node");
   }
   if (use.submissions.size() != layout.ranks.size()) {
-    return unlike(words("its local participant count is ", use.submissions.size()),
-                  words(layout.ranks.size()));
+    return unlike(concat("its local participant count is ", use.submissions.size()),
+                  concat(layout.ranks.size()));
   }
   std::size_t i = 0;
   while (use.submissions[i]->device == layout.devices[i]) ++i;
-  return unlike(words("rank ", layout.ranks[i], " is on ", name(use.submissions[i]->device)),
-                words("it on ", name(layout.devices[i])));
+  return unlike(concat("rank ", layout.ranks[i], " is on ", name(use.submissions[i]->device)),
+                concat("it on ", name(layout.devices[i])));
 }
 
 std::optional<Fault> NodeAgent::validate(const KeyUse& use) {
@@ -187,12 +187,13 @@ void NodeAgent::send(const NodeReport& report) {
 }
 
 void NodeAgent::exchange_messages(Clock::time_point now) {
-  link_->receive([&](int node, std::span<const std::byte> message, bool is_last) {
+  link_->receive([&](int node, std::span<const std::byte> bytes, bool is_last) {
+    ByteReader message(bytes);
     if (is_last) {
       const Fault reason = read_fault(message);
       end(reason, reason, now);
     }
-    while (!ended_ && !message.empty()) {
+    while (!ended_ && !message.unread().empty()) {
       if (coordinator_) {
         coordinator_->on_report(node, read_report(message));
       } else {
@@ -250,8 +251,8 @@ void NodeAgent::sweep(Clock::time_point now) {
   }
   if (!is_silent) return;
   const Fault silence{ErrorKind::timeout,
-                      words("the manager of ", list_ranks(ranks_[0]), " did not answer within ",
-                            format_seconds(context_.seconds())),
+                      concat("the manager of ", list_ranks(ranks_[0]), " did not answer within ",
+                             context_.seconds(), " s"),
                       ranks_[0]};
   link_.reset();
   end(silence, silence, now);
@@ -264,7 +265,7 @@ void NodeAgent::abort(const Fault& fault, Clock::time_point now) noexcept {
     try {
       const std::vector<int>& ranks = worker_->layout().ranks;
       gone = {ErrorKind::aborted,
-              words("the manager of ", list_ranks(ranks), " was aborted or destroyed"), ranks};
+              concat("the manager of ", list_ranks(ranks), " was aborted or destroyed"), ranks};
     } catch (const std::bad_alloc&) {
       // That is what the others hear.
     }
@@ -300,11 +301,11 @@ Fault NodeAgent::in_ranks(const Fault& of_nodes) const {
   }
   if (ranks.empty()) return of_nodes;
   std::ranges::sort(ranks);
-  const std::string manager = words("the manager of ", list_ranks(ranks));
+  const std::string manager = concat("the manager of ", list_ranks(ranks));
   if (of_nodes.kind == ErrorKind::peer_lost)
-    return {of_nodes.kind, words("the process of ", list_ranks(ranks), " died or exited"), ranks};
+    return {of_nodes.kind, concat("the process of ", list_ranks(ranks), " died or exited"), ranks};
   if (of_nodes.kind == ErrorKind::aborted) return {of_nodes.kind, manager + " gave up", ranks};
-  return {of_nodes.kind, words(manager, " failed: ", of_nodes.text), ranks};
+  return {of_nodes.kind, concat(manager, " failed: ", of_nodes.text), ranks};
 }
 
 }  // namespace allfold::keyed

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdio>
 #include <new>
 
 namespace allfold::keyed {
 namespace {
 
-std::string who(int rank) { return rank < 0 ? "a participant" : words("rank ", rank); }
+std::string who(int rank) { return rank < 0 ? "a participant" : concat("rank ", rank); }
 
 std::vector<int> culprits(int first, int second) {
   std::vector<int> ranks;
@@ -18,8 +17,8 @@ std::vector<int> culprits(int first, int second) {
 }
 
 std::string passed(const CollectiveRequest& request) {
-  return words("passed ", request.kind, "(", request.count, " × ", request.type,
-               reduces(request.kind) ? words(", ", request.op) : "", ")");
+  return concat("passed ", request.kind, "(", request.count, " × ", request.type,
+                reduces(request.kind) ? concat(", ", request.op) : "", ")");
 }
 
 /// Null if they describe the same call.
@@ -35,7 +34,7 @@ std::optional<Fault> merge_roots(CollectiveRequest& agreed, const CollectiveRequ
     if (agreed.sender != nobody) {
       return Fault{
           ErrorKind::mismatch,
-          words("the broadcast has two senders: ", who(agreed.sender), " and ", who(other.sender)),
+          concat("the broadcast has two senders: ", who(agreed.sender), " and ", who(other.sender)),
           culprits(agreed.sender, other.sender)};
     }
     agreed.sender = other.sender;
@@ -43,8 +42,8 @@ std::optional<Fault> merge_roots(CollectiveRequest& agreed, const CollectiveRequ
   if (other.root == nobody || other.root == agreed.root) return std::nullopt;
   if (agreed.root != nobody) {
     return difference(agreed.kind == KeyedKind::broadcast ? "source rank" : "root",
-                      agreed.root_origin, words("has ", agreed.root), other.root_origin,
-                      words("has ", other.root));
+                      agreed.root_origin, concat("has ", agreed.root), other.root_origin,
+                      concat("has ", other.root));
   }
   agreed.root = other.root;
   agreed.root_origin = other.root_origin;
@@ -61,13 +60,7 @@ std::string list_ranks(std::span<const int> ranks) {
     if (i > 0) text += i + 1 == ranks.size() ? " and " : ", ";
     text += std::to_string(ranks[i]);
   }
-  return listed < ranks.size() ? words(text, " and ", ranks.size() - listed, " more") : text;
-}
-
-std::string format_seconds(double seconds) {
-  std::array<char, 32> text{};
-  std::snprintf(text.data(), text.size(), "%g s", seconds);
-  return text.data();
+  return listed < ranks.size() ? concat(text, " and ", ranks.size() - listed, " more") : text;
 }
 
 Fault current_fault() noexcept {
@@ -94,10 +87,10 @@ std::string_view name(KeyedKind kind) {
 
 Fault difference(std::string_view subject, int first, const std::string& first_did, int second,
                  const std::string& second_did) {
-  std::array sides{words(who(first), " ", first_did), words(who(second), " ", second_did)};
+  std::array sides{concat(who(first), " ", first_did), concat(who(second), " ", second_did)};
   if (second < first) std::swap(sides[0], sides[1]);
   return {ErrorKind::mismatch,
-          words("the participants differ in ", subject, ": ", sides[0], ", ", sides[1]),
+          concat("the participants differ in ", subject, ": ", sides[0], ", ", sides[1]),
           culprits(first, second)};
 }
 
@@ -107,7 +100,7 @@ std::optional<Fault> merge(CollectiveRequest& agreed, const CollectiveRequest& o
   };
   if (agreed.size != other.size) {
     return differ("participant count",
-                  [](const CollectiveRequest& of) { return words("expects ", of.size); });
+                  [](const CollectiveRequest& of) { return concat("expects ", of.size); });
   }
   if (const char* part = differing_part(agreed, other)) return differ(part, passed);
   if (agreed.on_gpu != other.on_gpu) {
@@ -125,11 +118,11 @@ std::optional<Fault> check_source(const CollectiveRequest& agreed) {
 }
 
 std::string key_is_too_long(std::string_view key) {
-  return words("the key has ", key.size(), " bytes, but the limit is ", longest_key);
+  return concat("the key has ", key.size(), " bytes, but the limit is ", longest_key);
 }
 
 Fault duplicate_rank(int rank, std::string_view detail) {
-  return {ErrorKind::mismatch, words("rank ", rank, " is duplicated", detail), {rank}};
+  return {ErrorKind::mismatch, concat("rank ", rank, " is duplicated", detail), {rank}};
 }
 
 std::vector<int> absent_ranks(int size, std::span<const int> present) {
@@ -145,15 +138,14 @@ std::vector<int> absent_ranks(int size, std::span<const int> present) {
 }
 
 Fault ranks_are_late(std::vector<int> ranks, double seconds) {
-  return {ErrorKind::timeout,
-          words(list_ranks(ranks), " did not arrive within ", format_seconds(seconds)),
+  return {ErrorKind::timeout, concat(list_ranks(ranks), " did not arrive within ", seconds, " s"),
           std::move(ranks)};
 }
 
 Fault signal_is_late(std::vector<int> ranks, double seconds) {
   return {ErrorKind::timeout,
-          words("all participants arrived, but ", list_ranks(ranks), " had no ready signal within ",
-                format_seconds(seconds)),
+          concat("all participants arrived, but ", list_ranks(ranks),
+                 " had no ready signal within ", seconds, " s"),
           std::move(ranks)};
 }
 

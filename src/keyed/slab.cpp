@@ -6,6 +6,8 @@
 #include <new>
 #include <utility>
 
+#include "util/math.hpp"
+
 namespace allfold::keyed {
 namespace {
 
@@ -65,9 +67,7 @@ struct EndOfThread {
   }
 };
 
-std::size_t aligned_size(std::size_t bytes) {
-  return (bytes + record_alignment - 1) / record_alignment * record_alignment;
-}
+std::size_t aligned_size(std::size_t bytes) { return round_up(bytes, record_alignment); }
 
 bool fits_slab(std::size_t bytes) { return bytes > 0 && bytes <= longest_record; }
 

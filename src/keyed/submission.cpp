@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "allfold/group.hpp"
-
 namespace allfold::keyed {
 namespace {
 
@@ -19,11 +17,11 @@ std::uintptr_t address_of(const ConstBuffer& buffer) {
 std::string flaw_in(const ConstBuffer& buffer) {
   if (buffer.type > DataType::float64) return "has an unknown type";
   if (buffer.count == 0) return {};
-  if (buffer.data == nullptr) return words("is null, but has ", buffer.count, " elements");
+  if (buffer.data == nullptr) return concat("is null, but has ", buffer.count, " elements");
   if (buffer.count > longest_buffer / size_of(buffer.type))
-    return words("has ", buffer.count, " elements, more than memory holds: the limit is 128 TiB");
+    return concat("has ", buffer.count, " elements, more than memory holds: the limit is 128 TiB");
   if ((address_of(buffer) & (size_of(buffer.type) - 1)) != 0)
-    return words("is not aligned for ", buffer.type);
+    return concat("is not aligned for ", buffer.type);
   return {};
 }
 
@@ -81,7 +79,7 @@ void Submission::finish(const Fault* fault) noexcept {
   Manager::Outcome outcome{.rank = rank};
   try {
     if (fault != nullptr)
-      outcome.error.emplace(fault->kind, words("key \"", key, "\": ", fault->text), fault->ranks);
+      outcome.error.emplace(fault->kind, concat("key \"", key, "\": ", fault->text), fault->ranks);
   } catch (const std::bad_alloc&) {
     outcome.error.emplace(spare_error());
   }
@@ -93,8 +91,8 @@ void Submission::finish(const Fault* fault) noexcept {
 }
 
 Fault Submission::refuse(const std::string& text, ErrorKind kind) const {
-  if (rank < 0) return {kind, words(request.kind, ": ", text)};
-  return {kind, words(request.kind, " of rank ", rank, ": ", text), {rank}};
+  if (rank < 0) return {kind, concat(request.kind, ": ", text)};
+  return {kind, concat(request.kind, " of rank ", rank, ": ", text), {rank}};
 }
 
 std::optional<Fault> Submission::read(const Manager::Collective& collective, bool is_ranked) {
@@ -122,7 +120,8 @@ std::optional<Fault> Submission::read(const Manager::Collective& collective, boo
   }
   if (sends && is_ranked) {
     if (request.root != nobody && request.root != rank)
-      return refuse(words("it sends, but has the source rank ", request.root), ErrorKind::mismatch);
+      return refuse(concat("it sends, but has the source rank ", request.root),
+                    ErrorKind::mismatch);
     request.root = rank;
   }
   request.root_origin = rank;
@@ -172,13 +171,8 @@ std::optional<Fault> Submission::check_against(Communicator& comm) const {
     subject = "output: ";
     comm.check_buffer(output);
     if (op.op() != Op::premul_sum) return std::nullopt;
-    // A call in a group is checked at once.
     subject = "";
-    group_start();
-    struct Discard {
-      ~Discard() { group_discard(); }
-    } const discard;
-    comm.all_reduce(Buffer{nullptr, 0, request.type}, op);
+    check_only([&] { comm.all_reduce(Buffer{nullptr, 0, request.type}, op); });
     return std::nullopt;
   } catch (const InvalidArgumentError& error) {
     return invalid(subject, error.what());

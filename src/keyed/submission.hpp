@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "allfold/communicator.hpp"
+#include "allfold/group.hpp"
 #include "allfold/manager.hpp"
 #include "keyed/budget.hpp"
 #include "keyed/gpu.hpp"
@@ -27,6 +28,13 @@ struct LocalConfig {
 
 /// Made ahead, for when there is no memory left to make one. Copies share its text.
 const ResourceError& spare_error();
+
+/// Has the library check the arguments of `calls`, which it does at once in a group, and runs none.
+template <class Calls>
+void check_only(Calls&& calls) {
+  detail::queue_calls(std::forward<Calls>(calls));
+  group_discard();
+}
 
 struct Submission : OnSlab {
   /// A ready signal.
@@ -68,8 +76,8 @@ struct Submission : OnSlab {
   [[nodiscard]] std::optional<Fault> read(const Manager::Collective& collective, bool is_ranked);
   [[nodiscard]] Fault refuse(const std::string& text, ErrorKind kind) const;
   template <class... Parts>
-  [[nodiscard]] Fault invalid(const Parts&... parts) const {
-    return refuse(words(parts...), ErrorKind::invalid_argument);
+  [[nodiscard, gnu::cold]] Fault invalid(const Parts&... parts) const {
+    return refuse(concat(parts...), ErrorKind::invalid_argument);
   }
 };
 

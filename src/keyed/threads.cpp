@@ -1,35 +1,15 @@
 #include "keyed/threads.hpp"
 
-#include <pthread.h>
-
-#include <csignal>
-#include <system_error>
-
-#include "keyed/fault.hpp"
+#include "util/process.hpp"
 
 namespace allfold::keyed {
 
 std::thread start_manager_thread(const void* manager, const char* name,
                                  std::function<void()> body) {
-  // A new thread inherits its creator's mask.
-  struct Mask {
-    ~Mask() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
-    sigset_t before;
-  } mask{};
-  sigset_t everything;
-  sigfillset(&everything);
-  pthread_sigmask(SIG_SETMASK, &everything, &mask.before);
-  try {
-    return std::thread([=, body = std::move(body)] {
-      owning_manager = manager;
-      // In a library that was loaded late, a thread's first exception allocates or aborts.
-      static_cast<void>(std::current_exception());
-      pthread_setname_np(pthread_self(), name);
-      body();
-    });
-  } catch (const std::system_error& error) {
-    throw ResourceError(words("could not start the thread ", name, ": ", error.what()));
-  }
+  return start_thread(name, [manager, body = std::move(body)] {
+    owning_manager = manager;
+    body();
+  });
 }
 
 void WakeEvent::notify() {

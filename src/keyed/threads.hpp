@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <mutex>
@@ -10,14 +9,14 @@
 #include <utility>
 #include <vector>
 
-namespace allfold::keyed {
+#include "util/clock.hpp"
 
-using Clock = std::chrono::steady_clock;
+namespace allfold::keyed {
 
 /// The manager that this thread works for, if any.
 inline thread_local const void* owning_manager = nullptr;
 
-/// A thread that takes none of the application's signals. Throws ResourceError.
+/// `start_thread` for a thread that works for `manager`. Throws ResourceError.
 std::thread start_manager_thread(const void* manager, const char* name, std::function<void()> body);
 
 /// An auto-reset event. Any thread may notify it, and one thread waits for it.

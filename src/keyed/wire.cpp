@@ -1,81 +1,37 @@
 #include "keyed/wire.hpp"
 
-#include <algorithm>
-#include <cstring>
 #include <limits>
 
 namespace allfold::keyed {
 namespace {
 
-using Unread = std::span<const std::byte>;
-
 constexpr std::size_t longest_text = 8192;
 
-void put_bytes(Bytes& message, const void* data, std::size_t bytes) {
-  const auto* first = static_cast<const std::byte*>(data);
-  message.insert(message.end(), first, first + bytes);
+template <class Record>
+Record unless_flawed(const ByteReader& message, Record record) {
+  if (message.flaw() != nullptr) refuse_message(message.flaw());
+  return record;
 }
 
-template <class... Fields>
-void put(Bytes& message, const Fields&... fields) {
-  (put_bytes(message, &fields, sizeof fields), ...);
-}
+int get_rank(ByteReader& message) { return message.get_between(nobody, most_ranks - 1); }
 
-/// Cuts it to `most` items.
-template <class List>
-void put_list(Bytes& message, const List& list, std::size_t most) {
-  const auto count = static_cast<std::uint32_t>(std::min(list.size(), most));
-  put(message, count);
-  put_bytes(message, list.data(), count * sizeof list[0]);
-}
-
-void get_bytes(Unread& message, void* data, std::size_t bytes) {
-  if (bytes > message.size()) refuse_message("a record is cut short");
-  if (bytes > 0) std::memcpy(data, message.data(), bytes);
-  message = message.subspan(bytes);
-}
-
-template <class Number>
-Number get(Unread& message, Number least = std::numeric_limits<Number>::lowest(),
-           Number most = std::numeric_limits<Number>::max()) {
-  Number number{};
-  get_bytes(message, &number, sizeof number);
-  if (!(number >= least && number <= most)) refuse_message("a number is out of range");
-  return number;
-}
-
-/// For a bool, or an enumeration of one byte.
-template <class Choice>
-Choice get_up_to(Unread& message, Choice last) {
-  return static_cast<Choice>(get<std::uint8_t>(message, 0, static_cast<std::uint8_t>(last)));
-}
-
-template <class List>
-List get_list(Unread& message, std::uint32_t most) {
-  List list(get<std::uint32_t>(message, 0, most), {});
-  get_bytes(message, list.data(), list.size() * sizeof list[0]);
-  return list;
-}
-
-int get_rank(Unread& message) { return get<int>(message, nobody, most_ranks - 1); }
-
-CollectiveRequest get_request(Unread& message) {
-  return {.count = get<std::uint64_t>(message),
-          .size = get<int>(message, 1, most_ranks),
+CollectiveRequest get_request(ByteReader& message) {
+  return {.count = message.get<std::uint64_t>(),
+          .size = message.get_between(1, most_ranks),
           .origin = get_rank(message),
           .root = get_rank(message),
           .root_origin = get_rank(message),
           .sender = get_rank(message),
-          .kind = get_up_to(message, KeyedKind::broadcast),
-          .type = get_up_to(message, all_data_types.back()),
-          .op = get_up_to(message, all_ops.back()),
-          .on_gpu = get_up_to(message, true)};
+          .kind = message.get_up_to(KeyedKind::broadcast),
+          .type = message.get_up_to(all_data_types.back()),
+          .op = message.get_up_to(all_ops.back()),
+          .on_gpu = message.get_up_to(true)};
 }
 
 }  // namespace
 
 void refuse_message(std::string_view flaw) {
-  throw MismatchError(words("another node's manager cannot be understood: ", flaw));
+  throw MismatchError(concat("another node's manager cannot be understood: ", flaw));
 }
 
 std::vector<std::vector<int>> read_hellos(std::span<const NodeHello> hellos) {
@@ -101,9 +57,11 @@ void write(Bytes& message, const Fault& fault) {
   put_list(message, fault.ranks, most_ranks);
 }
 
-Fault read_fault(Unread& message) {
-  return {get_up_to(message, ErrorKind::cuda), get_list<std::string>(message, longest_text),
-          get_list<std::vector<int>>(message, most_ranks)};
+Fault read_fault(ByteReader& message) {
+  Fault fault{.kind = message.get_up_to(ErrorKind::cuda),
+              .text = message.get_list<std::string>(longest_text),
+              .ranks = message.get_list<std::vector<int>>(most_ranks)};
+  return unless_flawed(message, std::move(fault));
 }
 
 void write(Bytes& message, const NodeReport& report) {
@@ -121,20 +79,20 @@ void write(Bytes& message, const NodeReport& report) {
   }
 }
 
-NodeReport read_report(Unread& message) {
-  NodeReport report{.ticket = get<std::uint64_t>(message),
-                    .key = get_list<std::string>(message, longest_key),
-                    .state = get_up_to(message, NodeReport::Readiness::failed),
-                    .first = get_up_to(message, true),
-                    .overdue = get<double>(message, 0)};
+NodeReport read_report(ByteReader& message) {
+  NodeReport report{.ticket = message.get<std::uint64_t>(),
+                    .key = message.get_list<std::string>(longest_key),
+                    .state = message.get_up_to(NodeReport::Readiness::failed),
+                    .first = message.get_up_to(true),
+                    .overdue = message.get_between(0.0, std::numeric_limits<double>::max())};
   switch (report.state) {
     case NodeReport::Readiness::filling:
-      report.present = get_list<std::vector<int>>(message, most_ranks);
+      report.present = message.get_list<std::vector<int>>(most_ranks);
       break;
     case NodeReport::Readiness::ready: report.request = get_request(message); break;
     case NodeReport::Readiness::failed: report.fault = read_fault(message); break;
   }
-  return report;
+  return unless_flawed(message, std::move(report));
 }
 
 void write(Bytes& message, const Response& response) {
@@ -144,14 +102,15 @@ void write(Bytes& message, const Response& response) {
   write(message, response.fault);
 }
 
-Response read_response(Unread& message) {
-  Response response{.action = get_up_to(message, Response::Action::fail),
-                    .ticket = get<std::uint64_t>(message),
+Response read_response(ByteReader& message) {
+  Response response{.action = message.get_up_to(Response::Action::fail),
+                    .ticket = message.get<std::uint64_t>(),
                     .root = get_rank(message)};
-  if (response.action != Response::Action::fail) return response;
-  response.key = get_list<std::string>(message, longest_key);
-  response.fault = read_fault(message);
-  return response;
+  if (response.action == Response::Action::fail) {
+    response.key = message.get_list<std::string>(longest_key);
+    response.fault = read_fault(message);
+  }
+  return unless_flawed(message, std::move(response));
 }
 
 }  // namespace allfold::keyed

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "keyed/request.hpp"
+#include "util/bytes.hpp"
 
 namespace allfold::keyed {
 
@@ -69,9 +70,9 @@ void write(Bytes& message, const Response& response);
 void write(Bytes& message, const Fault& fault);
 
 /// Each takes one record off the front of `message`.
-NodeReport read_report(std::span<const std::byte>& message);
-Response read_response(std::span<const std::byte>& message);
-Fault read_fault(std::span<const std::byte>& message);
+NodeReport read_report(ByteReader& message);
+Response read_response(ByteReader& message);
+Fault read_fault(ByteReader& message);
 
 [[noreturn]] void refuse_message(std::string_view flaw);
 

@@ -12,9 +12,11 @@ namespace {
 using Input = std::span<const std::byte>;
 
 template <class Record>
-Record read_and_rewrite(Record (*read)(Input&), Input& input) {
+Record read_and_rewrite(Record (*read)(ByteReader&), Input& input) {
   const Input before = input;
-  Record record = read(input);
+  ByteReader reader(input);
+  Record record = read(reader);
+  input = reader.unread();
   Bytes again;
   write(again, record);
   if (!std::ranges::equal(again, before.first(before.size() - input.size()))) std::abort();
@@ -50,9 +52,9 @@ void coordinate(Input input) {
   Coordinator coordinator({{0, 3}, {1}, {2}}, failures, [](int node, const Response& response) {
     Bytes message;
     write(message, response);
-    Input unread = message;
+    ByteReader reader(message);
     try {
-      read_response(unread);
+      read_response(reader);
     } catch (const Error&) {
       std::abort();
     }
