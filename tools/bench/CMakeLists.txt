@@ -5,14 +5,14 @@ file(MAKE_DIRECTORY ${view})
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${view}/bench SYMBOLIC)
 
 add_library(allfold_bench SHARED
-  contenders/allfold.cpp contenders/floor.cpp contenders/gloo.cpp contenders/mpi.cpp
-  contenders/nccl.cpp entry.cpp host_engine.cpp plan.cpp reference.cpp rotation.cpp settings.cpp
-  survey.cpp sweep.cpp timer.cpp watchdog.cpp work.cpp)
+  libraries/allfold.cpp libraries/floor.cpp libraries/gloo.cpp libraries/mpi.cpp
+  libraries/nccl.cpp entry.cpp cpu_runtime.cpp plan.cpp reference.cpp rotation.cpp settings.cpp
+  sweep.cpp timer.cpp control.cpp work.cpp)
 if(ALLFOLD_HAS_CUDA)
-  target_sources(allfold_bench PRIVATE cuda_engine.cu)
-  set_source_files_properties(cuda_engine.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_sources(allfold_bench PRIVATE gpu_runtime.cu)
+  set_source_files_properties(gpu_runtime.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 else()
-  target_sources(allfold_bench PRIVATE no_cuda_engine.cpp)
+  target_sources(allfold_bench PRIVATE no_gpu_runtime.cpp)
 endif()
 target_include_directories(allfold_bench PUBLIC ${view})
 target_link_libraries(allfold_bench PUBLIC allfold

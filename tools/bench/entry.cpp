@@ -16,7 +16,6 @@
 
 #include "allfold/system.hpp"
 #include "bench/sweep.hpp"
-#include "bench/watchdog.hpp"
 
 namespace allfold::bench {
 namespace {
@@ -24,12 +23,12 @@ namespace {
 constexpr int failed = 1;
 constexpr int refused = 2;
 
-void complain(const std::string& message) {
+void print_error(const std::string& message) {
   std::fprintf(stderr, "allfold-bench: %s\n", message.c_str());
 }
 
 /// One rank's place in the job. Without an id, a launcher's environment supplies it.
-struct Seat {
+struct JobRank {
   int size;
   int rank;
   std::optional<UniqueId> id;
@@ -37,60 +36,60 @@ struct Seat {
 
 /// Gives the calling thread, and those that it starts, an equal share of the cores. With fewer
 /// cores than ranks it leaves them to the scheduler, as MPI's launchers do.
-void bind_to_cores(const Seat& seat) {
+void bind_to_cores(const JobRank& self) {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  const int share = CPU_COUNT(&allowed) / seat.size;
+  const int share = CPU_COUNT(&allowed) / self.size;
   if (share == 0) return;
   for (int core = 0, position = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &allowed) && position++ / share != seat.rank) CPU_CLR(core, &allowed);
+    if (CPU_ISSET(core, &allowed) && position++ / share != self.rank) CPU_CLR(core, &allowed);
   }
   sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 /// Ends the process if `step` throws. Tearing down first could hang, on a kernel that spins.
 template <class Step>
-void or_exit(int rank, Team* team, Step step) noexcept {
+void or_exit(int rank, ControlComm* control, Step step) noexcept {
   try {
     try {
       step();
     } catch (const Refusal& refusal) {
-      if (rank == 0) complain(refusal.what());
-      if (team != nullptr) team->meet();
+      if (rank == 0) print_error(refusal.what());
+      if (control != nullptr) control->barrier();
       _exit(refused);
     }
   } catch (const std::bad_alloc&) {
     std::fprintf(stderr, "allfold-bench: rank %d ran out of memory; see `ulimit -v`\n", rank);
     _exit(failed);
   } catch (const std::exception& error) {
-    complain("rank " + std::to_string(rank) + ": " + error.what());
+    print_error("rank " + std::to_string(rank) + ": " + error.what());
     _exit(failed);
   }
 }
 
-int run_rank(const Settings& settings, const Seat& seat, GlooCallback gloo) {
+int run_rank(const BenchSettings& settings, const JobRank& self, GlooCallback gloo) {
   expect_progress("the start of the ranks", settings.timeout_seconds);
-  if (settings.bind) bind_to_cores(seat);
+  if (settings.bind) bind_to_cores(self);
   const Options options{.device = Device::cpu(),
                         .timeout = std::chrono::seconds{2 * settings.timeout_seconds},
                         .relaxed = false};
-  std::optional<Team> team;
+  std::optional<ControlComm> control;
   std::optional<Sweep> sweep;
   std::size_t wrong = 0;
-  or_exit(seat.rank, nullptr, [&] {
-    team.emplace(seat.id ? Communicator{seat.size, seat.rank, *seat.id, options}
-                         : Communicator::from_environment(options));
+  or_exit(self.rank, nullptr, [&] {
+    control.emplace(self.id ? Communicator{self.size, self.rank, *self.id, options}
+                            : Communicator::from_environment(options));
   });
-  or_exit(seat.rank, &*team, [&] {
-    wrong = sweep.emplace(settings, *team, gloo).run();
-    if (wrong > 0 && seat.rank == 0) complain(std::to_string(wrong) + " elements were wrong");
-    team->meet();
+  or_exit(self.rank, &*control, [&] {
+    wrong = sweep.emplace(settings, *control, gloo).run();
+    if (wrong > 0 && self.rank == 0) print_error(std::to_string(wrong) + " elements were wrong");
+    control->barrier();
   });
   return wrong > 0 ? failed : 0;
 }
 
 /// Runs `count` ranks, from `first` on, as threads of this process.
-int run_process(const Settings& settings, const Seat& first, int count, GlooCallback gloo) {
+int run_process(const BenchSettings& settings, const JobRank& first, int count, GlooCallback gloo) {
   if (settings.peer == PeerKind::nccl) prepare_nccl_environment(settings, first.size);
   if (count == 1) return run_rank(settings, first, gloo);
   std::vector<int> statuses(count);
@@ -122,13 +121,14 @@ int wait_for(std::set<pid_t> children) {
     if (child < 0) throw std::system_error(errno, std::generic_category(), "wait");
     if (children.erase(child) == 0 || status == 0 || result != 0) continue;
     result = WIFEXITED(status) ? WEXITSTATUS(status) : failed;
-    if (WIFSIGNALED(status)) complain(std::string{"a rank died: "} + strsignal(WTERMSIG(status)));
+    if (WIFSIGNALED(status))
+      print_error(std::string{"a rank died: "} + strsignal(WTERMSIG(status)));
     for (const pid_t other : children) kill(other, SIGKILL);
   }
   return result;
 }
 
-int fork_ranks(const Settings& settings, const UniqueId& id, GlooCallback gloo) {
+int fork_ranks(const BenchSettings& settings, const UniqueId& id, GlooCallback gloo) {
   const pid_t parent = getpid();
   std::set<pid_t> children;
   for (int rank = 0; rank < settings.ranks; ++rank) {
@@ -144,20 +144,20 @@ int fork_ranks(const Settings& settings, const UniqueId& id, GlooCallback gloo) 
   return wait_for(children);
 }
 
-int print_hosts(const Settings& settings) {
+int print_hosts(const BenchSettings& settings) {
   std::vector<int> hosts;
   {
     Communicator comm = Communicator::from_environment(
         {.device = Device::cpu(), .timeout = std::chrono::seconds{2 * settings.timeout_seconds}});
     for (int rank = 0; rank < comm.size(); ++rank) hosts.push_back(comm.host_of(rank));
-    // The next run meets at the same place, so no rank may still be in this set-up.
+    // The next run bootstraps at the same address, so no rank may still be in this set-up.
     comm.barrier();
   }
   JsonObject{}.add("record", "hosts").add("hosts", hosts).print();
   return 0;
 }
 
-int run(const Settings& settings, GlooCallback gloo) {
+int run(const BenchSettings& settings, GlooCallback gloo) {
   if (settings.help) return std::fputs(usage.data(), stdout) < 0 ? failed : 0;
   if (settings.find_hosts) return print_hosts(settings);
   const Launch launch = settings.ranks > 0 ? Launch{.launcher = {}, .size = settings.ranks}
@@ -183,13 +183,13 @@ int allfold_bench_main(int argc, char** argv, GlooCallback gloo) {
   try {
     return run(parse_arguments({argv + 1, argv + argc}), gloo);
   } catch (const Refusal& refusal) {
-    complain(refusal.what());
+    print_error(refusal.what());
     return refused;
   } catch (const std::bad_alloc&) {
-    complain("out of memory");
+    print_error("out of memory");
     return failed;
   } catch (const std::exception& error) {
-    complain(error.what());
+    print_error(error.what());
     return failed;
   }
 }

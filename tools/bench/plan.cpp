@@ -17,9 +17,9 @@ void check_rank(const std::string& option, int rank, int ranks) {
 }
 
 /// The forms of a call that differ in more than size and placement.
-std::vector<Work> variants(Work work, const Settings& settings) {
-  if (work.collective == Collective::barrier) return {work};
-  if (work.collective == Collective::sendrecv && settings.pair_lists.empty()) {
+std::vector<Work> variants(Work work, const BenchSettings& settings) {
+  if (work.collective == WorkKind::barrier) return {work};
+  if (work.collective == WorkKind::sendrecv && settings.pair_lists.empty()) {
     throw Refusal("sendrecv needs --pairs");
   }
   std::vector<Work> all;
@@ -30,7 +30,7 @@ std::vector<Work> variants(Work work, const Settings& settings) {
         work.op = op;
         if (supports(type, op)) all.push_back(work);
       }
-    } else if (work.collective == Collective::sendrecv) {
+    } else if (work.collective == WorkKind::sendrecv) {
       for (const auto& pairs : settings.pair_lists) {
         work.pairs = pairs;
         all.push_back(work);
@@ -48,7 +48,7 @@ std::vector<Work> variants(Work work, const Settings& settings) {
 
 /// Rounds each size down to whole elements, and drops those that leave none or nothing new.
 Series at_each_size(Work work, const std::vector<std::size_t>& sizes) {
-  if (work.collective == Collective::barrier) return {work};
+  if (work.collective == WorkKind::barrier) return {work};
   work.count = 1;
   const std::size_t least = work.bytes();
   Series series;
@@ -65,48 +65,48 @@ Series at_each_size(Work work, const std::vector<std::size_t>& sizes) {
   return series;
 }
 
-void check_batch(const Work& work, const Settings& settings) {
+void check_batch(const Work& work, const BenchSettings& settings) {
   const double bytes = static_cast<double>(work.piece_bytes()) *
                        static_cast<double>(work.width() * std::max(settings.calls, 1));
   if (bytes > most_bytes_in_a_batch)
     throw Refusal("the buffers of one batch would be larger than 64 PiB: lower -e or --iters");
 }
 
-std::vector<bool> placements(Collective collective, Placement placement) {
-  if (!has_in_place_form(collective) || placement == Placement::out_of_place) return {false};
-  if (placement == Placement::in_place) return {true};
+std::vector<bool> placements(WorkKind collective, InPlaceMode placement) {
+  if (!has_in_place_form(collective) || placement == InPlaceMode::out_of_place) return {false};
+  if (placement == InPlaceMode::in_place) return {true};
   return {false, true};
 }
 
 }  // namespace
 
-int local_rank(const Settings& settings, int rank) {
+int local_rank(const BenchSettings& settings, int rank) {
   const std::vector<int>& hosts = settings.hosts;
   if (hosts.empty()) return rank;
   return static_cast<int>(std::count(hosts.begin(), hosts.begin() + rank, hosts[rank]));
 }
 
-int ranks_per_host(const Settings& settings, int ranks) {
+int ranks_per_host(const BenchSettings& settings, int ranks) {
   int most = 0;
   for (int rank = 0; rank < ranks; ++rank) most = std::max(most, local_rank(settings, rank) + 1);
   return most;
 }
 
-int ranks_per_gpu(const Settings& settings, int ranks) {
+int ranks_per_gpu(const BenchSettings& settings, int ranks) {
   const int gpus = settings.gpu >= 0 ? 1 : std::max(gpu_count(), 1);
   return (ranks_per_host(settings, ranks) + gpus - 1) / gpus;
 }
 
-std::vector<Series> plan(const Settings& settings, int ranks) {
+std::vector<Series> plan(const BenchSettings& settings, int ranks) {
   if (!settings.hosts.empty() && std::ssize(settings.hosts) != ranks)
     throw Refusal("--host-of-rank needs a host for each of " + std::to_string(ranks) + " ranks");
   check_rank("--root", settings.root, ranks);
   for (const auto& pairs : settings.pair_lists) {
-    for (const Pair& pair : pairs) check_rank("--pairs", std::max(pair.from, pair.to), ranks);
+    for (const RankPair& pair : pairs) check_rank("--pairs", std::max(pair.from, pair.to), ranks);
   }
   std::vector<Series> all;
   std::size_t measurements = 0;
-  for (const Collective collective : settings.collectives) {
+  for (const WorkKind collective : settings.collectives) {
     const Work call{.collective = collective, .ranks = ranks, .root = settings.root, .pairs = {}};
     for (Work& work : variants(call, settings)) {
       for (const bool in_place : placements(collective, settings.placement)) {

@@ -19,12 +19,12 @@ std::size_t slot_bytes(const Work& work) {
 
 }  // namespace
 
-PatternTable::PatternTable(Engine& engine, const Patterns& patterns, DataType type)
-    : memory_(engine.allocate(patterns.size())), row_bytes_(period * size_of(type)) {
-  engine.upload(memory_.get(), patterns.data(), patterns.size());
+PatternTable::PatternTable(DeviceRuntime& runtime, const Patterns& patterns, DataType type)
+    : memory_(runtime.allocate(patterns.size())), row_bytes_(period * size_of(type)) {
+  runtime.upload(memory_.get(), patterns.data(), patterns.size());
 }
 
-std::size_t slots_for(const Work& work, const Settings& settings) {
+std::size_t slots_for(const Work& work, const BenchSettings& settings) {
   if (settings.calls > 0) return settings.calls;
   const auto fitting = [&](std::size_t bytes, std::size_t most) {
     return std::clamp<std::size_t>(bytes / slot_bytes(work), 1, most);
@@ -37,16 +37,16 @@ std::size_t slots_for(const Work& work, const Settings& settings) {
   return fitting(64 << 10, 64);
 }
 
-std::size_t area_bytes_for(const Work& work, const Settings& settings) {
+std::size_t area_bytes_for(const Work& work, const BenchSettings& settings) {
   return round_up(slots_for(work, settings) * slot_bytes(work), 4096);
 }
 
-Rotation::Rotation(const Context& context, Arena& arena, const Work& work,
+Rotation::Rotation(const RankContext& context, BufferArena& arena, const Work& work,
                    const PatternTable& patterns, bool fixed)
-    : engine_(context.engine),
+    : runtime_(context.runtime),
       arena_(arena),
       work_(work),
-      layout_(work, context.team.rank()),
+      layout_(work, context.control.rank()),
       patterns_(patterns),
       fixed_(fixed),
       computes_(context.settings.kernel_between),
@@ -57,7 +57,7 @@ Rotation::Rotation(const Context& context, Arena& arena, const Work& work,
     // What an earlier call left in the output must not pass for a result.
     for (Tiling poison : outputs(slots_)) {
       poison.phase += period / 2;
-      engine_.fill(poison);
+      runtime_.fill(poison);
     }
     advance();
   }
@@ -73,20 +73,20 @@ std::byte* Rotation::recv(std::size_t set) const {
          layout_.output_start * work_.piece_bytes();
 }
 
-void Rotation::run(Contender& contender, std::size_t set, std::size_t calls) const {
+void Rotation::run(TimedLibrary& library, std::size_t set, std::size_t calls) const {
   const std::byte* input = send(set);
   std::byte* output = recv(set);
   for (std::size_t slot = 0; slot < calls; ++slot) {
-    if (computes_) engine_.compute();
-    contender.call(input + slot * stride_, output + slot * stride_);
+    if (computes_) runtime_.compute();
+    library.call(input + slot * stride_, output + slot * stride_);
   }
 }
 
-std::vector<Tiling> Rotation::tile(std::byte* first, const std::vector<Piece>& pieces,
+std::vector<Tiling> Rotation::tile(std::byte* first, const std::vector<PieceLabel>& pieces,
                                    std::size_t calls) const {
   std::vector<Tiling> tilings;
   tilings.reserve(pieces.size());
-  for (const Piece& piece : pieces) {
+  for (const PieceLabel& piece : pieces) {
     tilings.push_back({.data = first + tilings.size() * work_.piece_bytes(),
                        .rows = calls,
                        .row_stride = stride_,
@@ -104,15 +104,50 @@ std::vector<Tiling> Rotation::outputs(std::size_t calls) const {
 
 void Rotation::advance() {
   if (!fixed_) phases_[current_] = ++arena_.writes * phase_per_write % period;
-  for (const Tiling& input : tile(send(current_), layout_.input, slots_)) engine_.fill(input);
+  for (const Tiling& input : tile(send(current_), layout_.input, slots_)) runtime_.fill(input);
   current_ = (current_ + 1) % sets();
 }
 
-void Tally::check(Engine& engine, const std::vector<Tiling>& tilings) {
+void CheckCounts::check(DeviceRuntime& runtime, const std::vector<Tiling>& tilings) {
   for (const Tiling& tiling : tilings) {
     checked += tiling.rows * tiling.count;
-    unequal += engine.compare(tiling);
+    unequal += runtime.compare(tiling);
   }
+}
+
+RoundingCheck::RoundingCheck(const RankContext& context, DataType type)
+    : context_(context),
+      patterns_(context.runtime, plain_patterns(type, context.control.size()), type),
+      earliest_(context.runtime.allocate(period * size_of(type))) {}
+
+JsonObject RoundingCheck::take(TimedLibrary& library, BufferArena& arena, const Work& work) {
+  DeviceRuntime& runtime = context_.runtime;
+  ControlComm& control = context_.control;
+  const Rotation buffers{context_, arena, work, patterns_, /*fixed=*/true};
+  runtime.finish();
+  control.barrier();
+  buffers.run(library, 0, 1);
+  runtime.finish();
+  library.settle();
+
+  CheckCounts inexact;
+  CheckCounts changed;
+  for (Tiling output : buffers.outputs(1)) {
+    inexact.check(runtime, {output});
+    if (const std::size_t seen = std::min(output.count, period); seen > known_) {
+      const std::size_t offset = known_ * output.element_size;
+      runtime.copy(earliest_.get() + offset, output.data + offset,
+                   (seen - known_) * output.element_size);
+      known_ = seen;
+    }
+    output.pattern = earliest_.get();
+    output.phase = 0;
+    changed.check(runtime, {output});
+  }
+  return JsonObject{}
+      .add("elements", control.sum(inexact.checked))
+      .add("inexact", control.sum(inexact.unequal))
+      .add("size_dependent", control.sum(changed.unequal));
 }
 
 }  // namespace allfold::bench

@@ -4,17 +4,17 @@
 #include <cstddef>
 #include <vector>
 
-#include "bench/contender.hpp"
 #include "bench/reference.hpp"
+#include "bench/timed_library.hpp"
 
 namespace allfold::bench {
 
-/// Patterns in the engine's memory.
+/// Patterns in the runtime's memory.
 class PatternTable {
  public:
-  PatternTable(Engine& engine, const Patterns& patterns, DataType type);
+  PatternTable(DeviceRuntime& runtime, const Patterns& patterns, DataType type);
   [[nodiscard]] const std::byte* of(int source) const {
-    return memory_.get() + (source - Piece::reduced) * row_bytes_;
+    return memory_.get() + (source - PieceLabel::reduced) * row_bytes_;
   }
 
  private:
@@ -23,7 +23,7 @@ class PatternTable {
 };
 
 /// Room for any of a run's buffers: for each set, an area for inputs, then one for outputs.
-struct Arena {
+struct BufferArena {
   Memory memory;
   std::size_t area_bytes = 0;
   /// How many sets were written, so that no input repeats the one before it.
@@ -31,23 +31,23 @@ struct Arena {
 };
 
 /// Each call of a batch has buffers of its own, a slot. How many slots a set has for `work`.
-std::size_t slots_for(const Work& work, const Settings& settings);
+std::size_t slots_for(const Work& work, const BenchSettings& settings);
 /// How large an area must be to hold them.
-std::size_t area_bytes_for(const Work& work, const Settings& settings);
+std::size_t area_bytes_for(const Work& work, const BenchSettings& settings);
 
 /// Sets of buffers for one call, which batches use in turn.
 class Rotation {
  public:
   /// With `fixed`, the data does not depend on what went before.
-  Rotation(const Context& context, Arena& arena, const Work& work, const PatternTable& patterns,
-           bool fixed = false);
+  Rotation(const RankContext& context, BufferArena& arena, const Work& work,
+           const PatternTable& patterns, bool fixed = false);
 
   [[nodiscard]] std::size_t slots() const { return slots_; }
   [[nodiscard]] std::size_t sets() const { return phases_.size(); }
   /// The set that the next batch uses.
   [[nodiscard]] std::size_t current() const { return current_; }
   /// Makes one call on each of a set's first slots.
-  void run(Contender& contender, std::size_t set, std::size_t calls) const;
+  void run(TimedLibrary& library, std::size_t set, std::size_t calls) const;
 
   /// The right content of each output piece in the current set's first slots.
   [[nodiscard]] std::vector<Tiling> outputs(std::size_t calls) const;
@@ -57,13 +57,13 @@ class Rotation {
  private:
   [[nodiscard]] std::byte* send(std::size_t set) const;
   [[nodiscard]] std::byte* recv(std::size_t set) const;
-  [[nodiscard]] std::vector<Tiling> tile(std::byte* first, const std::vector<Piece>& pieces,
+  [[nodiscard]] std::vector<Tiling> tile(std::byte* first, const std::vector<PieceLabel>& pieces,
                                          std::size_t calls) const;
 
-  Engine& engine_;
-  Arena& arena_;
+  DeviceRuntime& runtime_;
+  BufferArena& arena_;
   Work work_;
-  Layout layout_;
+  WorkBuffers layout_;
   const PatternTable& patterns_;
   bool fixed_;
   bool computes_;
@@ -75,14 +75,33 @@ class Rotation {
 };
 
 /// A count of elements.
-struct Tally {
+struct CheckCounts {
   std::size_t checked = 0;
   std::size_t unequal = 0;
 
-  void check(Engine& engine, const std::vector<Tiling>& tilings);
-  [[nodiscard]] Tally over_all_ranks(Team& team) const {
-    return {team.sum(checked), team.sum(unequal)};
+  void check(DeviceRuntime& runtime, const std::vector<Tiling>& tilings);
+  [[nodiscard]] CheckCounts over_all_ranks(ControlComm& control) const {
+    return {control.sum(checked), control.sum(unequal)};
   }
+};
+
+/// How a library rounds a floating-point sum of ordinary data, over a series of sizes.
+class RoundingCheck {
+ public:
+  static bool applies_to(const Work& work) { return work.rounds() && work.op == Op::sum; }
+
+  RoundingCheck(const RankContext& context, DataType type);
+
+  /// Makes one untimed call. Counts the elements that differ from the exact sum rounded once, and
+  /// those that differ from what the same inputs gave when the series first held them.
+  JsonObject take(TimedLibrary& library, BufferArena& arena, const Work& work);
+
+ private:
+  RankContext context_;
+  PatternTable patterns_;
+  /// The earliest result for each element of the pattern; `known_` of them have one.
+  Memory earliest_;
+  std::size_t known_ = 0;
 };
 
 }  // namespace allfold::bench

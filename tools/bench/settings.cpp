@@ -95,10 +95,10 @@ std::vector<int> numbers_of(Text text) {
   return list_of(text, [](Text item) { return number(item, 0, most_ranks); });
 }
 
-std::vector<Pair> pairs_of(Text text) {
+std::vector<RankPair> pairs_of(Text text) {
   const std::vector<int> ranks = numbers_of(text);
   if (ranks.size() % 2 != 0) throw Refusal(quote(text) + " has an odd length");
-  std::vector<Pair> pairs;
+  std::vector<RankPair> pairs;
   for (std::size_t i = 0; i < ranks.size(); i += 2) pairs.push_back({ranks[i], ranks[i + 1]});
   return pairs;
 }
@@ -109,13 +109,13 @@ Choice choice_of(Text text) {
   return {named(text.substr(0, slash), algorithms), named(text.substr(slash + 1), protocols)};
 }
 
-void read_device(Text text, Settings& settings) {
+void read_device(Text text, BenchSettings& settings) {
   constexpr Text indexed = "cuda:";
   settings.cuda = text.starts_with(indexed) || index_of(text, {"cpu", "cuda"}) == 1;
   if (text.starts_with(indexed)) settings.gpu = number(text.substr(indexed.size()), 0, most_ranks);
 }
 
-void read_peer(Text text, Settings& settings) {
+void read_peer(Text text, BenchSettings& settings) {
   const std::size_t equals = text.find('=');
   const Text kind = text.substr(0, equals);
   settings.peer = static_cast<PeerKind>(index_of(kind, {"none", "mpi", "nccl", "gloo"}));
@@ -133,7 +133,7 @@ Reader enumerator(Enum& field, const std::vector<Text>& names) {
   return [&field, names](Text text) { field = static_cast<Enum>(index_of(text, names)); };
 }
 
-std::map<Text, Reader> options_of(Settings& s) {
+std::map<Text, Reader> options_of(BenchSettings& s) {
   const auto size = [](Text text) { return number(text, std::size_t{0}, most_bytes); };
   return {
       {"--ranks", integer(s.ranks, 1, most_ranks)},
@@ -159,7 +159,7 @@ std::map<Text, Reader> options_of(Settings& s) {
   };
 }
 
-void check_combination(const Settings& settings) {
+void check_combination(const BenchSettings& settings) {
   if (settings.peer == PeerKind::mpi && (settings.cuda || settings.threads))
     throw Refusal("MPI is compared on the CPU, with ranks as processes");
   if (settings.peer == PeerKind::gloo && (settings.graph || settings.threads))
@@ -177,8 +177,8 @@ void check_combination(const Settings& settings) {
 
 }  // namespace
 
-Settings parse_arguments(std::span<char* const> arguments) {
-  Settings settings;
+BenchSettings parse_arguments(std::span<char* const> arguments) {
+  BenchSettings settings;
   const std::map<Text, Reader> options = options_of(settings);
   const std::map<Text, std::pair<bool*, bool>> switches{
       {"--threads", {&settings.threads, true}},

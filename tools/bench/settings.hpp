@@ -20,18 +20,18 @@ struct Refusal : std::runtime_error {
 };
 
 enum class BufferKind : std::uint8_t { ordinary, registered, allocator };
-enum class Placement : std::uint8_t { out_of_place, in_place, both };
+enum class InPlaceMode : std::uint8_t { out_of_place, in_place, both };
 enum class PeerKind : std::uint8_t { none, mpi, nccl, gloo };
 
-struct Settings {
-  std::vector<Collective> collectives{Collective::all_reduce};
+struct BenchSettings {
+  std::vector<WorkKind> collectives{WorkKind::all_reduce};
   std::vector<DataType> types{DataType::float32};
   std::vector<Op> ops{Op::sum};
   std::vector<std::size_t> sizes{8, 1 << 10, 1 << 14, 1 << 18, 1 << 22, 1 << 26};
   /// One series of `sendrecv` for each list.
-  std::vector<std::vector<Pair>> pair_lists;
+  std::vector<std::vector<RankPair>> pair_lists;
   int root = 0;
-  Placement placement = Placement::both;
+  InPlaceMode placement = InPlaceMode::both;
 
   /// How many ranks to start; 0 to be one rank of a launcher's job.
   int ranks = 0;
@@ -45,7 +45,7 @@ struct Settings {
   Algorithm algorithm = Algorithm::automatic;
   Protocol protocol = Protocol::automatic;
   bool relaxed = false;
-  /// Further communicators, each forced to one of these, take turns with the first.
+  /// Further communicators, each forced to one of these, alternate with the first.
   std::vector<Choice> rivals;
   PeerKind peer = PeerKind::none;
   std::string peer_library;
@@ -69,18 +69,18 @@ struct Settings {
 
 extern const std::string_view usage;
 
-Settings parse_arguments(std::span<char* const> arguments);
+BenchSettings parse_arguments(std::span<char* const> arguments);
 
 /// How many ranks before this one share its host.
-int local_rank(const Settings& settings, int rank);
+int local_rank(const BenchSettings& settings, int rank);
 /// The most ranks that run on any one host, and on any one GPU.
-int ranks_per_host(const Settings& settings, int ranks);
-int ranks_per_gpu(const Settings& settings, int ranks);
+int ranks_per_host(const BenchSettings& settings, int ranks);
+int ranks_per_gpu(const BenchSettings& settings, int ranks);
 
 /// The same call at each size.
 using Series = std::vector<Work>;
 
 /// Everything to measure on `ranks` ranks, in order.
-std::vector<Series> plan(const Settings& settings, int ranks);
+std::vector<Series> plan(const BenchSettings& settings, int ranks);
 
 }  // namespace allfold::bench

@@ -7,21 +7,20 @@
 #include <deque>
 
 #include "allfold/system.hpp"
-#include "bench/watchdog.hpp"
 
 namespace allfold::bench {
 namespace {
 
 constexpr int floor_turns = 3;
 
-std::unique_ptr<Engine> make_engine(const Settings& settings, int rank) {
-  if (!settings.cuda) return make_host_engine();
+std::unique_ptr<DeviceRuntime> make_runtime(const BenchSettings& settings, int rank) {
+  if (!settings.cuda) return make_cpu_runtime();
   const int gpus = gpu_count();
   if (built_with_cuda() && std::max(settings.gpu, 0) >= gpus) {
     throw Refusal("--device: there is no GPU " + std::to_string(std::max(settings.gpu, 0)) +
                   "; CUDA shows " + std::to_string(gpus));
   }
-  return make_cuda_engine(settings.gpu >= 0 ? settings.gpu
+  return make_gpu_runtime(settings.gpu >= 0 ? settings.gpu
                                             : local_rank(settings, rank) % std::max(gpus, 1));
 }
 
@@ -31,22 +30,22 @@ std::string format_bytes(double bytes) {
   return text.data();
 }
 
-void refuse_unless_it_fits(const Context& context, double bytes_per_rank) {
-  const int ranks = context.team.size();
+void refuse_unless_it_fits(const RankContext& context, double bytes_per_rank) {
+  const int ranks = context.control.size();
   const bool cuda = context.settings.cuda;
   rlimit address_space{};
   getrlimit(RLIMIT_AS, &address_space);
   const auto allowed = static_cast<double>(
-      std::ranges::min(context.team.gather<std::uint64_t>({address_space.rlim_cur})));
+      std::ranges::min(context.control.all_gather<std::uint64_t>({address_space.rlim_cur})));
   const double in_a_process = bytes_per_rank * (context.settings.threads ? ranks : 1);
   if (in_a_process > allowed) {
     throw Refusal("the buffers do not fit in a process: " + format_bytes(in_a_process) +
                   " are needed and `ulimit -v` allows " + format_bytes(allowed));
   }
   const double needed = bytes_per_rank * (cuda ? ranks_per_gpu(context.settings, ranks)
-                                               : context.team.most_on_a_machine());
+                                               : context.control.most_on_a_machine());
   const auto free =
-      std::ranges::min(context.team.gather<std::size_t>({context.engine.free_bytes()}));
+      std::ranges::min(context.control.all_gather<std::size_t>({context.runtime.free_bytes()}));
   if (needed <= static_cast<double>(free)) return;
   throw Refusal(std::string{"the buffers do not fit in "} + (cuda ? "the GPU's " : "") +
                 "memory: " + format_bytes(needed) + " are needed and " +
@@ -54,7 +53,7 @@ void refuse_unless_it_fits(const Context& context, double bytes_per_rank) {
 }
 
 /// The peer's time over Allfold's, round by round.
-JsonObject compare(const Timer& ours, const Timer& theirs) {
+JsonObject compare(const CallTimer& ours, const CallTimer& theirs) {
   std::vector<double> ratios = theirs.turn_times();
   for (std::size_t round = 0; round < ratios.size(); ++round) {
     ratios[round] /= ours.turn_times()[round];
@@ -67,37 +66,37 @@ JsonObject compare(const Timer& ours, const Timer& theirs) {
 
 }  // namespace
 
-Sweep::Sweep(const Settings& settings, Team& team, GlooCallback gloo)
-    : plan_(plan(settings, team.size())),
-      engine_(make_engine(settings, team.rank())),
-      context_{settings, team, *engine_},
+Sweep::Sweep(const BenchSettings& settings, ControlComm& control, GlooCallback gloo)
+    : plan_(plan(settings, control.size())),
+      runtime_(make_runtime(settings, control.rank())),
+      context_{settings, control, *runtime_},
       floor_(make_floor(context_)) {
   // Streams made one after another get different hardware queues; libraries make more below.
-  team.meet();
+  control.barrier();
   expect_progress("Allfold's set-up", settings.timeout_seconds);
-  entrants_.push_back({make_allfold(context_, {settings.algorithm, settings.protocol})});
+  runs_.push_back({make_allfold(context_, {settings.algorithm, settings.protocol})});
   for (const Choice rival : settings.rivals) add_rival(rival);
   expect_progress("the peer's set-up", settings.timeout_seconds);
   switch (settings.peer) {
     case PeerKind::none: break;
-    case PeerKind::mpi: entrants_.push_back({make_mpi(context_)}); break;
-    case PeerKind::nccl: entrants_.push_back({make_nccl(context_)}); break;
-    case PeerKind::gloo: entrants_.push_back({make_gloo(context_, gloo)}); break;
+    case PeerKind::mpi: runs_.push_back({make_mpi(context_)}); break;
+    case PeerKind::nccl: runs_.push_back({make_nccl(context_)}); break;
+    case PeerKind::gloo: runs_.push_back({make_gloo(context_, gloo)}); break;
   }
   expect_progress("the set-up of buffers", settings.timeout_seconds);
   provide_buffers();
 }
 
 void Sweep::add_rival(Choice forced) {
-  const Settings& settings = context_.settings;
+  const BenchSettings& settings = context_.settings;
   const bool polls = forced.protocol == Protocol::ll || forced.protocol == Protocol::ll128;
   if (polls && settings.cuda && !settings.threads &&
-      ranks_per_gpu(settings, context_.team.size()) > 1 &&
-      !gpu_info(engine_->device().index()).under_mps) {
+      ranks_per_gpu(settings, context_.control.size()) > 1 &&
+      !gpu_info(runtime_->device().index()).under_mps) {
     return;
   }
   try {
-    entrants_.push_back({make_allfold(context_, forced)});
+    runs_.push_back({make_allfold(context_, forced)});
     rivals_.push_back(
         std::string{name(forced.algorithm)}.append("/").append(name(forced.protocol)));
   } catch (const InvalidArgumentError&) {
@@ -106,7 +105,7 @@ void Sweep::add_rival(Choice forced) {
 }
 
 void Sweep::provide_buffers() {
-  const Settings& settings = context_.settings;
+  const BenchSettings& settings = context_.settings;
   std::size_t area_bytes = 0;
   for (const Series& series : plan_) {
     for (const Work& work : series)
@@ -114,29 +113,29 @@ void Sweep::provide_buffers() {
   }
   const bool own = settings.buffers == BufferKind::allocator;
   const std::size_t areas = 2 * settings.buffer_sets;
-  const std::size_t arenas = own && has_peer() ? entrants_.size() : 1;
+  const std::size_t arenas = own && has_peer() ? runs_.size() : 1;
   refuse_unless_it_fits(context_,
                         static_cast<double>(area_bytes) * static_cast<double>(areas * arenas));
 
   const std::size_t bytes = area_bytes * areas;
-  std::shared_ptr<Arena> arena;
-  for (Entrant& entrant : entrants_) {
+  std::shared_ptr<BufferArena> arena;
+  for (LibraryRun& run : runs_) {
     if (arenas > 1 || !arena) {
-      Memory memory = own ? entrant.contender->allocate(bytes) : engine_->allocate(bytes);
-      arena = std::make_shared<Arena>(Arena{std::move(memory), area_bytes});
+      Memory memory = own ? run.library->allocate(bytes) : runtime_->allocate(bytes);
+      arena = std::make_shared<BufferArena>(BufferArena{std::move(memory), area_bytes});
     }
-    entrant.arena = arena;
+    run.arena = arena;
     if (settings.buffers != BufferKind::ordinary) {
-      entrant.registration = entrant.contender->enrol(arena->memory, bytes);
+      run.registration = run.library->register_buffer(arena->memory, bytes);
     }
   }
 }
 
 JsonObject Sweep::describe_set_up() const {
   JsonObject record;
-  record.add("record", "set_up").add("allfold", entrants_.front().contender->identity());
-  if (has_peer()) record.add("peer", entrants_.back().contender->identity());
-  if (const Device device = engine_->device(); device.is_cuda()) {
+  record.add("record", "set_up").add("allfold", runs_.front().library->identity());
+  if (has_peer()) record.add("peer", runs_.back().library->identity());
+  if (const Device device = runtime_->device(); device.is_cuda()) {
     const GpuInfo gpu = gpu_info(device.index());
     record.add("gpu", JsonObject{}
                           .add("name", gpu.name)
@@ -148,28 +147,29 @@ JsonObject Sweep::describe_set_up() const {
 }
 
 std::size_t Sweep::run() {
-  const bool prints = context_.team.rank() == 0;
+  const bool prints = context_.control.rank() == 0;
   if (prints) describe_set_up().print();
   for (const Series& series : plan_) {
     const Work& first = series.front();
     const bool any_order = context_.settings.relaxed && first.op == Op::sum &&
                            is_floating(first.type) && size_of(first.type) > 1;
-    const PatternTable patterns{*engine_,
+    const PatternTable patterns{*runtime_,
                                 any_order ? order_free_patterns(first.type, first.ranks)
                                           : hard_patterns(first.type, first.op, first.ranks),
                                 first.type};
-    const bool surveyed = context_.settings.check && has_peer() && Survey::applies_to(first);
-    for (Entrant& entrant : entrants_) {
-      entrant.survey.reset();
-      if (surveyed) entrant.survey.emplace(context_, first.type);
+    const bool checks_rounding =
+        context_.settings.check && has_peer() && RoundingCheck::applies_to(first);
+    for (LibraryRun& run : runs_) {
+      run.rounding.reset();
+      if (checks_rounding) run.rounding.emplace(context_, first.type);
     }
     for (const Work& work : series) {
       const JsonObject record = measure(work, patterns);
       if (prints) record.print();
     }
   }
-  engine_->finish();
-  context_.team.meet();
+  runtime_->finish();
+  context_.control.barrier();
   expect_progress("the teardown", context_.settings.timeout_seconds);
   return wrong_;
 }
@@ -177,13 +177,13 @@ std::size_t Sweep::run() {
 JsonObject Sweep::measure(const Work& work, const PatternTable& patterns) {
   // Deques, because timers point to rotations.
   std::deque<Rotation> rotations;
-  std::deque<Timer> timers;
-  for (Entrant& entrant : entrants_) {
-    if (!entrant.contender->select(work)) break;
-    if (rotations.empty() || entrant.arena != entrants_.front().arena) {
-      rotations.emplace_back(context_, *entrant.arena, work, patterns);
+  std::deque<CallTimer> timers;
+  for (LibraryRun& run : runs_) {
+    if (!run.library->select(work)) break;
+    if (rotations.empty() || run.arena != runs_.front().arena) {
+      rotations.emplace_back(context_, *run.arena, work, patterns);
     }
-    timers.emplace_back(context_, *entrant.contender, rotations.back());
+    timers.emplace_back(context_, *run.library, rotations.back());
   }
   for (int round = 0; round < context_.settings.rounds; ++round) {
     // Each goes first in every other round.
@@ -194,41 +194,41 @@ JsonObject Sweep::measure(const Work& work, const PatternTable& patterns) {
 
   JsonObject record;
   record.add("record", "result").add("call", describe(work));
-  record.add("allfold", report(entrants_.front(), work, timers.front()));
+  record.add("allfold", report(runs_.front(), work, timers.front()));
   if (!context_.settings.rivals.empty()) {
     std::vector<JsonObject> rivals;
     for (std::size_t i = 1; i < timers.size(); ++i) {
-      rivals.push_back(report(entrants_[i], work, timers[i]));
+      rivals.push_back(report(runs_[i], work, timers[i]));
       rivals.back().add("forced", rivals_[i - 1]).add("ratio", compare(timers.front(), timers[i]));
     }
     record.add("rivals", rivals);
   } else if (timers.size() > 1) {
-    record.add("peer", report(entrants_.back(), work, timers.back()));
+    record.add("peer", report(runs_.back(), work, timers.back()));
     record.add("ratio", compare(timers.front(), timers.back()));
     record.add("floor_us", time_floor(work, patterns));
   }
   return record;
 }
 
-JsonObject Sweep::report(Entrant& entrant, const Work& work, const Timer& timer) {
-  const bool is_allfold = !has_peer() || &entrant == &entrants_.front();
+JsonObject Sweep::report(LibraryRun& run, const Work& work, const CallTimer& timer) {
+  const bool is_allfold = !has_peer() || &run == &runs_.front();
   JsonObject record;
   record.add("time_us", median(timer.turn_times()))
       .add("p99_us", quantile(timer.batch_times(), 0.99))
       .add("calls_per_batch", timer.calls_per_batch())
       .add("batches", timer.batch_times().size());
-  entrant.contender->explain(record);
+  run.library->explain(record);
   if (!work.pairs.empty()) record.add("rank_times_us", timer.rank_times());
 
-  // A peer that rounds in another order is not wrong. The survey says how it rounds.
+  // A peer that rounds in another order is not wrong. The rounding check says how it rounds.
   if (context_.settings.check && (is_allfold || !work.rounds())) {
-    const Tally tally = timer.tally().over_all_ranks(context_.team);
-    record.add("checked", tally.checked).add("wrong", tally.unequal);
+    const CheckCounts counts = timer.counts().over_all_ranks(context_.control);
+    record.add("checked", counts.checked).add("wrong", counts.unequal);
     // The sum came through the library under test, so it is not the only witness.
-    if (is_allfold) wrong_ += std::max(tally.unequal, timer.tally().unequal);
+    if (is_allfold) wrong_ += std::max(counts.unequal, timer.counts().unequal);
   }
-  if (entrant.survey) {
-    record.add("rounding", entrant.survey->take(*entrant.contender, *entrant.arena, work));
+  if (run.rounding) {
+    record.add("rounding", run.rounding->take(*run.library, *run.arena, work));
   }
   return record;
 }
@@ -236,10 +236,10 @@ JsonObject Sweep::report(Entrant& entrant, const Work& work, const Timer& timer)
 std::optional<double> Sweep::time_floor(Work work, const PatternTable& patterns) {
   work.in_place = false;
   if (!floor_->select(work)) return std::nullopt;
-  Rotation rotation{context_, *entrants_.front().arena, work, patterns};
-  Settings unchecked = context_.settings;
+  Rotation rotation{context_, *runs_.front().arena, work, patterns};
+  BenchSettings unchecked = context_.settings;
   unchecked.check = false;
-  Timer timer{{unchecked, context_.team, *engine_}, *floor_, rotation};
+  CallTimer timer{{unchecked, context_.control, *runtime_}, *floor_, rotation};
   for (int turn = 0; turn < floor_turns; ++turn) timer.take_turn();
   return median(timer.turn_times());
 }

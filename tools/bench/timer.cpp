@@ -5,8 +5,6 @@
 #include <cmath>
 #include <limits>
 
-#include "bench/watchdog.hpp"
-
 namespace allfold::bench {
 namespace {
 
@@ -34,62 +32,64 @@ double quantile(std::vector<double> values, double fraction) {
   return std::lerp(values[below], values[above], position - static_cast<double>(below));
 }
 
-Timer::Timer(const Context& context, Contender& contender, Rotation& rotation)
+CallTimer::CallTimer(const RankContext& context, TimedLibrary& library, Rotation& rotation)
     : context_(context),
-      contender_(contender),
+      library_(library),
       rotation_(rotation),
-      rank_times_(context.team.size()) {
-  const Settings& settings = context.settings;
+      rank_times_(context.control.size()) {
+  const BenchSettings& settings = context.settings;
   // The first call is never captured: that is when libraries connect and load their kernels.
   double one_call = never;
   for (int call = 0; call <= settings.warm_ups; ++call) {
-    const Interval interval = run_batch();
+    const BatchInterval interval = run_batch();
     one_call = std::min(one_call, interval.end - interval.start);
   }
   calls_ = rotation.slots();
-  if (settings.calls == 0) calls_ = how_many_fit(context.team.max(one_call), longest_batch, calls_);
+  if (settings.calls == 0)
+    calls_ = how_many_fit(context.control.max(one_call), longest_batch, calls_);
 
   if (settings.graph) {
-    context.engine.finish();
-    context.team.meet();
+    context.runtime.finish();
+    context.control.barrier();
     for (std::size_t set = 0; set < rotation.sets(); ++set) {
-      graphs_.push_back(context.engine.record([&, set] { rotation.run(contender, set, calls_); }));
+      graphs_.push_back(context.runtime.record([&, set] { rotation.run(library, set, calls_); }));
     }
   }
 
-  context.team.meet();
+  context.control.barrier();
   const double start = now();
   run_batch();
-  const double with_checks = context.team.max(now() - start);
+  const double with_checks = context.control.max(now() - start);
   batches_ = settings.batches > 0 ? settings.batches : how_many_fit(with_checks, turn_length, 500);
 }
 
-Timer::Interval Timer::run_batch() {
-  expect_progress(contender_.label(), context_.settings.timeout_seconds);
-  context_.engine.finish();
-  context_.team.line_up();
+CallTimer::BatchInterval CallTimer::run_batch() {
+  expect_progress(library_.label(), context_.settings.timeout_seconds);
+  context_.runtime.finish();
+  context_.control.line_up();
 
   const double start = now();
   if (graphs_.empty()) {
-    rotation_.run(contender_, rotation_.current(), calls_);
+    rotation_.run(library_, rotation_.current(), calls_);
   } else {
     graphs_[rotation_.current()]();
   }
-  context_.engine.finish();
+  context_.runtime.finish();
   const double end = now();
 
-  contender_.settle();
-  if (context_.settings.check) tally_.check(context_.engine, rotation_.outputs(calls_));
+  library_.settle();
+  if (context_.settings.check) counts_.check(context_.runtime, rotation_.outputs(calls_));
   rotation_.advance();
-  return context_.team.shares_clock() ? Interval{start, end} : Interval{0, end - start};
+  return context_.control.shares_clock() ? BatchInterval{start, end}
+                                         : BatchInterval{0, end - start};
 }
 
-void Timer::take_turn() {
-  // The other contender has just had the caches. A batch that fills a turn is too long to notice.
+void CallTimer::take_turn() {
+  // The other library has just had the caches. A batch that fills a turn is too long to notice.
   if (batches_ > 1) run_batch();
-  std::vector<Interval> own(batches_);
-  for (Interval& interval : own) interval = run_batch();
-  const std::vector<Interval> all = context_.team.gather(own);
+  std::vector<BatchInterval> own(batches_);
+  for (BatchInterval& interval : own) interval = run_batch();
+  const std::vector<BatchInterval> all = context_.control.all_gather(own);
 
   std::vector<double> times(batches_);
   for (std::size_t batch = 0; batch < batches_; ++batch) {
@@ -106,7 +106,7 @@ void Timer::take_turn() {
   turn_times_.push_back(median(times));
 }
 
-std::vector<double> Timer::rank_times() const {
+std::vector<double> CallTimer::rank_times() const {
   std::vector<double> times(rank_times_.size());
   std::transform(rank_times_.begin(), rank_times_.end(), times.begin(), median);
   return times;

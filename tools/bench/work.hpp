@@ -12,7 +12,7 @@
 
 namespace allfold::bench {
 
-enum class Collective : std::uint8_t {
+enum class WorkKind : std::uint8_t {
   all_reduce,
   reduce,
   reduce_scatter,
@@ -26,29 +26,29 @@ enum class Collective : std::uint8_t {
 };
 
 inline constexpr std::array all_collectives{
-    Collective::all_reduce, Collective::reduce,  Collective::reduce_scatter, Collective::all_gather,
-    Collective::gather,     Collective::scatter, Collective::broadcast,      Collective::all_to_all,
-    Collective::sendrecv,   Collective::barrier};
+    WorkKind::all_reduce, WorkKind::reduce,  WorkKind::reduce_scatter, WorkKind::all_gather,
+    WorkKind::gather,     WorkKind::scatter, WorkKind::broadcast,      WorkKind::all_to_all,
+    WorkKind::sendrecv,   WorkKind::barrier};
 
-std::string_view name(Collective collective);
-bool reduces(Collective collective);
-bool has_root(Collective collective);
-bool has_in_place_form(Collective collective);
+std::string_view name(WorkKind collective);
+bool reduces(WorkKind collective);
+bool has_root(WorkKind collective);
+bool has_in_place_form(WorkKind collective);
 /// Whether the larger buffer holds a piece for each rank.
-bool has_piece_per_rank(Collective collective);
+bool has_piece_per_rank(WorkKind collective);
 
-struct Pair {
+struct RankPair {
   int from = 0;
   int to = 0;
 };
 
 struct Work {
-  Collective collective = Collective::all_reduce;
+  WorkKind collective = WorkKind::all_reduce;
   DataType type = DataType::float32;
   Op op = Op::sum;
   int ranks = 1;
   int root = 0;
-  std::vector<Pair> pairs;
+  std::vector<RankPair> pairs;
   bool in_place = false;
   /// Elements in one piece.
   std::size_t count = 0;
@@ -71,7 +71,7 @@ JsonObject describe(const Work& work);
 constexpr int premultiplier(int rank) { return 1 + rank % 3; }
 
 /// What a piece of a buffer holds: the data that rank `source` labels `tag`.
-struct Piece {
+struct PieceLabel {
   /// The `source` of the reduction of every rank's data.
   static constexpr int reduced = -1;
 
@@ -80,11 +80,11 @@ struct Piece {
 };
 
 /// One rank's buffers: its input before a call, and its output after.
-struct Layout {
-  Layout(const Work& work, int rank);
+struct WorkBuffers {
+  WorkBuffers(const Work& work, int rank);
 
-  std::vector<Piece> input;
-  std::vector<Piece> output;
+  std::vector<PieceLabel> input;
+  std::vector<PieceLabel> output;
   /// In place, the piece of the one buffer at which each starts.
   std::size_t input_start = 0;
   std::size_t output_start = 0;

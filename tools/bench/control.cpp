@@ -1,4 +1,4 @@
-#include "bench/watchdog.hpp"
+#include "bench/control.hpp"
 
 #include <unistd.h>
 

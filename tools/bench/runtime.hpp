@@ -33,11 +33,11 @@ auto with_word_of_size(std::size_t size, Use use) {
 }
 
 /// A collective's kernel spins until its peers' kernels run, and allocating, freeing or loading
-/// code on the same GPU can wait for it for ever. So all ranks meet before anybody launches one,
-/// and meet again before anybody does anything else here but `finish`.
-class Engine {
+/// code on the same GPU can wait for it for ever. So all ranks pass a barrier before any launches
+/// one, and another before any does anything else here but `finish`.
+class DeviceRuntime {
  public:
-  virtual ~Engine() = default;
+  virtual ~DeviceRuntime() = default;
 
   [[nodiscard]] virtual Device device() const = 0;
   [[nodiscard]] virtual Stream stream() const = 0;
@@ -60,7 +60,7 @@ class Engine {
   virtual void finish() = 0;
 };
 
-std::unique_ptr<Engine> make_host_engine();
-std::unique_ptr<Engine> make_cuda_engine(int gpu);
+std::unique_ptr<DeviceRuntime> make_cpu_runtime();
+std::unique_ptr<DeviceRuntime> make_gpu_runtime(int gpu);
 
 }  // namespace allfold::bench

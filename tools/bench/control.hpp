@@ -13,14 +13,15 @@
 
 namespace allfold::bench {
 
-class Team {
+/// A CPU communicator of all ranks, apart from those that are timed.
+class ControlComm {
  public:
-  explicit Team(Communicator on_cpu) : comm_(std::move(on_cpu)) {
+  explicit ControlComm(Communicator on_cpu) : comm_(std::move(on_cpu)) {
     std::string boot;
     std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
     const std::size_t kernel = std::hash<std::string>{}(boot);
     most_on_a_machine_ =
-        max(static_cast<int>(std::ranges::count(gather<std::size_t>({kernel}), kernel)));
+        max(static_cast<int>(std::ranges::count(all_gather<std::size_t>({kernel}), kernel)));
   }
 
   [[nodiscard]] int rank() const { return comm_.rank(); }
@@ -31,17 +32,17 @@ class Team {
   /// Containers on one machine may be several hosts, but share its memory.
   [[nodiscard]] int most_on_a_machine() const { return most_on_a_machine_; }
 
-  void meet() { comm_.barrier(); }
+  void barrier() { comm_.barrier(); }
 
   /// Ranks leave this at nearly the same moment: the first barrier wakes those that slept.
   void line_up() {
-    meet();
-    meet();
+    barrier();
+    barrier();
   }
 
   /// What `make` returns on rank 0.
   template <class Make>
-  auto share(Make make) {
+  auto broadcast(Make make) {
     decltype(make()) value{};
     if (rank() == 0) value = make();
     comm_.broadcast(std::as_writable_bytes(std::span{&value, 1}), 0);
@@ -50,7 +51,7 @@ class Team {
 
   /// Every rank's values, in rank order.
   template <class T>
-  std::vector<T> gather(const std::vector<T>& own) {
+  std::vector<T> all_gather(const std::vector<T>& own) {
     std::vector<T> all(own.size() * size());
     comm_.all_gather(std::as_bytes(std::span{own}), std::as_writable_bytes(std::span{all}));
     return all;
@@ -58,18 +59,24 @@ class Team {
 
   template <class T>
   T sum(T own) {
-    const std::vector<T> all = gather<T>({own});
+    const std::vector<T> all = all_gather<T>({own});
     return std::accumulate(all.begin(), all.end(), T{});
   }
 
   template <class T>
   T max(T own) {
-    return std::ranges::max(gather<T>({own}));
+    return std::ranges::max(all_gather<T>({own}));
   }
 
  private:
   Communicator comm_;
   int most_on_a_machine_ = 0;
 };
+
+/// Peers have no timeout of their own, so the benchmark keeps one for them.
+///
+/// Ends the process, and blames `activity`, unless it is called again within about `seconds`.
+/// Allfold's own timeout, which says more, comes first. `activity` must be a literal.
+void expect_progress(const char* activity, int seconds);
 
 }  // namespace allfold::bench

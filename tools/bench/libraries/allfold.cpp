@@ -1,29 +1,30 @@
 #include "allfold/allfold.hpp"
 
-#include "bench/contender.hpp"
+#include "bench/timed_library.hpp"
 
 namespace allfold::bench {
 namespace {
 
-Communicator join(const Context& context, Choice forced, double& set_up_time) {
-  const Options options{.device = context.engine.device(),
+Communicator join(const RankContext& context, Choice forced, double& set_up_time) {
+  const Options options{.device = context.runtime.device(),
                         .timeout = std::chrono::seconds{context.settings.timeout_seconds},
                         .algorithm = forced.algorithm,
                         .protocol = forced.protocol,
                         .relaxed = context.settings.relaxed};
-  Team& team = context.team;
-  const UniqueId id = team.share(UniqueId::generate);
+  ControlComm& control = context.control;
+  const UniqueId id = control.broadcast(UniqueId::generate);
   std::optional<Communicator> comm;
-  set_up_time = time_set_up(team, [&] { comm.emplace(team.size(), team.rank(), id, options); });
+  set_up_time =
+      time_set_up(control, [&] { comm.emplace(control.size(), control.rank(), id, options); });
   return std::move(comm).value();
 }
 
-class Allfold final : public Contender {
+class Allfold final : public TimedLibrary {
  public:
-  Allfold(const Context& context, Choice forced)
-      : Contender(context),
+  Allfold(const RankContext& context, Choice forced)
+      : TimedLibrary(context),
         comm_(join(context, forced, set_up_time_)),
-        stream_(context.engine.stream()) {}
+        stream_(context.runtime.stream()) {}
 
   [[nodiscard]] const char* label() const override { return "allfold"; }
 
@@ -43,7 +44,7 @@ class Allfold final : public Contender {
     return {static_cast<std::byte*>(allfold::allocate(bytes, comm_.device())), Deallocate{}};
   }
 
-  std::shared_ptr<void> enrol(const Memory& memory, std::size_t bytes) override {
+  std::shared_ptr<void> register_buffer(const Memory& memory, std::size_t bytes) override {
     return comm_.register_buffer({memory.get(), bytes}, memory);
   }
 
@@ -53,22 +54,22 @@ class Allfold final : public Contender {
     const ConstBuffer all_in{send, work_.count * work_.ranks, work_.type};
     const Buffer all_out{recv, work_.count * work_.ranks, work_.type};
     switch (work_.collective) {
-      case Collective::all_reduce: return comm_.all_reduce(in, out, op_, stream_);
-      case Collective::reduce: return comm_.reduce(in, out, op_, work_.root, stream_);
-      case Collective::reduce_scatter: return comm_.reduce_scatter(all_in, out, op_, stream_);
-      case Collective::all_gather: return comm_.all_gather(in, all_out, stream_);
-      case Collective::gather: return comm_.gather(in, all_out, work_.root, stream_);
-      case Collective::scatter: return comm_.scatter(all_in, out, work_.root, stream_);
-      case Collective::broadcast: return comm_.broadcast(in, out, work_.root, stream_);
-      case Collective::all_to_all: return comm_.all_to_all(all_in, all_out, stream_);
-      case Collective::sendrecv: return group([&] { exchange(send, recv); });
-      case Collective::barrier: return comm_.barrier(stream_);
+      case WorkKind::all_reduce: return comm_.all_reduce(in, out, op_, stream_);
+      case WorkKind::reduce: return comm_.reduce(in, out, op_, work_.root, stream_);
+      case WorkKind::reduce_scatter: return comm_.reduce_scatter(all_in, out, op_, stream_);
+      case WorkKind::all_gather: return comm_.all_gather(in, all_out, stream_);
+      case WorkKind::gather: return comm_.gather(in, all_out, work_.root, stream_);
+      case WorkKind::scatter: return comm_.scatter(all_in, out, work_.root, stream_);
+      case WorkKind::broadcast: return comm_.broadcast(in, out, work_.root, stream_);
+      case WorkKind::all_to_all: return comm_.all_to_all(all_in, all_out, stream_);
+      case WorkKind::sendrecv: return group([&] { exchange(send, recv); });
+      case WorkKind::barrier: return comm_.barrier(stream_);
     }
   }
 
   void settle() override {
     if (const auto error = comm_.error()) error->raise();
-    Contender::settle();
+    TimedLibrary::settle();
   }
 
  private:
@@ -96,7 +97,7 @@ class Allfold final : public Contender {
 
 }  // namespace
 
-std::unique_ptr<Contender> make_allfold(const Context& context, Choice forced) {
+std::unique_ptr<TimedLibrary> make_allfold(const RankContext& context, Choice forced) {
   return std::make_unique<Allfold>(context, forced);
 }
 

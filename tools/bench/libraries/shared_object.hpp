@@ -12,10 +12,10 @@
 namespace allfold::bench {
 
 /// It is never unloaded: peers leave threads and exit handlers behind.
-class Library {
+class SharedObject {
  public:
   /// Loads `path` or, if that is empty, the first of `usual_names` that is there.
-  Library(const std::string& path, const std::vector<std::string>& usual_names, int scope) {
+  SharedObject(const std::string& path, const std::vector<std::string>& usual_names, int scope) {
     for (const std::string& file : path.empty() ? usual_names : std::vector{path}) {
       handle_ = dlopen(file.c_str(), RTLD_LAZY | scope);
       if (handle_ != nullptr) return;
@@ -34,11 +34,11 @@ class Library {
 
 /// A function that returns 0 for success, as all of MPI's and NCCL's do.
 template <class... Parameters>
-class Function {
+class LoadedFunction {
   using Address = int (*)(Parameters...);
 
  public:
-  Function(const Library& library, const char* symbol)
+  LoadedFunction(const SharedObject& library, const char* symbol)
       : symbol_(symbol), address_(reinterpret_cast<Address>(library.find(symbol))) {}
 
   explicit operator bool() const { return address_ != nullptr; }

@@ -1,23 +1,23 @@
-#include "bench/contender.hpp"
+#include "bench/timed_library.hpp"
 
 namespace allfold::bench {
 namespace {
 
-class Floor final : public Contender {
+class CopyFloor final : public TimedLibrary {
  public:
-  using Contender::Contender;
+  using TimedLibrary::TimedLibrary;
 
   [[nodiscard]] const char* label() const override { return "floor"; }
 
   void call(const std::byte* send, std::byte* recv) override {
-    context_.engine.copy(recv, send, bytes_);
+    context_.runtime.copy(recv, send, bytes_);
   }
 
  private:
   bool prepare() override {
     // Each input is read once and each output written once, in equal shares for all ranks.
-    const Layout layout{work_, rank_};
-    const std::size_t pieces = context_.team.sum(layout.input.size() + layout.output.size());
+    const WorkBuffers layout{work_, rank_};
+    const std::size_t pieces = context_.control.sum(layout.input.size() + layout.output.size());
     bytes_ = pieces * work_.piece_bytes() / (2 * work_.ranks);
     return bytes_ > 0;
   }
@@ -27,8 +27,8 @@ class Floor final : public Contender {
 
 }  // namespace
 
-std::unique_ptr<Contender> make_floor(const Context& context) {
-  return std::make_unique<Floor>(context);
+std::unique_ptr<TimedLibrary> make_floor(const RankContext& context) {
+  return std::make_unique<CopyFloor>(context);
 }
 
 }  // namespace allfold::bench

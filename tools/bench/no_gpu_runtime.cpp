@@ -1,9 +1,9 @@
-#include "bench/engine.hpp"
+#include "bench/runtime.hpp"
 #include "bench/settings.hpp"
 
 namespace allfold::bench {
 
-std::unique_ptr<Engine> make_cuda_engine(int /*gpu*/) {
+std::unique_ptr<DeviceRuntime> make_gpu_runtime(int /*gpu*/) {
   throw Refusal("--device: Allfold was built without CUDA");
 }
 

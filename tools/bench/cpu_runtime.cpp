@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "bench/engine.hpp"
 #include "bench/reference.hpp"
+#include "bench/runtime.hpp"
 
 namespace allfold::bench {
 namespace {
@@ -54,7 +54,7 @@ std::size_t count_unequal(const std::byte* left, const std::byte* right, std::si
   return unequal;
 }
 
-class HostEngine final : public Engine {
+class CpuDeviceRuntime final : public DeviceRuntime {
  public:
   [[nodiscard]] Device device() const override { return Device::cpu(); }
   [[nodiscard]] Stream stream() const override { return {}; }
@@ -98,6 +98,6 @@ class HostEngine final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> make_host_engine() { return std::make_unique<HostEngine>(); }
+std::unique_ptr<DeviceRuntime> make_cpu_runtime() { return std::make_unique<CpuDeviceRuntime>(); }
 
 }  // namespace allfold::bench

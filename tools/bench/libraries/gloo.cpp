@@ -1,23 +1,24 @@
 #include <random>
 
-#include "bench/contender.hpp"
+#include "bench/timed_library.hpp"
 
 namespace allfold::bench {
 namespace {
 
 /// The other half is python/allfold/bench/gloo_worker.py.
-class Gloo final : public Contender {
+class Gloo final : public TimedLibrary {
  public:
-  Gloo(const Context& context, GlooCallback callback) : Contender(context), callback_(callback) {
+  Gloo(const RankContext& context, GlooCallback callback)
+      : TimedLibrary(context), callback_(callback) {
     if (callback == nullptr) throw Refusal("Gloo is part of PyTorch: use `allfold bench` for it");
-    const auto job = context.team.share([] {
+    const auto job = context.control.broadcast([] {
       std::random_device random;
       return std::uniform_int_distribution<std::uint64_t>{}(random);
     });
     JsonObject details;
-    details.add("job", job).add("rank", rank_).add("ranks", context.team.size());
-    if (const Device device = context.engine.device(); device.is_cuda()) {
-      const auto stream = reinterpret_cast<std::uintptr_t>(context.engine.stream().handle);
+    details.add("job", job).add("rank", rank_).add("ranks", context.control.size());
+    if (const Device device = context.runtime.device(); device.is_cuda()) {
+      const auto stream = reinterpret_cast<std::uintptr_t>(context.runtime.stream().handle);
       details.add("gpu", device.index()).add("stream", stream);
     }
     ask("join", details);
@@ -45,7 +46,7 @@ class Gloo final : public Contender {
 
 }  // namespace
 
-std::unique_ptr<Contender> make_gloo(const Context& context, GlooCallback callback) {
+std::unique_ptr<TimedLibrary> make_gloo(const RankContext& context, GlooCallback callback) {
   return std::make_unique<Gloo>(context, callback);
 }
 

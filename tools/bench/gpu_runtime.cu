@@ -4,8 +4,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "bench/engine.hpp"
 #include "bench/reference.hpp"
+#include "bench/runtime.hpp"
 
 namespace allfold::bench {
 namespace {
@@ -71,17 +71,17 @@ dim3 grid_for(const Tiling& tiling) {
   return {blocks_for(tiling.count), static_cast<unsigned>(tiling.rows)};
 }
 
-class CudaEngine final : public Engine {
+class GpuDeviceRuntime final : public DeviceRuntime {
  public:
-  explicit CudaEngine(int gpu) : gpu_(gpu) {
+  explicit GpuDeviceRuntime(int gpu) : gpu_(gpu) {
     check(cudaSetDevice(gpu), "cudaSetDevice");
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreate");
-    counter_ = CudaEngine::allocate(sizeof(Counter));
+    counter_ = GpuDeviceRuntime::allocate(sizeof(Counter));
     // The first launch loads the kernel, which could wait for ever between two calls.
-    CudaEngine::compute();
-    CudaEngine::finish();
+    GpuDeviceRuntime::compute();
+    GpuDeviceRuntime::finish();
   }
-  ~CudaEngine() override { cudaStreamDestroy(stream_); }
+  ~GpuDeviceRuntime() override { cudaStreamDestroy(stream_); }
 
   [[nodiscard]] Device device() const override { return Device::cuda(gpu_); }
   [[nodiscard]] Stream stream() const override { return stream_; }
@@ -164,6 +164,8 @@ class CudaEngine final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> make_cuda_engine(int gpu) { return std::make_unique<CudaEngine>(gpu); }
+std::unique_ptr<DeviceRuntime> make_gpu_runtime(int gpu) {
+  return std::make_unique<GpuDeviceRuntime>(gpu);
+}
 
 }  // namespace allfold::bench
