@@ -5,9 +5,9 @@ file(MAKE_DIRECTORY ${view})
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${view}/bench SYMBOLIC)
 
 add_library(allfold_bench SHARED
-  libraries/allfold.cpp libraries/floor.cpp libraries/gloo.cpp libraries/mpi.cpp
-  libraries/nccl.cpp entry.cpp cpu_runtime.cpp plan.cpp reference.cpp rotation.cpp settings.cpp
-  sweep.cpp timer.cpp control.cpp work.cpp)
+  control.cpp cpu_runtime.cpp entry.cpp libraries/allfold.cpp libraries/floor.cpp libraries/gloo.cpp
+  libraries/mpi.cpp libraries/nccl.cpp plan.cpp reference.cpp rotation.cpp settings.cpp sweep.cpp
+  timer.cpp work.cpp)
 if(ALLFOLD_HAS_CUDA)
   target_sources(allfold_bench PRIVATE gpu_runtime.cu)
   set_source_files_properties(gpu_runtime.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -16,7 +16,7 @@ else()
 endif()
 target_include_directories(allfold_bench PUBLIC ${view})
 target_link_libraries(allfold_bench PUBLIC allfold
-                                    PRIVATE allfold_helpers allfold_warnings Threads::Threads ${CMAKE_DL_LIBS})
+                      PRIVATE allfold_helpers allfold_warnings Threads::Threads ${CMAKE_DL_LIBS})
 # Its CUDA runtime must not show through to a peer that has its own.
 target_link_options(allfold_bench PRIVATE LINKER:--exclude-libs,ALL)
 

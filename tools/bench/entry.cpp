@@ -16,6 +16,7 @@
 
 #include "allfold/system.hpp"
 #include "bench/sweep.hpp"
+#include "util/text.hpp"
 
 namespace allfold::bench {
 namespace {
@@ -62,7 +63,7 @@ void or_exit(int rank, ControlComm* control, Step step) noexcept {
     std::fprintf(stderr, "allfold-bench: rank %d ran out of memory; see `ulimit -v`\n", rank);
     _exit(failed);
   } catch (const std::exception& error) {
-    print_error("rank " + std::to_string(rank) + ": " + error.what());
+    print_error(concat("rank ", rank, ": ", error.what()));
     _exit(failed);
   }
 }
@@ -82,7 +83,7 @@ int run_rank(const BenchSettings& settings, const JobRank& self, GlooCallback gl
   });
   or_exit(self.rank, &*control, [&] {
     wrong = sweep.emplace(settings, *control, gloo).run();
-    if (wrong > 0 && self.rank == 0) print_error(std::to_string(wrong) + " elements were wrong");
+    if (wrong > 0 && self.rank == 0) print_error(concat(wrong, " elements were wrong"));
     control->barrier();
   });
   return wrong > 0 ? failed : 0;
@@ -121,8 +122,7 @@ int wait_for(std::set<pid_t> children) {
     if (child < 0) throw std::system_error(errno, std::generic_category(), "wait");
     if (children.erase(child) == 0 || status == 0 || result != 0) continue;
     result = WIFEXITED(status) ? WEXITSTATUS(status) : failed;
-    if (WIFSIGNALED(status))
-      print_error(std::string{"a rank died: "} + strsignal(WTERMSIG(status)));
+    if (WIFSIGNALED(status)) print_error(concat("a rank died: ", strsignal(WTERMSIG(status))));
     for (const pid_t other : children) kill(other, SIGKILL);
   }
   return result;

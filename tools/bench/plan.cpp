@@ -2,6 +2,7 @@
 
 #include "allfold/system.hpp"
 #include "bench/settings.hpp"
+#include "util/text.hpp"
 
 namespace allfold::bench {
 namespace {
@@ -12,8 +13,7 @@ constexpr double most_bytes_in_a_batch = 0x1p56;
 
 void check_rank(const std::string& option, int rank, int ranks) {
   if (rank < ranks) return;
-  throw Refusal(option + ": there is no rank " + std::to_string(rank) + " among " +
-                std::to_string(ranks) + " ranks");
+  throw Refusal(concat(option, ": there is no rank ", rank, " among ", ranks, " ranks"));
 }
 
 /// The forms of a call that differ in more than size and placement.
@@ -39,10 +39,7 @@ std::vector<Work> variants(Work work, const BenchSettings& settings) {
       all.push_back(work);
     }
   }
-  if (all.empty()) {
-    throw Refusal("--op: " + std::string{name(work.op)} + " is not defined on " +
-                  std::string{name(work.type)});
-  }
+  if (all.empty()) throw Refusal(concat("--op: ", work.op, " is not defined on ", work.type));
   return all;
 }
 
@@ -59,8 +56,8 @@ Series at_each_size(Work work, const std::vector<std::size_t>& sizes) {
     }
   }
   if (series.empty()) {
-    throw Refusal(std::string{name(work.collective)} + " of " + std::string{name(work.type)} +
-                  " needs a size of at least " + std::to_string(least) + " bytes");
+    throw Refusal(
+        concat(work.collective, " of ", work.type, " needs a size of at least ", least, " bytes"));
   }
   return series;
 }
@@ -99,7 +96,7 @@ int ranks_per_gpu(const BenchSettings& settings, int ranks) {
 
 std::vector<Series> plan(const BenchSettings& settings, int ranks) {
   if (!settings.hosts.empty() && std::ssize(settings.hosts) != ranks)
-    throw Refusal("--host-of-rank needs a host for each of " + std::to_string(ranks) + " ranks");
+    throw Refusal(concat("--host-of-rank needs a host for each of ", ranks, " ranks"));
   check_rank("--root", settings.root, ranks);
   for (const auto& pairs : settings.pair_lists) {
     for (const RankPair& pair : pairs) check_rank("--pairs", std::max(pair.from, pair.to), ranks);
@@ -115,8 +112,8 @@ std::vector<Series> plan(const BenchSettings& settings, int ranks) {
         check_batch(std::ranges::max(series, {}, &Work::count), settings);
         measurements += series.size() * std::max<std::size_t>(work.pairs.size(), 1);
         if (measurements <= most_measurements) continue;
-        throw Refusal("that is more than " + std::to_string(most_measurements) +
-                      " measurements: ask for fewer sizes, types, operators or pairs");
+        throw Refusal(concat("that is more than ", most_measurements,
+                             " measurements: ask for fewer sizes, types, operators or pairs"));
       }
     }
   }

@@ -1,6 +1,7 @@
 #include "bench/rotation.hpp"
 
 #include <algorithm>
+#include "util/math.hpp"
 
 namespace allfold::bench {
 namespace {
@@ -8,10 +9,6 @@ namespace {
 // How far apart in a pattern two pieces of a buffer start, and two writes of a slot.
 constexpr std::size_t phase_per_tag = 131;
 constexpr std::size_t phase_per_write = 521;
-
-std::size_t round_up(std::size_t bytes, std::size_t unit) {
-  return (bytes + unit - 1) / unit * unit;
-}
 
 std::size_t slot_bytes(const Work& work) {
   return round_up(std::max<std::size_t>(work.piece_bytes() * work.width(), 1), 256);

@@ -1,9 +1,9 @@
 #include "bench/settings.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <functional>
 #include <map>
+#include "util/text.hpp"
 
 namespace allfold::bench {
 
@@ -46,17 +46,13 @@ constexpr std::array protocols{Protocol::automatic, Protocol::ll, Protocol::simp
 
 using Text = std::string_view;
 
-std::string quote(Text text) { return "'" + std::string{text} + "'"; }
+std::string quote(Text text) { return concat("'", text, "'"); }
 
 template <class T>
 T number(Text text, T least, T most) {
-  T value{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  if (error != std::errc{} || end != text.end() || value < least || value > most) {
-    throw Refusal(quote(text) + " is not a whole number from " + std::to_string(least) + " to " +
-                  std::to_string(most));
-  }
-  return value;
+  const std::optional<T> value = parse_number<T>(text);
+  if (value && *value >= least && *value <= most) return *value;
+  throw Refusal(concat(quote(text), " is not a whole number from ", least, " to ", most));
 }
 
 std::size_t index_of(Text text, const std::vector<Text>& names) {

@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "allfold/system.hpp"
+#include "util/text.hpp"
 
 namespace allfold::bench {
 namespace {
@@ -17,14 +18,14 @@ std::unique_ptr<DeviceRuntime> make_runtime(const BenchSettings& settings, int r
   if (!settings.cuda) return make_cpu_runtime();
   const int gpus = gpu_count();
   if (built_with_cuda() && std::max(settings.gpu, 0) >= gpus) {
-    throw Refusal("--device: there is no GPU " + std::to_string(std::max(settings.gpu, 0)) +
-                  "; CUDA shows " + std::to_string(gpus));
+    throw Refusal(
+        concat("--device: there is no GPU ", std::max(settings.gpu, 0), "; CUDA shows ", gpus));
   }
   return make_gpu_runtime(settings.gpu >= 0 ? settings.gpu
                                             : local_rank(settings, rank) % std::max(gpus, 1));
 }
 
-std::string format_bytes(double bytes) {
+std::string bytes_and_gibibytes(double bytes) {
   std::array<char, 96> text{};
   std::snprintf(text.data(), text.size(), "%.0f bytes (%.1f GiB)", bytes, bytes / (1 << 30));
   return text.data();
@@ -39,8 +40,8 @@ void refuse_unless_it_fits(const RankContext& context, double bytes_per_rank) {
       std::ranges::min(context.control.all_gather<std::uint64_t>({address_space.rlim_cur})));
   const double in_a_process = bytes_per_rank * (context.settings.threads ? ranks : 1);
   if (in_a_process > allowed) {
-    throw Refusal("the buffers do not fit in a process: " + format_bytes(in_a_process) +
-                  " are needed and `ulimit -v` allows " + format_bytes(allowed));
+    throw Refusal("the buffers do not fit in a process: " + bytes_and_gibibytes(in_a_process) +
+                  " are needed and `ulimit -v` allows " + bytes_and_gibibytes(allowed));
   }
   const double needed = bytes_per_rank * (cuda ? ranks_per_gpu(context.settings, ranks)
                                                : context.control.most_on_a_machine());
@@ -48,8 +49,8 @@ void refuse_unless_it_fits(const RankContext& context, double bytes_per_rank) {
       std::ranges::min(context.control.all_gather<std::size_t>({context.runtime.free_bytes()}));
   if (needed <= static_cast<double>(free)) return;
   throw Refusal(std::string{"the buffers do not fit in "} + (cuda ? "the GPU's " : "") +
-                "memory: " + format_bytes(needed) + " are needed and " +
-                format_bytes(static_cast<double>(free)) + " are free");
+                "memory: " + bytes_and_gibibytes(needed) + " are needed and " +
+                bytes_and_gibibytes(static_cast<double>(free)) + " are free");
 }
 
 /// The peer's time over Allfold's, round by round.
@@ -97,8 +98,7 @@ void Sweep::add_rival(Choice forced) {
   }
   try {
     runs_.push_back({make_allfold(context_, forced)});
-    rivals_.push_back(
-        std::string{name(forced.algorithm)}.append("/").append(name(forced.protocol)));
+    rivals_.push_back(concat(forced.algorithm, "/", forced.protocol));
   } catch (const InvalidArgumentError&) {
     if (forced.protocol != Protocol::ll128) throw;
   }

@@ -22,13 +22,14 @@ enum class WorkKind : std::uint8_t {
   broadcast,
   all_to_all,
   sendrecv,
-  barrier,
+  barrier,  ///< The last one.
 };
 
-inline constexpr std::array all_collectives{
-    WorkKind::all_reduce, WorkKind::reduce,  WorkKind::reduce_scatter, WorkKind::all_gather,
-    WorkKind::gather,     WorkKind::scatter, WorkKind::broadcast,      WorkKind::all_to_all,
-    WorkKind::sendrecv,   WorkKind::barrier};
+inline constexpr auto all_collectives = [] {
+  std::array<WorkKind, static_cast<std::size_t>(WorkKind::barrier) + 1> all{};
+  for (std::size_t i = 0; i < all.size(); ++i) all[i] = static_cast<WorkKind>(i);
+  return all;
+}();
 
 std::string_view name(WorkKind collective);
 bool reduces(WorkKind collective);

@@ -9,15 +9,14 @@
 #include "allfold/types.hpp"
 #include "bench/libraries/shared_object.hpp"
 #include "bench/timed_library.hpp"
+#include "util/text.hpp"
 
 namespace allfold::bench {
 namespace {
 
 /// The part of NCCL's binary interface that the benchmark uses.
 struct NcclApi {
-  struct NcclId {
-    std::array<char, 128> bytes;
-  };
+  using UniqueIdBytes = std::array<char, 128>;
   /// A communicator, a stream, a registration or a window.
   using Handle = void*;
   using In = const void*;
@@ -43,8 +42,8 @@ struct NcclApi {
 
   SharedObject library;
   LoadedFunction<int*> version{library, "ncclGetVersion"};
-  LoadedFunction<NcclId*> make_id{library, "ncclGetUniqueId"};
-  LoadedFunction<Handle*, int, NcclId, int> init{library, "ncclCommInitRank"};
+  LoadedFunction<UniqueIdBytes*> make_id{library, "ncclGetUniqueId"};
+  LoadedFunction<Handle*, int, UniqueIdBytes, int> init{library, "ncclCommInitRank"};
   LoadedFunction<Handle> destroy{library, "ncclCommDestroy"};
   LoadedFunction<void**, Count> allocate{library, "ncclMemAlloc"};
   LoadedFunction<void*> deallocate{library, "ncclMemFree"};
@@ -100,8 +99,8 @@ class Nccl final : public TimedLibrary {
       throw Refusal("--against: ranks can share a GPU from NCCL 2.30 on, but " + api_.init.file() +
                     " is " + version_text());
     }
-    const NcclApi::NcclId id = control.broadcast([&] {
-      NcclApi::NcclId fresh{};
+    const NcclApi::UniqueIdBytes id = control.broadcast([&] {
+      NcclApi::UniqueIdBytes fresh{};
       api_.make_id(&fresh);
       return fresh;
     });
@@ -165,8 +164,7 @@ class Nccl final : public TimedLibrary {
 
  private:
   [[nodiscard]] std::string version_text() const {
-    return std::to_string(version_ / 10000) + "." + std::to_string(version_ / 100 % 100) + "." +
-           std::to_string(version_ % 100);
+    return concat(version_ / 10000, ".", version_ / 100 % 100, ".", version_ % 100);
   }
 
   bool prepare() override {

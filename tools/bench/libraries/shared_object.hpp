@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bench/settings.hpp"
+#include "util/text.hpp"
 
 namespace allfold::bench {
 
@@ -20,7 +21,7 @@ class SharedObject {
       handle_ = dlopen(file.c_str(), RTLD_LAZY | scope);
       if (handle_ != nullptr) return;
     }
-    throw Refusal(std::string{"--against: "} + dlerror());
+    throw Refusal(concat("--against: ", dlerror()));
   }
 
   /// Null if there is none.
@@ -50,10 +51,9 @@ class LoadedFunction {
   }
 
   void operator()(Parameters... arguments) const {
-    if (address_ == nullptr) throw Refusal(std::string{"--against: the library lacks "} + symbol_);
-    if (const int status = address_(arguments...); status != 0) {
-      throw std::runtime_error(symbol_ + (" failed with code " + std::to_string(status)));
-    }
+    if (address_ == nullptr) throw Refusal(concat("--against: the library lacks ", symbol_));
+    if (const int status = address_(arguments...); status != 0)
+      throw std::runtime_error(concat(symbol_, " failed with code ", status));
   }
 
   /// For teardown. After a failure it does nothing: the call could wait for ranks that never come.
