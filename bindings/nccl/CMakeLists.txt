@@ -1,7 +1,7 @@
 # It has a folder of its own, so that installing Allfold never replaces NCCL for other programs.
 add_library(allfold_nccl SHARED calls.cpp comm.cpp ending.cpp failure.cpp group.cpp job.cpp
-                                memory.cpp nvml.cpp operators.cpp parameters.cpp queries.cpp
-                                set_up.cpp suspend.cpp unsupported.cpp)
+                                memory.cpp operators.cpp parameters.cpp queries.cpp set_up.cpp
+                                unsupported.cpp)
 add_library(allfold::nccl ALIAS allfold_nccl)
 target_include_directories(allfold_nccl INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/allfold/nccl>

@@ -11,7 +11,7 @@ namespace allfold::nccl {
 namespace {
 
 /// The arguments that every call has.
-struct Common {
+struct CallArguments {
   const char* function;
   std::size_t count;
   ncclDataType_t type;
@@ -21,7 +21,7 @@ struct Common {
 };
 
 /// The same as the C++ API takes them.
-struct Checked {
+struct CheckedArguments {
   template <class Void>
   [[nodiscard]] BasicBuffer<Void> piece(Void* data) const {
     return {data, count, type};
@@ -66,61 +66,64 @@ void apply(const ncclCollConfig_t* config, Device device, cudaStream_t stream) {
 }
 
 template <class Call>
-ncclResult_t submit(const Common& common, const Call& call) {
+ncclResult_t submit(const CallArguments& common, const Call& call) {
   return groupable(common.function, [&] {
     const CommPtr comm = find(common.comm);
-    const Checked checked{*comm, comm->open(), common.count, to_type(common.type), common.stream};
+    const CheckedArguments checked{*comm, comm->open(), common.count, to_type(common.type),
+                                   common.stream};
     if (common.config != nullptr) apply(common.config, checked.core.device(), common.stream);
     note_call(comm);
-    const std::lock_guard turn(comm->turn);
+    const std::lock_guard lock(comm->call_mutex);
     call(checked);
   });
 }
 
-ncclResult_t all_reduce(const Common& common, const void* send, void* recv, ncclRedOp_t op) {
-  return submit(common, [&](const Checked& c) {
+ncclResult_t all_reduce(const CallArguments& common, const void* send, void* recv, ncclRedOp_t op) {
+  return submit(common, [&](const CheckedArguments& c) {
     c.core.all_reduce(c.piece(send), c.piece(recv), c.op(op), c.stream);
   });
 }
 
-ncclResult_t reduce(const Common& common, const void* send, void* recv, ncclRedOp_t op, int root) {
-  return submit(common, [&](const Checked& c) {
+ncclResult_t reduce(const CallArguments& common, const void* send, void* recv, ncclRedOp_t op,
+                    int root) {
+  return submit(common, [&](const CheckedArguments& c) {
     c.core.reduce(c.piece(send), c.piece(recv), c.op(op), root, c.stream);
   });
 }
 
-ncclResult_t reduce_scatter(const Common& common, const void* send, void* recv, ncclRedOp_t op) {
-  return submit(common, [&](const Checked& c) {
+ncclResult_t reduce_scatter(const CallArguments& common, const void* send, void* recv,
+                            ncclRedOp_t op) {
+  return submit(common, [&](const CheckedArguments& c) {
     c.core.reduce_scatter(c.pieces(send), c.piece(recv), c.op(op), c.stream);
   });
 }
 
-ncclResult_t all_gather(const Common& common, const void* send, void* recv) {
-  return submit(common, [&](const Checked& c) {
+ncclResult_t all_gather(const CallArguments& common, const void* send, void* recv) {
+  return submit(common, [&](const CheckedArguments& c) {
     c.core.all_gather(c.piece(send), c.pieces(recv), c.stream);
   });
 }
 
-ncclResult_t gather(const Common& common, const void* send, void* recv, int root) {
-  return submit(common, [&](const Checked& c) {
+ncclResult_t gather(const CallArguments& common, const void* send, void* recv, int root) {
+  return submit(common, [&](const CheckedArguments& c) {
     c.core.gather(c.piece(send), c.pieces(recv), root, c.stream);
   });
 }
 
-ncclResult_t scatter(const Common& common, const void* send, void* recv, int root) {
-  return submit(common, [&](const Checked& c) {
+ncclResult_t scatter(const CallArguments& common, const void* send, void* recv, int root) {
+  return submit(common, [&](const CheckedArguments& c) {
     c.core.scatter(c.pieces(send), c.piece(recv), root, c.stream);
   });
 }
 
-ncclResult_t broadcast(const Common& common, const void* send, void* recv, int root) {
-  return submit(common, [&](const Checked& c) {
+ncclResult_t broadcast(const CallArguments& common, const void* send, void* recv, int root) {
+  return submit(common, [&](const CheckedArguments& c) {
     c.core.broadcast(c.piece(send), c.piece(recv), root, c.stream);
   });
 }
 
-ncclResult_t all_to_all(const Common& common, const void* send, void* recv) {
-  return submit(common, [&](const Checked& c) {
+ncclResult_t all_to_all(const CallArguments& common, const void* send, void* recv) {
+  return submit(common, [&](const CheckedArguments& c) {
     c.core.all_to_all(c.pieces(send), c.pieces(recv), c.stream);
   });
 }
@@ -243,13 +246,13 @@ ALLFOLD_PROFILING_NAME(ncclBcast);
 ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
   return submit({__func__, count, type, comm, stream},
-                [&](const Checked& c) { c.core.send(c.piece(data), peer, c.stream); });
+                [&](const CheckedArguments& c) { c.core.send(c.piece(data), peer, c.stream); });
 }
 ALLFOLD_PROFILING_NAME(ncclSend);
 
 ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   return submit({__func__, count, type, comm, stream},
-                [&](const Checked& c) { c.core.recv(c.piece(data), peer, c.stream); });
+                [&](const CheckedArguments& c) { c.core.recv(c.piece(data), peer, c.stream); });
 }
 ALLFOLD_PROFILING_NAME(ncclRecv);

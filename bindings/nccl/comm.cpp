@@ -10,7 +10,7 @@
 namespace allfold::nccl {
 namespace {
 
-using Registry = Numbered<CommPtr>;
+using Registry = HandleTable<CommPtr>;
 
 /// Spares a thread that keeps to one communicator the lock that all threads share.
 struct LatestLookUp {
@@ -28,23 +28,23 @@ struct LatestLookUp {
 
 Communicator& Comm::joined() {
   switch (phase()) {
-    case Phase::joining: refuse_in_progress();
-    case Phase::not_joined: throw Failure(*failure());
-    case Phase::ended: refuse("comm has been destroyed or aborted");
+    case NcclPhase::joining: refuse_in_progress();
+    case NcclPhase::not_joined: throw NcclFailure(*failure());
+    case NcclPhase::ended: refuse("comm has been destroyed or aborted");
     default: return core_;
   }
 }
 
-Communicator& Comm::at_rest() {
+Communicator& Comm::idle() {
   if (jobs_.load() != 0) refuse_in_progress();
   return joined();
 }
 
 void Comm::reopen() {
-  at_rest();
-  if (advance(Phase::shrunk, Phase::open)) hold_failed_calls();
-  if (phase() == Phase::finalized) fail(ncclInvalidUsage, {"comm has been finalized"});
-  if (phase() == Phase::revoked)
+  idle();
+  if (advance(NcclPhase::shrunk, NcclPhase::open)) hold_failed_calls();
+  if (phase() == NcclPhase::finalized) fail(ncclInvalidUsage, {"comm has been finalized"});
+  if (phase() == NcclPhase::revoked)
     fail(ncclInvalidUsage, {"comm has been revoked; split or shrink it to carry on"});
 }
 
@@ -57,11 +57,11 @@ void Comm::release_streams() const {
   core_.hold_failed_calls(nullptr);
 }
 
-std::optional<Failure> Comm::failure() const {
+std::optional<NcclFailure> Comm::failure() const {
   if (const std::lock_guard lock(mutex_); outcome_) return outcome_;
-  if (phase() != Phase::open) return std::nullopt;
+  if (phase() != NcclPhase::open) return std::nullopt;
   const std::optional<Error> error = core_.error();
-  return error ? std::optional{Failure{*error}} : std::nullopt;
+  return error ? std::optional{NcclFailure{*error}} : std::nullopt;
 }
 
 void Comm::adopt(Communicator core) {
@@ -69,51 +69,51 @@ void Comm::adopt(Communicator core) {
   core_ = std::move(core);
 }
 
-void Comm::adopt_go_between(Communicator go_between) {
+void Comm::adopt_bootstrap_comm(Communicator bootstrap_comm) {
   const std::lock_guard lock(mutex_);
-  go_between_ = std::move(go_between);
+  bootstrap_comm_ = std::move(bootstrap_comm);
 }
 
-void Comm::conclude(const std::optional<Failure>& outcome) {
-  if (phase() == Phase::joining) {
-    go_between_.destroy();
+void Comm::conclude(const std::optional<NcclFailure>& outcome) {
+  if (phase() == NcclPhase::joining) {
+    bootstrap_comm_.destroy();
     // It may have joined in a group in which another failed.
     if (outcome) core_.destroy();
   }
   const std::lock_guard lock(mutex_);
-  if (phase() == Phase::not_joined) return;
+  if (phase() == NcclPhase::not_joined) return;
   outcome_ = outcome;
-  if (!outcome && phase() == Phase::joining && core_) hold_failed_calls();
-  advance(Phase::joining, outcome ? Phase::not_joined : Phase::open);
+  if (!outcome && phase() == NcclPhase::joining && core_) hold_failed_calls();
+  advance(NcclPhase::joining, outcome ? NcclPhase::not_joined : NcclPhase::open);
 }
 
 void Comm::interrupt() {
   const std::lock_guard lock(mutex_);
   core_.abort();
-  go_between_.abort();
+  bootstrap_comm_.abort();
 }
 
 void Comm::end(bool by_force) {
-  if (phase_.exchange(Phase::ended) == Phase::joining || by_force) {
+  if (phase_.exchange(NcclPhase::ended) == NcclPhase::joining || by_force) {
     // Again and again: a job may be between two steps, where there is nothing to interrupt.
-    for (interrupt(); !turn.try_lock(); interrupt())
+    for (interrupt(); !call_mutex.try_lock(); interrupt())
       std::this_thread::sleep_for(std::chrono::milliseconds{1});
   } else {
-    turn.lock();
+    call_mutex.lock();
   }
-  const std::lock_guard lock(turn, std::adopt_lock);
-  go_between_.destroy();
+  const std::lock_guard lock(call_mutex, std::adopt_lock);
+  bootstrap_comm_.destroy();
   core_.destroy();
 }
 
-Turns::Turns(std::vector<CommPtr>& comms) : comms_(comms) {
+CallLocks::CallLocks(std::vector<CommPtr>& comms) : comms_(comms) {
   std::sort(comms.begin(), comms.end());
   comms.erase(std::unique(comms.begin(), comms.end()), comms.end());
-  for (const CommPtr& comm : comms) comm->turn.lock();
+  for (const CommPtr& comm : comms) comm->call_mutex.lock();
 }
 
-Turns::~Turns() {
-  for (const CommPtr& comm : comms_) comm->turn.unlock();
+CallLocks::~CallLocks() {
+  for (const CommPtr& comm : comms_) comm->call_mutex.unlock();
 }
 
 ncclComm_t make_handle(CommPtr comm) {

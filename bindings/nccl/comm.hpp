@@ -14,9 +14,9 @@
 
 namespace allfold::nccl {
 
-/// Things that a communicator has handed out by number. Any thread may use it.
+/// Objects that have been handed out by number. Any thread may use it.
 template <class Value>
-class Numbered {
+class HandleTable {
  public:
   void insert(std::uintptr_t number, Value value) {
     const std::lock_guard lock(mutex_);
@@ -45,7 +45,7 @@ struct PreMulSum {
 /// A `Communicator` with NCCL's life cycle. Any thread may call its members.
 class Comm {
  public:
-  enum class Phase : std::uint8_t {
+  enum class NcclPhase : std::uint8_t {
     joining,
     not_joined,  ///< Set-up failed.
     open,
@@ -59,36 +59,38 @@ class Comm {
   explicit Comm(bool blocking) : blocking_(blocking) {}
 
   [[nodiscard]] bool blocking() const { return blocking_; }
-  [[nodiscard]] Phase phase() const { return phase_.load(); }
+  [[nodiscard]] NcclPhase phase() const { return phase_.load(); }
   /// False, with no change, if the phase is not `from`.
-  bool advance(Phase from, Phase to) { return phase_.compare_exchange_strong(from, to); }
+  bool advance(NcclPhase from, NcclPhase to) { return phase_.compare_exchange_strong(from, to); }
 
   /// Throws unless set-up has worked.
   Communicator& joined();
   /// The same, and no job of it is in the background.
-  Communicator& at_rest();
+  Communicator& idle();
   /// The same, and it still takes calls.
   Communicator& open() {
-    if (phase() != Phase::open || jobs_.load() != 0) [[unlikely]] {
+    if (phase() != NcclPhase::open || jobs_.load() != 0) [[unlikely]] {
       reopen();
     }
     return core_;
   }
 
-  [[nodiscard]] bool in_progress() const { return jobs_.load() != 0 || phase() == Phase::joining; }
+  [[nodiscard]] bool in_progress() const {
+    return jobs_.load() != 0 || phase() == NcclPhase::joining;
+  }
   /// That of its latest job, else of its calls.
-  [[nodiscard]] std::optional<Failure> failure() const;
+  [[nodiscard]] std::optional<NcclFailure> failure() const;
 
   /// For set-up, which passes communicators whose group has not ended, so that they can be aborted.
-  /// A go-between is one that is needed only meanwhile.
+  /// The bootstrap communicator is on the CPU, and is needed only until set-up ends.
   void adopt(Communicator core);
-  void adopt_go_between(Communicator go_between);
-  Communicator& go_between() { return go_between_; }
+  void adopt_bootstrap_comm(Communicator bootstrap_comm);
+  Communicator& bootstrap_comm() { return bootstrap_comm_; }
 
   void enter_background() { ++jobs_; }
   void leave_background() { --jobs_; }
   /// Takes the outcome of a job, and ends set-up if that is what it was.
-  void conclude(const std::optional<Failure>& outcome);
+  void conclude(const std::optional<NcclFailure>& outcome);
 
   /// The caller has dealt with any failure, so a failed call holds its stream no longer.
   void release_streams() const;
@@ -102,35 +104,35 @@ class Comm {
 
   /// Held around each use of the `Communicator` that admits one thread at a time. NCCL's clients
   /// register buffers from one thread while another makes calls.
-  std::mutex turn;
-  Numbered<PreMulSum> operators;
-  Numbered<Registration> registrations;
+  std::mutex call_mutex;
+  HandleTable<PreMulSum> operators;
+  HandleTable<Registration> registrations;
 
  private:
   void reopen();
   void hold_failed_calls() const;
 
   const bool blocking_;
-  std::atomic<Phase> phase_{Phase::joining};
+  std::atomic<NcclPhase> phase_{NcclPhase::joining};
   std::atomic<int> jobs_{0};
   const std::shared_ptr<std::atomic<bool>> is_watched_ = std::make_shared<std::atomic<bool>>(false);
 
   mutable std::mutex mutex_;
   /// Each is assigned once, under the mutex, while joining.
   Communicator core_;
-  Communicator go_between_;
-  std::optional<Failure> outcome_;
+  Communicator bootstrap_comm_;
+  std::optional<NcclFailure> outcome_;
 };
 
 using CommPtr = std::shared_ptr<Comm>;
 
-/// Holds the turns of several communicators. `comms` may have repeats, and must outlive it.
-class Turns {
+/// Locks the call mutexes of several communicators. `comms` may have repeats, and must outlive it.
+class CallLocks {
  public:
-  explicit Turns(std::vector<CommPtr>& comms);
-  Turns(const Turns&) = delete;
-  Turns& operator=(const Turns&) = delete;
-  ~Turns();
+  explicit CallLocks(std::vector<CommPtr>& comms);
+  CallLocks(const CallLocks&) = delete;
+  CallLocks& operator=(const CallLocks&) = delete;
+  ~CallLocks();
 
  private:
   const std::vector<CommPtr>& comms_;

@@ -8,10 +8,10 @@
 namespace allfold::nccl {
 namespace {
 
-using Phase = Comm::Phase;
+using NcclPhase = Comm::NcclPhase;
 
 /// How long an abort waits for the communicator's memory to be freed.
-constexpr std::chrono::milliseconds abort_patience{500};
+constexpr std::chrono::milliseconds longest_abort{500};
 
 /// Waits until the calls made so far have finished or been cut short.
 ncclResult_t drain(const CommPtr& comm, bool reports_failure) {
@@ -29,20 +29,21 @@ ncclResult_t drain(const CommPtr& comm, bool reports_failure) {
 }
 
 [[noreturn]] void refuse_second_ending(const Comm& comm) {
-  refuse("comm has already been ", comm.phase() == Phase::revoked ? "revoked" : "finalized");
+  refuse("comm has already been ", comm.phase() == NcclPhase::revoked ? "revoked" : "finalized");
 }
 
 ncclResult_t finalize(const CommPtr& comm) {
-  comm->at_rest();
-  if (comm->advance(Phase::open, Phase::finalized)) return drain(comm, true);
-  if (comm->advance(Phase::shrunk, Phase::finalized)) return drain(comm, false);
+  comm->idle();
+  if (comm->advance(NcclPhase::open, NcclPhase::finalized)) return drain(comm, true);
+  if (comm->advance(NcclPhase::shrunk, NcclPhase::finalized)) return drain(comm, false);
   refuse_second_ending(*comm);
 }
 
 ncclResult_t revoke(const CommPtr& comm, int flags) {
   if (flags != NCCL_REVOKE_DEFAULT) refuse("flags is ", flags, ", not NCCL_REVOKE_DEFAULT");
   comm->joined();
-  if (!comm->advance(Phase::open, Phase::revoked) && !comm->advance(Phase::shrunk, Phase::revoked))
+  if (!comm->advance(NcclPhase::open, NcclPhase::revoked) &&
+      !comm->advance(NcclPhase::shrunk, NcclPhase::revoked))
     refuse_second_ending(*comm);
   comm->interrupt();
   return drain(comm, false);
@@ -81,11 +82,11 @@ void abort_and_free(ncclComm_t handle) {
   std::thread thread;
   try {
     thread = start_background(free_memory);
-  } catch (const Failure&) {
+  } catch (const NcclFailure&) {
     return free_memory();
   }
   std::unique_lock lock(progress->mutex);
-  if (progress->changed.wait_for(lock, abort_patience, [&] { return progress->done; })) {
+  if (progress->changed.wait_for(lock, longest_abort, [&] { return progress->done; })) {
     thread.join();
   } else {
     thread.detach();

@@ -12,6 +12,13 @@
 
 namespace allfold::nccl {
 
+/// `ncclTeam_t` of NCCL's device API: `size` ranks that are `stride` apart, and the caller's place.
+struct ncclTeam_t {
+  int size;
+  int rank;
+  int stride;
+};
+
 /// Runs `body`, which returns nothing or a result, and lets no exception out.
 template <class Body>
 ncclResult_t guarded(const char* function, const Body& body) noexcept {
@@ -28,13 +35,13 @@ ncclResult_t guarded(const char* function, const Body& body) noexcept {
 }
 
 /// If this thread has a group open, its end will run nothing and return the latest failure.
-void spoil_group(ncclResult_t result) noexcept;
+void fail_group(ncclResult_t result) noexcept;
 
 /// `guarded` for a function that takes part in groups.
 template <class Body>
 ncclResult_t groupable(const char* function, const Body& body) noexcept {
   const ncclResult_t result = guarded(function, body);
-  if (result != ncclSuccess && result != ncclInProgress) spoil_group(result);
+  if (result != ncclSuccess && result != ncclInProgress) fail_group(result);
   return result;
 }
 

@@ -46,15 +46,15 @@ bool prints_failures() { return debug_is("WARN") || debug_is("INFO") || debug_is
 
 }  // namespace
 
-Failure::Failure(const Error& error) : Failure(result_of(error.kind()), error.what()) {}
+NcclFailure::NcclFailure(const Error& error) : NcclFailure(result_of(error.kind()), error.what()) {}
 
-Failure Failure::current() {
+NcclFailure NcclFailure::current() {
   try {
     throw;
-  } catch (const Failure& failure) {
+  } catch (const NcclFailure& failure) {
     return failure;
   } catch (const Error& error) {
-    return Failure{error};
+    return NcclFailure{error};
   } catch (const std::bad_alloc&) {
     return {ncclSystemError, "out of memory"};
   } catch (const std::exception& error) {
@@ -67,7 +67,7 @@ Failure Failure::current() {
 void fail(ncclResult_t result, std::initializer_list<Part> parts) {
   std::string message;
   for (const Part& part : parts) message += part.text;
-  throw Failure(result, message);
+  throw NcclFailure(result, message);
 }
 
 void remember(std::string message) {
@@ -90,7 +90,7 @@ std::string latest_message() {
 
 ncclResult_t report_current(const char* function) noexcept {
   try {
-    const Failure failure = Failure::current();
+    const NcclFailure failure = NcclFailure::current();
     remember(std::string{function} + ": " + failure.what());
     return failure.result();
   } catch (...) {

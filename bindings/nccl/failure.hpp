@@ -12,14 +12,14 @@
 
 namespace allfold::nccl {
 
-class Failure : public std::runtime_error {
+class NcclFailure : public std::runtime_error {
  public:
-  Failure(ncclResult_t result, const std::string& message)
+  NcclFailure(ncclResult_t result, const std::string& message)
       : std::runtime_error(message), result_(result) {}
-  explicit Failure(const Error& error);
+  explicit NcclFailure(const Error& error);
 
   /// What is being caught.
-  static Failure current();
+  static NcclFailure current();
 
   [[nodiscard]] ncclResult_t result() const { return result_; }
 

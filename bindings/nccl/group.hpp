@@ -15,7 +15,7 @@ void note_call(const CommPtr& comm);
 
 /// Each of these runs its argument now, or at the end of the group: set-ups after the calls, and
 /// endings after those, even if the group has failed.
-ncclResult_t submit_set_up(Job job);
+ncclResult_t submit_set_up(AsyncJob job);
 ncclResult_t submit_ending(std::function<ncclResult_t()> ending);
 
 }  // namespace allfold::nccl

@@ -12,31 +12,31 @@
 namespace allfold::nccl {
 namespace {
 
-std::vector<CommPtr> comms_of(const std::vector<Job>& jobs) {
+std::vector<CommPtr> comms_of(const std::vector<AsyncJob>& jobs) {
   std::vector<CommPtr> comms;
-  for (const Job& job : jobs) {
+  for (const AsyncJob& job : jobs) {
     comms.push_back(job.comm);
     if (job.parent) comms.push_back(job.parent);
   }
   return comms;
 }
 
-void run_watches(const std::vector<Job>& jobs, bool was_aborted) {
-  for (const Job& job : jobs) {
+void run_watches(const std::vector<AsyncJob>& jobs, bool was_aborted) {
+  for (const AsyncJob& job : jobs) {
     if (job.watch) job.watch(was_aborted);
   }
 }
 
 /// Runs the jobs' watches, and interrupts the jobs once one throws.
-class Watcher {
+class JobWatcher {
  public:
-  explicit Watcher(const std::vector<Job>& jobs) : jobs_(jobs) {
-    if (std::ranges::any_of(jobs, [](const Job& job) { return job.watch != nullptr; }))
+  explicit JobWatcher(const std::vector<AsyncJob>& jobs) : jobs_(jobs) {
+    if (std::ranges::any_of(jobs, [](const AsyncJob& job) { return job.watch != nullptr; }))
       thread_ = start_background([this] { run(); });
   }
-  Watcher(const Watcher&) = delete;
-  Watcher& operator=(const Watcher&) = delete;
-  ~Watcher() { stop(); }
+  JobWatcher(const JobWatcher&) = delete;
+  JobWatcher& operator=(const JobWatcher&) = delete;
+  ~JobWatcher() { stop(); }
 
   /// Returns what a watch has thrown, if anything.
   std::exception_ptr stop() {
@@ -58,12 +58,12 @@ class Watcher {
         run_watches(jobs_, false);
       } catch (...) {
         if (!thrown_) thrown_ = std::current_exception();
-        for (const Job& job : jobs_) job.comm->interrupt();
+        for (const AsyncJob& job : jobs_) job.comm->interrupt();
       }
     }
   }
 
-  const std::vector<Job>& jobs_;
+  const std::vector<AsyncJob>& jobs_;
   std::mutex mutex_;
   std::condition_variable stopped_;
   bool is_stopped_ = false;
@@ -71,22 +71,22 @@ class Watcher {
   std::thread thread_;
 };
 
-void take_step(const std::vector<Job>& jobs, std::function<void()> Job::*step) {
+void take_step(const std::vector<AsyncJob>& jobs, std::function<void()> AsyncJob::*step) {
   group([&] {
-    for (const Job& job : jobs) {
-      if (job.comm->phase() == Comm::Phase::ended)
+    for (const AsyncJob& job : jobs) {
+      if (job.comm->phase() == Comm::NcclPhase::ended)
         fail(ncclInvalidUsage, {"the communicator was destroyed or aborted meanwhile"});
       if (job.*step) (job.*step)();
     }
   });
 }
 
-void take_steps(const std::vector<Job>& jobs) {
-  take_step(jobs, &Job::prepare);
-  take_step(jobs, &Job::agree);
-  Watcher watcher(jobs);
+void take_steps(const std::vector<AsyncJob>& jobs) {
+  take_step(jobs, &AsyncJob::prepare);
+  take_step(jobs, &AsyncJob::agree);
+  JobWatcher watcher(jobs);
   try {
-    take_step(jobs, &Job::finish);
+    take_step(jobs, &AsyncJob::finish);
   } catch (const Error& error) {
     if (!watcher.stop()) {
       if (error.kind() == ErrorKind::aborted) run_watches(jobs, true);
@@ -96,16 +96,16 @@ void take_steps(const std::vector<Job>& jobs) {
   if (const std::exception_ptr thrown = watcher.stop()) std::rethrow_exception(thrown);
 }
 
-std::optional<Failure> execute(const std::vector<Job>& jobs) {
-  std::optional<Failure> outcome;
+std::optional<NcclFailure> execute(const std::vector<AsyncJob>& jobs) {
+  std::optional<NcclFailure> outcome;
   std::vector<CommPtr> comms = comms_of(jobs);
-  const Turns turns(comms);
+  const CallLocks locks(comms);
   try {
     take_steps(jobs);
   } catch (...) {
-    outcome = Failure::current();
+    outcome = NcclFailure::current();
   }
-  for (const Job& job : jobs) {
+  for (const AsyncJob& job : jobs) {
     if (outcome && job.parent && job.parent->failure()) job.parent->release_streams();
     if (outcome && job.clean_up) job.clean_up();
     job.comm->conclude(outcome);
@@ -113,12 +113,12 @@ std::optional<Failure> execute(const std::vector<Job>& jobs) {
   return outcome;
 }
 
-void execute_in_background(const std::vector<Job>& jobs, const std::vector<CommPtr>& comms) {
-  std::optional<Failure> outcome;
+void execute_in_background(const std::vector<AsyncJob>& jobs, const std::vector<CommPtr>& comms) {
+  std::optional<NcclFailure> outcome;
   try {
     outcome = execute(jobs);
   } catch (...) {
-    outcome = Failure::current();
+    outcome = NcclFailure::current();
   }
   // Callers poll the parent as well as the child.
   for (const CommPtr& comm : comms) comm->conclude(outcome);
@@ -127,9 +127,9 @@ void execute_in_background(const std::vector<Job>& jobs, const std::vector<CommP
 
 }  // namespace
 
-ncclResult_t run_together(const std::vector<Job>& jobs) {
+ncclResult_t run_together(const std::vector<AsyncJob>& jobs) {
   if (jobs.empty()) return ncclSuccess;
-  if (std::none_of(jobs.begin(), jobs.end(), [](const Job& job) { return job.blocking; })) {
+  if (std::none_of(jobs.begin(), jobs.end(), [](const AsyncJob& job) { return job.blocking; })) {
     const std::vector<CommPtr> comms = comms_of(jobs);
     for (const CommPtr& comm : comms) comm->enter_background();
     try {
@@ -137,11 +137,11 @@ ncclResult_t run_together(const std::vector<Job>& jobs) {
       return ncclInProgress;
     } catch (...) {
       for (const CommPtr& comm : comms) comm->leave_background();
-      for (const Job& job : jobs) job.comm->conclude(Failure::current());
+      for (const AsyncJob& job : jobs) job.comm->conclude(NcclFailure::current());
       throw;
     }
   }
-  if (const auto outcome = execute(jobs)) throw Failure(*outcome);
+  if (const auto outcome = execute(jobs)) throw NcclFailure(*outcome);
   return ncclSuccess;
 }
 

@@ -13,7 +13,7 @@ namespace allfold::nccl {
 
 inline constexpr std::chrono::milliseconds watch_period{100};
 
-struct Job {
+struct AsyncJob {
   /// The communicator that it makes or changes.
   CommPtr comm;
   /// The one that it is made from, if any.
@@ -27,15 +27,14 @@ struct Job {
   std::function<void()> finish{};
 
   /// If set, another thread runs it each `watch_period` during `finish`. What it throws fails the
-  /// job.
-  /// It runs once more if that step is aborted, and may then throw the reason.
+  /// job. It runs once more if that step is aborted, and may then throw the reason.
   std::function<void(bool was_aborted)> watch{};
   /// If set, it runs after the job has failed.
   std::function<void()> clean_up{};
 };
 
 /// Gives ncclInProgress at once if none of them blocks. Else it waits, and throws if they fail.
-ncclResult_t run_together(const std::vector<Job>& jobs);
+ncclResult_t run_together(const std::vector<AsyncJob>& jobs);
 
 /// Starts a thread that takes none of the application's signals.
 std::thread start_background(std::function<void()> body);

@@ -1,4 +1,4 @@
-// Allocation and registration.
+// Allocation and registration, and freeing a communicator's GPU memory for a while.
 #include "allfold/memory.hpp"
 
 #include "allfold/system.hpp"
@@ -8,14 +8,35 @@
 namespace allfold::nccl {
 namespace {
 
-/// It lends nothing: the caller may free the memory as soon as it has deregistered it, and a peer
-/// cannot unmap it while one of its kernels waits.
+/// It gives no owner, so zero-copy stays off: the caller may free the memory as soon as it has
+/// deregistered it, and a peer cannot unmap it while one of its kernels waits.
 Registration register_buffer(Comm& comm, const void* buffer, std::size_t bytes) {
   // Its set-up is in the same group. A registration is only a hint, so it can be left out.
-  if (in_group() && comm.phase() == Comm::Phase::joining) return nullptr;
-  Communicator& core = comm.at_rest();
-  const std::lock_guard turn(comm.turn);
+  if (in_group() && comm.phase() == Comm::NcclPhase::joining) return nullptr;
+  Communicator& core = comm.idle();
+  const std::lock_guard lock(comm.call_mutex);
   return core.register_buffer({buffer, bytes, DataType::uint8});
+}
+
+ncclResult_t set_suspended(const CommPtr& comm, bool suspended) {
+  const Communicator& core = comm->open();
+  // Here, so that a mistake is not recorded as the communicator's failure. In a group, an earlier
+  // call may yet change the state.
+  if (!in_group() && core.is_suspended() == suspended)
+    fail(ncclInvalidUsage, {suspended ? "comm is already suspended" : "comm is not suspended"});
+  return submit_set_up({.comm = comm, .blocking = comm->blocking(), .finish = [=] {
+                          suspended ? comm->joined().suspend() : comm->joined().resume();
+                        }});
+}
+
+std::uint64_t statistic(const Communicator& core, ncclCommMemStat_t which) {
+  switch (which) {
+    case ncclStatGpuMemSuspend:
+    case ncclStatGpuMemTotal: return core.gpu_memory_bytes();
+    case ncclStatGpuMemSuspended: return core.is_suspended() ? 1 : 0;
+    case ncclStatGpuMemPersist: return 0;
+  }
+  refuse("statistic has the unknown value ", static_cast<int>(which));
 }
 
 }  // namespace
@@ -48,7 +69,7 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void* buffer, size_t bytes, void*
 }
 ALLFOLD_PROFILING_NAME(ncclCommRegister);
 
-// It never waits for the turn: PyTorch calls it on the way to aborting a call that is stuck.
+// It never waits for the call mutex: PyTorch calls it on the way to aborting a call that is stuck.
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
   return guarded(__func__, [&] {
     const CommPtr owner = find(comm);
@@ -84,3 +105,22 @@ ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t /*window*/, void** 
   });
 }
 ALLFOLD_PROFILING_NAME(ncclWinGetUserPtr);
+
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags) {
+  return groupable(__func__, [&] {
+    const CommPtr found = find(comm);
+    return (flags & NCCL_SUSPEND_MEM) != 0 ? set_suspended(found, true) : ncclSuccess;
+  });
+}
+ALLFOLD_PROFILING_NAME(ncclCommSuspend);
+
+ncclResult_t ncclCommResume(ncclComm_t comm) {
+  return groupable(__func__, [&] { return set_suspended(find(comm), false); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommResume);
+
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t which, uint64_t* value) {
+  return guarded(__func__,
+                 [&] { required("value", value) = statistic(find(comm)->joined(), which); });
+}
+ALLFOLD_PROFILING_NAME(ncclCommMemStats);

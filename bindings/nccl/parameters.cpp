@@ -14,7 +14,7 @@
 #include "storage.hpp"
 
 struct ncclParamHandle {
-  enum class Type : std::uint8_t {
+  enum class ValueType : std::uint8_t {
     text,
     flag,
     choice,  ///< An `int`: the place of the value among `words`.
@@ -23,7 +23,7 @@ struct ncclParamHandle {
   };
 
   const char* key;
-  Type type;
+  ValueType type;
   const char* otherwise;
   std::span<const std::string_view> words{};
   /// If not, it is listed only under NCCL_PARAM_DUMP_ALL.
@@ -34,7 +34,7 @@ namespace allfold::nccl {
 namespace {
 
 using Parameter = ncclParamHandle;
-using Type = Parameter::Type;
+using ValueType = Parameter::ValueType;
 
 constexpr auto log_levels =
     std::to_array<std::string_view>({"NONE", "VERSION", "WARN", "INFO", "ABORT", "TRACE"});
@@ -43,15 +43,15 @@ constexpr auto subsystems = std::to_array<std::string_view>(
      "NVLS", "BOOTSTRAP", "REG", "PROFILE", "RAS", "DESTROY", "ALLOC_HOST"});
 
 constexpr auto registry = std::to_array<Parameter>({
-    {"NCCL_DEBUG", Type::choice, "NONE", log_levels},
-    {"NCCL_DEBUG_FILE", Type::text, ""},
-    {"NCCL_DEBUG_SUBSYS", Type::set64, "INIT,BOOTSTRAP,ENV", subsystems},
-    {"NCCL_DEBUG_TIMESTAMP_FORMAT", Type::text, "[%F %T] "},
-    {"NCCL_DEBUG_TIMESTAMP_LEVELS", Type::set32, "WARN", log_levels},
-    {"NCCL_SET_THREAD_NAME", Type::flag, "FALSE"},
-    {"NCCL_NO_CACHE", Type::text, "", {}, false},
-    {"NCCL_PARAM_DUMP_ALL", Type::flag, "FALSE", {}, false},
-    {"NCCL_WARN_ENABLE_DEBUG_INFO", Type::flag, "FALSE", {}, false},
+    {"NCCL_DEBUG", ValueType::choice, "NONE", log_levels},
+    {"NCCL_DEBUG_FILE", ValueType::text, ""},
+    {"NCCL_DEBUG_SUBSYS", ValueType::set64, "INIT,BOOTSTRAP,ENV", subsystems},
+    {"NCCL_DEBUG_TIMESTAMP_FORMAT", ValueType::text, "[%F %T] "},
+    {"NCCL_DEBUG_TIMESTAMP_LEVELS", ValueType::set32, "WARN", log_levels},
+    {"NCCL_SET_THREAD_NAME", ValueType::flag, "FALSE"},
+    {"NCCL_NO_CACHE", ValueType::text, "", {}, false},
+    {"NCCL_PARAM_DUMP_ALL", ValueType::flag, "FALSE", {}, false},
+    {"NCCL_WARN_ENABLE_DEBUG_INFO", ValueType::flag, "FALSE", {}, false},
 });
 
 /// What the functions that return pointers have last returned on this thread.
@@ -79,10 +79,10 @@ const Parameter& parameter_at(ncclParamHandle_t handle) {
 std::string text_of(const Parameter& parameter) {
   const char* value = std::getenv(parameter.key);
   std::string text = value == nullptr || *value == '\0' ? parameter.otherwise : value;
-  if (parameter.type == Type::text) return text;
+  if (parameter.type == ValueType::text) return text;
   std::erase(text, ' ');
-  for (char& letter : text)
-    letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
+  for (char& character : text)
+    character = static_cast<char>(std::toupper(static_cast<unsigned char>(character)));
   return text;
 }
 
@@ -109,14 +109,14 @@ std::string bytes_of(const Parameter& parameter) {
   const std::string text = text_of(parameter);
   const auto words = parameter.words;
   switch (parameter.type) {
-    case Type::text: break;
-    case Type::flag: return bytes_of(text == "1" || text == "T" || text == "TRUE");
-    case Type::choice: {
+    case ValueType::text: break;
+    case ValueType::flag: return bytes_of(text == "1" || text == "T" || text == "TRUE");
+    case ValueType::choice: {
       const auto found = std::ranges::find(words, text);
       return bytes_of(static_cast<int>(found == words.end() ? 0 : found - words.begin()));
     }
-    case Type::set32: return bytes_of(static_cast<std::uint32_t>(bits_of(text, words)));
-    case Type::set64: return bytes_of(bits_of(text, words));
+    case ValueType::set32: return bytes_of(static_cast<std::uint32_t>(bits_of(text, words)));
+    case ValueType::set64: return bytes_of(bits_of(text, words));
   }
   return text + '\0';
 }
@@ -124,8 +124,9 @@ std::string bytes_of(const Parameter& parameter) {
 template <class Integer>
 void read_integer(ncclParamHandle_t handle, Integer* value) {
   const Parameter& parameter = parameter_at(handle);
-  const bool fits = (parameter.type == Type::set32 && std::is_same_v<Integer, std::uint32_t>) ||
-                    (parameter.type == Type::set64 && std::is_same_v<Integer, std::uint64_t>);
+  const bool fits =
+      (parameter.type == ValueType::set32 && std::is_same_v<Integer, std::uint32_t>) ||
+      (parameter.type == ValueType::set64 && std::is_same_v<Integer, std::uint64_t>);
   if (!fits) refuse(parameter.key, " has another type");
   std::memcpy(&required("value", value), bytes_of(parameter).data(), sizeof(Integer));
 }
@@ -169,7 +170,7 @@ ALLFOLD_INTEGER_GETTER(ncclParamGetU64, uint64_t*);
 ncclResult_t ncclParamGetStr(ncclParamHandle_t parameter, const char** value) {
   return guarded(__func__, [&] {
     const Parameter& found = parameter_at(parameter);
-    if (found.type != Type::text) refuse(found.key, " has another type");
+    if (found.type != ValueType::text) refuse(found.key, " has another type");
     required("value", value) = (per_thread<Returned>().by_handle = text_of(found)).c_str();
   });
 }

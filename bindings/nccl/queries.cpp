@@ -3,14 +3,42 @@
 #include <cstdint>
 #include <cstring>
 
+#include <dlfcn.h>
+#include <array>
 #include "comm.hpp"
 #include "entry.hpp"
-#include "nvml.hpp"
 #include "storage.hpp"
-#include "team.hpp"
 
 namespace allfold::nccl {
 namespace {
+
+/// Calls a function that returns 0 for success. False if it fails or is missing.
+template <class... Arguments>
+bool succeeds(void* library, const char* name, Arguments... arguments) {
+  void* function = library == nullptr ? nullptr : dlsym(library, name);
+  return function != nullptr &&
+         reinterpret_cast<int (*)(Arguments...)>(function)(arguments...) == 0;
+}
+
+/// The number that NVML and `nvidia-smi` give to a CUDA device, whatever CUDA_VISIBLE_DEVICES
+/// hides. It is -1 for the CPU's index, or if NVML is missing. This library links neither CUDA's
+/// driver nor NVML, so both are found at run time.
+int nvml_index(int cuda_device) {
+  if (cuda_device < 0) return -1;
+  static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  static void* const nvml = dlopen("libnvidia-ml.so.1", RTLD_LAZY);
+  static const bool has_started = succeeds(nvml, "nvmlInit_v2");
+  int device = 0;
+  std::array<char, 32> bus{};
+  void* handle = nullptr;
+  unsigned index = 0;
+  const bool found =
+      has_started && succeeds(driver, "cuDeviceGet", &device, cuda_device) &&
+      succeeds(driver, "cuDeviceGetPCIBusId", bus.data(), static_cast<int>(bus.size()), device) &&
+      succeeds(nvml, "nvmlDeviceGetHandleByPciBusId_v2", bus.data(), &handle) &&
+      succeeds(nvml, "nvmlDeviceGetIndex", handle, &index);
+  return found ? static_cast<int>(index) : -1;
+}
 
 struct ShownMessage {
   std::string text;
@@ -18,7 +46,7 @@ struct ShownMessage {
 
 /// The start of `ncclCommProperties_t`. Apart from the hash, the rest describes the device API, and
 /// zero means none.
-struct Properties {
+struct CommProperties {
   std::size_t size;
   unsigned magic;
   unsigned version;
@@ -35,7 +63,7 @@ constexpr std::size_t longest_properties = 4096;
 
 ncclResult_t state_of(const Comm& comm) {
   if (comm.in_progress()) return ncclInProgress;
-  const std::optional<Failure> failure = comm.failure();
+  const std::optional<NcclFailure> failure = comm.failure();
   if (!failure) return ncclSuccess;
   comm.note_watchdog();
   remember(failure->what());
@@ -74,7 +102,7 @@ ALLFOLD_PROFILING_NAME(ncclGetErrorString);
 const char* ncclGetLastError(ncclComm_t comm) {
   try {
     const CommPtr found = look_up(comm);
-    const std::optional<Failure> failure = found ? found->failure() : std::nullopt;
+    const std::optional<NcclFailure> failure = found ? found->failure() : std::nullopt;
     const std::string message = failure ? failure->what() : latest_message();
     std::string& shown = per_thread<ShownMessage>().text;
     // Asking twice in one printf must not move the text.
@@ -113,8 +141,8 @@ extern "C" ALLFOLD_API ncclResult_t ncclCommQueryProperties(ncclComm_t comm, voi
   return guarded(__func__, [&] {
     const CommPtr found = find(comm);
     const allfold::Communicator& core = found->joined();
-    auto* properties = static_cast<Properties*>(out);
-    check_initialized("properties", properties, sizeof(Properties),
+    auto* properties = static_cast<CommProperties*>(out);
+    check_initialized("properties", properties, sizeof(CommProperties),
                       "NCCL_COMM_PROPERTIES_INITIALIZER");
     if (properties->size > longest_properties)
       refuse("properties' size is ", properties->size, ", but the limit is ", longest_properties);
@@ -122,7 +150,7 @@ extern "C" ALLFOLD_API ncclResult_t ncclCommQueryProperties(ncclComm_t comm, voi
     properties->ranks = core.size();
     properties->cuda_device = core.device().index();
     properties->nvml_device = nvml_index(core.device().index());
-    std::memset(properties + 1, 0, properties->size - sizeof(Properties));
+    std::memset(properties + 1, 0, properties->size - sizeof(CommProperties));
     const std::uint64_t hash = core.hash();
     if (properties->size >= hash_at + sizeof hash)
       std::memcpy(static_cast<std::byte*>(out) + hash_at, &hash, sizeof hash);
@@ -130,8 +158,8 @@ extern "C" ALLFOLD_API ncclResult_t ncclCommQueryProperties(ncclComm_t comm, voi
 }
 ALLFOLD_PROFILING_NAME(ncclCommQueryProperties);
 
-extern "C" ALLFOLD_API Team ncclTeamWorld(ncclComm_t comm) {
-  Team team{};
+extern "C" ALLFOLD_API ncclTeam_t ncclTeamWorld(ncclComm_t comm) {
+  ncclTeam_t team{};
   guarded(__func__, [&] {
     const CommPtr found = find(comm);
     team = {found->joined().size(), found->joined().rank(), 1};
@@ -140,7 +168,7 @@ extern "C" ALLFOLD_API Team ncclTeamWorld(ncclComm_t comm) {
 }
 ALLFOLD_PROFILING_NAME(ncclTeamWorld);
 
-extern "C" ALLFOLD_API int ncclTeamRankToWorld(ncclComm_t comm, Team team, int rank) {
+extern "C" ALLFOLD_API int ncclTeamRankToWorld(ncclComm_t comm, ncclTeam_t team, int rank) {
   int in_world = -1;
   guarded(__func__, [&] {
     const CommPtr found = find(comm);

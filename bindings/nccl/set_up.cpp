@@ -50,7 +50,7 @@ UniqueId read_id(const char* name, const ncclUniqueId* id) {
 
 /// The handle is there at once, so that another thread can abort the set-up. After this returns it
 /// is never written again: a set-up that fails later leaves a communicator that says why.
-ncclResult_t start(Job job, ncclComm_t& out) {
+ncclResult_t start(AsyncJob job, ncclComm_t& out) {
   announce();
   auto* const handle = make_handle(job.comm);
   out = handle;
@@ -69,13 +69,13 @@ Options options_on(Device device) {
   stand_in_for(Library::nccl);
   Options options{.device = device, .check_capture_order = false};
   const char* timeout = std::getenv("ALLFOLD_TIMEOUT");
-  const auto is_space = [](unsigned char letter) { return std::isspace(letter) != 0; };
+  const auto is_space = [](unsigned char character) { return std::isspace(character) != 0; };
   if (timeout == nullptr || std::ranges::all_of(std::string_view{timeout}, is_space))
     options.timeout = std::chrono::duration<double>{std::numeric_limits<double>::infinity()};
   return options;
 }
 
-Job joining(int size, int rank, const UniqueId& id, Device device, bool blocking) {
+AsyncJob joining(int size, int rank, const UniqueId& id, Device device, bool blocking) {
   check_count("size", size, 1, most_ranks);
   if (rank < 0 || rank >= size) refuse("rank is ", rank, ", but the ranks are 0 to ", size - 1);
   const auto comm = std::make_shared<Comm>(blocking);
@@ -103,7 +103,7 @@ ncclResult_t join_all(ncclComm_t* out, int size, const int* devices) {
   std::fill_n(&required("comms", out), size, nullptr);
   const bool on_gpus = strict_default_device().is_cuda();
   const UniqueId id = UniqueId::generate_local();
-  std::vector<Job> jobs;
+  std::vector<AsyncJob> jobs;
   jobs.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
     const int gpu = devices == nullptr ? rank : devices[rank];
@@ -120,30 +120,30 @@ ncclResult_t join_all(ncclComm_t* out, int size, const int* devices) {
 }
 
 /// A job with no steps yet. As in NCCL, the parent decides whether it blocks.
-Job descending(ncclComm_t handle, const ncclConfig_t* config) {
+AsyncJob child_job(ncclComm_t handle, const ncclConfig_t* config) {
   const CommPtr parent = find(handle);
-  parent->at_rest();
-  if (parent->phase() == Comm::Phase::finalized)
+  parent->idle();
+  if (parent->phase() == Comm::NcclPhase::finalized)
     fail(ncclInvalidUsage, {"comm has been finalized"});
   return {std::make_shared<Comm>(blocks(config, parent->blocking())), parent, parent->blocking()};
 }
 
-bool is_revoked(const Comm& comm) { return comm.phase() == Comm::Phase::revoked; }
+bool is_revoked(const Comm& comm) { return comm.phase() == Comm::NcclPhase::revoked; }
 
 ncclResult_t split(ncclComm_t handle, int color, int key, ncclComm_t& out,
                    const ncclConfig_t* config) {
   if (color < NCCL_SPLIT_NOCOLOR)
     refuse("color is ", color, ", but must be from 0 up, or NCCL_SPLIT_NOCOLOR");
-  Job job = descending(handle, config);
+  AsyncJob job = child_job(handle, config);
   const CommPtr parent = job.parent;
   const CommPtr child = job.comm;
   if (is_revoked(*parent)) {
     // A communicator that has failed can only be shrunk.
     job.prepare = [=] {
-      child->adopt_go_between(parent->joined().shrink({}, on_cpu, {.check_retry = false}));
+      child->adopt_bootstrap_comm(parent->joined().shrink({}, on_cpu, {.check_retry = false}));
     };
     job.finish = [=] {
-      child->adopt(child->go_between().split(color, key, parent->joined().options()));
+      child->adopt(child->bootstrap_comm().split(color, key, parent->joined().options()));
     };
   } else {
     job.finish = [=] { child->adopt(parent->joined().split(color, key)); };
@@ -168,13 +168,13 @@ ncclResult_t shrink(ncclComm_t handle, const int* exclude, int count, ncclComm_t
                     const ncclConfig_t* config, int flags) {
   if (flags != NCCL_SHRINK_DEFAULT && flags != NCCL_SHRINK_ABORT)
     refuse("flags is ", flags, ", not NCCL_SHRINK_DEFAULT or NCCL_SHRINK_ABORT");
-  Job job = descending(handle, config);
+  AsyncJob job = child_job(handle, config);
   job.finish = [parent = job.parent, child = job.comm,
                 dropped = read_exclusions(exclude, count, job.parent->joined())] {
     child->adopt(parent->joined().shrink(dropped));
   };
   // Callers poll the parent to learn how the shrink went, and must not find its cause there.
-  job.parent->advance(Comm::Phase::open, Comm::Phase::shrunk);
+  job.parent->advance(Comm::NcclPhase::open, Comm::NcclPhase::shrunk);
   job.parent->release_streams();
   if (flags == NCCL_SHRINK_ABORT) job.parent->interrupt();
   return start(std::move(job), out);
@@ -194,15 +194,16 @@ UniqueId the_id_in(const std::vector<UniqueId>& passed) {
 }
 
 /// Throws once an old rank has been lost for a while. Not at once, since a rank that has finished
-/// growing leaves the go-between too. It counts its runs, so time spent stopped does not count.
+/// growing leaves the bootstrap communicator too. It counts its runs, so time spent stopped does
+/// not count.
 std::function<void(bool)> watch_old_ranks(const CommPtr& child) {
   constexpr auto grace = std::chrono::seconds{2} / watch_period;
   return [child, lost = -1, runs = 0](bool was_aborted) mutable {
     if (lost < 0 && was_aborted) return;
     if (lost < 0) {
-      const std::vector<int> ranks = child->go_between().lost_ranks();
+      const std::vector<int> ranks = child->bootstrap_comm().lost_ranks();
       if (ranks.empty()) return;
-      const std::vector<Survivor> survivors = child->go_between().survivors();
+      const std::vector<Survivor> survivors = child->bootstrap_comm().survivors();
       lost = survivors.empty() ? ranks.front() : survivors[ranks.front()].old_rank;
     }
     if (++runs > grace || was_aborted)
@@ -214,7 +215,7 @@ std::function<void(bool)> watch_old_ranks(const CommPtr& child) {
 ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank, ncclComm_t& out,
                   const ncclConfig_t* config) {
   if (handle == nullptr) return join(out, size, rank, read_id("id", id), config);
-  Job job = descending(handle, config);
+  AsyncJob job = child_job(handle, config);
   const CommPtr parent = job.parent;
   const CommPtr child = job.comm;
   const int old_size = parent->joined().size();
@@ -228,12 +229,12 @@ ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank,
   // The id travels on the CPU, where it needs no stream and no GPU memory.
   job.prepare = [=] {
     Communicator& old = parent->joined();
-    child->adopt_go_between(is_revoked(*parent) ? old.shrink({}, on_cpu, {.check_retry = false})
-                                                : old.split(0, 0, on_cpu));
+    child->adopt_bootstrap_comm(is_revoked(*parent) ? old.shrink({}, on_cpu, {.check_retry = false})
+                                                    : old.split(0, 0, on_cpu));
   };
   job.agree = [=] {
-    passed->resize(child->go_between().size());
-    child->go_between().all_gather(
+    passed->resize(child->bootstrap_comm().size());
+    child->bootstrap_comm().all_gather(
         own.bytes, {passed->data(), passed->size() * sizeof(UniqueId), DataType::uint8});
   };
   job.finish = [=] {

@@ -3,7 +3,6 @@
 #include <cstddef>
 
 #include "entry.hpp"
-#include "team.hpp"
 
 namespace allfold::nccl {
 namespace {
@@ -11,7 +10,7 @@ namespace {
 constexpr const char* device_api = "NCCL's device API or symmetric memory; use collectives instead";
 constexpr const char* one_sided = "one-sided calls; use ncclSend and ncclRecv instead";
 
-ncclResult_t lack(const char* function, const char* feature) {
+ncclResult_t unsupported(const char* function, const char* feature) {
   return groupable(function, [&] {
     fail(ncclInvalidUsage, {"Allfold does not support ", feature});
   });
@@ -23,14 +22,14 @@ ncclResult_t lack(const char* function, const char* feature) {
 using namespace allfold::nccl;
 
 // These read no argument, and the caller removes its own, so they need not declare any.
-#define ALLFOLD_LACKS(function, feature)                                              \
-  extern "C" ALLFOLD_API ncclResult_t function() { return lack(#function, feature); } \
+#define ALLFOLD_LACKS(function, feature)                                                     \
+  extern "C" ALLFOLD_API ncclResult_t function() { return unsupported(#function, feature); } \
   ALLFOLD_PROFILING_NAME(function)
 
 // These have no way to return an error, so they give an empty team or -1.
 #define ALLFOLD_LACKS_VALUE(function, value)          \
   extern "C" ALLFOLD_API decltype(value) function() { \
-    lack(#function, device_api);                      \
+    unsupported(#function, device_api);               \
     return value;                                     \
   }                                                   \
   ALLFOLD_PROFILING_NAME(function)
@@ -51,10 +50,10 @@ ALLFOLD_LACKS(ncclLLA2ACreateRequirement, device_api);
 ALLFOLD_LACKS(ncclLsaBarrierCreateRequirement, device_api);
 ALLFOLD_LACKS_VALUE(ncclLLA2ACalcSlots, -1);
 ALLFOLD_LACKS_VALUE(ncclTeamRankToLsa, -1);
-ALLFOLD_LACKS_VALUE(ncclTeamCft, Team{});
-ALLFOLD_LACKS_VALUE(ncclTeamCftMultimem, Team{});
-ALLFOLD_LACKS_VALUE(ncclTeamLsa, Team{});
-ALLFOLD_LACKS_VALUE(ncclTeamRail, Team{});
+ALLFOLD_LACKS_VALUE(ncclTeamCft, ncclTeam_t{});
+ALLFOLD_LACKS_VALUE(ncclTeamCftMultimem, ncclTeam_t{});
+ALLFOLD_LACKS_VALUE(ncclTeamLsa, ncclTeam_t{});
+ALLFOLD_LACKS_VALUE(ncclTeamRail, ncclTeam_t{});
 
 ALLFOLD_LACKS(ncclPutSignal, one_sided);
 ALLFOLD_LACKS(ncclSignal, one_sided);

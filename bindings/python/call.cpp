@@ -24,14 +24,14 @@ ReduceOp premul_sum(nb::handle scalar, bool is_address) {
 
 }  // namespace
 
-Rank::~Rank() {
+CommunicatorHandle::~CommunicatorHandle() {
   if (!comm) return;
   const nb::error_scope pending_exception;
   without_gil([this] { comm = Communicator{}; });
   if (PyErr_Occurred() != nullptr) PyErr_WriteUnraisable(nullptr);
 }
 
-Buffer Arguments::read(nb::handle object, const char* name, bool writable) {
+Buffer ArgumentReader::read(nb::handle object, const char* name, bool writable) {
   if (const auto array = device_.is_cpu() ? read_known_array(object, writable) : std::nullopt) {
     return accept(array->data, array->bytes, array->element_code, object);
   }
@@ -48,22 +48,23 @@ Buffer Arguments::read(nb::handle object, const char* name, bool writable) {
   return accept(reinterpret_cast<void*>(address), bytes, view[2], view[4]);
 }
 
-Buffer Arguments::accept(void* data, std::size_t bytes, nb::handle element_code, nb::handle owner) {
+Buffer ArgumentReader::accept(void* data, std::size_t bytes, nb::handle element_code,
+                              nb::handle owner) {
   const long code = PyLong_AsLong(element_code.ptr());
-  const Element element{static_cast<DataType>(code % complex_code), code >= complex_code};
+  const ElementType element{static_cast<DataType>(code % complex_code), code >= complex_code};
   if (element_ && element_->complex != element.complex) {
-    const auto spell = [](Element of) {
+    const auto to_string = [](ElementType of) {
       return (of.complex ? "complex " : "") + std::string{name(of.type)};
     };
-    throw InvalidArgumentError("recvbuf holds " + spell(element) + ", but sendbuf holds " +
-                               spell(*element_));
+    throw InvalidArgumentError("recvbuf holds " + to_string(element) + ", but sendbuf holds " +
+                               to_string(*element_));
   }
   element_ = element;
   owners_.at(owner_count_++) = nb::borrow(owner);
   return {data, bytes / size_of(element.type), element.type};
 }
 
-ReduceOp Arguments::op(nb::handle object) {
+ReduceOp ArgumentReader::op(nb::handle object) {
   ReduceOp result;
   if (object.type().is(helpers().op_type) || PyLong_CheckExact(object.ptr())) {
     int overflow = 0;
@@ -83,11 +84,12 @@ ReduceOp Arguments::op(nb::handle object) {
   return result;
 }
 
-std::vector<std::size_t> Call::sizes(nb::handle sequence, const std::string& name) const {
+std::vector<std::size_t> CommunicatorCall::sizes(nb::handle sequence,
+                                                 const std::string& name) const {
   constexpr const char* expected = "a sequence of non-negative integers, one for each rank";
   const Py_ssize_t length = PySequence_Size(sequence.ptr());
   PyErr_Clear();
-  if (length != rank_.comm.size()) refuse(name, sequence, expected);
+  if (length != handle_.comm.size()) refuse(name, sequence, expected);
   std::vector<std::size_t> result;
   for (const nb::handle item : sequence) {
     std::int64_t size = -1;
@@ -99,13 +101,14 @@ std::vector<std::size_t> Call::sizes(nb::handle sequence, const std::string& nam
   return result;
 }
 
-PieceLists Call::pieces(nb::handle counts, nb::handle offsets, const char* prefix) const {
+PieceLists CommunicatorCall::pieces(nb::handle counts, nb::handle offsets,
+                                    const char* prefix) const {
   PieceLists lists{sizes(counts, std::string{prefix} + "counts"), {}};
   if (!offsets.is_none()) lists.offsets = sizes(offsets, std::string{prefix} + "offsets");
   return lists;
 }
 
-void Arguments::check_even_pieces(ConstBuffer send, std::size_t ranks) const {
+void ArgumentReader::check_even_pieces(ConstBuffer send, std::size_t ranks) const {
   if (element_->complex && send.count / 2 % ranks != 0) {
     throw InvalidArgumentError("sendbuf has " + std::to_string(send.count / 2) +
                                " complex elements, which " + std::to_string(ranks) +
@@ -113,7 +116,7 @@ void Arguments::check_even_pieces(ConstBuffer send, std::size_t ranks) const {
   }
 }
 
-void Arguments::follow(Stream stream) {
+void ArgumentReader::follow(Stream stream) {
   if (stream_ && *stream_ != stream) {
     throw InvalidArgumentError(
         "stream is None, but sendbuf and recvbuf have different current streams: name one");
@@ -121,16 +124,16 @@ void Arguments::follow(Stream stream) {
   stream_ = stream;
 }
 
-Stream Arguments::stream() const {
+Stream ArgumentReader::stream() const {
   if (device_.is_cpu()) return {};
   if (stream_) return *stream_;
   return to_address(
       invoke_with(helpers().choose_stream, stream_argument_, nb::int_(device_.index())));
 }
 
-void Call::hold_if_queued() {
+void CommunicatorCall::hold_if_queued() {
   if (group_depth() == 0) return;
-  hold_for_group(nb::find(rank_));
+  hold_for_group(nb::find(handle_));
   for (const nb::object& owner : owners()) hold_for_group(owner);
 }
 

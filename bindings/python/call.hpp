@@ -13,10 +13,10 @@
 namespace allfold::python {
 
 /// The object behind `allfold.Communicator`. Dropping it can wait, so that frees the GIL.
-struct Rank {
-  explicit Rank(Communicator joined) : comm(std::move(joined)) {}
-  Rank(Rank&&) = default;
-  ~Rank();
+struct CommunicatorHandle {
+  explicit CommunicatorHandle(Communicator joined) : comm(std::move(joined)) {}
+  CommunicatorHandle(CommunicatorHandle&&) = default;
+  ~CommunicatorHandle();
 
   Communicator comm;
 };
@@ -31,9 +31,9 @@ struct PieceLists {
 
 /// The buffers, operator and stream of a call on one device. Read the buffers first: the others
 /// depend on them.
-class Arguments {
+class ArgumentReader {
  public:
-  Arguments(Device device, nb::handle stream) : device_(device), stream_argument_(stream) {}
+  ArgumentReader(Device device, nb::handle stream) : device_(device), stream_argument_(stream) {}
 
   ConstBuffer input(nb::handle object, const char* name = "sendbuf") {
     return read(object, name, false);
@@ -54,10 +54,10 @@ class Arguments {
 
  private:
   /// A complex number is two elements of `type`.
-  struct Element {
+  struct ElementType {
     DataType type;
     bool complex;
-    bool operator==(const Element&) const = default;
+    bool operator==(const ElementType&) const = default;
   };
 
   Buffer read(nb::handle object, const char* name, bool writable);
@@ -67,15 +67,16 @@ class Arguments {
   Device device_;
   nb::handle stream_argument_;
   std::optional<Stream> stream_;
-  std::optional<Element> element_;
+  std::optional<ElementType> element_;
   std::array<nb::object, 3> owners_;
   std::size_t owner_count_ = 0;
 };
 
 /// The same for a call on a communicator.
-class Call : public Arguments {
+class CommunicatorCall : public ArgumentReader {
  public:
-  Call(Rank& rank, nb::handle stream) : Arguments(rank.comm.device(), stream), rank_(rank) {}
+  CommunicatorCall(CommunicatorHandle& self, nb::handle stream)
+      : ArgumentReader(self.comm.device(), stream), handle_(self) {}
 
   /// `prefix` comes before "counts" and "offsets" in the arguments' names.
   PieceLists pieces(nb::handle counts, nb::handle offsets, const char* prefix = "") const;
@@ -84,7 +85,7 @@ class Call : public Arguments {
   template <class Work>
   void run(Work&& work) {
     const Stream on = stream();
-    without_gil([&] { work(rank_.comm, on); });
+    without_gil([&] { work(handle_.comm, on); });
     hold_if_queued();
   }
 
@@ -92,12 +93,12 @@ class Call : public Arguments {
   std::vector<std::size_t> sizes(nb::handle sequence, const std::string& name) const;
   void hold_if_queued();
 
-  Rank& rank_;
+  CommunicatorHandle& handle_;
 };
 
 /// Keeps `object` alive until the calls of this thread's open group are done.
 void hold_for_group(nb::handle object);
 
-void bind_collectives(nb::class_<Rank>& type);
+void bind_collectives(nb::class_<CommunicatorHandle>& type);
 
 }  // namespace allfold::python

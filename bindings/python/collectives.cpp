@@ -5,26 +5,26 @@ namespace {
 
 using Any = nb::handle;
 
-void all_reduce(Rank& rank, Any sendbuf, Any recvbuf, Any op, Any stream) {
-  Call call{rank, stream};
+void all_reduce(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any stream) {
+  CommunicatorCall call{self, stream};
   const ConstBuffer send = call.input(sendbuf);
   const Buffer recv = call.output(recvbuf);
   const ReduceOp how = call.op(op);
   call.run([&](Communicator& comm, Stream on) { comm.all_reduce(send, recv, how, on); });
 }
 
-void reduce(Rank& rank, Any sendbuf, Any recvbuf, Any op, Any root, Any stream) {
-  Call call{rank, stream};
+void reduce(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any root, Any stream) {
+  CommunicatorCall call{self, stream};
   const int to = to_int(root, "root");
   const ConstBuffer send = call.input(sendbuf);
-  const Buffer recv = to == rank.comm.rank() ? call.output(recvbuf) : Buffer{};
+  const Buffer recv = to == self.comm.rank() ? call.output(recvbuf) : Buffer{};
   const ReduceOp how = call.op(op);
   call.run([&](Communicator& comm, Stream on) { comm.reduce(send, recv, how, to, on); });
 }
 
-void reduce_scatter(Rank& rank, Any sendbuf, Any recvbuf, Any op, Any counts, Any offsets,
-                    Any stream) {
-  Call call{rank, stream};
+void reduce_scatter(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any counts,
+                    Any offsets, Any stream) {
+  CommunicatorCall call{self, stream};
   const ConstBuffer send = call.input(sendbuf);
   const Buffer recv = call.output(recvbuf);
   const ReduceOp how = call.op(op);
@@ -36,8 +36,9 @@ void reduce_scatter(Rank& rank, Any sendbuf, Any recvbuf, Any op, Any counts, An
   call.run([&](Communicator& comm, Stream on) { comm.reduce_scatter(send, cut, recv, how, on); });
 }
 
-void all_gather(Rank& rank, Any sendbuf, Any recvbuf, Any counts, Any offsets, Any stream) {
-  Call call{rank, stream};
+void all_gather(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any counts, Any offsets,
+                Any stream) {
+  CommunicatorCall call{self, stream};
   const ConstBuffer send = call.input(sendbuf);
   const Buffer recv = call.output(recvbuf);
   if (counts.is_none() && offsets.is_none()) {
@@ -48,41 +49,41 @@ void all_gather(Rank& rank, Any sendbuf, Any recvbuf, Any counts, Any offsets, A
   call.run([&](Communicator& comm, Stream on) { comm.all_gather(send, recv, cut, on); });
 }
 
-void gather(Rank& rank, Any sendbuf, Any recvbuf, Any root, Any stream) {
-  Call call{rank, stream};
+void gather(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any root, Any stream) {
+  CommunicatorCall call{self, stream};
   const int to = to_int(root, "root");
   const ConstBuffer send = call.input(sendbuf);
-  const Buffer recv = to == rank.comm.rank() ? call.output(recvbuf) : Buffer{};
+  const Buffer recv = to == self.comm.rank() ? call.output(recvbuf) : Buffer{};
   call.run([&](Communicator& comm, Stream on) { comm.gather(send, recv, to, on); });
 }
 
-void scatter(Rank& rank, Any sendbuf, Any recvbuf, Any root, Any stream) {
-  Call call{rank, stream};
+void scatter(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any root, Any stream) {
+  CommunicatorCall call{self, stream};
   const int from = to_int(root, "root");
-  const ConstBuffer send = from == rank.comm.rank() ? call.input(sendbuf) : ConstBuffer{};
+  const ConstBuffer send = from == self.comm.rank() ? call.input(sendbuf) : ConstBuffer{};
   const Buffer recv = call.output(recvbuf);
   call.run([&](Communicator& comm, Stream on) { comm.scatter(send, recv, from, on); });
 }
 
-void broadcast(Rank& rank, Any sendbuf, Any recvbuf, Any root, Any stream) {
-  Call call{rank, stream};
+void broadcast(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any root, Any stream) {
+  CommunicatorCall call{self, stream};
   const int from = to_int(root, "root");
-  const ConstBuffer send = from == rank.comm.rank() ? call.input(sendbuf) : ConstBuffer{};
+  const ConstBuffer send = from == self.comm.rank() ? call.input(sendbuf) : ConstBuffer{};
   const Buffer recv = call.output(recvbuf);
   call.run([&](Communicator& comm, Stream on) { comm.broadcast(send, recv, from, on); });
 }
 
-void all_to_all(Rank& rank, Any sendbuf, Any recvbuf, Any stream) {
-  Call call{rank, stream};
+void all_to_all(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any stream) {
+  CommunicatorCall call{self, stream};
   const ConstBuffer send = call.input(sendbuf);
   const Buffer recv = call.output(recvbuf);
-  call.check_even_pieces(send, rank.comm.size());
+  call.check_even_pieces(send, self.comm.size());
   call.run([&](Communicator& comm, Stream on) { comm.all_to_all(send, recv, on); });
 }
 
-void all_to_all_uneven(Rank& rank, Any sendbuf, Any recvbuf, Any send_counts, Any recv_counts,
-                       Any send_offsets, Any recv_offsets, Any stream) {
-  Call call{rank, stream};
+void all_to_all_uneven(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any send_counts,
+                       Any recv_counts, Any send_offsets, Any recv_offsets, Any stream) {
+  CommunicatorCall call{self, stream};
   const ConstBuffer send = call.input(sendbuf);
   const Buffer recv = call.output(recvbuf);
   const PieceLists from = call.pieces(send_counts, send_offsets, "send_");
@@ -90,19 +91,19 @@ void all_to_all_uneven(Rank& rank, Any sendbuf, Any recvbuf, Any send_counts, An
   call.run([&](Communicator& comm, Stream on) { comm.all_to_all(send, from, recv, to, on); });
 }
 
-void barrier(Rank& rank, Any stream) {
-  Call{rank, stream}.run([](Communicator& comm, Stream on) { comm.barrier(on); });
+void barrier(CommunicatorHandle& self, Any stream) {
+  CommunicatorCall{self, stream}.run([](Communicator& comm, Stream on) { comm.barrier(on); });
 }
 
-void send(Rank& rank, Any sendbuf, Any peer, Any stream) {
-  Call call{rank, stream};
+void send(CommunicatorHandle& self, Any sendbuf, Any peer, Any stream) {
+  CommunicatorCall call{self, stream};
   const int to = to_int(peer, "peer");
   const ConstBuffer data = call.input(sendbuf);
   call.run([&](Communicator& comm, Stream on) { comm.send(data, to, on); });
 }
 
-void recv(Rank& rank, Any recvbuf, Any peer, Any stream) {
-  Call call{rank, stream};
+void recv(CommunicatorHandle& self, Any recvbuf, Any peer, Any stream) {
+  CommunicatorCall call{self, stream};
   const int from = to_int(peer, "peer");
   const Buffer data = call.output(recvbuf);
   call.run([&](Communicator& comm, Stream on) { comm.recv(data, from, on); });
@@ -110,13 +111,14 @@ void recv(Rank& rank, Any recvbuf, Any peer, Any stream) {
 
 /// Binds `method`, whose arguments may be any object, None too.
 template <class... Arguments>
-void define(nb::class_<Rank>& type, const char* name, void (*method)(Rank&, Arguments...)) {
+void define(nb::class_<CommunicatorHandle>& type, const char* name,
+            void (*method)(CommunicatorHandle&, Arguments...)) {
   type.def(name, method, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...);
 }
 
 }  // namespace
 
-void bind_collectives(nb::class_<Rank>& type) {
+void bind_collectives(nb::class_<CommunicatorHandle>& type) {
   define(type, "all_reduce", all_reduce);
   define(type, "reduce", reduce);
   define(type, "reduce_scatter", reduce_scatter);

@@ -17,9 +17,9 @@ Enum choose(const char* argument, nb::handle value, std::initializer_list<Enum> 
   if (value.is_none()) return Enum::automatic;
   std::string names;
   for (const Enum choice : choices) {
-    const std::string spelled{name(choice)};
-    if (value.equal(nb::str(spelled.c_str()))) return choice;
-    names += (names.empty() ? "one of " : ", ") + spelled;
+    const std::string choice_name{name(choice)};
+    if (value.equal(nb::str(choice_name.c_str()))) return choice;
+    names += (names.empty() ? "one of " : ", ") + choice_name;
   }
   refuse(argument, value, names.c_str());
 }
@@ -46,16 +46,17 @@ Options make_options(const Text& device, std::optional<double> timeout, nb::hand
   return options;
 }
 
-Rank join(nb::handle nranks, nb::handle rank, const std::string& id, const Options& options) {
+CommunicatorHandle join(nb::handle nranks, nb::handle rank, const std::string& id,
+                        const Options& options) {
   const int size = to_int(nranks, "nranks");
   const int index = to_int(rank, "rank");
-  return Rank{without_gil([&] {
+  return CommunicatorHandle{without_gil([&] {
     return Communicator{size, index, UniqueId::from_hex(id), options};
   })};
 }
 
-Rank join_launch(const Options& options) {
-  return Rank{without_gil([&] { return Communicator::from_environment(options); })};
+CommunicatorHandle join_launch(const Options& options) {
+  return CommunicatorHandle{without_gil([&] { return Communicator::from_environment(options); })};
 }
 
 nb::list create_all(const std::vector<std::string>& device_names, const Options& options) {
@@ -64,31 +65,33 @@ nb::list create_all(const std::vector<std::string>& device_names, const Options&
   for (const std::string& device : device_names) devices.push_back(Device::parse(device));
   nb::list ranks;
   for (auto& comm : without_gil([&] { return Communicator::create_all(devices, options); })) {
-    ranks.append(Rank{std::move(comm)});
+    ranks.append(CommunicatorHandle{std::move(comm)});
   }
   return ranks;
 }
 
-Rank split(Rank& rank, nb::handle color, nb::handle key, const Options& options) {
+CommunicatorHandle split(CommunicatorHandle& self, nb::handle color, nb::handle key,
+                         const Options& options) {
   const int group = color.is_none() ? Communicator::no_color : to_int(color, "color");
   const int order = to_int(key, "key");
-  return Rank{without_gil([&] { return rank.comm.split(group, order, options); })};
+  return CommunicatorHandle{without_gil([&] { return self.comm.split(group, order, options); })};
 }
 
-Rank shrink(Rank& rank, const nb::list& exclude_ranks, const Options& options,
-            std::optional<bool> require_majority, std::optional<bool> check_retry) {
+CommunicatorHandle shrink(CommunicatorHandle& self, const nb::list& exclude_ranks,
+                          const Options& options, std::optional<bool> require_majority,
+                          std::optional<bool> check_retry) {
   std::vector<int> exclude;
   for (const nb::handle item : exclude_ranks) {
     exclude.push_back(to_int(item, "an item of exclude_ranks"));
   }
-  return Rank{without_gil([&] {
-    return rank.comm.shrink(exclude, options, {require_majority, check_retry});
+  return CommunicatorHandle{without_gil([&] {
+    return self.comm.shrink(exclude, options, {require_majority, check_retry});
   })};
 }
 
-nb::list survivors(const Rank& rank) {
+nb::list survivors(const CommunicatorHandle& self) {
   nb::list all;
-  for (const auto& [old_rank, call, collectives] : rank.comm.survivors())
+  for (const auto& [old_rank, call, collectives] : self.comm.survivors())
     all.append(nb::make_tuple(old_rank, call, collectives));
   return all;
 }
@@ -105,60 +108,63 @@ std::shared_ptr<const void> share(nb::handle object) {
           }};
 }
 
-nb::capsule register_buffer(Rank& rank, nb::handle address, std::size_t bytes, nb::handle owner) {
+nb::capsule register_buffer(CommunicatorHandle& self, nb::handle address, std::size_t bytes,
+                            nb::handle owner) {
   const std::shared_ptr<const void> shared = share(owner);
   const ConstBuffer buffer{to_address(address), bytes, DataType::uint8};
   auto* registration =
-      new Registration{without_gil([&] { return rank.comm.register_buffer(buffer, shared); })};
+      new Registration{without_gil([&] { return self.comm.register_buffer(buffer, shared); })};
   return nb::capsule{registration, [](void* held) noexcept {
                        without_gil([held] { delete static_cast<Registration*>(held); });
                      }};
 }
 
-nb::object first_error(const Rank& rank) {
-  const auto error = rank.comm.error();
+nb::object first_error(const CommunicatorHandle& self) {
+  const auto error = self.comm.error();
   return error ? to_exception(*error) : nb::none();
 }
 
-void destroy(Rank& rank) {
+void destroy(CommunicatorHandle& self) {
   // Destroying waits for the current call to end, and that one may be waiting for this handler.
   const auto end = in_signal_handler() ? &Communicator::abort : &Communicator::destroy;
-  without_gil([&] { (rank.comm.*end)(); });
+  without_gil([&] { (self.comm.*end)(); });
 }
 
 }  // namespace
 
 void bind_communicator(nb::module_& module) {
   const auto any = nb::arg().none();
-  nb::class_<Options>(module, "Options")
+  nb::class_<Options>(module, "ParsedOptions")
       .def_static("make", make_options, any, any, any, any, any, any);
 
-  nb::class_<Rank> type(module, "Rank");
-  type.def_static("none", [] { return Rank{Communicator{}}; })
+  nb::class_<CommunicatorHandle> type(module, "CommunicatorHandle");
+  type.def_static("none", [] { return CommunicatorHandle{Communicator{}}; })
       .def_static("join", join, any, any, nb::arg(), nb::arg())
       .def_static("join_launch", join_launch)
       .def_static("create_all", create_all)
-      .def("is_held", [](const Rank& rank) { return static_cast<bool>(rank.comm); })
-      .def("rank", [](const Rank& rank) { return rank.comm.rank(); })
-      .def("size", [](const Rank& rank) { return rank.comm.size(); })
-      .def("host_of", [](const Rank& rank,
-                         nb::handle peer) { return rank.comm.host_of(to_int(peer, "rank")); })
-      .def("device", [](const Rank& rank) { return name(rank.comm.device()); })
-      .def("timeout", [](const Rank& rank) { return rank.comm.options().timeout->count(); })
+      .def("is_held", [](const CommunicatorHandle& self) { return static_cast<bool>(self.comm); })
+      .def("rank", [](const CommunicatorHandle& self) { return self.comm.rank(); })
+      .def("size", [](const CommunicatorHandle& self) { return self.comm.size(); })
+      .def("host_of", [](const CommunicatorHandle& self,
+                         nb::handle peer) { return self.comm.host_of(to_int(peer, "rank")); })
+      .def("device", [](const CommunicatorHandle& self) { return name(self.comm.device()); })
+      .def("timeout",
+           [](const CommunicatorHandle& self) { return self.comm.options().timeout->count(); })
       .def("last_choice",
-           [](const Rank& rank) {
-             const Choice choice = rank.comm.last_choice();
+           [](const CommunicatorHandle& self) {
+             const Choice choice = self.comm.last_choice();
              return nb::make_tuple(std::string{name(choice.algorithm)},
                                    std::string{name(choice.protocol)});
            })
       .def("split", split, any, any, nb::arg())
       .def("shrink", shrink, nb::arg(), nb::arg(), any, any)
       .def("survivors", survivors)
-      .def("lost_ranks", [](const Rank& rank) { return rank.comm.lost_ranks(); })
+      .def("lost_ranks", [](const CommunicatorHandle& self) { return self.comm.lost_ranks(); })
       .def("register_buffer", register_buffer)
-      .def("synchronize", [](Rank& rank) { without_gil([&] { rank.comm.synchronize(); }); })
+      .def("synchronize",
+           [](CommunicatorHandle& self) { without_gil([&] { self.comm.synchronize(); }); })
       .def("error", first_error)
-      .def("abort", [](Rank& rank) { without_gil([&] { rank.comm.abort(); }); })
+      .def("abort", [](CommunicatorHandle& self) { without_gil([&] { self.comm.abort(); }); })
       .def("destroy", destroy);
   bind_collectives(type);
 }

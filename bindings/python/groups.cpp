@@ -15,22 +15,22 @@ namespace {
 /// The list of what this thread's open group uses. A raw pointer: threads end without the GIL.
 thread_local PyObject* held_by_group = nullptr;
 
-struct Running {
+struct RunningGroup {
   Request request;
   nb::object held;
 };
 
 /// Never destroyed, so that calls which still run at exit keep their buffers.
-std::vector<Running>& running() {
-  static auto* all = new std::vector<Running>;
+std::vector<RunningGroup>& running() {
+  static auto* all = new std::vector<RunningGroup>;
   return *all;
 }
 
 /// Returns how many requests still run.
 std::size_t release_finished() {
   // Releasing an object can run any code, this function included, so that comes last.
-  std::vector<Running> before = std::exchange(running(), {});
-  for (Running& each : before) {
+  std::vector<RunningGroup> before = std::exchange(running(), {});
+  for (RunningGroup& each : before) {
     if (!each.request.done()) running().push_back(std::move(each));
   }
   return running().size();
@@ -84,7 +84,7 @@ void hold_for_group(nb::handle object) {
 }
 
 void bind_groups(nb::module_& module) {
-  nb::class_<Request>(module, "Request")
+  nb::class_<Request>(module, "RequestHandle")
       .def("done", &Request::done)
       .def("wait", wait, nb::arg().none());
   module.def("group_start", group_start)

@@ -15,7 +15,7 @@ namespace {
 /// A signal handler raised, and its exception is set on this thread.
 struct Interrupted : std::exception {};
 
-Helpers installed_helpers;
+PackageHelpers installed_helpers;
 
 /// This thread's state while it has given up the GIL in a call of ours.
 thread_local PyThreadState* released_state = nullptr;
@@ -76,7 +76,7 @@ WithoutGil::~WithoutGil() {
 
 bool in_signal_handler() { return running_handlers > 0; }
 
-const Helpers& helpers() { return installed_helpers; }
+const PackageHelpers& helpers() { return installed_helpers; }
 
 nb::object invoke(nb::handle function, PyObject* const* arguments, std::size_t count) {
   PyObject* result = park_if_python_exits(

@@ -48,7 +48,7 @@ auto park_if_python_exits(Function function) {
 bool in_signal_handler();
 
 /// What the package supplies when it is imported. None of it is ever released.
-struct Helpers {
+struct PackageHelpers {
   nb::handle op_type;
   nb::handle make_error;
   nb::handle describe_buffer;
@@ -56,7 +56,7 @@ struct Helpers {
   nb::handle choose_stream;
   nb::handle show;
 };
-const Helpers& helpers();
+const PackageHelpers& helpers();
 
 /// Calls `function`. Unlike nanobind's call, it is safe on a daemon thread while Python exits.
 nb::object invoke(nb::handle function, PyObject* const* arguments, std::size_t count);

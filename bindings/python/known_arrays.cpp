@@ -8,7 +8,7 @@ nb::handle numpy_types;
 nb::handle torch_types;
 nb::handle codes_by_dtype;
 
-struct Names {
+struct AttributeNames {
   nb::handle dtype = PyUnicode_InternFromString("dtype");
   nb::handle base = PyUnicode_InternFromString("_base");
   nb::handle is_cpu = PyUnicode_InternFromString("is_cpu");
@@ -18,8 +18,8 @@ struct Names {
   nb::handle nbytes = PyUnicode_InternFromString("nbytes");
 };
 
-const Names& names() {
-  static const Names interned;
+const AttributeNames& names() {
+  static const AttributeNames interned;
   return interned;
 }
 

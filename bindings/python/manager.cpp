@@ -19,9 +19,9 @@
 namespace allfold::python {
 namespace {
 
-class Outcomes {
+class OutcomeQueue {
  public:
-  struct Entry {
+  struct QueuedOutcome {
     std::uint64_t token = 0;
     Manager::Outcome outcome{};
   };
@@ -30,7 +30,7 @@ class Outcomes {
   const ResourceError spare_error{"the manager ran out of memory"};
 
   /// `entry` was made with its participant, so that no shortage of memory can lose the outcome.
-  void put(std::list<Entry>& entry, const Manager::Outcome& outcome) {
+  void put(std::list<QueuedOutcome>& entry, const Manager::Outcome& outcome) {
     try {
       entry.front().outcome = outcome;
     } catch (const std::bad_alloc&) {
@@ -48,7 +48,7 @@ class Outcomes {
   }
 
   /// Waits for some. Empty once no more can come.
-  std::list<Entry> take() {
+  std::list<QueuedOutcome> take() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return closed_ || !entries_.empty(); });
     return std::exchange(entries_, {});
@@ -57,18 +57,18 @@ class Outcomes {
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::list<Entry> entries_;
+  std::list<QueuedOutcome> entries_;
   bool closed_ = false;
 };
 
 /// The object behind `allfold.Manager`. A call shares in the manager while it is without the GIL.
-class Node {
+class ManagerHandle {
  public:
-  explicit Node(const Options& options) {
+  explicit ManagerHandle(const Options& options) {
     // In a forked child the lock may be held for ever, and the condition has a waiter that is not
     // there, so both are left alone.
     const auto is_own = [process = getpid()] { return getpid() == process; };
-    outcomes_ = std::shared_ptr<Outcomes>(new Outcomes, [is_own](Outcomes* outcomes) {
+    outcomes_ = std::shared_ptr<OutcomeQueue>(new OutcomeQueue, [is_own](OutcomeQueue* outcomes) {
       if (is_own()) delete outcomes;
     });
     manager_ = std::shared_ptr<Manager>(new Manager(options),
@@ -93,7 +93,7 @@ class Node {
   }
 
   [[nodiscard]] Manager::Callback callback(std::uint64_t token) const {
-    return [outcomes = outcomes_.get(), entry = std::list<Outcomes::Entry>{{token}}](
+    return [outcomes = outcomes_.get(), entry = std::list<OutcomeQueue::QueuedOutcome>{{token}}](
                const Manager::Outcome& outcome) mutable { outcomes->put(entry, outcome); };
   }
 
@@ -109,7 +109,7 @@ class Node {
       taken_.erase(taken_.begin(), end);
       return some;
     } catch (const std::exception&) {
-      for (Outcomes::Entry& entry : taken_) {
+      for (OutcomeQueue::QueuedOutcome& entry : taken_) {
         if (entry.outcome.error) entry.outcome.error = outcomes_->spare_error;
       }
       throw;
@@ -123,8 +123,8 @@ class Node {
     return nb::make_tuple(static_cast<int>(error->kind()), to_text(error->what()), error->ranks());
   }
 
-  std::shared_ptr<Outcomes> outcomes_;
-  std::list<Outcomes::Entry> taken_;
+  std::shared_ptr<OutcomeQueue> outcomes_;
+  std::list<OutcomeQueue::QueuedOutcome> taken_;
   std::shared_ptr<Manager> manager_;
 };
 
@@ -152,13 +152,13 @@ Manager::Collective to_collective(const nb::tuple& common) {
 }
 
 /// Adds what must stay alive to `held`.
-bool submit(Node& node, std::uint64_t token, nb::list held, const std::string& call,
+bool submit(ManagerHandle& handle, std::uint64_t token, nb::list held, const std::string& call,
             const nb::tuple& common, nb::handle sendbuf, nb::handle recvbuf, nb::handle op,
             nb::handle rank, int gpu, nb::handle stream) {
   const Manager::Collective collective = to_collective(common);
   Manager::Participant self{.rank = to_optional_int(rank, "rank"),
                             .device = gpu < 0 ? Device::cpu() : Device::cuda(gpu)};
-  Arguments arguments{*self.device, stream};
+  ArgumentReader arguments{*self.device, stream};
   const bool receives = call == "broadcast" && sendbuf.is_none();
   const bool may_lack_output = call == "reduce" || (call == "broadcast" && !receives);
   if (!receives) self.input = arguments.input(sendbuf);
@@ -169,8 +169,8 @@ bool submit(Node& node, std::uint64_t token, nb::list held, const std::string& c
   self.stream = arguments.stream();
   for (const nb::object& owner : arguments.owners()) held.append(owner);
 
-  return node.use([&](Manager& manager) {
-    Manager::Callback done = node.callback(token);
+  return handle.use([&](Manager& manager) {
+    Manager::Callback done = handle.callback(token);
     if (call == "all_reduce") return manager.all_reduce(collective, self, how, std::move(done));
     if (call == "reduce") return manager.reduce(collective, self, how, std::move(done));
     if (reduces) return manager.reduce_scatter(collective, self, how, std::move(done));
@@ -185,18 +185,19 @@ bool submit(Node& node, std::uint64_t token, nb::list held, const std::string& c
 
 void bind_manager(nb::module_& module) {
   const auto any = nb::arg().none();
-  nb::class_<Node>(module, "Node")
+  nb::class_<ManagerHandle>(module, "ManagerHandle")
       .def(nb::init<const Options&>())
       .def("submit", submit, any, any, any, any, any, any, any, any, any, any)
-      .def("take", &Node::take)
+      .def("take", &ManagerHandle::take)
       .def(
           "signal_ready",
-          [](Node& node, nb::handle key) {
-            node.use([text = to_key(key)](Manager& manager) { manager.signal_ready(text); });
+          [](ManagerHandle& handle, nb::handle key) {
+            handle.use([text = to_key(key)](Manager& manager) { manager.signal_ready(text); });
           },
           any)
-      .def("abort", [](Node& node) { node.use([](Manager& manager) { manager.abort(); }); })
-      .def("destroy", &Node::destroy);
+      .def("abort",
+           [](ManagerHandle& handle) { handle.use([](Manager& manager) { manager.abort(); }); })
+      .def("destroy", &ManagerHandle::destroy);
 }
 
 }  // namespace allfold::python

@@ -37,18 +37,20 @@ void copy_memory(nb::handle to, nb::handle from, std::size_t bytes, nb::handle s
 
 template <class Managed>
 nb::object to_capsule(const dlpack::Tensor& tensor, std::int64_t count, const Memory& memory) {
-  struct Export {
+  struct ExportedTensor {
     Managed managed;
     std::shared_ptr<void> bytes;
     std::int64_t count;
     std::int64_t stride = 1;
   };
-  auto* owned = new Export{{}, memory.bytes, count};
+  auto* owned = new ExportedTensor{{}, memory.bytes, count};
   owned->managed.tensor = tensor;
   owned->managed.tensor.shape = &owned->count;
   owned->managed.tensor.strides = &owned->stride;
   owned->managed.context = owned;
-  owned->managed.release = [](Managed* self) { delete static_cast<Export*>(self->context); };
+  owned->managed.release = [](Managed* self) {
+    delete static_cast<ExportedTensor*>(self->context);
+  };
   // A consumer renames the capsule, and calls `release` itself.
   return nb::steal(PyCapsule_New(&owned->managed, Managed::capsule_name, [](PyObject* capsule) {
     if (PyCapsule_IsValid(capsule, Managed::capsule_name) == 0) return;

@@ -14,7 +14,6 @@
 #include "group_life.cpp"
 #include "message_progress.cpp"
 #include "module.cpp"
-#include "python_hooks.cpp"
 #include "reservation.cpp"
 #include "sparse.cpp"
 #include "staging.cpp"

@@ -10,11 +10,11 @@
 
 namespace allfold::pytorch {
 
-Allocator::~Allocator() {
+TensorAllocator::~TensorAllocator() {
   while (!unused_.empty()) free_oldest();
 }
 
-at::Tensor Allocator::allocate(std::int64_t count, const at::TensorOptions& options) {
+at::Tensor TensorAllocator::allocate(std::int64_t count, const at::TensorOptions& options) {
   const auto element_bytes = static_cast<std::int64_t>(options.dtype().itemsize());
   if (count < 0 || count > std::numeric_limits<std::int64_t>::max() / element_bytes)
     refuse("a tensor cannot have ", count, " elements");
@@ -37,9 +37,9 @@ at::Tensor Allocator::allocate(std::int64_t count, const at::TensorOptions& opti
       .make_tensor();
 }
 
-void* Allocator::take(std::size_t bytes) {
+void* TensorAllocator::take(std::size_t bytes) {
   const std::lock_guard lock(mutex_);
-  const auto same = std::ranges::find(unused_.rbegin(), unused_.rend(), bytes, &Block::bytes);
+  const auto same = std::ranges::find(unused_.rbegin(), unused_.rend(), bytes, &UnusedBlock::bytes);
   void* data = nullptr;
   if (same != unused_.rend()) {
     data = same->data;
@@ -54,14 +54,14 @@ void* Allocator::take(std::size_t bytes) {
   return data;
 }
 
-void Allocator::give_back(void* data, std::size_t bytes) {
+void TensorAllocator::give_back(void* data, std::size_t bytes) {
   const std::lock_guard lock(mutex_);
   unused_.push_back({data, bytes, Clock::now()});
   unused_bytes_ += bytes;
   used_bytes_ -= bytes;
 }
 
-void Allocator::trim() {
+void TensorAllocator::trim() {
   constexpr std::chrono::seconds longest_unused{2};
   if (unused_bytes_ == 0) return;
   const std::lock_guard lock(mutex_);
@@ -69,7 +69,7 @@ void Allocator::trim() {
     free_oldest();
 }
 
-void Allocator::free_oldest() {
+void TensorAllocator::free_oldest() {
   allfold::deallocate(unused_.front().data);
   unused_bytes_ -= unused_.front().bytes;
   unused_.pop_front();

@@ -5,18 +5,18 @@
 
 namespace allfold::pytorch {
 
-int Backend::checked_rank(const char* name, std::int64_t rank) const {
+int AllfoldBackend::checked_rank(const char* name, std::int64_t rank) const {
   if (rank < 0 || rank >= size_) refuse(name, " is ", rank, ", but the ranks are 0 to ", size_ - 1);
   return static_cast<int>(rank);
 }
 
 template <class Issue>
-WorkPtr Backend::in_batch(const Issue& issue) {
+WorkPtr AllfoldBackend::in_batch(const Issue& issue) {
   survive_exit();
   translating([&] { owner_.check(); });
   try {
     WorkPtr work = issue();
-    if (Batch* batch = work ? batches_.own() : nullptr) batch->started.push_back(work);
+    if (CoalescedBatch* batch = work ? batches_.own() : nullptr) batch->started.push_back(work);
     return work;
   } catch (...) {
     stop_if_exited();
@@ -26,7 +26,7 @@ WorkPtr Backend::in_batch(const Issue& issue) {
   }
 }
 
-WorkPtr Backend::run(Operation operation, Prepare prepare) {
+WorkPtr AllfoldBackend::run(TorchOperation operation, Prepare prepare) {
   operation.backend = name();
   operation.sequence_number = ++sequence_number_;
   // The work of an asynchronous operation is its own range.
@@ -39,14 +39,14 @@ WorkPtr Backend::run(Operation operation, Prepare prepare) {
   }
   return in_batch([&]() -> WorkPtr {
     allocator_->trim();
-    if (!is_on_gpu(operation.device())) return run_on_host(operation, prepare);
+    if (!is_on_gpu(operation.device())) return run_on_cpu(operation, prepare);
     WorkPtr work = gpu_->run(operation, prepare);
     record(operation).finish();
     return work;
   });
 }
 
-WorkPtr Backend::run_on_host(const Operation& operation, Prepare prepare) {
+WorkPtr AllfoldBackend::run_on_cpu(const TorchOperation& operation, Prepare prepare) {
   Staging staging = Staging::on_host(operation.device());
   Calls calls = prepare(staging);
   if (operation.async && !operation.is_composite) messages_->check_arguments(calls);
@@ -69,7 +69,7 @@ WorkPtr Backend::run_on_host(const Operation& operation, Prepare prepare) {
   return operation.async || is_gloo_ ? work : nullptr;
 }
 
-FlightRecord Backend::record(const Operation& operation) {
+FlightRecord AllfoldBackend::record(const TorchOperation& operation) {
   // PyTorch names a group after it has made it.
   std::call_once(is_named_, [&] {
     static std::atomic<std::uint64_t> groups{0};
@@ -80,7 +80,7 @@ FlightRecord Backend::record(const Operation& operation) {
   return {recorded_group_, operation, has_timeout ? operation.timeout : timeout_.load()};
 }
 
-WorkPtr Backend::transfer(c10d::OpType type, Tensors& tensors, int peer, int tag) {
+WorkPtr AllfoldBackend::transfer(c10d::OpType type, Tensors& tensors, int peer, int tag) {
   return in_batch([&]() -> WorkPtr {
     const at::Tensor& tensor = only(tensors);
     const bool is_send = type == c10d::OpType::SEND;
@@ -88,14 +88,14 @@ WorkPtr Backend::transfer(c10d::OpType type, Tensors& tensors, int peer, int tag
     if (!is_from_any) checked_rank("the peer", peer);
     if (is_on_gpu(tensor.device())) {
       if (is_from_any) refuse("a receive on a GPU must name its source");
-      const Message message{tensor, peer, is_send};
-      Batch* const batch = batches_.own();
+      const GpuMessage message{tensor, peer, is_send};
+      CoalescedBatch* const batch = batches_.own();
       if (batch == nullptr) return gpu_->exchange({&message, 1});
       batch->waiting.push_back(message);
       return nullptr;
     }
     const char* const kind = is_send ? "send" : is_from_any ? "recvAnySource" : "recv";
-    Operation operation{type, kind, tensor, tensor};
+    TorchOperation operation{type, kind, tensor, tensor};
     operation.backend = name();
     const auto work = c10::make_intrusive<MessageWork>(rank_, operation, peer, tag);
     messages_->start(work);
@@ -103,29 +103,29 @@ WorkPtr Backend::transfer(c10d::OpType type, Tensors& tensors, int peer, int tag
   });
 }
 
-WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
+WorkPtr AllfoldBackend::send(Tensors& tensors, int peer, int tag) {
   return transfer(c10d::OpType::SEND, tensors, peer, tag);
 }
 
-WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
+WorkPtr AllfoldBackend::recv(Tensors& tensors, int peer, int tag) {
   return transfer(c10d::OpType::RECV, tensors, peer, tag);
 }
 
-WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
+WorkPtr AllfoldBackend::recvAnysource(Tensors& tensors, int tag) {
   return transfer(c10d::OpType::RECVANYSOURCE, tensors, MessageWork::any_source, tag);
 }
 
-void Backend::startCoalescing() { batches_.open(); }
+void AllfoldBackend::startCoalescing() { batches_.open(); }
 
-WorkPtr Backend::endCoalescing() {
-  Batch batch = batches_.close();
+WorkPtr AllfoldBackend::endCoalescing() {
+  CoalescedBatch batch = batches_.close();
   if (!batch.waiting.empty())
     batch.started.push_back(translating([&] { return gpu_->exchange(batch.waiting); }));
   if (batch.started.size() == 1) return batch.started[0];
   return c10::make_intrusive<JointWork>(rank_, std::move(batch.started));
 }
 
-at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
+at::Tensor AllfoldBackend::allocateTensor(long size, at::TensorOptions options) {
   // Under Gloo's name, no peer sees a GPU's memory.
   if (is_gloo_ && options.device().is_cuda()) return at::empty({size}, options);
   return translating([&] { return allocator_->allocate(size, options); });

@@ -6,16 +6,35 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
+#include <array>
+#include <cstddef>
 #include "allocator.hpp"
 #include "batch.hpp"
 #include "collective_queue.hpp"
-#include "gloo_layout.hpp"
 #include "gpu.hpp"
 #include "tag_matcher.hpp"
 
 namespace allfold::pytorch {
 
-class Backend final : public c10d::Backend, GlooLayout {
+/// What PyTorch reads of a back end that it takes for its own Gloo.
+///
+/// If a group is called "gloo", DDP's logger casts its back end to ProcessGroupGloo, unchecked, and
+/// reads `options_->threads`. That pointer is among the first members after c10d::Backend, at a
+/// place that varies with the release, and Gloo's headers are not shipped. So this base stands
+/// there, and each of its pointers leads to Gloo's default number of threads at every offset.
+class GlooLayout {
+  template <std::size_t size, class Value>
+  static constexpr std::array<Value, size> filled(Value value) {
+    std::array<Value, size> values{};
+    values.fill(value);
+    return values;
+  }
+
+  static inline const std::array<int, 256> options = filled<256>(2);
+  [[maybe_unused]] std::array<const int*, 16> pointers_ = filled<16>(options.data());
+};
+
+class AllfoldBackend final : public c10d::Backend, GlooLayout {
  public:
   using Tensors = std::vector<at::Tensor>;
   using Lists = std::vector<Tensors>;
@@ -30,9 +49,9 @@ class Backend final : public c10d::Backend, GlooLayout {
 
   /// Waits for the other ranks. `name` is "allfold" or "gloo". `shrunk`, if it holds a rank, serves
   /// the collectives on the CPU.
-  Backend(StorePtr store, int rank, int size, Milliseconds timeout, const std::string& name,
-          Communicator shrunk = {});
-  ~Backend() override;
+  AllfoldBackend(StorePtr store, int rank, int size, Milliseconds timeout, const std::string& name,
+                 Communicator shrunk = {});
+  ~AllfoldBackend() override;
 
   // In collectives.cpp.
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -102,25 +121,25 @@ class Backend final : public c10d::Backend, GlooLayout {
   [[nodiscard]] bool is_on_gpu(c10::Device device) const { return device.is_cuda() && !is_gloo_; }
 
   /// Null for a blocking operation, except under the name of Gloo, which always gives a work.
-  WorkPtr run(Operation operation, Prepare prepare);
-  WorkPtr run_on_host(const Operation& operation, Prepare prepare);
+  WorkPtr run(TorchOperation operation, Prepare prepare);
+  WorkPtr run_on_cpu(const TorchOperation& operation, Prepare prepare);
   WorkPtr transfer(c10d::OpType type, Tensors& tensors, int peer, int tag);
   /// Adds the work that `issue` gives to this thread's batch, if it has one open.
   template <class Issue>
   WorkPtr in_batch(const Issue& issue);
-  FlightRecord record(const Operation& operation);
+  FlightRecord record(const TorchOperation& operation);
   int checked_rank(const char* name, std::int64_t rank) const;
 
-  const Owner owner_;
+  const OwningProcess owner_;
   const bool is_gloo_;
   const OptionsPtr options_;
   StorePtr store_;
   std::atomic<Milliseconds> timeout_;
   std::shared_ptr<TagMatcher> messages_;
   std::shared_ptr<CollectiveQueue> collectives_;
-  std::shared_ptr<Gpu> gpu_;
-  std::shared_ptr<Allocator> allocator_ = std::make_shared<Allocator>();
-  Batches batches_;
+  std::shared_ptr<GpuOperations> gpu_;
+  std::shared_ptr<TensorAllocator> allocator_ = std::make_shared<TensorAllocator>();
+  OpenBatches batches_;
   std::atomic<std::uint64_t> sequence_number_{0};
   std::once_flag is_named_;
   std::shared_ptr<const RecordedGroup> recorded_group_;

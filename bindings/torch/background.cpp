@@ -27,7 +27,9 @@ namespace {
 
 using Task = std::function<void()>;
 
-constexpr std::chrono::seconds patience{1};
+/// How long an exit waits for running tasks, and a watchdog before it gives up.
+constexpr std::chrono::seconds grace_period{1};
+constexpr std::chrono::seconds idle_thread_lifetime{1};
 
 [[noreturn]] void sleep_for_ever() {
   for (;;) pause();
@@ -50,9 +52,9 @@ class SleepInsteadOfExit {
   std::unique_ptr<_pthread_cleanup_buffer> handler_ = std::make_unique<_pthread_cleanup_buffer>();
 };
 
-class Pool {
+class BackgroundPool {
  public:
-  void post(Task task) {
+  void submit(Task task) {
     std::unique_lock lock(mutex_);
     try {
       if (tasks_.size() >= idle_) std::thread([this] { serve(); }).detach();
@@ -63,14 +65,14 @@ class Pool {
     tasks_.push_back(std::move(task));
     ++unfinished_;
     lock.unlock();
-    posted_.notify_one();
+    submitted_.notify_one();
   }
 
   void prepare_for_exit() {
     std::unique_lock lock(mutex_);
     exiting_thread_ = std::this_thread::get_id();
     is_exiting_ = true;
-    finished_.wait_for(lock, patience, [this] { return unfinished_ == 0; });
+    finished_.wait_for(lock, grace_period, [this] { return unfinished_ == 0; });
     has_exited_ = true;
   }
 
@@ -87,7 +89,7 @@ class Pool {
     survive_exit();
     for (std::unique_lock lock(mutex_);;) {
       ++idle_;
-      posted_.wait_for(lock, patience, [this] { return !tasks_.empty(); });
+      submitted_.wait_for(lock, idle_thread_lifetime, [this] { return !tasks_.empty(); });
       --idle_;
       if (tasks_.empty()) return;
       Task task = std::move(tasks_.front());
@@ -103,7 +105,7 @@ class Pool {
   }
 
   std::mutex mutex_;
-  std::condition_variable posted_;
+  std::condition_variable submitted_;
   std::condition_variable finished_;
   std::deque<Task> tasks_;
   std::size_t idle_ = 0;
@@ -115,23 +117,23 @@ class Pool {
 
 }  // namespace
 
-void Owner::check() const {
+void OwningProcess::check() const {
   if (is_this_process()) return;
   throw UsageError("this group belongs to the parent process; a forked child must make its own");
 }
 
-void in_background(Task task) { per_process<Pool>().post(std::move(task)); }
+void in_background(Task task) { per_process<BackgroundPool>().submit(std::move(task)); }
 
 std::jthread start_watchdog(Task give_up) {
   return std::jthread([give_up = std::move(give_up)](const std::stop_token& stop) {
     std::mutex mutex;
     std::unique_lock lock(mutex);
-    std::condition_variable_any{}.wait_for(lock, stop, patience, [] { return false; });
+    std::condition_variable_any{}.wait_for(lock, stop, grace_period, [] { return false; });
     if (!stop.stop_requested()) give_up();
   });
 }
 
-void prepare_for_exit() { per_process<Pool>().prepare_for_exit(); }
+void prepare_for_exit() { per_process<BackgroundPool>().prepare_for_exit(); }
 
 void survive_exit() {
   // The first thread is the one that exits.
@@ -139,8 +141,8 @@ void survive_exit() {
       syscall(SYS_gettid) == getpid() ? nullptr : std::make_unique<SleepInsteadOfExit>();
 }
 
-bool is_exiting() { return per_process<Pool>().is_exiting(); }
+bool is_exiting() { return per_process<BackgroundPool>().is_exiting(); }
 
-void stop_if_exited() { per_process<Pool>().stop_if_exited(); }
+void stop_if_exited() { per_process<BackgroundPool>().stop_if_exited(); }
 
 }  // namespace allfold::pytorch

@@ -11,15 +11,15 @@ namespace allfold::pytorch {
 using adapters::per_process;
 
 /// Remembers the process that made it.
-class Owner {
+class OwningProcess {
  public:
-  [[nodiscard]] bool is_this_process() const { return token_ == &per_process<Token>(); }
+  [[nodiscard]] bool is_this_process() const { return token_ == &per_process<ProcessToken>(); }
   /// Throws UsageError in a forked child.
   void check() const;
 
  private:
-  struct Token {};
-  const Token* token_ = &per_process<Token>();
+  struct ProcessToken {};
+  const ProcessToken* token_ = &per_process<ProcessToken>();
 };
 
 /// `task` gets a thread to itself, so it may wait for later tasks. It must not throw. Where no

@@ -22,14 +22,14 @@ std::string in_words_of_gloo(const Error& error, int rank, Milliseconds timeout,
 
 }  // namespace
 
-WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
+WorkPtr AllfoldBackend::barrier(const c10d::BarrierOptions& options) {
   if (!is_gloo_) translating([&] { gpu_->synchronize(options.device); });
   return run({c10d::OpType::BARRIER, "barrier", {}, {}, options.asyncOp, options.timeout},
              [](Staging&) { return [](Communicator& comm, Stream) { comm.barrier(); }; });
 }
 
 /// Allfold's own text names all the ranks that are late.
-void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) {
+void AllfoldBackend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) {
   const Milliseconds asked =
       options.timeout < Milliseconds::zero() ? timeout_.load() : options.timeout;
   // With Gloo, only rank 0 keeps the time.

@@ -11,13 +11,13 @@
 
 namespace allfold::pytorch {
 
-struct Batch {
+struct CoalescedBatch {
   std::vector<WorkPtr> started;
   /// Only messages on a GPU need to wait for the end of their batch.
-  std::vector<Message> waiting;
+  std::vector<GpuMessage> waiting;
 };
 
-class Batches {
+class OpenBatches {
  public:
   void open() {
     close();
@@ -27,7 +27,7 @@ class Batches {
   }
 
   /// This thread's, or null. No other thread touches it.
-  Batch* own() {
+  CoalescedBatch* own() {
     if (count_ == 0) return nullptr;
     const std::lock_guard lock(mutex_);
     const auto found = batches_.find(thread_number());
@@ -35,7 +35,7 @@ class Batches {
   }
 
   /// Empty if this thread has none open.
-  Batch close() {
+  CoalescedBatch close() {
     const std::lock_guard lock(mutex_);
     const auto node = batches_.extract(thread_number());
     if (!node) return {};
@@ -52,7 +52,7 @@ class Batches {
   }
 
   std::mutex mutex_;
-  std::map<std::uint64_t, Batch> batches_;
+  std::map<std::uint64_t, CoalescedBatch> batches_;
   std::atomic<std::size_t> count_{0};
 };
 

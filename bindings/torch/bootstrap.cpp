@@ -16,18 +16,18 @@ const std::string id_key = "allfold/id";
 /// In place of the count, once rank 0's set-up has ended.
 const std::string ended = "ended";
 
-struct Announcement {
+struct PublishedId {
   std::string id;
   std::string count;
 
-  bool operator==(const Announcement&) const = default;
+  bool operator==(const PublishedId&) const = default;
 };
 
-void announce(c10d::Store& store, const Announcement& announcement) {
+void announce(c10d::Store& store, const PublishedId& announcement) {
   store.set(id_key, c10::str(announcement.id, " ", announcement.count));
 }
 
-Announcement read_announcement(c10d::Store& store) {
+PublishedId read_announcement(c10d::Store& store) {
   const std::string text = store.get_to_str(id_key);
   const std::size_t space = std::min(text.find(' '), text.size());
   return {text.substr(0, space), text.substr(std::min(space + 1, text.size()))};
@@ -106,8 +106,8 @@ Communicator join_as_other(c10d::Store& store, int rank, int size, Milliseconds 
     if (!is_late()) throw;
     std::rethrow_exception(failure);
   }
-  for (Announcement seen = read_announcement(store);;) {
-    const Announcement tried = seen;
+  for (PublishedId seen = read_announcement(store);;) {
+    const PublishedId tried = seen;
     const auto is_current = [&] { return (seen = read_announcement(store)).id == tried.id; };
     try {
       if (tried.count != ended)

@@ -10,7 +10,7 @@ void CollectiveWork::block(Milliseconds limit) {
   if (!queue) return;
   CollectiveQueue::Lock lock(queue->shared_.mutex);
   queue->wait(*this, limit, lock);
-  queue->call_for_thread(lock);
+  queue->request_thread(lock);
 }
 
 void CollectiveWork::poll() {
@@ -52,7 +52,7 @@ bool CollectiveQueue::try_run(Staging& staging, const Calls& calls, Milliseconds
   lock.lock();
   running_.reset();
   changed_.notify_all();
-  call_for_thread(lock);
+  request_thread(lock);
   stop_if_exited();
   if (failure) std::rethrow_exception(failure);
   return true;
@@ -77,7 +77,7 @@ void CollectiveQueue::push(const c10::intrusive_ptr<CollectiveWork>& work) {
   ++pending_;
   if (work->is_blocking_) return;
   changed_.notify_all();
-  call_for_thread(lock);
+  request_thread(lock);
 }
 
 void CollectiveQueue::exclusively(c10::function_ref<void(Communicator&)> use) {
@@ -101,7 +101,7 @@ void CollectiveQueue::exclusively(c10::function_ref<void(Communicator&)> use) {
     lock.lock();
     running_.reset();
     changed_.notify_all();
-    call_for_thread(lock);
+    request_thread(lock);
   });
   use(comm_);
 }
@@ -160,7 +160,7 @@ void CollectiveQueue::wait(CollectiveWork& work, Milliseconds limit, Lock& lock)
     const Seconds left = is_limited ? Seconds{limit} - Seconds{Clock::now() - start} : no_timeout;
     if (left <= Seconds{}) return;
     if (!running_ && !has_thread_ && pending_ > 0) {
-      call_for_thread(lock);
+      request_thread(lock);
       lock.lock();
     } else {
       work.ended_.wait_for(lock, std::min(left, is_exiting() ? Seconds{0.01} : no_timeout));
@@ -230,7 +230,7 @@ void CollectiveQueue::fail(const std::exception_ptr& failure) {
   comm_.abort();
 }
 
-void CollectiveQueue::call_for_thread(Lock& lock) {
+void CollectiveQueue::request_thread(Lock& lock) {
   const bool is_needed = pending_ > 0 && !running_ && !std::exchange(has_thread_, true);
   lock.unlock();
   if (is_needed) in_background([queue = shared_from_this()] { queue->serve(); });

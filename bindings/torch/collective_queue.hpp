@@ -33,10 +33,10 @@ struct QueueEntry {
 
 using QueuePosition = std::list<QueueEntry>::iterator;
 
-class CollectiveWork final : public HostWork {
+class CollectiveWork final : public CpuWork {
  public:
-  CollectiveWork(int rank, const Operation& operation, Staging staging, Calls calls)
-      : HostWork(rank, operation, std::move(staging)),
+  CollectiveWork(int rank, const TorchOperation& operation, Staging staging, Calls calls)
+      : CpuWork(rank, operation, std::move(staging)),
         calls_(std::move(calls)),
         timeout_(operation.timeout),
         is_blocking_(!operation.async) {}
@@ -71,7 +71,7 @@ class CollectiveWork final : public HostWork {
 class Reservation {
  public:
   /// Whether the thread that leaves may itself run the collectives behind.
-  enum class Then : bool { return_at_once, serve };
+  enum class AfterCallback : bool { return_at_once, serve };
 
   /// `homes` are the queues whose collectives the callback's future waits for. If it has none, the
   /// callback may come at any time, so nothing waits for it and its collectives are checked
@@ -86,20 +86,20 @@ class Reservation {
   /// The callback starts on this thread.
   void enter();
   /// It has returned.
-  void leave(Then then);
+  void leave(AfterCallback then);
   /// If this thread is in another callback, the rest of that comes after this one.
   void let_go_first();
 
  private:
   friend class CollectiveQueue;
 
-  struct Place {
+  struct ReservedPlace {
     std::shared_ptr<CollectiveQueue> queue;
     QueuePosition position;
   };
 
-  void close(Then then);
-  [[nodiscard]] Place* place_in(const CollectiveQueue& queue);
+  void close(AfterCallback then);
+  [[nodiscard]] ReservedPlace* place_in(const CollectiveQueue& queue);
   /// How long the callback's thread has run since it was started; zero before the callback.
   [[nodiscard]] std::chrono::nanoseconds cpu_time() const;
 
@@ -107,11 +107,11 @@ class Reservation {
   /// How many this thread has made with no home since its latest collective.
   static inline thread_local std::uint64_t without_home = 0;
 
-  Owner owner_;
+  OwningProcess owner_;
   const std::vector<std::weak_ptr<CollectiveQueue>> homes_;
   const std::uint64_t label_ = homes_.empty() ? ++without_home : 0;
   std::uint64_t ticket_ = 0;
-  std::vector<Place> places_;
+  std::vector<ReservedPlace> places_;
   Reservation* outer_ = nullptr;
   std::optional<clockid_t> clock_;
 };
@@ -137,20 +137,20 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   using Lock = std::unique_lock<std::mutex>;
 
   /// What all queues share, since a reservation may have places in several.
-  struct Shared {
+  struct SharedQueueState {
     std::mutex mutex;
     std::uint64_t tickets = 0;
   };
 
   /// The collective that is under way.
-  struct Running {
+  struct RunningCollective {
     Clock::time_point since;
     Milliseconds timeout;
     bool is_timed;
   };
 
   /// How long the first entry, a reservation, has held up the others.
-  struct Stall {
+  struct CallbackStall {
     const Reservation* reservation = nullptr;
     std::chrono::nanoseconds cpu_time{};
     Clock::time_point last_look;
@@ -173,7 +173,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   void watch_callback(Lock& lock);
   void drop_first_place();
   /// It unlocks.
-  void call_for_thread(Lock& lock);
+  void request_thread(Lock& lock);
 
   void serve();
   void execute(Staging& staging, const Calls& calls, bool is_blocking);
@@ -184,7 +184,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
 
   Communicator comm_;
   const c10::intrusive_ptr<c10d::Store> store_;
-  Shared& shared_ = per_process<Shared>();
+  SharedQueueState& shared_ = per_process<SharedQueueState>();
   std::condition_variable changed_;
   std::list<QueueEntry> entries_;
   /// The collectives among those, and how many of them somebody waits for.
@@ -192,10 +192,10 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   std::size_t awaited_ = 0;
   std::uint64_t started_ = 0;
   std::uint64_t latest_ticket_ = 0;
-  std::optional<Running> running_;
+  std::optional<RunningCollective> running_;
   bool has_thread_ = false;
   bool callbacks_make_calls_ = false;
-  Stall stall_;
+  CallbackStall stall_;
   /// A callback that sleeps this long may be waiting for what it holds up. It shortens each time.
   static constexpr Seconds first_sleep{1};
   Seconds longest_sleep_ = first_sleep;

@@ -12,8 +12,8 @@ using c10d::OpType;
 using Counts = std::vector<std::size_t>;
 
 template <class Options>
-Operation operation(OpType type, const char* name, at::TensorList inputs, at::TensorList outputs,
-                    const Options& options) {
+TorchOperation operation(OpType type, const char* name, at::TensorList inputs,
+                         at::TensorList outputs, const Options& options) {
   return {type, name, inputs, outputs, options.asyncOp, options.timeout};
 }
 
@@ -36,7 +36,7 @@ void need_equal_pieces(at::TensorList pieces, int size) {
 }
 
 /// The pieces that `rows` cut `tensor` into; equal ones if there are no `rows`.
-Counts row_counts(const at::Tensor& tensor, const Backend::Sizes& rows, int size) {
+Counts row_counts(const at::Tensor& tensor, const AllfoldBackend::Sizes& rows, int size) {
   if (tensor.dim() == 0) refuse("all_to_all_single cannot split a tensor with no dimension");
   const std::int64_t total = tensor.size(0);
   if (rows.empty()) {
@@ -132,15 +132,15 @@ void need_pairs(at::TensorList inputs, at::TensorList outputs) {
 
 }  // namespace
 
-WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+WorkPtr AllfoldBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   const at::Tensor& tensor = only(tensors);
   if (tensor.is_sparse()) return allreduce_sparse(tensors, options);
   return run(operation(OpType::ALLREDUCE, "all_reduce", tensor, tensor, options),
              [&](Staging& staging) { return reduce_to_all(staging, tensor, options.reduceOp); });
 }
 
-WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
-                                     const c10d::AllreduceCoalescedOptions& options) {
+WorkPtr AllfoldBackend::allreduce_coalesced(Tensors& tensors,
+                                            const c10d::AllreduceCoalescedOptions& options) {
   return run(operation(OpType::ALLREDUCE_COALESCED, "all_reduce", tensors, tensors, options),
              [&](Staging& staging) {
                return coalesce(staging, tensors, {}, [&](std::size_t i) {
@@ -149,7 +149,7 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
              });
 }
 
-WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+WorkPtr AllfoldBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   const at::Tensor& tensor = only(tensors);
   return run(operation(OpType::REDUCE, "reduce", tensor, tensor, options), [&](Staging& staging) {
     const int root = checked_rank("the root", options.rootRank);
@@ -160,8 +160,8 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   });
 }
 
-WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
-                                const c10d::ReduceScatterOptions& options) {
+WorkPtr AllfoldBackend::reduce_scatter(Tensors& outputs, Lists& inputs,
+                                       const c10d::ReduceScatterOptions& options) {
   const at::Tensor& output = only(outputs);
   const Tensors& pieces = only(inputs);
   return run(operation(OpType::REDUCE_SCATTER, "reduce_scatter", pieces, output, options),
@@ -179,16 +179,16 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
              });
 }
 
-WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
-                                      const c10d::ReduceScatterOptions& options) {
+WorkPtr AllfoldBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                             const c10d::ReduceScatterOptions& options) {
   return run(operation(OpType::_REDUCE_SCATTER_BASE, "reduce_scatter", input, output, options),
              [&](Staging& staging) {
                return reduce_and_scatter(staging, rank_, input, output, options.reduceOp);
              });
 }
 
-WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                                 const c10d::ReduceScatterOptions& options) {
+WorkPtr AllfoldBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                        const c10d::ReduceScatterOptions& options) {
   return run(operation(OpType::COALESCED, "reduce_scatter", inputs, outputs, options),
              [&](Staging& staging) {
                need_pairs(inputs, outputs);
@@ -198,7 +198,7 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
              });
 }
 
-WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+WorkPtr AllfoldBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   const at::Tensor& tensor = only(tensors);
   return run(
       operation(OpType::BROADCAST, "broadcast", tensor, tensor, options), [&](Staging& staging) {
@@ -210,7 +210,8 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
       });
 }
 
-WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
+WorkPtr AllfoldBackend::allgather(Lists& outputs, Tensors& inputs,
+                                  const c10d::AllgatherOptions& options) {
   const at::Tensor& input = only(inputs);
   const Tensors& pieces = only(outputs);
   return run(operation(OpType::ALLGATHER, "all_gather", input, pieces, options),
@@ -226,14 +227,14 @@ WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs, const c10d::Allgathe
              });
 }
 
-WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
-                                 const c10d::AllgatherOptions& options) {
+WorkPtr AllfoldBackend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                        const c10d::AllgatherOptions& options) {
   return run(operation(OpType::_ALLGATHER_BASE, "all_gather", input, output, options),
              [&](Staging& staging) { return gather_to_all(staging, rank_, input, output); });
 }
 
-WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
-                                     const c10d::AllgatherOptions& options) {
+WorkPtr AllfoldBackend::allgather_coalesced(Lists& outputs, Tensors& inputs,
+                                            const c10d::AllgatherOptions& options) {
   Tensors all;
   for (const Tensors& list : outputs) all.insert(all.end(), list.begin(), list.end());
   return run(operation(OpType::ALLGATHER_COALESCED, "all_gather", inputs, all, options),
@@ -251,8 +252,8 @@ WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
              });
 }
 
-WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                                 const c10d::AllgatherOptions& options) {
+WorkPtr AllfoldBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                        const c10d::AllgatherOptions& options) {
   return run(operation(OpType::COALESCED, "all_gather", inputs, outputs, options),
              [&](Staging& staging) {
                need_pairs(inputs, outputs);
@@ -262,7 +263,8 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
              });
 }
 
-WorkPtr Backend::gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
+WorkPtr AllfoldBackend::gather(Lists& outputs, Tensors& inputs,
+                               const c10d::GatherOptions& options) {
   const at::Tensor& input = only(inputs);
   const at::TensorList pieces = rank_ == options.rootRank ? only(outputs) : at::TensorList{};
   return run(operation(OpType::GATHER, "gather", input, pieces, options), [&](Staging& staging) {
@@ -272,8 +274,8 @@ WorkPtr Backend::gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptio
   });
 }
 
-WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
-                                    const c10d::GatherOptions& options) {
+WorkPtr AllfoldBackend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
+                                           const c10d::GatherOptions& options) {
   const at::TensorList result = rank_ == options.rootRank ? output : at::TensorList{};
   return run(operation(OpType::GATHER, "gather", input, result, options), [&](Staging& staging) {
     const int root = checked_rank("the root", options.rootRank);
@@ -281,7 +283,8 @@ WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
   });
 }
 
-WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& options) {
+WorkPtr AllfoldBackend::scatter(Tensors& outputs, Lists& inputs,
+                                const c10d::ScatterOptions& options) {
   const at::Tensor& output = only(outputs);
   const at::TensorList pieces = rank_ == options.rootRank ? only(inputs) : at::TensorList{};
   return run(operation(OpType::SCATTER, "scatter", pieces, output, options), [&](Staging& staging) {
@@ -294,7 +297,8 @@ WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOpt
   });
 }
 
-WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
+WorkPtr AllfoldBackend::alltoall(Tensors& outputs, Tensors& inputs,
+                                 const c10d::AllToAllOptions& options) {
   return run(operation(OpType::ALLTOALL, "all_to_all", inputs, outputs, options),
              [&](Staging& staging) {
                return exchange_pieces(staging, inputs, piece_counts(inputs, size_), outputs,
@@ -302,8 +306,8 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
              });
 }
 
-WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input, Sizes& output_rows,
-                               Sizes& input_rows, const c10d::AllToAllOptions& options) {
+WorkPtr AllfoldBackend::alltoall_base(at::Tensor& output, at::Tensor& input, Sizes& output_rows,
+                                      Sizes& input_rows, const c10d::AllToAllOptions& options) {
   return run(operation(OpType::ALLTOALL_BASE, "all_to_all", input, output, options),
              [&](Staging& staging) {
                return exchange_pieces(staging, input, row_counts(input, input_rows, size_), output,

@@ -10,7 +10,7 @@ namespace {
 std::size_t most_recorded = 0;
 
 /// Call `id` is at `id % most_recorded`.
-struct Ring {
+struct RecorderRing {
   std::mutex mutex;
   std::vector<RecordedCall> calls;
   std::uint64_t next_id = 0;
@@ -27,9 +27,9 @@ void note_shapes(RecordedTensors& recorded, at::TensorList tensors) {
 }  // namespace
 
 FlightRecord::FlightRecord(const std::shared_ptr<const RecordedGroup>& group,
-                           const Operation& operation, Milliseconds timeout) {
+                           const TorchOperation& operation, Milliseconds timeout) {
   if (most_recorded == 0) return;
-  Ring& ring = per_process<Ring>();
+  RecorderRing& ring = per_process<RecorderRing>();
   const std::lock_guard lock(ring.mutex);
   if (ring.calls.size() < most_recorded) ring.calls.emplace_back();
   id_ = ring.next_id++;
@@ -50,7 +50,7 @@ FlightRecord::FlightRecord(const std::shared_ptr<const RecordedGroup>& group,
 
 void FlightRecord::finish() const {
   if (!id_) return;
-  Ring& ring = per_process<Ring>();
+  RecorderRing& ring = per_process<RecorderRing>();
   const std::lock_guard lock(ring.mutex);
   RecordedCall& call = ring.calls[*id_ % most_recorded];
   if (call.id == *id_) call.is_finished = true;
@@ -59,7 +59,7 @@ void FlightRecord::finish() const {
 void start_flight_recorder(std::size_t capacity) { most_recorded = capacity; }
 
 std::vector<RecordedCall> recorded_calls() {
-  Ring& ring = per_process<Ring>();
+  RecorderRing& ring = per_process<RecorderRing>();
   const std::lock_guard lock(ring.mutex);
   std::vector<RecordedCall> calls = ring.calls;
   std::ranges::sort(calls, {}, &RecordedCall::id);

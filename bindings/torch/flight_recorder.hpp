@@ -42,7 +42,7 @@ class FlightRecord {
  public:
   FlightRecord() = default;
   /// It records nothing unless the recorder has been started.
-  FlightRecord(const std::shared_ptr<const RecordedGroup>& group, const Operation& operation,
+  FlightRecord(const std::shared_ptr<const RecordedGroup>& group, const TorchOperation& operation,
                Milliseconds timeout);
 
   void finish() const;

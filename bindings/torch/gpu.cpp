@@ -70,7 +70,7 @@ void wait_for(c10::Stream stream, GpuComms comms) {
 
 }  // namespace
 
-GpuComms Gpu::communicators() const {
+GpuComms GpuOperations::communicators() const {
   const std::lock_guard lock(mutex_);
   GpuComms all;
   all.reserve(comms_.size());
@@ -78,8 +78,8 @@ GpuComms Gpu::communicators() const {
   return all;
 }
 
-WorkPtr Gpu::launch(const Operation& operation, const GpuComms& comms,
-                    c10::function_ref<std::function<void(Stream)>(Staging&)> prepare) {
+WorkPtr GpuOperations::launch(const TorchOperation& operation, const GpuComms& comms,
+                              c10::function_ref<std::function<void(Stream)>(Staging&)> prepare) {
   raise_failure_of(comms);
   const c10::Device device = operation.device();
   const c10::DeviceGuard on_device(device);
@@ -100,8 +100,8 @@ WorkPtr Gpu::launch(const Operation& operation, const GpuComms& comms,
   return c10::make_intrusive<GpuWork>(rank_, operation, comms, staging, caller);
 }
 
-WorkPtr Gpu::run(const Operation& operation, Prepare prepare) {
-  const std::lock_guard turn(turn_);
+WorkPtr GpuOperations::run(const TorchOperation& operation, Prepare prepare) {
+  const std::lock_guard launching(launch_mutex_);
   const GpuComms comms = communicators_to(operation.device(), {&everybody, 1});
   GpuComm& all = *comms[0];
   const Milliseconds timeout =
@@ -114,21 +114,21 @@ WorkPtr Gpu::run(const Operation& operation, Prepare prepare) {
   });
 }
 
-WorkPtr Gpu::exchange(std::span<const Message> messages) {
+WorkPtr GpuOperations::exchange(std::span<const GpuMessage> messages) {
   std::vector<int> peers;
   std::vector<at::Tensor> tensors;
-  for (const Message& message : messages) {
+  for (const GpuMessage& message : messages) {
     peers.push_back(message.peer);
     tensors.push_back(message.tensor);
   }
-  Operation operation{c10d::OpType::COALESCED, "coalesced", tensors, tensors};
+  TorchOperation operation{c10d::OpType::COALESCED, "coalesced", tensors, tensors};
   operation.backend = "allfold";
   if (messages.size() == 1) {
     if (peers[0] == rank_) refuse("on a GPU, a message to oneself needs batch_isend_irecv");
     operation.type = messages[0].outgoing ? c10d::OpType::SEND : c10d::OpType::RECV;
     operation.name = messages[0].outgoing ? "send" : "recv";
   }
-  const std::lock_guard turn(turn_);
+  const std::lock_guard launching(launch_mutex_);
   const GpuComms comms = communicators_to(operation.device(), peers);
   std::vector<ConstBuffer> buffers;
   const auto calls = [&](Stream stream) {
@@ -145,7 +145,7 @@ WorkPtr Gpu::exchange(std::span<const Message> messages) {
     });
   };
   return launch(operation, comms, [&](Staging& staging) {
-    for (const Message& message : messages) {
+    for (const GpuMessage& message : messages) {
       const at::Tensor& tensor = message.tensor;
       buffers.push_back(message.outgoing ? staging.read(tensor) : staging.write(tensor));
     }
@@ -153,8 +153,8 @@ WorkPtr Gpu::exchange(std::span<const Message> messages) {
   });
 }
 
-void Gpu::synchronize(std::optional<c10::Device> named) {
-  const std::lock_guard turn(turn_);
+void GpuOperations::synchronize(std::optional<c10::Device> named) {
+  const std::lock_guard launching(launch_mutex_);
   if (device_) named = device_;
   if (!named || !named->is_cuda()) return;
   const c10::DeviceGuard on_device(*named);
@@ -166,11 +166,11 @@ void Gpu::synchronize(std::optional<c10::Device> named) {
   }
 }
 
-void Gpu::release_streams() const {
+void GpuOperations::release_streams() const {
   for (const auto& each : communicators()) each->comm.hold_failed_calls(nullptr);
 }
 
-void Gpu::set_timeout(Milliseconds timeout) {
+void GpuOperations::set_timeout(Milliseconds timeout) {
   timeout_ = timeout;
   for (const auto& each : communicators()) {
     each->comm.set_timeout(timeout);
@@ -178,11 +178,11 @@ void Gpu::set_timeout(Milliseconds timeout) {
   }
 }
 
-void Gpu::abort() const {
+void GpuOperations::abort() const {
   for (const auto& each : communicators()) each->comm.abort();
 }
 
-void Gpu::destroy() const {
+void GpuOperations::destroy() const {
   release_streams();
   for (const auto& each : communicators()) each->comm.destroy();
 }

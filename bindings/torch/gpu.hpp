@@ -31,7 +31,7 @@ struct GpuComm {
 
 using GpuComms = std::vector<std::shared_ptr<GpuComm>>;
 
-struct Message {
+struct GpuMessage {
   at::Tensor tensor;
   int peer;
   bool outgoing;
@@ -42,10 +42,10 @@ inline int place_in_pair(int rank, int other) { return rank > other ? 1 : 0; }
 
 /// Collectives share one communicator. Each pair of ranks that exchange messages has another, so
 /// that they need no third rank, and wait behind no collective. Each is made on its first use.
-class Gpu {
+class GpuOperations {
  public:
   /// Ids travel as `messages`. A set-up ends if those fail, or lose a rank that it needs.
-  Gpu(std::shared_ptr<TagMatcher> messages, Milliseconds timeout);
+  GpuOperations(std::shared_ptr<TagMatcher> messages, Milliseconds timeout);
 
   /// Gives the calls of all groups a moment, and aborts them if that is not enough. Much that
   /// happens in an exit waits for the GPU.
@@ -55,11 +55,11 @@ class Gpu {
   /// Whether it has the communicator for collectives.
   [[nodiscard]] bool is_connected() const;
   /// Shrinks that of `old`, if it has one, so that a retry there is checked too.
-  void take_over(Gpu& old, std::span<const int> exclude);
+  void take_over(GpuOperations& old, std::span<const int> exclude);
   /// Null, unless the operation is asynchronous.
-  WorkPtr run(const Operation& operation, Prepare prepare);
+  WorkPtr run(const TorchOperation& operation, Prepare prepare);
   /// The messages progress together.
-  WorkPtr exchange(std::span<const Message> messages);
+  WorkPtr exchange(std::span<const GpuMessage> messages);
   /// Waits for the current stream and for the collectives, if there is a GPU in use or `named`.
   void synchronize(std::optional<c10::Device> named);
   /// The program is done with the group, so a failed call holds its stream no longer.
@@ -74,10 +74,10 @@ class Gpu {
   static constexpr int everybody = -1;
 
   /// The id of a communicator, which the first of its ranks makes and sends to the others.
-  struct Id {
+  struct PendingId {
     at::Tensor bytes;
     /// Null on the rank that made it.
-    MessagePtr arrival;
+    MessagePtr receive;
   };
 
   // In gpu_set_up.cpp.
@@ -87,7 +87,7 @@ class Gpu {
   void set_up(c10::Device device, std::span<const int> peers);
 
   /// `prepare` gives what makes the calls on a stream.
-  WorkPtr launch(const Operation& operation, const GpuComms& comms,
+  WorkPtr launch(const TorchOperation& operation, const GpuComms& comms,
                  c10::function_ref<std::function<void(Stream)>(Staging&)> prepare);
 
   const std::shared_ptr<TagMatcher> messages_;
@@ -95,12 +95,12 @@ class Gpu {
   const int size_;
   std::atomic<Milliseconds> timeout_;
   /// Held through a set-up or a launch, which may block. Writers hold `mutex_` too.
-  std::mutex turn_;
+  std::mutex launch_mutex_;
   mutable std::mutex mutex_;
   std::optional<c10::Device> device_;
   std::map<int, std::shared_ptr<GpuComm>> comms_;
   /// Of the set-ups that have not succeeded yet.
-  std::map<int, Id> ids_;
+  std::map<int, PendingId> ids_;
 };
 
 }  // namespace allfold::pytorch

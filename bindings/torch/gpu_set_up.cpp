@@ -13,7 +13,7 @@ namespace {
 constexpr Tag group_id_tag = Tag{1} << 32;
 constexpr Tag pair_id_tag = group_id_tag + 1;
 
-struct Registry {
+struct GpuCommRegistry {
   std::mutex mutex;
   std::vector<std::weak_ptr<GpuComm>> comms;
 };
@@ -21,36 +21,36 @@ struct Registry {
 /// Once its set-up has succeeded.
 void put_into_service(const std::shared_ptr<GpuComm>& made) {
   made->comm.hold_failed_calls(adapters::watch_unhandled());
-  Registry& registry = per_process<Registry>();
+  GpuCommRegistry& registry = per_process<GpuCommRegistry>();
   const std::lock_guard lock(registry.mutex);
   std::erase_if(registry.comms, [](const auto& each) { return each.expired(); });
   registry.comms.push_back(made);
 }
 
-/// Why `host` has failed, or has lost one of `peers`. A negative one stands for all.
-std::optional<Error> loss_among(const Communicator& host, std::span<const int> peers) {
+/// Why `cpu_comm` has failed, or has lost one of `peers`. A negative one stands for all.
+std::optional<Error> loss_among(const Communicator& cpu_comm, std::span<const int> peers) {
   try {
-    for (const int lost : host.lost_ranks()) {
+    for (const int lost : cpu_comm.lost_ranks()) {
       if (std::ranges::any_of(peers, [&](int peer) { return peer < 0 || peer == lost; }))
-        static_cast<void>(host.has_message(lost));
+        static_cast<void>(cpu_comm.has_message(lost));
     }
   } catch (const Error& error) {
     return error;
   }
-  return host.error();
+  return cpu_comm.error();
 }
 
 }  // namespace
 
-Gpu::Gpu(std::shared_ptr<TagMatcher> messages, Milliseconds timeout)
+GpuOperations::GpuOperations(std::shared_ptr<TagMatcher> messages, Milliseconds timeout)
     : messages_(std::move(messages)),
       rank_(messages_->communicator().rank()),
       size_(messages_->communicator().size()),
       timeout_(timeout) {}
 
-void Gpu::end_calls_for_exit() {
+void GpuOperations::end_calls_for_exit() {
   GpuComms all;
-  Registry& registry = per_process<Registry>();
+  GpuCommRegistry& registry = per_process<GpuCommRegistry>();
   std::unique_lock lock(registry.mutex);
   for (const auto& each : registry.comms) {
     if (auto alive = each.lock(); alive && alive->comm) all.push_back(std::move(alive));
@@ -69,13 +69,13 @@ void Gpu::end_calls_for_exit() {
   }
 }
 
-void Gpu::start_exchange_of_id(int peer) {
+void GpuOperations::start_exchange_of_id(int peer) {
   if (ids_.contains(peer)) return;
   const Tag tag = peer == everybody ? group_id_tag : pair_id_tag;
   const int maker = peer == everybody ? 0 : std::min(rank_, peer);
-  Id id{at::empty({sizeof(UniqueId)}, at::kByte), nullptr};
+  PendingId id{at::empty({sizeof(UniqueId)}, at::kByte), nullptr};
   if (rank_ != maker) {
-    id.arrival = messages_->start_own(c10d::OpType::RECV, id.bytes, maker, tag);
+    id.receive = messages_->start_own(c10d::OpType::RECV, id.bytes, maker, tag);
   } else {
     const UniqueId made = new_id_for_ranks_of(messages_->communicator());
     std::memcpy(id.bytes.data_ptr(), &made, sizeof(made));
@@ -87,9 +87,9 @@ void Gpu::start_exchange_of_id(int peer) {
   ids_.emplace(peer, std::move(id));
 }
 
-void Gpu::set_up(c10::Device device, std::span<const int> peers) {
-  const Communicator& host = messages_->communicator();
-  if (!host) throw destroyed_error();
+void GpuOperations::set_up(c10::Device device, std::span<const int> peers) {
+  const Communicator& cpu_comm = messages_->communicator();
+  if (!cpu_comm) throw destroyed_error();
   std::map<int, std::shared_ptr<GpuComm>> fresh;
   for (const int peer : peers) {
     if (comms_.contains(peer) || fresh.contains(peer)) continue;
@@ -98,7 +98,7 @@ void Gpu::set_up(c10::Device device, std::span<const int> peers) {
         c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStreamFromGlobalPool(device));
   }
   for (const auto& entry : fresh) {
-    if (const MessagePtr& arrival = ids_.at(entry.first).arrival) arrival->wait(kNoTimeout);
+    if (const MessagePtr& receive = ids_.at(entry.first).receive) receive->wait(kNoTimeout);
   }
   const Options options{Device::cuda(device.index()), timeout_.load()};
   const auto join = [&](int peer, GpuComm& made) {
@@ -120,7 +120,7 @@ void Gpu::set_up(c10::Device device, std::span<const int> peers) {
     for (int looks = 0; looks < 40; looks += cause ? 1 : 0) {
       std::this_thread::sleep_for(Milliseconds{5});
       if (stop.stop_requested()) return;
-      if (!cause) cause = loss_among(host, peers);
+      if (!cause) cause = loss_among(cpu_comm, peers);
     }
     for (const auto& entry : fresh) entry.second->comm.abort();
   };
@@ -144,7 +144,7 @@ void Gpu::set_up(c10::Device device, std::span<const int> peers) {
   comms_.merge(fresh);
 }
 
-GpuComms Gpu::communicators_to(c10::Device device, std::span<const int> peers) {
+GpuComms GpuOperations::communicators_to(c10::Device device, std::span<const int> peers) {
   if (device_ && device != *device_)
     refuse("a tensor is on ", device, ", but this rank uses ", *device_, " in this group");
   if (!std::ranges::all_of(peers, [&](int peer) { return comms_.contains(peer); }))
@@ -155,18 +155,18 @@ GpuComms Gpu::communicators_to(c10::Device device, std::span<const int> peers) {
   return found;
 }
 
-void Gpu::connect(c10::Device device) {
-  const std::lock_guard turn(turn_);
+void GpuOperations::connect(c10::Device device) {
+  const std::lock_guard launching(launch_mutex_);
   communicators_to(device, {&everybody, 1});
 }
 
-bool Gpu::is_connected() const {
+bool GpuOperations::is_connected() const {
   const std::lock_guard lock(mutex_);
   return comms_.contains(everybody);
 }
 
-void Gpu::take_over(Gpu& old, std::span<const int> exclude) {
-  const std::lock_guard turn(old.turn_);
+void GpuOperations::take_over(GpuOperations& old, std::span<const int> exclude) {
+  const std::lock_guard launching(old.launch_mutex_);
   if (!old.is_connected()) return;
   GpuComm& before = *old.comms_.at(everybody);
   const auto shrunk = std::make_shared<GpuComm>(before.stream);

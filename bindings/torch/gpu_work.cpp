@@ -25,7 +25,7 @@ void raise_failure_of(const GpuComms& comms) {
   std::rethrow_exception(failure);
 }
 
-GpuWork::GpuWork(int rank, const Operation& operation, GpuComms comms, const Staging& staging,
+GpuWork::GpuWork(int rank, const TorchOperation& operation, GpuComms comms, const Staging& staging,
                  c10::Stream caller)
     : ProfiledWork(rank, operation),
       stream_(current_stream(operation.device())),

@@ -16,7 +16,7 @@ void raise_failure_of(const GpuComms& comms);
 class GpuWork final : public ProfiledWork {
  public:
   /// The operation is the last thing on the current stream. The program made it on `caller`.
-  GpuWork(int rank, const Operation& operation, GpuComms comms, const Staging& staging,
+  GpuWork(int rank, const TorchOperation& operation, GpuComms comms, const Staging& staging,
           c10::Stream caller);
   ~GpuWork() override;
 

@@ -1,4 +1,4 @@
-// A group's beginning, its offspring and its end.
+// Creating, splitting, shrinking and destroying a process group.
 #include <set>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -10,8 +10,8 @@
 
 namespace allfold::pytorch {
 
-Backend::Backend(StorePtr store, int rank, int size, Milliseconds timeout, const std::string& name,
-                 Communicator shrunk)
+AllfoldBackend::AllfoldBackend(StorePtr store, int rank, int size, Milliseconds timeout,
+                               const std::string& name, Communicator shrunk)
     : c10d::Backend(rank, size),
       is_gloo_(name == "gloo"),
       options_(c10::make_intrusive<Options>(name, timeout)),
@@ -31,13 +31,13 @@ Backend::Backend(StorePtr store, int rank, int size, Milliseconds timeout, const
     messages_ = std::make_shared<TagMatcher>(std::move(shrunk ? second : first), timeout);
     collectives_ =
         std::make_shared<CollectiveQueue>(std::move(shrunk ? shrunk : second), store_, timeout);
-    gpu_ = std::make_shared<Gpu>(messages_, timeout);
+    gpu_ = std::make_shared<GpuOperations>(messages_, timeout);
   });
   init();
 }
 
 /// It never waits for a peer. What is pending on the CPU carries on in the background.
-Backend::~Backend() {
+AllfoldBackend::~AllfoldBackend() {
   if (!owner_.is_this_process()) {
     // The parent's threads may have held their locks at the fork.
     static_cast<void>(new (std::nothrow) std::tuple(collectives_, messages_, gpu_, allocator_));
@@ -53,7 +53,7 @@ Backend::~Backend() {
   }
 }
 
-void Backend::shutdown() {
+void AllfoldBackend::shutdown() {
   if (!owner_.is_this_process()) return;
   std::jthread watchdog;
   if (is_exiting() || is_program_ending()) watchdog = start_watchdog([this] { abort(); });
@@ -66,14 +66,14 @@ void Backend::shutdown() {
   });
 }
 
-void Backend::abort() {
+void AllfoldBackend::abort() {
   if (!owner_.is_this_process()) return;
   collectives_->communicator().abort();
   messages_->communicator().abort();
   gpu_->abort();
 }
 
-void Backend::setTimeout(Milliseconds timeout) {
+void AllfoldBackend::setTimeout(Milliseconds timeout) {
   translating([&] {
     if (timeout <= Milliseconds::zero())
       refuse("the timeout is ", timeout.count(), " ms, but must be positive");
@@ -84,7 +84,7 @@ void Backend::setTimeout(Milliseconds timeout) {
   });
 }
 
-c10d::ErrorType Backend::getError() {
+c10d::ErrorType AllfoldBackend::getError() {
   const std::optional<ErrorKind> kind = translating([&]() -> std::optional<ErrorKind> {
     if (const std::optional<Error> error = collectives_->communicator().error())
       return error->kind();
@@ -102,12 +102,12 @@ c10d::ErrorType Backend::getError() {
   }
 }
 
-void Backend::eagerConnectSingleDevice(at::Device device) {
+void AllfoldBackend::eagerConnectSingleDevice(at::Device device) {
   if (device.is_cuda() && !is_gloo_) translating([&] { gpu_->connect(device); });
 }
 
-Backend::Ptr Backend::split(const StorePtr& store, const std::vector<int>& ranks,
-                            const OptionsPtr& options) {
+AllfoldBackend::Ptr AllfoldBackend::split(const StorePtr& store, const std::vector<int>& ranks,
+                                          const OptionsPtr& options) {
   translating([&] {
     for (const int rank : ranks) checked_rank("a rank of the split", rank);
   });
@@ -115,11 +115,12 @@ Backend::Ptr Backend::split(const StorePtr& store, const std::vector<int>& ranks
   if (own == ranks.end()) return nullptr;
   // The groups of one split may be handed the same store.
   const auto apart = c10::make_intrusive<c10d::PrefixStore>(c10::str("from", ranks[0]), store);
-  return c10::make_intrusive<Backend>(apart, own - ranks.begin(), ranks.size(),
-                                      options ? options->timeout : timeout_.load(), name());
+  return c10::make_intrusive<AllfoldBackend>(apart, own - ranks.begin(), ranks.size(),
+                                             options ? options->timeout : timeout_.load(), name());
 }
 
-Backend::Ptr Backend::shrink(const Sizes& excluded, int flags, const OptionsPtr& options) {
+AllfoldBackend::Ptr AllfoldBackend::shrink(const Sizes& excluded, int flags,
+                                           const OptionsPtr& options) {
   constexpr int shrink_abort = 1;
   gpu_->release_streams();
   if ((flags & shrink_abort) != 0) abort();
@@ -132,21 +133,21 @@ Backend::Ptr Backend::shrink(const Sizes& excluded, int flags, const OptionsPtr&
       dropped.insert(checked_rank("a rank to exclude", rank));
     if (dropped.contains(rank_)) return nullptr;
     const std::vector<int> exclude(dropped.begin(), dropped.end());
-    Communicator host;
+    Communicator cpu_comm;
     collectives_->exclusively(
-        [&](Communicator& comm) { host = comm.shrink(exclude, {.timeout = timeout}); });
-    const int size = host.size();
-    const int rank = host.rank();
+        [&](Communicator& comm) { cpu_comm = comm.shrink(exclude, {.timeout = timeout}); });
+    const int size = cpu_comm.size();
+    const int rank = cpu_comm.rank();
     if (size + std::ssize(exclude) != size_) {
       throw PeerLostError(c10::str("shrink: only ", size, " of the ", size_ - exclude.size(),
                                    " ranks that were to remain are left; exclude the others too"));
     }
     // A failed set-up may have left only some ranks with a communicator for the GPU.
-    const bool all_have_gpu = host.split(gpu_->is_connected() ? 1 : 0, 0).size() == size;
-    const auto rest =
-        c10::make_intrusive<Backend>(store_, rank, size, timeout, name(), std::move(host));
-    if (all_have_gpu) rest->gpu_->take_over(*gpu_, exclude);
-    return rest;
+    const bool all_have_gpu = cpu_comm.split(gpu_->is_connected() ? 1 : 0, 0).size() == size;
+    const auto remaining = c10::make_intrusive<AllfoldBackend>(store_, rank, size, timeout, name(),
+                                                               std::move(cpu_comm));
+    if (all_have_gpu) remaining->gpu_->take_over(*gpu_, exclude);
+    return remaining;
   });
 }
 

@@ -14,9 +14,9 @@ constexpr Milliseconds inspection_period{20};
 
 /// Nothing wakes a rank for an envelope. So it yields for a while after the last move, and then
 /// sleeps for a small part of the time that it has waited.
-class BackOff {
+class MessageBackOff {
  public:
-  BackOff(microseconds awake, microseconds longest_sleep)
+  MessageBackOff(microseconds awake, microseconds longest_sleep)
       : awake_(awake), longest_sleep_(longest_sleep) {}
 
   void reset() { last_move_ = Clock::now(); }
@@ -89,7 +89,7 @@ bool TagMatcher::progress() {
       time_out(*work);
     }
   }
-  end_outcomes(lock);
+  end_finished_messages(lock);
   return moved;
 }
 
@@ -99,7 +99,7 @@ void TagMatcher::inspect() {
   if (const std::optional<Error> error = comm_.error())
     return fail(std::make_exception_ptr(*error));
   const auto has_ended = [&](int rank) {
-    Peer& peer = peers_[rank];
+    MessagePeer& peer = peers_[rank];
     if (!peer.end && !peer.incoming && !has_envelope(rank) && !peer.end)
       peer.end = comm_.end_of_messages(rank);
     return peer.end.has_value();
@@ -108,9 +108,9 @@ void TagMatcher::inspect() {
     if (peers_[rank].receives > 0 && has_ended(rank))
       fail_receives(std::make_exception_ptr(*peers_[rank].end), rank);
   }
-  const Peer& own = peers_[rank_];
+  const MessagePeer& own = peers_[rank_];
   if (receives_from_any_ == 0 || !own.sends.empty() || own.incoming || has_envelope(rank_)) return;
-  const Peer* cause = nullptr;
+  const MessagePeer* cause = nullptr;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (rank == rank_) continue;
     if (!has_ended(rank)) return;
@@ -128,7 +128,7 @@ void TagMatcher::time_out(const MessageWork& work) {
                               work.is_send_ ? "'s send" : "'s receive", " with tag ", work.tag_),
                      {work.peer_})));
   }
-  const auto failed = std::ranges::find_if(peers_, &Peer::has_failed);
+  const auto failed = std::ranges::find_if(peers_, &MessagePeer::has_failed);
   fail(std::make_exception_ptr(
       TimeoutError(c10::str("no rank sent rank ", rank_, " a message with tag ", work.tag_, within,
                             failed == peers_.end() ? "" : c10::str("; ", failed->end->what())))));
@@ -142,7 +142,7 @@ void TagMatcher::wait(MessageWork& work, Milliseconds limit) {
     if (needs_message) --waiters_for_receives_;
   });
   std::optional<Seconds> since;
-  for (BackOff back_off(Milliseconds{1}, Milliseconds{1});;) {
+  for (MessageBackOff back_off(Milliseconds{1}, Milliseconds{1});;) {
     const bool moved = progress();
     if (work.has_ended()) return;
     Lock lock(mutex_);
@@ -164,7 +164,7 @@ void TagMatcher::wait(MessageWork& work, Milliseconds limit) {
   }
 }
 
-void TagMatcher::call_for_thread(Lock& lock) {
+void TagMatcher::request_thread(Lock& lock) {
   const bool is_needed = !std::exchange(has_thread_, true);
   lock.unlock();
   if (is_needed) in_background([matcher = shared_from_this()] { matcher->serve(); });
@@ -173,9 +173,9 @@ void TagMatcher::call_for_thread(Lock& lock) {
 void TagMatcher::serve() {
   // It stays a while, so that a stream of messages need not wake a thread for each.
   constexpr Milliseconds time_idle{50};
-  constexpr Milliseconds rest{1};
+  constexpr Milliseconds idle_sleep{1};
   Clock::time_point last_needed = Clock::now();
-  for (BackOff back_off(microseconds{0}, Milliseconds{2});;) {
+  for (MessageBackOff back_off(microseconds{0}, Milliseconds{2});;) {
     Lock lock(mutex_);
     const bool is_needed =
         is_exiting() ? is_moving_data() : !active_.empty() || receives_from_any_ > 0;
@@ -189,7 +189,7 @@ void TagMatcher::serve() {
     lock.unlock();
     stop_if_exited();
     if (!is_needed || waiters_ > 0) {
-      std::this_thread::sleep_for(rest);
+      std::this_thread::sleep_for(idle_sleep);
     } else if (progress()) {
       back_off.reset();
     } else {
@@ -203,25 +203,26 @@ void TagMatcher::close() {
   is_closed_ = true;
   fail_receives(std::make_exception_ptr(destroyed_error()));
   unexpected_.clear();
-  end_outcomes(lock);
+  end_finished_messages(lock);
 }
 
 void TagMatcher::destroy() {
-  constexpr std::chrono::seconds patience{3};
+  constexpr std::chrono::seconds longest_wait_for_sends{3};
   const Clock::time_point start = Clock::now();
   for (;;) {
     MessagePtr pending;
     Lock lock(mutex_);
     for (const int rank : active_) {
-      const Peer& peer = peers_[rank];
+      const MessagePeer& peer = peers_[rank];
       if (peer.incoming && peer.incoming->work) pending = peer.incoming->work;
       if (!pending && !peer.sends.empty()) pending = peer.sends.back();
     }
     if (!pending) return free_communicator();
-    const auto left = std::chrono::ceil<Milliseconds>(patience - (Clock::now() - start));
+    const auto left =
+        std::chrono::ceil<Milliseconds>(longest_wait_for_sends - (Clock::now() - start));
     if (pending->is_send_ && left <= Milliseconds::zero()) {
       is_destroyed_when_done_ = true;
-      return call_for_thread(lock);
+      return request_thread(lock);
     }
     lock.unlock();
     wait(*pending, pending->is_send_ ? left : Milliseconds{});

@@ -22,7 +22,7 @@ using Seconds = std::chrono::duration<double>;
 /// The timeout of a communicator while nobody waits for it.
 inline constexpr Seconds no_timeout{1e9};
 
-struct Operation {
+struct TorchOperation {
   c10d::OpType type;
   const char* name;
   at::TensorList inputs;
@@ -54,13 +54,13 @@ using Prepare = c10::function_ref<Calls(Staging&)>;
 /// The base of every kind of work. An asynchronous one is a range in the profiler.
 class ProfiledWork : public c10d::Work {
  public:
-  ProfiledWork(int rank, const Operation& operation)
+  ProfiledWork(int rank, const TorchOperation& operation)
       : ProfiledWork(rank, operation, operation.async && at::hasCallbacks()) {}
 
   std::uint64_t getSequencenumber() const override { return sequence_number_; }
 
  private:
-  ProfiledWork(int rank, const Operation& operation, bool is_profiled)
+  ProfiledWork(int rank, const TorchOperation& operation, bool is_profiled)
       : Work(rank, operation.type, is_profiled ? operation.title().c_str() : nullptr,
              is_profiled ? std::optional(operation.inputs.vec()) : std::nullopt),
         sequence_number_(operation.sequence_number) {}

@@ -35,7 +35,7 @@ bool ask_store(std::function<bool()> ask, bool otherwise) {
 Reservation::Reservation(std::vector<std::weak_ptr<CollectiveQueue>> homes)
     : homes_(std::move(homes)) {
   std::set<std::shared_ptr<CollectiveQueue>> queues;
-  CollectiveQueue::Shared& shared = per_process<CollectiveQueue::Shared>();
+  CollectiveQueue::SharedQueueState& shared = per_process<CollectiveQueue::SharedQueueState>();
   const std::lock_guard lock(shared.mutex);
   ticket_ = current != nullptr ? current->ticket_ : ++shared.tickets;
   for (const auto& each : homes_) {
@@ -53,7 +53,7 @@ Reservation::Reservation(std::vector<std::weak_ptr<CollectiveQueue>> homes)
 
 Reservation::~Reservation() {
   try {
-    close(Then::return_at_once);
+    close(AfterCallback::return_at_once);
   } catch (const std::exception&) {
     // Its places are gone, and the next thread that waits runs what was behind them.
   }
@@ -63,43 +63,43 @@ void Reservation::enter() {
   outer_ = std::exchange(current, this);
   clockid_t clock{};
   pthread_getcpuclockid(pthread_self(), &clock);
-  const std::lock_guard lock(per_process<CollectiveQueue::Shared>().mutex);
+  const std::lock_guard lock(per_process<CollectiveQueue::SharedQueueState>().mutex);
   clock_ = clock;
 }
 
 void Reservation::let_go_first() {
   if (!owner_.is_this_process()) return;
-  const std::lock_guard lock(per_process<CollectiveQueue::Shared>().mutex);
-  for (const Place& place : places_) place.queue->move_caller_behind(place.position);
+  const std::lock_guard lock(per_process<CollectiveQueue::SharedQueueState>().mutex);
+  for (const ReservedPlace& place : places_) place.queue->move_caller_behind(place.position);
 }
 
-void Reservation::leave(Then then) {
+void Reservation::leave(AfterCallback then) {
   current = outer_;
   close(then);
 }
 
-void Reservation::close(Then then) {
+void Reservation::close(AfterCallback then) {
   if (!owner_.is_this_process()) return;
-  std::unique_lock lock(per_process<CollectiveQueue::Shared>().mutex);
-  const std::vector<Place> places = std::exchange(places_, {});
-  for (const Place& place : places) {
+  std::unique_lock lock(per_process<CollectiveQueue::SharedQueueState>().mutex);
+  const std::vector<ReservedPlace> places = std::exchange(places_, {});
+  for (const ReservedPlace& place : places) {
     place.queue->entries_.erase(place.position);
     if (place.queue->stall_.reservation == this) place.queue->stall_ = {};
   }
-  const bool serves = then == Then::serve && places.size() == 1;
+  const bool serves = then == AfterCallback::serve && places.size() == 1;
   // That saves waking another thread between the buckets of DDP.
   while (serves && places[0].queue->run_next(lock)) continue;
-  for (const Place& place : places) {
+  for (const ReservedPlace& place : places) {
     place.queue->changed_.notify_all();
-    place.queue->call_for_thread(lock);
+    place.queue->request_thread(lock);
     lock.lock();
   }
   lock.unlock();
 }
 
-Reservation::Place* Reservation::place_in(const CollectiveQueue& queue) {
+Reservation::ReservedPlace* Reservation::place_in(const CollectiveQueue& queue) {
   const auto found = std::ranges::find_if(
-      places_, [&](const Place& place) { return place.queue.get() == &queue; });
+      places_, [&](const ReservedPlace& place) { return place.queue.get() == &queue; });
   return found == places_.end() ? nullptr : &*found;
 }
 
@@ -112,7 +112,7 @@ std::chrono::nanoseconds Reservation::cpu_time() const {
 /// Where something goes that this thread makes now.
 QueuePosition CollectiveQueue::position_for(std::uint64_t ticket) {
   Reservation* const own = Reservation::current;
-  if (const Reservation::Place* place = own != nullptr ? own->place_in(*this) : nullptr)
+  if (const Reservation::ReservedPlace* place = own != nullptr ? own->place_in(*this) : nullptr)
     return place->position;
   return position_by_ticket(ticket);
 }
@@ -151,7 +151,7 @@ bool CollectiveQueue::insert(const c10::intrusive_ptr<CollectiveWork>& work) {
 /// A callback that waits for something later lets that go first, on every rank alike.
 void CollectiveQueue::move_caller_behind(QueuePosition position) {
   for (Reservation* own = Reservation::current; own != nullptr; own = own->outer_) {
-    const Reservation::Place* place = own->place_in(*this);
+    const Reservation::ReservedPlace* place = own->place_in(*this);
     if (place == nullptr || position == place->position || std::next(position) == place->position)
       continue;
     const auto is_awaited = [&](const QueueEntry& entry) { return &entry == &*position; };

@@ -111,7 +111,7 @@ void reduce_sparse(Communicator& comm, Stream stream, const at::Tensor& tensor, 
 }  // namespace
 
 /// On a GPU it blocks, since the size of the result depends on the other ranks.
-WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
+WorkPtr AllfoldBackend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
   const at::Tensor& tensor = only(tensors);
   const bool is_moved = tensor.is_cuda() && !is_on_gpu(tensor.device());
   const at::Tensor operand = is_moved ? tensor.detach().cpu() : tensor;

@@ -67,12 +67,12 @@ bool lie_end_to_end(at::TensorList tensors) {
   return true;
 }
 
-enum class Direction : bool { to_flat, from_flat };
+enum class CopyDirection : bool { to_flat, from_flat };
 
-void copy_pieces(const at::Tensor& flat, at::TensorList tensors, Direction direction) {
+void copy_pieces(const at::Tensor& flat, at::TensorList tensors, CopyDirection direction) {
   // A collective is invisible to autograd, and its results may be inference tensors.
   const at::AutoDispatchBelowADInplaceOrView untracked;
-  const bool to_flat = direction == Direction::to_flat;
+  const bool to_flat = direction == CopyDirection::to_flat;
   std::int64_t offset = 0;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.numel() == 0) continue;
@@ -122,8 +122,9 @@ Staging Staging::on_host(c10::Device device) {
   staging.buffer_device_ = c10::kCPU;
   staging.copies_all_ = true;
   const auto* runtime = c10::impl::getDeviceGuardImpl(device.type());
-  staging.transfer_ = Transfer{runtime->getStreamFromGlobalPool(device), c10::Event(device.type())};
-  staging.transfer_->tensors_ready.record(current_stream(device));
+  staging.copy_stream_ =
+      CopyStream{runtime->getStreamFromGlobalPool(device), c10::Event(device.type())};
+  staging.copy_stream_->tensors_ready.record(current_stream(device));
   return staging;
 }
 
@@ -150,18 +151,18 @@ void Staging::keep(const c10::Storage& storage) {
 
 at::Tensor Staging::allocate(std::int64_t count, c10::ScalarType type) {
   at::Tensor memory = at::empty(
-      {count}, at::device(buffer_device_).dtype(type).pinned_memory(transfer_.has_value()));
+      {count}, at::device(buffer_device_).dtype(type).pinned_memory(copy_stream_.has_value()));
   keep(memory.storage());
   return memory;
 }
 
 void Staging::separate_calls(std::size_t calls, at::TensorList inputs, at::TensorList outputs) {
-  struct Span {
+  struct MemorySpan {
     std::uintptr_t start;
     std::uintptr_t end;
     std::size_t call;
   };
-  std::vector<Span> spans;
+  std::vector<MemorySpan> spans;
   for (const at::TensorList tensors : {inputs, outputs}) {
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       const at::Tensor& tensor = tensors[i];
@@ -172,9 +173,9 @@ void Staging::separate_calls(std::size_t calls, at::TensorList inputs, at::Tenso
             {storage + tensor.storage_offset() * tensor.itemsize(), storage + end, i % calls});
     }
   }
-  std::ranges::sort(spans, {}, &Span::start);
-  Span furthest{};
-  for (const Span& span : spans) {
+  std::ranges::sort(spans, {}, &MemorySpan::start);
+  MemorySpan furthest{};
+  for (const MemorySpan& span : spans) {
     copies_all_ |= span.start < furthest.end && span.call != furthest.call;
     if (span.end > furthest.end) furthest = span;
   }
@@ -240,9 +241,11 @@ ReduceOp Staging::reduction(const c10d::ReduceOp& op, const at::Tensor& operand)
   return ReduceOp::premul_sum_at(read(scalar).data);
 }
 
-bool Staging::has_copies_in() const { return std::ranges::any_of(copies_, &Copy::is_read); }
+bool Staging::has_copies_in() const { return std::ranges::any_of(copies_, &StagedCopy::is_read); }
 
-bool Staging::has_copies_out() const { return std::ranges::any_of(copies_, &Copy::is_written); }
+bool Staging::has_copies_out() const {
+  return std::ranges::any_of(copies_, &StagedCopy::is_written);
+}
 
 void Staging::copy_in() {
   for (std::size_t i = 0; i < storages_.size(); ++i) {
@@ -251,23 +254,23 @@ void Staging::copy_in() {
   }
   if (copies_.empty()) return;
   c10::OptionalStreamGuard on_own_stream;
-  if (transfer_) {
-    transfer_->tensors_ready.block(transfer_->stream);
-    on_own_stream.reset_stream(transfer_->stream);
+  if (copy_stream_) {
+    copy_stream_->tensors_ready.block(copy_stream_->stream);
+    on_own_stream.reset_stream(copy_stream_->stream);
   }
-  for (const Copy& copy : copies_) {
-    if (copy.is_read) copy_pieces(copy.flat, copy.tensors, Direction::to_flat);
+  for (const StagedCopy& copy : copies_) {
+    if (copy.is_read) copy_pieces(copy.flat, copy.tensors, CopyDirection::to_flat);
   }
 }
 
 void Staging::copy_out() const {
   if (copies_.empty()) return;
   c10::OptionalStreamGuard on_own_stream;
-  if (transfer_) on_own_stream.reset_stream(transfer_->stream);
-  for (const Copy& copy : copies_) {
-    if (copy.is_written) copy_pieces(copy.flat, copy.tensors, Direction::from_flat);
+  if (copy_stream_) on_own_stream.reset_stream(copy_stream_->stream);
+  for (const StagedCopy& copy : copies_) {
+    if (copy.is_written) copy_pieces(copy.flat, copy.tensors, CopyDirection::from_flat);
   }
-  if (transfer_) transfer_->stream.synchronize();
+  if (copy_stream_) copy_stream_->stream.synchronize();
 }
 
 }  // namespace allfold::pytorch

@@ -59,7 +59,7 @@ class Staging {
   [[nodiscard]] c10::ArrayRef<c10::Storage> storages() const { return storages_; }
 
  private:
-  struct Copy {
+  struct StagedCopy {
     at::Tensor flat;
     std::vector<at::Tensor> tensors;
     bool is_read;
@@ -67,7 +67,7 @@ class Staging {
   };
 
   /// For copies between a GPU and host memory.
-  struct Transfer {
+  struct CopyStream {
     c10::Stream stream;
     c10::Event tensors_ready;
   };
@@ -82,8 +82,8 @@ class Staging {
   c10::SmallVector<c10::Storage, 2> storages_;
   /// How long each of those was when it was staged.
   c10::SmallVector<std::size_t, 2> storage_bytes_;
-  std::vector<Copy> copies_;
-  std::optional<Transfer> transfer_;
+  std::vector<StagedCopy> copies_;
+  std::optional<CopyStream> copy_stream_;
   bool copies_all_ = false;
 };
 

@@ -24,8 +24,8 @@ std::string describe(const Buffer& buffer) {
 
 }  // namespace
 
-MessageWork::MessageWork(int rank, const Operation& operation, int peer, Tag tag)
-    : HostWork(rank, operation, Staging::on_host(operation.device())),
+MessageWork::MessageWork(int rank, const TorchOperation& operation, int peer, Tag tag)
+    : CpuWork(rank, operation, Staging::on_host(operation.device())),
       is_send_(operation.type == c10d::OpType::SEND),
       peer_(peer),
       tag_(tag) {
@@ -69,13 +69,13 @@ void TagMatcher::start(const MessagePtr& work) {
   } else {
     start_receive(work);
   }
-  if (outcomes_.empty()) return call_for_thread(lock);
-  end_outcomes(lock);
+  if (finished_messages_.empty()) return request_thread(lock);
+  end_finished_messages(lock);
 }
 
 MessagePtr TagMatcher::start_own(c10d::OpType type, const at::Tensor& tensor, int peer, Tag tag) {
-  auto work = c10::make_intrusive<MessageWork>(rank_, Operation{type, "", tensor, tensor, false},
-                                               peer, tag);
+  auto work = c10::make_intrusive<MessageWork>(
+      rank_, TorchOperation{type, "", tensor, tensor, false}, peer, tag);
   start(work);
   return work;
 }
@@ -94,7 +94,7 @@ std::optional<Error> TagMatcher::error() {
 void TagMatcher::start_send(const MessagePtr& work) {
   // Trying it would fail the communicator, and with it the messages of other ranks.
   if (const std::optional<Error> end = comm_.end_of_messages(work->peer_)) {
-    outcomes_.push_back({work, std::make_exception_ptr(*end), {}});
+    finished_messages_.push_back({work, std::make_exception_ptr(*end), {}});
     return;
   }
   work->request_ = allfold::async([&] {
@@ -114,11 +114,11 @@ void TagMatcher::start_receive(const MessagePtr& work) {
   if (kept != unexpected_.end() && kept->first.first == work->tag_ &&
       (is_from_any || kept->first.second == source)) {
     if (is_from_any) first_source_ = (kept->first.second + 1) % std::ssize(peers_);
-    Peer& sender = peers_[kept->first.second];
+    MessagePeer& sender = peers_[kept->first.second];
     sender.unexpected_bytes -= cost_of(kept->second.buffer.bytes());
     sender.held_since = time_;
     if (sender.unexpected_bytes == 0) sender.extra_bytes = 0;
-    outcomes_.push_back({work, nullptr, std::move(unexpected_.extract(kept).mapped())});
+    finished_messages_.push_back({work, nullptr, std::move(unexpected_.extract(kept).mapped())});
     return;
   }
   work->number_ = ++receives_made_;
@@ -152,11 +152,11 @@ MessagePtr TagMatcher::take_receive(Tag tag, int source) {
 
 /// Whether anything moved between this rank and `rank`.
 bool TagMatcher::advance(int rank) {
-  Peer& peer = peers_[rank];
+  MessagePeer& peer = peers_[rank];
   bool moved = false;
   for (; !peer.sends.empty() && peer.sends.front()->request_->done(); peer.sends.pop_front()) {
     const std::exception_ptr failure = failure_of(*peer.sends.front()->request_);
-    outcomes_.push_back({std::move(peer.sends.front()), failure, {}});
+    finished_messages_.push_back({std::move(peer.sends.front()), failure, {}});
     moved = true;
   }
   for (int taken = 0; taken < most_messages_in_a_row; ++taken, moved = true) {
@@ -178,7 +178,7 @@ bool TagMatcher::advance(int rank) {
 }
 
 bool TagMatcher::has_envelope(int rank) {
-  Peer& peer = peers_[rank];
+  MessagePeer& peer = peers_[rank];
   if (failure_ || peer.end) return false;
   if (peer.held) return true;
   try {
@@ -193,7 +193,7 @@ bool TagMatcher::has_envelope(int rank) {
 
 /// Whether a message of `bytes` may be taken now. What a receive needs may lie behind unexpected
 /// messages, so the limit gives way to a thread that waits, and slowly to a standstill.
-bool TagMatcher::has_room(Peer& peer, Key key, std::size_t bytes) {
+bool TagMatcher::has_room(MessagePeer& peer, Key key, std::size_t bytes) {
   if (receives_.contains(key) || receives_.contains({key.first, MessageWork::any_source}) ||
       is_closed_ || waiters_for_receives_ > 0 || !deadlines_.empty())
     return true;
@@ -206,8 +206,8 @@ bool TagMatcher::has_room(Peer& peer, Key key, std::size_t bytes) {
 
 /// False if its data must wait.
 bool TagMatcher::open_envelope(int rank) {
-  Peer& peer = peers_[rank];
-  std::optional<Incoming>& incoming = peer.incoming;
+  MessagePeer& peer = peers_[rank];
+  std::optional<IncomingMessage>& incoming = peer.incoming;
   try {
     if (!peer.held) {
       comm_.recv(peer.held.emplace(), rank);
@@ -217,7 +217,7 @@ bool TagMatcher::open_envelope(int rank) {
     const Buffer sent{nullptr, static_cast<std::size_t>(count), static_cast<DataType>(type)};
     if (!has_room(peer, {tag, rank}, sent.bytes())) return false;
     peer.held.reset();
-    incoming = Incoming{rank, tag, sent, {}, take_receive(tag, rank), nullptr};
+    incoming = IncomingMessage{rank, tag, sent, {}, take_receive(tag, rank), nullptr};
     if (incoming->work) {
       // If the sizes differ, Allfold says so, on both ranks.
       incoming->buffer = incoming->work->buffer_;
@@ -235,20 +235,21 @@ bool TagMatcher::open_envelope(int rank) {
   } catch (...) {
     // The data of an open envelope must not pass for the next envelope.
     fail(std::current_exception());
-    if (incoming && incoming->work) outcomes_.push_back({std::move(incoming->work), failure_, {}});
+    if (incoming && incoming->work)
+      finished_messages_.push_back({std::move(incoming->work), failure_, {}});
     incoming.reset();
   }
   return true;
 }
 
-void TagMatcher::finish_incoming(Peer& peer) {
-  Incoming incoming = *std::exchange(peer.incoming, std::nullopt);
+void TagMatcher::finish_incoming(MessagePeer& peer) {
+  IncomingMessage incoming = *std::exchange(peer.incoming, std::nullopt);
   const std::exception_ptr failure = failure_of(incoming.request);
   if (failure) fail(failure);
-  if (incoming.work) return outcomes_.push_back({std::move(incoming.work), failure, {}});
+  if (incoming.work) return finished_messages_.push_back({std::move(incoming.work), failure, {}});
   if (failure || is_closed_) return;
   if (MessagePtr work = take_receive(incoming.tag, incoming.source))
-    return outcomes_.push_back({std::move(work), nullptr, std::move(incoming)});
+    return finished_messages_.push_back({std::move(work), nullptr, std::move(incoming)});
   const Key key{incoming.tag, incoming.source};
   peer.unexpected_bytes += cost_of(incoming.buffer.bytes());
   unexpected_.emplace(key, std::move(incoming));
@@ -263,10 +264,10 @@ std::exception_ptr TagMatcher::failure_of(const Request& request) const {
   }
 }
 
-void TagMatcher::end_outcomes(Lock& lock) {
-  std::vector<Outcome> outcomes = std::exchange(outcomes_, {});
+void TagMatcher::end_finished_messages(Lock& lock) {
+  std::vector<FinishedMessage> finished = std::exchange(finished_messages_, {});
   lock.unlock();
-  for (auto& [work, failure, unexpected] : outcomes) {
+  for (auto& [work, failure, unexpected] : finished) {
     try {
       if (unexpected) {
         const Buffer& from = unexpected->buffer;
@@ -296,7 +297,7 @@ void TagMatcher::fail_receives(const std::exception_ptr& failure, std::optional<
       continue;
     }
     --(from == MessageWork::any_source ? receives_from_any_ : peers_[from].receives);
-    outcomes_.push_back({std::move(receive->second), failure, {}});
+    finished_messages_.push_back({std::move(receive->second), failure, {}});
     receive = receives_.erase(receive);
   }
 }

@@ -25,12 +25,12 @@ using Tag = std::int64_t;
 /// Tag, count and type.
 using Envelope = std::array<std::int64_t, 3>;
 
-class MessageWork final : public HostWork {
+class MessageWork final : public CpuWork {
  public:
   static constexpr int any_source = -1;
 
   /// The operation is a send or a receive of one tensor.
-  MessageWork(int rank, const Operation& operation, int peer, Tag tag);
+  MessageWork(int rank, const TorchOperation& operation, int peer, Tag tag);
 
   int sourceRank() const override { return source_; }
 
@@ -87,7 +87,7 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
   /// Tag and source.
   using Key = std::pair<Tag, int>;
 
-  struct Incoming {
+  struct IncomingMessage {
     int source;
     Tag tag;
     Buffer buffer;
@@ -97,7 +97,7 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
     std::unique_ptr<std::byte[]> memory;
   };
 
-  struct Peer {
+  struct MessagePeer {
     std::list<MessagePtr> sends;
     /// The receives that name it, and are not matched yet.
     std::size_t receives = 0;
@@ -107,20 +107,20 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
     /// Of its unexpected messages, and how many more than usual are allowed.
     std::size_t unexpected_bytes = 0;
     std::size_t extra_bytes = 0;
-    std::optional<Incoming> incoming;
+    std::optional<IncomingMessage> incoming;
     /// Why it can send no more.
     std::optional<Error> end;
     bool has_failed = false;
   };
 
   /// A message that is over, and ends once the lock is released.
-  struct Outcome {
+  struct FinishedMessage {
     MessagePtr work;
     std::exception_ptr failure;
-    std::optional<Incoming> unexpected;
+    std::optional<IncomingMessage> unexpected;
   };
 
-  struct Deadline {
+  struct MessageDeadline {
     c10::weak_intrusive_ptr<MessageWork> work;
     Seconds since;
   };
@@ -132,8 +132,8 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
   bool advance(int rank);
   bool has_envelope(int rank);
   bool open_envelope(int rank);
-  bool has_room(Peer& peer, Key key, std::size_t bytes);
-  void finish_incoming(Peer& peer);
+  bool has_room(MessagePeer& peer, Key key, std::size_t bytes);
+  void finish_incoming(MessagePeer& peer);
   void inspect();
   void free_communicator();
   void fail_receives(const std::exception_ptr& failure, std::optional<int> source = {});
@@ -142,8 +142,8 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
   [[nodiscard]] std::exception_ptr failure_of(const Request& request) const;
   [[nodiscard]] bool is_moving_data() const;
   /// These two unlock.
-  void end_outcomes(Lock& lock);
-  void call_for_thread(Lock& lock);
+  void end_finished_messages(Lock& lock);
+  void request_thread(Lock& lock);
 
   /// Moves every message on, and says whether any moved.
   bool progress();
@@ -153,18 +153,18 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
   const int rank_;
   std::atomic<Milliseconds> timeout_;
   std::mutex mutex_;
-  std::vector<Peer> peers_;
+  std::vector<MessagePeer> peers_;
   /// The peers with a message that is not over.
   std::set<int> active_;
   std::multimap<Key, MessagePtr> receives_;
-  std::multimap<Key, Incoming> unexpected_;
+  std::multimap<Key, IncomingMessage> unexpected_;
   std::size_t receives_from_any_ = 0;
   std::uint64_t receives_made_ = 0;
   /// Where the next search for a message from any source begins, so that none starves.
   int first_source_ = 0;
-  std::vector<Outcome> outcomes_;
+  std::vector<FinishedMessage> finished_messages_;
   /// Of the messages whose futures the program has taken, oldest first.
-  std::list<Deadline> deadlines_;
+  std::list<MessageDeadline> deadlines_;
   /// A clock that stands still while the process is stopped.
   Seconds time_{};
   Clock::time_point last_progress_ = Clock::now();

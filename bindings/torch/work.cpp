@@ -18,13 +18,13 @@ void throw_wait_limit(Milliseconds limit) {
       c10::str("allfold: Operation timed out! It is not done after ", limit.count(), " ms"));
 }
 
-HostWork::HostWork(int rank, const Operation& operation, Staging staging)
+CpuWork::CpuWork(int rank, const TorchOperation& operation, Staging staging)
     : ProfiledWork(rank, operation),
       staging_(std::move(staging)),
       device_(operation.device()),
       outputs_(operation.outputs.vec()) {}
 
-void HostWork::end(const std::exception_ptr& failure) {
+void CpuWork::end(const std::exception_ptr& failure) {
   record.finish();
   finish(translate(failure));
   std::unique_lock lock(futures_mutex_);
@@ -33,14 +33,14 @@ void HostWork::end(const std::exception_ptr& failure) {
   lock.unlock();
   if (!futures.outputs && !futures.outcome) return;
   // A callback may wait for another operation, as PowerSGD's do.
-  in_background([work = c10::intrusive_ptr<HostWork>::reclaim_copy(this), futures] {
+  in_background([work = c10::intrusive_ptr<CpuWork>::reclaim_copy(this), futures] {
     if (futures.reservation) futures.reservation->enter();
     work->complete(futures);
-    if (futures.reservation) futures.reservation->leave(Reservation::Then::serve);
+    if (futures.reservation) futures.reservation->leave(Reservation::AfterCallback::serve);
   });
 }
 
-void HostWork::complete(const Futures& futures) const {
+void CpuWork::complete(const Futures& futures) const {
   const std::exception_ptr failure = exception();
   if (futures.outcome) {
     const auto outcome = failure ? c10d::WorkResult::COMM_ERROR : c10d::WorkResult::SUCCESS;
@@ -51,12 +51,12 @@ void HostWork::complete(const Futures& futures) const {
   futures.outputs->markCompleted(outputs_);
 }
 
-bool HostWork::isCompleted() {
+bool CpuWork::isCompleted() {
   if (!has_ended_ && owner_.is_this_process()) poll();
   return has_ended_;
 }
 
-bool HostWork::wait(Milliseconds timeout) {
+bool CpuWork::wait(Milliseconds timeout) {
   survive_exit();
   if (!has_ended_) {
     translating([&] { owner_.check(); });
@@ -67,7 +67,7 @@ bool HostWork::wait(Milliseconds timeout) {
   return Work::wait(kNoTimeout);
 }
 
-FuturePtr HostWork::getFuture() {
+FuturePtr CpuWork::getFuture() {
   translating([&] { owner_.check(); });
   std::shared_ptr<Reservation> reservation = has_ended_ ? nullptr : expect_callbacks();
   const std::lock_guard lock(futures_mutex_);
@@ -81,7 +81,7 @@ FuturePtr HostWork::getFuture() {
   return futures_.outputs;
 }
 
-FuturePtr HostWork::getFutureResult() {
+FuturePtr CpuWork::getFutureResult() {
   const std::lock_guard lock(futures_mutex_);
   if (futures_.outcome) return futures_.outcome;
   futures_.outcome = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());

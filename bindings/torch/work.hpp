@@ -23,12 +23,12 @@ FuturePtr make_future(c10::Device device);
 /// What `Work::wait` throws when its own limit passes. The operation carries on.
 [[noreturn]] void throw_wait_limit(Milliseconds limit);
 
-class HostWork : public ProfiledWork {
+class CpuWork : public ProfiledWork {
  public:
-  HostWork(int rank, const Operation& operation, Staging staging);
+  CpuWork(int rank, const TorchOperation& operation, Staging staging);
 
   Staging& staging() { return staging_; }
-  [[nodiscard]] Owner owner() const { return owner_; }
+  [[nodiscard]] OwningProcess owner() const { return owner_; }
   [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] bool has_ended() const { return has_ended_; }
   /// Once, with a failure or null, and with no lock held. It does not wait for callbacks.
@@ -64,7 +64,7 @@ class HostWork : public ProfiledWork {
 
   void complete(const Futures& futures) const;
 
-  Owner owner_;
+  OwningProcess owner_;
   Staging staging_;
   c10::Device device_;
   std::vector<at::Tensor> outputs_;

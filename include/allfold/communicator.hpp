@@ -57,7 +57,7 @@ class ALLFOLD_API Communicator {
 
   /// Holds no rank.
   Communicator();
-  /// Joins as `rank` of `size`, and waits for the others. In a group, it is ready when that ends.
+  /// Joins as `rank` of `size` and waits for the bootstrap. In a group, it is ready when that ends.
   Communicator(int size, int rank, const UniqueId& id, const Options& options = {});
   /// Joins the job that `allfold run`, `torchrun`, `mpirun` or `srun` started; with no launcher,
   /// makes a communicator of one rank. The default GPU is the local rank modulo their number.
@@ -138,14 +138,14 @@ class ALLFOLD_API Communicator {
   /// A new communicator of the ranks that are left, in their old order. It drops the ranks that
   /// have ended or are cut off, and `exclude`, which is the same on every caller. If that is empty,
   /// it drops the ranks that timed out. Every other rank calls it; it works after a failure. At
-  /// most one group of ranks carries on, and the others get a PeerLostError.
+  /// most one set of ranks carries on, and the others get a PeerLostError.
   [[nodiscard]] Communicator shrink(std::span<const int> exclude = {}, const Options& options = {},
                                     const ShrinkOptions& safeguards = {});
   /// For a communicator that `shrink` made, one for each rank, the same on all; otherwise empty.
   [[nodiscard]] std::vector<Survivor> survivors() const;
 
-  /// Says that a buffer will be used often, so that GPU peers may use it in place. Optional and
-  /// local. They do only if there is an `owner`, which keeps the memory from being freed: the
+  /// Registers a buffer for zero-copy access by GPU peers. It is optional and local. Peers use a
+  /// registered buffer only if it has an `owner`, which keeps the memory from being freed. The
   /// library holds that until the last peer has unmapped the memory, and may drop it on any thread.
   [[nodiscard]] Registration register_buffer(ConstBuffer buffer,
                                              std::shared_ptr<const void> owner = {});

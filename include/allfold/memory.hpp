@@ -1,4 +1,4 @@
-// Memory that other ranks can read in place.
+// Memory for zero-copy collectives: other ranks can read it in place.
 #pragma once
 
 #include <cstddef>
@@ -9,17 +9,17 @@
 
 namespace allfold {
 
-/// At least 256-byte aligned; null for 0 bytes. Collectives on such host memory make no staging
-/// copy: every process that shares a communicator with this one can read it, and a forked child
-/// shares it with its parent.
+/// At least 256-byte aligned; null for 0 bytes. Collectives on such host memory are zero-copy:
+/// every process that shares a communicator with this one can read it. A forked child shares it
+/// with its parent.
 [[nodiscard]] ALLFOLD_API void* allocate(std::size_t bytes, Device device);
 /// The same. On a GPU, the memory is from CUDA's virtual memory management, in units of 2 MiB, so
 /// `cuMemExportToShareableHandle` can export it and `cudaIpcGetMemHandle` cannot.
 [[nodiscard]] ALLFOLD_API void* allocate_exportable(std::size_t bytes, Device device);
 /// `allocate` on the CPU, except that what a forked child writes there stays in the child.
 [[nodiscard]] ALLFOLD_API void* allocate_copy_on_fork(std::size_t bytes);
-/// Frees what any of those returned; null is ignored. GPU memory that is lent comes back once the
-/// peers have unmapped it.
+/// Frees what any of those returned; null is ignored. GPU memory that peers have imported for
+/// zero-copy is freed once they have unmapped it.
 ALLFOLD_API void deallocate(void* memory);
 
 /// Copies between host and GPU memory in any direction, after the work on `stream`, and waits.

@@ -10,7 +10,7 @@
 
 namespace allfold {
 
-/// Who reduces what. Outside relaxed mode, no choice changes a bit of the result.
+/// Which rank reduces what. Outside relaxed mode, every choice gives the same deterministic result.
 enum class Algorithm : std::uint8_t {
   automatic,
   one_shot,  ///< Each rank reads every input it needs, in one hop.
@@ -25,7 +25,7 @@ enum class Protocol : std::uint8_t {
   automatic,
   ll,      ///< Low latency: flags travel with the data.
   simple,  ///< Through the library's scratch memory, then a flag.
-  direct,  ///< Peers read the caller's buffers in place.
+  direct,  ///< Zero-copy: peers read the caller's buffers in place.
   ll128,   ///< As `ll`, with one flag in 128 bytes. On the CPU it means `ll`.
 };
 
@@ -56,10 +56,10 @@ struct Options {
   /// Forces the protocol. The same on every rank.
   Protocol protocol = Protocol::automatic;
   InstructionSet instruction_set = InstructionSet::automatic;
-  /// Gives up the order of a sum's additions, so that an NVSwitch may make them. Ranks may then
-  /// get different bits. The same on every rank. Default: false.
+  /// Gives up the order of a sum's additions, so that an NVSwitch may make them (NVLS). Ranks may
+  /// then get different bits. The same on every rank. Default: false.
   std::optional<bool> relaxed{};
-  /// On GPUs, a captured call that meets another one than its own capture's is a mismatch, even if
+  /// On GPUs, it is a mismatch if a captured call is paired with a call of another capture, even if
   /// their shapes agree. Without the check, ranks may capture in any order, and any number of
   /// times. The same on every rank. Default: true.
   std::optional<bool> check_capture_order{};

@@ -78,7 +78,7 @@ constexpr bool supports(DataType type, Op op) {
   return false;
 }
 
-/// The enumerator's own spelling, except that `DataType::boolean` is "bool".
+/// The enumerator's own name, except that `DataType::boolean` is "bool".
 ALLFOLD_API std::string_view name(DataType type);
 ALLFOLD_API std::string_view name(Op op);
 

@@ -12,8 +12,8 @@ namespace allfold {
 /// Names one communicator and admits its holders. Make it on one rank and hand the bytes to the
 /// others by any means.
 struct ALLFOLD_API UniqueId {
-  /// Ranks on other hosts meet through this process. It keeps a thread and a TCP port for them
-  /// until one of its own ranks has been set up with the id, or else until it ends.
+  /// This process is the bootstrap server for ranks on other hosts. It keeps a thread and a TCP
+  /// port for them until one of its own ranks has been set up with the id, or else until it ends.
   static UniqueId generate();
   /// For ranks that all run on this host. It holds no resource.
   static UniqueId generate_local();

@@ -21,13 +21,13 @@ class Collectives:
     current stream of the buffers' framework.
     """
 
-    _rank: _core.Rank
+    _handle: _core.CommunicatorHandle
 
     def allreduce(
         self, sendbuf: Array, recvbuf: Array, op: Operator, *, stream: object = None
     ) -> None:
         """Every rank gets the reduction of all inputs. In place: `sendbuf` is `recvbuf`."""
-        self._rank.all_reduce(sendbuf, recvbuf, op, stream)
+        self._handle.all_reduce(sendbuf, recvbuf, op, stream)
 
     def reduce(
         self,
@@ -40,9 +40,9 @@ class Collectives:
     ) -> None:
         """Only `root` gets the reduction, and the others' `recvbuf` is ignored. None: all do."""
         if root is None:
-            self._rank.all_reduce(sendbuf, recvbuf, op, stream)
+            self._handle.all_reduce(sendbuf, recvbuf, op, stream)
         else:
-            self._rank.reduce(sendbuf, recvbuf, op, root, stream)
+            self._handle.reduce(sendbuf, recvbuf, op, root, stream)
 
     def reduce_scatter(
         self,
@@ -58,7 +58,7 @@ class Collectives:
 
         `counts`, the same on every rank, cuts `sendbuf` into uneven pieces.
         """
-        self._rank.reduce_scatter(sendbuf, recvbuf, op, counts, offsets, stream)
+        self._handle.reduce_scatter(sendbuf, recvbuf, op, counts, offsets, stream)
 
     def allgather(
         self,
@@ -73,7 +73,7 @@ class Collectives:
 
         `counts`, the same on every rank, cuts `recvbuf` into uneven pieces.
         """
-        self._rank.all_gather(sendbuf, recvbuf, counts, offsets, stream)
+        self._handle.all_gather(sendbuf, recvbuf, counts, offsets, stream)
 
     def gather(
         self,
@@ -85,21 +85,21 @@ class Collectives:
     ) -> None:
         """`allgather` to `root` alone, and the others' `recvbuf` is ignored. None: to all."""
         if root is None:
-            self._rank.all_gather(sendbuf, recvbuf, None, None, stream)
+            self._handle.all_gather(sendbuf, recvbuf, None, None, stream)
         else:
-            self._rank.gather(sendbuf, recvbuf, root, stream)
+            self._handle.gather(sendbuf, recvbuf, root, stream)
 
     def scatter(
         self, sendbuf: Array | None, recvbuf: Array, root: int, *, stream: object = None
     ) -> None:
         """Rank r gets piece r of `root`'s `sendbuf`. The others' `sendbuf` is ignored."""
-        self._rank.scatter(sendbuf, recvbuf, root, stream)
+        self._handle.scatter(sendbuf, recvbuf, root, stream)
 
     def broadcast(
         self, sendbuf: Array | None, recvbuf: Array, root: int, *, stream: object = None
     ) -> None:
         """Every rank gets `root`'s `sendbuf`. The others' `sendbuf` is ignored."""
-        self._rank.broadcast(sendbuf, recvbuf, root, stream)
+        self._handle.broadcast(sendbuf, recvbuf, root, stream)
 
     def alltoall(
         self,
@@ -117,20 +117,20 @@ class Collectives:
         Uneven pieces need both counts. In place: `sendbuf` is `recvbuf`, cut in the same way.
         """
         if send_counts is recv_counts is send_offsets is recv_offsets is None:
-            self._rank.all_to_all(sendbuf, recvbuf, stream)
+            self._handle.all_to_all(sendbuf, recvbuf, stream)
         else:
-            self._rank.all_to_all_uneven(
+            self._handle.all_to_all_uneven(
                 sendbuf, recvbuf, send_counts, recv_counts, send_offsets, recv_offsets, stream
             )
 
     def barrier(self, *, stream: object = None) -> None:
         """Completes on no rank before every rank has reached it."""
-        self._rank.barrier(stream)
+        self._handle.barrier(stream)
 
     def send(self, sendbuf: Array, peer: int, *, stream: object = None) -> None:
         """Matched in order with `peer`'s receives. It may wait for one: group an exchange."""
-        self._rank.send(sendbuf, peer, stream)
+        self._handle.send(sendbuf, peer, stream)
 
     def recv(self, recvbuf: Array, peer: int, *, stream: object = None) -> None:
         """Takes `peer`'s next send to this rank, which must have the same type and count."""
-        self._rank.recv(recvbuf, peer, stream)
+        self._handle.recv(recvbuf, peer, stream)

@@ -52,15 +52,15 @@ class Communicator(Collectives):
 
     def __init__(self) -> None:
         """Holds no rank. See `init`, `init_all` and `allfold.init`."""
-        self._rank = _core.Rank.none()
+        self._handle = _core.CommunicatorHandle.none()
         self._ended = False
         self._registrations: list[RegisteredBufferHandle] = []
         self._open_registrations = 0
 
     @classmethod
-    def _of(cls, rank: _core.Rank) -> Self:
+    def _of(cls, handle: _core.CommunicatorHandle) -> Self:
         comm = cls()
-        comm._rank = rank
+        comm._handle = handle
         destroy_when_child_exits(comm)
         return comm
 
@@ -75,7 +75,9 @@ class Communicator(Collectives):
     ) -> Self:
         """Joins as `rank` of `nranks` and waits for the others. In a group, the end waits."""
         check_config(config)
-        return cls._of(_core.Rank.join(nranks, rank, to_hex(unique_id), to_library(options)))
+        return cls._of(
+            _core.CommunicatorHandle.join(nranks, rank, to_hex(unique_id), to_library(options))
+        )
 
     @classmethod
     def init_all(
@@ -87,39 +89,39 @@ class Communicator(Collectives):
         or where there is no GPU, they mean n ranks, or one, on that device or on the CPU.
         """
         names = _place_ranks(devices, options.pop("device", None))
-        ranks = _core.Rank.create_all(names, to_library(options)) if names else []
+        ranks = _core.CommunicatorHandle.create_all(names, to_library(options)) if names else []
         return [cls._of(rank) for rank in ranks]
 
     @property
     def rank(self) -> int:
-        return self._rank.rank()
+        return self._handle.rank()
 
     @property
     def nranks(self) -> int:
-        return self._rank.size()
+        return self._handle.size()
 
     @property
     def device(self) -> Device:
-        return Device(self._rank.device())
+        return Device(self._handle.device())
 
     @property
     def timeout(self) -> float:
         """The seconds that a call waits for late ranks."""
-        return self._rank.timeout()
+        return self._handle.timeout()
 
     @property
     def is_valid(self) -> bool:
         """False after `destroy` or `abort`, and for the result of `split` with no color."""
-        return not self._ended and self._rank.is_held()
+        return not self._ended and self._handle.is_held()
 
     @property
     def last_choice(self) -> Choice:
         """The algorithm and protocol of this rank's latest collective."""
-        return Choice(*self._rank.last_choice())
+        return Choice(*self._handle.last_choice())
 
     def host_of(self, rank: int) -> int:
         """Hosts are numbered from 0, in the order of their first ranks."""
-        return self._rank.host_of(rank)
+        return self._handle.host_of(rank)
 
     def split(
         self,
@@ -133,7 +135,7 @@ class Communicator(Collectives):
         Every rank calls it; one that passes None joins none. Options are inherited.
         """
         check_config(config)
-        return self._of(self._rank.split(color, key, to_library(options)))
+        return self._of(self._handle.split(color, key, to_library(options)))
 
     def shrink(
         self,
@@ -164,17 +166,17 @@ class Communicator(Collectives):
         for name, value in ("require_majority", require_majority), ("check_retry", check_retry):
             if not isinstance(value, (bool, type(None))):
                 raise InvalidArgumentError(f"{name} is {show(value)}, not True or False")
-        rank = self._rank.shrink(exclude, to_library(options), require_majority, check_retry)
+        rank = self._handle.shrink(exclude, to_library(options), require_majority, check_retry)
         return self._of(rank)
 
     @property
     def survivors(self) -> list[Survivor]:
         """For a communicator that `shrink` made, one for each rank; otherwise empty."""
-        return [Survivor(*each) for each in self._rank.survivors()]
+        return [Survivor(*each) for each in self._handle.survivors()]
 
     def lost_ranks(self) -> list[int]:
         """The ranks that are known to have ended, failed or been cut off. It never waits."""
-        return self._rank.lost_ranks()
+        return self._handle.lost_ranks()
 
     def create_pre_mul_sum(self, scalar: Any, datatype: object = None) -> CustomRedOp:
         """An operator that multiplies this rank's input by `scalar`, then sums.
@@ -195,7 +197,7 @@ class Communicator(Collectives):
         return self._register(RegisteredWindowHandle, buffer)
 
     def _register(self, kind: type[_Handle], buffer: Array) -> _Handle:
-        handle = kind(self._rank, self.device.device_id, buffer)
+        handle = kind(self._handle, self.device.device_id, buffer)
         # Seldom enough that the cost for each stays constant.
         if len(self._registrations) > 2 * self._open_registrations:
             self._registrations = [old for old in self._registrations if old.is_valid]
@@ -206,13 +208,13 @@ class Communicator(Collectives):
     def synchronize(self) -> None:
         """Waits for every call so far, non-blocking and GPU ones too. Raises if one failed."""
         try:
-            self._rank.synchronize()
+            self._handle.synchronize()
         finally:
             _core.release_finished()
 
     def error(self) -> Error | None:
         """The first failure, which every later call raises too. Never waits."""
-        return self._rank.error()
+        return self._handle.error()
 
     def get_async_error(self) -> Result:
         """`error()` as one of NCCL's result codes: 0 if there is none."""
@@ -229,12 +231,12 @@ class Communicator(Collectives):
 
     def abort(self) -> None:
         """Fails the communicator on every rank, from any thread. Blocked calls raise."""
-        self._rank.abort()
+        self._handle.abort()
         self._ended = True
 
     def destroy(self) -> None:
         """Finishes pending calls and frees everything, as dropping it does. Needs no peer."""
-        self._rank.destroy()
+        self._handle.destroy()
         self._ended = True
         while self._registrations:
             self._registrations.pop().close()
@@ -279,4 +281,4 @@ def init(**options: Unpack[Options]) -> Communicator:
     With no launcher, it makes a communicator of one rank. The default GPU is the local rank modulo
     the number of GPUs. The options are those of `Communicator`.
     """
-    return Communicator._of(_core.Rank.join_launch(to_library(options)))
+    return Communicator._of(_core.CommunicatorHandle.join_launch(to_library(options)))

@@ -72,7 +72,7 @@ _BY_KIND = (
 for _type in (Error, NcclInvalid, *_BY_KIND):
     _type.__module__ = "allfold"
 
-# The library names a refused argument as C++ spells it, after the operation and a colon.
+# The library gives a refused argument by its C++ name, after the operation and a colon.
 _PYTHON_NAMES = (
     (r"(?<=: )(send|recv) (?=has|is|at|\()", r"\1buf "),
     (r"\b(but|of|overlaps) (send|recv)\b", r"\1 \2buf"),

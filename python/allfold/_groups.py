@@ -19,7 +19,7 @@ class Request:
     """
 
     def __init__(self) -> None:
-        self._started: _core.Request | None = None
+        self._started: _core.RequestHandle | None = None
 
     def done(self) -> bool:
         """Whether every call has finished or failed. Never waits."""
@@ -37,7 +37,7 @@ class Request:
         finally:
             _core.release_some_finished()
 
-    def _request(self) -> _core.Request:
+    def _request(self) -> _core.RequestHandle:
         if self._started is None:
             raise UsageError("the request has not started: its block is still open, or raised")
         return self._started

@@ -19,7 +19,7 @@ class _Brief(reprlib.Repr):
         self.maxstring = self.maxother = 200
 
     def repr_int(self, x: int, level: int) -> str:
-        # Python refuses to spell a very long one.
+        # Python refuses to print a very long one.
         return f"an integer of {x.bit_length()} bits" if x.bit_length() > 128 else repr(x)
 
 

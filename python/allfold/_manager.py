@@ -68,13 +68,13 @@ class Manager:
         self._device = None if device is None else to_device(device).device_id
         # Every participant names its own, so the library need not look for a GPU.
         options["device"] = "cpu" if device is None else device
-        self._node = _core.Node(to_library(options))
+        self._handle = _core.ManagerHandle(to_library(options))
         self._pending: _Pending = {}
         self._tokens = itertools.count()
-        self._end = weakref.finalize(self, self._node.destroy)
+        self._end = weakref.finalize(self, self._handle.destroy)
         self._process = os.getpid()
         self._resolver = threading.Thread(
-            target=_resolve, args=(self._node, self._pending), name="allfold-futures", daemon=True
+            target=_resolve, args=(self._handle, self._pending), name="allfold-futures", daemon=True
         )
         try:
             self._resolver.start()
@@ -143,11 +143,11 @@ class Manager:
 
     def signal_ready(self, key: str) -> None:
         """Releases one collective that has `wait_for_ready`. It may precede the participants."""
-        self._node.signal_ready(key)
+        self._handle.signal_ready(key)
 
     def abort(self) -> None:
         """Fails every pending and later participant with AbortedError, without waiting."""
-        self._node.abort()
+        self._handle.abort()
 
     def destroy(self) -> None:
         """Fails what is pending, waits until every future is done, and frees everything."""
@@ -200,7 +200,7 @@ class Manager:
         held: list[object] = []
         self._pending[token] = (future, key, held)
         try:
-            taken = self._node.submit(token, held, *arguments)
+            taken = self._handle.submit(token, held, *arguments)
         except BaseException as error:
             # Once it holds the buffers, the manager may have the participant too.
             if isinstance(error, Error) or not held:
@@ -223,10 +223,10 @@ def _device_of(buffer: Any) -> int:
     return to_device("cuda").device_id if hasattr(buffer, "__cuda_array_interface__") else CPU
 
 
-def _resolve(node: _core.Node, pending: _Pending) -> None:
+def _resolve(handle: _core.ManagerHandle, pending: _Pending) -> None:
     """It holds no reference to the manager, so that dropping that ends it."""
     out_of_memory = ResourceError("the manager ran out of memory")
-    while outcomes := _take(node):
+    while outcomes := _take(handle):
         for token, rank, failure in outcomes:
             future, key = pending.pop(token)[:2]
             try:
@@ -238,10 +238,10 @@ def _resolve(node: _core.Node, pending: _Pending) -> None:
             del future
 
 
-def _take(node: _core.Node) -> list[tuple[int, int, _Failure | None]]:
+def _take(handle: _core.ManagerHandle) -> list[tuple[int, int, _Failure | None]]:
     while True:
         try:
-            return node.take()
+            return handle.take()
         except (MemoryError, RuntimeError):
             time.sleep(0.01)
 

@@ -30,13 +30,13 @@ def to_seconds(timeout: object) -> float | None:
     return float(seconds)
 
 
-def to_library(options: Options) -> _core.Options:
+def to_library(options: Options) -> _core.ParsedOptions:
     for name in options.keys() - Options.__annotations__.keys():
         raise TypeError(
             f"unexpected option {name!r}; there are {', '.join(Options.__annotations__)}"
         )
     device = options.get("device")
-    return _core.Options.make(
+    return _core.ParsedOptions.make(
         None if device is None else to_device(device),
         to_seconds(options.get("timeout")),
         options.get("algorithm"),

@@ -36,7 +36,7 @@ class _Resource:
 class RegisteredBufferHandle(_Resource):
     """Keeps a buffer registered, and alive, until it is closed or its communicator is destroyed."""
 
-    def __init__(self, rank: _core.Rank, device: int, buffer: Any) -> None:
+    def __init__(self, rank: _core.CommunicatorHandle, device: int, buffer: Any) -> None:
         address, self._size, _, _, owner = describe(buffer, "buffer", False, device, None)
         super().__init__((owner, rank.register_buffer(address, self._size, owner)))
 

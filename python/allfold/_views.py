@@ -14,7 +14,7 @@ View: TypeAlias = tuple[int, int, int, int | None, object]
 
 
 def element_code(name: str, dtype: object) -> int:
-    """`dtype` spells itself as NumPy's or torch's do."""
+    """`dtype` prints as NumPy's or torch's do."""
     code = ELEMENT_CODES.get(str(dtype).removeprefix("torch."))
     if code is None:
         raise InvalidArgumentError(f"{name} holds {dtype}, not one of {', '.join(ELEMENT_CODES)}")

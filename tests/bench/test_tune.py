@@ -75,7 +75,7 @@ def test_on_a_gpu_each_tier_starts_where_it_overtakes():
         "two_shot/ll128": (1e9, 3),
         "two_shot/simple": (2620 * KIB, 2),  # Overtakes one_shot at 1100 KiB,
         "general/simple": (7620 * KIB, 1),  # and this that at 5000 KiB.
-        crossovers.LENT: (17620 * KIB, 0.5),  # Overtakes general at 20,000 KiB.
+        crossovers.ZERO_COPY: (17620 * KIB, 0.5),  # Overtakes general at 20,000 KiB.
     }
     fit = crossovers.fit(times_of(crossovers.CUDA, costs), crossovers.CUDA, 4, False)
     assert {name: size // KIB for name, size in fit.thresholds.items()} == {

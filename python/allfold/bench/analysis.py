@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 from typing import TypeVar
 
-from allfold.bench.report import Call, Comparison, Report, Result
+from allfold.bench.report import Call, Comparison, Measurement, Report
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -15,8 +15,10 @@ Key = TypeVar("Key", bound=Hashable)
 SLOW = 0.7
 
 
-def grouped(results: Iterable[Result], key: Callable[[Call], Key]) -> dict[Key, list[Result]]:
-    groups: dict[Key, list[Result]] = {}
+def grouped(
+    results: Iterable[Measurement], key: Callable[[Call], Key]
+) -> dict[Key, list[Measurement]]:
+    groups: dict[Key, list[Measurement]] = {}
     for result in results:
         groups.setdefault(key(result.call), []).append(result)
     return groups
@@ -35,7 +37,7 @@ def full_title(call: Call) -> str:
     return f"{title(call)}, {'in place' if call.in_place else 'out of place'}"
 
 
-def series(report: Report) -> dict[str, list[Result]]:
+def series(report: Report) -> dict[str, list[Measurement]]:
     """The results that differ only in size, under their names."""
     return grouped(report.results, full_title)
 
@@ -44,7 +46,9 @@ def peer_kinds(report: Report) -> list[str]:
     return list(dict.fromkeys(peer.kind for peer in report.peers))
 
 
-def against_best(report: Report, results: list[Result], kind: str) -> list[tuple[Call, Comparison]]:
+def against_best(
+    report: Report, results: list[Measurement], kind: str
+) -> list[tuple[Call, Comparison]]:
     """At each size, the peer of that kind that does best against Allfold."""
     best = []
     for result in results:

@@ -50,7 +50,7 @@ _ALIASES = {name.replace("_", ""): name for name in COLLECTIVES} | {
 
 
 def library_name(text: str) -> str:
-    """A collective, type or operator as the C++ library spells it."""
+    """A collective, type or operator by its name in the C++ library."""
     name = text.strip().lower().replace("-", "_")
     return _ALIASES.get(name.replace("_", ""), name)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from allfold.bench import export, mps, tables, worker
 from allfold.bench.errors import BenchError, RefusedError
-from allfold.bench.jobs import Job, plan_jobs
+from allfold.bench.jobs import BenchJob, plan_jobs
 from allfold.bench.progress import Progress
 from allfold.bench.report import Report
 from allfold.bench.settings import resolve
@@ -40,7 +40,9 @@ def _check_outputs(given: argparse.Namespace) -> None:
         plot.check_name(given.plot)
 
 
-def _run_job(job: Job, report: Report, environment: dict[str, str], progress: Progress) -> None:
+def _run_job(
+    job: BenchJob, report: Report, environment: dict[str, str], progress: Progress
+) -> None:
     command = job.command(report.settings)
     with closing(worker.records(command, job.environment | environment)) as records:
         for index, record in enumerate(records, start=-1):

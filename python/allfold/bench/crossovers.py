@@ -9,8 +9,8 @@ from statistics import geometric_mean
 Times = Mapping[int, Mapping[str, float]]
 Cost = Callable[[int], float]
 
-#: On GPUs, the choice of ranks that have all lent their buffers. It cannot be forced.
-LENT = "lent"
+#: On GPUs, the choice of ranks that have all registered their buffers. It cannot be forced.
+ZERO_COPY = "zero_copy"
 
 _ALGORITHMS = ("one_shot", "two_shot")
 
@@ -33,9 +33,9 @@ class Medium:
 
 
 _STAGED = ("one_shot/simple", "two_shot/simple")
-_PACKETS = ("one_shot/ll", "two_shot/ll", "one_shot/ll128", "two_shot/ll128")
+_LOW_LATENCY = ("one_shot/ll", "two_shot/ll", "one_shot/ll128", "two_shot/ll128")
 CPU = Medium("cpu", (*_STAGED, "one_shot/ll", "one_shot/direct", "two_shot/direct"), 2**6, 2**19)
-CUDA = Medium("cuda", (*_STAGED, *_PACKETS, "general/simple"), 2**12, 2**26)
+CUDA = Medium("cuda", (*_STAGED, *_LOW_LATENCY, "general/simple"), 2**12, 2**26)
 HOSTS = Medium("hosts", _STAGED, 2**8, 2**22)
 
 
@@ -53,27 +53,27 @@ def _crossover(sizes: list[int], shorter: Cost, longer: Cost) -> int:
     return min(range(len(sizes) + 1), key=lambda count: sum(losses[:count]))
 
 
-def fit(times: Times, medium: Medium, ranks: int, lends_any_buffer: bool) -> Fit:
-    """Follows the plans in src/plan: packets if it may, else `direct` if it may, else `simple`.
+def fit(times: Times, medium: Medium, ranks: int, zero_copy_on_any_buffer: bool) -> Fit:
+    """Follows the plans in src/plan: LL if it may, else `direct` if it may, else `simple`.
 
     It sets the thresholds of the choices that `times` has.
     """
     sizes = sorted(times)
     measured = times[sizes[0]].keys()
-    # Lending gains with the length, so losing at these sizes says nothing about longer ones.
+    # Zero-copy gains with the length, so losing at these sizes says nothing about longer ones.
     up_to, starting = [0, *sizes], [*sizes, 2 * sizes[-1]]
     found: dict[str, float] = {}
 
     def best(*choices: str) -> Cost:
         return lambda size: min(times[size][choice] for choice in choices)
 
-    def planned(algorithm: str, lends: bool) -> Cost:
+    def planned(algorithm: str, zero_copy: bool) -> Cost:
         def cost(size: int) -> float:
             hop = size if algorithm == "one_shot" else size / ranks
             for protocol in ("ll", "ll128"):
                 if f"{algorithm}/{protocol}" in measured and hop <= found[f"{protocol}_up_to"]:
                     return times[size][f"{algorithm}/{protocol}"]
-            direct = lends and size >= found.get("direct_from", math.inf)
+            direct = zero_copy and size >= found.get("direct_from", math.inf)
             return times[size][f"{algorithm}/{'direct' if direct else 'simple'}"]
 
         return cost
@@ -92,21 +92,21 @@ def fit(times: Times, medium: Medium, ranks: int, lends_any_buffer: bool) -> Fit
     if "one_shot/direct" in measured:
         direct = best("one_shot/direct", "two_shot/direct")
         found["direct_from"] = starting[_crossover(sizes, best(*_STAGED), direct)]
-    most = last_before(*(planned(algorithm, lends_any_buffer) for algorithm in _ALGORITHMS))
+    most = last_before(*(planned(algorithm, zero_copy_on_any_buffer) for algorithm in _ALGORITHMS))
     if "general/simple" in measured:
-        two_shot = planned("two_shot", lends=False)
+        two_shot = planned("two_shot", zero_copy=False)
         found["two_shot_up_to"] = last_before(
             two_shot, lambda size: times[size]["general/simple"] if size > most else two_shot(size)
         )
 
-    def unlent(size: int) -> float:
+    def unregistered(size: int) -> float:
         if size > max(most, found.get("two_shot_up_to", math.inf)):
             return times[size]["general/simple"]
-        # The times were taken on buffers that can be lent.
-        return planned(_ALGORITHMS[size > most], lends=True)(size)
+        # The times were taken on buffers that allow zero-copy.
+        return planned(_ALGORITHMS[size > most], zero_copy=True)(size)
 
-    if LENT in measured:
-        found["lend_from"] = starting[_crossover(sizes, unlent, best(LENT))]
+    if ZERO_COPY in measured:
+        found["lend_from"] = starting[_crossover(sizes, unregistered, best(ZERO_COPY))]
     least = found.get("lend_from", math.inf)
-    tuned = [times[size][LENT] if size >= least else unlent(size) for size in sizes]
+    tuned = [times[size][ZERO_COPY] if size >= least else unregistered(size) for size in sizes]
     return Fit({"one_shot_up_to": most, **found}, 1 / geometric_mean(tuned))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from allfold.bench import analysis
-from allfold.bench.report import FORMAT, FORMAT_VERSION, Report, Result, Timing
+from allfold.bench.report import FORMAT, FORMAT_VERSION, Measurement, Report, Timing
 
 # New columns go at the end.
 _COLUMNS = [
@@ -52,7 +52,7 @@ def json_text(report: Report) -> str:
     return json.dumps(document, indent=1) + "\n"
 
 
-def _rows(report: Report, result: Result) -> Iterator[dict[str, object]]:
+def _rows(report: Report, result: Measurement) -> Iterator[dict[str, object]]:
     """One for Allfold, then one for each peer."""
 
     def row(contender: str, timing: Timing) -> dict[str, object]:

@@ -13,7 +13,7 @@ from allfold.bench.settings import Settings
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchJob:
     #: "mpi", "nccl", "gloo" or "none".
     kind: str = "none"
     library: str = ""
@@ -36,14 +36,14 @@ class Job:
         return worker.dry_run(self.arguments(settings, starts_ranks=True))
 
 
-def _mpi_jobs(where: str, settings: Settings) -> list[Job]:
+def _mpi_jobs(where: str, settings: Settings) -> list[BenchJob]:
     if settings.launcher:
         library = where if mpi.is_library(where) else mpi.find(where)[0].library
-        return [Job("mpi", library)]
-    crowded = settings.ranks > len(os.sched_getaffinity(0))
+        return [BenchJob("mpi", library)]
+    oversubscribed = settings.ranks > len(os.sched_getaffinity(0))
     jobs = []
     for found in mpi.find(where):
-        if crowded and not found.is_open_mpi:
+        if oversubscribed and not found.is_open_mpi:
             print(
                 f"allfold bench: leaving out {found.launcher}: MPICH does not give up its core, "
                 "so it is no fair peer when ranks outnumber cores",
@@ -51,12 +51,12 @@ def _mpi_jobs(where: str, settings: Settings) -> list[Job]:
             )
             continue
         program = [*found.command(settings.ranks), worker.PROGRAM]
-        environment = found.environment(crowded)
-        jobs.append(Job("mpi", found.library, "", program, False, environment))
+        environment = found.environment(oversubscribed)
+        jobs.append(BenchJob("mpi", found.library, "", program, False, environment))
     return jobs
 
 
-def _nccl_job(where: str) -> Job:
+def _nccl_job(where: str) -> BenchJob:
     """Without a path, takes the NCCL of this Python's packages, or else the system's."""
     path = Path(where).expanduser()
     if not where:
@@ -64,20 +64,20 @@ def _nccl_job(where: str) -> Job:
     elif path.is_dir():
         folders = [path / "lib", path]
     else:
-        return Job("nccl", str(path.absolute()) if path.exists() else where)
+        return BenchJob("nccl", str(path.absolute()) if path.exists() else where)
     files = [file.absolute() for folder in folders for file in folder.glob("libnccl.so.2")]
     if where and not files:
         raise RefusedError(f"--against: there is no libnccl.so.2 in {where}")
-    return Job("nccl", str(files[0]) if files else "")
+    return BenchJob("nccl", str(files[0]) if files else "")
 
 
-def _gloo_job(settings: Settings) -> Job:
+def _gloo_job(settings: Settings) -> BenchJob:
     if importlib.util.find_spec("torch") is None:
         raise RefusedError("--against gloo needs PyTorch: pip install torch")
     defaults = {"OMP_NUM_THREADS": "1"} | (
         {} if settings.spans_hosts else {"GLOO_SOCKET_IFNAME": "lo"}
     )
-    return Job(
+    return BenchJob(
         "gloo",
         version=f"Gloo in PyTorch {importlib.metadata.version('torch')}",
         program=[sys.executable, str(Path(__file__).with_name("gloo_worker.py")), worker.LIBRARY],
@@ -85,7 +85,7 @@ def _gloo_job(settings: Settings) -> Job:
     )
 
 
-def _jobs_for(peer: str, settings: Settings) -> list[Job]:
+def _jobs_for(peer: str, settings: Settings) -> list[BenchJob]:
     kind, _, where = peer.strip().partition("=")
     if kind.lower() == "mpi":
         return _mpi_jobs(where, settings)
@@ -96,10 +96,10 @@ def _jobs_for(peer: str, settings: Settings) -> list[Job]:
     raise RefusedError(f"--against: {peer!r} is not mpi[=PATH], nccl[=PATH] or gloo")
 
 
-def plan_jobs(against: list[str], settings: Settings) -> list[Job]:
+def plan_jobs(against: list[str], settings: Settings) -> list[BenchJob]:
     """One job for each distinct peer that `--against` names."""
     if not against:
-        return [Job()]
+        return [BenchJob()]
     named = [job for peer in ",".join(against).split(",") for job in _jobs_for(peer, settings)]
     jobs = list({(job.kind, os.path.realpath(job.library)): job for job in named}.values())
     if not jobs:

@@ -26,13 +26,13 @@ class Mpi:
             options = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
         return [str(self.launcher), *options, "-n", str(ranks)]
 
-    def environment(self, crowded: bool) -> dict[str, str]:
+    def environment(self, oversubscribed: bool) -> dict[str, str]:
         """Keeps to shared memory and loopback. The user's own values win."""
         # hwloc would look for X displays.
         variables = {"UCX_TLS": "self,sm", "HWLOC_COMPONENTS": "-gl"}
         if self.is_open_mpi:
             variables |= {
-                "OMPI_MCA_mpi_yield_when_idle": str(int(crowded)),
+                "OMPI_MCA_mpi_yield_when_idle": str(int(oversubscribed)),
                 "OMPI_MCA_pml": "ob1",
                 "OMPI_MCA_btl": "self,vader",
                 "OMPI_MCA_oob_tcp_if_include": "lo",

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from allfold.bench import analysis
 from allfold.bench.errors import RefusedError
-from allfold.bench.report import Report, Result
+from allfold.bench.report import Measurement, Report
 from allfold.bench.sizes import format_size
 
 _PANEL_INCHES = (6, 3.6)
@@ -31,7 +31,7 @@ def _label(axes: Axes, title: str, quantity: str) -> None:
         axes.legend(fontsize="small")
 
 
-def _draw_times(axes: Axes, report: Report, results: list[Result]) -> None:
+def _draw_times(axes: Axes, report: Report, results: list[Measurement]) -> None:
     """Times from different runs drift apart, so Allfold's are those taken beside the peer's."""
     ours = {result.call.bytes: result.allfold.time_us for result in results}
     floor: dict[int, float] = {}
@@ -49,7 +49,7 @@ def _draw_times(axes: Axes, report: Report, results: list[Result]) -> None:
     _label(axes, analysis.full_title(results[0].call), "time (µs)")
 
 
-def _draw_ratios(axes: Axes, report: Report, results: list[Result]) -> None:
+def _draw_ratios(axes: Axes, report: Report, results: list[Measurement]) -> None:
     for kind in analysis.peer_kinds(report):
         if best := analysis.against_best(report, results, kind):
             sizes, ratios = [call.bytes for call, _ in best], [each.ratio for _, each in best]

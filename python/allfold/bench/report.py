@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
-from allfold.bench.jobs import Job
+from allfold.bench.jobs import BenchJob
 from allfold.bench.machine import Gpu, Machine
 from allfold.bench.settings import Settings
 from allfold.bench.worker import Record
@@ -94,7 +94,7 @@ class Comparison:
 
 
 @dataclass
-class Result:
+class Measurement:
     call: Call
     allfold: Timing
     comparisons: list[Comparison] = field(default_factory=list)
@@ -146,9 +146,9 @@ class Report:
     #: How long Allfold's communicator took to make, in the first job.
     set_up_us: float | None = None
     peers: list[Peer] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
+    results: list[Measurement] = field(default_factory=list)
 
-    def add_set_up(self, job: Job, record: Record) -> None:
+    def add_set_up(self, job: BenchJob, record: Record) -> None:
         self.machine.instruction_set = record["allfold"]["instruction_set"]
         self.set_up_us = self.set_up_us or record["allfold"]["set_up_us"]
         self.machine.gpu = Gpu(**record["gpu"]) if "gpu" in record else None
@@ -166,7 +166,7 @@ class Report:
         call = Call(**record["call"])
         ours = _timing(record["allfold"], call, self.settings.ranks)
         if index == len(self.results):
-            self.results.append(Result(call, ours))
+            self.results.append(Measurement(call, ours))
         elif ours.checked is not None and ours.wrong is not None:
             kept = self.results[index].allfold
             kept.checked = (kept.checked or 0) + ours.checked

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from allfold.bench import analysis
-from allfold.bench.report import Call, Comparison, Report, Result, Rounding, Timing
+from allfold.bench.report import Call, Comparison, Measurement, Report, Rounding, Timing
 from allfold.bench.sizes import format_size
 
 Row = Sequence[object]
@@ -51,7 +51,7 @@ def _nccl_tests_cells(timing: Timing | None) -> Row:
     return [*map(number, (timing.time_us, timing.algbw_gb_per_s, timing.busbw_gb_per_s)), wrong]
 
 
-def _main_row(results: list[Result], forms: int) -> Row:
+def _main_row(results: list[Measurement], forms: int) -> Row:
     """A run that ended early has fewer results of a size than it has forms."""
     call = results[0].call
     timings = [results[form].allfold if form < len(results) else None for form in range(forms)]
@@ -65,7 +65,7 @@ def _main_row(results: list[Result], forms: int) -> Row:
     ]
 
 
-def _main_table(results: list[Result]) -> Iterator[str]:
+def _main_table(results: list[Measurement]) -> Iterator[str]:
     by_size = list(analysis.grouped(results, lambda call: call.bytes).values())
     forms = ["in" if form.call.in_place else "out" for form in by_size[0]]
     columns = [("size", "(B)"), ("count", "(elements)"), ("type", ""), ("redop", ""), ("root", "")]
@@ -78,7 +78,7 @@ def _main_table(results: list[Result]) -> Iterator[str]:
     yield from _aligned(list(zip(*columns, strict=True)), rows, row_mark=" ")
 
 
-def _receivers_table(results: list[Result]) -> Iterator[str]:
+def _receivers_table(results: list[Measurement]) -> Iterator[str]:
     receivers = results[0].allfold.receivers or []
     yield "# Bandwidth of each receiving rank (GB/s), counting all of its receives"
     heading = ["size", *(f"rank {each.rank} (x{each.messages})" for each in receivers)]
@@ -111,7 +111,7 @@ def _comparison_row(report: Report, call: Call, best: Comparison, ours: Timing) 
     ]
 
 
-def _comparison_table(report: Report, results: list[Result], kind: str) -> Iterator[str]:
+def _comparison_table(report: Report, results: list[Measurement], kind: str) -> Iterator[str]:
     name = analysis.full_title(results[0].call)
     best = analysis.against_best(report, results, kind)
     if not best:
@@ -160,8 +160,8 @@ def _sections(report: Report) -> Iterator[Iterator[str]]:
     yield from map(_matrix_table, analysis.matrices(report))
     checked = sum(result.allfold.checked or 0 for result in report.results)
     wrong = sum(result.allfold.wrong or 0 for result in report.results)
-    verdict = "OK" if report.passed else "FAILED"
-    yield iter([f"# Checked {checked:,} elements: {wrong:,} wrong. {verdict}"])
+    outcome = "OK" if report.passed else "FAILED"
+    yield iter([f"# Checked {checked:,} elements: {wrong:,} wrong. {outcome}"])
 
 
 def text(report: Report) -> str:

@@ -32,9 +32,9 @@ _MOST_RANKS = 64
 _NOISE = 0.02
 #: These would change the choice that the others are measured against.
 _UNSET = {"ALLFOLD_TUNING": "", "ALLFOLD_ALGORITHM": "", "ALLFOLD_PROTOCOL": ""}
-#: Lending cannot be forced, so it has a second run with this file, beside a choice of the first.
-_ALWAYS_LEND = "format = 1\n[cuda]\nlend_from = always\n"
-_YARDSTICK = "two_shot/simple"
+#: Zero-copy cannot be forced, so it gets a second run with this file, beside `_BASELINE`.
+_ALWAYS_ZERO_COPY = "format = 1\n[cuda]\nlend_from = always\n"
+_BASELINE = "two_shot/simple"
 
 
 @dataclass
@@ -109,16 +109,16 @@ def _measure(
     if run.medium is not crossovers.CUDA:
         return
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".tuning") as file:
-        file.write(_ALWAYS_LEND)
+        file.write(_ALWAYS_ZERO_COPY)
         file.flush()
-        lent = list(results([_YARDSTICK], {"ALLFOLD_TUNING": file.name}))
-    if all(record["allfold"]["protocol"] == "direct" for record in lent):
-        for record in lent:
+        zero_copy = list(results([_BASELINE], {"ALLFOLD_TUNING": file.name}))
+    if all(record["allfold"]["protocol"] == "direct" for record in zero_copy):
+        for record in zero_copy:
             times = run.times[record["call"]["bytes"]]
-            times[crossovers.LENT] = times[_YARDSTICK] / record["rivals"][0]["ratio"]["median"]
+            times[crossovers.ZERO_COPY] = times[_BASELINE] / record["rivals"][0]["ratio"]["median"]
 
 
-def _spell(size: float) -> str:
+def _format_threshold(size: float) -> str:
     return "always" if size == math.inf else format_size(int(size)) if size else "never"
 
 
@@ -127,7 +127,7 @@ def section(medium: Medium, ranks: int, fit: Fit) -> Iterator[str]:
     # A GPU's defaults can change the algorithm more than once, which these cannot.
     keeps_defaults = medium is crossovers.CUDA and fit.gain < 1 - _NOISE
     for name, size in fit.thresholds.items():
-        yield f"{'# ' * keeps_defaults}{name} = {_spell(size)}"
+        yield f"{'# ' * keeps_defaults}{name} = {_format_threshold(size)}"
 
 
 def _text(runs: list[_Run], threads: bool) -> str:
@@ -138,7 +138,7 @@ def _text(runs: list[_Run], threads: bool) -> str:
         f"format = {FORMAT_VERSION}",
     ]
     for run in runs:
-        fit = crossovers.fit(run.times, run.medium, run.ranks, lends_any_buffer=threads)
+        fit = crossovers.fit(run.times, run.medium, run.ranks, zero_copy_on_any_buffer=threads)
         lines += ["", *section(run.medium, run.ranks, fit)]
     return "\n".join(lines) + "\n"
 

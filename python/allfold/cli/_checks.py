@@ -85,7 +85,9 @@ def _gpus() -> Iterator[Finding]:
         yield Finding("ok", "MPS", "on: processes that share a GPU run at the same time")
     else:
         advice = "To run several ranks on a GPU, use threads, or `nvidia-cuda-mps-control -d`."
-        yield Finding("note", "MPS", "off: processes that share a GPU take turns, slowly", advice)
+        yield Finding(
+            "note", "MPS", "off: processes that share a GPU are time-sliced, which is slow", advice
+        )
 
 
 def _no_gpu() -> Finding:

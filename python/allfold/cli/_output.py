@@ -11,7 +11,7 @@ from typing import IO
 _CHUNK = 1 << 16
 _LONGEST_LINE = 1 << 20
 # An unfinished line that waits this long is a prompt, or a progress report, and is shown.
-_PATIENCE = 0.5
+_LONGEST_WAIT = 0.5
 
 
 class Target:
@@ -68,7 +68,7 @@ class Source:
         return True
 
     def flush_if_stale(self) -> None:
-        if self._waiting and time.monotonic() - self._waiting_since > _PATIENCE:
+        if self._waiting and time.monotonic() - self._waiting_since > _LONGEST_WAIT:
             self._flush(len(self._waiting))
 
     def _flush(self, length: int) -> None:
@@ -89,7 +89,7 @@ class Relay(threading.Thread):
 
     def run(self) -> None:
         while self._selector.get_map():
-            ready = {key.data for key, _ in self._selector.select(_PATIENCE)}
+            ready = {key.data for key, _ in self._selector.select(_LONGEST_WAIT)}
             for key in list(self._selector.get_map().values()):
                 if not self._serve(key.data, key.data in ready):
                     self._selector.unregister(key.fileobj)

@@ -158,7 +158,7 @@ def _make_plan(given: argparse.Namespace) -> dict[str, Any]:
     return {**facts, "rank": given.rank, **answer}
 
 
-def _spell_transfers(transfers: list[dict[str, Any]], kind: str) -> Iterator[str]:
+def _describe_transfers(transfers: list[dict[str, Any]], kind: str) -> Iterator[str]:
     alike: dict[tuple[int, bool], list[str]] = {}
     for each in transfers:
         if each["kind"] == kind:
@@ -208,7 +208,7 @@ def _lines_across_hosts(plan: dict[str, Any]) -> Iterator[str]:
         parts = [
             part
             for kind in ("send", "receive")
-            for part in _spell_transfers(step["transfers"], kind)
+            for part in _describe_transfers(step["transfers"], kind)
         ]
         yield f"{number:>5}  {'; '.join(parts)}{'; reduce' if step['reduces'] else ''}"
 

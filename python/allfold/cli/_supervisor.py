@@ -22,7 +22,7 @@ _LABEL = "allfold run: "
 
 
 @dataclasses.dataclass
-class _Rank:
+class _RankProcess:
     index: int
     process: subprocess.Popen[bytes]
     errors: Source | None = None
@@ -42,9 +42,9 @@ class Supervisor:
         """`from_launcher` carries a byte for each signal to forward, and ends if that dies."""
         self._job = job
         self._from_launcher = from_launcher
-        self._running: dict[int, _Rank] = {}
+        self._running: dict[int, _RankProcess] = {}
         #: In order, but without those that ended after we told them to.
-        self._failed: list[_Rank] = []
+        self._failed: list[_RankProcess] = []
         self._succeeded = False
         self._interrupted = False
         self._terminating = False
@@ -81,7 +81,7 @@ class Supervisor:
     def _start_ranks(self) -> list[Source]:
         sources = []
         for index, process in enumerate(self._job.start()):
-            rank = self._running[process.pid] = _Rank(index, process)
+            rank = self._running[process.pid] = _RankProcess(index, process)
             if process.stdout and process.stderr:
                 rank.errors = Source(process.stderr, f"[{index}] ", self._stderr)
                 sources += [Source(process.stdout, f"[{index}] ", self._stdout), rank.errors]
@@ -144,7 +144,7 @@ class Supervisor:
                 rank.code = rank.process.returncode = os.waitstatus_to_exitcode(status)
                 self._on_exit(rank)
 
-    def _on_exit(self, rank: _Rank) -> None:
+    def _on_exit(self, rank: _RankProcess) -> None:
         self._succeeded |= rank.code == 0
         if rank.code == 0 or self._terminating:
             return
@@ -160,7 +160,7 @@ class Supervisor:
         carried_on = self._job.keep_going and self._succeeded and not self._interrupted
         if not self._failed or (carried_on and all(rank.code < 0 for rank in self._failed)):
             return 0
-        first = min(self._failed, key=_Rank.fell_with_a_peer)
+        first = min(self._failed, key=_RankProcess.fell_with_a_peer)
         self._say(f"the first to fail: {first}")
         return shell_status(first.code)
 
