@@ -9,7 +9,8 @@ target_include_directories(allfold_nccl INTERFACE
 target_compile_definitions(allfold_nccl PRIVATE ALLFOLD_NCCL_NO_CUDA_HEADERS)
 # As in the core: vectorised, the copies of a call's small structures stall on store forwarding.
 target_compile_options(allfold_nccl PRIVATE -fno-tree-vectorize -fno-plt)
-target_link_libraries(allfold_nccl PRIVATE allfold allfold_warnings Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(allfold_nccl PRIVATE allfold allfold_helpers allfold_warnings Threads::Threads
+                                           ${CMAKE_DL_LIBS})
 # A RUNPATH would hide the program's RPATH. Preloaded into conda's Python, this library would then
 # bring in the system's C++ library in place of the environment's newer one.
 target_link_options(allfold_nccl PRIVATE LINKER:--disable-new-dtags LINKER:-z,nodelete

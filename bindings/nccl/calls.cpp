@@ -53,7 +53,7 @@ void record(cudaEvent_t event, cudaStream_t stream) {
     return reinterpret_cast<Record>(driver == nullptr ? nullptr : dlsym(driver, "cuEventRecord"));
   }();
   if (in_driver == nullptr || in_driver(event, stream) != 0)
-    fail(ncclUnhandledCudaError, {"could not record config's launchCompletionEvent on the stream"});
+    fail(ncclUnhandledCudaError, "could not record config's launchCompletionEvent on the stream");
 }
 
 void apply(const ncclCollConfig_t* config, Device device, cudaStream_t stream) {
@@ -66,65 +66,15 @@ void apply(const ncclCollConfig_t* config, Device device, cudaStream_t stream) {
 }
 
 template <class Call>
-ncclResult_t submit(const CallArguments& common, const Call& call) {
-  return groupable(common.function, [&] {
-    const CommPtr comm = find(common.comm);
-    const CheckedArguments checked{*comm, comm->open(), common.count, to_type(common.type),
-                                   common.stream};
-    if (common.config != nullptr) apply(common.config, checked.core.device(), common.stream);
+ncclResult_t submit(const CallArguments& given, const Call& call) {
+  return groupable(given.function, [&] {
+    const CommPtr comm = find(given.comm);
+    const CheckedArguments checked{*comm, comm->open(), given.count, to_type(given.type),
+                                   given.stream};
+    if (given.config != nullptr) apply(given.config, checked.core.device(), given.stream);
     note_call(comm);
     const std::lock_guard lock(comm->call_mutex);
     call(checked);
-  });
-}
-
-ncclResult_t all_reduce(const CallArguments& common, const void* send, void* recv, ncclRedOp_t op) {
-  return submit(common, [&](const CheckedArguments& c) {
-    c.core.all_reduce(c.piece(send), c.piece(recv), c.op(op), c.stream);
-  });
-}
-
-ncclResult_t reduce(const CallArguments& common, const void* send, void* recv, ncclRedOp_t op,
-                    int root) {
-  return submit(common, [&](const CheckedArguments& c) {
-    c.core.reduce(c.piece(send), c.piece(recv), c.op(op), root, c.stream);
-  });
-}
-
-ncclResult_t reduce_scatter(const CallArguments& common, const void* send, void* recv,
-                            ncclRedOp_t op) {
-  return submit(common, [&](const CheckedArguments& c) {
-    c.core.reduce_scatter(c.pieces(send), c.piece(recv), c.op(op), c.stream);
-  });
-}
-
-ncclResult_t all_gather(const CallArguments& common, const void* send, void* recv) {
-  return submit(common, [&](const CheckedArguments& c) {
-    c.core.all_gather(c.piece(send), c.pieces(recv), c.stream);
-  });
-}
-
-ncclResult_t gather(const CallArguments& common, const void* send, void* recv, int root) {
-  return submit(common, [&](const CheckedArguments& c) {
-    c.core.gather(c.piece(send), c.pieces(recv), root, c.stream);
-  });
-}
-
-ncclResult_t scatter(const CallArguments& common, const void* send, void* recv, int root) {
-  return submit(common, [&](const CheckedArguments& c) {
-    c.core.scatter(c.pieces(send), c.piece(recv), root, c.stream);
-  });
-}
-
-ncclResult_t broadcast(const CallArguments& common, const void* send, void* recv, int root) {
-  return submit(common, [&](const CheckedArguments& c) {
-    c.core.broadcast(c.piece(send), c.piece(recv), root, c.stream);
-  });
-}
-
-ncclResult_t all_to_all(const CallArguments& common, const void* send, void* recv) {
-  return submit(common, [&](const CheckedArguments& c) {
-    c.core.all_to_all(c.pieces(send), c.pieces(recv), c.stream);
   });
 }
 
@@ -133,113 +83,43 @@ ncclResult_t all_to_all(const CallArguments& common, const void* send, void* rec
 
 using namespace allfold::nccl;
 
-ncclResult_t ncclAllReduce(const void* send, void* recv, size_t count, ncclDataType_t type,
-                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  return all_reduce({__func__, count, type, comm, stream}, send, recv, op);
-}
-ALLFOLD_PROFILING_NAME(ncclAllReduce);
+// Defines a collective and its Config form. `call` is made on the communicator, with the checked
+// arguments in `c`. The rest are the parameters that NCCL has between the type and the
+// communicator.
+#define ALLFOLD_COLLECTIVE(function, call, ...)                                                  \
+  ncclResult_t function(const void* send, void* recv, size_t count, ncclDataType_t type,         \
+                        __VA_ARGS__ __VA_OPT__(, ) ncclComm_t comm, cudaStream_t stream) {       \
+    return submit({__func__, count, type, comm, stream},                                         \
+                  [&](const CheckedArguments& c) { c.core.call; });                              \
+  }                                                                                              \
+  ALLFOLD_PROFILING_NAME(function);                                                              \
+  ncclResult_t function##Config(const void* send, void* recv, size_t count, ncclDataType_t type, \
+                                __VA_ARGS__ __VA_OPT__(, ) ncclComm_t comm, cudaStream_t stream, \
+                                const ncclCollConfig_t* config) {                                \
+    return submit({__func__, count, type, comm, stream, config},                                 \
+                  [&](const CheckedArguments& c) { c.core.call; });                              \
+  }                                                                                              \
+  ALLFOLD_PROFILING_NAME(function##Config)
 
-ncclResult_t ncclAllReduceConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
-                                 ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream,
-                                 const ncclCollConfig_t* config) {
-  return all_reduce({__func__, count, type, comm, stream, config}, send, recv, op);
-}
-ALLFOLD_PROFILING_NAME(ncclAllReduceConfig);
-
-ncclResult_t ncclReduce(const void* send, void* recv, size_t count, ncclDataType_t type,
-                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
-  return reduce({__func__, count, type, comm, stream}, send, recv, op, root);
-}
-ALLFOLD_PROFILING_NAME(ncclReduce);
-
-ncclResult_t ncclReduceConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
-                              ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream,
-                              const ncclCollConfig_t* config) {
-  return reduce({__func__, count, type, comm, stream, config}, send, recv, op, root);
-}
-ALLFOLD_PROFILING_NAME(ncclReduceConfig);
-
-ncclResult_t ncclReduceScatter(const void* send, void* recv, size_t count, ncclDataType_t type,
-                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  return reduce_scatter({__func__, count, type, comm, stream}, send, recv, op);
-}
-ALLFOLD_PROFILING_NAME(ncclReduceScatter);
-
-ncclResult_t ncclReduceScatterConfig(const void* send, void* recv, size_t count,
-                                     ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
-                                     cudaStream_t stream, const ncclCollConfig_t* config) {
-  return reduce_scatter({__func__, count, type, comm, stream, config}, send, recv, op);
-}
-ALLFOLD_PROFILING_NAME(ncclReduceScatterConfig);
-
-ncclResult_t ncclAllGather(const void* send, void* recv, size_t count, ncclDataType_t type,
-                           ncclComm_t comm, cudaStream_t stream) {
-  return all_gather({__func__, count, type, comm, stream}, send, recv);
-}
-ALLFOLD_PROFILING_NAME(ncclAllGather);
-
-ncclResult_t ncclAllGatherConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
-                                 ncclComm_t comm, cudaStream_t stream,
-                                 const ncclCollConfig_t* config) {
-  return all_gather({__func__, count, type, comm, stream, config}, send, recv);
-}
-ALLFOLD_PROFILING_NAME(ncclAllGatherConfig);
-
-ncclResult_t ncclGather(const void* send, void* recv, size_t count, ncclDataType_t type, int root,
-                        ncclComm_t comm, cudaStream_t stream) {
-  return gather({__func__, count, type, comm, stream}, send, recv, root);
-}
-ALLFOLD_PROFILING_NAME(ncclGather);
-
-ncclResult_t ncclGatherConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
-                              int root, ncclComm_t comm, cudaStream_t stream,
-                              const ncclCollConfig_t* config) {
-  return gather({__func__, count, type, comm, stream, config}, send, recv, root);
-}
-ALLFOLD_PROFILING_NAME(ncclGatherConfig);
-
-ncclResult_t ncclScatter(const void* send, void* recv, size_t count, ncclDataType_t type, int root,
-                         ncclComm_t comm, cudaStream_t stream) {
-  return scatter({__func__, count, type, comm, stream}, send, recv, root);
-}
-ALLFOLD_PROFILING_NAME(ncclScatter);
-
-ncclResult_t ncclScatterConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
-                               int root, ncclComm_t comm, cudaStream_t stream,
-                               const ncclCollConfig_t* config) {
-  return scatter({__func__, count, type, comm, stream, config}, send, recv, root);
-}
-ALLFOLD_PROFILING_NAME(ncclScatterConfig);
-
-ncclResult_t ncclBroadcast(const void* send, void* recv, size_t count, ncclDataType_t type,
-                           int root, ncclComm_t comm, cudaStream_t stream) {
-  return broadcast({__func__, count, type, comm, stream}, send, recv, root);
-}
-ALLFOLD_PROFILING_NAME(ncclBroadcast);
-
-ncclResult_t ncclBroadcastConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
-                                 int root, ncclComm_t comm, cudaStream_t stream,
-                                 const ncclCollConfig_t* config) {
-  return broadcast({__func__, count, type, comm, stream, config}, send, recv, root);
-}
-ALLFOLD_PROFILING_NAME(ncclBroadcastConfig);
-
-ncclResult_t ncclAlltoAll(const void* send, void* recv, size_t count, ncclDataType_t type,
-                          ncclComm_t comm, cudaStream_t stream) {
-  return all_to_all({__func__, count, type, comm, stream}, send, recv);
-}
-ALLFOLD_PROFILING_NAME(ncclAlltoAll);
-
-ncclResult_t ncclAlltoAllConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
-                                ncclComm_t comm, cudaStream_t stream,
-                                const ncclCollConfig_t* config) {
-  return all_to_all({__func__, count, type, comm, stream, config}, send, recv);
-}
-ALLFOLD_PROFILING_NAME(ncclAlltoAllConfig);
+ALLFOLD_COLLECTIVE(ncclAllReduce, all_reduce(c.piece(send), c.piece(recv), c.op(op), c.stream),
+                   ncclRedOp_t op);
+ALLFOLD_COLLECTIVE(ncclReduce, reduce(c.piece(send), c.piece(recv), c.op(op), root, c.stream),
+                   ncclRedOp_t op, int root);
+ALLFOLD_COLLECTIVE(ncclReduceScatter,
+                   reduce_scatter(c.pieces(send), c.piece(recv), c.op(op), c.stream),
+                   ncclRedOp_t op);
+ALLFOLD_COLLECTIVE(ncclAllGather, all_gather(c.piece(send), c.pieces(recv), c.stream));
+ALLFOLD_COLLECTIVE(ncclGather, gather(c.piece(send), c.pieces(recv), root, c.stream), int root);
+ALLFOLD_COLLECTIVE(ncclScatter, scatter(c.pieces(send), c.piece(recv), root, c.stream), int root);
+ALLFOLD_COLLECTIVE(ncclBroadcast, broadcast(c.piece(send), c.piece(recv), root, c.stream),
+                   int root);
+ALLFOLD_COLLECTIVE(ncclAlltoAll, all_to_all(c.pieces(send), c.pieces(recv), c.stream));
 
 ncclResult_t ncclBcast(void* in_place, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                        cudaStream_t stream) {
-  return broadcast({__func__, count, type, comm, stream}, in_place, in_place, root);
+  return submit({__func__, count, type, comm, stream}, [&](const CheckedArguments& c) {
+    c.core.broadcast(c.piece(in_place), root, c.stream);
+  });
 }
 ALLFOLD_PROFILING_NAME(ncclBcast);
 

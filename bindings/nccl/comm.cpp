@@ -43,9 +43,9 @@ Communicator& Comm::idle() {
 void Comm::reopen() {
   idle();
   if (advance(NcclPhase::shrunk, NcclPhase::open)) hold_failed_calls();
-  if (phase() == NcclPhase::finalized) fail(ncclInvalidUsage, {"comm has been finalized"});
+  if (phase() == NcclPhase::finalized) fail(ncclInvalidUsage, "comm has been finalized");
   if (phase() == NcclPhase::revoked)
-    fail(ncclInvalidUsage, {"comm has been revoked; split or shrink it to carry on"});
+    fail(ncclInvalidUsage, "comm has been revoked; split or shrink it to carry on");
 }
 
 void Comm::hold_failed_calls() const {

@@ -1,6 +1,6 @@
 // Finalizing, revoking, destroying and aborting. As in NCCL, each accepts a null communicator.
 #include <chrono>
-#include <condition_variable>
+#include <future>
 
 #include "entry.hpp"
 #include "group.hpp"
@@ -64,20 +64,14 @@ ncclResult_t destroy(ncclComm_t handle) {
 /// Memory can be freed only once the kernels have run, and those may be queued behind another
 /// communicator's, which the caller will abort next. So a thread frees it, if need be later.
 void abort_and_free(ncclComm_t handle) {
-  struct Progress {
-    std::mutex mutex;
-    std::condition_variable changed;
-    bool done = false;
-  };
   const CommPtr comm = find(handle);
   drop_handle(handle);
   comm->interrupt();
-  const auto progress = std::make_shared<Progress>();
+  const auto freed = std::make_shared<std::promise<void>>();
+  const std::future<void> has_freed = freed->get_future();
   const auto free_memory = [=] {
     guarded("ncclCommAbort", [&] { comm->end(true); });
-    const std::lock_guard lock(progress->mutex);
-    progress->done = true;
-    progress->changed.notify_one();
+    freed->set_value();
   };
   std::thread thread;
   try {
@@ -85,8 +79,7 @@ void abort_and_free(ncclComm_t handle) {
   } catch (const NcclFailure&) {
     return free_memory();
   }
-  std::unique_lock lock(progress->mutex);
-  if (progress->changed.wait_for(lock, longest_abort, [&] { return progress->done; })) {
+  if (has_freed.wait_for(longest_abort) == std::future_status::ready) {
     thread.join();
   } else {
     thread.detach();

@@ -14,10 +14,6 @@
 namespace allfold::nccl {
 namespace {
 
-struct ThreadMessage {
-  std::string text;
-};
-
 struct ProcessMessage {
   std::mutex mutex;
   std::string text;
@@ -64,14 +60,8 @@ NcclFailure NcclFailure::current() {
   }
 }
 
-void fail(ncclResult_t result, std::initializer_list<Part> parts) {
-  std::string message;
-  for (const Part& part : parts) message += part.text;
-  throw NcclFailure(result, message);
-}
-
 void remember(std::string message) {
-  per_thread<ThreadMessage>().text = message;
+  per_thread<ThreadStrings>().latest_message = message;
   auto& latest = per_process<ProcessMessage>();
   const std::lock_guard lock(latest.mutex);
   // A watchdog polls the same failure again and again.
@@ -81,7 +71,7 @@ void remember(std::string message) {
 }
 
 std::string latest_message() {
-  const std::string& own = per_thread<ThreadMessage>().text;
+  const std::string& own = per_thread<ThreadStrings>().latest_message;
   if (!own.empty()) return own;
   auto& latest = per_process<ProcessMessage>();
   const std::lock_guard lock(latest.mutex);
@@ -91,7 +81,7 @@ std::string latest_message() {
 ncclResult_t report_current(const char* function) noexcept {
   try {
     const NcclFailure failure = NcclFailure::current();
-    remember(std::string{function} + ": " + failure.what());
+    remember(concat(function, ": ", failure.what()));
     return failure.result();
   } catch (...) {
     // There is no memory for the message.

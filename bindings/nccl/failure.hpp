@@ -2,13 +2,13 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <stdexcept>
 #include <string>
-#include <string_view>
+#include <vector>
 
 #include "allfold/error.hpp"
 #include "allfold/nccl/nccl.h"
+#include "util/text.hpp"
 
 namespace allfold::nccl {
 
@@ -27,21 +27,14 @@ class NcclFailure : public std::runtime_error {
   ncclResult_t result_;
 };
 
-/// A word or a number in a message.
-struct Part {
-  Part(const char* words) : text(words) {}
-  Part(std::string_view words) : text(words) {}
-  Part(int number) : text(std::to_string(number)) {}
-  Part(std::size_t number) : text(std::to_string(number)) {}
-
-  std::string text;
-};
-
-[[noreturn]] void fail(ncclResult_t result, std::initializer_list<Part> parts);
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(ncclResult_t result, Parts... parts) {
+  throw NcclFailure(result, concat(parts...));
+}
 
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(Parts... parts) {
-  fail(ncclInvalidArgument, {parts...});
+  fail(ncclInvalidArgument, parts...);
 }
 
 /// What a pointer argument points to.
@@ -50,6 +43,17 @@ T& required(const char* name, T* pointer) {
   if (pointer == nullptr) refuse(name, " is null");
   return *pointer;
 }
+
+/// The text that this thread's calls keep for their caller.
+struct ThreadStrings {
+  std::string latest_message;
+  /// What ncclGetLastError, ncclParamGetStr, ncclParamGetParameter and ncclParamGetAllParameterKeys
+  /// returned last. The caller holds pointers into them.
+  std::string last_error;
+  std::string parameter_by_handle;
+  std::string parameter_by_key;
+  std::vector<const char*> parameter_keys;
+};
 
 /// Makes `message` the latest of this thread and of the process, and prints it under NCCL_DEBUG.
 void remember(std::string message);

@@ -76,7 +76,7 @@ ncclResult_t close_outermost(NcclGroup& open, QueuedCalls calls) {
 
 ncclResult_t close_innermost(QueuedCalls calls) {
   auto& open = per_thread<NcclGroup>();
-  if (open.depth == 0) fail(ncclInvalidUsage, {"this thread has no group open"});
+  if (open.depth == 0) fail(ncclInvalidUsage, "this thread has no group open");
   return --open.depth > 0 ? ncclSuccess : close_outermost(open, calls);
 }
 

@@ -75,7 +75,7 @@ void take_step(const std::vector<AsyncJob>& jobs, std::function<void()> AsyncJob
   group([&] {
     for (const AsyncJob& job : jobs) {
       if (job.comm->phase() == Comm::NcclPhase::ended)
-        fail(ncclInvalidUsage, {"the communicator was destroyed or aborted meanwhile"});
+        fail(ncclInvalidUsage, "the communicator was destroyed or aborted meanwhile");
       if (job.*step) (job.*step)();
     }
   });
@@ -159,7 +159,7 @@ std::thread start_background(std::function<void()> body) {
     return thread;
   } catch (const std::exception& error) {
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    fail(ncclSystemError, {"could not start one more thread: ", error.what()});
+    fail(ncclSystemError, "could not start one more thread: ", error.what());
   }
 }
 

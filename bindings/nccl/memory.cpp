@@ -23,7 +23,7 @@ ncclResult_t set_suspended(const CommPtr& comm, bool suspended) {
   // Here, so that a mistake is not recorded as the communicator's failure. In a group, an earlier
   // call may yet change the state.
   if (!in_group() && core.is_suspended() == suspended)
-    fail(ncclInvalidUsage, {suspended ? "comm is already suspended" : "comm is not suspended"});
+    fail(ncclInvalidUsage, suspended ? "comm is already suspended" : "comm is not suspended");
   return submit_set_up({.comm = comm, .blocking = comm->blocking(), .finish = [=] {
                           suspended ? comm->joined().suspend() : comm->joined().resume();
                         }});
@@ -74,7 +74,7 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
   return guarded(__func__, [&] {
     const CommPtr owner = find(comm);
     if (handle != nullptr && !owner->registrations.erase(reinterpret_cast<std::uintptr_t>(handle)))
-      fail(ncclInvalidUsage, {"handle is not a registration of this communicator"});
+      fail(ncclInvalidUsage, "handle is not a registration of this communicator");
   });
 }
 ALLFOLD_PROFILING_NAME(ncclCommDeregister);

@@ -54,13 +54,6 @@ constexpr auto registry = std::to_array<Parameter>({
     {"NCCL_WARN_ENABLE_DEBUG_INFO", ValueType::flag, "FALSE", {}, false},
 });
 
-/// What the functions that return pointers have last returned on this thread.
-struct Returned {
-  std::string by_handle;
-  std::string by_key;
-  std::vector<const char*> keys;
-};
-
 const Parameter& parameter_named(const char* key) {
   const std::string_view wanted = &required("key", key);
   for (const Parameter& parameter : registry) {
@@ -89,9 +82,9 @@ std::string text_of(const Parameter& parameter) {
 /// For a list such as "INIT,NET", or "^INIT,NET" for all the others.
 std::uint64_t bits_of(std::string_view list, std::span<const std::string_view> words) {
   const bool is_inverted = list.starts_with('^');
-  const std::string padded = "," + std::string{list.substr(is_inverted ? 1 : 0)} + ",";
+  const std::string padded = concat(",", list.substr(is_inverted ? 1 : 0), ",");
   const auto has = [&](std::string_view word) {
-    return padded.find("," + std::string{word} + ",") != std::string::npos;
+    return padded.find(concat(",", word, ",")) != std::string::npos;
   };
   std::uint64_t bits = 0;
   for (std::size_t i = 0; i < words.size(); ++i) {
@@ -171,7 +164,8 @@ ncclResult_t ncclParamGetStr(ncclParamHandle_t parameter, const char** value) {
   return guarded(__func__, [&] {
     const Parameter& found = parameter_at(parameter);
     if (found.type != ValueType::text) refuse(found.key, " has another type");
-    required("value", value) = (per_thread<Returned>().by_handle = text_of(found)).c_str();
+    required("value", value) =
+        (per_thread<ThreadStrings>().parameter_by_handle = text_of(found)).c_str();
   });
 }
 ALLFOLD_PROFILING_NAME(ncclParamGetStr);
@@ -192,7 +186,8 @@ ncclResult_t ncclParamGetParameter(const char* key, const char** value, int* len
   return guarded(__func__, [&] {
     required("value", value) = nullptr;
     required("length", length) = 0;
-    const std::string& text = per_thread<Returned>().by_key = text_of(parameter_named(key));
+    const std::string& text = per_thread<ThreadStrings>().parameter_by_key =
+        text_of(parameter_named(key));
     *value = text.c_str();
     *length = static_cast<int>(text.size());
   });
@@ -201,7 +196,7 @@ ALLFOLD_PROFILING_NAME(ncclParamGetParameter);
 
 ncclResult_t ncclParamGetAllParameterKeys(const char*** keys, int* count) {
   return guarded(__func__, [&] {
-    std::vector<const char*>& kept = per_thread<Returned>().keys = listed_keys();
+    std::vector<const char*>& kept = per_thread<ThreadStrings>().parameter_keys = listed_keys();
     required("keys", keys) = kept.data();
     required("count", count) = static_cast<int>(kept.size());
   });

@@ -40,10 +40,6 @@ int nvml_index(int cuda_device) {
   return found ? static_cast<int>(index) : -1;
 }
 
-struct ShownMessage {
-  std::string text;
-};
-
 /// The start of `ncclCommProperties_t`. Apart from the hash, the rest describes the device API, and
 /// zero means none.
 struct CommProperties {
@@ -104,7 +100,7 @@ const char* ncclGetLastError(ncclComm_t comm) {
     const CommPtr found = look_up(comm);
     const std::optional<NcclFailure> failure = found ? found->failure() : std::nullopt;
     const std::string message = failure ? failure->what() : latest_message();
-    std::string& shown = per_thread<ShownMessage>().text;
+    std::string& shown = per_thread<ThreadStrings>().last_error;
     // Asking twice in one printf must not move the text.
     if (shown != message) shown = message;
     return shown.c_str();

@@ -1,7 +1,6 @@
 // Every way of making a communicator.
 #include <algorithm>
 #include <bit>
-#include <cctype>
 #include <cstddef>
 #include <cstdlib>
 #include <limits>
@@ -69,8 +68,7 @@ Options options_on(Device device) {
   stand_in_for(Library::nccl);
   Options options{.device = device, .check_capture_order = false};
   const char* timeout = std::getenv("ALLFOLD_TIMEOUT");
-  const auto is_space = [](unsigned char character) { return std::isspace(character) != 0; };
-  if (timeout == nullptr || std::ranges::all_of(std::string_view{timeout}, is_space))
+  if (timeout == nullptr || trimmed(timeout).empty())
     options.timeout = std::chrono::duration<double>{std::numeric_limits<double>::infinity()};
   return options;
 }
@@ -124,7 +122,7 @@ AsyncJob child_job(ncclComm_t handle, const ncclConfig_t* config) {
   const CommPtr parent = find(handle);
   parent->idle();
   if (parent->phase() == Comm::NcclPhase::finalized)
-    fail(ncclInvalidUsage, {"comm has been finalized"});
+    fail(ncclInvalidUsage, "comm has been finalized");
   return {std::make_shared<Comm>(blocks(config, parent->blocking())), parent, parent->blocking()};
 }
 
@@ -186,7 +184,7 @@ UniqueId the_id_in(const std::vector<UniqueId>& passed) {
   for (const UniqueId& id : passed) {
     if (id == UniqueId{}) continue;
     if (found != UniqueId{} && id != found)
-      fail(ncclInvalidUsage, {"the ranks passed different ids"});
+      fail(ncclInvalidUsage, "the ranks passed different ids");
     found = id;
   }
   if (found == UniqueId{}) refuse("id is null on every rank of comm, but one must pass it");
@@ -207,8 +205,7 @@ std::function<void(bool)> watch_old_ranks(const CommPtr& child) {
       lost = survivors.empty() ? ranks.front() : survivors[ranks.front()].old_rank;
     }
     if (++runs > grace || was_aborted)
-      throw PeerLostError("rank " + std::to_string(lost) + " died or gave up during set-up",
-                          {lost});
+      throw PeerLostError(concat("rank ", lost, " died or gave up during set-up"), {lost});
   };
 }
 

@@ -11,9 +11,7 @@ constexpr const char* device_api = "NCCL's device API or symmetric memory; use c
 constexpr const char* one_sided = "one-sided calls; use ncclSend and ncclRecv instead";
 
 ncclResult_t unsupported(const char* function, const char* feature) {
-  return groupable(function, [&] {
-    fail(ncclInvalidUsage, {"Allfold does not support ", feature});
-  });
+  return groupable(function, [&] { fail(ncclInvalidUsage, "Allfold does not support ", feature); });
 }
 
 }  // namespace
@@ -64,7 +62,7 @@ ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config) {
     check_initialized("config", config, offsetof(ncclEncryptionConfig_t, psk),
                       "NCCL_ENCRYPTION_CONFIG_INITIALIZER");
     if (config->mode != NCCL_ENCRYPTION_MODE_NONE)
-      fail(ncclInvalidUsage, {"Allfold does not support encryption"});
+      fail(ncclInvalidUsage, "Allfold does not support encryption");
   });
 }
 ALLFOLD_PROFILING_NAME(ncclSetEncryption);
