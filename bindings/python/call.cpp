@@ -5,6 +5,7 @@
 
 #include "allfold/group.hpp"
 #include "known_arrays.hpp"
+#include "util/text.hpp"
 
 namespace allfold::python {
 namespace {
@@ -42,9 +43,9 @@ Buffer ArgumentReader::read(nb::handle object, const char* name, bool writable) 
   // An object may claim any address and shape.
   std::uintptr_t address = 0;
   std::size_t bytes = 0;
-  if (!nb::try_cast(view[0], address)) refuse(name + std::string{"'s address"}, view[0], "64 bits");
+  if (!nb::try_cast(view[0], address)) refuse(concat(name, "'s address"), view[0], "64 bits");
   if (!nb::try_cast(view[1], bytes))
-    refuse(name + std::string{"'s size"}, view[1], "a number of bytes up to 128 TiB");
+    refuse(concat(name, "'s size"), view[1], "a number of bytes up to 128 TiB");
   return accept(reinterpret_cast<void*>(address), bytes, view[2], view[4]);
 }
 
@@ -53,11 +54,11 @@ Buffer ArgumentReader::accept(void* data, std::size_t bytes, nb::handle element_
   const long code = PyLong_AsLong(element_code.ptr());
   const ElementType element{static_cast<DataType>(code % complex_code), code >= complex_code};
   if (element_ && element_->complex != element.complex) {
-    const auto to_string = [](ElementType of) {
-      return (of.complex ? "complex " : "") + std::string{name(of.type)};
+    const auto describe = [](ElementType of) {
+      return concat(of.complex ? "complex " : "", of.type);
     };
-    throw InvalidArgumentError("recvbuf holds " + to_string(element) + ", but sendbuf holds " +
-                               to_string(*element_));
+    throw InvalidArgumentError(
+        concat("recvbuf holds ", describe(element), ", but sendbuf holds ", describe(*element_)));
   }
   element_ = element;
   owners_.at(owner_count_++) = nb::borrow(owner);
@@ -103,16 +104,15 @@ std::vector<std::size_t> CommunicatorCall::sizes(nb::handle sequence,
 
 PieceLists CommunicatorCall::pieces(nb::handle counts, nb::handle offsets,
                                     const char* prefix) const {
-  PieceLists lists{sizes(counts, std::string{prefix} + "counts"), {}};
-  if (!offsets.is_none()) lists.offsets = sizes(offsets, std::string{prefix} + "offsets");
+  PieceLists lists{sizes(counts, concat(prefix, "counts")), {}};
+  if (!offsets.is_none()) lists.offsets = sizes(offsets, concat(prefix, "offsets"));
   return lists;
 }
 
 void ArgumentReader::check_even_pieces(ConstBuffer send, std::size_t ranks) const {
   if (element_->complex && send.count / 2 % ranks != 0) {
-    throw InvalidArgumentError("sendbuf has " + std::to_string(send.count / 2) +
-                               " complex elements, which " + std::to_string(ranks) +
-                               " ranks cannot share evenly");
+    throw InvalidArgumentError(concat("sendbuf has ", send.count / 2, " complex elements, which ",
+                                      ranks, " ranks cannot share evenly"));
   }
 }
 
