@@ -76,8 +76,7 @@ FlightRecord AllfoldBackend::record(const TorchOperation& operation) {
     recorded_group_ =
         std::make_shared<RecordedGroup>(RecordedGroup{groups++, getGroupUid(), getGroupDesc()});
   });
-  const bool has_timeout = operation.timeout > Milliseconds::zero();
-  return {recorded_group_, operation, has_timeout ? operation.timeout : timeout_.load()};
+  return {recorded_group_, operation, effective_timeout(operation.timeout, timeout_)};
 }
 
 WorkPtr AllfoldBackend::transfer(c10d::OpType type, Tensors& tensors, int peer, int tag) {

@@ -123,6 +123,8 @@ class AllfoldBackend final : public c10d::Backend, GlooLayout {
   /// Null for a blocking operation, except under the name of Gloo, which always gives a work.
   WorkPtr run(TorchOperation operation, Prepare prepare);
   WorkPtr run_on_cpu(const TorchOperation& operation, Prepare prepare);
+  WorkPtr run_barrier(bool async, Milliseconds timeout);
+  void finish_gpu_work(std::optional<c10::Device> device);
   WorkPtr transfer(c10d::OpType type, Tensors& tensors, int peer, int tag);
   /// Adds the work that `issue` gives to this thread's batch, if it has one open.
   template <class Issue>

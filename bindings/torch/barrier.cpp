@@ -22,10 +22,18 @@ std::string in_words_of_gloo(const Error& error, int rank, Milliseconds timeout,
 
 }  // namespace
 
-WorkPtr AllfoldBackend::barrier(const c10d::BarrierOptions& options) {
-  if (!is_gloo_) translating([&] { gpu_->synchronize(options.device); });
-  return run({c10d::OpType::BARRIER, "barrier", {}, {}, options.asyncOp, options.timeout},
+WorkPtr AllfoldBackend::run_barrier(bool async, Milliseconds timeout) {
+  return run({c10d::OpType::BARRIER, "barrier", {}, {}, async, timeout},
              [](Staging&) { return [](Communicator& comm, Stream) { comm.barrier(); }; });
+}
+
+void AllfoldBackend::finish_gpu_work(std::optional<c10::Device> device) {
+  if (!is_gloo_) translating([&] { gpu_->synchronize(device); });
+}
+
+WorkPtr AllfoldBackend::barrier(const c10d::BarrierOptions& options) {
+  finish_gpu_work(options.device);
+  return run_barrier(options.asyncOp, options.timeout);
 }
 
 /// Allfold's own text names all the ranks that are late.
@@ -35,10 +43,9 @@ void AllfoldBackend::monitoredBarrier(const c10d::BarrierOptions& options, bool 
   // With Gloo, only rank 0 keeps the time.
   const Milliseconds timeout =
       is_gloo_ && rank_ != 0 ? std::max(asked, timeout_.load()) : std::max(asked, Milliseconds{1});
-  if (!is_gloo_) translating([&] { gpu_->synchronize(options.device); });
+  finish_gpu_work(options.device);
   try {
-    run({c10d::OpType::BARRIER, "barrier", {}, {}, false, timeout},
-        [](Staging&) { return [](Communicator& comm, Stream) { comm.barrier(); }; });
+    run_barrier(false, timeout);
   } catch (const c10::DistBackendError&) {
     const std::optional<Error> error = collectives_->communicator().error();
     if (!error || (!is_gloo_ && rank_ != 0)) throw;

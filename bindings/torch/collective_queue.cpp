@@ -128,7 +128,7 @@ void CollectiveQueue::start(Milliseconds timeout, bool is_timed) {
 }
 
 void CollectiveQueue::use_timeout() {
-  Seconds timeout = running_->timeout > Milliseconds::zero() ? running_->timeout : timeout_;
+  Seconds timeout = effective_timeout(running_->timeout, timeout_);
   if (!running_->is_timed) {
     timeout = no_timeout;
   } else if (running_->since != Clock::time_point{}) {

@@ -17,10 +17,10 @@ struct RecorderRing {
 };
 
 void note_shapes(RecordedTensors& recorded, at::TensorList tensors) {
-  recorded.numbers.clear();
+  recorded.clear();
   for (const at::Tensor& tensor : tensors) {
-    recorded.numbers.append({static_cast<std::int64_t>(tensor.scalar_type()), tensor.dim()});
-    recorded.numbers.append(tensor.sizes().begin(), tensor.sizes().end());
+    recorded.append({static_cast<std::int64_t>(tensor.scalar_type()), tensor.dim()});
+    recorded.append(tensor.sizes().begin(), tensor.sizes().end());
   }
 }
 

@@ -18,10 +18,8 @@ struct RecordedGroup {
   std::string description;
 };
 
-struct RecordedTensors {
-  /// For each tensor its type, its number of dimensions, and their sizes.
-  c10::SmallVector<std::int64_t, 6> numbers;
-};
+/// For each tensor its type, its number of dimensions, and their sizes.
+using RecordedTensors = c10::SmallVector<std::int64_t, 6>;
 
 struct RecordedCall {
   std::uint64_t id = 0;

@@ -55,10 +55,10 @@ void order_copies(GpuComm& comm, const Staging& staging, c10::Stream stream, c10
 /// It polls, since a failed call of `comms` may be holding the stream.
 void wait_for(c10::Stream stream, GpuComms comms) {
   using namespace std::chrono_literals;
-  const auto start = std::chrono::steady_clock::now();
+  const Clock::time_point start = Clock::now();
   std::erase_if(comms, [](const auto& each) { return each->has_raised.load(); });
   while (!stream.query()) {
-    if (std::chrono::steady_clock::now() - start < 1ms) {
+    if (Clock::now() - start < 1ms) {
       std::this_thread::yield();
     } else {
       stop_if_exited();
@@ -104,8 +104,7 @@ WorkPtr GpuOperations::run(const TorchOperation& operation, Prepare prepare) {
   const std::lock_guard launching(launch_mutex_);
   const GpuComms comms = communicators_to(operation.device(), {&everybody, 1});
   GpuComm& all = *comms[0];
-  const Milliseconds timeout =
-      operation.timeout > Milliseconds::zero() ? operation.timeout : timeout_.load();
+  const Milliseconds timeout = effective_timeout(operation.timeout, timeout_);
   if (all.timeout.exchange(timeout) != timeout) all.comm.set_timeout(timeout);
   Calls calls;
   return launch(operation, comms, [&](Staging& staging) {

@@ -117,7 +117,7 @@ void bind_gpu_memory(py::module_& module) {
 /// The type and the shape of each.
 py::list to_python(const RecordedTensors& tensors) {
   py::list all;
-  for (const std::int64_t* next = tensors.numbers.begin(); next != tensors.numbers.end();) {
+  for (const std::int64_t* next = tensors.begin(); next != tensors.end();) {
     const char* const type = c10::toString(static_cast<c10::ScalarType>(next[0]));
     const std::vector<std::int64_t> shape(next + 2, next + 2 + next[1]);
     all.append(py::make_tuple(type, shape));

@@ -22,6 +22,11 @@ using Seconds = std::chrono::duration<double>;
 /// The timeout of a communicator while nobody waits for it.
 inline constexpr Seconds no_timeout{1e9};
 
+/// A call has the group's timeout unless its own is positive.
+inline Milliseconds effective_timeout(Milliseconds own, Milliseconds of_group) {
+  return own > Milliseconds::zero() ? own : of_group;
+}
+
 struct TorchOperation {
   c10d::OpType type;
   const char* name;
@@ -29,7 +34,7 @@ struct TorchOperation {
   /// What its future holds.
   at::TensorList outputs;
   bool async = true;
-  /// The group's own, unless this is positive.
+  /// See `effective_timeout`.
   Milliseconds timeout{};
   /// Its later calls depend on the results of its earlier ones.
   bool is_composite = false;
