@@ -122,7 +122,7 @@ void BatchRunner::follow_streams(std::span<const UsePtr> uses) {
 
 void BatchRunner::run_alone(const KeyUse& use) {
   for (std::size_t i = 0; i < calls_.size(); ++i) {
-    const Submission& submission = *use.submissions[i];
+    const KeyedSubmission& submission = *use.submissions[i];
     RankCall& rank_call = calls_[i];
     rank_call.input = submission.input;
     rank_call.output = submission.output;
@@ -158,25 +158,25 @@ void BatchRunner::run_packed(std::span<const UsePtr> uses) {
     flush_copies();
   };
 
-  for_each_buffer(
-      [&](DeviceWork& work, std::byte* packed, const Submission& submission, std::size_t bytes) {
-        const auto* input = static_cast<const std::byte*>(submission.input.data);
-        for (std::size_t p = 0; submission.input.count > 0 && p < inputs; ++p)
-          work.copies.push_back({packed + p * stride, input + p * bytes, bytes});
-      });
+  for_each_buffer([&](DeviceWork& work, std::byte* packed, const KeyedSubmission& submission,
+                      std::size_t bytes) {
+    const auto* input = static_cast<const std::byte*>(submission.input.data);
+    for (std::size_t p = 0; submission.input.count > 0 && p < inputs; ++p)
+      work.copies.push_back({packed + p * stride, input + p * bytes, bytes});
+  });
   for (RankCall& rank_call : calls_) {
     rank_call.input = {rank_call.staging.get(), inputs * pack.count, pack.type};
     rank_call.output = {rank_call.staging.get() + output_at, outputs * pack.count, pack.type};
     rank_call.op = pack.op;
   }
   call(pack);
-  for_each_buffer(
-      [&](DeviceWork& work, std::byte* packed, const Submission& submission, std::size_t bytes) {
-        auto* output = static_cast<std::byte*>(submission.output.data);
-        if (submission.request.sender != nobody && output == submission.input.data) return;
-        for (std::size_t p = 0; submission.output.count > 0 && p < outputs; ++p)
-          work.copies.push_back({output + p * bytes, packed + output_at + p * stride, bytes});
-      });
+  for_each_buffer([&](DeviceWork& work, std::byte* packed, const KeyedSubmission& submission,
+                      std::size_t bytes) {
+    auto* output = static_cast<std::byte*>(submission.output.data);
+    if (submission.request.sender != nobody && output == submission.input.data) return;
+    for (std::size_t p = 0; submission.output.count > 0 && p < outputs; ++p)
+      work.copies.push_back({output + p * bytes, packed + output_at + p * stride, bytes});
+  });
 }
 
 void BatchRunner::flush_copies() {

@@ -30,9 +30,9 @@ class ManagerContext {
 
   /// Hands the participant's callback to the error thread, where a slow one holds up no other
   /// node. `submission` keeps all its other fields.
-  void fail(Submission& submission, const Fault& fault) noexcept {
+  void fail(KeyedSubmission& submission, const Fault& fault) noexcept {
     try {
-      auto report = std::make_unique<Submission>(submission.key);
+      auto report = std::make_unique<KeyedSubmission>(submission.key);
       report->rank = submission.rank;
       report->refusal = std::make_unique<Fault>(fault);
       report->on_done = std::exchange(submission.on_done, nullptr);

@@ -15,7 +15,7 @@ constexpr std::chrono::seconds longest_usual_delay{1};
 constexpr std::size_t most_kept_pools = 32;
 
 /// Fails and frees a list of submissions on this thread, which takes no memory.
-void finish_all(Submission* newest, const Fault& fault) noexcept {
+void finish_all(KeyedSubmission* newest, const Fault& fault) noexcept {
   while (newest != nullptr) {
     const SubmissionPtr submission(std::exchange(newest, newest->next));
     submission->finish(&fault);
@@ -37,12 +37,12 @@ Dispatcher::~Dispatcher() {
   agents_.clear();
   context_.close();
   // What the last callbacks have submitted.
-  while (Submission* late = submissions_.exchange(nullptr)) finish_all(late, *stopped_);
+  while (KeyedSubmission* late = submissions_.exchange(nullptr)) finish_all(late, *stopped_);
 }
 
 void Dispatcher::submit(SubmissionPtr submission) {
-  Submission* newest = submission.release();
-  Submission* previous = submissions_.load(std::memory_order_relaxed);
+  KeyedSubmission* newest = submission.release();
+  KeyedSubmission* previous = submissions_.load(std::memory_order_relaxed);
   do {
     newest->next = previous;
   } while (!submissions_.compare_exchange_weak(previous, newest));
@@ -56,7 +56,7 @@ void Dispatcher::abort() {
 
 std::vector<SubmissionPtr> Dispatcher::take_submissions() {
   std::vector<SubmissionPtr> taken;
-  Submission* at = submissions_.exchange(nullptr);
+  KeyedSubmission* at = submissions_.exchange(nullptr);
   try {
     for (; at != nullptr; at = at->next) {
       // The ones before it are most often its neighbours in a slab.
@@ -109,7 +109,7 @@ void Dispatcher::work(Clock::time_point now, bool sweep) {
   }
   for (SubmissionPtr& submission : submissions) {
     if (&submissions.back() - &submission >= 4)
-      prefetch((&submission)[4].get(), sizeof(Submission));
+      prefetch((&submission)[4].get(), sizeof(KeyedSubmission));
     if (!stopped_) {
       table_.add(std::move(submission), now);
       keep_failures_in_budget();
@@ -178,7 +178,7 @@ void Dispatcher::on_ready(UsePtr use) {
   pool->add(std::move(use));
 }
 
-void Dispatcher::on_failed(const KeyUse& use, const Submission* culprit) {
+void Dispatcher::on_failed(const KeyUse& use, const KeyedSubmission* culprit) {
   // Every node refuses such a key by itself, and a report could hold only the start of it.
   if (use.key.size() > longest_key) return;
   const auto report = [&](const UniqueId& communicator_key, std::optional<std::size_t> reported) {

@@ -46,7 +46,7 @@ class Dispatcher final : KeyTable::KeyTableListener {
   NodeAgent& agent_for(const UniqueId& communicator_key);
 
   void on_ready(UsePtr use) override;
-  void on_failed(const KeyUse& use, const Submission* culprit) override;
+  void on_failed(const KeyUse& use, const KeyedSubmission* culprit) override;
   void on_layout_known(const UniqueId& communicator_key, NodeLayout layout) override;
   void on_stalled(KeyUse& use) override;
 
@@ -60,7 +60,7 @@ class Dispatcher final : KeyTable::KeyTableListener {
   std::optional<Fault> stopped_;
 
   /// Newest first.
-  alignas(64) std::atomic<Submission*> submissions_{nullptr};
+  alignas(64) std::atomic<KeyedSubmission*> submissions_{nullptr};
   alignas(64) std::atomic<bool> aborted_{false};
   std::atomic<bool> ending_{false};
   std::thread thread_;

@@ -39,7 +39,7 @@ bool same_communicator(const LocalConfig& a, const LocalConfig& b) {
 }
 
 /// Merges the participant's request, or says why it does not fit.
-std::optional<Fault> admit(KeyUse& use, const Submission& submission) {
+std::optional<Fault> admit(KeyUse& use, const KeyedSubmission& submission) {
   if (submission.refusal) return *submission.refusal;
   if (use.submissions.empty()) return std::nullopt;
   if (has_rank(use, submission.rank)) return duplicate_rank(submission.rank);
@@ -70,7 +70,7 @@ std::optional<Fault> admit(KeyUse& use, const Submission& submission) {
 }
 
 /// Whether the use holds `fault` back for `time_to_gather`, since more participants are to come.
-bool waits_to_fail(const KeyUse& use, const Submission& submission, const Fault& fault) {
+bool waits_to_fail(const KeyUse& use, const KeyedSubmission& submission, const Fault& fault) {
   if (fault.kind == ErrorKind::resource || use.spans_nodes()) return false;
   const std::size_t expected = std::min(count_of(use.local), count_of(submission.local));
   return (use.fault || submission.is_anonymous) && use.submissions.size() + 1 < expected;
@@ -79,13 +79,14 @@ bool waits_to_fail(const KeyUse& use, const Submission& submission, const Fault&
 /// The root goes to the one that sends, or that has the output. The others take the free ranks by
 /// device, then as they came.
 std::optional<Fault> assign_ranks(KeyUse& use) {
-  std::vector<Submission*> waiting;
+  std::vector<KeyedSubmission*> waiting;
   for (const SubmissionPtr& submission : use.submissions) {
     if (submission->rank == unranked) waiting.push_back(submission.get());
   }
-  std::ranges::stable_sort(waiting, {}, [](const Submission* at) { return at->device.index(); });
+  std::ranges::stable_sort(waiting, {},
+                           [](const KeyedSubmission* at) { return at->device.index(); });
   std::vector<int> free = absent_ranks(use.request.size, use.ranks());
-  const auto rooted = std::ranges::find_if(waiting, [](const Submission* at) {
+  const auto rooted = std::ranges::find_if(waiting, [](const KeyedSubmission* at) {
     return at->request.sender != nobody ||
            (at->request.kind == KeyedKind::reduce && at->output.count > 0);
   });
@@ -102,7 +103,7 @@ std::optional<Fault> assign_ranks(KeyUse& use) {
     }
     use.request.sender = use.request.root = sender;
   }
-  for (Submission* submission : waiting) {
+  for (KeyedSubmission* submission : waiting) {
     if (auto fault = submission->check_buffers()) return fault;
   }
   return std::nullopt;
@@ -129,7 +130,7 @@ bool KeyTable::FailedUse::has_rank(int rank) const {
   return rank >= 0 && std::ranges::binary_search(participants.ranks, rank);
 }
 
-bool KeyTable::FailedUse::lacks(const Submission& submission) const {
+bool KeyTable::FailedUse::lacks(const KeyedSubmission& submission) const {
   return is_final || (participants.ranks.size() < std::max(fewest, count_of(submission.local)) &&
                       (has_duplicate || !has_rank(submission.rank)));
 }
@@ -143,7 +144,7 @@ void KeyTable::FailedUse::make_final() {
   fault.text += "; without distinct ranks a late participant looks like a retry, so use a new key";
 }
 
-void KeyTable::FailedUse::add(const Submission& submission) {
+void KeyTable::FailedUse::add(const KeyedSubmission& submission) {
   fewest = std::min(fewest, count_of(submission.local));
   most = std::max(most, count_of(submission.local));
   std::vector<int>& ranks = participants.ranks;
@@ -171,7 +172,7 @@ void KeyTable::add(SubmissionPtr submission, Clock::time_point now) {
   close_if_ready(entry);
 }
 
-std::optional<Fault> KeyTable::check_limits(const Submission& submission, bool opens) const {
+std::optional<Fault> KeyTable::check_limits(const KeyedSubmission& submission, bool opens) const {
   if (context_.failures.is_retired(submission.key)) return key_is_retired();
   if (!opens) return std::nullopt;
   if (submission.local.wait_for_ready && signal_budget_.is_retired(submission.key)) {
@@ -184,7 +185,7 @@ std::optional<Fault> KeyTable::check_limits(const Submission& submission, bool o
                concat(most_open_keys, " keys are waiting for participants, which is the limit")};
 }
 
-KeyTable::OpenUses::iterator KeyTable::open(const Submission& first, Clock::time_point now) {
+KeyTable::OpenUses::iterator KeyTable::open(const KeyedSubmission& first, Clock::time_point now) {
   auto use = std::make_unique<KeyUse>();
   use->key = first.key;
   use->request = first.request;
@@ -266,7 +267,7 @@ void KeyTable::charge(FailedUse& failed, const std::string& key) {
                (failed.local.communicator_key ? sizeof(UniqueId) : 0));
 }
 
-void KeyTable::add_to(FailedUse& failed, Submission* submission) {
+void KeyTable::add_to(FailedUse& failed, KeyedSubmission* submission) {
   const CollectiveRequest& request = failed.request;
   const LocalConfig& local = failed.local;
   if (submission != nullptr) {

@@ -21,7 +21,7 @@ class KeyTable {
    public:
     virtual void on_ready(UsePtr use) = 0;
     /// `culprit` is the participant that did not fit in, or null.
-    virtual void on_failed(const KeyUse& use, const Submission* culprit) = 0;
+    virtual void on_failed(const KeyUse& use, const KeyedSubmission* culprit) = 0;
     /// A failed use that spans nodes has all its participants, and they agree on their layout.
     virtual void on_layout_known(const UniqueId& communicator_key, NodeLayout layout) = 0;
     /// An open use that spans nodes has changed, or is overdue.
@@ -55,11 +55,11 @@ class KeyTable {
   /// all of it.
   struct FailedUse {
     [[nodiscard]] bool has_rank(int rank) const;
-    [[nodiscard]] bool lacks(const Submission& submission) const;
+    [[nodiscard]] bool lacks(const KeyedSubmission& submission) const;
     /// Whether nothing more is to come, if it has that many participants.
     [[nodiscard]] bool is_cleared(std::size_t count) const;
     void make_final();
-    void add(const Submission& submission);
+    void add(const KeyedSubmission& submission);
 
     CollectiveRequest request;
     LocalConfig local;
@@ -87,11 +87,12 @@ class KeyTable {
 
   /// Gives the participant the error of a failed use that lacks it. False if there is none.
   bool add_to_failed_use(SubmissionPtr& submission);
-  void add_to(FailedUse& failed, Submission* submission);
+  void add_to(FailedUse& failed, KeyedSubmission* submission);
   void charge(FailedUse& failed, const std::string& key);
-  [[nodiscard]] std::optional<Fault> check_limits(const Submission& submission, bool opens) const;
+  [[nodiscard]] std::optional<Fault> check_limits(const KeyedSubmission& submission,
+                                                  bool opens) const;
   void signal(const std::string& key);
-  OpenUses::iterator open(const Submission& first, Clock::time_point now);
+  OpenUses::iterator open(const KeyedSubmission& first, Clock::time_point now);
   void close_if_ready(OpenUses::iterator entry);
   void fail_open(OpenUses::iterator entry, Fault fault, SubmissionPtr culprit, bool notify);
   [[nodiscard]] Fault time_out(const KeyUse& use) const;

@@ -45,8 +45,8 @@ void submit(Dispatcher& dispatcher, KeyedKind kind, bool sends,
   usable(dispatcher);
   if (!on_done) throw InvalidArgumentError(concat(kind, ": on_done is empty"));
   dispatcher.submit(or_resource_error([&] {
-    return std::make_unique<keyed::Submission>(kind, sends, collective, participant, op,
-                                               dispatcher.default_device(), std::move(on_done));
+    return std::make_unique<keyed::KeyedSubmission>(
+        kind, sends, collective, participant, op, dispatcher.default_device(), std::move(on_done));
   }));
 }
 
@@ -191,7 +191,7 @@ void Manager::signal_ready(std::string_view key) {
   if (key.size() > keyed::longest_key)
     throw InvalidArgumentError("signal_ready: " + keyed::key_is_too_long(key));
   usable(*dispatcher_).submit(or_resource_error([&] {
-    return std::make_unique<keyed::Submission>(key);
+    return std::make_unique<keyed::KeyedSubmission>(key);
   }));
 }
 

@@ -33,9 +33,9 @@ const ResourceError& spare_error() {
   return *error;
 }
 
-Submission::Submission(KeyedKind kind, bool sends, const Manager::Collective& collective,
-                       const Manager::Participant& participant, const ReduceOp& reduction,
-                       Device default_device, Manager::Callback&& callback)
+KeyedSubmission::KeyedSubmission(KeyedKind kind, bool sends, const Manager::Collective& collective,
+                                 const Manager::Participant& participant, const ReduceOp& reduction,
+                                 Device default_device, Manager::Callback&& callback)
     // One byte more keeps a key that is too long apart from every valid one.
     : key(collective.key, 0, longest_key + 1),
       local{collective.local_size.value_or(collective.size), collective.wait_for_ready, nullptr},
@@ -67,13 +67,13 @@ Submission::Submission(KeyedKind kind, bool sends, const Manager::Collective& co
   on_done = std::move(callback);
 }
 
-Submission::~Submission() {
+KeyedSubmission::~KeyedSubmission() {
   if (!on_done) return;
   const Fault dropped = out_of_memory();
   finish(&dropped);
 }
 
-void Submission::finish(const Fault* fault) noexcept {
+void KeyedSubmission::finish(const Fault* fault) noexcept {
   const Manager::Callback callback = std::exchange(on_done, nullptr);
   if (!callback) return;
   Manager::Outcome outcome{.rank = rank};
@@ -90,12 +90,12 @@ void Submission::finish(const Fault* fault) noexcept {
   }
 }
 
-Fault Submission::refuse(const std::string& text, ErrorKind kind) const {
+Fault KeyedSubmission::refuse(const std::string& text, ErrorKind kind) const {
   if (rank < 0) return {kind, concat(request.kind, ": ", text)};
   return {kind, concat(request.kind, " of rank ", rank, ": ", text), {rank}};
 }
 
-std::optional<Fault> Submission::read(const Manager::Collective& collective, bool is_ranked) {
+std::optional<Fault> KeyedSubmission::read(const Manager::Collective& collective, bool is_ranked) {
   const int size = request.size;
   const auto out_of_range = [&](const char* what, int value) {
     return invalid(what, " ", value, " is out of range: the ranks are 0 to ", size - 1);
@@ -137,7 +137,7 @@ std::optional<Fault> Submission::read(const Manager::Collective& collective, boo
   return std::nullopt;
 }
 
-std::optional<Fault> Submission::check_buffers() {
+std::optional<Fault> KeyedSubmission::check_buffers() {
   const bool sends = request.sender != nobody;
   if ((request.kind == KeyedKind::reduce && rank != request.root) ||
       (sends && is_left_out(output))) {
@@ -164,7 +164,7 @@ std::optional<Fault> Submission::check_buffers() {
   return invalid("input and output overlap, but not in place");
 }
 
-std::optional<Fault> Submission::check_against(Communicator& comm) const {
+std::optional<Fault> KeyedSubmission::check_against(Communicator& comm) const {
   const char* subject = "input: ";
   try {
     comm.check_buffer(input);
@@ -206,7 +206,7 @@ void look_ahead(std::span<const UsePtr> uses, std::size_t index) {
   if (index + 4 < uses.size()) prefetch(uses[index + 4]->submissions.data(), 1);
   if (index + 2 >= uses.size()) return;
   for (const SubmissionPtr& submission : uses[index + 2]->submissions)
-    prefetch(submission.get(), sizeof(Submission));
+    prefetch(submission.get(), sizeof(KeyedSubmission));
 }
 
 }  // namespace allfold::keyed

@@ -36,17 +36,17 @@ void check_only(Calls&& calls) {
   group_discard();
 }
 
-struct Submission : OnSlab {
+struct KeyedSubmission : OnSlab {
   /// A ready signal.
-  explicit Submission(std::string_view signalled_key) : key(signalled_key), is_signal(true) {}
+  explicit KeyedSubmission(std::string_view signalled_key) : key(signalled_key), is_signal(true) {}
   /// A participant, on its caller's thread. What is wrong with it ends up in `refusal`.
-  Submission(KeyedKind kind, bool sends, const Manager::Collective& collective,
-             const Manager::Participant& participant, const ReduceOp& reduction,
-             Device default_device, Manager::Callback&& callback);
-  Submission(const Submission&) = delete;
-  Submission& operator=(const Submission&) = delete;
+  KeyedSubmission(KeyedKind kind, bool sends, const Manager::Collective& collective,
+                  const Manager::Participant& participant, const ReduceOp& reduction,
+                  Device default_device, Manager::Callback&& callback);
+  KeyedSubmission(const KeyedSubmission&) = delete;
+  KeyedSubmission& operator=(const KeyedSubmission&) = delete;
   /// One that an exception drops still gets its callback.
-  ~Submission();
+  ~KeyedSubmission();
 
   /// Runs the callback, unless it has run, with the fault or null.
   void finish(const Fault* fault) noexcept;
@@ -56,7 +56,7 @@ struct Submission : OnSlab {
   /// Whether `comm`, a communicator on its device, would take its memory and its operator.
   [[nodiscard]] std::optional<Fault> check_against(Communicator& comm) const;
 
-  Submission* next = nullptr;
+  KeyedSubmission* next = nullptr;
   std::string key;
   CollectiveRequest request;
   LocalConfig local;
@@ -81,7 +81,7 @@ struct Submission : OnSlab {
   }
 };
 
-using SubmissionPtr = std::unique_ptr<Submission>;
+using SubmissionPtr = std::unique_ptr<KeyedSubmission>;
 
 /// Where a communicator's ranks on this node are.
 struct NodeLayout {

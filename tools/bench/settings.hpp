@@ -19,7 +19,7 @@ struct Refusal : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-enum class BufferKind : std::uint8_t { ordinary, registered, allocator };
+enum class BufferSource : std::uint8_t { ordinary, registered, allocator };
 enum class InPlaceMode : std::uint8_t { out_of_place, in_place, both };
 enum class PeerKind : std::uint8_t { none, mpi, nccl, gloo };
 
@@ -50,7 +50,7 @@ struct BenchSettings {
   PeerKind peer = PeerKind::none;
   std::string peer_library;
 
-  BufferKind buffers = BufferKind::ordinary;
+  BufferSource buffers = BufferSource::ordinary;
   int buffer_sets = 1;
   int warm_ups = 1;
   int rounds = 9;

@@ -111,7 +111,7 @@ void Sweep::provide_buffers() {
     for (const Work& work : series)
       area_bytes = std::max(area_bytes, area_bytes_for(work, settings));
   }
-  const bool own = settings.buffers == BufferKind::allocator;
+  const bool own = settings.buffers == BufferSource::allocator;
   const std::size_t areas = 2 * settings.buffer_sets;
   const std::size_t arenas = own && has_peer() ? runs_.size() : 1;
   refuse_unless_it_fits(context_,
@@ -125,7 +125,7 @@ void Sweep::provide_buffers() {
       arena = std::make_shared<BufferArena>(BufferArena{std::move(memory), area_bytes});
     }
     run.arena = arena;
-    if (settings.buffers != BufferKind::ordinary) {
+    if (settings.buffers != BufferSource::ordinary) {
       run.registration = run.library->register_buffer(arena->memory, bytes);
     }
   }

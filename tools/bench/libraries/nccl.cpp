@@ -129,7 +129,7 @@ class Nccl final : public TimedLibrary {
   /// Its own memory becomes a symmetric window, which is its fastest path.
   std::shared_ptr<void> register_buffer(const Memory& memory, std::size_t bytes) override {
     std::byte* const data = memory.get();
-    const bool window = context_.settings.buffers == BufferKind::allocator;
+    const bool window = context_.settings.buffers == BufferSource::allocator;
     NcclApi::Handle handle = nullptr;
     if (window) {
       api_.register_window(comm_, data, bytes, &handle, NcclApi::symmetric_window);
