@@ -80,7 +80,7 @@ std::function<void(CommunicatorState&)> prepare_to_join(bootstrap::LaunchedJob j
   job.hosts = hosts_of(job, settings);
   // Jobs with different heads may share this host. Across hosts they meet in different places.
   if (job.is_named_by_head && !bootstrap::names_this_host(job.head)) job.name_on_host += job.head;
-  std::optional<bootstrap::Head> head;
+  std::optional<bootstrap::HeadNode> head;
   if (job.hosts == HostCount::several)
     head = bootstrap::find_head(job, settings,
                                 bootstrap::resolve(bootstrap::head_of(job, settings).host));
