@@ -137,7 +137,6 @@ def test_each_placement(plan, arguments, choice):
         ("-n 4 --topology threads --size 1K", "single_launch_reduce"),
         ("-n 4 --topology threads --size 1K --graph", "fixed_rank_ll"),
         ("all_gather -n 4 --topology threads --size 1K", "single_launch_copy"),
-        ("-n 1 --topology nvlink --size 1K", "single_launch_copy"),
     ],
 )
 def test_the_kernel_is_named(plan, arguments, kernel):

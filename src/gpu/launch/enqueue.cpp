@@ -44,7 +44,8 @@ bool may_have_failed(const GpuRank& rank) {
          rank.has_disagreed;
 }
 
-/// Copies the pairs that cannot fail, and adds the others to `tasks`, whose kernel will notice.
+/// Copies the pairs that cannot fail, and adds the others to `tasks`, whose kernel will report a
+/// failure.
 void launch_pairs(Launcher& launcher, std::span<const LaunchRequest> pairs, LaunchBatch& tasks) {
   std::vector<protocol::ByteMove> moves;
   for (std::size_t i = 0; i < pairs.size(); i += 2) {

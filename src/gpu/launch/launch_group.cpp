@@ -91,8 +91,7 @@ void LaunchGroup::launch_matched(bool overdue) {
   std::vector<WaitingRequest*> waiters;
   if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
     match_arrivals();
-    // The partners of unmatched requests may be just behind, and one launch costs less than
-    // several.
+    // Missing partners may be just behind, and one launch costs less than several.
     if (overdue ||
         (listed_ == 0 && (all_are_matched() || Clock::now() > launched_at_ + turnaround)))
       waiters.swap(matched_);

@@ -21,7 +21,7 @@ namespace allfold::gpu {
 struct alignas(64) WaitingRequest {
   LaunchRequest request{};
   WaitingRequest* next = nullptr;
-  /// Whether its thread has the lowest rank among those it meets, and so should launch. The driver
+  /// Whether its thread has the lowest rank among its partners, and so should launch. The driver
   /// is a fifth faster when the same thread always calls it.
   bool leads = false;
   bool is_launched = false;
@@ -36,8 +36,8 @@ class LaunchGroup {
   /// Whether a call, outside a graph, has partners in the launch group.
   [[nodiscard]] bool has_partners(const Call& call) const;
   [[nodiscard]] bool has_every_rank() const { return std::ssize(ranks_) == size_; }
-  /// Takes the launch group's launches until a member makes a capture. Then each has its own take
-  /// them.
+  /// Orders the group's launches until a member captures a graph. From then on, each member's own
+  /// sequence does.
   [[nodiscard]] Sequence& sequence() { return sequence_; }
 
   /// Takes one thread's requests, in issue order.
@@ -54,7 +54,10 @@ class LaunchGroup {
     WaitList sends, receives;
   };
 
+  /// Launches the requests that have all their partners. Unless they are `overdue`, it may leave
+  /// them for a moment, so that more can share the launch.
   void launch_matched(bool overdue);
+  /// Whether the request still lacks its partner on `rank`.
   bool awaits(const WaitingRequest& waiter, int rank);
   // These need the lock.
   WaitList& list_of(const LaunchRequest& request);
@@ -72,6 +75,7 @@ class LaunchGroup {
   std::map<int, WaitList> collectives_;
   /// By sender and receiver.
   std::map<std::pair<int, int>, Transfers> transfers_;
+  /// How many requests are in those lists.
   std::size_t listed_ = 0;
   /// Requests that have their partners: collectives by rank, and each send before its receive.
   std::vector<WaitingRequest*> matched_;

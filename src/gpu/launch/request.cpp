@@ -87,7 +87,7 @@ LaunchRequest make_request(GpuRank& rank, const Call& call) {
 }
 
 void submit_requests(std::vector<LaunchRequest> requests) {
-  // Each rank replays its graph when it likes, so captured calls do not meet.
+  // Each rank replays its graph when it likes, so captured calls do not wait for partners.
   const auto alone =
       std::stable_partition(requests.begin(), requests.end(), [](const LaunchRequest& request) {
         return request.capture == 0 && request.rank->launch_group->has_partners(*request.call);

@@ -35,6 +35,7 @@ struct CallCounts {
   std::array<std::uint64_t, protocol::max_ranks> sends{}, receives{};
 };
 
+/// What the launch code keeps for one rank of a team.
 struct GpuRank {
   const health::Team& team;
   const GpuDevice& gpu;
@@ -56,7 +57,8 @@ struct GpuRank {
   std::atomic<Choice> offered_choice{};
   /// The eager calls that were launched with their partners', in kernels that cannot fail.
   CallCounts single_launch{};
-  /// Whether a call was launched that is bound to fail. Such kernels would not notice.
+  /// Whether a call was launched that is bound to fail. A single-launch kernel would not notice
+  /// that.
   bool has_disagreed = false;
 
   void note_choice(Choice choice) {
@@ -71,6 +73,7 @@ struct GpuRank {
   }
 };
 
+/// One call of one rank, until it is launched.
 struct LaunchRequest {
   GpuRank* rank;
   const Call* call;

@@ -1,6 +1,6 @@
-// Launches that use the same protocol state, and so must run one at a time and in the order in
-// which the host issued them, whatever their streams. That includes a graph's replays: the graph
-// waits for the sequence's event, and records it.
+// A sequence is the launches that use the same protocol state, and so must run one at a time and in
+// the order in which the host issued them, whatever their streams. That includes a graph's replays:
+// the graph waits for the sequence's event, and records it.
 #pragma once
 
 #include <atomic>

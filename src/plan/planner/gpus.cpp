@@ -42,7 +42,7 @@ std::string on_gpus(const Call& call, int ranks, std::string_view placement, boo
   const Choice forced{settings.algorithm, settings.protocol};
   plan::check_forced(topology, forced);
   // The eager calls of threads on one GPU share a launch.
-  const bool has_all_ranks = placement == "threads" || ranks == 1;
+  const bool has_all_ranks = placement == "threads";
   const plan::GpuSelection selection = plan::select_gpu(
       {call.kind, call.count * size_of(call.type), call.type, call.op}, topology, forced,
       {.has_all_ranks = has_all_ranks,

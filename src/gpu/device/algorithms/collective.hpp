@@ -10,6 +10,7 @@
 
 namespace allfold::algorithms {
 
+/// One channel's share of a collective.
 template <protocol::ThreadBlock T>
 struct ChannelCall {
   T& block;

@@ -38,6 +38,7 @@ ALLFOLD_HOST_DEVICE void count_call(T& block, protocol::CallCounter& counter, in
   if (index == 0 && block.thread() == 0) block.add(counter.begun, 1);
 }
 
+/// What follows a block's share of a call if the call has failed, or another is in the same kernel.
 template <protocol::ThreadBlock T>
 class Epilogue {
  public:
