@@ -48,8 +48,8 @@ void Descendants::Trace::add(const health::Monitor& monitor) {
 
 void Descendants::add(std::weak_ptr<const CommunicatorState> state) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(members_, [](const auto& each) { return each.expired(); });
-  members_.push_back(std::move(state));
+  std::erase_if(states_, [](const auto& each) { return each.expired(); });
+  states_.push_back(std::move(state));
 }
 
 void Descendants::keep_trace(const health::Monitor& monitor) {
@@ -63,9 +63,9 @@ void Descendants::keep_trace(const health::Monitor& monitor) {
 Descendants::Trace Descendants::trace() const {
   std::unique_lock lock(mutex_);
   Trace trace = of_ended_;
-  const auto members = members_;
+  const auto states = states_;
   lock.unlock();
-  for (const auto& each : members) {
+  for (const auto& each : states) {
     if (const auto state = each.lock()) state->add_trace(trace);
   }
   return trace;

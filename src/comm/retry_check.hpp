@@ -41,7 +41,7 @@ class Descendants {
 
  private:
   mutable std::mutex mutex_;
-  std::vector<std::weak_ptr<const CommunicatorState>> members_;
+  std::vector<std::weak_ptr<const CommunicatorState>> states_;
   Trace of_ended_;
 };
 

@@ -48,7 +48,7 @@ struct CpuEngine {
   const health::Team& team;
   const int rank;
   const int size;
-  /// `rank` is the team's number. Errors and signatures have this one.
+  /// Errors and signatures name this rank by this number. `rank` is its number in the team.
   const int communicator_rank;
   const InstructionSet instruction_set;
   const plan::CpuTopology topology;

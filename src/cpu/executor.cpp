@@ -57,11 +57,12 @@ void run_together(CpuEngine& engine, std::span<const Submission> calls) {
     }
     for (Waiter waiter; count > 0;) {
       waiter.wait({blocked.data(), count});
-      const auto ends = [](ActiveCall* active) {
+      const auto resume_to_end = [](ActiveCall* active) {
         if (active->coroutine.condition().met()) active->resume();
         return active->coroutine.finished();
       };
-      count = std::remove_if(blocked.begin(), blocked.begin() + count, ends) - blocked.begin();
+      count =
+          std::remove_if(blocked.begin(), blocked.begin() + count, resume_to_end) - blocked.begin();
       if (count > 0) waiter.inspect_if_due({blocked.data(), count});
     }
   } catch (...) {

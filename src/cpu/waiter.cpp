@@ -32,7 +32,8 @@ void relax() {
 #endif
 }
 
-/// Spinning would only keep such a rank from running. This also tells the others this rank's core.
+/// Spinning would only keep such a rank from running. It also posts this rank's core for the
+/// others.
 bool awaits_rank_on_own_core(const ActiveCall& active) {
   const CpuScratch& scratch = active.engine->scratch;
   const int core = sched_getcpu();

@@ -142,7 +142,7 @@ void MultihostEngine::inspect_connections(const ScheduledCall& scheduled, Clock:
   const health::PostedCall call{scheduled.call.number, 0, scheduled.call.signature};
   for (const auto& [rank, is_sending] : scheduled.awaited()) {
     if (&context_.transport_to(rank) != &network || monitor().is_lost(rank)) continue;
-    const auto reason = network.breakdown(rank);
+    const auto reason = network.connection_error(rank);
     if (!reason) {
       if (!network.has_heard(rank)) shortage_.check(concat("connect to rank ", rank));
       continue;

@@ -1,5 +1,5 @@
-// The calls across hosts that only move data. But for all-to-all, one rank leads each host, and
-// only the leaders use the network.
+// The calls across hosts that only move data. Except in an all-to-all, one rank leads each host,
+// and only the leaders use the network.
 #include <algorithm>
 
 #include "plan/schedule_builder.hpp"

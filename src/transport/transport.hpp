@@ -80,7 +80,7 @@ class NetworkTransport : public Transport {
   /// Until each peer has all that was sent to it, or is no longer worth waiting for.
   virtual void flush(const std::function<bool(int)>& is_worth_waiting) = 0;
   /// Why no more bytes can travel to or from `peer`, if that is so.
-  [[nodiscard]] virtual std::optional<std::string> breakdown(int peer) const = 0;
+  [[nodiscard]] virtual std::optional<std::string> connection_error(int peer) const = 0;
   /// Whether anything has ever come from `peer`, for which it took a descriptor.
   [[nodiscard]] virtual bool has_heard(int peer) const = 0;
   /// When bytes last came from anyone.

@@ -1,4 +1,4 @@
-// What announces a request between hosts. A short request's data follows in the same message.
+// What announces a message between hosts. A short message's data follows it in the same UCX send.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,7 @@ struct UcxEnvelope {
 
   std::uint32_t source;
   std::uint32_t channel;
-  /// What the channel's earlier requests weigh.
+  /// The weight of the channel's earlier messages.
   std::uint64_t position;
   /// The same for those that the source has taken from the opposite channel.
   std::uint64_t taken;

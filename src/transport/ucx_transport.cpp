@@ -1,5 +1,9 @@
-// Channels over UCX. Every request has an envelope. A long one's data travels apart, straight into
-// its place, under a tag that only a receiver who expects exactly that request arrives at.
+// The transport over UCX. Every message has an envelope. A long message's data travels apart,
+// straight into the receiver's buffer, under a tag that is a hash of its header. So it can only
+// land in a receive that expects exactly that message.
+//
+// Flow control is by credit. Each message has a weight, a channel's position is the weight of its
+// messages so far, and every envelope says how far its sender has read the opposite direction.
 #include <algorithm>
 #include <bit>
 #include <list>
@@ -20,7 +24,7 @@ namespace {
 /// A sender waits while this much has not been taken, which bounds what piles up at a receiver.
 constexpr std::uint64_t most_untaken = 16;
 
-/// A socket has room for this many short requests, however small its buffer.
+/// A socket has room for this many short messages, however small its buffer.
 constexpr std::uint64_t most_short_untaken = 3;
 static_assert(UcxEnvelope::padded_bytes > zero_copy_bytes);
 
@@ -43,8 +47,8 @@ class UcxTransport final : public NetworkTransport {
   void flush(const std::function<bool(int)>& is_worth_waiting) override {
     worker_.flush(is_worth_waiting);
   }
-  [[nodiscard]] std::optional<std::string> breakdown(int peer) const override {
-    return worker_.breakdown(peer);
+  [[nodiscard]] std::optional<std::string> connection_error(int peer) const override {
+    return worker_.connection_error(peer);
   }
 
   [[nodiscard]] bool has_heard(int peer) const override { return has_heard_[peer]; }
@@ -93,13 +97,13 @@ class UcxTransport final : public NetworkTransport {
   /// One direction of a channel.
   struct ChannelDirection {
     TransportRequest* request = nullptr;
-    /// What the earlier requests weigh.
+    /// The weight of the earlier messages.
     std::uint64_t position = 0;
     bool started = false;
     UcxOperation data{};
   };
 
-  /// An envelope on its direction out.
+  /// An envelope that is being sent.
   struct OutgoingEnvelope {
     std::vector<std::byte> bytes;
     UcxOperation operation;
@@ -112,9 +116,9 @@ class UcxTransport final : public NetworkTransport {
 
   struct UcxChannel {
     ChannelDirection out, in;
-    OutgoingEnvelope announcement;
+    OutgoingEnvelope envelope;
     std::uint64_t taken_by_peer = 0;
-    /// The `out.position` after the latest request that was not short.
+    /// The `out.position` after the latest message that was not short.
     std::uint64_t long_until = 0;
     /// The `in.position` that the peer knows.
     std::uint64_t acknowledged = 0;
@@ -142,8 +146,9 @@ class UcxTransport final : public NetworkTransport {
     return untaken < most_short_untaken;
   }
 
-  void post(UcxChannel& channel, OutgoingEnvelope& outgoing, const TransportRequest& request,
-            std::uint64_t position, const MessageHeader& header) {
+  void send_envelope(UcxChannel& channel, OutgoingEnvelope& outgoing,
+                     const TransportRequest& request, std::uint64_t position,
+                     const MessageHeader& header) {
     channel.acknowledged = channel.in.position;
     const UcxEnvelope envelope{static_cast<std::uint32_t>(rank_),
                                static_cast<std::uint32_t>(request.channel), position,
@@ -165,18 +170,19 @@ class UcxTransport final : public NetworkTransport {
     if (!direction.started) {
       if (direction.position >= channel.taken_by_peer + most_untaken) return false;
       direction.started = true;
-      post(channel, channel.announcement, request, direction.position, request.header);
+      send_envelope(channel, channel.envelope, request, direction.position, request.header);
       if (request.header.bytes > UcxEnvelope::most_enclosed)
         direction.data = worker_.send(request.peer, tag_of(rank_, request, direction.position),
                                       {request.data, request.header.bytes});
     }
-    return worker_.has_ended(channel.announcement.operation) && worker_.has_ended(direction.data);
+    return worker_.has_ended(channel.envelope.operation) && worker_.has_ended(direction.data);
   }
 
   bool receive(UcxChannel& channel, TransportRequest& request) {
     ChannelDirection& direction = channel.in;
     const bool enclosed = request.header.bytes <= UcxEnvelope::most_enclosed;
-    // UCX is about to accept a connection, and the program may have closed one since set-up.
+    // UCX is about to accept a connection, and the program may have closed a standard descriptor
+    // since set-up, whose number the socket would take.
     if (!direction.started && !has_heard_[request.peer]) keep_standard_descriptors_taken();
     if (!std::exchange(direction.started, true) && !enclosed)
       direction.data =
@@ -192,7 +198,7 @@ class UcxTransport final : public NetworkTransport {
   }
 
   void give_credit(UcxChannel& channel, const TransportRequest& request) {
-    post(channel, credits_.emplace_back(), request, UcxEnvelope::credit_only, {});
+    send_envelope(channel, credits_.emplace_back(), request, UcxEnvelope::credit_only, {});
   }
 
   void on_envelope(std::span<const std::byte> message) {
@@ -218,7 +224,7 @@ class UcxTransport final : public NetworkTransport {
   std::list<OutgoingEnvelope> credits_;
   /// By peer.
   std::vector<bool> has_heard_;
-  /// After the memory that it uses.
+  /// Declared after the memory that it uses, so that it is destroyed first.
   UcxWorker worker_;
   UcxOperation listening_;
   InboundSockets inbound_{worker_.address()};

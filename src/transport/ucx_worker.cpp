@@ -160,7 +160,7 @@ void UcxWorker::flush(const std::function<bool(int)>& is_worth_waiting) {
   }
 }
 
-std::optional<std::string> UcxWorker::breakdown(int peer) const {
+std::optional<std::string> UcxWorker::connection_error(int peer) const {
   const auto found = peers_.find(peer);
   if (found == peers_.end() || found->second.status == UCS_OK) return std::nullopt;
   return ucx_.status_string(found->second.status);

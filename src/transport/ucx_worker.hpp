@@ -13,7 +13,7 @@
 
 namespace allfold::transport {
 
-/// A send or a receive. One that has failed never ends; `breakdown` says why.
+/// A send or a receive. One that has failed never ends; `connection_error` says why.
 struct UcxOperation {
   int peer = -1;
   void* request = nullptr;
@@ -47,7 +47,7 @@ class UcxWorker {
   [[nodiscard]] std::int64_t last_received() const { return last_received_; }
   /// Until each peer has all that was sent to it, or is no longer worth waiting for.
   void flush(const std::function<bool(int)>& is_worth_waiting);
-  [[nodiscard]] std::optional<std::string> breakdown(int peer) const;
+  [[nodiscard]] std::optional<std::string> connection_error(int peer) const;
 
  private:
   struct UcxEndpoint {
