@@ -157,8 +157,8 @@ constexpr bool swaps_pieces(CallKind kind) {
 }
 /// Whether only the two ends of a piece know its length.
 constexpr bool has_pairwise_counts(CallKind kind) {
-  using enum CollectiveRow::Flag;
-  return passes<has_flags<scatters | gathers | uneven>>(kind);
+  return passes<
+      has_flags<CollectiveRow::scatters | CollectiveRow::gathers | CollectiveRow::uneven>>(kind);
 }
 /// Whether a rank that works in place overwrites the very bytes that its peers need.
 constexpr bool overwrites_input_in_place(CallKind kind) {
