@@ -89,8 +89,8 @@ class Graph {
 template <class T>
 class OnDevice {
  public:
-  OnDevice(const std::vector<T>& values, cudaStream_t stream)
-      : memory_(allocate_array<T>(values.size(), Device::cuda(0))),
+  OnDevice(const std::vector<T>& values, cudaStream_t stream, int gpu = 0)
+      : memory_(allocate_array<T>(values.size(), Device::cuda(gpu))),
         count_(values.size()),
         stream_(stream) {
     write(values);

@@ -1,0 +1,208 @@
+// A stand-in for each kernel of gpu/device/kernels.cu. It unpacks the same arguments, and runs the
+// same algorithm templates.
+#include "fake_cuda/block.hpp"
+#include "gpu/device/algorithms/fixed_rank_ll.hpp"
+#include "gpu/device/algorithms/run.hpp"
+#include "gpu/device/algorithms/zero_copy.hpp"
+
+namespace allfold::fake {
+namespace {
+
+using algorithms::GpuTask;
+using gpu::Payload;
+using protocol::ByteMove;
+using protocol::Vector;
+
+/// The kernels that work with any number of threads get these few, which is faster.
+constexpr int few_threads = 2 * gpu::warp_threads;
+
+template <class T>
+T read_payload(HostBlock& block, const Payload& payload, std::size_t offset) {
+  if (payload.uploaded != nullptr) {
+    block.check(payload.uploaded + offset, sizeof(T));
+  } else if (offset + sizeof(T) > Payload::capacity) {
+    report_misuse("a kernel reads past the end of its payload");
+  }
+  return *reinterpret_cast<const T*>((payload.uploaded ? payload.uploaded : payload.bytes) +
+                                     offset);
+}
+
+void run_generic(HostBlock& block, const Payload& payload, const int& count) {
+  for (int i = 0; i < count; ++i) {
+    auto own = read_payload<gpu::Assignment>(block, payload, i * sizeof(gpu::Assignment));
+    if (block.x() - own.first_block >= own.blocks) continue;
+    const std::byte* start = payload.uploaded != nullptr ? payload.uploaded : payload.bytes;
+    if (own.uneven_at != 0)
+      own.task.route.uneven = reinterpret_cast<const ByteRange*>(start + own.uneven_at);
+    block.sync();
+    algorithms::run_task(block, own.task, block.x() - own.first_block, own.blocks);
+  }
+}
+
+Vector reduce_vectors(DataType type, Op op, std::span<const Vector> vectors) {
+  std::vector<const std::byte*> inputs;
+  for (const Vector& vector : vectors)
+    inputs.push_back(reinterpret_cast<const std::byte*>(&vector));
+  Vector result;
+  std::memcpy(&result, HostBlock::fold(type, op, inputs, nullptr, sizeof result).data(),
+              sizeof result);
+  return result;
+}
+
+template <bool Ll128>
+void run_ll(HostBlock& block, const GpuTask& task) {
+  const Signature& call = task.at.signature;
+  const auto reduce = [&](std::span<const Vector> vectors) {
+    return reduce_vectors(call.type(), call.op(), vectors.first(task.at.ranks()));
+  };
+  const bool finished =
+      algorithms::LlCollective<HostBlock, Ll128>(block, task, block.x()).run(reduce);
+  algorithms::finish_share(block, task, block.x(), finished);
+}
+
+template <int Ranks>
+void run_fixed_rank_ll(HostBlock& block, const GpuTask& task) {
+  const Signature& call = task.at.signature;
+  const auto reduce = [&](std::span<const Vector> vectors) {
+    return reduce_vectors(call.type(), call.op(), vectors);
+  };
+  const bool finished = algorithms::fixed_rank_ll<Ranks>(block, task, block.x(), reduce);
+  algorithms::finish_share(block, task, block.x(), finished);
+}
+
+void run_zero_copy(HostBlock& block, const algorithms::ZeroCopyTask& zero_copy) {
+  using algorithms::ZeroCopyOutcome;
+  const ZeroCopyOutcome outcome = algorithms::ZeroCopyCollective(block, zero_copy, block.x()).run();
+  if (outcome == ZeroCopyOutcome::ok) return;
+  block.sync();
+  const bool finished = outcome == ZeroCopyOutcome::declined &&
+                        algorithms::run_channel(block, zero_copy.task, block.x());
+  algorithms::finish_share(block, zero_copy.task, block.x(), finished);
+}
+
+void count_launch(HostBlock& block, std::uint64_t* counter) {
+  if (counter != nullptr && block.x() == 0 && block.y() == 0) block.add(*counter, 1);
+}
+
+void run_reductions(HostBlock& block, const Payload& payload, const gpu::Reductions& shape,
+                    const std::size_t& share, std::uint64_t* const& counter) {
+  using algorithms::Scalar;
+  constexpr std::size_t word = sizeof(std::uint64_t);
+  count_launch(block, counter);
+  const std::size_t length_at =
+      shape.ranks * sizeof(Scalar) + block.y() * (1 + shape.ranks + shape.outputs) * word;
+  const ByteRange whole{0, read_payload<std::size_t>(block, payload, length_at)};
+  const ByteRange part = whole.clip({block.x() * share, share});
+  const auto buffer = [&](int i) {
+    return read_payload<std::byte*>(block, payload, length_at + (1 + i) * word) + part.offset;
+  };
+  const auto operand = [&](int rank) {
+    const auto scalar = read_payload<Scalar>(block, payload, rank * sizeof(Scalar));
+    return protocol::RankOperand{buffer(rank), algorithms::read_scalar(shape.type, scalar)};
+  };
+  const auto output = [&](int i) { return buffer(shape.ranks + i); };
+  block.reduce(shape.type, shape.op, shape.ranks, operand, shape.outputs, output, part.bytes);
+}
+
+void run_moves(HostBlock& block, const Payload& payload, const int& count, const std::size_t& share,
+               std::uint64_t* const& counter) {
+  count_launch(block, counter);
+  const auto move = read_payload<ByteMove>(block, payload, block.x() % count * sizeof(ByteMove));
+  const ByteRange part = ByteRange{0, move.bytes}.clip({block.x() / count * share, share});
+  block.copy(1, part.bytes, [&](int) {
+    return ByteMove{move.to + part.offset, move.from + part.offset, part.bytes};
+  });
+}
+
+void run_nvls_test(HostBlock& block, const protocol::NvlsSum& job) { block.nvls_sum(job); }
+
+void run_upload(HostBlock& block, const gpu::Upload& upload) {
+  block.check(upload.to, sizeof upload.bytes);
+  std::memcpy(upload.to, upload.bytes, sizeof upload.bytes);
+}
+
+/// One launch. Its blocks start in order, as the GPU has room for them.
+class Grid {
+ public:
+  template <class... Arguments>
+  Grid(const std::string& name, int gpu, dim3 blocks, int threads, void** arguments,
+       void (*kernel)(HostBlock&, const Arguments&...))
+      : name_(name.c_str()), gpu_(gpu), blocks_(blocks), threads_(threads) {
+    const auto next = [&] { return *arguments++; };
+    // Within braces, the arguments are read from left to right.
+    const std::tuple<Arguments...> copies{*static_cast<const Arguments*>(next())...};
+    body_ = [kernel, copies](HostBlock& block) {
+      std::apply([&](const Arguments&... each) { kernel(block, each...); }, copies);
+    };
+  }
+
+  /// Gives every resident thread a turn, and returns whether the kernel has ended.
+  bool operator()() {
+    int& resident = state().contexts[gpu_].resident_blocks;
+    const int room = state().machine.multiprocessors * gpu::blocks_per_multiprocessor;
+    for (; started_ < blocks_.x * blocks_.y && resident < room; ++resident) start_block();
+    resident -= static_cast<int>(std::erase_if(running_, run_block));
+    return started_ == blocks_.x * blocks_.y && running_.empty();
+  }
+
+ private:
+  void start_block() {
+    BlockState& block = *running_.emplace_back(std::make_shared<BlockState>(
+        gpu_, name_, started_ % blocks_.x, started_ / blocks_.x, threads_));
+    ++started_;
+    for (int thread = 0; thread < threads_; ++thread) {
+      block.fibres.push_back(Fibre::start([this, &block, thread] {
+        HostBlock view(block, thread);
+        body_(view);
+      }));
+    }
+  }
+
+  /// Returns whether the block has ended.
+  static bool run_block(const std::shared_ptr<BlockState>& block) {
+    for (bool has_passed_barrier = true; has_passed_barrier;) {
+      const unsigned generation = block->barrier.generation;
+      for (const std::shared_ptr<Fibre>& fibre : block->fibres) fibre->resume();
+      std::erase_if(block->fibres, std::mem_fn(&Fibre::has_ended));
+      has_passed_barrier = block->barrier.generation != generation;
+    }
+    if (block->fibres.empty()) note_progress();
+    return block->fibres.empty();
+  }
+
+  const char* name_;
+  int gpu_;
+  dim3 blocks_;
+  int threads_;
+  std::function<void(HostBlock&)> body_;
+  unsigned started_ = 0;
+  std::vector<std::shared_ptr<BlockState>> running_;
+};
+
+}  // namespace
+
+Step prepare_kernel(const std::string& name, int gpu, dim3 blocks, dim3 threads, void** arguments) {
+  const auto grid = [&](auto* kernel, unsigned count) {
+    return Grid(name, gpu, blocks, static_cast<int>(count), arguments, kernel);
+  };
+  if (name == "run_ll<false>") return grid(run_ll<false>, threads.x);
+  if (name == "run_ll<true>") return grid(run_ll<true>, threads.x);
+  if (name.starts_with("run_fixed_rank_ll<")) {
+    const auto& task = *static_cast<const GpuTask*>(arguments[0]);
+    const int ranks = task.at.ranks();
+    if (!name.ends_with(concat(")", static_cast<int>(task.at.signature.type()), ", ", ranks, ">")))
+      report_misuse(concat(name, " is for another type or number of ranks than its task"));
+    if (ranks == 2) return grid(run_fixed_rank_ll<2>, threads.x);
+    return grid(ranks == 4 ? run_fixed_rank_ll<4> : run_fixed_rank_ll<8>, threads.x);
+  }
+  if (threads.x != gpu::block_threads) report_misuse(concat(name, " needs a whole block"));
+  if (name == "run_generic") return grid(run_generic, few_threads);
+  if (name == "run_zero_copy") return grid(run_zero_copy, few_threads);
+  if (name == "run_reductions") return grid(run_reductions, 1);
+  if (name == "run_moves") return grid(run_moves, 1);
+  if (name == "run_nvls_test") return grid(run_nvls_test, 1);
+  if (name == "run_upload") return grid(run_upload, 1);
+  report_misuse(concat("the fake lacks the kernel ", name));
+}
+
+}  // namespace allfold::fake
