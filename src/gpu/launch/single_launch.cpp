@@ -93,7 +93,7 @@ class AllRanksCall {
 
   void reduce(Launcher& launcher, const Capacity& capacity, std::uint64_t* counter) const {
     const Call& first = call(0);
-    const bool to_all = is_among_all(first.kind);
+    const bool to_all = is_among_all(first.kind) && !scatters(first.kind);
     std::vector<std::uint64_t> words;
     words.reserve(Payload::capacity / sizeof words[0]);
     for (int rank = 0; rank < ranks(); ++rank) {
