@@ -84,8 +84,7 @@ ncclResult_t submit(const CallArguments& given, const Call& call) {
 using namespace allfold::nccl;
 
 // Defines a collective and its Config form. `call` is made on the communicator, with the checked
-// arguments in `c`. The rest are the parameters that NCCL has between the type and the
-// communicator.
+// arguments in `c`. The rest are the parameters between `type` and `comm`.
 #define ALLFOLD_COLLECTIVE(function, call, ...)                                                  \
   ncclResult_t function(const void* send, void* recv, size_t count, ncclDataType_t type,         \
                         __VA_ARGS__ __VA_OPT__(, ) ncclComm_t comm, cudaStream_t stream) {       \

@@ -1,10 +1,11 @@
 // Questions about the library, its failures and its communicators.
+#include <dlfcn.h>
+
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
-#include <dlfcn.h>
-#include <array>
 #include "comm.hpp"
 #include "entry.hpp"
 #include "storage.hpp"

@@ -6,11 +6,46 @@
 #include <cstdint>
 #include <memory>
 
-#include "dlpack.hpp"
 #include "interpreter.hpp"
 
 namespace allfold::python {
 namespace {
+
+// These three have the layout of the structures in DLPack's capsules.
+
+struct DlTensor {
+  void* data = nullptr;
+  std::int32_t device_kind = 0;
+  std::int32_t device_index = 0;
+  std::int32_t dimensions = 0;
+  std::uint8_t type_kind = 0;
+  std::uint8_t type_bits = 0;
+  std::uint16_t type_lanes = 1;
+  std::int64_t* shape = nullptr;
+  /// In elements. Null means that the tensor is contiguous.
+  std::int64_t* strides = nullptr;
+  std::uint64_t byte_offset = 0;
+};
+
+/// Before DLPack 1.0.
+struct DlUnversioned {
+  static constexpr const char* capsule_name = "dltensor";
+
+  DlTensor tensor;
+  void* context = nullptr;
+  void (*release)(DlUnversioned*) = nullptr;
+};
+
+struct DlVersioned {
+  static constexpr const char* capsule_name = "dltensor_versioned";
+
+  std::uint32_t major = 1;
+  std::uint32_t minor = 0;
+  void* context = nullptr;
+  void (*release)(DlVersioned*) = nullptr;
+  std::uint64_t flags = 0;
+  DlTensor tensor;
+};
 
 /// Shared with the arrays made from it, whose owners may drop them without the GIL.
 struct Memory {
@@ -36,7 +71,7 @@ void copy_memory(nb::handle to, nb::handle from, std::size_t bytes, nb::handle s
 }
 
 template <class Managed>
-nb::object to_capsule(const dlpack::Tensor& tensor, std::int64_t count, const Memory& memory) {
+nb::object to_capsule(const DlTensor& tensor, std::int64_t count, const Memory& memory) {
   struct ExportedTensor {
     Managed managed;
     std::shared_ptr<void> bytes;
@@ -61,14 +96,14 @@ nb::object to_capsule(const dlpack::Tensor& tensor, std::int64_t count, const Me
 
 nb::object export_dlpack(const Memory& memory, nb::handle address, std::int64_t count,
                          const nb::tuple& type, const nb::tuple& device, bool versioned) {
-  const dlpack::Tensor tensor{.data = to_address(address),
-                              .device_kind = nb::cast<std::int32_t>(device[0]),
-                              .device_index = nb::cast<std::int32_t>(device[1]),
-                              .dimensions = 1,
-                              .type_kind = nb::cast<std::uint8_t>(type[0]),
-                              .type_bits = nb::cast<std::uint8_t>(type[1])};
-  return versioned ? to_capsule<dlpack::Versioned>(tensor, count, memory)
-                   : to_capsule<dlpack::Unversioned>(tensor, count, memory);
+  const DlTensor tensor{.data = to_address(address),
+                        .device_kind = nb::cast<std::int32_t>(device[0]),
+                        .device_index = nb::cast<std::int32_t>(device[1]),
+                        .dimensions = 1,
+                        .type_kind = nb::cast<std::uint8_t>(type[0]),
+                        .type_bits = nb::cast<std::uint8_t>(type[1])};
+  return versioned ? to_capsule<DlVersioned>(tensor, count, memory)
+                   : to_capsule<DlUnversioned>(tensor, count, memory);
 }
 
 nb::object numbers(const std::int64_t* first, std::int32_t count) {
@@ -77,7 +112,7 @@ nb::object numbers(const std::int64_t* first, std::int32_t count) {
   return nb::tuple{all};
 }
 
-nb::tuple fields(const dlpack::Tensor& tensor, const nb::object& flags) {
+nb::tuple fields(const DlTensor& tensor, const nb::object& flags) {
   return nb::make_tuple(
       reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset,
       numbers(tensor.shape, tensor.dimensions),
@@ -93,10 +128,10 @@ const Managed* open(nb::handle capsule) {
 
 /// Leaves the capsule unconsumed, so it keeps the memory for as long as it lives.
 nb::tuple read_dlpack(nb::handle capsule) {
-  if (const auto* managed = open<dlpack::Unversioned>(capsule)) {
+  if (const auto* managed = open<DlUnversioned>(capsule)) {
     return fields(managed->tensor, nb::none());
   }
-  const auto* managed = open<dlpack::Versioned>(capsule);
+  const auto* managed = open<DlVersioned>(capsule);
   if (managed == nullptr || managed->major != 1) throw nb::value_error("not a DLPack 1 capsule");
   return fields(managed->tensor, nb::int_(managed->flags));
 }

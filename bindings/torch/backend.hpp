@@ -1,13 +1,13 @@
 // Allfold as a back end of torch.distributed. docs/pytorch.md is its manual.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <memory>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
-#include <array>
-#include <cstddef>
 #include "allocator.hpp"
 #include "batch.hpp"
 #include "collective_queue.hpp"

@@ -1,11 +1,11 @@
 // The Python module. It uses pybind11, because that is what PyTorch's classes are bound with.
+#include <c10/util/intrusive_ptr.h>
 #include <pybind11/chrono.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include <c10/util/intrusive_ptr.h>
-#include <pybind11/stl.h>
 #include "allfold/memory.hpp"
 #include "backend.hpp"
 

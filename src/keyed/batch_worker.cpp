@@ -1,12 +1,13 @@
 #include "keyed/batch_worker.hpp"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <iterator>
 #include <limits>
 #include <new>
-
-#include <sched.h>
 #include <utility>
+
 #include "allfold/group.hpp"
 #include "keyed/wire.hpp"
 

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <thread>
 #include <vector>
 
-#include <memory>
 #include "allfold/communicator.hpp"
 #include "keyed/batch_runner.hpp"
 #include "keyed/context.hpp"

@@ -31,30 +31,27 @@ void select(int gpu) {
   require(result, "select the GPU");
 }
 
-/// Going back with `cudaSetDevice` would make a context on a GPU that the caller never used.
-struct ContextApi {
-  ContextApi() {
-    void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
-    if (driver == nullptr) return;
-    get = reinterpret_cast<decltype(get)>(dlsym(driver, "cuCtxGetCurrent"));
-    set = reinterpret_cast<decltype(set)>(dlsym(driver, "cuCtxSetCurrent"));
-  }
-
-  decltype(&cuCtxGetCurrent) get = nullptr;
-  decltype(&cuCtxSetCurrent) set = nullptr;
-};
+/// Null if there is no driver.
+template <class Function>
+Function* from_driver(const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  return driver == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(driver, name));
+}
 
 /// Puts back a caller's context, and meanwhile keeps its thread from disturbing a graph's capture.
+/// Going back with `cudaSetDevice` would make a context on a GPU that the caller never used.
 class CallerContextGuard {
  public:
   CallerContextGuard() {
-    if (api().get != nullptr) api().get(&context_);
+    static auto* const get = from_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    if (get != nullptr) get(&context_);
   }
   CallerContextGuard(const CallerContextGuard&) = delete;
   CallerContextGuard& operator=(const CallerContextGuard&) = delete;
   ~CallerContextGuard() {
     if (entered_) cudaThreadExchangeStreamCaptureMode(&mode_);
-    if (api().set != nullptr) api().set(context_);
+    static auto* const set = from_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+    if (set != nullptr) set(context_);
   }
 
   void enter(int gpu) {
@@ -63,11 +60,6 @@ class CallerContextGuard {
   }
 
  private:
-  static const ContextApi& api() {
-    static const ContextApi found;
-    return found;
-  }
-
   CUcontext context_ = nullptr;
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
   bool entered_ = false;

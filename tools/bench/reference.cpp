@@ -1,13 +1,13 @@
 #include "bench/reference.hpp"
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
+#include <cstdint>
 #include <cstring>
 #include <random>
 #include <span>
 
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
 #include "allfold/types.hpp"
 #include "bench/work.hpp"
 

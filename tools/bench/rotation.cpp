@@ -1,6 +1,7 @@
 #include "bench/rotation.hpp"
 
 #include <algorithm>
+
 #include "util/math.hpp"
 
 namespace allfold::bench {

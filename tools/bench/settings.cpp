@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+
 #include "util/text.hpp"
 
 namespace allfold::bench {

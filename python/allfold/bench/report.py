@@ -14,6 +14,8 @@ from allfold.bench.worker import Record
 
 FORMAT = "allfold-bench"
 FORMAT_VERSION = 1
+#: The collectives whose larger buffer holds a piece for each rank.
+IN_PIECES = ("reduce_scatter", "all_gather", "gather", "scatter", "all_to_all")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Call:
         """What nccl-tests multiplies the algorithm's bandwidth by."""
         if self.collective == "all_reduce":
             return 2 * (ranks - 1) / ranks
-        if self.collective in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"):
+        if self.collective in IN_PIECES:
             return (ranks - 1) / ranks
         return 1
 

@@ -13,6 +13,7 @@ from allfold._limits import MOST_RANKS
 from allfold._paths import LIBEXEC
 from allfold._types import dtype_name
 from allfold.bench.arguments import library_name
+from allfold.bench.report import IN_PIECES
 from allfold.bench.sizes import format_size, parse_size
 
 _MOST_ON_GPUS = 64
@@ -25,7 +26,6 @@ _ALGORITHMS = (
     "multimem_one_shot",
     "multimem_two_shot",
 )
-_IN_PIECES = ("reduce_scatter", "all_gather", "gather", "scatter", "all_to_all")
 _TOPOLOGIES = ("nvlink", "pcie", "mps", "time_sliced", "threads")
 _PROTOCOLS = ("automatic", "ll", "ll128", "simple", "direct")
 
@@ -134,7 +134,7 @@ def _make_plan(given: argparse.Namespace) -> dict[str, Any]:
     placement = _placement(given)
     dtype = DataType(library_name(given.dtype).replace("e4m3", "e4m3fn"))  # type: ignore[arg-type]
     collective = library_name(given.collective)
-    pieces = len(placement) if collective in _IN_PIECES else 1
+    pieces = len(placement) if collective in IN_PIECES else 1
     count = 0 if collective == "barrier" else given.size // dtype.itemsize // pieces
     call = {
         "collective": collective,

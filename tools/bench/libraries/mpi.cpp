@@ -1,9 +1,9 @@
 #include <climits>
-#include <cstring>
-
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <string>
+
 #include "allfold/types.hpp"
 #include "bench/libraries/shared_object.hpp"
 #include "bench/timed_library.hpp"

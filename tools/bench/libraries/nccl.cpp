@@ -1,11 +1,11 @@
 #include <unistd.h>
 
-#include <cstdlib>
-
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <optional>
 #include <string>
+
 #include "allfold/types.hpp"
 #include "bench/libraries/shared_object.hpp"
 #include "bench/timed_library.hpp"
