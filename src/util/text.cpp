@@ -62,13 +62,13 @@ std::string to_hex(std::span<const std::byte> bytes) {
 
 std::string format_ranks(std::span<const int> ranks) {
   constexpr std::size_t most = 8;
-  const std::size_t spelled = std::min(ranks.size(), most);
+  const std::size_t listed = std::min(ranks.size(), most);
   std::string text;
-  for (std::size_t i = 0; i < spelled; ++i) {
+  for (std::size_t i = 0; i < listed; ++i) {
     if (i > 0) text += i + 1 == ranks.size() ? " and " : ", ";
     text += concat("rank ", ranks[i]);
   }
-  if (ranks.size() > spelled) text += concat(" and ", ranks.size() - spelled, " more");
+  if (ranks.size() > listed) text += concat(" and ", ranks.size() - listed, " more");
   return text;
 }
 

@@ -14,7 +14,7 @@ from python.harness import DEADLINE, eventually, started
 PROGRAM = [sys.executable, Path(__file__).parent / "programs/joining.py", NCCL_LIBRARY.resolve()]
 MAKER_HAS_GONE = "the process that made the unique id no longer listens"
 #: Longer than any rank waits before it gives up.
-TIMEOUT = 2.5
+WAIT_SECONDS = 2.5
 
 
 class Process:
@@ -95,7 +95,7 @@ def test_with_a_timeout_one_host_needs_no_maker(start):
     maker, *ranks = start("aaa", ALLFOLD_TIMEOUT="60")
     unique_id = maker.do("make")
     maker.kill()
-    join_all(ranks, unique_id, TIMEOUT)
+    join_all(ranks, unique_id, WAIT_SECONDS)
 
 
 @pytest.mark.parametrize("layout", ["aaaa", "aaba", "abaa"])
@@ -138,7 +138,7 @@ def test_a_rank_that_is_started_again_takes_its_place(start):
     unique_id = maker.do("make")
     first.begin_and_wait("join", 2, 0, unique_id)
     first.kill()
-    join_all(ranks, unique_id, TIMEOUT)
+    join_all(ranks, unique_id, WAIT_SECONDS)
 
 
 def test_one_host_may_use_an_id_again_while_its_maker_listens(start):
@@ -146,7 +146,7 @@ def test_one_host_may_use_an_id_again_while_its_maker_listens(start):
     unique_id = maker.do("make")
     ranks[1].begin_and_wait("join", 2, 1, unique_id)
     assert [ranks[0].do("join", 2, 0, unique_id), ranks[1].answer()] == ["ok"] * 2
-    join_all(ranks, unique_id, TIMEOUT)
+    join_all(ranks, unique_id, WAIT_SECONDS)
 
 
 @pytest.mark.parametrize("layout", ["aaaa", "abca"])
@@ -182,7 +182,7 @@ def test_grow_waits_for_a_late_new_rank(start):
     unique_id = ranks[0].do("make")
     for rank in ranks[:2]:
         rank.begin("grow", 3, -1, unique_id)
-    time.sleep(TIMEOUT)
+    time.sleep(WAIT_SECONDS)
     ranks[2].begin("grow", 3, 2, unique_id)
     assert [rank.answer() for rank in ranks] == ["ok"] * 3
 
