@@ -8,7 +8,7 @@
 #include "core/failure.hpp"
 #include "gpu/launch/enqueue.hpp"
 #include "gpu/memory/deferred_free.hpp"
-#include "gpu/runtime/backoff.hpp"
+#include "util/back_off.hpp"
 #include "util/process.hpp"
 
 namespace allfold::gpu {
@@ -151,7 +151,7 @@ void LaunchGroup::wait(const WaitingRequest& waiter, bool is_only_call) {
     if (waiter.leads || overdue) launch_matched(overdue);
     return waiter.done.load(std::memory_order_acquire) || team.failed();
   };
-  poll_until(is_over, [&](Clock::time_point since) {
+  poll_until(spin_then_sleep, is_over, [&](Clock::time_point since) {
     check_interrupt();
     health::Wait wait{call.number, call.signature, since,
                       [&](int rank) { return awaits(waiter, rank); }};
@@ -191,7 +191,7 @@ void LaunchGroup::withdraw(std::span<const WaitingRequest> waiters) {
     launch_matched(true);
     return std::ranges::all_of(open, is_done);
   };
-  poll_until(have_run, [](Clock::time_point) {});
+  poll_until(spin_then_sleep, have_run);
 }
 
 }  // namespace allfold::gpu

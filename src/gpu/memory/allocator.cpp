@@ -9,8 +9,8 @@
 #include "gpu/memory/ipc_exporter.hpp"
 #include "gpu/memory/memory.hpp"
 #include "gpu/memory/registration.hpp"
-#include "gpu/runtime/backoff.hpp"
 #include "gpu/runtime/entry.hpp"
+#include "util/back_off.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"
 
@@ -100,7 +100,7 @@ void* allocate(std::size_t bytes, int device, bool exportable) {
     result = attempt();
     return !more_may_come;
   };
-  poll_until(is_decided, [](Clock::time_point) {});
+  poll_until(spin_then_sleep, is_decided);
   check(result, concat("allocate ", format_bytes(bytes), " on cuda:", device));
   if (data == nullptr) return nullptr;
   if (const auto allocation = find_ipc_capable(data))

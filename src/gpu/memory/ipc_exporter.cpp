@@ -11,7 +11,7 @@
 #include "gpu/memory/deferred_free.hpp"
 #include "gpu/memory/exportable.hpp"
 #include "gpu/memory/registration.hpp"
-#include "gpu/runtime/backoff.hpp"
+#include "util/back_off.hpp"
 #include "util/process.hpp"
 
 namespace allfold::gpu {
@@ -136,6 +136,7 @@ std::optional<Shifts> IpcExporter::export_buffer(const void* data, bool is_used,
   if (is_new) {
     const Clock::time_point deadline = Clock::now() + time_to_answer;
     poll_until(
+        spin_then_sleep,
         [&] { return table_.is_answered(number) || team_.failed() || Clock::now() > deadline; },
         [&](Clock::time_point) { table_.answer_for_dead_peers(); });
   }
@@ -260,7 +261,7 @@ void IpcExporter::reclaim_all(const GpuDevice* waited_for) {
       reclaimed &= !exporter->reclaim(&exporter->gpu_ == waited_for).is_imminent;
     return reclaimed;
   };
-  poll_until(is_reclaimed, [](Clock::time_point) {});
+  poll_until(spin_then_sleep, is_reclaimed);
 }
 
 }  // namespace allfold::gpu

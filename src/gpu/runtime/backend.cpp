@@ -13,7 +13,6 @@
 #include "gpu/memory/memory.hpp"
 #include "gpu/memory/multicast.hpp"
 #include "gpu/memory/shared.hpp"
-#include "gpu/runtime/backoff.hpp"
 #include "gpu/runtime/entry.hpp"
 #include "gpu/runtime/links.hpp"
 #include "gpu/runtime/once.hpp"
@@ -22,6 +21,7 @@
 #include "gpu/runtime/watchdog.hpp"
 #include "health/local_backend.hpp"
 #include "plan/gpu_selector.hpp"
+#include "util/back_off.hpp"
 #include "util/math.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"
@@ -336,11 +336,12 @@ class GpuBackend final : public health::LocalBackend {
   /// Its caller is about to hear of a failure, or to end the communicator, so that holds nothing.
   void wait_for_kernels(void (*meanwhile)()) {
     const OnGpu on(rank_.gpu);
-    poll_until([&] { return rank_.sequence.idle() && launch_group_->sequence().idle(); },
-               [&](Clock::time_point) {
-                 if (rank_.team.failed()) hold().set(nullptr);
-                 meanwhile();
-               });
+    poll_until(
+        spin_then_sleep, [&] { return rank_.sequence.idle() && launch_group_->sequence().idle(); },
+        [&](Clock::time_point) {
+          if (rank_.team.failed()) hold().set(nullptr);
+          meanwhile();
+        });
   }
 
   bool checks_capture_order_;
