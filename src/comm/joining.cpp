@@ -9,7 +9,7 @@
 #include "comm/state.hpp"
 #include "core/failure.hpp"
 #include "cpu/backend.hpp"
-#include "gpu/runtime/entry.hpp"
+#include "gpu/runtime/backend.hpp"
 #include "health/shrink.hpp"
 #include "multihost/backend.hpp"
 #include "plan/gpu_topology.hpp"

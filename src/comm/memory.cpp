@@ -10,7 +10,7 @@
 #include "comm/memory.hpp"
 #include "comm/options.hpp"
 #include "cpu/arena.hpp"
-#include "gpu/runtime/entry.hpp"
+#include "gpu/runtime/backend.hpp"
 #include "util/math.hpp"
 #include "util/text.hpp"
 

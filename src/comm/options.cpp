@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "allfold/error.hpp"
-#include "gpu/runtime/entry.hpp"
+#include "gpu/runtime/backend.hpp"
 #include "numeric/cpu_reduce.hpp"
 #include "plan/gpu_selector.hpp"
 #include "util/text.hpp"

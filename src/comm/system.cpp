@@ -2,7 +2,7 @@
 
 #include "bootstrap/launcher.hpp"
 #include "comm/options.hpp"
-#include "gpu/runtime/entry.hpp"
+#include "gpu/runtime/backend.hpp"
 #include "numeric/cpu_reduce.hpp"
 #include "transport/transport.hpp"
 #include "util/text.hpp"

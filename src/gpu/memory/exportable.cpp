@@ -3,7 +3,6 @@
 #include <map>
 #include <mutex>
 
-#include "gpu/memory/mapping.hpp"
 #include "util/math.hpp"
 #include "util/process.hpp"
 

@@ -10,7 +10,7 @@
 
 #include "gpu/memory/deferred_free.hpp"
 #include "gpu/memory/exportable.hpp"
-#include "gpu/memory/registration.hpp"
+#include "gpu/memory/memory.hpp"
 #include "util/back_off.hpp"
 #include "util/process.hpp"
 

@@ -1,5 +1,5 @@
 // Exports a rank's registered allocations, so that peers in other processes, or on other GPUs, can
-// use them in place. An allocation is exported while it is registered (registration.hpp), and stays
+// use them in place. An allocation is exported while it is registered (memory.hpp), and stays
 // allocated until every peer has unmapped it.
 //
 // A thread imports the peers' allocations, and reclaims this rank's. That cannot wait for the

@@ -13,7 +13,7 @@
 #include "gpu/launch/prepare.hpp"
 #include "gpu/launch/sequence.hpp"
 #include "gpu/memory/exportable.hpp"
-#include "gpu/runtime/entry.hpp"
+#include "gpu/runtime/backend.hpp"
 #include "util/text.hpp"
 
 namespace allfold::gpu {

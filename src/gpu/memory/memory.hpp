@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include <memory>
 #include "core/call.hpp"
 #include "gpu/runtime/gpu.hpp"
 
@@ -45,6 +46,26 @@ class BufferCheck {
   std::array<Allocation, 4> recent_{};
   std::size_t seen_ = 0;
 };
+
+/// While it exists, an allocation may be exported. CUDA leaves it undefined what happens when
+/// memory is freed while another process has it open, so only memory that has an owner is
+/// registered.
+struct BufferRegistration {
+  /// Keeps the allocation from being freed. An export holds it until every peer has closed the
+  /// memory.
+  std::shared_ptr<const void> owner;
+  /// If not, the program may use the memory after the registration is gone.
+  bool lasts_until_freed;
+};
+
+/// `identity` is the allocation's. The result's end wakes the exporters, and calls no CUDA
+/// function.
+std::shared_ptr<const BufferRegistration> make_registration(std::uint64_t identity,
+                                                            BufferRegistration registration);
+/// The allocation's oldest, if it has any.
+std::shared_ptr<const BufferRegistration> registration_of(std::uint64_t identity);
+/// Costs no call to the driver.
+bool any_allocation_is_registered();
 
 /// The result registers the allocation around `data`, and keeps `owner` until no peer has it
 /// mapped. Null if there is nothing to keep.

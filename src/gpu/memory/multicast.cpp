@@ -1,11 +1,10 @@
-#include "gpu/memory/multicast.hpp"
+#include "gpu/memory/shared.hpp"
 
 #include <atomic>
 #include <mutex>
 #include <vector>
 
-#include "gpu/memory/mapping.hpp"
-#include "gpu/runtime/once.hpp"
+#include "gpu/memory/exportable.hpp"
 #include "util/text.hpp"
 
 namespace allfold::gpu {

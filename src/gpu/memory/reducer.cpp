@@ -1,7 +1,7 @@
 // A GPU rank's reducer. It copies between the caller's buffers and pinned memory on the caller's
 // stream, and the CPU reduces the pinned copies.
 #include "gpu/memory/memory.hpp"
-#include "gpu/runtime/entry.hpp"
+#include "gpu/runtime/backend.hpp"
 #include "gpu/runtime/gpu.hpp"
 #include "numeric/partials.hpp"
 #include "util/text.hpp"

@@ -4,11 +4,14 @@
 #include <utility>
 #include <vector>
 
+#include <cstddef>
 #include "allfold/error.hpp"
-#include "gpu/memory/mapping.hpp"
-#include "gpu/memory/pinned.hpp"
-#include "gpu/runtime/once.hpp"
+#include "bootstrap/shared_memory.hpp"
+#include "gpu/memory/deferred_free.hpp"
+#include "gpu/memory/exportable.hpp"
+#include "gpu/runtime/gpu.hpp"
 #include "util/math.hpp"
+#include "util/posix.hpp"
 #include "util/text.hpp"
 
 namespace allfold::gpu {
@@ -84,6 +87,30 @@ class AddressRange {
 };
 
 namespace {
+
+/// A mapping of shared host memory that every GPU's kernels can reach.
+class PinnedMemory {
+ public:
+  PinnedMemory(const GpuDevice& gpu, const bootstrap::SharedMemory& memory)
+      : gpu_(gpu), mapping_(memory.fd(), 0, memory.size(), Mapping::Access::read_write) {
+    constexpr unsigned flags = cudaHostRegisterPortable | cudaHostRegisterMapped;
+    check(cudaHostRegister(data(), memory.size(), flags),
+          concat("pin ", format_bytes(memory.size()), " of host memory"));
+  }
+  PinnedMemory(const PinnedMemory&) = delete;
+  PinnedMemory& operator=(const PinnedMemory&) = delete;
+  ~PinnedMemory() {
+    release_when_idle(gpu_, [mapping = std::make_shared<Mapping>(std::move(mapping_))] {
+      cudaHostUnregister(mapping->data());
+    });
+  }
+
+  [[nodiscard]] std::byte* data() const { return mapping_.data(); }
+
+ private:
+  const GpuDevice& gpu_;
+  Mapping mapping_;
+};
 
 /// Once each rank has made its region, and exported it as `own`. False, on every rank, if some GPU
 /// or process cannot map another's memory.

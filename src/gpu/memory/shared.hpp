@@ -7,9 +7,14 @@
 #include <optional>
 #include <span>
 
+#include <map>
+#include <mutex>
+#include <utility>
 #include "bootstrap/bootstrap.hpp"
 #include "gpu/runtime/gpu.hpp"
+#include "health/team.hpp"
 #include "plan/gpu_placement.hpp"
+#include "util/process.hpp"
 
 namespace allfold::gpu {
 
@@ -36,6 +41,23 @@ struct Setup {
   std::span<const plan::GpuPeerInfo> peers;
 };
 
+/// The one `T` that the ranks in this process share for a communicator's `team_id` and a `part` of
+/// it. The first to ask makes it from `arguments`, and the last to let go destroys it.
+template <class T, class... Arguments>
+std::shared_ptr<T> once_in_process(std::uint64_t team_id, int part, Arguments&&... arguments) {
+  struct Made {
+    std::mutex mutex;
+    std::map<std::pair<std::uint64_t, int>, std::weak_ptr<T>> objects;
+  };
+  auto& made = per_process<Made>();
+  const std::lock_guard lock(made.mutex);
+  std::erase_if(made.objects, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<T>& entry = made.objects[{team_id, part}];
+  std::shared_ptr<T> object = entry.lock();
+  if (!object) entry = object = std::make_shared<T>(std::forward<Arguments>(arguments)...);
+  return object;
+}
+
 bool all_succeeded(bootstrap::Bootstrap& bootstrap, bool success);
 
 /// Zeroed, pinned host memory. `part` tells a communicator's several apart.
@@ -50,5 +72,11 @@ void unmap_gpu_memory(const Setup& setup, const Regions& regions);
 /// Puts new memory at those addresses. If a rank has no room, all return the same ResourceError,
 /// with nothing mapped.
 [[nodiscard]] std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions);
+
+/// Maps the view behind the last region, for as long as the result lives, which must not outlive
+/// `monitor`. Null, on every rank, if any cannot. Collective; each rank must have a GPU of its own,
+/// and `regions` be GPU memory.
+std::shared_ptr<void> map_multicast(const Setup& setup, const Regions& regions,
+                                    const health::Team& team);
 
 }  // namespace allfold::gpu

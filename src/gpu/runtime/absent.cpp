@@ -2,7 +2,7 @@
 #include <dlfcn.h>
 
 #include "allfold/error.hpp"
-#include "gpu/runtime/entry.hpp"
+#include "gpu/runtime/backend.hpp"
 #include "util/standard_descriptors.hpp"
 
 namespace allfold::gpu {

@@ -6,18 +6,15 @@
 #include <set>
 #include <utility>
 
+#include <memory>
 #include "core/failure.hpp"
 #include "gpu/launch/launch_group.hpp"
 #include "gpu/launch/request.hpp"
 #include "gpu/memory/ipc_exporter.hpp"
 #include "gpu/memory/memory.hpp"
-#include "gpu/memory/multicast.hpp"
 #include "gpu/memory/shared.hpp"
-#include "gpu/runtime/entry.hpp"
+#include "gpu/runtime/backend.hpp"
 #include "gpu/runtime/links.hpp"
-#include "gpu/runtime/once.hpp"
-#include "gpu/runtime/position.hpp"
-#include "gpu/runtime/self_test.hpp"
 #include "gpu/runtime/watchdog.hpp"
 #include "health/local_backend.hpp"
 #include "plan/gpu_selector.hpp"
@@ -134,6 +131,39 @@ GraphPolicy graph_policy(const Setup& setup, const Settings& settings) {
   return {.is_ordered = settings.gpu_graph_order,
           .needs_other_threads =
               std::ranges::count(setup.peers, process_token(), &plan::GpuPeerInfo::process) > 1};
+}
+
+/// Needs the rank's launches to have finished.
+Position read_position(const GpuRank& rank) {
+  constexpr const char* action = "read how far the calls have come";
+  const OnGpu on(rank.gpu);
+  const RelaxedCapture relaxed;
+  const protocol::GpuScratch& scratch = rank.device_comm.at.scratch;
+  const auto progress = std::make_unique<protocol::DeviceProgress>();
+  const auto fetch = [&](auto& to, const auto& from) {
+    check(cudaMemcpyAsync(&to, &from, sizeof to, cudaMemcpyDefault, rank.gpu.stream()), action);
+    check(cudaStreamSynchronize(rank.gpu.stream()), action);
+  };
+  fetch(*progress, scratch.progress(rank.index()));
+  if (rank.launch_group->has_every_rank())
+    fetch(progress->single_launch, scratch.progress(0).single_launch);
+
+  Position position;
+  const auto finished = [&](const protocol::CallCounter& counter) {
+    if (counter.first_failed != 0 &&
+        (position.failed_call == 0 || counter.call < position.failed_call))
+      position.failed_call = counter.call;
+    return counter.finished();
+  };
+  position.collectives =
+      finished(progress->collectives) + progress->single_launch + rank.single_launch.collectives;
+  position.failed_collective = progress->collectives.signature;
+  for (int peer = 0; peer < rank.size(); ++peer) {
+    position.sent.push_back(finished(progress->sends[peer]) + rank.single_launch.sends[peer]);
+    position.received.push_back(finished(progress->receives[peer]) +
+                                rank.single_launch.receives[peer]);
+  }
+  return position;
 }
 
 class GpuBackend final : public health::LocalBackend {
