@@ -4,6 +4,7 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -65,6 +66,14 @@ SocketAddress::SocketAddress(const Address& address, std::uint16_t port) {
     std::memcpy(&socket.sin6_addr, address.data(), 16);
     std::memcpy(&storage, &socket, size = sizeof socket);
   }
+}
+
+SocketAddress::SocketAddress(const std::string& name, bool own_user_only)
+    : own_user_only(own_user_only) {
+  sockaddr_un socket{AF_UNIX, {}};
+  // An abstract name starts with a zero byte.
+  const std::size_t length = name.copy(&socket.sun_path[1], sizeof socket.sun_path - 1);
+  std::memcpy(&storage, &socket, size = offsetof(sockaddr_un, sun_path) + 1 + length);
 }
 
 Address SocketAddress::address() const {

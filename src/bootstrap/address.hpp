@@ -1,4 +1,4 @@
-// This host's place on the network.
+// Addresses, and this host's network interfaces.
 #pragma once
 
 #include <netinet/in.h>
@@ -20,18 +20,28 @@ std::string format_address(const Address& address);
 /// "10.0.0.1 and fd00::1"
 std::string format_address(const std::vector<Address>& addresses);
 
-/// An address and a port as the system takes them.
+/// A TCP address and port, or the name of a Unix socket, as the system takes them.
 struct SocketAddress {
   SocketAddress() = default;
   SocketAddress(const Address& address, std::uint16_t port);
+  /// The name is abstract: it belongs to the network namespace, appears in no file system, and
+  /// vanishes with its owner.
+  SocketAddress(const std::string& name, bool own_user_only);
 
   [[nodiscard]] sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
+  [[nodiscard]] bool is_local() const { return storage.ss_family == AF_UNIX; }
   [[nodiscard]] Address address() const;
   [[nodiscard]] std::uint16_t port() const;
 
   sockaddr_storage storage{};
   socklen_t size = sizeof storage;
+  /// For a Unix socket: connections with another user's processes are dropped, at both ends.
+  bool own_user_only = false;
 };
+
+inline SocketAddress local_address_of(const UniqueId& id) {
+  return {socket_name(id), admits_own_user_only(id)};
+}
 
 struct Interface {
   std::string name;

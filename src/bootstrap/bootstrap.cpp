@@ -2,73 +2,78 @@
 
 #include <algorithm>
 
-#include "bootstrap/star.hpp"
-#include "core/failure.hpp"
-#include "util/process.hpp"
+#include "bootstrap/discovery.hpp"
+#include "util/back_off.hpp"
 
 namespace allfold::bootstrap {
-namespace {
 
-std::unique_ptr<Star> find_star(Seat& seat) {
-  const std::string place = socket_name(seat.id);
-  while (!seat.overdue()) {
-    if (Link link = Link::connect(place)) {
-      if (auto star = join_hub(seat, std::move(link))) return star;
-    } else if (auto listener = Listener::open(place)) {
-      return become_hub(seat, std::move(*listener));
-    }
-    if (seat.warning->is_due(Seconds{1})) seat.warning->print("the first rank to arrive");
-    seat.wait({}, std::chrono::milliseconds{1});
-  }
-  std::vector<int> others;
-  for (int rank = 0; rank < seat.size; ++rank) {
-    if (rank != seat.rank) others.push_back(rank);
-  }
-  const std::string message = concat("set-up: no answer within ", seat.timeout.count(), " s from ",
-                                     format_ranks(others), "; the first to arrive may be stopped");
-  throw TimeoutError(message, std::move(others));
-}
-
-}  // namespace
-
-Bootstrap::Bootstrap(const UniqueId& id, int size, int rank, Seconds timeout,
-                     std::function<void()> watch, std::shared_ptr<LateWarning> warning)
-    : size_(size),
-      rank_(rank),
-      seat_(std::make_unique<Seat>(id, size, rank, timeout, std::move(watch), std::move(warning))) {
-  if (size > 1) star_ = find_star(*seat_);
-  try {
-    processes_ = all_gather(process_token());
-  } catch (...) {
-    fail(as_seen_by_peers(std::current_exception(), rank));
-    throw;
+Bootstrap::Bootstrap(const Rendezvous& rendezvous, Seconds timeout, Watch watch,
+                     const Settings& settings)
+    : rank_(rendezvous.rank),
+      timeout_(timeout),
+      discovery_(std::make_unique<Discovery>(rendezvous, settings, timeout, std::move(watch))) {
+  for (const Introduction& each : discovery_->ranks()) {
+    members_.push_back(size());
+    processes_.push_back(each.process);
+    hosts_.push_back(each.host);
   }
 }
 
 Bootstrap::~Bootstrap() = default;
 
-void Bootstrap::all_gather_bytes(std::span<const std::byte> mine, std::span<std::byte> all) {
-  if (star_) {
-    star_->exchange(mine, all, {});
-  } else {
-    std::ranges::copy(mine, all.begin());
+bool Bootstrap::spans_hosts() const { return !discovery_->client().is_local(); }
+const Address& Bootstrap::address() const { return discovery_->client().address(); }
+const UniqueId& Bootstrap::id() const { return discovery_->id(); }
+std::uint64_t Bootstrap::hash() const { return discovery_->ranks().front().nonce; }
+void Bootstrap::finish() { discovery_->client().finish(); }
+void Bootstrap::check() { discovery_->client().check(); }
+void Bootstrap::fail(const Error& error) noexcept { discovery_->client().fail(error); }
+void Bootstrap::run(const std::function<void()>& steps) { discovery_->client().run(steps); }
+
+std::vector<std::span<const std::byte>> Bootstrap::exchange(std::span<const std::byte> mine) {
+  return discovery_->client().exchange(mine);
+}
+
+void Bootstrap::on_this_host(const std::function<void(Bootstrap&)>& steps) {
+  if (!spans_hosts()) return steps(*this);
+  std::vector<int> members = members_;
+  std::erase_if(members, [&](int rank) { return hosts_[rank] != hosts_[rank_]; });
+  const Rendezvous rendezvous{
+      derive_id(id(), concat("host ", members.front())), static_cast<int>(members.size()),
+      static_cast<int>(std::ranges::find(members, rank_) - members.begin())};
+  try {
+    // The whole communicator's deadline comes first, since it names the ranks by the numbers that
+    // the user knows. So does its warning, and a finite limit keeps the host from printing another.
+    Bootstrap host(rendezvous, std::min(timeout_ + Seconds{1}, Seconds::max()), [&] { check(); });
+    host.members_ = std::move(members);
+    steps(host);
+    host.finish();
+  } catch (const Error& error) {
+    if (error.ranks().empty()) throw;
+    // This error has the host's numbers. The whole communicator soon hears of the same cause.
+    const Clock::time_point deadline = deadline_after(Seconds{1});
+    poll_until(BackOff::every(std::chrono::milliseconds{1}), [&] {
+      check();
+      return Clock::now() >= deadline;
+    });
+    throw;
   }
 }
 
 Descriptor Bootstrap::pass_descriptor(int from, int fd) {
-  if (!star_) return {};
-  const std::byte mine{};
-  std::vector<std::byte> all(size_);
-  Descriptor received = star_->exchange({&mine, 1}, all, {from, from == rank_ ? fd : -1});
-  if (from != rank_ && !received) throw lost_in_set_up(from);
+  if (size() == 1) return {};
+  Client& client = discovery_->client();
+  client.exchange({}, from == rank_ ? fd : -1);
+  Descriptor received = client.take_file();
+  if (!received) throw lost_in_set_up(from);
   return received;
 }
 
 void Bootstrap::share_descriptors(int fd, const std::function<void(int, Descriptor)>& take) {
-  if (std::ranges::count(processes_, processes_[rank_]) == size_) return;
+  if (std::ranges::count(processes_, processes_[rank_]) == size()) return;
   const auto offered = all_gather<std::uint8_t>(fd >= 0);
   // One at a time: the kernel limits the descriptors that a user has in flight.
-  for (int from = 0; from < size_; ++from) {
+  for (int from = 0; from < size(); ++from) {
     if (offered[from] == 0) continue;
     Descriptor received = pass_descriptor(from, fd);
     if (processes_[from] != processes_[rank_]) take(from, std::move(received));
@@ -81,14 +86,6 @@ std::shared_ptr<SharedMemory> Bootstrap::share_memory(const char* name, std::siz
   Descriptor received = pass_descriptor(0, memory ? memory->fd() : -1);
   if (!memory) memory = SharedMemory::attach(std::move(received), bytes);
   return memory;
-}
-
-void Bootstrap::fail(const Error& error) noexcept {
-  try {
-    if (star_) star_->fail(error);
-  } catch (const std::exception&) {
-    // The others will see this rank hang up, and name it.
-  }
 }
 
 }  // namespace allfold::bootstrap

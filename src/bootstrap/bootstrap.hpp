@@ -1,4 +1,4 @@
-// The ranks of one host meet, and swap small records and descriptors during set-up.
+// The ranks of a new communicator find each other, and exchange what they need to set it up.
 #pragma once
 
 #include <cstddef>
@@ -11,65 +11,106 @@
 #include <vector>
 
 #include "allfold/error.hpp"
-#include "allfold/unique_id.hpp"
+#include "bootstrap/rendezvous.hpp"
 #include "bootstrap/shared_memory.hpp"
+#include "util/bytes.hpp"
 #include "util/clock.hpp"
 #include "util/posix.hpp"
+#include "util/standard_descriptors.hpp"
 
 namespace allfold::bootstrap {
 
-class LateWarning;
-class Seat;
-class Star;
+class Discovery;
 
-/// Lives only during set-up. Every rank makes the same calls in the same order; each throws if
-/// any rank fails, dies or misses the deadline.
+PeerLostError lost_in_set_up(int rank);
+
+/// A rank whose record has another size counts as lost.
+template <class Record>
+std::vector<Record> records_as(const std::vector<std::span<const std::byte>>& records) {
+  std::vector<Record> all(records.size());
+  for (std::size_t rank = 0; rank < all.size(); ++rank) {
+    if (records[rank].size() != sizeof(Record)) throw lost_in_set_up(static_cast<int>(rank));
+    std::memcpy(static_cast<void*>(&all[rank]), records[rank].data(), sizeof(Record));
+  }
+  return all;
+}
+
+/// Lives only during set-up. Every rank makes the same collective calls in the same order; each
+/// throws if any rank fails, dies or misses the deadline.
 class Bootstrap {
  public:
   static constexpr std::size_t max_record_bytes = 1024;
 
-  /// Waits for all ranks. `watch` runs now and then in every wait, and may throw to give up.
-  /// `warning` is that of the set-up which this is a part of.
-  Bootstrap(const UniqueId& id, int size, int rank, Seconds timeout, std::function<void()> watch,
-            std::shared_ptr<LateWarning> warning = nullptr);
+  /// Waits for all ranks. `settings` matter only if they may be on several hosts.
+  Bootstrap(const Rendezvous& rendezvous, Seconds timeout, Watch watch,
+            const Settings& settings = {});
   ~Bootstrap();
 
-  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
   [[nodiscard]] int rank() const { return rank_; }
+  /// Each rank's number in the communicator. That differs from its rank only in `on_this_host`.
+  [[nodiscard]] const std::vector<int>& members() const { return members_; }
   /// Each rank's `process_token()`.
   [[nodiscard]] const std::vector<std::uint64_t>& processes() const { return processes_; }
+  /// A key for each rank, which is equal for the ranks of one host.
+  [[nodiscard]] const std::vector<std::uint64_t>& hosts() const { return hosts_; }
+  [[nodiscard]] bool spans_hosts() const;
+  /// If the ranks span hosts: this one's address, as the server sees it.
+  [[nodiscard]] const Address& address() const;
+  /// Both are the same on all ranks, and new for every set-up. The id is secret, and the hash not.
+  [[nodiscard]] const UniqueId& id() const;
+  [[nodiscard]] std::uint64_t hash() const;
 
   template <class Record>
   std::vector<Record> all_gather(const Record& mine) {
     static_assert(std::is_trivially_copyable_v<Record> && sizeof(Record) <= max_record_bytes);
-    std::vector<Record> all(size_);
-    all_gather_bytes(std::as_bytes(std::span{&mine, 1}), std::as_writable_bytes(std::span{all}));
+    return records_as<Record>(exchange(std::as_bytes(std::span{&mine, 1})));
+  }
+
+  /// For lists whose lengths may differ, up to 16 KiB each.
+  template <class Item>
+  std::vector<std::vector<Item>> all_gather_lists(const std::vector<Item>& mine) {
+    std::vector<std::vector<Item>> all;
+    for (const std::span<const std::byte> record : exchange(std::as_bytes(std::span{mine})))
+      all.push_back(ByteReader(record).get_rest<std::vector<Item>>(record.size()));
     return all;
   }
 
-  void barrier() { all_gather(std::byte{}); }
+  void barrier() { exchange({}); }
+  /// The last barrier. A rank that leaves after it is not lost, and the id can be used again.
+  void finish();
 
-  /// Offers `fd` (or nothing, with -1) to the ranks of other processes, and calls `take` with
-  /// what each of them offered.
+  /// Collective. Calls `steps` with a bootstrap of this host's ranks alone, numbered from 0, which
+  /// can share memory and descriptors. If there is only one host, that is this bootstrap.
+  void on_this_host(const std::function<void(Bootstrap& host)>& steps);
+
+  /// On one host. Offers `fd` (or nothing, with -1) to the ranks of other processes, and calls
+  /// `take` with what each of them offered.
   void share_descriptors(int fd, const std::function<void(int rank, Descriptor)>& take);
 
-  /// Zeroed memory that all ranks map; pages cost nothing until touched. The ranks of one process
-  /// get the same object.
+  /// On one host. Zeroed memory that all ranks map; pages cost nothing until touched. The ranks of
+  /// one process get the same object.
   std::shared_ptr<SharedMemory> share_memory(const char* name, std::size_t bytes);
 
+  /// For other waits during set-up: throws once this rank has to give up. It is not collective.
+  void check();
   /// Tells the other ranks why this one gives up.
   void fail(const Error& error) noexcept;
+  /// Runs steps of set-up. If they throw, it calls `fail` and throws too.
+  void run(const std::function<void()>& steps);
 
  private:
-  void all_gather_bytes(std::span<const std::byte> mine, std::span<std::byte> all);
+  std::vector<std::span<const std::byte>> exchange(std::span<const std::byte> mine);
   Descriptor pass_descriptor(int from, int fd);
 
-  int size_;
+  /// Any round may bring a descriptor.
+  StandardDescriptorGuard guard_;
   int rank_;
-  std::unique_ptr<Seat> seat_;
-  /// Null with one rank.
-  std::unique_ptr<Star> star_;
+  Seconds timeout_;
+  std::unique_ptr<Discovery> discovery_;
+  std::vector<int> members_;
   std::vector<std::uint64_t> processes_;
+  std::vector<std::uint64_t> hosts_;
 };
 
 }  // namespace allfold::bootstrap

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "bootstrap/connection.hpp"
 #include "bootstrap/devices.hpp"
 
 namespace allfold::bootstrap {
@@ -15,29 +16,22 @@ constexpr milliseconds time_for_likeliest{300};
 constexpr milliseconds time_for_all{1500};
 constexpr std::size_t max_candidates = 128;
 
-/// What each rank says first. Rank 0's addresses follow its own.
-struct Introduction {
-  std::uint64_t host;
-  std::uint32_t port;
-  std::uint32_t prefers_first;
+struct ProbeTarget {
+  /// As the bootstrap server sees the rank.
+  Address address;
+  std::uint16_t port;
+  std::uint16_t prefers_first;
 };
 
-std::vector<Address> addresses_in(std::span<const std::byte> bytes) {
-  std::vector<Address> addresses(std::min(bytes.size() / sizeof(Address), max_candidates));
-  std::ranges::copy(bytes.first(addresses.size() * sizeof(Address)),
-                    std::as_writable_bytes(std::span{addresses}).begin());
-  return addresses;
-}
-
 /// For each target, the address from which this rank has reached it, or none.
-std::vector<Address> probe(Client& guest, const std::vector<Address>& targets, std::uint16_t port,
-                           milliseconds limit) {
+std::vector<Address> probe(Bootstrap& bootstrap, const std::vector<Address>& targets,
+                           std::uint16_t port, milliseconds limit) {
   std::vector<Connection> connections;
   connections.reserve(targets.size());
   for (const Address& target : targets)
-    connections.push_back(target == Address{} ? Connection{} : Connection::open(target, port));
+    connections.push_back(target == Address{} ? Connection{} : Connection::open({target, port}));
   std::vector<Address> sources(targets.size());
-  for (const Clock::time_point deadline = Clock::now() + limit;; guest.check()) {
+  for (const Clock::time_point deadline = Clock::now() + limit;; bootstrap.check()) {
     const bool is_last_look = Clock::now() >= deadline;
     std::vector<pollfd> events;
     for (std::size_t index = 0; index < targets.size(); ++index) {
@@ -52,27 +46,24 @@ std::vector<Address> probe(Client& guest, const std::vector<Address>& targets, s
 }
 
 /// Collective. The indices at which every rank has a source.
-std::vector<std::size_t> reached_by_all(Client& guest, const std::vector<Address>& sources) {
-  std::vector<std::byte> reached(sources.size());
-  for (std::size_t index = 0; index < sources.size(); ++index)
-    reached[index] = static_cast<std::byte>(sources[index] != Address{});
-  const std::vector<Client::Record> records = guest.exchange(reached);
+std::vector<std::size_t> reached_by_all(Bootstrap& bootstrap, const std::vector<Address>& sources) {
+  const std::vector<std::vector<Address>> all = bootstrap.all_gather_lists(sources);
   std::vector<std::size_t> indices;
   for (std::size_t index = 0; index < sources.size(); ++index) {
-    const auto has_reached = [&](const Client::Record& record) {
-      return index < record.bytes.size() && record.bytes[index] != std::byte{};
+    const auto has_reached = [&](const std::vector<Address>& theirs) {
+      return index < theirs.size() && theirs[index] != Address{};
     };
-    if (std::ranges::all_of(records, has_reached)) indices.push_back(index);
+    if (std::ranges::all_of(all, has_reached)) indices.push_back(index);
   }
   return indices;
 }
 
 /// The first rank of the host that follows `rank`'s, in a ring of all hosts.
-int neighbour_of(int rank, const std::vector<Introduction>& ranks) {
+int neighbour_of(int rank, const std::vector<std::uint64_t>& hosts) {
   std::set<std::uint64_t> seen;
-  for (int other = 0; other < std::ssize(ranks); ++other) {
-    const bool has_passed_own = seen.contains(ranks[rank].host);
-    if (seen.insert(ranks[other].host).second && has_passed_own) return other;
+  for (int other = 0; other < std::ssize(hosts); ++other) {
+    const bool has_passed_own = seen.contains(hosts[rank]);
+    if (seen.insert(hosts[other]).second && has_passed_own) return other;
   }
   return 0;
 }
@@ -81,30 +72,30 @@ int neighbour_of(int rank, const std::vector<Introduction>& ranks) {
 /// one where UCX would listen, since links may lead to rank 0's host and no further.
 class NetworkSearch {
  public:
-  NetworkSearch(Client& guest, std::vector<Introduction> ranks, std::vector<Interface> allowed)
-      : guest_(guest), ranks_(std::move(ranks)), allowed_(std::move(allowed)) {}
+  NetworkSearch(Bootstrap& bootstrap, std::vector<ProbeTarget> ranks,
+                std::vector<Interface> allowed)
+      : bootstrap_(bootstrap), ranks_(std::move(ranks)), allowed_(std::move(allowed)) {}
 
   /// Collective. This rank's address on the first of the networks that serves.
   std::optional<Address> try_networks(const std::vector<Address>& targets, milliseconds limit) {
-    std::vector<Address> sources = probe(guest_, targets, ranks_[0].port, limit);
+    std::vector<Address> sources = probe(bootstrap_, targets, ranks_[0].port, limit);
     for (Address& source : sources) {
       if (!has_address(allowed_, source)) source = {};
     }
-    const std::vector<std::size_t> shared = reached_by_all(guest_, sources);
+    const std::vector<std::size_t> shared = reached_by_all(bootstrap_, sources);
     if (shared.empty()) return std::nullopt;
     second_best_ = sources[shared.front()];
     std::vector<Address> offers(shared.size());
     std::ranges::transform(shared, offers.begin(),
                            [&](std::size_t index) { return offer_for(sources[index]); });
-    const int neighbour = neighbour_of(guest_.rank(), ranks_);
-    std::vector<Address> theirs =
-        addresses_in(guest_.exchange(std::as_bytes(std::span{offers}))[neighbour].bytes);
+    const int neighbour = neighbour_of(bootstrap_.rank(), bootstrap_.hosts());
+    std::vector<Address> theirs = bootstrap_.all_gather_lists(offers)[neighbour];
     theirs.resize(offers.size());
-    std::vector<Address> onward = probe(guest_, theirs, ranks_[neighbour].port, limit);
+    std::vector<Address> onward = probe(bootstrap_, theirs, ranks_[neighbour].port, limit);
     for (std::size_t index = 0; index < offers.size(); ++index) {
       if (offers[index] == Address{}) onward[index] = {};
     }
-    const std::vector<std::size_t> serving = reached_by_all(guest_, onward);
+    const std::vector<std::size_t> serving = reached_by_all(bootstrap_, onward);
     return serving.empty() ? std::nullopt : std::optional{offers[serving.front()]};
   }
 
@@ -131,8 +122,8 @@ class NetworkSearch {
     return is_usable ? address : std::nullopt;
   }
 
-  Client& guest_;
-  std::vector<Introduction> ranks_;
+  Bootstrap& bootstrap_;
+  std::vector<ProbeTarget> ranks_;
   std::vector<Interface> allowed_;
   std::vector<Interface> all_ = interfaces();
   std::optional<Address> second_best_;
@@ -146,42 +137,32 @@ Address likeliest_of(const std::vector<Address>& allowed, const Address& seen) {
 
 }  // namespace
 
-Address choose_address(Client& guest, std::uint16_t port, const Settings& settings) {
+Address choose_address(Bootstrap& bootstrap, std::uint16_t port, const Settings& settings) {
   const AllowedInterfaces allowed = allowed_interfaces(settings);
   if (!allowed.problem.empty()) throw InvalidArgumentError(allowed.problem);
   std::vector<Address> own(allowed.interfaces.size());
   std::ranges::transform(allowed.interfaces, own.begin(), &Interface::address);
 
-  const Introduction introduction{guest.host(), port, allowed.prefers_first ? 1U : 0U};
-  std::vector<std::byte> record(sizeof introduction);
-  std::memcpy(record.data(), &introduction, sizeof introduction);
-  if (guest.rank() == 0) {
-    const auto bytes = std::as_bytes(std::span{own}.first(std::min(own.size(), max_candidates)));
-    record.insert(record.end(), bytes.begin(), bytes.end());
-  }
-  const std::vector<Client::Record> records = guest.exchange(record);
-  std::vector<Introduction> ranks;
-  ranks.reserve(records.size());
-  for (const Client::Record& each : records)
-    ranks.push_back(Client::read<Introduction>(each, ranks.size()));
-  const Client::Record& first = records.front();
-  std::vector<Address> candidates =
-      addresses_in(std::span{first.bytes}.subspan(sizeof introduction));
+  std::vector<ProbeTarget> ranks = bootstrap.all_gather(
+      ProbeTarget{bootstrap.address(), port, static_cast<std::uint16_t>(allowed.prefers_first)});
+  std::vector<Address> offered = own;
+  offered.resize(bootstrap.rank() == 0 ? std::min(own.size(), max_candidates) : 0);
+  std::vector<Address> candidates = bootstrap.all_gather_lists(offered).front();
 
-  const auto is_elsewhere = [all = interfaces()](const Client::Record& each) {
+  const auto is_elsewhere = [all = interfaces()](const ProbeTarget& each) {
     return !is_loopback(each.address) && !has_address(all, each.address);
   };
-  if (allowed.is_loopback_only() && std::ranges::any_of(records, is_elsewhere))
+  if (allowed.is_loopback_only() && std::ranges::any_of(ranks, is_elsewhere))
     throw InvalidArgumentError(allowed.variable + " leaves only loopback, but the job spans hosts");
 
-  const Address fallback = likeliest_of(own, records[guest.rank()].address);
-  const Address likeliest = likeliest_of(candidates, first.address);
+  const Address fallback = likeliest_of(own, bootstrap.address());
+  const Address likeliest = likeliest_of(candidates, ranks[0].address);
   if (is_loopback(likeliest)) return fallback;
   std::erase_if(candidates, is_loopback);
   if (candidates.empty()) candidates.push_back(likeliest);
   std::stable_partition(candidates.begin() + (ranks[0].prefers_first != 0 ? 1 : 0),
                         candidates.end(), [&](const Address& each) { return each == likeliest; });
-  NetworkSearch search(guest, std::move(ranks), allowed.interfaces);
+  NetworkSearch search(bootstrap, std::move(ranks), allowed.interfaces);
   if (const auto address = search.try_networks({candidates.front()}, time_for_likeliest))
     return *address;
   if (const auto address = search.try_networks(candidates, time_for_all)) return *address;

@@ -2,11 +2,13 @@
 
 #include <netinet/tcp.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
 
+#include "core/signature.hpp"
 #include "util/posix.hpp"
 #include "util/text.hpp"
 
@@ -15,8 +17,35 @@ namespace {
 
 using Length = std::uint32_t;
 
-Socket open_tcp(int family) {
-  return Socket([&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+constexpr int socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+/// Room for the control message that carries one descriptor.
+using FileSpace = std::array<std::byte, CMSG_SPACE(sizeof(int))>;
+
+bool must_try_again() { return errno == EAGAIN || errno == EINTR; }
+
+/// No network lies between the ends of a Unix socket, so any other error is this process's own.
+bool peer_has_gone() { return errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN; }
+
+Socket open_socket(int family) {
+  return Socket([&] { return socket(family, SOCK_STREAM | socket_flags, 0); });
+}
+
+bool may_talk_to_peer(const Socket& socket, const SocketAddress& address) {
+  if (!address.own_user_only) return true;
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
+}
+
+Connection open_local(SocketAddress address) {
+  Socket socket = open_socket(AF_UNIX);
+  if (!socket) throw_system_error("open a socket");
+  if (connect(socket.get(), address.get(), address.size) == 0)
+    return may_talk_to_peer(socket, address) ? Connection{std::move(socket), true} : Connection{};
+  if (errno == ECONNREFUSED || errno == ENOENT || must_try_again()) return {};
+  throw_system_error("connect to the other ranks");
 }
 
 void set_option(const Socket& socket, int level, int option, int value) {
@@ -40,22 +69,32 @@ Socket open_counter() {
 
 }  // namespace
 
-Connection Connection::open(const Address& address, std::uint16_t port) {
-  SocketAddress peer(address, port);
-  Socket socket = open_tcp(peer.storage.ss_family);
+Connection Connection::open(SocketAddress address) {
+  if (address.is_local()) return open_local(address);
+  Socket socket = open_socket(address.storage.ss_family);
   if (!socket && errno != EAFNOSUPPORT) throw_system_error("open a TCP socket");
   keep_icmp_errors(socket, 1);
-  Connection connection{std::move(socket)};
+  Connection connection{std::move(socket), false};
   connection.is_opening_ = true;
-  if (connect(connection.socket_.get(), peer.get(), peer.size) != 0 && errno != EINPROGRESS) {
+  if (connect(connection.socket_.get(), address.get(), address.size) != 0 && errno != EINPROGRESS) {
     connection.note_error();
     connection.socket_ = {};
   }
   return connection;
 }
 
-Connection::Connection(Socket socket) : socket_(std::move(socket)) {
-  if (socket_) set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
+std::pair<Connection, Connection> Connection::open_pair() {
+  std::array<int, 2> ends{};
+  Socket first([&] {
+    return socketpair(AF_UNIX, SOCK_STREAM | socket_flags, 0, ends.data()) == 0 ? ends[0] : -1;
+  });
+  if (!first) throw_system_error("open a socket");
+  return {Connection{std::move(first), true}, Connection{Socket([&] { return ends[1]; }), true}};
+}
+
+Connection::Connection(Socket socket, bool is_local)
+    : socket_(std::move(socket)), is_local_(is_local) {
+  if (socket_ && !is_local_) set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
 }
 
 Connection::Ending Connection::ending() const {
@@ -67,6 +106,7 @@ Connection::Ending Connection::ending() const {
 }
 
 void Connection::end_after_silence(Seconds limit) const {
+  if (!socket_ || is_local_) return;
   // The kernel looks at the limit only when it probes, once a second.
   constexpr Seconds longest{86'400};
   const double milliseconds = 1000 * std::clamp(limit - Seconds{1}, Seconds{1}, longest).count();
@@ -76,8 +116,9 @@ void Connection::end_after_silence(Seconds limit) const {
   set_option(socket_, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(milliseconds));
 }
 
-// The other end may have closed the connection meanwhile, with its last words undelivered. And as
-// it waits ever longer before it sends a packet again, it may give up well after the path is back.
+// The other end may have closed the connection meanwhile, with its last messages undelivered. And
+// as it waits ever longer before it sends a packet again, it may give up well after the path is
+// back.
 bool Connection::look_for_silence() {
   tcp_info info{};
   socklen_t size = sizeof info;
@@ -106,95 +147,163 @@ Address Connection::peer_address() const {
   return peer.address();
 }
 
-void Connection::send(const Message& message) {
+void Connection::send_frame(std::span<const std::byte> frame, int file) {
   if (!socket_) return;
-  const std::vector<std::byte> body = encode(message);
-  const auto length = static_cast<Length>(body.size());
   const bool was_flushed = flushed();
-  const std::size_t at = outgoing_.size();
-  outgoing_.resize(at + sizeof length + length);
-  std::memcpy(&outgoing_[at], &length, sizeof length);
-  std::memcpy(&outgoing_[at + sizeof length], body.data(), length);
-  if (was_flushed) flush();
+  put_list(outgoing_, frame, max_message_bytes);
+  if (was_flushed || file >= 0) flush(file);
 }
 
 void Connection::note_error() {
-  if (error_ != 0 || errno == EAGAIN || errno == EINTR) return;
+  if (error_ != 0 || must_try_again()) return;
   error_ = errno;
   was_in_doubt_ = !is_opening_ && (look_for_silence() || Clock::now() < in_doubt_until_);
   // A firewall's refusal has the same number as the other host's.
   if (error_ == ECONNREFUSED && has_icmp_error(socket_)) error_ = EHOSTUNREACH;
 }
 
-void Connection::flush() {
+void Connection::flush(int file) {
   if (flushed()) return;
-  const ssize_t sent = ::send(socket_.get(), outgoing_.data(), outgoing_.size(), MSG_NOSIGNAL);
+  iovec payload{outgoing_.data(), outgoing_.size()};
+  msghdr header{nullptr, 0, &payload, 1, nullptr, 0, 0};
+  alignas(cmsghdr) FileSpace space{};
+  if (file >= 0) {
+    header.msg_control = space.data();
+    header.msg_controllen = space.size();
+    cmsghdr* control = CMSG_FIRSTHDR(&header);
+    control->cmsg_level = SOL_SOCKET;
+    control->cmsg_type = SCM_RIGHTS;
+    control->cmsg_len = CMSG_LEN(sizeof file);
+    std::memcpy(CMSG_DATA(control), &file, sizeof file);
+  }
+  const ssize_t sent = sendmsg(socket_.get(), &header, MSG_NOSIGNAL);
+  if (sent < 0 && is_local_ && !peer_has_gone() && (file >= 0 || !must_try_again())) {
+    outgoing_.clear();
+    throw_system_error("send to another rank");
+  }
   if (sent < 0) note_error();
   outgoing_.erase(outgoing_.begin(),
                   error_ != 0 ? outgoing_.end() : outgoing_.begin() + std::max<ssize_t>(sent, 0));
 }
 
-std::optional<Message> Connection::receive() {
+ssize_t Connection::read_up_to(std::size_t size) {
+  const std::size_t have = incoming_.size();
+  incoming_.resize(size);
+  iovec payload{&incoming_[have], size - have};
+  alignas(cmsghdr) FileSpace space{};
+  msghdr header{nullptr, 0, &payload, 1, space.data(), space.size(), 0};
+  ssize_t got = recvmsg(socket_.get(), &header, MSG_CMSG_CLOEXEC);
+  // A kernel may report the end of a Unix socket once ahead of the peer's last message.
+  if (is_local_ && (got == 0 || (got < 0 && peer_has_gone()))) {
+    header.msg_controllen = space.size();
+    got = recvmsg(socket_.get(), &header, MSG_CMSG_CLOEXEC);
+  }
+  incoming_.resize(have + std::max<ssize_t>(got, 0));
+  if (got < 0 && is_local_ && !peer_has_gone() && !must_try_again())
+    throw_system_error("receive from another rank");
+  if (got < 0) note_error();
+  if (got <= 0 || !is_local_) return got;
+  has_missed_file_ |= (header.msg_flags & MSG_CTRUNC) != 0;
+  const cmsghdr* control = CMSG_FIRSTHDR(&header);
+  if (control == nullptr || control->cmsg_type != SCM_RIGHTS) return got;
+  // Padding leaves room for a second descriptor; if a peer sends one, the first is closed.
+  for (std::size_t at = 0; CMSG_LEN(at + sizeof(int)) <= control->cmsg_len; at += sizeof(int)) {
+    int fd = -1;
+    std::memcpy(&fd, CMSG_DATA(control) + at, sizeof fd);
+    file_ = Descriptor{fd};
+  }
+  return got;
+}
+
+// It reads no further than one frame, so that `poll` shows whether another is waiting.
+std::optional<std::vector<std::byte>> Connection::receive_frame() {
   if (!socket_) return std::nullopt;
   flush();
   for (;;) {
-    const std::size_t have = incoming_.size();
-    Length length = 0;
-    if (have >= sizeof length) std::memcpy(&length, incoming_.data(), sizeof length);
+    const auto length = ByteReader(incoming_).get<Length>();
     if (length > max_message_bytes) break;
-    if (have == sizeof length + length) {
-      auto message = decode(std::span{incoming_}.subspan(sizeof length));
-      incoming_.clear();
-      if (message) return message;
-      break;
+    if (incoming_.size() == sizeof length + length) {
+      incoming_.erase(incoming_.begin(), incoming_.begin() + sizeof length);
+      return std::exchange(incoming_, {});
     }
-    incoming_.resize(sizeof length + length);
-    const ssize_t got = recv(socket_.get(), &incoming_[have], incoming_.size() - have, 0);
-    if (got < 0) note_error();
-    incoming_.resize(have + std::max<ssize_t>(got, 0));
+    const ssize_t got = read_up_to(sizeof length + length);
     if (got < 0 && error_ == 0) return std::nullopt;
     if (got <= 0) break;
     if (std::exchange(is_opening_, false)) keep_icmp_errors(socket_, 0);
   }
-  socket_ = {};
-  outgoing_.clear();
+  close();
   return std::nullopt;
 }
 
-Port::Port(std::uint16_t number, bool loopback_only) {
+void Connection::close() {
+  socket_ = {};
+  outgoing_.clear();
+}
+
+Descriptor Connection::take_file() {
+  if (std::exchange(has_missed_file_, false) && !file_) {
+    errno = EMFILE;
+    throw_system_error("receive another rank's memory");
+  }
+  return std::move(file_);
+}
+
+ListeningSocket::ListeningSocket(std::uint16_t port, bool loopback_only) {
   Address address = loopback;
-  if (!loopback_only) socket_ = open_tcp(AF_INET6);
+  if (!loopback_only) socket_ = open_socket(AF_INET6);
   if (socket_) {
     address = {};
     set_option(socket_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   } else {
-    socket_ = open_tcp(AF_INET);
+    socket_ = open_socket(AF_INET);
     if (!loopback_only) std::fill(address.end() - 4, address.end(), 0);
   }
   if (!socket_) throw_system_error("open a TCP socket");
-  if (number != 0) set_option(socket_, SOL_SOCKET, SO_REUSEADDR, 1);
-  SocketAddress own(address, number);
-  if (bind(socket_.get(), own.get(), own.size) != 0 || listen(socket_.get(), SOMAXCONN) != 0 ||
-      getsockname(socket_.get(), own.get(), &own.size) != 0) {
-    throw_system_error(concat("listen on TCP port ", number));
+  if (port != 0) set_option(socket_, SOL_SOCKET, SO_REUSEADDR, 1);
+  address_ = {address, port};
+  if (bind(socket_.get(), address_.get(), address_.size) != 0 ||
+      listen(socket_.get(), SOMAXCONN) != 0 ||
+      getsockname(socket_.get(), address_.get(), &address_.size) != 0) {
+    throw_system_error(concat("listen on TCP port ", port));
   }
-  number_ = own.port();
 }
 
-Connection Port::accept() const {
-  return Connection{Socket(
-      [&] { return accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); })};
+ListeningSocket::ListeningSocket(SocketAddress address)
+    : address_(address), socket_(open_socket(AF_UNIX)) {
+  if (!socket_) throw_system_error("open a socket");
+  if (bind(socket_.get(), address_.get(), address_.size) != 0) {
+    if (errno != EADDRINUSE) throw_system_error("name a socket");
+    socket_ = {};
+  } else if (listen(socket_.get(), max_ranks) != 0) {
+    throw_system_error("listen for the other ranks");
+  }
+}
+
+// This frees a port at once, even while another thread's `poll` holds the socket.
+ListeningSocket::~ListeningSocket() {
+  if (!address_.is_local()) shutdown(socket_.get(), SHUT_RDWR);
+}
+
+Connection ListeningSocket::accept() const {
+  // No more than this are queued, so a stream of other users' connections cannot hold the thread.
+  for (int dropped = 0; dropped <= max_ranks; ++dropped) {
+    Socket socket([&] { return accept4(socket_.get(), nullptr, nullptr, socket_flags); });
+    if (!socket && (must_try_again() || errno == ECONNABORTED)) break;
+    if (!socket) throw_system_error("accept another rank");
+    if (may_talk_to_peer(socket, address_)) return {std::move(socket), address_.is_local()};
+  }
+  return {};
 }
 
 EventFd::EventFd() : counter_(open_counter()) {
   if (!counter_) throw_system_error("make an event descriptor");
 }
 
-void EventFd::ring() const { eventfd_write(counter_.get(), 1); }
+void EventFd::signal() const { eventfd_write(counter_.get(), 1); }
 
 void EventFd::reset() const {
-  eventfd_t rings = 0;
-  eventfd_read(counter_.get(), &rings);
+  eventfd_t signals = 0;
+  eventfd_read(counter_.get(), &signals);
 }
 
 bool has_descriptors(int count) {
@@ -216,8 +325,8 @@ void ShortageWatch::check(std::string_view action) {
   if (Clock::now() - *since_ >= std::chrono::milliseconds{300}) throw_system_error(action);
 }
 
-void wait_for_any(std::vector<pollfd> events, std::chrono::milliseconds limit) {
-  poll(events.data(), events.size(), static_cast<int>(limit.count()));
+bool wait_for_any(std::span<pollfd> events, std::chrono::milliseconds limit) {
+  return poll(events.data(), events.size(), static_cast<int>(limit.count())) >= 0 || errno == EINTR;
 }
 
 }  // namespace allfold::bootstrap

@@ -1,10 +1,13 @@
-// TCP connections that carry control messages. No call's data travels on them.
+// Connections that carry control messages, over a Unix socket or TCP. No call's data travels on
+// them.
 #pragma once
 
 #include <poll.h>
 
 #include <optional>
+#include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "bootstrap/address.hpp"
@@ -18,7 +21,7 @@ namespace allfold::bootstrap {
 class Connection {
  public:
   enum class Ending : std::uint8_t {
-    /// The other process closed it, or spoke nonsense.
+    /// The other process closed it, or sent a malformed message.
     closed,
     /// The other host knows nothing of it, or of the port.
     reset,
@@ -29,16 +32,19 @@ class Connection {
   };
 
   /// Messages can be sent at once. If it cannot be made, it ends.
-  static Connection open(const Address& address, std::uint16_t port);
+  static Connection open(SocketAddress address);
+  /// Both ends of a Unix socket.
+  static std::pair<Connection, Connection> open_pair();
 
   Connection() = default;
-  explicit Connection(Socket socket);
+  Connection(Socket socket, bool is_local);
 
   /// False once `receive` has found its end.
   explicit operator bool() const { return static_cast<bool>(socket_); }
+  [[nodiscard]] bool is_local() const { return is_local_; }
   /// After its end.
   [[nodiscard]] Ending ending() const;
-  /// Has the kernel probe the other host, which answers for a stopped process too.
+  /// Over TCP, has the kernel probe the other host, which answers for a stopped process too.
   void end_after_silence(Seconds limit) const;
 
   /// Whether packets are going unanswered. To be called often, since `ending` relies on it.
@@ -50,18 +56,41 @@ class Connection {
   [[nodiscard]] Address own_address() const;
   [[nodiscard]] Address peer_address() const;
 
-  void send(const Message& message);
-  /// Also sends what had found no room. Nonsense ends the connection.
-  std::optional<Message> receive();
+  /// What finds no room is queued. A Unix socket can carry a `file` too, which cannot be queued,
+  /// so the other end must have read what came before.
+  void send(const Message& message, int file = -1) { send_frame(encode(message), file); }
+  /// Also sends what is queued. A malformed message ends the connection. Over a Unix socket the
+  /// caller needs a `StandardDescriptorGuard`.
+  std::optional<Message> receive() { return receive_as<Message>(); }
+  /// The file that was received last, or none. Throws if this process had no descriptor for it.
+  Descriptor take_file();
+
+  /// The same for the messages of another protocol.
+  void send_frame(std::span<const std::byte> frame, int file = -1);
+  template <class Variant>
+  std::optional<Variant> receive_as() {
+    const auto frame = receive_frame();
+    if (!frame) return std::nullopt;
+    auto message = decode<Variant>(*frame);
+    if (!message) close();
+    return message;
+  }
 
  private:
-  void flush();
+  std::optional<std::vector<std::byte>> receive_frame();
+  /// Reads until `incoming_` has at most `size` bytes. Returns what `recvmsg` does.
+  ssize_t read_up_to(std::size_t size);
+  void flush(int file = -1);
   void note_error();
+  void close();
 
   Socket socket_;
+  bool is_local_ = false;
   std::vector<std::byte> outgoing_;
   /// One message at most, after its length.
   std::vector<std::byte> incoming_;
+  Descriptor file_;
+  bool has_missed_file_ = false;
   int error_ = 0;
   /// Until when a reset counts as one after silence.
   Clock::time_point in_doubt_until_{};
@@ -70,23 +99,25 @@ class Connection {
   bool is_opening_ = false;
 };
 
-class Port {
+class ListeningSocket {
  public:
-  /// On all interfaces, or on loopback alone. Number 0 takes any that is free.
-  Port(std::uint16_t number, bool loopback_only);
-  Port(const Port&) = delete;
-  Port& operator=(const Port&) = delete;
-  /// Frees the number at once, even while another thread's `poll` holds the socket.
-  ~Port() { shutdown(socket_.get(), SHUT_RDWR); }
+  /// For TCP, on all interfaces or on loopback alone. Port 0 takes any that is free.
+  ListeningSocket(std::uint16_t port, bool loopback_only);
+  /// For a Unix socket. It is false if another socket has the name.
+  explicit ListeningSocket(SocketAddress address);
+  ListeningSocket(const ListeningSocket&) = delete;
+  ListeningSocket& operator=(const ListeningSocket&) = delete;
+  ~ListeningSocket();
 
-  [[nodiscard]] std::uint16_t number() const { return number_; }
+  explicit operator bool() const { return static_cast<bool>(socket_); }
+  [[nodiscard]] std::uint16_t port() const { return address_.port(); }
   [[nodiscard]] pollfd event() const { return {socket_.get(), POLLIN, 0}; }
-  /// One that has ended, if nobody is waiting.
+  /// One that has ended, if nobody is waiting. Throws ResourceError.
   [[nodiscard]] Connection accept() const;
 
  private:
+  SocketAddress address_;
   Socket socket_;
-  std::uint16_t number_;
 };
 
 /// Ends another thread's `poll`.
@@ -95,7 +126,7 @@ class EventFd {
   EventFd();
 
   [[nodiscard]] pollfd event() const { return {counter_.get(), POLLIN, 0}; }
-  void ring() const;
+  void signal() const;
   void reset() const;
 
  private:
@@ -117,6 +148,7 @@ class ShortageWatch {
   std::optional<Clock::time_point> since_;
 };
 
-void wait_for_any(std::vector<pollfd> events, std::chrono::milliseconds limit);
+/// False if the system refused, with the reason in `errno`.
+bool wait_for_any(std::span<pollfd> events, std::chrono::milliseconds limit);
 
 }  // namespace allfold::bootstrap

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bootstrap/bootstrap.hpp"
-#include "bootstrap/link.hpp"
+#include "bootstrap/connection.hpp"
 
 namespace allfold::bootstrap {
 
@@ -25,11 +25,11 @@ class DescriptorInbox {
   void receive_all();
 
   std::uint64_t name_;
-  std::optional<Listener> listener_;
+  ListeningSocket socket_;
   /// The names of the inboxes in other processes.
   std::vector<std::uint64_t> peers_;
   /// Accepted before their sender had written.
-  std::vector<Link> unread_;
+  std::vector<Connection> unread_;
   std::map<std::uint64_t, Descriptor> received_;
 };
 

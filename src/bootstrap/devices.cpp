@@ -39,15 +39,15 @@ class NameFilter {
     Pattern usual{.exact = exact};
     for (std::string word; stream >> word;) {
       const std::string signs = word.substr(0, word.find_first_not_of("^="));
-      Pattern entry = usual;
-      entry.excludes |= signs.find('^') != signs.npos;
-      entry.exact |= signs.find('=') != signs.npos;
-      if (patterns_.empty()) usual = entry;
+      Pattern pattern = usual;
+      pattern.excludes |= signs.find('^') != signs.npos;
+      pattern.exact |= signs.find('=') != signs.npos;
+      if (patterns_.empty()) usual = pattern;
       // An RDMA device may be followed by a port, a rail and a plane.
       std::istringstream fields(word.substr(signs.size()));
-      std::getline(fields, entry.name, ':');
-      std::getline(fields, entry.port, ':');
-      if (!entry.name.empty()) patterns_.push_back(std::move(entry));
+      std::getline(fields, pattern.name, ':');
+      std::getline(fields, pattern.port, ':');
+      if (!pattern.name.empty()) patterns_.push_back(std::move(pattern));
     }
   }
 
@@ -57,11 +57,11 @@ class NameFilter {
     const std::string own = normalised(name.substr(0, name.find(':')));
     std::optional<int> order;
     for (int index = 0; index < std::ssize(patterns_); ++index) {
-      const Pattern& entry = patterns_[index];
-      if (entry.exact ? own != entry.name : !own.starts_with(entry.name)) continue;
-      if (!entry.port.empty() && !port.empty() && entry.port != port) continue;
-      if (entry.excludes) return std::nullopt;
-      if (!order) order = 2 * index + (own == entry.name ? 0 : 1);
+      const Pattern& pattern = patterns_[index];
+      if (pattern.exact ? own != pattern.name : !own.starts_with(pattern.name)) continue;
+      if (!pattern.port.empty() && !port.empty() && pattern.port != port) continue;
+      if (pattern.excludes) return std::nullopt;
+      if (!order) order = 2 * index + (own == pattern.name ? 0 : 1);
     }
     return std::ranges::all_of(patterns_, &Pattern::excludes) ? 0 : order;
   }
@@ -184,6 +184,12 @@ AllowedInterfaces allowed_interfaces(const Settings& settings, const std::vector
   }
   const bool prefers_first = preferred != choices.end() || is_infiniband(usable.front());
   return {std::move(usable), family, {}, prefers_first};
+}
+
+bool is_loopback_only(const Settings& settings) {
+  const bool has_list = !settings.interface.empty() || !settings.nccl_socket_ifname.empty() ||
+                        !settings.gloo_socket_ifname.empty();
+  return has_list && allowed_interfaces(settings).is_loopback_only();
 }
 
 std::string device_of(const Interface& interface) {

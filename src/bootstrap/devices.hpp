@@ -20,7 +20,7 @@ struct AllowedInterfaces {
   std::string variable;
   /// Why the settings leave none, if that is so.
   std::string problem;
-  /// Whether the first is better than the one over which the ranks happen to have met.
+  /// Whether the first is better than the one over which the ranks reached the server.
   bool prefers_first = false;
 };
 
@@ -37,6 +37,9 @@ StandIns stand_ins();
 AllowedInterfaces allowed_interfaces(const Settings& settings,
                                      const std::vector<Interface>& all = interfaces(),
                                      StandIns names = stand_ins());
+
+/// Whether the settings keep all traffic on the loopback interface.
+bool is_loopback_only(const Settings& settings);
 
 /// "eth0" for "eth0:1", which is another address of it.
 std::string device_of(const Interface& interface);

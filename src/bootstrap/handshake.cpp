@@ -2,122 +2,210 @@
 
 #include <algorithm>
 
+#include "core/signature.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"
 
 namespace allfold::bootstrap {
 namespace {
 
+using std::chrono::milliseconds;
+
 /// Each address is tried this much later than the one before. So the first that works is the one
 /// that is used, and a server with many is not flooded.
-constexpr std::chrono::milliseconds stagger{5};
+constexpr milliseconds stagger{5};
+
+Digest handler_name(const UniqueId& id) { return prove(id, "handler", 0); }
+
+/// A proof names its kind of socket. Otherwise a stranger could relay one that it got over TCP to
+/// the Unix socket, over which memory is shared.
+Digest proof_for(const UniqueId& id, const char* end, const Connection& connection,
+                 std::uint64_t nonce) {
+  return prove(id, concat(end, connection.is_local() ? " on host" : " over TCP"), nonce);
+}
 
 }  // namespace
 
-Connector::Connector(const UniqueId& id, const std::vector<Address>& addresses, std::uint16_t port,
-                     Caller caller, Seconds silence)
-    : id_(id), port_(port), caller_(caller), silence_(silence) {
-  for (const Address& address : addresses) lines_.push_back({address});
+Hello hello_of(const UniqueId& id, int size, int rank, std::uint64_t host) {
+  return {handler_name(id), {}, 0, protocol_version, host, process_token(), size, rank};
+}
+
+Connector::Connector(const UniqueId& id, const Hello& hello) : id_(id), hello_(hello) {
+  candidates_.push_back({local_address_of(id)});
+}
+
+Connector::Connector(const UniqueId& id, const Hello& hello, const std::vector<Address>& addresses,
+                     std::uint16_t port, Seconds silence)
+    : id_(id),
+      hello_(hello),
+      silence_(silence),
+      destination_(
+          concat(addresses.empty() ? "no address" : format_address(addresses), ", port ", port)) {
+  for (const Address& address : addresses) candidates_.push_back({{address, port}});
 }
 
 std::optional<Connection> Connector::advance() {
-  if (!dialing_since_) {
-    dialing_since_ = Clock::now();
-    for (int index = 1; index < std::ssize(lines_); ++index)
-      lines_[index].redial = Clock::now() + index * stagger;
+  if (!trying_since_) {
+    trying_since_ = Clock::now();
+    for (int index = 1; index < std::ssize(candidates_); ++index)
+      candidates_[index].next_try = Clock::now() + index * stagger;
   }
-  for (Line& line : lines_) {
-    if (!advance(line)) continue;
-    Connection admitted = std::move(line.connection);
-    for (Line& other : lines_) other.connection = {};
-    dialing_since_.reset();
+  for (Candidate& candidate : candidates_) {
+    std::optional<Connection> admitted = advance(candidate);
+    if (!admitted) continue;
+    for (Candidate& each : candidates_) each.connection = {};
+    trying_since_.reset();
     return admitted;
   }
   return std::nullopt;
 }
 
-bool Connector::advance(Line& line) const {
-  if (!line.connection) {
-    if (Clock::now() < line.redial) return false;
-    line.connection = Connection::open(line.address, port_);
-    line.has_route = static_cast<bool>(line.connection);
-    line.connection.end_after_silence(silence_);
-    line.challenge.reset();
-    line.nonce = 0;
+std::optional<Connection> Connector::advance(Candidate& candidate) const {
+  Connection& connection = candidate.connection;
+  if (!connection) {
+    if (Clock::now() < candidate.next_try) return std::nullopt;
+    connection = Connection::open(candidate.address);
+    connection.end_after_silence(silence_);
+    candidate.has_route = static_cast<bool>(connection);
+    candidate.challenge.reset();
+    candidate.nonce = 0;
   }
-  while (const auto message = line.connection.receive()) {
+  while (const auto message = connection.receive()) {
     const auto* challenge = std::get_if<Challenge>(&*message);
     const auto* admission = std::get_if<Admission>(&*message);
-    if (line.nonce != 0 && admission != nullptr &&
-        admission->proof == prove(id_, "office", line.nonce))
-      return true;
-    if (line.challenge || challenge == nullptr) {
-      line.connection = {};
+    if (candidate.nonce != 0 && admission != nullptr &&
+        admission->proof == proof_for(id_, "listener", connection, candidate.nonce))
+      return std::exchange(connection, {});
+    if (candidate.challenge || challenge == nullptr) {
+      connection = {};
       break;
     }
-    line.challenge = challenge->nonce;
+    candidate.challenge = challenge->nonce;
   }
-  // Several addresses may lead to one office, which must not admit this rank twice.
-  const auto is_knocking = [](const Line& each) { return each.connection && each.nonce != 0; };
-  if (line.connection && line.challenge && std::ranges::none_of(lines_, is_knocking)) {
-    line.nonce = random_word() | 1U;
-    const Hello hello{prove(id_, "caller", *line.challenge), line.nonce, protocol_version,
-                      caller_.size, caller_.rank};
-    line.connection.send(Knock{handler_name(id_), hello, caller_.host, process_token()});
+  // Several addresses may lead to one listener, which must not admit this rank twice.
+  const auto sent_hello = [](const Candidate& each) { return each.connection && each.nonce != 0; };
+  if (connection && candidate.challenge && std::ranges::none_of(candidates_, sent_hello)) {
+    Hello hello = hello_;
+    hello.proof = proof_for(id_, "connector", connection, *candidate.challenge);
+    hello.nonce = candidate.nonce = random_word() | 1U;
+    connection.send(hello);
   }
-  if (!line.connection) {
-    line.refused = true;
-    const bool answered = line.connection.ending() != Connection::Ending::silence;
-    line.rejections = answered ? line.rejections + 1 : 0;
-    line.redial = Clock::now() + inspection_period;
+  if (!connection) {
+    candidate.refused = true;
+    const bool answered = connection.ending() != Connection::Ending::silence;
+    candidate.rejections = answered ? candidate.rejections + 1 : 0;
+    candidate.next_try =
+        Clock::now() + (candidate.address.is_local() ? milliseconds{} : inspection_period);
   }
-  return false;
+  return std::nullopt;
 }
 
-bool Connector::was_refused() const { return std::ranges::all_of(lines_, &Line::refused); }
+bool Connector::is_connecting() const {
+  return std::ranges::any_of(candidates_, [](const Candidate& each) { return !!each.connection; });
+}
 
-// A busy switchboard may drop a caller too.
-bool Connector::found_nobody() const { return lines_.front().rejections >= 3; }
+bool Connector::was_refused() const {
+  return std::ranges::all_of(candidates_, &Candidate::refused);
+}
+
+// A busy listener may drop a connection too.
+bool Connector::found_nobody() const { return candidates_.front().rejections >= 3; }
 
 bool Connector::is_hopeless() const {
   constexpr int enough_rejections = 10;
-  if (!dialing_since_) return false;
+  if (!trying_since_) return false;
   // A link that is down may come back, whatever a router or the neighbour table says meanwhile.
-  const bool is_overdue = Clock::now() - *dialing_since_ >= silence_;
-  return std::ranges::all_of(lines_, [&](const Line& line) {
-    if (line.rejections > 0) return line.rejections >= enough_rejections;
-    return line.refused && (!line.has_route || is_overdue);
+  const bool is_overdue = Clock::now() - *trying_since_ >= silence_;
+  return std::ranges::all_of(candidates_, [&](const Candidate& each) {
+    if (each.rejections > 0) return each.rejections >= enough_rejections;
+    return each.refused && (!each.has_route || is_overdue);
   });
 }
 
 bool Connector::was_answered() const {
-  return std::ranges::any_of(lines_, [](const Line& line) { return line.rejections > 0; });
+  return std::ranges::any_of(candidates_,
+                             [](const Candidate& each) { return each.rejections > 0; });
 }
 
 bool Connector::found_silence() const {
   // The kernel gives a connection up a second early, and an error from the network sooner still.
-  const Line& line = lines_.front();
-  return !line.connection && line.refused && line.rejections == 0 &&
-         Clock::now() - first_dial_ >= silence_ - Seconds{1.1};
+  const Candidate& only = candidates_.front();
+  return !only.connection && only.refused && only.rejections == 0 &&
+         Clock::now() - first_try_ >= silence_ - Seconds{1.1};
 }
 
-void Connector::send_after_knock(const Message& message) {
-  for (Line& line : lines_) {
-    if (line.nonce != 0) line.connection.send(message);
+void Connector::send_after_hello(const Message& message) {
+  for (Candidate& candidate : candidates_) {
+    if (candidate.nonce != 0) candidate.connection.send(message);
   }
 }
 
 void Connector::add_events(std::vector<pollfd>& events) const {
-  for (const Line& line : lines_) {
-    if (line.connection) events.push_back(line.connection.event());
+  for (const Candidate& candidate : candidates_) {
+    if (candidate.connection) events.push_back(candidate.connection.event());
   }
 }
 
-std::string Connector::destination() const {
-  std::string text;
-  for (const Line& line : lines_)
-    text += concat(text.empty() ? "" : " and ", format_address(line.address));
-  return concat(text.empty() ? "no address" : text, ", port ", port_);
+void Acceptor::add(const UniqueId& id, std::shared_ptr<ConnectionHandler> handler,
+                   std::shared_ptr<ListeningSocket> socket) {
+  services_[handler_name(id)] = {id, std::move(handler), std::move(socket)};
+}
+
+bool Acceptor::remove(const UniqueId& id) {
+  if (services_.erase(handler_name(id)) == 0) return false;
+  if (empty()) unproved_.clear();
+  return true;
+}
+
+std::vector<const ListeningSocket*> Acceptor::sockets() const {
+  std::vector<const ListeningSocket*> all;
+  for (const auto& [name, service] : services_) {
+    if (std::ranges::count(all, service.socket.get()) == 0) all.push_back(service.socket.get());
+  }
+  return all;
+}
+
+// It takes only some at a time, so that a flood leaves each connection time to answer.
+void Acceptor::accept() {
+  for (const ListeningSocket* socket : sockets()) {
+    for (std::size_t turn = 0; turn < capacity_ / 4; ++turn) {
+      Connection connection = socket->accept();
+      if (!connection) break;
+      const Challenge challenge{random_word()};
+      connection.send(challenge);
+      if (unproved_.size() == capacity_) unproved_.pop_front();
+      unproved_.emplace_back(std::move(connection), challenge.nonce);
+    }
+  }
+}
+
+void Acceptor::serve() {
+  for (auto& [connection, challenge] : unproved_) {
+    const auto message = connection.receive();
+    if (!message) continue;
+    if (const auto* hello = std::get_if<Hello>(&*message))
+      admit(std::move(connection), challenge, *hello);
+    connection = {};
+  }
+  std::erase_if(unproved_, [](const auto& each) { return !each.first; });
+  for (const auto& [name, service] : services_) service.handler->serve();
+}
+
+void Acceptor::admit(Connection connection, std::uint64_t challenge, const Hello& hello) {
+  const auto found = services_.find(hello.handler);
+  if (found == services_.end()) return;
+  const auto& [id, handler, socket] = found->second;
+  if (!handler->is_open() || hello.proof != proof_for(id, "connector", connection, challenge) ||
+      hello.rank < 0 || hello.rank >= hello.size || hello.size > max_ranks)
+    return;
+  connection.send(Admission{proof_for(id, "listener", connection, hello.nonce)});
+  handler->admit(std::move(connection), hello);
+}
+
+void Acceptor::add_events(std::vector<pollfd>& events) const {
+  for (const ListeningSocket* socket : sockets()) events.push_back(socket->event());
+  for (const auto& [connection, challenge] : unproved_) events.push_back(connection.event());
+  for (const auto& [name, service] : services_) service.handler->add_events(events);
 }
 
 }  // namespace allfold::bootstrap

@@ -1,6 +1,11 @@
-// Reaches an office (switchboard.hpp), and makes sure that both ends hold its id.
+// The two ends of the handshake, in which each proves to the other that it holds a unique id:
+// `Challenge`, `Hello`, `Admission`. It is the same over a Unix socket and over TCP. No member
+// waits.
 #pragma once
 
+#include <deque>
+#include <map>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -8,70 +13,120 @@
 
 namespace allfold::bootstrap {
 
-/// Who is calling.
-struct Caller {
-  int size;
-  int rank;
-  std::uint64_t host;
-};
+/// A rank's `Hello`, but for the proof and the nonce.
+Hello hello_of(const UniqueId& id, int size, int rank, std::uint64_t host = 0);
 
-/// Tries all addresses side by side, so a dead end delays nothing. No member waits.
+/// The connecting end. It tries all addresses side by side, so a dead end delays nothing.
 class Connector {
  public:
-  Connector(const UniqueId& id, const std::vector<Address>& addresses, std::uint16_t port,
-            Caller caller, Seconds silence);
+  /// For the id's Unix socket.
+  Connector(const UniqueId& id, const Hello& hello);
+  /// For TCP. A connection ends after `silence` without an answer from the other host.
+  Connector(const UniqueId& id, const Hello& hello, const std::vector<Address>& addresses,
+            std::uint16_t port, Seconds silence);
 
-  /// The first connection that has been admitted. Until then, it dials again where it must.
+  /// The first connection that has been admitted. Until then, it connects again where it must.
   std::optional<Connection> advance();
-  /// Whether every address has turned it away, or stayed silent, at least once.
+  /// Whether a handshake is under way.
+  [[nodiscard]] bool is_connecting() const;
+  /// Whether every address has refused it, or stayed silent, at least once.
   [[nodiscard]] bool was_refused() const;
-  /// Whether every address has no route, has turned it away again and again, or has not answered
+  /// Whether every address has no route, has refused it again and again, or has not answered
   /// within the limit of silence.
   [[nodiscard]] bool is_hopeless() const;
-  /// Whether some host turned it away the last time.
+  /// Whether some host refused it the last time.
   [[nodiscard]] bool was_answered() const;
-  /// Whether its host has said again and again that nobody is there. For a connector of one
-  /// address.
+  /// Whether its host has said again and again that nobody is there. Only for a single address.
   [[nodiscard]] bool found_nobody() const;
   /// Whether its host has not answered within the limit of silence. Likewise.
   [[nodiscard]] bool found_silence() const;
   /// Whether its packets are going unanswered. Likewise.
-  bool is_stalled() { return lines_.front().connection.look_for_silence(); }
-  /// For an office that may have admitted it, though `advance` has yet to hear so.
-  void send_after_knock(const Message& message);
+  bool is_stalled() { return candidates_.front().connection.look_for_silence(); }
+  /// For a listener that may have admitted it, though `advance` has yet to hear so.
+  void send_after_hello(const Message& message);
   void add_events(std::vector<pollfd>& events) const;
   /// "10.0.0.1 and fd00::1, port 20001"
-  [[nodiscard]] std::string destination() const;
+  [[nodiscard]] const std::string& destination() const { return destination_; }
 
  private:
-  struct Line {
-    Address address;
+  struct Candidate {
+    SocketAddress address;
     Connection connection{};
     std::optional<std::uint64_t> challenge{};
-    /// Not 0 once it has knocked.
+    /// Not 0 once the hello has been sent.
     std::uint64_t nonce = 0;
-    Clock::time_point redial{};
+    Clock::time_point next_try{};
     bool refused = false;
-    /// How many times in a row the other host has turned it away.
+    /// How many times in a row the other host has refused it.
     int rejections = 0;
-    /// False if the last dial failed before a packet left this host.
+    /// False if the last try failed before a packet left this host.
     bool has_route = true;
   };
 
-  /// True once it has been admitted.
-  bool advance(Line& line) const;
+  /// Returns the connection once it has been admitted.
+  std::optional<Connection> advance(Candidate& candidate) const;
 
   UniqueId id_;
-  std::uint16_t port_;
-  Caller caller_;
-  Seconds silence_;
-  Clock::time_point first_dial_ = Clock::now();
-  /// Its first dial, or the first since it was admitted.
-  std::optional<Clock::time_point> dialing_since_;
-  std::vector<Line> lines_;
+  Hello hello_;
+  Seconds silence_{};
+  std::string destination_ = "a Unix socket";
+  Clock::time_point first_try_ = Clock::now();
+  /// Its first try, or the first since it was admitted.
+  std::optional<Clock::time_point> trying_since_;
+  std::vector<Candidate> candidates_;
 };
 
-/// Under which the switchboard lists the id's office.
-inline Digest handler_name(const UniqueId& id) { return prove(id, "office", 0); }
+/// Takes the connections that have proved one id. It must not wait.
+class ConnectionHandler {
+ public:
+  ConnectionHandler() = default;
+  ConnectionHandler(const ConnectionHandler&) = delete;
+  ConnectionHandler& operator=(const ConnectionHandler&) = delete;
+  virtual ~ConnectionHandler() = default;
+
+  /// If not, connections are refused, and their connectors try again.
+  [[nodiscard]] virtual bool is_open() const { return true; }
+  virtual void admit(Connection connection, const Hello& hello) = 0;
+  /// Reads and answers what has come.
+  virtual void serve() {}
+  virtual void add_events(std::vector<pollfd>& /*events*/) const {}
+};
+
+/// The listening end. It challenges whoever connects, and passes those who hold an id on to that
+/// id's handler.
+class Acceptor {
+ public:
+  /// It keeps at most `capacity` connections that have yet to prove themselves. The oldest gives
+  /// way, so strangers cannot keep a rank out.
+  explicit Acceptor(std::size_t capacity) : capacity_(capacity) {}
+
+  /// Replaces any earlier handler of the id. Several ids may share a socket.
+  void add(const UniqueId& id, std::shared_ptr<ConnectionHandler> handler,
+           std::shared_ptr<ListeningSocket> socket);
+  /// False if the id has no handler.
+  bool remove(const UniqueId& id);
+  [[nodiscard]] bool empty() const { return services_.empty(); }
+
+  /// Challenges new connections. Throws ResourceError if it cannot take one.
+  void accept();
+  /// Admits those that have answered, and lets every handler serve.
+  void serve();
+  void add_events(std::vector<pollfd>& events) const;
+
+ private:
+  struct Service {
+    UniqueId id;
+    std::shared_ptr<ConnectionHandler> handler;
+    std::shared_ptr<ListeningSocket> socket;
+  };
+
+  [[nodiscard]] std::vector<const ListeningSocket*> sockets() const;
+  void admit(Connection connection, std::uint64_t challenge, const Hello& hello);
+
+  std::size_t capacity_;
+  std::map<Digest, Service> services_;
+  /// Each with the nonce of its challenge.
+  std::deque<std::pair<Connection, std::uint64_t>> unproved_;
+};
 
 }  // namespace allfold::bootstrap

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "bootstrap/devices.hpp"
-#include "bootstrap/server.hpp"
 #include "util/process.hpp"
+#include "util/text.hpp"
 
 namespace allfold::bootstrap {
 namespace {
@@ -25,17 +25,17 @@ HeadSearch::HeadSearch(LaunchedJob job, Settings settings, Seconds timeout)
       timeout_(timeout),
       next_try_(start_ + time_to_meet_here) {}
 
-std::optional<HeadSearch::Result> HeadSearch::advance(bool is_needed) {
+std::optional<Rendezvous> HeadSearch::advance(bool is_needed) {
   if (is_needed) return search(true);
   if (Clock::now() < next_try_) return std::nullopt;
   try {
-    std::optional<Result> result = search(false);
+    std::optional<Rendezvous> result = search(false);
     if (result) obstacle_.reset();
     return result;
   } catch (const Error& error) {
     obstacle_ = error;
     next_try_ = Clock::now() + retry_period;
-    const bool expects_other_hosts = !head_ || !head_->is_here || was_called_;
+    const bool expects_other_hosts = !head_ || !head_->is_here || has_heard_from_other_host_;
     if (expects_other_hosts && !is_at_loopback() && Clock::now() - start_ >= time_until_warning)
       log_once(LogLevel::warn, "set-up is waiting" + obstacle());
     return std::nullopt;
@@ -83,9 +83,8 @@ void HeadSearch::throw_if_hopeless() {
         concat("set-up: ranks are missing, and those on other hosts cannot reach ", where(),
                ", as ", allowed.variable, " leaves only loopback"));
   }
-  LaunchedJob across_hosts = job_;
-  across_hosts.hosts = HostCount::several;
-  credentials_for(across_hosts, true);
+  // The key file that other hosts would need may be unusable.
+  rendezvous_at(*head_, job_);
 }
 
 // The listener challenges whoever connects.
@@ -99,31 +98,25 @@ bool HeadSearch::has_answered() {
   if (has_answered_) return true;
   next_probe_ = Clock::now() + probe_period;
   for (const Address& address : head_->addresses)
-    probes_.push_back(Connection::open(address, head_->port));
+    probes_.push_back(Connection::open({address, head_->port}));
   return false;
 }
 
-std::optional<HeadSearch::Result> HeadSearch::search(bool is_needed) {
+std::optional<Rendezvous> HeadSearch::search(bool is_needed) {
   if (!head_) {
     std::optional<std::vector<Address>> addresses = look_up(is_needed);
     if (!addresses) return std::nullopt;
     head_ = find_head(job_, settings_, std::move(*addresses));
   }
   if (job_.port != 0 && job_.launch.rank == 0 && !is_port_free_ && !is_needed) {
-    const Port trial(head_->port, is_loopback_only(settings_));
+    const ListeningSocket trial(head_->port, is_loopback_only(settings_));
     is_port_free_ = true;
   }
-  LaunchedJob across_hosts = job_;
-  across_hosts.hosts = HostCount::several;
   // On the head, no key file is made until there is a sign of another host.
   const bool may_be_alone = head_->is_here && settings_.host_id.empty() && !is_needed;
-  if (may_be_alone && !has_secret(job_) && !was_called_from_elsewhere(across_hosts))
-    return std::nullopt;
-  port_.reset();
-  const Credentials credentials = credentials_for(across_hosts, head_->port != 0);
-  Result result{credentials, place_at(*head_, credentials.id, job_.launch)};
-  result.place.scheduler_job = digest_of_scheduler_job(job_, credentials.id);
-  return result;
+  if (may_be_alone && !has_secret(job_) && !has_heard_from_other_host()) return std::nullopt;
+  socket_.reset();
+  return rendezvous_at(*head_, job_);
 }
 
 // A name server may take long to answer, and the call cannot be cancelled.
@@ -143,15 +136,17 @@ std::optional<std::vector<Address>> HeadSearch::look_up(bool waits) {
 }
 
 // Ranks on other hosts connect to this port again and again.
-bool HeadSearch::was_called_from_elsewhere(const LaunchedJob& across_hosts) {
-  if (was_called_ || !head_->serves || is_at_loopback()) return was_called_;
-  if (!port_) port_.emplace(port_for(public_id_of(across_hosts)), is_loopback_only(settings_));
-  for (int turn = 0; turn < job_.launch.size && !was_called_; ++turn) {
-    const Connection connection = port_->accept();
+bool HeadSearch::has_heard_from_other_host() {
+  if (has_heard_from_other_host_ || !head_->serves || is_at_loopback())
+    return has_heard_from_other_host_;
+  if (!socket_)
+    socket_.emplace(port_for(public_id_across_hosts(job_)), is_loopback_only(settings_));
+  for (int turn = 0; turn < job_.launch.size && !has_heard_from_other_host_; ++turn) {
+    const Connection connection = socket_->accept();
     if (!connection) break;
-    was_called_ = !includes_this_host({connection.peer_address()});
+    has_heard_from_other_host_ = !includes_this_host({connection.peer_address()});
   }
-  return was_called_;
+  return has_heard_from_other_host_;
 }
 
 }  // namespace allfold::bootstrap

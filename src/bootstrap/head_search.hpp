@@ -7,35 +7,34 @@
 #include <optional>
 #include <string>
 
-#include "bootstrap/credentials.hpp"
+#include "bootstrap/connection.hpp"
+#include "bootstrap/rendezvous.hpp"
 #include "bootstrap/server_address.hpp"
 
 namespace allfold::bootstrap {
 
+/// Ranks that start together on one host have found each other by then, without the network.
+inline constexpr std::chrono::milliseconds time_to_meet_here{50};
+
 class HeadSearch {
  public:
-  struct Result {
-    Credentials credentials;
-    Rendezvous place;
-  };
-
   HeadSearch(LaunchedJob job, Settings settings, Seconds timeout);
 
   /// How to join the job across hosts, once that is known. It does not wait, unless `is_needed`,
   /// which says that the job does span hosts; then it throws in place of returning nothing.
-  std::optional<Result> advance(bool is_needed);
+  std::optional<Rendezvous> advance(bool is_needed);
   /// What to add to a timeout if something has kept this rank from other hosts, or else nothing.
   [[nodiscard]] std::string obstacle() const;
-  /// For every wait until the ranks have met. A job with a fixed address may have no timeout, so
-  /// this throws once there is no sense in waiting for it.
+  /// For every wait until all ranks have arrived. A job with a fixed address may have no timeout,
+  /// so this throws once there is no sense in waiting for it.
   void throw_if_hopeless();
   /// Whether this rank knows the head by a loopback address, and so expects no other host.
   [[nodiscard]] bool is_at_loopback() const;
 
  private:
-  std::optional<Result> search(bool is_needed);
+  std::optional<Rendezvous> search(bool is_needed);
   std::optional<std::vector<Address>> look_up(bool waits);
-  bool was_called_from_elsewhere(const LaunchedJob& across_hosts);
+  bool has_heard_from_other_host();
   bool has_answered();
 
   LaunchedJob job_;
@@ -46,12 +45,12 @@ class HeadSearch {
   std::future<std::vector<Address>> lookup_;
   std::optional<HeadNode> head_;
   /// The port of the check on secrets, while this rank has no secret and so cannot run that check.
-  std::optional<Port> port_;
-  bool was_called_ = false;
+  std::optional<ListeningSocket> socket_;
+  bool has_heard_from_other_host_ = false;
   std::optional<Error> obstacle_;
   /// For a fixed address: whether rank 0 has found its port free,
   bool is_port_free_ = false;
-  /// and whether a meeting has been seen there from another host.
+  /// and whether a server has been seen there from another host.
   bool has_answered_ = false;
   bool has_tried_network_ = false;
   std::vector<Connection> probes_;

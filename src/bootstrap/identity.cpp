@@ -1,19 +1,25 @@
 #include "bootstrap/identity.hpp"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <fstream>
 
 #include "allfold/error.hpp"
-#include "bootstrap/machine.hpp"
 #include "util/process.hpp"
+#include "util/standard_descriptors.hpp"
 #include "util/text.hpp"
 
 namespace allfold {
 namespace bootstrap {
 namespace {
+
+/// A machine key's lowest bits say what it was made from.
+constexpr std::uint64_t guessed = 1;
+constexpr std::uint64_t certain = 2;
 
 enum class IdKind : std::uint8_t { random, job, address };
 
@@ -80,6 +86,27 @@ std::uint64_t keyed_hash(const Digest& key, std::string_view message) {
   return state.a ^ state.b ^ state.c ^ state.d;
 }
 
+std::uint64_t machine_key() {
+  const StandardDescriptorGuard guard;
+  std::string kernel;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> kernel;
+  struct stat network {};
+  const bool is_certain = stat("/proc/thread-self/ns/net", &network) == 0 && !kernel.empty();
+  if (kernel.empty()) {
+    std::array<char, 256> hostname{};
+    gethostname(hostname.data(), hostname.size() - 1);
+    kernel = hostname.data();
+  }
+  return keyed_hash({}, concat(kernel, " ", network.st_ino)) << 2U |
+         (is_certain ? certain : guessed);
+}
+
+bool is_other_machine(std::uint64_t key) {
+  if ((key & certain) == 0) return false;
+  const std::uint64_t own = machine_key();
+  return (own & certain) != 0 && own != key;
+}
+
 void check_id(const UniqueId& id) {
   const std::array magic = layout_of(id).magic;
   if (magic == IdLayout::expected_magic) return;
@@ -93,9 +120,13 @@ void check_id(const UniqueId& id) {
 }
 
 std::string socket_name(const UniqueId& id) {
-  const Digest place = digest(layout_of(id).secret, "place");
-  return concat("allfold-", to_hex(std::as_bytes(std::span{place})));
+  const Digest name = digest(layout_of(id).secret, "place");
+  return concat("allfold-", to_hex(std::as_bytes(std::span{name})));
 }
+
+std::uint16_t port_for(const UniqueId& id) { return 20'000 + prove(id, "port", 0)[0] % 10'000; }
+
+bool was_made_here(const UniqueId& id) { return layout_of(id).machine == machine_key(); }
 
 Digest prove(const UniqueId& id, std::string_view role, std::uint64_t nonce) {
   return digest(layout_of(id).secret, concat("proof ", role, " ", nonce));
@@ -118,38 +149,36 @@ UniqueId id_for_wide_job(std::string_view job) {
 
 bool admits_own_user_only(const UniqueId& id) { return layout_of(id).kind != IdKind::random; }
 
-UniqueId id_for_address(std::string_view address, const ServerAddress& venue) {
+UniqueId id_for_address(std::string_view address, const ServerAddress& server) {
   const IdLayout layout{.secret = digest({0, 2}, address), .kind = IdKind::address};
-  return with_server_address(std::bit_cast<UniqueId>(layout), venue);
+  return with_server_address(std::bit_cast<UniqueId>(layout), server);
 }
 
 bool stands_for_address(const UniqueId& id) { return layout_of(id).kind == IdKind::address; }
 
 ServerAddress server_address_of(const UniqueId& id) {
   const IdLayout layout = layout_of(id);
-  ServerAddress venue{layout.machine, layout.port};
+  ServerAddress server{layout.machine, layout.port};
   Address address = address_base;
   std::span<const std::uint8_t> rest = layout.addresses;
-  while (venue.addresses.size() < layout.address_count && !rest.empty()) {
+  while (server.addresses.size() < layout.address_count && !rest.empty()) {
     const std::size_t start = rest.front() / 16U;
     const std::size_t length = rest.front() % 16U + 1;
     if (start + length > address.size() || length >= rest.size()) break;
     std::ranges::copy(rest.subspan(1, length), address.begin() + start);
     rest = rest.subspan(1 + length);
-    venue.addresses.push_back(address);
+    server.addresses.push_back(address);
   }
-  return venue;
+  return server;
 }
 
-UniqueId with_server_address(const UniqueId& id, const ServerAddress& venue) {
+UniqueId with_server_address(const UniqueId& id, const ServerAddress& server) {
   const IdLayout old = layout_of(id);
-  IdLayout layout{.secret = old.secret,
-                  .machine = venue.machine,
-                  .port = static_cast<std::uint16_t>(venue.port),
-                  .kind = old.kind};
+  IdLayout layout{
+      .secret = old.secret, .machine = server.machine, .port = server.port, .kind = old.kind};
   Address previous = address_base;
   std::span<std::uint8_t> rest = layout.addresses;
-  for (const Address& address : venue.addresses) {
+  for (const Address& address : server.addresses) {
     std::size_t start = 0;
     std::size_t end = address.size();
     while (start + 1 < end && address[start] == previous[start]) ++start;

@@ -1,5 +1,5 @@
-// What a unique id gives its holders: a place to meet, and a way to know each other. Both are
-// keyed hashes of its secret, which never travels.
+// What a unique id gives its holders: an address at which to find each other, and a way to prove
+// that they hold it. The proofs are keyed hashes of its secret, which never travels.
 #pragma once
 
 #include <array>
@@ -17,19 +17,27 @@ using Digest = std::array<std::uint64_t, 2>;
 /// IPv6, or IPv4 mapped into it. All zeroes is none.
 using Address = std::array<std::uint8_t, 16>;
 
-/// Where ranks on other hosts find the process that brings an id's holders together.
+/// Equal for processes in one network namespace of one running kernel, which share a loopback
+/// interface and abstract Unix sockets. Never 0.
+std::uint64_t machine_key();
+/// Whether `key` is surely not this process's. Keys that were made without /proc prove nothing.
+bool is_other_machine(std::uint64_t key);
+
+/// Where an id's bootstrap server listens on TCP.
 struct ServerAddress {
   /// The `machine_key` of the process that generated the id; 0 if the id was computed.
   std::uint64_t machine = 0;
   /// 0 for an id that is confined to one host.
-  std::uint64_t port = 0;
+  std::uint16_t port = 0;
   std::vector<Address> addresses{};
 };
 
 ServerAddress server_address_of(const UniqueId& id);
 /// The id keeps as many of the first addresses as it has room for: at least 5, and some 40 that
 /// each differ from the one before in one byte.
-UniqueId with_server_address(const UniqueId& id, const ServerAddress& venue);
+UniqueId with_server_address(const UniqueId& id, const ServerAddress& server);
+/// Whether a process with this one's `machine_key` generated the id.
+bool was_made_here(const UniqueId& id);
 
 /// SipHash-2-4.
 std::uint64_t keyed_hash(const Digest& key, std::string_view message);
@@ -37,8 +45,10 @@ std::uint64_t keyed_hash(const Digest& key, std::string_view message);
 /// Throws InvalidArgumentError unless the bytes came from this library.
 void check_id(const UniqueId& id);
 
-/// The name of the socket at which the id's holders meet.
+/// The name of the id's Unix socket.
 std::string socket_name(const UniqueId& id);
+/// A TCP port at which all holders of the id arrive. The kernel hands out none of these by itself.
+std::uint16_t port_for(const UniqueId& id);
 
 /// Only a holder of `id` can compute it.
 Digest prove(const UniqueId& id, std::string_view role, std::uint64_t nonce);
@@ -54,8 +64,8 @@ UniqueId id_for_wide_job(std::string_view job);
 bool admits_own_user_only(const UniqueId& id);
 
 /// The id that stands for an address as it was typed. No rank is set up with it: it only names a
-/// job and its venue, as a launcher's variables do.
-UniqueId id_for_address(std::string_view address, const ServerAddress& venue);
+/// job and its server, as a launcher's variables do.
+UniqueId id_for_address(std::string_view address, const ServerAddress& server);
 bool stands_for_address(const UniqueId& id);
 
 }  // namespace allfold::bootstrap

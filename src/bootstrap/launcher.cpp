@@ -275,7 +275,7 @@ std::optional<LaunchedJob> find_job() {
 
 // Only one job at a time can listen at the address, so a scheduler's jobs do not matter.
 LaunchedJob job_at_address(const UniqueId& id, std::string head, int size, int rank) {
-  const auto port = static_cast<std::uint16_t>(server_address_of(id).port);
+  const std::uint16_t port = server_address_of(id).port;
   return {.launch = {"NCCL_COMM_ID", size, rank, rank},
           .name = concat("address ", port),
           .is_named_by_head = true,

@@ -1,4 +1,4 @@
-// Reads the variables through which launchers tell a process its place.
+// Reads the variables through which launchers tell a process its rank and its job.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ enum class HostCount : std::uint8_t { one, several, unknown };
 
 struct LaunchedJob {
   Launch launch;
-  /// If the launcher hands one out. Otherwise credentials.hpp makes one from the rest.
+  /// If the launcher hands one out. Otherwise rendezvous.hpp makes one from the rest.
   std::optional<UniqueId> id{};
   /// All that tells the job from others. It is the same in each of the job's processes.
   std::string name{};
@@ -24,7 +24,7 @@ struct LaunchedJob {
   /// The job of Slurm, PBS or LSF, which a process that was started over ssh does not have. Ranks
   /// that have one must agree on it.
   std::string scheduler_job{};
-  /// Whether `head` tells it from others too. Its processes may spell that in different ways.
+  /// Whether `head` tells it from others too. Its processes may write that in different ways.
   bool is_named_by_head = false;
   /// If the name does not tell it from others: how the user can see to that.
   std::string missing_name{};

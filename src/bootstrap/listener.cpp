@@ -1,133 +1,94 @@
 #include "bootstrap/listener.hpp"
 
-#include <deque>
-#include <map>
 #include <mutex>
-#include <set>
 
-#include "bootstrap/handshake.hpp"
 #include "util/process.hpp"
 
 namespace allfold::bootstrap {
 namespace {
 
-/// Connections that have not proved themselves. The oldest gives way, and a rank dials again.
-constexpr std::size_t max_unproved = 256;
-
-class Switchboard {
+class ListenerThread {
  public:
-  std::uint16_t open(const UniqueId& id, std::shared_ptr<ConnectionHandler> office,
-                     std::uint16_t number, bool loopback_only) {
-    const std::lock_guard opening(opening_);
-    const std::lock_guard lock(mutex_);
-    std::weak_ptr<Port>& usual = usual_ports_[loopback_only ? 1 : 0];
-    std::shared_ptr<Port> port = number == 0 ? usual.lock() : nullptr;
-    if (!port) port = std::make_shared<Port>(number, loopback_only);
-    if (number == 0) usual = port;
+  std::uint16_t add(const UniqueId& id, std::shared_ptr<ConnectionHandler> handler,
+                    std::uint16_t port, bool loopback_only) {
+    const std::scoped_lock locks(start_mutex_, mutex_);
+    const std::shared_ptr<ListeningSocket> socket = socket_for(port, loopback_only);
     if (!thread_.joinable()) {
-      bell_.emplace();
+      wake_.emplace();
       thread_ = start_thread("allfold-listen", [this] { run(); });
     }
-    desks_[handler_name(id)] = {id, std::move(office), port};
-    bell_->ring();
-    return port->number();
+    acceptor_.add(id, std::move(handler), socket);
+    wake_->signal();
+    return socket->port();
   }
 
-  void close(const UniqueId& id) {
-    const std::lock_guard opening(opening_);
+  void remove(const UniqueId& id) {
+    const std::lock_guard start_lock(start_mutex_);
     std::unique_lock lock(mutex_);
-    if (desks_.erase(handler_name(id)) == 0) return;
-    bell_->ring();
-    if (!desks_.empty()) return;
+    if (!acceptor_.remove(id)) return;
+    wake_->signal();
+    if (!acceptor_.empty()) return;
     lock.unlock();
     thread_.join();
-    visitors_.clear();
-    bell_.reset();
+    wake_.reset();
   }
 
  private:
-  struct Desk {
-    UniqueId id;
-    std::shared_ptr<ConnectionHandler> office;
-    std::shared_ptr<Port> port;
-  };
-
-  struct Visitor {
-    Connection connection;
-    std::uint64_t nonce;
-  };
+  std::shared_ptr<ListeningSocket> socket_for(std::uint16_t port, bool loopback_only) {
+    std::weak_ptr<ListeningSocket>& shared = shared_sockets_[loopback_only ? 1 : 0];
+    std::shared_ptr<ListeningSocket> socket = shared.lock();
+    if (socket && (port == 0 || port == socket->port())) return socket;
+    socket = std::make_shared<ListeningSocket>(port, loopback_only);
+    if (port == 0) shared = socket;
+    return socket;
+  }
 
   void run() {
-    for (std::unique_lock lock(mutex_); !desks_.empty(); lock.lock()) {
-      std::vector<pollfd> events;
-      try {
-        events = serve();
-      } catch (const std::exception&) {
-        // Memory is short. Whoever was dropped dials again.
-      }
+    for (std::unique_lock lock(mutex_); !acceptor_.empty(); lock.lock()) {
+      std::vector<pollfd> events = serve();
       lock.unlock();
       wait_for_any(events, events.empty() ? inspection_period : std::chrono::hours{1});
     }
   }
 
-  std::vector<pollfd> serve() {
-    bell_->reset();
-    std::vector<pollfd> events{bell_->event()};
-    std::set<const Port*> ports;
-    for (const auto& [name, desk] : desks_) ports.insert(desk.port.get());
-    bool starved = false;
-    for (const Port* port : ports) {
-      for (std::size_t turn = 0; turn < max_unproved / 4; ++turn) {
-        Connection connection = port->accept();
-        starved |= !connection && (errno == EMFILE || errno == ENFILE);
-        if (!connection) break;
-        if (visitors_.size() == max_unproved) visitors_.pop_front();
-        Visitor& visitor = visitors_.emplace_back(Visitor{std::move(connection), random_word()});
-        visitor.connection.send(Challenge{visitor.nonce});
-      }
-      events.push_back(port->event());
+  /// Returns what to wait for, or nothing if it has to try again in a moment.
+  std::vector<pollfd> serve() noexcept {
+    wake_->reset();
+    bool is_starved = false;
+    try {
+      acceptor_.accept();
+    } catch (const std::exception&) {
+      // A port that cannot accept stays ready, so waiting for it would be spinning.
+      is_starved = true;
     }
-    for (Visitor& visitor : visitors_) hear(visitor);
-    std::erase_if(visitors_, [](const Visitor& visitor) { return !visitor.connection; });
-    for (const Visitor& visitor : visitors_) events.push_back(visitor.connection.event());
-    for (const auto& [name, desk] : desks_) desk.office->serve(events);
-    // A port that cannot accept stays ready, so waiting for it would be spinning.
-    if (starved) events.clear();
-    return events;
-  }
-
-  void hear(Visitor& visitor) {
-    const auto message = visitor.connection.receive();
-    if (!message) return;
-    Connection connection = std::exchange(visitor.connection, {});
-    const auto* knock = std::get_if<Knock>(&*message);
-    const auto desk = knock == nullptr ? desks_.end() : desks_.find(knock->place);
-    if (desk == desks_.end() || !desk->second.office->is_open()) return;
-    const Hello& hello = knock->hello;
-    if (hello.proof != prove(desk->second.id, "caller", visitor.nonce) || hello.rank < 0 ||
-        hello.rank >= hello.size || hello.size > max_ranks)
-      return;
-    connection.send(Admission{prove(desk->second.id, "office", hello.nonce), 0});
-    desk->second.office->admit(std::move(connection), *knock);
+    try {
+      acceptor_.serve();
+      if (is_starved) return {};
+      std::vector<pollfd> events{wake_->event()};
+      acceptor_.add_events(events);
+      return events;
+    } catch (const std::exception&) {
+      // Memory is short. Whoever was dropped connects again.
+      return {};
+    }
   }
 
   /// Held while the thread starts or ends.
-  std::mutex opening_;
+  std::mutex start_mutex_;
   std::mutex mutex_;
   std::thread thread_;
-  std::optional<EventFd> bell_;
-  std::array<std::weak_ptr<Port>, 2> usual_ports_;
-  std::map<Digest, Desk> desks_;
-  std::deque<Visitor> visitors_;
+  std::optional<EventFd> wake_;
+  std::array<std::weak_ptr<ListeningSocket>, 2> shared_sockets_;
+  Acceptor acceptor_{256};
 };
 
 }  // namespace
 
-std::uint16_t add_handler(const UniqueId& id, std::shared_ptr<ConnectionHandler> office,
+std::uint16_t add_handler(const UniqueId& id, std::shared_ptr<ConnectionHandler> handler,
                           std::uint16_t port, bool loopback_only) {
-  return per_process<Switchboard>().open(id, std::move(office), port, loopback_only);
+  return per_process<ListenerThread>().add(id, std::move(handler), port, loopback_only);
 }
 
-void remove_handler(const UniqueId& id) { per_process<Switchboard>().close(id); }
+void remove_handler(const UniqueId& id) { per_process<ListenerThread>().remove(id); }
 
 }  // namespace allfold::bootstrap

@@ -1,150 +1,164 @@
-// The messages that ranks send each other during set-up and, between hosts, about their state.
+// The messages of bootstrap, and the encoding that gossip uses too.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string>
 #include <variant>
 #include <vector>
 
 #include "allfold/error.hpp"
 #include "bootstrap/identity.hpp"
-#include "health/board.hpp"
+#include "util/bytes.hpp"
 
 namespace allfold::bootstrap {
 
 /// Changes whenever ranks of different releases could no longer work together.
-inline constexpr std::uint64_t protocol_version = 4;
+inline constexpr std::uint64_t protocol_version = 5;
 
 inline constexpr std::size_t max_data_bytes = 16 << 10;
 inline constexpr std::size_t max_message_bytes = 20 << 10;
+inline constexpr std::size_t max_error_text_bytes = 1536;
 
-/// The hub's first word to anyone who connects.
+constexpr bool is_error_kind(std::uint32_t number) {
+  return number <= static_cast<std::uint32_t>(ErrorKind::cuda);
+}
+
+/// These take up the rest of a message.
+void put_error(std::vector<std::byte>& out, const Error& error);
+Error get_error(ByteReader& in);
+std::vector<int> get_ranks(ByteReader& in);
+
+/// The listener's first message to anyone who connects.
 struct Challenge {
   std::uint64_t nonce;
 };
 
+/// The answer to a `Challenge`.
 struct Hello {
+  /// Selects the id, since one TCP port serves many.
+  Digest handler;
   Digest proof;
   std::uint64_t nonce;
   std::uint64_t version;
+  std::uint64_t host;
+  std::uint64_t process;
   std::int32_t size;
   std::int32_t rank;
 };
 
+/// The answer to a valid `Hello`, in which the listener proves that it holds the id too.
 struct Admission {
   Digest proof;
-  std::int64_t hub_rank;
 };
 
-/// One rank's record, or a run of everybody's.
+/// One rank's record, or a part of the list of all ranks' records.
 struct Data {
+  void write(std::vector<std::byte>& out) const { put_items(out, bytes); }
+  static Data read(ByteReader& in) { return {in.get_rest<std::vector<std::byte>>(max_data_bytes)}; }
+
   std::vector<std::byte> bytes;
 };
 
-/// The sender's time is up, and only the hub knows who is missing.
+/// What the server knows about its clients. It is sent on admission and after every change.
+struct ServerStatus {
+  bool operator==(const ServerStatus&) const = default;
+
+  /// Not 0 once the ranks are known to be on more than one host.
+  std::int32_t spans_hosts = 0;
+  /// A rank in the server's process, or -1.
+  std::int32_t server_rank = -1;
+  /// The first rank that has disconnected and has not come back, or -1.
+  std::int32_t lost_rank = -1;
+};
+
+/// From a client to the server.
+enum class ClientNotice : std::uint8_t {
+  /// All ranks have found each other on one host, so this client's leaving is no loss.
+  met_on_host,
+  /// Bootstrap ends with the next round.
+  last_round,
+};
+
+/// The client's time is up, and only the server knows who is missing.
 struct Overdue {
   double seconds;
 };
 
-struct Failure {
-  Error error;
-};
+/// A client that is due to warn sends an empty list. The server answers with the missing ranks.
+struct LateRanks {
+  void write(std::vector<std::byte>& out) const { put_items(out, ranks); }
+  static LateRanks read(ByteReader& in) { return {get_ranks(in)}; }
 
-/// A `Hello` over TCP, where one port serves many ids.
-struct Knock {
-  Digest place;
-  Hello hello;
-  std::uint64_t host;
-  std::uint64_t process;
-};
-
-/// What a meeting's server has learnt from those who knocked.
-struct Spread {
-  /// Not 0 once they are on more than one host.
-  std::int32_t spans_hosts;
-  /// A rank in the server's process, or -1.
-  std::int32_t server_rank;
-};
-
-struct Gone {
-  std::int32_t rank;
-  /// A `Presence`.
-  std::uint32_t presence;
-};
-
-/// A rank is about to time out, and asks all for a `Report`.
-struct Survey {
-  std::uint64_t nonce;
-};
-
-/// A rank's last calls, and whom it waits for.
-struct Report {
-  struct Head {
-    std::int32_t rank;
-    std::uint32_t calls;
-    /// The nonce of the survey that it answers, or 0 if it is for the neighbours alone.
-    std::uint64_t survey;
-  };
-
-  Head head;
-  std::vector<health::PostedCall> calls;
-  std::vector<int> awaited;
-};
-
-/// A neighbour has read this much more.
-struct Noted {
-  std::uint64_t bytes;
-};
-
-/// A rank's communicator has failed.
-struct RankFailed {
-  std::int32_t rank;
-  Error error;
-};
-
-/// What a rank had finished when it failed or left.
-struct Finished {
-  struct Head {
-    std::int64_t rank;
-    std::uint64_t collectives;
-  };
-  /// Modulo 2^16. There is none for a peer whose count is 0.
-  struct Sends {
-    std::uint16_t peer;
-    std::uint16_t count;
-  };
-
-  Head head;
-  std::vector<Sends> sends;
-};
-
-/// The sender had begun this many collectives when it heard that `rank` had ended.
-struct Begun {
-  std::int64_t rank;
-  std::uint64_t collectives;
-};
-
-/// One host has found that another does not answer.
-struct Cut {
-  std::int32_t finder;
-  std::int32_t silent;
-};
-
-/// From a rank whose set-up is due to warn, it is empty and asks who is missing. The answer lists
-/// those ranks.
-struct Late {
   std::vector<int> ranks;
 };
 
-using Message =
-    std::variant<Challenge, Hello, Admission, Data, Overdue, Failure, Knock, Spread, Gone, Survey,
-                 Report, Noted, health::Vote, RankFailed, Finished, Begun, Cut, Late>;
+struct SetUpFailure {
+  void write(std::vector<std::byte>& out) const { put_error(out, error); }
+  static SetUpFailure read(ByteReader& in) { return {get_error(in)}; }
 
-std::vector<std::byte> encode(const Message& message);
+  Error error;
+};
+
+/// The request of secret_check.hpp. It shows whether two secrets are equal, and nothing else.
+struct SecretProof {
+  Digest job;
+  Digest proof;
+  std::uint64_t nonce;
+  std::uint64_t user;
+  std::int32_t rank;
+  std::uint32_t source;
+};
+
+/// The answer. Its sender is not authenticated, so it carries no text for the user to read.
+struct SecretAnswer {
+  Digest job;
+  std::uint32_t is_same;
+  std::uint32_t is_refused;
+  std::int32_t rank;
+  std::uint32_t source;
+};
+
+/// An `Address` tells a client where the server sees it.
+using Message = std::variant<Challenge, Hello, Admission, Data, ServerStatus, ClientNotice, Address,
+                             Overdue, LateRanks, SetUpFailure, SecretProof, SecretAnswer>;
+
+/// A message is its index in the variant, in one byte, and then its body. A body of fixed size is
+/// copied as it is. Any other has `write` and `read`.
+template <class... Bodies>
+std::vector<std::byte> encode(const std::variant<Bodies...>& message) {
+  std::vector<std::byte> out{static_cast<std::byte>(message.index())};
+  const auto put_body = [&]<class Body>(const Body& body) {
+    if constexpr (std::is_trivially_copyable_v<Body>) {
+      put(out, body);
+    } else {
+      body.write(out);
+    }
+  };
+  std::visit(put_body, message);
+  return out;
+}
+
 /// Nothing unless `bytes` is exactly one well-formed message.
-std::optional<Message> decode(std::span<const std::byte> bytes);
+template <class Variant, std::size_t Index = 0>
+std::optional<Variant> decode(std::span<const std::byte> bytes) {
+  if constexpr (Index == std::variant_size_v<Variant>) {
+    return std::nullopt;
+  } else {
+    if (bytes.empty() || bytes.front() != std::byte{Index})
+      return decode<Variant, Index + 1>(bytes);
+    using Body = std::variant_alternative_t<Index, Variant>;
+    ByteReader in(bytes.subspan(1));
+    std::optional<Variant> message;
+    if constexpr (std::is_trivially_copyable_v<Body>) {
+      message.emplace(in.get<Body>());
+    } else {
+      message.emplace(Body::read(in));
+    }
+    if (in.flaw() != nullptr || !in.unread().empty()) return std::nullopt;
+    return message;
+  }
+}
 
 }  // namespace allfold::bootstrap

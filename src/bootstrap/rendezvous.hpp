@@ -1,42 +1,59 @@
+// From a unique id or a launcher's variables to all that a rank needs to find the others.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <optional>
-#include <vector>
 
 #include "bootstrap/identity.hpp"
+#include "bootstrap/launcher.hpp"
+#include "core/settings.hpp"
 
 namespace allfold::bootstrap {
 
-/// A rank's place in a communicator that is about to be set up.
+/// Runs now and then in every wait, and may throw to give up.
+using Watch = std::function<void()>;
+
+/// Where a rank of a launcher's job got its secret.
+enum class SecretSource : std::uint8_t { none, variable, key_file };
+
+/// Who a rank is in a communicator that is about to be set up, and where it finds the others.
 struct Rendezvous {
-  UniqueId id;
+  /// If it holds a server's address, the ranks may be on several hosts.
+  UniqueId id{};
   int size = 1;
   int rank = 0;
-  /// For the bootstrap: throws if set-up can no longer succeed.
-  std::function<void()> watch{};
-  /// Its ranks are known to be on several hosts. Otherwise set-up finds out.
+  /// The ranks are known to be on several hosts, so they do not look for each other on this one.
   bool spans_hosts = false;
-  /// Then: this rank brings them together, at the id's venue.
+  /// This rank starts the TCP server, at the address in the id.
   bool serves = false;
-  /// And the venue's port is the one that this process has open already.
-  bool port_is_open = false;
   /// The key of this rank's host, if it has one from an earlier communicator.
   std::optional<std::uint64_t> host{};
-  /// For a `shrink`: its ranks, by their old numbers.
-  std::vector<int> members{};
-  /// Runs once all ranks have arrived.
-  std::function<void()> on_meeting{};
   /// Stands for ALLFOLD_SECRET where the id does not. The ranks that have one must agree on it.
   Digest secret{};
   /// Likewise for the job of Slurm, PBS or LSF.
   Digest scheduler_job{};
-  /// For a launcher's job that may or may not span hosts: its place if it does, or null while that
-  /// is not known. It waits only if `is_needed`, and the result lasts as long as set-up.
-  std::function<const Rendezvous*(bool is_needed)> across_hosts{};
+
+  // The rest is for a launcher's job, whose id follows from its name and a secret.
+
+  /// Follows from the name alone. It admits nobody: it lets ranks whose secrets differ find out.
+  std::optional<UniqueId> public_id{};
+  SecretSource secret_source = SecretSource::none;
+  /// The job, if its launcher does not say whether it spans hosts (head_search.hpp).
+  std::optional<LaunchedJob> job_of_unknown_extent{};
 };
 
-/// Sets this rank up at `place` and keeps the result, in place of any earlier one; or throws.
-using SetUp = std::function<void(const Rendezvous& place)>;
+/// For a rank that was given an id, which may only stand for an address.
+Rendezvous rendezvous_for(const UniqueId& id, int size, int rank);
+/// For this process's rank in a launcher's job. Throws at once if it cannot join safely.
+Rendezvous rendezvous_for(LaunchedJob job, const Settings& settings);
+
+struct HeadNode;
+/// For a job that spans hosts. It reads or makes the key file if the job has no other secret.
+Rendezvous rendezvous_at(const HeadNode& head, LaunchedJob job);
+/// The `public_id` that `rendezvous_at` would give.
+UniqueId public_id_across_hosts(LaunchedJob job);
+/// Whether `rendezvous_at` would make no key file.
+bool has_secret(const LaunchedJob& job);
 
 }  // namespace allfold::bootstrap

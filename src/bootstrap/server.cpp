@@ -1,185 +1,199 @@
-// Once guests have come from two hosts, the meeting runs rounds: when each has sent a record, it
-// sends all of them to each. An empty record ends the meeting. Until then the guests may yet find
-// each other on their one host, say so, and leave. One that leaves without that counts as lost
-// until it comes back, and all guests are told of the first such rank.
+// Until a TCP server has heard from two hosts, its clients may yet find each other on their one
+// host. So up to then it fails nobody: it leaves conflicts to the server on that host, and only
+// reports which rank has disconnected, since that rank may come back.
 #include "bootstrap/server.hpp"
 
 #include <algorithm>
-#include <list>
 
 #include "bootstrap/devices.hpp"
 #include "bootstrap/listener.hpp"
-#include "bootstrap/star.hpp"
+#include "core/signature.hpp"
 #include "util/process.hpp"
+#include "util/text.hpp"
 
 namespace allfold::bootstrap {
 namespace {
 
-class Meeting final : public ConnectionHandler {
- public:
-  explicit Meeting(Seconds silence) : silence_(silence) {}
-
-  /// A launcher's id is used again at once.
-  [[nodiscard]] bool is_open() const override { return !over_; }
-
-  void admit(Connection connection, const Knock& knock) override {
-    connection.end_after_silence(silence_);
-    if (!present_.empty() && !failure_ && !conflict_) conflict_ = conflict_with(knock.hello);
-    const Spread before = spread_;
-    if (knock.process == process_token()) spread_.server_rank = knock.hello.rank;
-    if (!present_.empty() && knock.host != present_.front().knock.host) spread_.spans_hosts = 1;
-    if (spread_.spans_hosts != before.spans_hosts || spread_.server_rank != before.server_rank)
-      tell_all(spread_);
-    connection.send(spread_);
-    if (failure_) return connection.send(Failure{*failure_});
-    if (first_lost_ >= 0) connection.send(loss());
-    present_.push_back({std::move(connection), knock});
-    if (conflict_ && spread_.spans_hosts != 0) fail(*conflict_);
-  }
-
-  void serve(std::vector<pollfd>& events) override {
-    for (Attendee& guest : present_) hear(guest);
-    if (present_.remove_if([](const Attendee& guest) { return !guest.connection; }) > 0 &&
-        present_.empty())
-      conflict_.reset();
-    report_losses();
-    if (!failure_ && !present_.empty() && silent_ranks().empty()) finish_round();
-    for (const Attendee& guest : present_) events.push_back(guest.connection.event());
-  }
-
- private:
-  struct Attendee {
-    Connection connection;
-    Knock knock;
-    std::optional<std::vector<std::byte>> record{};
-  };
-
-  [[nodiscard]] std::optional<Error> conflict_with(const Hello& hello) const {
-    const Hello& first = present_.front().knock.hello;
-    const auto differ = [&](const char* what, std::uint64_t theirs, std::uint64_t own) {
-      std::vector<int> ranks{std::min(first.rank, hello.rank), std::max(first.rank, hello.rank)};
-      if (first.rank == hello.rank) ranks.pop_back();
-      return MismatchError(
-          concat("set-up: rank ", first.rank, what, theirs, ", rank ", hello.rank, what, own),
-          ranks);
-    };
-    if (hello.version != first.version)
-      return differ(" runs an Allfold with protocol ", first.version, hello.version);
-    if (hello.size != first.size) return differ(" passed size ", first.size, hello.size);
-    const auto is_twin = [&](const Attendee& guest) {
-      return guest.knock.hello.rank == hello.rank;
-    };
-    if (std::ranges::none_of(present_, is_twin)) return std::nullopt;
-    return MismatchError(concat("set-up: two callers claim to be rank ", hello.rank), {hello.rank});
-  }
-
-  [[nodiscard]] std::vector<int> silent_ranks() const {
-    std::vector<bool> heard(max_ranks);
-    for (const Attendee& guest : present_) heard[guest.knock.hello.rank] = guest.record.has_value();
-    std::vector<int> ranks;
-    for (int rank = 0; rank < present_.front().knock.hello.size; ++rank) {
-      if (!heard[rank]) ranks.push_back(rank);
-    }
-    return ranks;
-  }
-
-  void hear(Attendee& guest) {
-    bool have_met = false;
-    while (auto message = guest.connection.receive()) {
-      auto* data = std::get_if<Data>(&*message);
-      if (data != nullptr && data->bytes.size() + sizeof(Address) <= max_data_bytes) {
-        guest.record = std::move(data->bytes);
-        // Its launcher has told it so.
-        if (std::exchange(spread_.spans_hosts, 1) == 0) tell_all(spread_);
-        if (conflict_) fail(*conflict_);
-      } else if (const auto* overdue = std::get_if<Overdue>(&*message)) {
-        if (auto late = silent_ranks(); !late.empty())
-          fail(late_for_set_up(std::move(late), Seconds{overdue->seconds}));
-      } else if (std::holds_alternative<Late>(*message)) {
-        if (guest.record) guest.connection.send(Late{silent_ranks()});
-      } else if (const auto* failure = std::get_if<Failure>(&*message)) {
-        fail(failure->error);
-      } else {
-        have_met = std::holds_alternative<Gone>(*message);
-        guest.connection = {};
-      }
-    }
-    if (guest.connection || over_) return;
-    if (spread_.spans_hosts != 0) return fail(lost_in_set_up(guest.knock.hello.rank));
-    if (have_met) return lost_.clear();
-    lost_.push_back(guest.knock.hello.rank);
-  }
-
-  /// With rank -1, it takes an earlier one back.
-  [[nodiscard]] Gone loss() const {
-    return {first_lost_, static_cast<std::uint32_t>(health::Presence::vanished)};
-  }
-
-  void report_losses() {
-    if (!lost_.empty()) {
-      for (const Attendee& guest : present_) std::erase(lost_, guest.knock.hello.rank);
-    }
-    const int first = lost_.empty() ? -1 : lost_.front();
-    if (std::exchange(first_lost_, first) != first) tell_all(loss());
-  }
-
-  /// Each record follows the address at which the others can reach its sender.
-  void finish_round() {
-    present_.sort([](const Attendee& a, const Attendee& b) {
-      return a.knock.hello.rank < b.knock.hello.rank;
-    });
-    over_ = present_.front().record->empty();
-    if (over_) tell_all(Data{});
-    Address here = loopback;
-    for (const Attendee& guest : present_) {
-      if (!is_loopback(guest.connection.peer_address())) here = guest.connection.own_address();
-    }
-    for (Attendee& guest : present_) {
-      std::vector<std::byte> record = *std::exchange(guest.record, std::nullopt);
-      if (over_) continue;
-      const Address seen = guest.connection.peer_address();
-      const auto address = std::as_bytes(std::span{is_loopback(seen) ? here : seen});
-      record.insert(record.begin(), address.begin(), address.end());
-      tell_all(Data{std::move(record)});
-    }
-  }
-
-  void tell_all(const Message& message) {
-    for (Attendee& guest : present_) guest.connection.send(message);
-  }
-
-  void fail(const Error& error) {
-    if (failure_) return;
-    failure_ = error;
-    tell_all(Failure{error});
-  }
-
-  Seconds silence_;
-  std::list<Attendee> present_;
-  Spread spread_{0, -1};
-  /// On one host, the guests find this out themselves.
-  std::optional<Error> conflict_;
-  std::optional<Error> failure_;
-  /// In the order in which they left.
-  std::vector<int> lost_;
-  /// What the guests have been told.
-  int first_lost_ = -1;
-  bool over_ = false;
-};
+/// How long a server on one host, once it knows that set-up must fail, waits for more ranks to
+/// tell. Those that come later find nobody.
+constexpr std::chrono::milliseconds time_for_stragglers{500};
 
 }  // namespace
 
-std::uint16_t port_for(const UniqueId& id) { return 20'000 + prove(id, "port", 0)[0] % 10'000; }
+// An id may be used again at once, and its next ranks must not be taken for these.
+bool Server::is_open() const {
+  return is_local_ ? !failure_ && arrivals_ < expected_arrivals_ : !is_over_;
+}
 
-bool is_loopback_only(const Settings& settings) {
-  const bool has_list = !settings.interface.empty() || !settings.nccl_socket_ifname.empty() ||
-                        !settings.gloo_socket_ifname.empty();
-  return has_list && allowed_interfaces(settings).is_loopback_only();
+void Server::admit(Connection connection, const Hello& hello) {
+  connection.end_after_silence(silence_);
+  ++arrivals_;
+  expected_arrivals_ = std::max(expected_arrivals_, hello.size);
+  if (!clients_.empty() && !failure_ && !conflict_) {
+    conflict_ = conflict_with(hello);
+    conflict_found_ = Clock::now();
+  }
+  ServerStatus status = status_;
+  if (is_local_ ? clients_.empty() : hello.process == process_token())
+    status.server_rank = hello.rank;
+  if (!clients_.empty() && hello.host != clients_.front().hello.host) status.spans_hosts = 1;
+  update_status(status);
+  connection.send(status);
+  if (failure_) return connection.send(SetUpFailure{*failure_});
+  clients_.push_back({std::move(connection), hello});
+}
+
+std::optional<Error> Server::conflict_with(const Hello& hello) const {
+  const Hello& first = clients_.front().hello;
+  const auto differ = [&](const char* what, std::uint64_t of_first, std::uint64_t of_new) {
+    std::vector<int> ranks{std::min(first.rank, hello.rank), std::max(first.rank, hello.rank)};
+    if (first.rank == hello.rank) ranks.pop_back();
+    return MismatchError(
+        concat("set-up: rank ", first.rank, what, of_first, ", rank ", hello.rank, what, of_new),
+        ranks);
+  };
+  if (hello.version != first.version)
+    return differ(" runs an Allfold with protocol ", first.version, hello.version);
+  if (hello.size != first.size) return differ(" passed size ", first.size, hello.size);
+  const auto is_twin = [&](const AdmittedRank& client) { return client.hello.rank == hello.rank; };
+  if (std::ranges::none_of(clients_, is_twin)) return std::nullopt;
+  return MismatchError(concat("set-up: two callers claim to be rank ", hello.rank), {hello.rank});
+}
+
+bool Server::must_report_conflict() const {
+  if (!conflict_) return false;
+  if (!is_local_) return status_.spans_hosts != 0;
+  return arrivals_ >= expected_arrivals_ || Clock::now() >= conflict_found_ + time_for_stragglers;
+}
+
+void Server::serve() {
+  // One poll costs much less than a read from every client.
+  std::vector<pollfd> events;
+  add_events(events);
+  if (!wait_for_any(events, {})) throw_system_error("wait for the other ranks");
+  auto event = events.begin();
+  for (AdmittedRank& client : clients_) {
+    if ((event++)->revents != 0) hear(client);
+  }
+  if (must_report_conflict()) fail(*conflict_);
+  clients_.remove_if([](const AdmittedRank& client) { return !client.connection; });
+  if (clients_.empty()) conflict_.reset();
+
+  for (const AdmittedRank& client : clients_) std::erase(lost_, client.hello.rank);
+  update_status({status_.spans_hosts, status_.server_rank, lost_.empty() ? -1 : lost_.front()});
+
+  const auto has_record = [](const AdmittedRank& client) { return client.record.has_value(); };
+  if (!failure_ && !conflict_ && !clients_.empty() &&
+      std::ssize(clients_) == clients_.front().hello.size &&
+      std::ranges::all_of(clients_, has_record))
+    finish_round();
+}
+
+void Server::hear(AdmittedRank& client) {
+  const int rank = client.hello.rank;
+  bool has_met_on_host = false;
+  while (auto message = client.connection.receive()) {
+    const auto* notice = std::get_if<ClientNotice>(&*message);
+    if (auto* data = std::get_if<Data>(&*message); data != nullptr && !client.record) {
+      client.record = std::move(data->bytes);
+      if (Descriptor file = client.connection.take_file()) file_ = std::move(file);
+      // A client sends a record over TCP only if it knows that it has to.
+      if (!is_local_) update_status({1, status_.server_rank, status_.lost_rank});
+    } else if (const auto* overdue = std::get_if<Overdue>(&*message)) {
+      // If a round has just ended, the client is about to hear so.
+      if (auto late = missing_ranks(); conflict_ || (!late.empty() && late != std::vector{rank}))
+        give_up(late_for_set_up(std::move(late), Seconds{overdue->seconds}));
+    } else if (std::holds_alternative<LateRanks>(*message)) {
+      if (client.record) client.connection.send(LateRanks{missing_ranks()});
+    } else if (const auto* failure = std::get_if<SetUpFailure>(&*message)) {
+      give_up(failure->error);
+    } else if (notice != nullptr && *notice == ClientNotice::last_round) {
+      is_last_round_ = true;
+    } else {
+      has_met_on_host = notice != nullptr && *notice == ClientNotice::met_on_host;
+      client.connection = {};
+    }
+  }
+  if (client.connection || is_over_) return;
+  if (is_local_ || status_.spans_hosts != 0) return give_up(lost_in_set_up(rank));
+  if (has_met_on_host) return lost_.clear();
+  lost_.push_back(rank);
+}
+
+std::vector<int> Server::missing_ranks() const {
+  std::vector<bool> has_record(max_ranks);
+  for (const AdmittedRank& client : clients_)
+    has_record[client.hello.rank] = client.record.has_value();
+  std::vector<int> ranks;
+  for (int rank = 0; rank < clients_.front().hello.size; ++rank) {
+    if (!has_record[rank]) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Server::update_status(const ServerStatus& status) {
+  if (std::exchange(status_, status) == status) return;
+  for (AdmittedRank& client : clients_) client.connection.send(status);
+}
+
+// A client on this host has come over loopback. It gets the address at which others came here.
+void Server::send_addresses() {
+  Address here = loopback;
+  for (const AdmittedRank& client : clients_) {
+    if (!is_loopback(client.connection.peer_address())) here = client.connection.own_address();
+  }
+  for (AdmittedRank& client : clients_) {
+    const Address seen = client.connection.peer_address();
+    client.connection.send(is_loopback(seen) ? here : seen);
+  }
+}
+
+// The records travel in rank order, each after its length. A part that is not full is the last.
+void Server::finish_round() {
+  if (std::exchange(is_first_round_, false)) {
+    clients_.sort([](const auto& a, const auto& b) { return a.hello.rank < b.hello.rank; });
+    if (!is_local_) send_addresses();
+  }
+  is_over_ = is_last_round_;
+  std::vector<std::byte> records;
+  for (AdmittedRank& client : clients_)
+    put_list(records, *std::exchange(client.record, std::nullopt), max_data_bytes);
+  const Descriptor file = std::move(file_);
+  for (std::size_t start = 0; start <= records.size(); start += max_data_bytes) {
+    const std::size_t end = std::min(start + max_data_bytes, records.size());
+    const Message part = Data{{records.data() + start, records.data() + end}};
+    for (AdmittedRank& client : clients_)
+      client.connection.send(part, start == 0 ? file.get() : -1);
+  }
+}
+
+void Server::fail(const Error& error) {
+  if (failure_) return;
+  failure_ = error;
+  for (AdmittedRank& client : clients_) client.connection.send(SetUpFailure{error});
+}
+
+bool Server::flushed() const {
+  return std::ranges::all_of(clients_, &Connection::flushed, &AdmittedRank::connection);
+}
+
+void Server::add_events(std::vector<pollfd>& events) const {
+  for (const AdmittedRank& client : clients_) events.push_back(client.connection.event());
 }
 
 std::uint16_t start_server(const UniqueId& id, std::uint16_t port, const Settings& settings) {
-  return add_handler(id, std::make_shared<Meeting>(settings.heartbeat), port,
+  return add_handler(id, std::make_shared<Server>(settings.heartbeat), port,
                      is_loopback_only(settings));
+}
+
+PeerLostError lost_in_set_up(int rank) {
+  return PeerLostError(concat("rank ", rank, " died or gave up during set-up"), {rank});
+}
+
+TimeoutError late_for_set_up(std::vector<int> ranks, Seconds timeout) {
+  const std::string message =
+      concat(format_ranks(ranks), " did not arrive at set-up within ", timeout.count(), " s");
+  return TimeoutError(message, std::move(ranks));
 }
 
 }  // namespace allfold::bootstrap

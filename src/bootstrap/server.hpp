@@ -1,20 +1,79 @@
-// The office at which the ranks of one communicator meet during set-up. `Client` is its client.
+// The bootstrap server of one communicator. It works in rounds: once every client has sent a
+// record, it sends all the records to each, with the descriptor that one of them may have added.
+//
+// On one host it listens on a Unix socket, and the first rank to arrive runs it inside its own
+// waits. So no rank has to come before another, and no thread is needed. Across hosts it listens on
+// TCP, and runs on the listener thread of the process that the unique id names.
 #pragma once
 
-#include <cstdint>
+#include <list>
+#include <optional>
+#include <vector>
 
-#include "allfold/unique_id.hpp"
+#include "bootstrap/handshake.hpp"
 #include "core/settings.hpp"
 
 namespace allfold::bootstrap {
 
-/// Opens it in this process, on `port` or any, and returns the port.
+class Server final : public ConnectionHandler {
+ public:
+  /// For a Unix socket. Its first client is the rank that runs it.
+  Server() : is_local_(true) {}
+  /// For TCP. A client is lost after `silence` without an answer from its host.
+  explicit Server(Seconds silence) : silence_(silence) {}
+
+  [[nodiscard]] bool is_open() const override;
+  void admit(Connection connection, const Hello& hello) override;
+  void serve() override;
+  void add_events(std::vector<pollfd>& events) const override;
+
+  /// Whether the kernel has all that it has sent.
+  [[nodiscard]] bool flushed() const;
+  /// Fails set-up on every client, unless it has failed already.
+  void fail(const Error& error);
+
+ private:
+  struct AdmittedRank {
+    Connection connection;
+    Hello hello;
+    /// Its part in the current round.
+    std::optional<std::vector<std::byte>> record{};
+  };
+
+  [[nodiscard]] std::optional<Error> conflict_with(const Hello& hello) const;
+  [[nodiscard]] bool must_report_conflict() const;
+  [[nodiscard]] std::vector<int> missing_ranks() const;
+  void hear(AdmittedRank& client);
+  void update_status(const ServerStatus& status);
+  void send_addresses();
+  void finish_round();
+  /// A conflict is the better explanation of whatever goes wrong after it.
+  void give_up(const Error& error) { fail(conflict_.value_or(error)); }
+
+  bool is_local_ = false;
+  Seconds silence_{};
+  std::list<AdmittedRank> clients_;
+  ServerStatus status_;
+  int arrivals_ = 0;
+  /// The largest size that a client has passed.
+  int expected_arrivals_ = 1;
+  /// The descriptor of the current round.
+  Descriptor file_;
+  /// Two clients disagree on the size or the version, or have the same rank.
+  std::optional<Error> conflict_;
+  Clock::time_point conflict_found_;
+  std::optional<Error> failure_;
+  /// The ranks that have disconnected and have not come back, in the order in which they left.
+  std::vector<int> lost_;
+  bool is_first_round_ = true;
+  bool is_last_round_ = false;
+  bool is_over_ = false;
+};
+
+/// Starts a server for TCP in this process, on `port` or with 0 on any, and returns the port.
 std::uint16_t start_server(const UniqueId& id, std::uint16_t port, const Settings& settings);
 
-/// All holders of the id arrive at the same port. The kernel hands out none of these by itself.
-std::uint16_t port_for(const UniqueId& id);
-
-/// Whether the settings keep all traffic on the loopback interface.
-bool is_loopback_only(const Settings& settings);
+PeerLostError lost_in_set_up(int rank);
+TimeoutError late_for_set_up(std::vector<int> ranks, Seconds timeout);
 
 }  // namespace allfold::bootstrap

@@ -1,4 +1,7 @@
-// Where the ranks of a job on several hosts first find each other.
+// Where the TCP server is: in the process that generated a unique id, at an address that the user
+// has typed, or on the head node of a launcher's job.
+#include "bootstrap/server_address.hpp"
+
 #include <algorithm>
 #include <fstream>
 #include <map>
@@ -6,10 +9,10 @@
 #include <sstream>
 
 #include "bootstrap/devices.hpp"
-#include "bootstrap/machine.hpp"
+#include "bootstrap/listener.hpp"
 #include "bootstrap/server.hpp"
-#include "bootstrap/server_address.hpp"
 #include "util/standard_descriptors.hpp"
+#include "util/text.hpp"
 
 namespace allfold::bootstrap {
 namespace {
@@ -75,8 +78,8 @@ std::vector<Address> addresses_to_publish(std::vector<Interface> all, const std:
   return addresses;
 }
 
-}  // namespace
-
+/// Starts a server for `id` in this process, and returns the id with its address. `head` is what a
+/// launcher calls one of its hosts, or empty.
 UniqueId publish(const UniqueId& id, const Settings& settings, const std::string& head) {
   std::vector<Address> addresses =
       addresses_to_publish(allowed_interfaces(settings).interfaces, head);
@@ -84,6 +87,7 @@ UniqueId publish(const UniqueId& id, const Settings& settings, const std::string
   return with_server_address(id, {machine_key(), port, std::move(addresses)});
 }
 
+/// From "name", "name:port", "::1" or "[::1]:port". An error shows it after `label`.
 HostAndPort split_address(std::string text, std::string_view label) {
   std::uint16_t port = 0;
   const std::size_t colon = text.rfind(':');
@@ -95,6 +99,8 @@ HostAndPort split_address(std::string text, std::string_view label) {
   }
   return {text, port};
 }
+
+}  // namespace
 
 HostAndPort head_of(const LaunchedJob& job, const Settings& settings) {
   if (settings.address.empty()) return {job.head, job.port};
@@ -128,9 +134,45 @@ HeadNode find_head(const LaunchedJob& job, const Settings& settings,
   return {std::move(addresses), port, is_here, serves};
 }
 
-Rendezvous place_at(const HeadNode& head, const UniqueId& id, const Launch& launch) {
-  const ServerAddress venue{0, head.port != 0 ? head.port : port_for(id), head.addresses};
-  return {with_server_address(id, venue), launch.size, launch.rank, nullptr, true, head.serves};
+}  // namespace allfold::bootstrap
+
+namespace allfold {
+
+// No launcher's variables say where the id's ranks will be, since another launcher may start them.
+UniqueId UniqueId::generate() {
+  const UniqueId id = generate_local();
+  Settings settings;
+  std::string head;
+  try {
+    settings = read_settings();
+    head =
+        bootstrap::head_of(bootstrap::find_job().value_or(bootstrap::LaunchedJob{}), settings).host;
+  } catch (const InvalidArgumentError&) {
+    // Set-up reports it.
+  }
+  try {
+    return bootstrap::publish(id, settings, head);
+  } catch (const ResourceError& error) {
+    log_once(LogLevel::warn, concat("a unique id serves one host only: ", error.what()));
+    return id;
+  }
 }
 
-}  // namespace allfold::bootstrap
+UniqueId UniqueId::from_address(std::string_view address) {
+  const auto [host, port] = bootstrap::split_address(normalised(address), "the address ");
+  if (port == 0 || host.empty()) {
+    throw InvalidArgumentError(
+        concat("the address ", trimmed(address), " is neither HOST:PORT nor [IPV6]:PORT"));
+  }
+  bootstrap::ServerAddress server{.port = port};
+  if (!bootstrap::names_loopback(host)) {
+    server.addresses = bootstrap::resolve(host);
+    if (server.addresses.empty())
+      throw InvalidArgumentError(concat("the address ", trimmed(address), " names no known host"));
+  }
+  return bootstrap::id_for_address(concat(host, " ", port), server);
+}
+
+void UniqueId::withdraw() const { bootstrap::remove_handler(*this); }
+
+}  // namespace allfold

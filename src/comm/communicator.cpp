@@ -3,10 +3,8 @@
 
 #include <algorithm>
 
-#include "bootstrap/identity.hpp"
-#include "bootstrap/launcher.hpp"
+#include "bootstrap/rendezvous.hpp"
 #include "comm/group.hpp"
-#include "comm/launched.hpp"
 #include "comm/options.hpp"
 #include "comm/state.hpp"
 
@@ -53,8 +51,8 @@ Communicator::Communicator(int size, int rank, const UniqueId& id, const Options
   }
   bootstrap::check_id(id);
   state_ = std::make_shared<CommunicatorState>(options);
-  const auto join = comm::prepare_to_join(id, size, rank);
-  comm::submit_set_up({state_, nullptr, [state = state_, join] { join(*state); }});
+  const auto rendezvous = bootstrap::rendezvous_for(id, size, rank);
+  comm::submit_set_up({state_, nullptr, [state = state_, rendezvous] { state->join(rendezvous); }});
 }
 
 Communicator Communicator::from_environment(const Options& options) {
@@ -63,9 +61,9 @@ Communicator Communicator::from_environment(const Options& options) {
   if (!job) return {1, 0, UniqueId::generate_local(), options};
   Options chosen = options;
   if (!chosen.device) chosen.device = comm::choose_device(settings.device, job->launch.local_rank);
-  const auto join = comm::prepare_to_join(*job, settings);
+  const auto rendezvous = bootstrap::rendezvous_for(*job, settings);
   const auto state = std::make_shared<CommunicatorState>(chosen);
-  comm::submit_set_up({state, nullptr, [state, join] { join(*state); }});
+  comm::submit_set_up({state, nullptr, [state, rendezvous] { state->join(rendezvous); }});
   return Communicator{state};
 }
 

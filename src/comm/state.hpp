@@ -19,10 +19,6 @@
 #include "plan/multihost_plan.hpp"
 #include "util/process.hpp"
 
-namespace allfold::bootstrap {
-class Client;
-}
-
 namespace allfold::comm {
 
 class CommunicatorState : public std::enable_shared_from_this<CommunicatorState> {
@@ -53,7 +49,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   ~CommunicatorState();
 
   /// One of these three sets the communicator up; `parent` is used meanwhile.
-  void join(const bootstrap::Rendezvous& place);
+  void join(const bootstrap::Rendezvous& rendezvous, const bootstrap::Watch& watch = nullptr);
   void join_split_of(CommunicatorState& parent, int color, int key);
   void join_survivors_of(CommunicatorState& parent, std::span<const int> exclude,
                          const ShrinkOptions& safeguards);
@@ -127,24 +123,15 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   void drain() const;
   void check_retry(Call& call);
   /// A collective call on one host, in which the ranks take `steps` as they do in set-up.
-  void meet_again(const Signature& signature,
-                  const std::function<void(bootstrap::Bootstrap&)>& steps);
+  void bootstrap_again(const Signature& signature,
+                       const std::function<void(bootstrap::Bootstrap&)>& steps);
   [[nodiscard]] RetryCheck::ParentHistory history_for_shrink(const std::vector<int>& members);
   /// Keeps the monitor and the back end alive without the call lock. Throws if there are none.
   [[nodiscard]] std::unique_lock<std::mutex> keep_alive() const;
 
-  void choose_thresholds(Medium medium);
-  void set_up(const bootstrap::Rendezvous& place);
-  void set_up_on_host(const bootstrap::Rendezvous& place, const std::function<void()>& watch,
-                      const std::shared_ptr<bootstrap::LateWarning>& warning);
-  /// False if the ranks turn out to be on several hosts.
-  bool try_on_host(const bootstrap::Rendezvous& place,
-                   const std::function<bootstrap::Client*(bool)>& guest,
-                   const std::function<void()>& watch,
-                   const std::shared_ptr<bootstrap::LateWarning>& warning);
-  /// If they turn out to be on one, it returns the id with which they meet there.
-  std::optional<UniqueId> set_up_across_hosts(const bootstrap::Rendezvous& place,
-                                              bootstrap::Client& guest);
+  /// Replaces any earlier result. `shrunk` is null except in a `shrink`.
+  void set_up(const bootstrap::Rendezvous& rendezvous, const bootstrap::Watch& watch,
+              const RetryCheck::ParentHistory* shrunk);
   void open();
   void release();
   void leave_trace() const noexcept;
@@ -164,13 +151,12 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   int rank_ = 0;
   /// Only if there are several.
   std::optional<plan::Hosts> hosts_;
+  /// Its children's ids are derived from it.
   UniqueId id_;
   CallProgress progress_;
   const std::shared_ptr<Descendants> descendants_ = std::make_shared<Descendants>();
   /// Those of each communicator that this one descends from by `split`.
   std::vector<std::weak_ptr<Descendants>> ancestors_;
-  /// During the set-up for a `shrink`.
-  std::optional<RetryCheck::ParentHistory> parent_history_;
   std::vector<Survivor> survivors_;
   /// Null unless the ranks were at different steps, and the program wants that checked.
   std::shared_ptr<RetryCheck> retry_check_;

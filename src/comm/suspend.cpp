@@ -1,7 +1,5 @@
 // Freeing a communicator's GPU memory for a while.
 #include "comm/state.hpp"
-#include "core/failure.hpp"
-#include "util/standard_descriptors.hpp"
 
 namespace allfold::comm {
 
@@ -10,18 +8,13 @@ std::size_t CommunicatorState::gpu_memory_bytes() const {
   return backend_->gpu_memory_bytes();
 }
 
-void CommunicatorState::meet_again(const Signature& signature,
-                                   const std::function<void(bootstrap::Bootstrap&)>& steps) {
-  const StandardDescriptorGuard guard;
+void CommunicatorState::bootstrap_again(const Signature& signature,
+                                        const std::function<void(bootstrap::Bootstrap&)>& steps) {
   const auto watch = [&] { monitor_->throw_if_failed(); };
-  const auto take_steps = [&](const bootstrap::Rendezvous& place) {
-    bootstrap::Bootstrap bootstrap(place.id, size_, rank_, monitor_->timeout(), place.watch);
-    try {
-      steps(bootstrap);
-    } catch (...) {
-      bootstrap.fail(as_seen_by_peers(std::current_exception(), rank_));
-      throw;
-    }
+  const auto take_steps = [&](const bootstrap::Rendezvous& rendezvous,
+                              const bootstrap::Watch& watch_ranks) {
+    bootstrap::Bootstrap bootstrap(rendezvous, monitor_->timeout(), watch_ranks);
+    bootstrap.run([&] { steps(bootstrap); });
   };
   const Call call{.kind = signature.kind(), .signature = signature};
   try {
@@ -40,8 +33,8 @@ void CommunicatorState::suspend() {
   drain();
   monitor_->throw_if_failed();
   if (backend_->gpu_memory_bytes() != 0) {
-    meet_again(Signature::of(CallKind::suspend),
-               [&](bootstrap::Bootstrap& bootstrap) { backend_->suspend(bootstrap); });
+    bootstrap_again(Signature::of(CallKind::suspend),
+                    [&](bootstrap::Bootstrap& bootstrap) { backend_->suspend(bootstrap); });
   }
   is_suspended_.store(true);
 }
@@ -52,8 +45,9 @@ void CommunicatorState::resume() {
   monitor_->throw_if_failed();
   std::optional<Error> shortage;
   if (backend_->gpu_memory_bytes() != 0) {
-    meet_again(Signature::of(CallKind::resume),
-               [&](bootstrap::Bootstrap& bootstrap) { shortage = backend_->resume(bootstrap); });
+    bootstrap_again(Signature::of(CallKind::resume), [&](bootstrap::Bootstrap& bootstrap) {
+      shortage = backend_->resume(bootstrap);
+    });
   }
   if (shortage) shortage->raise();
   is_suspended_.store(false);

@@ -67,7 +67,7 @@ void FailureReport::store(const Error& error) {
 
 Error FailureReport::load(int size) const {
   const std::uint32_t number = kind;
-  return {is_error_kind(number) ? static_cast<ErrorKind>(number) : ErrorKind::aborted,
+  return {bootstrap::is_error_kind(number) ? static_cast<ErrorKind>(number) : ErrorKind::aborted,
           std::string(message.begin(), std::ranges::find(message, '\0')), ranks.list(size), call};
 }
 

@@ -10,16 +10,13 @@
 #include <vector>
 
 #include "allfold/error.hpp"
+#include "bootstrap/messages.hpp"
 #include "core/signature.hpp"
 #include "health/vote.hpp"
 
 namespace allfold::health {
 
 inline constexpr const char* board_file_name = "allfold-board";
-
-constexpr bool is_error_kind(std::uint32_t number) {
-  return number <= static_cast<std::uint32_t>(ErrorKind::cuda);
-}
 
 /// Any other error fails only the calls that need the rank which has it.
 inline bool fails_every_rank(const Error& error) {
@@ -99,8 +96,6 @@ class History {
 
 /// Why a rank's communicator has failed.
 struct FailureReport {
-  static constexpr std::size_t max_message_bytes = 1536;
-
   void store(const Error& error);
   [[nodiscard]] Error load(int size) const;
 
@@ -109,7 +104,7 @@ struct FailureReport {
   std::uint32_t kind;
   std::uint64_t call;
   RankSet ranks;
-  std::array<char, max_message_bytes> message;
+  std::array<char, bootstrap::max_error_text_bytes> message;
 };
 
 /// A rank can start and advance nothing until a rank that it awaits has moved.

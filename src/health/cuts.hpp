@@ -21,7 +21,7 @@ class Cuts {
   [[nodiscard]] int hosts() const { return static_cast<int>(addresses_.size()); }
   [[nodiscard]] int host_of(int rank) const { return host_of_.empty() ? 0 : host_of_[rank]; }
 
-  /// Host `finder` has found that host `silent` does not answer. False if that is no news.
+  /// Host `finder` has found that host `silent` does not answer. False if that is known.
   bool add(int finder, int silent);
   [[nodiscard]] std::size_t count() const { return count_.load(); }
   [[nodiscard]] bool separate(int rank_a, int rank_b) const;

@@ -154,23 +154,19 @@ std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t c
 std::optional<Error> find_deadlock(const Board& board, int rank, std::int64_t now) {
   // Waits that all span one moment were all unmet at that moment, whenever they are read.
   const std::map<int, PostedWait> stuck = find_stuck(board, now - 5 * period);
-  struct Step {
-    int from;
-    PostedCall call;
-  };
-  std::map<int, Step> reached{{rank, {rank, {}}}};
+  // For each rank that this one waits for, directly or not: the rank through which it was reached.
+  std::map<int, int> reached_from{{rank, rank}};
   for (std::vector<int> open{rank}; !open.empty();) {
     const int waiter = open.back();
     open.pop_back();
     if (!stuck.contains(waiter)) continue;
-    reached[waiter].call = stuck.at(waiter).call;
     for (const int awaited : stuck.at(waiter).awaited) {
-      if (reached.insert({awaited, {waiter, {}}}).second) open.push_back(awaited);
+      if (reached_from.emplace(awaited, waiter).second) open.push_back(awaited);
       if (awaited != rank) continue;
       std::map<int, PostedCall> cycle;
-      for (int at = waiter; !cycle.contains(at); at = reached[at].from)
-        cycle[at] = reached[at].call;
-      return deadlock_error(cycle, reached[rank].call.number);
+      for (int at = waiter; !cycle.contains(at); at = reached_from[at])
+        cycle[at] = stuck.at(at).call;
+      return deadlock_error(cycle, stuck.at(rank).call.number);
     }
   }
   return std::nullopt;

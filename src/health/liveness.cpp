@@ -22,16 +22,16 @@ struct flock byte_of(int rank) {
   return range;
 }
 
-struct Shown {
+struct LeftFlags {
   std::mutex mutex;
   std::set<std::atomic<std::uint32_t>*> flags;
 };
 
 /// A program that ends without destroying its communicators has left them; it has not died.
 void leave_all() {
-  auto& shown = per_process<Shown>();
-  const std::lock_guard lock(shown.mutex);
-  for (auto* left : shown.flags) left->store(1);
+  auto& all = per_process<LeftFlags>();
+  const std::lock_guard lock(all.mutex);
+  for (auto* left : all.flags) left->store(1);
 }
 
 // Registered on loading, so that it runs after the handlers of the program itself.
@@ -39,21 +39,21 @@ void leave_all() {
 
 }  // namespace
 
-void LivenessLock::show(int fd, int rank, std::atomic<std::uint32_t>& left) {
+void LivenessLock::take(int fd, int rank, std::atomic<std::uint32_t>& left) {
   struct flock range = byte_of(rank);
   if (fcntl(fd, F_SETLK, &range) != 0) throw_system_error("lock shared memory");
-  auto& shown = per_process<Shown>();
-  const std::lock_guard lock(shown.mutex);
-  shown.flags.insert(&left);
+  auto& all = per_process<LeftFlags>();
+  const std::lock_guard lock(all.mutex);
+  all.flags.insert(&left);
   left_ = &left;
 }
 
 LivenessLock::~LivenessLock() {
   if (left_ == nullptr) return;
   left_->store(1);
-  auto& shown = per_process<Shown>();
-  const std::lock_guard lock(shown.mutex);
-  shown.flags.erase(left_);
+  auto& all = per_process<LeftFlags>();
+  const std::lock_guard lock(all.mutex);
+  all.flags.erase(left_);
 }
 
 std::optional<int> find_lock_holder(int fd, int rank) {

@@ -18,7 +18,7 @@ class LivenessLock {
 
   /// Takes the lock; from then on the process may close no descriptor of that file. `left` is set
   /// when this object is destroyed or the process exits in good order.
-  void show(int fd, int rank, std::atomic<std::uint32_t>& left);
+  void take(int fd, int rank, std::atomic<std::uint32_t>& left);
 
  private:
   std::atomic<std::uint32_t>* left_ = nullptr;

@@ -15,11 +15,7 @@ class LocalBackend : public Backend {
   [[nodiscard]] const Team& team() const { return team_; }
 
   void split(const SplitRequest& request) final { health::split(team_.monitor(), request); }
-  void shrink(const ShrinkRequest& request) final {
-    Monitor& monitor = team_.monitor();
-    health::shrink(monitor, request,
-                   {std::bind_front(place_on_host, std::cref(monitor), request.parent_id)});
-  }
+  void shrink(const ShrinkRequest& request) final { health::shrink(team_.monitor(), request); }
 
  private:
   Team team_;

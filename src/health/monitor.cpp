@@ -8,7 +8,6 @@
 #include "bootstrap/late_warning.hpp"
 #include "core/failure.hpp"
 #include "health/diagnosis.hpp"
-#include "util/process.hpp"
 
 namespace allfold::health {
 
@@ -19,8 +18,9 @@ Monitor::Monitor(bootstrap::Bootstrap& bootstrap, Device device, Seconds timeout
       processes_(bootstrap.processes()),
       memory_(bootstrap.share_memory(board_file_name, Board::bytes(size_))),
       board_(memory_->data(), size_),
-      // After this step no thread of this process has a second descriptor of the board to close.
-      id_(bootstrap.all_gather(random_word()).front()) {
+      id_(bootstrap.hash()) {
+  // After this barrier no thread of this process has a second descriptor of the board to close.
+  bootstrap.barrier();
   register_rank(device);
   bootstrap.barrier();
   if (rank_ == 0) publish();
@@ -43,7 +43,7 @@ Monitor::Monitor(int size, int rank, std::uint64_t job, Device device, Seconds t
 void Monitor::register_rank(Device device) {
   own().pid = getpid();
   own().device = device.index();
-  liveness_lock_.show(memory_->fd(), rank_, own().left);
+  liveness_lock_.take(memory_->fd(), rank_, own().left);
 }
 
 void Monitor::publish() const {

@@ -47,6 +47,7 @@ struct Wait {
 /// One rank's view of the board. Any thread may call it, except `record` and `retract`.
 class Monitor {
  public:
+  /// Collective, for ranks on one host.
   Monitor(bootstrap::Bootstrap& bootstrap, Device device, Seconds timeout);
   /// For ranks on several hosts. The board is a private replica, in which the caller enters what
   /// it hears of the others.

@@ -88,27 +88,27 @@ RankBits Quorum::late_ranks() const {
   return late;
 }
 
-RankBits Quorum::find_electorate() const {
-  RankBits electorate = ~RankBits{};
+RankBits Quorum::find_voters() const {
+  RankBits voters = ~RankBits{};
   for (int rank = 0; rank < size_; ++rank) {
     const Vote& vote = votes_[rank];
     if (vote.superseded == 0) continue;
     if (vote.successors[self_]) {
-      electorate &= vote.successors;
+      voters &= vote.successors;
       continue;
     }
     const RankBits others = RankBits{vote.successors}.set(rank);
     if (require_majority_) throw dropped_by(list_of(others, size_));
-    electorate &= ~others;
+    voters &= ~others;
   }
   if (require_majority_ && votes_[self_].dropped != 0) throw dropped_by({});
-  return electorate;
+  return voters;
 }
 
 void Quorum::choose_members() {
-  electorate_ = find_electorate();
+  voters_ = find_voters();
   const RankBits excluded = exclude_.empty() ? late_ranks() : bits_of(exclude_);
-  candidates_ = those(list_of(electorate_ & ~ended_ & ~excluded, size_),
+  candidates_ = those(list_of(voters_ & ~ended_ & ~excluded, size_),
                       [&](int rank) { return votes_[rank].dropped == 0 || !require_majority_; });
   members_ = monitor_.cuts().largest_connected(candidates_);
   if (require_majority_) return refuse_if_cut_off();
@@ -132,11 +132,11 @@ bool Quorum::stays_out(int rank, std::uint64_t members) const {
 
 Ranks Quorum::outnumbering(const Ranks& side, const std::function<bool(int)>& counts) const {
   const RankBits ours = bits_of(side);
-  std::vector<RankBits> electorates = held_;
-  electorates.insert(electorates.begin(), electorate_);
-  for (const RankBits& electorate : electorates) {
-    const Ranks with = list_of(electorate & ours, size_);
-    Ranks against = those(list_of(electorate & ~ours & ~surely_ended_, size_), counts);
+  std::vector<RankBits> voter_sets = held_;
+  voter_sets.insert(voter_sets.begin(), voters_);
+  for (const RankBits& voters : voter_sets) {
+    const Ranks with = list_of(voters & ours, size_);
+    Ranks against = those(list_of(voters & ~ours & ~surely_ended_, size_), counts);
     if (against.size() > with.size() || (against.size() == with.size() && against < with))
       return against;
   }
@@ -168,7 +168,7 @@ void Quorum::refuse_if_cut_off() const {
 // On one host, two groups that exclude each other both say that they are ready before they look at
 // the other. So one of them sees the other, and waits until that has won or given up.
 bool Quorum::is_unopposed() {
-  electorate_ = find_electorate();
+  voters_ = find_voters();
   if (monitor_.is_replica() || !require_majority_) return true;
   if (const Ranks against = opposition(); !against.empty()) throw NoMajority(against);
   for (int rank = 0; rank < size_; ++rank) {

@@ -51,6 +51,8 @@ class Quorum {
   /// The members have been set up, and one of them may return with that communicator. Any later
   /// ones therefore need a majority of these too.
   void hold_members();
+  /// The members that were held last, if any.
+  [[nodiscard]] RankBits held() const { return held_.empty() ? RankBits{} : held_.back(); }
   /// The ranks that outnumber the members and are not known to stay out, or nothing.
   [[nodiscard]] Ranks opposition() const;
   /// For a rank that has said that it is ready. False while a rival may yet win; throws if one has.
@@ -58,7 +60,7 @@ class Quorum {
 
  private:
   [[nodiscard]] RankBits late_ranks() const;
-  [[nodiscard]] RankBits find_electorate() const;
+  [[nodiscard]] RankBits find_voters() const;
   [[nodiscard]] bool stays_out(int rank, std::uint64_t members) const;
   [[nodiscard]] Ranks outnumbering(const Ranks& side, const std::function<bool(int)>& counts) const;
   void refuse_if_cut_off() const;
@@ -75,7 +77,7 @@ class Quorum {
   RankBits surely_ended_;
   std::size_t cuts_ = 0;
   /// The ranks that no earlier `shrink` after a failure has dropped.
-  RankBits electorate_;
+  RankBits voters_;
   std::vector<RankBits> held_;
   Ranks candidates_;
   Ranks members_;

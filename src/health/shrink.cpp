@@ -4,8 +4,11 @@
 #include <set>
 
 #include "bootstrap/late_warning.hpp"
+#include "health/gossip.hpp"
 #include "health/quorum.hpp"
+#include "util/back_off.hpp"
 #include "util/math.hpp"
+#include "util/process.hpp"
 #include "util/text.hpp"
 
 namespace allfold::health {
@@ -13,12 +16,16 @@ namespace {
 
 using Stage = Vote::Stage;
 
-class Shrink {
+/// Across hosts, how long a minority waits for the ranks that it excludes to agree, or to turn out
+/// ended. A rank's gossip thread answers at once, unless its process is stopped or cut off.
+constexpr Seconds time_to_consent{3};
+
+class MembershipAgreement {
  public:
-  Shrink(Monitor& monitor, const ShrinkRequest& request, const ShrinkLinks& links)
+  MembershipAgreement(Monitor& monitor, const ShrinkRequest& request, Gossip* gossip)
       : monitor_(monitor),
         request_(request),
-        links_(links),
+        gossip_(gossip),
         self_(monitor.rank()),
         exclusion_(checksum_of(request.exclude)),
         deadline_(deadline_after(request.timeout)),
@@ -27,7 +34,11 @@ class Shrink {
 
   void run() {
     try {
-      while (agree_on_members() && !set_up_members()) {
+      while (!has_succeeded_) {
+        agree_on_members();
+        // A member may have returned meanwhile with the communicator that this rank holds.
+        has_succeeded_ = is_committed();
+        if (!has_succeeded_) set_up_members();
       }
     } catch (const NoMajority&) {
       withdraw(Stage::refused);
@@ -45,7 +56,7 @@ class Shrink {
       vote.committed[0] = std::exchange(vote.ready, 0);
       if (!held_is_exclusive_) return;
       vote.superseded = 1;
-      vote.successors = bits_of(held_);
+      vote.successors = quorum_.held();
     });
   }
 
@@ -56,7 +67,7 @@ class Shrink {
 
   void publish(const std::function<void(Vote&)>& change) {
     monitor_.vote(change);
-    links_.announce();
+    if (gossip_ != nullptr) gossip_->announce_vote();
     quorum_.read_votes();
   }
 
@@ -72,16 +83,19 @@ class Shrink {
     bool is_due = true;
     const Clock::time_point first_probe = Clock::now() + 5 * inspection_period;
     poll_until(
+        growing_sleeps,
         [&] {
           is_due ? quorum_.read_losses() : quorum_.read_votes();
           return done(std::exchange(is_due, false));
         },
-        [&] {
+        [&](Clock::time_point /*start*/) {
           is_due = true;
+          check_interrupt();
           request_.watch();
           if (Clock::now() >= first_probe) probe(missing());
           if (warning_.is_due()) warning_.print(missing());
-          if (Clock::now() < deadline_ || links_.is_stalled()) return;
+          // The timeout waits for a host that may be about to turn out silent.
+          if (Clock::now() < deadline_ || (gossip_ != nullptr && gossip_->is_stalled())) return;
           // One that came, and has given up already, is not to blame.
           const Ranks late = those(missing(), [&](int rank) {
             return quorum_.vote(rank).stage == Stage::voting ||
@@ -95,8 +109,10 @@ class Shrink {
         });
   }
 
+  /// Connects to `ranks`, which shows whether they are there, have ended or are cut off.
   /// After a cut, the first rank of each host also tries the first of every other.
   void probe(Ranks ranks) const {
+    if (gossip_ == nullptr) return;
     constexpr std::size_t most_at_once = 8;
     ranks.resize(std::min(ranks.size(), most_at_once));
     if (quorum_.cuts() > 0 || set_up_failed_) {
@@ -107,7 +123,7 @@ class Shrink {
       if (std::ranges::binary_search(firsts, self_))
         ranks.insert(ranks.end(), firsts.begin(), firsts.end());
     }
-    links_.probe(ranks);
+    gossip_->probe(ranks);
   }
 
   /// This rank may have learnt of a fault elsewhere. A rank that is waiting for it must learn too.
@@ -161,7 +177,7 @@ class Shrink {
     }
   }
 
-  /// It may not even have reached the others' meeting to tell them.
+  /// It may not even have reached the others' bootstrap server to tell them.
   void throw_if_a_member_ran_short() const {
     for (const int rank : members()) {
       const Vote& vote = quorum_.vote(rank);
@@ -192,13 +208,14 @@ class Shrink {
   }
 
   [[nodiscard]] bool is_committed() const {
-    return own().ready != 0 && std::ranges::any_of(held_, [&](int rank) {
+    return own().ready != 0 &&
+           std::ranges::any_of(list_of(quorum_.held(), monitor_.size()), [&](int rank) {
              return std::ranges::count(quorum_.vote(rank).committed, own().ready) > 0;
            });
   }
 
-  /// False if a member has returned with the communicator that this rank holds.
-  bool agree_on_members() {
+  /// Waits until all members propose the same, or `is_committed`.
+  void agree_on_members() {
     bool afresh = true;
     Clock::time_point last_consent = Clock::time_point::max();
     const auto missing = [&] {
@@ -221,12 +238,12 @@ class Shrink {
             return false;
           const Ranks against = quorum_.opposition();
           if (against.empty()) return true;
-          last_consent = std::min(last_consent, deadline_after(links_.time_to_consent));
+          last_consent = std::min(last_consent,
+                                  deadline_after(gossip_ == nullptr ? Seconds{} : time_to_consent));
           if (Clock::now() >= last_consent) throw NoMajority(against);
           return false;
         },
         missing);
-    return !is_committed();
   }
 
   [[nodiscard]] Ranks unready() const {
@@ -243,63 +260,59 @@ class Shrink {
            (!ranks.empty() && quorum_.cuts() != cuts_before);
   }
 
-  /// True if it has worked on every member.
-  bool set_up_members() {
+  /// Sets `has_succeeded_` if it has worked on every member.
+  void set_up_members() {
     const std::size_t cuts_before = quorum_.cuts();
     if (own().ready != 0) publish([](Vote& vote) { vote.ready = 0; });
-    bootstrap::Rendezvous place = links_.place_among(members(), concat("shrink ", own().proposal));
-    place.members = members();
+    const bootstrap::Rendezvous rendezvous = rendezvous_among(
+        monitor_, gossip_, request_.parent_id, members(), concat("shrink ", own().proposal));
     last_set_up_ = own().proposal;
     const Clock::time_point first_probe = Clock::now() + 25 * inspection_period;
-    place.watch = [&] {
+    const auto watch = [&] {
       request_.watch();
       quorum_.read_losses();
       if (is_doomed(cuts_before)) throw PeerLostError("a rank was lost during shrink");
       if (Clock::now() >= first_probe) probe({members().front()});
     };
     try {
-      request_.set_up(place);
+      request_.set_up(members(), rendezvous, watch);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::peer_lost || Clock::now() >= deadline_)
         throw_with_old_ranks(error);
       set_up_failed_ = true;
-      probe({});
-      return false;
+      return probe({});
     }
     quorum_.hold_members();
-    held_ = members();
     held_is_exclusive_ = own().exclusive != 0;
     publish([](Vote& vote) { vote.ready = vote.proposal; });
-    bool worked = false;
     wait_until(
         [&](bool /*with_losses*/) {
-          worked = is_committed() || (unready().empty() && quorum_.is_unopposed());
-          return worked || is_doomed(cuts_before);
+          has_succeeded_ = is_committed() || (unready().empty() && quorum_.is_unopposed());
+          return has_succeeded_ || is_doomed(cuts_before);
         },
         [&] { return unready(); });
-    return worked;
   }
 
   Monitor& monitor_;
   const ShrinkRequest& request_;
-  const ShrinkLinks& links_;
+  Gossip* const gossip_;
   const int self_;
   const std::uint64_t exclusion_;
   const Clock::time_point deadline_;
   bootstrap::LateWarning warning_;
 
   Quorum quorum_;
-  /// The members of the communicator that it has set up last.
-  Ranks held_;
+  /// Whether the communicator that it has set up last follows a failure.
   bool held_is_exclusive_ = false;
   std::uint64_t last_set_up_ = 0;
   bool set_up_failed_ = false;
+  bool has_succeeded_ = false;
 };
 
 }  // namespace
 
-void shrink(Monitor& monitor, const ShrinkRequest& request, const ShrinkLinks& links) {
-  Shrink(monitor, request, links).run();
+void shrink(Monitor& monitor, const ShrinkRequest& request, Gossip* gossip) {
+  MembershipAgreement(monitor, request, gossip).run();
 }
 
 void consider_consent(Monitor& monitor, const Vote& vote) {

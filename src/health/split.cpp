@@ -1,31 +1,28 @@
 #include "health/split.hpp"
 
 #include <algorithm>
-#include <thread>
+#include <bit>
 
-#include "bootstrap/identity.hpp"
 #include "core/failure.hpp"
 #include "health/diagnosis.hpp"
+#include "health/gossip.hpp"
+#include "util/back_off.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"
 
 namespace allfold::health {
 namespace {
 
-constexpr std::uint64_t pack(std::uint64_t high, std::uint32_t low) { return high << 32U | low; }
-constexpr int high_of(std::uint64_t word) { return static_cast<int>(word >> 32U); }
-constexpr int low_of(std::uint64_t word) { return static_cast<int>(word); }
+/// How long gossip may take to reach every rank.
+constexpr Seconds time_to_spread{0.4};
 
 SplitBallot& ballot_of(const Monitor& monitor, int rank) {
   return monitor.board().slot(rank).split;
 }
 
-std::vector<int> vote_on_split(Monitor& monitor, const PostedCall& call, std::uint64_t round,
-                               int color, int key, const std::function<void()>& watch) {
-  SplitBallot& mine = ballot_of(monitor, monitor.rank());
-  mine.color_and_key[round % 2].store(pack(static_cast<std::uint32_t>(color), key));
-  mine.round.store(round);
-
+std::vector<ColorAndKey> gather_on_board(Monitor& monitor, const SplitRequest& request,
+                                         std::uint64_t round) {
+  const PostedCall& call = request.call;
   const Wait wait{call.number, call.signature, Clock::now(),
                   [&](int rank) { return ballot_of(monitor, rank).round.load() < round; }};
   const auto all_voted = [&] {
@@ -34,8 +31,9 @@ std::vector<int> vote_on_split(Monitor& monitor, const PostedCall& call, std::ui
     }
     return true;
   };
-  poll_until(all_voted, [&] {
-    watch();
+  poll_until(growing_sleeps, all_voted, [&](Clock::time_point /*start*/) {
+    check_interrupt();
+    request.watch();
     monitor.inspect(wait);
     if (monitor.failed() && !all_voted()) monitor.throw_if_failed();
   });
@@ -45,45 +43,26 @@ std::vector<int> vote_on_split(Monitor& monitor, const PostedCall& call, std::ui
     monitor.fail(*mismatch);
     monitor.throw_if_failed();
   }
+  std::vector<ColorAndKey> all(monitor.size());
+  for (int rank = 0; rank < monitor.size(); ++rank)
+    all[rank] =
+        std::bit_cast<ColorAndKey>(ballot_of(monitor, rank).color_and_key[round % 2].load());
+  return all;
+}
 
-  const auto vote_of = [&](int rank) {
-    return ballot_of(monitor, rank).color_and_key[round % 2].load();
-  };
+/// In the order of their keys.
+std::vector<int> ranks_with_color(const std::vector<ColorAndKey>& all, int color) {
   std::vector<int> members;
-  for (int rank = 0; rank < monitor.size(); ++rank) {
-    if (high_of(vote_of(rank)) == color) members.push_back(rank);
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
+    if (all[rank][0] == color) members.push_back(rank);
   }
-  std::ranges::stable_sort(members, {}, [&](int rank) { return low_of(vote_of(rank)); });
+  std::ranges::stable_sort(members, {}, [&](int rank) { return all[rank][1]; });
   return members;
 }
 
-}  // namespace
-
-bootstrap::Rendezvous place_on_host(const Monitor& monitor, const UniqueId& id,
-                                    const std::vector<int>& members, std::string purpose) {
-  for (const int member : members) purpose += concat(" ", member);
-  const auto rank = std::ranges::find(members, monitor.rank()) - members.begin();
-  return {bootstrap::derive_id(id, concat(monitor.id(), " ", purpose)),
-          static_cast<int>(members.size()), static_cast<int>(rank)};
-}
-
-void poll_until(const std::function<bool()>& done, const std::function<void()>& inspect) {
-  using std::chrono::microseconds;
-  auto next_inspection = Clock::now() + inspection_period;
-  for (microseconds nap{10}; !done(); nap = std::min(nap * 5 / 4, microseconds{5000})) {
-    if (Clock::now() >= next_inspection) {
-      next_inspection = Clock::now() + inspection_period;
-      check_interrupt();
-      inspect();
-    }
-    std::this_thread::sleep_for(nap);
-  }
-}
-
-void set_up_split(Monitor& monitor, const PostedCall& call, const std::vector<int>& members,
-                  bootstrap::Rendezvous place, Seconds grace, const std::function<void()>& watch,
-                  const bootstrap::SetUp& set_up) {
-  const std::uint64_t round = ballot_of(monitor, monitor.rank()).round.load();
+/// A member that is lost meanwhile is named by its rank in the parent.
+void set_up_child(Monitor& monitor, const SplitRequest& request, const Gossip* gossip,
+                  const std::vector<int>& members, std::uint64_t round) {
   const auto lost_members = [&] {
     std::vector<int> lost = monitor.lost_ranks();
     std::erase_if(lost, [&](int rank) {
@@ -92,39 +71,75 @@ void set_up_split(Monitor& monitor, const PostedCall& call, const std::vector<in
     });
     return lost;
   };
+  // A replica of the board does not show that a member which has ended had completed the split.
+  const Seconds grace = gossip == nullptr ? Seconds{} : time_to_spread;
   Clock::time_point deadline = Clock::time_point::max();
-  place.watch = [&] {
-    watch();
+  const auto watch = [&] {
+    request.watch();
     const std::vector<int> lost = lost_members();
     if (lost.empty()) return;
     deadline = std::min(deadline, deadline_after(grace));
-    if (Clock::now() >= deadline) monitor.loss_error(lost, call).raise();
+    if (Clock::now() >= deadline) monitor.loss_error(lost, request.call).raise();
   };
   try {
-    set_up(place);
+    request.set_up(
+        rendezvous_among(monitor, gossip, request.parent_id, members, concat("split ", round)),
+        watch);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::peer_lost) throw;
     // Its ranks are the new communicator's, which the caller will never see. The same loss soon
     // shows in the old one.
     const Clock::time_point limit = deadline_after(Seconds{0.5});
-    poll_until([&] { return !lost_members().empty() || Clock::now() >= limit; }, watch);
-    if (const auto lost = lost_members(); !lost.empty()) monitor.loss_error(lost, call).raise();
+    poll_until(
+        growing_sleeps, [&] { return !lost_members().empty() || Clock::now() >= limit; },
+        [&](Clock::time_point /*start*/) {
+          check_interrupt();
+          request.watch();
+        });
+    if (const auto lost = lost_members(); !lost.empty())
+      monitor.loss_error(lost, request.call).raise();
     throw;
   }
   ballot_of(monitor, monitor.rank()).completed.store(round);
 }
 
-void split(Monitor& monitor, const SplitRequest& request) {
-  const auto& [id, call, color, key, watch, set_up] = request;
-  const std::uint64_t round = ballot_of(monitor, monitor.rank()).round.load() + 1;
+}  // namespace
+
+bootstrap::Rendezvous rendezvous_among(const Monitor& monitor, const Gossip* gossip,
+                                       const UniqueId& parent_id, const std::vector<int>& members,
+                                       std::string purpose) {
+  for (const int member : members) purpose += concat(" ", member);
+  bootstrap::Rendezvous rendezvous{
+      bootstrap::derive_id(parent_id, purpose), static_cast<int>(members.size()),
+      static_cast<int>(std::ranges::find(members, monitor.rank()) - members.begin())};
+  if (gossip == nullptr) return rendezvous;
+  const PeerTable& peers = gossip->peers();
+  const PeerEntry& first = peers[members.front()];
+  if (std::ranges::all_of(members, [&](int rank) { return peers[rank].host == first.host; }))
+    return rendezvous;
+  rendezvous.id = bootstrap::with_server_address(
+      rendezvous.id, {0, static_cast<std::uint16_t>(first.port), {first.address}});
+  rendezvous.spans_hosts = true;
+  rendezvous.serves = rendezvous.rank == 0;
+  rendezvous.host = peers[monitor.rank()].host;
+  return rendezvous;
+}
+
+void split(Monitor& monitor, const SplitRequest& request, const Gossip* gossip,
+           const std::function<std::vector<ColorAndKey>(ColorAndKey)>& all_gather) {
+  const ColorAndKey own{request.color, request.key};
+  SplitBallot& ballot = ballot_of(monitor, monitor.rank());
+  const std::uint64_t round = ballot.round.load() + 1;
+  ballot.color_and_key[round % 2].store(std::bit_cast<std::uint64_t>(own));
+  ballot.round.store(round);
   try {
-    const std::vector<int> members = vote_on_split(monitor, call, round, color, key, watch);
-    if (color < 0) return;
-    set_up_split(monitor, call, members,
-                 place_on_host(monitor, id, members, concat("split ", round)), {}, watch, set_up);
+    const auto all = all_gather ? all_gather(own) : gather_on_board(monitor, request, round);
+    if (request.color >= 0)
+      set_up_child(monitor, request, gossip, ranks_with_color(all, request.color), round);
   } catch (...) {
     monitor.fail(as_seen_by_peers(std::current_exception(), monitor.rank()));
     monitor.end_wait();
+    if (gossip != nullptr) gossip->wake();
     throw;
   }
 }

@@ -1,45 +1,41 @@
-// The ranks of one communicator agree, on its board, on the members of new ones. No back end is
-// involved, so this works after a failure and on any hardware.
+// The ranks of one communicator agree on the members of new ones.
 #pragma once
 
-#include <cstdint>
+#include <array>
 #include <functional>
-#include <span>
+#include <string>
+#include <vector>
 
-#include "allfold/unique_id.hpp"
 #include "bootstrap/rendezvous.hpp"
 #include "health/monitor.hpp"
 
 namespace allfold::health {
 
-/// Where `members`, ranks of `monitor` on its one host, meet for a `purpose`.
-bootstrap::Rendezvous place_on_host(const Monitor& monitor, const UniqueId& id,
-                                    const std::vector<int>& members, std::string purpose);
+class Gossip;
 
-/// Polls `done`. `inspect` runs each `inspection_period`, and may throw to give up.
-void poll_until(const std::function<bool()>& done, const std::function<void()>& inspect);
-
-/// Calls `set_up` at `place`, where the `members` of a split meet, and names a member
-/// that is lost meanwhile by its rank in `monitor`. A member may be lost for `grace` before that
-/// counts, since it may have finished the split. `watch` runs now and then, and may throw.
-void set_up_split(Monitor& monitor, const PostedCall& call, const std::vector<int>& members,
-                  bootstrap::Rendezvous place, Seconds grace, const std::function<void()>& watch,
-                  const bootstrap::SetUp& set_up);
-
-/// Other calls for which all ranks must meet again are splits with one color.
+/// Other calls for which all ranks must bootstrap again are splits with one color.
 struct SplitRequest {
   UniqueId parent_id;
   /// Its entry in the history.
   PostedCall call;
   int color;
   int key;
-  /// Runs now and then in every wait, and may throw to give up.
-  std::function<void()> watch;
-  /// Runs once, unless `color` is negative.
-  bootstrap::SetUp set_up;
+  bootstrap::Watch watch;
+  /// Sets this rank's new communicator up, or throws. It runs once, unless `color` is negative.
+  std::function<void(const bootstrap::Rendezvous&, const bootstrap::Watch&)> set_up;
 };
 
-/// For ranks on one host.
-void split(Monitor& monitor, const SplitRequest& request);
+using ColorAndKey = std::array<int, 2>;
+
+/// On one host the colors and keys lie on the board, so no back end is involved. Across hosts the
+/// back end passes its `gossip`, and a way to gather them.
+void split(Monitor& monitor, const SplitRequest& request, const Gossip* gossip = nullptr,
+           const std::function<std::vector<ColorAndKey>(ColorAndKey)>& all_gather = nullptr);
+
+/// Where `members`, which are ranks of `monitor`, set up a new communicator for a `purpose`. If
+/// they span hosts, the first of them runs the server. `gossip` is null on one host.
+bootstrap::Rendezvous rendezvous_among(const Monitor& monitor, const Gossip* gossip,
+                                       const UniqueId& parent_id, const std::vector<int>& members,
+                                       std::string purpose);
 
 }  // namespace allfold::health

@@ -13,7 +13,7 @@ namespace allfold::health {
 class Team {
  public:
   /// `members` are ranks of the communicator, with this one among them. `processes` has the
-  /// `process_token()` of each.
+  /// `process_token()` of each. A bootstrap on one host has both (`Bootstrap::on_this_host`).
   Team(Monitor& monitor, std::vector<int> members, std::vector<std::uint64_t> processes);
 
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }

@@ -5,6 +5,7 @@
 
 #include "core/failure.hpp"
 #include "multihost/set_up.hpp"
+#include "util/back_off.hpp"
 #include "util/process.hpp"
 
 namespace allfold::multihost {
@@ -47,26 +48,26 @@ void stop_all(std::span<const Submission> calls, const std::exception_ptr& throw
 
 }  // namespace
 
-MultihostBackend::MultihostBackend(bootstrap::Client& guest, health::Monitor& monitor,
+MultihostBackend::MultihostBackend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
                                    const Options& options, const Settings& settings,
                                    std::unique_ptr<Reducer> reducer)
     : Backend(options.device->is_cpu() ? BackendKind::cpu_across_hosts
                                        : BackendKind::gpu_across_hosts),
-      nonce(random_word()),
-      gossip(monitor, guest.id(), nonce, settings),
-      roster(make_roster(guest, nonce, gossip.port(), *options.device, settings)),
-      engine(make_context(guest, roster, monitor, options, settings, std::move(reducer))) {
+      gossip(monitor, bootstrap, settings),
+      engine(
+          make_context(bootstrap, gossip.peers(), monitor, options, settings, std::move(reducer))) {
   try {
-    gossip.start(roster, {[this] { engine.progress_while_idle(); },
-                          [this] { return engine.stop_counting(); }});
-    for (; !gossip.linked(); guest.check())
-      std::this_thread::sleep_for(std::chrono::microseconds{200});
-    guest.leave();
+    gossip.start(
+        {[this] { engine.progress_while_idle(); }, [this] { return engine.stop_counting(); }});
+    poll_until(BackOff::every(std::chrono::microseconds{200}), [&] {
+      bootstrap.check();
+      return gossip.linked();
+    });
     auto& open = per_process<OpenBackends>();
     const std::lock_guard lock(open.mutex);
     open.backends.insert(this);
   } catch (...) {
-    guest.fail(as_seen_by_peers(std::current_exception(), guest.rank()));
+    bootstrap.fail(as_seen_by_peers(std::current_exception(), bootstrap.rank()));
     gossip.leave();
     throw;
   }
@@ -91,6 +92,25 @@ void MultihostBackend::run(const Call& call) {
   run_group({&submission, 1});
 }
 
+void MultihostBackend::split(const health::SplitRequest& request) {
+  using health::ColorAndKey;
+  health::Monitor& monitor = engine.monitor();
+  health::split(monitor, request, &gossip, [&](ColorAndKey own) {
+    // Memory that a GPU's copies can reach too.
+    const auto memory = engine.reducer().allocate(monitor.size() * sizeof own);
+    const std::span all(reinterpret_cast<ColorAndKey*>(memory.get()), monitor.size());
+    all[monitor.rank()] = own;
+    // It travels as an all-gather, and is compared as a split.
+    run({.kind = CallKind::all_gather,
+         .input = memory.get() + monitor.rank() * sizeof own,
+         .output = memory.get(),
+         .count = sizeof own,
+         .signature = request.call.signature,
+         .number = request.call.number});
+    return std::vector(all.begin(), all.end());
+  });
+}
+
 void MultihostBackend::drain() {
   try {
     drive(std::array{&engine}, [&] { return !engine.busy(); });
@@ -100,10 +120,11 @@ void MultihostBackend::drain() {
   }
 }
 
-std::unique_ptr<Backend> make_backend(bootstrap::Client& guest, health::Monitor& monitor,
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,
                                       std::unique_ptr<Reducer> reducer) {
-  return std::make_unique<MultihostBackend>(guest, monitor, options, settings, std::move(reducer));
+  return std::make_unique<MultihostBackend>(bootstrap, monitor, options, settings,
+                                            std::move(reducer));
 }
 
 void MultihostBackend::end_call(const Call& call, bool throws) noexcept {

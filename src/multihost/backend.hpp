@@ -1,8 +1,7 @@
 // One rank of a communicator that spans hosts.
 #pragma once
 
-#include "bootstrap/client.hpp"
-#include "bootstrap/server_address.hpp"
+#include "bootstrap/bootstrap.hpp"
 #include "core/backend.hpp"
 #include "health/gossip.hpp"
 #include "health/shrink.hpp"
@@ -14,8 +13,9 @@ namespace allfold::multihost {
 class MultihostBackend final : public Backend {
  public:
   /// Collective.
-  MultihostBackend(bootstrap::Client& guest, health::Monitor& monitor, const Options& options,
-                   const Settings& settings, std::unique_ptr<Reducer> reducer);
+  MultihostBackend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
+                   const Options& options, const Settings& settings,
+                   std::unique_ptr<Reducer> reducer);
   ~MultihostBackend() override;
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes,
@@ -29,7 +29,9 @@ class MultihostBackend final : public Backend {
   /// Only the caller's thread may advance the calls of a rank on a GPU.
   std::shared_ptr<Completion> start_group(std::span<const Submission> calls) override;
   void split(const health::SplitRequest& request) override;
-  void shrink(const health::ShrinkRequest& request) override;
+  void shrink(const health::ShrinkRequest& request) override {
+    health::shrink(engine.monitor(), request, &gossip);
+  }
   void drain() override;
   /// Whatever waits here looks for failures by itself.
   void notice_failure() noexcept override { gossip.wake(); }
@@ -42,15 +44,13 @@ class MultihostBackend final : public Backend {
   /// Ends this rank's part in good order.
   void leave();
 
-  const std::uint64_t nonce;
   health::Gossip gossip;
-  const health::Roster roster;
   mutable MultihostEngine engine;
   BackgroundDriver background{engine};
 };
 
 /// Collective. `monitor` is a replica, and outlives the result.
-std::unique_ptr<Backend> make_backend(bootstrap::Client& guest, health::Monitor& monitor,
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,
                                       std::unique_ptr<Reducer> reducer);
 

@@ -178,7 +178,7 @@ void MultihostEngine::progress_while_idle() {
   }
 }
 
-bootstrap::Finished MultihostEngine::stop_counting() {
+health::FinishedCounts MultihostEngine::stop_counting() {
   const std::lock_guard lock(mutex_);
   counts_are_final_ = true;
   return losses_.finished();

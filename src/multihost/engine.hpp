@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "bootstrap/connection.hpp"
-#include "bootstrap/messages.hpp"
+#include "health/gossip_messages.hpp"
 #include "multihost/losses.hpp"
 #include "multihost/scheduled_call.hpp"
 
@@ -34,7 +34,7 @@ class MultihostEngine {
   /// Keeps the network transport answering its peers while this rank is in no call.
   void progress_while_idle();
   /// What this rank has finished. No call finishes afterwards.
-  bootstrap::Finished stop_counting();
+  health::FinishedCounts stop_counting();
 
   /// Fails the communicator. Afterwards no call is left, and no buffer of one is touched.
   void give_up(const Error& error);

@@ -25,8 +25,8 @@ void check_cuts(health::Monitor& monitor, const Call& call) {
 
 }  // namespace
 
-bootstrap::Finished LossTracker::finished() const {
-  bootstrap::Finished finished{{context_.monitor.rank(), done_.collectives}, {}};
+health::FinishedCounts LossTracker::finished() const {
+  health::FinishedCounts finished{context_.monitor.rank(), done_.collectives, {}};
   for (std::size_t peer = 0; peer < done_.sent.size(); ++peer) {
     if (const std::uint16_t sends = as_reported(done_.sent[peer]); sends != 0)
       finished.sends.push_back({static_cast<std::uint16_t>(peer), sends});

@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "bootstrap/messages.hpp"
 #include "core/backend.hpp"
+#include "health/gossip_messages.hpp"
 #include "multihost/scheduled_call.hpp"
 
 namespace allfold::multihost {
@@ -17,7 +17,7 @@ class LossTracker {
 
   void count_finished(const Call& call) { done_.count(call.kind, call.peer); }
   /// What the peers need to know of this rank, once it is lost to them.
-  [[nodiscard]] bootstrap::Finished finished() const;
+  [[nodiscard]] health::FinishedCounts finished() const;
 
   /// Each of these fails the communicator, and throws, if the call needs a lost rank. A new call
   /// might otherwise end without ever waiting. `collective` is as in `ScheduledCall`.

@@ -1,16 +1,14 @@
-// The steps of set-up across hosts. Each is collective.
+// Sets up the transports of a communicator that spans hosts.
 #pragma once
 
-#include "bootstrap/client.hpp"
-#include "health/roster.hpp"
+#include "bootstrap/bootstrap.hpp"
+#include "health/gossip.hpp"
 #include "multihost/scheduled_call.hpp"
 
 namespace allfold::multihost {
 
-health::Roster make_roster(bootstrap::Client& guest, std::uint64_t nonce, std::uint16_t port,
-                           Device device, const Settings& settings);
-
-MultihostContext make_context(bootstrap::Client& guest, const health::Roster& roster,
+/// Collective.
+MultihostContext make_context(bootstrap::Bootstrap& bootstrap, const health::PeerTable& peers,
                               health::Monitor& monitor, const Options& options,
                               const Settings& settings, std::unique_ptr<Reducer> reducer);
 

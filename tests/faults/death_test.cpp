@@ -90,7 +90,7 @@ TEST(Death, FailsOnlyTheCallsThatNeedTheVictim) {
     EXPECT_EQ(comm.lost_ranks(), std::vector{3});
     if (comm.rank() == 2) comm.recv(data, 3);
     if (comm.rank() < 2) comm.recv(data, comm.rank() + 1);
-    // Longer than any wait for news.
+    // Longer than any wait for gossip.
     sleep_for(0.6);
     if (comm.rank() > 0) comm.send(data, comm.rank() - 1);
     EXPECT_EQ(data[0], 3);

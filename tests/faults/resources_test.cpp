@@ -108,11 +108,11 @@ TEST(Holdings, AreSmallAtFirstAndDoNotGrowWithTheMessage) {
 }
 
 /// Sets 3 ranks up while `victim`'s k-th call fails. False once k is past the last call.
-bool fail_in_set_up(const UniqueId& id, int victim, bool victim_is_hub, int k) {
+bool fail_in_set_up(const UniqueId& id, int victim, bool victim_serves, int k) {
   std::atomic<bool> reached = false;
   std::atomic<int> successes = 0;
   in_parallel(3, [&](int rank) {
-    if ((rank == victim) != victim_is_hub) sleep_for(0.002);
+    if ((rank == victim) != victim_serves) sleep_for(0.002);
     try {
       if (rank == victim) fail_call(k);
       Communicator comm(3, rank, id, cpu(0.1));
@@ -135,9 +135,9 @@ TEST(Refusals, OfAnyCallInSetUpFailAllRanksLeakNothingAndAllowARetry) {
   };
   retry();
   const Holdings before = Holdings::measure();
-  for (const bool victim_is_hub : {true, false}) {
+  for (const bool victim_serves : {true, false}) {
     int k = 1;
-    for (; fail_in_set_up(id, victim_is_hub ? 1 : 0, victim_is_hub, k); ++k) retry();
+    for (; fail_in_set_up(id, victim_serves ? 1 : 0, victim_serves, k); ++k) retry();
     EXPECT_GT(k, 50);
   }
   wait_until([&] { return entries_in("/proc/self/task") == before.threads; });

@@ -1,8 +1,7 @@
-// Set-up with ranks that are missing or wrong, and with strangers at the door.
+// Set-up with ranks that are missing or wrong, and with connections from strangers.
 #include <sys/socket.h>
 
-#include "bootstrap/identity.hpp"
-#include "bootstrap/link.hpp"
+#include "bootstrap/handshake.hpp"
 #include "support/exercises.hpp"
 #include "support/ranks.hpp"
 
@@ -17,19 +16,20 @@ void expect_that_retry_works(const UniqueId& id) {
 }
 
 /// A connection of the test's own, to a set-up that the test has started.
-bootstrap::Link knock(const UniqueId& id) {
-  bootstrap::Link link;
+bootstrap::Connection connect_to(const UniqueId& id) {
+  bootstrap::Connection connection;
   wait_until([&] {
-    return static_cast<bool>(link = bootstrap::Link::connect(bootstrap::socket_name(id)));
+    return static_cast<bool>(connection =
+                                 bootstrap::Connection::open(bootstrap::local_address_of(id)));
   });
-  return link;
+  return connection;
 }
 
 TEST(SetUp, NamesTheRankThatNeverCameWhoeverTimesOutFirst) {
   for (const int impatient : {0, 1}) {
     const UniqueId id = UniqueId::generate_local();
     in_parallel(2, [&](int index) {
-      if (index == 1) knock(id);
+      if (index == 1) connect_to(id);
       const Error error = expect_error<TimeoutError>(
           [&] { return Communicator(3, 2 * index, id, cpu(index == impatient ? 1 : 60)); },
           {"rank 1 did not arrive at set-up within 1 s"});
@@ -80,51 +80,51 @@ TEST(SetUp, OneRankCannotRelaxTheOthers) {
 TEST(SetUp, IgnoresStrangers) {
   const UniqueId id = UniqueId::generate_local();
   in_parallel(2, [&](int rank) {
-    std::vector<bootstrap::Link> strangers;
+    std::vector<bootstrap::Connection> strangers;
     if (rank == 1) {
-      knock(id);
+      connect_to(id);
       for (const std::string_view words : {"abc", "GET / HTTP/1.1\r\n\r\n"}) {
-        send(strangers.emplace_back(knock(id)).fd(), words.data(), words.size(), MSG_NOSIGNAL);
+        send(strangers.emplace_back(connect_to(id)).event().fd, words.data(), words.size(),
+             MSG_NOSIGNAL);
       }
-      const bootstrap::Digest of_another_job =
-          bootstrap::prove(UniqueId::generate_local(), "member", 0);
-      strangers.emplace_back(knock(id)).send(
-          bootstrap::Hello{of_another_job, 0, bootstrap::protocol_version, 2, 1});
-      for (int silent = 0; silent < 100; ++silent) strangers.push_back(knock(id));
+      bootstrap::Hello hello = bootstrap::hello_of(id, 2, 1);
+      hello.proof = bootstrap::prove(UniqueId::generate_local(), "connector on host", 0);
+      strangers.emplace_back(connect_to(id)).send(hello);
+      for (int silent = 0; silent < 100; ++silent) strangers.push_back(connect_to(id));
     }
     Communicator comm(2, rank, id, cpu());
     exercise_all_reduce(comm, {3});
-    for (const bootstrap::Link& stranger : strangers) {
-      for (auto heard = stranger.receive(); heard && heard->message; heard = stranger.receive()) {
-        EXPECT_TRUE(heard->as<bootstrap::Challenge>() && !heard->file);
-      }
+    for (bootstrap::Connection& stranger : strangers) {
+      while (const auto heard = stranger.receive())
+        EXPECT_TRUE(std::holds_alternative<bootstrap::Challenge>(*heard));
+      EXPECT_FALSE(stranger.take_file());
     }
   });
 }
 
-TEST(SetUp, DoesNotTrustAHubWithoutTheId) {
+TEST(SetUp, DoesNotTrustAServerWithoutTheId) {
   const UniqueId id = UniqueId::generate_local();
-  const auto listener = bootstrap::Listener::open(bootstrap::socket_name(id));
+  const bootstrap::ListeningSocket listener(bootstrap::local_address_of(id));
   in_parallel(2, [&](int index) {
     if (index == 0) {
       expect_error<TimeoutError>([&] { return Communicator(2, 0, id, cpu(1)); });
       return;
     }
-    bootstrap::Link link;
-    wait_until([&] { return static_cast<bool>(link = listener->accept()); });
-    link.send(bootstrap::Challenge{1});
-    link.send(bootstrap::Admission{{1, 2}, 1});
+    bootstrap::Connection connection;
+    wait_until([&] { return static_cast<bool>(connection = listener.accept()); });
+    connection.send(bootstrap::Challenge{1});
+    connection.send(bootstrap::Admission{{1, 2}});
     wait_until([&] {
-      const auto heard = link.receive();
-      EXPECT_FALSE(heard && heard->as<bootstrap::Data>());
-      return heard && !heard->message;
+      const auto heard = connection.receive();
+      EXPECT_FALSE(heard && std::holds_alternative<bootstrap::Data>(*heard));
+      return !connection;
     });
   });
 }
 
-TEST(SetUp, AChildForkedMeanwhileDoesNotKeepTheMeetingPlace) {
+TEST(SetUp, AChildForkedMeanwhileDoesNotKeepTheSocketsName) {
   const UniqueId id = UniqueId::generate_local();
-  auto listener = bootstrap::Listener::open(bootstrap::socket_name(id));
+  auto listener = std::make_unique<bootstrap::ListeningSocket>(bootstrap::local_address_of(id));
   const auto running = shared<std::atomic<bool>>();
   const Child worker([&] {
     *running = true;
@@ -132,7 +132,7 @@ TEST(SetUp, AChildForkedMeanwhileDoesNotKeepTheMeetingPlace) {
   });
   wait_until([&] { return running->load(); });
   listener.reset();
-  EXPECT_FALSE(bootstrap::Link::connect(bootstrap::socket_name(id)));
+  EXPECT_FALSE(bootstrap::Connection::open(bootstrap::local_address_of(id)));
   expect_that_retry_works(id);
 }
 

@@ -160,11 +160,12 @@ TEST(NcclsVariables, WithABadValueAreIgnoredWithAWarning) {
 
 TEST(AnId, KeepsTheFirstAddressesThatFit) {
   const auto kept = [](const std::vector<bootstrap::Address>& addresses) {
-    const UniqueId id = bootstrap::with_venue(UniqueId::generate_local(), {7, 65'535, addresses});
-    const bootstrap::Venue venue = bootstrap::venue_of(id);
-    EXPECT_EQ(venue.port, 65'535U);
-    EXPECT_TRUE(std::equal(venue.addresses.begin(), venue.addresses.end(), addresses.begin()));
-    return venue.addresses.size();
+    const UniqueId id =
+        bootstrap::with_server_address(UniqueId::generate_local(), {7, 65'535, addresses});
+    const bootstrap::ServerAddress server = bootstrap::server_address_of(id);
+    EXPECT_EQ(server.port, 65'535U);
+    EXPECT_TRUE(std::equal(server.addresses.begin(), server.addresses.end(), addresses.begin()));
+    return server.addresses.size();
   };
   std::vector<bootstrap::Address> alike;
   std::vector<bootstrap::Address> unlike(50);
@@ -182,7 +183,7 @@ TEST(AnId, WithDamagedAddressesIsReadWithinItsBytes) {
   for (int filler = 0; filler < 256; ++filler) {
     UniqueId id;
     id.bytes.fill(static_cast<std::byte>(filler));
-    EXPECT_LE(bootstrap::venue_of(id).addresses.size(), 46U);
+    EXPECT_LE(bootstrap::server_address_of(id).addresses.size(), 46U);
   }
 }
 

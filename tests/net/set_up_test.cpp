@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <thread>
 
+#include "bootstrap/bootstrap.hpp"
 #include "bootstrap/handshake.hpp"
 #include "net/hosts.hpp"
 #include "support/exercises.hpp"
@@ -36,24 +37,26 @@ void with_outside_maker(int size, const std::function<void(int, const UniqueId&)
 TEST_F(ProcessesAcrossHosts, StrangersDelayNothing) {
   std::vector<bootstrap::Connection> strangers;
   std::optional<bootstrap::Connector> other_job;
-  const auto call_in = [&](const UniqueId& id) {
+  const auto connect_strangers = [&](const UniqueId& id) {
     const std::uint16_t port = bootstrap::server_address_of(id).port;
     for (const std::string_view words : {"", "abc", "GET / HTTP/1.0\r\n\r\n"}) {
       pollfd event =
-          strangers.emplace_back(bootstrap::Connection::open(bootstrap::loopback, port)).event();
+          strangers.emplace_back(bootstrap::Connection::open({bootstrap::loopback, port})).event();
       ASSERT_EQ(poll(&event, 1, 10'000), 1);
       ASSERT_EQ(write(event.fd, words.data(), words.size()), std::ssize(words));
     }
-    bootstrap::Connection::open(bootstrap::loopback, port);
+    bootstrap::Connection::open({bootstrap::loopback, port});
     for (int silent = 0; silent < 300; ++silent)
-      strangers.push_back(bootstrap::Connection::open(bootstrap::loopback, port));
-    other_job.emplace(UniqueId::generate_local(), std::vector{bootstrap::loopback}, port,
-                      bootstrap::Caller{2, 0, 0}, Seconds{10});
+      strangers.push_back(bootstrap::Connection::open({bootstrap::loopback, port}));
+    const UniqueId other_id = UniqueId::generate_local();
+    other_job.emplace(other_id, bootstrap::hello_of(other_id, 2, 0),
+                      std::vector{bootstrap::loopback}, port, Seconds{10});
     wait_until([&] { return other_job->advance() || other_job->was_refused(); });
     EXPECT_TRUE(other_job->was_refused());
   };
   with_outside_maker(
-      2, [](int rank, const UniqueId& id) { join("ab", rank, id, cpu(5)).barrier(); }, call_in);
+      2, [](int rank, const UniqueId& id) { join("ab", rank, id, cpu(5)).barrier(); },
+      connect_strangers);
 }
 
 TEST_F(ProcessesAcrossHosts, SetUpNamesTheRanksThatNeverCame) {
@@ -150,6 +153,49 @@ TEST_F(ProcessesAcrossHosts, UcxInstallsNoSignalHandlerAndLeavesNoVariable) {
     comm.barrier();
     EXPECT_EQ(handlers(), before);
     EXPECT_EQ(getenv("UCX_HANDLE_ERRORS"), nullptr);
+  });
+}
+
+/// Runs `body` on a thread for each letter, which is that rank's host.
+void with_bootstrap(const Layout& layout, const std::function<void(bootstrap::Bootstrap&)>& body) {
+  const UniqueId id = UniqueId::generate();
+  const auto size = static_cast<int>(layout.size());
+  in_parallel(size, [&](int rank) {
+    Settings settings;
+    settings.host_id = layout.substr(rank, 1);
+    bootstrap::Bootstrap all({id, size, rank}, Seconds{60}, nullptr, settings);
+    body(all);
+    all.finish();
+  });
+}
+
+TEST(Bootstrap, GathersListsOfAnyLengthOverEitherSocket) {
+  for (const char* layout : {"aaa", "aba"}) {
+    with_bootstrap(layout, [&](bootstrap::Bootstrap& all) {
+      EXPECT_EQ(all.spans_hosts(), layout[1] == 'b');
+      // With their three lengths, the second lists fill one message exactly.
+      for (const std::size_t step : {1UL, (bootstrap::max_data_bytes - 12) / 4, 5000UL}) {
+        const auto list_of = [&](int rank) {
+          return std::vector(std::array{0, 1, 3}[rank] * step, static_cast<char>('0' + rank));
+        };
+        EXPECT_EQ(all.all_gather_lists(list_of(all.rank())),
+                  (std::vector{list_of(0), list_of(1), list_of(2)}));
+      }
+    });
+  }
+}
+
+TEST(Bootstrap, OfOneHostSharesMemoryAmongThatHostsRanks) {
+  with_bootstrap("abab", [](bootstrap::Bootstrap& all) {
+    all.on_this_host([&](bootstrap::Bootstrap& host) {
+      const int first = all.rank() % 2;
+      EXPECT_EQ(host.members(), (std::vector{first, first + 2}));
+      EXPECT_EQ(host.rank(), all.rank() / 2);
+      const auto memory = host.share_memory("test", 4096);
+      if (host.rank() == 0) *memory->data() = static_cast<std::byte>(10 + first);
+      host.barrier();
+      EXPECT_EQ(*memory->data(), static_cast<std::byte>(10 + first));
+    });
   });
 }
 

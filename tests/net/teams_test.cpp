@@ -26,7 +26,7 @@ class TeamMember {
       : members(members),
         size(static_cast<int>(members.size())),
         rank(static_cast<int>(std::ranges::find(members, comm.rank()) - members.begin())) {
-    bootstrap::Bootstrap bootstrap(id, size, rank, Seconds{60}, [] {});
+    bootstrap::Bootstrap bootstrap({id, size, rank}, Seconds{60}, [] {});
     health::Team team(state_of(comm).monitor(), members, bootstrap.processes());
     backend = cpu::make_backend(bootstrap, std::move(team), comm.options(), {},
                                 [](const void*) { return std::optional<int>{}; });

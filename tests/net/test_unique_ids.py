@@ -129,7 +129,7 @@ def test_nccl_comm_id_needs_no_exchange(hosts, address, namespaces, tmp_path):
     assert (tmp_path / ".allfold").exists() == any(hosts)
 
 
-def test_a_rank_that_cannot_reach_the_meeting_warns_once_and_blames_no_rank(namespaces, capfd):
+def test_a_rank_that_cannot_reach_the_server_warns_once_and_blames_no_rank(namespaces, capfd):
     network = namespaces(3)
     variables = {"ALLFOLD_TIMEOUT": "", "ALLFOLD_WARN_AFTER": "2"}
     ranks = [

@@ -1,0 +1,80 @@
+// Brings a communicator's ranks to one bootstrap server, which means finding out whether they span
+// hosts.
+//
+// Unless that is known, a rank tries the Unix socket on its own host and, in parallel, connects to
+// the TCP server. If all ranks arrive at the Unix socket, they stay there, so one host needs no
+// network. If the TCP server sees two hosts, all ranks switch to it.
+#pragma once
+
+#include <list>
+#include <optional>
+#include <vector>
+
+#include "bootstrap/client.hpp"
+#include "bootstrap/head_search.hpp"
+#include "bootstrap/secret_check.hpp"
+
+namespace allfold::bootstrap {
+
+/// A rank's record in the first round.
+struct Introduction {
+  std::uint64_t process;
+  std::uint64_t host;
+  /// Random. Rank 0's names the communicator.
+  std::uint64_t nonce;
+  Digest secret;
+  Digest scheduler_job;
+};
+
+/// It owns the clients, and so lasts as long as set-up.
+class Discovery {
+ public:
+  /// Waits for all ranks.
+  Discovery(Rendezvous rendezvous, Settings settings, Seconds timeout, Watch watch);
+  Discovery(const Discovery&) = delete;
+  Discovery& operator=(const Discovery&) = delete;
+  ~Discovery() = default;
+
+  /// It is on a Unix socket unless the ranks span hosts.
+  [[nodiscard]] Client& client() { return local_ ? *local_ : *tcp_; }
+  [[nodiscard]] const std::vector<Introduction>& ranks() const { return ranks_; }
+  /// The same on all ranks. Unlike the caller's id, it is never used for a second communicator.
+  [[nodiscard]] const UniqueId& id() const { return id_; }
+
+ private:
+  void find_on_host();
+  void find_over_tcp();
+  void introduce(Client& client, const Rendezvous& rendezvous);
+  void watch();
+  void watch_other_hosts();
+  void throw_if_maker_is_out_of_reach() const;
+  void throw_unless_ranks_span_hosts(const Error& error);
+  void open_tcp_client(const Rendezvous& rendezvous);
+  void search_for_head(bool waits);
+  bool ask_for_other_hosts();
+  [[nodiscard]] std::string hints() const;
+
+  const Rendezvous rendezvous_;
+  const Settings settings_;
+  const Seconds timeout_;
+  const Watch callers_watch_;
+  const Clock::time_point start_ = Clock::now();
+  LateWarning warning_;
+
+  // For a launcher's job, until all ranks have arrived.
+  std::list<SecretCheck> secret_checks_;
+  std::optional<HeadSearch> head_search_;
+
+  /// Both are set once the way to the TCP server is known.
+  std::optional<Rendezvous> tcp_rendezvous_;
+  std::optional<Client> tcp_;
+  Clock::time_point first_tcp_try_;
+  bool has_seen_other_hosts_ = false;
+  std::optional<Client> local_;
+
+  /// Empty until all ranks have arrived.
+  std::vector<Introduction> ranks_;
+  UniqueId id_;
+};
+
+}  // namespace allfold::bootstrap

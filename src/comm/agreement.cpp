@@ -1,0 +1,68 @@
+#include "comm/agreement.hpp"
+
+#include <algorithm>
+
+#include "util/text.hpp"
+
+namespace allfold::comm {
+namespace {
+
+struct AgreedConfiguration {
+  std::uint64_t first_epoch;
+  std::uint16_t on_gpu;
+  std::uint16_t relaxed;
+  std::uint16_t algorithm;
+  std::uint16_t protocol;
+  Thresholds thresholds;
+
+  [[nodiscard]] std::vector<std::string> to_strings() const {
+    std::vector<std::string> items{on_gpu != 0 ? "device cuda" : "device cpu",
+                                   relaxed != 0 ? "relaxed mode" : "exact mode",
+                                   concat("algorithm ", static_cast<Algorithm>(algorithm)),
+                                   concat("protocol ", static_cast<Protocol>(protocol)),
+                                   concat("ALLFOLD_FIRST_EPOCH=", first_epoch)};
+    for (const std::string& line : thresholds.to_strings())
+      items.push_back(concat(line, " (ALLFOLD_TUNING)"));
+    return items;
+  }
+  bool operator==(const AgreedConfiguration&) const = default;
+};
+
+void log_thresholds(const Settings& settings, int size) {
+  std::string moved;
+  for (const std::string& line : settings.thresholds.to_strings()) {
+    if (!line.ends_with("default")) moved += concat(moved.empty() ? "" : ", ", line);
+  }
+  log_once(LogLevel::info, concat(settings.tuning_path, " gives ", size, " ranks ",
+                                  moved.empty() ? "no threshold" : moved));
+}
+
+}  // namespace
+
+void agree_on_configuration(bootstrap::Bootstrap& bootstrap, const Options& options,
+                            const Tuning& tuning, bool has_parent, Settings& settings) {
+  const Medium on_host = options.device->is_cpu() ? Medium::cpu : Medium::cuda;
+  settings.thresholds =
+      tuning.select(bootstrap.spans_hosts() ? Medium::hosts : on_host, bootstrap.size());
+  if (bootstrap.rank() == 0 && !settings.tuning_path.empty())
+    log_thresholds(settings, bootstrap.size());
+
+  std::vector<AgreedConfiguration> all = bootstrap.all_gather(AgreedConfiguration{
+      settings.first_epoch, static_cast<std::uint16_t>(options.device->is_cuda()),
+      static_cast<std::uint16_t>(*options.relaxed), static_cast<std::uint16_t>(options.algorithm),
+      static_cast<std::uint16_t>(options.protocol), settings.thresholds});
+  // Files that agreed for the parent may differ for this size, and survivors must be able to go on.
+  if (has_parent) {
+    settings.thresholds = all[0].thresholds;
+    for (AgreedConfiguration& each : all) each.thresholds = settings.thresholds;
+  }
+  for (int rank = 1; rank < bootstrap.size(); ++rank) {
+    if (all[rank] == all[0]) continue;
+    const auto first = all[0].to_strings();
+    const auto other = all[rank].to_strings();
+    const auto [a, b] = std::mismatch(first.begin(), first.end() - 1, other.begin());
+    throw MismatchError(concat("set-up: rank 0 has ", *a, ", rank ", rank, " has ", *b), {0, rank});
+  }
+}
+
+}  // namespace allfold::comm

@@ -1,0 +1,100 @@
+// What the ranks of a communicator that spans hosts tell each other about their state.
+// bootstrap/messages.hpp has the encoding.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "bootstrap/messages.hpp"
+#include "health/board.hpp"
+
+namespace allfold::health {
+
+struct RankEnded {
+  std::int32_t rank;
+  /// A `Presence`.
+  std::uint32_t presence;
+};
+
+/// A rank's communicator has failed.
+struct RankFailed {
+  void write(std::vector<std::byte>& out) const {
+    put(out, rank);
+    bootstrap::put_error(out, error);
+  }
+  static RankFailed read(ByteReader& in) {
+    return {in.get<std::int32_t>(), bootstrap::get_error(in)};
+  }
+
+  std::int32_t rank;
+  Error error;
+};
+
+/// What a rank had finished when it failed or left.
+struct FinishedCounts {
+  /// Modulo 2^16. There is none for a peer whose count is 0.
+  struct SendCount {
+    std::uint16_t peer;
+    std::uint16_t count;
+  };
+
+  void write(std::vector<std::byte>& out) const {
+    put(out, rank, collectives);
+    put_items(out, sends);
+  }
+  static FinishedCounts read(ByteReader& in) {
+    return {in.get<std::int32_t>(), in.get<std::uint64_t>(),
+            in.get_rest<std::vector<SendCount>>(max_ranks)};
+  }
+
+  std::int32_t rank;
+  std::uint64_t collectives;
+  std::vector<SendCount> sends;
+};
+
+/// The sender had begun this many collectives when it heard that `rank` had ended.
+struct BegunCount {
+  std::int64_t rank;
+  std::uint64_t collectives;
+};
+
+/// One host has found that another does not answer.
+struct HostCut {
+  std::int32_t finder;
+  std::int32_t silent;
+};
+
+/// A rank is about to time out, and asks all for a `CallReport`.
+struct ReportRequest {
+  std::uint64_t nonce;
+};
+
+/// A rank's last calls, and whom it waits for.
+struct CallReport {
+  void write(std::vector<std::byte>& out) const {
+    put(out, rank, request);
+    put_list(out, calls, History::length);
+    put_items(out, awaited);
+  }
+  static CallReport read(ByteReader& in) {
+    return {in.get<std::int32_t>(), in.get<std::uint64_t>(),
+            in.get_list<std::vector<PostedCall>>(History::length), bootstrap::get_ranks(in)};
+  }
+
+  std::int32_t rank;
+  /// The nonce of the request that it answers, or 0 if it is for the neighbours alone.
+  std::uint64_t request;
+  std::vector<PostedCall> calls;
+  std::vector<int> awaited;
+};
+
+/// A neighbour has read this much more.
+struct Acknowledgement {
+  std::uint64_t bytes;
+};
+
+using GossipMessage = std::variant<RankEnded, RankFailed, FinishedCounts, BegunCount, HostCut, Vote,
+                                   ReportRequest, CallReport, Acknowledgement>;
+
+}  // namespace allfold::health
