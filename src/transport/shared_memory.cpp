@@ -108,9 +108,8 @@ class SharedMemoryTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_shared_memory_transport(bootstrap::Bootstrap& bootstrap,
-                                                        const std::vector<int>& members) {
-  return std::make_unique<SharedMemoryTransport>(bootstrap, members);
+std::unique_ptr<Transport> make_shared_memory_transport(bootstrap::Bootstrap& host) {
+  return std::make_unique<SharedMemoryTransport>(host, host.members());
 }
 
 }  // namespace allfold::transport

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "allfold/system.hpp"
+#include "bootstrap/address.hpp"
 #include "bootstrap/bootstrap.hpp"
-#include "bootstrap/devices.hpp"
 #include "core/settings.hpp"
 #include "core/signature.hpp"
 #include "util/clock.hpp"
@@ -68,13 +68,8 @@ class Transport {
 /// A transport between hosts. It needs a thread to drive it, and its connections can break.
 class NetworkTransport : public Transport {
  public:
-  using Contact = std::vector<std::byte>;
-
   /// For messages to the user.
   [[nodiscard]] virtual const char* name() const = 0;
-  [[nodiscard]] virtual Contact contact() const = 0;
-  /// Takes every rank's contact. It connects to a rank only when a request needs that.
-  virtual void introduce(std::vector<Contact> contacts) = 0;
   /// Lets the network library work, which it does at no other time. True if anything happened.
   virtual bool progress() = 0;
   /// Until each peer has all that was sent to it, or is no longer worth waiting for.
@@ -91,10 +86,8 @@ class NetworkTransport : public Transport {
   [[nodiscard]] virtual bool has_stopped_listening() const = 0;
 };
 
-/// Collective among `members`, which are the bootstrap's ranks by their numbers in the
-/// communicator.
-std::unique_ptr<Transport> make_shared_memory_transport(bootstrap::Bootstrap& bootstrap,
-                                                        const std::vector<int>& members);
+/// Collective among the ranks of one host. Requests name peers as the communicator does.
+std::unique_ptr<Transport> make_shared_memory_transport(bootstrap::Bootstrap& host);
 
 // CMake links ucx_absent.cpp if it finds no UCX headers.
 bool built();
@@ -102,8 +95,10 @@ bool built();
 // These load UCX, or throw ResourceError that says what to install.
 
 UcxInfo describe_ucx();
-std::unique_ptr<NetworkTransport> make_network_transport(int rank, std::uint64_t token,
-                                                         const bootstrap::Devices& devices,
-                                                         const Settings& settings);
+/// Collective, but it connects to a rank only when a request needs that. The other hosts reach this
+/// rank at `address`, and `any_ipv4` says whether any rank's is an IPv4 one.
+std::unique_ptr<NetworkTransport> make_network_transport(bootstrap::Bootstrap& bootstrap,
+                                                         const bootstrap::Address& address,
+                                                         bool any_ipv4, const Settings& settings);
 
 }  // namespace allfold::transport

@@ -232,6 +232,28 @@ const Ucx& load_ucx(const Settings& settings) {
   return ucx;
 }
 
+bootstrap::Devices devices_of(const bootstrap::Address& address, bool any_ipv4,
+                              const Settings& settings) {
+  const std::vector<bootstrap::Interface> all = bootstrap::interfaces();
+  const auto found = std::ranges::find(all, address, &bootstrap::Interface::address);
+  if (found == all.end())
+    throw ResourceError(
+        concat("no interface of this host has the address ", bootstrap::format_address(address)));
+  bootstrap::Devices devices{bootstrap::device_of(*found), !any_ipv4,
+                             bootstrap::allowed_rdma_devices(settings)};
+  // `choose_address` returns another address than UCX's only if that one cannot be reached.
+  const std::optional<bootstrap::Address> used = bootstrap::ucx_address_on(*found, all);
+  const bool has_other_way = !devices.rdma.empty() || std::getenv("UCX_NET_DEVICES") != nullptr;
+  if (used == address || bootstrap::is_loopback(address) || has_other_way) return devices;
+  throw ResourceError(
+      concat("the other hosts reach this one at ", bootstrap::format_address(address), " (",
+             found->name, "), but UCX listens only at the first address of an interface",
+             used ? concat(", and they cannot reach ", bootstrap::format_address(*used))
+                  : " that is not an alias",
+             "; make ", bootstrap::format_address(address),
+             " the first address of an interface other than lo, or add routes to one"));
+}
+
 bool built() { return true; }
 
 UcxInfo describe_ucx() { return load_ucx({}).info; }

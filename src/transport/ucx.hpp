@@ -44,6 +44,10 @@ struct Ucx {
   decltype(&ucs_status_string) status_string;
 };
 
+/// The devices through which UCX serves `address`. Throws ResourceError if it cannot listen there.
+bootstrap::Devices devices_of(const bootstrap::Address& address, bool any_ipv4,
+                              const Settings& settings);
+
 /// Throws ResourceError that says what to install.
 const Ucx& load_ucx(const Settings& settings);
 

@@ -17,8 +17,9 @@ bool built() { return false; }
 
 UcxInfo describe_ucx() { refuse_without_ucx(); }
 
-std::unique_ptr<NetworkTransport> make_network_transport(int /*rank*/, std::uint64_t /*token*/,
-                                                         const bootstrap::Devices& /*devices*/,
+std::unique_ptr<NetworkTransport> make_network_transport(bootstrap::Bootstrap& /*bootstrap*/,
+                                                         const bootstrap::Address& /*address*/,
+                                                         bool /*any_ipv4*/,
                                                          const Settings& /*settings*/) {
   refuse_without_ucx();
 }

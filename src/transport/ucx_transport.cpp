@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "bootstrap/connection.hpp"
+#include "bootstrap/identity.hpp"
 #include "transport/transport.hpp"
 #include "transport/ucx_envelope.hpp"
 #include "transport/ucx_sockets.hpp"
@@ -32,18 +33,16 @@ std::uint64_t weight_of(const MessageHeader& header) { return 1 + header.bytes /
 
 class UcxTransport final : public NetworkTransport {
  public:
-  UcxTransport(const Ucx& ucx, int rank, std::uint64_t token, const bootstrap::Devices& devices)
-      : rank_(rank),
-        token_(token),
+  UcxTransport(const Ucx& ucx, bootstrap::Bootstrap& bootstrap, const bootstrap::Devices& devices)
+      : rank_(bootstrap.rank()),
+        token_(bootstrap::prove(bootstrap.id(), "token", 0)[0]),
+        has_heard_(bootstrap.size()),
         worker_(ucx, devices),
-        listening_(worker_.receive(rank, token, inbox_)) {}
+        listening_(worker_.receive(rank_, token_, inbox_)) {
+    worker_.set_addresses(bootstrap.all_gather_lists(worker_.address()));
+  }
 
   [[nodiscard]] const char* name() const override { return "UCX"; }
-  [[nodiscard]] Contact contact() const override { return worker_.address(); }
-  void introduce(std::vector<Contact> contacts) override {
-    has_heard_.resize(contacts.size());
-    worker_.introduce(std::move(contacts));
-  }
   void flush(const std::function<bool(int)>& is_worth_waiting) override {
     worker_.flush(is_worth_waiting);
   }
@@ -202,7 +201,7 @@ class UcxTransport final : public NetworkTransport {
   }
 
   void on_envelope(std::span<const std::byte> message) {
-    const auto envelope = read_envelope(message, worker_.ranks());
+    const auto envelope = read_envelope(message, has_heard_.size());
     if (!envelope) return;
     has_heard_[envelope->source] = true;
     UcxChannel& channel = channels_[{envelope->source, envelope->channel}];
@@ -232,14 +231,15 @@ class UcxTransport final : public NetworkTransport {
 
 }  // namespace
 
-std::unique_ptr<NetworkTransport> make_network_transport(int rank, std::uint64_t token,
-                                                         const bootstrap::Devices& devices,
-                                                         const Settings& settings) {
+std::unique_ptr<NetworkTransport> make_network_transport(bootstrap::Bootstrap& bootstrap,
+                                                         const bootstrap::Address& address,
+                                                         bool any_ipv4, const Settings& settings) {
+  const bootstrap::Devices devices = devices_of(address, any_ipv4, settings);
   // UCX aborts if they run out while it starts.
   constexpr int descriptors_to_start = 16;
   bootstrap::require_descriptors(descriptors_to_start,
                                  concat("find ", descriptors_to_start, " descriptors for UCX"));
-  return std::make_unique<UcxTransport>(load_ucx(settings), rank, token, devices);
+  return std::make_unique<UcxTransport>(load_ucx(settings), bootstrap, devices);
 }
 
 }  // namespace allfold::transport

@@ -30,10 +30,9 @@ class UcxWorker {
   ~UcxWorker();
 
   [[nodiscard]] std::vector<std::byte> address() const;
-  void introduce(std::vector<std::vector<std::byte>> addresses) {
+  void set_addresses(std::vector<std::vector<std::byte>> addresses) {
     addresses_ = std::move(addresses);
   }
-  [[nodiscard]] std::size_t ranks() const { return addresses_.size(); }
 
   /// The first to a peer connects to it.
   UcxOperation send(int peer, std::uint64_t tag, std::span<const std::byte> data);
