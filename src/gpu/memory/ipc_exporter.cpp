@@ -38,21 +38,20 @@ struct IpcExporters {
 
 }  // namespace
 
-IpcExporter::IpcExporter(const Setup& setup, const health::Team& team,
-                         std::vector<const Sequence*> sequences)
+IpcExporter::IpcExporter(const Setup& setup, std::vector<const Sequence*> sequences)
     : gpu_(setup.gpu),
-      team_(team),
+      team_(setup.team),
       shares_launch_group_(setup.placement.launch_group.size() > 1),
       memory_(
-          setup.bootstrap.share_memory("allfold-ipc", RegistrationTable::bytes_for(team.size()))),
-      table_(memory_->data(), team.rank(), team.size()),
+          setup.bootstrap.share_memory("allfold-ipc", RegistrationTable::bytes_for(team_.size()))),
+      table_(memory_->data(), team_.rank(), team_.size()),
       inbox_(setup.bootstrap),
       importer_(setup.gpu, table_, inbox_),
       sequences_(std::move(sequences)) {}
 
-std::shared_ptr<IpcExporter> IpcExporter::start(const Setup& setup, const health::Team& team,
+std::shared_ptr<IpcExporter> IpcExporter::start(const Setup& setup,
                                                 std::vector<const Sequence*> sequences) {
-  const auto exporter = std::make_shared<IpcExporter>(setup, team, std::move(sequences));
+  const auto exporter = std::make_shared<IpcExporter>(setup, std::move(sequences));
   const auto alive = std::make_shared<std::promise<void>>();
   const std::future<void> started = alive->get_future();
   start_thread("allfold-ipc", [exporter, alive] {

@@ -28,11 +28,11 @@ namespace allfold::gpu {
 class IpcExporter {
  public:
   /// Collective; a barrier must follow. `sequences` have all of the rank's launches. The result is
-  /// to be dropped after the rank's last kernel, and before the other two arguments.
-  static std::shared_ptr<IpcExporter> start(const Setup& setup, const health::Team& team,
+  /// to be dropped after the rank's last kernel, and before the team and the sequences.
+  static std::shared_ptr<IpcExporter> start(const Setup& setup,
                                             std::vector<const Sequence*> sequences);
   /// For `start`.
-  IpcExporter(const Setup& setup, const health::Team& team, std::vector<const Sequence*> sequences);
+  IpcExporter(const Setup& setup, std::vector<const Sequence*> sequences);
 
   /// Nothing unless the task's buffers are registered, and every peer has those that it would use.
   /// A first export waits for their answers.

@@ -128,7 +128,7 @@ std::shared_ptr<void> map_multicast(const Setup& setup, const Regions& regions,
   const bool leads = setup.placement.leads_process;
   const bool one_process = setup.placement.one_process;
   const auto view =
-      once_in_process<MulticastView>(setup.team_id, 0, gpu, regions, bootstrap.size());
+      once_in_process<MulticastView>(setup.team.id(), 0, gpu, regions, bootstrap.size());
   if (!all_succeeded(bootstrap, view->is_possible(gpu))) {
     log_once(LogLevel::info, "the GPUs have no multicast, so relaxed mode changes nothing");
     return nullptr;

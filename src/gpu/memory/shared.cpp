@@ -115,7 +115,7 @@ class PinnedMemory {
 /// Once each rank has made its region, and exported it as `own`. False, on every rank, if some GPU
 /// or process cannot map another's memory.
 bool map_peers(const Setup& setup, AddressRange& range, const Descriptor& own) {
-  const auto& [bootstrap, team_id, gpu, placement, peers] = setup;
+  const auto& [bootstrap, team, gpu, placement] = setup;
   if (!placement.one_process) {
     bootstrap.share_descriptors(own.get(),
                                 [&, leads = placement.leads_process](int rank, Descriptor file) {
@@ -135,7 +135,7 @@ bool all_succeeded(bootstrap::Bootstrap& bootstrap, bool success) {
 
 Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
   const auto memory = setup.bootstrap.share_memory("allfold-gpu", setup.bootstrap.size() * bytes);
-  const auto pinned = once_in_process<PinnedMemory>(setup.team_id, part, setup.gpu, *memory);
+  const auto pinned = once_in_process<PinnedMemory>(setup.team.id(), part, setup.gpu, *memory);
   Regions regions{.on_host = pinned->data(), .stride = bytes, .keeper = pinned};
   check(cudaHostGetDevicePointer(reinterpret_cast<void**>(&regions.base), pinned->data(), 0),
         "map host memory");
@@ -143,12 +143,12 @@ Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
 }
 
 Regions share_gpu_memory(const Setup& setup, std::size_t bytes) {
-  const auto& [bootstrap, team_id, gpu, placement, peers] = setup;
+  const auto& [bootstrap, team, gpu, placement] = setup;
   const int can_map =
       device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
   if (!all_succeeded(bootstrap, can_map != 0)) return {};
   const std::size_t stride = round_up(bytes, mapping_unit);
-  const auto range = once_in_process<AddressRange>(team_id, 0, gpu, bootstrap.size(), stride);
+  const auto range = once_in_process<AddressRange>(team.id(), 0, gpu, bootstrap.size(), stride);
   Descriptor own;
   range->create(bootstrap.rank(), gpu, placement.one_process ? nullptr : &own);
   if (!map_peers(setup, *range, own)) return {};
@@ -163,7 +163,7 @@ void unmap_gpu_memory(const Setup& setup, const Regions& regions) {
 }
 
 std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions) {
-  const auto& [bootstrap, team_id, gpu, placement, peers] = setup;
+  const auto& [bootstrap, team, gpu, placement] = setup;
   Descriptor own;
   char has_room = 1;
   try {

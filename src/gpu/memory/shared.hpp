@@ -22,6 +22,8 @@ class AddressRange;
 
 /// A region for each rank, end to end. It stays mapped when its owner leaves or dies.
 struct Regions {
+  [[nodiscard]] std::byte* of(int rank) const { return base + rank * stride; }
+
   /// As kernels see it.
   std::byte* base = nullptr;
   /// As the CPU sees it, if it can.
@@ -35,10 +37,9 @@ struct Regions {
 /// What a rank needs for set-up. The functions below are collective.
 struct Setup {
   bootstrap::Bootstrap& bootstrap;
-  std::uint64_t team_id;
+  const health::Team& team;
   const GpuDevice& gpu;
   const plan::GpuPlacement& placement;
-  std::span<const plan::GpuPeerInfo> peers;
 };
 
 /// The one `T` that the ranks in this process share for a communicator's `team_id` and a `part` of

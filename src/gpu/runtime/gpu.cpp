@@ -75,6 +75,11 @@ void GpuDevice::fill(std::byte* memory, std::size_t bytes, std::uint32_t word) c
   check(cudaStreamSynchronize(stream_), "fill scratch memory");
 }
 
+void GpuDevice::copy(void* to, const void* from, std::size_t bytes, const char* action) const {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), action);
+  check(cudaStreamSynchronize(stream_), action);
+}
+
 OnGpu::OnGpu(const GpuDevice& gpu) {
   driver().current_context(&previous_);
   changed_ = previous_ != gpu.context();

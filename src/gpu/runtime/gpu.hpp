@@ -23,11 +23,11 @@ class GpuDevice {
   [[nodiscard]] const std::array<char, 16>& uuid() const { return uuid_; }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
 
-  /// The library's own, for set-up. It waits for no other stream.
-  [[nodiscard]] cudaStream_t stream() const { return stream_; }
-
-  /// Sets `bytes` of memory to copies of `word`, and waits for that.
+  // These two need the GPU to be current. They wait for their work, and for no other stream.
   void fill(std::byte* memory, std::size_t bytes, std::uint32_t word) const;
+  /// `action` says what the copy is for, in case it fails.
+  void copy(void* to, const void* from, std::size_t bytes, const char* action) const;
+  [[nodiscard]] cudaStream_t stream() const { return stream_; }
 
  private:
   int index_;

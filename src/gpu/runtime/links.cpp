@@ -5,6 +5,7 @@
 #include "gpu/launch/launcher.hpp"
 #include "gpu/launch/single_launch.hpp"
 #include "numeric/order_free.hpp"
+#include "util/text.hpp"
 
 namespace allfold::gpu {
 
@@ -66,8 +67,14 @@ bool nvls_adds(const Setup& setup, const Regions& regions, DataType type) {
 
 plan::TypeSet test_nvls(const Setup& setup, const Regions& regions) {
   plan::TypeSet passed = 0;
-  for (const DataType type : plan::nvls_types)
-    passed |= nvls_adds(setup, regions, type) ? plan::set_of(type) : 0;
+  for (const DataType type : plan::nvls_types) {
+    if (nvls_adds(setup, regions, type)) {
+      passed |= plan::set_of(type);
+    } else {
+      log_once(LogLevel::warn,
+               concat("multicast failed its self-test for ", type, ", which the GPUs add instead"));
+    }
+  }
   return passed;
 }
 
@@ -81,7 +88,9 @@ bool passes_self_test(const Setup& setup, const Regions& regions) {
   const auto cell = [&](int owner, int index) {
     return regions.base + owner * regions.stride + index * cell_bytes;
   };
-  const auto mark_of = [&](int owner) { return static_cast<std::uint32_t>(setup.team_id) + owner; };
+  const auto mark_of = [&](int owner) {
+    return static_cast<std::uint32_t>(setup.team.id()) + owner;
+  };
 
   setup.gpu.fill(cell(rank, mark), cell_bytes, mark_of(rank));
   setup.bootstrap.barrier();
