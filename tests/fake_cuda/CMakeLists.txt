@@ -25,4 +25,5 @@ function(fake_cuda_test name)
   set_tests_properties(${name} PROPERTIES LABELS fake_cuda)
 endfunction()
 
-fake_cuda_test(fake_cuda_test ../gpu/ranks.cpp job.cpp machines_test.cpp misuse_test.cpp)
+fake_cuda_test(fake_cuda_test ../gpu/ranks.cpp job.cpp links_test.cpp machines_test.cpp
+               misuse_test.cpp refusals_test.cpp team_test.cpp)

@@ -53,7 +53,7 @@ std::vector<Case> cases() {
   return {{"nvlink", nvswitch, first_gpus(8), true, true, "8 GPU ranks: separate GPUs"},
           {"partial_pcie", two_pcie_switches, first_gpus(4), false, false, through_host},
           {"pcie_pair", two_pcie_switches, {3, 2}, true, false, "separate GPUs"},
-          {"one_visible_gpu", one_visible, first_gpus(4), true, false, "separate GPUs"},
+          {"one_visible_gpu", one_visible, first_gpus(4), true, true, "separate GPUs"},
           {"containers", containers, first_gpus(2), false, false, through_host},
           {"mig_slices", mig, first_gpus(3), false, false, "3 GPU ranks: separate GPUs"},
           {"old_driver", old_driver, first_gpus(2), true, true, "separate GPUs"},

@@ -31,11 +31,13 @@ Stream& any_stream_of(const ApiCall& call, cudaStream_t handle) {
   return stream;
 }
 
-/// How many times a thread polls depends on timing, so only its last poll can be refused.
+/// How many times a thread polls depends on timing, so only the first that succeeds can be
+/// refused.
 cudaError_t query(const ApiCall& call, const std::shared_ptr<Work>& work) {
   call.require_no_capture();
   if (work && !work->is_finished) return cudaErrorNotReady;
-  return call.is_refused() ? cudaErrorUnknown : cudaSuccess;
+  const bool is_first = work && !std::exchange(work->was_seen_finished, true);
+  return is_first && call.is_refused() ? cudaErrorUnknown : cudaSuccess;
 }
 
 }  // namespace

@@ -21,6 +21,7 @@ struct Work {
   int unfinished_before = 0;
   WorkList dependents{};
   bool is_finished = false;
+  bool was_seen_finished = false;
   /// By its context's clock.
   double finished_at = 0;
 };

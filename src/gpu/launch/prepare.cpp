@@ -80,7 +80,11 @@ PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, prot
           .in_place = call.in_place,
           .choice = plan.choice};
   task.at.call = call.number;
-  task.at.signature = serial.toggled(call.signature);
+  // The receiver's kernel knows only its number in the team, which may not be the communicator's.
+  task.at.signature =
+      serial.toggled(call.kind == CallKind::send
+                         ? Signature::make(call.kind, call.type, call.op, call.peer, call.count)
+                         : call.signature);
   task.at.serial = serial;
   const bool gated = device_comm.at.time_sliced && !is_point_to_point(call.kind);
   pauses = gated ? plan.hops : 0;

@@ -70,9 +70,9 @@ std::uint64_t capture_of(cudaStream_t stream) {
   return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
 }
 
-Event::Event() : event_(nullptr, driver().destroy_event) {
+Event::Event(unsigned flags) : event_(nullptr, driver().destroy_event) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  check(cudaEventCreateWithFlags(&event, flags), "create an event");
   event_.reset(event);
 }
 

@@ -24,7 +24,7 @@ std::uint64_t capture_of(cudaStream_t stream);
 class Event {
  public:
   /// On the current GPU.
-  Event();
+  Event(unsigned flags = cudaEventDisableTiming);
 
   [[nodiscard]] cudaEvent_t get() const { return event_.get(); }
   void record(cudaStream_t stream) const;

@@ -32,9 +32,9 @@ CUresult create_exportable(const GpuDevice& gpu, std::size_t bytes,
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location = location_of(gpu);
   properties.allocFlags.gpuDirectRDMACapable = static_cast<unsigned char>(
-      device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED));
+      gpu.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED));
   // A GPU may support fabric handles while the system does not let this process make any.
-  if (device_attribute(gpu.index(), fabric_supported) != 0) {
+  if (gpu.attribute(fabric_supported) != 0) {
     properties.requestedHandleTypes =
         static_cast<CUmemAllocationHandleType>(as_descriptor | as_fabric_handle);
     if (driver().create_memory(&handle, bytes, &properties, 0) == CUDA_SUCCESS) return CUDA_SUCCESS;
@@ -80,9 +80,7 @@ void wait_for_device() {
 }  // namespace
 
 bool supports_exportable(const GpuDevice& gpu) {
-  const auto has = [&](CUdevice_attribute name) {
-    return device_attribute(gpu.index(), name) != 0;
-  };
+  const auto has = [&](CUdevice_attribute name) { return gpu.attribute(name) != 0; };
   return has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
          has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
 }

@@ -95,8 +95,7 @@ bool is_within_reach(std::uintptr_t address) {
 
 BufferCheck::BufferCheck(const GpuDevice& gpu)
     : gpu_(gpu),
-      reaches_pageable_memory_(
-          device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0) {}
+      reaches_pageable_memory_(gpu.attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0) {}
 
 void BufferCheck::require_reachable(const char* argument, const void* data, std::size_t bytes,
                                     cudaStream_t stream) {

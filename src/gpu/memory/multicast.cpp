@@ -1,10 +1,6 @@
-#include "gpu/memory/shared.hpp"
-
-#include <atomic>
-#include <mutex>
-#include <vector>
-
+// The NVSwitch's view of every rank's region at once.
 #include "gpu/memory/exportable.hpp"
+#include "gpu/memory/shared.hpp"
 #include "util/text.hpp"
 
 namespace allfold::gpu {
@@ -29,6 +25,8 @@ struct MulticastDriver {
 
 #undef ALLFOLD_OPTIONAL
 
+}  // namespace
+
 /// One process's hold on the multicast object. One rank of the process takes each step, unless it
 /// names a GPU.
 class MulticastView {
@@ -41,14 +39,7 @@ class MulticastView {
     const OnGpu on(gpu_);
     const RelaxedCapture relaxed;
     if (mapped_) driver().unmap(address(ranks_), regions_.stride);
-    if (stays_bound_) bound_.clear();
-    for (const CUdevice device : bound_) api_.unbind(object_, device, 0, regions_.stride);
     if (held_) driver().release_memory(object_);
-  }
-
-  [[nodiscard]] bool is_possible(const GpuDevice& gpu) const {
-    return api_.is_complete() &&
-           device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) != 0;
   }
 
   /// Fills in `exported` unless it is null.
@@ -59,22 +50,20 @@ class MulticastView {
     if (exported != nullptr) properties.handleTypes = as_descriptor;
     const CUresult result = api_.create(&object_, &properties);
     held_ = result == CUDA_SUCCESS;
-    if (held_ && exported != nullptr) *exported = export_handle(object_);
-    return result;
+    if (!held_ || exported == nullptr) return result;
+    *exported = export_handle(object_);
+    return *exported ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
   }
 
   void import(const Descriptor& file) { held_ = import_handle(file, object_); }
 
   [[nodiscard]] CUresult add(const GpuDevice& gpu) const {
-    return held_ ? api_.add_device(object_, device_at(gpu.index())) : CUDA_ERROR_INVALID_HANDLE;
+    return held_ ? api_.add_device(object_, gpu.device()) : CUDA_ERROR_INVALID_HANDLE;
   }
 
   // These two would wait for ever for a GPU that has not been added.
-  CUresult bind(const GpuDevice& gpu, int rank) {
-    const CUresult result = api_.bind(object_, 0, address(rank), regions_.stride, 0);
-    const std::lock_guard lock(mutex_);
-    if (result == CUDA_SUCCESS) bound_.push_back(device_at(gpu.index()));
-    return result;
+  [[nodiscard]] CUresult bind(int rank) const {
+    return api_.bind(object_, 0, address(rank), regions_.stride, 0);
   }
   CUresult map() {
     const CUresult result = driver().map(address(ranks_), regions_.stride, 0, object_, 0);
@@ -86,12 +75,13 @@ class MulticastView {
     return grant_access(gpu, address(ranks_), regions_.stride);
   }
 
-  /// Leaves the unbinding to the last process that releases the object. Any rank.
-  void stay_bound() { stays_bound_ = true; }
+  void unbind(const GpuDevice& gpu) const {
+    api_.unbind(object_, gpu.device(), 0, regions_.stride);
+  }
 
  private:
   [[nodiscard]] CUdeviceptr address(int region) const {
-    return reinterpret_cast<CUdeviceptr>(regions_.base) + region * regions_.stride;
+    return reinterpret_cast<CUdeviceptr>(regions_.of(region));
   }
 
   MulticastDriver api_;
@@ -101,69 +91,61 @@ class MulticastView {
   CUmemGenericAllocationHandle object_ = 0;
   bool held_ = false;
   bool mapped_ = false;
-  std::atomic<bool> stays_bound_ = false;
-  std::mutex mutex_;
-  std::vector<CUdevice> bound_;
 };
 
-/// Whether a step worked on every rank; a warning says if not.
-bool worked_everywhere(bootstrap::Bootstrap& bootstrap, const char* step, CUresult own) {
-  for (int rank = 0; const CUresult result : bootstrap.all_gather(own)) {
-    try {
-      check(result, concat(step, " for multicast on rank ", rank++));
-    } catch (const Error& error) {
-      log_once(LogLevel::warn, concat(error.what(), "; the GPUs add instead"));
-      return false;
-    }
-  }
-  return true;
+bool supports_multicast(const GpuDevice& gpu) {
+  return MulticastDriver().is_complete() &&
+         gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) != 0;
 }
 
-}  // namespace
-
-std::shared_ptr<void> map_multicast(const Setup& setup, const Regions& regions,
-                                    const health::Team& team) {
+std::optional<Error> map_multicast(const Setup& setup, Regions& regions) {
   bootstrap::Bootstrap& bootstrap = setup.bootstrap;
   const GpuDevice& gpu = setup.gpu;
   const bool leads = setup.placement.leads_process;
   const bool one_process = setup.placement.one_process;
   const auto view =
       once_in_process<MulticastView>(setup.team.id(), 0, gpu, regions, bootstrap.size());
-  if (!all_succeeded(bootstrap, view->is_possible(gpu))) {
-    log_once(LogLevel::info, "the GPUs have no multicast, so relaxed mode changes nothing");
-    return nullptr;
-  }
-  const auto worked = [&](const char* step, CUresult result) {
-    return worked_everywhere(bootstrap, step, result);
+  std::optional<Error> refusal;
+  // Every step must have worked on all ranks before any takes the next.
+  const auto agree = [&](const char* step, CUresult own) {
+    const std::vector<CUresult> results = bootstrap.all_gather(own);
+    for (int member = 0; member < bootstrap.size() && !refusal; ++member) {
+      if (results[member] == CUDA_SUCCESS) continue;
+      const int rank = setup.team.in_communicator(member);
+      refusal = CudaError(concat("could not ", step, " for multicast on rank ", rank, ": ",
+                                 reason_for(results[member])),
+                          {rank});
+    }
   };
 
   Descriptor file;
-  const CUresult created =
-      bootstrap.rank() == 0 ? view->create(one_process ? nullptr : &file) : CUDA_SUCCESS;
-  if (!worked("create an object", created)) return nullptr;
-  if (!one_process) {
+  agree("create an object",
+        bootstrap.rank() == 0 ? view->create(one_process ? nullptr : &file) : CUDA_SUCCESS);
+  if (!refusal && !one_process) {
     bootstrap.share_descriptors(file.get(), [&](int /*rank*/, Descriptor offered) {
       if (leads && offered) view->import(offered);
     });
     bootstrap.barrier();
   }
-  const bool ready = worked("add the GPU", view->add(gpu)) &&
-                     worked("bind memory", view->bind(gpu, bootstrap.rank())) &&
-                     worked("map memory", leads ? view->map() : CUDA_SUCCESS) &&
-                     worked("grant access", view->open_to(gpu));
-  if (!ready) return nullptr;
-  // After a failure, a late peer's kernel may yet find this rank's hop, and use the view.
-  return {view.get(), [view, &team](void* /*view*/) {
-            if (team.failed()) view->stay_bound();
-          }};
+  if (!refusal) agree("add the GPU", view->add(gpu));
+  if (!refusal) agree("bind memory", view->bind(bootstrap.rank()));
+  if (!refusal) agree("map memory", leads ? view->map() : CUDA_SUCCESS);
+  if (!refusal) agree("grant access", view->open_to(gpu));
+  if (!refusal) regions.multicast = view;
+  return refusal;
+}
+
+void unmap_multicast(const GpuDevice& gpu, Regions& regions) {
+  if (const auto view = std::exchange(regions.multicast, nullptr)) view->unbind(gpu);
 }
 
 #else
 
-std::shared_ptr<void> map_multicast(const Setup& /*setup*/, const Regions& /*regions*/,
-                                    const health::Team& /*team*/) {
-  return nullptr;
+bool supports_multicast(const GpuDevice& /*gpu*/) { return false; }
+std::optional<Error> map_multicast(const Setup& /*setup*/, Regions& /*regions*/) {
+  return CudaError("multicast needs a build with CUDA 12.2 or later");
 }
+void unmap_multicast(const GpuDevice& /*gpu*/, Regions& /*regions*/) {}
 
 #endif
 

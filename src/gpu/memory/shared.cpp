@@ -36,9 +36,9 @@ class AddressRange {
 
   [[nodiscard]] std::byte* base() const { return reinterpret_cast<std::byte*>(base_); }
 
-  /// Allocates `rank`'s region on `gpu`, and fills in `exported` unless it is null. If this or
-  /// `import` fails for any reason but lack of memory, `open_to` says so.
-  void create(int rank, const GpuDevice& gpu, Descriptor* exported) {
+  /// Allocates `rank`'s region on `gpu`, and fills in `exported` unless it is null. Throws
+  /// ResourceError for lack of memory, and returns false for any other refusal.
+  bool create(int rank, const GpuDevice& gpu, Descriptor* exported) {
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = location_of(gpu);
@@ -49,9 +49,10 @@ class AddressRange {
       check(result,
             concat("allocate ", format_bytes(stride_), " of scratch on cuda:", gpu.index()));
     }
-    if (result != CUDA_SUCCESS) return;
+    if (result != CUDA_SUCCESS) return false;
     if (exported != nullptr) *exported = export_handle(memory);
     adopt(rank, memory);
+    return mapped_[rank] != 0 && (exported == nullptr || *exported);
   }
 
   void import(int rank, const Descriptor& file) {
@@ -112,9 +113,11 @@ class PinnedMemory {
   Mapping mapping_;
 };
 
-/// Once each rank has made its region, and exported it as `own`. False, on every rank, if some GPU
-/// or process cannot map another's memory.
-bool map_peers(const Setup& setup, AddressRange& range, const Descriptor& own) {
+/// Once each rank has tried to make its region, and to export it as `own`. Returns the ranks that
+/// could not, or else those that cannot map or reach another's.
+std::vector<int> map_peers(const Setup& setup, AddressRange& range, bool was_made,
+                           const Descriptor& own) {
+  if (std::vector<int> refused = ranks_where(setup, !was_made); !refused.empty()) return refused;
   const auto& [bootstrap, team, gpu, placement] = setup;
   if (!placement.one_process) {
     bootstrap.share_descriptors(own.get(),
@@ -124,13 +127,19 @@ bool map_peers(const Setup& setup, AddressRange& range, const Descriptor& own) {
   }
   bootstrap.barrier();
   const bool leads_launch_group = placement.launch_group.front() == bootstrap.rank();
-  return all_succeeded(bootstrap, !leads_launch_group || range.open_to(gpu));
+  return ranks_where(setup, leads_launch_group && !range.open_to(gpu));
 }
 
 }  // namespace
 
-bool all_succeeded(bootstrap::Bootstrap& bootstrap, bool success) {
-  return std::ranges::count(bootstrap.all_gather<char>(success ? 1 : 0), 0) == 0;
+std::vector<int> ranks_where(const Setup& setup, bool condition) {
+  const std::vector<char> all = setup.bootstrap.all_gather<char>(condition ? 1 : 0);
+  std::vector<int> ranks;
+  for (int rank = 0; rank < setup.team.size(); ++rank) {
+    if (all[rank] != 0) ranks.push_back(setup.team.in_communicator(rank));
+  }
+  std::ranges::sort(ranks);
+  return ranks;
 }
 
 Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
@@ -144,14 +153,14 @@ Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
 
 Regions share_gpu_memory(const Setup& setup, std::size_t bytes) {
   const auto& [bootstrap, team, gpu, placement] = setup;
-  const int can_map =
-      device_attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
-  if (!all_succeeded(bootstrap, can_map != 0)) return {};
+  const int can_map = gpu.attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+  if (!all_succeeded(setup, can_map != 0)) return {};
   const std::size_t stride = round_up(bytes, mapping_unit);
   const auto range = once_in_process<AddressRange>(team.id(), 0, gpu, bootstrap.size(), stride);
   Descriptor own;
-  range->create(bootstrap.rank(), gpu, placement.one_process ? nullptr : &own);
-  if (!map_peers(setup, *range, own)) return {};
+  const bool was_made =
+      range->create(bootstrap.rank(), gpu, placement.one_process ? nullptr : &own);
+  if (!map_peers(setup, *range, was_made, own).empty()) return {};
   return {.base = range->base(), .stride = stride, .keeper = range, .range = range.get()};
 }
 
@@ -165,20 +174,20 @@ void unmap_gpu_memory(const Setup& setup, const Regions& regions) {
 std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions) {
   const auto& [bootstrap, team, gpu, placement] = setup;
   Descriptor own;
-  char has_room = 1;
+  bool has_room = true;
+  bool was_made = false;
   try {
-    regions.range->create(bootstrap.rank(), gpu, placement.one_process ? nullptr : &own);
+    was_made = regions.range->create(bootstrap.rank(), gpu, placement.one_process ? nullptr : &own);
   } catch (const ResourceError&) {
-    has_room = 0;
+    has_room = false;
   }
-  std::vector<int> short_ranks;
-  for (int rank = 0; const char fits : bootstrap.all_gather(has_room)) {
-    if (fits == 0) short_ranks.push_back(rank);
-    ++rank;
-  }
+  std::vector<int> short_ranks = ranks_where(setup, !has_room);
   if (short_ranks.empty()) {
-    if (map_peers(setup, *regions.range, own)) return std::nullopt;
-    throw CudaError("resume: the ranks can no longer map each other's GPU memory");
+    const std::vector<int> refused = map_peers(setup, *regions.range, was_made, own);
+    if (refused.empty()) return std::nullopt;
+    throw CudaError(concat("resume: the ranks can no longer map each other's GPU memory; ",
+                           "the driver refused ", format_ranks(refused)),
+                    refused);
   }
   own = {};
   unmap_gpu_memory(setup, regions);

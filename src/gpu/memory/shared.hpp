@@ -3,13 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <optional>
-#include <span>
-
 #include <map>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
+#include <vector>
+
 #include "bootstrap/bootstrap.hpp"
 #include "gpu/runtime/gpu.hpp"
 #include "health/team.hpp"
@@ -19,6 +19,7 @@
 namespace allfold::gpu {
 
 class AddressRange;
+class MulticastView;
 
 /// A region for each rank, end to end. It stays mapped when its owner leaves or dies.
 struct Regions {
@@ -32,6 +33,8 @@ struct Regions {
   std::shared_ptr<void> keeper;
   /// Null unless the regions are GPU memory. `keeper` owns it.
   AddressRange* range = nullptr;
+  /// If not null, `of(ranks)` is the NVSwitch's view of all regions at once.
+  std::shared_ptr<MulticastView> multicast{};
 };
 
 /// What a rank needs for set-up. The functions below are collective.
@@ -59,7 +62,11 @@ std::shared_ptr<T> once_in_process(std::uint64_t team_id, int part, Arguments&&.
   return object;
 }
 
-bool all_succeeded(bootstrap::Bootstrap& bootstrap, bool success);
+/// The ranks that pass true, by the communicator's numbers, as an error must name them.
+std::vector<int> ranks_where(const Setup& setup, bool condition);
+inline bool all_succeeded(const Setup& setup, bool success) {
+  return ranks_where(setup, !success).empty();
+}
 
 /// Zeroed, pinned host memory. `part` tells a communicator's several apart.
 Regions share_host_memory(const Setup& setup, int part, std::size_t bytes);
@@ -74,10 +81,12 @@ void unmap_gpu_memory(const Setup& setup, const Regions& regions);
 /// with nothing mapped.
 [[nodiscard]] std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions);
 
-/// Maps the view behind the last region, for as long as the result lives, which must not outlive
-/// `monitor`. Null, on every rank, if any cannot. Collective; each rank must have a GPU of its own,
-/// and `regions` be GPU memory.
-std::shared_ptr<void> map_multicast(const Setup& setup, const Regions& regions,
-                                    const health::Team& team);
+bool supports_multicast(const GpuDevice& gpu);
+/// Sets `regions.multicast`. Each rank must have a GPU of its own that supports it, and `regions`
+/// be GPU memory. If the driver refuses any rank, all return the same CudaError.
+[[nodiscard]] std::optional<Error> map_multicast(const Setup& setup, Regions& regions);
+/// Takes `gpu`'s memory out of the view and drops that, if there is one. It is not collective.
+/// Without this, the memory stays bound until the last process has dropped the view.
+void unmap_multicast(const GpuDevice& gpu, Regions& regions);
 
 }  // namespace allfold::gpu

@@ -110,12 +110,13 @@ class GpuBackend final : public health::LocalBackend {
   ~GpuBackend() override {
     try {
       wait_for_kernels([] {});
-      const OnGpu on(rank_.gpu);
-      const RelaxedCapture relaxed;
-      if (rank_.sequence.has_unordered_graphs()) cudaDeviceSynchronize();
     } catch (const Error&) {
-      // CUDA has failed or is shutting down, so no kernel is left to wait for.
+      // That has set `may_have_untracked_kernels_`.
     }
+    const OnGpu on(rank_.gpu);
+    const RelaxedCapture relaxed;
+    if (may_have_untracked_kernels_ || rank_.sequence.has_unordered_graphs())
+      cudaDeviceSynchronize();
   }
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes,
@@ -145,11 +146,14 @@ class GpuBackend final : public health::LocalBackend {
     fill_output(call, team().rank(), team().size(), rank_.gpu.index());
   }
 
-  void run(const Call& call) override {
+  void run(const Call& call) override try {
     const ProfiledRange range(name(call.kind));
     StreamHold::Calling calling(hold());
     submit_requests({request_for(call)});
     calling.finish();
+  } catch (...) {
+    note_error(std::current_exception());
+    throw;
   }
   void run_group(std::span<const Submission> calls) override try {
     const ProfiledRange range("group");
@@ -169,9 +173,11 @@ class GpuBackend final : public health::LocalBackend {
   } catch (...) {
     if (is_refusal(std::current_exception())) throw;
     for (const Submission& submission : calls) {
-      health::Monitor& monitor = backend_of<GpuBackend>(submission).team().monitor();
+      auto& backend = backend_of<GpuBackend>(submission);
+      backend.note_error(std::current_exception());
+      health::Monitor& monitor = backend.team().monitor();
       monitor.fail(in_group_with(std::current_exception(), monitor.rank()));
-      submission.backend->notice_failure();
+      backend.notice_failure();
     }
     throw;
   }
@@ -222,6 +228,11 @@ class GpuBackend final : public health::LocalBackend {
   }
 
  private:
+  /// A CUDA error may have come between a launch and the event that tells of its end.
+  void note_error(const std::exception_ptr& thrown) {
+    may_have_untracked_kernels_ |= as_seen_by_peers(thrown, 0).kind() == ErrorKind::cuda;
+  }
+
   void warn_if_overruled(const Call& call) {
     const Choice forced = rank_.device_comm.forced;
     const plan::GpuCall asked{call.kind, call.count * size_of(call.type), call.type, call.op};
@@ -232,7 +243,7 @@ class GpuBackend final : public health::LocalBackend {
   }
 
   /// Its caller is about to hear of a failure, or to end the communicator, so that holds nothing.
-  void wait_for_kernels(void (*meanwhile)()) {
+  void wait_for_kernels(void (*meanwhile)()) try {
     const OnGpu on(rank_.gpu);
     poll_until(
         spin_then_sleep, [&] { return rank_.sequence.idle() && launch_group_->sequence().idle(); },
@@ -240,9 +251,13 @@ class GpuBackend final : public health::LocalBackend {
           if (rank_.team.failed()) hold().set(nullptr);
           meanwhile();
         });
+  } catch (...) {
+    note_error(std::current_exception());
+    throw;
   }
 
   bool checks_capture_order_;
+  bool may_have_untracked_kernels_ = false;
   BufferCheck buffers_;
   RankResources resources_;
   std::shared_ptr<LaunchGroup> launch_group_;

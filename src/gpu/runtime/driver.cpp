@@ -28,29 +28,20 @@ std::optional<Driver> bind(void* library) {
     complete = complete && address != nullptr;
     return address;
   };
-  const Driver found{ALLFOLD_FIND(cuCtxGetCurrent),
-                     ALLFOLD_FIND(cuCtxSetCurrent),
-                     ALLFOLD_FIND(cuDeviceGet),
-                     ALLFOLD_FIND(cuDeviceGetAttribute),
-                     ALLFOLD_FIND(cuDeviceGetUuid),
-                     ALLFOLD_FIND(cuDevicePrimaryCtxRetain),
-                     ALLFOLD_FIND(cuEventDestroy),
-                     ALLFOLD_FIND(cuGetErrorString),
-                     ALLFOLD_FIND(cuIpcCloseMemHandle),
-                     ALLFOLD_FIND(cuIpcGetMemHandle),
-                     ALLFOLD_FIND(cuIpcOpenMemHandle),
-                     ALLFOLD_FIND(cuMemAddressFree),
-                     ALLFOLD_FIND(cuMemAddressReserve),
-                     ALLFOLD_FIND(cuMemCreate),
-                     ALLFOLD_FIND(cuMemExportToShareableHandle),
-                     ALLFOLD_FIND(cuMemImportFromShareableHandle),
-                     ALLFOLD_FIND(cuMemMap),
-                     ALLFOLD_FIND(cuMemRelease),
-                     ALLFOLD_FIND(cuMemSetAccess),
-                     ALLFOLD_FIND(cuMemUnmap),
-                     ALLFOLD_FIND(cuMemsetD32Async),
-                     ALLFOLD_FIND(cuPointerGetAttributes),
-                     ALLFOLD_FIND(cuStreamWaitValue32),
+  const Driver found{ALLFOLD_FIND(cuCtxGetCurrent), ALLFOLD_FIND(cuCtxSetCurrent),
+                     ALLFOLD_FIND(cuDeviceGet), ALLFOLD_FIND(cuDeviceGetAttribute),
+                     // The first version, which CUDA 12's headers choose, gives all MIG slices of
+                     // a card the same UUID.
+                     reinterpret_cast<decltype(&cuDeviceGetUuid)>(find("cuDeviceGetUuid_v2")),
+                     ALLFOLD_FIND(cuDevicePrimaryCtxRetain), ALLFOLD_FIND(cuEventDestroy),
+                     ALLFOLD_FIND(cuGetErrorString), ALLFOLD_FIND(cuIpcCloseMemHandle),
+                     ALLFOLD_FIND(cuIpcGetMemHandle), ALLFOLD_FIND(cuIpcOpenMemHandle),
+                     ALLFOLD_FIND(cuMemAddressFree), ALLFOLD_FIND(cuMemAddressReserve),
+                     ALLFOLD_FIND(cuMemCreate), ALLFOLD_FIND(cuMemExportToShareableHandle),
+                     ALLFOLD_FIND(cuMemImportFromShareableHandle), ALLFOLD_FIND(cuMemMap),
+                     ALLFOLD_FIND(cuMemRelease), ALLFOLD_FIND(cuMemSetAccess),
+                     ALLFOLD_FIND(cuMemUnmap), ALLFOLD_FIND(cuMemsetD32Async),
+                     ALLFOLD_FIND(cuPointerGetAttributes), ALLFOLD_FIND(cuStreamWaitValue32),
                      ALLFOLD_FIND(cuThreadExchangeStreamCaptureMode)};
   return complete ? std::optional{found} : std::nullopt;
 }
@@ -122,11 +113,15 @@ void check(cudaError_t result, std::string_view action) {
   refuse(result == cudaErrorMemoryAllocation, action, cudaGetErrorString(result));
 }
 
-void check(CUresult result, std::string_view action) {
-  if (result == CUDA_SUCCESS) return;
+const char* reason_for(CUresult result) {
   const char* reason = nullptr;
   driver().error_string(result, &reason);
-  refuse(result == CUDA_ERROR_OUT_OF_MEMORY, action, reason != nullptr ? reason : "unknown error");
+  return reason != nullptr ? reason : "unknown error";
+}
+
+void check(CUresult result, std::string_view action) {
+  if (result != CUDA_SUCCESS)
+    refuse(result == CUDA_ERROR_OUT_OF_MEMORY, action, reason_for(result));
 }
 
 }  // namespace allfold::gpu

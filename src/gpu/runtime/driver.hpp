@@ -44,6 +44,7 @@ bool driver_may_have_gpus();
 /// A function that older drivers lack; null if this one does.
 void* find_in_driver(const char* symbol);
 
+const char* reason_for(CUresult result);
 /// Throw "could not <action>: <reason>": ResourceError for lack of memory, else CudaError.
 void check(cudaError_t result, std::string_view action);
 void check(CUresult result, std::string_view action);

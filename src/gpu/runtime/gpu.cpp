@@ -1,5 +1,7 @@
 #include "gpu/runtime/gpu.hpp"
 
+#include <dlfcn.h>
+
 #include <map>
 #include <mutex>
 
@@ -12,12 +14,13 @@
 namespace allfold::gpu {
 namespace {
 
+// CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which headers before CUDA 12.3 lack.
+constexpr auto mps_enabled = static_cast<CUdevice_attribute>(133);
+
 struct KnownGpus {
   std::mutex mutex;
   std::map<int, GpuDevice> by_index;
 };
-
-}  // namespace
 
 CUdevice device_at(int index) {
   CUdevice device = 0;
@@ -25,7 +28,12 @@ CUdevice device_at(int index) {
   return device;
 }
 
-std::array<char, 16> uuid_of(int index) {
+int attribute_of(CUdevice device, CUdevice_attribute name) {
+  int value = 0;
+  return driver().device_attribute(&value, name, device) == CUDA_SUCCESS ? value : 0;
+}
+
+GpuUuid uuid_of(int index) {
   CUuuid uuid;
   check(driver().device_uuid(&uuid, device_at(index)), concat("identify cuda:", index));
   return std::to_array(uuid.bytes);
@@ -41,16 +49,37 @@ void require_device(int index) {
   }
 }
 
-int device_attribute(int index, CUdevice_attribute attribute) {
-  int value = 0;
-  return driver().device_attribute(&value, attribute, device_at(index)) == CUDA_SUCCESS ? value : 0;
+/// Asks NVML, which also knows the GPUs that CUDA_VISIBLE_DEVICES hides. False if it cannot tell.
+bool nvml_reports_nvlink(const GpuUuid& a, const GpuUuid& b) {
+  // The toolkit need not have NVML's header. Its functions and statuses are 0 for success.
+  constexpr int nvlink_capability = 2;
+  constexpr int atomics_capability = 3;
+  static void* const library = dlopen("libnvidia-ml.so.1", RTLD_LAZY);
+  const auto succeeds = [](const char* name, auto... arguments) {
+    void* function = library != nullptr ? dlsym(library, name) : nullptr;
+    return function != nullptr &&
+           reinterpret_cast<int (*)(decltype(arguments)...)>(function)(arguments...) == 0;
+  };
+  const auto find = [&](const GpuUuid& uuid, void*& device) {
+    std::string name = "GPU-";
+    for (std::size_t i = 0; i < uuid.size(); ++i) {
+      if (i == 4 || i == 6 || i == 8 || i == 10) name += '-';
+      for (const int shift : {4, 0}) name += "0123456789abcdef"[uuid[i] >> shift & 15];
+    }
+    return succeeds("nvmlDeviceGetHandleByUUID", name.c_str(), &device);
+  };
+  void* from = nullptr;
+  void* to = nullptr;
+  const auto has = [&](int capability) {
+    int status = -1;
+    return succeeds("nvmlDeviceGetP2PStatus", from, to, capability, &status) && status == 0;
+  };
+  static const bool has_started = succeeds("nvmlInit_v2");
+  return has_started && find(a, from) && find(b, to) && has(nvlink_capability) &&
+         has(atomics_capability);
 }
 
-bool under_mps(int index) {
-  // CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which headers before CUDA 12.3 lack.
-  constexpr auto mps_enabled = static_cast<CUdevice_attribute>(133);
-  return device_attribute(index, mps_enabled) != 0;
-}
+}  // namespace
 
 const GpuDevice& GpuDevice::get(int index) {
   require_device(index);
@@ -59,14 +88,29 @@ const GpuDevice& GpuDevice::get(int index) {
   return known.by_index.try_emplace(index, index).first->second;
 }
 
-GpuDevice::GpuDevice(int index)
-    : index_(index),
-      uuid_(uuid_of(index)),
-      multiprocessors_(device_attribute(index, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)) {
+GpuDevice::GpuDevice(int index) : index_(index), device_(device_at(index)), uuid_(uuid_of(index)) {
   const std::string action = concat("open cuda:", index);
-  check(driver().retain_primary_context(&context_, device_at(index)), action);
+  check(driver().device_attribute(&multiprocessors_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                                  device_),
+        action);
+  check(driver().retain_primary_context(&context_, device_), action);
   const OnGpu on(*this);
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), action);
+}
+
+int GpuDevice::attribute(CUdevice_attribute name) const { return attribute_of(device_, name); }
+
+bool GpuDevice::is_under_mps() const { return attribute(mps_enabled) != 0; }
+
+Interconnect GpuDevice::interconnect_to(const GpuUuid& peer) const {
+  if (peer == uuid_) return Interconnect::nvlink;
+  for (int index = 0, count = device_count(); index < count; ++index) {
+    if (uuid_of(index) != peer) continue;
+    int has_atomics = 0;
+    cudaDeviceGetP2PAttribute(&has_atomics, cudaDevP2PAttrNativeAtomicSupported, index_, index);
+    return has_atomics != 0 ? Interconnect::nvlink : Interconnect::pcie;
+  }
+  return nvml_reports_nvlink(uuid_, peer) ? Interconnect::nvlink : Interconnect::pcie;
 }
 
 void GpuDevice::fill(std::byte* memory, std::size_t bytes, std::uint32_t word) const {
@@ -125,7 +169,7 @@ GpuInfo describe_device(int index) {
                .compute_capability = properties.major * 10 + properties.minor,
                .multiprocessors = properties.multiProcessorCount,
                .memory_bytes = properties.totalGlobalMem,
-               .under_mps = under_mps(index),
+               .under_mps = attribute_of(device_at(index), mps_enabled) != 0,
                .peers = {}};
   for (int peer = 0; peer < device_count(); ++peer) {
     int reachable = 0;

@@ -9,6 +9,17 @@
 
 namespace allfold::gpu {
 
+using GpuUuid = std::array<char, 16>;
+
+/// How one GPU reaches the memory of another, from worst to best.
+enum class Interconnect : std::uint8_t {
+  none,
+  /// The driver may yet refuse peer access over it.
+  pcie,
+  /// It has native atomics, and never tears a warp's store of a cache line. Neither does one GPU.
+  nvlink,
+};
+
 /// Made on first use, and kept until the process ends.
 class GpuDevice {
  public:
@@ -18,31 +29,30 @@ class GpuDevice {
   explicit GpuDevice(int index);
 
   [[nodiscard]] int index() const { return index_; }
+  [[nodiscard]] CUdevice device() const { return device_; }
   [[nodiscard]] CUcontext context() const { return context_; }
   /// The same in every process, whichever GPUs each can see.
-  [[nodiscard]] const std::array<char, 16>& uuid() const { return uuid_; }
+  [[nodiscard]] const GpuUuid& uuid() const { return uuid_; }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
+  /// 0 if the driver does not know it.
+  [[nodiscard]] int attribute(CUdevice_attribute name) const;
+  [[nodiscard]] bool is_under_mps() const;
+  /// Any GPU of this host, whether or not the process can see it.
+  [[nodiscard]] Interconnect interconnect_to(const GpuUuid& peer) const;
 
   // These two need the GPU to be current. They wait for their work, and for no other stream.
   void fill(std::byte* memory, std::size_t bytes, std::uint32_t word) const;
   /// `action` says what the copy is for, in case it fails.
   void copy(void* to, const void* from, std::size_t bytes, const char* action) const;
-  [[nodiscard]] cudaStream_t stream() const { return stream_; }
 
  private:
   int index_;
+  CUdevice device_;
   CUcontext context_ = nullptr;
-  std::array<char, 16> uuid_{};
-  int multiprocessors_;
+  GpuUuid uuid_{};
+  int multiprocessors_ = 0;
   cudaStream_t stream_ = nullptr;
 };
-
-CUdevice device_at(int index);
-std::array<char, 16> uuid_of(int index);
-/// 0 if the driver does not know the attribute. It makes no context.
-int device_attribute(int index, CUdevice_attribute attribute);
-bool under_mps(int index);
-void require_device(int index);
 
 /// Makes a GPU current for a while. Unlike `cudaSetDevice`, going back makes no context on a
 /// device that the caller never used.

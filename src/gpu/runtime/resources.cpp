@@ -1,6 +1,8 @@
 #include "gpu/runtime/resources.hpp"
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "gpu/launch/sequence.hpp"
 #include "gpu/runtime/links.hpp"
@@ -11,7 +13,7 @@
 namespace allfold::gpu {
 namespace {
 
-enum HostMemoryPart : std::uint8_t { mailboxes_part, scratch_part };
+enum HostMemoryPart : std::uint8_t { mailboxes_part, scratch_part, timing_part };
 
 static_assert(plan::most_packet_bytes <= block_vector_bytes);
 
@@ -20,25 +22,68 @@ std::size_t upload_at(const plan::Geometry& geometry, int index) {
   return round_up(geometry.region_bytes(), 4096) + index * Sequence::upload_bytes;
 }
 
-Regions share_scratch(const Setup& setup) {
-  const std::size_t bytes = upload_at(setup.placement.geometry, 2);
-  if (!setup.placement.through_host) {
-    Regions regions = share_gpu_memory(setup, bytes);
-    const bool mapped = regions.base != nullptr;
-    if (mapped && (!setup.placement.separate_gpus || passes_self_test(setup, regions)))
-      return regions;
-    log_once(LogLevel::warn, concat(mapped ? "peer access between the GPUs failed its self-test"
-                                           : "the GPU ranks cannot map each other's memory",
-                                    ", so their data goes through host memory, which is slower"));
+/// The worst between any two ranks.
+Interconnect find_interconnect(const Setup& setup, std::span<const plan::GpuPeerInfo> peers) {
+  Interconnect worst = Interconnect::nvlink;
+  if (!setup.placement.separate_gpus || setup.placement.through_host) return worst;
+  for (const plan::GpuPeerInfo& peer : peers)
+    worst = std::min(worst, setup.gpu.interconnect_to(peer.gpu));
+  return std::ranges::min(setup.bootstrap.all_gather(worst));
+}
+
+/// Across host bridges or through an IOMMU, peer access over PCIe can be slower than host memory.
+bool host_memory_is_faster(const Setup& setup, const Regions& on_gpus) {
+  // Only peer access has zero-copy and suspend, so it wins a close race.
+  constexpr double margin = 1.25;
+  const Seconds peer = time_links(setup, on_gpus);
+  const Seconds host = time_links(setup, share_host_memory(setup, timing_part, timed_region_bytes));
+  const bool is_faster = host * margin < peer;
+  if (setup.team.rank() == 0) {
+    log_once(LogLevel::info,
+             concat("over PCIe, a test exchange took ", std::lround(peer.count() * 1e6),
+                    " µs with peer access and ", std::lround(host.count() * 1e6),
+                    " µs through host memory, so the GPUs use ",
+                    is_faster ? "host memory" : "peer access"));
   }
-  return share_host_memory(setup, scratch_part, bytes);
+  return is_faster;
+}
+
+/// Scratch memory on the GPUs. It has no `base`, on any rank, if host memory is to serve instead.
+Regions try_gpu_scratch(const Setup& setup, std::size_t bytes, Interconnect interconnect,
+                        bool is_forced) {
+  const auto give_up = [](const char* reason) {
+    log_once(LogLevel::warn,
+             concat(reason, ", so their data goes through host memory, which is slower"));
+    return Regions{};
+  };
+  Regions regions = share_gpu_memory(setup, bytes);
+  if (regions.base == nullptr || interconnect == Interconnect::none)
+    return give_up("the GPU ranks cannot map each other's memory");
+  if (setup.placement.separate_gpus && !passes_self_test(setup, regions))
+    return give_up("peer access between the GPUs failed its self-test");
+  if (interconnect == Interconnect::pcie && !is_forced && host_memory_is_faster(setup, regions))
+    return {};
+  return regions;
+}
+
+/// Returns the types that NVLS adds.
+plan::TypeSet try_multicast(const Setup& setup, Regions& scratch) {
+  if (!all_succeeded(setup, supports_multicast(setup.gpu))) {
+    log_once(LogLevel::info, "the GPUs have no multicast, so relaxed mode changes nothing");
+    return 0;
+  }
+  if (const std::optional<Error> refusal = map_multicast(setup, scratch)) {
+    log_once(LogLevel::warn, concat(refusal->what(), "; the GPUs add instead"));
+    return 0;
+  }
+  return test_nvls(setup, scratch);
 }
 
 plan::GpuPeerInfo describe_rank(const GpuDevice& gpu, const Settings& settings) {
   return {.process = process_token(),
           .gpu = gpu.uuid(),
           .multiprocessors = gpu.multiprocessors(),
-          .under_mps = under_mps(gpu.index()),
+          .under_mps = gpu.is_under_mps(),
           .link = settings.gpu_link,
           .block_limit = settings.gpu_blocks,
           .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)};
@@ -70,15 +115,16 @@ RankResources::RankResources(bootstrap::Bootstrap& bootstrap, const health::Team
   log_once(LogLevel::info, placement_.describe());
   const Setup setup = this->setup(bootstrap);
   mailboxes_ = share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox));
-  scratch_ = share_scratch(setup);
 
-  plan::Links links{.peer_access = scratch_.on_host == nullptr};
-  links.whole_lines =
-      links.peer_access &&
-      (!placement_.separate_gpus || all_succeeded(bootstrap, stores_whole_lines(gpu, peers_)));
+  const std::size_t bytes = upload_at(placement_.geometry, 2);
+  const Interconnect interconnect = find_interconnect(setup, peers_);
+  const bool is_forced = std::ranges::count(peers_, GpuLink::peer, &plan::GpuPeerInfo::link) != 0;
+  if (!placement_.through_host) scratch_ = try_gpu_scratch(setup, bytes, interconnect, is_forced);
+  plan::Links links{.peer_access = scratch_.base != nullptr};
+  if (!links.peer_access) scratch_ = share_host_memory(setup, scratch_part, bytes);
+  links.whole_lines = links.peer_access && interconnect == Interconnect::nvlink;
   if (*options.relaxed && placement_.may_multicast() && links.peer_access)
-    multicast_ = map_multicast(setup, scratch_, team);
-  if (multicast_) links.multicast = test_nvls(setup, scratch_);
+    links.multicast = try_multicast(setup, scratch_);
 
   device_comm_.topology = placement_.topology(settings.thresholds, *options.relaxed, links);
   device_comm_.forced = {options.algorithm, options.protocol};
@@ -90,6 +136,14 @@ RankResources::RankResources(bootstrap::Bootstrap& bootstrap, const health::Team
   at.system_scope = placement_.separate_gpus || !links.peer_access;
   at.time_sliced = placement_.time_sliced;
   start_region(setup, scratch_.of(team.rank()));
+}
+
+RankResources::~RankResources() {
+  // After a failure, a late peer's kernel may yet find this rank's hop, and use the view.
+  if (!scratch_.multicast || team_.failed()) return;
+  const OnGpu on(gpu_);
+  const RelaxedCapture relaxed;
+  unmap_multicast(gpu_, scratch_);
 }
 
 std::byte* RankResources::own_uploads() const {
@@ -105,15 +159,15 @@ void RankResources::suspend(bootstrap::Bootstrap& bootstrap) {
   bootstrap.barrier();
   saved_.resize(scratch_.stride);
   gpu_.copy(saved_.data(), scratch_.of(team_.rank()), saved_.size(), "copy scratch memory");
-  multicast_.reset();
+  unmap_multicast(gpu_, scratch_);
   unmap_gpu_memory(setup(bootstrap), scratch_);
 }
 
 std::optional<Error> RankResources::resume(bootstrap::Bootstrap& bootstrap) {
   if (auto shortage = remap_gpu_memory(setup(bootstrap), scratch_)) return shortage;
   if (device_comm_.topology.multicast != 0) {
-    multicast_ = map_multicast(setup(bootstrap), scratch_, team_);
-    if (!multicast_) throw CudaError("resume: multicast can no longer be set up");
+    if (const std::optional<Error> refusal = map_multicast(setup(bootstrap), scratch_))
+      throw CudaError(concat("resume: ", refusal->what()), refusal->ranks());
   }
   gpu_.copy(scratch_.of(team_.rank()), saved_.data(), saved_.size(), "copy scratch memory");
   bootstrap.barrier();

@@ -15,6 +15,9 @@ class RankResources {
   /// A barrier must come between this and the first call.
   RankResources(bootstrap::Bootstrap& bootstrap, const health::Team& team, const GpuDevice& gpu,
                 const Options& options, const Settings& settings);
+  RankResources(const RankResources&) = delete;
+  RankResources& operator=(const RankResources&) = delete;
+  ~RankResources();
 
   [[nodiscard]] Setup setup(bootstrap::Bootstrap& bootstrap) const {
     return {bootstrap, team_, gpu_, placement_};
@@ -43,7 +46,6 @@ class RankResources {
   plan::GpuPlacement placement_;
   Regions mailboxes_;
   Regions scratch_;
-  std::shared_ptr<void> multicast_;
   algorithms::DeviceComm device_comm_;
   /// The contents of the rank's region while it is suspended.
   std::vector<std::byte> saved_;

@@ -31,6 +31,14 @@ Signature signature_of(StallReport& stall) {
       read(stall.signature));
 }
 
+/// A send travels with its peer's number in the team, and errors show that in the communicator.
+Signature as_called(const health::Team& team, const Signature& sent) {
+  if (sent.kind() != CallKind::send || std::cmp_greater_equal(sent.detail(), team.size()))
+    return sent;
+  return Signature::make(sent.kind(), sent.type(), sent.op(),
+                         team.in_communicator(static_cast<int>(sent.detail())), sent.count);
+}
+
 /// A kernel that has lost its turn on the GPU still shows a wait that the peer has since met.
 /// Only one that keeps renewing it has looked again.
 bool is_renewed(StallReport& stall) {
@@ -91,15 +99,16 @@ void report_mismatch(const health::Team& team, int peer, StallReport& stall) {
           ? Signature::make(CallKind::send, ours.type(), ours.op(), rank, ours.count)
           : ours;
   const auto [theirs, their_serial] = decode(read(stall.theirs), {expected, serial});
+  const int own = team.in_communicator(rank);
+  const int other = team.in_communicator(peer);
   if (theirs == expected)
-    return team.monitor().fail(swap_error(call, ours, {{rank, serial}, {peer, their_serial}}));
-  if (ours.word != theirs.word || !has_pairwise_counts(ours.kind())) {
-    return team.fail_mismatch(call, rank, ours, peer, theirs);
-  }
+    return team.monitor().fail(swap_error(call, ours, {{own, serial}, {other, their_serial}}));
+  if (ours.word != theirs.word || !has_pairwise_counts(ours.kind()))
+    return team.fail_mismatch(call, rank, ours, peer, as_called(team, theirs));
   team.monitor().fail(MismatchError(
-      concat("call ", call, ": in all_to_all, rank ", peer, " has ", theirs.count, " × ",
-             theirs.type(), " for rank ", rank, ", which expects ", ours.count, " × ", ours.type()),
-      {std::min(rank, peer), std::max(rank, peer)}, call));
+      concat("call ", call, ": in all_to_all, rank ", other, " has ", theirs.count, " × ",
+             theirs.type(), " for rank ", own, ", which expects ", ours.count, " × ", ours.type()),
+      {std::min(own, other), std::max(own, other)}, call));
 }
 
 }  // namespace
@@ -190,7 +199,7 @@ void Watchdog::collect_reports() noexcept {
 }
 
 void Watchdog::record_reports() {
-  const int rank = team_.rank();
+  const int rank = team_.monitor().rank();
   for (auto& stalls : own().stalls) {
     for (int peer = 0; peer < team_.size(); ++peer) {
       StallReport& stall = stalls[peer];
@@ -233,7 +242,7 @@ std::optional<health::Wait> Watchdog::longest_stall() {
       const std::uint64_t waited = read(stalls[peer].waited_nanoseconds);
       if (waited <= longest) continue;
       longest = waited;
-      wait = {read(stalls[peer].call), signature_of(stalls[peer]),
+      wait = {read(stalls[peer].call), as_called(team_, signature_of(stalls[peer])),
               Clock::now() - std::chrono::nanoseconds(waited), nullptr};
     }
   }

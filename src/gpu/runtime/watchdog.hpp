@@ -2,13 +2,13 @@
 // lets the kernels go once the communicator has failed. It never calls CUDA, which may be blocked.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
 #include <optional>
 #include <thread>
 
-#include <atomic>
 #include "allfold/hold.hpp"
 #include "gpu/device/protocol/mailbox.hpp"
 #include "health/team.hpp"

@@ -1,0 +1,140 @@
+// What set-up makes of links that are slow, hidden or broken.
+#include "fake_cuda/job.hpp"
+
+namespace allfold::fake {
+namespace {
+
+constexpr const char* timing = "over PCIe, a test exchange took";
+
+/// Returns the log.
+std::string expect_peer_access(const Machine& machine, bool expected,
+                               Drivers drivers = Drivers::processes) {
+  return on_gpus(machine, {0, 1, 2}, drivers, [&](LocalRanks& ranks) {
+    for (const LocalRank& rank : ranks) EXPECT_EQ(rank.comm.gpu_memory_bytes() > 0, expected);
+    static_cast<void>(Sums(ranks, 40 * testing::kib).run());
+  });
+}
+
+/// Only one rank's kernels are slow, so the others must learn of it.
+Machine pcie_with_one_slow_link() {
+  Machine machine = Machine::of(3, pcie_link);
+  machine.links[2][0].gigabytes_per_second = 1;
+  return machine;
+}
+
+TEST(OnPcie, AllRanksTakeWhicheverWayIsFaster) {
+  for (const Drivers drivers : {Drivers::processes, Drivers::threads, Drivers::one_thread}) {
+    test::expect_mentions(expect_peer_access(Machine::of(3, pcie_link), true, drivers),
+                          {timing, "so the GPUs use peer access"});
+    test::expect_mentions(expect_peer_access(pcie_with_one_slow_link(), false, drivers),
+                          {timing, "so the GPUs use host memory"});
+  }
+}
+
+TEST(OnPcie, TheVariableForcesEitherWayWithNoTiming) {
+  for (const bool to_peer : {false, true}) {
+    const test::ScopedVariable link("ALLFOLD_GPU_LINK", to_peer ? "peer" : "host");
+    const Machine machine = to_peer ? pcie_with_one_slow_link() : Machine::of(3, pcie_link);
+    EXPECT_EQ(expect_peer_access(machine, to_peer).find(timing), std::string::npos);
+  }
+}
+
+TEST(SetUp, TimesNothingOnNvlinkOrOneGpuAndNeedsNvmlOnlyForHiddenGpus) {
+  const auto expect_launches = [](const std::vector<int>& gpus, bool hides, int launches) {
+    Machine machine = Machine::of(2, nvlink);
+    machine.one_gpu_per_process = hides;
+    on_gpus(machine, gpus, Drivers::processes, [&](LocalRanks&) {
+      EXPECT_EQ(calls_of("cudaLaunchKernel"), launches);
+      EXPECT_EQ(calls_of("nvmlInit_v2"), hides ? 1 : 0);
+    });
+  };
+  expect_launches({0, 0}, false, 0);
+  expect_launches({0, 1}, false, 1);
+  expect_launches({0, 1}, true, 1);
+}
+
+TEST(HiddenGpus, CountAsPcieUnlessNvmlReportsNvlink) {
+  for (const bool has_nvml : {false, true}) {
+    Machine machine = Machine::of(3, has_nvml ? pcie_link : nvlink);
+    machine.one_gpu_per_process = true;
+    machine.has_nvml = has_nvml;
+    test::expect_mentions(expect_peer_access(machine, true), {timing});
+  }
+}
+
+TEST(ALinkThatDropsData, SendsAllRanksThroughHostMemory) {
+  Machine machine = Machine::of(3, pcie_link);
+  machine.links[1][2].fault = LinkFault::drops_data;
+  test::expect_mentions(expect_peer_access(machine, false), {"failed its self-test"});
+}
+
+class ALinkThatHangs : public ::testing::TestWithParam<Drivers> {
+ protected:
+  /// The parent communicator is on the CPU, and `split` is to make one on the GPUs from it.
+  void run(const std::function<void(Communicator& parent, const Options& options)>& split) const {
+    Machine machine = Machine::of(3, pcie_link);
+    machine.links[1][2].fault = LinkFault::hangs;
+    machine.stall_limit_milliseconds = 60'000;
+    const auto have_returned = test::shared<std::atomic<int>>();
+    const UniqueId id = UniqueId::generate_local();
+    const auto run_rank = [&](int rank) {
+      Communicator parent(3, rank, id, test::cpu());
+      split(parent, options_on(rank));
+      parent.destroy();
+      ++*have_returned;
+      test::wait_until([&] { return *have_returned == 3; });
+      // The kernel must find its memory still there.
+      repair_links();
+    };
+    if (GetParam() == Drivers::processes) {
+      in_processes(machine, 3, run_rank);
+    } else {
+      in_processes(machine, 1, [&](int) { test::in_parallel(3, run_rank); });
+    }
+  }
+
+  static bool is_testing_links() { return calls_of("cudaStreamQuery") > 20; }
+};
+
+TEST_P(ALinkThatHangs, EndsAtTheTimeoutAndNamesTheRank) {
+  run([](Communicator& parent, Options options) {
+    options.timeout = test::Seconds{2};
+    const Error error =
+        test::expect_error<TimeoutError>([&] { static_cast<void>(parent.split(0, 0, options)); },
+                                         {"did not finish on rank 1", "ALLFOLD_GPU_LINK=host"});
+    EXPECT_EQ(error.ranks(), std::vector{1});
+  });
+}
+
+TEST_P(ALinkThatHangs, EndsWhenTheRankIsAborted) {
+  run([](Communicator& parent, const Options& options) {
+    const std::jthread aborter([&] {
+      if (parent.rank() != 1) return;
+      test::wait_until(is_testing_links);
+      parent.abort();
+    });
+    test::expect_error<AbortedError>([&] { static_cast<void>(parent.split(0, 0, options)); });
+  });
+}
+
+TEST_P(ALinkThatHangs, EndsAtCtrlC) {
+  static thread_local bool is_interrupted = false;
+  run([](Communicator& parent, const Options& options) {
+    is_interrupted = parent.rank() == 1;
+    set_interrupt_check([] {
+      if (is_interrupted && is_testing_links()) throw std::domain_error("Ctrl-C");
+    });
+    const auto split = [&] { static_cast<void>(parent.split(0, 0, options)); };
+    if (is_interrupted) {
+      EXPECT_THROW(split(), std::domain_error);
+    } else {
+      test::expect_error<AbortedError>(split, {"rank 1 was interrupted"});
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, ALinkThatHangs, ::testing::Values(Drivers::threads, Drivers::processes),
+                         [](const auto& info) { return name(info.param); });
+
+}  // namespace
+}  // namespace allfold::fake

@@ -1,0 +1,174 @@
+// CUDA refuses each of one rank's calls in turn. Every rank must then get the right result or an
+// error that names that rank, and nothing may hang or leak.
+#include <set>
+
+#include "fake_cuda/job.hpp"
+#include "util/text.hpp"
+
+namespace allfold::fake {
+namespace {
+
+/// Runs its argument with the refusal armed, on the rank that gets one.
+using Refusing = std::function<void(const std::function<void()>&)>;
+using Join = std::function<Communicator()>;
+
+struct Sweep {
+  Machine machine = Machine::of(2, nvlink);
+  Drivers drivers = Drivers::processes;
+  int victim = 1;
+  Options options{};
+  /// Functions that it must reach, which shows that it covers what it is meant to.
+  std::vector<std::string> reaches;
+};
+
+void sweep(const Sweep& sweep, const std::function<void(const Join&, const Refusing&)>& body) {
+  const auto refused = test::shared<std::array<char, 64>>();
+  std::set<std::string> reached;
+  for (int nth = 1; !::testing::Test::HasFailure(); ++nth) {
+    SCOPED_TRACE(concat("call ", nth, " of rank ", sweep.victim, " is refused"));
+    const UniqueId id = UniqueId::generate_local();
+    *refused = {};
+    const auto run_rank = [&](int rank) {
+      const auto join = [&] {
+        const int ordinal = sweep.machine.one_gpu_per_process ? 0 : rank;
+        const Options options = options_on(ordinal, sweep.options);
+        try {
+          return Communicator(2, rank, id, options);
+        } catch (const CudaError&) {
+          // The first call counts the GPUs before the ranks meet, so the rank can try again.
+          if (nth != 1 || refused_call() != "cudaGetDeviceCount") throw;
+          return Communicator(2, rank, id, options);
+        }
+      };
+      const auto refusing = [&](const std::function<void()>& calls) {
+        refuse_call(rank == sweep.victim ? nth : 0);
+        const std::shared_ptr<void> disarm(nullptr, [](void*) { refuse_call(0); });
+        calls();
+      };
+      try {
+        body(join, refusing);
+      } catch (const Error& error) {
+        const bool is_own = rank == sweep.victim && error.ranks().empty();
+        EXPECT_TRUE(is_own || error.ranks() == std::vector{sweep.victim}) << error.what();
+        EXPECT_NE(error.kind(), ErrorKind::timeout) << error.what();
+        EXPECT_TRUE(rank != sweep.victim || !refused_call().empty()) << error.what();
+      }
+      if (rank == sweep.victim) refused_call().copy(refused->data(), refused->size() - 1);
+    };
+    if (sweep.drivers == Drivers::processes) {
+      in_processes(sweep.machine, 2, run_rank);
+    } else {
+      in_processes(sweep.machine, 1, [&](int) { test::in_parallel(2, run_rank); });
+    }
+    if (refused->front() == 0) break;
+    reached.insert(refused->data());
+  }
+  for (const std::string& function : sweep.reaches)
+    EXPECT_TRUE(reached.contains(function)) << function;
+}
+
+LocalRanks alone(Communicator comm) {
+  LocalRanks ranks;
+  ranks.emplace_back(std::move(comm));
+  return ranks;
+}
+
+void refuse_in_set_up(const Join& join, const Refusing& refusing) {
+  Communicator comm;
+  refusing([&] { comm = join(); });
+  LocalRanks ranks = alone(std::move(comm));
+  static_cast<void>(Sums(ranks, 256).run());
+}
+
+Machine with_multicast() {
+  Machine machine = Machine::of(2, nvlink);
+  machine.has_multicast = true;
+  return machine;
+}
+
+TEST(ARefusal, InTheSetUpOfProcessesWithMulticast) {
+  sweep({.machine = with_multicast(),
+         .victim = 0,
+         .options = {.relaxed = true},
+         .reaches = {"cuMemCreate", "cuMemImportFromShareableHandle", "cuMulticastCreate",
+                     "cuMulticastBindAddr", "cudaLaunchKernel"}},
+        refuse_in_set_up);
+}
+
+// Whichever thread comes first takes some steps for both, so the sweep may skip a few calls.
+TEST(ARefusal, InTheSetUpOfThreadsOnPcie) {
+  sweep({.machine = Machine::of(2, pcie_link),
+         .drivers = Drivers::threads,
+         .reaches = {"cudaFuncGetAttributes", "cudaLaunchKernel", "cudaEventElapsedTime"}},
+        refuse_in_set_up);
+}
+
+TEST(ARefusal, InEagerCalls) {
+  sweep({.reaches = {"cudaLaunchKernel", "cuIpcGetMemHandle", "cuMemExportToShareableHandle",
+                     "cudaEventRecord"}},
+        [](const Join& join, const Refusing& refusing) {
+          LocalRanks ranks = alone(join());
+          const Sums small(ranks, 256);
+          const Sums allocated(ranks, 40 * testing::kib, Sums::Source::allocate);
+          const Sums exportable(ranks, 40 * testing::kib, Sums::Source::allocate_exportable);
+          // A rank that fails leaves at once, before it frees its buffers.
+          const std::shared_ptr<void> leave(nullptr, [&](void*) { ranks[0].comm.destroy(); });
+          refusing([&] {
+            for (const Sums* sums : {&small, &allocated, &exportable}) sums->call();
+            group([&] {
+              small.call();
+              small.call();
+            });
+            ranks[0].comm.synchronize();
+          });
+          for (const Sums* sums : {&small, &allocated, &exportable}) sums->check();
+        });
+}
+
+TEST(ARefusal, InCapturedCalls) {
+  sweep({.reaches = {"cudaGraphAddEventRecordNode", "cudaGraphAddDependencies",
+                     "cudaGraphRetainUserObject"}},
+        [](const Join& join, const Refusing& refusing) {
+          LocalRanks ranks = alone(join());
+          const Sums sums(ranks, 40 * testing::kib);
+          const Registration registration =
+              ranks[0].comm.register_buffer({sums.memory(0).get(), 1}, sums.memory(0));
+          const CurrentGpu current(ranks[0].gpu());
+          std::exception_ptr thrown;
+          const testing::Graph graph(ranks[0].stream(), [&] {
+            try {
+              refusing([&] {
+                sums.call();
+                sums.call();
+              });
+            } catch (const Error&) {
+              thrown = std::current_exception();
+            }
+          });
+          if (thrown) std::rethrow_exception(thrown);
+          graph.launch();
+          sums.check();
+        });
+}
+
+TEST(ARefusal, InSuspendAndResume) {
+  sweep({.machine = with_multicast(),
+         .options = {.relaxed = true},
+         .reaches = {"cudaMemcpyAsync", "cuMemCreate", "cuMemMap", "cuMulticastAddDevice"}},
+        [](const Join& join, const Refusing& refusing) {
+          LocalRanks ranks = alone(join());
+          refusing([&] {
+            ranks[0].comm.suspend();
+            try {
+              ranks[0].comm.resume();
+            } catch (const ResourceError& error) {
+              EXPECT_EQ(error.ranks(), std::vector{1}) << error.what();
+              ranks[0].comm.resume();
+            }
+          });
+          static_cast<void>(Sums(ranks, 256).run());
+        });
+}
+
+}  // namespace
+}  // namespace allfold::fake
