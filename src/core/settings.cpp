@@ -125,6 +125,20 @@ Complaint read_gpu_blocks(const std::string& value, Settings& settings) {
   return check_count<0, 1 << 16>(value, settings);
 }
 
+Complaint read_logical_gpus(const std::string& value, Settings& settings) {
+  constexpr std::size_t most = 16;
+  std::vector<std::string> rows(1);
+  for (const char letter : value)
+    letter == ',' ? rows.push_back({}) : rows.back().push_back(letter);
+  const auto is_valid = [&](const std::string& row) {
+    return row.size() == rows.size() && row.find_first_not_of("np-") == row.npos;
+  };
+  if (rows.size() > most || !std::ranges::all_of(rows, is_valid))
+    return concat("is not a square of n, p and - with up to ", most, " rows, such as np-,pn-,--n");
+  settings.logical_gpus = std::move(rows);
+  return {};
+}
+
 Complaint read_failure_grace(const std::string& value, Settings& settings) {
   const auto seconds = parse_number<double>(value);
   if (!seconds || !(*seconds > 0 && *seconds <= 86400))
@@ -159,6 +173,7 @@ constexpr std::array variables{
     Variable{"ALLFOLD_TUNING", read_text<&Settings::tuning_path>, true},
     Variable{"ALLFOLD_FIRST_EPOCH", read_first_epoch},
     Variable{"ALLFOLD_GPU_LINK", read_word<&Settings::gpu_link, GpuLink::host>},
+    Variable{"ALLFOLD_GPU_LOGICAL", read_logical_gpus},
     Variable{"ALLFOLD_GPU_BLOCKS", read_gpu_blocks},
     Variable{"ALLFOLD_GPU_EARLY_START", read_switch<&Settings::gpu_early_start>},
     Variable{"ALLFOLD_GPU_GRAPH_ORDER", read_switch<&Settings::gpu_graph_order>},
@@ -273,6 +288,12 @@ std::vector<std::string> settings_problems() {
 }
 
 Seconds warning_delay() { return read_environment().settings.warn_after; }
+
+std::vector<std::string> logical_gpus() {
+  // Every allocation and copy on a GPU asks, so the usual answer skips the other variables.
+  if (std::getenv("ALLFOLD_GPU_LOGICAL") == nullptr) return {};
+  return read_environment().settings.logical_gpus;
+}
 
 void log_once(LogLevel level, const std::string& line) {
   if (level > read_environment().settings.log) return;

@@ -42,6 +42,9 @@ struct Settings {
   /// Where every protocol counter starts, so that a test can cross a wrap.
   std::uint64_t first_epoch = 0;
   GpuLink gpu_link = GpuLink::automatic;
+  /// For tests: the links of the logical GPUs that stand in for the real ones, or empty. Each has a
+  /// row with a letter for each: `n` for NVLink, `p` for PCIe, `-` for no peer access.
+  std::vector<std::string> logical_gpus;
   /// The most thread blocks in a rank's kernels; 0 leaves it to the library.
   int gpu_blocks = 0;
   /// Whether a kernel may start while the one ahead of it in its stream ends.
@@ -78,6 +81,9 @@ std::vector<std::string> settings_problems();
 
 /// `Settings::warn_after` as the environment has it now. A bad value leaves the default.
 Seconds warning_delay();
+
+/// The same for `Settings::logical_gpus`.
+std::vector<std::string> logical_gpus();
 
 /// Prints a line on standard error if ALLFOLD_LOG allows `level`, and only once in a process.
 void log_once(LogLevel level, const std::string& line);

@@ -68,6 +68,31 @@ TEST(ALinkThatDropsData, SendsAllRanksThroughHostMemory) {
   test::expect_mentions(expect_peer_access(machine, false), {"failed its self-test"});
 }
 
+TEST(LogicalGpus, StayOnTheFirstRealOneAndFollowTheirMatrix) {
+  const test::ScopedVariable matrix("ALLFOLD_GPU_LOGICAL", "nnp,nnp,ppn");
+  Machine machine = Machine::of(2, {});
+  machine.multiprocessors = 7;
+  machine.has_multicast = true;
+  const auto body = [](int) {
+    const std::array devices{Device::cuda(0), Device::cuda(1), Device::cuda(2)};
+    const Options options = options_on(0, {.relaxed = true});
+    Communicator::create_all(std::span{devices}.first(2), options);
+    EXPECT_EQ(calls_of("cudaLaunchKernel"), 2) << "NVLink needs only the self-test";
+    EXPECT_GT(Communicator::create_all(devices, options)[2].gpu_memory_bytes(), 0U);
+  };
+  const test::ScopedVariable log("ALLFOLD_LOG", "info");
+  test::expect_mentions(in_processes(machine, 1, body),
+                        {"3 GPU ranks: separate GPUs; up to 2 blocks", "no multicast", timing});
+}
+
+TEST(LogicalGpus, NeedASquareOfKnownLetters) {
+  for (const char* rows : {"nn", "nn,n", "nx,xn", ","}) {
+    const test::ScopedVariable matrix("ALLFOLD_GPU_LOGICAL", rows);
+    test::expect_error<InvalidArgumentError>([] { Communicator::create_all(1, test::cpu()); },
+                                             {"ALLFOLD_GPU_LOGICAL", "is not a square"});
+  }
+}
+
 class ALinkThatHangs : public ::testing::TestWithParam<Drivers> {
  protected:
   /// The parent communicator is on the CPU, and `split` is to make one on the GPUs from it.

@@ -30,7 +30,9 @@ void run_threads(const Crowd& crowd, int process, const UniqueId& id, const Body
     threads.emplace_back([&, rank = process * crowd.threads + thread] {
       try {
         EXPECT_CUDA(cudaSetDevice(0));
-        Communicator comm(crowd.ranks(), rank, id, gpu_options());
+        Options options = gpu_options();
+        if (crowd.own_gpus) options.device = Device::cuda(rank);
+        Communicator comm(crowd.ranks(), rank, id, options);
         body(comm);
       } catch (const Error& error) {
         ADD_FAILURE() << "rank " << rank << ": " << error.what();

@@ -36,6 +36,8 @@ struct Crowd {
   int threads = 1;
   /// A process that is to end by SIGKILL.
   std::optional<int> victim{};
+  /// Whether rank r is on GPU r, and not on the first.
+  bool own_gpus = false;
 
   [[nodiscard]] int ranks() const { return std::max(processes, 1) * threads; }
 };

@@ -63,7 +63,7 @@ void grant_access_to_peers(const GpuDevice& gpu, CUdeviceptr address, std::size_
   cudaGetDeviceCount(&count);
   for (int peer = 0; peer < count; ++peer) {
     int can_reach = 0;
-    if (peer != gpu.index()) cudaDeviceCanAccessPeer(&can_reach, peer, gpu.index());
+    if (peer != gpu.ordinal()) cudaDeviceCanAccessPeer(&can_reach, peer, gpu.ordinal());
     CUmemAccessDesc access{location_of(gpu), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     access.location.id = peer;
     if (can_reach != 0) driver().set_access(address, bytes, &access, 1);

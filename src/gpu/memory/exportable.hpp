@@ -19,7 +19,7 @@ inline constexpr std::size_t mapping_unit = std::size_t{2} << 20U;
 inline CUmemLocation location_of(const GpuDevice& gpu) {
   CUmemLocation result{};
   result.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  result.id = gpu.index();
+  result.id = gpu.ordinal();
   return result;
 }
 

@@ -117,7 +117,7 @@ void BufferCheck::require_reachable(const char* argument, const void* data, std:
     return refuse("is ordinary host memory, but the communicator is on cuda:", gpu_.index());
   }
   if (!facts.on_gpu_only()) return;
-  if (facts.device != gpu_.index() && !is_within_reach(first)) {
+  if (facts.device != gpu_.ordinal() && !is_within_reach(first)) {
     return refuse("is on cuda:", facts.device, ", but the communicator is on cuda:", gpu_.index(),
                   ", which has no peer access to it");
   }

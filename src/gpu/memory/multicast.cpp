@@ -94,7 +94,7 @@ class MulticastView {
 };
 
 bool supports_multicast(const GpuDevice& gpu) {
-  return MulticastDriver().is_complete() &&
+  return !gpu.is_logical() && MulticastDriver().is_complete() &&
          gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) != 0;
 }
 

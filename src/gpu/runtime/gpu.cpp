@@ -19,12 +19,27 @@ constexpr auto mps_enabled = static_cast<CUdevice_attribute>(133);
 
 struct KnownGpus {
   std::mutex mutex;
-  std::map<int, GpuDevice> by_index;
+  /// Also by their logical links, since the variable may change.
+  std::map<std::pair<int, std::string>, GpuDevice> by_index;
 };
+
+/// Empty for a real GPU.
+std::string logical_links_of(int index) {
+  const std::vector<std::string> rows = logical_gpus();
+  return index < std::ssize(rows) ? rows[index] : "";
+}
+
+/// How many the program sees, if CUDA counts `real` ones.
+int count_gpus(int real) {
+  const auto logical = static_cast<int>(logical_gpus().size());
+  return real > 0 && logical > 0 ? logical : real;
+}
+
+int ordinal_of(int index) { return logical_gpus().empty() ? index : 0; }
 
 CUdevice device_at(int index) {
   CUdevice device = 0;
-  check(driver().device(&device, index), concat("find cuda:", index));
+  check(driver().device(&device, ordinal_of(index)), concat("find cuda:", index));
   return device;
 }
 
@@ -36,6 +51,7 @@ int attribute_of(CUdevice device, CUdevice_attribute name) {
 GpuUuid uuid_of(int index) {
   CUuuid uuid;
   check(driver().device_uuid(&uuid, device_at(index)), concat("identify cuda:", index));
+  if (!logical_gpus().empty()) uuid.bytes[0] = static_cast<char>(uuid.bytes[0] ^ index);
   return std::to_array(uuid.bytes);
 }
 
@@ -43,6 +59,7 @@ void require_device(int index) {
   keep_standard_descriptors_taken();
   int count = 0;
   check(cudaGetDeviceCount(&count), "start CUDA");
+  count = count_gpus(count);
   if (index < 0 || index >= count) {
     throw InvalidArgumentError(
         concat("device is cuda:", index, ", but this process sees ", count, " GPU(s)"));
@@ -85,14 +102,20 @@ const GpuDevice& GpuDevice::get(int index) {
   require_device(index);
   auto& known = per_process<KnownGpus>();
   const std::lock_guard lock(known.mutex);
-  return known.by_index.try_emplace(index, index).first->second;
+  return known.by_index.try_emplace({index, logical_links_of(index)}, index).first->second;
 }
 
-GpuDevice::GpuDevice(int index) : index_(index), device_(device_at(index)), uuid_(uuid_of(index)) {
+GpuDevice::GpuDevice(int index)
+    : index_(index),
+      logical_links_(logical_links_of(index)),
+      device_(device_at(index)),
+      uuid_(uuid_of(index)) {
   const std::string action = concat("open cuda:", index);
   check(driver().device_attribute(&multiprocessors_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                                   device_),
         action);
+  // Their kernels wait for each other, so all must be resident together.
+  if (is_logical()) multiprocessors_ = std::max<int>(multiprocessors_ / logical_links_.size(), 1);
   check(driver().retain_primary_context(&context_, device_), action);
   const OnGpu on(*this);
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), action);
@@ -106,6 +129,10 @@ Interconnect GpuDevice::interconnect_to(const GpuUuid& peer) const {
   if (peer == uuid_) return Interconnect::nvlink;
   for (int index = 0, count = device_count(); index < count; ++index) {
     if (uuid_of(index) != peer) continue;
+    if (is_logical()) {
+      if (logical_links_[index] == '-') return Interconnect::none;
+      return logical_links_[index] == 'n' ? Interconnect::nvlink : Interconnect::pcie;
+    }
     int has_atomics = 0;
     cudaDeviceGetP2PAttribute(&has_atomics, cudaDevP2PAttrNativeAtomicSupported, index_, index);
     return has_atomics != 0 ? Interconnect::nvlink : Interconnect::pcie;
@@ -144,7 +171,7 @@ int device_count() {
   const cudaError_t result = cudaGetDeviceCount(&count);
   if (result == cudaSuccess) {
     keep_standard_descriptors_taken();
-    return count;
+    return count_gpus(count);
   }
   // The runtime calls a driver that is missing too old.
   if (result == cudaErrorNoDevice || result == cudaErrorStubLibrary || !driver_may_have_gpus())
@@ -158,22 +185,25 @@ int current_device() {
   keep_standard_descriptors_taken();
   int index = 0;
   check(cudaGetDevice(&index), "start CUDA");
-  return index;
+  return ordinal_of(index);
 }
 
 GpuInfo describe_device(int index) {
   require_device(index);
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, index), "describe a GPU");
+  check(cudaGetDeviceProperties(&properties, ordinal_of(index)), "describe a GPU");
   GpuInfo info{.name = properties.name,
                .compute_capability = properties.major * 10 + properties.minor,
                .multiprocessors = properties.multiProcessorCount,
                .memory_bytes = properties.totalGlobalMem,
                .under_mps = attribute_of(device_at(index), mps_enabled) != 0,
                .peers = {}};
+  const std::string logical_links = logical_links_of(index);
   for (int peer = 0; peer < device_count(); ++peer) {
-    int reachable = 0;
-    if (peer != index) check(cudaDeviceCanAccessPeer(&reachable, index, peer), "describe a GPU");
+    if (peer == index) continue;
+    int reachable = logical_links.empty() || logical_links[peer] == '-' ? 0 : 1;
+    if (logical_links.empty())
+      check(cudaDeviceCanAccessPeer(&reachable, index, peer), "describe a GPU");
     if (reachable != 0) info.peers.push_back(peer);
   }
   return info;

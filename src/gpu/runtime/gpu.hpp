@@ -1,9 +1,11 @@
-// One GPU, as this process uses it.
+// One GPU, as this process uses it. With ALLFOLD_GPU_LOGICAL it is one of several logical GPUs on
+// CUDA's device 0, which differ in their UUIDs and share out its multiprocessors.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 #include "gpu/runtime/driver.hpp"
 
@@ -28,7 +30,11 @@ class GpuDevice {
 
   explicit GpuDevice(int index);
 
+  /// As in `Device::cuda`.
   [[nodiscard]] int index() const { return index_; }
+  /// CUDA's own number for it.
+  [[nodiscard]] int ordinal() const { return is_logical() ? 0 : index_; }
+  [[nodiscard]] bool is_logical() const { return !logical_links_.empty(); }
   [[nodiscard]] CUdevice device() const { return device_; }
   [[nodiscard]] CUcontext context() const { return context_; }
   /// The same in every process, whichever GPUs each can see.
@@ -47,6 +53,8 @@ class GpuDevice {
 
  private:
   int index_;
+  /// Its row of `Settings::logical_gpus`.
+  std::string logical_links_;
   CUdevice device_;
   CUcontext context_ = nullptr;
   GpuUuid uuid_{};
