@@ -231,6 +231,17 @@ TEST_P(WhoeverDrives, ALongGroupStaysWithinTheLaunchQueue) {
   });
 }
 
+TEST(OneThread, LaunchesOnItsGpusInTurnSoThatNoQueueFillsFirst) {
+  const Machine machine = changed(Machine::of(4, nvlink), [](Machine& m) { m.queue_entries = 8; });
+  on_gpus(machine, first_gpus(4), Drivers::one_thread, [](LocalRanks& ranks) {
+    const Sums sums(ranks, 4);
+    group([&] {
+      for (int call = 0; call < 50; ++call) sums.call();
+    });
+    sums.check();
+  });
+}
+
 TEST_P(WhoeverDrives, RelaxedModeUsesMulticastIfTheDriverHasIt) {
   for (const bool is_old : {false, true}) {
     Machine machine = Machine::of(8, nvlink);
