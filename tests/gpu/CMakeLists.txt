@@ -1,6 +1,7 @@
 if(NOT ALLFOLD_HAS_CUDA)
   return()
 endif()
-allfold_test(gpu_test ranks.cpp exact_test.cpp failed_calls_test.cpp faults_test.cpp zero_copy_test.cpp
-             logical_gpus_test.cpp long_groups_test.cpp order_test.cpp suspend_test.cpp usage_test.cpp)
+allfold_test(gpu_test ranks.cpp exact_test.cpp failed_calls_test.cpp faults_test.cpp
+             zero_copy_test.cpp logical_gpus_test.cpp long_groups_test.cpp order_test.cpp
+             suspend_test.cpp usage_test.cpp)
 target_link_libraries(gpu_test PRIVATE allfold_scenarios CUDA::cudart_static)

@@ -61,23 +61,6 @@ void take_back_memory(const GpuDevice& gpu) {
   release_now(gpu);
 }
 
-/// A registration that can keep its memory alive.
-class OwnedRegistration {
- public:
-  explicit OwnedRegistration(std::shared_ptr<const BufferRegistration> registration)
-      : registration_(std::move(registration)) {}
-  OwnedRegistration(const OwnedRegistration&) = delete;
-  OwnedRegistration& operator=(const OwnedRegistration&) = delete;
-  ~OwnedRegistration() {
-    registration_.reset();
-    IpcExporter::reclaim_all(nullptr);
-    if (Sequence::all_have_finished()) drop_now();
-  }
-
- private:
-  std::shared_ptr<const BufferRegistration> registration_;
-};
-
 struct BufferRegistrations {
   std::mutex mutex;
   /// By identity.
@@ -92,8 +75,8 @@ void forget_expired_registrations(std::uint64_t identity) {
     entry = entry->second.expired() ? registrations.all.erase(entry) : std::next(entry);
 }
 
-}  // namespace
-
+/// `identity` is the allocation's. The result's end wakes the exporters, and calls no CUDA
+/// function.
 std::shared_ptr<const BufferRegistration> make_registration(std::uint64_t identity,
                                                             BufferRegistration registration) {
   std::shared_ptr<const BufferRegistration> made(new BufferRegistration(std::move(registration)),
@@ -107,6 +90,8 @@ std::shared_ptr<const BufferRegistration> make_registration(std::uint64_t identi
   registrations.all.emplace(identity, made);
   return made;
 }
+
+}  // namespace
 
 std::shared_ptr<const BufferRegistration> registration_of(std::uint64_t identity) {
   auto& registrations = per_process<BufferRegistrations>();
@@ -180,8 +165,13 @@ std::shared_ptr<void> register_memory(const void* data, std::shared_ptr<const vo
   if (!allocation || owner.use_count() == 0) return nullptr;
   const auto earlier = registration_of(allocation->identity);
   if (earlier && earlier->lasts_until_freed) return nullptr;
-  return std::make_shared<OwnedRegistration>(
-      make_registration(allocation->identity, {std::move(owner), false}));
+  auto registration = make_registration(allocation->identity, {std::move(owner), false});
+  void* const handle = const_cast<BufferRegistration*>(registration.get());
+  return {handle, [registration = std::move(registration)](void* /*handle*/) mutable {
+            registration.reset();
+            IpcExporter::reclaim_all(nullptr);
+            if (Sequence::all_have_finished()) drop_now();
+          }};
 }
 
 }  // namespace allfold::gpu

@@ -26,17 +26,16 @@ struct DeferredFrees {
   std::vector<Release> releases;
   std::vector<std::pair<const GpuDevice*, std::shared_ptr<const void>>> to_drop;
   bool has_thread = false;
-};
 
-struct Exit {
-  std::shared_mutex mutex;
-  bool begun = false;
+  /// Shared by the library's threads while they may be inside CUDA.
+  std::shared_mutex exiting;
+  bool is_exiting = false;
 };
 
 void begin_exit() {
-  auto& exit = per_process<Exit>();
-  const std::lock_guard lock(exit.mutex);
-  exit.begun = true;
+  auto& deferred = per_process<DeferredFrees>();
+  const std::lock_guard lock(deferred.exiting);
+  deferred.is_exiting = true;
 }
 
 /// Those for `gpu`, or all if it is null.
@@ -103,10 +102,10 @@ void if_idle(const std::function<void()>& action) {
 bool unless_exiting(const std::function<void()>& action) {
   // CUDA has started, so this runs before its own handlers.
   [[maybe_unused]] static const int registered = std::atexit(begin_exit);
-  auto& exit = per_process<Exit>();
-  const std::shared_lock lock(exit.mutex);
-  if (!exit.begun) action();
-  return !exit.begun;
+  auto& deferred = per_process<DeferredFrees>();
+  const std::shared_lock lock(deferred.exiting);
+  if (!deferred.is_exiting) action();
+  return !deferred.is_exiting;
 }
 
 void release_when_idle(const GpuDevice& gpu, std::function<void()> release) {

@@ -36,6 +36,31 @@ struct IpcExporters {
   std::set<std::shared_ptr<IpcExporter>> all;
 };
 
+/// What an entry of the registration table holds.
+struct IpcHandle {
+  CUipcMemHandle handle;
+  /// Ranks in the owner's process need no mapping.
+  std::uint64_t process;
+  std::uintptr_t start;
+  std::size_t bytes;
+  /// Unless 0, the memory comes as a descriptor with this key, and not by `handle`.
+  std::uint64_t descriptor_key;
+};
+
+/// The mapping keeps the memory, even if its owner dies.
+std::uintptr_t import_memory(const GpuDevice& gpu, const IpcHandle& ipc, const Descriptor& file) {
+  if (ipc.process == process_token())
+    return is_within_reach(ipc.start) ? ipc.start : RegistrationTable::refusal;
+  if (ipc.descriptor_key != 0) {
+    const std::uintptr_t mapped = map_exported(gpu, file, ipc.bytes);
+    return mapped != 0 ? mapped : RegistrationTable::refusal;
+  }
+  CUdeviceptr address = 0;
+  const CUresult result =
+      driver().open_ipc(&address, ipc.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+  return result == CUDA_SUCCESS ? address : RegistrationTable::refusal;
+}
+
 }  // namespace
 
 IpcExporter::IpcExporter(const Setup& setup, std::vector<const Sequence*> sequences)
@@ -46,7 +71,6 @@ IpcExporter::IpcExporter(const Setup& setup, std::vector<const Sequence*> sequen
           setup.bootstrap.share_memory("allfold-ipc", RegistrationTable::bytes_for(team_.size()))),
       table_(memory_->data(), team_.rank(), team_.size()),
       inbox_(setup.bootstrap),
-      importer_(setup.gpu, table_, inbox_),
       sequences_(std::move(sequences)) {}
 
 std::shared_ptr<IpcExporter> IpcExporter::start(const Setup& setup,
@@ -76,7 +100,7 @@ void IpcExporter::run() {
     const bool is_retired = is_retired_;
     PendingExports pending;
     const bool ran = unless_exiting([&] {
-      importer_.answer(/*refuses=*/is_retired);
+      import_new(/*refuses=*/is_retired);
       pending = reclaim(/*may_wait=*/false);
     });
     // Its mappings last as long as the process does, and so must its sign of life.
@@ -86,6 +110,41 @@ void IpcExporter::run() {
     if (is_retired && !pending.any) return;
     table_.sleep(seen, pending.any ? std::optional{time_between_rounds} : std::nullopt);
   }
+}
+
+void IpcExporter::import_new(bool refuses) {
+  table_.import_new([&](const RegistrationTable::OpaqueHandle& handle) {
+    const auto ipc = std::bit_cast<IpcHandle>(handle);
+    // Also for a refusal, since a descriptor that waits in the inbox keeps the memory.
+    const Descriptor file =
+        ipc.descriptor_key != 0 ? inbox_.take(ipc.descriptor_key) : Descriptor{};
+    if (refuses) return RegistrationTable::refusal;
+    const OnGpu on(gpu_);
+    const RelaxedCapture relaxed;
+    return import_memory(gpu_, ipc, file);
+  });
+}
+
+bool IpcExporter::unmap_ended(bool all, bool may_wait) {
+  const std::unique_lock lock(unmapping_, std::try_to_lock);
+  if (!lock) return false;
+  const auto unmap = [&](const RegistrationTable::OpaqueHandle& handle, std::uintptr_t address) {
+    const auto ipc = std::bit_cast<IpcHandle>(handle);
+    bool unmapped = ipc.process == process_token();
+    const auto close = [&] {
+      const OnGpu on(gpu_);
+      const RelaxedCapture relaxed;
+      if (ipc.descriptor_key != 0) {
+        unmap_exported(address, ipc.bytes);
+      } else {
+        driver().close_ipc(address);
+      }
+      unmapped = true;
+    };
+    if (!unmapped) may_wait ? close() : if_idle(close);
+    return unmapped;
+  };
+  return table_.unmap_ended(unmap, all);
 }
 
 void IpcExporter::retire() {
@@ -239,7 +298,7 @@ IpcExporter::PendingExports IpcExporter::reclaim(bool may_wait) {
           return exported.awaited_until > now;
         });
   }
-  pending.any |= !importer_.unmap_ended(is_retired_, may_wait);
+  pending.any |= !unmap_ended(is_retired_, may_wait);
   return pending;
 }
 

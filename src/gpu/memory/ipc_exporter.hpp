@@ -15,9 +15,9 @@
 #include <optional>
 #include <vector>
 
+#include "bootstrap/descriptor_inbox.hpp"
 #include "gpu/launch/launcher.hpp"
 #include "gpu/launch/prepare.hpp"
-#include "gpu/memory/ipc_importer.hpp"
 #include "gpu/memory/memory.hpp"
 #include "gpu/memory/registration_table.hpp"
 #include "gpu/memory/shared.hpp"
@@ -61,6 +61,12 @@ class IpcExporter {
   };
 
   void run();
+  /// Maps the peers' exports that are new, or refuses them. Only for the thread.
+  void import_new(bool refuses);
+  /// Unmaps the peers' exports that have ended, or `all`. That waits for the whole GPU, so unless
+  /// the caller `may_wait` it is done only while the process is idle (deferred_free.hpp). Returns
+  /// whether none is left. Any thread.
+  bool unmap_ended(bool all, bool may_wait);
   void retire();
   std::optional<algorithms::Shifts> export_buffer(const void* data, bool is_used,
                                                   Launcher& launcher);
@@ -80,7 +86,7 @@ class IpcExporter {
   std::shared_ptr<bootstrap::SharedMemory> memory_;
   RegistrationTable table_;
   bootstrap::DescriptorInbox inbox_;
-  IpcImporter importer_;
+  std::mutex unmapping_;
   std::atomic<bool> is_retired_{false};
 
   std::mutex mutex_;

@@ -58,11 +58,7 @@ struct BufferRegistration {
   bool lasts_until_freed;
 };
 
-/// `identity` is the allocation's. The result's end wakes the exporters, and calls no CUDA
-/// function.
-std::shared_ptr<const BufferRegistration> make_registration(std::uint64_t identity,
-                                                            BufferRegistration registration);
-/// The allocation's oldest, if it has any.
+/// The oldest of the allocation with this identity, if it has any.
 std::shared_ptr<const BufferRegistration> registration_of(std::uint64_t identity);
 /// Costs no call to the driver.
 bool any_allocation_is_registered();

@@ -108,9 +108,9 @@ bool nvls_adds(const Setup& setup, const Regions& regions, DataType type) {
   setup.gpu.copy(own, cells.data(), cells.size(), action);
   run_on_links(setup, regions, nullptr, [&](Launcher& /*launcher*/, cudaStream_t stream) {
     for (const bool to_everyone : {false, true}) {
-      protocol::NvlsSum job{to_everyone ? everyone + (2 + rank) * bytes : own + bytes, everyone,
-                            bytes, type, to_everyone};
-      void* arguments[] = {&job};
+      protocol::NvlsSum work{to_everyone ? everyone + (2 + rank) * bytes : own + bytes, everyone,
+                             bytes, type, to_everyone};
+      void* arguments[] = {&work};
       check(cudaLaunchKernel(nvls_test_kernel(), 1, block_threads, arguments, 0, stream), action);
     }
   });

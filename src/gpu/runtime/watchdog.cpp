@@ -39,7 +39,7 @@ Signature as_called(const health::Team& team, const Signature& sent) {
                          team.in_communicator(static_cast<int>(sent.detail())), sent.count);
 }
 
-/// A kernel that has lost its turn on the GPU still shows a wait that the peer has since met.
+/// A kernel that has lost its time slice still shows a wait that the peer has since met.
 /// Only one that keeps renewing it has looked again.
 bool is_renewed(StallReport& stall) {
   std::uint64_t seen = read(stall.waited_nanoseconds);
@@ -151,7 +151,7 @@ void StreamHold::watch() {
 Watchdog::Watchdog(const health::Team& team, protocol::Mailbox* mailboxes,
                    std::uint32_t first_epoch, Seconds failure_grace)
     : team_(team), mailboxes_(mailboxes), hold_(team, own(), failure_grace) {
-  post_limit();
+  write_limit();
   write(own().arrived, first_epoch);
   write(own().gate, 1);
   thread_ = start_thread("allfold-gpu", [this] { run(); });
@@ -168,7 +168,7 @@ Watchdog::~Watchdog() {
 
 std::uint64_t Watchdog::declined_call() const { return read(own().declined_call); }
 
-void Watchdog::post_limit() {
+void Watchdog::write_limit() {
   const auto limit = deadline_after(team_.monitor().timeout() + kernel_grace) - Clock::now();
   write(own().limit_nanoseconds, std::chrono::nanoseconds{limit}.count());
 }
@@ -176,7 +176,7 @@ void Watchdog::post_limit() {
 void Watchdog::run() {
   std::unique_lock lock(mutex_);
   while (!wake_.wait_for(lock, inspection_period, [this] { return ending_; })) {
-    post_limit();
+    write_limit();
     try {
       team_.failed() ? hold_.watch() : inspect();
     } catch (...) {

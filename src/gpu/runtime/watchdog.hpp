@@ -74,7 +74,7 @@ class Watchdog {
 
  private:
   [[nodiscard]] protocol::Mailbox& own() const { return mailboxes_[team_.rank()]; }
-  void post_limit();
+  void write_limit();
   void run();
   void record_reports();
   void inspect();
