@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <functional>
 #include <memory>
 #include <span>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "allfold/error.hpp"
+#include "bootstrap/messages.hpp"
 #include "bootstrap/rendezvous.hpp"
 #include "bootstrap/shared_memory.hpp"
 #include "util/bytes.hpp"
@@ -21,19 +21,6 @@
 namespace allfold::bootstrap {
 
 class Discovery;
-
-PeerLostError lost_in_set_up(int rank);
-
-/// A rank whose record has another size counts as lost.
-template <class Record>
-std::vector<Record> records_as(const std::vector<std::span<const std::byte>>& records) {
-  std::vector<Record> all(records.size());
-  for (std::size_t rank = 0; rank < all.size(); ++rank) {
-    if (records[rank].size() != sizeof(Record)) throw lost_in_set_up(static_cast<int>(rank));
-    std::memcpy(static_cast<void*>(&all[rank]), records[rank].data(), sizeof(Record));
-  }
-  return all;
-}
 
 /// Lives only during set-up. Every rank makes the same collective calls in the same order; each
 /// throws if any rank fails, dies or misses the deadline.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "bootstrap/bootstrap.hpp"
 #include "util/back_off.hpp"
 #include "util/process.hpp"
 
@@ -57,7 +56,7 @@ Discovery::Discovery(Rendezvous rendezvous, Settings settings, Seconds timeout, 
     if (!rendezvous_.spans_hosts) find_on_host();
     if (ranks_.empty()) find_over_tcp();
   } catch (const TimeoutError& error) {
-    throw TimeoutError(error.what() + hints(), error.ranks());
+    throw TimeoutError(error.what() + hints(), error.ranks(), error.call());
   }
 }
 

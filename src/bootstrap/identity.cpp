@@ -120,7 +120,7 @@ void check_id(const UniqueId& id) {
 }
 
 std::string socket_name(const UniqueId& id) {
-  const Digest name = digest(layout_of(id).secret, "place");
+  const Digest name = digest(layout_of(id).secret, "socket");
   return concat("allfold-", to_hex(std::as_bytes(std::span{name})));
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/signature.hpp"
+#include "util/text.hpp"
 
 namespace allfold::bootstrap {
 namespace {
@@ -18,6 +19,16 @@ std::vector<int> checked_ranks(std::vector<int> ranks, ByteReader& in) {
 }
 
 }  // namespace
+
+PeerLostError lost_in_set_up(int rank) {
+  return PeerLostError(concat("rank ", rank, " died or gave up during set-up"), {rank});
+}
+
+TimeoutError late_for_set_up(std::vector<int> ranks, Seconds timeout) {
+  const std::string message =
+      concat(format_ranks(ranks), " did not arrive at set-up within ", timeout.count(), " s");
+  return TimeoutError(message, std::move(ranks));
+}
 
 void put_error(std::vector<std::byte>& out, const Error& error) {
   put(out, static_cast<std::uint8_t>(error.kind()), error.call());

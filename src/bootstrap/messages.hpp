@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <span>
 #include <variant>
@@ -11,6 +12,7 @@
 #include "allfold/error.hpp"
 #include "bootstrap/identity.hpp"
 #include "util/bytes.hpp"
+#include "util/clock.hpp"
 
 namespace allfold::bootstrap {
 
@@ -24,6 +26,9 @@ inline constexpr std::size_t max_error_text_bytes = 1536;
 constexpr bool is_error_kind(std::uint32_t number) {
   return number <= static_cast<std::uint32_t>(ErrorKind::cuda);
 }
+
+PeerLostError lost_in_set_up(int rank);
+TimeoutError late_for_set_up(std::vector<int> ranks, Seconds timeout);
 
 /// These take up the rest of a message.
 void put_error(std::vector<std::byte>& out, const Error& error);
@@ -159,6 +164,17 @@ std::optional<Variant> decode(std::span<const std::byte> bytes) {
     if (in.flaw() != nullptr || !in.unread().empty()) return std::nullopt;
     return message;
   }
+}
+
+/// A rank whose record has another size counts as lost.
+template <class Record>
+std::vector<Record> records_as(const std::vector<std::span<const std::byte>>& records) {
+  std::vector<Record> all(records.size());
+  for (std::size_t rank = 0; rank < all.size(); ++rank) {
+    if (records[rank].size() != sizeof(Record)) throw lost_in_set_up(static_cast<int>(rank));
+    std::memcpy(static_cast<void*>(&all[rank]), records[rank].data(), sizeof(Record));
+  }
+  return all;
 }
 
 }  // namespace allfold::bootstrap

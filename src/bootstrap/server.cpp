@@ -186,14 +186,4 @@ std::uint16_t start_server(const UniqueId& id, std::uint16_t port, const Setting
                      is_loopback_only(settings));
 }
 
-PeerLostError lost_in_set_up(int rank) {
-  return PeerLostError(concat("rank ", rank, " died or gave up during set-up"), {rank});
-}
-
-TimeoutError late_for_set_up(std::vector<int> ranks, Seconds timeout) {
-  const std::string message =
-      concat(format_ranks(ranks), " did not arrive at set-up within ", timeout.count(), " s");
-  return TimeoutError(message, std::move(ranks));
-}
-
 }  // namespace allfold::bootstrap

@@ -73,7 +73,4 @@ class Server final : public ConnectionHandler {
 /// Starts a server for TCP in this process, on `port` or with 0 on any, and returns the port.
 std::uint16_t start_server(const UniqueId& id, std::uint16_t port, const Settings& settings);
 
-PeerLostError lost_in_set_up(int rank);
-TimeoutError late_for_set_up(std::vector<int> ranks, Seconds timeout);
-
 }  // namespace allfold::bootstrap

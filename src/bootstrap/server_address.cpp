@@ -67,12 +67,12 @@ std::vector<Address> addresses_to_publish(std::vector<Interface> all, const std:
   addresses.clear();
   std::set<std::size_t> chosen;
   for (const std::size_t index : by_need(all, head)) {
-    const auto place = std::distance(chosen.begin(), chosen.lower_bound(index));
-    addresses.insert(addresses.begin() + place, all[index].address);
+    const auto position = std::distance(chosen.begin(), chosen.lower_bound(index));
+    addresses.insert(addresses.begin() + position, all[index].address);
     if (fit(addresses)) {
       chosen.insert(index);
     } else {
-      addresses.erase(addresses.begin() + place);
+      addresses.erase(addresses.begin() + position);
     }
   }
   return addresses;

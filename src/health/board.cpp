@@ -72,8 +72,8 @@ Error FailureReport::load(int size) const {
 }
 
 std::optional<Error> Board::failure() const {
-  if (!header().failure.is_set()) return std::nullopt;
-  const std::uint32_t reporter = header().failure.reporter();
+  if (header().shared_failure.load() == 0) return std::nullopt;
+  const std::uint32_t reporter = header().shared_failure.load() - 1;
   if (reporter >= static_cast<std::uint32_t>(size_)) {
     return AbortedError("the communicator's shared memory has been overwritten");
   }
@@ -89,7 +89,8 @@ bool Board::post_failure(int rank, const Error& error) const {
   FailureReport& report = slot(rank).report;
   if (report.claimed.exchange(1) != 0) return false;
   report.store(error);
-  if (fails_every_rank(error)) header().failure.offer(rank);
+  if (std::uint32_t none = 0; fails_every_rank(error))
+    header().shared_failure.compare_exchange_strong(none, rank + 1);
   report.posted.store(1);
   ++header().failed_ranks;
   return true;

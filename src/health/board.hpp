@@ -151,7 +151,7 @@ struct SplitBallot {
 /// In a replica: how far a rank can have got, once it has failed or ended. Each is 1 more than the
 /// count, or 0 if that is not known.
 struct LastCounts {
-  /// Its own count of the collectives that it finished, and of its sends to the replica's keeper.
+  /// Its own count of the collectives that it finished, and of its sends to the replica's owner.
   /// The sends are counted modulo 2^16.
   std::atomic<std::uint64_t> collectives;
   std::atomic<std::uint64_t> sends;
@@ -172,20 +172,6 @@ struct alignas(128) RankSlot {
   VoteCell vote;
 };
 
-class FirstFailure {
- public:
-  [[nodiscard]] bool is_set() const { return reporter_.load() != 0; }
-  /// The rank whose slot holds the report, as a peer wrote it: check it before use.
-  [[nodiscard]] std::uint32_t reporter() const { return reporter_.load() - 1; }
-  void offer(int rank) {
-    std::uint32_t none = 0;
-    reporter_.compare_exchange_strong(none, rank + 1);
-  }
-
- private:
-  std::atomic<std::uint32_t> reporter_;
-};
-
 struct alignas(128) BoardHeader {
   /// Changes with the layout, so that `allfold status` skips the jobs of other releases.
   static constexpr std::uint64_t current_layout = 0x0002'646C'6F66'6C61;
@@ -193,10 +179,11 @@ struct alignas(128) BoardHeader {
   std::atomic<std::uint64_t> layout;
   std::uint64_t job;
   std::int32_t size;
-  /// In a replica, 1 more than the rank that keeps it; otherwise 0.
-  std::int32_t keeper;
-  /// A mismatch or a timeout, which fails the communicator on every rank.
-  FirstFailure failure;
+  /// In a replica, 1 more than the rank that owns it; otherwise 0.
+  std::int32_t owner;
+  /// 1 more than the rank whose slot holds the first mismatch or timeout, which fails the
+  /// communicator on every rank; or 0.
+  std::atomic<std::uint32_t> shared_failure;
   /// How many ranks have posted a failure of any kind.
   std::atomic<std::uint32_t> failed_ranks;
   /// In a replica: how many have ended.

@@ -97,8 +97,9 @@ Gossip::Gossip(Monitor& monitor, bootstrap::Bootstrap& bootstrap, const Settings
       PeerEntry{address, bootstrap.hosts()[monitor.rank()], own.pid, own.device, port});
 }
 
-void Gossip::start(EngineHooks hooks) {
-  hooks_ = std::move(hooks);
+void Gossip::start(std::function<void()> tick, std::function<FinishedCounts()> finished) {
+  tick_ = std::move(tick);
+  finished_ = std::move(finished);
   const int size = monitor_.size();
   std::map<std::uint64_t, int> hosts;
   std::vector<int> host_of;
@@ -132,7 +133,7 @@ void Gossip::leave() {
   if (thread_.joinable()) thread_.join();
   try {
     leave_tombstone();
-    if (hooks_.finished) say_goodbye(hooks_.finished());
+    if (finished_) say_goodbye(finished_());
   } catch (const std::exception&) {
     // The others will take this rank for dead.
     bootstrap::remove_handler(handler_id_);
@@ -207,9 +208,9 @@ void Gossip::run() {
     std::vector<pollfd> events{inbox_->event_fd.event()};
     try {
       lock.unlock();
-      hooks_.tick();
+      tick_();
       std::optional<FinishedCounts> finished;
-      if (must_tell_failure()) finished = hooks_.finished();
+      if (must_tell_failure()) finished = finished_();
       lock.lock();
       if (finished) tell_failure(*finished);
       advance();
@@ -300,6 +301,7 @@ void Gossip::advance_connectors() {
   }
 }
 
+/// Links up with the next rank that is still there.
 void Gossip::close_ring() {
   const int self = monitor_.rank();
   int next = (self + 1) % monitor_.size();

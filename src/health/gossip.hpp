@@ -31,14 +31,6 @@ using PeerTable = std::vector<PeerEntry>;
 /// Any thread may call it.
 class Gossip {
  public:
-  /// What it asks of the rank's engine. It holds no lock meanwhile.
-  struct EngineHooks {
-    /// Runs each `inspection_period`.
-    std::function<void()> tick;
-    /// Once this rank has failed or is leaving. No call finishes afterwards.
-    std::function<FinishedCounts()> finished;
-  };
-
   /// Collective. Listens for the neighbours, and exchanges the peer table.
   Gossip(Monitor& monitor, bootstrap::Bootstrap& bootstrap, const Settings& settings);
   Gossip(const Gossip&) = delete;
@@ -47,8 +39,10 @@ class Gossip {
 
   [[nodiscard]] const PeerTable& peers() const { return peers_; }
 
-  /// Starts the thread, which connects to the neighbours.
-  void start(EngineHooks hooks);
+  /// Starts the thread, which connects to the neighbours. It calls `tick` each `inspection_period`,
+  /// and `finished` once this rank has failed or is leaving, after which no call may finish. It
+  /// holds no lock meanwhile.
+  void start(std::function<void()> tick, std::function<FinishedCounts()> finished);
   /// Whether all the neighbours have answered. Throws if one cannot be reached.
   [[nodiscard]] bool linked() const;
   /// Tells the others that this rank has left, and ends the thread.
@@ -127,7 +121,8 @@ class Gossip {
   const bool loopback_only_;
   const std::shared_ptr<LinkInbox> inbox_;
   PeerTable peers_;
-  EngineHooks hooks_;
+  std::function<void()> tick_;
+  std::function<FinishedCounts()> finished_;
   std::thread thread_;
 
   mutable std::mutex mutex_;
@@ -143,6 +138,7 @@ class Gossip {
   Clock::time_point next_report_;
   Clock::time_point next_request_;
   std::atomic<bool> failure_told_{false};
+  /// Set by `announce_vote`.
   bool keeps_ring_ = false;
   bool left_ = false;
 };

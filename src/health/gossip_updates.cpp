@@ -8,8 +8,8 @@
 namespace allfold::health {
 namespace {
 
-/// How long before it names late ranks a rank asks what the others are doing, and how long that
-/// holds.
+/// A rank asks what the others are doing this long before it names late ranks. The second is how
+/// long their answers hold.
 constexpr std::chrono::milliseconds request_lead{300};
 constexpr std::chrono::milliseconds report_lifetime{600};
 

@@ -35,7 +35,7 @@ Monitor::Monitor(int size, int rank, std::uint64_t job, Device device, Seconds t
       board_(memory_->data(), size),
       id_(job),
       is_replica_(true) {
-  board_.header().keeper = rank + 1;
+  board_.header().owner = rank + 1;
   register_rank(device);
   publish();
 }
@@ -89,6 +89,20 @@ Seconds Monitor::report_delay() const {
   return bootstrap::is_unlimited(limit) && !has_warned_.load() ? warning_delay_ : limit;
 }
 
+// The time for which this process did not run is left out. Otherwise a job that was suspended as a
+// whole would time out as it wakes.
+Seconds Monitor::time_waited(Clock::time_point since) {
+  constexpr std::chrono::seconds longest_usual_gap{1};
+  const Clock::time_point now = Clock::now();
+  if (since >= resumed_) paused_for_ = {};
+  const Clock::duration gap = now - std::max(since, std::exchange(inspected_, now));
+  if (gap > longest_usual_gap) {
+    paused_for_ += gap - inspection_period;
+    resumed_ = now;
+  }
+  return now - since - paused_for_;
+}
+
 void Monitor::inspect(const Wait& wait) {
   if (failed()) return;
   PostedWait posted{{wait.call, 0, wait.signature},
@@ -98,7 +112,7 @@ void Monitor::inspect(const Wait& wait) {
                     {}};
   // One reading of the clock and the limit decides both whether the call fails and whom it names.
   std::unique_lock lock(wait_mutex_);
-  const Seconds waited = wait_clock_.waited(wait.since, Clock::now());
+  const Seconds waited = time_waited(wait.since);
   const Seconds limit = timeout();
   lock.unlock();
 

@@ -23,7 +23,6 @@
 #include "health/board.hpp"
 #include "health/cuts.hpp"
 #include "health/liveness.hpp"
-#include "health/wait_clock.hpp"
 #include "util/clock.hpp"
 
 namespace allfold::health {
@@ -80,7 +79,9 @@ class Monitor {
 
   [[nodiscard]] PostedCall latest_call() const;
 
-  [[nodiscard]] bool failed() const { return failed_.load() || board_.header().failure.is_set(); }
+  [[nodiscard]] bool failed() const {
+    return failed_.load() || board_.header().shared_failure.load() != 0;
+  }
   /// This rank's first failure.
   [[nodiscard]] std::optional<Error> failure() const;
   void throw_if_failed() const {
@@ -134,6 +135,7 @@ class Monitor {
   [[nodiscard]] RankSlot& own() const { return board_.slot(rank_); }
   [[nodiscard]] std::optional<Error> diagnose(const Wait& wait, const PostedWait& posted,
                                               Seconds waited, Seconds limit) const;
+  Seconds time_waited(Clock::time_point since);
   void register_rank(Device device);
   /// Shows the board to `allfold status`.
   void publish() const;
@@ -151,7 +153,10 @@ class Monitor {
   bool is_replica_ = false;
   LivenessLock liveness_lock_;
   std::mutex wait_mutex_;
-  WaitClock wait_clock_;
+  /// For `time_waited`: the last inspection, the end of the last pause, and the pauses' length.
+  Clock::time_point inspected_;
+  Clock::time_point resumed_;
+  Clock::duration paused_for_{};
   std::atomic<bool> failed_{false};
   /// By rank: when `check_receiver` next looks for its death.
   std::vector<std::atomic<std::int64_t>> next_look_ = decltype(next_look_)(size_);

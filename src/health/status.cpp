@@ -57,8 +57,8 @@ RankStatus read_rank(const Board& board, int rank, std::optional<int> pid) {
   status.device = name(device < 0 ? Device::cpu() : Device::cuda(device));
   for (const PostedCall& call : slot.history.calls()) status.last_calls.push_back(record_of(call));
   const auto presence = static_cast<Presence>(slot.left.load());
-  const int keeper = board.header().keeper;
-  if (keeper != 0 && keeper != rank + 1) {
+  const int owner = board.header().owner;
+  if (owner != 0 && owner != rank + 1) {
     status.pid = 0;
     if (presence == Presence::present) {
       status.state = "remote";

@@ -81,8 +81,8 @@ class MultihostBackend final : public Backend {
         engine_(make_context(bootstrap, gossip_.peers(), monitor, options, settings,
                              std::move(reducer))) {
     try {
-      gossip_.start(
-          {[this] { engine_.progress_while_idle(); }, [this] { return engine_.stop_counting(); }});
+      gossip_.start([this] { engine_.progress_while_idle(); },
+                    [this] { return engine_.stop_counting(); });
       poll_until(BackOff::every(std::chrono::microseconds{200}), [&] {
         bootstrap.check();
         return gossip_.linked();
