@@ -178,7 +178,7 @@ AllowedInterfaces allowed_interfaces(const Settings& settings, const std::vector
   if (!leads_out(usable)) return {all, {}, leads_out(all) ? none_among(all, family) : ""};
   const auto preferred = std::ranges::find_if(choices, leads_out, &InterfaceChoice::interfaces);
   if (preferred != choices.end()) {
-    std::ranges::stable_partition(usable, [&](const Interface& each) {
+    std::stable_partition(usable.begin(), usable.end(), [&](const Interface& each) {
       return !is_loopback(each.address) && has_address(preferred->interfaces, each.address);
     });
   }
