@@ -35,7 +35,7 @@ std::string describe_leaks() {
 
 Machine Machine::of(int gpus, Link link) {
   Machine machine;
-  for (std::uint8_t id = 1; id <= gpus; ++id) machine.gpus.push_back({id, id});
+  for (int id = 1; id <= gpus; ++id) machine.gpus.push_back({id, id});
   machine.links.assign(gpus, std::vector<Link>(gpus, link));
   return machine;
 }

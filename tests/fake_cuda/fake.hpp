@@ -31,8 +31,8 @@ inline constexpr Link pcie_link{true, false, 40};
 
 /// A GPU or a MIG slice. The slices of one card differ only in the UUID of `cuDeviceGetUuid_v2`.
 struct GpuModel {
-  std::uint8_t uuid = 0;
-  std::uint8_t card_uuid = 0;
+  int uuid = 0;
+  int card_uuid = 0;
 };
 
 struct Machine {

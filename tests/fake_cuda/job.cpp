@@ -54,9 +54,9 @@ std::string in_processes(const Machine& machine, int count, const std::function<
       check_for_leaks();
     });
   }
-  std::vector<int> codes;
-  for (int process = 0; process < (exit_code == 0 ? count : 1); ++process)
-    codes.push_back(children[process].join());
+  std::vector<int> codes(exit_code == 0 ? count : 1);
+  for (std::size_t process = 0; process < codes.size(); ++process)
+    codes[process] = children[process].join();
   std::ostringstream printed;
   printed << std::ifstream(log_path).rdbuf();
   EXPECT_EQ(codes, std::vector<int>(codes.size(), exit_code)) << printed.str();

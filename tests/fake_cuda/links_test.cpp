@@ -1,4 +1,6 @@
 // What set-up makes of links that are slow, hidden or broken.
+#include <thread>
+
 #include "fake_cuda/job.hpp"
 
 namespace allfold::fake {

@@ -12,7 +12,7 @@
 namespace allfold::fake {
 namespace {
 
-template <std::uint8_t GpuModel::*Uuid>
+template <int GpuModel::*Uuid>
 CUresult get_uuid(CUuuid* uuid, CUdevice device) {
   const ApiCall call("cuDeviceGetUuid");
   if (call.is_refused()) return CUDA_ERROR_UNKNOWN;

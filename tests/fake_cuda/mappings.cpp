@@ -84,7 +84,12 @@ Mapped& add_mapping(MappingKind kind, void* start, std::size_t bytes,
   static std::uint64_t identities = 0;
   auto* first = static_cast<std::byte*>(start);
   std::shared_ptr<Mapped>& mapping = mappings()[first];
-  mapping.reset(new Mapped{kind, first, bytes, std::move(memory), {}, ++identities});
+  mapping = std::make_shared<Mapped>();
+  mapping->kind = kind;
+  mapping->start = first;
+  mapping->bytes = bytes;
+  mapping->memory = std::move(memory);
+  mapping->identity = ++identities;
   mapping->counted.emplace(names.at(static_cast<int>(kind)));
   return *mapping;
 }
@@ -103,9 +108,10 @@ Mapped& require_mapping(const ApiCall& call, const void* address, MappingKind ki
 }
 
 void remove_mapping(Mapped& mapping) {
-  if (mapping.kind != MappingKind::registered) {
-    mmap(mapping.start, mapping.bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
-  }
+  constexpr int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+  if (mapping.kind != MappingKind::registered &&
+      mmap(mapping.start, mapping.bytes, PROT_NONE, flags, -1, 0) == MAP_FAILED)
+    report_misuse("the system refused to unmap memory");
   mapping.memory.reset();
   mapping.members.clear();
   mapping.counted.reset();

@@ -118,7 +118,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void
   if (call.is_refused()) return CUDA_ERROR_UNKNOWN;
   const std::shared_ptr<const Mapped> mapping = find_mapping(reinterpret_cast<void*>(address));
   for (unsigned i = 0; mapping && i < count; ++i) {
-    const auto give = [&](auto value) { std::memcpy(values[i], &value, sizeof value); };
+    const auto give = [&]<class Value>(Value value) { *static_cast<Value*>(values[i]) = value; };
     switch (names[i]) {
       case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
         give(mapping->memory ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST);

@@ -3,9 +3,9 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 
-#include <memory>
 #include "core/call.hpp"
 #include "gpu/runtime/gpu.hpp"
 

@@ -1,10 +1,10 @@
 #include "gpu/memory/shared.hpp"
 
 #include <algorithm>
+#include <cstddef>
 #include <utility>
 #include <vector>
 
-#include <cstddef>
 #include "allfold/error.hpp"
 #include "bootstrap/shared_memory.hpp"
 #include "gpu/memory/deferred_free.hpp"

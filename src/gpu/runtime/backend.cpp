@@ -5,10 +5,10 @@
 
 #include <array>
 #include <list>
+#include <memory>
 #include <set>
 #include <utility>
 
-#include <memory>
 #include "core/failure.hpp"
 #include "gpu/launch/launch_group.hpp"
 #include "gpu/launch/request.hpp"
