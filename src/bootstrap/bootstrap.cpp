@@ -45,18 +45,21 @@ void Bootstrap::on_this_host(const std::function<void(Bootstrap&)>& steps) {
     // The whole communicator's deadline comes first, since it names the ranks by the numbers that
     // the user knows. So does its warning, and a finite limit keeps the host from printing another.
     Bootstrap host(rendezvous, std::min(timeout_ + Seconds{1}, Seconds::max()), [&] { check(); });
-    host.members_ = std::move(members);
+    host.members_ = members;
     steps(host);
     host.finish();
   } catch (const Error& error) {
     if (error.ranks().empty()) throw;
-    // This error has the host's numbers. The whole communicator soon hears of the same cause.
+    // This error has the host's numbers. The whole communicator soon hears of the same cause,
+    // unless its server is stopped or cut off.
     const Clock::time_point deadline = deadline_after(Seconds{1});
     poll_until(BackOff::every(std::chrono::milliseconds{1}), [&] {
       check();
       return Clock::now() >= deadline;
     });
-    throw;
+    const int culprit = error.ranks().front();
+    if (culprit >= std::ssize(members)) throw;
+    throw lost_in_set_up(members[culprit]);
   }
 }
 

@@ -88,6 +88,8 @@ void Discovery::find_over_tcp() {
   if (std::ranges::count(ranks_, tcp_->host(), &Introduction::host) < rendezvous_.size) return;
   tcp_->run([&] { tcp_->finish(); });
   local_.emplace(id_, rendezvous_.size, rendezvous_.rank, timeout_, callers_watch_, warning_);
+  // Until all have connected, a rank that fails has no way to tell the others.
+  local_->run([&] { local_->exchange({}); });
 }
 
 void Discovery::introduce(Client& client, const Rendezvous& rendezvous) {

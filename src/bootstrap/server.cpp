@@ -100,8 +100,7 @@ void Server::hear(AdmittedRank& client) {
       // A client sends a record over TCP only if it knows that it has to.
       if (!is_local_) update_status({1, status_.server_rank, status_.lost_rank});
     } else if (const auto* overdue = std::get_if<Overdue>(&*message)) {
-      // If a round has just ended, the client is about to hear so.
-      if (auto late = missing_ranks(); conflict_ || (!late.empty() && late != std::vector{rank}))
+      if (auto late = missing_ranks(); conflict_ || !late.empty())
         give_up(late_for_set_up(std::move(late), Seconds{overdue->seconds}));
     } else if (std::holds_alternative<LateRanks>(*message)) {
       if (client.record) client.connection.send(LateRanks{missing_ranks()});

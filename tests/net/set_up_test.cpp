@@ -199,6 +199,52 @@ TEST(Bootstrap, OfOneHostSharesMemoryAmongThatHostsRanks) {
   });
 }
 
+TEST(Bootstrap, OfOneHostNamesALostRankAsTheCommunicatorDoes) {
+  with_bootstrap("abab", [](bootstrap::Bootstrap& all) {
+    const auto take_steps = [&] {
+      all.on_this_host([&](bootstrap::Bootstrap& host) {
+        if (all.rank() == 3) throw ResourceError("no memory");
+        host.barrier();
+      });
+    };
+    if (all.rank() == 3) {
+      expect_error<ResourceError>(take_steps);
+    } else if (all.rank() == 1) {
+      EXPECT_EQ(expect_error<PeerLostError>(take_steps, {"rank 3"}).ranks(), std::vector{3});
+    } else {
+      take_steps();
+    }
+  });
+}
+
+TEST(Bootstrap, NamesALateRankThatIsTheFirstToTimeOut) {
+  const UniqueId id = UniqueId::generate();
+  in_parallel(2, [&](int rank) {
+    Settings settings;
+    settings.host_id = std::to_string(rank);
+    bootstrap::Bootstrap all({id, 2, rank}, Seconds{rank == 1 ? 2 : 60}, nullptr, settings);
+    const auto take_step = [&] {
+      for (; rank == 1; sleep_for(0.01)) all.check();
+      all.barrier();
+    };
+    expect_error<TimeoutError>([&] { all.run(take_step); }, {"rank 1 did not arrive"});
+  });
+}
+
+TEST(Bootstrap, ReportsAFailureAtOnceWhenALaunchersNodesAreOneHost) {
+  const UniqueId id = UniqueId::generate();
+  in_parallel(2, [&](int rank) {
+    bootstrap::Bootstrap all({.id = id, .size = 2, .rank = rank, .spans_hosts = true}, Seconds{10},
+                             nullptr);
+    EXPECT_FALSE(all.spans_hosts());
+    const auto take_step = [&] {
+      if (rank == 1) throw InvalidArgumentError("no tuning file");
+      all.barrier();
+    };
+    expect_error<InvalidArgumentError>([&] { all.run(take_step); }, {"no tuning file"});
+  });
+}
+
 TEST_F(AcrossHosts, AnUnknownInterfaceIsRefusedWithThoseThatExist) {
   const ScopedVariable interface("ALLFOLD_INTERFACE", "nowhere0");
   expect_error<InvalidArgumentError>(UniqueId::generate,
