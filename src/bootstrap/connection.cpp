@@ -306,6 +306,12 @@ void EventFd::reset() const {
   eventfd_read(counter_.get(), &signals);
 }
 
+bool has_earlier_release(SocketAddress address) {
+  const Socket probe([] { return socket(AF_UNIX, SOCK_SEQPACKET | socket_flags, 0); });
+  return probe && connect(probe.get(), address.get(), address.size) == 0 &&
+         may_talk_to_peer(probe, address);
+}
+
 bool has_descriptors(int count) {
   std::vector<Socket> opened;
   opened.reserve(count);

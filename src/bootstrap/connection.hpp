@@ -133,6 +133,10 @@ class EventFd {
   Socket counter_;
 };
 
+/// Whether a rank of a release before protocol 5 listens at this Unix socket's name. Those use
+/// SOCK_SEQPACKET, whose names are apart, so no handshake can show the difference.
+bool has_earlier_release(SocketAddress address);
+
 /// Whether this process can open `count` more. If not, `errno` says why.
 bool has_descriptors(int count);
 /// Throws ResourceError, "could not <action>: ...", unless it can.

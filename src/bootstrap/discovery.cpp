@@ -67,9 +67,17 @@ void Discovery::find_on_host() {
   const UniqueId id = may_span_hosts && !settings_.host_id.empty()
                           ? derive_id(rendezvous_.id, settings_.host_id)
                           : rendezvous_.id;
-  const auto watch_both = [this] {
+  const auto watch_both = [this, id] {
     watch();
-    if (ranks_.empty()) watch_other_hosts();
+    if (!ranks_.empty()) return;
+    watch_other_hosts();
+    // A generated id shows which release made it, but a launcher's variables do not.
+    if (rendezvous_.public_id && Clock::now() - start_ >= time_to_meet_without_maker &&
+        has_earlier_release(local_address_of(id))) {
+      throw MismatchError(
+          "a rank on this host runs an earlier release of Allfold; install the same one for every "
+          "rank");
+    }
   };
   try {
     introduce(

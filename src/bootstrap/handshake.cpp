@@ -15,19 +15,24 @@ using std::chrono::milliseconds;
 /// that is used, and a server with many is not flooded.
 constexpr milliseconds stagger{5};
 
-Digest handler_name(const UniqueId& id) { return prove(id, "handler", 0); }
+// The words in the proofs over TCP are the same in every release, as the messages are. Those for
+// the Unix socket differ from them. Otherwise a proof that was obtained over TCP could be relayed
+// to the Unix socket, over which memory is shared.
 
-/// A proof names its kind of socket. Otherwise a stranger could relay one that it got over TCP to
-/// the Unix socket, over which memory is shared.
-Digest proof_for(const UniqueId& id, const char* end, const Connection& connection,
-                 std::uint64_t nonce) {
-  return prove(id, concat(end, connection.is_local() ? " on host" : " over TCP"), nonce);
+Digest handler_name(const UniqueId& id) { return prove(id, "office", 0); }
+
+Digest connector_proof(const UniqueId& id, const Connection& connection, std::uint64_t nonce) {
+  return prove(id, connection.is_local() ? "connector on host" : "caller", nonce);
+}
+
+Digest listener_proof(const UniqueId& id, const Connection& connection, std::uint64_t nonce) {
+  return prove(id, connection.is_local() ? "listener on host" : "office", nonce);
 }
 
 }  // namespace
 
 Hello hello_of(const UniqueId& id, int size, int rank, std::uint64_t host) {
-  return {handler_name(id), {}, 0, protocol_version, host, process_token(), size, rank};
+  return {handler_name(id), {}, 0, protocol_version, size, rank, host, process_token()};
 }
 
 Connector::Connector(const UniqueId& id, const Hello& hello) : id_(id), hello_(hello) {
@@ -74,7 +79,7 @@ std::optional<Connection> Connector::advance(Candidate& candidate) const {
     const auto* challenge = std::get_if<Challenge>(&*message);
     const auto* admission = std::get_if<Admission>(&*message);
     if (candidate.nonce != 0 && admission != nullptr &&
-        admission->proof == proof_for(id_, "listener", connection, candidate.nonce))
+        admission->proof == listener_proof(id_, connection, candidate.nonce))
       return std::exchange(connection, {});
     if (candidate.challenge || challenge == nullptr) {
       connection = {};
@@ -86,7 +91,7 @@ std::optional<Connection> Connector::advance(Candidate& candidate) const {
   const auto sent_hello = [](const Candidate& each) { return each.connection && each.nonce != 0; };
   if (connection && candidate.challenge && std::ranges::none_of(candidates_, sent_hello)) {
     Hello hello = hello_;
-    hello.proof = proof_for(id_, "connector", connection, *candidate.challenge);
+    hello.proof = connector_proof(id_, connection, *candidate.challenge);
     hello.nonce = candidate.nonce = random_word() | 1U;
     connection.send(hello);
   }
@@ -195,10 +200,10 @@ void Acceptor::admit(Connection connection, std::uint64_t challenge, const Hello
   const auto found = services_.find(hello.handler);
   if (found == services_.end()) return;
   const auto& [id, handler, socket] = found->second;
-  if (!handler->is_open() || hello.proof != proof_for(id, "connector", connection, challenge) ||
+  if (!handler->is_open() || hello.proof != connector_proof(id, connection, challenge) ||
       hello.rank < 0 || hello.rank >= hello.size || hello.size > max_ranks)
     return;
-  connection.send(Admission{proof_for(id, "listener", connection, hello.nonce)});
+  connection.send(Admission{listener_proof(id, connection, hello.nonce)});
   handler->admit(std::move(connection), hello);
 }
 

@@ -24,8 +24,8 @@ constexpr std::uint64_t certain = 2;
 enum class IdKind : std::uint8_t { random, job, address };
 
 struct IdLayout {
-  /// The last byte is the version of this layout.
-  static constexpr std::array<char, 8> expected_magic{'a', 'l', 'l', 'f', 'o', 'l', 'd', 2};
+  /// The last byte changes with this layout, and with `protocol_version`.
+  static constexpr std::array<char, 8> expected_magic{'a', 'l', 'l', 'f', 'o', 'l', 'd', 3};
 
   std::array<char, 8> magic = expected_magic;
   Digest secret{};
@@ -120,7 +120,7 @@ void check_id(const UniqueId& id) {
 }
 
 std::string socket_name(const UniqueId& id) {
-  const Digest name = digest(layout_of(id).secret, "socket");
+  const Digest name = digest(layout_of(id).secret, "place");
   return concat("allfold-", to_hex(std::as_bytes(std::span{name})));
 }
 

@@ -45,7 +45,7 @@ std::uint64_t keyed_hash(const Digest& key, std::string_view message);
 /// Throws InvalidArgumentError unless the bytes came from this library.
 void check_id(const UniqueId& id);
 
-/// The name of the id's Unix socket.
+/// The name of the id's Unix socket, which is the same in every release.
 std::string socket_name(const UniqueId& id);
 /// A TCP port at which all holders of the id arrive. The kernel hands out none of these by itself.
 std::uint16_t port_for(const UniqueId& id);

@@ -16,7 +16,8 @@
 
 namespace allfold::bootstrap {
 
-/// Changes whenever ranks of different releases could no longer work together.
+/// Changes whenever ranks of different releases could no longer work together, along with the
+/// version in a unique id.
 inline constexpr std::uint64_t protocol_version = 5;
 
 inline constexpr std::size_t max_data_bytes = 16 << 10;
@@ -47,15 +48,16 @@ struct Hello {
   Digest proof;
   std::uint64_t nonce;
   std::uint64_t version;
-  std::uint64_t host;
-  std::uint64_t process;
   std::int32_t size;
   std::int32_t rank;
+  std::uint64_t host;
+  std::uint64_t process;
 };
 
 /// The answer to a valid `Hello`, in which the listener proves that it holds the id too.
 struct Admission {
   Digest proof;
+  std::uint64_t reserved = 0;
 };
 
 /// One rank's record, or a part of the list of all ranks' records.
@@ -73,9 +75,9 @@ struct ServerStatus {
   /// Not 0 once the ranks are known to be on more than one host.
   std::int32_t spans_hosts = 0;
   /// A rank in the server's process, or -1.
-  std::int32_t server_rank = -1;
+  std::int16_t server_rank = -1;
   /// The first rank that has disconnected and has not come back, or -1.
-  std::int32_t lost_rank = -1;
+  std::int16_t lost_rank = -1;
 };
 
 /// From a client to the server.
@@ -126,8 +128,11 @@ struct SecretAnswer {
 };
 
 /// An `Address` tells a client where the server sees it.
-using Message = std::variant<Challenge, Hello, Admission, Data, ServerStatus, ClientNotice, Address,
-                             Overdue, LateRanks, SetUpFailure, SecretProof, SecretAnswer>;
+///
+/// The server tells ranks that their releases differ. So every release keeps the index and the
+/// layout of `Challenge`, `Hello`, `Admission`, `Data`, `ServerStatus` and `SetUpFailure`.
+using Message = std::variant<Challenge, ClientNotice, Admission, Data, Overdue, SetUpFailure, Hello,
+                             ServerStatus, Address, LateRanks, SecretProof, SecretAnswer>;
 
 /// A message is its index in the variant, in one byte, and then its body. A body of fixed size is
 /// copied as it is. Any other has `write` and `read`.

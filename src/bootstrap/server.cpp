@@ -35,7 +35,7 @@ void Server::admit(Connection connection, const Hello& hello) {
   }
   ServerStatus status = status_;
   if (is_local_ ? clients_.empty() : hello.process == process_token())
-    status.server_rank = hello.rank;
+    status.server_rank = static_cast<std::int16_t>(hello.rank);
   if (!clients_.empty() && hello.host != clients_.front().hello.host) status.spans_hosts = 1;
   update_status(status);
   connection.send(status);
@@ -80,7 +80,8 @@ void Server::serve() {
   if (clients_.empty()) conflict_.reset();
 
   for (const AdmittedRank& client : clients_) std::erase(lost_, client.hello.rank);
-  update_status({status_.spans_hosts, status_.server_rank, lost_.empty() ? -1 : lost_.front()});
+  const auto first_lost = static_cast<std::int16_t>(lost_.empty() ? -1 : lost_.front());
+  update_status({status_.spans_hosts, status_.server_rank, first_lost});
 
   const auto has_record = [](const AdmittedRank& client) { return client.record.has_value(); };
   if (!failure_ && !conflict_ && !clients_.empty() &&

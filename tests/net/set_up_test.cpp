@@ -245,6 +245,56 @@ TEST(Bootstrap, ReportsAFailureAtOnceWhenALaunchersNodesAreOneHost) {
   });
 }
 
+TEST(Bootstrap, TellsARankOfAnotherReleaseInMessagesThatEveryReleaseReads) {
+  const UniqueId id = UniqueId::generate();
+  auto other =
+      bootstrap::Connection::open({bootstrap::loopback, bootstrap::server_address_of(id).port});
+  const auto receive = [&](std::uint8_t index, std::size_t size) {
+    std::optional<bootstrap::Message> message;
+    wait_until([&] { return (message = other.receive()) || !other; });
+    std::vector<std::byte> bytes = bootstrap::encode(message.value());
+    EXPECT_EQ(bytes.front(), std::byte{index});
+    bytes.erase(bytes.begin());
+    EXPECT_EQ(bytes.size(), size);
+    return bytes;
+  };
+  const auto challenge = ByteReader(receive(0, 8)).get<std::uint64_t>();
+  std::vector<std::byte> hello{std::byte{6}};
+  // Version 4, size 2, rank 1, and its host and process.
+  put(hello, bootstrap::prove(id, "office", 0), bootstrap::prove(id, "caller", challenge), 77UL,
+      4UL, 2, 1, 8UL, 9UL);
+  other.send_frame(hello);
+  EXPECT_EQ(ByteReader(receive(2, 24)).get<bootstrap::Digest>(),
+            bootstrap::prove(id, "office", 77));
+  receive(7, 8);
+
+  const Error error = expect_error<MismatchError>(
+      [&] {
+        bootstrap::Bootstrap({id, 2, 0}, Seconds{60}, nullptr);
+      },
+      {"rank 1 runs an Allfold with protocol 4"});
+  EXPECT_EQ(ByteReader(receive(7, 8)).get<std::int32_t>(), 1);
+  std::vector<std::byte> failure;
+  put(failure, static_cast<std::uint32_t>(ErrorKind::mismatch), 2U, 0UL, 0, 1);
+  put_items(failure, std::string_view{error.what()});
+  EXPECT_EQ(receive(5, failure.size()), failure);
+}
+
+TEST(Bootstrap, OfALaunchersJobFindsAnEarlierReleaseOnItsHost) {
+  bootstrap::Rendezvous rendezvous{.id = UniqueId::generate_local(), .size = 2};
+  rendezvous.public_id = UniqueId::generate_local();
+  const auto set_up = [&](double timeout) {
+    bootstrap::Bootstrap(rendezvous, Seconds{timeout}, nullptr);
+  };
+  expect_error<TimeoutError>([&] { set_up(1.2); });
+
+  const Descriptor earlier{socket(AF_UNIX, SOCK_SEQPACKET, 0)};
+  bootstrap::SocketAddress address = bootstrap::local_address_of(rendezvous.id);
+  ASSERT_EQ(bind(earlier.get(), address.get(), address.size), 0);
+  ASSERT_EQ(listen(earlier.get(), 1), 0);
+  expect_error<MismatchError>([&] { set_up(60); }, {"an earlier release"});
+}
+
 TEST_F(AcrossHosts, AnUnknownInterfaceIsRefusedWithThoseThatExist) {
   const ScopedVariable interface("ALLFOLD_INTERFACE", "nowhere0");
   expect_error<InvalidArgumentError>(UniqueId::generate,
