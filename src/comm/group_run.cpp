@@ -208,7 +208,13 @@ Request run_calls(std::span<QueuedCall> calls, Waiting waiting) {
   states.erase(std::unique(states.begin(), states.end()), states.end());
   std::pmr::vector<CommunicatorState::CallLock> locks(&memory);
   locks.reserve(states.size());
-  for (CommunicatorState* state : states) locks.emplace_back(*state);
+  try {
+    for (CommunicatorState* state : states) locks.emplace_back(*state);
+  } catch (const Error&) {
+    locks.clear();
+    for (auto& [state, call] : calls) state->discard_output_if_failed(call);
+    throw;
+  }
   std::pmr::vector<Submission> room(calls.size(), &memory);
   return run_locked(calls, room, waiting);
 }

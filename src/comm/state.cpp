@@ -93,6 +93,13 @@ void CommunicatorState::run_hooks_only(Call& call) const {
   backend_->end_call(call, true);
 }
 
+void CommunicatorState::discard_output_if_failed(Call& call) try {
+  const CallLock call_lock(*this);
+  if (monitor_->failed()) run_hooks_only(call);
+} catch (const Error&) {
+  // This is the communicator that could not be used.
+}
+
 void CommunicatorState::throw_failure(Call& call, const Argument& send,
                                       const Argument& recv) const {
   try {

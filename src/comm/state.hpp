@@ -86,6 +86,9 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
 
   /// Runs a call, or queues it if this thread has a group open.
   void submit(Call& call, const Argument& send, const Argument& recv);
+  /// For a call in a group that was refused before it began. If the communicator has failed, the
+  /// call's output must not pass for a result.
+  void discard_output_if_failed(Call& call);
   void check_buffer(const Argument& buffer);
   [[nodiscard]] Registration register_buffer(const Argument& buffer,
                                              const std::shared_ptr<const void>& owner);

@@ -170,5 +170,22 @@ TEST(ARefusal, InSuspendAndResume) {
         });
 }
 
+TEST(AGroup, ThatIsRefusedFillsTheOutputOfAFailedCommunicator) {
+  in_processes(Machine::of(1, nvlink), 1, [](int) {
+    LocalRanks ranks = alone(Communicator(1, 0, UniqueId::generate_local(), options_on(0)));
+    Communicator destroyed(1, 0, UniqueId::generate_local(), test::cpu());
+    const testing::OnDevice values(std::vector<int>(8, 5), ranks[0].stream());
+    test::expect_error<UsageError>([&] {
+      group([&] {
+        ranks[0].comm.all_reduce(values, Op::sum, ranks[0].stream());
+        destroyed.barrier();
+        ranks[0].comm.abort();
+        destroyed.destroy();
+      });
+    });
+    EXPECT_EQ(values.read(), std::vector<int>(8, -1));
+  });
+}
+
 }  // namespace
 }  // namespace allfold::fake
