@@ -15,8 +15,8 @@ constexpr Seconds time_to_answer{0.5};
 constexpr Seconds time_before_blaming_server{5};
 /// A rank that has left the server may try again with the same id.
 constexpr Seconds time_to_come_back{1};
-/// Beyond one connection for each rank, a server on one host has room for so many strangers.
-constexpr std::size_t max_strangers = 32;
+/// How many connections a server on one host keeps in the handshake, beyond one for each rank.
+constexpr std::size_t max_unauthenticated = 32;
 
 /// Every host may have the same address on a bridge such as docker0, and that leads nowhere.
 std::vector<Address> addresses_to_try(const UniqueId& id) {
@@ -66,7 +66,7 @@ void Client::try_to_serve_on_host() {
   auto [own_end, server_end] = Connection::open_pair();
   server_ = std::make_shared<Server>();
   server_->admit(std::move(server_end), hello_);
-  acceptor_.emplace(size() + max_strangers).add(id_, server_, std::move(socket));
+  acceptor_.emplace(size() + max_unauthenticated).add(id_, server_, std::move(socket));
   connection_ = std::move(own_end);
 }
 

@@ -10,7 +10,7 @@ namespace {
 
 /// Ranks that cannot reach the host on which their id was made may yet all be here, and need no
 /// other. They have this long to find each other.
-constexpr Seconds time_to_meet_without_maker{1};
+constexpr Seconds time_to_meet_without_creator{1};
 
 /// How a rank tells the others of its host that the job spans hosts.
 constexpr const char* switching_to_tcp = "set-up moves to the network";
@@ -72,7 +72,7 @@ void Discovery::find_on_host() {
     if (!ranks_.empty()) return;
     watch_other_hosts();
     // A generated id shows which release made it, but a launcher's variables do not.
-    if (rendezvous_.public_id && Clock::now() - start_ >= time_to_meet_without_maker &&
+    if (rendezvous_.public_id && Clock::now() - start_ >= time_to_meet_without_creator &&
         has_earlier_release(local_address_of(id))) {
       throw MismatchError(
           "a rank on this host runs an earlier release of Allfold; install the same one for every "
@@ -133,14 +133,14 @@ void Discovery::watch_other_hosts() {
     if (has_seen_other_hosts_) throw AbortedError(switching_to_tcp);
     tcp_->throw_if_rank_is_lost();
   }
-  if (Clock::now() - start_ >= time_to_meet_without_maker) throw_if_maker_is_out_of_reach();
+  if (Clock::now() - start_ >= time_to_meet_without_creator) throw_if_creator_is_out_of_reach();
 }
 
 // The process that generated an id listens from the start, so a refusal is final.
-void Discovery::throw_if_maker_is_out_of_reach() const {
-  const ServerAddress maker = server_address_of(rendezvous_.id);
-  if (maker.machine == 0) return;
-  const bool is_elsewhere = is_other_machine(maker.machine);
+void Discovery::throw_if_creator_is_out_of_reach() const {
+  const ServerAddress creator = server_address_of(rendezvous_.id);
+  if (creator.machine == 0) return;
+  const bool is_elsewhere = is_other_machine(creator.machine);
   if (is_elsewhere && !tcp_) {
     throw InvalidArgumentError(
         "unique id is for one host only, and was made on another host or in another network "
@@ -148,7 +148,7 @@ void Discovery::throw_if_maker_is_out_of_reach() const {
   }
   const Connector* connector = tcp_ ? tcp_->connector() : nullptr;
   if (connector == nullptr || !connector->is_hopeless()) return;
-  // On its maker's host an id needs no maker, but a rank without a timeout has no other way to
+  // On the creator's host an id needs no server, but a rank without a timeout has no other way to
   // learn that the job is over.
   if (connector->was_answered() && (is_elsewhere || is_unlimited(timeout_))) {
     throw PeerLostError(concat("set-up: the process that made the unique id no longer listens at ",
@@ -157,10 +157,10 @@ void Discovery::throw_if_maker_is_out_of_reach() const {
                                "perhaps in a set-up that failed"));
   }
   if (!is_elsewhere) return;
-  const std::string fault =
-      maker.addresses.empty()
-          ? "had no address but loopback, or was confined to that"
-          : concat("cannot be reached at ", format_address(maker.addresses), ", port ", maker.port);
+  const std::string fault = creator.addresses.empty()
+                                ? "had no address but loopback, or was confined to that"
+                                : concat("cannot be reached at ", format_address(creator.addresses),
+                                         ", port ", creator.port);
   throw ResourceError(
       concat("set-up: the unique id was made on another host, which ", fault,
              "; check the firewall, and that host's ALLFOLD_INTERFACE, NCCL_SOCKET_IFNAME and "
@@ -203,7 +203,7 @@ void Discovery::open_tcp_client(const Rendezvous& rendezvous) {
   tcp_rendezvous_ = rendezvous;
   tcp_.emplace(
       rendezvous, settings_, timeout_, [this] { watch(); }, warning_);
-  // On the maker's host, ranks that start together leave the network alone.
+  // On the creator's host, ranks that start together leave the network alone.
   if (was_made_here(rendezvous.id) && settings_.host_id.empty())
     first_tcp_try_ = Clock::now() + time_to_meet_here;
 }

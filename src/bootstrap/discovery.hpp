@@ -47,7 +47,7 @@ class Discovery {
   void introduce(Client& client, const Rendezvous& rendezvous);
   void watch();
   void watch_other_hosts();
-  void throw_if_maker_is_out_of_reach() const;
+  void throw_if_creator_is_out_of_reach() const;
   void throw_unless_ranks_span_hosts(const Error& error);
   void open_tcp_client(const Rendezvous& rendezvous);
   void search_for_head(bool waits);

@@ -158,7 +158,7 @@ void Acceptor::add(const UniqueId& id, std::shared_ptr<ConnectionHandler> handle
 
 bool Acceptor::remove(const UniqueId& id) {
   if (services_.erase(handler_name(id)) == 0) return false;
-  if (empty()) unproved_.clear();
+  if (empty()) unauthenticated_.clear();
   return true;
 }
 
@@ -178,21 +178,21 @@ void Acceptor::accept() {
       if (!connection) break;
       const Challenge challenge{random_word()};
       connection.send(challenge);
-      if (unproved_.size() == capacity_) unproved_.pop_front();
-      unproved_.emplace_back(std::move(connection), challenge.nonce);
+      if (unauthenticated_.size() == capacity_) unauthenticated_.pop_front();
+      unauthenticated_.emplace_back(std::move(connection), challenge.nonce);
     }
   }
 }
 
 void Acceptor::serve() {
-  for (auto& [connection, challenge] : unproved_) {
+  for (auto& [connection, challenge] : unauthenticated_) {
     const auto message = connection.receive();
     if (!message) continue;
     if (const auto* hello = std::get_if<Hello>(&*message))
       admit(std::move(connection), challenge, *hello);
     connection = {};
   }
-  std::erase_if(unproved_, [](const auto& each) { return !each.first; });
+  std::erase_if(unauthenticated_, [](const auto& each) { return !each.first; });
   for (const auto& [name, service] : services_) service.handler->serve();
 }
 
@@ -209,7 +209,7 @@ void Acceptor::admit(Connection connection, std::uint64_t challenge, const Hello
 
 void Acceptor::add_events(std::vector<pollfd>& events) const {
   for (const ListeningSocket* socket : sockets()) events.push_back(socket->event());
-  for (const auto& [connection, challenge] : unproved_) events.push_back(connection.event());
+  for (const auto& [connection, challenge] : unauthenticated_) events.push_back(connection.event());
   for (const auto& [name, service] : services_) service.handler->add_events(events);
 }
 

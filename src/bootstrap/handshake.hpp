@@ -97,7 +97,7 @@ class ConnectionHandler {
 class Acceptor {
  public:
   /// It keeps at most `capacity` connections that have yet to prove themselves. The oldest gives
-  /// way, so strangers cannot keep a rank out.
+  /// way, so stray connections cannot keep a rank out.
   explicit Acceptor(std::size_t capacity) : capacity_(capacity) {}
 
   /// Replaces any earlier handler of the id. Several ids may share a socket.
@@ -126,7 +126,7 @@ class Acceptor {
   std::size_t capacity_;
   std::map<Digest, Service> services_;
   /// Each with the nonce of its challenge.
-  std::deque<std::pair<Connection, std::uint64_t>> unproved_;
+  std::deque<std::pair<Connection, std::uint64_t>> unauthenticated_;
 };
 
 }  // namespace allfold::bootstrap

@@ -55,8 +55,10 @@ std::optional<Error> Server::conflict_with(const Hello& hello) const {
   if (hello.version != first.version)
     return differ(" runs an Allfold with protocol ", first.version, hello.version);
   if (hello.size != first.size) return differ(" passed size ", first.size, hello.size);
-  const auto is_twin = [&](const AdmittedRank& client) { return client.hello.rank == hello.rank; };
-  if (std::ranges::none_of(clients_, is_twin)) return std::nullopt;
+  const auto has_same_rank = [&](const AdmittedRank& client) {
+    return client.hello.rank == hello.rank;
+  };
+  if (std::ranges::none_of(clients_, has_same_rank)) return std::nullopt;
   return MismatchError(concat("set-up: two callers claim to be rank ", hello.rank), {hello.rank});
 }
 
@@ -73,7 +75,7 @@ void Server::serve() {
   if (!wait_for_any(events, {})) throw_system_error("wait for the other ranks");
   auto event = events.begin();
   for (AdmittedRank& client : clients_) {
-    if ((event++)->revents != 0) hear(client);
+    if ((event++)->revents != 0) receive_from(client);
   }
   if (must_report_conflict()) fail(*conflict_);
   clients_.remove_if([](const AdmittedRank& client) { return !client.connection; });
@@ -90,7 +92,7 @@ void Server::serve() {
     finish_round();
 }
 
-void Server::hear(AdmittedRank& client) {
+void Server::receive_from(AdmittedRank& client) {
   const int rank = client.hello.rank;
   bool has_met_on_host = false;
   while (auto message = client.connection.receive()) {

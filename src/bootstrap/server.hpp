@@ -43,7 +43,7 @@ class Server final : public ConnectionHandler {
   [[nodiscard]] std::optional<Error> conflict_with(const Hello& hello) const;
   [[nodiscard]] bool must_report_conflict() const;
   [[nodiscard]] std::vector<int> missing_ranks() const;
-  void hear(AdmittedRank& client);
+  void receive_from(AdmittedRank& client);
   void update_status(const ServerStatus& status);
   void send_addresses();
   void finish_round();

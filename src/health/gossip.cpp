@@ -235,7 +235,7 @@ void Gossip::advance() {
   if (!left_) connect_to_awaited();
   advance_connectors();
   for (GossipLink& link : links_) {
-    while (const auto message = link.receive()) hear(*message);
+    while (const auto message = link.receive()) handle(*message);
   }
   std::list<GossipLink> ended;
   for (auto link = links_.begin(); link != links_.end();) {

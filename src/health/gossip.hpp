@@ -83,7 +83,7 @@ class Gossip {
   void leave_tombstone();
   void say_goodbye(const FinishedCounts& finished);
 
-  void hear(const GossipMessage& message);
+  void handle(const GossipMessage& message);
   /// Applies an update and passes it on, unless it is known.
   void spread(const GossipMessage& update);
   /// The same for an update that only matters for a moment, and that a slow neighbour may miss.

@@ -15,7 +15,7 @@ constexpr std::chrono::milliseconds report_lifetime{600};
 
 }  // namespace
 
-void Gossip::hear(const GossipMessage& message) {
+void Gossip::handle(const GossipMessage& message) {
   const auto* report = std::get_if<CallReport>(&message);
   if (report != nullptr && report->request == 0) {
     enter(*report);
