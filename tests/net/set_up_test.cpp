@@ -224,8 +224,8 @@ TEST(Bootstrap, NamesALateRankThatIsTheFirstToTimeOut) {
     settings.host_id = std::to_string(rank);
     bootstrap::Bootstrap all({id, 2, rank}, Seconds{rank == 1 ? 2 : 60}, nullptr, settings);
     const auto take_step = [&] {
-      for (; rank == 1; sleep_for(0.01)) all.check();
-      all.barrier();
+      if (rank == 0) return all.barrier();
+      for (;; sleep_for(0.01)) all.check();
     };
     expect_error<TimeoutError>([&] { all.run(take_step); }, {"rank 1 did not arrive"});
   });
