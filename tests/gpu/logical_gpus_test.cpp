@@ -62,12 +62,15 @@ class LogicalGpus : public GpuTest, public ::testing::WithParamInterface<PeerMat
 
  private:
   const Variable matrix_{"ALLFOLD_GPU_LOGICAL", GetParam().rows};
-  /// Streams that share a hardware queue would hold back each other's kernels.
-  const Variable queues_{"CUDA_DEVICE_MAX_CONNECTIONS", "32"};
   const Script script_{logical_gpus, 24, 128 * kib};
 };
 
+/// Streams that share a hardware queue would hold back each other's kernels. MPS has too few for
+/// several processes to ask for this many.
+Variable many_queues() { return {"CUDA_DEVICE_MAX_CONNECTIONS", "32"}; }
+
 TEST_P(LogicalGpus, OneThreadDrivesAll) {
+  const Variable queues = many_queues();
   on_ranks({.processes = 1}, [&](Communicator& /*alone*/) {
     ASSERT_EQ(gpu_count(), logical_gpus);
     std::vector<Device> devices;
@@ -82,6 +85,7 @@ TEST_P(LogicalGpus, OneThreadDrivesAll) {
 }
 
 TEST_P(LogicalGpus, Threads) {
+  const Variable queues = many_queues();
   play_on({.processes = 1, .threads = logical_gpus, .own_gpus = true});
 }
 

@@ -46,6 +46,9 @@ pid_t start_process(int process, const UniqueId& id) {
   const std::string filter = concat("--gtest_filter=", test.test_suite_name(), ".", test.name());
   const Variable number(process_variable, std::to_string(process).c_str());
   const Variable hex(id_variable, id.hex().c_str());
+  // In a sharded run, the child would otherwise find that its one test is another shard's.
+  const Variable shards("GTEST_TOTAL_SHARDS", "1");
+  const Variable shard("GTEST_SHARD_INDEX", "0");
   const pid_t pid = fork();
   if (pid != 0) return pid;
   prctl(PR_SET_PDEATHSIG, SIGKILL);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <mutex>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -61,14 +63,21 @@ class AddressRange {
   }
 
   void unmap_all() {
+    opened_to_.clear();
     for (std::size_t rank = 0; rank < mapped_.size(); ++rank) {
       if (std::exchange(mapped_[rank], 0) != 0) driver().unmap(base_ + rank * stride_, stride_);
     }
   }
 
   /// False if a region is missing, or out of `gpu`'s reach.
-  [[nodiscard]] bool open_to(const GpuDevice& gpu) const {
-    return std::ranges::count(mapped_, 0) == 0 && grant_access(gpu, base_, bytes()) == CUDA_SUCCESS;
+  [[nodiscard]] bool open_to(const GpuDevice& gpu) {
+    // The threads of several GPUs come at once, and logical GPUs are one device to the driver.
+    const std::lock_guard lock(mutex_);
+    if (opened_to_.contains(gpu.ordinal())) return true;
+    if (std::ranges::count(mapped_, 0) != 0 || grant_access(gpu, base_, bytes()) != CUDA_SUCCESS)
+      return false;
+    opened_to_.insert(gpu.ordinal());
+    return true;
   }
 
  private:
@@ -85,6 +94,8 @@ class AddressRange {
   /// Bytes, since ranks set theirs at the same time.
   std::vector<char> mapped_;
   CUdeviceptr base_ = 0;
+  std::mutex mutex_;
+  std::set<int> opened_to_;
 };
 
 namespace {
