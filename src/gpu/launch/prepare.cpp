@@ -74,7 +74,7 @@ PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, prot
           .span = plan.span,
           .chunk = static_cast<std::uint32_t>(plan.chunk),
           .channels = plan.channels,
-          .peer = static_cast<std::int16_t>(call.peer),
+          .peer = static_cast<std::int16_t>(is_point_to_point(call.kind) ? call.peer : -1),
           .first_step = 0,
           .pause = false,
           .in_place = call.in_place,

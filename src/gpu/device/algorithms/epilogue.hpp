@@ -28,7 +28,7 @@ ALLFOLD_HOST_DEVICE void for_each_written(CallKind kind, const KernelRoute& rout
 
 ALLFOLD_HOST_DEVICE protocol::CallCounter& counter_of(const GpuTask& task) {
   protocol::DeviceProgress& progress = task.at.progress();
-  if (!is_point_to_point(task.kind())) return progress.collectives;
+  if (!task.is_message()) return progress.collectives;
   return (task.kind() == CallKind::send ? progress.sends : progress.receives)[task.peer];
 }
 
@@ -85,7 +85,7 @@ class Epilogue {
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE std::uint64_t& cell(int channel) const {
     const protocol::Endpoint& at = task_.at;
-    if (!is_point_to_point(task_.kind())) return at.scratch.epoch_cell(at.rank, channel).word;
+    if (!task_.is_message()) return at.scratch.epoch_cell(at.rank, channel).word;
     protocol::QueueControl& control = at.scratch.queue_control(at.rank, task_.peer, channel);
     return task_.kind() == CallKind::send ? control.sent.word : control.received.word;
   }

@@ -92,9 +92,8 @@ ALLFOLD_OUT_OF_LINE void run_epilogue(T block, const GpuTask& task, int index, i
 template <protocol::ThreadBlock T>
 ALLFOLD_HOST_DEVICE void run_task(T& block, const GpuTask& task, int index, int blocks) {
   if (task.first_step == 0) count_call(block, counter_of(task), index);
-  const bool finished = is_point_to_point(task.kind())
-                            ? run_point_to_point(block, task, index, blocks)
-                            : run_collective(block, task, index, blocks);
+  const bool finished = task.is_message() ? run_point_to_point(block, task, index, blocks)
+                                          : run_collective(block, task, index, blocks);
   if (!finished || task.is_followed) [[unlikely]]
     run_epilogue(block, task, index, blocks, finished);
 }

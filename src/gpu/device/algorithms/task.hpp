@@ -64,7 +64,7 @@ struct GpuTask {
   /// How much of that a channel or queue takes at a time.
   std::uint32_t chunk;
   int channels;
-  /// The other end of a send or receive.
+  /// The other end of a send or receive, or -1 in a collective.
   std::int16_t peer;
   /// Whether the rank's previous kernel is a fixed-rank LL kernel, which lets the next one start
   /// only once it has succeeded.
@@ -78,6 +78,9 @@ struct GpuTask {
   Choice choice;
 
   [[nodiscard]] constexpr CallKind kind() const { return at.signature.kind(); }
+  /// Asked this way rather than of the kind, the compiler puts a message's code first. A GPU takes
+  /// half a microsecond to jump over the collectives' code.
+  [[nodiscard]] constexpr bool is_message() const { return peer >= 0; }
 
   /// The part of the span that a channel handles in a round.
   [[nodiscard]] constexpr ByteRange window(int channel, int round) const {
