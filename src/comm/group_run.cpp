@@ -49,7 +49,7 @@ std::shared_ptr<Completion> all_of(const Started& parts) {
 }
 
 /// Runs every call's hook, even if one refuses. A communicator's failure comes before a refusal.
-void begin_calls(std::span<QueuedCall> calls) {
+[[gnu::always_inline]] inline void begin_calls(std::span<QueuedCall> calls) {
   std::exception_ptr refusal;
   for (auto& [state, call] : calls) {
     try {
@@ -130,7 +130,16 @@ Request start_and_wait(std::span<QueuedCall> calls, std::span<Submission> room, 
   }
 }
 
-/// The caller holds the call lock of every communicator concerned. `room` is as long as `calls`.
+/// For a `catch` block. A group fails as a whole, since the program would repeat it as a whole.
+void end_calls_that_throw(std::span<QueuedCall> calls) {
+  if (!is_refusal(std::current_exception())) {
+    for (const auto& [state, call] : calls) state->progress().fail_in_group(call);
+    for (const QueuedCall& queued : calls) queued.state->progress().end_failed_group();
+  }
+  for (const auto& [state, call] : calls) state->backend().end_call(call, true);
+}
+
+/// The caller holds the call lock of every communicator concerned.
 Request run_locked(std::span<QueuedCall> calls, std::span<Submission> room, Waiting waiting) try {
   begin_calls(calls);
   Request request = start_and_wait(calls, room, waiting);
@@ -144,12 +153,36 @@ Request run_locked(std::span<QueuedCall> calls, std::span<Submission> room, Wait
   for (const auto& [state, call] : calls) state->backend().end_call(call, false);
   return request;
 } catch (...) {
-  if (!is_refusal(std::current_exception())) {
-    for (const auto& [state, call] : calls) state->progress().fail_in_group(call);
-    for (const QueuedCall& queued : calls) queued.state->progress().end_failed_group();
-  }
-  for (const auto& [state, call] : calls) state->backend().end_call(call, true);
+  end_calls_that_throw(calls);
   throw;
+}
+
+constexpr std::size_t most_in_short_group = 4;
+
+/// The usual blocking group, such as an exchange with neighbours: a few calls on one communicator.
+/// The general way would add a tenth to its time.
+void run_short_group(CommunicatorState& state, std::span<QueuedCall> calls) {
+  const CommunicatorState::CallLock call_lock(state);
+  Backend& backend = state.backend();
+  std::array<Submission, most_in_short_group> submissions;
+  try {
+    begin_calls(calls);
+    Submission* next = submissions.data();
+    for (QueuedCall& queued : calls) {
+      queued.call.number = state.monitor().record(queued.call);
+      *next++ = {&backend, &queued.call};
+    }
+    backend.run_group({submissions.data(), next});
+  } catch (...) {
+    if (calls[0].call.number != 0 && is_refusal(std::current_exception()))
+      retract_calls(calls, backend.kind());
+    end_calls_that_throw(calls);
+    throw;
+  }
+  for (const QueuedCall& queued : calls) {
+    state.progress().finish(queued.call);
+    backend.end_call(queued.call, false);
+  }
 }
 
 }  // namespace
@@ -192,12 +225,11 @@ void run_set_ups(std::span<QueuedSetUp> set_ups) {
 }
 
 Request run_calls(std::span<QueuedCall> calls, Waiting waiting) {
-  // The usual small group, such as an exchange with neighbours, needs no lists.
-  std::array<Submission, 4> few;
   const auto is_on_first = [&](const QueuedCall& queued) { return queued.state == calls[0].state; };
-  if (!calls.empty() && calls.size() <= few.size() && std::ranges::all_of(calls, is_on_first)) {
-    const CommunicatorState::CallLock call_lock(*calls[0].state);
-    return run_locked(calls, few, waiting);
+  if (waiting == Waiting::yes && !calls.empty() && calls.size() <= most_in_short_group &&
+      std::ranges::all_of(calls, is_on_first)) {
+    run_short_group(*calls[0].state, calls);
+    return {};
   }
   StackMemory memory;
   std::pmr::vector<CommunicatorState*> states(&memory);

@@ -41,11 +41,11 @@ void CommunicatorState::check_memory(const Call& call, const Argument& send,
                                      const Argument& recv) const {
   try {
     if (send.buffer.count > 0)
-      backend_->check_buffer(send.name, call.input, send.buffer.bytes(), call.stream);
+      backend_->check_buffer(send.name, call.input, send.buffer.bytes(), &call.stream);
     if (recv.buffer.count > 0)
-      backend_->check_buffer(recv.name, call.output, recv.buffer.bytes(), call.stream);
+      backend_->check_buffer(recv.name, call.output, recv.buffer.bytes(), &call.stream);
     if (call.scalar_address != nullptr)
-      backend_->check_buffer("op's scalar", call.scalar_address, size_of(call.type), call.stream);
+      backend_->check_buffer("op's scalar", call.scalar_address, size_of(call.type), &call.stream);
   } catch (const InvalidArgumentError& error) {
     throw InvalidArgumentError(concat(call.kind, ": ", error.what()));
   }
@@ -172,7 +172,7 @@ void CommunicatorState::require_usable(const char* method, const Argument& buffe
     throw InvalidArgumentError(concat(method, ": buffer is null, but has ", count, " elements"));
   if (const std::string flaw = flaw_in_length(data, count, size_of(type)); !flaw.empty())
     throw InvalidArgumentError(concat(method, ": buffer has ", count, " elements, ", flaw));
-  backend_->check_buffer(buffer.name, data, buffer.buffer.bytes(), std::nullopt);
+  backend_->check_buffer(buffer.name, data, buffer.buffer.bytes(), nullptr);
 }
 
 void CommunicatorState::check_buffer(const Argument& buffer) {

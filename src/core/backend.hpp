@@ -74,9 +74,9 @@ class Backend {
   // Buffers.
 
   /// Throws InvalidArgumentError, naming `argument`, unless this back end can use the memory.
-  /// `stream` is that of the call which would use it, if there is one.
+  /// `stream` is that of the call which would use it, or null.
   virtual void check_buffer(const char* argument, const void* data, std::size_t bytes,
-                            std::optional<Stream> stream) = 0;
+                            const Stream* stream) = 0;
   /// As `Communicator::register_buffer`. Null if there is nothing to keep.
   [[nodiscard]] virtual std::shared_ptr<void> register_buffer(
       const void* /*data*/, const std::shared_ptr<const void>& /*owner*/) {

@@ -21,7 +21,7 @@ class CpuBackend final : public health::LocalBackend {
         reducer_(options.instruction_set, find_gpu) {}
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes,
-                    std::optional<Stream> /*stream*/) override {
+                    const Stream* /*stream*/) override {
     reducer_.check_buffer(argument, data, bytes);
   }
 

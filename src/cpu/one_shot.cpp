@@ -9,7 +9,7 @@ namespace allfold::cpu {
 namespace {
 
 /// The bytes that a rank moves in all, as far as the signature tells.
-std::size_t total_bytes(const Call& call, int ranks) {
+[[gnu::always_inline]] inline std::size_t total_bytes(const Call& call, int ranks) {
   const bool counts_one_piece =
       !call.uneven && is_among_all(call.kind) && (scatters(call.kind) || gathers(call.kind));
   return call.signature.count * size_of(call.type) * (counts_one_piece ? ranks : 1);

@@ -117,7 +117,7 @@ class MultihostBackend final : public Backend {
   }
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes,
-                    std::optional<Stream> /*stream*/) override {
+                    const Stream* /*stream*/) override {
     engine_.reducer().check_buffer(argument, data, bytes);
   }
 

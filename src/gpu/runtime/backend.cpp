@@ -120,8 +120,8 @@ class GpuBackend final : public health::LocalBackend {
   }
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes,
-                    std::optional<Stream> stream) override {
-    if (!stream) return buffers_.require_reachable(argument, data, bytes);
+                    const Stream* stream) override {
+    if (stream == nullptr) return buffers_.require_reachable(argument, data, bytes);
     buffers_.require_reachable(argument, data, bytes, static_cast<cudaStream_t>(stream->handle));
   }
 
