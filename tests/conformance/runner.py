@@ -19,7 +19,7 @@ from conformance.batch import Block, Step
 
 TIMEOUT = 60
 #: Between processes on a GPU, `direct` cannot be forced: a tuning file asks for it instead.
-LENT = {"tuning": "lend_from = always"}
+ZERO_COPY = {"tuning": "lend_from = always"}
 OPS = {
     "sum": allfold.SUM,
     "prod": allfold.PROD,
@@ -95,7 +95,7 @@ def _make_call(steps, places, comm, stream):
 def _assert_ran_as_forced(comm, step: Step, options):
     if step.collective != "all_reduce" or comm.nranks == 1:
         return
-    if options == LENT:
+    if options == ZERO_COPY:
         assert comm.last_choice.protocol == "direct", step
     forced = options.keys() & {"algorithm", "protocol"}
     if step.send == step.recv and options.get("protocol") == "direct":
@@ -114,8 +114,8 @@ def execute(ranks: Ranks, blocks: Sequence[Block], options: dict[str, str]) -> l
         places[block.rank].write(block.before)
     for steps in zip(*(block.steps for block in blocks), strict=True):
         ranks.call(functools.partial(_make_call, dict(zip(places, steps, strict=True)), places))
-        if options == LENT:
-            ranks.synchronize()  # Only the kernels know whether every rank has lent.
+        if options == ZERO_COPY:
+            ranks.synchronize()  # Only the kernels know whether every rank has offered its buffers.
         _assert_ran_as_forced(first, steps[0], options)
     ranks.synchronize()
     return [places[block.rank].read(block.before.size) for block in blocks]
@@ -133,9 +133,9 @@ def _in_processes(blocks, device, paths, link=None, under_mps=False):
         variables = stack.enter_context(mps.private_daemon()) if under_mps else {}
         if link:
             variables["ALLFOLD_GPU_LINK"] = link
-        if LENT in paths:
+        if ZERO_COPY in paths:
             # Every other path forces its protocol, so the file changes only this one.
-            Path(folder, "tuning").write_text(f"format = 1\n[cuda]\n{LENT['tuning']}\n")
+            Path(folder, "tuning").write_text(f"format = 1\n[cuda]\n{ZERO_COPY['tuning']}\n")
             variables["ALLFOLD_TUNING"] = str(Path(folder, "tuning"))
         for block in blocks:
             Path(folder, f"{block.rank}.job").write_bytes(pickle.dumps((block, paths)))
@@ -154,7 +154,7 @@ def _serve_as_rank(folder, device):
     with allfold.init(device=device, timeout=TIMEOUT) as world:
         block, paths = pickle.loads(Path(folder, f"{world.rank}.job").read_bytes())
         for index, options in enumerate(paths):
-            with world.split(0, world.rank, **({} if options == LENT else options)) as comm:
+            with world.split(0, world.rank, **({} if options == ZERO_COPY else options)) as comm:
                 (result,) = execute(Ranks([comm]), [block], options)
             np.save(Path(folder, f"{world.rank}.{index}.npy"), result)
 
@@ -180,7 +180,7 @@ def check(
         refused = {"direct", "ll128"} if placement == "host_memory" else {"direct"}
         paths = [path for path in paths if path.get("protocol") not in refused]
         if placement in ("mps", "peer_access"):
-            paths = [path or LENT for path in paths]
+            paths = [path or ZERO_COPY for path in paths]
     run = (PLACEMENTS | GPU_PLACEMENTS)[placement]
     for options, memories in zip(paths, run(blocks, device, paths), strict=True):
         for block, result in zip(blocks, memories, strict=True):

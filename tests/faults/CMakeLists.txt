@@ -3,7 +3,7 @@ allfold_test(thread_faults_test abort_test.cpp disagreement_test.cpp set_up_test
              timeout_test.cpp)
 set_tests_properties(thread_faults_test PROPERTIES LABELS "thread;address")
 
-allfold_test(process_faults_test death_test.cpp kernel_copies_test.cpp sandbox.cpp
+allfold_test(process_faults_test death_test.cpp single_copy_test.cpp sandbox.cpp
              standard_descriptors_test.cpp surroundings_test.cpp)
 set_tests_properties(process_faults_test PROPERTIES LABELS address)
 

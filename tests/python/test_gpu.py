@@ -139,5 +139,5 @@ def test_ranks_as_threads_with_a_stream_each():
 def test_a_registered_tensor_is_let_go_once_no_graph_or_peer_has_it():
     ended = launch(2, *program("registered_tensor"))
     assert ended.returncode == 0, ended.stderr
-    lends = allfold._core.gpu_info(0)["under_mps"]
-    assert ended.stdout.count("direct" if lends else "simple") == 2
+    is_zero_copy = allfold._core.gpu_info(0)["under_mps"]
+    assert ended.stdout.count("direct" if is_zero_copy else "simple") == 2

@@ -51,7 +51,7 @@ Protocol protocol_of_a_gather(Communicator& comm) {
   return comm.last_choice().protocol;
 }
 
-class KernelCopies : public testing::Test {
+class SingleCopy : public testing::Test {
  protected:
   /// Yama, for one, lets no process read its sibling.
   void SetUp() override {
@@ -65,7 +65,7 @@ class KernelCopies : public testing::Test {
   }
 };
 
-TEST_F(KernelCopies, ServeEveryCallThatMovesData) {
+TEST_F(SingleCopy, ServeEveryCallThatMovesData) {
   for (const int size : {2, 3}) {
     on_processes(
         size,
@@ -81,7 +81,7 @@ TEST_F(KernelCopies, ServeEveryCallThatMovesData) {
   }
 }
 
-TEST_F(KernelCopies, GiveWayToStagingIfOneRankMayNotMakeThem) {
+TEST_F(SingleCopy, GiveWayToStagingIfOneRankMayNotMakeThem) {
   on_processes(3, [](Communicator& parent) {
     if (parent.rank() == 1) filter_kernel_copies(SECCOMP_RET_ERRNO | EPERM);
     Communicator comm = parent.split(0, 0, forcing(Protocol::direct));
@@ -90,7 +90,7 @@ TEST_F(KernelCopies, GiveWayToStagingIfOneRankMayNotMakeThem) {
   });
 }
 
-TEST_F(KernelCopies, AreNotEvenTriedUnderTheSimpleProtocol) {
+TEST_F(SingleCopy, AreNotEvenTriedUnderTheSimpleProtocol) {
   Child sandbox([] {
     filter_kernel_copies(SECCOMP_RET_KILL_PROCESS);
     on_processes(
@@ -100,7 +100,7 @@ TEST_F(KernelCopies, AreNotEvenTriedUnderTheSimpleProtocol) {
   EXPECT_EQ(sandbox.join(), 0);
 }
 
-TEST_F(KernelCopies, AreNotTriedByDefaultUnderAFilterThatKillsHoweverLateItComes) {
+TEST_F(SingleCopy, AreNotTriedByDefaultUnderAFilterThatKillsHoweverLateItComes) {
   on_processes(3, [](Communicator& comm) {
     if (comm.rank() == 1) filter_kernel_copies(SECCOMP_RET_KILL_PROCESS);
     move_long_buffers(comm);
@@ -126,7 +126,7 @@ TEST(Sandbox, ThatKillsForUnusualCallsIsSafeByDefault) {
   join_all(ranks);
 }
 
-TEST_F(KernelCopies, ThatAreRefusedLaterGiveWayToStagingInEveryCall) {
+TEST_F(SingleCopy, ThatAreRefusedLaterGiveWayToStagingInEveryCall) {
   constexpr std::size_t piece = 400'003;
   // Rank 1's is in place, so a second attempt cannot use its input.
   const auto all_to_all = [](Communicator& comm) {
@@ -168,7 +168,7 @@ TEST_F(KernelCopies, ThatAreRefusedLaterGiveWayToStagingInEveryCall) {
   EXPECT_EQ(user.join(), 0);
 }
 
-TEST_F(KernelCopies, FromASenderThatDiedNameIt) {
+TEST_F(SingleCopy, FromASenderThatDiedNameIt) {
   const auto gone = shared<std::atomic<int>>();
   auto ranks = start_ranks(
       2,
@@ -189,7 +189,7 @@ TEST_F(KernelCopies, FromASenderThatDiedNameIt) {
   join_all(ranks, {0});
 }
 
-TEST_F(KernelCopies, FromASenderThatGaveUpAndReusedItsBufferNeverSucceedWrongly) {
+TEST_F(SingleCopy, FromASenderThatGaveUpAndReusedItsBufferNeverSucceedWrongly) {
   for (int moment = 0; moment < 20; ++moment) {
     on_processes(
         2,
