@@ -56,6 +56,17 @@ std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::M
                 : gpu::make_backend(bootstrap, team, options, settings);
 }
 
+/// Rethrows. If the system or CUDA refused this rank, its error names it, as its peers' errors do.
+[[noreturn]] void rethrow_naming(int rank) {
+  const std::exception_ptr thrown = std::current_exception();
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::resource && error.kind() != ErrorKind::cuda) throw;
+    as_seen_by_peers(thrown, rank).raise();
+  }
+}
+
 }  // namespace
 
 void CommunicatorState::throw_if_aborted(std::uint64_t before) const {
@@ -117,9 +128,9 @@ void CommunicatorState::join(const bootstrap::Rendezvous& rendezvous,
                              const bootstrap::Watch& watch) {
   try {
     set_up(rendezvous, watch, nullptr);
-  } catch (const ResourceError&) {
+  } catch (...) {
     if (has_parent_) throw;
-    as_seen_by_peers(std::current_exception(), rank_).raise();
+    rethrow_naming(rank_);
   }
   open();
 }
@@ -146,12 +157,9 @@ void CommunicatorState::join_split_of(CommunicatorState& parent, int color, int 
   const Call split{.kind = CallKind::split, .signature = Signature::of(CallKind::split)};
   try {
     parent.backend_->split({parent.id_, {call, 0, split.signature}, color, key, watch, join_at});
-  } catch (const ResourceError&) {
-    parent.progress_.fail(split);
-    as_seen_by_peers(std::current_exception(), parent.rank_).raise();
   } catch (...) {
     parent.progress_.fail(split);
-    throw;
+    rethrow_naming(parent.rank_);
   }
   parent.progress_.finish(split);
 }

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
 #include <thread>
 
 #include "fake_cuda/state.hpp"
@@ -18,12 +19,23 @@ thread_local const char* refused_function = "";
 
 CUcontext context_of(int gpu) { return reinterpret_cast<CUcontext>(&state().contexts[gpu]); }
 
+/// An exported descriptor keeps its GPU memory, as a handle does.
+int count_memory_files() {
+  int count = 0;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    std::error_code closed_meanwhile;
+    if (read_symlink(entry, closed_meanwhile).string().starts_with("/memfd:fake-gpu")) ++count;
+  }
+  return count;
+}
+
 std::string describe_leaks() {
   const std::lock_guard lock(state().mutex);
   std::map<std::string, int> live = state().live;
   // The library keeps a stream for each GPU, and a pool of pinned buffers that have an event each.
   live["stream"] -= state().calls["cuDevicePrimaryCtxRetain"];
-  live["event"] -= std::exchange(live["pinned allocation"], 0);
+  live["event"] -= std::exchange(live["mapped pinned allocation"], 0);
+  live["exported descriptor"] = count_memory_files() - live["physical allocation"];
   std::string text;
   for (const auto& [kind, count] : live) {
     if (count > 0) text += concat(text.empty() ? "" : ", ", count, " × ", kind);
@@ -126,6 +138,12 @@ void ApiCall::require_no_capture() const {
 
 void ApiCall::require(bool condition, const std::string& complaint) const {
   if (!condition) report_misuse(concat(name_, ": ", complaint));
+}
+
+void ApiCall::linger() {
+  lock_.unlock();
+  std::this_thread::sleep_for(std::chrono::milliseconds{1});
+  lock_.lock();
 }
 
 void ApiCall::block_until(const std::function<bool()>& condition) {

@@ -88,10 +88,38 @@ TEST(LogicalGpus, StayOnTheFirstRealOneAndFollowTheirMatrix) {
 }
 
 TEST(LogicalGpus, NeedASquareOfKnownLetters) {
-  for (const char* rows : {"nn", "nn,n", "nx,xn", ","}) {
+  std::string too_many(17, 'n');
+  for (int row = 1; row < 17; ++row) too_many += "," + std::string(17, 'n');
+  in_processes(Machine::of(1, {}), 1, [&](int) {
+    for (const char* rows :
+         {"2", "nn", "nn,n", "nx,xn", ",", "nn,nn,", "nn, nn", "nn nn", too_many.c_str()}) {
+      const test::ScopedVariable matrix("ALLFOLD_GPU_LOGICAL", rows);
+      test::expect_error<InvalidArgumentError>(
+          [] {
+            Communicator::create_all(std::array{Device::cuda(0), Device::cuda(1)});
+          },
+          {"ALLFOLD_GPU_LOGICAL", "is not a square"});
+    }
+  });
+}
+
+TEST(LogicalGpus, IgnoreCaseAndOuterSpacesAndAreOffIfEmpty) {
+  in_processes(Machine::of(3, {}), 1, [](int) {
+    for (const auto& [rows, count] : {std::pair{" NP,Pn ", 2}, {"-", 1}, {"", 3}, {" ", 3}}) {
+      const test::ScopedVariable matrix("ALLFOLD_GPU_LOGICAL", rows);
+      EXPECT_EQ(gpu_count(), count) << rows;
+    }
+  });
+}
+
+TEST(LogicalGpus, TakeTheWorseDirectionOfALink) {
+  for (const auto& [rows, logged] : {std::pair{"nn,pn", timing}, {"nn,-n", "cannot map"}}) {
     const test::ScopedVariable matrix("ALLFOLD_GPU_LOGICAL", rows);
-    test::expect_error<InvalidArgumentError>([] { Communicator::create_all(1, test::cpu()); },
-                                             {"ALLFOLD_GPU_LOGICAL", "is not a square"});
+    const test::ScopedVariable log("ALLFOLD_LOG", "info");
+    const auto body = [](int) {
+      Communicator::create_all(std::array{Device::cuda(0), Device::cuda(1)}, options_on(0));
+    };
+    test::expect_mentions(in_processes(Machine::of(1, {}), 1, body), {logged});
   }
 }
 
@@ -124,13 +152,21 @@ class ALinkThatHangs : public ::testing::TestWithParam<Drivers> {
 };
 
 TEST_P(ALinkThatHangs, EndsAtTheTimeoutAndNamesTheRank) {
-  run([](Communicator& parent, Options options) {
-    options.timeout = test::Seconds{2};
-    const Error error =
-        test::expect_error<TimeoutError>([&] { static_cast<void>(parent.split(0, 0, options)); },
-                                         {"did not finish on rank 1", "ALLFOLD_GPU_LINK=host"});
-    EXPECT_EQ(error.ranks(), std::vector{1});
-  });
+  const auto named = test::shared<std::atomic<int>>();
+  // On a busy machine, a short timeout may pass before the ranks have come to the test.
+  for (double timeout = 0.5; *named != 3 && timeout < 20; timeout *= 3) {
+    *named = 0;
+    run([&](Communicator& parent, Options options) {
+      options.timeout = test::Seconds{timeout};
+      const Error error =
+          test::expect_error<TimeoutError>([&] { static_cast<void>(parent.split(0, 0, options)); });
+      const std::string_view text = error.what();
+      if (error.ranks() == std::vector{1} && text.find("did not finish on rank 1") != text.npos &&
+          text.ends_with("ALLFOLD_GPU_LINK=host"))
+        ++*named;
+    });
+  }
+  EXPECT_EQ(*named, 3);
 }
 
 TEST_P(ALinkThatHangs, EndsWhenTheRankIsAborted) {

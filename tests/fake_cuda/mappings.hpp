@@ -77,6 +77,8 @@ struct Mapped {
   /// The GPUs that have been given access.
   std::bitset<most_gpus> access;
   std::uint64_t identity;
+  /// Whether a thread is in `cuMemSetAccess` for it.
+  bool is_being_opened = false;
   /// For a multicast view, by GPU.
   std::map<int, std::shared_ptr<Memory>> members{};
   /// Empty once it has been unmapped.

@@ -69,13 +69,15 @@ cudaError_t cudaMemGetInfo(std::size_t* available, std::size_t* total) {
   return cudaSuccess;
 }
 
-cudaError_t cudaHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/) {
+cudaError_t cudaHostAlloc(void** address, std::size_t bytes, unsigned flags) {
   const ApiCall call(__func__);
   static_cast<void>(call.gpu());
   call.require_no_capture();
   if (call.is_refused()) return cudaErrorMemoryAllocation;
   *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  add_mapping(MappingKind::pinned, *address, bytes);
+  Mapped& mapping = add_mapping(MappingKind::pinned, *address, bytes);
+  // Only the library's pool asks for these, and it may keep them.
+  if (flags == cudaHostAllocMapped) mapping.counted.emplace("mapped pinned allocation");
   return cudaSuccess;
 }
 

@@ -10,7 +10,8 @@ void expect_caught(const std::vector<std::string>& words, const std::function<vo
                    int processes = 1) {
   Machine machine = Machine::of(2, nvlink);
   machine.queue_entries = 16;
-  machine.stall_limit_milliseconds = 300;
+  // Another process may be slow for any length of time.
+  if (processes == 1) machine.stall_limit_milliseconds = 300;
   test::expect_mentions(in_processes(machine, processes, body, misuse_exit_code), words);
 }
 
@@ -95,6 +96,34 @@ TEST(TheFakeCatches, AnAllocationDuringACapture) {
     const testing::OwnStream stream;
     void* memory = nullptr;
     const testing::Graph graph(stream.get(), [&] { cudaMalloc(&memory, 8); });
+  });
+}
+
+TEST(TheFakeCatches, ThreadsThatGrantAccessToOneRangeAtOnce) {
+  expect_caught({"cuMemSetAccess: another thread is granting access"}, [](int) {
+    constexpr std::size_t bytes = 2 << 20;
+    const auto address = reinterpret_cast<CUdeviceptr>(allocate_exportable(bytes, Device::cuda(0)));
+    test::in_parallel(2, [&](int gpu) {
+      CUmemAccessDesc access{{}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+      access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+      access.location.id = gpu;
+      test::wait_until([&] { return cuMemSetAccess(address, bytes, &access, 1) != CUDA_SUCCESS; });
+    });
+  });
+}
+
+TEST(TheFakeCatches, ALeakOfPinnedMemoryOrOfAnExportedDescriptor) {
+  expect_caught({"leaked 1 × exported descriptor, 1 × pinned allocation"}, [](int) {
+    cudaSetDevice(0);
+    void* pinned = nullptr;
+    cudaMallocHost(&pinned, 8);
+    CUmemAllocationProp properties{};
+    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    CUmemGenericAllocationHandle handle = 0;
+    int descriptor = -1;
+    cuMemCreate(&handle, 2 << 20, &properties, 0);
+    cuMemExportToShareableHandle(&descriptor, handle, properties.requestedHandleTypes, 0);
+    cuMemRelease(handle);
   });
 }
 

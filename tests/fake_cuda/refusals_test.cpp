@@ -75,9 +75,17 @@ LocalRanks alone(Communicator comm) {
 
 void refuse_in_set_up(const Join& join, const Refusing& refusing) {
   Communicator comm;
-  refusing([&] { comm = join(); });
+  try {
+    refusing([&] { comm = join(); });
+  } catch (const Error& error) {
+    EXPECT_FALSE(error.ranks().empty()) << error.what();
+    throw;
+  }
   LocalRanks ranks = alone(std::move(comm));
   static_cast<void>(Sums(ranks, 256).run());
+  ranks.clear();
+  const int refused_binds = refused_call() == "cuMulticastBindAddr" ? 1 : 0;
+  EXPECT_EQ(calls_of("cuMulticastUnbind"), calls_of("cuMulticastBindAddr") - refused_binds);
 }
 
 Machine with_multicast() {
@@ -101,6 +109,18 @@ TEST(ARefusal, InTheSetUpOfThreadsOnPcie) {
          .drivers = Drivers::threads,
          .reaches = {"cudaFuncGetAttributes", "cudaLaunchKernel", "cudaEventElapsedTime"}},
         refuse_in_set_up);
+}
+
+TEST(ARefusal, InASplitNamesItsOwnRankInTheParent) {
+  const UniqueId id = UniqueId::generate_local();
+  in_processes(Machine::of(2, nvlink), 2, [&](int rank) {
+    Communicator parent(2, rank, id, test::cpu());
+    // The first call counts the GPUs, before the ranks meet.
+    refuse_call(rank == 1 ? 4 : 0);
+    const Error error = test::expect_error<CudaError>(
+        [&] { static_cast<void>(parent.split(0, 0, options_on(rank))); }, {"rank 1 failed"});
+    EXPECT_EQ(error.ranks(), std::vector{1});
+  });
 }
 
 TEST(ARefusal, InEagerCalls) {

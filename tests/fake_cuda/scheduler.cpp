@@ -56,6 +56,7 @@ void finish(Work& work) {
 void run_gpus() {
   // A kernel may take a few rounds to get from what it has waited for to its next store.
   constexpr int rounds_before_sleep = 3;
+  constexpr int longest_delay = 20'000;
   constexpr timespec millisecond{0, 1'000'000};
   Scheduler& own = scheduler();
   std::unique_lock lock(state().mutex);
@@ -70,7 +71,10 @@ void run_gpus() {
       if (is_finished) finish(**work);
       work = is_finished ? own.running.erase(work) : std::next(work);
     }
-    if (idle_rounds > state().machine.stall_limit_milliseconds) report_deadlock();
+    // A thread that is not blocked may only be slow to make the launch that the GPUs wait for.
+    const int limit = state().machine.stall_limit_milliseconds;
+    if (idle_rounds > (state().blocked.empty() ? std::max(limit, longest_delay) : limit))
+      report_deadlock();
     const bool made_progress = std::exchange(own.made_progress, false);
     lock.unlock();
     if (made_progress) {

@@ -90,6 +90,8 @@ class ApiCall {
   void require_no_capture() const;
   void require(bool condition, const std::string& complaint) const;
 
+  /// Lets other threads into the API for a moment, as a slow call of the driver does.
+  void linger();
   void block_until(const std::function<bool()>& condition);
   /// Waits for all work on `gpu`, or with `host` on every GPU.
   void synchronize(int gpu);

@@ -184,6 +184,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
   const ApiCall call(__func__);
   const auto time_of = [&](cudaEvent_t handle) {
     const Event& event = *event_of(call, handle);
+    call.require_context(event.gpu, "event");
     call.require(event.has_timing && event.work && event.work->is_finished,
                  "an event has no timing, or has not been reached");
     return event.work->finished_at;

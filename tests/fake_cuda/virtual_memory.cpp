@@ -161,10 +161,18 @@ CUresult cuMemUnmap(CUdeviceptr address, std::size_t bytes) {
   return CUDA_SUCCESS;
 }
 
+// A real driver has refused threads that granted access to one range at once. The library takes a
+// refusal for a lack of peer access, which could go unnoticed, so here it is a misuse.
 CUresult cuMemSetAccess(CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* access,
                         std::size_t count) {
-  const ApiCall call(__func__);
+  ApiCall call(__func__);
+  for (Mapped* mapping : mappings_within(address, bytes)) {
+    call.require(!std::exchange(mapping->is_being_opened, true),
+                 "another thread is granting access to the same memory");
+  }
+  call.linger();
   const std::vector<Mapped*> mappings = mappings_within(address, bytes);
+  for (Mapped* mapping : mappings) mapping->is_being_opened = false;
   for (const Mapped* mapping : mappings) bytes -= mapping->bytes;
   call.require(bytes == 0, "the range is not fully mapped");
   if (call.is_refused()) return CUDA_ERROR_UNKNOWN;
@@ -209,6 +217,8 @@ CUresult cuMulticastBindAddr(CUmemGenericAllocationHandle handle, std::size_t of
       require_mapping(call, reinterpret_cast<void*>(address), MappingKind::virtual_memory);
   require_all_members(call, object.header());
   call.require_context(mapping.owner(), "memory");
+  call.require(!object.header().is_exportable || mapping.memory->header().is_exportable,
+               "an object that can be exported takes only memory that can be");
   call.require(offset == 0 && bytes == mapping.bytes, "the fake binds only whole allocations");
   if (call.is_refused()) return CUDA_ERROR_UNKNOWN;
   object.bound[mapping.owner()] = mapping.memory;

@@ -35,6 +35,7 @@ inline bool import_handle(const Descriptor& file, CUmemGenericAllocationHandle& 
   return driver().import_memory(&handle, number, as_descriptor) == CUDA_SUCCESS;
 }
 
+/// The driver may refuse threads that do this to one range at the same time.
 inline CUresult grant_access(const GpuDevice& gpu, CUdeviceptr address, std::size_t bytes) {
   const CUmemAccessDesc access{location_of(gpu), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   return driver().set_access(address, bytes, &access, 1);

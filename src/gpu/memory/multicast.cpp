@@ -1,4 +1,6 @@
 // The NVSwitch's view of every rank's region at once.
+#include <mutex>
+
 #include "gpu/memory/exportable.hpp"
 #include "gpu/memory/shared.hpp"
 #include "util/text.hpp"
@@ -71,7 +73,8 @@ class MulticastView {
     return result;
   }
 
-  [[nodiscard]] CUresult open_to(const GpuDevice& gpu) const {
+  [[nodiscard]] CUresult open_to(const GpuDevice& gpu) {
+    const std::lock_guard lock(granting_);
     return grant_access(gpu, address(ranks_), regions_.stride);
   }
 
@@ -91,6 +94,7 @@ class MulticastView {
   CUmemGenericAllocationHandle object_ = 0;
   bool held_ = false;
   bool mapped_ = false;
+  std::mutex granting_;
 };
 
 bool supports_multicast(const GpuDevice& gpu) {
@@ -128,10 +132,13 @@ std::optional<Error> map_multicast(const Setup& setup, Regions& regions) {
     bootstrap.barrier();
   }
   if (!refusal) agree("add the GPU", view->add(gpu));
-  if (!refusal) agree("bind memory", view->bind(bootstrap.rank()));
+  if (refusal) return refusal;
+  const CUresult bound = view->bind(bootstrap.rank());
+  agree("bind memory", bound);
   if (!refusal) agree("map memory", leads ? view->map() : CUDA_SUCCESS);
   if (!refusal) agree("grant access", view->open_to(gpu));
   if (!refusal) regions.multicast = view;
+  if (refusal && bound == CUDA_SUCCESS) view->unbind(gpu);
   return refusal;
 }
 

@@ -23,7 +23,7 @@ namespace allfold::gpu {
 class AddressRange {
  public:
   AddressRange(const GpuDevice& gpu, int ranks, std::size_t stride)
-      : gpu_(gpu), stride_(stride), mapped_(ranks) {
+      : gpu_(gpu), ranks_(ranks), stride_(stride) {
     check(driver().reserve_addresses(&base_, bytes() + stride_, mapping_unit, 0, 0),
           "reserve GPU addresses");
   }
@@ -53,8 +53,7 @@ class AddressRange {
     }
     if (result != CUDA_SUCCESS) return false;
     if (exported != nullptr) *exported = export_handle(memory);
-    adopt(rank, memory);
-    return mapped_[rank] != 0 && (exported == nullptr || *exported);
+    return adopt(rank, memory) && (exported == nullptr || *exported);
   }
 
   void import(int rank, const Descriptor& file) {
@@ -64,37 +63,39 @@ class AddressRange {
 
   void unmap_all() {
     opened_to_.clear();
-    for (std::size_t rank = 0; rank < mapped_.size(); ++rank) {
-      if (std::exchange(mapped_[rank], 0) != 0) driver().unmap(base_ + rank * stride_, stride_);
-    }
+    for (const int rank : std::exchange(mapped_, {})) driver().unmap(address(rank), stride_);
   }
 
   /// False if a region is missing, or out of `gpu`'s reach.
   [[nodiscard]] bool open_to(const GpuDevice& gpu) {
-    // The threads of several GPUs come at once, and logical GPUs are one device to the driver.
     const std::lock_guard lock(mutex_);
+    // Logical GPUs are one device to the driver.
     if (opened_to_.contains(gpu.ordinal())) return true;
-    if (std::ranges::count(mapped_, 0) != 0 || grant_access(gpu, base_, bytes()) != CUDA_SUCCESS)
+    if (std::ssize(mapped_) != ranks_ || grant_access(gpu, base_, bytes()) != CUDA_SUCCESS)
       return false;
     opened_to_.insert(gpu.ordinal());
     return true;
   }
 
  private:
-  [[nodiscard]] std::size_t bytes() const { return mapped_.size() * stride_; }
+  [[nodiscard]] std::size_t bytes() const { return ranks_ * stride_; }
+  [[nodiscard]] CUdeviceptr address(int rank) const { return base_ + rank * stride_; }
 
-  void adopt(int rank, CUmemGenericAllocationHandle memory) {
-    const bool mapped = driver().map(base_ + rank * stride_, stride_, 0, memory, 0) == CUDA_SUCCESS;
+  bool adopt(int rank, CUmemGenericAllocationHandle memory) {
+    const std::lock_guard lock(mutex_);
+    if (driver().map(address(rank), stride_, 0, memory, 0) == CUDA_SUCCESS) mapped_.insert(rank);
     driver().release_memory(memory);
-    mapped_[rank] = mapped ? 1 : 0;
+    return mapped_.contains(rank);
   }
 
   const GpuDevice& gpu_;
+  int ranks_;
   std::size_t stride_;
-  /// Bytes, since ranks set theirs at the same time.
-  std::vector<char> mapped_;
   CUdeviceptr base_ = 0;
+  /// The process's ranks map and grant access one at a time.
   std::mutex mutex_;
+  std::set<int> mapped_;
+  /// By CUDA's ordinal.
   std::set<int> opened_to_;
 };
 
