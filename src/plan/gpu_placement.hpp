@@ -46,7 +46,7 @@ struct GpuPlacement {
   [[nodiscard]] bool may_multicast() const {
     return own_gpus && !through_host && is_common_rank_count(static_cast<int>(geometry.ranks));
   }
-  /// Such as "4 ranks in 4 processes under MPS".
+  /// For the log, such as "4 GPU ranks: processes under MPS; up to 33 blocks and ...".
   [[nodiscard]] std::string describe() const;
 
   Geometry geometry{};

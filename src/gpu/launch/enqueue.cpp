@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "gpu/launch/launch_group.hpp"
-#include "gpu/launch/single_launch.hpp"
 #include "util/stack_memory.hpp"
 
 namespace allfold::gpu {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "gpu/device/protocol/block.hpp"
 #include "gpu/launch/launcher.hpp"
 #include "gpu/launch/request.hpp"
 
@@ -52,5 +53,14 @@ std::vector<Sequence*> own_sequences(std::span<const LaunchRequest> requests,
 /// of each rank. Unless this `is_only_launch` of its group, it keeps to the room in CUDA's queue.
 void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests,
                      bool is_only_launch);
+
+/// `batch` has at most one collective of each rank. This launches those that have all their ranks
+/// in it and select a single-launch kernel, and returns the other requests. Those include calls on
+/// which the ranks disagree, which the generic kernel will report.
+LaunchBatch launch_complete_collectives(Launcher& launcher, LaunchBatch batch);
+
+/// The kernel adds 1 to `counter`, unless that is null.
+void launch_moves(Launcher& launcher, const Capacity& capacity,
+                  std::vector<protocol::ByteMove> moves, std::uint64_t* counter = nullptr);
 
 }  // namespace allfold::gpu

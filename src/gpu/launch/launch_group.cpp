@@ -116,10 +116,9 @@ void LaunchGroup::launch(std::span<WaitingRequest* const> waiters) {
       (is_point_to_point(request.call->kind) ? pairs : collectives).push_back(request);
     }
     const auto launching = hold_launching();
-    Enqueuer batch(
-        collectives, pairs,
-        sequence_.is_closed() ? own_sequences(collectives, pairs) : std::vector{&sequence_});
-    batch.launch_all();
+    auto sequences =
+        sequence_.is_closed() ? own_sequences(collectives, pairs) : std::vector{&sequence_};
+    Enqueuer(collectives, pairs, std::move(sequences)).launch_all();
     for (WaitingRequest* waiter : waiters) waiter->is_launched = true;
   } catch (...) {
     for (const WaitingRequest* waiter : waiters) {

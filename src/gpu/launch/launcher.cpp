@@ -48,10 +48,10 @@ Launcher::Launcher(bool uses_pdl, std::vector<cudaStream_t> streams, std::uint64
       streams_(std::move(streams)),
       capture_(capture),
       sequences_(std::move(sequences)) {
-  const Event& joint = sequences_.front()->joint_;
+  const Event& join = sequences_.front()->join_;
   for (cudaStream_t other : std::span{streams_}.subspan(1)) {
-    joint.record(other);
-    joint.block(stream());
+    join.record(other);
+    join.block(stream());
   }
   if (!is_captured()) check(cudaStreamGetId(stream(), &stream_id_), "use the stream");
   for (Sequence* sequence : sequences_) {

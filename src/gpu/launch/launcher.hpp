@@ -33,7 +33,7 @@ class Launcher {
   /// CUDA queues about 1,000 launches and waits for a stream, and then blocks the thread. If the
   /// first of them waits for a peer, so does the thread. This many more should be made at most.
   [[nodiscard]] int room_in_queue() const { return most_entries - entries_; }
-  /// Those made so far wait for no peer.
+  /// The launches so far wait for no peer, so they will drain and need not count against the room.
   void discount_entries() { entries_ = 0; }
 
   /// Keeps `object` until the sequences know of the launches, or as long as the graph can run.

@@ -98,7 +98,8 @@ class Sequence {
   std::byte* upload_;
   GraphPolicy graphs_;
   Sequence* shared_;
-  Event joint_, last_;
+  /// `join_` orders a launch after its other streams, and `last_` marks the latest launch's end.
+  Event join_, last_;
   /// Where `last_` was recorded, unless a replay has done that since.
   std::optional<std::uint64_t> stream_;
   /// If the latest launch was a fixed-rank LL kernel, its capture.

@@ -1,8 +1,9 @@
-#include "gpu/launch/single_launch.hpp"
-
+// Calls whose ranks are all in one launch. One kernel does the work of all on their own buffers, so
+// it needs no scratch memory and never waits.
 #include <algorithm>
 #include <cstdint>
 
+#include "gpu/launch/enqueue.hpp"
 #include "plan/gpu_selector.hpp"
 #include "util/math.hpp"
 
@@ -16,15 +17,17 @@ constexpr std::size_t most_blocks = std::size_t{1} << 20U;
 /// A block counts its bytes in 32 bits.
 constexpr std::size_t longest_share = std::size_t{1} << 30U;
 
-/// How many bytes of each of `jobs` a block takes: `grain` while that leaves some of the GPU idle,
-/// then more, so that starting blocks costs little. Multiprocessors that finish early take more.
-std::size_t share_of(const Capacity& capacity, std::size_t longest, std::size_t jobs,
+/// How many bytes of each of `pieces` a block takes: `grain` while that leaves some of the GPU
+/// idle, then more, so that starting blocks costs little. Multiprocessors that finish early take
+/// more.
+std::size_t share_of(const Capacity& capacity, std::size_t longest, std::size_t pieces,
                      std::size_t grain) {
   const bool limited = capacity.block_limit > 0;
   const std::size_t most_grains = limited ? longest_share / grain : 8;
   const std::size_t blocks =
       limited ? capacity.block_limit : capacity.multiprocessors * blocks_per_multiprocessor;
-  return grain * std::clamp<std::size_t>(divide_up(longest * jobs, blocks * grain), 1, most_grains);
+  return grain *
+         std::clamp<std::size_t>(divide_up(longest * pieces, blocks * grain), 1, most_grains);
 }
 
 std::uint64_t word(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
@@ -100,7 +103,7 @@ class AllRanksCall {
       words.insert(words.end(), {call(rank).scalar, word(call(rank).scalar_address)});
     }
     std::size_t longest = 0;
-    unsigned jobs = 0;
+    unsigned pieces = 0;
     for (int to = 0; to < (to_all ? 1 : ranks()); ++to) {
       const std::size_t bytes = received(to, to).bytes;
       if (bytes == 0) continue;
@@ -108,13 +111,14 @@ class AllRanksCall {
       for (int from = 0; from < ranks(); ++from) words.push_back(word(input(from, to)));
       for (int i = 0; i < (to_all ? ranks() : 1); ++i) words.push_back(word(output(to, to + i)));
       longest = std::max(longest, bytes);
-      ++jobs;
+      ++pieces;
     }
-    if (jobs == 0) return launch_moves(launcher, capacity, {}, counter);
-    const std::size_t share = share_of(capacity, longest, jobs, block_vector_bytes);
-    launcher.launch(
-        reductions_kernel(), dim3(divide_up(longest, share), jobs), std::as_bytes(std::span{words}),
-        Reductions{first.type, first.op, ranks(), to_all ? ranks() : 1}, share, counter);
+    if (pieces == 0) return launch_moves(launcher, capacity, {}, counter);
+    const std::size_t share = share_of(capacity, longest, pieces, block_vector_bytes);
+    launcher.launch(reductions_kernel(), dim3(divide_up(longest, share), pieces),
+                    std::as_bytes(std::span{words}),
+                    Reductions{first.type, first.op, ranks(), to_all ? ranks() : 1}, share,
+                    counter);
   }
 
   [[nodiscard]] int ranks() const { return static_cast<int>(requests_.size()); }

@@ -17,7 +17,7 @@ namespace allfold::gpu {
 namespace {
 
 /// How long an allocation that does not fit waits for memory that has been given up.
-constexpr std::chrono::seconds time_to_come_back{2};
+constexpr std::chrono::seconds wait_for_deferred_frees{2};
 
 void free_either_kind(void* data) {
   if (!free_exportable(data)) cudaFree(data);
@@ -55,7 +55,7 @@ DeviceMemory::~DeviceMemory() {
 }
 
 /// It may wait for the whole of `gpu`, as `cudaMalloc` and `cudaFree` may.
-void take_back_memory(const GpuDevice& gpu) {
+void reclaim_memory(const GpuDevice& gpu) {
   IpcExporter::reclaim_all(&gpu);
   drop_now();
   release_now(gpu);
@@ -119,10 +119,10 @@ void* allocate(std::size_t bytes, int device, bool exportable) {
     return maps ? malloc_exportable(gpu, &data, bytes) : cudaMalloc(&data, bytes);
   };
   cudaError_t result = attempt();
-  const Clock::time_point deadline = Clock::now() + time_to_come_back;
+  const Clock::time_point deadline = Clock::now() + wait_for_deferred_frees;
   const auto is_decided = [&] {
     if (result != cudaErrorMemoryAllocation) return true;
-    take_back_memory(gpu);
+    reclaim_memory(gpu);
     const bool more_may_come = allocations.deferred > 0 && Clock::now() < deadline;
     result = attempt();
     return !more_may_come;
@@ -134,8 +134,7 @@ void* allocate(std::size_t bytes, int device, bool exportable) {
     owned.registration = make_registration(allocation->identity, {owned.memory, true});
   const std::lock_guard lock(allocations.mutex);
   Allocations::Owned& entry = allocations.by_address[data];
-  // If the program has freed an earlier allocation at this address by itself, nothing is left of
-  // it.
+  // The program may have freed an earlier allocation at this address with `cudaFree`.
   if (entry.memory) entry.memory->data = nullptr;
   std::swap(entry, owned);
   return entry.memory->data = data;
@@ -151,7 +150,7 @@ bool deallocate(void* memory) {
   const OnGpu on(owned.memory->gpu);
   const RelaxedCapture relaxed;
   owned.registration.reset();
-  take_back_memory(owned.memory->gpu);
+  reclaim_memory(owned.memory->gpu);
   if (owned.memory.use_count() == 1) {
     free_either_kind(std::exchange(owned.memory->data, nullptr));
   } else {
@@ -161,7 +160,7 @@ bool deallocate(void* memory) {
 }
 
 std::shared_ptr<void> register_memory(const void* data, std::shared_ptr<const void> owner) {
-  const std::optional<Allocated> allocation = find_ipc_capable(data);
+  const std::optional<IpcAllocation> allocation = find_ipc_capable(data);
   if (!allocation || owner.use_count() == 0) return nullptr;
   const auto earlier = registration_of(allocation->identity);
   if (earlier && earlier->lasts_until_freed) return nullptr;

@@ -75,7 +75,7 @@ void free_when_idle() {
 }
 
 /// Needs the lock.
-void wake_watcher(DeferredFrees& deferred) noexcept {
+void wake_free_thread(DeferredFrees& deferred) noexcept {
   deferred.added.notify_one();
   if (deferred.has_thread) return;
   try {
@@ -121,14 +121,14 @@ void release_later(const GpuDevice& gpu, std::function<void()> release) {
   auto& deferred = per_process<DeferredFrees>();
   const std::lock_guard lock(deferred.mutex);
   deferred.releases.push_back({&gpu, std::move(release)});
-  wake_watcher(deferred);
+  wake_free_thread(deferred);
 }
 
 void drop_later(const GpuDevice& gpu, std::shared_ptr<const void> object) noexcept {
   auto& deferred = per_process<DeferredFrees>();
   const std::lock_guard lock(deferred.mutex);
   deferred.to_drop.emplace_back(&gpu, std::move(object));
-  wake_watcher(deferred);
+  wake_free_thread(deferred);
 }
 
 void drop_now() {

@@ -16,7 +16,7 @@ constexpr unsigned as_fabric_handle = 8;
 
 struct ExportableAllocations {
   struct VmmAllocation {
-    Allocated allocation;
+    IpcAllocation allocation;
     CUmemGenericAllocationHandle handle;
   };
 
@@ -28,9 +28,7 @@ struct ExportableAllocations {
 
 CUresult create_exportable(const GpuDevice& gpu, std::size_t bytes,
                            CUmemGenericAllocationHandle& handle) {
-  CUmemAllocationProp properties{};
-  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties.location = location_of(gpu);
+  CUmemAllocationProp properties = memory_on(gpu);
   properties.allocFlags.gpuDirectRDMACapable = static_cast<unsigned char>(
       gpu.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED));
   // A GPU may support fabric handles while the system does not let this process make any.
@@ -50,7 +48,7 @@ CUresult map_anywhere(const GpuDevice& gpu, CUmemGenericAllocationHandle handle,
   if (result != CUDA_SUCCESS) return result;
   result = driver().map(address, bytes, 0, handle, 0);
   if (result == CUDA_SUCCESS) {
-    result = grant_access(gpu, address, bytes);
+    result = grant_access(gpu.ordinal(), address, bytes);
     if (result == CUDA_SUCCESS) return result;
     driver().unmap(address, bytes);
   }
@@ -64,9 +62,7 @@ void grant_access_to_peers(const GpuDevice& gpu, CUdeviceptr address, std::size_
   for (int peer = 0; peer < count; ++peer) {
     int can_reach = 0;
     if (peer != gpu.ordinal()) cudaDeviceCanAccessPeer(&can_reach, peer, gpu.ordinal());
-    CUmemAccessDesc access{location_of(gpu), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    access.location.id = peer;
-    if (can_reach != 0) driver().set_access(address, bytes, &access, 1);
+    if (can_reach != 0) grant_access(peer, address, bytes);
   }
 }
 
@@ -116,17 +112,17 @@ bool free_exportable(void* data) {
   return true;
 }
 
-std::optional<Allocated> find_exportable(const void* data) {
+std::optional<IpcAllocation> find_exportable(const void* data) {
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   auto& all = per_process<ExportableAllocations>();
   const std::lock_guard lock(all.mutex);
   const auto after = all.by_start.upper_bound(address);
   if (after == all.by_start.begin()) return std::nullopt;
-  const Allocated& found = std::prev(after)->second.allocation;
+  const IpcAllocation& found = std::prev(after)->second.allocation;
   return address - found.start < found.bytes ? std::optional{found} : std::nullopt;
 }
 
-Descriptor export_allocation(const Allocated& allocation) {
+Descriptor export_allocation(const IpcAllocation& allocation) {
   auto& all = per_process<ExportableAllocations>();
   const std::lock_guard lock(all.mutex);
   const auto entry = all.by_start.find(allocation.start);

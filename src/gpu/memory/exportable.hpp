@@ -16,11 +16,12 @@ inline constexpr auto as_descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 /// A multiple of every GPU's unit of mapping.
 inline constexpr std::size_t mapping_unit = std::size_t{2} << 20U;
 
-inline CUmemLocation location_of(const GpuDevice& gpu) {
-  CUmemLocation result{};
-  result.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  result.id = gpu.ordinal();
-  return result;
+inline CUmemAllocationProp memory_on(const GpuDevice& gpu) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  properties.location.id = gpu.ordinal();
+  return properties;
 }
 
 /// Empty if the driver refuses.
@@ -36,8 +37,10 @@ inline bool import_handle(const Descriptor& file, CUmemGenericAllocationHandle& 
 }
 
 /// The driver may refuse threads that do this to one range at the same time.
-inline CUresult grant_access(const GpuDevice& gpu, CUdeviceptr address, std::size_t bytes) {
-  const CUmemAccessDesc access{location_of(gpu), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+inline CUresult grant_access(int ordinal, CUdeviceptr address, std::size_t bytes) {
+  CUmemAccessDesc access{{}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  access.location.id = ordinal;
   return driver().set_access(address, bytes, &access, 1);
 }
 
@@ -48,9 +51,9 @@ cudaError_t malloc_exportable(const GpuDevice& gpu, void** data, std::size_t byt
 bool free_exportable(void* data);
 
 /// The allocation from `malloc_exportable` around `data`.
-std::optional<Allocated> find_exportable(const void* data);
+std::optional<IpcAllocation> find_exportable(const void* data);
 /// Empty if the driver refuses.
-Descriptor export_allocation(const Allocated& allocation);
+Descriptor export_allocation(const IpcAllocation& allocation);
 
 /// Maps what another process has exported. Gives 0 if the driver refuses.
 std::uintptr_t map_exported(const GpuDevice& gpu, const Descriptor& file, std::size_t bytes);

@@ -174,7 +174,7 @@ std::optional<algorithms::ZeroCopyTask> IpcExporter::offer(const algorithms::Gpu
 
 std::optional<Shifts> IpcExporter::export_buffer(const void* data, bool is_used,
                                                  Launcher& launcher) {
-  const std::optional<Allocated> allocation = find_ipc_capable(data);
+  const std::optional<IpcAllocation> allocation = find_ipc_capable(data);
   const auto registration = allocation ? registration_of(allocation->identity) : nullptr;
   if (!registration) return std::nullopt;
   const bool graph_keeps_it = launcher.is_captured() && !registration->lasts_until_freed;
@@ -216,7 +216,7 @@ bool IpcExporter::may_post() const {
          });
 }
 
-IpcExporter::ExportedAllocation* IpcExporter::post(const Allocated& allocation,
+IpcExporter::ExportedAllocation* IpcExporter::post(const IpcAllocation& allocation,
                                                    const std::shared_ptr<const void>& owner) {
   IpcHandle ipc{.handle = {},
                 .process = process_token(),

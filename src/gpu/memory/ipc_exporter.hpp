@@ -72,7 +72,8 @@ class IpcExporter {
                                                   Launcher& launcher);
   PendingExports reclaim(bool may_wait);
   // These need the lock.
-  ExportedAllocation* post(const Allocated& allocation, const std::shared_ptr<const void>& owner);
+  ExportedAllocation* post(const IpcAllocation& allocation,
+                           const std::shared_ptr<const void>& owner);
   [[nodiscard]] bool may_post() const;
   /// Returns whether it ended all that are over.
   bool end_exports();

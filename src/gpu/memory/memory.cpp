@@ -49,15 +49,15 @@ PointerFacts look_up(const Driver& api, const void* address) {
   return result == CUDA_SUCCESS ? facts : PointerFacts{};
 }
 
-/// The kernel reads the signal mask before it finds the request meaningless.
+/// Linux reads the signal mask before it rejects the request, so this probes without a fault.
 bool cpu_can_read(const void* address) {
   constexpr std::uintptr_t mask_bytes = 8;
   const std::uintptr_t word = reinterpret_cast<std::uintptr_t>(address) / mask_bytes * mask_bytes;
   return syscall(SYS_rt_sigprocmask, -1, word, nullptr, mask_bytes) == 0 || errno != EFAULT;
 }
 
-/// A range of addresses that the program has reserved and maps as it likes.
-bool is_mapped_by_hand(const PointerFacts& facts, std::uintptr_t address) {
+/// Whether the program has mapped it with `cuMemMap`, as PyTorch's expandable segments are.
+bool is_user_vmm(const PointerFacts& facts, std::uintptr_t address) {
   if (!facts.on_gpu_only() || facts.ipc_capable != 0) return false;
   CUpointer_attribute name = CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE;
   CUmemoryPool pool = nullptr;
@@ -68,10 +68,10 @@ bool is_mapped_by_hand(const PointerFacts& facts, std::uintptr_t address) {
 /// Where the memory that starts at `first` ends, or at least `wanted`. Such ranges may adjoin.
 std::uintptr_t end_of_memory(const PointerFacts& facts, std::uintptr_t first, std::size_t wanted) {
   std::uintptr_t end = facts.start + facts.bytes;
-  if (end - first >= wanted || !is_mapped_by_hand(facts, first)) return end;
+  if (end - first >= wanted || !is_user_vmm(facts, first)) return end;
   while (end - first < wanted) {
     const PointerFacts next = look_up(driver(), reinterpret_cast<const void*>(end));
-    if (!is_mapped_by_hand(next, end) || next.start + next.bytes <= end) break;
+    if (!is_user_vmm(next, end) || next.start + next.bytes <= end) break;
     end = next.start + next.bytes;
   }
   return end;
@@ -79,11 +79,11 @@ std::uintptr_t end_of_memory(const PointerFacts& facts, std::uintptr_t first, st
 
 }  // namespace
 
-std::optional<Allocated> find_ipc_capable(const void* data) {
+std::optional<IpcAllocation> find_ipc_capable(const void* data) {
   const PointerFacts facts = look_up(driver(), data);
   if (!facts.on_gpu_only()) return std::nullopt;
   if (facts.ipc_capable == 0) return find_exportable(data);
-  return Allocated{facts.identity, facts.start, facts.bytes};
+  return IpcAllocation{facts.identity, facts.start, facts.bytes};
 }
 
 bool is_within_reach(std::uintptr_t address) {
@@ -134,18 +134,15 @@ std::optional<int> device_of(const void* address) {
   return facts.on_gpu_only() ? std::optional{facts.device} : std::nullopt;
 }
 
-void fill_output(const Call& call, int rank, int ranks, int device) noexcept {
-  try {
-    const OnGpu on(GpuDevice::get(device));
-    const algorithms::OwnedRoute route(call, rank, ranks);
-    const auto fill = [&](std::byte* data, std::size_t bytes) {
-      cudaMemsetAsync(data, 0xFF, bytes, static_cast<cudaStream_t>(call.stream.handle));
-    };
-    algorithms::for_each_written(call.kind, route.get(), call.input, call.output, rank, ranks,
-                                 fill);
-  } catch (const std::exception&) {
-    // The caller is about to hear of the failure.
-  }
+void fill_output(const Call& call, int rank, int ranks, const GpuDevice& gpu) noexcept try {
+  const OnGpu on(gpu);
+  const algorithms::OwnedRoute route(call, rank, ranks);
+  const auto fill = [&](std::byte* data, std::size_t bytes) {
+    cudaMemsetAsync(data, 0xFF, bytes, static_cast<cudaStream_t>(call.stream.handle));
+  };
+  algorithms::for_each_written(call.kind, route.get(), call.input, call.output, rank, ranks, fill);
+} catch (const std::exception&) {
+  // The caller is about to hear of the failure.
 }
 
 void copy(void* to, const void* from, std::size_t bytes, Stream stream) {

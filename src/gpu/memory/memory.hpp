@@ -12,7 +12,7 @@
 namespace allfold::gpu {
 
 /// Memory from `cudaMalloc` or `malloc_exportable`.
-struct Allocated {
+struct IpcAllocation {
   /// No other allocation of this process ever has the same.
   std::uint64_t identity;
   std::uintptr_t start;
@@ -21,7 +21,7 @@ struct Allocated {
 };
 
 /// The allocation around `data`, if it is of the kind that another process can map.
-std::optional<Allocated> find_ipc_capable(const void* data);
+std::optional<IpcAllocation> find_ipc_capable(const void* data);
 /// Whether the current GPU's kernels can use this address.
 bool is_within_reach(std::uintptr_t address);
 
@@ -67,6 +67,6 @@ bool any_allocation_is_registered();
 /// mapped. Null if there is nothing to keep.
 std::shared_ptr<void> register_memory(const void* data, std::shared_ptr<const void> owner);
 /// Sets all bits of what a failed call would have written, on its stream, if CUDA still can.
-void fill_output(const Call& call, int rank, int ranks, int device) noexcept;
+void fill_output(const Call& call, int rank, int ranks, const GpuDevice& gpu) noexcept;
 
 }  // namespace allfold::gpu

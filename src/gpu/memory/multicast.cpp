@@ -75,7 +75,7 @@ class MulticastView {
 
   [[nodiscard]] CUresult open_to(const GpuDevice& gpu) {
     const std::lock_guard lock(granting_);
-    return grant_access(gpu, address(ranks_), regions_.stride);
+    return grant_access(gpu.ordinal(), address(ranks_), regions_.stride);
   }
 
   void unbind(const GpuDevice& gpu) const {

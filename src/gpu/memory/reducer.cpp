@@ -56,7 +56,7 @@ class GpuReducer final : public Reducer {
   }
 
   void discard_output(const Call& call, int rank, int ranks) const noexcept override {
-    fill_output(call, rank, ranks, gpu_.index());
+    fill_output(call, rank, ranks, gpu_);
   }
 
   [[nodiscard]] Fence fence(Stream stream) const override {

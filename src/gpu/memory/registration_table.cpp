@@ -43,7 +43,7 @@ void RegistrationTable::mark_alive() {
 
 void RegistrationTable::mark_gone() { pthread_mutex_unlock(&pages_[rank_].liveness); }
 
-/// It may also say so while another rank is asking.
+/// A dead rank seems alive for the moment in which another rank holds its mutex to ask the same.
 bool RegistrationTable::is_alive(int rank) const {
   pthread_mutex_t& liveness = pages_[rank].liveness;
   const int result = pthread_mutex_trylock(&liveness);

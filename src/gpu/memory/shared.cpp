@@ -41,9 +41,7 @@ class AddressRange {
   /// Allocates `rank`'s region on `gpu`, and fills in `exported` unless it is null. Throws
   /// ResourceError for lack of memory, and returns false for any other refusal.
   bool create(int rank, const GpuDevice& gpu, Descriptor* exported) {
-    CUmemAllocationProp properties{};
-    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.location = location_of(gpu);
+    CUmemAllocationProp properties = memory_on(gpu);
     if (exported != nullptr) properties.requestedHandleTypes = as_descriptor;
     CUmemGenericAllocationHandle memory = 0;
     const CUresult result = driver().create_memory(&memory, stride_, &properties, 0);
@@ -71,7 +69,8 @@ class AddressRange {
     const std::lock_guard lock(mutex_);
     // Logical GPUs are one device to the driver.
     if (opened_to_.contains(gpu.ordinal())) return true;
-    if (std::ssize(mapped_) != ranks_ || grant_access(gpu, base_, bytes()) != CUDA_SUCCESS)
+    if (std::ssize(mapped_) != ranks_ ||
+        grant_access(gpu.ordinal(), base_, bytes()) != CUDA_SUCCESS)
       return false;
     opened_to_.insert(gpu.ordinal());
     return true;

@@ -143,7 +143,7 @@ class GpuBackend final : public health::LocalBackend {
   void end_call(const Call& call, bool throws) noexcept override {
     if (!throws || !team().failed()) return;
     hold().set(nullptr);
-    fill_output(call, team().rank(), team().size(), rank_.gpu.index());
+    fill_output(call, team().rank(), team().size(), rank_.gpu);
   }
 
   void run(const Call& call) override try {
@@ -242,7 +242,7 @@ class GpuBackend final : public health::LocalBackend {
                                     describe(call.signature), ": ", obstacle));
   }
 
-  /// Its caller is about to hear of a failure, or to end the communicator, so that holds nothing.
+  /// A failure ends the stream's hold, since the caller is about to hear of it or to leave.
   void wait_for_kernels(void (*meanwhile)()) try {
     const OnGpu on(rank_.gpu);
     poll_until(

@@ -201,7 +201,7 @@ GpuInfo describe_device(int index) {
   const std::string logical_links = logical_links_of(index);
   for (int peer = 0; peer < device_count(); ++peer) {
     if (peer == index) continue;
-    int reachable = logical_links.empty() || logical_links[peer] == '-' ? 0 : 1;
+    int reachable = !logical_links.empty() && logical_links[peer] != '-' ? 1 : 0;
     if (logical_links.empty())
       check(cudaDeviceCanAccessPeer(&reachable, index, peer), "describe a GPU");
     if (reachable != 0) info.peers.push_back(peer);

@@ -18,7 +18,8 @@ enum class Interconnect : std::uint8_t {
   none,
   /// The driver may yet refuse peer access over it.
   pcie,
-  /// It has native atomics, and never tears a warp's store of a cache line. Neither does one GPU.
+  /// It has native atomics, and never tears a warp's store of a cache line, which LL128 needs. A
+  /// GPU's link to itself counts as this.
   nvlink,
 };
 

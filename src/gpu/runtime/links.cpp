@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "gpu/launch/single_launch.hpp"
+#include "gpu/launch/enqueue.hpp"
 #include "gpu/memory/deferred_free.hpp"
 #include "numeric/order_free.hpp"
 #include "util/back_off.hpp"

@@ -72,8 +72,8 @@ NumberedSignature decode(const Signature& sent, const NumberedSignature& expecte
   return {serial.toggled(sent), serial};
 }
 
-Error swap_error(std::uint64_t call, const Signature& signature,
-                 const std::map<int, protocol::Serial>& serials) {
+Error order_mismatch(std::uint64_t call, const Signature& signature,
+                     const std::map<int, protocol::Serial>& serials) {
   const char* const noun = is_point_to_point(signature.kind()) ? " message " : " collective ";
   std::string text = concat("call ", call, ", ", describe(signature), ": ");
   std::vector<int> ranks;
@@ -102,7 +102,7 @@ void report_mismatch(const health::Team& team, int peer, StallReport& stall) {
   const int own = team.in_communicator(rank);
   const int other = team.in_communicator(peer);
   if (theirs == expected)
-    return team.monitor().fail(swap_error(call, ours, {{own, serial}, {other, their_serial}}));
+    return team.monitor().fail(order_mismatch(call, ours, {{own, serial}, {other, their_serial}}));
   if (ours.word != theirs.word || !has_pairwise_counts(ours.kind()))
     return team.fail_mismatch(call, rank, ours, peer, as_called(team, theirs));
   team.monitor().fail(MismatchError(
@@ -202,9 +202,7 @@ void Watchdog::record_reports() {
   const int rank = team_.monitor().rank();
   for (auto& stalls : own().stalls) {
     for (int peer = 0; peer < team_.size(); ++peer) {
-      StallReport& stall = stalls[peer];
-      if (read(stall.disagrees) == 0) continue;
-      report_mismatch(team_, peer, stall);
+      if (read(stalls[peer].disagrees) != 0) report_mismatch(team_, peer, stalls[peer]);
     }
   }
   if (const std::uint64_t call = read(own().expired_call)) {

@@ -68,7 +68,7 @@ class Watchdog {
 
   /// Records what the kernels have reported, and releases them after a failure. Any thread.
   void collect_reports() noexcept;
-  /// As in the mailbox. Any thread.
+  /// The latest call whose zero-copy offer a peer declined. Any thread.
   [[nodiscard]] std::uint64_t declined_call() const;
   [[nodiscard]] StreamHold& hold() { return hold_; }
 
