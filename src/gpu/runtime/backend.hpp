@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
-#include <span>
 
 #include "allfold/options.hpp"
 #include "allfold/system.hpp"
