@@ -34,7 +34,7 @@ class LoggingBackend final : public Backend {
   }
   void drain() override { on_drain(); }
 
-  void check_buffer(const char*, const void*, std::size_t, std::optional<Stream>) override {}
+  void check_buffer(const char*, const void*, std::size_t, const Stream*) override {}
   [[nodiscard]] Choice last_choice() const override { return {}; }
   void notice_failure() noexcept override {}
   void split(const health::SplitRequest&) override {}
