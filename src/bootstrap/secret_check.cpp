@@ -55,8 +55,8 @@ std::string format_difference(SecretHolder one, SecretHolder other) {
 MismatchError secrets_differ(SecretHolder one, SecretHolder other) {
   std::vector ranks{std::min(one.rank, other.rank), std::max(one.rank, other.rank)};
   if (one.rank == other.rank) ranks.pop_back();
-  const std::string message =
-      concat("set-up: ", format_ranks(ranks), " cannot meet, as ", format_difference(one, other));
+  const std::string message = concat("set-up: ", format_ranks(ranks), " cannot connect, as ",
+                                     format_difference(one, other));
   return MismatchError(message, std::move(ranks));
 }
 

@@ -24,7 +24,8 @@ struct HeadNode {
   /// Whether this rank starts the server.
   bool serves;
 };
-/// `addresses` are those of `head_of`. Throws InvalidArgumentError if the ranks cannot meet there.
+/// `addresses` are those of `head_of`. Throws InvalidArgumentError if the ranks cannot connect
+/// there.
 HeadNode find_head(const LaunchedJob& job, const Settings& settings,
                    std::vector<Address> addresses);
 
