@@ -2,6 +2,7 @@
 // read it, so a new kind needs code of its own only where its row does not describe it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -9,7 +10,7 @@
 
 namespace allfold {
 
-/// In the order of the table's rows.
+/// In the order of the table's rows. Ranks exchange these numbers, so a new kind goes last.
 enum class CallKind : std::uint8_t {
   none,
   all_reduce,
@@ -29,9 +30,11 @@ enum class CallKind : std::uint8_t {
   recv,
   suspend,
   resume,
+  /// Not a kind, but their number.
+  kind_count,
 };
 
-/// Which ranks have data for which.
+/// Which ranks have data for which. `peers_of` in core/route.hpp defines each.
 enum class Flow : std::uint8_t { none, among_all, to_root, from_root, to_peer, from_peer };
 
 struct CollectiveRow {
@@ -80,13 +83,37 @@ inline constexpr auto collective_table = [] {
   });
 }();
 
-static_assert([] {
-  std::size_t index = 0;
-  for (const CollectiveRow& row : collective_table) {
-    if (static_cast<std::size_t>(row.kind) != index++) return false;
+/// Whether the algorithms serve the row's combination of flow and flags. They would run any other
+/// as something that it is not.
+constexpr bool has_algorithm(const CollectiveRow& row) {
+  using enum CollectiveRow::Flag;
+  const auto is_one_of = [&](auto... flags) {
+    return ((row.flags == static_cast<unsigned>(flags)) || ...);
+  };
+  switch (row.flow) {
+    case Flow::among_all:
+      return is_one_of(reduces, reduces | scatters, reduces | scatters | uneven, gathers,
+                       gathers | uneven, scatters | gathers, scatters | gathers | uneven);
+    case Flow::to_root: return is_one_of(reduces, gathers);
+    case Flow::from_root: return is_one_of(0, scatters);
+    case Flow::to_peer: return row.kind == CallKind::send && row.flags == 0;
+    case Flow::from_peer: return row.kind == CallKind::recv && row.flags == 0;
+    // Any other flow copies whole buffers.
+    default: return row.flags == 0;
   }
-  return true;
-}());
+}
+
+static_assert(
+    [] {
+      std::size_t index = 0;
+      for (const CollectiveRow& row : collective_table) {
+        if (static_cast<std::size_t>(row.kind) != index++) return false;
+      }
+      return index == static_cast<std::size_t>(CallKind::kind_count);
+    }(),
+    "the table needs one row for each CallKind, in order");
+static_assert(std::ranges::all_of(collective_table, has_algorithm),
+              "no algorithm serves a row's combination of flow and flags");
 
 /// A peer can supply any bits, and those of no kind count as `none`.
 constexpr const CollectiveRow& row_of(CallKind kind) {
@@ -129,6 +156,22 @@ constexpr bool has_flow(const CollectiveRow& row) {
   return ((row.flow == Flows) || ...);
 }
 
+// The tests that exclude flows, rather than list them, also hold for a new flow.
+template <Flow... Flows>
+constexpr bool is_data_collective_except(const CollectiveRow& row) {
+  return !has_flow<Flow::none, Flow::to_peer, Flow::from_peer, Flows...>(row);
+}
+
+constexpr bool is_rootless(const CollectiveRow& row) {
+  return is_data_collective_except<Flow::to_root, Flow::from_root>(row);
+}
+
+/// Whether the ranks trade the contents of their buffers, with an output laid out like the input.
+constexpr bool exchanges_buffers(const CollectiveRow& row) {
+  using enum CollectiveRow::Flag;
+  return is_rootless(row) && !row.has(reduces) && row.has(scatters) == row.has(gathers);
+}
+
 constexpr bool is_point_to_point(CallKind kind) {
   return passes<has_flow<Flow::to_peer, Flow::from_peer>>(kind);
 }
@@ -136,9 +179,7 @@ constexpr bool is_to_root(CallKind kind) { return passes<has_flow<Flow::to_root>
 constexpr bool is_from_root(CallKind kind) { return passes<has_flow<Flow::from_root>>(kind); }
 constexpr bool is_among_all(CallKind kind) { return passes<has_flow<Flow::among_all>>(kind); }
 /// Whether it is a collective that moves the caller's data.
-constexpr bool moves_data(CallKind kind) {
-  return passes<has_flow<Flow::among_all, Flow::to_root, Flow::from_root>>(kind);
-}
+constexpr bool moves_data(CallKind kind) { return passes<is_data_collective_except<>>(kind); }
 
 constexpr bool is_reduction(CallKind kind) {
   return passes<has_flags<CollectiveRow::reduces>>(kind);
@@ -151,10 +192,6 @@ constexpr bool is_uneven(CallKind kind) { return passes<has_flags<CollectiveRow:
 constexpr bool has_slices(CallKind kind) {
   return passes<has_flags<CollectiveRow::reduces, CollectiveRow::scatters>>(kind);
 }
-/// Whether each pair of ranks swaps pieces, as in an all-to-all.
-constexpr bool swaps_pieces(CallKind kind) {
-  return passes<has_flags<CollectiveRow::scatters | CollectiveRow::gathers>>(kind);
-}
 /// Whether only the two ends of a piece know its length.
 constexpr bool has_pairwise_counts(CallKind kind) {
   return passes<
@@ -162,7 +199,9 @@ constexpr bool has_pairwise_counts(CallKind kind) {
 }
 /// Whether a rank that works in place overwrites the very bytes that its peers need.
 constexpr bool overwrites_input_in_place(CallKind kind) {
-  return is_among_all(kind) && scatters(kind) == gathers(kind);
+  return passes<is_rootless>(kind) && scatters(kind) == gathers(kind);
 }
+/// Whether it overwrites them with copies of other ranks' bytes, as an all-to-all does.
+constexpr bool copies_over_input_in_place(CallKind kind) { return passes<exchanges_buffers>(kind); }
 
 }  // namespace allfold

@@ -25,7 +25,7 @@ class OneShot {
         call_(call),
         plan_(plan),
         rounds_(engine, call, total_bytes(call, engine.size)),
-        route_(call, engine.rank),
+        route_(call, engine.rank, engine.size),
         step_(plan.step),
         longest_(call.count * size_of(call.type)) {}
 
@@ -58,13 +58,13 @@ class OneShot {
       all_exported &= exported || !route_.sends(peer);
     }
     if (all_exported) step_ = plan::cpu_direct_step;
-    if (any_exported_ && !route_.sends(engine_.rank)) rounds_.report(plan_.choice, true);
+    if (any_exported_ && !route_.sends()) rounds_.report(plan_.choice, true);
   }
 
   /// Copies the current step of this rank's input into its next slot.
   void stage() const {
     if (!IsLl && (exported_ || exchanged_ || is_delivered(engine_.rank))) return;
-    if (!route_.sends(engine_.rank)) return;
+    if (!route_.sends()) return;
     if (!route_.scatters()) return stage_for(0);
     // Downwards, so that the line with the flag, which the others poll, is written last.
     for (int peer = engine_.size - 1; peer >= 0; --peer) {
@@ -139,7 +139,7 @@ class OneShot {
   /// The next call is likely to be as long. The line with the flag is left to those that poll it.
   void reclaim_next_packet() const {
     constexpr std::size_t head = sizeof(RoundHeader::packet);
-    if (step_ <= head || !route_.sends(engine_.rank)) return;
+    if (step_ <= head || !route_.sends()) return;
     rounds_.reclaim(engine_.scratch.packet(engine_.rank, rounds_.next()) + head, step_ - head);
   }
 
@@ -154,8 +154,8 @@ class OneShot {
     if (call_.uneven && route_.scatters()) {
       std::ranges::copy(call_.uneven->input, engine_.scratch.pieces(engine_.rank, rounds_.next()));
     }
-    const bool exports = plan_.choice.protocol == Protocol::direct && route_.sends(engine_.rank) &&
-                         !overwrites_input(call_);
+    const bool exports =
+        plan_.choice.protocol == Protocol::direct && route_.sends() && !overwrites_input(call_);
     BufferHandle handle = exports ? engine_.zero_copy.export_buffer(call_.input, end) : 0;
     if (exports && handle == 0 &&
         plan::cpu_uses_single_copy(call_.kind, longest, !call_.in_place, engine_.topology))

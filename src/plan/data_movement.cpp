@@ -1,7 +1,8 @@
-// The calls across hosts that only move data. Except in an all-to-all, one rank leads each host,
-// and only the leaders use the network.
+// The calls across hosts that only move data. Except in the direct schedule, one rank leads each
+// host, and only the leaders use the network.
 #include <algorithm>
 
+#include "core/route.hpp"
 #include "plan/schedule_builder.hpp"
 
 namespace allfold::plan {
@@ -183,12 +184,16 @@ void schedule_broadcast(ScheduleBuilder& builder) {
   if (own != 0 || !builder.call.in_place) builder.copy(data, builder.output(), count);
 }
 
-void schedule_all_to_all(ScheduleBuilder& builder) {
+// Every rank sends straight to its peers, in one step. That serves any route that only copies.
+void schedule_direct(ScheduleBuilder& builder) {
   const Call& call = builder.call;
   const int ranks = builder.hosts.ranks();
-  const Extent own = call.input_piece(builder.rank);
-  builder.copy(builder.input(own.offset), builder.output(call.output_piece(builder.rank).offset),
-               builder.share(own.count));
+  const Route route(call, builder.rank, ranks);
+  if (route.sends_to(builder.rank)) {
+    const Extent own = route.piece_to(builder.rank);
+    builder.copy(builder.input(own.offset), builder.output(route.piece_from(builder.rank).offset),
+                 builder.share(own.count));
+  }
 
   std::vector<PeerTransfer> transfers;
   std::vector<LocalCopy> deliveries;
@@ -204,8 +209,8 @@ void schedule_all_to_all(ScheduleBuilder& builder) {
   for (int distance = 1; distance < ranks; ++distance) {
     const int to = (builder.rank + distance) % ranks;
     const int from = (builder.rank + ranks - distance) % ranks;
-    add(to, true, call.input_piece(to));
-    add(from, false, call.output_piece(from));
+    if (route.sends_to(to)) add(to, true, route.piece_to(to));
+    if (route.receives_from(from)) add(from, false, route.piece_from(from));
   }
   for (const PeerTransfer& transfer : transfers) builder.transfer(transfer);
   for (const auto& [from, to, count] : deliveries) builder.copy(from, to, count);

@@ -19,7 +19,11 @@ std::size_t longest_chunk(CallKind kind, Choice choice, const GpuTopology& topol
   const bool sliced = is_sliced(choice.algorithm);
   if (choice.protocol == Protocol::ll) return topology.packet_bytes;
   if (choice.protocol == Protocol::ll128) return topology.ll128_bytes;
-  if (choice.protocol == Protocol::direct && sliced) return direct_chunk;
+  if (choice.protocol == Protocol::direct) {
+    if (sliced) return direct_chunk;
+    // In place, each sender's bytes wait in their own piece of the slot.
+    if (copies_over_input_in_place(kind)) return topology.piece_bytes;
+  }
   return sliced || scatters(kind) ? topology.piece_bytes : topology.slot_bytes;
 }
 

@@ -207,7 +207,7 @@ Choice direct_choice(CallKind kind) {
 
 /// In place, an all-to-all's results would land on pieces that peers have yet to read.
 bool needs_staging(const GpuCall& call, LaunchFacts facts) {
-  return facts.in_place && swaps_pieces(call.kind);
+  return facts.in_place && copies_over_input_in_place(call.kind);
 }
 
 bool takes_single_launch(const GpuCall& call, const GpuTopology& topology, Choice forced,

@@ -48,8 +48,15 @@ void schedule_data(ScheduleBuilder& builder, Algorithm algorithm) {
   if (is_to_root(kind)) return schedule_gather(builder);
   if (is_from_root(kind))
     return scatters(kind) ? schedule_scatter(builder) : schedule_broadcast(builder);
-  if (is_among_all(kind))
-    return scatters(kind) ? schedule_all_to_all(builder) : schedule_all_gather(builder);
+  if (is_among_all(kind) && !scatters(kind)) return schedule_all_gather(builder);
+  if (moves_data(kind)) schedule_direct(builder);
+}
+
+/// A rank that gets a collective's data must have heard, through others, from all. Data from every
+/// rank sees to that, unless only the two ends of a piece can check its length.
+bool needs_barrier(CallKind kind) {
+  if (is_point_to_point(kind) || is_to_root(kind)) return false;
+  return !is_among_all(kind) || has_pairwise_counts(kind);
 }
 
 }  // namespace
@@ -84,11 +91,7 @@ Schedule schedule_chunk(const Call& call, const MultihostTopology& topology,
                         const MultihostPlan& plan, int rank, std::size_t chunk) {
   ScheduleBuilder builder(call, topology, plan, rank, chunk);
   schedule_data(builder, plan.algorithm);
-  // A rank that gets data must have heard, through others, from all; these calls' data does not
-  // see to that.
-  const bool needs_barrier = row_of(call.kind).flow == Flow::none || is_from_root(call.kind) ||
-                             has_pairwise_counts(call.kind);
-  if (needs_barrier && chunk == 0) schedule_barrier(builder);
+  if (chunk == 0 && needs_barrier(call.kind)) schedule_barrier(builder);
   return std::move(builder.schedule);
 }
 

@@ -140,7 +140,7 @@ void schedule_all_gather(ScheduleBuilder& builder);
 void schedule_gather(ScheduleBuilder& builder);
 void schedule_scatter(ScheduleBuilder& builder);
 void schedule_broadcast(ScheduleBuilder& builder);
-void schedule_all_to_all(ScheduleBuilder& builder);
+void schedule_direct(ScheduleBuilder& builder);
 void schedule_message(ScheduleBuilder& builder);
 
 }  // namespace allfold::plan

@@ -6,6 +6,7 @@
 #include <functional>
 #include <random>
 
+#include "core/route.hpp"
 #include "net/symbolic.hpp"
 
 namespace allfold::test {
@@ -172,6 +173,24 @@ TEST(Schedules, AHostSendsItsPartialsOnceAndItsResultsOnce) {
     for (const std::size_t sent : outcome.bytes_sent)
       EXPECT_EQ(sent, (4 + 1) * count * (hosts - 1) / hosts);
   }
+}
+
+TEST(CollectiveTable, RefusesRowsThatNoAlgorithmServes) {
+  using enum CollectiveRow::Flag;
+  const auto row = [](Flow flow, unsigned flags) {
+    return CollectiveRow{CallKind::broadcast, "new", flow, flags};
+  };
+  EXPECT_TRUE(has_algorithm(row(Flow::from_root, scatters)));
+  EXPECT_FALSE(has_algorithm(row(Flow::among_all, 0)));
+  EXPECT_FALSE(has_algorithm(row(Flow::to_root, gathers | uneven)));
+  EXPECT_FALSE(has_algorithm(row(Flow::from_root, reduces)));
+  EXPECT_FALSE(has_algorithm(row(Flow::to_peer, 0)));
+
+  EXPECT_TRUE(has_consistent_peers(row(Flow::from_root, 0)));
+  // Many senders for one buffer, a send that nobody receives, and no transfer at all.
+  EXPECT_FALSE(has_consistent_peers(row(Flow::among_all, 0)));
+  EXPECT_FALSE(has_consistent_peers(row(Flow::to_peer, 0)));
+  EXPECT_FALSE(has_consistent_peers(row(Flow::none, 0)));
 }
 
 TEST(Schedules, TheProofNoticesRanksThatDisagree) {

@@ -1,29 +1,11 @@
 #include "gpu/launch/prepare.hpp"
 
 #include <algorithm>
-#include <utility>
 
 #include "plan/gpu_plan.hpp"
 
 namespace allfold::algorithms {
 namespace {
-
-/// The input and the output.
-std::pair<RouteSide, RouteSide> sides(const Call& call, int rank) {
-  const bool whole_input = !scatters(call.kind);
-  const bool whole_output = !gathers(call.kind);
-  const int on_root = rank == call.root ? RouteSide::everyone : RouteSide::nobody;
-  switch (row_of(call.kind).flow) {
-    case Flow::among_all:
-      return {{RouteSide::everyone, whole_input}, {RouteSide::everyone, whole_output}};
-    case Flow::to_root: return {{call.root}, {on_root, whole_output}};
-    case Flow::from_root: return {{on_root, whole_input}, {call.root}};
-    case Flow::to_peer: return {{call.peer}, {}};
-    case Flow::from_peer: return {{}, {call.peer}};
-    case Flow::none: break;
-  }
-  return {};
-}
 
 template <class Byte>
 Byte* shifted(Byte* address, std::uintptr_t shift) {
@@ -34,12 +16,14 @@ Byte* shifted(Byte* address, std::uintptr_t shift) {
 
 OwnedRoute::OwnedRoute(const Call& call, int rank, int ranks)
     : bytes_(call.count * size_of(call.type)) {
-  std::tie(input_, output_) = sides(call, rank);
+  const FlowPeers peers = peers_of(call, rank, ranks);
+  input_ = {.only = peers.to, .whole = !scatters(call.kind)};
+  output_ = {.only = peers.from, .whole = !gathers(call.kind)};
   if (call.uneven) list_uneven(call, rank, ranks);
 }
 
 void OwnedRoute::list_uneven(const Call& call, int rank, int ranks) {
-  const Route route(call, rank);
+  const Route route(call, rank, ranks);
   bytes_ = 0;
   for (int peer = 0; peer < ranks; ++peer) {
     for (const ByteRange range : {route.outgoing(peer), route.incoming(peer)}) {

@@ -15,8 +15,8 @@ namespace allfold::algorithms {
 
 /// One of a rank's two buffers, as a piece for each rank.
 struct RouteSide {
-  static constexpr int everyone = -1;
-  static constexpr int nobody = -2;
+  static constexpr int everyone = FlowPeers::everyone;
+  static constexpr int nobody = FlowPeers::nobody;
 
   /// The one rank that has a piece, or else one of the two above.
   int only = nobody;
