@@ -48,22 +48,15 @@ void join_batches(std::vector<UseBatch>& batches) noexcept {
 
 }  // namespace
 
-BatchWorker::BatchWorker(ManagerContext& context, NodeLayout layout)
-    : context_(context),
-      layout_(std::move(layout)),
-      spans_nodes_(false),
-      bootstrapping_(false),
-      thread_(start_manager_thread(&context, "allfold-keyed", [this] { serve(); })) {}
-
 BatchWorker::BatchWorker(ManagerContext& context, NodeLayout layout,
-                         const UniqueId& communicator_key, Seconds timeout)
+                         const std::optional<UniqueId>& communicator_key, Seconds timeout)
     : context_(context),
       layout_(std::move(layout)),
-      spans_nodes_(true),
-      bootstrapping_(true),
+      spans_nodes_(communicator_key.has_value()),
+      bootstrapping_(spans_nodes_),
       thread_(start_manager_thread(&context, "allfold-keyed", [=, this] {
         try {
-          bootstrap(communicator_key, timeout);
+          if (communicator_key) bootstrap(*communicator_key, timeout);
         } catch (...) {
           give_up();
         }
@@ -149,7 +142,14 @@ void BatchWorker::bootstrap(const UniqueId& communicator_key, Seconds timeout) {
   group([&] {
     for (std::size_t i = 0; i < local_ranks; ++i) comms_[i].barrier();
   });
-  release(local_ranks);
+  {
+    // They end once the lock is free, since that can take a while.
+    std::vector<Communicator> ended;
+    const std::lock_guard lock(mutex_);
+    const auto last = comms_.begin() + std::ssize(layout_.ranks);
+    ended.assign(std::make_move_iterator(comms_.begin()), std::make_move_iterator(last));
+    comms_.erase(comms_.begin(), last);
+  }
 
   runner_.emplace(layout_, std::span{comms_}.first(local_ranks));
   for (const Device device : layout_.devices) {
@@ -237,16 +237,6 @@ void BatchWorker::release() noexcept {
   std::vector<Communicator> ended;
   const std::lock_guard lock(mutex_);
   ended.swap(comms_);
-}
-
-void BatchWorker::release(std::size_t count) {
-  runner_.reset();
-  // They end once the lock is free, since that can take a while.
-  std::vector<Communicator> ended;
-  const std::lock_guard lock(mutex_);
-  const auto last = comms_.begin() + static_cast<std::ptrdiff_t>(count);
-  ended.assign(std::make_move_iterator(comms_.begin()), std::make_move_iterator(last));
-  comms_.erase(comms_.begin(), last);
 }
 
 BatchWorkerPool::BatchWorkerPool(ManagerContext& context, NodeLayout layout)

@@ -27,11 +27,10 @@ struct NodeConnection {
 
 class BatchWorker {
  public:
-  /// For a communicator whose ranks are all on this node. After a failure it sets up a new one.
-  BatchWorker(ManagerContext& context, NodeLayout layout);
-  /// Waits up to `timeout` for the other nodes. It does not recover from a failure.
-  BatchWorker(ManagerContext& context, NodeLayout layout, const UniqueId& communicator_key,
-              Seconds timeout);
+  /// Without a key, all ranks are on this node, and after a failure it sets up a new communicator.
+  /// With one, it waits up to `timeout` for the other nodes, and does not recover from a failure.
+  BatchWorker(ManagerContext& context, NodeLayout layout,
+              const std::optional<UniqueId>& communicator_key = {}, Seconds timeout = {});
   BatchWorker(const BatchWorker&) = delete;
   BatchWorker& operator=(const BatchWorker&) = delete;
   /// Waits for its batches and their callbacks.
@@ -71,8 +70,6 @@ class BatchWorker {
   void finish(std::span<UsePtr> uses, const Fault* fault);
   /// Ends the communicators because of the current exception, and returns what to report.
   Fault give_up() noexcept;
-  /// Ends the first `count` of `comms_`, or all.
-  void release(std::size_t count);
   void release() noexcept;
 
   ManagerContext& context_;

@@ -1,5 +1,6 @@
 #include "keyed/budget.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <functional>
@@ -51,10 +52,7 @@ bool Budget::retire_oldest() {
 }
 
 bool Budget::filter_has(std::string_view key) const {
-  for (const std::size_t bit : filter_bits_of(key)) {
-    if (!retired_[bit]) return false;
-  }
-  return true;
+  return std::ranges::all_of(filter_bits_of(key), [&](std::size_t bit) { return retired_[bit]; });
 }
 
 Fault key_is_retired() {

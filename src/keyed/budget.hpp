@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "keyed/fault.hpp"
+#include "keyed/request.hpp"
 
 namespace allfold::keyed {
 

@@ -5,9 +5,6 @@
 
 namespace allfold::keyed {
 
-Coordinator::Coordinator(std::vector<std::vector<int>> ranks, Budget& failures, Respond respond)
-    : ranks_(std::move(ranks)), failures_(failures), respond_(std::move(respond)) {}
-
 void Coordinator::on_report(int node, const NodeReport& report) {
   const auto entry =
       report.first ? matches_.try_emplace(report.key).first : matches_.find(report.key);
@@ -47,15 +44,11 @@ void Coordinator::on_report(int node, const NodeReport& report) {
   if (is_over) {
     matches.erase(match);
   } else if (match->fault && !match->charge) {
-    keep_for_late_nodes(*match, report.key);
+    for (NodeProgress& progress : match->progress) progress.present = std::vector<int>{};
+    match->charge = failures_.charge(
+        report.key, sizeof(KeyMatch) + nodes() * sizeof(NodeProgress) + heap_bytes(*match->fault));
   }
   if (matches.empty()) matches_.erase(entry);
-}
-
-void Coordinator::keep_for_late_nodes(KeyMatch& match, const std::string& key) const {
-  for (NodeProgress& progress : match.progress) progress.present = std::vector<int>{};
-  match.charge = failures_.charge(
-      key, sizeof(KeyMatch) + nodes() * sizeof(NodeProgress) + heap_bytes(*match.fault));
 }
 
 void Coordinator::forget_retired() {

@@ -20,7 +20,8 @@ class Coordinator {
   using Respond = std::function<void(int node, const Response&)>;
 
   /// `ranks` lists those of each node.
-  Coordinator(std::vector<std::vector<int>> ranks, Budget& failures, Respond respond);
+  Coordinator(std::vector<std::vector<int>> ranks, Budget& failures, Respond respond)
+      : ranks_(std::move(ranks)), failures_(failures), respond_(std::move(respond)) {}
 
   void on_report(int node, const NodeReport& report);
   /// Ends the batch, if any collective has been told to run since the last.
@@ -49,7 +50,6 @@ class Coordinator {
 
   [[nodiscard]] int nodes() const { return static_cast<int>(ranks_.size()); }
   std::optional<Fault> merge_report(KeyMatch& match, int node, const NodeReport& report) const;
-  void keep_for_late_nodes(KeyMatch& match, const std::string& key) const;
   [[nodiscard]] Fault who_is_late(const KeyMatch& match, double seconds) const;
 
   std::vector<std::vector<int>> ranks_;

@@ -11,9 +11,11 @@
 #include <utility>
 #include <vector>
 
+#include "allfold/error.hpp"
 #include "allfold/memory.hpp"
-#include "keyed/fault.hpp"
 #include "util/clock.hpp"
+#include "util/process.hpp"
+#include "util/text.hpp"
 
 namespace allfold::keyed {
 namespace {
@@ -65,10 +67,8 @@ class CallerContextGuard {
   bool entered_ = false;
 };
 
-struct SpareEvents {
-  std::mutex mutex;
-  std::map<int, std::vector<void*>> by_gpu;
-};
+/// By GPU.
+using SpareEvents = Guarded<std::map<int, std::vector<void*>>>;
 
 /// Never destroyed: a manager may outlive any static.
 SpareEvents& spare_events() {
@@ -79,7 +79,7 @@ SpareEvents& spare_events() {
 Event take_event(int gpu) {
   {
     const std::lock_guard lock(spare_events().mutex);
-    std::vector<void*>& spare = spare_events().by_gpu[gpu];
+    std::vector<void*>& spare = spare_events().value[gpu];
     if (!spare.empty()) {
       Event event{spare.back(), {gpu}};
       spare.pop_back();
@@ -99,7 +99,7 @@ cudaEvent_t as_event(void* handle) { return static_cast<cudaEvent_t>(handle); }
 void RecycleEvent::operator()(void* event) const noexcept {
   try {
     const std::lock_guard lock(spare_events().mutex);
-    spare_events().by_gpu[gpu].push_back(event);
+    spare_events().value[gpu].push_back(event);
   } catch (const std::exception&) {
     cudaEventDestroy(as_event(event));
   }
@@ -135,14 +135,12 @@ GpuQueue::GpuQueue(Device device) : gpu_(device.index()) {
   const cudaError_t result =
       cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync);
   drained_ = event;
-  if (result != cudaSuccess) release();
+  if (result != cudaSuccess) cudaStreamDestroy(stream);
   require(result, "create an event");
 }
 
-GpuQueue::~GpuQueue() { release(); }
-
-void GpuQueue::release() {
-  if (drained_ != nullptr) cudaEventDestroy(as_event(drained_));
+GpuQueue::~GpuQueue() {
+  cudaEventDestroy(as_event(drained_));
   cudaStreamDestroy(as_stream(stream_));
 }
 

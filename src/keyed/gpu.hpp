@@ -48,8 +48,6 @@ class GpuQueue {
   void wait();
 
  private:
-  void release();
-
   int gpu_;
   void* stream_ = nullptr;
   void* drained_ = nullptr;

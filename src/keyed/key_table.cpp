@@ -28,11 +28,6 @@ void add_submission(KeyUse& use, SubmissionPtr submission) {
   use.submissions.push_back(std::move(submission));
 }
 
-void sort_by_rank(KeyUse& use) {
-  std::ranges::sort(use.submissions, {},
-                    [](const SubmissionPtr& submission) { return submission->rank; });
-}
-
 bool same_communicator(const LocalConfig& a, const LocalConfig& b) {
   if (!a.communicator_key || !b.communicator_key) return a.communicator_key == b.communicator_key;
   return *a.communicator_key == *b.communicator_key;
@@ -113,14 +108,12 @@ std::optional<Fault> assign_ranks(KeyUse& use) {
 std::optional<Fault> finalize(KeyUse& use) {
   if (!use.spans_nodes()) {
     if (auto fault = check_source(use.request)) return fault;
-    const auto is_unranked = [](const SubmissionPtr& submission) {
-      return submission->rank == unranked;
-    };
+    const auto is_unranked = [](const SubmissionPtr& at) { return at->rank == unranked; };
     if (std::ranges::any_of(use.submissions, is_unranked)) {
       if (auto fault = assign_ranks(use)) return fault;
     }
   }
-  sort_by_rank(use);
+  std::ranges::sort(use.submissions, {}, [](const SubmissionPtr& at) { return at->rank; });
   return std::nullopt;
 }
 
@@ -204,8 +197,7 @@ KeyTable::OpenUses::iterator KeyTable::open(const KeyedSubmission& first, Clock:
 
 void KeyTable::close_if_ready(OpenUses::iterator entry) {
   KeyUse& use = *entry->second;
-  if (std::ssize(use.submissions) < use.local.size) return;
-  if (awaits_signal(use)) return;
+  if (std::ssize(use.submissions) < use.local.size || awaits_signal(use)) return;
   if (auto fault = finalize(use)) return fail_open(entry, std::move(*fault), nullptr, true);
   listener_.on_ready(std::move(open_.extract(entry).mapped()));
 }

@@ -31,14 +31,6 @@ const std::exception_ptr& spare_exception() {
   return *thrown;
 }
 
-/// Checks the options and fills them in, as a communicator that is never set up does.
-Options filled_in(const Options& options) {
-  Options filled;
-  keyed::check_only(
-      [&] { filled = Communicator(1, 0, UniqueId::generate_local(), options).options(); });
-  return filled;
-}
-
 void submit(Dispatcher& dispatcher, KeyedKind kind, bool sends,
             const Manager::Collective& collective, const Manager::Participant& participant,
             const ReduceOp& op, Manager::Callback&& on_done) {
@@ -88,7 +80,13 @@ std::future<int> submit(Dispatcher& dispatcher, KeyedKind kind, bool sends,
 Dispatcher* make_dispatcher(const Options& options) {
   // While there is memory.
   spare_exception();
-  return or_resource_error([&] { return new Dispatcher(filled_in(options)); });
+  return or_resource_error([&] {
+    // A communicator that is never set up checks the options and fills them in.
+    Options filled;
+    keyed::check_only(
+        [&] { filled = Communicator(1, 0, UniqueId::generate_local(), options).options(); });
+    return new Dispatcher(filled);
+  });
 }
 
 }  // namespace
