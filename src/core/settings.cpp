@@ -252,11 +252,6 @@ ParsedEnvironment read_environment() {
   return parsed;
 }
 
-struct PrintedLines {
-  std::mutex mutex;
-  std::set<std::string> lines;
-};
-
 }  // namespace
 
 std::optional<DeviceName> DeviceName::parse(std::string_view text) {
@@ -297,11 +292,11 @@ std::vector<std::string> logical_gpus() {
 
 void log_once(LogLevel level, const std::string& line) {
   if (level > read_environment().settings.log) return;
-  auto& printed = per_process<PrintedLines>();
-  const std::lock_guard lock(printed.mutex);
+  auto& [mutex, printed] = per_process<Guarded<std::set<std::string>>>();
+  const std::lock_guard lock(mutex);
   constexpr std::size_t most_remembered = 1024;
-  if (printed.lines.size() > most_remembered) printed.lines.clear();
-  if (printed.lines.insert(line).second) std::fprintf(stderr, "allfold: %s\n", line.c_str());
+  if (printed.size() > most_remembered) printed.clear();
+  if (printed.insert(line).second) std::fprintf(stderr, "allfold: %s\n", line.c_str());
 }
 
 }  // namespace allfold

@@ -41,10 +41,8 @@ constexpr std::array threshold_fields{&Thresholds::one_shot_up_to,
                                       &Thresholds::lend_from};
 
 /// Each medium has the first few.
-std::span<const Text> thresholds_of(Medium medium) {
-  constexpr std::array<std::size_t, medium_names.size()> counts{3, threshold_names.size(), 1};
-  return std::span{threshold_names}.first(counts[static_cast<int>(medium)]);
-}
+constexpr std::array<std::size_t, medium_names.size()> threshold_counts{3, threshold_names.size(),
+                                                                        1};
 
 std::string with_replaced(Text text, Text old_part, Text new_part) {
   std::string result;
@@ -181,8 +179,8 @@ class Tuning::Parser {
           concat(quoted_part(heading), " is no section such as [cpu] or [cpu, 4 ranks]"));
     }
     const auto* found = std::ranges::find(medium_names, words[0]);
-    if (found == medium_names.end())
-      refuse_word(words[0], "section", words[0] == "gpu" ? gpu_name() : medium_names);
+    if (words[0] == "gpu") refuse_word(words[0], "section", std::array<Text, 1>{"cuda"});
+    if (found == medium_names.end()) refuse_word(words[0], "section", medium_names);
     medium_ = static_cast<Medium>(found - medium_names.begin());
   }
 
@@ -191,15 +189,14 @@ class Tuning::Parser {
       throw InvalidArgumentError(
           concat(quoted_part(key), " must come after a section, such as [cpu]"));
     }
-    const std::span<const Text> valid = thresholds_of(*medium_);
+    const auto medium = static_cast<int>(*medium_);
+    const auto valid = std::span{threshold_names}.first(threshold_counts[medium]);
     const auto found = std::ranges::find(valid, key);
     if (found == valid.end())
-      refuse_word(key, concat("threshold of ", medium_names[static_cast<int>(*medium_)]), valid);
+      refuse_word(key, concat("threshold of ", medium_names[medium]), valid);
     result.rules_.push_back(
         {*medium_, ranks_, threshold_fields[found - valid.begin()], parse_threshold(key, value)});
   }
-
-  static std::span<const Text> gpu_name() { return std::span{medium_names}.subspan(1, 1); }
 
   bool has_format_ = false;
   std::optional<Medium> medium_;

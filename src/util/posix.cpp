@@ -25,22 +25,17 @@ rlim_t limit_of(decltype(RLIMIT_AS) resource) {
   return limit.rlim_cur;
 }
 
-struct OpenSockets {
-  std::mutex mutex;
-  std::vector<int> fds;
-};
-
 /// Never destroyed, since threads may close sockets during exit.
-OpenSockets& open_sockets() {
-  static auto* all = new OpenSockets;
+Guarded<std::vector<int>>& open_sockets() {
+  static auto* all = new Guarded<std::vector<int>>;
   return *all;
 }
 
 [[maybe_unused]] const int socket_fork_handler =
     pthread_atfork([] { open_sockets().mutex.lock(); }, [] { open_sockets().mutex.unlock(); },
                    [] {
-                     for (const int fd : open_sockets().fds) close(fd);
-                     open_sockets().fds.clear();
+                     for (const int fd : open_sockets().value) close(fd);
+                     open_sockets().value.clear();
                      open_sockets().mutex.unlock();
                    });
 
@@ -82,7 +77,7 @@ Descriptor::~Descriptor() {
 Socket::Socket(const std::function<int()>& open) : owner_(process_token()) {
   const StandardDescriptorGuard guard;
   const std::lock_guard lock(open_sockets().mutex);
-  std::vector<int>& fds = open_sockets().fds;
+  std::vector<int>& fds = open_sockets().value;
   fds.emplace_back();
   fd_ = fds.back() = open();
   if (fd_ < 0) fds.pop_back();
@@ -91,7 +86,7 @@ Socket::Socket(const std::function<int()>& open) : owner_(process_token()) {
 Socket::~Socket() {
   if (fd_ < 0 || owner_ != process_token()) return;
   const std::lock_guard lock(open_sockets().mutex);
-  std::erase(open_sockets().fds, fd_);
+  std::erase(open_sockets().value, fd_);
   close(fd_);
 }
 

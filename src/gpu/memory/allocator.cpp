@@ -58,21 +58,19 @@ DeviceMemory::~DeviceMemory() {
 void reclaim_memory(const GpuDevice& gpu) {
   IpcExporter::reclaim_all(&gpu);
   drop_now();
-  release_now(gpu);
+  release_now(&gpu);
 }
 
-struct BufferRegistrations {
-  std::mutex mutex;
-  /// By identity.
-  std::multimap<std::uint64_t, std::weak_ptr<const BufferRegistration>> all;
-};
+/// By identity.
+using BufferRegistrations =
+    Guarded<std::multimap<std::uint64_t, std::weak_ptr<const BufferRegistration>>>;
 
 void forget_expired_registrations(std::uint64_t identity) {
   // A forked child has a table of its own.
-  auto& registrations = per_process<BufferRegistrations>();
-  const std::lock_guard lock(registrations.mutex);
-  for (auto [entry, end] = registrations.all.equal_range(identity); entry != end;)
-    entry = entry->second.expired() ? registrations.all.erase(entry) : std::next(entry);
+  auto& [mutex, registrations] = per_process<BufferRegistrations>();
+  const std::lock_guard lock(mutex);
+  for (auto [entry, end] = registrations.equal_range(identity); entry != end;)
+    entry = entry->second.expired() ? registrations.erase(entry) : std::next(entry);
 }
 
 /// `identity` is the allocation's. The result's end wakes the exporters, and calls no CUDA
@@ -85,27 +83,27 @@ std::shared_ptr<const BufferRegistration> make_registration(std::uint64_t identi
                                                    IpcExporter::wake_all();
                                                    delete ended;
                                                  });
-  auto& registrations = per_process<BufferRegistrations>();
-  const std::lock_guard lock(registrations.mutex);
-  registrations.all.emplace(identity, made);
+  auto& [mutex, registrations] = per_process<BufferRegistrations>();
+  const std::lock_guard lock(mutex);
+  registrations.emplace(identity, made);
   return made;
 }
 
 }  // namespace
 
 std::shared_ptr<const BufferRegistration> registration_of(std::uint64_t identity) {
-  auto& registrations = per_process<BufferRegistrations>();
-  const std::lock_guard lock(registrations.mutex);
-  for (auto [entry, end] = registrations.all.equal_range(identity); entry != end; ++entry) {
+  auto& [mutex, registrations] = per_process<BufferRegistrations>();
+  const std::lock_guard lock(mutex);
+  for (auto [entry, end] = registrations.equal_range(identity); entry != end; ++entry) {
     if (auto registration = entry->second.lock()) return registration;
   }
   return nullptr;
 }
 
 bool any_allocation_is_registered() {
-  auto& registrations = per_process<BufferRegistrations>();
-  const std::lock_guard lock(registrations.mutex);
-  return !registrations.all.empty();
+  auto& [mutex, registrations] = per_process<BufferRegistrations>();
+  const std::lock_guard lock(mutex);
+  return !registrations.empty();
 }
 
 void* allocate(std::size_t bytes, int device, bool exportable) {

@@ -14,10 +14,7 @@
 namespace allfold::gpu {
 namespace {
 
-struct Release {
-  const GpuDevice* gpu;
-  std::function<void()> run;
-};
+using Release = std::pair<const GpuDevice*, std::function<void()>>;
 
 struct DeferredFrees {
   std::shared_mutex launching;
@@ -38,23 +35,6 @@ void begin_exit() {
   deferred.is_exiting = true;
 }
 
-/// Those for `gpu`, or all if it is null.
-void run_releases(const GpuDevice* gpu) {
-  auto& deferred = per_process<DeferredFrees>();
-  std::vector<Release> due;
-  {
-    const std::lock_guard lock(deferred.mutex);
-    for (Release& release : std::exchange(deferred.releases, {}))
-      (gpu == nullptr || release.gpu == gpu ? due : deferred.releases)
-          .push_back(std::move(release));
-  }
-  for (const Release& release : due) {
-    const OnGpu on(*release.gpu);
-    const RelaxedCapture relaxed;
-    release.run();
-  }
-}
-
 void free_when_idle() {
   auto& deferred = per_process<DeferredFrees>();
   std::unique_lock lock(deferred.mutex);
@@ -64,7 +44,7 @@ void free_when_idle() {
     bool finished = false;
     const bool ran = unless_exiting([&] {
       finished = Sequence::all_have_finished();
-      if (finished && has_releases) if_idle([] { run_releases(nullptr); });
+      if (finished && has_releases) if_idle([] { release_now(nullptr); });
     });
     if (!ran) return;
     if (finished) drop_now();
@@ -120,7 +100,7 @@ void release_when_idle(const GpuDevice& gpu, std::function<void()> release) {
 void release_later(const GpuDevice& gpu, std::function<void()> release) {
   auto& deferred = per_process<DeferredFrees>();
   const std::lock_guard lock(deferred.mutex);
-  deferred.releases.push_back({&gpu, std::move(release)});
+  deferred.releases.emplace_back(&gpu, std::move(release));
   wake_free_thread(deferred);
 }
 
@@ -143,6 +123,20 @@ void drop_now() {
   }
 }
 
-void release_now(const GpuDevice& gpu) { run_releases(&gpu); }
+void release_now(const GpuDevice* gpu) {
+  auto& deferred = per_process<DeferredFrees>();
+  std::vector<Release> due;
+  {
+    const std::lock_guard lock(deferred.mutex);
+    for (Release& release : std::exchange(deferred.releases, {}))
+      (gpu == nullptr || release.first == gpu ? due : deferred.releases)
+          .push_back(std::move(release));
+  }
+  for (const auto& [owner, release] : due) {
+    const OnGpu on(*owner);
+    const RelaxedCapture relaxed;
+    release();
+  }
+}
 
 }  // namespace allfold::gpu

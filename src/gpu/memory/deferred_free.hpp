@@ -32,6 +32,7 @@ void drop_later(const GpuDevice& gpu, std::shared_ptr<const void> object) noexce
 
 /// For a caller's thread that may wait for the GPU anyway, as in `cudaFree`.
 void drop_now();
-void release_now(const GpuDevice& gpu);
+/// Those for `gpu`, or all if it is null.
+void release_now(const GpuDevice* gpu);
 
 }  // namespace allfold::gpu

@@ -56,23 +56,6 @@ CUresult map_anywhere(const GpuDevice& gpu, CUmemGenericAllocationHandle handle,
   return result;
 }
 
-void grant_access_to_peers(const GpuDevice& gpu, CUdeviceptr address, std::size_t bytes) {
-  int count = 0;
-  cudaGetDeviceCount(&count);
-  for (int peer = 0; peer < count; ++peer) {
-    int can_reach = 0;
-    if (peer != gpu.ordinal()) cudaDeviceCanAccessPeer(&can_reach, peer, gpu.ordinal());
-    if (can_reach != 0) grant_access(peer, address, bytes);
-  }
-}
-
-/// Unmapping need not wait for the kernels that use the memory. `cudaFree` does, and unlike
-/// `cudaDeviceSynchronize` it leaves a capture that is under way intact.
-void wait_for_device() {
-  void* byte = nullptr;
-  cudaMalloc(&byte, 1) == cudaSuccess ? cudaFree(byte) : cudaDeviceSynchronize();
-}
-
 }  // namespace
 
 bool supports_exportable(const GpuDevice& gpu) {
@@ -92,7 +75,13 @@ cudaError_t malloc_exportable(const GpuDevice& gpu, void** data, std::size_t byt
   }
   if (result == CUDA_ERROR_OUT_OF_MEMORY) return cudaErrorMemoryAllocation;
   check(result, "allocate GPU memory that can be exported");
-  grant_access_to_peers(gpu, address, bytes);
+  int gpus = 0;
+  cudaGetDeviceCount(&gpus);
+  for (int peer = 0; peer < gpus; ++peer) {
+    int can_reach = 0;
+    if (peer != gpu.ordinal()) cudaDeviceCanAccessPeer(&can_reach, peer, gpu.ordinal());
+    if (can_reach != 0) grant_access(peer, address, bytes);
+  }
   auto& all = per_process<ExportableAllocations>();
   const std::lock_guard lock(all.mutex);
   all.by_start[address] = {{all.next_identity++, address, bytes, /*is_exportable=*/true}, handle};
@@ -106,7 +95,10 @@ bool free_exportable(void* data) {
   const auto entry = all.by_start.extract(reinterpret_cast<std::uintptr_t>(data));
   lock.unlock();
   if (entry.empty()) return false;
-  wait_for_device();
+  // Unmapping need not wait for the kernels that use the memory. `cudaFree` does, and unlike
+  // `cudaDeviceSynchronize` it leaves a capture that is under way intact.
+  void* byte = nullptr;
+  cudaMalloc(&byte, 1) == cudaSuccess ? cudaFree(byte) : cudaDeviceSynchronize();
   unmap_exported(entry.key(), entry.mapped().allocation.bytes);
   driver().release_memory(entry.mapped().handle);
   return true;

@@ -30,11 +30,8 @@ constexpr std::chrono::milliseconds time_between_rounds{5};
 /// when another export starts.
 constexpr std::size_t most_lingering_bytes = std::size_t{1} << 30U;
 
-struct IpcExporters {
-  std::mutex mutex;
-  /// Those whose threads run.
-  std::set<std::shared_ptr<IpcExporter>> all;
-};
+/// Those whose threads run.
+using IpcExporters = Guarded<std::set<std::shared_ptr<IpcExporter>>>;
 
 /// What an entry of the registration table holds.
 struct IpcHandle {
@@ -49,6 +46,8 @@ struct IpcHandle {
 
 /// The mapping keeps the memory, even if its owner dies.
 std::uintptr_t import_memory(const GpuDevice& gpu, const IpcHandle& ipc, const Descriptor& file) {
+  const OnGpu on(gpu);
+  const RelaxedCapture relaxed;
   if (ipc.process == process_token())
     return is_within_reach(ipc.start) ? ipc.start : RegistrationTable::refusal;
   if (ipc.descriptor_key != 0) {
@@ -81,14 +80,14 @@ std::shared_ptr<IpcExporter> IpcExporter::start(const Setup& setup,
   start_thread("allfold-ipc", [exporter, alive] {
     auto& exporters = per_process<IpcExporters>();
     std::unique_lock lock(exporters.mutex);
-    exporters.all.insert(exporter);
+    exporters.value.insert(exporter);
     lock.unlock();
     exporter->table_.mark_alive();
     alive->set_value();
     exporter->run();
     exporter->table_.mark_gone();
     lock.lock();
-    exporters.all.erase(exporter);
+    exporters.value.erase(exporter);
   }).detach();
   started.wait();
   return {exporter.get(), [exporter](IpcExporter* /*same*/) { exporter->retire(); }};
@@ -98,9 +97,16 @@ void IpcExporter::run() {
   for (;;) {
     const std::uint32_t seen = table_.notifications();
     const bool is_retired = is_retired_;
+    const auto import_or_refuse = [&](const RegistrationTable::OpaqueHandle& handle) {
+      const auto ipc = std::bit_cast<IpcHandle>(handle);
+      // Also for a refusal, since a descriptor that waits in the inbox keeps the memory.
+      const Descriptor file =
+          ipc.descriptor_key != 0 ? inbox_.take(ipc.descriptor_key) : Descriptor{};
+      return is_retired ? RegistrationTable::refusal : import_memory(gpu_, ipc, file);
+    };
     PendingExports pending;
     const bool ran = unless_exiting([&] {
-      import_new(/*refuses=*/is_retired);
+      table_.import_new(import_or_refuse);
       pending = reclaim(/*may_wait=*/false);
     });
     // Its mappings last as long as the process does, and so must its sign of life.
@@ -110,19 +116,6 @@ void IpcExporter::run() {
     if (is_retired && !pending.any) return;
     table_.sleep(seen, pending.any ? std::optional{time_between_rounds} : std::nullopt);
   }
-}
-
-void IpcExporter::import_new(bool refuses) {
-  table_.import_new([&](const RegistrationTable::OpaqueHandle& handle) {
-    const auto ipc = std::bit_cast<IpcHandle>(handle);
-    // Also for a refusal, since a descriptor that waits in the inbox keeps the memory.
-    const Descriptor file =
-        ipc.descriptor_key != 0 ? inbox_.take(ipc.descriptor_key) : Descriptor{};
-    if (refuses) return RegistrationTable::refusal;
-    const OnGpu on(gpu_);
-    const RelaxedCapture relaxed;
-    return import_memory(gpu_, ipc, file);
-  });
 }
 
 bool IpcExporter::unmap_ended(bool all, bool may_wait) {
@@ -305,13 +298,13 @@ IpcExporter::PendingExports IpcExporter::reclaim(bool may_wait) {
 void IpcExporter::wake_all() {
   auto& exporters = per_process<IpcExporters>();
   const std::lock_guard lock(exporters.mutex);
-  for (const auto& exporter : exporters.all) exporter->table_.wake();
+  for (const auto& exporter : exporters.value) exporter->table_.wake();
 }
 
 void IpcExporter::reclaim_all(const GpuDevice* waited_for) {
   auto& exporters = per_process<IpcExporters>();
   std::unique_lock lock(exporters.mutex);
-  const std::set<std::shared_ptr<IpcExporter>> all = exporters.all;
+  const std::set<std::shared_ptr<IpcExporter>> all = exporters.value;
   lock.unlock();
   const auto is_reclaimed = [&] {
     bool reclaimed = true;

@@ -61,8 +61,6 @@ class IpcExporter {
   };
 
   void run();
-  /// Maps the peers' exports that are new, or refuses them. Only for the thread.
-  void import_new(bool refuses);
   /// Unmaps the peers' exports that have ended, or `all`. That waits for the whole GPU, so unless
   /// the caller `may_wait` it is done only while the process is idle (deferred_free.hpp). Returns
   /// whether none is left. Any thread.

@@ -17,10 +17,7 @@ namespace {
 /// How much is kept for later groups, beside what is in use.
 constexpr std::size_t most_idle_bytes = std::size_t{32} << 20U;
 
-struct PayloadPools {
-  std::mutex mutex;
-  std::map<const GpuDevice*, std::vector<std::shared_ptr<PinnedPayload>>> by_gpu;
-};
+using PayloadPool = std::vector<std::shared_ptr<PinnedPayload>>;
 
 }  // namespace
 
@@ -28,9 +25,9 @@ std::shared_ptr<const PinnedPayload> pin_payload(const GpuDevice& gpu,
                                                  std::span<const std::byte> work) {
   const RelaxedCapture relaxed;
   const std::size_t capacity = std::bit_ceil(work.size());
-  auto& pools = per_process<PayloadPools>();
-  const std::lock_guard lock(pools.mutex);
-  auto& pool = pools.by_gpu[&gpu];
+  auto& [mutex, pools] = per_process<Guarded<std::map<const GpuDevice*, PayloadPool>>>();
+  const std::lock_guard lock(mutex);
+  PayloadPool& pool = pools[&gpu];
   std::shared_ptr<PinnedPayload> found;
   std::size_t idle_bytes = 0;
   std::erase_if(pool, [&](const std::shared_ptr<PinnedPayload>& payload) {

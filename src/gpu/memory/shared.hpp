@@ -49,14 +49,11 @@ struct Setup {
 /// it. The first to ask makes it from `arguments`, and the last to let go destroys it.
 template <class T, class... Arguments>
 std::shared_ptr<T> once_in_process(std::uint64_t team_id, int part, Arguments&&... arguments) {
-  struct Made {
-    std::mutex mutex;
-    std::map<std::pair<std::uint64_t, int>, std::weak_ptr<T>> objects;
-  };
-  auto& made = per_process<Made>();
-  const std::lock_guard lock(made.mutex);
-  std::erase_if(made.objects, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<T>& entry = made.objects[{team_id, part}];
+  using Objects = std::map<std::pair<std::uint64_t, int>, std::weak_ptr<T>>;
+  auto& [mutex, objects] = per_process<Guarded<Objects>>();
+  const std::lock_guard lock(mutex);
+  std::erase_if(objects, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<T>& entry = objects[{team_id, part}];
   std::shared_ptr<T> object = entry.lock();
   if (!object) entry = object = std::make_shared<T>(std::forward<Arguments>(arguments)...);
   return object;

@@ -17,12 +17,6 @@ namespace {
 // CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which headers before CUDA 12.3 lack.
 constexpr auto mps_enabled = static_cast<CUdevice_attribute>(133);
 
-struct KnownGpus {
-  std::mutex mutex;
-  /// Also by their logical links, since the variable may change.
-  std::map<std::pair<int, std::string>, GpuDevice> by_index;
-};
-
 /// Empty for a real GPU.
 std::string logical_links_of(int index) {
   const std::vector<std::string> rows = logical_gpus();
@@ -78,11 +72,8 @@ bool nvml_reports_nvlink(const GpuUuid& a, const GpuUuid& b) {
            reinterpret_cast<int (*)(decltype(arguments)...)>(function)(arguments...) == 0;
   };
   const auto find = [&](const GpuUuid& uuid, void*& device) {
-    std::string name = "GPU-";
-    for (std::size_t i = 0; i < uuid.size(); ++i) {
-      if (i == 4 || i == 6 || i == 8 || i == 10) name += '-';
-      for (const int shift : {4, 0}) name += "0123456789abcdef"[uuid[i] >> shift & 15];
-    }
+    std::string name = "GPU-" + to_hex(std::as_bytes(std::span{uuid}));
+    for (const int dash : {12, 17, 22, 27}) name.insert(dash, "-");
     return succeeds("nvmlDeviceGetHandleByUUID", name.c_str(), &device);
   };
   void* from = nullptr;
@@ -100,9 +91,10 @@ bool nvml_reports_nvlink(const GpuUuid& a, const GpuUuid& b) {
 
 const GpuDevice& GpuDevice::get(int index) {
   require_device(index);
-  auto& known = per_process<KnownGpus>();
-  const std::lock_guard lock(known.mutex);
-  return known.by_index.try_emplace({index, logical_links_of(index)}, index).first->second;
+  // They are known by their logical links too, since the variable may change.
+  auto& [mutex, known] = per_process<Guarded<std::map<std::pair<int, std::string>, GpuDevice>>>();
+  const std::lock_guard lock(mutex);
+  return known.try_emplace({index, logical_links_of(index)}, index).first->second;
 }
 
 GpuDevice::GpuDevice(int index)

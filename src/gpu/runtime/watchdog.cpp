@@ -257,11 +257,6 @@ std::optional<health::Wait> Watchdog::wait_at_gate() {
   return health::Wait{read(own().parked.call), signature_of(own().parked), parked_since_, nullptr};
 }
 
-bool Watchdog::is_behind(int rank) const {
-  const std::uint64_t own_hop = read(own().arrived);
-  return static_cast<std::int32_t>(own_hop - read(mailboxes_[rank].arrived)) > 0;
-}
-
 /// Whether every header of a hop has come, and some peer's data has not. A thread that waits for
 /// nobody in particular names its own rank.
 bool Watchdog::lacks_only_data() const {
@@ -276,7 +271,8 @@ bool Watchdog::lacks_only_data() const {
 
 bool Watchdog::awaits(int rank) const {
   if (rank == team_.rank()) return false;
-  if (is_behind(rank)) return true;
+  const std::uint64_t own_hop = read(own().arrived);
+  if (static_cast<std::int32_t>(own_hop - read(mailboxes_[rank].arrived)) > 0) return true;
   const bool present = !team_.is_lost(rank);
   for (auto& stalls : own().stalls) {
     if (present ? read(stalls[rank].waited_nanoseconds) != 0 : is_renewed(stalls[rank]))

@@ -80,7 +80,6 @@ class Watchdog {
   void inspect();
   std::optional<health::Wait> longest_stall();
   std::optional<health::Wait> wait_at_gate();
-  [[nodiscard]] bool is_behind(int rank) const;
   [[nodiscard]] bool lacks_only_data() const;
   [[nodiscard]] bool awaits(int rank) const;
 
