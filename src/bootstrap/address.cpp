@@ -85,10 +85,10 @@ std::uint16_t SocketAddress::port() const {
   return ntohs(reinterpret_cast<const sockaddr_in&>(storage).sin_port);
 }
 
-std::string format_address(const std::vector<Address>& addresses) {
+std::string format_address(const std::vector<Address>& addresses, const char* separator) {
   std::string text;
   for (const Address& address : addresses)
-    text += concat(text.empty() ? "" : " and ", format_address(address));
+    text += concat(text.empty() ? "" : separator, format_address(address));
   return text;
 }
 

@@ -18,7 +18,7 @@ bool is_ipv4(const Address& address);
 bool is_loopback(const Address& address);
 std::string format_address(const Address& address);
 /// "10.0.0.1 and fd00::1"
-std::string format_address(const std::vector<Address>& addresses);
+std::string format_address(const std::vector<Address>& addresses, const char* separator = " and ");
 
 /// A TCP address and port, or the name of a Unix socket, as the system takes them.
 struct SocketAddress {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "bootstrap/discovery.hpp"
-#include "util/back_off.hpp"
 
 namespace allfold::bootstrap {
 
@@ -52,10 +51,9 @@ void Bootstrap::on_this_host(const std::function<void(Bootstrap&)>& steps) {
     if (error.ranks().empty()) throw;
     // This error has the host's numbers. The whole communicator soon hears of the same cause,
     // unless its server is stopped or cut off.
-    const Clock::time_point deadline = deadline_after(Seconds{1});
-    poll_until(BackOff::every(std::chrono::milliseconds{1}), [&] {
+    poll_briefly(Seconds{1}, [&] {
       check();
-      return Clock::now() >= deadline;
+      return false;
     });
     const int culprit = error.ranks().front();
     if (culprit >= std::ssize(members)) throw;

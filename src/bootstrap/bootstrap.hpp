@@ -100,4 +100,8 @@ class Bootstrap {
   std::vector<std::uint64_t> hosts_;
 };
 
+/// Collective. The address that the other ranks are to use for this one. This process listens on
+/// `port`. Throws InvalidArgumentError if the settings leave it no way to other hosts.
+Address choose_address(Bootstrap& bootstrap, std::uint16_t port, const Settings& settings);
+
 }  // namespace allfold::bootstrap

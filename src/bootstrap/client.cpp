@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "bootstrap/listener.hpp"
 #include "core/failure.hpp"
 #include "util/process.hpp"
 

@@ -1,8 +1,9 @@
-#include "bootstrap/common_network.hpp"
-
+// Hosts with several interfaces may reach the bootstrap server over different networks, which need
+// not reach each other. So the ranks look for a network that all hosts share.
 #include <algorithm>
 #include <set>
 
+#include "bootstrap/bootstrap.hpp"
 #include "bootstrap/connection.hpp"
 #include "bootstrap/devices.hpp"
 
@@ -68,66 +69,60 @@ int neighbour_of(int rank, const std::vector<std::uint64_t>& hosts) {
   return 0;
 }
 
-/// A network is known by rank 0's address on it. All ranks must reach that, and each host the next
-/// one where UCX would listen, since links may lead to rank 0's host and no further.
-class NetworkSearch {
- public:
-  NetworkSearch(Bootstrap& bootstrap, std::vector<ProbeTarget> ranks,
-                std::vector<Interface> allowed)
-      : bootstrap_(bootstrap), ranks_(std::move(ranks)), allowed_(std::move(allowed)) {}
-
-  /// Collective. This rank's address on the first of the networks that serves.
-  std::optional<Address> try_networks(const std::vector<Address>& targets, milliseconds limit) {
-    std::vector<Address> sources = probe(bootstrap_, targets, ranks_[0].port, limit);
-    for (Address& source : sources) {
-      if (!has_address(allowed_, source)) source = {};
-    }
-    const std::vector<std::size_t> shared = reached_by_all(bootstrap_, sources);
-    if (shared.empty()) return std::nullopt;
-    second_best_ = sources[shared.front()];
-    std::vector<Address> offers(shared.size());
-    std::ranges::transform(shared, offers.begin(),
-                           [&](std::size_t index) { return offer_for(sources[index]); });
-    const int neighbour = neighbour_of(bootstrap_.rank(), bootstrap_.hosts());
-    std::vector<Address> theirs = bootstrap_.all_gather_lists(offers)[neighbour];
-    theirs.resize(offers.size());
-    std::vector<Address> onward = probe(bootstrap_, theirs, ranks_[neighbour].port, limit);
-    for (std::size_t index = 0; index < offers.size(); ++index) {
-      if (offers[index] == Address{}) onward[index] = {};
-    }
-    const std::vector<std::size_t> serving = reached_by_all(bootstrap_, onward);
-    return serving.empty() ? std::nullopt : std::optional{offers[serving.front()]};
-  }
-
-  /// This rank's address on a network on which all have at least reached rank 0.
-  [[nodiscard]] std::optional<Address> second_best() const { return second_best_; }
-
- private:
-  /// Where UCX would listen, or none.
-  [[nodiscard]] Address offer_for(const Address& source) const {
-    const auto own = std::ranges::find(allowed_, source, &Interface::address);
-    if (const auto address = usable_address_on(*own)) return *address;
-    // The packets of a routed address on lo leave through some other interface.
-    for (const Interface& each : device_of(*own) == "lo" ? all_ : allowed_) {
-      const auto address = usable_address_on(each);
-      if (address && is_ipv4(*address) == is_ipv4(source)) return *address;
-    }
-    return {};
-  }
-
-  [[nodiscard]] std::optional<Address> usable_address_on(const Interface& interface) const {
-    const std::optional<Address> address = ucx_address_on(interface, all_);
+/// Where UCX would listen for the network of `source`, or none.
+Address offer_for(const Address& source, const std::vector<Interface>& allowed,
+                  const std::vector<Interface>& all) {
+  const auto usable_address_on = [&](const Interface& interface) {
+    const std::optional<Address> address = ucx_address_on(interface, all);
     const bool is_usable =
         address && !is_loopback(*address) && is_listed_in_sysfs(device_of(interface));
     return is_usable ? address : std::nullopt;
+  };
+  const auto own = std::ranges::find(allowed, source, &Interface::address);
+  if (const auto address = usable_address_on(*own)) return *address;
+  // The packets of a routed address on lo leave through some other interface.
+  for (const Interface& each : device_of(*own) == "lo" ? all : allowed) {
+    const auto address = usable_address_on(each);
+    if (address && is_ipv4(*address) == is_ipv4(source)) return *address;
   }
+  return {};
+}
 
-  Bootstrap& bootstrap_;
-  std::vector<ProbeTarget> ranks_;
-  std::vector<Interface> allowed_;
-  std::vector<Interface> all_ = interfaces();
-  std::optional<Address> second_best_;
-};
+/// Collective. This rank's address on the first network that serves. A network is known by rank 0's
+/// address on it. All ranks must reach that, and each host the next one where UCX would listen,
+/// since links may lead to rank 0's host and no further. Failing that, the first condition will do.
+std::optional<Address> search_networks(Bootstrap& bootstrap, const std::vector<ProbeTarget>& ranks,
+                                       const std::vector<Interface>& allowed,
+                                       const std::vector<Address>& candidates) {
+  const std::vector<Interface> all = interfaces();
+  std::optional<Address> second_best;
+  for (const auto& [targets, limit] :
+       {std::pair{std::vector<Address>{candidates.front()}, time_for_likeliest},
+        {candidates, time_for_all}}) {
+    std::vector<Address> sources = probe(bootstrap, targets, ranks[0].port, limit);
+    for (Address& source : sources) {
+      if (!has_address(allowed, source)) source = {};
+    }
+    const std::vector<std::size_t> shared = reached_by_all(bootstrap, sources);
+    if (shared.empty()) continue;
+    second_best = sources[shared.front()];
+
+    std::vector<Address> offers(shared.size());
+    std::ranges::transform(shared, offers.begin(), [&](std::size_t index) {
+      return offer_for(sources[index], allowed, all);
+    });
+    const int neighbour = neighbour_of(bootstrap.rank(), bootstrap.hosts());
+    std::vector<Address> theirs = bootstrap.all_gather_lists(offers)[neighbour];
+    theirs.resize(offers.size());
+    std::vector<Address> onward = probe(bootstrap, theirs, ranks[neighbour].port, limit);
+    for (std::size_t index = 0; index < offers.size(); ++index) {
+      if (offers[index] == Address{}) onward[index] = {};
+    }
+    const std::vector<std::size_t> serving = reached_by_all(bootstrap, onward);
+    if (!serving.empty()) return offers[serving.front()];
+  }
+  return second_best;
+}
 
 /// The address from which a rank reached the bootstrap server, unless that is not allowed or, after
 /// address translation, not its own.
@@ -143,7 +138,7 @@ Address choose_address(Bootstrap& bootstrap, std::uint16_t port, const Settings&
   std::vector<Address> own(allowed.interfaces.size());
   std::ranges::transform(allowed.interfaces, own.begin(), &Interface::address);
 
-  std::vector<ProbeTarget> ranks = bootstrap.all_gather(
+  const std::vector<ProbeTarget> ranks = bootstrap.all_gather(
       ProbeTarget{bootstrap.address(), port, static_cast<std::uint16_t>(allowed.prefers_first)});
   std::vector<Address> offered = own;
   offered.resize(bootstrap.rank() == 0 ? std::min(own.size(), max_candidates) : 0);
@@ -162,11 +157,7 @@ Address choose_address(Bootstrap& bootstrap, std::uint16_t port, const Settings&
   if (candidates.empty()) candidates.push_back(likeliest);
   std::stable_partition(candidates.begin() + (ranks[0].prefers_first != 0 ? 1 : 0),
                         candidates.end(), [&](const Address& each) { return each == likeliest; });
-  NetworkSearch search(bootstrap, std::move(ranks), allowed.interfaces);
-  if (const auto address = search.try_networks({candidates.front()}, time_for_likeliest))
-    return *address;
-  if (const auto address = search.try_networks(candidates, time_for_all)) return *address;
-  return search.second_best().value_or(fallback);
+  return search_networks(bootstrap, ranks, allowed.interfaces, candidates).value_or(fallback);
 }
 
 }  // namespace allfold::bootstrap

@@ -29,27 +29,23 @@ void DescriptorInbox::send_to_peers(std::uint64_t key, int fd) const noexcept {
   }
 }
 
-void DescriptorInbox::receive_all() {
-  const StandardDescriptorGuard guard;
-  // The socket queues no more than this, so a stream of connections cannot keep the thread here.
-  for (int count = 0; socket_ && count <= max_ranks; ++count) {
-    Connection connection = socket_.accept();
-    if (!connection) break;
-    unread_.push_back(std::move(connection));
-  }
-  for (Connection& connection : std::exchange(unread_, {})) {
-    const std::optional<Message> message = connection.receive();
-    if (!message) {
-      if (connection) unread_.push_back(std::move(connection));
-    } else if (const auto* data = std::get_if<Data>(&*message)) {
-      received_[ByteReader(data->bytes).get<std::uint64_t>()] = connection.take_file();
-    }
-  }
-}
-
 Descriptor DescriptorInbox::take(std::uint64_t key) noexcept {
   try {
-    receive_all();
+    const StandardDescriptorGuard guard;
+    // The socket queues no more than this, so a stream of connections cannot keep the thread here.
+    for (int count = 0; socket_ && count <= max_ranks; ++count) {
+      Connection connection = socket_.accept();
+      if (!connection) break;
+      unread_.push_back(std::move(connection));
+    }
+    for (Connection& connection : std::exchange(unread_, {})) {
+      const std::optional<Message> message = connection.receive();
+      if (!message) {
+        if (connection) unread_.push_back(std::move(connection));
+      } else if (const auto* data = std::get_if<Data>(&*message)) {
+        received_[ByteReader(data->bytes).get<std::uint64_t>()] = connection.take_file();
+      }
+    }
   } catch (const std::exception&) {
     // This process is out of descriptors or memory.
   }

@@ -22,8 +22,6 @@ class DescriptorInbox {
   Descriptor take(std::uint64_t key) noexcept;
 
  private:
-  void receive_all();
-
   std::uint64_t name_;
   ListeningSocket socket_;
   /// The names of the inboxes in other processes.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "util/back_off.hpp"
 #include "util/process.hpp"
 
 namespace allfold::bootstrap {
@@ -14,13 +13,6 @@ constexpr Seconds time_to_meet_without_creator{1};
 
 /// How a rank tells the others of its host that the job spans hosts.
 constexpr const char* switching_to_tcp = "set-up moves to the network";
-
-template <class Done>
-void poll_briefly(Seconds limit, const Done& done) {
-  const Clock::time_point deadline = deadline_after(limit);
-  poll_until(BackOff::every(std::chrono::milliseconds{1}),
-             [&] { return done() || Clock::now() >= deadline; });
-}
 
 /// Ranks that have no such digest agree with everybody.
 void require_equal(const std::vector<Introduction>& ranks, Digest Introduction::*digest,
@@ -56,7 +48,13 @@ Discovery::Discovery(Rendezvous rendezvous, Settings settings, Seconds timeout, 
     if (!rendezvous_.spans_hosts) find_on_host();
     if (ranks_.empty()) find_over_tcp();
   } catch (const TimeoutError& error) {
-    throw TimeoutError(error.what() + hints(), error.ranks(), error.call());
+    std::string hints;
+    for (const SecretCheck& check : secret_checks_) {
+      if (std::string suspicion = check.suspicion(); !suspicion.empty())
+        hints = std::move(suspicion);
+    }
+    if (head_search_) hints += head_search_->obstacle();
+    throw TimeoutError(error.what() + hints, error.ranks(), error.call());
   }
 }
 
@@ -215,15 +213,6 @@ void Discovery::search_for_head(bool waits) {
   // Any user's job on this host may have a loopback address and the same port.
   if (!head_search_->is_at_loopback()) secret_checks_.emplace_back(*found, settings_);
   open_tcp_client(*found);
-}
-
-/// What may explain why ranks did not arrive.
-std::string Discovery::hints() const {
-  std::string text;
-  for (const SecretCheck& check : secret_checks_) {
-    if (std::string suspicion = check.suspicion(); !suspicion.empty()) text = std::move(suspicion);
-  }
-  return head_search_ ? text + head_search_->obstacle() : text;
 }
 
 }  // namespace allfold::bootstrap

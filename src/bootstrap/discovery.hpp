@@ -13,8 +13,17 @@
 #include "bootstrap/client.hpp"
 #include "bootstrap/head_search.hpp"
 #include "bootstrap/secret_check.hpp"
+#include "util/back_off.hpp"
 
 namespace allfold::bootstrap {
+
+/// Until `done`, and no longer than `limit`.
+template <class Done>
+void poll_briefly(Seconds limit, const Done& done) {
+  const Clock::time_point deadline = deadline_after(limit);
+  poll_until(BackOff::every(std::chrono::milliseconds{1}),
+             [&] { return done() || Clock::now() >= deadline; });
+}
 
 /// A rank's record in the first round.
 struct Introduction {
@@ -52,7 +61,6 @@ class Discovery {
   void open_tcp_client(const Rendezvous& rendezvous);
   void search_for_head(bool waits);
   bool ask_for_other_hosts();
-  [[nodiscard]] std::string hints() const;
 
   const Rendezvous rendezvous_;
   const Settings settings_;

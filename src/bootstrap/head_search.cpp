@@ -20,10 +20,7 @@ constexpr milliseconds probe_period{1500};
 }  // namespace
 
 HeadSearch::HeadSearch(LaunchedJob job, Settings settings, Seconds timeout)
-    : job_(std::move(job)),
-      settings_(std::move(settings)),
-      timeout_(timeout),
-      next_try_(start_ + time_to_meet_here) {}
+    : job_(std::move(job)), settings_(std::move(settings)), timeout_(timeout) {}
 
 std::optional<Rendezvous> HeadSearch::advance(bool is_needed) {
   if (is_needed) return search(true);

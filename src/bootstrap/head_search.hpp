@@ -9,7 +9,6 @@
 
 #include "bootstrap/connection.hpp"
 #include "bootstrap/rendezvous.hpp"
-#include "bootstrap/server_address.hpp"
 
 namespace allfold::bootstrap {
 
@@ -41,7 +40,7 @@ class HeadSearch {
   Settings settings_;
   Seconds timeout_;
   Clock::time_point start_ = Clock::now();
-  Clock::time_point next_try_;
+  Clock::time_point next_try_ = start_ + time_to_meet_here;
   std::future<std::vector<Address>> lookup_;
   std::optional<HeadNode> head_;
   /// The port of the check on secrets, while this rank has no secret and so cannot run that check.

@@ -1,5 +1,4 @@
-#include "bootstrap/key_file.hpp"
-
+// Reads the user's key file, and makes it if there is none.
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -10,6 +9,7 @@
 #include <cstdlib>
 #include <system_error>
 
+#include "bootstrap/rendezvous.hpp"
 #include "util/posix.hpp"
 #include "util/process.hpp"
 #include "util/standard_descriptors.hpp"
@@ -68,24 +68,6 @@ void check_key_file(const Descriptor& file, const std::string& path) {
     refuse(" is open to other users; run `chmod 600 ", path, "`, or remove it for a new key");
 }
 
-std::string key_in(const Descriptor& file, const std::string& path) {
-  std::string text(max_key_file_bytes + 1, '\0');
-  const ssize_t bytes = read(file.get(), text.data(), text.size());
-  if (bytes < 0) throw_key_file_error("read", path);
-  text.resize(bytes);
-  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-  const std::string_view key = trimmed(std::string_view{text}.substr(
-      text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0));
-  std::string fault;
-  if (key.empty()) fault = "is empty";
-  if (key.find('\0') != key.npos) fault = "is not ASCII or UTF-8 text";
-  if (text.size() > max_key_file_bytes)
-    fault = "is longer than " + format_bytes(max_key_file_bytes);
-  if (fault.empty()) return std::string{key};
-  throw InvalidArgumentError(
-      concat("the key file ", path, " ", fault, "; remove it, and a new one is made"));
-}
-
 }  // namespace
 
 std::string read_key_file() {
@@ -106,7 +88,22 @@ std::string read_key_file() {
   }
   if (!file) throw_key_file_error("read", path);
   check_key_file(file, path);
-  return key_in(file, path);
+
+  std::string text(max_key_file_bytes + 1, '\0');
+  const ssize_t bytes = read(file.get(), text.data(), text.size());
+  if (bytes < 0) throw_key_file_error("read", path);
+  text.resize(bytes);
+  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
+  const std::string_view key = trimmed(std::string_view{text}.substr(
+      text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0));
+  std::string fault;
+  if (key.empty()) fault = "is empty";
+  if (key.find('\0') != key.npos) fault = "is not ASCII or UTF-8 text";
+  if (text.size() > max_key_file_bytes)
+    fault = "is longer than " + format_bytes(max_key_file_bytes);
+  if (fault.empty()) return std::string{key};
+  throw InvalidArgumentError(
+      concat("the key file ", path, " ", fault, "; remove it, and a new one is made"));
 }
 
 bool key_file_exists() {

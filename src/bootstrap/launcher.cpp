@@ -17,11 +17,6 @@
 namespace allfold::bootstrap {
 namespace {
 
-std::string text_of(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value == nullptr ? "" : std::string{trimmed(value)};
-}
-
 bool is_set(const char* variable) { return !text_of(variable).empty(); }
 
 int number_of(const char* variable, int least, int most, std::optional<int> if_unset = {}) {
@@ -78,8 +73,6 @@ HostCount hosts_from(const LaunchedJob& job, const char* local_size) {
   return has_all ? HostCount::one : HostCount::several;
 }
 
-std::string scheduler_job() { return format_variables({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"}); }
-
 LaunchedJob allfold_run_job() {
   LaunchedJob job = job_from("allfold run", "ALLFOLD_SIZE", "ALLFOLD_RANK", "ALLFOLD_LOCAL_RANK");
   if (!is_set("ALLFOLD_ID"))
@@ -112,7 +105,7 @@ LaunchedJob torchrun_job() {
   job.is_named_by_head = true;
   // torchrun's agents have found each other already, and may be in several of a scheduler's jobs.
   (is_set("TORCHELASTIC_USE_AGENT_STORE") ? job.name_on_host : job.scheduler_job) +=
-      scheduler_job();
+      format_variables({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"});
   // Each agent counts its own restarts, and has a folder of its own with a random name.
   const std::string error_file = text_of("TORCHELASTIC_ERROR_FILE");
   const std::size_t folder_end = error_file.rfind("/attempt_");
@@ -264,6 +257,11 @@ void add_outer_job(LaunchedJob& job) {
 }
 
 }  // namespace
+
+std::string text_of(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value == nullptr ? "" : std::string{trimmed(value)};
+}
 
 std::optional<LaunchedJob> find_job() {
   if (is_set("ALLFOLD_RANK")) return allfold_run_job();

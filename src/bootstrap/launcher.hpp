@@ -37,6 +37,9 @@ struct LaunchedJob {
   std::uint16_t port = 0;
 };
 
+/// Without the spaces around it, and empty if it is not set.
+std::string text_of(const char* variable);
+
 /// The job that an id from `UniqueId::from_address` stands for.
 LaunchedJob job_at_address(const UniqueId& id, std::string head, int size, int rank);
 

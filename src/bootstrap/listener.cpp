@@ -1,7 +1,6 @@
-#include "bootstrap/listener.hpp"
-
 #include <mutex>
 
+#include "bootstrap/handshake.hpp"
 #include "util/process.hpp"
 
 namespace allfold::bootstrap {

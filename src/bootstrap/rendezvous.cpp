@@ -1,20 +1,11 @@
 #include "bootstrap/rendezvous.hpp"
 
-#include <cstdlib>
-
 #include "allfold/error.hpp"
 #include "bootstrap/address.hpp"
-#include "bootstrap/key_file.hpp"
-#include "bootstrap/server_address.hpp"
 #include "util/text.hpp"
 
 namespace allfold::bootstrap {
 namespace {
-
-std::string secret_in_environment() {
-  const char* value = std::getenv("ALLFOLD_SECRET");
-  return value == nullptr ? "" : std::string{trimmed(value)};
-}
 
 Digest digest_of_secret(const UniqueId& id, const std::string& secret) {
   return prove(derive_id(id, "secret " + secret), "secret", 0);
@@ -36,7 +27,7 @@ UniqueId public_id_of(const LaunchedJob& job) {
 /// Throws InvalidArgumentError if nothing tells the job from others, which a port that the user
 /// chose for its server does.
 Rendezvous from_name_and_secret(const LaunchedJob& job, bool has_own_port) {
-  std::string secret = secret_in_environment();
+  std::string secret = text_of("ALLFOLD_SECRET");
   if (!job.missing_name.empty() && !has_own_port && secret.empty() && job.launch.size > 1) {
     throw InvalidArgumentError(
         concat("nothing tells this job from another, so their ranks could mix: ", job.missing_name,
@@ -73,14 +64,12 @@ HostCount hosts_of(const LaunchedJob& job, const Settings& settings) {
 
 Rendezvous rendezvous_for(const UniqueId& id, int size, int rank) {
   if (stands_for_address(id)) {
-    std::string head;
-    for (const Address& address : server_address_of(id).addresses)
-      head += concat(head.empty() ? "" : ",", format_address(address));
+    const std::string head = format_address(server_address_of(id).addresses, ",");
     return rendezvous_for(job_at_address(id, head.empty() ? "localhost" : head, size, rank),
                           read_settings());
   }
   // An id may unite programs that were launched apart, so a rank need not have a secret at all.
-  const std::string secret = secret_in_environment();
+  const std::string secret = text_of("ALLFOLD_SECRET");
   return {.id = id,
           .size = size,
           .rank = rank,
@@ -93,7 +82,7 @@ Rendezvous rendezvous_for(LaunchedJob job, const Settings& settings) {
     Rendezvous result = rendezvous_for(*job.id, job.launch.size, job.launch.rank);
     // Among the ranks of one launcher, having no secret differs from having one.
     if (!stands_for_address(*job.id))
-      result.secret = digest_of_secret(*job.id, secret_in_environment());
+      result.secret = digest_of_secret(*job.id, text_of("ALLFOLD_SECRET"));
     return result;
   }
   job.hosts = hosts_of(job, settings);
@@ -122,7 +111,7 @@ UniqueId public_id_across_hosts(LaunchedJob job) {
 }
 
 bool has_secret(const LaunchedJob& job) {
-  return job.name_is_secret || !secret_in_environment().empty() || key_file_exists();
+  return job.name_is_secret || !text_of("ALLFOLD_SECRET").empty() || key_file_exists();
 }
 
 }  // namespace allfold::bootstrap

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "bootstrap/identity.hpp"
 #include "bootstrap/launcher.hpp"
@@ -48,12 +50,43 @@ Rendezvous rendezvous_for(const UniqueId& id, int size, int rank);
 /// For this process's rank in a launcher's job. Throws at once if it cannot join safely.
 Rendezvous rendezvous_for(LaunchedJob job, const Settings& settings);
 
-struct HeadNode;
+struct HostAndPort {
+  std::string host;
+  /// 0 unless the user chose one.
+  std::uint16_t port;
+};
+/// What ALLFOLD_ADDRESS says, or else the launcher.
+HostAndPort head_of(const LaunchedJob& job, const Settings& settings);
+
+/// The host at which the TCP server of a launcher's job runs.
+struct HeadNode {
+  std::vector<Address> addresses;
+  /// 0 unless the user chose one.
+  std::uint16_t port;
+  /// Whether it is this rank's host.
+  bool is_here;
+  /// Whether this rank starts the server.
+  bool serves;
+};
+/// `addresses` are those of `head_of`. Throws InvalidArgumentError if the ranks cannot connect
+/// there.
+HeadNode find_head(const LaunchedJob& job, const Settings& settings,
+                   std::vector<Address> addresses);
+
 /// For a job that spans hosts. It reads or makes the key file if the job has no other secret.
 Rendezvous rendezvous_at(const HeadNode& head, LaunchedJob job);
 /// The `public_id` that `rendezvous_at` would give.
 UniqueId public_id_across_hosts(LaunchedJob job);
 /// Whether `rendezvous_at` would make no key file.
 bool has_secret(const LaunchedJob& job);
+
+/// The secret of a user's jobs across hosts, where neither the launcher nor a variable gives one.
+inline constexpr const char* key_file_name = "~/.allfold/key";
+
+/// The key in that file, which is made if there is none. Any number of processes may race to do so.
+/// Throws ResourceError if it cannot be made or read, and InvalidArgumentError if it is no secret.
+std::string read_key_file();
+
+bool key_file_exists();
 
 }  // namespace allfold::bootstrap

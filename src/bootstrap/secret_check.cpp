@@ -13,7 +13,6 @@
 #include <algorithm>
 
 #include "bootstrap/devices.hpp"
-#include "bootstrap/key_file.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"
 
@@ -161,7 +160,8 @@ void SecretCheck::answer(Connection& connection) {
     // Others may be just behind it, among them one whose number a stranger has used.
     last_new_rank_ = Clock::now();
   }
-  const bool refuses = !is_same && must_refuse(proof->rank);
+  const bool refuses = !is_same && !is_recent(two_jobs_seen_) &&
+                       Clock::now() - ranks_[proof->rank].first_heard >= time_until_refusal;
   has_refused_own_user_ |= refuses && proof->user == geteuid();
   sender.send(SecretAnswer{job_, is_same ? 1U : 0U, refuses ? 1U : 0U, self_.rank,
                            static_cast<std::uint32_t>(self_.source)});
@@ -175,11 +175,6 @@ void SecretCheck::note_other_secret(const SecretProof& proof) {
   other_ = {proof.rank, static_cast<SecretSource>(proof.source)};
   if (rank.had_same_secret) two_jobs_seen_ = now;
   if (proof.user == geteuid() && !std::exchange(rank.was_own_user, true)) last_new_rank_ = now;
-}
-
-bool SecretCheck::must_refuse(int rank) const {
-  return Clock::now() - ranks_[rank].first_heard >= time_until_refusal &&
-         !is_recent(two_jobs_seen_);
 }
 
 bool SecretCheck::is_hopeless() const {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -46,7 +47,6 @@ class SecretCheck {
   void listen();
   void answer(Connection& connection);
   void note_other_secret(const SecretProof& proof);
-  [[nodiscard]] bool must_refuse(int rank) const;
   [[nodiscard]] bool is_hopeless() const;
 
   UniqueId id_;

@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "bootstrap/devices.hpp"
-#include "bootstrap/listener.hpp"
 #include "core/signature.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"

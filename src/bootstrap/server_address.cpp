@@ -1,6 +1,5 @@
 // Where the TCP server is: in the process that generated a unique id, at an address that the user
 // has typed, or on the head node of a launcher's job.
-#include "bootstrap/server_address.hpp"
 
 #include <algorithm>
 #include <fstream>
@@ -9,7 +8,8 @@
 #include <sstream>
 
 #include "bootstrap/devices.hpp"
-#include "bootstrap/listener.hpp"
+#include "bootstrap/handshake.hpp"
+#include "bootstrap/rendezvous.hpp"
 #include "bootstrap/server.hpp"
 #include "util/standard_descriptors.hpp"
 #include "util/text.hpp"
@@ -36,7 +36,7 @@ std::set<std::string> default_route_interfaces() {
 /// For interfaces whose addresses do not all fit in an id: their indices, the most needed first.
 /// Those are the launcher's address, the default routes, and then one of each kind in turn, so that
 /// eth0 is not crowded out by rail0 to rail99.
-std::vector<std::size_t> by_need(const std::vector<Interface>& all, const std::string& head) {
+auto by_need(const std::vector<Interface>& all, const std::string& head) {
   const std::vector<Address> heads = resolve(head, true);
   const std::set<std::string> routed = default_route_interfaces();
   std::map<std::pair<std::string, bool>, int> seen_of_kind;
@@ -49,13 +49,11 @@ std::vector<std::size_t> by_need(const std::vector<Interface>& all, const std::s
     sorted.emplace(
         std::tuple{std::ranges::count(heads, address) == 0, !has_carrier, turn, !is_routed}, index);
   }
-  std::vector<std::size_t> indices;
-  indices.reserve(sorted.size());
-  for (const auto& [need, index] : sorted) indices.push_back(index);
-  return indices;
+  return sorted;
 }
 
-/// The addresses that go into an id, in the interfaces' order.
+/// The addresses that go into an id, in the interfaces' order. `head` is what a launcher calls one
+/// of its hosts, or empty.
 std::vector<Address> addresses_to_publish(std::vector<Interface> all, const std::string& head) {
   const auto fit = [](const std::vector<Address>& addresses) {
     return server_address_of(with_server_address({}, {0, 0, addresses})).addresses == addresses;
@@ -66,7 +64,7 @@ std::vector<Address> addresses_to_publish(std::vector<Interface> all, const std:
   if (fit(addresses)) return addresses;
   addresses.clear();
   std::set<std::size_t> chosen;
-  for (const std::size_t index : by_need(all, head)) {
+  for (const auto& [need, index] : by_need(all, head)) {
     const auto position = std::distance(chosen.begin(), chosen.lower_bound(index));
     addresses.insert(addresses.begin() + position, all[index].address);
     if (fit(addresses)) {
@@ -76,15 +74,6 @@ std::vector<Address> addresses_to_publish(std::vector<Interface> all, const std:
     }
   }
   return addresses;
-}
-
-/// Starts a server for `id` in this process, and returns the id with its address. `head` is what a
-/// launcher calls one of its hosts, or empty.
-UniqueId publish(const UniqueId& id, const Settings& settings, const std::string& head) {
-  std::vector<Address> addresses =
-      addresses_to_publish(allowed_interfaces(settings).interfaces, head);
-  const std::uint16_t port = start_server(id, 0, settings);
-  return with_server_address(id, {machine_key(), port, std::move(addresses)});
 }
 
 /// From "name", "name:port", "::1" or "[::1]:port". An error shows it after `label`.
@@ -151,7 +140,11 @@ UniqueId UniqueId::generate() {
     // Set-up reports it.
   }
   try {
-    return bootstrap::publish(id, settings, head);
+    std::vector<bootstrap::Address> addresses =
+        bootstrap::addresses_to_publish(bootstrap::allowed_interfaces(settings).interfaces, head);
+    const std::uint16_t port = bootstrap::start_server(id, 0, settings);
+    return bootstrap::with_server_address(id,
+                                          {bootstrap::machine_key(), port, std::move(addresses)});
   } catch (const ResourceError& error) {
     log_once(LogLevel::warn, concat("a unique id serves one host only: ", error.what()));
     return id;

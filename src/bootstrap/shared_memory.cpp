@@ -13,15 +13,8 @@
 namespace allfold::bootstrap {
 namespace {
 
-struct Attached {
-  [[nodiscard]] std::shared_ptr<SharedMemory> find(const struct stat& facts) const {
-    const auto found = files.find({facts.st_dev, facts.st_ino});
-    return found == files.end() ? nullptr : found->second.lock();
-  }
-
-  std::mutex mutex;
-  std::map<std::pair<dev_t, ino_t>, std::weak_ptr<SharedMemory>> files;
-};
+/// By device and inode.
+using Attached = Guarded<std::map<std::pair<dev_t, ino_t>, std::weak_ptr<SharedMemory>>>;
 
 }  // namespace
 
@@ -33,28 +26,30 @@ std::shared_ptr<SharedMemory> SharedMemory::attach(Descriptor file, std::size_t 
                                " bytes of shared memory where ", bytes, " were expected"),
                         {0});
   }
-  auto& attached = per_process<Attached>();
-  const std::lock_guard lock(attached.mutex);
-  std::erase_if(attached.files, [](const auto& entry) { return entry.second.expired(); });
-  if (auto known = attached.find(facts)) {
+  auto& [mutex, files] = per_process<Attached>();
+  const std::lock_guard lock(mutex);
+  std::erase_if(files, [](const auto& each) { return each.second.expired(); });
+  std::weak_ptr<SharedMemory>& entry = files[{facts.st_dev, facts.st_ino}];
+  if (auto known = entry.lock()) {
     const Descriptor duplicate = std::move(file);
     return known;
   }
   auto made = std::make_shared<SharedMemory>(std::move(file), bytes, Mapping::Access::read_write);
-  attached.files[{facts.st_dev, facts.st_ino}] = made;
+  entry = made;
   return made;
 }
 
 void SharedMemory::peek(const std::string& path,
                         const std::function<void(const SharedMemory&)>& look) {
-  auto& attached = per_process<Attached>();
-  const std::lock_guard lock(attached.mutex);
+  auto& [mutex, files] = per_process<Attached>();
+  const std::lock_guard lock(mutex);
   const StandardDescriptorGuard guard;
   // A descriptor that only names the file pins it, and closing it drops no lock.
   const Descriptor name{open(path.c_str(), O_PATH | O_CLOEXEC)};
   struct stat facts {};
   if (!name || fstat(name.get(), &facts) != 0 || !S_ISREG(facts.st_mode)) return;
-  if (const auto known = attached.find(facts)) return look(*known);
+  const auto found = files.find({facts.st_dev, facts.st_ino});
+  if (const auto known = found == files.end() ? nullptr : found->second.lock()) return look(*known);
 
   Descriptor file{open(concat("/proc/self/fd/", name.get()).c_str(), O_RDONLY | O_CLOEXEC)};
   const int seals = file ? fcntl(file.get(), F_GET_SEALS) : -1;

@@ -58,12 +58,11 @@ std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::M
 
 /// Rethrows. If the system or CUDA refused this rank, its error names it, as its peers' errors do.
 [[noreturn]] void rethrow_naming(int rank) {
-  const std::exception_ptr thrown = std::current_exception();
   try {
-    std::rethrow_exception(thrown);
+    throw;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::resource && error.kind() != ErrorKind::cuda) throw;
-    as_seen_by_peers(thrown, rank).raise();
+    as_seen_by_peers(std::current_exception(), rank).raise();
   }
 }
 

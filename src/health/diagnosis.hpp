@@ -1,11 +1,14 @@
 // Works out from the board why a call is blocked, and puts that into words.
 #pragma once
 
+#include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "allfold/error.hpp"
+#include "allfold/status.hpp"
 #include "health/board.hpp"
 #include "util/clock.hpp"
 
@@ -38,5 +41,10 @@ std::optional<Error> find_deadlock(const Board& board, int rank, std::int64_t no
 
 /// Whether its rank has inspected it lately. A stopped rank leaves its last one behind.
 bool is_current(const PostedWait& wait, std::int64_t now);
+
+/// Nothing unless `memory` holds a board. `find_pid` answers as `find_lock_holder` does.
+std::optional<JobStatus> read_job(
+    std::span<std::byte> memory,
+    const std::function<std::optional<int>(int rank, int posted_pid)>& find_pid);
 
 }  // namespace allfold::health

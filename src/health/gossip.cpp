@@ -3,9 +3,7 @@
 
 #include <algorithm>
 
-#include "bootstrap/common_network.hpp"
 #include "bootstrap/devices.hpp"
-#include "bootstrap/listener.hpp"
 #include "core/failure.hpp"
 #include "health/diagnosis.hpp"
 #include "health/shrink.hpp"

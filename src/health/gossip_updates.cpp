@@ -42,8 +42,7 @@ void Gossip::spread(const GossipMessage& update) {
   pass_on(update);
   const auto* ended = std::get_if<RankEnded>(&update);
   if (ended == nullptr || monitor_.presence(ended->rank) == Presence::left) return;
-  const auto calls = monitor_.board().slot(monitor_.rank()).history.calls();
-  spread(BegunCount{ended->rank, calls.empty() ? 0 : calls.back().collective});
+  spread(BegunCount{ended->rank, monitor_.latest_call().collective});
 }
 
 void Gossip::pass_on(const GossipMessage& update) {
@@ -122,9 +121,8 @@ bool Gossip::apply(const Vote& vote) {
 }
 
 void Gossip::enter(const CallReport& report) {
-  const int rank = report.rank;
-  if (rank < 0 || rank >= monitor_.size() || rank == monitor_.rank()) return;
-  RankSlot& slot = monitor_.board().slot(rank);
+  if (!is_peer(report.rank)) return;
+  RankSlot& slot = monitor_.board().slot(report.rank);
   const std::vector<PostedCall> known = slot.history.calls();
   for (const PostedCall& call : report.calls) {
     if (known.empty() || call.number > known.back().number) slot.history.mirror(call);

@@ -22,16 +22,13 @@ struct flock byte_of(int rank) {
   return range;
 }
 
-struct LeftFlags {
-  std::mutex mutex;
-  std::set<std::atomic<std::uint32_t>*> flags;
-};
+using LeftFlags = Guarded<std::set<std::atomic<std::uint32_t>*>>;
 
 /// A program that ends without destroying its communicators has left them; it has not died.
 void leave_all() {
   auto& all = per_process<LeftFlags>();
   const std::lock_guard lock(all.mutex);
-  for (auto* left : all.flags) left->store(1);
+  for (auto* left : all.value) left->store(1);
 }
 
 // Registered on loading, so that it runs after the handlers of the program itself.
@@ -44,7 +41,7 @@ void LivenessLock::take(int fd, int rank, std::atomic<std::uint32_t>& left) {
   if (fcntl(fd, F_SETLK, &range) != 0) throw_system_error("lock shared memory");
   auto& all = per_process<LeftFlags>();
   const std::lock_guard lock(all.mutex);
-  all.flags.insert(&left);
+  all.value.insert(&left);
   left_ = &left;
 }
 
@@ -53,7 +50,7 @@ LivenessLock::~LivenessLock() {
   left_->store(1);
   auto& all = per_process<LeftFlags>();
   const std::lock_guard lock(all.mutex);
-  all.flags.erase(left_);
+  all.value.erase(left_);
 }
 
 std::optional<int> find_lock_holder(int fd, int rank) {

@@ -79,11 +79,6 @@ void Monitor::report(const Error& error) noexcept {
   while (!failed()) std::this_thread::yield();
 }
 
-void Monitor::fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
-                            const Signature& b) {
-  fail(mismatch_error(call, rank_a, a, rank_b, b));
-}
-
 Seconds Monitor::report_delay() const {
   const Seconds limit = timeout();
   return bootstrap::is_unlimited(limit) && !has_warned_.load() ? warning_delay_ : limit;

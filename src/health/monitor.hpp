@@ -90,10 +90,8 @@ class Monitor {
     }
   }
 
-  /// Each of these records a failure, unless one came first.
+  /// Records a failure, unless one came first.
   void fail(const Error& error) noexcept;
-  void fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
-                     const Signature& b);
 
   /// The slow path of every wait, to be run each `inspection_period`. Shows the wait to
   /// `allfold status`, and records a failure if a rank that it needs is lost, a rank has made

@@ -50,16 +50,6 @@ std::vector<ColorAndKey> gather_on_board(Monitor& monitor, const SplitRequest& r
   return all;
 }
 
-/// In the order of their keys.
-std::vector<int> ranks_with_color(const std::vector<ColorAndKey>& all, int color) {
-  std::vector<int> members;
-  for (int rank = 0; rank < std::ssize(all); ++rank) {
-    if (all[rank][0] == color) members.push_back(rank);
-  }
-  std::ranges::stable_sort(members, {}, [&](int rank) { return all[rank][1]; });
-  return members;
-}
-
 /// A member that is lost meanwhile is named by its rank in the parent.
 void set_up_child(Monitor& monitor, const SplitRequest& request, const Gossip* gossip,
                   const std::vector<int>& members, std::uint64_t round) {
@@ -134,8 +124,13 @@ void split(Monitor& monitor, const SplitRequest& request, const Gossip* gossip,
   ballot.round.store(round);
   try {
     const auto all = all_gather ? all_gather(own) : gather_on_board(monitor, request, round);
-    if (request.color >= 0)
-      set_up_child(monitor, request, gossip, ranks_with_color(all, request.color), round);
+    if (request.color < 0) return;
+    std::vector<int> members;
+    for (int rank = 0; rank < std::ssize(all); ++rank) {
+      if (all[rank][0] == request.color) members.push_back(rank);
+    }
+    std::ranges::stable_sort(members, {}, [&](int rank) { return all[rank][1]; });
+    set_up_child(monitor, request, gossip, members, round);
   } catch (...) {
     monitor.fail(as_seen_by_peers(std::current_exception(), monitor.rank()));
     monitor.end_wait();

@@ -1,6 +1,4 @@
 // Finds boards through the descriptors listed in /proc, and reads them without their owners' help.
-#include "health/status.hpp"
-
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +8,7 @@
 
 #include "bootstrap/shared_memory.hpp"
 #include "health/board.hpp"
+#include "health/diagnosis.hpp"
 #include "health/liveness.hpp"
 #include "util/clock.hpp"
 #include "util/standard_descriptors.hpp"
@@ -80,13 +79,6 @@ RankStatus read_rank(const Board& board, int rank, std::optional<int> pid) {
   return status;
 }
 
-std::optional<JobStatus> read_file(const bootstrap::SharedMemory& memory) {
-  return read_job({memory.data(), memory.size()}, [&](int rank, int posted_pid) {
-    const std::optional<int> pid = find_lock_holder(memory.fd(), rank);
-    return !pid && posted_pid == getpid() ? posted_pid : pid;
-  });
-}
-
 bool is_live(const RankStatus& rank) {
   return rank.state != "left" && rank.state != "dead" && rank.state != "remote";
 }
@@ -120,7 +112,10 @@ std::vector<JobStatus> live_jobs() {
   const StandardDescriptorGuard guard;
   std::map<std::string, JobStatus> found;
   const auto look = [&](const bootstrap::SharedMemory& memory) {
-    const auto job = read_file(memory);
+    const auto job = read_job({memory.data(), memory.size()}, [&](int rank, int posted_pid) {
+      const std::optional<int> pid = find_lock_holder(memory.fd(), rank);
+      return !pid && posted_pid == getpid() ? posted_pid : pid;
+    });
     // A forked child keeps the board of a job that is over.
     if (!job || std::ranges::none_of(job->ranks, is_live)) return;
     // Across hosts, each rank has a replica that knows its own state best.

@@ -1,5 +1,6 @@
 #include "health/team.hpp"
 
+#include "health/diagnosis.hpp"
 #include "util/math.hpp"
 
 namespace allfold::health {
@@ -39,6 +40,11 @@ void Team::inspect(const Wait& wait) const {
 void Team::fail_for(std::vector<int> ranks, const Call& call) const {
   for (int& rank : ranks) rank = members_[rank];
   monitor_.fail_for(ranks, call);
+}
+
+void Team::fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
+                         const Signature& b) const {
+  monitor_.fail(mismatch_error(call, members_[rank_a], a, members_[rank_b], b));
 }
 
 }  // namespace allfold::health

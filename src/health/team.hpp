@@ -39,9 +39,7 @@ class Team {
   void inspect(const Wait& wait) const;
   [[noreturn]] void fail_for(std::vector<int> ranks, const Call& call) const;
   void fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
-                     const Signature& b) const {
-    monitor_.fail_mismatch(call, members_[rank_a], a, members_[rank_b], b);
-  }
+                     const Signature& b) const;
 
  private:
   Monitor& monitor_;

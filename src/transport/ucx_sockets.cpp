@@ -1,11 +1,10 @@
-#include "transport/ucx_sockets.hpp"
-
 #include <algorithm>
 #include <array>
 #include <filesystem>
 #include <vector>
 
 #include "bootstrap/address.hpp"
+#include "transport/ucx_worker.hpp"
 #include "util/text.hpp"
 
 namespace allfold::transport {

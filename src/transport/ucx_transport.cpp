@@ -13,7 +13,6 @@
 #include "bootstrap/identity.hpp"
 #include "transport/transport.hpp"
 #include "transport/ucx_envelope.hpp"
-#include "transport/ucx_sockets.hpp"
 #include "transport/ucx_worker.hpp"
 #include "util/math.hpp"
 #include "util/standard_descriptors.hpp"

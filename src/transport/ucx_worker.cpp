@@ -42,7 +42,15 @@ UcxWorker::~UcxWorker() {
   force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   force.flags = UCP_EP_CLOSE_FLAG_FORCE;
   for (const auto& [rank, peer] : peers_) {
-    if (peer.endpoint != nullptr) finish(ucx_.ep_close_nbx(peer.endpoint, &force), Seconds{0.1});
+    if (peer.endpoint == nullptr) continue;
+    void* request = ucx_.ep_close_nbx(peer.endpoint, &force);
+    if (!UCS_PTR_IS_PTR(request)) continue;
+    const Clock::time_point deadline = deadline_after(Seconds{0.1});
+    while (ucx_.request_check_status(request) == UCS_INPROGRESS && Clock::now() < deadline) {
+      if (ucx_.worker_progress(sender_.get()) == 0)
+        std::this_thread::sleep_for(std::chrono::microseconds{50});
+    }
+    ucx_.request_free(request);
   }
   for (const auto& [request, worker] : requests_) ucx_.request_free(request);
   // UCX aborts if it cannot open a socket while it destroys a worker. One that nobody advances
@@ -133,16 +141,6 @@ bool UcxWorker::has_ended(UcxOperation& operation, std::size_t* bytes) {
   operation.failed = status != UCS_OK;
   if (operation.failed) peers_[operation.peer].status = status;
   return !operation.failed;
-}
-
-void UcxWorker::finish(void* request, Seconds limit) {
-  if (!UCS_PTR_IS_PTR(request)) return;
-  const Clock::time_point deadline = deadline_after(limit);
-  while (ucx_.request_check_status(request) == UCS_INPROGRESS && Clock::now() < deadline) {
-    if (ucx_.worker_progress(sender_.get()) == 0)
-      std::this_thread::sleep_for(std::chrono::microseconds{50});
-  }
-  ucx_.request_free(request);
 }
 
 // Unlike the worker's flush, an endpoint's waits for the peer to have the data.

@@ -59,7 +59,6 @@ class UcxWorker {
   [[nodiscard]] WorkerHandle make_worker(const bootstrap::Devices& devices) const;
   void connect(UcxEndpoint& peer, int rank);
   UcxOperation note_start(int peer, void* request, const WorkerHandle& worker);
-  void finish(void* request, Seconds limit);
 
   const Ucx& ucx_;
   /// With one worker for both, two ranks would share a TCP connection. UCX aborts if a rank goes
@@ -72,6 +71,24 @@ class UcxWorker {
   std::size_t sends_under_way_ = 0;
   unsigned idle_polls_ = 0;
   std::int64_t last_received_ = 0;
+};
+
+/// The TCP sockets on which a UCX worker receives. UCX does not tell a receiver that a connection
+/// has ended, or that it has stopped listening, so this asks the kernel.
+class InboundSockets {
+ public:
+  /// Finds this process's listening socket whose port is in the worker's `address`.
+  explicit InboundSockets(std::span<const std::byte> address);
+
+  /// How many connections it has accepted and not yet read to their end. Nothing if that cannot be
+  /// told, as when data does not travel over TCP.
+  [[nodiscard]] std::optional<int> connections() const;
+  /// UCX closes the socket for good when it cannot accept a connection.
+  [[nodiscard]] bool has_stopped_listening() const;
+
+ private:
+  int listener_ = -1;
+  std::uint16_t port_ = 0;
 };
 
 }  // namespace allfold::transport

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "health/diagnosis.hpp"
-#include "health/status.hpp"
 
 using namespace allfold::health;
 

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <map>
 
-#include "bootstrap/key_file.hpp"
+#include "bootstrap/rendezvous.hpp"
 #include "support/ranks.hpp"
 
 namespace allfold::test {
