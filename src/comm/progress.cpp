@@ -1,7 +1,5 @@
 #include "comm/progress.hpp"
 
-#include <algorithm>
-
 namespace allfold::comm {
 
 void CallProgress::note_unfinished(Position& position, std::uint64_t number,

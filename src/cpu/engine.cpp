@@ -5,7 +5,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include "core/failure.hpp"
 #include "plan/gpu_selector.hpp"
 

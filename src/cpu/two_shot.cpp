@@ -4,7 +4,6 @@
 //
 // Two ranks that stage everything relay instead: each writes its result over the operand that it
 // was sent, and the next operand goes over that. Half as many cache lines then change hands.
-#include <algorithm>
 
 #include "cpu/rounds.hpp"
 #include "util/math.hpp"

@@ -1,7 +1,6 @@
 #include "keyed/dispatcher.hpp"
 
 #include <algorithm>
-#include <functional>
 #include <new>
 #include <utility>
 

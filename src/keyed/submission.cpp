@@ -1,7 +1,5 @@
 #include "keyed/submission.hpp"
 
-#include <algorithm>
-
 namespace allfold::keyed {
 namespace {
 

@@ -1,6 +1,5 @@
 #include "gpu/memory/payload_pool.hpp"
 
-#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <map>
