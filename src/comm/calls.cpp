@@ -73,7 +73,7 @@ struct CallBuilder {
     });
   }
 
-  void submit() {
+  [[gnu::always_inline]] void submit() {
     call.input = static_cast<const std::byte*>(send.buffer.data);
     call.output = static_cast<std::byte*>(const_cast<void*>(recv.buffer.data));
     call.signature = Signature::make(call.kind, call.type, call.op, detail,

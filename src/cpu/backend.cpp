@@ -32,9 +32,9 @@ class CpuBackend final : public health::LocalBackend {
   }
 
   void run_group(std::span<const Submission> calls) override {
+    if (!worker_.busy() && can_start_together(calls)) return run_together(engine_, calls);
     if (std::ranges::any_of(calls, [](const Submission& call) { return of(call).worker_.busy(); }))
       return run_on_workers(calls);
-    if (can_start_together(calls)) return run_together(engine_, calls);
     StackMemory memory;
     Executor executor(&memory);
     for (const Submission& submission : calls)

@@ -30,12 +30,12 @@ void run_alone(CpuEngine& engine, const Call& call) {
 
 bool can_start_together(std::span<const Submission> calls) {
   if (calls.size() > most_started_together) return false;
-  for (std::size_t i = 0; i < calls.size(); ++i) {
+  for (std::size_t i = 1; i < calls.size(); ++i) {
     if (calls[i].backend != calls[0].backend) return false;
-    const auto shares_queue = [&](const Submission& earlier) {
-      return earlier.call->queue_key() == calls[i].call->queue_key();
-    };
-    if (std::ranges::any_of(calls.first(i), shares_queue)) return false;
+    const int key = calls[i].call->queue_key();
+    for (const Submission& earlier : calls.first(i)) {
+      if (earlier.call->queue_key() == key) return false;
+    }
   }
   return true;
 }
