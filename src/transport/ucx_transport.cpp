@@ -14,6 +14,7 @@
 #include "transport/transport.hpp"
 #include "transport/ucx_envelope.hpp"
 #include "transport/ucx_worker.hpp"
+#include "util/bytes.hpp"
 #include "util/math.hpp"
 #include "util/standard_descriptors.hpp"
 #include "util/text.hpp"
@@ -151,9 +152,9 @@ class UcxTransport final : public NetworkTransport {
     const UcxEnvelope envelope{static_cast<std::uint32_t>(rank_),
                                static_cast<std::uint32_t>(request.channel), position,
                                channel.acknowledged, header};
-    const auto head = std::as_bytes(std::span{&envelope, 1});
-    outgoing.bytes.assign(head.begin(), head.end());
-    outgoing.bytes.insert(outgoing.bytes.end(), request.data, request.data + envelope.enclosed());
+    outgoing.bytes.clear();
+    put(outgoing.bytes, envelope);
+    put_items(outgoing.bytes, std::span{request.data, envelope.enclosed()});
     if (position != UcxEnvelope::credit_only) {
       const bool is_short = sizeof envelope + header.bytes < UcxEnvelope::padded_bytes;
       if (!is_short) channel.long_until = position + weight_of(header);
