@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,10 @@ namespace allfold::transport {
 inline constexpr int pipeline_depth = 2;
 /// Collectives have the first `pipeline_depth` channels; sends and receives have the others.
 inline constexpr int channels = 2 * pipeline_depth;
+/// A network transport has this many, and one costs nothing until it is used.
+inline constexpr int network_channels = 32;
+/// A message in GPU memory must be empty or longer than this, since the CPU copies shorter ones.
+inline constexpr std::size_t most_copied_bytes = 16 << 10;
 
 /// It travels with every message, and must equal the one that the receiver expects.
 struct MessageHeader {
@@ -65,11 +70,25 @@ class Transport {
   [[nodiscard]] virtual bool has_message(int peer, int channel) const = 0;
 };
 
+/// Copies between host memory and GPU memory, in either direction, and waits for the copy.
+using GpuCopy = std::function<void(void* to, const void* from, std::size_t bytes)>;
+
 /// A transport between hosts. It needs a thread to drive it, and its connections can break.
 class NetworkTransport : public Transport {
  public:
   /// For messages to the user.
   [[nodiscard]] virtual const char* name() const = 0;
+  /// Whether data to other hosts travels over RDMA. Otherwise it travels over TCP.
+  [[nodiscard]] virtual bool uses_rdma() const = 0;
+  /// Readies host memory for zero-copy transfers, once for all the requests that will lie within
+  /// it. The memory must outlive the transport.
+  virtual void register_memory(std::span<std::byte> memory) = 0;
+  /// Whether `register_gpu_memory` is worth trying. It is cheap.
+  [[nodiscard]] virtual bool may_reach_gpu_memory() const = 0;
+  /// The same as `register_memory` for GPU memory, which the NIC then reads and writes itself. If
+  /// that cannot be done or fails a self-test, it returns false, and no request may lie there.
+  [[nodiscard]] virtual bool register_gpu_memory(std::span<std::byte> memory,
+                                                 const GpuCopy& copy) = 0;
   /// Lets the network library work, which it does at no other time. True if anything happened.
   virtual bool progress() = 0;
   /// Until each peer has all that was sent to it, or is no longer worth waiting for.
@@ -96,9 +115,11 @@ bool built();
 
 UcxInfo describe_ucx();
 /// Collective, but it connects to a rank only when a request needs that. The other hosts reach this
-/// rank at `address`, and `any_ipv4` says whether any rank's is an IPv4 one.
+/// rank at `address`, and `any_ipv4` says whether any rank's is an IPv4 one. If the rank is on a
+/// GPU, `gpu_bus_id` is that GPU's PCI address, such as "0000:1b:00.0".
 std::unique_ptr<NetworkTransport> make_network_transport(bootstrap::Bootstrap& bootstrap,
                                                          const bootstrap::Address& address,
-                                                         bool any_ipv4, const Settings& settings);
+                                                         bool any_ipv4, const Settings& settings,
+                                                         const std::string& gpu_bus_id = {});
 
 }  // namespace allfold::transport

@@ -20,7 +20,8 @@ UcxInfo describe_ucx() { refuse_without_ucx(); }
 std::unique_ptr<NetworkTransport> make_network_transport(bootstrap::Bootstrap& /*bootstrap*/,
                                                          const bootstrap::Address& /*address*/,
                                                          bool /*any_ipv4*/,
-                                                         const Settings& /*settings*/) {
+                                                         const Settings& /*settings*/,
+                                                         const std::string& /*gpu_bus_id*/) {
   refuse_without_ucx();
 }
 

@@ -11,7 +11,7 @@
 namespace allfold::transport {
 
 struct UcxEnvelope {
-  static constexpr std::size_t most_enclosed = 16 << 10;
+  static constexpr std::size_t most_enclosed = most_copied_bytes;
   /// A shorter message may be padded to this length (ucx.hpp has why).
   static constexpr std::size_t padded_bytes = 1344;
   /// The `position` of one that only brings credit.
@@ -38,7 +38,7 @@ inline std::optional<UcxEnvelope> read_envelope(std::span<const std::byte> messa
   std::memcpy(&envelope, message.data(), sizeof envelope);
   const std::size_t bytes = sizeof envelope + envelope.enclosed();
   const bool valid =
-      envelope.source < ranks && envelope.channel < channels &&
+      envelope.source < ranks && envelope.channel < network_channels &&
       (message.size() == bytes || message.size() == std::max(bytes, UcxEnvelope::padded_bytes));
   return valid ? std::optional{envelope} : std::nullopt;
 }

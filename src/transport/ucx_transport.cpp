@@ -43,6 +43,13 @@ class UcxTransport final : public NetworkTransport {
   }
 
   [[nodiscard]] const char* name() const override { return "UCX"; }
+  [[nodiscard]] bool uses_rdma() const override { return false; }
+  void register_memory(std::span<std::byte> /*memory*/) override {}
+  [[nodiscard]] bool may_reach_gpu_memory() const override { return false; }
+  [[nodiscard]] bool register_gpu_memory(std::span<std::byte> /*memory*/,
+                                         const GpuCopy& /*copy*/) override {
+    return false;
+  }
   void flush(const std::function<bool(int)>& is_worth_waiting) override {
     worker_.flush(is_worth_waiting);
   }
@@ -233,7 +240,8 @@ class UcxTransport final : public NetworkTransport {
 
 std::unique_ptr<NetworkTransport> make_network_transport(bootstrap::Bootstrap& bootstrap,
                                                          const bootstrap::Address& address,
-                                                         bool any_ipv4, const Settings& settings) {
+                                                         bool any_ipv4, const Settings& settings,
+                                                         const std::string& /*gpu_bus_id*/) {
   const bootstrap::Devices devices = devices_of(address, any_ipv4, settings);
   // UCX aborts if they run out while it starts.
   constexpr int descriptors_to_start = 16;
