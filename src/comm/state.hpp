@@ -16,7 +16,7 @@
 #include "core/settings.hpp"
 #include "health/monitor.hpp"
 #include "health/split.hpp"
-#include "plan/multihost_plan.hpp"
+#include "plan/hosts.hpp"
 #include "util/process.hpp"
 
 namespace allfold::comm {

@@ -1,1 +1,1 @@
-allfold_layer(multihost USES health plan transport)
+allfold_layer(multihost USES cpu gpu health plan transport)

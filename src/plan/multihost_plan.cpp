@@ -1,9 +1,11 @@
 #include "plan/multihost_plan.hpp"
 
 #include <algorithm>
-#include <map>
+#include <cmath>
+#include <limits>
 
 #include "allfold/error.hpp"
+#include "plan/gpu_geometry.hpp"
 #include "plan/schedule_builder.hpp"
 #include "util/math.hpp"
 #include "util/text.hpp"
@@ -12,21 +14,29 @@ namespace allfold::plan {
 namespace {
 
 constexpr std::size_t kib = 1024;
+constexpr std::size_t cache_line_bytes = 128;
 
-/// Doubling takes half the steps of halving, but sends everything in each. Two ranks have one step.
+/// A transfer this long takes about twice as long as an empty one, so it is worth another rail or
+/// another connection.
+constexpr std::size_t bytes_for_connection = 32 * kib;
+/// A connection gets several chunks, which overlap with the GPU's work, if each is this long.
+constexpr std::size_t bytes_for_lane = 128 * kib;
+
+/// Doubling takes half the steps of halving, but sends everything in each.
 Algorithm choose_across_hosts(const Call& call, const MultihostTopology& topology) {
   if (!is_reduction(call.kind)) return Algorithm::one_shot;
   if (!has_slices(call.kind) || is_to_root(call.kind)) return Algorithm::two_shot;
   if (topology.forced != Algorithm::automatic) return topology.forced;
-  const std::size_t most = topology.thresholds.one_shot_up_to.value_or(
-      topology.hosts.ranks() == 2 ? 256 * kib : 16 * kib);
-  return call.count * size_of(call.type) <= most ? Algorithm::one_shot : Algorithm::two_shot;
-}
-
-std::size_t chunk_bytes(CallKind kind, std::size_t ranks) {
-  if (kind == CallKind::broadcast || is_point_to_point(kind)) return 1024 * kib;
-  if (has_slices(kind)) return std::clamp(ranks * 128 * kib, 1024 * kib, 8192 * kib);
-  return std::clamp(round_down(4096 * kib / ranks, kib), 4 * kib, 512 * kib);
+  const Hosts& hosts = topology.hosts;
+  std::size_t most = hosts.ranks() == 2 ? 256 * kib : 16 * kib;
+  // Between two leaves it sends no more than halving, unless partials are wider than results.
+  if (topology.on_gpus && topology.tree.nodes.size() == 3) {
+    const bool sends_more = hosts.ranks() > 2 && partial_type(call.type, call.op) != call.type;
+    most = sends_more ? 256 * kib : Threshold::unlimited;
+  }
+  return call.count * size_of(call.type) <= topology.thresholds.one_shot_up_to.value_or(most)
+             ? Algorithm::one_shot
+             : Algorithm::two_shot;
 }
 
 std::size_t longest_piece(const Call& call) {
@@ -38,41 +48,114 @@ std::size_t longest_piece(const Call& call) {
   return longest;
 }
 
-void schedule_data(ScheduleBuilder& builder, Algorithm algorithm) {
+/// Whether the rails share out one buffer, rather than each carrying its own ranks' pieces.
+bool slices_over_rails(CallKind kind) {
+  return has_slices(kind) || (is_from_root(kind) && !scatters(kind));
+}
+
+int choose_rails(const Call& call, const Hosts& hosts) {
+  if (!slices_over_rails(call.kind)) return hosts.fewest_members();
+  const DataType sent = is_reduction(call.kind) ? partial_type(call.type, call.op) : call.type;
+  return static_cast<int>(std::clamp<std::size_t>(call.count * size_of(sent) / bytes_for_connection,
+                                                  1, hosts.fewest_members()));
+}
+
+/// Upper bounds on the bytes that a chunk takes for each element of its step.
+struct ChunkCost {
+  double staging = 0;
+  double scratch = 0;
+  double network = 0;
+  /// An estimate for the longest transfer.
+  double transfer = 0;
+  /// How many buffers may each be rounded up.
+  std::size_t buffers = 4;
+};
+
+ChunkCost cost_of(const Call& call, const MultihostTopology& topology, const MultihostPlan& plan) {
+  const Hosts& hosts = topology.hosts;
+  const auto width = static_cast<double>(size_of(call.type));
+  if (is_point_to_point(call.kind)) return {.transfer = width};
+  if (is_sent_directly(call.kind, hosts)) {
+    const int peers = std::min(hosts.ranks() - hosts.fewest_members(), direct_peers_in_step);
+    return {width * hosts.most_members(), 0, 2 * width * peers, width};
+  }
+
+  const bool is_sliced = slices_over_rails(call.kind);
+  double on_rail = is_sliced ? 1.0 / plan.rails : 0;
+  for (int host = 0; host < hosts.count() && !is_sliced; ++host)
+    on_rail += static_cast<double>(divide_up(hosts.members(host).size(), plan.rails));
+  const double offered = is_sliced ? 1 : scatters(call.kind) ? hosts.ranks() : on_rail;
+  if (!is_reduction(call.kind))
+    return {width * offered, 0, width * on_rail, width * on_rail / (is_sliced ? 1 : 2)};
+
+  const auto wide = static_cast<double>(size_of(partial_type(call.type, call.op)));
+  const bool is_doubling = plan.algorithm == Algorithm::one_shot;
+  const TreePattern& pattern = is_doubling ? topology.tree.doubling : topology.tree.halving;
+  const bool is_premultiplied = call.op == Op::premul_sum;
+  const double sent = hosts.most_members() > 1 || is_premultiplied ? wide : width;
+  return {(is_premultiplied ? wide : width) * offered, on_rail * wide * pattern.most_kept,
+          on_rail * (wide * pattern.most_moved + 2 * width), on_rail * sent / (is_doubling ? 1 : 2),
+          pattern.most_edges + pattern.owners.size() + hosts.count()};
+}
+
+/// The most elements, in multiples of `grain`, that a chunk has room for.
+std::size_t longest_step(const Call& call, const ChunkCost& cost, const MultihostTopology& topology,
+                         std::size_t grain) {
+  const LaneLimits& limits = topology.limits;
+  const std::size_t rounding = cost.buffers * 2 * grain * size_of(partial_type(call.type, call.op));
+  double step = std::max(static_cast<double>(limits.message_bytes) / cost.transfer, 1.0 * grain);
+  const auto fit = [&](std::size_t room, double each) {
+    if (each > 0) step = std::min(step, static_cast<double>(room) / each);
+  };
+  if (topology.hosts.most_members() > 1) fit(limits.staging_bytes, cost.staging);
+  fit(limits.scratch_bytes - std::min(rounding, limits.scratch_bytes), cost.scratch);
+  fit(limits.network_bytes - std::min(rounding, limits.network_bytes), cost.network);
+  return round_down(static_cast<std::size_t>(step), grain);
+}
+
+/// How many chunks are worth making of transfers that would take `bytes` in one.
+std::size_t chunks_for_speed(std::size_t bytes, const LaneLimits& limits) {
+  const std::size_t connections = limits.connections;
+  const std::size_t for_lanes = std::min<std::size_t>(bytes / bytes_for_lane, limits.lanes);
+  return std::max({std::min(bytes / bytes_for_connection, connections),
+                   round_down(for_lanes, connections), std::size_t{1}});
+}
+
+void schedule_data(ScheduleBuilder& builder) {
   const CallKind kind = builder.call.kind;
   if (is_point_to_point(kind)) return schedule_message(builder);
-  if (has_slices(kind))
-    return algorithm == Algorithm::one_shot ? schedule_doubling(builder)
-                                            : schedule_halving(builder);
+  if (is_sent_directly(kind, builder.hosts)) return schedule_direct(builder);
+  if (has_slices(kind)) return schedule_sliced_reduction(builder);
   if (is_reduction(kind)) return schedule_reduce_scatter(builder);
   if (is_to_root(kind)) return schedule_gather(builder);
   if (is_from_root(kind))
     return scatters(kind) ? schedule_scatter(builder) : schedule_broadcast(builder);
-  if (is_among_all(kind) && !scatters(kind)) return schedule_all_gather(builder);
-  if (moves_data(kind)) schedule_direct(builder);
-}
-
-/// A rank that gets a collective's data must have heard, through others, from all. Data from every
-/// rank sees to that, unless only the two ends of a piece can check its length.
-bool needs_barrier(CallKind kind) {
-  if (is_point_to_point(kind) || is_to_root(kind)) return false;
-  return !is_among_all(kind) || has_pairwise_counts(kind);
+  schedule_all_gather(builder);
 }
 
 }  // namespace
 
-Hosts::Hosts(std::span<const std::uint64_t> keys) : run_ends_(keys.size()) {
-  std::map<std::uint64_t, int> numbers;
-  for (const std::uint64_t key : keys) {
-    const auto [entry, is_new] = numbers.emplace(key, count());
-    if (is_new) members_.emplace_back();
-    members_[entry->second].push_back(ranks());
-    host_of_.push_back(entry->second);
-  }
-  for (int rank = ranks() - 1; rank >= 0; --rank) {
-    const bool runs_on = rank + 1 < ranks() && of(rank + 1) == of(rank);
-    run_ends_[rank] = runs_on ? run_ends_[rank + 1] : rank + 1;
-  }
+LaneLimits LaneLimits::on_cpus() {
+  return {.lanes = 2,
+          .staging_bytes = 1024 * kib,
+          .scratch_bytes = 8192 * kib,
+          .network_bytes = 8192 * kib,
+          .message_bytes = 512 * kib};
+}
+
+LaneLimits LaneLimits::on_gpus(int blocks, std::size_t staging_bytes, int connections) {
+  const int lanes = std::min(blocks, most_gpu_lanes);
+  return {.lanes = lanes,
+          .connections = std::min(connections, lanes),
+          .staging_bytes = std::min(round_down(staging_bytes / lanes, kib), 1024 * kib),
+          .scratch_bytes = 640 * kib,
+          .network_bytes = 2048 * kib,
+          .message_bytes = 512 * kib};
+}
+
+int tcp_connections_for(const Hosts& hosts) {
+  constexpr int for_a_host = 4;
+  return static_cast<int>(divide_up(for_a_host, hosts.fewest_members()));
 }
 
 void check_forced_across_hosts(Protocol forced) {
@@ -82,17 +165,48 @@ void check_forced_across_hosts(Protocol forced) {
 }
 
 MultihostPlan plan_across_hosts(const Call& call, const MultihostTopology& topology) {
-  const std::size_t step = chunk_bytes(call.kind, topology.hosts.ranks()) / size_of(call.type);
-  return {choose_across_hosts(call, topology), step,
-          std::max<std::size_t>(divide_up(longest_piece(call), step), 1)};
+  MultihostPlan plan{choose_across_hosts(call, topology), choose_rails(call, topology.hosts)};
+  const LaneLimits& limits = topology.limits;
+  const ChunkCost cost = cost_of(call, topology, plan);
+  const std::size_t width = size_of(call.type);
+  const std::size_t longest = longest_piece(call);
+  const bool is_pairwise = has_pairwise_counts(call.kind);
+
+  // Whole cache lines once that wastes little, and whole vectors always.
+  constexpr std::size_t lines_worth_rounding = 32;
+  plan.grain = cache_line_bytes / width;
+  std::size_t most = longest_step(call, cost, topology, plan.grain);
+  if ((is_pairwise ? most : std::min(most, longest)) < lines_worth_rounding * plan.grain) {
+    plan.grain = vector_bytes / width;
+    most = longest_step(call, cost, topology, plan.grain);
+  }
+  if (most == 0) {
+    throw InvalidArgumentError(
+        concat(call.kind, ": ", topology.hosts.ranks(), " ranks in this order need more scratch ",
+               "memory than there is; give the ranks of each host consecutive numbers"));
+  }
+
+  plan.step = most;
+  if (!is_pairwise) {
+    std::size_t chunks = std::max<std::size_t>(divide_up(longest, most), 1);
+    if (topology.on_gpus) {
+      const auto bytes = static_cast<std::size_t>(cost.transfer * static_cast<double>(longest));
+      chunks = std::max(chunks_for_speed(bytes, limits),
+                        chunks == 1 ? 1 : round_up(chunks, limits.connections));
+    }
+    plan.step = round_up(divide_up(longest, chunks), plan.grain);
+  }
+  plan.chunks = longest == 0 ? 1 : divide_up(longest, plan.step);
+  plan.lanes = is_pairwise ? limits.lanes
+                           : static_cast<int>(std::min<std::size_t>(plan.chunks, limits.lanes));
+  return plan;
 }
 
-Schedule schedule_chunk(const Call& call, const MultihostTopology& topology,
-                        const MultihostPlan& plan, int rank, std::size_t chunk) {
-  ScheduleBuilder builder(call, topology, plan, rank, chunk);
-  schedule_data(builder, plan.algorithm);
-  if (chunk == 0 && needs_barrier(call.kind)) schedule_barrier(builder);
-  return std::move(builder.schedule);
+Schedule schedule_call(const Call& call, const MultihostTopology& topology,
+                       const MultihostPlan& plan, int rank) {
+  ScheduleBuilder builder(call, topology, plan, rank);
+  schedule_data(builder);
+  return builder.finish();
 }
 
 }  // namespace allfold::plan

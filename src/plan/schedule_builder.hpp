@@ -1,138 +1,104 @@
-// Writes a schedule. Every rank lists its steps in one common order, so that schedules cannot
+// Writes a schedule. Every rank takes its steps in one common order, so that schedules cannot
 // deadlock even where each send waits for its receive.
 #pragma once
 
-#include <algorithm>
-#include <bit>
-#include <utility>
+#include <span>
+#include <vector>
 
 #include "core/reducer.hpp"
 #include "plan/multihost_plan.hpp"
-#include "util/math.hpp"
 
 namespace allfold::plan {
 
 class ScheduleBuilder {
  public:
   ScheduleBuilder(const Call& call, const MultihostTopology& topology, const MultihostPlan& plan,
-                  int rank, std::size_t chunk)
-      : call(call),
-        hosts(topology.hosts),
-        rank(rank),
-        chunk(chunk),
-        staged(topology.staged),
-        step_(plan.step),
-        width_(size_of(call.type)) {}
+                  int rank);
 
-  /// How much of a piece of `count` elements falls in this chunk.
-  [[nodiscard]] std::size_t share(std::size_t count) const {
-    return std::min(step_, count - std::min(count, chunk * step_));
-  }
+  [[nodiscard]] int members() const { return static_cast<int>(hosts.members(host).size()); }
+  [[nodiscard]] bool is_alone() const { return members() == 1; }
+  [[nodiscard]] bool is_on_rail() const { return index < plan.rails; }
+  /// The rank on another host that shares this one's rail.
+  [[nodiscard]] int counterpart(int other_host) const { return hosts.members(other_host)[index]; }
 
-  [[nodiscard]] BufferRef input(std::size_t offset = 0) const {
-    return {BufferKind::input, offset * width_, width_};
-  }
-  [[nodiscard]] BufferRef output(std::size_t offset = 0) const {
-    return {BufferKind::output, offset * width_, width_};
-  }
-  BufferRef scratch(std::size_t count, bool partial = false) {
-    const std::size_t width = partial ? size_of(partial_type(call.type, call.op)) : width_;
-    const std::size_t offset = schedule.scratch_bytes;
-    schedule.scratch_bytes += round_up(count * width, 64);
-    return {BufferKind::scratch, offset, width, partial};
-  }
+  /// A chunk's share of a piece that has `count` elements.
+  [[nodiscard]] Length share(std::size_t count) const;
+  /// A part of such a share.
+  static Length part(Length whole, Extent extent);
+  /// One of `parts` runs of whole grains that make up `count` elements.
+  [[nodiscard]] Extent slice(std::size_t count, int position, int parts) const;
 
-  /// A copy of the caller's elements in scratch memory.
-  BufferRef stage(BufferRef from, std::size_t count) {
-    const BufferRef place = scratch(count);
-    copy(from, place, count);
-    return place;
-  }
-  /// Where transfers and folds can read the caller's elements.
-  BufferRef readable(BufferRef from, std::size_t count) {
-    return staged ? stage(from, count) : from;
-  }
-  /// Where they can write what `copy` then takes to the caller.
-  BufferRef writable(BufferRef to, std::size_t count) { return staged ? scratch(count) : to; }
+  // Offsets are in elements.
+  [[nodiscard]] BufferRef after(BufferRef place, std::size_t elements) const;
+  [[nodiscard]] BufferRef input(std::size_t offset = 0) const;
+  [[nodiscard]] BufferRef output(std::size_t offset = 0) const;
+  [[nodiscard]] BufferRef staging(std::size_t offset = 0) const;
+  [[nodiscard]] BufferRef staged(int owner, std::size_t offset = 0) const;
+  /// The input of a rank of this host at `offset`, which it has offered at `staged_at`.
+  [[nodiscard]] BufferRef offered(int owner, std::size_t offset, std::size_t staged_at) const;
+  /// In `scratch` or `network` memory.
+  BufferRef allocate(BufferKind buffer, std::size_t count, bool partial = false);
+  /// `place` itself if transfers can use it, and otherwise new memory that they can.
+  BufferRef transferable(BufferRef place, std::size_t count);
 
-  /// Later transfers wait for the earlier ones.
-  void next_step() { open_ = false; }
-  void transfer(const PeerTransfer& transfer) {
-    if (!open_) schedule.steps.emplace_back();
-    open_ = true;
-    schedule.steps.back().transfers.push_back(transfer);
-  }
-  void send(int peer, BufferRef from, std::size_t count) { transfer({peer, true, from, count}); }
-  void receive(int peer, BufferRef to, std::size_t count) { transfer({peer, false, to, count}); }
+  void copy(BufferRef from, BufferRef to, Length length);
+  /// Only a rank knows its own scalar, so it offers the inputs of a pre-multiplied sum multiplied.
+  void offer(std::size_t offset, std::size_t staged_at, Length length);
+  void fold(std::span<const BufferRef> sources, BufferRef to, Length length);
+  void hop();
+  /// A last hop that only lets the ranks work zero-copy, if the call is long enough to gain by it.
+  void hop_for_zero_copy();
 
-  void fold(std::vector<BufferRef> operands, BufferRef to, std::size_t count) {
-    next_step();
-    if (count == 0) return;
-    if (schedule.steps.empty() || !schedule.steps.back().copies.empty())
-      schedule.steps.emplace_back();
-    schedule.steps.back().folds.push_back({std::move(operands), to, count});
-  }
-  void copy(BufferRef from, BufferRef to, std::size_t count) {
-    next_step();
-    if (count == 0 || (from.buffer == to.buffer && from.offset == to.offset)) return;
-    if (schedule.steps.empty()) schedule.steps.emplace_back();
-    schedule.steps.back().copies.push_back({from, to, count});
-  }
+  /// These two go through `network` memory where they must. They start at the next `start`.
+  void send(int peer, BufferRef from, Length length);
+  void receive(int peer, BufferRef to, Length length);
+  void start();
+  void wait();
+
+  /// Between two hops, these make sure that the host hears from all others. The first round shares
+  /// the next `wait`. It leaves out `sender`'s transfer, if that host sends data to the next
+  /// anyway.
+  void begin_barrier(int sender = -1);
+  void end_barrier();
+
+  Schedule finish();
 
   const Call& call;
+  const MultihostTopology& topology;
+  const MultihostPlan& plan;
   const Hosts& hosts;
   const int rank;
-  const std::size_t chunk;
-  const bool staged;
-  Schedule schedule;
+  const int host;
+  /// The rank's number on its host.
+  const int index;
 
  private:
-  std::size_t step_;
-  std::size_t width_;
-  bool open_ = false;
+  struct PendingTransfer {
+    OperationKind kind;
+    int peer;
+    BufferRef place;
+    Length length;
+  };
+  /// Takes what a receive has brought to where it belongs.
+  struct PendingCopy {
+    BufferRef from, to;
+    Length length;
+  };
+
+  [[nodiscard]] std::size_t width_of(bool partial) const;
+  [[nodiscard]] bool offers_partials() const { return call.op == Op::premul_sum; }
+  void add(OperationKind kind, Length length, std::span<const BufferRef> refs, int peer = 0);
+
+  Schedule schedule_;
+  std::vector<PendingTransfer> transfers_;
+  std::vector<PendingCopy> deliveries_;
+  bool has_transfers_under_way_ = false;
+  bool has_offered_ = false;
+  int hops_ = 0;
 };
 
-/// A node of the reduction tree of docs/numerics.md, as a run of ranks.
-struct Subtree {
-  [[nodiscard]] bool holds(int rank) const { return rank >= first && rank < first + ranks; }
-  [[nodiscard]] Subtree left() const {
-    return {first, static_cast<int>(std::bit_floor(static_cast<unsigned>(ranks - 1)))};
-  }
-  [[nodiscard]] Subtree right() const { return {first + left().ranks, ranks - left().ranks}; }
-
-  int first = 0;
-  int ranks = 1;
-};
-
-/// From the largest subtree around the builder's rank that lies on one host, up to the root.
-inline std::vector<Subtree> path_to_root(const ScheduleBuilder& builder) {
-  std::vector<Subtree> path{{0, builder.hosts.ranks()}};
-  while (!builder.hosts.together(path.back().first, path.back().ranks)) {
-    const Subtree node = path.back();
-    path.push_back(node.left().holds(builder.rank) ? node.left() : node.right());
-  }
-  return {path.rbegin(), path.rend()};
-}
-
-/// Only a rank knows its own scalar, so it multiplies its inputs before they travel.
-inline bool is_partial(const ScheduleBuilder& builder, Subtree node) {
-  return node.ranks > 1 || builder.call.op == Op::premul_sum;
-}
-
-/// The rank's inputs as they travel.
-inline BufferRef make_leaf(ScheduleBuilder& builder, BufferRef input, std::size_t count) {
-  if (!is_partial(builder, {builder.rank, 1})) return input;
-  const BufferRef leaf = builder.scratch(count, true);
-  builder.fold({input}, leaf, count);
-  return leaf;
-}
-
-// doubling.cpp
-void schedule_doubling(ScheduleBuilder& builder);
-void schedule_barrier(ScheduleBuilder& builder);
-
-// halving.cpp
-void schedule_halving(ScheduleBuilder& builder);
+// reductions.cpp
+void schedule_sliced_reduction(ScheduleBuilder& builder);
 void schedule_reduce_scatter(ScheduleBuilder& builder);
 
 // data_movement.cpp
@@ -140,6 +106,11 @@ void schedule_all_gather(ScheduleBuilder& builder);
 void schedule_gather(ScheduleBuilder& builder);
 void schedule_scatter(ScheduleBuilder& builder);
 void schedule_broadcast(ScheduleBuilder& builder);
+
+// direct.cpp
+inline constexpr int direct_peers_in_step = 32;
+/// Whether every rank of a collective sends straight to its peers.
+bool is_sent_directly(CallKind kind, const Hosts& hosts);
 void schedule_direct(ScheduleBuilder& builder);
 void schedule_message(ScheduleBuilder& builder);
 

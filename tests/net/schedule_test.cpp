@@ -6,6 +6,7 @@
 #include <functional>
 #include <random>
 
+#include "core/reducer.hpp"
 #include "core/route.hpp"
 #include "net/symbolic.hpp"
 
@@ -28,6 +29,18 @@ plan::Hosts place(int ranks, Spread spread) {
   if (std::ranges::count(keys, 0) == ranks) keys.back() = 1;
   return plan::Hosts(keys);
 }
+
+plan::MultihostTopology topology_of(int ranks, Spread spread,
+                                    Algorithm forced = Algorithm::automatic, bool on_gpus = false) {
+  plan::MultihostTopology topology(place(ranks, spread));
+  topology.forced = forced;
+  topology.on_gpus = topology.stages_transfers = on_gpus;
+  if (on_gpus) topology.limits = plan::LaneLimits::on_gpus(16, 8 << 20, 4);
+  return topology;
+}
+
+/// Where a host's ranks are scattered over the tree, the one on a rail speaks for all of them.
+std::size_t peers_factor(Spread spread) { return spread >= Spread::uneven ? 2 : 1; }
 
 Symbol symbol(int first, int ranks, std::size_t offset) {
   return {static_cast<short>(first), static_cast<short>(ranks), static_cast<unsigned>(offset)};
@@ -85,7 +98,7 @@ std::vector<Symbol> expected_output(const std::vector<Call>& calls, int rank) {
   return output;
 }
 
-Outcome prove(const Call& model, const plan::MultihostTopology& topology, std::size_t step) {
+Outcome prove(const Call& model, const plan::MultihostTopology& topology, const Cutting& cutting) {
   const int ranks = topology.hosts.ranks();
   SCOPED_TRACE(testing::Message() << name(model.kind) << " (" << static_cast<int>(model.kind)
                                   << ") of " << model.count << ", root " << model.root << ", on "
@@ -97,32 +110,38 @@ Outcome prove(const Call& model, const plan::MultihostTopology& topology, std::s
                      model.kind == CallKind::broadcast;
   const std::size_t bytes = whole ? model.count : ranks * (calls[0].uneven ? 3 : model.count);
   Outcome outcome;
-  EXPECT_NO_THROW(outcome = run_symbolically(calls, topology, bytes, step));
+  EXPECT_NO_THROW(outcome = run_symbolically(calls, topology, bytes, cutting));
   const bool to_root = model.kind == CallKind::reduce || model.kind == CallKind::gather;
   for (int rank = 0; rank < std::ssize(outcome.outputs); ++rank) {
     std::vector<Symbol> expected = expected_output(calls, rank);
     expected.resize(bytes);
     EXPECT_TRUE(outcome.outputs[rank] == expected) << "rank " << rank;
-    EXPECT_TRUE(outcome.heard_all[rank] || (to_root && rank != model.root)) << "rank " << rank;
+    EXPECT_TRUE(outcome.heard_all[rank] || (to_root && rank != model.root && !topology.on_gpus))
+        << "rank " << rank;
     if (testing::Test::HasFailure()) break;
   }
   return outcome;
 }
 
 TEST(Schedules, EveryCallOnFewRanks) {
-  for (const int ranks : {2, 3, 4, 5, 6, 7, 8, 9, 11, 16, 17, 24}) {
+  for (const int ranks : {2, 3, 4, 5, 6, 7, 8, 9, 11, 16, 17, 24, 37}) {
     for (const Spread spread : spreads) {
       for (int kind = 1; kind <= static_cast<int>(CallKind::barrier) && !HasFailure(); ++kind) {
-        for (const int variant : {0, 1, 2, 3}) {
+        for (int variant = 0; variant < 16; ++variant) {
           const Call call{
               .kind = static_cast<CallKind>(kind),
-              .op = variant == 2 ? Op::premul_sum : Op::sum,
+              .op = variant / 4 == 2 && is_reduction(static_cast<CallKind>(kind)) ? Op::premul_sum
+                                                                                  : Op::sum,
               .root = variant * 5 % ranks,
-              .count = variant == 3 || kind == static_cast<int>(CallKind::barrier) ? 0U : 7U};
+              .count = variant / 4 == 3 || kind == static_cast<int>(CallKind::barrier) ? 0U : 7U,
+              .in_place = variant / 4 == 1 &&
+                          overwrites_input_in_place(static_cast<CallKind>(kind)) &&
+                          !is_uneven(static_cast<CallKind>(kind))};
           prove(call,
-                {place(ranks, spread), variant == 1,
-                 variant % 2 == 0 ? Algorithm::one_shot : Algorithm::two_shot},
-                variant == 0 ? 2 : 5);
+                topology_of(ranks, spread,
+                            variant % 2 == 0 ? Algorithm::one_shot : Algorithm::two_shot,
+                            variant % 4 >= 2),
+                {variant % 3 == 0 ? 2U : 5U, variant % 5 != 0});
         }
       }
     }
@@ -138,10 +157,10 @@ TEST(Schedules, AllReduceIsTheContractsTreeOnUpTo1024Ranks) {
         const std::size_t count = algorithm == Algorithm::one_shot ? 2 : ranks + 3;
         const Outcome outcome =
             prove({.kind = CallKind::all_reduce, .count = count, .in_place = ranks % 2 == 0},
-                  {place(ranks, spread), false, algorithm}, count);
+                  topology_of(ranks, spread, algorithm, ranks % 3 == 0), {count});
         const std::size_t levels = std::bit_width(static_cast<unsigned>(ranks - 1));
         EXPECT_LE(outcome.most_steps, 4 * levels);
-        EXPECT_LE(outcome.most_peers, 6 * levels);
+        EXPECT_LE(outcome.most_peers, 6 * levels * peers_factor(spread));
         if (HasFailure()) return;
       }
     }
@@ -155,9 +174,10 @@ TEST(Schedules, TheOtherCallsNeedFewConnectionsOnManyRanks) {
       for (const CallKind kind : {CallKind::reduce, CallKind::reduce_scatter, CallKind::all_gather,
                                   CallKind::gather, CallKind::scatter, CallKind::broadcast}) {
         const std::size_t count = kind == CallKind::reduce ? ranks : 1;
-        EXPECT_LE(prove({.kind = kind, .root = 77, .count = count}, {place(ranks, spread)}, count)
-                      .most_peers,
-                  60);
+        EXPECT_LE(
+            prove({.kind = kind, .root = 77, .count = count}, topology_of(ranks, spread), {count})
+                .most_peers,
+            60 * peers_factor(spread));
       }
     }
   }
@@ -166,12 +186,62 @@ TEST(Schedules, TheOtherCallsNeedFewConnectionsOnManyRanks) {
 TEST(Schedules, AHostSendsItsPartialsOnceAndItsResultsOnce) {
   constexpr std::size_t count = 1024;
   for (const std::size_t hosts : {2, 16, 128}) {
-    const Outcome outcome = prove(
-        {.kind = CallKind::all_reduce, .count = count},
-        {place(8 * static_cast<int>(hosts), Spread::eight_a_host), false, Algorithm::two_shot},
-        count);
+    const Outcome outcome =
+        prove({.kind = CallKind::all_reduce, .count = count},
+              topology_of(8 * static_cast<int>(hosts), Spread::eight_a_host, Algorithm::two_shot),
+              {count});
     for (const std::size_t sent : outcome.bytes_sent)
       EXPECT_EQ(sent, (4 + 1) * count * (hosts - 1) / hosts);
+  }
+}
+
+void expect_to_fit(const Call& call, const plan::MultihostTopology& topology, int rank) {
+  const plan::LaneLimits& limits = topology.limits;
+  const plan::MultihostPlan plan = plan::plan_across_hosts(call, topology);
+  const plan::Schedule schedule = plan::schedule_call(call, topology, plan, rank);
+  SCOPED_TRACE(testing::Message() << name(call.kind) << " of " << call.count << " "
+                                  << name(call.type) << " on rank " << rank << " of "
+                                  << topology.hosts.ranks());
+  EXPECT_GE(plan.chunks * plan.step, call.count);
+  EXPECT_LE(schedule.scratch_bytes, limits.scratch_bytes);
+  EXPECT_LE(schedule.network_bytes, limits.network_bytes);
+  for (const plan::ScheduleOperation& operation : schedule.operations) {
+    for (const plan::BufferRef& place :
+         std::span{schedule.refs}.subspan(operation.first_ref, operation.refs)) {
+      if (place.buffer < plan::BufferKind::staging) continue;
+      const std::size_t width =
+          size_of(place.partial ? partial_type(call.type, call.op) : call.type);
+      const std::size_t start =
+          place.buffer == plan::BufferKind::offered ? place.staged_at : place.offset;
+      ASSERT_LE(start + operation.length.count * width, limits.staging_bytes);
+    }
+  }
+}
+
+TEST(Schedules, ScratchMemoryDoesNotGrowWithTheMessage) {
+  std::mt19937_64 random(1);
+  for (const int ranks : {2, 3, 4, 7, 8, 9, 16, 24, 65, 512}) {
+    for (const Spread spread : spreads) {
+      for (const Algorithm forced : {Algorithm::one_shot, Algorithm::two_shot}) {
+        for (const bool on_gpus : {false, true}) {
+          const plan::MultihostTopology topology = topology_of(ranks, spread, forced, on_gpus);
+          for (int kind = 1; kind < static_cast<int>(CallKind::barrier) && !HasFailure(); ++kind) {
+            if (is_uneven(static_cast<CallKind>(kind))) continue;
+            for (const DataType type :
+                 {DataType::float8_e4m3, DataType::bfloat16, DataType::float64}) {
+              const bool is_premultiplied =
+                  is_reduction(static_cast<CallKind>(kind)) && random() % 2 == 0;
+              expect_to_fit({.kind = static_cast<CallKind>(kind),
+                             .type = type,
+                             .op = is_premultiplied ? Op::premul_sum : Op::sum,
+                             .root = static_cast<int>(random() % ranks),
+                             .count = random() >> (30 + random() % 20)},
+                            topology, static_cast<int>(random() % ranks));
+            }
+          }
+        }
+      }
+    }
   }
 }
 
@@ -194,10 +264,10 @@ TEST(CollectiveTable, RefusesRowsThatNoAlgorithmServes) {
 }
 
 TEST(Schedules, TheProofNoticesRanksThatDisagree) {
-  const plan::MultihostTopology topology{place(4, Spread::one_a_host)};
+  const plan::MultihostTopology topology = topology_of(4, Spread::one_a_host);
   std::vector<Call> calls(4, Call{.kind = CallKind::broadcast, .count = 2});
   calls[3].root = 2;
-  EXPECT_THROW(run_symbolically(calls, topology, 2, 2), std::logic_error);
+  EXPECT_THROW(run_symbolically(calls, topology, 2, {2}), std::logic_error);
 }
 
 }  // namespace

@@ -25,14 +25,19 @@ struct Outcome {
   std::vector<std::size_t> bytes_sent;
   std::size_t most_peers = 0;
   std::size_t most_steps = 0;
-  std::size_t most_scratch = 0;
   /// Whether each rank has heard, through others, from all.
   std::vector<bool> heard_all;
 };
 
-/// Every buffer has `bytes`, and `step` replaces the plan's. Throws std::logic_error for a fold
-/// that is no node of the tree, a transfer without its match, or a read of nothing.
+/// Replaces the plan's, so that a few elements have several chunks and rails.
+struct Cutting {
+  std::size_t step;
+  bool uses_all_rails = true;
+};
+
+/// Every buffer has `bytes`. Throws std::logic_error for a fold that is no node of the tree, a
+/// transfer or a hop without its match, or a read of the wrong memory.
 Outcome run_symbolically(const std::vector<Call>& calls, const plan::MultihostTopology& topology,
-                         std::size_t bytes, std::size_t step);
+                         std::size_t bytes, const Cutting& cutting);
 
 }  // namespace allfold::test

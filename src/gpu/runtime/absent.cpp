@@ -33,8 +33,6 @@ void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stream /*st
   refuse();
 }
 
-std::unique_ptr<Reducer> make_reducer(const Options& /*options*/) { refuse(); }
-
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps the team.
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& /*bootstrap*/, health::Team /*team*/,
                                       const Options& /*options*/, const Settings& /*settings*/) {

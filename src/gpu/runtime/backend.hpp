@@ -10,7 +10,6 @@
 #include "allfold/system.hpp"
 #include "bootstrap/bootstrap.hpp"
 #include "core/backend.hpp"
-#include "core/reducer.hpp"
 #include "core/settings.hpp"
 #include "health/team.hpp"
 
@@ -36,8 +35,6 @@ void* allocate(std::size_t bytes, int device, bool exportable = false);
 bool deallocate(void* memory);
 /// At least one side is GPU memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);
-
-std::unique_ptr<Reducer> make_reducer(const Options& options);
 
 /// Collective among the team, whose ranks are those of `bootstrap`. `options` is filled in.
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Team team,

@@ -10,6 +10,7 @@
 #include <stdexcept>
 
 #include "core/call.hpp"
+#include "core/reducer.hpp"
 #include "core/settings.hpp"
 #include "plan/gpu_placement.hpp"
 #include "plan/gpu_selector.hpp"
@@ -81,65 +82,76 @@ struct HostTraffic {
   std::size_t peers = 0;
 };
 
-void add_chunks(HostTraffic& traffic, const plan::Schedule& schedule, std::size_t chunks,
-                const plan::Hosts& hosts, int rank) {
-  std::set<int> peers;
-  std::size_t steps = 0;
-  for (const plan::ScheduleStep& step : schedule.steps) {
-    bool uses_network = false;
-    for (const plan::PeerTransfer& transfer : step.transfers) {
-      if (hosts.of(transfer.peer) == hosts.of(rank)) continue;
-      uses_network = true;
-      peers.insert(transfer.peer);
-      (transfer.sends ? traffic.bytes_sent : traffic.bytes_received) += chunks * transfer.bytes();
-      traffic.messages_sent += transfer.sends ? chunks : 0;
-    }
-    steps += uses_network ? 1 : 0;
-  }
-  traffic.steps = std::max(traffic.steps, steps);
-  traffic.peers = std::max(traffic.peers, peers.size());
+std::size_t bytes_in(const Call& call, const plan::Schedule& schedule,
+                     const plan::ScheduleOperation& transfer, std::size_t chunk) {
+  const bool partial = schedule.refs[transfer.first_ref].partial;
+  return transfer.length.in_chunk(chunk) *
+         size_of(partial ? partial_type(call.type, call.op) : call.type);
 }
 
 /// What an even collective puts on the network, by host, counted from its schedules.
 std::vector<HostTraffic> count_traffic(const Call& call, const plan::MultihostTopology& topology) {
-  const plan::Hosts& hosts = topology.hosts;
   const plan::MultihostPlan plan = plan::plan_across_hosts(call, topology);
-  std::vector<HostTraffic> all(hosts.count());
-  for (int rank = 0; rank < hosts.ranks(); ++rank) {
-    const auto add = [&](std::size_t chunk, std::size_t alike) {
-      add_chunks(all[hosts.of(rank)], plan::schedule_chunk(call, topology, plan, rank, chunk),
-                 alike, hosts, rank);
-    };
-    add(0, 1);
-    if (plan.chunks > 2) add(1, plan.chunks - 2);
-    if (plan.chunks > 1) add(plan.chunks - 1, 1);
+  std::vector<HostTraffic> all(topology.hosts.count());
+  for (int rank = 0; rank < topology.hosts.ranks(); ++rank) {
+    HostTraffic& traffic = all[topology.hosts.of(rank)];
+    const plan::Schedule schedule = plan::schedule_call(call, topology, plan, rank);
+    std::set<int> peers;
+    std::size_t steps = 0;
+    for (const plan::ScheduleOperation& operation : schedule.operations) {
+      steps += operation.kind == plan::OperationKind::wait ? 1 : 0;
+      if (!operation.is_transfer()) continue;
+      peers.insert(operation.peer);
+      const bool sends = operation.kind == plan::OperationKind::send;
+      const auto add = [&](std::size_t chunk, std::size_t alike) {
+        const std::size_t bytes = bytes_in(call, schedule, operation, chunk);
+        (sends ? traffic.bytes_sent : traffic.bytes_received) += alike * bytes;
+        traffic.messages_sent += sends && (chunk == 0 || bytes != 0) ? alike : 0;
+      };
+      add(0, 1);
+      if (plan.chunks > 2) add(1, plan.chunks - 2);
+      if (plan.chunks > 1) add(plan.chunks - 1, 1);
+    }
+    traffic.steps = std::max(traffic.steps, steps);
+    traffic.peers = std::max(traffic.peers, peers.size());
   }
   return all;
 }
 
-JsonObject describe(const plan::ScheduleStep& step, const plan::Hosts& hosts) {
-  std::vector<JsonObject> transfers;
-  for (const plan::PeerTransfer& each : step.transfers) {
-    transfers.emplace_back()
-        .add("kind", each.sends ? "send" : "receive")
-        .add("rank", each.peer)
+/// A step is the transfers that one wait ends, and the work up to the next transfer.
+std::vector<JsonObject> describe(const Call& call, const plan::Schedule& schedule,
+                                 const plan::Hosts& hosts) {
+  std::vector<std::pair<std::vector<JsonObject>, bool>> steps;
+  bool is_open = false;
+  for (const plan::ScheduleOperation& each : schedule.operations) {
+    if (each.kind == plan::OperationKind::wait) is_open = false;
+    if (each.kind == plan::OperationKind::fold && !is_open && !steps.empty())
+      steps.back().second = true;
+    if (!each.is_transfer()) continue;
+    if (!std::exchange(is_open, true)) steps.emplace_back();
+    steps.back()
+        .first.emplace_back()
+        .add("kind", each.kind == plan::OperationKind::send ? "send" : "receive")
+        .add("rank", int{each.peer})
         .add("host", hosts.of(each.peer))
-        .add("bytes", each.bytes())
-        .add("partial", each.place.partial);
+        .add("bytes", bytes_in(call, schedule, each, 0))
+        .add("partial", schedule.refs[each.first_ref].partial);
   }
-  return JsonObject{}.add("transfers", transfers).add("reduces", !step.folds.empty());
+  std::vector<JsonObject> described;
+  for (const auto& [transfers, reduces] : steps)
+    described.emplace_back().add("transfers", transfers).add("reduces", reduces);
+  return described;
 }
 
 /// Each host's traffic, and the steps of `rank` in the first chunk.
 std::string across_hosts(const Call& call, const plan::Hosts& hosts, int rank,
                          const Settings& settings) {
   plan::check_forced_across_hosts(settings.protocol);
-  const plan::MultihostTopology topology{
-      .hosts = hosts,
-      .forced = plan::beyond_gpus(settings.algorithm),
-      .thresholds = Tuning::load(settings.tuning_path).select(Medium::hosts, hosts.ranks())};
+  plan::MultihostTopology topology(hosts);
+  topology.forced = plan::beyond_gpus(settings.algorithm);
+  topology.thresholds = Tuning::load(settings.tuning_path).select(Medium::hosts, hosts.ranks());
   const plan::MultihostPlan plan = plan::plan_across_hosts(call, topology);
-  const plan::Schedule schedule = plan::schedule_chunk(call, topology, plan, rank, 0);
+  const plan::Schedule schedule = plan::schedule_call(call, topology, plan, rank);
   std::vector<JsonObject> traffic;
   for (const HostTraffic& each : count_traffic(call, topology)) {
     traffic.emplace_back()
@@ -149,10 +161,6 @@ std::string across_hosts(const Call& call, const plan::Hosts& hosts, int rank,
         .add("steps", each.steps)
         .add("peers", each.peers);
   }
-  std::vector<JsonObject> steps;
-  steps.reserve(schedule.steps.size());
-  for (const plan::ScheduleStep& step : schedule.steps)
-    steps.push_back(describe(step, topology.hosts));
   const char* note = plan::is_multimem(settings.algorithm) ? ", where multimem cannot serve" : "";
   return JsonObject{}
       .add("algorithm", "hierarchical")
@@ -160,7 +168,7 @@ std::string across_hosts(const Call& call, const plan::Hosts& hosts, int rank,
       .add("schedule", concat(plan.algorithm))
       .add("chunks", plan.chunks)
       .add("hosts", traffic)
-      .add("steps", steps)
+      .add("steps", describe(call, schedule, hosts))
       .text();
 }
 

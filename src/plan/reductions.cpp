@@ -1,0 +1,350 @@
+// The reductions across hosts. The ranks offer their inputs to their host. Each rail then reduces
+// its share of the elements along the edges of the host tree.
+#include <algorithm>
+#include <array>
+#include <map>
+#include <optional>
+
+#include "plan/schedule_builder.hpp"
+
+namespace allfold::plan {
+namespace {
+
+Extent overlap(Extent a, Extent b) {
+  const std::size_t start = std::max(a.offset, b.offset);
+  const std::size_t end = std::min(a.offset + a.count, b.offset + b.count);
+  return {start, end - std::min(start, end)};
+}
+
+bool contains(Extent whole, Extent part) { return overlap(whole, part).count == part.count; }
+
+/// Calls `visit` with the edges of each step.
+template <class Visit>
+void for_each_step(std::span<const TreeEdge> edges, const Visit& visit) {
+  for (auto first = edges.begin(), last = first; first != edges.end(); first = last) {
+    last = std::find_if(first, edges.end(),
+                        [&](const TreeEdge& edge) { return edge.step != first->step; });
+    visit(std::span{first, last});
+  }
+}
+
+/// A run of the elements that a rail reduces, which is also one run of each input.
+struct InputRun {
+  /// Among the rail's elements.
+  Extent extent;
+  Length length;
+  /// In an input, and in the memory to which that is offered.
+  std::size_t offset;
+  std::size_t staged_at;
+};
+
+/// One rank's part in reducing its rail's elements. A value is computed only when an edge asks for
+/// it, so that what is sent is made first, and straight into the memory that it is sent from.
+class RailReduction {
+ public:
+  /// `runs` lie end to end.
+  RailReduction(ScheduleBuilder& builder, const TreePattern& pattern, std::vector<InputRun> runs)
+      : builder_(builder), nodes_(builder.topology.tree.nodes), runs_(std::move(runs)) {
+    for_each_step(pattern.upward[builder.host], [&](auto edges) { climb(edges); });
+  }
+
+  [[nodiscard]] Extent extent_of(TreeSlice slice) const {
+    const Extent last = runs_.back().extent;
+    return builder_.slice(last.offset + last.count, slice.position, slice.parts);
+  }
+
+  [[nodiscard]] Length length_of(Extent extent) const {
+    const InputRun* run = run_around(extent);
+    if (run == nullptr) return Length::always(extent.count);
+    return ScheduleBuilder::part(run->length, {extent.offset - run->extent.offset, extent.count});
+  }
+
+  /// For elements that this host owns.
+  void write_results(Extent extent, BufferRef to) {
+    compute(builder_.topology.tree.root(), extent, to);
+  }
+
+  /// Moves slices of the results, which start at `results`.
+  void move_results(std::span<const TreeEdge> edges, BufferRef results) {
+    for_each_step(edges, [&](std::span<const TreeEdge> step) {
+      for (const TreeEdge& edge : step) {
+        const Extent extent = extent_of(edge.slice);
+        const BufferRef place = builder_.after(results, extent.offset);
+        if (edge.from == builder_.host) {
+          builder_.send(builder_.counterpart(edge.to), place, length_of(extent));
+        } else {
+          builder_.receive(builder_.counterpart(edge.from), place, length_of(extent));
+        }
+      }
+      builder_.wait();
+    });
+  }
+
+ private:
+  struct HeldValue {
+    Extent extent;
+    BufferRef place;
+  };
+
+  void climb(std::span<const TreeEdge> edges) {
+    const int own = builder_.host;
+    for (const TreeEdge& edge : edges) {
+      const Extent extent = extent_of(edge.slice);
+      if (edge.from == own && edge.to != own) {
+        builder_.send(builder_.counterpart(edge.to), value(edge.node, extent, BufferKind::network),
+                      length_of(extent));
+      }
+    }
+    std::vector<std::pair<int, HeldValue>> arriving;
+    for (const TreeEdge& edge : edges) {
+      if (edge.from == own) continue;
+      const Extent extent = extent_of(edge.slice);
+      const BufferRef place =
+          builder_.allocate(BufferKind::network, extent.count, is_partial(edge.node));
+      builder_.receive(builder_.counterpart(edge.from), place, length_of(extent));
+      arriving.push_back({edge.node, {extent, place}});
+    }
+    builder_.start();
+    for (const TreeEdge& edge : edges) {
+      if (edge.from == edge.to) value(edge.node, extent_of(edge.slice), BufferKind::scratch);
+    }
+    builder_.wait();
+    held_.insert(arriving.begin(), arriving.end());
+  }
+
+  [[nodiscard]] bool is_partial(int node) const {
+    return nodes_[node].ranks > 1 || builder_.call.op == Op::premul_sum;
+  }
+
+  [[nodiscard]] const InputRun* run_around(Extent extent) const {
+    const auto run = std::ranges::find_if(
+        runs_, [&](const InputRun& each) { return contains(each.extent, extent); });
+    return run == runs_.end() || extent.count == 0 ? nullptr : &*run;
+  }
+
+  [[nodiscard]] BufferRef input_of(int rank, const InputRun& run, Extent part) const {
+    const std::size_t skipped = part.offset - run.extent.offset;
+    return builder_.offered(builder_.hosts.index_of(rank), run.offset + skipped,
+                            run.staged_at + skipped);
+  }
+
+  /// Where the node's value is. If this host has yet to compute it, that goes to `buffer`.
+  BufferRef value(int node, Extent extent, BufferKind buffer) {
+    for (auto [entry, end] = held_.equal_range(node); entry != end; ++entry) {
+      const auto& [held, place] = entry->second;
+      if (extent.count != 0 && contains(held, extent))
+        return builder_.after(place, extent.offset - held.offset);
+    }
+    if (const InputRun* run = run_around(extent);
+        run != nullptr && !is_partial(node) &&
+        builder_.hosts.of(nodes_[node].first) == builder_.host)
+      return input_of(nodes_[node].first, *run, extent);
+    const BufferRef place = builder_.allocate(buffer, extent.count, is_partial(node));
+    compute(node, extent, place);
+    held_.insert({node, {extent, place}});
+    return place;
+  }
+
+  void compute(int number, Extent extent, BufferRef to) {
+    if (extent.count == 0) return;
+    const TreeNode& node = nodes_[number];
+    if (!node.is_leaf()) {
+      const BufferRef left = value(node.left, extent, BufferKind::scratch);
+      return builder_.fold(std::array{left, value(node.right, extent, BufferKind::scratch)}, to,
+                           length_of(extent));
+    }
+    for (const InputRun& run : runs_) {
+      const Extent part = overlap(run.extent, extent);
+      if (part.count == 0) continue;
+      std::vector<BufferRef> inputs;
+      for (int rank = node.first; node.holds(rank); ++rank)
+        inputs.push_back(input_of(rank, run, part));
+      const BufferRef place = builder_.after(to, part.offset - extent.offset);
+      if (to.partial) {
+        builder_.fold(inputs, place, length_of(part));
+      } else {
+        builder_.copy(inputs[0], place, length_of(part));
+      }
+    }
+  }
+
+  ScheduleBuilder& builder_;
+  const std::vector<TreeNode>& nodes_;
+  std::vector<InputRun> runs_;
+  /// By node.
+  std::multimap<int, HeldValue> held_;
+};
+
+/// The results of a `reduce` go back only along the edges that the root's input came by.
+std::vector<TreeEdge> edges_to_root(const ScheduleBuilder& builder) {
+  const HostTree& tree = builder.topology.tree;
+  const std::vector<TreeEdge>& upward = tree.halving.upward[builder.host];
+  std::vector<TreeEdge> edges;
+  for (auto edge = upward.rbegin(); edge != upward.rend(); ++edge) {
+    if (edge->from != edge->to && tree.nodes[edge->node].holds(builder.call.root))
+      edges.push_back({-edge->step, edge->node, edge->to, edge->from, edge->slice});
+  }
+  return edges;
+}
+
+/// Leaves the results of this rank's rail at `destination`, if its host needs them.
+void reduce_on_rail(ScheduleBuilder& builder, std::optional<BufferRef> destination) {
+  const Extent own = builder.slice(builder.plan.step, builder.index, builder.plan.rails);
+  const Length length = ScheduleBuilder::part(builder.share(builder.call.count), own);
+  const bool is_doubling = builder.plan.algorithm == Algorithm::one_shot;
+  const HostTree& tree = builder.topology.tree;
+  const TreePattern& pattern = is_doubling ? tree.doubling : tree.halving;
+  RailReduction reduction(builder, pattern, {{{0, own.count}, length, own.offset, own.offset}});
+
+  const std::vector<TreeEdge> edges =
+      is_to_root(builder.call.kind) ? edges_to_root(builder) : pattern.downward[builder.host];
+  BufferRef results = destination.value_or(BufferRef{});
+  if (!edges.empty() || !destination) results = builder.transferable(results, own.count);
+  const auto owners = static_cast<int>(pattern.owners.size());
+  for (int position = 0; position < owners; ++position) {
+    if (pattern.owners[position] != builder.host) continue;
+    const Extent extent =
+        reduction.extent_of(is_doubling ? TreeSlice{} : TreeSlice{position, owners});
+    reduction.write_results(extent, builder.after(results, extent.offset));
+  }
+  reduction.move_results(edges, results);
+  if (destination) builder.copy(results, *destination, length);
+}
+
+/// Which rank's piece of a reduce-scatter lies where.
+class PieceLayout {
+ public:
+  explicit PieceLayout(const ScheduleBuilder& builder) : builder_(builder), staged_at_{0} {
+    for (int rank = 0; rank < builder.hosts.ranks(); ++rank)
+      staged_at_.push_back(staged_at_.back() + length_of(rank).count);
+  }
+
+  [[nodiscard]] Length length_of(int rank) const {
+    return builder_.share(builder_.call.input_piece(rank).count);
+  }
+  [[nodiscard]] std::size_t staged_at(int rank) const { return staged_at_[rank]; }
+  [[nodiscard]] int rail_of(int rank) const {
+    return builder_.hosts.index_of(rank) % builder_.plan.rails;
+  }
+
+  /// Appends a host's pieces on this rank's rail, and returns where they lie among the rail's.
+  Extent add_runs(int host, std::vector<InputRun>& runs) const {
+    const auto end = [&] {
+      return runs.empty() ? 0 : runs.back().extent.offset + runs.back().extent.count;
+    };
+    const std::size_t start = end();
+    for (const int rank : builder_.hosts.members(host)) {
+      if (rail_of(rank) != builder_.index) continue;
+      const Length length = length_of(rank);
+      runs.push_back(
+          {{end(), length.count}, length, builder_.call.input_piece(rank).offset, staged_at(rank)});
+    }
+    return {start, end() - start};
+  }
+
+  /// Where this rank's piece lies among its host's pieces on its rail.
+  [[nodiscard]] std::size_t own_offset() const {
+    std::size_t offset = 0;
+    for (int index = rail_of(builder_.rank); index < builder_.index; index += builder_.plan.rails)
+      offset += length_of(builder_.hosts.members(builder_.host)[index]).count;
+    return offset;
+  }
+
+ private:
+  const ScheduleBuilder& builder_;
+  std::vector<std::size_t> staged_at_;
+};
+
+/// Leaves the results for this host's pieces on this rank's rail at `destination`.
+void scatter_on_rail(ScheduleBuilder& builder, const PieceLayout& layout, BufferRef destination) {
+  const TreePattern& pattern = builder.topology.tree.halving;
+  const auto owners = static_cast<int>(pattern.owners.size());
+  // In the owners' order, equal pieces on a power of two of hosts end up where they are needed.
+  std::vector<InputRun> runs;
+  std::vector<std::optional<Extent>> extents(builder.hosts.count());
+  for (const int host : pattern.owners) {
+    if (!extents[host]) extents[host] = layout.add_runs(host, runs);
+  }
+  const std::vector<std::optional<Extent>> of_owners = extents;
+  for (int host = 0; host < builder.hosts.count(); ++host) {
+    if (!extents[host]) extents[host] = layout.add_runs(host, runs);
+  }
+
+  RailReduction reduction(builder, pattern, std::move(runs));
+  const auto deliver = [&](int position, int to) {
+    const int from = pattern.owners[position];
+    const Extent wanted = extents[to].value_or(Extent{});
+    const Extent part = overlap(reduction.extent_of({position, owners}), wanted);
+    // A host that gets nothing must still hear that all agree.
+    if (part.count == 0 && (of_owners[to] || position != to % owners)) return;
+    const BufferRef place =
+        to == builder.host
+            ? builder.after(destination, part.count == 0 ? 0 : part.offset - wanted.offset)
+            : builder.allocate(BufferKind::network, part.count);
+    if (from != builder.host)
+      return builder.receive(builder.counterpart(from), place, reduction.length_of(part));
+    reduction.write_results(part, place);
+    if (to != builder.host) builder.send(builder.counterpart(to), place, reduction.length_of(part));
+  };
+  for (int position = 0; position < owners; ++position) {
+    const bool owns = pattern.owners[position] == builder.host;
+    for (int to = 0; to < builder.hosts.count(); ++to) {
+      if (owns || to == builder.host) deliver(position, to);
+    }
+  }
+  builder.wait();
+}
+
+}  // namespace
+
+void schedule_sliced_reduction(ScheduleBuilder& builder) {
+  const Call& call = builder.call;
+  const Length whole = builder.share(call.count);
+  const auto slice_of = [&](int rail) {
+    return builder.slice(builder.plan.step, rail, builder.plan.rails);
+  };
+  for (int rail = 0; rail < builder.plan.rails; ++rail) {
+    const Extent slice = slice_of(rail);
+    if (rail != builder.index)
+      builder.offer(slice.offset, slice.offset, ScheduleBuilder::part(whole, slice));
+  }
+  builder.hop();
+
+  const bool to_all = is_among_all(call.kind);
+  const bool host_needs_results = to_all || builder.hosts.of(call.root) == builder.host;
+  const bool has_barrier = !to_all && builder.topology.on_gpus;
+  if (has_barrier) builder.begin_barrier();
+  if (builder.is_on_rail()) {
+    const BufferRef destination = builder.is_alone() ? builder.output() : builder.staging();
+    reduce_on_rail(builder, host_needs_results ? std::optional{destination} : std::nullopt);
+  }
+  if (has_barrier) builder.end_barrier();
+  if (host_needs_results || has_barrier) builder.hop();
+
+  if (builder.is_alone() || !(to_all || builder.rank == call.root)) return;
+  for (int rail = 0; rail < builder.plan.rails; ++rail) {
+    const Extent slice = slice_of(rail);
+    builder.copy(builder.staged(rail), builder.output(slice.offset),
+                 ScheduleBuilder::part(whole, slice));
+  }
+}
+
+void schedule_reduce_scatter(ScheduleBuilder& builder) {
+  const PieceLayout layout(builder);
+  for (int rank = 0; rank < builder.hosts.ranks(); ++rank) {
+    if (layout.rail_of(rank) == builder.index) continue;
+    builder.offer(builder.call.input_piece(rank).offset, layout.staged_at(rank),
+                  layout.length_of(rank));
+  }
+  builder.hop();
+
+  const bool all_are_on_rails = builder.members() == builder.plan.rails;
+  if (builder.is_on_rail())
+    scatter_on_rail(builder, layout, all_are_on_rails ? builder.output() : builder.staging());
+  if (all_are_on_rails) return builder.hop_for_zero_copy();
+  builder.hop();
+  builder.copy(builder.staged(layout.rail_of(builder.rank), layout.own_offset()), builder.output(),
+               layout.length_of(builder.rank));
+}
+
+}  // namespace allfold::plan

@@ -1,0 +1,185 @@
+#include "plan/schedule_builder.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "util/math.hpp"
+
+namespace allfold::plan {
+
+ScheduleBuilder::ScheduleBuilder(const Call& call, const MultihostTopology& topology,
+                                 const MultihostPlan& plan, int rank)
+    : call(call),
+      topology(topology),
+      plan(plan),
+      hosts(topology.hosts),
+      rank(rank),
+      host(hosts.of(rank)),
+      index(hosts.index_of(rank)) {}
+
+Length ScheduleBuilder::share(std::size_t count) const {
+  const bool is_shorter = call.uneven && !has_pairwise_counts(call.kind);
+  const auto stride = static_cast<std::uint32_t>(
+      is_shorter ? round_up(divide_up(count, plan.chunks), plan.grain) : plan.step);
+  return {count, stride, stride};
+}
+
+Length ScheduleBuilder::part(Length whole, Extent extent) {
+  return {whole.total - std::min<std::uint64_t>(whole.total, extent.offset),
+          static_cast<std::uint32_t>(extent.count), whole.stride};
+}
+
+Extent ScheduleBuilder::slice(std::size_t count, int position, int parts) const {
+  const auto start = [&](int at) { return count / plan.grain * at / parts * plan.grain; };
+  return {start(position), start(position + 1) - start(position)};
+}
+
+std::size_t ScheduleBuilder::width_of(bool partial) const {
+  return size_of(partial ? partial_type(call.type, call.op) : call.type);
+}
+
+BufferRef ScheduleBuilder::after(BufferRef place, std::size_t elements) const {
+  const std::size_t bytes = elements * width_of(place.partial);
+  place.offset += bytes;
+  if (place.buffer == BufferKind::offered) place.staged_at += bytes;
+  return place;
+}
+
+BufferRef ScheduleBuilder::input(std::size_t offset) const {
+  return after({.buffer = BufferKind::input}, offset);
+}
+
+BufferRef ScheduleBuilder::output(std::size_t offset) const {
+  return after({.buffer = BufferKind::output}, offset);
+}
+
+BufferRef ScheduleBuilder::staging(std::size_t offset) const {
+  return after({.buffer = BufferKind::staging}, offset);
+}
+
+BufferRef ScheduleBuilder::staged(int owner, std::size_t offset) const {
+  return after({.owner = static_cast<std::uint16_t>(owner), .buffer = BufferKind::staged}, offset);
+}
+
+BufferRef ScheduleBuilder::offered(int owner, std::size_t offset, std::size_t staged_at) const {
+  if (owner == index) return input(offset);
+  BufferRef place = staged(owner);
+  place.partial = offers_partials();
+  if (place.partial) return after(place, staged_at);
+  place.buffer = BufferKind::offered;
+  place.offset = offset * width_of(false);
+  place.staged_at = staged_at * width_of(false);
+  return place;
+}
+
+BufferRef ScheduleBuilder::allocate(BufferKind buffer, std::size_t count, bool partial) {
+  std::size_t& used =
+      buffer == BufferKind::network ? schedule_.network_bytes : schedule_.scratch_bytes;
+  const std::size_t offset = used;
+  used += round_up(count, plan.grain) * width_of(partial);
+  return {.offset = offset, .buffer = buffer, .partial = partial};
+}
+
+BufferRef ScheduleBuilder::transferable(BufferRef place, std::size_t count) {
+  const bool is_usable = place.buffer == BufferKind::network ||
+                         (!topology.stages_transfers && place.buffer != BufferKind::scratch);
+  return is_usable ? place : allocate(BufferKind::network, count, place.partial);
+}
+
+void ScheduleBuilder::add(OperationKind kind, Length length, std::span<const BufferRef> refs,
+                          int peer) {
+  ScheduleOperation& operation = schedule_.operations.emplace_back();
+  operation.length = length;
+  operation.first_ref = schedule_.refs.size();
+  operation.kind = kind;
+  operation.refs = refs.size();
+  operation.peer = peer;
+  schedule_.refs.insert(schedule_.refs.end(), refs.begin(), refs.end());
+}
+
+void ScheduleBuilder::copy(BufferRef from, BufferRef to, Length length) {
+  const bool is_same = from.buffer == to.buffer && from.offset == to.offset;
+  if (length.in_chunk(0) != 0 && !is_same) add(OperationKind::copy, length, std::array{to, from});
+}
+
+void ScheduleBuilder::offer(std::size_t offset, std::size_t staged_at, Length length) {
+  if (length.in_chunk(0) == 0) return;
+  const BufferRef to =
+      after({.buffer = BufferKind::staging, .partial = offers_partials()}, staged_at);
+  add(to.partial ? OperationKind::fold : OperationKind::offer, length,
+      std::array{to, input(offset)});
+  has_offered_ = !to.partial;
+}
+
+void ScheduleBuilder::fold(std::span<const BufferRef> sources, BufferRef to, Length length) {
+  if (length.in_chunk(0) == 0) return;
+  std::vector refs{to};
+  refs.insert(refs.end(), sources.begin(), sources.end());
+  add(OperationKind::fold, length, refs);
+}
+
+void ScheduleBuilder::hop() {
+  if (is_alone()) return;
+  add(OperationKind::hop, {}, {});
+  ++hops_;
+}
+
+void ScheduleBuilder::hop_for_zero_copy() {
+  constexpr std::size_t least_bytes = 128 << 10;
+  if (hops_ == 1 && !call.uneven && call.count * width_of(false) >= least_bytes) hop();
+}
+
+void ScheduleBuilder::send(int peer, BufferRef from, Length length) {
+  const BufferRef place = transferable(from, length.count);
+  copy(from, place, length);
+  transfers_.push_back({OperationKind::send, peer, place, length});
+}
+
+void ScheduleBuilder::receive(int peer, BufferRef to, Length length) {
+  const BufferRef place = transferable(to, length.count);
+  transfers_.push_back({OperationKind::receive, peer, place, length});
+  deliveries_.push_back({place, to, length});
+}
+
+void ScheduleBuilder::start() {
+  for (const auto& [kind, peer, place, length] : std::exchange(transfers_, {})) {
+    add(kind, length, std::array{place}, peer);
+    has_transfers_under_way_ = true;
+  }
+}
+
+void ScheduleBuilder::wait() {
+  start();
+  if (std::exchange(has_transfers_under_way_, false)) add(OperationKind::wait, {}, {});
+  for (const auto& [from, to, length] : std::exchange(deliveries_, {})) copy(from, to, length);
+}
+
+// In round r, each host tells the one 2^r further on that it has heard from those behind it.
+void ScheduleBuilder::begin_barrier(int sender) {
+  if (index != 0) return;
+  const int previous = (host + hosts.count() - 1) % hosts.count();
+  const BufferRef nothing{.buffer = BufferKind::network};
+  if (host != sender) send(counterpart((host + 1) % hosts.count()), nothing, {});
+  if (previous != sender) receive(counterpart(previous), nothing, {});
+}
+
+void ScheduleBuilder::end_barrier() {
+  wait();
+  const BufferRef nothing{.buffer = BufferKind::network};
+  for (int distance = 2; index == 0 && distance < hosts.count(); distance *= 2) {
+    send(counterpart((host + distance) % hosts.count()), nothing, {});
+    receive(counterpart((host + hosts.count() - distance) % hosts.count()), nothing, {});
+    wait();
+  }
+}
+
+Schedule ScheduleBuilder::finish() {
+  wait();
+  // Only a rank knows where its uneven pieces lie.
+  schedule_.allows_zero_copy = has_offered_ && hops_ >= 2 && !call.uneven &&
+                               !(call.in_place && copies_over_input_in_place(call.kind));
+  return std::move(schedule_);
+}
+
+}  // namespace allfold::plan
