@@ -10,6 +10,7 @@
 #include "gpu/runtime/backend.hpp"
 #include "health/shrink.hpp"
 #include "multihost/backend.hpp"
+#include "multihost/gpu_hosts.hpp"
 #include "plan/gpu_topology.hpp"
 
 namespace allfold::comm {
@@ -46,14 +47,18 @@ std::unique_ptr<health::Monitor> make_monitor(bootstrap::Bootstrap& bootstrap,
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
                                       const Options& options, const Settings& settings) {
   const bool is_cpu = options.device->is_cpu();
+  if (!is_cpu) {
+    return gpu::make_backend(bootstrap, monitor, options, settings,
+                             bootstrap.spans_hosts() ? multihost::make_remote_hosts(
+                                                           bootstrap, monitor, options, settings)
+                                                     : nullptr);
+  }
   if (bootstrap.spans_hosts()) {
-    if (!is_cpu) throw UsageError("GPU ranks must be on one host");
     return multihost::make_backend(bootstrap, monitor, options, settings,
                                    cpu::make_reducer(options, gpu::device_of));
   }
   const health::Team team(monitor, bootstrap.members(), bootstrap.processes());
-  return is_cpu ? cpu::make_backend(bootstrap, team, options, settings, gpu::device_of)
-                : gpu::make_backend(bootstrap, team, options, settings);
+  return cpu::make_backend(bootstrap, team, options, settings, gpu::device_of);
 }
 
 /// Rethrows. If the system or CUDA refused this rank, its error names it, as its peers' errors do.

@@ -125,7 +125,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   void require_usable(const char* method, const Argument& buffer) const;
   void drain() const;
   void check_retry(Call& call);
-  /// A collective call on one host, in which the ranks take `steps` as they do in set-up.
+  /// A collective call in which the ranks take `steps` as they do in set-up.
   void bootstrap_again(const Signature& signature,
                        const std::function<void(bootstrap::Bootstrap&)>& steps);
   [[nodiscard]] RetryCheck::ParentHistory history_for_shrink(const std::vector<int>& members);

@@ -13,7 +13,7 @@ void CommunicatorState::bootstrap_again(const Signature& signature,
   const auto watch = [&] { monitor_->throw_if_failed(); };
   const auto take_steps = [&](const bootstrap::Rendezvous& rendezvous,
                               const bootstrap::Watch& watch_ranks) {
-    bootstrap::Bootstrap bootstrap(rendezvous, monitor_->timeout(), watch_ranks);
+    bootstrap::Bootstrap bootstrap(rendezvous, monitor_->timeout(), watch_ranks, settings_);
     bootstrap.run([&] { steps(bootstrap); });
   };
   const Call call{.kind = signature.kind(), .signature = signature};

@@ -16,6 +16,11 @@ constexpr DataType partial_type(DataType type, Op op) {
   return rounds ? DataType::float32 : type;
 }
 
+/// Whether leaves, subtrees and the root all look alike.
+constexpr bool partials_are_results(DataType type, Op op) {
+  return partial_type(type, op) == type && op != Op::avg && op != Op::premul_sum;
+}
+
 /// An input or the output of one node of the reduction tree.
 struct FoldBuffer {
   std::byte* data = nullptr;

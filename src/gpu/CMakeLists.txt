@@ -1,7 +1,7 @@
 if(NOT ALLFOLD_HAS_CUDA)
-  # The simulator needs the first two, which use no CUDA.
+  # The simulator and the proxy need all but the last, and those use no CUDA.
   allfold_layer(gpu USES health numeric plan EXCLUDE .)
-  target_sources(allfold_gpu PRIVATE launch/prepare.cpp memory/registration_table.cpp
+  target_sources(allfold_gpu PRIVATE launch/prepare.cpp launch/schedules.cpp runtime/mismatch.cpp memory/registration_table.cpp
                                      runtime/absent.cpp)
   return()
 endif()

@@ -166,6 +166,10 @@ struct alignas(128) RankSlot {
   std::atomic<std::uint32_t> left;
   SplitBallot split;
   LastCounts last;
+  /// In a replica, for a rank on a GPU: the latest collective that has begun there. Its
+  /// `collective` counts replays too. It has a signature only while it is stalled, with the serial
+  /// number mixed in.
+  CallCell running;
   WaitCell wait;
   alignas(128) History history;
   alignas(128) FailureReport report;
@@ -174,7 +178,7 @@ struct alignas(128) RankSlot {
 
 struct alignas(128) BoardHeader {
   /// Changes with the layout, so that `allfold status` skips the jobs of other releases.
-  static constexpr std::uint64_t current_layout = 0x0002'646C'6F66'6C61;
+  static constexpr std::uint64_t current_layout = 0x0003'646C'6F66'6C61;
 
   std::atomic<std::uint64_t> layout;
   std::uint64_t job;

@@ -95,7 +95,9 @@ Gossip::Gossip(Monitor& monitor, bootstrap::Bootstrap& bootstrap, const Settings
       PeerEntry{address, bootstrap.hosts()[monitor.rank()], own.pid, own.device, port});
 }
 
-void Gossip::start(std::function<void()> tick, std::function<FinishedCounts()> finished) {
+void Gossip::start(std::function<void()> tick, std::function<FinishedCounts()> finished,
+                   std::function<std::uint64_t()> begun) {
+  begun_ = std::move(begun);
   tick_ = std::move(tick);
   finished_ = std::move(finished);
   const int size = monitor_.size();
@@ -184,6 +186,13 @@ void Gossip::announce_vote() {
   if (left_) return;
   tell_vote();
   if (!std::exchange(keeps_ring_, true)) wake();
+}
+
+void Gossip::announce_split() {
+  const std::lock_guard lock(mutex_);
+  const SplitBallot& ballot = monitor_.board().slot(monitor_.rank()).split;
+  const std::uint64_t round = ballot.round.load();
+  pass_on(SplitChoice{monitor_.rank(), round, ballot.color_and_key[round % 2].load()});
 }
 
 void Gossip::probe(const std::vector<int>& ranks) {
@@ -321,7 +330,7 @@ void Gossip::connect_to_awaited() {
     const auto is_beside = [&](int other) { return shares_host(rank, other); };
     const bool reaches_host =
         is_beside(monitor_.rank()) || std::ranges::any_of(links_, is_beside, &GossipLink::rank);
-    if (!updates_.empty() || !reaches_host) connect_unless_linked(rank);
+    if (monitor_.has_heard_of_loss() || keeps_ring_ || !reaches_host) connect_unless_linked(rank);
   }
 }
 

@@ -103,8 +103,10 @@ class Gossip {
 
   /// Starts the thread, which connects to the neighbours. It calls `tick` each `inspection_period`,
   /// and `finished` once this rank has failed or is leaving, after which no call may finish. It
-  /// holds no lock meanwhile.
-  void start(std::function<void()> tick, std::function<FinishedCounts()> finished);
+  /// holds no lock meanwhile. A rank on a GPU, whose history runs ahead of its kernels and lacks
+  /// their replays, passes `begun`, which counts the collectives that have begun there.
+  void start(std::function<void()> tick, std::function<FinishedCounts()> finished,
+             std::function<std::uint64_t()> begun = nullptr);
   /// Whether all the neighbours have answered. Throws if one cannot be reached.
   [[nodiscard]] bool linked() const;
   /// Tells the others that this rank has left, and ends the thread.
@@ -115,6 +117,8 @@ class Gossip {
   /// Sends this rank's vote. From then on it links up with the next live rank, so that the
   /// survivors stay connected, and each death is found, however many there are.
   void announce_vote();
+  /// Sends this rank's ballot for a `split`.
+  void announce_split();
   /// Connects to those that it has no link to.
   void probe(const std::vector<int>& ranks);
   /// Whether packets to any rank are going unanswered.
@@ -157,6 +161,7 @@ class Gossip {
   bool apply(const BegunCount& begun);
   bool apply(const HostCut& cut);
   bool apply(const Vote& vote);
+  bool apply(const SplitChoice& choice);
   void pass_on(const GossipMessage& update);
   void enter(const CallReport& report);
 
@@ -185,6 +190,7 @@ class Gossip {
   PeerTable peers_;
   std::function<void()> tick_;
   std::function<FinishedCounts()> finished_;
+  std::function<std::uint64_t()> begun_;
   std::thread thread_;
 
   mutable std::mutex mutex_;

@@ -73,20 +73,29 @@ struct ReportRequest {
 /// A rank's last calls, and whom it waits for.
 struct CallReport {
   void write(std::vector<std::byte>& out) const {
-    put(out, rank, request);
+    put(out, rank, request, running);
     put_list(out, calls, History::length);
     put_items(out, awaited);
   }
   static CallReport read(ByteReader& in) {
-    return {in.get<std::int32_t>(), in.get<std::uint64_t>(),
+    return {in.get<std::int32_t>(), in.get<std::uint64_t>(), in.get<PostedCall>(),
             in.get_list<std::vector<PostedCall>>(History::length), bootstrap::get_ranks(in)};
   }
 
   std::int32_t rank;
   /// The nonce of the request that it answers, or 0 if it is for the neighbours alone.
   std::uint64_t request;
+  /// As `RankSlot::running`. Its number is 0 if there is none.
+  PostedCall running;
   std::vector<PostedCall> calls;
   std::vector<int> awaited;
+};
+
+/// What a rank brings to a `split`, as in `SplitBallot`.
+struct SplitChoice {
+  std::int64_t rank;
+  std::uint64_t round;
+  std::uint64_t color_and_key;
 };
 
 /// A neighbour has read this much more.
@@ -95,6 +104,6 @@ struct Acknowledgement {
 };
 
 using GossipMessage = std::variant<RankEnded, RankFailed, FinishedCounts, BegunCount, HostCut, Vote,
-                                   ReportRequest, CallReport, Acknowledgement>;
+                                   ReportRequest, CallReport, Acknowledgement, SplitChoice>;
 
 }  // namespace allfold::health

@@ -20,7 +20,8 @@ void Gossip::handle(const GossipMessage& message) {
   if (report != nullptr && report->request == 0) {
     enter(*report);
     // Ranks that disagree may wait for different peers, and never get each other's data. But some
-    // two of them are neighbours.
+    // two of them are neighbours. A GPU may have earlier calls to finish, so its own wait looks.
+    if (begun_) return;
     if (const auto mismatch = find_mismatch(monitor_.board(), monitor_.rank(), -1))
       monitor_.fail(*mismatch);
   } else if (report != nullptr || std::holds_alternative<ReportRequest>(message)) {
@@ -42,7 +43,7 @@ void Gossip::spread(const GossipMessage& update) {
   pass_on(update);
   const auto* ended = std::get_if<RankEnded>(&update);
   if (ended == nullptr || monitor_.presence(ended->rank) == Presence::left) return;
-  spread(BegunCount{ended->rank, monitor_.latest_call().collective});
+  spread(BegunCount{ended->rank, begun_ ? begun_() : monitor_.latest_call().collective});
 }
 
 void Gossip::pass_on(const GossipMessage& update) {
@@ -50,6 +51,13 @@ void Gossip::pass_on(const GossipMessage& update) {
     std::erase_if(updates_, [&](const GossipMessage& old) {
       const auto* earlier = std::get_if<Vote>(&old);
       return earlier != nullptr && earlier->rank == vote->rank;
+    });
+  }
+  if (const auto* choice = std::get_if<SplitChoice>(&update)) {
+    std::erase_if(updates_, [&](const GossipMessage& old) {
+      const auto* earlier = std::get_if<SplitChoice>(&old);
+      return earlier != nullptr && earlier->rank == choice->rank &&
+             earlier->round + 1 < choice->round;
     });
   }
   updates_.push_back(update);
@@ -120,6 +128,15 @@ bool Gossip::apply(const Vote& vote) {
   return true;
 }
 
+bool Gossip::apply(const SplitChoice& choice) {
+  if (!is_peer(choice.rank)) return false;
+  SplitBallot& ballot = monitor_.board().slot(static_cast<int>(choice.rank)).split;
+  if (choice.round <= ballot.round.load()) return false;
+  ballot.color_and_key[choice.round % 2].store(choice.color_and_key);
+  ballot.round.store(choice.round);
+  return true;
+}
+
 void Gossip::enter(const CallReport& report) {
   if (!is_peer(report.rank)) return;
   RankSlot& slot = monitor_.board().slot(report.rank);
@@ -127,6 +144,9 @@ void Gossip::enter(const CallReport& report) {
   for (const PostedCall& call : report.calls) {
     if (known.empty() || call.number > known.back().number) slot.history.mirror(call);
   }
+  if (report.running.number != 0 &&
+      report.running.collective >= slot.running.load().value_or(PostedCall{}).collective)
+    slot.running.store(report.running);
   if (report.awaited.empty()) return;
   const Clock::time_point now = Clock::now();
   slot.wait.store({{},
@@ -138,7 +158,8 @@ void Gossip::enter(const CallReport& report) {
 
 CallReport Gossip::report_on(int rank, std::uint64_t request) const {
   const RankSlot& slot = monitor_.board().slot(rank);
-  CallReport report{rank, request, slot.history.calls(), {}};
+  CallReport report{
+      rank, request, slot.running.load().value_or(PostedCall{}), slot.history.calls(), {}};
   if (request == 0 || rank != monitor_.rank()) return report;
   const auto wait = slot.wait.load(monitor_.size());
   if (wait && is_current(*wait, to_nanoseconds(Clock::now()))) report.awaited = wait->awaited;

@@ -14,8 +14,8 @@ class LocalBackend : public Backend {
 
   [[nodiscard]] const Team& team() const { return team_; }
 
-  void split(const SplitRequest& request) final { health::split(team_.monitor(), request); }
-  void shrink(const ShrinkRequest& request) final { health::shrink(team_.monitor(), request); }
+  void split(const SplitRequest& request) override { health::split(team_.monitor(), request); }
+  void shrink(const ShrinkRequest& request) override { health::shrink(team_.monitor(), request); }
 
  private:
   Team team_;

@@ -115,7 +115,7 @@ bootstrap::Rendezvous rendezvous_among(const Monitor& monitor, const Gossip* gos
   return rendezvous;
 }
 
-void split(Monitor& monitor, const SplitRequest& request, const Gossip* gossip,
+void split(Monitor& monitor, const SplitRequest& request, Gossip* gossip,
            const std::function<std::vector<ColorAndKey>(ColorAndKey)>& all_gather) {
   const ColorAndKey own{request.color, request.key};
   SplitBallot& ballot = ballot_of(monitor, monitor.rank());
@@ -123,6 +123,7 @@ void split(Monitor& monitor, const SplitRequest& request, const Gossip* gossip,
   ballot.color_and_key[round % 2].store(std::bit_cast<std::uint64_t>(own));
   ballot.round.store(round);
   try {
+    if (gossip != nullptr && !all_gather) gossip->announce_split();
     const auto all = all_gather ? all_gather(own) : gather_on_board(monitor, request, round);
     if (request.color < 0) return;
     std::vector<int> members;

@@ -28,8 +28,9 @@ struct SplitRequest {
 using ColorAndKey = std::array<int, 2>;
 
 /// On one host the colors and keys lie on the board, so no back end is involved. Across hosts the
-/// back end passes its `gossip`, and a way to gather them.
-void split(Monitor& monitor, const SplitRequest& request, const Gossip* gossip = nullptr,
+/// back end passes its `gossip`, which brings them there unless it also passes a way to gather
+/// them.
+void split(Monitor& monitor, const SplitRequest& request, Gossip* gossip = nullptr,
            const std::function<std::vector<ColorAndKey>(ColorAndKey)>& all_gather = nullptr);
 
 /// Where `members`, which are ranks of `monitor`, set up a new communicator for a `purpose`. If

@@ -26,7 +26,7 @@ std::vector<int> Team::lost_ranks() const {
   return ranks;
 }
 
-void Team::inspect(const Wait& wait) const {
+Wait Team::in_communicator(const Wait& wait) const {
   Wait whole = wait;
   for (const auto question : {&Wait::awaits, &Wait::is_late, &Wait::needs}) {
     if (!(wait.*question)) continue;
@@ -34,7 +34,7 @@ void Team::inspect(const Wait& wait) const {
       return numbers_[rank] >= 0 && (*ask)(numbers_[rank]);
     };
   }
-  monitor_.inspect(whole);
+  return whole;
 }
 
 void Team::fail_for(std::vector<int> ranks, const Call& call) const {

@@ -19,6 +19,8 @@ class Team {
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int in_communicator(int rank) const { return members_[rank]; }
+  /// The result asks `wait`, which must outlive it.
+  [[nodiscard]] Wait in_communicator(const Wait& wait) const;
   /// The same on all members, and different for every team.
   [[nodiscard]] std::uint64_t id() const { return id_; }
   [[nodiscard]] std::uint64_t process(int rank) const { return processes_[rank]; }
@@ -36,7 +38,7 @@ class Team {
   void check_receiver(const Call& send) const {
     monitor_.check_receiver(members_[send.peer], send);
   }
-  void inspect(const Wait& wait) const;
+  void inspect(const Wait& wait) const { monitor_.inspect(in_communicator(wait)); }
   [[noreturn]] void fail_for(std::vector<int> ranks, const Call& call) const;
   void fail_mismatch(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
                      const Signature& b) const;

@@ -22,6 +22,10 @@ inline constexpr std::size_t unpacked_bytes = 16384;
 /// The LL kernels have a thread for each vector of this many bytes.
 inline constexpr std::size_t most_packet_bytes = 4096;
 
+/// Across hosts: the most lanes of a call, and the most connections from one rank to another.
+inline constexpr int most_gpu_lanes = 16;
+inline constexpr int most_connections = 4;
+
 /// Sizes that all ranks agree on. Everything comes in twos, which epochs use in turn.
 struct Geometry {
   /// In an inbox, this many vectors of headers come before the data.

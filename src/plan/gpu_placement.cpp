@@ -16,7 +16,6 @@ constexpr int most_multi_gpu_channels = 32;
 /// With the uploads, and in whole pages, that is under 64 MiB.
 constexpr std::uint32_t longest_region = 60 * kib * kib;
 constexpr std::uint32_t all_slots_bytes = 33 * kib * kib;
-constexpr std::uint32_t longest_slot = 512 * kib;
 constexpr int all_queues_bytes = 16 * kib * kib;
 constexpr int longest_queue_chunk = 128 * kib;
 constexpr std::size_t ll128_lines_in_warp = 4;
@@ -31,16 +30,17 @@ bool run_together(const GpuPeerInfo& a, const GpuPeerInfo& b) {
 
 /// Blocks that wait for each other must all be resident, with room left for the kernels ahead of a
 /// late rank's. So the ranks on a GPU have at most one block for each multiprocessor among them.
-int count_channels(std::span<const GpuPeerInfo> peers, int channels) {
+int count_channels(std::span<const GpuPeerInfo> peers, std::span<const GpuPeerInfo> everyone,
+                   int channels) {
   for (const GpuPeerInfo& info : peers) {
     const auto sharers = std::ranges::count_if(
-        peers, [&](const GpuPeerInfo& other) { return run_together(info, other); });
+        everyone, [&](const GpuPeerInfo& other) { return run_together(info, other); });
     channels = std::min(channels, info.multiprocessors / static_cast<int>(sharers));
   }
   return std::max(channels, 1);
 }
 
-Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
+Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels, std::uint32_t longest_slot) {
   const std::uint32_t queues = std::clamp(channels / 2, 1U, 32U);
   const std::size_t queue_bytes = round_down(all_queues_bytes / (ranks * queues * 2), 128);
   const std::size_t packet_bytes =
@@ -59,15 +59,26 @@ Geometry make_geometry(std::uint32_t ranks, std::uint32_t channels) {
   return geometry;
 }
 
+/// Across hosts a slot holds a whole chunk, and a rank that is alone on its host stages nothing.
+std::uint32_t longest_slot_for(int ranks, bool spans_hosts) {
+  if (!spans_hosts) return 512 * kib;
+  return ranks == 1 ? kib : kib * kib;
+}
+
 }  // namespace
 
-GpuPlacement::GpuPlacement(std::span<const GpuPeerInfo> peers, int rank)
+GpuPlacement::GpuPlacement(std::span<const GpuPeerInfo> peers, int rank,
+                           std::span<const GpuPeerInfo> elsewhere)
     : first_epoch(peers[0].first_epoch) {
   const int ranks = static_cast<int>(peers.size());
   if (ranks > max_gpu_ranks) {
-    throw InvalidArgumentError(concat(
-        "size is ", ranks, ", but a communicator on GPUs has at most ", max_gpu_ranks, " ranks"));
+    throw InvalidArgumentError(
+        concat(elsewhere.empty() ? "size is " : "this host's share of the size is ", ranks,
+               ", but a communicator on GPUs has at most ", max_gpu_ranks, " ranks",
+               elsewhere.empty() ? "" : " on a host"));
   }
+  std::vector everyone(peers.begin(), peers.end());
+  everyone.insert(everyone.end(), elsewhere.begin(), elsewhere.end());
   const GpuPeerInfo& own = peers[rank];
   for (int peer = 0; peer < ranks; ++peer) {
     const GpuPeerInfo& info = peers[peer];
@@ -79,14 +90,15 @@ GpuPlacement::GpuPlacement(std::span<const GpuPeerInfo> peers, int rank)
     if (info.block_limit > 0 && (block_limit == 0 || info.block_limit < block_limit))
       block_limit = info.block_limit;
     own_gpus &= std::ranges::count(peers, info.gpu, &GpuPeerInfo::gpu) == 1;
-    time_sliced |= std::ranges::any_of(peers, [&](const GpuPeerInfo& other) {
+    time_sliced |= std::ranges::any_of(everyone, [&](const GpuPeerInfo& other) {
       return info.gpu == other.gpu && !run_together(info, other);
     });
   }
   shared_addresses = one_process && !separate_gpus;
-  const int most = separate_gpus ? most_multi_gpu_channels : most_channels;
+  const int most = separate_gpus || !elsewhere.empty() ? most_multi_gpu_channels : most_channels;
   geometry = make_geometry(
-      ranks, count_channels(peers, block_limit > 0 ? std::min(block_limit, most) : most));
+      ranks, count_channels(peers, everyone, block_limit > 0 ? std::min(block_limit, most) : most),
+      longest_slot_for(ranks, !elsewhere.empty()));
 }
 
 GpuTopology topology_of(const Geometry& geometry) {

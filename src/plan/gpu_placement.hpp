@@ -37,8 +37,10 @@ struct Links {
 };
 
 struct GpuPlacement {
-  /// Throws InvalidArgumentError for too many ranks.
-  GpuPlacement(std::span<const GpuPeerInfo> peers, int rank);
+  /// Throws InvalidArgumentError for too many ranks. `elsewhere` has the communicator's ranks on
+  /// other hosts. Hosts that are containers of one machine can share a GPU.
+  GpuPlacement(std::span<const GpuPeerInfo> peers, int rank,
+               std::span<const GpuPeerInfo> elsewhere = {});
 
   [[nodiscard]] GpuTopology topology(const Thresholds& thresholds, bool relaxed,
                                      const Links& links) const;

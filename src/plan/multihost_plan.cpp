@@ -14,13 +14,17 @@ namespace allfold::plan {
 namespace {
 
 constexpr std::size_t kib = 1024;
+int knob(const char* name, int usual) {
+  const char* v = std::getenv(concat("KNOB_", name).c_str());
+  return v ? std::atoi(v) : usual;
+}
 constexpr std::size_t cache_line_bytes = 128;
 
 /// A transfer this long takes about twice as long as an empty one, so it is worth another rail or
 /// another connection.
-constexpr std::size_t bytes_for_connection = 32 * kib;
+const std::size_t bytes_for_connection = knob("BC", 32) * kib;
 /// A connection gets several chunks, which overlap with the GPU's work, if each is this long.
-constexpr std::size_t bytes_for_lane = 128 * kib;
+const std::size_t bytes_for_lane = knob("BL", 128) * kib;
 
 /// Doubling takes half the steps of halving, but sends everything in each.
 Algorithm choose_across_hosts(const Call& call, const MultihostTopology& topology) {
@@ -143,19 +147,23 @@ LaneLimits LaneLimits::on_cpus() {
           .message_bytes = 512 * kib};
 }
 
-LaneLimits LaneLimits::on_gpus(int blocks, std::size_t staging_bytes, int connections) {
-  const int lanes = std::min(blocks, most_gpu_lanes);
+LaneLimits LaneLimits::on_gpus(int blocks, std::size_t staging_bytes, int connections,
+                               bool uses_rdma) {
+  // A block takes half a multiprocessor from the program's kernels, and a few keep TCP busy.
+  const int lanes_for_tcp = knob("LANES", 3);
+  const int lanes =
+      std::min({blocks, most_gpu_lanes, uses_rdma ? blocks : lanes_for_tcp * connections});
   return {.lanes = lanes,
           .connections = std::min(connections, lanes),
           .staging_bytes = std::min(round_down(staging_bytes / lanes, kib), 1024 * kib),
           .scratch_bytes = 640 * kib,
           .network_bytes = 2048 * kib,
-          .message_bytes = 512 * kib};
+          .message_bytes = knob("MSG", 512) * kib};
 }
 
 int tcp_connections_for(const Hosts& hosts) {
-  constexpr int for_a_host = 4;
-  return static_cast<int>(divide_up(for_a_host, hosts.fewest_members()));
+  return std::min<int>(most_connections,
+                       divide_up(knob("CONN", most_connections), hosts.fewest_members()));
 }
 
 void check_forced_across_hosts(Protocol forced) {

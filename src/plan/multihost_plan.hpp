@@ -17,7 +17,8 @@ namespace allfold::plan {
 struct LaneLimits {
   static LaneLimits on_cpus();
   /// For ranks that have `blocks` thread blocks each, and `staging_bytes` for all lanes together.
-  static LaneLimits on_gpus(int blocks, std::size_t staging_bytes, int connections);
+  static LaneLimits on_gpus(int blocks, std::size_t staging_bytes, int connections,
+                            bool uses_rdma = false);
 
   int lanes = 1;
   /// How many connections a rank has to each other rank. Lane l uses number l modulo this.
@@ -29,8 +30,6 @@ struct LaneLimits {
   /// The longest chunk of a send or a receive, and about the longest transfer of a collective.
   std::size_t message_bytes = 0;
 };
-
-inline constexpr int most_gpu_lanes = 16;
 
 /// Over TCP, one connection and its thread cannot fill a fast link. RDMA needs only one.
 int tcp_connections_for(const Hosts& hosts);

@@ -26,6 +26,6 @@ function(fake_cuda_test name)
 endfunction()
 
 fake_cuda_test(fake_cuda_test ../gpu/ranks.cpp across_hosts_test.cpp job.cpp links_test.cpp
-               machines_test.cpp misuse_test.cpp ordering_test.cpp refusals_test.cpp team_test.cpp)
+               machines_test.cpp misuse_test.cpp ordering_test.cpp refusals_test.cpp)
 # These tests of the GPU suite need little enough of CUDA to run on the fake as they are.
 fake_cuda_test(fake_logical_gpus_test ../gpu/ranks.cpp ../gpu/logical_gpus_test.cpp)

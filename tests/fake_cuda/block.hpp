@@ -9,6 +9,7 @@
 #include "fake_cuda/state.hpp"
 #include "gpu/launch/kernels.hpp"
 #include "numeric/cpu_reduce.hpp"
+#include "numeric/partials.hpp"
 #include "util/clock.hpp"
 
 namespace allfold::fake {
@@ -71,6 +72,9 @@ class HostBlock {
   }
   std::uint64_t fetch_or(std::uint64_t& word, std::uint64_t bits) {
     return atomic(word).fetch_or(bits);
+  }
+  std::uint64_t fetch_add(std::uint64_t& word, std::uint64_t value) {
+    return atomic(word).fetch_add(value);
   }
   void flip(std::uint64_t& word, std::uint64_t bits) { atomic(word).fetch_xor(bits); }
   void add(std::uint64_t& word, std::uint64_t value) { atomic(word).fetch_add(value); }
@@ -145,10 +149,28 @@ class HostBlock {
         scalars.push_back(operand(rank).scalar);
         check(inputs.back(), bytes);
       }
-      const std::vector<std::byte> result = fold(type, op, inputs, scalars.data(), bytes);
+      const std::vector<std::byte> result = reduced(type, op, inputs, scalars.data(), bytes);
       for (int i = 0; i < outputs; ++i) {
         if (output(i) != nullptr) put(output(i), result);
       }
+    }
+    sync();
+  }
+
+  template <class BufferAt>
+  void fold(const protocol::FoldShape& shape, const BufferAt& buffer) {
+    sync();
+    if (thread_ == 0) {
+      std::vector<FoldBuffer> buffers;
+      for (int i = 0; i <= shape.sources; ++i) {
+        const auto [data, partial] = buffers.emplace_back(buffer(i));
+        check(data,
+              shape.count * size_of(partial ? partial_type(shape.type, shape.op) : shape.type));
+      }
+      numeric::fold_partials(InstructionSet::portable,
+                             {.type = shape.type, .op = shape.op, .scalar = shape.scalar},
+                             shape.ranks, std::span{buffers}.subspan(1), buffers[0], shape.count);
+      note_progress();
     }
     sync();
   }
@@ -157,7 +179,7 @@ class HostBlock {
     if (thread_ != 0 || job.bytes == 0) return;
     const std::vector<std::byte*> inputs = block_.memory.members(job.from, job.bytes);
     const std::vector<std::byte> result =
-        fold(job.type, Op::sum, {inputs.begin(), inputs.end()}, nullptr, job.bytes);
+        reduced(job.type, Op::sum, {inputs.begin(), inputs.end()}, nullptr, job.bytes);
     if (!job.to_everyone) return put(job.to, result);
     for (std::byte* to : block_.memory.members(job.to, job.bytes)) std::ranges::copy(result, to);
   }
@@ -169,9 +191,9 @@ class HostBlock {
     return offset < sizeof(protocol::Workspace) ? block_.gpu : block_.memory.check(address, bytes);
   }
 
-  static std::vector<std::byte> fold(DataType type, Op op,
-                                     const std::vector<const std::byte*>& inputs,
-                                     const std::uint64_t* scalars, std::size_t bytes) {
+  static std::vector<std::byte> reduced(DataType type, Op op,
+                                        const std::vector<const std::byte*>& inputs,
+                                        const std::uint64_t* scalars, std::size_t bytes) {
     std::vector<std::byte> result(bytes);
     numeric::find_kernel(InstructionSet::portable, type, op)(
         {inputs.data(), static_cast<int>(inputs.size()), scalars, result.data(), nullptr, bytes});

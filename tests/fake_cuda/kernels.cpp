@@ -3,6 +3,7 @@
 #include "fake_cuda/block.hpp"
 #include "gpu/device/algorithms/fixed_rank_ll.hpp"
 #include "gpu/device/algorithms/run.hpp"
+#include "gpu/device/algorithms/scheduled.hpp"
 #include "gpu/device/algorithms/zero_copy.hpp"
 
 namespace allfold::fake {
@@ -16,26 +17,33 @@ using protocol::Vector;
 /// The kernels that work with any number of threads get these few, which is faster.
 constexpr int few_threads = 2 * gpu::warp_threads;
 
-template <class T>
-T read_payload(HostBlock& block, const Payload& payload, std::size_t offset) {
+template <class T, std::size_t Capacity>
+T read_payload(HostBlock& block, const gpu::PayloadOf<Capacity>& payload, std::size_t offset) {
   if (payload.uploaded != nullptr) {
     block.check(payload.uploaded + offset, sizeof(T));
-  } else if (offset + sizeof(T) > Payload::capacity) {
+  } else if (offset + sizeof(T) > Capacity) {
     report_misuse("a kernel reads past the end of its payload");
   }
-  return *reinterpret_cast<const T*>((payload.uploaded ? payload.uploaded : payload.bytes) +
-                                     offset);
+  return *reinterpret_cast<const T*>(payload.start() + offset);
 }
 
-void run_generic(HostBlock& block, const Payload& payload, const int& count) {
+template <class Packed>
+void run_generic(HostBlock& block, const Packed& payload, const int& count) {
   for (int i = 0; i < count; ++i) {
     auto own = read_payload<gpu::Assignment>(block, payload, i * sizeof(gpu::Assignment));
-    if (block.x() - own.first_block >= own.blocks) continue;
-    const std::byte* start = payload.uploaded != nullptr ? payload.uploaded : payload.bytes;
+    const unsigned index = block.x() - own.first_block;
+    if (index >= own.blocks) continue;
     if (own.uneven_at != 0)
-      own.task.route.uneven = reinterpret_cast<const ByteRange*>(start + own.uneven_at);
+      own.task.route.uneven = reinterpret_cast<const ByteRange*>(payload.start() + own.uneven_at);
     block.sync();
-    algorithms::run_task(block, own.task, block.x() - own.first_block, own.blocks);
+    if (own.task.program_at == 0) {
+      algorithms::run_task(block, own.task, index, own.blocks);
+    } else if constexpr (std::is_same_v<Packed, gpu::MultihostPayload>) {
+      read_payload<std::byte>(block, payload, own.task.program_at + own.task.program_bytes - 1);
+      algorithms::run_scheduled(block, own.task, payload.start(), index, own.blocks);
+    } else {
+      report_misuse("the generic kernel has a call across hosts");
+    }
   }
 }
 
@@ -44,7 +52,7 @@ Vector reduce_vectors(DataType type, Op op, std::span<const Vector> vectors) {
   for (const Vector& vector : vectors)
     inputs.push_back(reinterpret_cast<const std::byte*>(&vector));
   Vector result;
-  std::memcpy(&result, HostBlock::fold(type, op, inputs, nullptr, sizeof result).data(),
+  std::memcpy(&result, HostBlock::reduced(type, op, inputs, nullptr, sizeof result).data(),
               sizeof result);
   return result;
 }
@@ -196,7 +204,8 @@ Step prepare_kernel(const std::string& name, int gpu, dim3 blocks, dim3 threads,
     return grid(ranks == 4 ? run_fixed_rank_ll<4> : run_fixed_rank_ll<8>, threads.x);
   }
   if (threads.x != gpu::block_threads) report_misuse(concat(name, " needs a whole block"));
-  if (name == "run_generic") return grid(run_generic, few_threads);
+  if (name == "run_generic") return grid(run_generic<Payload>, few_threads);
+  if (name == "run_multihost") return grid(run_generic<gpu::MultihostPayload>, few_threads);
   if (name == "run_zero_copy") return grid(run_zero_copy, few_threads);
   if (name == "run_reductions") return grid(run_reductions, 1);
   if (name == "run_moves") return grid(run_moves, 1);

@@ -10,6 +10,7 @@
 
 #include "gpu/device/protocol/scratch.hpp"
 #include "numeric/cpu_reduce.hpp"
+#include "numeric/partials.hpp"
 #include "simulator/job.hpp"
 #include "simulator/machine.hpp"
 
@@ -76,6 +77,10 @@ class SimulatedBlock {
   std::uint64_t fetch_or(std::uint64_t& word, std::uint64_t bits) {
     machine_.yield();
     return std::exchange(word, word | bits);
+  }
+  std::uint64_t fetch_add(std::uint64_t& word, std::uint64_t value) {
+    machine_.yield();
+    return std::exchange(word, word + value);
   }
   void flip(std::uint64_t& word, std::uint64_t bits) {
     machine_.yield();
@@ -162,6 +167,27 @@ class SimulatedBlock {
       for (int i = 0; i < outputs; ++i) {
         if (output(i) != nullptr) store(output(i) + at, bytes, result);
       }
+    });
+  }
+
+  template <class BufferAt>
+  void fold(const protocol::FoldShape& shape, const BufferAt& buffer) {
+    const std::size_t wide = size_of(partial_type(shape.type, shape.op));
+    const auto part_of = [&](int index, std::size_t at, std::size_t bytes) {
+      const std::size_t width = buffer(index).partial ? wide : size_of(shape.type);
+      return std::span{buffer(index).data + at / wide * width, bytes / wide * width};
+    };
+    share(shape.count * wide, [&](std::size_t at, std::size_t bytes) {
+      std::vector<Vector> values(shape.sources + 1);
+      std::vector<FoldBuffer> buffers;
+      for (int i = 0; i <= shape.sources; ++i) {
+        if (i > 0) values[i] = load(part_of(i, at, bytes).data(), part_of(i, at, bytes).size());
+        buffers.push_back({reinterpret_cast<std::byte*>(&values[i]), buffer(i).partial});
+      }
+      numeric::fold_partials(InstructionSet::portable,
+                             {.type = shape.type, .op = shape.op, .scalar = shape.scalar},
+                             shape.ranks, std::span{buffers}.subspan(1), buffers[0], bytes / wide);
+      store(part_of(0, at, bytes).data(), part_of(0, at, bytes).size(), values[0]);
     });
   }
 

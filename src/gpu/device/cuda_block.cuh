@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "gpu/device/copy.cuh"
+#include "gpu/device/fold.cuh"
 #include "gpu/device/nvls.cuh"
 #include "gpu/device/protocol/block.hpp"
 #include "gpu/device/reduce.cuh"
@@ -50,6 +51,14 @@ class CudaBlock {
   __device__ static std::uint64_t fetch_or(std::uint64_t& word, std::uint64_t value) {
     std::uint64_t old;
     asm volatile("atom.global.or.b64 %0, [%1], %2;"
+                 : "=l"(old)
+                 : "l"(&word), "l"(value)
+                 : "memory");
+    return old;
+  }
+  __device__ static std::uint64_t fetch_add(std::uint64_t& word, std::uint64_t value) {
+    std::uint64_t old;
+    asm volatile("atom.global.add.u64 %0, [%1], %2;"
                  : "=l"(old)
                  : "l"(&word), "l"(value)
                  : "memory");
@@ -129,7 +138,7 @@ class CudaBlock {
     return load_vector(from, bytes);
   }
 
-  // These two list their work in shared memory, for code that exists once in the kernel.
+  // These three list their work in shared memory, for code that exists once in the kernel.
   template <class MoveAt>
   __device__ __forceinline__ static void copy(int count, std::size_t longest, const MoveAt& move) {
     ByteMove* moves = shared<ByteMove[protocol::max_ranks]>();
@@ -156,6 +165,31 @@ class CudaBlock {
       aligned = low_bits(job.outputs[output_index] = output(output_index)) == 0;
     }
     run_reduce_job(job, type, op, ranks, outputs, bytes, sync_all(aligned));
+  }
+
+  template <class BufferAt>
+  __device__ __forceinline__ static void fold(const protocol::FoldShape& shape,
+                                              const BufferAt& buffer) {
+    ReduceJob& job = shared<ReduceJob>();
+    FoldJob& fold = shared<FoldJob>();
+    sync();
+    bool aligned = true;
+    if (const int index = thread(); index <= shape.sources) {
+      const FoldBuffer own = buffer(index);
+      aligned = low_bits(own.data) == 0;
+      if (index == 0) {
+        job.outputs[0] = own.data;
+        fold.shape = shape;
+        fold.makes_partials = own.partial;
+      } else {
+        job.operands[index - 1] = {own.data, 0};
+        fold.is_partial[index - 1] = own.partial;
+      }
+    }
+    aligned = sync_all(aligned);
+    if (!partials_are_results(shape.type, shape.op)) return run_fold_job(job, fold, aligned);
+    run_reduce_job(job, shape.type, shape.op, shape.sources, 1, shape.count * size_of(shape.type),
+                   aligned);
   }
 
   __device__ static void nvls_sum(const protocol::NvlsSum& job) { run_nvls_sum(job); }

@@ -8,14 +8,15 @@
 #include "gpu/device/algorithms/fixed_rank_ll.hpp"
 #include "gpu/device/algorithms/ll.hpp"
 #include "gpu/device/algorithms/run.hpp"
+#include "gpu/device/algorithms/scheduled.hpp"
 #include "gpu/device/algorithms/zero_copy.hpp"
 #include "gpu/device/cuda_block.cuh"
 #include "gpu/launch/kernels.hpp"
 
 namespace allfold::gpu {
 
-template <class T>
-__device__ __forceinline__ T read_payload(const Payload& payload, std::size_t offset) {
+template <class T, std::size_t Capacity>
+__device__ __forceinline__ T read_payload(const PayloadOf<Capacity>& payload, std::size_t offset) {
   if (payload.uploaded != nullptr) return *reinterpret_cast<const T*>(payload.uploaded + offset);
   return *reinterpret_cast<const T*>(payload.bytes + offset);
 }
@@ -24,7 +25,8 @@ __device__ __forceinline__ T read_payload(const Payload& payload, std::size_t of
 
 constexpr unsigned assignment_words = sizeof(Assignment) / sizeof(std::uint64_t);
 
-__device__ __forceinline__ bool is_assigned(const Payload& payload, std::size_t at) {
+template <std::size_t Capacity>
+__device__ __forceinline__ bool is_assigned(const PayloadOf<Capacity>& payload, std::size_t at) {
   const unsigned first =
       read_payload<std::uint16_t>(payload, at + offsetof(Assignment, first_block));
   return blockIdx.x - first <
@@ -32,7 +34,9 @@ __device__ __forceinline__ bool is_assigned(const Payload& payload, std::size_t 
 }
 
 /// Brings an assignment into shared memory, where it costs no registers.
-__device__ __forceinline__ const Assignment& fetch(const Payload& payload, std::size_t at) {
+template <std::size_t Capacity>
+__device__ __forceinline__ const Assignment& fetch(const PayloadOf<Capacity>& payload,
+                                                   std::size_t at) {
   __shared__ std::uint64_t words[assignment_words];
   auto& assignment = *reinterpret_cast<Assignment*>(words);
   __syncthreads();
@@ -41,10 +45,9 @@ __device__ __forceinline__ const Assignment& fetch(const Payload& payload, std::
   }
   __syncthreads();
   if (assignment.uneven_at != 0) {
-    const std::byte* start = payload.uploaded != nullptr ? payload.uploaded : payload.bytes;
     if (threadIdx.x == 0) {
       assignment.task.route.uneven =
-          reinterpret_cast<const ByteRange*>(start + assignment.uneven_at);
+          reinterpret_cast<const ByteRange*>(payload.start() + assignment.uneven_at);
     }
     __syncthreads();
   }
@@ -59,6 +62,30 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     if (!is_assigned(payload, i * sizeof(Assignment))) continue;
     const Assignment& own = fetch(payload, i * sizeof(Assignment));
     algorithms::run_task(block, own.task, blockIdx.x - own.first_block, own.blocks);
+  }
+}
+
+// The multi-host kernel, which also runs the programs of calls across hosts.
+
+/// Apart from the programs' code, since a GPU that has to jump over code waits for memory.
+__device__ __noinline__ void run_on_host(const Assignment& own) {
+  CudaBlock block;
+  algorithms::run_task(block, own.task, blockIdx.x - own.first_block, own.blocks);
+}
+
+__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
+    run_multihost(const __grid_constant__ MultihostPayload payload, int count) {
+  CudaBlock block;
+  CudaBlock::await_earlier_kernels();
+  for (int i = 0; i < count; ++i) {
+    if (!is_assigned(payload, i * sizeof(Assignment))) continue;
+    const Assignment& own = fetch(payload, i * sizeof(Assignment));
+    if (own.task.program_at == 0) {
+      run_on_host(own);
+    } else {
+      algorithms::run_scheduled(block, own.task, payload.start(), blockIdx.x - own.first_block,
+                                own.blocks);
+    }
   }
 }
 
@@ -194,6 +221,7 @@ __global__ void __launch_bounds__(block_threads) run_upload(const __grid_constan
 // What the host launches.
 
 const void* generic_kernel() { return reinterpret_cast<const void*>(run_generic); }
+const void* multihost_kernel() { return reinterpret_cast<const void*>(run_multihost); }
 const void* ll_kernel(bool ll128) {
   return reinterpret_cast<const void*>(ll128 ? run_ll<true> : run_ll<false>);
 }

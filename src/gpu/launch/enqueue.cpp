@@ -95,10 +95,10 @@ void Enqueuer::plan_batches() {
   if (batches_.size() == 1) return;
   // Communicators whose ranks are all here go first, so as never to be queued behind a wait.
   std::map<std::uint64_t, int> ranks_here;
-  for (const LaunchRequest& request : batches_[0]) ++ranks_here[request.rank->team.id()];
+  for (const LaunchRequest& request : batches_[0]) ++ranks_here[request.rank->communicator()];
   const auto is_local = [&](const LaunchRequest& request) {
     const GpuRank& rank = *request.rank;
-    return ranks_here[rank.team.id()] == rank.size() &&
+    return ranks_here[rank.communicator()] == rank.size() && rank.remote == nullptr &&
            (rank.size() == 1 || rank.device_comm.topology.shared_addresses);
   };
   std::vector<LaunchRequest> sorted(requests_.begin(), requests_.end());

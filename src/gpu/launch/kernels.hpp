@@ -21,13 +21,21 @@ inline constexpr unsigned block_copy_bytes = block_vector_bytes * copy_depth;
 
 /// A kernel's list of work. A short one travels in the launch itself, which takes longer with each
 /// byte of capacity.
-struct Payload {
-  static constexpr std::size_t capacity = 800;
+template <std::size_t Capacity>
+struct PayloadOf {
+  static constexpr std::size_t capacity = Capacity;
+
+  [[nodiscard]] constexpr const std::byte* start() const {
+    return uploaded != nullptr ? uploaded : bytes;
+  }
 
   /// If not null, the list is there instead.
   const std::byte* uploaded;
   alignas(16) std::byte bytes[capacity];
 };
+using Payload = PayloadOf<800>;
+/// It has room for a collective's program on a few hosts.
+using MultihostPayload = PayloadOf<2560>;
 
 /// A task, and the blocks that share it. A block runs its tasks in the order of the list.
 struct Assignment {
@@ -57,6 +65,8 @@ struct Upload {
 
 /// Takes (Payload of Assignment, int count). Its blocks wait for other ranks'.
 const void* generic_kernel();
+/// The same with a MultihostPayload, whose tasks may have programs.
+const void* multihost_kernel();
 /// These two take (algorithms::GpuTask), with a block for each channel.
 const void* ll_kernel(bool ll128);
 const void* fixed_rank_ll_kernel(DataType type, int ranks);

@@ -1,7 +1,6 @@
 #include "gpu/launch/launch_group.hpp"
 
 #include <algorithm>
-#include <bitset>
 #include <exception>
 #include <set>
 
@@ -21,9 +20,12 @@ constexpr std::chrono::microseconds turnaround{6};
 
 }  // namespace
 
-LaunchGroup::LaunchGroup(const GpuDevice& gpu, const std::vector<int>& ranks, int size,
-                         std::byte* upload)
-    : ranks_(ranks), size_(size), sequence_(gpu, upload) {
+LaunchGroup::LaunchGroup(const GpuDevice& gpu, const std::vector<int>& ranks, bool are_all,
+                         std::shared_ptr<std::byte> upload)
+    : ranks_(ranks),
+      has_every_rank_(are_all),
+      upload_(std::move(upload)),
+      sequence_(gpu, upload_.get()) {
   for (const int rank : ranks) collectives_[rank];
 }
 
@@ -81,9 +83,11 @@ void LaunchGroup::match_arrivals() {
 }
 
 bool LaunchGroup::all_are_matched() const {
-  std::bitset<protocol::max_ranks> present;
-  for (const WaitingRequest* waiter : matched_) present.set(waiter->request.rank->index());
-  return present.count() == ranks_.size();
+  return std::ranges::all_of(ranks_, [&](int rank) {
+    return std::ranges::any_of(matched_, [&](const WaitingRequest* waiter) {
+      return waiter->request.rank->index() == rank;
+    });
+  });
 }
 
 void LaunchGroup::launch_matched(bool overdue) {
@@ -155,7 +159,7 @@ void LaunchGroup::wait(const WaitingRequest& waiter, bool is_only_call) {
     health::Wait wait{call.number, call.signature, since,
                       [&](int rank) { return awaits(waiter, rank); }};
     if (is_only_call) wait.standstill = [&] { return health::Standstill{to_nanoseconds(since)}; };
-    team.inspect(wait);
+    team.monitor().inspect(wait);
     shown = true;
   });
   if (shown) team.monitor().end_wait();

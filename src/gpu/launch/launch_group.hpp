@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <span>
 #include <utility>
@@ -30,12 +31,13 @@ struct alignas(64) WaitingRequest {
 
 class LaunchGroup {
  public:
-  /// `ranks` ascend, and are among `size`.
-  LaunchGroup(const GpuDevice& gpu, const std::vector<int>& ranks, int size, std::byte* upload);
+  /// `ranks` ascend. They `are_all` if the communicator has no other rank, and only one host.
+  LaunchGroup(const GpuDevice& gpu, const std::vector<int>& ranks, bool are_all,
+              std::shared_ptr<std::byte> upload);
 
   /// Whether a call, outside a graph, has partners in the launch group.
   [[nodiscard]] bool has_partners(const Call& call) const;
-  [[nodiscard]] bool has_every_rank() const { return std::ssize(ranks_) == size_; }
+  [[nodiscard]] bool has_every_rank() const { return has_every_rank_; }
   /// Orders the group's launches until a member captures a graph. From then on, each member's own
   /// sequence does.
   [[nodiscard]] Sequence& sequence() { return sequence_; }
@@ -66,7 +68,8 @@ class LaunchGroup {
   void launch(std::span<WaitingRequest* const> waiters);
 
   const std::vector<int> ranks_;
-  const int size_;
+  const bool has_every_rank_;
+  const std::shared_ptr<std::byte> upload_;
   /// Requests that are not yet in a wait list. Threads arrive together, so they take no lock.
   alignas(64) std::atomic<WaitingRequest*> arrivals_{nullptr};
   std::atomic<bool> any_matched_{false};

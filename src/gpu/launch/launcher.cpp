@@ -20,8 +20,9 @@ unsigned ll_threads_for(const algorithms::GpuTask& task) {
 }  // namespace
 
 void load_kernels() {
-  std::vector kernels{generic_kernel(),    ll_kernel(false), ll_kernel(true),    zero_copy_kernel(),
-                      reductions_kernel(), moves_kernel(),   nvls_test_kernel(), upload_kernel()};
+  std::vector kernels{generic_kernel(),   ll_kernel(false),    ll_kernel(true),
+                      zero_copy_kernel(), reductions_kernel(), moves_kernel(),
+                      nvls_test_kernel(), upload_kernel(),     multihost_kernel()};
   for (const DataType type : all_data_types) {
     if (!plan::is_common_reduction(type, Op::sum)) continue;
     for (const int ranks : {2, 4, 8}) kernels.push_back(fixed_rank_ll_kernel(type, ranks));
@@ -106,20 +107,21 @@ void Launcher::wait_at(const std::uint64_t& word) {
 }
 
 std::shared_ptr<const PinnedPayload> Launcher::pack(std::span<const std::byte> work,
-                                                    Payload& payload) {
-  if (work.size() <= Payload::capacity) {
-    payload.uploaded = nullptr;
-    std::memcpy(payload.bytes, work.data(), work.size());
+                                                    std::span<std::byte> room,
+                                                    const std::byte*& uploaded) {
+  if (work.size() <= room.size()) {
+    uploaded = nullptr;
+    std::memcpy(room.data(), work.data(), work.size());
     return nullptr;
   }
   if (work.size() > Sequence::upload_bytes) {
     auto pinned = pin_payload(sequences_.front()->gpu_, work);
-    payload.uploaded = pinned->data;
+    uploaded = pinned->data;
     if (is_captured()) keep(pinned, /*in_graph=*/true);
     return pinned;
   }
   std::byte* const memory = sequences_.front()->upload_;
-  payload.uploaded = memory;
+  uploaded = memory;
   for (std::size_t done = 0; done < work.size(); done += Upload::capacity) {
     Upload upload{.to = memory + done, .bytes = {}};
     std::memcpy(upload.bytes, &work[done], std::min(Upload::capacity, work.size() - done));

@@ -40,11 +40,11 @@ class Launcher {
   void keep(std::shared_ptr<const void> object, bool in_graph);
 
   /// Launches a kernel that takes a payload and then `arguments`.
-  template <class... Arguments>
+  template <class Packed = Payload, class... Arguments>
   void launch(const void* kernel, dim3 blocks, std::span<const std::byte> work,
               Arguments... arguments) {
-    Payload payload;
-    const std::shared_ptr<const PinnedPayload> pinned = pack(work, payload);
+    Packed payload;
+    const std::shared_ptr<const PinnedPayload> pinned = pack(work, payload.bytes, payload.uploaded);
     void* list[] = {&payload, static_cast<void*>(&arguments)...};
     launch(kernel, blocks, block_threads, list);
     if (pinned && !is_captured()) pinned->read.record(stream());
@@ -63,8 +63,10 @@ class Launcher {
  private:
   static constexpr int most_entries = 256;
 
-  /// Null unless the payload is left in host memory.
-  std::shared_ptr<const PinnedPayload> pack(std::span<const std::byte> work, Payload& payload);
+  /// Puts `work` in `room`, or else says where it is `uploaded`. Returns null unless that is in
+  /// host memory.
+  std::shared_ptr<const PinnedPayload> pack(std::span<const std::byte> work,
+                                            std::span<std::byte> room, const std::byte*& uploaded);
   void launch(const void* kernel, dim3 blocks, unsigned threads, void** arguments);
   [[nodiscard]] cudaStream_t stream() const { return streams_.front(); }
 

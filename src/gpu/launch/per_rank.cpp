@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gpu/memory/ipc_exporter.hpp"
+#include "gpu/runtime/remote_hosts.hpp"
 
 namespace allfold::gpu {
 namespace {
@@ -21,11 +22,19 @@ struct TaskChain {
   std::vector<PreparedTask> tasks;
   int first_block = 0;
   int blocks = 1;
+  /// If its calls leave the host: their rank, and the first of its blocks' slots.
+  const GpuRank* remote_from = nullptr;
+  int first_slot = 0;
+
+  [[nodiscard]] CallKind kind() const { return tasks[0].task.kind(); }
+  [[nodiscard]] bool needs_message_slots() const {
+    return remote_from != nullptr && tasks[0].task.is_message();
+  }
 };
 
 /// A send's chain and its receive's differ only in the last field, so all ranks order them alike.
 using ChainKey =
-    std::tuple<std::uint64_t /*team*/, int /*distance*/, int /*sender*/, int /*activity*/>;
+    std::tuple<std::uint64_t /*communicator*/, int /*distance*/, int /*sender*/, int /*activity*/>;
 using TaskChains = std::map<ChainKey, TaskChain>;
 
 ChainKey key_of(const LaunchRequest& request) {
@@ -33,22 +42,40 @@ ChainKey key_of(const LaunchRequest& request) {
   const Call& call = *request.call;
   const int sender = call.kind == CallKind::recv ? call.peer : rank.index();
   const int receiver = call.kind == CallKind::send ? call.peer : rank.index();
-  return {rank.team.id(), (receiver - sender + rank.size()) % rank.size(), sender,
+  return {rank.communicator(), (receiver - sender + rank.size()) % rank.size(), sender,
           protocol::Mailbox::activity(call.kind)};
 }
 
 /// How many blocks the launch may keep waiting: the shares of its ranks in any one communicator.
 int budget_of(std::span<const LaunchRequest> requests) {
   std::set<const GpuRank*> ranks;
-  std::map<std::uint64_t, int> by_team;
+  std::map<std::uint64_t, int> by_communicator;
   int budget = 0;
   for (const LaunchRequest& request : requests) {
     if (!ranks.insert(request.rank).second) continue;
-    int& total = by_team[request.rank->team.id()];
+    int& total = by_communicator[request.rank->communicator()];
     total += static_cast<int>(request.rank->device_comm.at.scratch.geometry().channels);
     budget = std::max(budget, total);
   }
   return budget;
+}
+
+/// Shares out each rank's slots for sends, and for receives, among its chains. False if it has
+/// fewer slots than chains.
+bool fit_message_slots(TaskChains& chains) {
+  std::map<std::pair<const GpuRank*, CallKind>, std::vector<TaskChain*>> sharers;
+  for (auto& [key, chain] : chains) {
+    if (chain.needs_message_slots()) sharers[{chain.remote_from, chain.kind()}].push_back(&chain);
+  }
+  for (const auto& [key, list] : sharers) {
+    const int each = protocol::message_slots / static_cast<int>(list.size());
+    if (each == 0) return false;
+    for (int index = 0; TaskChain * chain : list) {
+      chain->blocks = std::min(chain->blocks, each);
+      chain->first_slot = protocol::first_slot_for(key.second) + each * index++;
+    }
+  }
+  return true;
 }
 
 /// Gives each chain a block of its own, and shares out the rest. Returns the number used.
@@ -69,11 +96,17 @@ int spread(TaskChains& chains, int budget) {
 /// activities, so the first unfinished pair of chains always has both ends running.
 int share_blocks(TaskChains& chains, int budget) {
   constexpr int activities = protocol::Mailbox::activities;
-  const int each = std::max(budget / activities, 1);
+  int each = std::max(budget / activities, 1);
+  if (std::ranges::any_of(chains,
+                          [](const auto& entry) { return entry.second.needs_message_slots(); }))
+    each = std::min(each, protocol::message_slots);
   int seen[activities] = {};
   for (auto& [key, chain] : chains) {
     const int activity = std::get<3>(key);
-    chain.first_block = activity * each + seen[activity]++ % each;
+    const int place = seen[activity]++ % each;
+    chain.first_block = activity * each + place;
+    if (chain.needs_message_slots())
+      chain.first_slot = protocol::first_slot_for(chain.kind()) + place;
     chain.blocks = 1;
   }
   return each * activities;
@@ -88,7 +121,7 @@ std::vector<std::byte> describe(const TaskChains& chains, std::size_t count, int
   const auto add = [&](const TaskChain& chain, std::size_t index) {
     const PreparedTask& prepared = chain.tasks[index];
     const auto pieces = std::as_bytes(std::span{prepared.route.uneven()});
-    const bool needs_barrier = chain.blocks > 1 || !is_point_to_point(prepared.task.kind());
+    const bool needs_barrier = chain.blocks > 1 || !prepared.task.is_message();
     Assignment assignment{.task = prepared.task,
                           .uneven_at = pieces.empty() ? 0 : static_cast<std::uint32_t>(work.size()),
                           .first_block = static_cast<std::uint16_t>(chain.first_block),
@@ -96,13 +129,17 @@ std::vector<std::byte> describe(const TaskChains& chains, std::size_t count, int
     assignment.task.is_followed = needs_barrier && index + 1 < chain.tasks.size();
     assignment.task.first_step = step;
     assignment.task.pause = pause;
+    work.insert(work.end(), pieces.begin(), pieces.end());
+    if (prepared.planned != nullptr) {
+      assignment.task.program_at = static_cast<std::uint32_t>(work.size());
+      algorithms::put_program(work, *prepared.planned, chain.first_slot, prepared.inputs);
+    }
     std::memcpy(&work[at], &assignment, sizeof assignment);
     at += sizeof assignment;
-    work.insert(work.end(), pieces.begin(), pieces.end());
   };
   for (std::size_t batch = 0; at < count * sizeof(Assignment); ++batch) {
     for (const auto& [key, chain] : chains) {
-      if (!is_point_to_point(chain.tasks[0].task.kind())) {
+      if (!is_point_to_point(chain.kind())) {
         if (batch < chain.tasks.size()) add(chain, batch);
       } else if (batch == 0) {
         for (std::size_t index = 0; index < chain.tasks.size(); ++index) add(chain, index);
@@ -115,13 +152,21 @@ std::vector<std::byte> describe(const TaskChains& chains, std::size_t count, int
 }
 
 /// While a stream waits at one call's gate, nothing else in the launch moves, and a peer may need
-/// it to. So only a lone collective pauses.
-int pauses_of(const TaskChains& chains) {
+/// it to. So only a lone call pauses, or one rank's messages to other hosts once all are under way.
+int pauses_of(const TaskChains& chains, bool take_turns) {
   const auto& [first_key, first] = *chains.begin();
   int pauses = first.tasks[0].pauses;
   for (const auto& [key, chain] : chains) {
     if (std::get<0>(key) != std::get<0>(first_key) || chain.tasks.size() > 1) return 0;
-    pauses = std::min(pauses, chain.tasks[0].pauses);
+    const PreparedTask& prepared = chain.tasks[0];
+    if (chain.remote_from != first.remote_from) return 0;
+    if (chain.remote_from != nullptr) {
+      const bool starts_at_once = chain.needs_message_slots() && prepared.pauses == 1;
+      if (take_turns || chain.blocks < prepared.task.channels ||
+          (chains.size() > 1 && !starts_at_once))
+        return 0;
+    }
+    pauses = std::min(pauses, prepared.pauses);
   }
   return pauses;
 }
@@ -137,16 +182,50 @@ void launch_generic(Launcher& launcher, TaskChains& chains, std::span<const Laun
                     bool is_only_launch) {
   const int budget = budget_of(requests);
   const int resident = budget * blocks_per_multiprocessor;
-  const int blocks =
-      std::ssize(chains) <= resident ? spread(chains, budget) : share_blocks(chains, resident);
-  const int pauses = pauses_of(chains);
+  const bool spans_hosts = std::ranges::any_of(
+      requests, [](const LaunchRequest& request) { return request.planned != nullptr; });
+  const bool has_room =
+      std::ssize(chains) <= resident && (!spans_hosts || fit_message_slots(chains));
+  const int blocks = has_room ? spread(chains, budget) : share_blocks(chains, resident);
+  const int pauses = pauses_of(chains, !has_room);
+  const auto count = static_cast<int>(requests.size());
   for (int step = 0;; ++step) {
-    const bool pause = step < pauses && (is_only_launch || launcher.room_in_queue() > 0);
-    launcher.launch(generic_kernel(), blocks, describe(chains, requests.size(), step, pause),
-                    static_cast<int>(requests.size()));
+    const bool pause =
+        step < pauses && ((is_only_launch && !spans_hosts) || launcher.room_in_queue() > 0);
+    const std::vector<std::byte> work = describe(chains, count, step, pause);
+    spans_hosts ? launcher.launch<MultihostPayload>(multihost_kernel(), blocks, work, count)
+                : launcher.launch(generic_kernel(), blocks, work, count);
     if (!pause) return;
-    launcher.wait_at(chains.begin()->second.tasks[0].task.at.mailbox().gate);
+    launcher.wait_at(chains.begin()->second.tasks[0].gate_after(step));
   }
+}
+
+PreparedTask prepare_across_hosts(Launcher& launcher, const LaunchRequest& request) {
+  // Below this, asking the driver about a buffer takes longer than staging it.
+  constexpr std::size_t least_zero_copy_bytes = 64 << 10;
+  GpuRank& rank = *request.rank;
+  PreparedTask prepared(rank.device_comm, rank.schedules->proxy(), *request.call, request.serial,
+                        *request.planned);
+  if (request.planned->allows_zero_copy && rank.device_comm.topology.can_zero_copy &&
+      prepared.task.span >= least_zero_copy_bytes) {
+    std::optional<algorithms::Shifts> shifts;
+    if (rank.exporter == nullptr) {
+      shifts.emplace();
+    } else if (any_allocation_is_registered()) {
+      shifts = rank.exporter->export_buffer(request.call->input, true, launcher);
+    }
+    if (shifts) prepared.offer_input(*shifts);
+  }
+  rank.remote->expect_call(prepared.task.channels, launcher.is_captured());
+  return prepared;
+}
+
+PreparedTask prepare(Launcher& launcher, const LaunchRequest& request, bool is_alone) {
+  const GpuRank& rank = *request.rank;
+  if (rank.schedules == nullptr) return {rank.device_comm, *request.call, request.serial, is_alone};
+  if (request.planned) return prepare_across_hosts(launcher, request);
+  return {rank.device_comm, algorithms::within_host(*request.call, rank.schedules->hosts()),
+          request.serial, is_alone};
 }
 
 }  // namespace
@@ -157,12 +236,11 @@ void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests
   TaskChains chains;
   for (const LaunchRequest& request : requests) {
     TaskChain& chain = chains[key_of(request)];
-    const algorithms::GpuTask& task = chain.tasks
-                                          .emplace_back(request.rank->device_comm, *request.call,
-                                                        request.serial, requests.size() == 1)
-                                          .task;
+    const algorithms::GpuTask& task =
+        chain.tasks.emplace_back(prepare(launcher, request, requests.size() == 1)).task;
+    if (request.planned) chain.remote_from = request.rank;
     chain.blocks = std::max(chain.blocks, task.channels);
-    if (!is_point_to_point(task.kind())) request.rank->note_choice(task.choice);
+    if (!task.is_message()) request.rank->note_choice(task.choice);
   }
 
   // Calls that share a launch all select the generic kernel, so the first speaks for them.

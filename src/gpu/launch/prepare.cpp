@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plan/gpu_plan.hpp"
+#include "util/math.hpp"
 
 namespace allfold::algorithms {
 namespace {
@@ -72,6 +73,57 @@ PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, prot
   task.at.serial = serial;
   const bool gated = device_comm.at.time_sliced && !is_point_to_point(call.kind);
   pauses = gated ? plan.hops : 0;
+}
+
+PreparedTask::PreparedTask(const DeviceComm& device_comm, const protocol::ProxyEndpoint& proxy,
+                           const Call& call, protocol::Serial serial, const PlannedCall& planned)
+    : route(call, proxy.rank, proxy.ranks),
+      kernel(plan::GpuKernel::generic),
+      fallback(kernel),
+      choice{planned.plan.algorithm, Protocol::simple},
+      planned(&planned) {
+  task = {.at = device_comm.at,
+          .route = route.get(),
+          .input = call.input,
+          .output = call.output,
+          .scalar = {call.scalar, call.scalar_address},
+          .span = route.get().bytes,
+          .program_bytes = static_cast<std::uint32_t>(planned.program.size()),
+          .channels = planned.plan.lanes,
+          .peer = static_cast<std::int16_t>(is_point_to_point(call.kind) ? call.peer : -1),
+          .first_step = 0,
+          .pause = false,
+          .in_place = call.in_place,
+          .choice = choice};
+  task.at.call = call.number;
+  task.at.signature = serial.toggled(call.signature);
+  task.at.serial = serial;
+  // Only a hop tells how many rounds an uneven all-to-all has.
+  const std::size_t rounds =
+      has_pairwise_counts(call.kind) ? 1 : divide_up(planned.plan.chunks, planned.plan.lanes);
+  constexpr std::size_t most_pauses = 1 << 20;
+  pauses = device_comm.at.time_sliced
+               ? static_cast<int>(std::min(rounds * planned.waits.size(), most_pauses))
+               : 0;
+}
+
+void PreparedTask::offer_input(const Shifts& shifts) {
+  for (int peer = 0; peer < task.at.ranks(); ++peer)
+    inputs.push_back(shifted(task.input, shifts[peer]));
+  task.program_bytes += inputs.size() * sizeof inputs[0];
+  task.choice.protocol = choice.protocol = Protocol::direct;
+}
+
+const std::uint64_t& PreparedTask::gate_after(int step) const {
+  if (planned == nullptr ||
+      planned->waits[step % planned->waits.size()] == plan::OperationKind::hop)
+    return task.at.mailbox().gate;
+  return reinterpret_cast<const Program*>(planned->program.data())->proxy.mailbox->gate.value;
+}
+
+Call within_host(Call call, const plan::Hosts& hosts) {
+  call.peer = hosts.index_of(call.peer);
+  return call;
 }
 
 bool peers_read_input(const GpuTask& task) {

@@ -7,6 +7,7 @@
 
 #include "core/call.hpp"
 #include "gpu/device/algorithms/task.hpp"
+#include "gpu/launch/schedules.hpp"
 #include "plan/gpu_selector.hpp"
 
 namespace allfold::algorithms {
@@ -36,10 +37,19 @@ struct DeviceComm {
   Choice forced;
 };
 
+/// `call` as the ranks of one host see it, where the communicator has other hosts too.
+Call within_host(Call call, const plan::Hosts& hosts);
+
+/// For each rank, what to add to an address in one of this rank's allocations to get its own.
+using Shifts = std::array<std::uintptr_t, plan::most_zero_copy_ranks>;
+
 struct PreparedTask {
   /// `is_alone` says whether its launch has no other call.
   PreparedTask(const DeviceComm& device_comm, const Call& call, protocol::Serial serial,
                bool is_alone);
+  /// For a call across hosts, which `planned` must outlive.
+  PreparedTask(const DeviceComm& device_comm, const protocol::ProxyEndpoint& proxy,
+               const Call& call, protocol::Serial serial, const PlannedCall& planned);
   /// Points into `route`, whose pieces stay where they are when this is moved.
   PreparedTask(PreparedTask&&) = default;
   PreparedTask& operator=(PreparedTask&&) = default;
@@ -51,10 +61,16 @@ struct PreparedTask {
   Choice choice;
   /// How many times the task may pause before the kernel that finishes it.
   int pauses;
-};
+  /// Null unless it is a call across hosts.
+  const PlannedCall* planned = nullptr;
+  /// As in `put_program`.
+  std::vector<const std::byte*> inputs;
 
-/// For each rank, what to add to an address in one of this rank's allocations to get its own.
-using Shifts = std::array<std::uintptr_t, plan::most_zero_copy_ranks>;
+  /// Has the ranks of its host read the input of a call across hosts in place.
+  void offer_input(const Shifts& shifts);
+  /// The word at which the stream waits after the task's `step`-th kernel has paused.
+  [[nodiscard]] const std::uint64_t& gate_after(int step) const;
+};
 
 /// Whether peers would read the task's input, and write its output, if it ran in place.
 bool peers_read_input(const GpuTask& task);

@@ -29,9 +29,9 @@ LaunchGroup& launch_group_of(const WaitingRequest& waiter) {
 }
 
 void wait_for_partners(std::span<LaunchRequest> requests) {
-  // By team, so that every process launches for several communicators in the same order.
+  // By communicator, so that every process launches for several in the same order.
   const auto launch_groups = split_by(requests, [](const LaunchRequest& request) {
-    return std::pair{request.rank->team.id(), request.rank->gpu.index()};
+    return std::pair{request.rank->communicator(), request.rank->gpu.index()};
   });
   std::vector<WaitingRequest> waiters(requests.size());
   for (std::size_t i = 0; i < requests.size(); ++i) waiters[i].request = requests[i];
@@ -74,7 +74,8 @@ void launch_alone(std::span<LaunchRequest> requests) {
 
 LaunchRequest make_request(GpuRank& rank, const Call& call) {
   // A send can finish without waiting, and so without noticing.
-  if (call.kind == CallKind::send) rank.team.check_receiver(call);
+  if (call.kind == CallKind::send) rank.team.monitor().check_receiver(call.peer, call);
+  auto planned = rank.schedules != nullptr ? rank.schedules->find(call) : nullptr;
   auto* stream = static_cast<cudaStream_t>(call.stream.handle);
   const auto find_capture = [&] {
     const OnGpu on(rank.gpu);
@@ -83,7 +84,12 @@ LaunchRequest make_request(GpuRank& rank, const Call& call) {
   const std::uint64_t capture = call.capture ? *call.capture : find_capture();
   const std::uint64_t number =
       call.is_unordered_capture() ? 0 : ++(capture != 0 ? rank.captured : rank.eager).of(call);
-  return {&rank, &call, stream, capture, protocol::Serial::make(number, capture != 0)};
+  return {&rank,
+          &call,
+          stream,
+          capture,
+          protocol::Serial::make(number, capture != 0),
+          std::move(planned)};
 }
 
 void submit_requests(std::vector<LaunchRequest> requests) {

@@ -1,9 +1,9 @@
 // A rank, and one of its calls on the way to a kernel.
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "core/call.hpp"
@@ -16,6 +16,7 @@ namespace allfold::gpu {
 
 class LaunchGroup;
 class IpcExporter;
+class RemoteHosts;
 
 /// What a kernel that never waits may use.
 struct Capacity {
@@ -25,6 +26,8 @@ struct Capacity {
 };
 
 struct CallCounts {
+  explicit CallCounts(int ranks) : sends(ranks), receives(ranks) {}
+
   [[nodiscard]] std::uint64_t& of(const Call& call) {
     if (!is_point_to_point(call.kind)) return collectives;
     return (call.kind == CallKind::send ? sends : receives)[call.peer];
@@ -32,10 +35,11 @@ struct CallCounts {
 
   std::uint64_t collectives = 0;
   /// By peer.
-  std::array<std::uint64_t, protocol::max_ranks> sends{}, receives{};
+  std::vector<std::uint64_t> sends, receives;
 };
 
-/// What the launch code keeps for one rank of a team.
+/// What the launch code keeps for one rank. It numbers ranks as the communicator does. Only `team`
+/// and `device_comm` are about this host alone.
 struct GpuRank {
   const health::Team& team;
   const GpuDevice& gpu;
@@ -47,8 +51,11 @@ struct GpuRank {
   Sequence sequence;
   /// Null unless the rank can use zero-copy, and its peers must import its buffers for that.
   IpcExporter* exporter = nullptr;
+  /// Both are null unless the communicator spans hosts.
+  RemoteHosts* remote = nullptr;
+  algorithms::Schedules* schedules = nullptr;
   /// The calls that it has made.
-  CallCounts eager{}, captured{};
+  CallCounts eager{size()}, captured{size()};
   /// Apart, since the thread that launches for a launch group writes them.
   alignas(64) std::atomic<Choice> last_choice{};
   /// The number of the latest collective if the zero-copy kernel runs it, and otherwise 0. It takes
@@ -56,7 +63,7 @@ struct GpuRank {
   std::atomic<std::uint64_t> offered_call{0};
   std::atomic<Choice> offered_choice{};
   /// The eager calls that were launched with their partners', in kernels that cannot fail.
-  CallCounts single_launch{};
+  CallCounts single_launch{size()};
   /// Whether a call was launched that is bound to fail. A single-launch kernel would not notice
   /// that.
   bool has_disagreed = false;
@@ -66,8 +73,9 @@ struct GpuRank {
     offered_call.store(0, std::memory_order_relaxed);
   }
 
-  [[nodiscard]] int index() const { return device_comm.at.rank; }
-  [[nodiscard]] int size() const { return device_comm.at.ranks(); }
+  [[nodiscard]] int index() const { return team.monitor().rank(); }
+  [[nodiscard]] int size() const { return team.monitor().size(); }
+  [[nodiscard]] std::uint64_t communicator() const { return team.monitor().id(); }
   [[nodiscard]] Capacity capacity_for(int ranks) const {
     return {gpu.multiprocessors(), block_limit * ranks};
   }
@@ -81,6 +89,8 @@ struct LaunchRequest {
   /// From `capture_of`.
   std::uint64_t capture;
   protocol::Serial serial;
+  /// Null unless the call leaves this host.
+  std::shared_ptr<const algorithms::PlannedCall> planned{};
 };
 
 /// Requests that may run at the same time.

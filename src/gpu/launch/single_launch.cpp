@@ -142,14 +142,14 @@ class AllRanksCall {
 
 LaunchBatch launch_complete_collectives(Launcher& launcher, LaunchBatch batch) {
   std::ranges::sort(batch, {}, [](const LaunchRequest& request) {
-    return std::pair{request.rank->team.id(), request.rank->index()};
+    return std::pair{request.rank->communicator(), request.rank->index()};
   });
   LaunchBatch left;
   for (auto first = batch.begin(), last = first; first != batch.end(); first = last) {
     last = std::find_if(first, batch.end(), [&](const LaunchRequest& request) {
-      return request.rank->team.id() != first->rank->team.id();
+      return request.rank->communicator() != first->rank->communicator();
     });
-    if (last - first == first->rank->size()) {
+    if (last - first == first->rank->size() && first->rank->remote == nullptr) {
       const AllRanksCall call({first, last});
       if (!call.ranks_agree()) {
         for (auto request = first; request != last; ++request) request->rank->has_disagreed = true;

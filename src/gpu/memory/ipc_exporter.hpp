@@ -39,6 +39,10 @@ class IpcExporter {
   std::optional<algorithms::ZeroCopyTask> offer(const algorithms::GpuTask& task,
                                                 Launcher& launcher);
 
+  /// The same for one buffer. Unless it `is_used` by peers, it need only be registered.
+  std::optional<algorithms::Shifts> export_buffer(const void* data, bool is_used,
+                                                  Launcher& launcher);
+
   /// Has the threads look for exports that are no longer registered.
   static void wake_all();
   /// For a caller's thread that has just dropped a registration: it does their work, and gives the
@@ -66,8 +70,6 @@ class IpcExporter {
   /// whether none is left. Any thread.
   bool unmap_ended(bool all, bool may_wait);
   void retire();
-  std::optional<algorithms::Shifts> export_buffer(const void* data, bool is_used,
-                                                  Launcher& launcher);
   PendingExports reclaim(bool may_wait);
   // These need the lock.
   ExportedAllocation* post(const IpcAllocation& allocation,

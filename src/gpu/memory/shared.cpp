@@ -202,10 +202,14 @@ std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions
   }
   own = {};
   unmap_gpu_memory(setup, regions);
+  return shortage_error(std::move(short_ranks), regions.stride);
+}
+
+Error shortage_error(std::vector<int> ranks, std::size_t bytes) {
   const std::string message =
-      concat("resume: ", format_ranks(short_ranks), " could not allocate ",
-             format_bytes(regions.stride), " of GPU memory; free some, and resume again");
-  return ResourceError(message, std::move(short_ranks));
+      concat("resume: ", format_ranks(ranks), " could not allocate ", format_bytes(bytes),
+             " of GPU memory; free some, and resume again");
+  return ResourceError(message, std::move(ranks));
 }
 
 }  // namespace allfold::gpu

@@ -77,6 +77,8 @@ void unmap_gpu_memory(const Setup& setup, const Regions& regions);
 /// Puts new memory at those addresses. If a rank has no room, all return the same ResourceError,
 /// with nothing mapped.
 [[nodiscard]] std::optional<Error> remap_gpu_memory(const Setup& setup, const Regions& regions);
+/// That error, for these ranks of the communicator.
+Error shortage_error(std::vector<int> ranks, std::size_t bytes);
 
 bool supports_multicast(const GpuDevice& gpu);
 /// Sets `regions.multicast`. Each rank must have a GPU of its own that supports it, and `regions`

@@ -26,6 +26,7 @@ bool overlooks_gpu() {
 int device_count() { return 0; }
 int current_device() { refuse(); }
 GpuInfo describe_device(int /*index*/) { refuse(); }
+std::string pci_address(int /*index*/) { refuse(); }
 std::optional<int> device_of(const void* /*address*/) { return std::nullopt; }
 void* allocate(std::size_t /*bytes*/, int /*device*/, bool /*exportable*/) { refuse(); }
 bool deallocate(void* /*memory*/) { return false; }
@@ -33,9 +34,11 @@ void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stream /*st
   refuse();
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps the team.
-std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& /*bootstrap*/, health::Team /*team*/,
-                                      const Options& /*options*/, const Settings& /*settings*/) {
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps the last.
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& /*bootstrap*/,
+                                      health::Monitor& /*monitor*/, const Options& /*options*/,
+                                      const Settings& /*settings*/,
+                                      std::unique_ptr<RemoteHosts> /*remote*/) {
   refuse();
 }
 

@@ -14,6 +14,8 @@
 #include "gpu/launch/request.hpp"
 #include "gpu/memory/ipc_exporter.hpp"
 #include "gpu/memory/memory.hpp"
+#include "gpu/runtime/position.hpp"
+#include "gpu/runtime/proxy_resources.hpp"
 #include "gpu/runtime/resources.hpp"
 #include "gpu/runtime/watchdog.hpp"
 #include "health/local_backend.hpp"
@@ -39,62 +41,43 @@ class ProfiledRange {
   ~ProfiledRange() { nvtxRangePop(); }
 };
 
-GraphPolicy graph_policy(const health::Team& team, const Settings& settings) {
-  GraphPolicy policy{.is_ordered = settings.gpu_graph_order};
-  for (int peer = 0; peer < team.size(); ++peer)
-    policy.needs_other_threads |= peer != team.rank() && team.same_process(peer);
-  return policy;
+GraphPolicy graph_policy(std::span<const plan::GpuPeerInfo> everyone, const Settings& settings) {
+  return {.is_ordered = settings.gpu_graph_order,
+          .needs_other_threads =
+              std::ranges::count(everyone, process_token(), &plan::GpuPeerInfo::process) > 1};
 }
 
-/// Needs the rank's launches to have finished.
-Position read_position(const GpuRank& rank) {
-  const OnGpu on(rank.gpu);
-  const RelaxedCapture relaxed;
-  const protocol::GpuScratch& scratch = rank.device_comm.at.scratch;
-  const auto progress = std::make_unique<protocol::DeviceProgress>();
-  const auto fetch = [&](auto& to, const auto& from) {
-    rank.gpu.copy(&to, &from, sizeof to, "read how far the calls have come");
-  };
-  fetch(*progress, scratch.progress(rank.index()));
-  if (rank.launch_group->has_every_rank())
-    fetch(progress->single_launch, scratch.progress(0).single_launch);
-
-  Position position;
-  const auto finished = [&](const protocol::CallCounter& counter) {
-    if (counter.first_failed != 0 &&
-        (position.failed_call == 0 || counter.call < position.failed_call))
-      position.failed_call = counter.call;
-    return counter.finished();
-  };
-  position.collectives =
-      finished(progress->collectives) + progress->single_launch + rank.single_launch.collectives;
-  position.failed_collective = progress->collectives.signature;
-  for (int peer = 0; peer < rank.size(); ++peer) {
-    position.sent.push_back(finished(progress->sends[peer]) + rank.single_launch.sends[peer]);
-    position.received.push_back(finished(progress->receives[peer]) +
-                                rank.single_launch.receives[peer]);
+std::shared_ptr<LaunchGroup> join_launch_group(const health::Team& team, const GpuDevice& gpu,
+                                               std::span<const plan::GpuPeerInfo> everyone,
+                                               const RankResources& resources) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(everyone); ++rank) {
+    if (everyone[rank].process == process_token() && everyone[rank].gpu == gpu.uuid())
+      ranks.push_back(rank);
   }
-  return position;
+  const bool are_all = ranks.size() == everyone.size() && team.size() == std::ssize(everyone);
+  return once_in_process<LaunchGroup>(team.monitor().id(), gpu.index(), gpu, ranks, are_all,
+                                      resources.shared_uploads());
 }
 
 class GpuBackend final : public health::LocalBackend {
  public:
-  GpuBackend(bootstrap::Bootstrap& bootstrap, health::Team ranks, const GpuDevice& gpu,
-             const Options& options, const Settings& settings)
-      : LocalBackend(BackendKind::gpu, std::move(ranks)),
+  /// Collective among the ranks of this host, which `bootstrap` has.
+  GpuBackend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor, const GpuDevice& gpu,
+             std::span<const plan::GpuPeerInfo> everyone, const Options& options,
+             const Settings& settings)
+      : LocalBackend(BackendKind::gpu, {monitor, bootstrap.members(), bootstrap.processes()}),
         checks_capture_order_(*options.check_capture_order),
         buffers_(gpu),
-        resources_(bootstrap, team(), gpu, options, settings),
-        launch_group_(once_in_process<LaunchGroup>(team().id(), gpu.index(), gpu,
-                                                   resources_.placement().launch_group,
-                                                   team().size(), resources_.shared_uploads())),
+        resources_(bootstrap, team(), gpu, everyone, options, settings),
+        launch_group_(join_launch_group(team(), gpu, everyone, resources_)),
         rank_{team(),
               gpu,
               resources_.placement().block_limit,
               settings.gpu_early_start && supports_pdl(),
               resources_.device_comm(),
               launch_group_.get(),
-              Sequence(gpu, resources_.own_uploads(), graph_policy(team(), settings),
+              Sequence(gpu, resources_.own_uploads(), graph_policy(everyone, settings),
                        &launch_group_->sequence())},
         watchdog_(team(), resources_.mailboxes(), resources_.placement().first_epoch,
                   settings.failure_grace) {
@@ -117,6 +100,15 @@ class GpuBackend final : public health::LocalBackend {
     const RelaxedCapture relaxed;
     if (may_have_untracked_kernels_ || rank_.sequence.has_unordered_graphs())
       cudaDeviceSynchronize();
+  }
+
+  /// Collective among all ranks. It completes the set-up of a communicator that spans hosts.
+  void span_hosts(bootstrap::Bootstrap& bootstrap, std::unique_ptr<RemoteHosts> remote,
+                  const Options& options, const Settings& settings) {
+    proxy_.emplace(bootstrap, rank_.gpu, resources_, std::move(remote), options, settings);
+    rank_.remote = &proxy_->remote();
+    rank_.schedules = &proxy_->schedules();
+    watchdog_.watch(proxy_->remote());
   }
 
   void check_buffer(const char* argument, const void* data, std::size_t bytes,
@@ -143,7 +135,7 @@ class GpuBackend final : public health::LocalBackend {
   void end_call(const Call& call, bool throws) noexcept override {
     if (!throws || !team().failed()) return;
     hold().set(nullptr);
-    fill_output(call, team().rank(), team().size(), rank_.gpu);
+    fill_output(call, rank_.index(), rank_.size(), rank_.gpu);
   }
 
   void run(const Call& call) override try {
@@ -190,13 +182,21 @@ class GpuBackend final : public health::LocalBackend {
   void notice_failure() noexcept override {
     hold().set(nullptr);
     watchdog_.collect_reports();
+    if (proxy_) proxy_->remote().notice_failure();
   }
   void set_hold(const HoldWatcher& watcher) override { hold().set(watcher); }
   [[nodiscard]] std::optional<Position> position() override {
     return suspended_at_ ? *suspended_at_ : read_position(rank_);
   }
   [[nodiscard]] std::size_t gpu_memory_bytes() const override {
-    return resources_.gpu_memory_bytes();
+    return !proxy_ || proxy_->all_use_gpu_memory() ? resources_.gpu_memory_bytes() : 0;
+  }
+
+  void split(const health::SplitRequest& request) override {
+    proxy_ ? proxy_->remote().split(request) : LocalBackend::split(request);
+  }
+  void shrink(const health::ShrinkRequest& request) override {
+    proxy_ ? proxy_->remote().shrink(request) : LocalBackend::shrink(request);
   }
 
   void suspend(bootstrap::Bootstrap& bootstrap) override {
@@ -204,12 +204,14 @@ class GpuBackend final : public health::LocalBackend {
     const RelaxedCapture relaxed;
     if (rank_.sequence.has_unordered_graphs()) check(cudaDeviceSynchronize(), "finish the graphs");
     suspended_at_ = read_position(rank_);
-    resources_.suspend(bootstrap);
+    bootstrap.on_this_host([&](bootstrap::Bootstrap& host) { resources_.suspend(host); });
   }
   [[nodiscard]] std::optional<Error> resume(bootstrap::Bootstrap& bootstrap) override {
     const OnGpu on(rank_.gpu);
     const RelaxedCapture relaxed;
-    std::optional<Error> shortage = resources_.resume(bootstrap);
+    std::optional<Error> shortage;
+    bootstrap.on_this_host([&](bootstrap::Bootstrap& host) { shortage = resources_.resume(host); });
+    if (proxy_) shortage = agree_on_shortage(bootstrap, shortage);
     if (!shortage) suspended_at_.reset();
     return shortage;
   }
@@ -228,6 +230,21 @@ class GpuBackend final : public health::LocalBackend {
   }
 
  private:
+  /// If any host lacks the memory to resume, the others give theirs up again.
+  std::optional<Error> agree_on_shortage(bootstrap::Bootstrap& bootstrap,
+                                         const std::optional<Error>& on_host) {
+    const bool is_short = on_host && std::ranges::count(on_host->ranks(), rank_.index()) != 0;
+    const std::vector<char> all = bootstrap.all_gather<char>(is_short ? 1 : 0);
+    std::vector<int> ranks;
+    for (int rank = 0; rank < bootstrap.size(); ++rank) {
+      if (all[rank] != 0) ranks.push_back(rank);
+    }
+    if (ranks.empty()) return std::nullopt;
+    if (!on_host)
+      bootstrap.on_this_host([&](bootstrap::Bootstrap& host) { resources_.suspend(host); });
+    return shortage_error(std::move(ranks), resources_.gpu_memory_bytes());
+  }
+
   /// A CUDA error may have come between a launch and the event that tells of its end.
   void note_error(const std::exception_ptr& thrown) {
     may_have_untracked_kernels_ |= as_seen_by_peers(thrown, 0).kind() == ErrorKind::cuda;
@@ -262,6 +279,8 @@ class GpuBackend final : public health::LocalBackend {
   RankResources resources_;
   std::shared_ptr<LaunchGroup> launch_group_;
   GpuRank rank_;
+  /// Only across hosts.
+  std::optional<ProxyResources> proxy_;
   Watchdog watchdog_;
   std::shared_ptr<IpcExporter> exporter_;
   /// The reasons against a forced multimem algorithm that have had their warning.
@@ -272,13 +291,21 @@ class GpuBackend final : public health::LocalBackend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Team team,
-                                      const Options& options, const Settings& settings) {
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
+                                      const Options& options, const Settings& settings,
+                                      std::unique_ptr<RemoteHosts> remote) {
   const GpuDevice& gpu = GpuDevice::get(options.device->index());
   const OnGpu on(gpu);
   const RelaxedCapture relaxed;
   load_kernels();
-  return std::make_unique<GpuBackend>(bootstrap, std::move(team), gpu, options, settings);
+  const std::vector<plan::GpuPeerInfo> everyone =
+      bootstrap.all_gather(describe_rank(gpu, settings));
+  std::unique_ptr<GpuBackend> backend;
+  bootstrap.on_this_host([&](bootstrap::Bootstrap& host) {
+    backend = std::make_unique<GpuBackend>(host, monitor, gpu, everyone, options, settings);
+  });
+  if (remote) backend->span_hosts(bootstrap, std::move(remote), options, settings);
+  return backend;
 }
 
 }  // namespace allfold::gpu

@@ -5,13 +5,15 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "allfold/options.hpp"
 #include "allfold/system.hpp"
 #include "bootstrap/bootstrap.hpp"
 #include "core/backend.hpp"
 #include "core/settings.hpp"
-#include "health/team.hpp"
+#include "gpu/runtime/remote_hosts.hpp"
+#include "health/monitor.hpp"
 
 namespace allfold::gpu {
 
@@ -25,6 +27,8 @@ bool overlooks_gpu();
 int device_count();
 int current_device();
 GpuInfo describe_device(int index);
+/// Such as "0000:1b:00.0".
+std::string pci_address(int index);
 
 /// The GPU that owns `address`, if the CPU cannot read it. It never starts CUDA, and takes well
 /// under a microsecond in a process that has not loaded the driver.
@@ -36,8 +40,9 @@ bool deallocate(void* memory);
 /// At least one side is GPU memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);
 
-/// Collective among the team, whose ranks are those of `bootstrap`. `options` is filled in.
-std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Team team,
-                                      const Options& options, const Settings& settings);
+/// Collective. `options` is filled in. `remote` is null unless the ranks span hosts.
+std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
+                                      const Options& options, const Settings& settings,
+                                      std::unique_ptr<RemoteHosts> remote = nullptr);
 
 }  // namespace allfold::gpu

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cstdio>
 #include <map>
 #include <mutex>
 
@@ -178,6 +179,16 @@ int current_device() {
   int index = 0;
   check(cudaGetDevice(&index), "start CUDA");
   return ordinal_of(index);
+}
+
+std::string pci_address(int index) {
+  const GpuDevice& gpu = GpuDevice::get(index);
+  std::array<char, 32> text{};
+  std::snprintf(text.data(), text.size(), "%04x:%02x:%02x.0",
+                gpu.attribute(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID),
+                gpu.attribute(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID),
+                gpu.attribute(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID));
+  return text.data();
 }
 
 GpuInfo describe_device(int index) {

@@ -18,8 +18,22 @@ enum HostMemoryPart : std::uint8_t { mailboxes_part, scratch_part, timing_part }
 static_assert(plan::most_packet_bytes <= block_vector_bytes);
 
 /// A region has the protocols' memory, then room for the rank's uploads and for its launch group's.
+/// Across hosts, the proxy's cursors and the lanes' scratch memory follow.
 std::size_t upload_at(const plan::Geometry& geometry, int index) {
   return round_up(geometry.region_bytes(), 4096) + index * Sequence::upload_bytes;
+}
+
+std::size_t cursors_at(const plan::Geometry& geometry) {
+  return round_up(upload_at(geometry, 2), 4096);
+}
+
+std::size_t lane_scratch_at(const plan::Geometry& geometry, int ranks) {
+  return cursors_at(geometry) + round_up(protocol::ProxyCursors::bytes_for(ranks), 4096);
+}
+
+std::size_t region_bytes_across_hosts(const plan::Geometry& geometry, int ranks) {
+  const auto most = plan::LaneLimits::on_gpus(static_cast<int>(geometry.channels), 0, 1, true);
+  return lane_scratch_at(geometry, ranks) + most.lanes * most.scratch_bytes;
 }
 
 /// The worst between any two ranks.
@@ -79,14 +93,16 @@ plan::TypeSet try_multicast(const Setup& setup, Regions& scratch) {
   return test_nvls(setup, scratch);
 }
 
-plan::GpuPeerInfo describe_rank(const GpuDevice& gpu, const Settings& settings) {
-  return {.process = process_token(),
-          .gpu = gpu.uuid(),
-          .multiprocessors = gpu.multiprocessors(),
-          .under_mps = gpu.is_under_mps(),
-          .link = settings.gpu_link,
-          .block_limit = settings.gpu_blocks,
-          .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)};
+/// Those of the communicator's ranks that are on this host, or else the others.
+std::vector<plan::GpuPeerInfo> select_peers(std::span<const plan::GpuPeerInfo> everyone,
+                                            const health::Team& team, bool on_host) {
+  std::vector<plan::GpuPeerInfo> peers;
+  for (int rank = 0, members = 0; rank < std::ssize(everyone); ++rank) {
+    const bool is_member = members < team.size() && team.in_communicator(members) == rank;
+    members += is_member ? 1 : 0;
+    if (is_member == on_host) peers.push_back(everyone[rank]);
+  }
+  return peers;
 }
 
 void start_region(const Setup& setup, std::byte* region) {
@@ -106,28 +122,43 @@ void start_region(const Setup& setup, std::byte* region) {
 
 }  // namespace
 
+plan::GpuPeerInfo describe_rank(const GpuDevice& gpu, const Settings& settings) {
+  return {.process = process_token(),
+          .gpu = gpu.uuid(),
+          .multiprocessors = gpu.multiprocessors(),
+          .under_mps = gpu.is_under_mps(),
+          .link = settings.gpu_link,
+          .block_limit = settings.gpu_blocks,
+          .first_epoch = static_cast<std::uint32_t>(settings.first_epoch)};
+}
+
 RankResources::RankResources(bootstrap::Bootstrap& bootstrap, const health::Team& team,
-                             const GpuDevice& gpu, const Options& options, const Settings& settings)
+                             const GpuDevice& gpu, std::span<const plan::GpuPeerInfo> everyone,
+                             const Options& options, const Settings& settings)
     : team_(team),
       gpu_(gpu),
-      peers_(bootstrap.all_gather(describe_rank(gpu, settings))),
-      placement_(peers_, team.rank()) {
+      peers_(select_peers(everyone, team, true)),
+      placement_(peers_, team.rank(), select_peers(everyone, team, false)) {
+  const bool spans_hosts = everyone.size() != peers_.size();
   log_once(LogLevel::info, placement_.describe());
   const Setup setup = this->setup(bootstrap);
   mailboxes_ = share_host_memory(setup, mailboxes_part, sizeof(protocol::Mailbox));
 
-  const std::size_t bytes = upload_at(placement_.geometry, 2);
+  const std::size_t bytes =
+      spans_hosts ? region_bytes_across_hosts(placement_.geometry, team.monitor().size())
+                  : upload_at(placement_.geometry, 2);
   const Interconnect interconnect = find_interconnect(setup, peers_);
   const bool is_forced = std::ranges::count(peers_, GpuLink::peer, &plan::GpuPeerInfo::link) != 0;
   if (!placement_.through_host) scratch_ = try_gpu_scratch(setup, bytes, interconnect, is_forced);
   plan::Links links{.peer_access = scratch_.base != nullptr};
   if (!links.peer_access) scratch_ = share_host_memory(setup, scratch_part, bytes);
   links.whole_lines = links.peer_access && interconnect == Interconnect::nvlink;
-  if (*options.relaxed && placement_.may_multicast() && links.peer_access)
+  if (*options.relaxed && !spans_hosts && placement_.may_multicast() && links.peer_access)
     links.multicast = try_multicast(setup, scratch_);
 
   device_comm_.topology = placement_.topology(settings.thresholds, *options.relaxed, links);
-  device_comm_.forced = {options.algorithm, options.protocol};
+  // Across hosts, only messages take these kernels' own algorithms.
+  if (!spans_hosts) device_comm_.forced = {options.algorithm, options.protocol};
   plan::check_forced(device_comm_.topology, device_comm_.forced);
   auto& at = device_comm_.at;
   at.scratch = {placement_.geometry, scratch_.base, static_cast<std::uint32_t>(scratch_.stride)};
@@ -136,6 +167,7 @@ RankResources::RankResources(bootstrap::Bootstrap& bootstrap, const health::Team
   at.system_scope = placement_.separate_gpus || !links.peer_access;
   at.time_sliced = placement_.time_sliced;
   start_region(setup, scratch_.of(team.rank()));
+  if (spans_hosts) gpu.fill(proxy_cursors(), lane_scratch() - proxy_cursors(), 0);
 }
 
 RankResources::~RankResources() {
@@ -150,8 +182,17 @@ std::byte* RankResources::own_uploads() const {
   return scratch_.of(team_.rank()) + upload_at(placement_.geometry, 0);
 }
 
-std::byte* RankResources::shared_uploads() const {
-  return scratch_.of(placement_.launch_group.front()) + upload_at(placement_.geometry, 1);
+std::shared_ptr<std::byte> RankResources::shared_uploads() const {
+  return {scratch_.keeper,
+          scratch_.of(placement_.launch_group.front()) + upload_at(placement_.geometry, 1)};
+}
+
+std::byte* RankResources::proxy_cursors() const {
+  return scratch_.of(team_.rank()) + cursors_at(placement_.geometry);
+}
+
+std::byte* RankResources::lane_scratch() const {
+  return scratch_.of(team_.rank()) + lane_scratch_at(placement_.geometry, team_.monitor().size());
 }
 
 void RankResources::suspend(bootstrap::Bootstrap& bootstrap) {

@@ -9,12 +9,17 @@
 
 namespace allfold::gpu {
 
+/// What a rank tells the others about itself.
+plan::GpuPeerInfo describe_rank(const GpuDevice& gpu, const Settings& settings);
+
 /// The methods that take a bootstrap are collective, and need the GPU to be current.
 class RankResources {
  public:
-  /// A barrier must come between this and the first call.
+  /// `bootstrap` has this host's ranks, and `everyone` the communicator's. A barrier must come
+  /// between this and the first call.
   RankResources(bootstrap::Bootstrap& bootstrap, const health::Team& team, const GpuDevice& gpu,
-                const Options& options, const Settings& settings);
+                std::span<const plan::GpuPeerInfo> everyone, const Options& options,
+                const Settings& settings);
   RankResources(const RankResources&) = delete;
   RankResources& operator=(const RankResources&) = delete;
   ~RankResources();
@@ -30,7 +35,10 @@ class RankResources {
   }
   /// Where long payloads are uploaded: the rank's own, and those of its launch group.
   [[nodiscard]] std::byte* own_uploads() const;
-  [[nodiscard]] std::byte* shared_uploads() const;
+  [[nodiscard]] std::shared_ptr<std::byte> shared_uploads() const;
+  /// Only across hosts: the `ProxyCursors`, and the lanes' own scratch memory.
+  [[nodiscard]] std::byte* proxy_cursors() const;
+  [[nodiscard]] std::byte* lane_scratch() const;
   [[nodiscard]] std::size_t gpu_memory_bytes() const {
     return scratch_.range != nullptr ? scratch_.stride : 0;
   }

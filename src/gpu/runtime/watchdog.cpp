@@ -4,10 +4,10 @@
 #include <atomic>
 #include <chrono>
 #include <exception>
-#include <map>
 #include <utility>
 
 #include "core/failure.hpp"
+#include "gpu/runtime/mismatch.hpp"
 #include "util/process.hpp"
 #include "util/text.hpp"
 
@@ -52,63 +52,16 @@ bool is_renewed(StallReport& stall) {
   return seen != 0 && renewals == 2;
 }
 
-/// One side of a disagreement.
-struct NumberedSignature {
-  Signature signature;
-  protocol::Serial serial;
-};
-
-/// Takes the serial number out of what a peer sent. Only a digest of counts reaches as far into the
-/// word as that does, and one is taken to be the expected digest if its other bits are.
-NumberedSignature decode(const Signature& sent, const NumberedSignature& expected) {
-  const auto [word, count] = expected.signature;
-  const bool has_digest = is_uneven(sent.kind()) && !has_pairwise_counts(sent.kind());
-  protocol::Serial serial{static_cast<std::uint32_t>(sent.word >> 32U)};
-  if (has_digest) {
-    const bool is_alike = static_cast<std::uint32_t>(sent.word ^ word) == 0 && sent.count == count;
-    serial.bits =
-        is_alike ? serial.bits ^ static_cast<std::uint32_t>(word >> 32U) : expected.serial.bits;
-  }
-  return {serial.toggled(sent), serial};
-}
-
-Error order_mismatch(std::uint64_t call, const Signature& signature,
-                     const std::map<int, protocol::Serial>& serials) {
-  const char* const noun = is_point_to_point(signature.kind()) ? " message " : " collective ";
-  std::string text = concat("call ", call, ", ", describe(signature), ": ");
-  std::vector<int> ranks;
-  for (const auto& [rank, serial] : serials) {
-    text += concat(ranks.empty() ? "" : ", ", "rank ", rank, " is in ");
-    text +=
-        serial.is_captured() && serial.number() == 0
-            ? "a graph"
-            : concat(serial.is_captured() ? "its captured" : "its eager", noun, serial.number());
-    ranks.push_back(rank);
-  }
-  return MismatchError(text + "; ranks must capture, make calls and launch graphs in one order",
-                       std::move(ranks), call);
-}
-
 void report_mismatch(const health::Team& team, int peer, StallReport& stall) {
-  const std::uint64_t call = read(stall.call);
-  const int rank = team.rank();
   const protocol::Serial serial{static_cast<std::uint32_t>(read(stall.serial))};
-  const Signature ours = signature_of(stall);
-  const Signature expected =
-      ours.kind() == CallKind::recv
-          ? Signature::make(CallKind::send, ours.type(), ours.op(), rank, ours.count)
-          : ours;
-  const auto [theirs, their_serial] = decode(read(stall.theirs), {expected, serial});
-  const int own = team.in_communicator(rank);
-  const int other = team.in_communicator(peer);
-  if (theirs == expected)
-    return team.monitor().fail(order_mismatch(call, ours, {{own, serial}, {other, their_serial}}));
-  if (ours.word != theirs.word || !has_pairwise_counts(ours.kind()))
-    return team.fail_mismatch(call, rank, ours, peer, as_called(team, theirs));
-  team.monitor().fail(MismatchError(
-      concat("call ", call, ": in all_to_all, rank ", other, " has ", theirs.count, " × ",
-             theirs.type(), " for rank ", own, ", which expects ", ours.count, " × ", ours.type()),
-      {std::min(own, other), std::max(own, other)}, call));
+  // A send carries its receiver's number on the host, in bits that no serial number reaches.
+  Signature theirs = read(stall.theirs);
+  const auto receiver = static_cast<std::uint16_t>(theirs.detail());
+  if (theirs.kind() == CallKind::send && receiver < team.size())
+    theirs.word ^= Signature::make({}, {}, {}, receiver ^ team.in_communicator(receiver), 0).word;
+  team.monitor().fail(mismatch_between(read(stall.call), team.monitor().rank(),
+                                       as_called(team, signature_of(stall)), serial,
+                                       team.in_communicator(peer), theirs));
 }
 
 }  // namespace
@@ -183,6 +136,8 @@ void Watchdog::run() {
       team_.monitor().fail(as_seen_by_peers(std::current_exception(), team_.monitor().rank()));
     }
     collect_reports();
+    if (RemoteHosts* remote = remote_.load(); remote != nullptr && team_.failed())
+      remote->notice_failure();
   }
 }
 
@@ -223,8 +178,10 @@ void Watchdog::record_reports() {
 void Watchdog::inspect() {
   std::optional<health::Wait> wait = wait_at_gate();
   if (!wait) wait = longest_stall();
+  if (wait) wait->awaits = [this](int rank) { return awaits(rank); };
+  if (RemoteHosts* remote = remote_.load())
+    return remote->inspect(wait ? std::optional{team_.in_communicator(*wait)} : std::nullopt);
   if (wait) {
-    wait->awaits = [this](int rank) { return awaits(rank); };
     team_.inspect(*wait);
   } else if (showing_) {
     team_.monitor().end_wait();

@@ -11,6 +11,7 @@
 
 #include "allfold/hold.hpp"
 #include "gpu/device/protocol/mailbox.hpp"
+#include "gpu/runtime/remote_hosts.hpp"
 #include "health/team.hpp"
 #include "util/clock.hpp"
 
@@ -66,6 +67,8 @@ class Watchdog {
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
 
+  /// From now on it also inspects the waits for other hosts. `remote` must outlive it.
+  void watch(RemoteHosts& remote) { remote_ = &remote; }
   /// Records what the kernels have reported, and releases them after a failure. Any thread.
   void collect_reports() noexcept;
   /// The latest call whose zero-copy offer a peer declined. Any thread.
@@ -86,6 +89,7 @@ class Watchdog {
   const health::Team& team_;
   protocol::Mailbox* mailboxes_;
   StreamHold hold_;
+  std::atomic<RemoteHosts*> remote_{nullptr};
   bool showing_ = false;
   /// The hop at which this rank was last seen at its gate, and since when.
   std::optional<std::uint64_t> parked_at_;

@@ -38,6 +38,44 @@ ALLFOLD_HOST_DEVICE void count_call(T& block, protocol::CallCounter& counter, in
   if (index == 0 && block.thread() == 0) block.add(counter.begun, 1);
 }
 
+/// Sets all bits, which in every floating-point type is a NaN, in one of `parts` of what the call
+/// of `rank` writes.
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE void fill_written(T& block, const GpuTask& task, int rank, int ranks,
+                                      std::size_t part, std::size_t parts) {
+  constexpr std::size_t width = sizeof(protocol::Vector);
+  const auto fill_piece = [&](std::byte* data, std::size_t bytes) {
+    const protocol::Vector ones{~0U, ~0U, ~0U, ~0U};
+    const std::size_t head = std::min(-reinterpret_cast<std::uintptr_t>(data) % width, bytes);
+    if (block.thread() == block.threads() - 1 && head != 0) block.store(data, head, ones);
+    for (std::size_t at = head + (part * block.threads() + block.thread()) * width; at < bytes;
+         at += parts * block.threads() * width) {
+      block.store(data + at, bytes - at, ones);
+    }
+  };
+  for_each_written(task.kind(), task.route, task.input, task.output, rank, ranks, fill_piece);
+}
+
+/// For one thread. `begun` counts the call that has failed.
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE void record_first_failure(T& block, const GpuTask& task,
+                                              protocol::CallCounter& counter, std::uint64_t begun) {
+  block.write(counter.call, task.at.call);
+  protocol::write_signature(block, counter.signature, task.at.serial.toggled(task.at.signature));
+  block.write(counter.first_failed, begun);
+  block.fence(task.at.system_scope);
+}
+
+/// One thread keeps the kernel of a failed call from ending for as long as the host asks.
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE void hold_stream(T& block, const protocol::Endpoint& at) {
+  protocol::Mailbox& mailbox = at.mailbox();
+  if (block.read(mailbox.hold) == 0) return;
+  block.write(mailbox.holding, 1);
+  while (block.read(mailbox.hold) != 0) {
+  }
+}
+
 /// What follows a block's share of a call if the call has failed, or another is in the same kernel.
 template <protocol::ThreadBlock T>
 class Epilogue {
@@ -70,7 +108,7 @@ class Epilogue {
     // nothing.
     const bool is_first = !block_.sync_all(!leads() || !record_if_first());
     is_first ? fill(0, 1) : fill(index_, std::min(blocks_, task_.channels));
-    if (leads()) hold();
+    if (leads()) hold_stream(block_, task_.at);
     block_.sync();
   }
 
@@ -100,11 +138,7 @@ class Epilogue {
     block_.fence(task_.at.system_scope);
     // Once another block has recorded it, the next call may have begun.
     if (block_.read(counter.first_failed) != 0) return true;
-    block_.write(counter.call, task_.at.call);
-    protocol::write_signature(block_, counter.signature,
-                              task_.at.serial.toggled(task_.at.signature));
-    block_.write(counter.first_failed, begun);
-    block_.fence(task_.at.system_scope);
+    record_first_failure(block_, task_, counter, begun);
     return true;
   }
 
@@ -126,28 +160,8 @@ class Epilogue {
       block_.read(cell(0));
   }
 
-  /// With all bits set, which in every floating-point type is a NaN.
   ALLFOLD_HOST_DEVICE void fill(std::size_t part, std::size_t parts) {
-    constexpr std::size_t width = sizeof(protocol::Vector);
-    const auto fill_piece = [&](std::byte* data, std::size_t bytes) {
-      const protocol::Vector ones{~0U, ~0U, ~0U, ~0U};
-      const std::size_t head = std::min(-reinterpret_cast<std::uintptr_t>(data) % width, bytes);
-      if (leads() && head != 0) block_.store(data, head, ones);
-      for (std::size_t at = head + (part * block_.threads() + block_.thread()) * width; at < bytes;
-           at += parts * block_.threads() * width) {
-        block_.store(data + at, bytes - at, ones);
-      }
-    };
-    for_each_written(task_.kind(), task_.route, task_.input, task_.output, task_.at.rank,
-                     task_.at.ranks(), fill_piece);
-  }
-
-  ALLFOLD_HOST_DEVICE void hold() {
-    protocol::Mailbox& mailbox = task_.at.mailbox();
-    if (block_.read(mailbox.hold) == 0) return;
-    block_.write(mailbox.holding, 1);
-    while (block_.read(mailbox.hold) != 0) {
-    }
+    fill_written(block_, task_, task_.at.rank, task_.at.ranks(), part, parts);
   }
 
   T& block_;

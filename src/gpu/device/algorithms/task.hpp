@@ -61,8 +61,12 @@ struct GpuTask {
   Scalar scalar;
   /// The length that the channels share out: a two-shot's slice, or else the longest piece.
   std::size_t span;
-  /// How much of that a channel or queue takes at a time.
-  std::uint32_t chunk;
+  union {
+    /// How much of that a channel or queue takes at a time.
+    std::uint32_t chunk;
+    /// For a call that has a program.
+    std::uint32_t program_bytes;
+  };
   int channels;
   /// The other end of a send or receive, or -1 in a collective.
   std::int16_t peer;
@@ -76,6 +80,8 @@ struct GpuTask {
   bool pause;
   bool in_place;
   Choice choice;
+  /// For a call across hosts, where its `Program` is in the launch's payload. Otherwise 0.
+  std::uint32_t program_at = 0;
 
   [[nodiscard]] constexpr CallKind kind() const { return at.signature.kind(); }
   /// Asked this way rather than of the kind, the compiler puts a message's code first. A GPU takes

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/reducer.hpp"
 #include "core/signature.hpp"
 #include "numeric/format.hpp"
 #include "plan/gpu_geometry.hpp"
@@ -39,6 +40,17 @@ struct ByteMove {
 /// One rank's input to a reduction.
 struct RankOperand {
   const std::byte* data;
+  std::uint64_t scalar;
+};
+
+/// One node of the reduction tree, for a call on `ranks` ranks.
+struct FoldShape {
+  DataType type;
+  Op op;
+  int ranks;
+  int sources;
+  std::uint32_t count;
+  /// For the sources of a pre-multiplied sum that are not partial.
   std::uint64_t scalar;
 };
 
@@ -77,7 +89,7 @@ struct Workspace {
 template <class T>
 concept ThreadBlock = requires(T& block, std::uint64_t& word, Vector& line, std::byte* bytes,
                                ByteMove (*move)(int), RankOperand (*operand)(int),
-                               std::byte* (*output)(int)) {
+                               std::byte* (*output)(int), FoldBuffer (*buffer)(int)) {
   // Epochs count modulo this plus one, a power of two.
   { T::epoch_mask } -> std::convertible_to<std::uint32_t>;
   // Long enough for a block that is running to do a little work.
@@ -99,6 +111,7 @@ concept ThreadBlock = requires(T& block, std::uint64_t& word, Vector& line, std:
   block.write(word, word);
   { block.read(word) } -> std::same_as<std::uint64_t>;
   { block.fetch_or(word, word) } -> std::same_as<std::uint64_t>;
+  { block.fetch_add(word, word) } -> std::same_as<std::uint64_t>;
   block.flip(word, /*bits=*/word);
   block.add(word, word);
   block.post(line, line);
@@ -128,6 +141,8 @@ concept ThreadBlock = requires(T& block, std::uint64_t& word, Vector& line, std:
   // Work that all threads share. It is complete only after the next barrier.
   block.copy(/*moves=*/1, /*longest=*/16, move);
   block.reduce(DataType{}, Op{}, /*operands=*/1, operand, /*outputs=*/1, output, /*bytes=*/16);
+  // Buffer 0 is the destination, and the sources follow it.
+  block.fold(FoldShape{}, buffer);
   block.nvls_sum(NvlsSum{});
 };
 

@@ -44,6 +44,8 @@ class GpuChannel {
         ll128_(ll128) {}
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE int index() const { return inboxes_.channel(); }
+  /// The hop that was last started.
+  [[nodiscard]] ALLFOLD_HOST_DEVICE std::uint32_t epoch() const { return inboxes_.epoch(); }
 
   /// `header(peer)` goes to `peer` in every hop. False if the communicator has failed.
   template <class MakeHeader>

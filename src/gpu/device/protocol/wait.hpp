@@ -33,6 +33,16 @@ ALLFOLD_HOST_DEVICE bool has_failed(T& block, const Endpoint& at) {
   return block.read(at.progress().failed) != 0;
 }
 
+/// Whether a wait may go on without word from the host. If not, this reports it.
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool is_within_limit(T& block, const Endpoint& at, std::uint64_t waited) {
+  Mailbox& mailbox = at.mailbox();
+  // Signed, since the clock can be set back.
+  if (static_cast<std::int64_t>(waited - block.read(mailbox.limit_nanoseconds)) <= 0) return true;
+  block.write(mailbox.expired_call, at.call);
+  return false;
+}
+
 /// Shows a wait that has lasted, since `start` unless that is 0. Returns whether it should go on.
 template <ThreadBlock T>
 ALLFOLD_HOST_DEVICE bool show_wait(T& block, const Endpoint& at, int peer, std::uint64_t& start) {
@@ -44,10 +54,7 @@ ALLFOLD_HOST_DEVICE bool show_wait(T& block, const Endpoint& at, int peer, std::
   }
   const std::uint64_t waited = block.nanoseconds() - start;
   block.write(stall_on(at, peer).waited_nanoseconds, waited + 1);
-  // Signed, since the clock can be set back.
-  if (static_cast<std::int64_t>(waited - block.read(mailbox.limit_nanoseconds)) <= 0) return true;
-  block.write(mailbox.expired_call, at.call);
-  return false;
+  return is_within_limit(block, at, waited);
 }
 
 /// One thread polls `ready`, which depends on `peer`; or with `Together` a warp does, until all its

@@ -1,0 +1,195 @@
+// A block's share of a call across hosts, from counting it to its epilogue.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gpu/device/algorithms/chunk.hpp"
+#include "gpu/device/algorithms/epilogue.hpp"
+
+namespace allfold::algorithms {
+
+/// Every thread makes the same calls.
+template <protocol::ThreadBlock T>
+class ScheduledShare {
+ public:
+  /// For block `index` of `blocks`.
+  ALLFOLD_HOST_DEVICE ScheduledShare(T& block, const GpuTask& task, const Program& program,
+                                     int index, int blocks)
+      : block_(block), task_(task), program_(program), index_(index), blocks_(blocks) {}
+
+  ALLFOLD_HOST_DEVICE void run() {
+    if (task_.first_step == 0 && index_ == 0 && block_.thread() == block_.threads() / 2) begin();
+    const ChunkOutcome outcome = task_.is_message() ? run_message() : run_chunks();
+    if (outcome >= ChunkOutcome::failed) [[unlikely]]
+      protocol::close_epochs(block_, task_.at);
+    // A call that pauses leaves the rest to its last kernel, which is refused after a failure.
+    if (!task_.pause) end(outcome);
+  }
+
+ private:
+  // `SlotCursor::ended` has four counts of 16 bits.
+  static constexpr std::uint64_t one_ended = 1;
+  static constexpr std::uint64_t one_failed = one_ended << 16U;
+  static constexpr std::uint64_t one_refused = one_failed << 16U;
+  static constexpr std::uint64_t one_call = one_refused << 16U;
+  static constexpr int count_of(std::uint64_t tally, std::uint64_t unit) {
+    return static_cast<int>(tally / unit % one_failed);
+  }
+
+  [[nodiscard]] ALLFOLD_HOST_DEVICE protocol::CallCounter& counter() const {
+    return task_.is_message() ? program_.proxy.cursors->messages(task_.kind(), task_.peer)
+                              : task_.at.progress().collectives;
+  }
+
+  /// For one thread.
+  ALLFOLD_HOST_DEVICE void begin() {
+    const std::uint64_t begun = block_.fetch_add(counter().begun, 1) + 1;
+    if (task_.is_message()) return;
+    protocol::ProxyMailbox& mailbox = *program_.proxy.mailbox;
+    block_.write(mailbox.running.call, task_.at.call);
+    protocol::write_signature(block_, mailbox.running.signature, task_.at.signature);
+    block_.write(mailbox.running.serial, task_.at.serial.bits);
+    block_.write(mailbox.begun_collectives, begun);
+  }
+
+  ALLFOLD_HOST_DEVICE bool has_failed() {
+    return !block_.sync_all(block_.thread() != 0 || !protocol::has_failed(block_, task_.at));
+  }
+
+  ALLFOLD_HOST_DEVICE ChunkOutcome run_message() {
+    protocol::EpochCell& lock = program_.proxy.cursors->slots[program_.first_slot + index_].lock;
+    std::uint32_t epoch = 0;
+    if (has_failed() || !protocol::take_epoch(block_, task_.at, lock, epoch))
+      return ChunkOutcome::refused;
+    const ChunkOutcome outcome = run_chunks();
+    protocol::return_epoch(block_, lock, epoch);
+    return outcome;
+  }
+
+  /// Ranks may have different numbers of blocks. All take their chunks in ascending order, so the
+  /// lowest unfinished one always has everyone's attention.
+  ALLFOLD_HOST_DEVICE ChunkOutcome run_chunks() {
+    const int lanes = task_.channels;
+    std::uint64_t chunks = program_.chunks;
+    // Only a call whose blocks have one lane each pauses.
+    std::uint32_t round = 0;
+    std::uint32_t pauses = 0;
+    if (task_.first_step != 0) {
+      round = (task_.first_step - 1) / program_.waits;
+      pauses = (task_.first_step - 1) % program_.waits + 1;
+    }
+    bool has_run = false;
+    for (int lane = index_; lane < lanes; pauses = 0, has_run = true) {
+      const std::uint64_t number = std::uint64_t{round} * lanes + lane;
+      if (round > 0 && number >= chunks) break;
+      if (has_run) block_.sync();
+      ScheduledChunk<T> chunk(block_, task_, program_, number, lane,
+                              task_.is_message() ? program_.first_slot + index_ : lane);
+      const ChunkOutcome outcome = chunk.run(pauses);
+      if (outcome == ChunkOutcome::refused && has_run) return ChunkOutcome::failed;
+      if (outcome != ChunkOutcome::finished) return outcome;
+      if (has_pairwise_counts(task_.kind())) chunks = chunk.chunks_on_host();
+      lane += blocks_;
+      if (lane < lanes) continue;
+      lane = index_;
+      ++round;
+    }
+    return !has_run && has_failed() ? ChunkOutcome::refused : ChunkOutcome::finished;
+  }
+
+  /// The last block to end its share ends the call, so nothing else is writing its output then.
+  ALLFOLD_HOST_DEVICE void end(ChunkOutcome outcome) {
+    // The calls that are queued behind a failure must drain quickly, so all their blocks fill.
+    if (outcome == ChunkOutcome::refused) [[unlikely]]
+      fill(index_, blocks_);
+    std::uint64_t tally = one_ended + (outcome >= ChunkOutcome::failed ? one_failed : 0) +
+                          (outcome == ChunkOutcome::refused ? one_refused : 0);
+    std::uint64_t& ended = program_.proxy.cursors->slots[program_.first_slot].ended;
+    block_.sync();
+    if (blocks_ > 1) {
+      if (block_.thread() == 0) {
+        block_.fence(task_.at.system_scope);
+        block_.shared_word() = block_.fetch_add(ended, tally) + tally;
+        block_.acquire(task_.at.system_scope);
+      }
+      block_.sync();
+      tally = block_.shared_word();
+    }
+    const std::uint64_t next_call = (tally / one_call + 1) * one_call;
+    if (count_of(tally, one_ended) != blocks_) return await_last_block(ended, next_call);
+
+    const bool is_failure = count_of(tally, one_failed) != 0;
+    if (is_failure && count_of(tally, one_refused) != blocks_) [[unlikely]]
+      fill(0, 1);
+    block_.sync();
+    if (block_.thread() == 0) {
+      is_failure ? record_failure() : record_success();
+      if (blocks_ > 1) {
+        if (task_.is_followed) block_.fence(task_.at.system_scope);
+        block_.write(ended, next_call);
+      }
+      if (is_failure) hold_stream(block_, task_.at);
+    }
+    block_.sync();
+  }
+
+  ALLFOLD_HOST_DEVICE void await_last_block(const std::uint64_t& ended, std::uint64_t next_call) {
+    if (task_.is_followed && block_.thread() == 0) {
+      while (block_.read(ended) / one_call != next_call / one_call) {
+      }
+      block_.fence(task_.at.system_scope);
+    }
+    block_.sync();
+  }
+
+  ALLFOLD_HOST_DEVICE void fill(std::size_t part, std::size_t parts) {
+    // A peer that reads this rank's input in place must first be able to see that it has failed.
+    block_.fence(task_.at.system_scope);
+    block_.sync();
+    fill_written(block_, task_, program_.proxy.rank, program_.proxy.ranks, part, parts);
+  }
+
+  // These two are for one thread.
+  ALLFOLD_HOST_DEVICE void record_success() {
+    protocol::ProxyMailbox& mailbox = *program_.proxy.mailbox;
+    block_.write(task_.is_message() ? mailbox.finished_messages(task_.kind(), task_.peer)
+                                    : mailbox.finished_collectives,
+                 block_.read(counter().begun));
+  }
+
+  ALLFOLD_HOST_DEVICE void record_failure() {
+    if (block_.read(counter().first_failed) == 0)
+      record_first_failure(block_, task_, counter(), block_.read(counter().begun));
+  }
+
+  T& block_;
+  const GpuTask& task_;
+  const Program& program_;
+  int index_;
+  int blocks_;
+};
+
+/// Brings a program into the block's workspace if it fits, since every operation reads it.
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE const Program& load_program(T& block, const std::byte* start,
+                                                std::uint32_t bytes) {
+  if (bytes > sizeof block.workspace().unpacked) return *reinterpret_cast<const Program*>(start);
+  auto* const words = reinterpret_cast<std::byte*>(block.workspace().unpacked);
+  using Word = std::uint64_t;
+  for (std::uint32_t at = block.thread() * sizeof(Word); at < bytes;
+       at += block.threads() * sizeof(Word))
+    *reinterpret_cast<Word*>(words + at) = *reinterpret_cast<const Word*>(start + at);
+  block.sync();
+  return *reinterpret_cast<const Program*>(words);
+}
+
+/// `payload` is where the task's `program_at` counts from.
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE void run_scheduled(T& block, const GpuTask& task, const std::byte* payload,
+                                       int index, int blocks) {
+  const Program& program = load_program(block, payload + task.program_at, task.program_bytes);
+  ScheduledShare<T>(block, task, program, index, blocks).run();
+}
+
+}  // namespace allfold::algorithms

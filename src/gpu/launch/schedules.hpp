@@ -1,0 +1,58 @@
+// From a call across hosts to the program that a kernel runs for it, on the host.
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "gpu/device/algorithms/program.hpp"
+#include "plan/multihost_plan.hpp"
+
+namespace allfold::algorithms {
+
+/// All of a call's program that does not depend on its buffers or its launch.
+struct PlannedCall {
+  plan::MultihostPlan plan;
+  bool allows_zero_copy;
+  /// The kinds of the operations that block, in their order.
+  std::vector<plan::OperationKind> waits;
+  /// A `Program` and its lists.
+  std::vector<std::byte> program;
+};
+
+/// One rank's. One thread at a time calls it.
+class Schedules {
+ public:
+  /// A transfer of at most `most_copied_bytes` cannot use the network memory on the GPU.
+  Schedules(plan::MultihostTopology topology, const protocol::ProxyEndpoint& proxy,
+            std::size_t most_copied_bytes = 0)
+      : topology_(std::move(topology)), proxy_(proxy), most_copied_bytes_(most_copied_bytes) {}
+
+  [[nodiscard]] const plan::Hosts& hosts() const { return topology_.hosts; }
+  [[nodiscard]] const protocol::ProxyEndpoint& proxy() const { return proxy_; }
+
+  /// Null for a send or a receive within this host.
+  std::shared_ptr<const PlannedCall> find(const Call& call);
+
+ private:
+  [[nodiscard]] PlannedCall plan(const Call& call) const;
+  [[nodiscard]] bool suits_network_on_gpu(const Call& call, const plan::Schedule& schedule) const;
+
+  plan::MultihostTopology topology_;
+  protocol::ProxyEndpoint proxy_;
+  std::size_t most_copied_bytes_;
+  /// By signature, and being in place.
+  std::map<std::array<std::uint64_t, 3>, std::shared_ptr<const PlannedCall>> known_;
+};
+
+/// Appends the program of `call` to a payload. `inputs` has the address at which each rank of the
+/// host can read this one's input, or is empty.
+void put_program(std::vector<std::byte>& payload, const PlannedCall& call, int first_slot,
+                 std::span<const std::byte* const> inputs);
+
+/// The sizes that `limits` gives. The addresses are left to the caller.
+protocol::ProxyEndpoint proxy_endpoint(const plan::LaneLimits& limits, int rank, int ranks);
+
+}  // namespace allfold::algorithms
