@@ -141,6 +141,7 @@ Ucx open_library(const Settings& settings) {
   find(ucx.config_modify, "ucp_config_modify");
   find(ucx.config_read, "ucp_config_read");
   find(ucx.config_release, "ucp_config_release");
+  find(ucx.dt_create_generic, "ucp_dt_create_generic");
   find(ucx.ep_close_nbx, "ucp_ep_close_nbx");
   find(ucx.ep_create, "ucp_ep_create");
   find(ucx.init_version, "ucp_init_version");
@@ -153,7 +154,6 @@ Ucx open_library(const Settings& settings) {
   find(ucx.worker_get_address, "ucp_worker_get_address");
   find(ucx.worker_progress, "ucp_worker_progress");
   find(ucx.worker_release_address, "ucp_worker_release_address");
-  find(ucx.tag_recv_request_test, "ucp_tag_recv_request_test");
   find(ucx.status_string, "ucs_status_string");
   log_once(LogLevel::info, concat("UCX ", ucx.info.version, " carries the data between hosts"));
   return ucx;
@@ -203,9 +203,15 @@ ucp_context_h Ucx::context(const bootstrap::Devices& devices) const {
   // A blocking connect waits minutes for a silent host, and aborts if the peer has just gone.
   prefer("TCP_CONN_NB", "y");
   prefer("TCP_TX_SEG_SIZE", "64K");
-  prefer("TCP_RX_SEG_SIZE", "64K");
+  // Each segment takes system calls at both ends. This holds a GPU's longest message and its
+  // headers.
+  prefer("TCP_RX_SEG_SIZE", "513K");
+  // Otherwise every message over 1 KiB that finds no receive takes a whole segment.
+  prefer("RX_MPOOL_SIZES", "128,2K,32K");
   ucp_params_t params{};
-  params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+  params.field_mask =
+      UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED | UCP_PARAM_FIELD_REQUEST_SIZE;
+  params.request_size = sizeof(UcxRequest);
   params.features = UCP_FEATURE_TAG;
   params.mt_workers_shared = 1;
   const ucs_status_t status = init_version(1, least_minor_version, &params, config, &context);

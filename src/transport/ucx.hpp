@@ -16,6 +16,13 @@ namespace allfold::transport {
 /// the socket is full it ends with a copy in UCX, which would be lost with this process.
 inline constexpr std::size_t zero_copy_bytes = 1280;
 
+/// What Allfold keeps in each of UCX's requests.
+struct UcxRequest {
+  /// Its place in the list of those under way.
+  std::size_t index;
+  bool sends;
+};
+
 struct Ucx {
   /// Throws ResourceError: "UCX could not <action>: <reason>".
   void check(ucs_status_t status, std::string_view action) const;
@@ -28,6 +35,7 @@ struct Ucx {
   decltype(&ucp_config_modify) config_modify;
   decltype(&ucp_config_read) config_read;
   decltype(&ucp_config_release) config_release;
+  decltype(&ucp_dt_create_generic) dt_create_generic;
   decltype(&ucp_ep_close_nbx) ep_close_nbx;
   decltype(&ucp_ep_create) ep_create;
   decltype(&ucp_init_version) init_version;
@@ -40,7 +48,6 @@ struct Ucx {
   decltype(&ucp_worker_get_address) worker_get_address;
   decltype(&ucp_worker_progress) worker_progress;
   decltype(&ucp_worker_release_address) worker_release_address;
-  decltype(&ucp_tag_recv_request_test) tag_recv_request_test;
   decltype(&ucs_status_string) status_string;
 };
 

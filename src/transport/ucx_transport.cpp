@@ -1,20 +1,19 @@
-// The transport over UCX. Every message has an envelope. A long message's data travels apart,
-// straight into the receiver's buffer, under a tag that is a hash of its header. So it can only
-// land in a receive that expects exactly that message.
+// The transport over UCX. Every message has an envelope, which encloses all but long data. That
+// travels apart, straight into the receiver's buffer, under a tag that is a hash of its header. So
+// it can only land in a receive that expects exactly that message.
 //
 // Flow control is by credit. Each message has a weight, a channel's position is the weight of its
 // messages so far, and every envelope says how far its sender has read the opposite direction.
 #include <algorithm>
 #include <bit>
-#include <list>
+#include <deque>
 #include <utility>
 
 #include "bootstrap/connection.hpp"
 #include "bootstrap/identity.hpp"
 #include "transport/transport.hpp"
-#include "transport/ucx_envelope.hpp"
+#include "transport/ucx_inbox.hpp"
 #include "transport/ucx_worker.hpp"
-#include "util/bytes.hpp"
 #include "util/math.hpp"
 #include "util/standard_descriptors.hpp"
 #include "util/text.hpp"
@@ -36,9 +35,11 @@ class UcxTransport final : public NetworkTransport {
   UcxTransport(const Ucx& ucx, bootstrap::Bootstrap& bootstrap, const bootstrap::Devices& devices)
       : rank_(bootstrap.rank()),
         token_(bootstrap::prove(bootstrap.id(), "token", 0)[0]),
-        has_heard_(bootstrap.size()),
-        worker_(ucx, devices),
-        listening_(worker_.receive(rank_, token_, inbox_)) {
+        peers_(bootstrap.size()),
+        inbox_(rank_, bootstrap.size(), token_,
+               [this](const UcxEnvelope& envelope) { return on_envelope(envelope); }),
+        worker_(ucx, devices, bootstrap.size()) {
+    inbox_.post_receives(worker_);
     worker_.set_addresses(bootstrap.all_gather_lists(worker_.address()));
   }
 
@@ -57,7 +58,7 @@ class UcxTransport final : public NetworkTransport {
     return worker_.connection_error(peer);
   }
 
-  [[nodiscard]] bool has_heard(int peer) const override { return has_heard_[peer]; }
+  [[nodiscard]] bool has_heard(int peer) const override { return peers_[peer].is_heard; }
   [[nodiscard]] Clock::time_point last_received() const override {
     return Clock::time_point{std::chrono::nanoseconds{worker_.last_received()}};
   }
@@ -69,34 +70,28 @@ class UcxTransport final : public NetworkTransport {
   }
 
   bool progress() override {
-    bool moved = worker_.progress();
-    std::erase_if(credits_, [&](OutgoingEnvelope& outgoing) {
-      return worker_.has_ended(outgoing.operation) || outgoing.operation.failed;
-    });
-    for (std::size_t bytes = 0; worker_.has_ended(listening_, &bytes) || listening_.failed;
-         moved = true) {
-      if (!listening_.failed) on_envelope(std::span{inbox_}.first(bytes));
-      listening_ = worker_.receive(rank_, token_, inbox_);
-      if (listening_.failed) break;
-    }
+    const bool moved = worker_.progress();
+    std::erase_if(credits_, [&](OutgoingEnvelope* credit) { return retire(credit); });
+    if (moved) inbox_.post_receives(worker_);
     return moved;
   }
 
   bool advance(TransportRequest& request) override {
-    UcxChannel& channel = channels_[{request.peer, request.channel}];
+    UcxChannel& channel = channel_of(request.peer, request.channel);
     ChannelDirection& direction = request.sends ? channel.out : channel.in;
     if (direction.request == nullptr) direction.request = &request;
     if (direction.request != &request) return false;
     request.done = request.sends ? send(channel, request) : receive(channel, request);
-    if (request.done) direction = {.position = direction.position + weight_of(request.header)};
-    if (request.done && channel.in.position - channel.acknowledged >= most_untaken / 2)
+    if (!request.done) return request.unexpected.has_value();
+    direction = {.position = direction.position + weight_of(request.header)};
+    if (channel.in.position - channel.acknowledged >= most_untaken / 2)
       give_credit(channel, request);
-    return request.done || request.unexpected;
+    return true;
   }
 
   [[nodiscard]] bool has_message(int peer, int number) const override {
-    const auto found = channels_.find({peer, number});
-    return found != channels_.end() && !found->second.arrived.empty();
+    const std::unique_ptr<UcxChannel>& channel = peers_[peer].channels[number];
+    return channel && channel->arrived_count > 0;
   }
 
  private:
@@ -109,27 +104,51 @@ class UcxTransport final : public NetworkTransport {
     UcxOperation data{};
   };
 
-  /// An envelope that is being sent.
+  /// An envelope that is being sent, with room for a copy of short data.
   struct OutgoingEnvelope {
-    std::vector<std::byte> bytes;
     UcxOperation operation;
-  };
-
-  struct ArrivedMessage {
-    MessageHeader header;
-    std::vector<std::byte> data;
+    std::array<ucp_dt_iov_t, 2> parts;
+    std::array<std::byte, sizeof(UcxEnvelope) + most_copied_bytes> bytes;
   };
 
   struct UcxChannel {
     ChannelDirection out, in;
-    OutgoingEnvelope envelope;
+    OutgoingEnvelope* envelope = nullptr;
+    /// The weight of the messages that have been started, and of those that the peer has taken.
+    std::uint64_t sent = 0;
     std::uint64_t taken_by_peer = 0;
-    /// The `out.position` after the latest message that was not short.
+    /// What `sent` was after the latest message that was not short.
     std::uint64_t long_until = 0;
     /// The `in.position` that the peer knows.
     std::uint64_t acknowledged = 0;
-    std::map<std::uint64_t, ArrivedMessage> arrived;
+    /// By position, modulo their number.
+    std::array<std::optional<ArrivedMessage>, most_untaken> arrived{};
+    int arrived_count = 0;
   };
+
+  struct UcxPeer {
+    /// Whether the peer has taken nearly all that it was sent.
+    [[nodiscard]] bool socket_has_room() const {
+      return channels_with_long_untaken == 0 && untaken < most_short_untaken;
+    }
+
+    /// Null until they are used.
+    std::array<std::unique_ptr<UcxChannel>, network_channels> channels;
+    /// The weight, on all channels.
+    std::uint64_t untaken = 0;
+    int channels_with_long_untaken = 0;
+    bool is_heard = false;
+  };
+
+  UcxChannel& channel_of(std::size_t peer, std::size_t number) {
+    std::unique_ptr<UcxChannel>& channel = peers_[peer].channels[number];
+    if (!channel) channel = std::make_unique<UcxChannel>();
+    return *channel;
+  }
+
+  [[nodiscard]] static std::uint64_t enclosed_bytes(const MessageHeader& header) {
+    return header.bytes <= UcxEnvelope::most_enclosed ? header.bytes : 0;
+  }
 
   [[nodiscard]] std::uint64_t tag_of(int source, const TransportRequest& request,
                                      std::uint64_t position) const {
@@ -140,99 +159,136 @@ class UcxTransport final : public NetworkTransport {
     return tag;
   }
 
-  /// Whether the peer has taken nearly all that it was sent.
-  [[nodiscard]] bool socket_has_room(int peer) const {
-    std::uint64_t untaken = 0;
-    for (auto entry = channels_.lower_bound({peer, 0});
-         entry != channels_.end() && entry->first.first == peer; ++entry) {
-      const UcxChannel& channel = entry->second;
-      if (channel.taken_by_peer < channel.long_until) return false;
-      untaken += channel.out.position - channel.taken_by_peer;
-    }
-    return untaken < most_short_untaken;
-  }
-
-  void send_envelope(UcxChannel& channel, OutgoingEnvelope& outgoing,
-                     const TransportRequest& request, std::uint64_t position,
-                     const MessageHeader& header) {
+  /// Starts to send an envelope, which is made up to `least_bytes`.
+  OutgoingEnvelope* send_envelope(UcxChannel& channel, const TransportRequest& request,
+                                  std::uint64_t position, const MessageHeader& header,
+                                  std::size_t least_bytes) {
+    if (spare_envelopes_.empty()) spare_envelopes_.push_back(&envelopes_.emplace_back());
+    OutgoingEnvelope& outgoing = *spare_envelopes_.back();
+    spare_envelopes_.pop_back();
     channel.acknowledged = channel.in.position;
     const UcxEnvelope envelope{static_cast<std::uint32_t>(rank_),
-                               static_cast<std::uint32_t>(request.channel), position,
-                               channel.acknowledged, header};
-    outgoing.bytes.clear();
-    put(outgoing.bytes, envelope);
-    put_items(outgoing.bytes, std::span{request.data, envelope.enclosed()});
-    if (position != UcxEnvelope::credit_only) {
-      const bool is_short = sizeof envelope + header.bytes < UcxEnvelope::padded_bytes;
-      if (!is_short) channel.long_until = position + weight_of(header);
-      if (is_short && !socket_has_room(request.peer))
-        outgoing.bytes.resize(UcxEnvelope::padded_bytes);
+                               static_cast<std::uint32_t>(request.channel),
+                               position,
+                               channel.acknowledged,
+                               enclosed_bytes(header),
+                               header};
+    std::memcpy(outgoing.bytes.data(), &envelope, sizeof envelope);
+    if (envelope.enclosed > most_copied_bytes) {
+      outgoing.parts = {{{outgoing.bytes.data(), sizeof envelope}, {request.data, header.bytes}}};
+      outgoing.operation = worker_.send(request.peer, token_, outgoing.parts);
+      return &outgoing;
     }
-    outgoing.operation = worker_.send(request.peer, token_, outgoing.bytes);
+    const std::span message =
+        std::span{outgoing.bytes}.first(std::max(sizeof envelope + envelope.enclosed, least_bytes));
+    std::fill(std::copy_n(request.data, envelope.enclosed, message.begin() + sizeof envelope),
+              message.end(), std::byte{});
+    outgoing.operation = worker_.send(request.peer, token_, message);
+    return &outgoing;
+  }
+
+  /// If UCX has done with the envelope, it becomes a spare one.
+  bool retire(OutgoingEnvelope* outgoing) {
+    if (!worker_.has_ended(outgoing->operation) && !outgoing->operation.failed) return false;
+    spare_envelopes_.push_back(outgoing);
+    return true;
+  }
+
+  void start_send(UcxChannel& channel, const TransportRequest& request) {
+    UcxPeer& peer = peers_[request.peer];
+    const MessageHeader& header = request.header;
+    const bool is_short = sizeof(UcxEnvelope) + header.bytes < UcxEnvelope::padded_bytes;
+    channel.envelope =
+        send_envelope(channel, request, channel.sent, header,
+                      is_short && !peer.socket_has_room() ? UcxEnvelope::padded_bytes : 0);
+    if (enclosed_bytes(header) != header.bytes)
+      channel.out.data = worker_.send(request.peer, tag_of(rank_, request, channel.sent),
+                                      std::span{request.data, header.bytes});
+    channel.sent += weight_of(header);
+    peer.untaken += weight_of(header);
+    if (is_short) return;
+    if (channel.taken_by_peer >= channel.long_until) ++peer.channels_with_long_untaken;
+    channel.long_until = channel.sent;
   }
 
   bool send(UcxChannel& channel, const TransportRequest& request) {
     ChannelDirection& direction = channel.out;
     if (!direction.started) {
       if (direction.position >= channel.taken_by_peer + most_untaken) return false;
+      start_send(channel, request);
       direction.started = true;
-      send_envelope(channel, channel.envelope, request, direction.position, request.header);
-      if (request.header.bytes > UcxEnvelope::most_enclosed)
-        direction.data = worker_.send(request.peer, tag_of(rank_, request, direction.position),
-                                      {request.data, request.header.bytes});
     }
-    return worker_.has_ended(channel.envelope.operation) && worker_.has_ended(direction.data);
+    return worker_.has_ended(channel.envelope->operation) && worker_.has_ended(direction.data) &&
+           retire(channel.envelope);
   }
 
   bool receive(UcxChannel& channel, TransportRequest& request) {
     ChannelDirection& direction = channel.in;
-    const bool enclosed = request.header.bytes <= UcxEnvelope::most_enclosed;
-    // UCX is about to accept a connection, and the program may have closed a standard descriptor
-    // since set-up, whose number the socket would take.
-    if (!direction.started && !has_heard_[request.peer]) keep_standard_descriptors_taken();
-    if (!std::exchange(direction.started, true) && !enclosed)
-      direction.data =
-          worker_.receive(request.peer, tag_of(request.peer, request, direction.position),
-                          {request.data, request.header.bytes});
-    const auto next = channel.arrived.find(direction.position);
-    if (next == channel.arrived.end()) return false;
-    if (next->second.header != request.header) request.unexpected = next->second.header;
-    if (request.unexpected || !worker_.has_ended(direction.data)) return false;
-    std::ranges::copy(next->second.data, request.data);
-    channel.arrived.erase(next);
+    const std::uint64_t enclosed = enclosed_bytes(request.header);
+    if (!std::exchange(direction.started, true)) {
+      // UCX is about to accept a connection, and the program may have closed a standard descriptor
+      // since set-up, whose number the socket would take.
+      if (!peers_[request.peer].is_heard) keep_standard_descriptors_taken();
+      if (enclosed != request.header.bytes)
+        direction.data =
+            worker_.receive(request.peer, tag_of(request.peer, request, direction.position),
+                            std::span{request.data, request.header.bytes});
+    }
+    std::optional<ArrivedMessage>& next = channel.arrived[direction.position % most_untaken];
+    if (!next) return false;
+    if (next->header != request.header) {
+      request.unexpected = next->header;
+      return false;
+    }
+    inbox_.deliver_to(*next, request.data);
+    if (next->received < enclosed || !worker_.has_ended(direction.data)) return false;
+    next.reset();
+    --channel.arrived_count;
     return true;
   }
 
   void give_credit(UcxChannel& channel, const TransportRequest& request) {
-    send_envelope(channel, credits_.emplace_back(), request, UcxEnvelope::credit_only, {});
+    OutgoingEnvelope* credit = send_envelope(channel, request, UcxEnvelope::credit_only, {}, 0);
+    if (!retire(credit)) credits_.push_back(credit);
   }
 
-  void on_envelope(std::span<const std::byte> message) {
-    const auto envelope = read_envelope(message, has_heard_.size());
-    if (!envelope) return;
-    has_heard_[envelope->source] = true;
-    UcxChannel& channel = channels_[{envelope->source, envelope->channel}];
-    channel.taken_by_peer = std::max(channel.taken_by_peer, envelope->taken);
-    if (envelope->position - channel.in.position >= most_untaken ||
-        envelope->position == UcxEnvelope::credit_only)
-      return;
-    const auto data = message.subspan(sizeof(UcxEnvelope), envelope->enclosed());
-    channel.arrived.emplace(envelope->position,
-                            ArrivedMessage{envelope->header, {data.begin(), data.end()}});
+  static void take_credit(UcxPeer& peer, UcxChannel& channel, std::uint64_t taken) {
+    if (taken <= channel.taken_by_peer || taken > channel.sent) return;
+    if (channel.taken_by_peer < channel.long_until && taken >= channel.long_until)
+      --peer.channels_with_long_untaken;
+    peer.untaken -= taken - std::exchange(channel.taken_by_peer, taken);
+  }
+
+  ArrivedMessage* on_envelope(const UcxEnvelope& envelope) {
+    UcxPeer& peer = peers_[envelope.source];
+    UcxChannel& channel = channel_of(envelope.source, envelope.channel);
+    peer.is_heard = true;
+    take_credit(peer, channel, envelope.taken);
+    std::optional<ArrivedMessage>& message = channel.arrived[envelope.position % most_untaken];
+    if (envelope.position == UcxEnvelope::credit_only ||
+        envelope.position - channel.in.position >= most_untaken || message ||
+        envelope.enclosed != enclosed_bytes(envelope.header))
+      return nullptr;
+    const TransportRequest* request = channel.in.request;
+    const bool is_awaited = request != nullptr && envelope.position == channel.in.position &&
+                            envelope.header == request->header;
+    ++channel.arrived_count;
+    message =
+        ArrivedMessage{envelope.header, envelope.enclosed, is_awaited ? request->data : nullptr};
+    return &*message;
   }
 
   int rank_;
   /// The envelopes' tag, which only the communicator's ranks know.
   std::uint64_t token_;
-  std::array<std::byte, sizeof(UcxEnvelope) + UcxEnvelope::most_enclosed> inbox_{};
-  /// By peer and channel number, for those that have been used.
-  std::map<std::pair<int, int>, UcxChannel> channels_;
-  std::list<OutgoingEnvelope> credits_;
-  /// By peer.
-  std::vector<bool> has_heard_;
+  std::vector<UcxPeer> peers_;
+  std::deque<OutgoingEnvelope> envelopes_;
+  std::vector<OutgoingEnvelope*> spare_envelopes_;
+  /// Those that are being sent.
+  std::vector<OutgoingEnvelope*> credits_;
+  UcxInbox inbox_;
   /// Declared after the memory that it uses, so that it is destroyed first.
   UcxWorker worker_;
-  UcxOperation listening_;
   InboundSockets inbound_{worker_.address()};
 };
 

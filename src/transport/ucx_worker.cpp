@@ -1,29 +1,54 @@
 #include "transport/ucx_worker.hpp"
 
+#include <limits>
 #include <mutex>
 #include <thread>
 #include <utility>
 
 #include "bootstrap/connection.hpp"
 #include "util/process.hpp"
-#include "util/text.hpp"
-
 #include "util/standard_descriptors.hpp"
+#include "util/text.hpp"
 
 namespace allfold::transport {
 namespace {
 
-ucp_request_param_t in_host_memory(std::uint32_t more = 0) {
+ucp_request_param_t in_host_memory() {
   ucp_request_param_t params{};
-  params.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | more;
+  params.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
   params.memory_type = UCS_MEMORY_TYPE_HOST;
   return params;
 }
 
+ucp_request_param_t of_datatype(ucp_datatype_t datatype) {
+  ucp_request_param_t params = in_host_memory();
+  params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+  params.datatype = datatype;
+  return params;
+}
+
+/// The datatype of a receive whose buffer is a `UcxFragmentReader`.
+ucp_datatype_t make_reader_datatype(const Ucx& ucx) {
+  ucp_generic_dt_ops_t steps{};
+  steps.start_unpack = [](void* /*context*/, void* reader, std::size_t) { return reader; };
+  steps.packed_size = [](void* /*reader*/) -> std::size_t {
+    return std::numeric_limits<int>::max();
+  };
+  steps.unpack = [](void* reader, std::size_t offset, const void* data, std::size_t bytes) {
+    static_cast<UcxFragmentReader*>(reader)->read(offset,
+                                                  {static_cast<const std::byte*>(data), bytes});
+    return UCS_OK;
+  };
+  steps.finish = [](void* /*reader*/) {};
+  ucp_datatype_t datatype = 0;
+  ucx.check(ucx.dt_create_generic(&steps, nullptr, &datatype), "make a datatype");
+  return datatype;
+}
+
 }  // namespace
 
-UcxWorker::UcxWorker(const Ucx& ucx, const bootstrap::Devices& devices)
-    : ucx_(ucx), sender_(make_worker(devices)), receiver_(make_worker(devices)) {}
+UcxWorker::UcxWorker(const Ucx& ucx, const bootstrap::Devices& devices, int ranks)
+    : ucx_(ucx), sender_(make_worker(devices)), receiver_(make_worker(devices)), peers_(ranks) {}
 
 UcxWorker::WorkerHandle UcxWorker::make_worker(const bootstrap::Devices& devices) const {
   ucp_worker_params_t params{};
@@ -35,13 +60,13 @@ UcxWorker::WorkerHandle UcxWorker::make_worker(const bootstrap::Devices& devices
 }
 
 UcxWorker::~UcxWorker() {
-  for (const auto& [request, worker] : requests_) {
-    if (worker == receiver_.get()) ucx_.request_cancel(worker, request);
+  for (UcxRequest* request : requests_) {
+    if (!request->sends) ucx_.request_cancel(receiver_.get(), request);
   }
   ucp_request_param_t force{};
   force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   force.flags = UCP_EP_CLOSE_FLAG_FORCE;
-  for (const auto& [rank, peer] : peers_) {
+  for (const UcxEndpoint& peer : peers_) {
     if (peer.endpoint == nullptr) continue;
     void* request = ucx_.ep_close_nbx(peer.endpoint, &force);
     if (!UCS_PTR_IS_PTR(request)) continue;
@@ -52,7 +77,7 @@ UcxWorker::~UcxWorker() {
     }
     ucx_.request_free(request);
   }
-  for (const auto& [request, worker] : requests_) ucx_.request_free(request);
+  for (UcxRequest* request : requests_) ucx_.request_free(request);
   // UCX aborts if it cannot open a socket while it destroys a worker. One that nobody advances
   // moves no byte either, so it can wait for the next time.
   auto& [mutex, retired] = per_process<Guarded<std::vector<ucp_worker_h>>>();
@@ -101,42 +126,52 @@ void UcxWorker::connect(UcxEndpoint& peer, int rank) {
 }
 
 UcxOperation UcxWorker::send(int peer, std::uint64_t tag, std::span<const std::byte> data) {
+  return start_send(peer, tag, data.data(), data.size(), in_host_memory());
+}
+
+UcxOperation UcxWorker::send(int peer, std::uint64_t tag, std::span<const ucp_dt_iov_t> parts) {
+  return start_send(peer, tag, parts.data(), parts.size(), of_datatype(ucp_dt_make_iov()));
+}
+
+UcxOperation UcxWorker::start_send(int peer, std::uint64_t tag, const void* buffer,
+                                   std::size_t count, const ucp_request_param_t& params) {
   UcxEndpoint& to = peers_[peer];
   if (to.endpoint == nullptr && to.status == UCS_OK) connect(to, peer);
   if (to.status != UCS_OK) return {peer, nullptr, true};
-  const ucp_request_param_t params = in_host_memory();
-  return note_start(peer, ucx_.tag_send_nbx(to.endpoint, data.data(), data.size(), tag, &params),
-                    sender_);
+  return note_start(peer, ucx_.tag_send_nbx(to.endpoint, buffer, count, tag, &params), true);
 }
 
 UcxOperation UcxWorker::receive(int peer, std::uint64_t tag, std::span<std::byte> data) {
-  // Only a request tells the length in every release.
-  const ucp_request_param_t params = in_host_memory(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-  return note_start(peer,
-                    ucx_.tag_recv_nbx(receiver_.get(), data.data(), data.size(), tag, -1, &params),
-                    receiver_);
+  const ucp_request_param_t params = in_host_memory();
+  return note_start(
+      peer, ucx_.tag_recv_nbx(receiver_.get(), data.data(), data.size(), tag, -1, &params), false);
 }
 
-UcxOperation UcxWorker::note_start(int peer, void* request, const WorkerHandle& worker) {
+UcxOperation UcxWorker::receive(int peer, std::uint64_t tag, UcxFragmentReader& reader) {
+  static const ucp_request_param_t params = of_datatype(make_reader_datatype(ucx_));
+  return note_start(peer, ucx_.tag_recv_nbx(receiver_.get(), &reader, 1, tag, -1, &params), false);
+}
+
+UcxOperation UcxWorker::note_start(int peer, void* request, bool sends) {
   if (UCS_PTR_IS_ERR(request)) {
     peers_[peer].status = UCS_PTR_STATUS(request);
     return {peer, nullptr, true};
   }
   if (request == nullptr) return {peer};
-  requests_.emplace(request, worker.get());
-  if (worker == sender_) ++sends_under_way_;
-  return {peer, request};
+  requests_.push_back(new (request) UcxRequest{requests_.size(), sends});
+  if (sends) ++sends_under_way_;
+  return {peer, requests_.back()};
 }
 
-bool UcxWorker::has_ended(UcxOperation& operation, std::size_t* bytes) {
+bool UcxWorker::has_ended(UcxOperation& operation) {
   if (operation.request == nullptr) return !operation.failed;
-  ucp_tag_recv_info_t facts{};
-  const ucs_status_t status = bytes == nullptr
-                                  ? ucx_.request_check_status(operation.request)
-                                  : ucx_.tag_recv_request_test(operation.request, &facts);
+  const ucs_status_t status = ucx_.request_check_status(operation.request);
   if (status == UCS_INPROGRESS) return false;
-  if (bytes != nullptr) *bytes = facts.length;
-  if (requests_.extract(operation.request).mapped() == sender_.get()) --sends_under_way_;
+  const auto [index, sends] = *operation.request;
+  requests_[index] = requests_.back();
+  requests_[index]->index = index;
+  requests_.pop_back();
+  if (sends) --sends_under_way_;
   ucx_.request_free(std::exchange(operation.request, nullptr));
   operation.failed = status != UCS_OK;
   if (operation.failed) peers_[operation.peer].status = status;
@@ -147,9 +182,10 @@ bool UcxWorker::has_ended(UcxOperation& operation, std::size_t* bytes) {
 void UcxWorker::flush(const std::function<bool(int)>& is_worth_waiting) {
   const ucp_request_param_t plain{};
   std::vector<UcxOperation> flushes;
-  for (const auto& [rank, peer] : peers_) {
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    const UcxEndpoint& peer = peers_[rank];
     if (peer.status == UCS_OK && peer.endpoint != nullptr && is_worth_waiting(rank))
-      flushes.push_back(note_start(rank, ucx_.ep_flush_nbx(peer.endpoint, &plain), sender_));
+      flushes.push_back(note_start(rank, ucx_.ep_flush_nbx(peer.endpoint, &plain), true));
   }
   for (UcxOperation& flush : flushes) {
     while (!has_ended(flush) && !flush.failed && is_worth_waiting(flush.peer)) {
@@ -159,9 +195,8 @@ void UcxWorker::flush(const std::function<bool(int)>& is_worth_waiting) {
 }
 
 std::optional<std::string> UcxWorker::connection_error(int peer) const {
-  const auto found = peers_.find(peer);
-  if (found == peers_.end() || found->second.status == UCS_OK) return std::nullopt;
-  return ucx_.status_string(found->second.status);
+  if (peers_[peer].status == UCS_OK) return std::nullopt;
+  return ucx_.status_string(peers_[peer].status);
 }
 
 }  // namespace allfold::transport

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -16,14 +15,23 @@ namespace allfold::transport {
 /// A send or a receive. One that has failed never ends; `connection_error` says why.
 struct UcxOperation {
   int peer = -1;
-  void* request = nullptr;
+  UcxRequest* request = nullptr;
   bool failed = false;
+};
+
+/// Reads a message piece by piece, in UCX's own buffers. The piece at offset 0 comes first.
+class UcxFragmentReader {
+ public:
+  virtual void read(std::size_t offset, std::span<const std::byte> fragment) noexcept = 0;
+
+ protected:
+  ~UcxFragmentReader() = default;
 };
 
 /// One thread at a time calls it, and only `progress` and `flush` let UCX work.
 class UcxWorker {
  public:
-  UcxWorker(const Ucx& ucx, const bootstrap::Devices& devices);
+  UcxWorker(const Ucx& ucx, const bootstrap::Devices& devices, int ranks);
   UcxWorker(const UcxWorker&) = delete;
   UcxWorker& operator=(const UcxWorker&) = delete;
   /// Nothing can take a send back from UCX. But once its worker is gone, it moves no byte.
@@ -36,10 +44,12 @@ class UcxWorker {
 
   /// The first to a peer connects to it.
   UcxOperation send(int peer, std::uint64_t tag, std::span<const std::byte> data);
+  /// The parts travel as one message. The list, too, must stay in place until the send has ended.
+  UcxOperation send(int peer, std::uint64_t tag, std::span<const ucp_dt_iov_t> parts);
   /// From anyone who has the tag. A failure is put down to `peer`.
   UcxOperation receive(int peer, std::uint64_t tag, std::span<std::byte> data);
-  /// `bytes` gets a receive's length.
-  bool has_ended(UcxOperation& operation, std::size_t* bytes = nullptr);
+  UcxOperation receive(int peer, std::uint64_t tag, UcxFragmentReader& reader);
+  bool has_ended(UcxOperation& operation);
 
   bool progress();
   /// When `progress` last found bytes from anyone, by `coarse_nanoseconds`.
@@ -58,16 +68,18 @@ class UcxWorker {
 
   [[nodiscard]] WorkerHandle make_worker(const bootstrap::Devices& devices) const;
   void connect(UcxEndpoint& peer, int rank);
-  UcxOperation note_start(int peer, void* request, const WorkerHandle& worker);
+  UcxOperation start_send(int peer, std::uint64_t tag, const void* buffer, std::size_t count,
+                          const ucp_request_param_t& params);
+  UcxOperation note_start(int peer, void* request, bool sends);
 
   const Ucx& ucx_;
   /// With one worker for both, two ranks would share a TCP connection. UCX aborts if a rank goes
   /// away while they agree on which.
   WorkerHandle sender_, receiver_;
   std::vector<std::vector<std::byte>> addresses_;
-  std::map<int, UcxEndpoint> peers_;
-  /// Those under way, with their workers.
-  std::map<void*, ucp_worker_h> requests_;
+  std::vector<UcxEndpoint> peers_;
+  /// Those under way.
+  std::vector<UcxRequest*> requests_;
   std::size_t sends_under_way_ = 0;
   unsigned idle_polls_ = 0;
   std::int64_t last_received_ = 0;

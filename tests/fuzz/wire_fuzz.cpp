@@ -23,7 +23,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   check_round_trip<allfold::bootstrap::Message>(bytes);
   check_round_trip<allfold::health::GossipMessage>(bytes);
   const auto envelope = allfold::transport::read_envelope(bytes, 3);
-  if (envelope && (envelope->source >= 3 || envelope->channel >= allfold::transport::channels))
+  if (envelope &&
+      (envelope->source >= 3 || envelope->channel >= allfold::transport::network_channels ||
+       envelope->enclosed > allfold::transport::UcxEnvelope::most_enclosed))
     std::abort();
   return 0;
 }
