@@ -9,6 +9,7 @@ import argparse
 import json
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,16 @@ README = PAGE.parents[1] / "README.md"
 KIB, MIB = 2**10, 2**20
 CPU_SIZES = (KIB, 16 * KIB, 256 * KIB, 4 * MIB, 64 * MIB)
 GPU_SIZES = (KIB, 16 * KIB, 256 * KIB, MIB, 16 * MIB, 256 * MIB)
-PEER_NAMES = {"mpi": "MPI", "nccl": "NCCL", "gloo": "Gloo"}
+HOSTS_SIZES = (KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB)
+PEER_NAMES = {"mpi": "MPI", "nccl": "NCCL", "nccl-tuned": "NCCL, tuned", "gloo": "Gloo"}
+STEP_NAMES = {"ddp": "DDP", "fsdp": "FSDP2", "decode": "Decode"}
+STEP_LIBRARIES = {
+    "none": "Without communication",
+    "nccl": "NCCL",
+    "nccl-tuned": "NCCL, tuned",
+    "allfold-nccl": "Allfold as `nccl`",
+    "allfold": "Allfold's backend",
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class Subject:
     sizes: tuple[int, ...]
     plotted: bool = False
     has_peer: bool = True
+    simulates_hosts: bool = False
 
 
 SUBJECTS = {
@@ -45,13 +56,19 @@ SUBJECTS = {
     "cpu-others": Subject(("Collective", "Ranks"), (64, *CPU_SIZES)),
     "cpu-types": Subject(("Type",), (128 * KIB, 2 * MIB, 32 * MIB, 512 * MIB), has_peer=False),
     "hosts": Subject(("Peer", "Ranks"), (8, *CPU_SIZES)),
+    "cpu-simulated-hosts": Subject(("Ranks",), (8, *CPU_SIZES), simulates_hosts=True),
     "gpu": Subject(("Mode", "Ranks"), GPU_SIZES, plotted=True),
     "gpu-registered": Subject(("Buffers", "Ranks"), GPU_SIZES),
     "gpu-others": Subject(("Collective", "Type", "Mode"), GPU_SIZES),
     "gpu-time-sliced": Subject(("Peer", "Ranks"), GPU_SIZES),
+    "gpu-hosts": Subject(("Peer", "Launch", "Ranks"), HOSTS_SIZES, simulates_hosts=True),
+    "gpu-hosts-others": Subject(
+        ("Peer", "Collective", "Launch"), HOSTS_SIZES, simulates_hosts=True
+    ),
 }
 
 #: The README's rows: the text, the subject, the peer, and the labels of the rows that it quotes.
+#: A subject that has no table gets no row.
 HEADLINES: list[tuple[str, str, str, dict[str, str]]] = [
     ("CPU", "cpu", "MPI", {}),
     ("CPU, a core for every rank", "cpu-many-cores", "MPI", {}),
@@ -65,6 +82,19 @@ HEADLINES: list[tuple[str, str, str, dict[str, str]]] = [
     ),
     ("GPU, time-sliced processes", "gpu-time-sliced", "NCCL", {"Peer": "NCCL"}),
     ("TCP between two network namespaces", "hosts", "MPI", {"Peer": "MPI"}),
+    ("CPU, simulated hosts over TCP", "cpu-simulated-hosts", "MPI", {}),
+    (
+        "GPU, simulated hosts over TCP, eager",
+        "gpu-hosts",
+        "NCCL",
+        {"Peer": "NCCL", "Launch": "eager"},
+    ),
+    (
+        "GPU, simulated hosts over TCP, CUDA graph",
+        "gpu-hosts",
+        "NCCL",
+        {"Peer": "NCCL", "Launch": "graph"},
+    ),
 ]
 
 
@@ -119,7 +149,9 @@ def load(path: Path, name: str) -> Json:
     if not (report["passed"] and report["settings"]["check"]):
         sys.exit(f"{path} is not from a checked run that passed")
     on_right_device = bool(report["machine"]["gpu"]) == name.startswith("gpu")
-    if not on_right_device or bool(report["summaries"]) != SUBJECTS[name].has_peer:
+    subject = SUBJECTS[name]
+    on_right_hosts = report["settings"].get("simulate_hosts", False) == subject.simulates_hosts
+    if not (on_right_device and on_right_hosts) or bool(report["summaries"]) != subject.has_peer:
         sys.exit(f"{path} is not from the commands that the page gives for {name}")
     return report
 
@@ -136,15 +168,26 @@ def size_range(report: Json) -> str:
     return f"{len(sizes)} sizes from {size_text(sizes[0])} to {size_text(sizes[-1])}"
 
 
+def ranks_of(settings: Json) -> int | str:
+    if not settings.get("simulate_hosts"):
+        return int(settings["ranks"])
+    counts = Counter[int](settings["hosts"]).values()
+    if len(set(counts)) == 1:
+        return f"{len(counts)} × {max(counts)}"
+    return " + ".join(map(str, counts))
+
+
 def series_of(report: Json, collective: str, dtype: str, summary: Json | None) -> Series:
     settings = report["settings"]
     kind = summary["peer_kind"] if summary else None
     ranks_are = "threads" if settings["threads"] else "MPS"
+    launch = "graph" if settings["graph"] else "eager"
     labels = {
         "Collective": f"`{collective}`",
         "Type": dtype,
-        "Ranks": settings["ranks"],
-        "Mode": f"{ranks_are}, {'graph' if settings['graph'] else 'eager'}",
+        "Ranks": ranks_of(settings),
+        "Mode": f"{ranks_are}, {launch}",
+        "Launch": launch,
         "Buffers": f"`{settings['buffers']}`",
         "Peer": PEER_NAMES[kind] if kind else None,
     }
@@ -213,6 +256,26 @@ def set_up_times(reports: list[Json]) -> str:
     return f"In these runs, making a communicator took Allfold {ours}, and NCCL {theirs}."
 
 
+def cost_table(reports: list[Json], sizes: list[int]) -> str:
+    """Each library's CPU time in eager calls, and the longest that one held its caller."""
+    rows = []
+    for report in (each for each in reports if not each["settings"]["graph"]):
+        names = ["Allfold", *(PEER_NAMES[peer["kind"]] for peer in report["peers"])]
+        timings: list[dict[int, Json]] = [{} for _ in names]
+        for result in (each for each in report["results"] if not each["call"]["in_place"]):
+            timings[0][result["call"]["bytes"]] = result["allfold"]
+            for each in result["comparisons"]:
+                timings[each["peer"] + 1][result["call"]["bytes"]] = each["timing"]
+        for name, own in zip(names, timings, strict=True):
+            cells = [
+                f"{time_text(own[size]['cpu_us'])} ({time_text(own[size]['background_cpu_us'])})"
+                for size in sizes
+            ]
+            held = max(timing["caller_us"] for timing in own.values())
+            rows.append([str(ranks_of(report["settings"])), name, *cells, time_text(held)])
+    return table(["Ranks", "Library"], [*map(size_text, sizes), "The caller is held"], rows)
+
+
 def bench_paragraphs(folder: Path) -> Iterator[str]:
     name, subject = folder.name, SUBJECTS[folder.name]
     reports = [load(path, name) for path in sorted(folder.glob("*.json"))]
@@ -237,6 +300,9 @@ def bench_paragraphs(folder: Path) -> Iterator[str]:
     yield table(subject.labels, columns, cells)
     if name == "gpu":
         yield set_up_times(reports)
+    if name == "gpu-hosts":
+        yield "CPU time of an eager call (and its part in the background), in microseconds:"
+        yield cost_table(reports, sizes)
     if subject.plotted:
         peer = PEER_NAMES[reports[0]["peers"][0]["kind"]]
         plot(list(rows.values()), peer, PAGE.with_name("plots") / f"{name}.png")
@@ -267,24 +333,51 @@ def pytorch_paragraphs(folder: Path) -> Iterator[str]:
     yield table(["Case"], [f"{ranks} ranks" for ranks in counts], rows)
 
 
+def step_paragraphs(folder: Path) -> Iterator[str]:
+    """Reads the reports of bindings/torch/step_benchmark.py."""
+    captions, rows = [], []
+    for path in sorted(folder.glob("*.json")):
+        report = json.loads(path.read_text(encoding="utf-8"))
+        complete = all(STEP_LIBRARIES.keys() <= each.keys() for each in report["results"].values())
+        if not (report["passed"] and complete):
+            sys.exit(f"{path} is not from a run on a GPU that passed with every library")
+        captions.append(
+            f"Measured on 1 × {report['gpu']}, against NCCL {report['nccl']}, "
+            f"with PyTorch {report['pytorch']}."
+        )
+        for workload, results in report["results"].items():
+            cells = [
+                f"{time_text(each['time_ms'])} ({each['ratio']:.2f}); {time_text(each['cpu_ms'])}"
+                for each in map(results.get, STEP_LIBRARIES)
+            ]
+            rows.append([STEP_NAMES[workload], report["layout"].replace("x", "×"), *cells])
+    yield common(captions, "machine and version")
+    yield table(["Step", "Ranks"], STEP_LIBRARIES.values(), rows)
+
+
 def table_rows(page: str, name: str) -> list[dict[str, str]]:
-    lines = re.findall(r"(?m)^\| (.*) \|$", block(page, name)[1])
+    """Of the subject's first table."""
+    first = next(part for part in block(page, name)[1].split("\n\n") if part.startswith("|"))
+    lines = re.findall(r"(?m)^\| (.*) \|$", first)
     header, _, *rows = (line.split(" | ") for line in lines)
     return [dict(zip(header, cells, strict=True)) for cells in rows]
 
 
 def headline_rows(page: str) -> Iterator[list[str]]:
     for text, name, peer, labels in HEADLINES:
+        if "|" not in block(page, name)[1]:
+            continue
         caption = re.search(
             r"Measured on (.*), against (.*), at .* from (.*)\.", block(page, name)[1]
         )
         rows = [row for row in table_rows(page, name) if labels.items() <= row.items()]
         if not (caption and rows):
             sys.exit(f"the table of {name} lacks what the README quotes for {text!r}")
+        peers = caption[2].split(", ")
         yield [
             f"{text}; {caption[3]}",
             caption[1],
-            ", ".join(each for each in caption[2].split(", ") if peer in each),
+            ", ".join(each for each in peers if peer in each and "socket threads" not in each),
             ", ".join(row["Ranks"] for row in rows),
             ", ".join(row["Geometric mean"].strip("*") for row in rows),
             min((row["Lowest"].split()[0] for row in rows), key=float),
@@ -297,7 +390,8 @@ def readme_from(page: str, readme: str) -> str:
 
 
 def main() -> None:
-    names = [*SUBJECTS, "pytorch"]
+    special = {"pytorch": pytorch_paragraphs, "gpu-hosts-steps": step_paragraphs}
+    names = [*SUBJECTS, *special]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Subjects: {', '.join(names)}.")
     parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER")
     parser.add_argument(
@@ -313,7 +407,7 @@ def main() -> None:
     for folder in arguments.folders:
         if folder.name not in names or not folder.is_dir():
             parser.error(f"{folder} is not a folder that is named after a subject")
-        paragraphs = pytorch_paragraphs if folder.name == "pytorch" else bench_paragraphs
+        paragraphs = special.get(folder.name, bench_paragraphs)
         page = with_block(page, folder.name, paragraphs(folder))
         names.remove(folder.name)
     README.write_text(readme_from(page, readme), encoding="utf-8")

@@ -6,6 +6,7 @@ import pytest
 from running import bench, report
 
 from allfold.bench import pairs
+from allfold.bench.hosts import format_layout, parse_layout
 from allfold.bench.sizes import format_size, parse_size, sweep
 
 
@@ -46,6 +47,14 @@ def test_patterns():
     assert pairs.to_next_host([0, 1, 0, 1]) == [(0, 1), (1, 0), (2, 3), (3, 2)]
 
 
+def test_layouts_of_hosts():
+    assert (
+        parse_layout("2x3") == parse_layout(" 2 × 3") == parse_layout("3,3") == [0, 0, 0, 1, 1, 1]
+    )
+    assert parse_layout("3+1") == [0, 0, 0, 1]
+    assert (format_layout([0, 1, 0, 1]), format_layout([0, 0, 1])) == ("2 x 2", "2 + 1")
+
+
 def test_the_names_of_nccl_tests():
     document = report("AllReduce -d half,f8e4m3 -o mulsum -b 8 -e 8 --warmup_iters 0 -G 0 -c 1")
     calls = {(each["call"]["dtype"], each["call"]["op"]) for each in document["results"]}
@@ -69,6 +78,13 @@ def test_the_names_of_nccl_tests():
         ("all_reduce --matrix", "are for sendrecv"),
         ("-b 100T", r"439804651110400 bytes .* are needed and \d+ bytes .* are free"),
         ("--against nccl", "NCCL needs --device cuda"),
+        ("--against nccl-tuned --device cuda", "differs from nccl only across hosts"),
+        ("--simulate-hosts 2", "'2' is not a layout"),
+        ("--simulate-hosts 1x4", "'1x4' is not at least 2 hosts"),
+        ("--simulate-hosts 2+0", "with a rank on each"),
+        ("--simulate-hosts 99999x99999", "is more than"),
+        ("--simulate-hosts 2x2 -n 3", "-n is 3, but --simulate-hosts has 4 ranks"),
+        ("--simulate-hosts 2x2 --threads", "needs ranks as processes"),
         ("--against ucc", "'ucc' is not mpi"),
         ("--against mpi=/no/such/mpi", "/no/such/mpi does not exist"),
         ("--device cuda:99", "--device: .*(no GPU 99|without CUDA)"),

@@ -103,6 +103,37 @@ def test_a_gpu_table_has_a_row_for_each_mode_and_the_set_up_times(tree, measured
     assert (tree / "README.md").read_text().count("| 1 × Loom | NCCL 9 | 2 |") == 2
 
 
+def test_the_tables_across_hosts(tree):
+    measured = report("--simulate-hosts 2x1 -b 1K -e 1K --placement out --against mpi=mpirun")
+    store(tree, "cpu-simulated-hosts", measured)
+    store(tree, "cpu", measured)
+    assert "commands that the page gives" in update(tree, "cpu").stderr
+
+    on_gpu = changed(copy.deepcopy(measured), "machine", gpu={"name": "Loom", "count": 1})
+    (result,), (summary,) = on_gpu["results"], on_gpu["summaries"]
+    (comparison,) = result["comparisons"]
+    result["allfold"] |= {"caller_us": 5, "cpu_us": 70, "background_cpu_us": 30}
+    comparison["timing"] |= {"caller_us": 9}
+    result["comparisons"].append(comparison | {"peer": 1})
+    names = {"nccl": "NCCL 9", "nccl-tuned": "NCCL 9 with socket threads"}
+    on_gpu["peers"] = [{"kind": kind, "name": name} for kind, name in names.items()]
+    on_gpu["summaries"] = [summary | {"peer_kind": kind} for kind in names]
+    store(tree, "gpu-hosts", on_gpu, changed(on_gpu, "settings", graph=True))
+
+    libraries = ("none", "nccl", "nccl-tuned", "allfold-nccl", "allfold")
+    times = {name: {"time_ms": 2, "ratio": 1.5, "cpu_ms": 8} for name in libraries}
+    facts = {"passed": True, "gpu": "Loom", "nccl": "9", "pytorch": "2.11", "layout": "2 x 2"}
+    store(tree, "gpu-hosts-steps", facts | {"results": {"decode": times}})
+
+    done = update(tree, "cpu-simulated-hosts", "gpu-hosts", "gpu-hosts-steps")
+    assert done.returncode == 0, done.stderr
+    generated = split_at(tree, "gpu-hosts")[1]
+    assert "| NCCL, tuned | graph | 2 × 1 |" in generated
+    assert "| 2 × 1 | Allfold | 70.0 (30.0) | 5.00 |" in generated
+    assert "| Decode | 2 × 2 | 2.00 (1.50); 8.00 |" in split_at(tree, "gpu-hosts-steps")[1]
+    assert (tree / "README.md").read_text().count("| 1 × Loom | NCCL 9 | 2 × 1 |") == 2
+
+
 def test_the_pytorch_table_has_a_column_for_each_run(tree):
     (tree / "pytorch").mkdir()
     for ranks in (2, 4):

@@ -8,6 +8,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <new>
 #include <set>
@@ -37,15 +38,37 @@ struct JobRank {
 
 /// Gives the calling thread, and those that it starts, an equal share of the cores. With fewer
 /// cores than ranks it leaves them to the scheduler, as MPI's launchers do.
-void bind_to_cores(const JobRank& self) {
+///
+/// Between hosts, GPU libraries move data on threads of their own, in numbers that differ. So the
+/// GPU ranks of a simulated host pool their shares.
+void bind_to_cores(const BenchSettings& settings, const JobRank& self) {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
   const int share = CPU_COUNT(&allowed) / self.size;
   if (share == 0) return;
+  const bool pools = settings.cuda && settings.simulates_hosts;
+  const auto may_use_share_of = [&](int rank) {
+    return rank == self.rank ||
+           (pools && rank < self.size && settings.hosts[rank] == settings.hosts[self.rank]);
+  };
   for (int core = 0, position = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &allowed) && position++ / share != self.rank) CPU_CLR(core, &allowed);
+    if (CPU_ISSET(core, &allowed) && !may_use_share_of(position++ / share)) CPU_CLR(core, &allowed);
   }
   sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+/// Makes Allfold and NCCL take this process for part of `host`, with only loopback to the others.
+/// The control communicator has a local id, so it still lines the ranks up through shared memory.
+void simulate_host(int host) {
+  const std::string id = concat("simulated-host-", host);
+  for (const char* variable : {"ALLFOLD_HOST_ID", "NCCL_HOSTID"}) setenv(variable, id.c_str(), 1);
+  for (const char* variable : {"ALLFOLD_INTERFACE", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"})
+    setenv(variable, "lo", 1);
+  unsetenv("UCX_NET_DEVICES");
+  setenv("NCCL_IB_DISABLE", "1", 1);
+  // NCCL would otherwise take a network plug-in, or NVLink between hosts.
+  setenv("NCCL_NET", "Socket", 1);
+  setenv("NCCL_MNNVL_ENABLE", "0", 1);
 }
 
 /// Ends the process if `step` throws. Tearing down first could hang, on a kernel that spins.
@@ -70,7 +93,7 @@ void or_exit(int rank, ControlComm* control, Step step) noexcept {
 
 int run_rank(const BenchSettings& settings, const JobRank& self, GlooCallback gloo) {
   expect_progress("the start of the ranks", settings.timeout_seconds);
-  if (settings.bind) bind_to_cores(self);
+  if (settings.bind) bind_to_cores(settings, self);
   const Options options{.device = Device::cpu(),
                         .timeout = std::chrono::seconds{2 * settings.timeout_seconds},
                         .relaxed = false};
@@ -91,6 +114,7 @@ int run_rank(const BenchSettings& settings, const JobRank& self, GlooCallback gl
 
 /// Runs `count` ranks, from `first` on, as threads of this process.
 int run_process(const BenchSettings& settings, const JobRank& first, int count, GlooCallback gloo) {
+  if (settings.simulates_hosts) simulate_host(settings.hosts[first.rank]);
   if (settings.peer == PeerKind::nccl) prepare_nccl_environment(settings, first.size);
   if (count == 1) return run_rank(settings, first, gloo);
   std::vector<int> statuses(count);

@@ -77,13 +77,17 @@ std::vector<bool> placements(WorkKind collective, InPlaceMode placement) {
 
 }  // namespace
 
+bool spans_hosts(const BenchSettings& settings) {
+  return std::ranges::adjacent_find(settings.hosts, std::not_equal_to{}) != settings.hosts.end();
+}
+
 int local_rank(const BenchSettings& settings, int rank) {
   const std::vector<int>& hosts = settings.hosts;
-  if (hosts.empty()) return rank;
+  if (hosts.empty() || settings.simulates_hosts) return rank;
   return static_cast<int>(std::count(hosts.begin(), hosts.begin() + rank, hosts[rank]));
 }
 
-int ranks_per_host(const BenchSettings& settings, int ranks) {
+int ranks_per_machine(const BenchSettings& settings, int ranks) {
   int most = 0;
   for (int rank = 0; rank < ranks; ++rank) most = std::max(most, local_rank(settings, rank) + 1);
   return most;
@@ -91,7 +95,7 @@ int ranks_per_host(const BenchSettings& settings, int ranks) {
 
 int ranks_per_gpu(const BenchSettings& settings, int ranks) {
   const int gpus = settings.gpu >= 0 ? 1 : std::max(gpu_count(), 1);
-  return (ranks_per_host(settings, ranks) + gpus - 1) / gpus;
+  return (ranks_per_machine(settings, ranks) + gpus - 1) / gpus;
 }
 
 std::vector<Series> plan(const BenchSettings& settings, int ranks) {

@@ -28,7 +28,7 @@ std::size_t slots_for(const Work& work, const BenchSettings& settings) {
     return std::clamp<std::size_t>(bytes / slot_bytes(work), 1, most);
   };
   // Long enough to hide the launch and the wait; short enough not to fill CUDA's launch queue.
-  if (settings.cuda) return fitting(256 << 20, settings.graph ? 256 : 64);
+  if (settings.cuda) return fitting(256 << 20, settings.graph ? 256 : most_queued_calls);
   // Calls with a root overlap when they run back to back, which would hide their latency.
   if (has_root(work.collective)) return 1;
   // Few enough that the inputs are still in the core's cache, as if each had just been written.

@@ -30,6 +30,9 @@ struct BufferArena {
   std::size_t writes = 0;
 };
 
+/// So many eager calls cannot fill CUDA's launch queue.
+inline constexpr std::size_t most_queued_calls = 64;
+
 /// Each call of a batch has buffers of its own, a slot. How many slots a set has for `work`.
 std::size_t slots_for(const Work& work, const BenchSettings& settings);
 /// How large an area must be to hold them.

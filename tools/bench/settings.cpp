@@ -18,6 +18,7 @@ Times and checks collectives, and prints a line of JSON for each size.
   --bind             give each rank its own cores, if there are enough
   --find-hosts       only print, on every rank, which host each rank is on
   --host-of-rank H,...  what that printed (default: one host)
+  --simulate-hosts   make those hosts out of this machine, with TCP over loopback between them
   --device D         cpu, cuda or cuda:INDEX
   --sizes BYTES,...  --datatype TYPE,...|all  --op OP,...|all  --root RANK
   --pairs FROM,TO,...  the messages of sendrecv; each use makes one more series
@@ -167,6 +168,12 @@ void check_combination(const BenchSettings& settings) {
   if (!settings.rivals.empty() && settings.peer != PeerKind::none)
     throw Refusal("--rivals cannot be used with --against");
   if (!settings.cuda && settings.graph) throw Refusal("CUDA graphs need --device cuda");
+  if (settings.simulates_hosts != spans_hosts(settings) &&
+      (settings.simulates_hosts || settings.ranks > 0)) {
+    throw Refusal("--simulate-hosts and several hosts in --host-of-rank need each other");
+  }
+  if (settings.simulates_hosts && settings.threads)
+    throw Refusal("--simulate-hosts needs ranks as processes");
   if (settings.threads && settings.ranks == 0) {
     throw Refusal("--threads needs --ranks, and cannot run under a launcher");
   }
@@ -180,6 +187,7 @@ BenchSettings parse_arguments(std::span<char* const> arguments) {
   const std::map<Text, std::pair<bool*, bool>> switches{
       {"--threads", {&settings.threads, true}},
       {"--bind", {&settings.bind, true}},
+      {"--simulate-hosts", {&settings.simulates_hosts, true}},
       {"--graph", {&settings.graph, true}},
       {"--no-check", {&settings.check, false}},
       {"--dry-run", {&settings.dry_run, true}},

@@ -37,6 +37,8 @@ struct BenchSettings {
   int ranks = 0;
   /// By rank; empty for one host.
   std::vector<int> hosts;
+  /// Whether those hosts are all on this machine, and talk over loopback.
+  bool simulates_hosts = false;
   bool threads = false;
   bool bind = false;
   bool cuda = false;
@@ -71,10 +73,11 @@ extern const std::string_view usage;
 
 BenchSettings parse_arguments(std::span<char* const> arguments);
 
-/// How many ranks before this one share its host.
+bool spans_hosts(const BenchSettings& settings);
+/// How many ranks before this one share its machine, as all simulated hosts do.
 int local_rank(const BenchSettings& settings, int rank);
-/// The most ranks that run on any one host, and on any one GPU.
-int ranks_per_host(const BenchSettings& settings, int ranks);
+/// The most ranks that run on any one machine, and on any one GPU.
+int ranks_per_machine(const BenchSettings& settings, int ranks);
 int ranks_per_gpu(const BenchSettings& settings, int ranks);
 
 /// The same call at each size.

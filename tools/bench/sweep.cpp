@@ -69,13 +69,16 @@ JsonObject compare(const CallTimer& ours, const CallTimer& theirs) {
 
 Sweep::Sweep(const BenchSettings& settings, ControlComm& control, GlooCallback gloo)
     : plan_(plan(settings, control.size())),
+      threads_(spans_hosts(settings) ? std::make_optional<LibraryThreads>() : std::nullopt),
       runtime_(make_runtime(settings, control.rank())),
       context_{settings, control, *runtime_},
       floor_(make_floor(context_)) {
   // Streams made one after another get different hardware queues; libraries make more below.
   control.barrier();
+  if (threads_) threads_->assign_new(std::nullopt);
   expect_progress("Allfold's set-up", settings.timeout_seconds);
   runs_.push_back({make_allfold(context_, {settings.algorithm, settings.protocol})});
+  wait_until_idle(0);
   for (const Choice rival : settings.rivals) add_rival(rival);
   expect_progress("the peer's set-up", settings.timeout_seconds);
   switch (settings.peer) {
@@ -84,6 +87,7 @@ Sweep::Sweep(const BenchSettings& settings, ControlComm& control, GlooCallback g
     case PeerKind::nccl: runs_.push_back({make_nccl(context_)}); break;
     case PeerKind::gloo: runs_.push_back({make_gloo(context_, gloo)}); break;
   }
+  wait_until_idle(runs_.size() - 1);
   expect_progress("the set-up of buffers", settings.timeout_seconds);
   provide_buffers();
 }
@@ -99,6 +103,7 @@ void Sweep::add_rival(Choice forced) {
   try {
     runs_.push_back({make_allfold(context_, forced)});
     rivals_.push_back(concat(forced.algorithm, "/", forced.protocol));
+    wait_until_idle(runs_.size() - 1);
   } catch (const InvalidArgumentError&) {
     if (forced.protocol != Protocol::ll128) throw;
   }
@@ -184,39 +189,67 @@ JsonObject Sweep::measure(const Work& work, const PatternTable& patterns) {
       rotations.emplace_back(context_, *run.arena, work, patterns);
     }
     timers.emplace_back(context_, *run.library, rotations.back());
+    wait_until_idle(timers.size() - 1);
   }
   for (int round = 0; round < context_.settings.rounds; ++round) {
     // Each goes first in every other round.
     for (std::size_t turn = 0; turn < timers.size(); ++turn) {
-      timers[(round + turn) % timers.size()].take_turn();
+      const std::size_t library = (round + turn) % timers.size();
+      timers[library].take_turn();
+      wait_until_idle(library);
     }
   }
 
   JsonObject record;
   record.add("record", "result").add("call", describe(work));
-  record.add("allfold", report(runs_.front(), work, timers.front()));
+  record.add("allfold", report(0, work, timers.front()));
   if (!context_.settings.rivals.empty()) {
     std::vector<JsonObject> rivals;
     for (std::size_t i = 1; i < timers.size(); ++i) {
-      rivals.push_back(report(runs_[i], work, timers[i]));
+      rivals.push_back(report(i, work, timers[i]));
       rivals.back().add("forced", rivals_[i - 1]).add("ratio", compare(timers.front(), timers[i]));
     }
     record.add("rivals", rivals);
   } else if (timers.size() > 1) {
-    record.add("peer", report(runs_.back(), work, timers.back()));
+    record.add("peer", report(1, work, timers.back()));
     record.add("ratio", compare(timers.front(), timers.back()));
     record.add("floor_us", time_floor(work, patterns));
   }
   return record;
 }
 
-JsonObject Sweep::report(LibraryRun& run, const Work& work, const CallTimer& timer) {
-  const bool is_allfold = !has_peer() || &run == &runs_.front();
+void Sweep::wait_until_idle(std::size_t library) {
+  if (!threads_) return;
+  threads_->assign_new(library);
+  if (threads_->wait_until_idle(library) || std::exchange(has_warned_of_threads_, true)) return;
+  std::fprintf(stderr, "allfold-bench: rank %d: a thread of %s keeps running between its turns\n",
+               context_.control.rank(), runs_[library].library->label());
+}
+
+/// What a library's threads use after its last call, until they sleep, counts too.
+void Sweep::add_cpu_time(JsonObject& record, std::size_t library, CallTimer& timer) {
+  if (!threads_ || !context_.settings.rivals.empty()) return;
+  const double before = threads_->cpu_time(library);
+  const auto [calls, by_caller] = timer.run_steadily();
+  wait_until_idle(library);
+  const double in_background = std::max(threads_->cpu_time(library) - before, 0.0);
+  const auto per_call = [this, count = static_cast<double>(calls)](double own) {
+    return context_.control.sum(own) / count;
+  };
+  record.add("cpu_us", per_call(by_caller + in_background));
+  record.add("background_cpu_us", per_call(in_background));
+}
+
+JsonObject Sweep::report(std::size_t library, const Work& work, CallTimer& timer) {
+  LibraryRun& run = runs_[library];
+  const bool is_allfold = !has_peer() || library == 0;
   JsonObject record;
   record.add("time_us", median(timer.turn_times()))
       .add("p99_us", quantile(timer.batch_times(), 0.99))
       .add("calls_per_batch", timer.calls_per_batch())
-      .add("batches", timer.batch_times().size());
+      .add("batches", timer.batch_times().size())
+      .add("caller_us", timer.caller_time());
+  add_cpu_time(record, library, timer);
   run.library->explain(record);
   if (!work.pairs.empty()) record.add("rank_times_us", timer.rank_times());
 
@@ -229,6 +262,7 @@ JsonObject Sweep::report(LibraryRun& run, const Work& work, const CallTimer& tim
   }
   if (run.rounding) {
     record.add("rounding", run.rounding->take(*run.library, *run.arena, work));
+    wait_until_idle(library);
   }
   return record;
 }

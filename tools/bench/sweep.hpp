@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "bench/library_threads.hpp"
 #include "bench/rotation.hpp"
 #include "bench/timed_library.hpp"
 #include "bench/timer.hpp"
@@ -35,10 +36,16 @@ class Sweep {
   void provide_buffers();
   [[nodiscard]] JsonObject describe_set_up() const;
   JsonObject measure(const Work& work, const PatternTable& patterns);
-  JsonObject report(LibraryRun& run, const Work& work, const CallTimer& timer);
+  /// Follows whatever a library does, so that its threads take no core from the next one.
+  void wait_until_idle(std::size_t library);
+  void add_cpu_time(JsonObject& record, std::size_t library, CallTimer& timer);
+  JsonObject report(std::size_t library, const Work& work, CallTimer& timer);
   std::optional<double> time_floor(Work work, const PatternTable& patterns);
 
   std::vector<Series> plan_;
+  /// Only across hosts, where libraries have threads that move data.
+  std::optional<LibraryThreads> threads_;
+  bool has_warned_of_threads_ = false;
   std::unique_ptr<DeviceRuntime> runtime_;
   RankContext context_;
   std::unique_ptr<TimedLibrary> floor_;

@@ -31,6 +31,21 @@ double time_set_up(ControlComm& control, const SetUp& set_up) {
   return control.max(time.count());
 }
 
+/// Refuses a run in which a library does not see the hosts that the report will name. `host` is
+/// any number that just the ranks of this rank's host have, as the library sees them.
+inline void check_hosts(const RankContext& context, const std::string& library, int host) {
+  const std::vector<int>& named = context.settings.hosts;
+  if (named.empty()) return;
+  const std::vector<int> seen = context.control.all_gather<int>({host});
+  const auto first_on_host = [](const std::vector<int>& hosts, std::size_t rank) {
+    return std::ranges::find(hosts, hosts[rank]) - hosts.begin();
+  };
+  for (std::size_t rank = 0; rank < seen.size(); ++rank) {
+    if (first_on_host(seen, rank) != first_on_host(named, rank))
+      throw Refusal(library + " does not see the same hosts as the benchmark");
+  }
+}
+
 /// Every rank makes the same calls on it in the same order.
 class TimedLibrary {
  public:

@@ -23,12 +23,18 @@ class CallTimer {
   CallTimer(const RankContext& context, TimedLibrary& library, Rotation& rotation);
 
   void take_turn();
+  /// Makes calls without a pause or a check for a few turns' time. Returns how many, and the
+  /// microseconds of CPU time that this thread used in them. It needs a turn before it.
+  std::pair<std::size_t, double> run_steadily();
 
   /// Microseconds a call: in each batch, and the median of each turn.
   [[nodiscard]] const std::vector<double>& batch_times() const { return batch_times_; }
   [[nodiscard]] const std::vector<double>& turn_times() const { return turn_times_; }
   /// The median time until each rank had finished.
   [[nodiscard]] std::vector<double> rank_times() const;
+  /// The median time that an eager call held its caller, on the slowest rank. There is none if
+  /// the batches are long enough to fill CUDA's launch queue, or hold more than the calls.
+  [[nodiscard]] std::optional<double> caller_time() const;
   [[nodiscard]] std::size_t calls_per_batch() const { return calls_; }
   /// This rank's results, warm-ups included.
   [[nodiscard]] const CheckCounts& counts() const { return counts_; }
@@ -38,8 +44,11 @@ class CallTimer {
   struct BatchInterval {
     double start;
     double end;
+    /// How long it took until the last call had returned.
+    double issuing;
   };
 
+  void issue_batch();
   BatchInterval run_batch();
 
   RankContext context_;
@@ -53,6 +62,7 @@ class CallTimer {
   std::vector<double> batch_times_;
   std::vector<double> turn_times_;
   std::vector<std::vector<double>> rank_times_;
+  std::vector<std::vector<double>> caller_times_;
 };
 
 }  // namespace allfold::bench

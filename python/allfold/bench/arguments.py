@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from allfold._limits import MOST_RANKS
+from allfold.bench.hosts import parse_layout
 from allfold.bench.pairs import parse_numbers
 from allfold.bench.sizes import parse_size
 
@@ -97,6 +98,12 @@ def _add_placement(add: Callable[..., object]) -> None:
     add("--device", type=str.lower, default="cpu", help="cpu (default), cuda or cuda:INDEX")
     add("--threads", action="store_true", help="run the ranks as threads of one process")
     add("--mps", action="store_true", help="run under a private CUDA MPS daemon")
+    add(
+        "--simulate-hosts",
+        type=_explained(parse_layout),
+        metavar="LAYOUT",
+        help="divide this machine into hosts, such as 2x4 or 3+1 ranks, with TCP between them",
+    )
 
 
 def _add_ranks(parser: argparse.ArgumentParser) -> None:
@@ -190,7 +197,8 @@ def _add_method(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PEER",
-        help="mpi[=PREFIX, LAUNCHER or LIBRARY], nccl[=LIBRARY] or gloo; may be repeated",
+        help="mpi[=PREFIX, LAUNCHER or LIBRARY], nccl[=LIBRARY], nccl-tuned[=LIBRARY] "
+        "(with socket threads) or gloo; may be repeated",
     )
     add(
         "--iters",

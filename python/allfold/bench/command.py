@@ -43,8 +43,9 @@ def _check_outputs(given: argparse.Namespace) -> None:
 def _run_job(
     job: BenchJob, report: Report, environment: dict[str, str], progress: Progress
 ) -> None:
-    command = job.command(report.settings)
-    with closing(worker.records(command, job.environment | environment)) as records:
+    with ExitStack() as stack:
+        command, variables = stack.enter_context(job.command(report.settings))
+        records = stack.enter_context(closing(worker.records(command, variables | environment)))
         for index, record in enumerate(records, start=-1):
             if record["record"] == "set_up":
                 report.add_set_up(job, record)

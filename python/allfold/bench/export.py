@@ -38,6 +38,9 @@ _COLUMNS = [
     "ratio",
     "ratio_lower_quartile",
     "ratio_upper_quartile",
+    "caller_us",
+    "cpu_us",
+    "background_cpu_us",
 ]
 
 

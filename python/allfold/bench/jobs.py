@@ -4,33 +4,50 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from allfold.bench import mpi, worker
 from allfold.bench.errors import RefusedError
 from allfold.bench.settings import Settings
 
+TUNED_NCCL = "nccl-tuned"
+#: NCCL reads these once in a process, so NCCL with them is a peer of its own.
+SOCKET_THREADS = {"NCCL_SOCKET_NTHREADS": "2", "NCCL_NSOCKS_PERTHREAD": "2"}
+
 
 @dataclass(frozen=True)
 class BenchJob:
-    #: "mpi", "nccl", "gloo" or "none".
+    #: "mpi", "nccl", "nccl-tuned", "gloo" or "none".
     kind: str = "none"
     library: str = ""
     #: Given if the worker cannot find it out.
     version: str = ""
     program: list[str] = field(default_factory=lambda: [worker.PROGRAM])
-    starts_own_ranks: bool = True
+    #: The MPI whose launcher starts the ranks. Otherwise the worker starts them, or is one.
+    launcher: mpi.Mpi | None = None
     environment: dict[str, str] = field(default_factory=dict)
 
     def arguments(self, settings: Settings, starts_ranks: bool) -> list[str]:
-        peer = f"{self.kind}={self.library}" if self.library else self.kind
+        kind = "nccl" if self.kind == TUNED_NCCL else self.kind
+        peer = f"{kind}={self.library}" if self.library else kind
         ranks = ["--ranks", str(settings.ranks)] if starts_ranks else []
         return [*settings.worker_arguments(), "--against", peer, *ranks]
 
-    def command(self, settings: Settings) -> list[str]:
-        starts_ranks = self.starts_own_ranks and not settings.launcher
-        return [*self.program, *self.arguments(settings, starts_ranks)]
+    @contextmanager
+    def command(self, settings: Settings) -> Iterator[tuple[list[str], dict[str, str]]]:
+        """The command line and its variables, which are good while the context lasts."""
+        starts_ranks = not (self.launcher or settings.launcher)
+        words = [*self.program, *self.arguments(settings, starts_ranks)]
+        if not self.launcher:
+            yield words, self.environment
+        elif settings.simulate_hosts:
+            with self.launcher.on_simulated_hosts(settings.hosts or []) as (start, variables):
+                yield [*start, *words], self.environment | variables
+        else:
+            yield [*self.launcher.command(settings.ranks), *words], self.environment
 
     def dry_run(self, settings: Settings) -> worker.Plan:
         return worker.dry_run(self.arguments(settings, starts_ranks=True))
@@ -50,9 +67,15 @@ def _mpi_jobs(where: str, settings: Settings) -> list[BenchJob]:
                 file=sys.stderr,
             )
             continue
-        program = [*found.command(settings.ranks), worker.PROGRAM]
-        environment = found.environment(oversubscribed)
-        jobs.append(BenchJob("mpi", found.library, "", program, False, environment))
+        if settings.simulate_hosts and not found.can_simulate_hosts:
+            print(
+                f"allfold bench: leaving out {found.launcher}: only Open MPI 4 can be made to "
+                "use TCP between simulated hosts and shared memory within them",
+                file=sys.stderr,
+            )
+            continue
+        environment = found.environment(oversubscribed, settings.simulate_hosts)
+        jobs.append(BenchJob("mpi", found.library, launcher=found, environment=environment))
     return jobs
 
 
@@ -75,7 +98,7 @@ def _gloo_job(settings: Settings) -> BenchJob:
     if importlib.util.find_spec("torch") is None:
         raise RefusedError("--against gloo needs PyTorch: pip install torch")
     defaults = {"OMP_NUM_THREADS": "1"} | (
-        {} if settings.spans_hosts else {"GLOO_SOCKET_IFNAME": "lo"}
+        {} if settings.spans_hosts and not settings.simulate_hosts else {"GLOO_SOCKET_IFNAME": "lo"}
     )
     return BenchJob(
         "gloo",
@@ -91,9 +114,16 @@ def _jobs_for(peer: str, settings: Settings) -> list[BenchJob]:
         return _mpi_jobs(where, settings)
     if kind.lower() == "nccl":
         return [_nccl_job(where)]
+    if kind.lower().replace("_", "-") == TUNED_NCCL:
+        if not settings.spans_hosts:
+            raise RefusedError(f"--against: {TUNED_NCCL} differs from nccl only across hosts")
+        environment = {name: os.environ.get(name, value) for name, value in SOCKET_THREADS.items()}
+        return [replace(_nccl_job(where), kind=TUNED_NCCL, environment=environment)]
     if kind.lower() == "gloo" and not where:
         return [_gloo_job(settings)]
-    raise RefusedError(f"--against: {peer!r} is not mpi[=PATH], nccl[=PATH] or gloo")
+    raise RefusedError(
+        f"--against: {peer!r} is not mpi[=PATH], nccl[=PATH], {TUNED_NCCL}[=PATH] or gloo"
+    )
 
 
 def plan_jobs(against: list[str], settings: Settings) -> list[BenchJob]:
@@ -104,6 +134,7 @@ def plan_jobs(against: list[str], settings: Settings) -> list[BenchJob]:
     jobs = list({(job.kind, os.path.realpath(job.library)): job for job in named}.values())
     if not jobs:
         raise RefusedError("--against: no peer is left")
-    if settings.launcher and len(jobs) > 1:
-        raise RefusedError(f"--against: under {settings.launcher}, name one peer")
+    # An MPI's launcher lets each rank initialise it once.
+    if settings.launcher and sum(job.kind == "mpi" for job in jobs) > 1:
+        raise RefusedError(f"--against: under {settings.launcher}, name one MPI")
     return jobs

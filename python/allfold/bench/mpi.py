@@ -4,12 +4,24 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import allfold
 from allfold.bench.errors import RefusedError
+from allfold.bench.hosts import ranks_on_each
 
 _LAUNCHERS = ("mpirun", "mpiexec", "mpirun.openmpi", "mpirun.mpich")
+#: Stands in for ssh. Open MPI lets the ranks of one daemon share memory, and names its files after
+#: the machine, so each daemon needs folders of its own.
+_LOCAL_AGENT = """
+export TMPDIR="${0%/*}/$1"
+export OMPI_MCA_btl_vader_backing_directory="$TMPDIR"
+mkdir "$TMPDIR" && shift && exec sh -c "$*"
+"""
 
 
 @dataclass(frozen=True)
@@ -17,6 +29,8 @@ class Mpi:
     launcher: Path
     library: str
     is_open_mpi: bool
+    #: Whether it is Open MPI 4, the one that `on_simulated_hosts` is written for.
+    can_simulate_hosts: bool
 
     def command(self, ranks: int) -> list[str]:
         """The worker binds its own ranks, so that all runs are bound alike."""
@@ -26,7 +40,32 @@ class Mpi:
             options = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
         return [str(self.launcher), *options, "-n", str(ranks)]
 
-    def environment(self, oversubscribed: bool) -> dict[str, str]:
+    @contextmanager
+    def on_simulated_hosts(self, hosts: list[int]) -> Iterator[tuple[list[str], dict[str, str]]]:
+        """The start of a command line, and its variables. Each host gets a daemon on this machine.
+
+        The hosts' names are loopback addresses, which need no look-up and are never connected to.
+        """
+        slots = [
+            f"127.1.{host // 250}.{host % 250 + 1}:{count}"
+            for host, count in enumerate(ranks_on_each(hosts))
+        ]
+        # With a local id the control communicator is on one host, as it is beside other peers.
+        variables = {
+            "ALLFOLD_ID": allfold.get_unique_id(local=True).hex(),
+            "ALLFOLD_SIZE": str(len(hosts)),
+        }
+        as_rank = ["sh", "-c", 'ALLFOLD_RANK=$OMPI_COMM_WORLD_RANK exec "$@"', "sh"]
+        # Shared memory must be backed by memory, as it is by default.
+        memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+        with tempfile.TemporaryDirectory(prefix="allfold-mpi-", dir=memory) as folder:
+            agent = Path(folder, "agent")
+            agent.write_text(_LOCAL_AGENT, encoding="utf-8")
+            options = ["--host", ",".join(slots), "--mca", "plm_rsh_agent", f"sh {agent}"]
+            options += ["--mca", "plm_rsh_no_tree_spawn", "1", "--mca", "rtc", "^hwloc"]
+            yield [*self.command(len(hosts)), *options, *as_rank], variables
+
+    def environment(self, oversubscribed: bool, simulate_hosts: bool) -> dict[str, str]:
         """Keeps to shared memory and loopback. The user's own values win."""
         # hwloc would look for X displays.
         variables = {"UCX_TLS": "self,sm", "HWLOC_COMPONENTS": "-gl"}
@@ -39,6 +78,11 @@ class Mpi:
                 "OMPI_ALLOW_RUN_AS_ROOT": "1",
                 "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             }
+            if simulate_hosts:
+                variables |= {"OMPI_MCA_btl": "self,vader,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
+                # Allfold's UCX needs TCP, and Open MPI then loads none.
+                del variables["UCX_TLS"]
+                variables["OMPI_MCA_osc"] = "^ucx"
         else:
             variables["FI_SOCKETS_IFACE"] = variables["FI_TCP_IFACE"] = "lo"
         return {name: os.environ.get(name, value) for name, value in variables.items()}
@@ -58,7 +102,8 @@ def _from_launcher(launcher: Path) -> Mpi:
     prefix = launcher.resolve().parent.parent
     folders = [prefix / "lib", prefix / "lib64", *prefix.glob("lib/*-linux-gnu")]
     files = [folder / name for folder in folders for name in names if (folder / name).exists()]
-    return Mpi(launcher, str(files[0]) if files else names[0], is_open_mpi)
+    is_open_mpi_4 = is_open_mpi and bool(re.search(r"\) 4\.", answer.stdout))
+    return Mpi(launcher, str(files[0]) if files else names[0], is_open_mpi, is_open_mpi_4)
 
 
 def _launchers_in(folders: list[Path]) -> list[Path]:
@@ -74,8 +119,8 @@ def _launchers_in(folders: list[Path]) -> list[Path]:
 def _from_library(library: Path) -> Mpi:
     is_open_mpi = ".so.40" in library.resolve().name
     for launcher in _launchers_in([folder / "bin" for folder in library.parents]):
-        if _from_launcher(launcher).is_open_mpi == is_open_mpi:
-            return Mpi(launcher, str(library), is_open_mpi)
+        if (found := _from_launcher(launcher)).is_open_mpi == is_open_mpi:
+            return replace(found, library=str(library))
     raise RefusedError(f"--against: no launcher lies near {library}: name the launcher")
 
 

@@ -13,8 +13,8 @@ from allfold.bench.sizes import format_size
 
 _PANEL_INCHES = (6, 3.6)
 _MOST_ROWS = 64
-_NAMES = {"mpi": "best MPI", "nccl": "NCCL", "gloo": "Gloo"}
-_COLOURS = {"mpi": "C1", "nccl": "C2", "gloo": "C3"}
+_NAMES = {"mpi": "best MPI", "nccl": "NCCL", "nccl-tuned": "tuned NCCL", "gloo": "Gloo"}
+_COLOURS = {"mpi": "C1", "nccl": "C2", "nccl-tuned": "C4", "gloo": "C3"}
 
 
 def check_name(path: str) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
-from allfold.bench.jobs import BenchJob
+from allfold.bench.jobs import TUNED_NCCL, BenchJob
 from allfold.bench.machine import Gpu, Machine
 from allfold.bench.settings import Settings
 from allfold.bench.worker import Record
@@ -67,6 +67,12 @@ class Timing:
     wrong: int | None = None
     rounding: Rounding | None = None
     receivers: list[Receiver] | None = None
+    #: How long an eager GPU call holds its caller.
+    caller_us: float | None = None
+    #: Across hosts, the CPU time of a call on all ranks together: on all threads, and without
+    #: the calling ones.
+    cpu_us: float | None = None
+    background_cpu_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -158,6 +164,8 @@ class Report:
             # MPICH gives "MPICH Version:   5.0.2", and Open MPI "Open MPI v5.0.11".
             words = peer.get("version", job.version).replace("MPI v", "MPI ").split()
             name = " ".join(word for word in words if word != "Version:")
+            if job.kind == TUNED_NCCL:
+                name += " with socket threads"
             environment = job.environment | peer.get("environment", {})
             self.peers.append(
                 Peer(name, job.kind, peer.get("library"), environment, peer.get("set_up_us"))

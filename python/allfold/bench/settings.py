@@ -34,7 +34,7 @@ class Settings:
     relaxed: bool
     ranks: int
     launcher: str | None
-    #: Under a launcher, each rank's host.
+    #: Under a launcher or with simulated hosts, each rank's host.
     hosts: list[int] | None
     threads: bool
     device: str
@@ -46,6 +46,7 @@ class Settings:
     check: bool
     timeout: int
     kernel_between: bool = False
+    simulate_hosts: bool = False
 
     @property
     def spans_hosts(self) -> bool:
@@ -74,6 +75,7 @@ class Settings:
         switches = {
             "--threads": self.threads,
             "--bind": self.launcher is None,
+            "--simulate-hosts": self.simulate_hosts,
             "--graph": self.graph,
             "--kernel-between": self.kernel_between,
             "--relaxed": self.relaxed,
@@ -109,10 +111,23 @@ def _pair_lists(given: argparse.Namespace, ranks: int, hosts: list[int]) -> list
     return [pairs.to_next_host(hosts) if any(hosts) else pairs.neighbours(ranks)]
 
 
+def simulated_hosts(given: argparse.Namespace, launch: Plan, counts: list[int]) -> list[int]:
+    """Each rank's host under `--simulate-hosts`, or nothing. `counts` is what `-n` gave."""
+    hosts: list[int] = given.simulate_hosts or []
+    if hosts and launch.ranks > 1:
+        raise RefusedError(f"--simulate-hosts cannot be used under {launch.launcher}")
+    if hosts and given.threads:
+        raise RefusedError("--simulate-hosts needs ranks as processes")
+    if hosts and counts not in ([], [len(hosts)]):
+        raise RefusedError(f"-n is {_joined(counts)}, but --simulate-hosts has {len(hosts)} ranks")
+    return hosts
+
+
 def resolve(given: argparse.Namespace, launch: Plan) -> Settings:
     """`launch` says which job this process is part of."""
     launched = launch.ranks > 1
-    ranks = launch.ranks if launched else given.ranks or 2
+    simulated = simulated_hosts(given, launch, [given.ranks] if given.ranks else [])
+    ranks = launch.ranks if launched else given.ranks or len(simulated) or 2
     if launched and given.ranks not in (None, ranks):
         raise RefusedError(f"-n is {given.ranks}, but {launch.launcher} started {ranks} ranks")
     if launched and (given.threads or given.mps):
@@ -125,7 +140,7 @@ def resolve(given: argparse.Namespace, launch: Plan) -> Settings:
     on_gpu = given.device != "cpu"
     if given.mps and not on_gpu:
         raise RefusedError("--mps needs --device cuda")
-    hosts = find_hosts(launch, given.timeout)
+    hosts = simulated or find_hosts(launch, given.timeout)
 
     return Settings(
         collectives=collectives,
@@ -154,4 +169,5 @@ def resolve(given: argparse.Namespace, launch: Plan) -> Settings:
         check=given.check != 0,
         timeout=given.timeout,
         kernel_between=given.kernel_between,
+        simulate_hosts=bool(simulated),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from allfold.bench import analysis
+from allfold.bench.hosts import format_layout
 from allfold.bench.report import Call, Comparison, Measurement, Report, Rounding, Timing
 from allfold.bench.sizes import format_size
 
@@ -30,8 +31,12 @@ def _heading(report: Report) -> Iterator[str]:
     hardware = f"{machine.cpu}, {machine.cores} cores, {machine.instruction_set}"
     if gpu := machine.gpu:
         hardware = f"{gpu.count} x {gpu.name}{' under MPS' if gpu.mps else ''}"
+    hosts = (
+        f"{format_layout(settings.hosts or [0])} on {'simulated ' * settings.simulate_hosts}hosts"
+    )
     facts = [
         f"{settings.ranks} ranks as {'threads' if settings.threads else 'processes'}",
+        *([hosts] if settings.spans_hosts else []),
         f"{settings.buffers} buffers",
         *(["CUDA graphs"] if settings.graph else []),
         *(["a kernel between calls"] if settings.kernel_between else []),
@@ -134,6 +139,30 @@ def _comparison_table(report: Report, results: list[Measurement], kind: str) -> 
     )
 
 
+def _cost_table(report: Report, results: list[Measurement]) -> Iterator[str]:
+    """All libraries side by side, with what a call costs their hosts."""
+    names = ["allfold", *(peer.kind for peer in report.peers)]
+    by_size = [
+        {0: result.allfold} | {each.peer + 1: each.timing for each in result.comparisons}
+        for result in results
+    ]
+    fields = {"time_us": "time", "cpu_us": "CPU", "background_cpu_us": "background"}
+    if results[0].allfold.caller_us is not None:
+        fields["caller_us"] = "caller"
+    columns = [(field, library) for field in fields for library in range(len(names))]
+    headings = [
+        ["size", *(fields[field] for field, _ in columns)],
+        ["", *(names[library] for _, library in columns)],
+    ]
+    rows = [
+        [format_size(result.call.bytes)]
+        + [number(getattr(timings.get(library), field, None)) for field, library in columns]
+        for result, timings in zip(results, by_size, strict=True)
+    ]
+    yield f"# {analysis.full_title(results[0].call)}: the cost of a call (us)"
+    yield from _aligned(headings, rows)
+
+
 def _matrix_table(matrix: analysis.Matrix) -> Iterator[str]:
     yield f"# Each link alone (GB/s), {format_size(matrix.bytes)} of {matrix.dtype}"
     rows = [
@@ -157,6 +186,8 @@ def _sections(report: Report) -> Iterator[Iterator[str]]:
         for form in analysis.grouped(results, analysis.full_title).values():
             for kind in analysis.peer_kinds(report):
                 yield _comparison_table(report, form, kind)
+            if report.settings.spans_hosts and not report.settings.matrix:
+                yield _cost_table(report, form)
     yield from map(_matrix_table, analysis.matrices(report))
     checked = sum(result.allfold.checked or 0 for result in report.results)
     wrong = sum(result.allfold.wrong or 0 for result in report.results)

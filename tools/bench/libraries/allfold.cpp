@@ -16,6 +16,7 @@ Communicator join(const RankContext& context, Choice forced, double& set_up_time
   std::optional<Communicator> comm;
   set_up_time =
       time_set_up(control, [&] { comm.emplace(control.size(), control.rank(), id, options); });
+  check_hosts(context, "Allfold", comm.value().host_of(control.rank()));
   return std::move(comm).value();
 }
 

@@ -68,6 +68,8 @@ struct MpiApi {
   LoadedFunction<char*, int*> library_version{library, "MPI_Get_library_version"};
   LoadedFunction<Handle, int*> rank{library, "MPI_Comm_rank"};
   LoadedFunction<Handle, int*> size{library, "MPI_Comm_size"};
+  LoadedFunction<Handle, int, int, Handle, Handle*> split_by_type{library, "MPI_Comm_split_type"};
+  LoadedFunction<Handle*> free_comm{library, "MPI_Comm_free"};
   LoadedFunction<Handle> barrier{library, "MPI_Barrier"};
   LoadedFunction<In, Out, int, Handle, Handle, Handle> all_reduce{library, "MPI_Allreduce"};
   LoadedFunction<In, Out, int, Handle, Handle, int, Handle> reduce{library, "MPI_Reduce"};
@@ -100,6 +102,7 @@ class Mpi final : public TimedLibrary {
     if (rank != rank_ || size != context.control.size()) {
       throw Refusal("--against: " + api_.init.file() + " needs ranks started by its own launcher");
     }
+    if (context.settings.simulates_hosts) check_hosts(context, "MPI", lowest_rank_on_host());
   }
 
   ~Mpi() override { api_.finalize.clean_up(); }
@@ -142,6 +145,19 @@ class Mpi final : public TimedLibrary {
   void settle() override { api_.barrier(api_.world); }
 
  private:
+  /// Of those that MPI lets share memory with this one.
+  int lowest_rank_on_host() {
+    const int shared_memory = api_.is_open_mpi ? 0 : 1;
+    MpiApi::Handle on_host = 0;
+    api_.split_by_type(api_.world, shared_memory, 0, api_.constant("info_null", 0x1c000000),
+                       &on_host);
+    int lowest = 0;
+    api_.all_reduce(&rank_, &lowest, 1, api_.handle(DataType::int32).value(),
+                    api_.handle(Op::min).value(), on_host);
+    api_.free_comm(&on_host);
+    return lowest;
+  }
+
   bool prepare() override {
     const bool reduction = reduces(work_.collective);
     const auto type = api_.handle(reduction ? work_.type : unsigned_type_like(work_.type));

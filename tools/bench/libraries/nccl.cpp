@@ -203,7 +203,7 @@ class Nccl final : public TimedLibrary {
 
 void prepare_nccl_environment(const BenchSettings& settings, int ranks) {
   set_default("NCCL_DEBUG", "WARN");
-  if (ranks_per_host(settings, ranks) == ranks) {
+  if (ranks_per_machine(settings, ranks) == ranks) {
     set_default("NCCL_SOCKET_IFNAME", "lo");
     set_default("NCCL_IB_DISABLE", "1");
   }
