@@ -168,10 +168,8 @@ void check_combination(const BenchSettings& settings) {
   if (!settings.rivals.empty() && settings.peer != PeerKind::none)
     throw Refusal("--rivals cannot be used with --against");
   if (!settings.cuda && settings.graph) throw Refusal("CUDA graphs need --device cuda");
-  if (settings.simulates_hosts != spans_hosts(settings) &&
-      (settings.simulates_hosts || settings.ranks > 0)) {
-    throw Refusal("--simulate-hosts and several hosts in --host-of-rank need each other");
-  }
+  if (settings.simulates_hosts && !spans_hosts(settings))
+    throw Refusal("--simulate-hosts needs several hosts in --host-of-rank");
   if (settings.simulates_hosts && settings.threads)
     throw Refusal("--simulate-hosts needs ranks as processes");
   if (settings.threads && settings.ranks == 0) {
