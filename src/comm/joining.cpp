@@ -48,8 +48,7 @@ std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::M
   const bool is_cpu = options.device->is_cpu();
   if (bootstrap.spans_hosts()) {
     if (!is_cpu) throw UsageError("GPU ranks must be on one host");
-    return multihost::make_backend(bootstrap, monitor, options, settings,
-                                   cpu::make_reducer(options, gpu::device_of));
+    return multihost::make_backend(bootstrap, monitor, options, settings, gpu::device_of);
   }
   const health::Team team(monitor, bootstrap.members(), bootstrap.processes());
   return is_cpu ? cpu::make_backend(bootstrap, team, options, settings, gpu::device_of)

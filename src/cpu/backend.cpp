@@ -4,7 +4,6 @@
 #include "core/failure.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/executor.hpp"
-#include "cpu/reducer.hpp"
 #include "cpu/worker.hpp"
 #include "health/local_backend.hpp"
 #include "util/stack_memory.hpp"
@@ -18,11 +17,11 @@ class CpuBackend final : public health::LocalBackend {
              const Settings& settings, FindGpu find_gpu)
       : LocalBackend(BackendKind::cpu, std::move(ranks)),
         engine_(bootstrap, team(), options, settings),
-        reducer_(options.instruction_set, find_gpu) {}
+        buffer_check_(find_gpu) {}
 
-  void check_buffer(const char* argument, const void* data, std::size_t bytes,
+  void check_buffer(const char* argument, const void* data, std::size_t /*bytes*/,
                     const Stream* /*stream*/) override {
-    reducer_.check_buffer(argument, data, bytes);
+    buffer_check_.check(argument, data);
   }
 
   void run(const Call& call) override {
@@ -65,10 +64,7 @@ class CpuBackend final : public health::LocalBackend {
 
   void notice_failure() noexcept override { engine_.wake_all(); }
 
-  [[nodiscard]] bool has_message(int peer) const override {
-    const std::uint64_t next = engine_.scratch.credit(peer, engine_.rank).emptied.load() + 1;
-    return engine_.scratch.cell(peer, engine_.rank, next).number.load() >= next;
-  }
+  [[nodiscard]] bool has_message(int peer) const override { return engine_.has_message(peer); }
 
   [[nodiscard]] Choice last_choice() const override {
     return engine_.last_choice.load(std::memory_order_relaxed);
@@ -101,15 +97,10 @@ class CpuBackend final : public health::LocalBackend {
 
   CpuEngine engine_;
   BackgroundWorker worker_{engine_};
-  /// Only for its check of buffers.
-  CpuReducer reducer_;
+  BufferCheck buffer_check_;
 };
 
 }  // namespace
-
-std::unique_ptr<Reducer> make_reducer(const Options& options, FindGpu find_gpu) {
-  return std::make_unique<CpuReducer>(options.instruction_set, find_gpu);
-}
 
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Team team,
                                       const Options& options, const Settings& settings,

@@ -9,16 +9,11 @@
 #include "allfold/options.hpp"
 #include "bootstrap/bootstrap.hpp"
 #include "core/backend.hpp"
-#include "core/reducer.hpp"
 #include "core/settings.hpp"
+#include "cpu/buffer_check.hpp"
 #include "health/team.hpp"
 
 namespace allfold::cpu {
-
-/// The GPU that owns an address, if the CPU cannot read it.
-using FindGpu = std::optional<int> (*)(const void* address);
-
-std::unique_ptr<Reducer> make_reducer(const Options& options, FindGpu find_gpu);
 
 /// Collective among the team, whose ranks are those of `bootstrap`. `options` is filled in.
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Team team,

@@ -30,6 +30,12 @@ struct CpuEngine {
   /// and the receives from one peer.
   CallCoroutine start(const Call& call, Receiving receiving = Receiving::no);
 
+  /// Whether a message has begun to arrive that no receive has taken. Any thread.
+  [[nodiscard]] bool has_message(int peer) const {
+    const std::uint64_t next = scratch.credit(peer, rank).emptied.load() + 1;
+    return scratch.cell(peer, rank, next).number.load() >= next;
+  }
+
   /// After a change that a sleeping rank may be waiting for. Any thread.
   void wake(int peer) const {
     if (scratch.sleepers().load(std::memory_order_relaxed) != 0) wake_if_asleep(peer);

@@ -16,8 +16,6 @@ using ActiveCalls = std::span<ActiveCall* const>;
 /// Since when no call has moved, if no new one can come either.
 using BlockedSince = std::optional<Clock::time_point>;
 
-/// Waking a sleeping core takes some 60 µs, so a rank stays awake through many times that.
-constexpr microseconds time_awake{1000};
 constexpr microseconds time_spinning{20};
 constexpr microseconds time_spinning_when_oversubscribed{3};
 /// A poll takes up to 50 ns.

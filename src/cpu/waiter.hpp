@@ -9,6 +9,9 @@
 
 namespace allfold::cpu {
 
+/// Waking a sleeping core takes some 60 µs, so a rank stays awake through many times that.
+inline constexpr std::chrono::microseconds time_awake{1000};
+
 /// A call that has been started.
 struct ActiveCall {
   void resume() {

@@ -91,6 +91,8 @@ void ZeroCopy::fail_if_exporter_failed(const Call& call) const {
 }
 
 void ZeroCopy::fail_for_revoked(int exporter, const Call& call) const {
+  // The exporter may be waiting for this before it lets its gossip go on.
+  scratch_.wait_status(team_.rank()).reading.store(0);
   // Gossip brings the cause, which may be the death of another rank.
   const Clock::time_point deadline = deadline_after(Seconds{0.5});
   poll_until(growing_sleeps,

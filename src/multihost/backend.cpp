@@ -1,4 +1,4 @@
-// One rank of a communicator that spans hosts, and the threads that advance its calls.
+// One CPU rank of a communicator that spans hosts, and the threads that advance its calls.
 #include "multihost/backend.hpp"
 
 #include <algorithm>
@@ -12,47 +12,16 @@
 #include "health/shrink.hpp"
 #include "health/split.hpp"
 #include "multihost/engine.hpp"
-#include "plan/gpu_selector.hpp"
 #include "util/back_off.hpp"
 #include "util/process.hpp"
+#include "util/stack_memory.hpp"
 
 namespace allfold::multihost {
 namespace {
 
-/// Sets up the transports. Collective.
-MultihostContext make_context(bootstrap::Bootstrap& bootstrap, const health::PeerTable& peers,
-                              health::Monitor& monitor, const Options& options,
-                              const Settings& settings, std::unique_ptr<Reducer> reducer) {
-  plan::check_forced_across_hosts(options.protocol);
-  const Algorithm forced = plan::beyond_gpus(options.algorithm);
-  const plan::Hosts hosts(bootstrap.hosts());
-  const bool any_ipv4 = std::ranges::any_of(peers, bootstrap::is_ipv4, &health::PeerEntry::address);
-  auto network = transport::make_network_transport(bootstrap, peers[bootstrap.rank()].address,
-                                                   any_ipv4, settings);
-  std::unique_ptr<transport::Transport> shared_memory;
-  bootstrap.on_this_host([&](bootstrap::Bootstrap& host) {
-    shared_memory = transport::make_shared_memory_transport(host);
-  });
-  if (bootstrap.rank() == 0) {
-    log_once(LogLevel::info, concat("size ", bootstrap.size(), ", hosts ", hosts.count(),
-                                    ", device ", name(*options.device), ", address ",
-                                    bootstrap::format_address(peers[0].address), ", timeout ",
-                                    options.timeout->count(), " s"));
-  }
-  return {monitor,
-          {hosts, options.device->is_cuda(), forced, settings.thresholds},
-          settings.heartbeat,
-          std::move(reducer),
-          std::move(shared_memory),
-          std::move(network)};
-}
-
 /// Advances the engines until `done`. Throws what that, or an interrupt, throws.
-void drive(std::span<MultihostEngine* const> engines, const std::function<bool()>& done) {
-  // Nothing wakes a rank here, so it sleeps for a small part of the time that it has waited.
-  constexpr BackOff back_off{.yield_until = std::chrono::milliseconds{1},
-                             .sleep_divisor = 16,
-                             .longest_sleep = std::chrono::milliseconds{2}};
+template <class Done>
+void drive(std::span<MultihostEngine* const> engines, const Done& done) {
   Clock::time_point last_move = Clock::now();
   for (Clock::time_point next_check = last_move + inspection_period; !done();) {
     bool moved = false;
@@ -65,7 +34,7 @@ void drive(std::span<MultihostEngine* const> engines, const std::function<bool()
     if (moved) {
       last_move = now;
     } else {
-      back_off.pause(now - last_move);
+      engines[0]->pause(now - last_move);
     }
   }
 }
@@ -73,13 +42,11 @@ void drive(std::span<MultihostEngine* const> engines, const std::function<bool()
 class MultihostBackend final : public Backend {
  public:
   MultihostBackend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
-                   const Options& options, const Settings& settings,
-                   std::unique_ptr<Reducer> reducer)
-      : Backend(options.device->is_cpu() ? BackendKind::cpu_across_hosts
-                                         : BackendKind::gpu_across_hosts),
+                   const Options& options, const Settings& settings, cpu::FindGpu find_gpu)
+      : Backend(BackendKind::cpu_across_hosts),
         gossip_(monitor, bootstrap, settings),
-        engine_(make_context(bootstrap, gossip_.peers(), monitor, options, settings,
-                             std::move(reducer))) {
+        engine_(bootstrap, gossip_.peers(), monitor, options, settings),
+        buffer_check_(find_gpu) {
     try {
       gossip_.start([this] { engine_.progress_while_idle(); },
                     [this] { return engine_.stop_counting(); });
@@ -116,17 +83,9 @@ class MultihostBackend final : public Backend {
     for (MultihostBackend* backend : open().value) backend->leave();
   }
 
-  void check_buffer(const char* argument, const void* data, std::size_t bytes,
+  void check_buffer(const char* argument, const void* data, std::size_t /*bytes*/,
                     const Stream* /*stream*/) override {
-    engine_.reducer().check_buffer(argument, data, bytes);
-  }
-
-  void begin_call(Call& call) override { engine_.reducer().check_stream(call.stream); }
-
-  void end_call(const Call& call, bool throws) noexcept override {
-    const health::Monitor& monitor = engine_.monitor();
-    if (throws && monitor.failed())
-      engine_.reducer().discard_output(call, monitor.rank(), monitor.size());
+    buffer_check_.check(argument, data);
   }
 
   void run(const Call& call) override {
@@ -135,22 +94,25 @@ class MultihostBackend final : public Backend {
   }
 
   void run_group(std::span<const Submission> calls) override {
-    std::vector<MultihostEngine*> engines;
+    StackMemory memory;
+    std::pmr::vector<MultihostEngine*> engines(&memory);
     for (const Submission& submission : calls) {
       if (std::ranges::count(engines, &of(submission).engine_) == 0)
         engines.push_back(&of(submission).engine_);
     }
+    // No call outlasts this function, so none needs to own it.
+    Completion completion(calls.size());
     try {
-      const std::shared_ptr<Completion> completion = submit_all(calls);
+      submit_all(calls, {std::shared_ptr<void>{}, &completion});
       drive(engines, [&] {
-        if (completion->done()) return true;
+        if (completion.done()) return true;
         // One communicator's failure ends the others' calls too.
         for (const MultihostEngine* engine : engines) {
           if (engine->has_given_up()) engine->monitor().throw_if_failed();
         }
         return false;
       });
-      completion->wait_until({});
+      completion.wait_until({});
     } catch (...) {
       stop_all(calls, std::current_exception());
       throw;
@@ -158,10 +120,9 @@ class MultihostBackend final : public Backend {
   }
 
   std::shared_ptr<Completion> start_group(std::span<const Submission> calls) override {
-    // Only the caller's thread may advance the calls of a rank on a GPU.
-    if (kind() == BackendKind::gpu_across_hosts) return Backend::start_group(calls);
     try {
-      std::shared_ptr<Completion> completion = submit_all(calls);
+      auto completion = std::make_shared<Completion>(calls.size());
+      submit_all(calls, completion);
       for (const Submission& submission : calls) of(submission).wake_background();
       return completion;
     } catch (...) {
@@ -183,18 +144,17 @@ class MultihostBackend final : public Backend {
     using health::ColorAndKey;
     health::Monitor& monitor = engine_.monitor();
     health::split(monitor, request, &gossip_, [&](ColorAndKey own) {
-      // Memory that a GPU's copies can reach too.
-      const auto memory = engine_.reducer().allocate(monitor.size() * sizeof own);
-      const std::span all(reinterpret_cast<ColorAndKey*>(memory.get()), monitor.size());
+      std::vector<ColorAndKey> all(monitor.size());
       all[monitor.rank()] = own;
       // It travels as an all-gather, and is compared as a split.
       run({.kind = CallKind::all_gather,
-           .input = memory.get() + monitor.rank() * sizeof own,
-           .output = memory.get(),
+           .input = reinterpret_cast<std::byte*>(&all[monitor.rank()]),
+           .output = reinterpret_cast<std::byte*>(all.data()),
            .count = sizeof own,
+           .in_place = true,
            .signature = request.call.signature,
            .number = request.call.number});
-      return std::vector(all.begin(), all.end());
+      return all;
     });
   }
 
@@ -219,11 +179,10 @@ class MultihostBackend final : public Backend {
     return backend_of<MultihostBackend>(submission);
   }
 
-  static std::shared_ptr<Completion> submit_all(std::span<const Submission> calls) {
-    auto completion = std::make_shared<Completion>(calls.size());
+  static void submit_all(std::span<const Submission> calls,
+                         const std::shared_ptr<Completion>& completion) {
     for (const Submission& submission : calls)
       of(submission).engine_.submit(*submission.call, completion);
-    return completion;
   }
 
   static void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {
@@ -268,6 +227,7 @@ class MultihostBackend final : public Backend {
 
   health::Gossip gossip_;
   mutable MultihostEngine engine_;
+  cpu::BufferCheck buffer_check_;
   std::mutex mutex_;
   std::condition_variable woken_;
   bool ending_ = false;
@@ -281,9 +241,8 @@ class MultihostBackend final : public Backend {
 
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,
-                                      std::unique_ptr<Reducer> reducer) {
-  return std::make_unique<MultihostBackend>(bootstrap, monitor, options, settings,
-                                            std::move(reducer));
+                                      cpu::FindGpu find_gpu) {
+  return std::make_unique<MultihostBackend>(bootstrap, monitor, options, settings, find_gpu);
 }
 
 }  // namespace allfold::multihost

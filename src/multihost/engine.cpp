@@ -1,20 +1,15 @@
 #include "multihost/engine.hpp"
 
 #include <algorithm>
-#include <cerrno>
+#include <thread>
 
-#include "bootstrap/connection.hpp"
 #include "core/failure.hpp"
-#include "health/diagnosis.hpp"
-#include "util/posix.hpp"
+#include "cpu/waiter.hpp"
 #include "util/standard_descriptors.hpp"
 
 namespace allfold::multihost {
 namespace {
 
-/// A connection breaks when its rank dies, leaves or fails, and gossip about that gets this long to
-/// come.
-constexpr std::chrono::milliseconds time_to_explain{700};
 /// For a slow link. A peer that is stopped holds a leaving rank up for this long.
 constexpr Seconds time_to_flush{10};
 
@@ -35,17 +30,19 @@ bool has_reached(const health::Monitor& monitor, int rank, std::uint64_t collect
 }  // namespace
 
 bool MultihostEngine::has_message(int peer) {
+  if (context_.shares_host(peer))
+    return context_.host->engine.has_message(context_.topology.hosts.index_of(peer));
   const std::lock_guard lock(mutex_);
   if (!context_.network) return false;
   context_.network->progress();
-  return context_.transport_to(peer).has_message(peer, transport::pipeline_depth);
+  return context_.network->has_message(peer, context_.message_channel(0));
 }
 
 bool MultihostEngine::may_yet_deliver(int peer) {
-  const std::lock_guard lock(mutex_);
-  return context_.network &&
-         (context_.transport_to(peer).has_message(peer, transport::pipeline_depth) ||
-          losses_.may_yet_deliver(peer, Clock::now()));
+  std::unique_lock lock(mutex_);
+  if (context_.network && losses_.may_yet_deliver(peer, Clock::now())) return true;
+  lock.unlock();
+  return has_message(peer);
 }
 
 void MultihostEngine::submit(const Call& call, std::shared_ptr<Completion> completion) {
@@ -54,11 +51,14 @@ void MultihostEngine::submit(const Call& call, std::shared_ptr<Completion> compl
   if (!context_.network) std::rethrow_exception(failure_of(monitor()));
   const std::uint64_t collective = is_point_to_point(call.kind) ? 0 : ++collectives_;
   losses_.check_new(call, collective);
-  const ScheduledCall& scheduled =
-      queues_[call.queue_key()].emplace_back(context_, call, collective, std::move(completion));
+  // A call that cannot be planned must leave no empty queue behind.
+  std::pmr::list<PendingCall> made(&context_.pool);
+  const PendingCall& pending = made.emplace_back(context_, call, collective, std::move(completion));
+  std::pmr::list<PendingCall>& queue = queues_[call.queue_key()];
+  queue.splice(queue.end(), made);
+  if (call.kind == CallKind::recv) ++pending_receives_;
   ++pending_calls_;
-  if (collective != 0)
-    last_choice_.store({scheduled.plan.algorithm, Protocol::simple}, std::memory_order_relaxed);
+  if (collective != 0) last_choice_.store(pending.choice(), std::memory_order_relaxed);
 }
 
 bool MultihostEngine::advance() {
@@ -67,9 +67,15 @@ bool MultihostEngine::advance() {
   try {
     if (counts_are_final_) std::rethrow_exception(failure_of(monitor()));
     bool moved = advance_calls();
-    if (busy() && context_.network->progress()) {
-      advance_calls();
-      moved = true;
+    // A poll is a system call. Without a transfer of its own, the rank only answers its peers.
+    constexpr int most_tries_without_network = 16;
+    if (any_running(&PendingCall::has_transfers) ||
+        (busy() && ++tries_without_network_ > most_tries_without_network)) {
+      tries_without_network_ = 0;
+      if (context_.network->progress()) {
+        advance_calls();
+        moved = true;
+      }
     }
     // A peer may finish a call and then fail the communicator; the call has still succeeded.
     if (busy() && !moved) monitor().throw_if_failed();
@@ -90,12 +96,15 @@ bool MultihostEngine::advance() {
 bool MultihostEngine::advance_calls() {
   bool moved = false;
   for (auto entry = queues_.begin(); entry != queues_.end();) {
-    std::list<ScheduledCall>& queue = entry->second;
+    std::pmr::list<PendingCall>& queue = entry->second;
     while (!queue.empty()) {
-      moved |= queue.front().advance();
+      moved |= queue.front().advance(pending_receives_ != 0 ? cpu::Receiving::yes
+                                                            : cpu::Receiving::perhaps);
       if (!queue.front().finished()) break;
       const std::shared_ptr<Completion> completion = queue.front().completion;
-      losses_.count_finished(queue.front().call);
+      const Call& call = queue.front().call;
+      losses_.done().count(call.kind, call.peer);
+      if (call.kind == CallKind::recv) --pending_receives_;
       queue.pop_front();
       --pending_calls_;
       completion->finish_part(nullptr);
@@ -105,63 +114,61 @@ bool MultihostEngine::advance_calls() {
   return moved;
 }
 
+bool MultihostEngine::any_running(bool (PendingCall::*test)() const) const {
+  return std::ranges::any_of(queues_,
+                             [&](const auto& entry) { return (entry.second.front().*test)(); });
+}
+
+void MultihostEngine::pause(Clock::duration waited) {
+  if (waited < cpu::time_awake) return std::this_thread::yield();
+  // The ranks of its host wake this one, but the network does not. So it sleeps for only a small
+  // part of the time that it has waited.
+  constexpr std::chrono::microseconds longest_sleep{2000};
+  context_.host->engine.sleep(
+      std::min(std::chrono::duration_cast<std::chrono::microseconds>(waited / 16), longest_sleep),
+      [&] {
+        const std::lock_guard lock(mutex_);
+        return any_running(&PendingCall::is_released_by_host);
+      });
+}
+
 void MultihostEngine::inspect(Clock::time_point now) {
-  check_listener();
-  ScheduledCall* oldest = nullptr;
+  losses_.check_listeners();
+  PendingCall* oldest = nullptr;
   for (auto& [key, queue] : queues_) {
-    ScheduledCall& scheduled = queue.front();
-    if (scheduled.since == Clock::time_point{}) scheduled.since = now;
-    if (oldest == nullptr || scheduled.since < oldest->since) oldest = &scheduled;
+    PendingCall& pending = queue.front();
+    if (pending.since == Clock::time_point{}) pending.since = now;
+    if (oldest == nullptr || pending.since < oldest->since) oldest = &pending;
   }
   if (oldest == nullptr || oldest->since == now) {
     if (std::exchange(wait_is_posted_, false)) monitor().end_wait();
     return;
   }
-  const auto awaits = [&](int rank) {
-    return std::ranges::any_of(
-        queues_, [&](const auto& entry) { return entry.second.front().awaits(rank); });
-  };
+  std::map<int, bool> awaited;
+  for (const auto& [key, queue] : queues_) {
+    queue.front().check_arrivals();
+    awaited.merge(queue.front().awaited());
+  }
   // A rank hears from few others, so at the timeout it also blames those that gossip shows late.
-  const auto is_late = [&](int rank) {
-    return oldest->awaits(rank) || (oldest->collective != 0 && !monitor().is_lost(rank) &&
-                                    !has_reached(monitor(), rank, oldest->collective));
+  const auto is_late = [&, by_oldest = oldest->awaited()](int rank) {
+    return by_oldest.contains(rank) || (oldest->collective != 0 && !monitor().is_lost(rank) &&
+                                        !has_reached(monitor(), rank, oldest->collective));
   };
   wait_is_posted_ = true;
   const Call& call = oldest->call;
   // `losses_` knows which call needs a lost rank.
-  monitor().inspect({call.number, call.signature, oldest->since, awaits, nullptr, is_late,
+  monitor().inspect({call.number, call.signature, oldest->since,
+                     [&](int rank) { return awaited.contains(rank); }, nullptr, is_late,
                      [](int /*rank*/) { return false; }});
   for (const auto& [key, queue] : queues_) {
-    losses_.check_blocked(queue.front(), now);
-    inspect_connections(queue.front(), now);
-  }
-}
-
-void MultihostEngine::inspect_connections(const ScheduledCall& scheduled, Clock::time_point now) {
-  const transport::NetworkTransport& network = *context_.network;
-  const health::PostedCall call{scheduled.call.number, 0, scheduled.call.signature};
-  for (const auto& [rank, is_sending] : scheduled.awaited()) {
-    if (&context_.transport_to(rank) != &network || monitor().is_lost(rank)) continue;
-    const auto reason = network.connection_error(rank);
-    if (!reason) {
-      if (!network.has_heard(rank)) shortage_.check(concat("connect to rank ", rank));
+    const PendingCall& pending = queue.front();
+    // A receiver may take a zero-copy message and leave at once, so its loss is read first.
+    if (pending.stays_on_host() &&
+        (!monitor().is_lost(pending.call.peer) || pending.is_released_by_host()))
       continue;
-    }
-    // The broken connection is the outgoing one. The other may be bringing a dead rank's last data.
-    const Clock::time_point since = broken_since_.try_emplace(rank, now).first->second;
-    if (is_sending ? now - since < time_to_explain
-                   : now - std::max(since, network.last_received()) < context_.heartbeat)
-      continue;
-    throw PeerLostError(concat(health::heading(call), network.name(), " cannot reach rank ", rank,
-                               " from rank ", monitor().rank(), ": ", *reason),
-                        {rank}, call.number);
+    losses_.check_blocked({pending.call, pending.collective, pending.since, pending.awaited()},
+                          now);
   }
-}
-
-void MultihostEngine::check_listener() const {
-  if (!context_.network->has_stopped_listening()) return;
-  errno = EMFILE;
-  throw_system_error("take a connection from another host");
 }
 
 void MultihostEngine::progress_while_idle() {
@@ -172,7 +179,7 @@ void MultihostEngine::progress_while_idle() {
     constexpr int most_polls = 16;
     for (int poll = 0; poll < most_polls && context_.network->progress(); ++poll) {
     }
-    check_listener();
+    losses_.check_listeners();
   } catch (...) {
     monitor().fail(as_seen_by_peers(std::current_exception(), monitor().rank()));
   }
@@ -202,13 +209,15 @@ void MultihostEngine::close() {
 
 void MultihostEngine::end_all(const std::exception_ptr& failure) {
   context_.network.reset();
-  context_.shared_memory.reset();
+  // The caller is about to get its buffers back, which the host's other ranks may be reading.
+  if (busy()) context_.host->engine.zero_copy.revoke_exports();
   monitor().end_wait();
-  const auto queues = std::exchange(queues_, {});
+  const auto queues = std::move(queues_);
+  queues_.clear();
   pending_calls_ = 0;
   given_up_ = true;
   for (const auto& [key, queue] : queues) {
-    for (const ScheduledCall& scheduled : queue) scheduled.completion->finish_part(failure);
+    for (const PendingCall& pending : queue) pending.completion->finish_part(failure);
   }
 }
 

@@ -6,20 +6,22 @@
 #include <map>
 #include <mutex>
 
-#include "bootstrap/connection.hpp"
 #include "health/gossip_messages.hpp"
 #include "multihost/losses.hpp"
-#include "multihost/scheduled_call.hpp"
+#include "multihost/pending_call.hpp"
 
 namespace allfold::multihost {
 
 /// Any thread may call it.
 class MultihostEngine {
  public:
-  explicit MultihostEngine(MultihostContext context) : context_(std::move(context)) {}
+  /// Collective.
+  MultihostEngine(bootstrap::Bootstrap& bootstrap, const health::PeerTable& peers,
+                  health::Monitor& monitor, const Options& options, const Settings& settings)
+      : context_(bootstrap, peers, monitor, options, settings),
+        losses_(monitor, context_.topology.hosts, settings.heartbeat, {context_.network.get()}) {}
 
   [[nodiscard]] health::Monitor& monitor() const { return context_.monitor; }
-  [[nodiscard]] Reducer& reducer() const { return *context_.reducer; }
   [[nodiscard]] Choice last_choice() const { return last_choice_.load(std::memory_order_relaxed); }
   [[nodiscard]] bool has_message(int peer);
   [[nodiscard]] bool may_yet_deliver(int peer);
@@ -31,6 +33,8 @@ class MultihostEngine {
   [[nodiscard]] bool has_given_up() const { return given_up_.load(); }
   /// Never waits or throws. True if anything has moved.
   bool advance();
+  /// Between two tries to `advance`, when nothing has moved for `waited`.
+  void pause(Clock::duration waited);
   /// Keeps the network transport answering its peers while this rank is in no call.
   void progress_while_idle();
   /// What this rank has finished. No call finishes afterwards.
@@ -43,23 +47,24 @@ class MultihostEngine {
 
  private:
   bool advance_calls();
+  /// Whether `test` holds for a call that is at the front of its queue.
+  [[nodiscard]] bool any_running(bool (PendingCall::*test)() const) const;
   void inspect(Clock::time_point now);
-  void inspect_connections(const ScheduledCall& scheduled, Clock::time_point now);
-  void check_listener() const;
   void end_all(const std::exception_ptr& failure);
 
   std::mutex mutex_;
   MultihostContext context_;
-  std::map<int, std::list<ScheduledCall>> queues_;
+  std::pmr::map<int, std::pmr::list<PendingCall>> queues_{&context_.pool};
   std::atomic<std::size_t> pending_calls_{0};
   std::atomic<bool> given_up_{false};
   std::uint64_t collectives_ = 0;
   std::atomic<Choice> last_choice_{};
   std::int64_t next_inspection_ = 0;
-  /// By peer: when a call first waited on a broken connection.
-  std::map<int, Clock::time_point> broken_since_;
-  bootstrap::ShortageWatch shortage_;
-  LossTracker losses_{context_};
+  /// Tries to `advance` since the network was last polled.
+  int tries_without_network_ = 0;
+  std::size_t pending_receives_ = 0;
+  /// Not to be asked about connections once `context_.network` is null.
+  LossTracker losses_;
   bool counts_are_final_ = false;
   bool wait_is_posted_ = false;
 };

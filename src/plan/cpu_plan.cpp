@@ -28,14 +28,6 @@ Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const CpuTopology& 
   return bytes <= most ? Algorithm::one_shot : Algorithm::two_shot;
 }
 
-bool is_worth_zero_copy(std::size_t bytes, const CpuTopology& topology) {
-  if (topology.forced.protocol != Protocol::automatic)
-    return topology.forced.protocol == Protocol::direct;
-  return bytes >= topology.thresholds.direct_from.value_or(
-                      topology.oversubscribed ? least_for_zero_copy_when_oversubscribed
-                                              : least_for_zero_copy);
-}
-
 std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
                          const CpuTopology& topology) {
   const int ranks = topology.ranks;
@@ -51,6 +43,14 @@ std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
 }
 
 }  // namespace
+
+bool cpu_is_worth_zero_copy(std::size_t bytes, const CpuTopology& topology) {
+  if (topology.forced.protocol != Protocol::automatic)
+    return topology.forced.protocol == Protocol::direct;
+  return bytes >= topology.thresholds.direct_from.value_or(
+                      topology.oversubscribed ? least_for_zero_copy_when_oversubscribed
+                                              : least_for_zero_copy);
+}
 
 CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) {
   const Algorithm algorithm = choose_algorithm(kind, bytes, topology);
@@ -73,8 +73,9 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
   const std::size_t part = longest_step(kind, bytes, parts > 1, topology);
   if (has_pairwise_counts(kind)) bytes = cpu_slot_bytes(topology.ranks);
   const std::size_t transfer = two_shot ? divide_up(bytes, parts) : bytes;
-  return {{algorithm, is_worth_zero_copy(bytes, topology) ? Protocol::direct : Protocol::simple},
-          std::min(part, round_up(transfer, cache_line))};
+  return {
+      {algorithm, cpu_is_worth_zero_copy(bytes, topology) ? Protocol::direct : Protocol::simple},
+      std::min(part, round_up(transfer, cache_line))};
 }
 
 bool cpu_may_use_single_copy(const CpuTopology& topology) {

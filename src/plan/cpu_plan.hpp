@@ -46,6 +46,9 @@ constexpr std::size_t cpu_mailbox_bytes(int ranks) {
   return round_down(cpu_slot_bytes(ranks) / ranks, cache_line);
 }
 
+/// Whether a collective whose pieces have `bytes` is zero-copy if it can be.
+bool cpu_is_worth_zero_copy(std::size_t bytes, const CpuTopology& topology);
+
 /// `bytes` is the most that one rank has for another; an uneven all-to-all, whose ranks do not
 /// know that, ignores it.
 CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology);

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "core/reducer.hpp"
+#include "core/fold.hpp"
 #include "plan/multihost_plan.hpp"
 
 namespace allfold::plan {

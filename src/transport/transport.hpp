@@ -1,5 +1,5 @@
-// Moving bytes between two ranks: through shared memory on one host, and through UCX between hosts.
-// Each pair of ranks has `channels` ordered channels in each direction.
+// Moving bytes between the ranks of different hosts, through UCX. Each pair of ranks has ordered
+// channels in each direction.
 #pragma once
 
 #include <cstddef>
@@ -20,10 +20,6 @@
 
 namespace allfold::transport {
 
-/// Chunks of one call that are under way at once.
-inline constexpr int pipeline_depth = 2;
-/// Collectives have the first `pipeline_depth` channels; sends and receives have the others.
-inline constexpr int channels = 2 * pipeline_depth;
 /// A network transport has this many, and one costs nothing until it is used.
 inline constexpr int network_channels = 32;
 /// A message in GPU memory must be empty or longer than this, since the CPU copies shorter ones.
@@ -36,7 +32,7 @@ struct MessageHeader {
   /// Counts the rank's collectives; 0 in a send.
   std::uint64_t collective;
   Signature signature;
-  /// As in `plan::PeerTransfer`.
+  /// The `total` of the transfer's `plan::Length`.
   std::uint64_t piece_count;
   std::uint64_t bytes;
 };
@@ -54,28 +50,24 @@ struct TransportRequest {
   std::optional<MessageHeader> unexpected{};
 };
 
-/// One thread at a time calls it.
-class Transport {
+/// Copies between host memory and GPU memory, in either direction, and waits for the copy.
+using GpuCopy = std::function<void(void* to, const void* from, std::size_t bytes)>;
+
+/// A transport between hosts. One thread at a time drives it, and its connections can break.
+class NetworkTransport {
  public:
-  Transport() = default;
-  Transport(const Transport&) = delete;
-  Transport& operator=(const Transport&) = delete;
+  NetworkTransport() = default;
+  NetworkTransport(const NetworkTransport&) = delete;
+  NetworkTransport& operator=(const NetworkTransport&) = delete;
   /// Afterwards no request, and no request's data, is touched.
-  virtual ~Transport() = default;
+  virtual ~NetworkTransport() = default;
 
   /// Advances the request without waiting; true if it has moved. A channel's requests are served in
   /// the order in which they find it free, and must stay in place until they are done.
   virtual bool advance(TransportRequest& request) = 0;
   /// Whether a message has begun to arrive that no request has taken.
   [[nodiscard]] virtual bool has_message(int peer, int channel) const = 0;
-};
 
-/// Copies between host memory and GPU memory, in either direction, and waits for the copy.
-using GpuCopy = std::function<void(void* to, const void* from, std::size_t bytes)>;
-
-/// A transport between hosts. It needs a thread to drive it, and its connections can break.
-class NetworkTransport : public Transport {
- public:
   /// For messages to the user.
   [[nodiscard]] virtual const char* name() const = 0;
   /// Whether data to other hosts travels over RDMA. Otherwise it travels over TCP.
@@ -104,9 +96,6 @@ class NetworkTransport : public Transport {
   /// It stops for good when there is no descriptor with which to accept a connection.
   [[nodiscard]] virtual bool has_stopped_listening() const = 0;
 };
-
-/// Collective among the ranks of one host. Requests name peers as the communicator does.
-std::unique_ptr<Transport> make_shared_memory_transport(bootstrap::Bootstrap& host);
 
 // CMake links ucx_absent.cpp if it finds no UCX headers.
 bool built();

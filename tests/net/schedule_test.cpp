@@ -6,7 +6,7 @@
 #include <functional>
 #include <random>
 
-#include "core/reducer.hpp"
+#include "core/fold.hpp"
 #include "core/route.hpp"
 #include "net/symbolic.hpp"
 

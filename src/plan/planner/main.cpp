@@ -10,7 +10,7 @@
 #include <stdexcept>
 
 #include "core/call.hpp"
-#include "core/reducer.hpp"
+#include "core/fold.hpp"
 #include "core/settings.hpp"
 #include "plan/gpu_placement.hpp"
 #include "plan/gpu_selector.hpp"

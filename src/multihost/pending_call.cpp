@@ -1,0 +1,103 @@
+#include "multihost/pending_call.hpp"
+
+#include <algorithm>
+
+#include "cpu/rounds.hpp"
+#include "numeric/scalar.hpp"
+
+namespace allfold::multihost {
+namespace {
+
+/// 0 if the rank is to stage what it offers.
+cpu::BufferHandle export_input(const cpu::CpuEngine& engine, const Call& call, int ranks) {
+  const std::size_t piece = call.count * size_of(call.type);
+  if (!plan::cpu_is_worth_zero_copy(piece, engine.topology)) return 0;
+  return engine.zero_copy.export_buffer(call.input, piece * (scatters(call.kind) ? ranks : 1));
+}
+
+}  // namespace
+
+PendingCall::PendingCall(MultihostContext& context, Call made, std::uint64_t collective,
+                         std::shared_ptr<Completion> completion)
+    : call(std::move(made)),
+      collective(collective),
+      completion(std::move(completion)),
+      context_(context),
+      lanes_(&context.pool) {
+  if (collective == 0 && context.shares_host(call.peer)) {
+    on_host_ = call;
+    on_host_.peer = context.topology.hosts.index_of(call.peer);
+    return;
+  }
+  const cpu::CpuEngine& engine = context.host->engine;
+  const int ranks = context.monitor.size();
+  const std::shared_ptr<const PlannedCall> planned = context.planned(call);
+  const std::size_t pieces = scatters(call.kind) || gathers(call.kind) ? ranks : 1;
+  chunked_.emplace(
+      ChunkedCall{call, collective, planned, planned->plan.chunks,
+                  planned->schedule.allows_zero_copy ? export_input(engine, call, ranks) : 0,
+                  cpu::Copier(call.kind, call.count * size_of(call.type) * pieces, engine.size,
+                              cpu::overwrites_input(call))});
+}
+
+bool PendingCall::advance(cpu::Receiving receiving) {
+  const bool moved = stays_on_host() ? advance_on_host(receiving) : advance_lanes();
+  if (moved) since = {};
+  return moved;
+}
+
+bool PendingCall::advance_lanes() {
+  if (lanes_.empty() && chunked_) {
+    call.scalar = numeric::scalar_of(call);
+    call.scalar_address = nullptr;
+    for (int number = 0; number < chunked_->planned->plan.lanes; ++number)
+      lanes_.emplace_back(context_, *chunked_, number);
+  }
+  bool moved = false;
+  for (CpuLane& lane : lanes_) moved |= lane.advance();
+  return moved;
+}
+
+bool PendingCall::advance_on_host(cpu::Receiving receiving) {
+  if (!coroutine_.started()) {
+    coroutine_ = context_.host->engine.start(on_host_, receiving);
+    return true;
+  }
+  if (!coroutine_.condition().met()) return false;
+  coroutine_.resume();
+  return true;
+}
+
+bool PendingCall::finished() const {
+  return stays_on_host() ? coroutine_.finished() : std::ranges::all_of(lanes_, &CpuLane::finished);
+}
+
+bool PendingCall::has_transfers() const {
+  return std::ranges::any_of(lanes_, &CpuLane::has_transfers);
+}
+
+bool PendingCall::is_released_by_host() const {
+  if (coroutine_.started()) return coroutine_.condition().met();
+  return std::ranges::any_of(
+      lanes_, [](const CpuLane& lane) { return lane.hop() != nullptr && lane.hop()->met(); });
+}
+
+std::map<int, bool> PendingCall::awaited() const {
+  std::map<int, bool> ranks;
+  if (coroutine_.started() && !is_released_by_host())
+    ranks[call.peer] = call.kind == CallKind::send;
+  for (const CpuLane& lane : lanes_) lane.add_awaited(ranks);
+  return ranks;
+}
+
+void PendingCall::check_arrivals() const {
+  for (const CpuLane& lane : lanes_) lane.check_arrivals();
+}
+
+Choice PendingCall::choice() const {
+  if (!chunked_) return {};
+  return {chunked_->planned->plan.algorithm,
+          chunked_->exported != 0 ? Protocol::direct : Protocol::simple};
+}
+
+}  // namespace allfold::multihost

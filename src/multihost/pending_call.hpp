@@ -1,0 +1,57 @@
+// One call of a CPU rank, from its submission to its end. A send or a receive within the host is a
+// coroutine of the CPU engine. Any other call runs its schedule in lanes.
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "core/completion.hpp"
+#include "multihost/lane.hpp"
+
+namespace allfold::multihost {
+
+class PendingCall {
+ public:
+  /// `collective` counts the rank's collectives, and is 0 for a send or a receive.
+  PendingCall(MultihostContext& context, Call call, std::uint64_t collective,
+              std::shared_ptr<Completion> completion);
+  PendingCall(const PendingCall&) = delete;
+  PendingCall& operator=(const PendingCall&) = delete;
+
+  /// As far as it can go without waiting; true if it has moved.
+  bool advance(cpu::Receiving receiving);
+  [[nodiscard]] bool finished() const;
+  [[nodiscard]] bool stays_on_host() const { return !chunked_; }
+  [[nodiscard]] bool has_transfers() const;
+  /// Whether a rank of this host has done what the call last waited for.
+  [[nodiscard]] bool is_released_by_host() const;
+  /// The ranks that it waits for, and whether it is sending to each.
+  [[nodiscard]] std::map<int, bool> awaited() const;
+  /// Throws if a rank of this host has come to one of its hops in another call.
+  void check_arrivals() const;
+  /// Of a collective.
+  [[nodiscard]] Choice choice() const;
+
+  /// Once it has begun, it holds the value of its scalar, whose memory the output may overwrite.
+  Call call;
+  const std::uint64_t collective;
+  const std::shared_ptr<Completion> completion;
+  /// When it was first seen to be blocked; unset until then.
+  Clock::time_point since{};
+
+ private:
+  bool advance_lanes();
+  bool advance_on_host(cpu::Receiving receiving);
+
+  MultihostContext& context_;
+  std::optional<ChunkedCall> chunked_;
+  /// Empty until it begins.
+  std::pmr::list<CpuLane> lanes_;
+  /// If it stays on the host: the call with its peer's number there.
+  Call on_host_;
+  cpu::CallCoroutine coroutine_;
+};
+
+}  // namespace allfold::multihost
