@@ -46,17 +46,14 @@ std::unique_ptr<health::Monitor> make_monitor(bootstrap::Bootstrap& bootstrap,
 
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
                                       const Options& options, const Settings& settings) {
-  const bool is_cpu = options.device->is_cpu();
-  if (!is_cpu) {
-    return gpu::make_backend(bootstrap, monitor, options, settings,
-                             bootstrap.spans_hosts() ? multihost::make_remote_hosts(
-                                                           bootstrap, monitor, options, settings)
-                                                     : nullptr);
+  if (options.device->is_cuda()) {
+    auto remote = bootstrap.spans_hosts()
+                      ? multihost::make_remote_hosts(bootstrap, monitor, options, settings)
+                      : nullptr;
+    return gpu::make_backend(bootstrap, monitor, options, settings, std::move(remote));
   }
-  if (bootstrap.spans_hosts()) {
-    return multihost::make_backend(bootstrap, monitor, options, settings,
-                                   cpu::make_reducer(options, gpu::device_of));
-  }
+  if (bootstrap.spans_hosts())
+    return multihost::make_backend(bootstrap, monitor, options, settings, gpu::device_of);
   const health::Team team(monitor, bootstrap.members(), bootstrap.processes());
   return cpu::make_backend(bootstrap, team, options, settings, gpu::device_of);
 }

@@ -23,8 +23,8 @@ struct SplitRequest;
 }  // namespace health
 
 /// A group's calls reach the back ends in this order. Those that can hold up the caller come last.
-enum class BackendKind : std::uint8_t { gpu, cpu, cpu_across_hosts, gpu_across_hosts };
-inline constexpr std::size_t backend_kinds = 4;
+enum class BackendKind : std::uint8_t { gpu, cpu, cpu_across_hosts };
+inline constexpr std::size_t backend_kinds = 3;
 
 /// How far a rank got before its communicator failed.
 struct Position {

@@ -1,11 +1,11 @@
 // A block's reduction of one node of the tree, whose sources and destination may each hold partial
-// results (core/reducer.hpp).
+// results (core/fold.hpp).
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "core/reducer.hpp"
+#include "core/fold.hpp"
 #include "gpu/device/reduce.cuh"
 
 namespace allfold::gpu {

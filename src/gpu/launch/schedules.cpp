@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/reducer.hpp"
+#include "core/fold.hpp"
 #include "util/bytes.hpp"
 
 namespace allfold::algorithms {

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/reducer.hpp"
+#include "core/fold.hpp"
 #include "gpu/device/algorithms/program.hpp"
 #include "gpu/device/algorithms/task.hpp"
 #include "gpu/device/protocol/channel.hpp"

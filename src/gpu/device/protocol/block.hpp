@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/reducer.hpp"
+#include "core/fold.hpp"
 #include "core/signature.hpp"
 #include "numeric/format.hpp"
 #include "plan/gpu_geometry.hpp"
