@@ -18,7 +18,7 @@ namespace allfold::bootstrap {
 
 /// Changes whenever ranks of different releases could no longer work together, along with the
 /// version in a unique id.
-inline constexpr std::uint64_t protocol_version = 5;
+inline constexpr std::uint64_t protocol_version = 6;
 
 inline constexpr std::size_t max_data_bytes = 16 << 10;
 inline constexpr std::size_t max_message_bytes = 20 << 10;

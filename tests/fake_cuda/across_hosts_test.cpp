@@ -1,45 +1,52 @@
-// The GPU's reducer, through which ranks on several hosts copy and reduce.
+// Ranks on the GPUs of several hosts. The proxy and UCX are the real ones, over loopback.
 #include "fake_cuda/job.hpp"
 
 namespace allfold::fake {
 namespace {
 
-/// Ranks 0 and 1 share a host, and rank 2 has another. They talk over loopback.
-void on_two_hosts(const std::function<void(LocalRanks&)>& body) {
+/// `layout` has a letter for each rank, which names its host.
+void on_hosts(const Machine& machine, const std::string& layout,
+              const std::function<void(LocalRanks&)>& body) {
   const auto id = test::shared<UniqueId>();
   const auto has_id = test::shared<std::atomic<bool>>();
-  in_processes(Machine::of(3, nvlink), 3, [&](int rank) {
+  const int size = static_cast<int>(layout.size());
+  in_processes(machine, size, [&](int rank) {
     const test::ScopedVariable interface("ALLFOLD_INTERFACE", "lo");
-    const test::ScopedVariable host("ALLFOLD_HOST_ID", rank < 2 ? "a" : "b");
+    const test::ScopedVariable host("ALLFOLD_HOST_ID", layout.substr(rank, 1));
     if (rank == 0) {
       *id = UniqueId::generate();
       *has_id = true;
     }
     test::wait_until([&] { return has_id->load(); });
     LocalRanks ranks;
-    ranks.emplace_back(Communicator(3, rank, *id, options_on(rank)));
-    ASSERT_NE(ranks[0].comm.host_of(0), ranks[0].comm.host_of(2));
+    ranks.emplace_back(Communicator(size, rank, *id, options_on(rank % machine.gpus.size())));
     body(ranks);
   });
 }
 
-TEST(GpusAcrossHosts, SumInOneChunkAndInSeveral) {
-  on_two_hosts([](LocalRanks& ranks) {
-    EXPECT_EQ(Sums(ranks, 100).run().algorithm, Algorithm::one_shot);
-    EXPECT_EQ(Sums(ranks, 700'000).run().algorithm, Algorithm::two_shot);
-  });
+void run_random_calls(LocalRanks& ranks) {
+  LocalRank& own = ranks[0];
+  testing::Random random(own.comm.size());
+  for (int call = 0; call < 60; ++call) {
+    const testing::Recipe recipe =
+        testing::random_recipe(own.comm.size(), call % 6 == 0 ? 3 << 20 : 100'000, random);
+    SCOPED_TRACE(describe(recipe));
+    const testing::Part part = testing::make_scenario(recipe, random)[own.comm.rank()];
+    const testing::OnDevice memory(part.memory, own.stream(), own.gpu());
+    testing::make_call(own.comm, part, memory.data(), own.stream());
+    own.comm.synchronize();
+    ASSERT_TRUE(memory.read() == part.expected);
+  }
 }
 
-TEST(GpusAcrossHosts, ReadAScalarFromTheGpu) {
-  on_two_hosts([](LocalRanks& ranks) {
-    LocalRank& own = ranks[0];
-    const float weight = own.comm.rank() + 1;
-    const testing::OnDevice scalar(std::vector{weight}, own.stream(), own.gpu());
-    const testing::OnDevice values(std::vector{1.0F, weight}, own.stream(), own.gpu());
-    own.comm.all_reduce({values.data(), 2}, ReduceOp::premul_sum_at(scalar.data()), own.stream());
-    EXPECT_EQ(values.read(), (std::vector{6.0F, 14.0F}));
-  });
+TEST(GpusAcrossHosts, RandomCalls) {
+  for (const std::string layout : {"ab", "aabb", "aaab", "abab"}) {
+    SCOPED_TRACE(layout);
+    on_hosts(Machine::of(layout.size(), nvlink), layout, run_random_calls);
+  }
 }
+
+TEST(GpusAcrossHosts, TimeSliced) { on_hosts(Machine::of(1, nvlink), "aab", run_random_calls); }
 
 }  // namespace
 }  // namespace allfold::fake

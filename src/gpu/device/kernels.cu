@@ -67,12 +67,6 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
 
 // The multi-host kernel, which also runs the programs of calls across hosts.
 
-/// Apart from the programs' code, since a GPU that has to jump over code waits for memory.
-__device__ __noinline__ void run_on_host(const Assignment& own) {
-  CudaBlock block;
-  algorithms::run_task(block, own.task, blockIdx.x - own.first_block, own.blocks);
-}
-
 __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     run_multihost(const __grid_constant__ MultihostPayload payload, int count) {
   CudaBlock block;
@@ -80,11 +74,11 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
   for (int i = 0; i < count; ++i) {
     if (!is_assigned(payload, i * sizeof(Assignment))) continue;
     const Assignment& own = fetch(payload, i * sizeof(Assignment));
-    if (own.task.program_at == 0) {
-      run_on_host(own);
+    const int index = blockIdx.x - own.first_block;
+    if (own.task.program_at != 0) [[likely]] {
+      algorithms::run_scheduled(block, own.task, payload.start(), index, own.blocks);
     } else {
-      algorithms::run_scheduled(block, own.task, payload.start(), blockIdx.x - own.first_block,
-                                own.blocks);
+      algorithms::run_task(block, own.task, index, own.blocks);
     }
   }
 }

@@ -34,7 +34,8 @@ bool Schedules::suits_network_on_gpu(const Call& call, const plan::Schedule& sch
 }
 
 PlannedCall Schedules::plan(const Call& call) const {
-  PlannedCall planned{.plan = plan::plan_across_hosts(call, topology_)};
+  PlannedCall planned{};
+  planned.plan = plan::plan_across_hosts(call, topology_);
   const plan::Schedule schedule = plan::schedule_call(call, topology_, planned.plan, proxy_.rank);
   planned.allows_zero_copy = schedule.allows_zero_copy;
   for (const plan::ScheduleOperation& operation : schedule.operations) {

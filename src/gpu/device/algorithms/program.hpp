@@ -30,7 +30,7 @@ struct alignas(8) Program {
   }
 
   protocol::ProxyEndpoint proxy;
-  std::uint64_t chunks;
+  std::uint32_t chunks;
   /// A chunk's share of the longest piece.
   std::uint32_t step_bytes;
   std::uint32_t operations;
@@ -48,5 +48,11 @@ struct alignas(8) Program {
     return reinterpret_cast<const Item*>(reinterpret_cast<const std::byte*>(this) + at);
   }
 };
+
+/// That of the call which the block is running.
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE const Program& program_of(T& block) {
+  return *static_cast<const Program*>(block.workspace().program);
+}
 
 }  // namespace allfold::algorithms

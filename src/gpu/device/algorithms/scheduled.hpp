@@ -13,13 +13,11 @@ namespace allfold::algorithms {
 template <protocol::ThreadBlock T>
 class ScheduledShare {
  public:
-  /// For block `index` of `blocks`.
-  ALLFOLD_HOST_DEVICE ScheduledShare(T& block, const GpuTask& task, const Program& program,
-                                     int index, int blocks)
-      : block_(block), task_(task), program_(program), index_(index), blocks_(blocks) {}
+  /// After `load_program`.
+  ALLFOLD_HOST_DEVICE ScheduledShare(T& block, const GpuTask& task) : block_(block), task_(task) {}
 
   ALLFOLD_HOST_DEVICE void run() {
-    if (task_.first_step == 0 && index_ == 0 && block_.thread() == block_.threads() / 2) begin();
+    if (task_.first_step == 0 && index() == 0 && block_.thread() == block_.threads() / 2) begin();
     const ChunkOutcome outcome = task_.is_message() ? run_message() : run_chunks();
     if (outcome >= ChunkOutcome::failed) [[unlikely]]
       protocol::close_epochs(block_, task_.at);
@@ -37,8 +35,11 @@ class ScheduledShare {
     return static_cast<int>(tally / unit % one_failed);
   }
 
+  [[nodiscard]] ALLFOLD_HOST_DEVICE const Program& program() const { return program_of(block_); }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE int index() const { return block_.workspace().index; }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE int blocks() const { return block_.workspace().blocks; }
   [[nodiscard]] ALLFOLD_HOST_DEVICE protocol::CallCounter& counter() const {
-    return task_.is_message() ? program_.proxy.cursors->messages(task_.kind(), task_.peer)
+    return task_.is_message() ? program().proxy.cursors->messages(task_.kind(), task_.peer)
                               : task_.at.progress().collectives;
   }
 
@@ -46,7 +47,7 @@ class ScheduledShare {
   ALLFOLD_HOST_DEVICE void begin() {
     const std::uint64_t begun = block_.fetch_add(counter().begun, 1) + 1;
     if (task_.is_message()) return;
-    protocol::ProxyMailbox& mailbox = *program_.proxy.mailbox;
+    protocol::ProxyMailbox& mailbox = *program().proxy.mailbox;
     block_.write(mailbox.running.call, task_.at.call);
     protocol::write_signature(block_, mailbox.running.signature, task_.at.signature);
     block_.write(mailbox.running.serial, task_.at.serial.bits);
@@ -58,7 +59,7 @@ class ScheduledShare {
   }
 
   ALLFOLD_HOST_DEVICE ChunkOutcome run_message() {
-    protocol::EpochCell& lock = program_.proxy.cursors->slots[program_.first_slot + index_].lock;
+    protocol::EpochCell& lock = program().proxy.cursors->slots[program().first_slot + index()].lock;
     std::uint32_t epoch = 0;
     if (has_failed() || !protocol::take_epoch(block_, task_.at, lock, epoch))
       return ChunkOutcome::refused;
@@ -70,44 +71,37 @@ class ScheduledShare {
   /// Ranks may have different numbers of blocks. All take their chunks in ascending order, so the
   /// lowest unfinished one always has everyone's attention.
   ALLFOLD_HOST_DEVICE ChunkOutcome run_chunks() {
-    const int lanes = task_.channels;
-    std::uint64_t chunks = program_.chunks;
     // Only a call whose blocks have one lane each pauses.
-    std::uint32_t round = 0;
-    std::uint32_t pauses = 0;
-    if (task_.first_step != 0) {
-      round = (task_.first_step - 1) / program_.waits;
-      pauses = (task_.first_step - 1) % program_.waits + 1;
-    }
-    bool has_run = false;
-    for (int lane = index_; lane < lanes; pauses = 0, has_run = true) {
-      const std::uint64_t number = std::uint64_t{round} * lanes + lane;
-      if (round > 0 && number >= chunks) break;
-      if (has_run) block_.sync();
-      ScheduledChunk<T> chunk(block_, task_, program_, number, lane,
-                              task_.is_message() ? program_.first_slot + index_ : lane);
-      const ChunkOutcome outcome = chunk.run(pauses);
-      if (outcome == ChunkOutcome::refused && has_run) return ChunkOutcome::failed;
+    std::uint32_t number = index();
+    if (task_.first_step != 0) number += (task_.first_step - 1) / program().waits * task_.channels;
+    // Every lane has a first chunk.
+    if (index() >= task_.channels ||
+        number >= std::max<std::uint32_t>(program().chunks, task_.channels))
+      return has_failed() ? ChunkOutcome::refused : ChunkOutcome::finished;
+    for (bool is_first = true;; is_first = false) {
+      ScheduledChunk<T> chunk(block_, task_, number);
+      const bool resumes = is_first && task_.first_step != 0;
+      const ChunkOutcome outcome =
+          chunk.run(resumes ? (task_.first_step - 1) % program().waits + 1 : 0);
+      if (outcome == ChunkOutcome::refused && !is_first) return ChunkOutcome::failed;
       if (outcome != ChunkOutcome::finished) return outcome;
-      if (has_pairwise_counts(task_.kind())) chunks = chunk.chunks_on_host();
-      lane += blocks_;
-      if (lane < lanes) continue;
-      lane = index_;
-      ++round;
+      const int lane = static_cast<int>(number % task_.channels);
+      number += lane + blocks() < task_.channels ? blocks() : task_.channels - lane + index();
+      if (number >= std::max<std::uint32_t>(chunk.chunks_on_host(), task_.channels)) return outcome;
+      block_.sync();
     }
-    return !has_run && has_failed() ? ChunkOutcome::refused : ChunkOutcome::finished;
   }
 
   /// The last block to end its share ends the call, so nothing else is writing its output then.
   ALLFOLD_HOST_DEVICE void end(ChunkOutcome outcome) {
     // The calls that are queued behind a failure must drain quickly, so all their blocks fill.
     if (outcome == ChunkOutcome::refused) [[unlikely]]
-      fill(index_, blocks_);
+      fill(index(), blocks());
     std::uint64_t tally = one_ended + (outcome >= ChunkOutcome::failed ? one_failed : 0) +
                           (outcome == ChunkOutcome::refused ? one_refused : 0);
-    std::uint64_t& ended = program_.proxy.cursors->slots[program_.first_slot].ended;
+    std::uint64_t& ended = program().proxy.cursors->slots[program().first_slot].ended;
     block_.sync();
-    if (blocks_ > 1) {
+    if (blocks() > 1) {
       if (block_.thread() == 0) {
         block_.fence(task_.at.system_scope);
         block_.shared_word() = block_.fetch_add(ended, tally) + tally;
@@ -117,15 +111,15 @@ class ScheduledShare {
       tally = block_.shared_word();
     }
     const std::uint64_t next_call = (tally / one_call + 1) * one_call;
-    if (count_of(tally, one_ended) != blocks_) return await_last_block(ended, next_call);
+    if (count_of(tally, one_ended) != blocks()) return await_last_block(ended, next_call);
 
     const bool is_failure = count_of(tally, one_failed) != 0;
-    if (is_failure && count_of(tally, one_refused) != blocks_) [[unlikely]]
+    if (is_failure && count_of(tally, one_refused) != blocks()) [[unlikely]]
       fill(0, 1);
     block_.sync();
     if (block_.thread() == 0) {
       is_failure ? record_failure() : record_success();
-      if (blocks_ > 1) {
+      if (blocks() > 1) {
         if (task_.is_followed) block_.fence(task_.at.system_scope);
         block_.write(ended, next_call);
       }
@@ -147,12 +141,12 @@ class ScheduledShare {
     // A peer that reads this rank's input in place must first be able to see that it has failed.
     block_.fence(task_.at.system_scope);
     block_.sync();
-    fill_written(block_, task_, program_.proxy.rank, program_.proxy.ranks, part, parts);
+    fill_written(block_, task_, program().proxy.rank, program().proxy.ranks, part, parts);
   }
 
   // These two are for one thread.
   ALLFOLD_HOST_DEVICE void record_success() {
-    protocol::ProxyMailbox& mailbox = *program_.proxy.mailbox;
+    protocol::ProxyMailbox& mailbox = *program().proxy.mailbox;
     block_.write(task_.is_message() ? mailbox.finished_messages(task_.kind(), task_.peer)
                                     : mailbox.finished_collectives,
                  block_.read(counter().begun));
@@ -165,31 +159,32 @@ class ScheduledShare {
 
   T& block_;
   const GpuTask& task_;
-  const Program& program_;
-  int index_;
-  int blocks_;
 };
 
 /// Brings a program into the block's workspace if it fits, since every operation reads it.
 template <protocol::ThreadBlock T>
-ALLFOLD_HOST_DEVICE const Program& load_program(T& block, const std::byte* start,
-                                                std::uint32_t bytes) {
-  if (bytes > sizeof block.workspace().unpacked) return *reinterpret_cast<const Program*>(start);
-  auto* const words = reinterpret_cast<std::byte*>(block.workspace().unpacked);
+ALLFOLD_HOST_DEVICE void load_program(T& block, const std::byte* start, std::uint32_t bytes) {
   using Word = std::uint64_t;
-  for (std::uint32_t at = block.thread() * sizeof(Word); at < bytes;
+  protocol::Workspace& work = block.workspace();
+  const bool fits = bytes <= sizeof work.unpacked;
+  auto* const words = reinterpret_cast<std::byte*>(work.unpacked);
+  for (std::uint32_t at = block.thread() * sizeof(Word); fits && at < bytes;
        at += block.threads() * sizeof(Word))
     *reinterpret_cast<Word*>(words + at) = *reinterpret_cast<const Word*>(start + at);
-  block.sync();
-  return *reinterpret_cast<const Program*>(words);
+  if (block.thread() == 0) work.program = fits ? words : start;
 }
 
-/// `payload` is where the task's `program_at` counts from.
+/// Runs the share of block `index` of `blocks`. The task's `program_at` counts from `payload`.
 template <protocol::ThreadBlock T>
 ALLFOLD_HOST_DEVICE void run_scheduled(T& block, const GpuTask& task, const std::byte* payload,
                                        int index, int blocks) {
-  const Program& program = load_program(block, payload + task.program_at, task.program_bytes);
-  ScheduledShare<T>(block, task, program, index, blocks).run();
+  load_program(block, payload + task.program_at, task.program_bytes);
+  if (block.thread() == 0) {
+    block.workspace().index = index;
+    block.workspace().blocks = blocks;
+  }
+  block.sync();
+  ScheduledShare<T>(block, task).run();
 }
 
 }  // namespace allfold::algorithms

@@ -84,6 +84,10 @@ struct Workspace {
   ByteMove pieces[max_ranks];
   /// Unpacked packets, in a piece for each peer.
   Vector unpacked[plan::unpacked_bytes / sizeof(Vector)];
+  /// In a call across hosts: its program, and that this is block `index` of `blocks`. Here they
+  /// cost no registers.
+  const void* program;
+  int index, blocks;
 };
 
 template <class T>
