@@ -60,10 +60,10 @@ class Ranks:
 
             self._streams = [torch.cuda.Stream() for _ in comms]
 
-    def call(self, make_call: Callable[[allfold.Communicator, object], None]) -> None:
+    def call(self, one_call: Callable[[allfold.Communicator, object], None]) -> None:
         with allfold.group() if len(self.comms) > 1 else contextlib.nullcontext():
             for comm, stream in zip(self.comms, self._streams, strict=True):
-                make_call(comm, stream)
+                one_call(comm, stream)
 
     def synchronize(self) -> None:
         for comm in self.comms:
@@ -77,7 +77,7 @@ def local_ranks(size: int, device: str, **options: str) -> Iterator[Ranks]:
         yield Ranks([stack.enter_context(comm) for comm in comms])
 
 
-def _make_call(steps, places, comm, stream):
+def make_call(steps, places, comm, stream):
     step, place = steps[comm.rank], places[comm.rank]
     dtype = oracle.DTYPES[step.type_name]
     send, recv = (place.view(dtype, span.count, span.offset) for span in (step.send, step.recv))
@@ -113,7 +113,7 @@ def execute(ranks: Ranks, blocks: Sequence[Block], options: dict[str, str]) -> l
         places[block.rank] = memory.allocate(block.before.size, first.device, shared)
         places[block.rank].write(block.before)
     for steps in zip(*(block.steps for block in blocks), strict=True):
-        ranks.call(functools.partial(_make_call, dict(zip(places, steps, strict=True)), places))
+        ranks.call(functools.partial(make_call, dict(zip(places, steps, strict=True)), places))
         if options == ZERO_COPY:
             ranks.synchronize()  # Only the kernels know whether every rank has offered its buffers.
         _assert_ran_as_forced(first, steps[0], options)

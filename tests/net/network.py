@@ -48,7 +48,7 @@ class Hosts:
         )
 
     def start_ranks(self, layout, program, *arguments, **variables):
-        """Runs a function of programs.py on each rank of `layout`, such as "aab".
+        """Runs a function of programs.py, or MODULE.FUNCTION, on each rank of a layout: "aab".
 
         Rank 0 makes the unique id, and it travels through pipes.
         """

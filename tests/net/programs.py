@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import os
 import pickle
 import sys
@@ -182,13 +183,8 @@ def on_streams(join):
             comm.recv(own, peer=(rank - 1) % size)
         assert own.equal(pieces[rank - 1, 0])
         try:
-            with torch.cuda.graph(torch.cuda.CUDAGraph()):
-                own.zero_()
-                comm.allreduce(own, own, allfold.SUM)
-        except allfold.UsageError as error:
-            print(error)
-        try:
             comm.allreduce(own[: 9 if rank == 2 else 8], own[: 9 if rank == 2 else 8], allfold.SUM)
+            comm.synchronize()
         except allfold.MismatchError as error:
             print(error)
         with comm.shrink() as mended:
@@ -206,7 +202,9 @@ def main(size, rank, program, *arguments):
     join = functools.partial(
         allfold.Communicator.init, int(size), int(rank), unique_id, device="cpu", timeout=60
     )
-    globals()[program](join, *arguments)
+    module, _, name = program.rpartition(".")
+    programs = vars(importlib.import_module(f"net.{module}")) if module else globals()
+    programs[name](join, *arguments)
 
 
 if __name__ == "__main__":

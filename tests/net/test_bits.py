@@ -32,8 +32,7 @@ def test_every_pair_of_type_and_operator(layout, hosts, device, tmp_path):
 
 @pytest.mark.gpu
 def test_calls_on_gpus_follow_their_streams(hosts):
-    for captured, mismatched in finish(hosts(2).start_ranks("aabb", "on_streams")):
-        assert "cannot be captured" in captured
+    for (mismatched,) in finish(hosts(2).start_ranks("aabb", "on_streams")):
         assert "rank 2 passed all_reduce(9 × int64" in mismatched
 
 

@@ -181,7 +181,10 @@ def test_timeout_abort_and_dropping_fail_what_is_pending():
 
 @pytest.mark.parametrize(
     ("device", "hosts"),
-    [("cpu", "aa"), ("cpu", "ab"), pytest.param("cuda", "aa", marks=pytest.mark.gpu)],
+    [
+        *(("cpu", hosts) for hosts in ("aa", "ab")),
+        *(pytest.param("cuda", hosts, marks=pytest.mark.gpu) for hosts in ("aa", "ab")),
+    ],
 )
 def test_nodes_as_processes_and_one_that_dies(device, hosts):
     with job(2, program("keyed_node", device, hosts)) as nodes:
