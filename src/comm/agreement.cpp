@@ -41,9 +41,8 @@ void log_thresholds(const Settings& settings, int size) {
 
 void agree_on_configuration(bootstrap::Bootstrap& bootstrap, const Options& options,
                             const Tuning& tuning, bool has_parent, Settings& settings) {
-  const Medium on_host = options.device->is_cpu() ? Medium::cpu : Medium::cuda;
-  settings.thresholds =
-      tuning.select(bootstrap.spans_hosts() ? Medium::hosts : on_host, bootstrap.size());
+  const Medium medium = medium_of(options.device->is_cuda(), bootstrap.spans_hosts());
+  settings.thresholds = tuning.select(medium, bootstrap.size());
   if (bootstrap.rank() == 0 && !settings.tuning_path.empty())
     log_thresholds(settings, bootstrap.size());
 

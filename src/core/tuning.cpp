@@ -22,7 +22,7 @@ using Text = std::string_view;
 constexpr int newest_tuning_format = 1;
 constexpr std::size_t longest_tuning_file = 1 << 20;
 
-constexpr std::array<Text, 3> medium_names{"cpu", "cuda", "hosts"};
+constexpr std::array<Text, 5> medium_names{"cpu", "cuda", "hosts", "cpu_hosts", "cuda_hosts"};
 constexpr std::array<Text, 8> threshold_names{"one_shot_up_to",
                                               "ll_up_to",
                                               "direct_from",
@@ -42,7 +42,7 @@ constexpr std::array threshold_fields{&Thresholds::one_shot_up_to,
 
 /// Each medium has the first few.
 constexpr std::array<std::size_t, medium_names.size()> threshold_counts{3, threshold_names.size(),
-                                                                        1};
+                                                                        1, 1, 1};
 
 std::string with_replaced(Text text, Text old_part, Text new_part) {
   std::string result;
@@ -178,7 +178,9 @@ class Tuning::Parser {
       throw InvalidArgumentError(
           concat(quoted_part(heading), " is no section such as [cpu] or [cpu, 4 ranks]"));
     }
-    const auto* found = std::ranges::find(medium_names, words[0]);
+    const auto* found = std::ranges::find(medium_names, with_replaced(words[0], "-", "_"));
+    if (words[0].starts_with("gpu") && words[0].ends_with("hosts"))
+      refuse_word(words[0], "section", std::array<Text, 1>{"cuda_hosts"});
     if (words[0] == "gpu") refuse_word(words[0], "section", std::array<Text, 1>{"cuda"});
     if (found == medium_names.end()) refuse_word(words[0], "section", medium_names);
     medium_ = static_cast<Medium>(found - medium_names.begin());
@@ -241,7 +243,8 @@ Tuning Tuning::load(const std::string& path) {
 }
 
 Thresholds Tuning::select(Medium medium, int ranks) const {
-  Thresholds thresholds;
+  const bool refines_hosts = medium == Medium::cpu_hosts || medium == Medium::cuda_hosts;
+  Thresholds thresholds = refines_hosts ? select(Medium::hosts, ranks) : Thresholds{};
   for (const int wanted : {0, ranks}) {
     for (const TuningRule& rule : rules_) {
       if (rule.medium == medium && rule.ranks == wanted) thresholds.*rule.field = rule.value;

@@ -45,8 +45,14 @@ struct Thresholds {
   bool operator==(const Thresholds&) const = default;
 };
 
-/// Where a communicator's ranks are: on one host's CPUs, on its GPUs, or on several hosts.
-enum class Medium : std::uint8_t { cpu, cuda, hosts };
+/// A kind of section: for one host's CPUs or GPUs, for several hosts whatever their devices, and
+/// for several hosts' CPUs or GPUs.
+enum class Medium : std::uint8_t { cpu, cuda, hosts, cpu_hosts, cuda_hosts };
+
+constexpr Medium medium_of(bool on_gpu, bool spans_hosts) {
+  if (spans_hosts) return on_gpu ? Medium::cuda_hosts : Medium::cpu_hosts;
+  return on_gpu ? Medium::cuda : Medium::cpu;
+}
 
 class Tuning {
  public:
@@ -54,6 +60,7 @@ class Tuning {
   static Tuning load(const std::string& path);
   static Tuning parse(std::string_view text);
 
+  /// `cpu_hosts` and `cuda_hosts` take from `hosts` what they do not set.
   [[nodiscard]] Thresholds select(Medium medium, int ranks) const;
 
  private:

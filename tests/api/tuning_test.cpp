@@ -53,7 +53,27 @@ one_shot_up_to = 4096
   EXPECT_EQ(tuning.select(Medium::cpu, 3), (Thresholds{Threshold{96}, unlimited, unlimited}));
   EXPECT_EQ(tuning.select(Medium::cuda, 8), (Thresholds{Threshold{0}, Threshold{2 << 20}}));
   EXPECT_EQ(tuning.select(Medium::cuda, 4), Thresholds{});
-  EXPECT_EQ(tuning.select(Medium::hosts, 64), (Thresholds{.one_shot_up_to = Threshold{4096}}));
+  for (const Medium medium : {Medium::cpu_hosts, Medium::cuda_hosts})
+    EXPECT_EQ(tuning.select(medium, 64), (Thresholds{.one_shot_up_to = Threshold{4096}}));
+}
+
+TEST(TuningFormat, AcrossHostsEachDeviceHasItsSection) {
+  const Tuning tuning = Tuning::parse(R"(format = 1
+[cuda_hosts]
+one_shot_up_to = 1
+[CUDA-hosts, 8 ranks]
+one_shot_up_to = 2
+[hosts, 4 ranks]
+one_shot_up_to = 3
+)");
+  const auto limit = [&](bool on_gpu, bool spans_hosts, int ranks) {
+    return tuning.select(medium_of(on_gpu, spans_hosts), ranks).one_shot_up_to;
+  };
+  EXPECT_EQ(limit(true, true, 4), Threshold{1});
+  EXPECT_EQ(limit(true, true, 8), Threshold{2});
+  EXPECT_EQ(limit(false, true, 4), Threshold{3});
+  EXPECT_EQ(limit(false, true, 8), Threshold{});
+  EXPECT_EQ(limit(true, false, 8), Threshold{});
 }
 
 TEST(TuningFormat, HandEditsReadTheSame) {
@@ -80,6 +100,7 @@ TEST(TuningFormat, ABadLineIsNamed) {
       {start + "ll_up_to = 1.024", {"line 3", "\"1.024\""}},
       {start + "ll_up_to = 4 pages", {"line 3", "not a size"}},
       {start + "[gpu]", {"line 3", "did you mean cuda?"}},
+      {start + "[gpu_hosts]", {"line 3", "did you mean cuda_hosts?"}},
       {start + "[cpu, 0 ranks]", {"line 3", "no section"}},
       {start + "[]", {"line 3", "no section"}},
       {start + "[hosts]\nll_up_to = 1", {"line 4", "no threshold of hosts"}},

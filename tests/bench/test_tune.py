@@ -115,6 +115,22 @@ def test_the_library_follows_the_file_and_its_edits(tmp_path, device):
     assert [each["allfold"]["algorithm"] for each in results] == ["one_shot", "two_shot"]
 
 
+def test_across_hosts_a_file_tunes_only_its_own_device(tmp_path, device):
+    place = f"--simulate-hosts 2x1 --device {device}"
+    run = run_tune(*place.split(), cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    file = tmp_path / "allfold.tuning"
+    section = rf"\n\[{device}_hosts, 2 ranks\].*\none_shot_up_to = .*\n$"
+    assert re.search(section, file.read_text())
+
+    other = "cuda" if device == "cpu" else "cpu"
+    edits = f"one_shot_up_to = 3K\n[{other}_hosts, 2 ranks]\none_shot_up_to = always\n"
+    file.write_text(file.read_text() + edits)
+    bench = f"{place} -b 3K -e 4K -i 1K --placement out"
+    results = report(bench, ALLFOLD_TUNING=str(file))["results"]
+    assert [each["allfold"]["algorithm"] for each in results] == ["one_shot", "two_shot"]
+
+
 def test_under_a_launcher_rank_0_reports(tmp_path):
     launcher = [sys.executable, "-m", "allfold", "run", "--no-labels", "-n", "2"]
     run = run_tune("-o", "-", cwd=tmp_path, launcher=launcher)
@@ -129,6 +145,7 @@ def test_under_a_launcher_rank_0_reports(tmp_path):
         ("-n two", "'two'"),
         ("-o no/such/folder", "cannot write"),
         ("--mps", "needs --device cuda"),
+        ("--simulate-hosts 2x2 -n 2,4", "-n is 2,4, but"),
         ("--device tpu", "'tpu'"),
     ],
 )

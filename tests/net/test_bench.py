@@ -55,7 +55,7 @@ def test_each_rank_sends_to_the_next_host(namespaces):
 
 def test_tuning_moves_the_threshold_between_hosts(namespaces, tmp_path):
     network, file = namespaces(2), tmp_path / "tuning"
-    assert "[hosts, 2 ranks]" in run_job(network, [0, 1], "tune", "-o", file)
+    assert "[cpu_hosts, 2 ranks]" in run_job(network, [0, 1], "tune", "-o", file)
     file.write_text(file.read_text() + "one_shot_up_to = 1K\n")
     text = run_job(
         network,

@@ -282,7 +282,7 @@ def _add_tune(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -
         "--rounds",
         type=_between(1, _MOST_REPEATS),
         metavar="N",
-        help="turns of each (a minute's worth; GPU: 5)",
+        help="turns of each (a minute's worth; one host's GPUs: 5)",
     )
     add("-o", "--output", default="allfold.tuning", metavar="FILE", help="or - (allfold.tuning)")
     parser.set_defaults(run=_run_tune)

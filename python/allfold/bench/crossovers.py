@@ -23,6 +23,7 @@ class Medium:
     choices: tuple[str, ...]
     first_size: int
     last_size: int
+    on_gpu: bool = False
 
     def sizes(self) -> list[int]:
         """The powers of two, and the points halfway between them."""
@@ -35,8 +36,15 @@ class Medium:
 _STAGED = ("one_shot/simple", "two_shot/simple")
 _LOW_LATENCY = ("one_shot/ll", "two_shot/ll", "one_shot/ll128", "two_shot/ll128")
 CPU = Medium("cpu", (*_STAGED, "one_shot/ll", "one_shot/direct", "two_shot/direct"), 2**6, 2**19)
-CUDA = Medium("cuda", (*_STAGED, *_LOW_LATENCY, "general/simple"), 2**12, 2**26)
-HOSTS = Medium("hosts", _STAGED, 2**8, 2**22)
+CUDA = Medium("cuda", (*_STAGED, *_LOW_LATENCY, "general/simple"), 2**12, 2**26, on_gpu=True)
+CPU_HOSTS = Medium("cpu_hosts", _STAGED, 2**8, 2**22)
+CUDA_HOSTS = Medium("cuda_hosts", _STAGED, 2**10, 2**24, on_gpu=True)
+
+
+def medium_of(on_gpu: bool, spans_hosts: bool) -> Medium:
+    if spans_hosts:
+        return CUDA_HOSTS if on_gpu else CPU_HOSTS
+    return CUDA if on_gpu else CPU
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ def fit(times: Times, medium: Medium, ranks: int, zero_copy_on_any_buffer: bool)
     def last_before(shorter: Cost, longer: Cost) -> float:
         """On a GPU, what wins to the end of the sizes wins beyond it."""
         most = up_to[_crossover(sizes, shorter, longer)]
-        return math.inf if medium is CUDA and most == sizes[-1] else most
+        return math.inf if medium.on_gpu and most == sizes[-1] else most
 
     ladder = [each for each in ("ll", "ll128", "simple") if f"one_shot/{each}" in measured]
     for index, protocol in enumerate(ladder[:-1], start=1):

@@ -19,13 +19,14 @@ from allfold.bench.crossovers import Fit, Medium
 from allfold.bench.errors import RefusedError
 from allfold.bench.machine import Machine
 from allfold.bench.progress import Progress
+from allfold.bench.settings import simulated_hosts
 from allfold.bench.sizes import format_size
 
 FORMAT_VERSION = 1
 
 #: Shared among the numbers of ranks. They take about a minute.
 _ALL_ROUNDS = 60
-#: A GPU's times hardly drift.
+#: On one host, a GPU's times hardly drift.
 _GPU_ROUNDS = 5
 _MOST_RANKS = 64
 #: Two runs of one choice differ by about this much.
@@ -56,6 +57,8 @@ def _hardware(set_up: worker.Record) -> str:
 
 def _rank_counts(given: argparse.Namespace, launch: worker.Plan) -> list[int]:
     counts: list[int] = list(dict.fromkeys(given.ranks or ()))
+    if hosts := simulated_hosts(given, launch, counts):
+        return [len(hosts)]
     if launch.ranks > 1:
         if counts not in ([], [launch.ranks]) or given.threads or given.mps:
             raise RefusedError(f"-n, --threads and --mps cannot be used under {launch.launcher}")
@@ -83,10 +86,11 @@ def _command(given: argparse.Namespace, run: _Run, rounds: int, hosts: list[int]
     words = [str(word) for option in options.items() for word in option]
     if hosts:
         words += ["--host-of-rank", ",".join(map(str, hosts))]
-    else:
+    if given.simulate_hosts or not hosts:
         words += ["--ranks", str(run.ranks), "--bind"]
+    words += ["--simulate-hosts"] * bool(given.simulate_hosts)
     # In a graph, the launch does not hide the differences between kernels.
-    words += ["--graph"] * (run.medium is crossovers.CUDA) + ["--threads"] * given.threads
+    words += ["--graph"] * on_gpu + ["--threads"] * given.threads
     return [worker.PROGRAM, "all_reduce", *words]
 
 
@@ -154,12 +158,14 @@ def tune(given: argparse.Namespace) -> None:
     counts = _rank_counts(given, launch)
     if launch.rank == 0:
         check_writable("--output", given.output)
-    hosts = worker.find_hosts(launch)
-    medium = crossovers.HOSTS if any(hosts) else crossovers.CUDA if on_gpu else crossovers.CPU
+    hosts = given.simulate_hosts or worker.find_hosts(launch)
+    medium = crossovers.medium_of(on_gpu, spans_hosts=any(hosts))
     runs = [_Run(medium, count) for count in counts]
-    is_cuda = medium is crossovers.CUDA
-    rounds = given.rounds or (_GPU_ROUNDS if is_cuda else max(_ALL_ROUNDS // len(runs), 9))
-    results = len(runs) * len(medium.sizes()) * (1 + is_cuda)
+    on_one_hosts_gpus = medium is crossovers.CUDA
+    rounds = given.rounds or (
+        _GPU_ROUNDS if on_one_hosts_gpus else max(_ALL_ROUNDS // len(runs), 9)
+    )
+    results = len(runs) * len(medium.sizes()) * (1 + on_one_hosts_gpus)
     with ExitStack() as stack:
         progress = stack.enter_context(closing(Progress(results)))
         environment = stack.enter_context(mps.private_daemon()) if given.mps else {}

@@ -8,6 +8,7 @@
 #include <set>
 #include <span>
 #include <stdexcept>
+#include <utility>
 
 #include "core/call.hpp"
 #include "core/fold.hpp"
@@ -149,7 +150,7 @@ std::string across_hosts(const Call& call, const plan::Hosts& hosts, int rank,
   plan::check_forced_across_hosts(settings.protocol);
   plan::MultihostTopology topology(hosts);
   topology.forced = plan::beyond_gpus(settings.algorithm);
-  topology.thresholds = Tuning::load(settings.tuning_path).select(Medium::hosts, hosts.ranks());
+  topology.thresholds = Tuning::load(settings.tuning_path).select(Medium::cpu_hosts, hosts.ranks());
   const plan::MultihostPlan plan = plan::plan_across_hosts(call, topology);
   const plan::Schedule schedule = plan::schedule_call(call, topology, plan, rank);
   std::vector<JsonObject> traffic;
