@@ -10,6 +10,6 @@ allfold_layer(gpu USES health numeric plan LIBRARIES CUDA::cudart_static EXCLUDE
 target_sources(allfold_gpu PRIVATE device/kernels.cu)
 # A register spill is a warning, and so an error where warnings are.
 set(flags --expt-relaxed-constexpr --threads=0 -Xptxas=--warn-on-spills -Xfatbin=-compress-all
-          $<$<BOOL:${ALLFOLD_WERROR}>:-DTEMPORARY>)
+          $<$<BOOL:${ALLFOLD_WERROR}>:-Werror=all-warnings>)
 target_compile_options(allfold_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 set_source_files_properties(device/kernels.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
