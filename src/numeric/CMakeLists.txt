@@ -1,5 +1,5 @@
 allfold_layer(numeric USES core EXCLUDE ^simd/)
-# Its conversions are plain loops, which GCC leaves scalar at -O2.
+# Its divisions are plain loops, which GCC leaves scalar at -O2.
 set_source_files_properties(partials.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 # Builds the kernels for one instruction set, into the namespace of that name.

@@ -42,10 +42,22 @@ const KernelTable& kernels_of([[maybe_unused]] InstructionSet set) {
   return portable::kernels;
 }
 
+const ConversionTable& conversions_of([[maybe_unused]] InstructionSet set) {
+#ifdef __x86_64__
+  if (set == InstructionSet::avx512) return avx512::conversions;
+  if (set == InstructionSet::avx2) return avx2::conversions;
+#endif
+  return portable::conversions;
+}
+
 }  // namespace
 
 ReduceKernel find_kernel(InstructionSet set, DataType type, Op op) {
   return kernels_of(set)[static_cast<std::size_t>(type)][static_cast<std::size_t>(op)];
+}
+
+ConversionKernels find_conversions(InstructionSet set, DataType type) {
+  return conversions_of(set)[static_cast<std::size_t>(type)];
 }
 
 std::vector<InstructionSet> cpu_instruction_sets() {

@@ -38,14 +38,23 @@ inline constexpr std::size_t prefetch_distance = 2048;
 /// reading it runs none of that build's code.
 using KernelTable = std::array<std::array<ReduceKernel, all_ops.size()>, all_data_types.size()>;
 
+/// For a float type that is narrower than float32. Both need the default floating-point mode, and
+/// `narrow` needs NaNs to be quiet.
+struct ConversionKernels {
+  void (*widen)(const std::byte* from, std::byte* to, std::size_t count);
+  void (*narrow)(const std::byte* from, std::byte* to, std::size_t count);
+};
+using ConversionTable = std::array<ConversionKernels, all_data_types.size()>;
+
 // clang-format off
-namespace portable { extern const KernelTable kernels; }
-namespace avx2 { extern const KernelTable kernels; }
-namespace avx512 { extern const KernelTable kernels; }
+namespace portable { extern const KernelTable kernels; extern const ConversionTable conversions; }
+namespace avx2 { extern const KernelTable kernels; extern const ConversionTable conversions; }
+namespace avx512 { extern const KernelTable kernels; extern const ConversionTable conversions; }
 // clang-format on
 
 /// `set` must be one of `cpu_instruction_sets()`, and `supports(type, op)` must hold.
 ReduceKernel find_kernel(InstructionSet set, DataType type, Op op);
+ConversionKernels find_conversions(InstructionSet set, DataType type);
 
 /// Those that this CPU runs, best first.
 std::vector<InstructionSet> cpu_instruction_sets();

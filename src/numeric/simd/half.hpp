@@ -53,6 +53,9 @@ Shorts convert_to_halves(VectorPair<Floats> floats) {
 
 #if defined(__AVX2__) && defined(__F16C__)
 
+/// Whether a pair has the first elements and then the last, rather than the even and the odd ones.
+inline constexpr bool halves_keep_order = true;
+
 /// Loading each half of the vector by itself is cheaper than taking the vector apart.
 template <class Prepare>
 VectorPair<Floats> load_halves(const std::byte* from, const Prepare& prepare) {
@@ -70,6 +73,8 @@ inline Shorts saturate_halves(VectorPair<Floats> floats) {
 }
 
 #else
+
+inline constexpr bool halves_keep_order = false;
 
 using Half = Format<DataType::float16>;
 

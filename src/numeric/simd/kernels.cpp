@@ -5,6 +5,7 @@
 #include "numeric/cpu_reduce.hpp"
 #include "numeric/dispatch.hpp"
 #include "numeric/float_mode.hpp"
+#include "numeric/simd/conversions.hpp"
 #include "numeric/simd/partial.hpp"
 #include "numeric/simd/reducers.hpp"
 #include "numeric/tree.hpp"
@@ -189,8 +190,20 @@ constexpr KernelTable make_table() {
   return table;
 }
 
+template <DataType... Types>
+constexpr ConversionTable make_conversions() {
+  ConversionTable table{};
+  ((table[static_cast<std::size_t>(Types)] = {Conversions<Types>::widen,
+                                              Conversions<Types>::narrow}),
+   ...);
+  return table;
+}
+
 }  // namespace
 
 constinit const KernelTable kernels = make_table();
+constinit const ConversionTable conversions =
+    make_conversions<DataType::float8_e4m3, DataType::float8_e5m2, DataType::float16,
+                     DataType::bfloat16>();
 
 }  // namespace allfold::numeric::ALLFOLD_SIMD
