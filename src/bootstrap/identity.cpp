@@ -85,10 +85,15 @@ std::uint64_t keyed_hash(const Digest& key, std::string_view message) {
   return state.a ^ state.b ^ state.c ^ state.d;
 }
 
-std::uint64_t machine_key() {
+std::string boot_id() {
   const StandardDescriptorGuard guard;
-  std::string kernel;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> kernel;
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id;
+}
+
+std::uint64_t machine_key() {
+  std::string kernel = boot_id();
   struct stat network {};
   const bool is_certain = stat("/proc/thread-self/ns/net", &network) == 0 && !kernel.empty();
   if (kernel.empty()) {

@@ -17,6 +17,9 @@ using Digest = std::array<std::uint64_t, 2>;
 /// IPv6, or IPv4 mapped into it. All zeroes is none.
 using Address = std::array<std::uint8_t, 16>;
 
+/// Names the running kernel. Empty if it cannot be read.
+std::string boot_id();
+
 /// Equal for processes in one network namespace of one running kernel, which share a loopback
 /// interface and abstract Unix sockets. Never 0.
 std::uint64_t machine_key();

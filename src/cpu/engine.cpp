@@ -5,23 +5,37 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <map>
+
+#include "bootstrap/identity.hpp"
 #include "core/failure.hpp"
 #include "plan/gpu_selector.hpp"
 
 namespace allfold::cpu {
-namespace {
 
 bool has_more_ranks_than_cores(bootstrap::Bootstrap& bootstrap) {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) != 0) {
+  struct Affinity {
+    std::uint64_t machine;
+    cpu_set_t cores;
+  };
+  // Several hosts share a machine's cores if they are containers.
+  Affinity own{bootstrap.spans_hosts() ? bootstrap::keyed_hash({}, bootstrap::boot_id()) : 0, {}};
+  if (sched_getaffinity(0, sizeof own.cores, &own.cores) != 0) {
     // The machine has more cores than a set holds.
-    for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &cores);
+    for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &own.cores);
   }
-  for (const cpu_set_t& theirs : bootstrap.all_gather(cores)) CPU_OR(&cores, &cores, &theirs);
-  return CPU_COUNT(&cores) < bootstrap.size();
+  std::map<std::uint64_t, std::pair<int, cpu_set_t>> machines;
+  for (const Affinity& theirs : bootstrap.all_gather(own)) {
+    auto& [ranks, cores] = machines[theirs.machine];
+    ++ranks;
+    CPU_OR(&cores, &cores, &theirs.cores);
+  }
+  return std::ranges::any_of(machines, [](const auto& machine) {
+    const auto& [ranks, cores] = machine.second;
+    return CPU_COUNT(&cores) < ranks;
+  });
 }
-
-}  // namespace
 
 CpuEngine::CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team,
                      const Options& options, const Settings& settings)

@@ -21,6 +21,9 @@ namespace allfold::cpu {
 /// Whether a receive runs beside a send. In the background, one may be added at any time.
 enum class Receiving : std::uint8_t { no, perhaps, yes };
 
+/// Collective. Whether that is so on any machine.
+bool has_more_ranks_than_cores(bootstrap::Bootstrap& bootstrap);
+
 struct CpuEngine {
   /// Collective.
   CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team, const Options& options,

@@ -16,35 +16,10 @@ using ActiveCalls = std::span<ActiveCall* const>;
 /// Since when no call has moved, if no new one can come either.
 using BlockedSince = std::optional<Clock::time_point>;
 
-constexpr microseconds time_spinning{20};
 constexpr microseconds time_spinning_when_oversubscribed{3};
 /// A poll takes up to 50 ns.
 constexpr int polls_between_clocks = 64;
 constexpr int polls_between_clocks_when_oversubscribed = 16;
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-/// Spinning would only keep such a rank from running. It also posts this rank's core for the
-/// others.
-bool awaits_rank_on_own_core(const ActiveCall& active) {
-  const CpuScratch& scratch = active.engine->scratch;
-  const int core = sched_getcpu();
-  auto& posted = scratch.wait_status(active.engine->rank).core;
-  if (posted.load(std::memory_order_relaxed) != core) posted.store(core, std::memory_order_relaxed);
-  const Condition& condition = active.coroutine.condition();
-  for (int rank = condition.first_rank; rank < condition.first_rank + condition.ranks; ++rank) {
-    if (scratch.wait_status(rank).core.load(std::memory_order_relaxed) == core &&
-        condition.awaits(rank))
-      return true;
-  }
-  return false;
-}
 
 /// Whether the call cannot finish without `rank`, which is lost. Once a rank has failed, no rank
 /// posts another round of a collective.
@@ -114,6 +89,19 @@ void note_blocked(ActiveCalls calls, Clock::time_point now) {
 
 }  // namespace
 
+bool awaits_rank_on_own_core(const CpuEngine& engine, const Condition& condition) {
+  const CpuScratch& scratch = engine.scratch;
+  const int core = sched_getcpu();
+  auto& posted = scratch.wait_status(engine.rank).core;
+  if (posted.load(std::memory_order_relaxed) != core) posted.store(core, std::memory_order_relaxed);
+  for (int rank = condition.first_rank; rank < condition.first_rank + condition.ranks; ++rank) {
+    if (scratch.wait_status(rank).core.load(std::memory_order_relaxed) == core &&
+        condition.awaits(rank))
+      return true;
+  }
+  return false;
+}
+
 bool Waiter::has_work(ActiveCalls calls) const {
   for (const ActiveCall* active : calls) {
     if (active->coroutine.condition().met()) return true;
@@ -128,8 +116,9 @@ void Waiter::wait(ActiveCalls calls) {
 bool Waiter::spin(ActiveCalls calls) const {
   const bool oversubscribed = calls[0]->engine->topology.oversubscribed;
   const auto should_yield = [&] {
-    return std::ranges::any_of(
-        calls, [](const ActiveCall* active) { return awaits_rank_on_own_core(*active); });
+    return std::ranges::any_of(calls, [](const ActiveCall* active) {
+      return awaits_rank_on_own_core(*active->engine, active->coroutine.condition());
+    });
   };
   if (oversubscribed && should_yield()) return false;
   const int polls =

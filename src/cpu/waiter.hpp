@@ -11,6 +11,20 @@ namespace allfold::cpu {
 
 /// Waking a sleeping core takes some 60 µs, so a rank stays awake through many times that.
 inline constexpr std::chrono::microseconds time_awake{1000};
+inline constexpr std::chrono::microseconds time_spinning{20};
+
+/// Between two polls.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+/// Spinning would only keep such a rank from running. It also posts this rank's core for the
+/// others.
+bool awaits_rank_on_own_core(const CpuEngine& engine, const Condition& condition);
 
 /// A call that has been started.
 struct ActiveCall {

@@ -18,9 +18,10 @@ std::unique_ptr<transport::NetworkTransport> make_cpu_network(bootstrap::Bootstr
                                            settings);
 }
 
-plan::MultihostTopology make_cpu_topology(const bootstrap::Bootstrap& bootstrap, bool uses_rdma,
+plan::MultihostTopology make_cpu_topology(bootstrap::Bootstrap& bootstrap, bool uses_rdma,
                                           const Options& options, const Settings& settings) {
   plan::MultihostTopology topology{plan::Hosts(bootstrap.hosts())};
+  topology.oversubscribed = cpu::has_more_ranks_than_cores(bootstrap);
   topology.stages_transfers = uses_rdma;
   topology.forced = plan::beyond_gpus(options.algorithm);
   topology.thresholds = settings.thresholds;

@@ -1,6 +1,7 @@
 #include "multihost/engine.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <thread>
 
 #include "core/failure.hpp"
@@ -28,6 +29,12 @@ bool has_reached(const health::Monitor& monitor, int rank, std::uint64_t collect
 }
 
 }  // namespace
+
+template <class Test>
+bool MultihostEngine::any_running(const Test& test) const {
+  return std::ranges::any_of(
+      queues_, [&](const auto& entry) { return std::invoke(test, entry.second.front()); });
+}
 
 bool MultihostEngine::has_message(int peer) {
   if (context_.shares_host(peer))
@@ -114,12 +121,22 @@ bool MultihostEngine::advance_calls() {
   return moved;
 }
 
-bool MultihostEngine::any_running(bool (PendingCall::*test)() const) const {
-  return std::ranges::any_of(queues_,
-                             [&](const auto& entry) { return (entry.second.front().*test)(); });
+bool MultihostEngine::spin() {
+  if (context_.topology.oversubscribed) return false;
+  const std::lock_guard lock(mutex_);
+  const auto shares_core = [&](const cpu::Condition& condition) {
+    return cpu::awaits_rank_on_own_core(context_.host->engine, condition);
+  };
+  if (any_running([&](const PendingCall& call) { return call.any_condition(shares_core); }))
+    return false;
+  const int polls = any_running(&PendingCall::has_transfers) ? 0 : 32;
+  for (int poll = 0; poll < polls && !any_running(&PendingCall::is_released_by_host); ++poll)
+    cpu::relax();
+  return true;
 }
 
 void MultihostEngine::pause(Clock::duration waited) {
+  if (waited < cpu::time_spinning && spin()) return;
   if (waited < cpu::time_awake) return std::this_thread::yield();
   // The ranks of its host wake this one, but the network does not. So it sleeps for only a small
   // part of the time that it has waited.

@@ -48,7 +48,11 @@ class MultihostEngine {
  private:
   bool advance_calls();
   /// Whether `test` holds for a call that is at the front of its queue.
-  [[nodiscard]] bool any_running(bool (PendingCall::*test)() const) const;
+  template <class Test>
+  [[nodiscard]] bool any_running(const Test& test) const;
+  /// Polls the ranks of this host for a moment. False if the core is better given to another
+  /// thread.
+  bool spin();
   void inspect(Clock::time_point now);
   void end_all(const std::exception_ptr& failure);
 

@@ -119,6 +119,8 @@ void CpuLane::copy(const ScheduleOperation& operation) {
     if (to == from) return;
     if (refs[0].buffer == BufferKind::output) {
       shared_.copier.deliver(to, from, bytes);
+    } else if (refs[0].buffer == BufferKind::staging) {
+      engine_.one_way.stage(to, from, bytes);
     } else if (refs[1].buffer == BufferKind::input) {
       shared_.copier.stage(to, from, bytes);
     } else {
@@ -134,10 +136,13 @@ void CpuLane::fold(const ScheduleOperation& operation) {
   read_guarded(refs.subspan(1), [&] {
     std::vector<FoldBuffer>& operands = context_.operands;
     operands.clear();
-    for (const BufferRef& place : refs.subspan(1))
+    const std::byte* cold = nullptr;
+    for (const BufferRef& place : refs.subspan(1)) {
       operands.push_back({address(place, operation.length), place.partial});
+      if (place.buffer == BufferKind::input && shared_.copier.cold()) cold = operands.back().data;
+    }
     numeric::fold_partials(engine_.instruction_set, call_, context_.monitor.size(), operands,
-                           {address(refs[0], operation.length), refs[0].partial}, count);
+                           {address(refs[0], operation.length), refs[0].partial}, count, cold);
   });
 }
 
@@ -150,7 +155,10 @@ void CpuLane::start_transfer(const ScheduleOperation& operation) {
     // A send would still be reading another rank's input when that rank fails. So the bytes first
     // go where their owner would have staged them.
     data = hops_.slot(number_, place.owner) + place.staged_at;
-    if (std::ranges::count(requests_, data, &transport::TransportRequest::data) == 0)
+    const auto has_them = [&](const transport::TransportRequest& earlier) {
+      return earlier.data == data && earlier.header.bytes == bytes;
+    };
+    if (std::ranges::none_of(requests_, has_them))
       read_guarded({&place, 1},
                    [&] { std::memcpy(data, address(place, operation.length), bytes); });
   } else if (bytes != 0) {

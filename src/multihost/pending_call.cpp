@@ -76,12 +76,6 @@ bool PendingCall::has_transfers() const {
   return std::ranges::any_of(lanes_, &CpuLane::has_transfers);
 }
 
-bool PendingCall::is_released_by_host() const {
-  if (coroutine_.started()) return coroutine_.condition().met();
-  return std::ranges::any_of(
-      lanes_, [](const CpuLane& lane) { return lane.hop() != nullptr && lane.hop()->met(); });
-}
-
 std::map<int, bool> PendingCall::awaited() const {
   std::map<int, bool> ranks;
   if (coroutine_.started() && !is_released_by_host())

@@ -2,6 +2,7 @@
 // coroutine of the CPU engine. Any other call runs its schedule in lanes.
 #pragma once
 
+#include <algorithm>
 #include <list>
 #include <map>
 #include <memory>
@@ -25,8 +26,16 @@ class PendingCall {
   [[nodiscard]] bool finished() const;
   [[nodiscard]] bool stays_on_host() const { return !chunked_; }
   [[nodiscard]] bool has_transfers() const;
-  /// Whether a rank of this host has done what the call last waited for.
-  [[nodiscard]] bool is_released_by_host() const;
+  /// Whether `test` holds for any of the conditions on which it waits for ranks of this host.
+  template <class Test>
+  [[nodiscard]] bool any_condition(const Test& test) const {
+    if (coroutine_.started()) return test(coroutine_.condition());
+    return std::ranges::any_of(
+        lanes_, [&](const CpuLane& lane) { return lane.hop() != nullptr && test(*lane.hop()); });
+  }
+  [[nodiscard]] bool is_released_by_host() const {
+    return any_condition([](const cpu::Condition& condition) { return condition.met(); });
+  }
   /// The ranks that it waits for, and whether it is sending to each.
   [[nodiscard]] std::map<int, bool> awaited() const;
   /// Throws if a rank of this host has come to one of its hops in another call.

@@ -19,6 +19,9 @@ constexpr std::size_t cache_line_bytes = 128;
 /// A transfer this long takes about twice as long as an empty one, so it is worth another rail or
 /// another connection.
 constexpr std::size_t bytes_for_connection = 32 * kib;
+/// A CPU rank with a core of its own also takes over a share of the copies and the sums, and would
+/// otherwise only wait.
+constexpr std::size_t bytes_for_core = 4 * kib;
 /// A connection gets several chunks, which overlap with the GPU's work, if each is this long.
 constexpr std::size_t bytes_for_lane = 128 * kib;
 
@@ -53,11 +56,14 @@ bool slices_over_rails(CallKind kind) {
   return has_slices(kind) || (is_from_root(kind) && !scatters(kind));
 }
 
-int choose_rails(const Call& call, const Hosts& hosts) {
+int choose_rails(const Call& call, const MultihostTopology& topology) {
+  const Hosts& hosts = topology.hosts;
   if (!slices_over_rails(call.kind)) return hosts.fewest_members();
   const DataType sent = is_reduction(call.kind) ? partial_type(call.type, call.op) : call.type;
-  return static_cast<int>(std::clamp<std::size_t>(call.count * size_of(sent) / bytes_for_connection,
-                                                  1, hosts.fewest_members()));
+  const bool has_cores = !topology.on_gpus && !topology.oversubscribed;
+  const std::size_t least = has_cores ? bytes_for_core : bytes_for_connection;
+  return static_cast<int>(
+      std::clamp<std::size_t>(call.count * size_of(sent) / least, 1, hosts.fewest_members()));
 }
 
 /// Upper bounds on the bytes that a chunk takes for each element of its step.
@@ -165,7 +171,7 @@ void check_forced_across_hosts(Protocol forced) {
 }
 
 MultihostPlan plan_across_hosts(const Call& call, const MultihostTopology& topology) {
-  MultihostPlan plan{choose_across_hosts(call, topology), choose_rails(call, topology.hosts)};
+  MultihostPlan plan{choose_across_hosts(call, topology), choose_rails(call, topology)};
   const LaneLimits& limits = topology.limits;
   const ChunkCost cost = cost_of(call, topology, plan);
   const std::size_t width = size_of(call.type);

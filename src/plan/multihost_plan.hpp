@@ -43,6 +43,8 @@ struct MultihostTopology {
   /// On GPUs, no rank ends a collective before it has heard from all. So the ranks that wait are
   /// all in the same one, even among the replays of graphs, which no host sees.
   bool on_gpus = false;
+  /// On CPUs: some machine has more ranks than cores, so they take turns.
+  bool oversubscribed = false;
   LaneLimits limits = LaneLimits::on_cpus();
   /// Whether transfers may use only `network` buffers. Ranks may differ in this.
   bool stages_transfers = false;
