@@ -31,11 +31,15 @@ Algorithm choose_across_hosts(const Call& call, const MultihostTopology& topolog
   if (!has_slices(call.kind) || is_to_root(call.kind)) return Algorithm::two_shot;
   if (topology.forced != Algorithm::automatic) return topology.forced;
   const Hosts& hosts = topology.hosts;
-  std::size_t most = hosts.ranks() == 2 ? 256 * kib : 16 * kib;
+  std::size_t most = 16 * kib;
   // Between two leaves it sends no more than halving, unless partials are wider than results.
-  if (topology.on_gpus && topology.tree.nodes.size() == 3) {
-    const bool sends_more = hosts.ranks() > 2 && partial_type(call.type, call.op) != call.type;
-    most = sends_more ? 256 * kib : Threshold::unlimited;
+  const bool has_two_leaves = topology.tree.nodes.size() == 3;
+  const bool sends_more = hosts.ranks() > 2 && partial_type(call.type, call.op) != call.type;
+  if (topology.on_gpus) {
+    if (has_two_leaves) most = sends_more ? 256 * kib : Threshold::unlimited;
+  } else {
+    // It also adds twice as much, which a CPU notices. Each rail has only its own share.
+    most = (has_two_leaves && !sends_more ? 256 * kib : 16 * kib) * hosts.fewest_members();
   }
   return call.count * size_of(call.type) <= topology.thresholds.one_shot_up_to.value_or(most)
              ? Algorithm::one_shot
