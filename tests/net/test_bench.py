@@ -70,6 +70,6 @@ def test_tuning_moves_the_threshold_between_hosts(namespaces, tmp_path):
     ran = [result["allfold"]["algorithm"] for result in json.loads(text)["results"]]
     assert ran == ["one_shot", "two_shot"]
 
-    command = [*ALLFOLD, "plan", "-n2", "--hosts=2", "--size=2K", "--json"]
+    command = [*ALLFOLD, "plan", "-n2", "--hosts=2", "--device=cpu", "--size=2K", "--json"]
     planned = subprocess.check_output(command, env=os.environ | {"ALLFOLD_TUNING": str(file)})
     assert json.loads(planned)["schedule"] == "two_shot"

@@ -54,6 +54,7 @@ def test_the_wire_carries_what_the_plan_says(dtype, count, namespaces):
         "plan",
         "-n4",
         "--hosts=2",
+        "--device=cpu",
         "--dtype",
         dtype,
         "--json",

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from allfold import DataType, InvalidArgumentError
@@ -15,6 +14,7 @@ from allfold._types import dtype_name
 from allfold.bench.arguments import library_name
 from allfold.bench.report import IN_PIECES
 from allfold.bench.sizes import format_size, parse_size
+from allfold.cli._plan_text import lines_across_hosts, lines_on_gpus
 
 _MOST_ON_GPUS = 64
 _LONGEST_ON_GPUS = 2**40
@@ -59,7 +59,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         type=_word,
         choices=_TOPOLOGIES,
         default="nvlink",
-        help="on one host: a GPU each (nvlink, the default, or pcie), or how the ranks share one",
+        help="a GPU each (nvlink, the default, or pcie), or how a host's ranks share one",
     )
     add("--multicast", action="store_true", help="the GPUs have an NVSwitch with multicast")
     add("--relaxed", action="store_true", help="the communicator is in relaxed mode")
@@ -70,6 +70,14 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     where = parser.add_mutually_exclusive_group().add_argument
     where("--hosts", type=int, metavar="H", help="spread the ranks over H hosts, in order")
     where("--host-of-rank", type=_numbers, metavar="LIST", help="each rank's host: 0,1,0,1")
+    add(
+        "--device",
+        type=_word,
+        choices=("cuda", "cpu"),
+        default="cuda",
+        help="where the ranks of several hosts are (cuda)",
+    )
+    add("--network", type=_word, choices=("tcp", "rdma"), default="tcp", help="between hosts (tcp)")
     add("--size", type=_size, default="64M", help="bytes in the larger buffer (64M)")
     add("--dtype", default="float32", help="the type (float32)")
     add("--op", default="sum", help="the operator (sum)")
@@ -91,6 +99,8 @@ def _placement(given: argparse.Namespace) -> list[int]:
     hosts = len(set(listed)) if listed else 1 if given.hosts is None else given.hosts
     if not 1 <= hosts <= ranks:
         raise InvalidArgumentError(f"plan: the hosts are {hosts}, but must be from 1 to {ranks}")
+    if hosts == 1 and given.device == "cpu":
+        raise InvalidArgumentError("plan: --device cpu needs --hosts or --host-of-rank")
     if hosts == 1 and ranks > _MOST_ON_GPUS:
         raise InvalidArgumentError(
             f"plan: -n is {ranks}, but the GPUs of one host have at most {_MOST_ON_GPUS} ranks"
@@ -154,63 +164,9 @@ def _make_plan(given: argparse.Namespace) -> dict[str, Any]:
         registered = ["registered"] * (gpus == "thread_graphs" or given.registered)
         answer = _ask_planner(given, *call.values(), "gpus", len(placement), gpus, *registered)
         return {**facts, "topology": given.topology, **answer}
-    answer = _ask_planner(given, *call.values(), given.rank, *placement)
-    return {**facts, "rank": given.rank, **answer}
-
-
-def _describe_transfers(transfers: list[dict[str, Any]], kind: str) -> Iterator[str]:
-    alike: dict[tuple[int, bool], list[str]] = {}
-    for each in transfers:
-        if each["kind"] == kind:
-            alike.setdefault((each["bytes"], each["partial"]), []).append(str(each["rank"]))
-    for (size, partial), ranks in alike.items():
-        who = ", ".join(ranks if len(ranks) <= 8 else [*ranks[:7], f"{len(ranks) - 7} more"])
-        yield (
-            f"{kind} {format_size(size)}{' of partials' if partial else ''} "
-            f"{'to' if kind == 'send' else 'from'} rank{'s' if len(ranks) > 1 else ''} {who}"
-        )
-
-
-def _subject(plan: dict[str, Any]) -> str:
-    size = format_size(plan["bytes"])
-    if parse_size(size) != plan["bytes"]:
-        size = f"{plan['bytes']:,} B"
-    return f"{plan['collective']} of {size} of {plan['dtype']} on {plan['ranks']} ranks"
-
-
-def _lines_on_gpus(plan: dict[str, Any]) -> Iterator[str]:
-    yield (
-        f"{_subject(plan)}, {plan['topology']}: "
-        f"{plan['algorithm']}, {plan['protocol']}, hops: {plan['hops']}"
-    )
-    yield from (f"  {part}" for part in plan["reason"].split("; "))
-    yield f"  kernel {plan['kernel']}: {plan['kernel_reason']}"
-
-
-def _lines_across_hosts(plan: dict[str, Any]) -> Iterator[str]:
-    yield (
-        f"{_subject(plan)} and {len(plan['hosts'])} hosts: {plan['algorithm']}, "
-        f"{plan['schedule']}, chunks: {plan['chunks']}"
-    )
-    yield f"  {plan['algorithm']}: {plan['reason']}"
-    yield ""
-    yield f"{'host':>5} {'sent':>11} {'received':>11} {'messages':>9} {'steps':>6} {'peers':>6}"
-    for number, host in enumerate(plan["hosts"]):
-        sent, received = format_size(host["bytes_sent"]), format_size(host["bytes_received"])
-        yield (
-            f"{number:>5} {sent:>11} {received:>11} {host['messages_sent']:>9} "
-            f"{host['steps']:>6} {host['peers']:>6}"
-        )
-    yield ""
-    yield f"Rank {plan['rank']}, in the first chunk:"
-    steps = [step for step in plan["steps"] if step["transfers"]]
-    for number, step in enumerate(steps, 1):
-        parts = [
-            part
-            for kind in ("send", "receive")
-            for part in _describe_transfers(step["transfers"], kind)
-        ]
-        yield f"{number:>5}  {'; '.join(parts)}{'; reduce' if step['reduces'] else ''}"
+    where = "cpu" if given.device == "cpu" else gpus
+    answer = _ask_planner(given, *call.values(), given.rank, where, given.network, *placement)
+    return {**facts, "rank": given.rank, "device": given.device, "network": given.network, **answer}
 
 
 def run(given: argparse.Namespace) -> int:
@@ -219,6 +175,6 @@ def run(given: argparse.Namespace) -> int:
     except InvalidArgumentError as error:
         print(f"allfold {error}", file=sys.stderr)
         return 2
-    lines = _lines_across_hosts if "hosts" in plan else _lines_on_gpus
+    lines = lines_across_hosts if "hosts" in plan else lines_on_gpus
     print(json.dumps(plan) if given.json else "\n".join(lines(plan)))
     return 0
