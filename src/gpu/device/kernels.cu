@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
 __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     run_multihost(const __grid_constant__ MultihostPayload payload, int count) {
   CudaBlock block;
-  CudaBlock::await_earlier_kernels();
+  // A payload that travels in the launch is read while the kernel ahead of this one ends.
+  if (payload.uploaded != nullptr) CudaBlock::await_earlier_kernels();
   for (int i = 0; i < count; ++i) {
     if (!is_assigned(payload, i * sizeof(Assignment))) continue;
     const Assignment& own = fetch(payload, i * sizeof(Assignment));
@@ -78,6 +79,7 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     if (own.task.program_at != 0) [[likely]] {
       algorithms::run_scheduled(block, own.task, payload.start(), index, own.blocks);
     } else {
+      CudaBlock::await_earlier_kernels();
       algorithms::run_task(block, own.task, index, own.blocks);
     }
   }

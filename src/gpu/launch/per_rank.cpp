@@ -132,7 +132,9 @@ std::vector<std::byte> describe(const TaskChains& chains, std::size_t count, int
     work.insert(work.end(), pieces.begin(), pieces.end());
     if (prepared.planned != nullptr) {
       assignment.task.program_at = static_cast<std::uint32_t>(work.size());
-      algorithms::put_program(work, *prepared.planned, chain.first_slot, prepared.inputs);
+      algorithms::put_program(work, *prepared.planned, chain.first_slot,
+                              count == 1 && chain.blocks >= prepared.task.channels,
+                              prepared.inputs);
     }
     std::memcpy(&work[at], &assignment, sizeof assignment);
     at += sizeof assignment;

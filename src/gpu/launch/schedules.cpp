@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
+#include <utility>
 
 #include "core/fold.hpp"
 #include "util/bytes.hpp"
@@ -49,6 +51,11 @@ PlannedCall Schedules::plan(const Call& call) const {
   program.step_bytes = planned.plan.step * size_of(call.type);
   program.operations = schedule.operations.size();
   program.waits = planned.waits.size();
+  if (std::cmp_less_equal(program.chunks, planned.plan.lanes) && !has_pairwise_counts(call.kind)) {
+    const auto last_wait = std::find_if(schedule.operations.rbegin(), schedule.operations.rend(),
+                                        std::mem_fn(&plan::ScheduleOperation::blocks));
+    program.early_start_at = schedule.operations.rend() - last_wait;
+  }
   program.uses_network_on_gpu = suits_network_on_gpu(call, schedule);
   bytes.resize(sizeof program);
   put_items(bytes, schedule.operations);
@@ -63,12 +70,13 @@ PlannedCall Schedules::plan(const Call& call) const {
 }
 
 void put_program(std::vector<std::byte>& payload, const PlannedCall& call, int first_slot,
-                 std::span<const std::byte* const> inputs) {
+                 bool is_alone, std::span<const std::byte* const> inputs) {
   const std::size_t start = payload.size();
   put_items(payload, call.program);
   put_items(payload, inputs);
   auto& program = *reinterpret_cast<Program*>(&payload[start]);
   program.first_slot = first_slot;
+  if (!is_alone) program.early_start_at = 0;
   program.inputs_at = inputs.empty() ? 0 : call.program.size();
 }
 

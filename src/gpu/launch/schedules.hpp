@@ -47,10 +47,11 @@ class Schedules {
   std::map<std::array<std::uint64_t, 3>, std::shared_ptr<const PlannedCall>> known_;
 };
 
-/// Appends the program of `call` to a payload. `inputs` has the address at which each rank of the
+/// Appends the program of `call` to a payload. It `is_alone` if its launch has no other call.
+/// `inputs` has the address at which each rank of the
 /// host can read this one's input, or is empty.
 void put_program(std::vector<std::byte>& payload, const PlannedCall& call, int first_slot,
-                 std::span<const std::byte* const> inputs);
+                 bool is_alone, std::span<const std::byte* const> inputs);
 
 /// The sizes that `limits` gives. The addresses are left to the caller.
 protocol::ProxyEndpoint proxy_endpoint(const plan::LaneLimits& limits, int rank, int ranks);

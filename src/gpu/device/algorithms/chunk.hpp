@@ -39,6 +39,7 @@ class ScheduledChunk {
     ChunkOutcome outcome = ChunkOutcome::finished;
     for (bool must_wait = pauses != 0;; must_wait = true) {
       if (must_wait && !finish_waiting(program().operation(at - 1))) return ChunkOutcome::failed;
+      if (must_wait && at == program().early_start_at) block_.let_next_kernel_start();
       if (!run_until_blocked(at)) return ChunkOutcome::failed;
       if (at++ == program().operations) break;
       if (!task_.pause) continue;

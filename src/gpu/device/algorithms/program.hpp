@@ -36,6 +36,8 @@ struct alignas(8) Program {
   std::uint32_t operations;
   /// How many of them block.
   std::uint32_t waits;
+  /// If not 0, a block that comes to this operation will wait for nobody again in this kernel.
+  std::uint32_t early_start_at;
   // From this structure's start. 0 stands for a list that is left out.
   std::uint32_t refs_at, members_at, inputs_at;
   /// The call's blocks have the slots from this one on.

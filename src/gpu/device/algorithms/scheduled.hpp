@@ -174,7 +174,8 @@ ALLFOLD_HOST_DEVICE void load_program(T& block, const std::byte* start, std::uin
   if (block.thread() == 0) work.program = fits ? words : start;
 }
 
-/// Runs the share of block `index` of `blocks`. The task's `program_at` counts from `payload`.
+/// Runs the share of block `index` of `blocks`. The task's `program_at` counts from `payload`. It
+/// reads the program before `await_earlier_kernels`.
 template <protocol::ThreadBlock T>
 ALLFOLD_HOST_DEVICE void run_scheduled(T& block, const GpuTask& task, const std::byte* payload,
                                        int index, int blocks) {
@@ -183,6 +184,7 @@ ALLFOLD_HOST_DEVICE void run_scheduled(T& block, const GpuTask& task, const std:
     block.workspace().index = index;
     block.workspace().blocks = blocks;
   }
+  block.await_earlier_kernels();
   block.sync();
   ScheduledShare<T>(block, task).run();
 }
