@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
+#include <linux/if_addr.h>
 #include <net/if.h>
 #include <netdb.h>
 #include <sys/un.h>
@@ -9,6 +10,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <fstream>
 #include <memory>
 #include <sstream>
 
@@ -37,6 +39,24 @@ bool is_usable(const sockaddr* socket) {
   if (socket == nullptr) return false;
   if (socket->sa_family != AF_INET6) return socket->sa_family == AF_INET;
   return !IN6_IS_ADDR_LINKLOCAL(&reinterpret_cast<const sockaddr_in6*>(socket)->sin6_addr);
+}
+
+/// The IPv6 addresses that cannot be used until no other host has turned out to have them.
+std::vector<Address> tentative_addresses() {
+  std::vector<Address> tentative;
+  std::ifstream table("/proc/thread-self/net/if_inet6");
+  for (std::string line; std::getline(table, line);) {
+    std::istringstream fields(line);
+    std::string digits;
+    std::string ignored;
+    unsigned flags = 0;
+    fields >> digits >> ignored >> ignored >> ignored >> std::hex >> flags;
+    if ((flags & (IFA_F_TENTATIVE | IFA_F_OPTIMISTIC)) != IFA_F_TENTATIVE) continue;
+    Address& address = tentative.emplace_back();
+    for (std::size_t index = 0; index < address.size(); ++index)
+      address[index] = std::stoi(digits.substr(2 * index, 2), nullptr, 16);
+  }
+  return tentative;
 }
 
 }  // namespace
@@ -97,17 +117,20 @@ std::vector<Interface> interfaces() {
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) throw_system_error("list the network interfaces");
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
+  const std::vector<Address> tentative = tentative_addresses();
   std::vector<Interface> found;
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
     if (!is_usable(entry->ifa_addr) || (entry->ifa_flags & IFF_UP) == 0) continue;
+    const Address address = address_of(*entry->ifa_addr);
+    const bool has_carrier = (entry->ifa_flags & IFF_RUNNING) != 0;
     found.push_back(
-        {entry->ifa_name, address_of(*entry->ifa_addr), (entry->ifa_flags & IFF_RUNNING) != 0});
+        {entry->ifa_name, address, has_carrier && std::ranges::count(tentative, address) == 0});
   }
   std::ranges::stable_sort(found, {}, [](const Interface& interface) {
     const std::string& name = interface.name;
     const bool is_bridge =
         name.starts_with("docker") || name.starts_with("br-") || name.starts_with("virbr");
-    return std::tuple{is_loopback(interface.address), !interface.has_carrier, is_bridge,
+    return std::tuple{is_loopback(interface.address), !interface.is_running, is_bridge,
                       !is_infiniband(interface), !is_ipv4(interface.address)};
   });
   return found;

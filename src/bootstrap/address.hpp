@@ -46,7 +46,8 @@ inline SocketAddress local_address_of(const UniqueId& id) {
 struct Interface {
   std::string name;
   Address address;
-  bool has_carrier = true;
+  /// Whether it has a carrier, and the address is not a tentative IPv6 one.
+  bool is_running = true;
 };
 
 /// Which NCCL prefers.

@@ -101,7 +101,8 @@ class Bootstrap {
 };
 
 /// Collective. The address that the other ranks are to use for this one. This process listens on
-/// `port`. Throws InvalidArgumentError if the settings leave it no way to other hosts.
+/// `port`. It waits for an interface that is not yet running, and throws InvalidArgumentError if
+/// the settings leave it no way to other hosts.
 Address choose_address(Bootstrap& bootstrap, std::uint16_t port, const Settings& settings);
 
 }  // namespace allfold::bootstrap

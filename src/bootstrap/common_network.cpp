@@ -6,6 +6,7 @@
 #include "bootstrap/bootstrap.hpp"
 #include "bootstrap/connection.hpp"
 #include "bootstrap/devices.hpp"
+#include "bootstrap/interface_wait.hpp"
 
 namespace allfold::bootstrap {
 namespace {
@@ -130,9 +131,7 @@ Address likeliest_of(const std::vector<Address>& allowed, const Address& seen) {
   return allowed.empty() || std::ranges::count(allowed, seen) > 0 ? seen : allowed.front();
 }
 
-}  // namespace
-
-Address choose_address(Bootstrap& bootstrap, std::uint16_t port, const Settings& settings) {
+Address best_address(Bootstrap& bootstrap, std::uint16_t port, const Settings& settings) {
   const AllowedInterfaces allowed = allowed_interfaces(settings);
   if (!allowed.problem.empty()) throw InvalidArgumentError(allowed.problem);
   std::vector<Address> own(allowed.interfaces.size());
@@ -158,6 +157,17 @@ Address choose_address(Bootstrap& bootstrap, std::uint16_t port, const Settings&
   std::stable_partition(candidates.begin() + (ranks[0].prefers_first != 0 ? 1 : 0),
                         candidates.end(), [&](const Address& each) { return each == likeliest; });
   return search_networks(bootstrap, ranks, allowed.interfaces, candidates).value_or(fallback);
+}
+
+}  // namespace
+
+Address choose_address(Bootstrap& bootstrap, std::uint16_t port, const Settings& settings) {
+  const auto check = [&] { bootstrap.check(); };
+  InterfaceWait wait(settings);
+  wait.wait(!is_loopback(bootstrap.address()), check);
+  const Address address = best_address(bootstrap, port, settings);
+  wait.wait_for(address, check);
+  return address;
 }
 
 }  // namespace allfold::bootstrap

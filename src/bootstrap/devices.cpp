@@ -80,7 +80,7 @@ class NameFilter {
 std::vector<Interface> filtered(std::vector<Interface> interfaces, const NameFilter& filter) {
   std::erase_if(interfaces, [&](const Interface& each) { return !filter.order_of(each.name); });
   std::ranges::stable_sort(interfaces, {}, [&](const Interface& each) {
-    return std::tuple{is_loopback(each.address), !each.has_carrier, filter.order_of(each.name)};
+    return std::tuple{is_loopback(each.address), !each.is_running, filter.order_of(each.name)};
   });
   return interfaces;
 }
@@ -186,6 +186,17 @@ AllowedInterfaces allowed_interfaces(const Settings& settings, const std::vector
   return {std::move(usable), family, {}, prefers_first};
 }
 
+std::optional<bool> is_named_by(const Settings& settings, const std::string& interface) {
+  if (!settings.interface.empty())
+    return NameFilter(settings.interface, true).order_of(interface).has_value();
+  std::optional<bool> is_named;
+  for (const InterfaceChoice& choice :
+       choices_among({{interface, loopback}}, settings, {}, stand_ins())) {
+    if (choice.binds) is_named = is_named.value_or(false) || !choice.interfaces.empty();
+  }
+  return is_named;
+}
+
 bool is_loopback_only(const Settings& settings) {
   const bool has_list = !settings.interface.empty() || !settings.nccl_socket_ifname.empty() ||
                         !settings.gloo_socket_ifname.empty();
@@ -215,9 +226,11 @@ std::optional<Address> ucx_address_on(const Interface& interface,
 
 std::vector<std::string> allowed_rdma_devices(const Settings& settings, const std::string& folder) {
   namespace fs = std::filesystem;
-  if (settings.rdma_disabled) return {};
+  const std::string& ucx_list = settings.ucx_net_devices;
+  if (settings.rdma_disabled && ucx_list.empty()) return {};
   const StandardDescriptorGuard guard;
-  const NameFilter filter(settings.nccl_ib_hca, false);
+  const NameFilter filter = ucx_list.empty() ? NameFilter(settings.nccl_ib_hca, false)
+                                             : NameFilter(ucx_list == "all" ? "" : ucx_list, true);
   std::vector<std::string> allowed;
   std::string others;
   std::error_code ignored;
@@ -232,7 +245,7 @@ std::vector<std::string> allowed_rdma_devices(const Settings& settings, const st
       }
     }
   }
-  if (allowed.empty() && !others.empty()) {
+  if (allowed.empty() && !others.empty() && ucx_list.empty()) {
     log_once(LogLevel::warn,
              concat("NCCL_IB_HCA=", settings.nccl_ib_hca,
                     " leaves no RDMA device, so data travels over TCP; there are ", others));

@@ -38,6 +38,10 @@ AllowedInterfaces allowed_interfaces(const Settings& settings,
                                      const std::vector<Interface>& all = interfaces(),
                                      StandIns names = stand_ins());
 
+/// Whether a variable that restricts the interfaces allows this one; nothing if none restricts
+/// them.
+std::optional<bool> is_named_by(const Settings& settings, const std::string& interface);
+
 /// Whether the settings keep all traffic on the loopback interface.
 bool is_loopback_only(const Settings& settings);
 
@@ -50,16 +54,8 @@ bool is_listed_in_sysfs(const std::string& device);
 std::optional<Address> ucx_address_on(const Interface& interface,
                                       const std::vector<Interface>& all);
 
-/// Such as "mlx5_0:1", with the port.
+/// Such as "mlx5_0:1", with the port. UCX_NET_DEVICES decides, or else NCCL's variables.
 std::vector<std::string> allowed_rdma_devices(const Settings& settings,
                                               const std::string& folder = "/sys/class/infiniband");
-
-/// What carries a rank's data to other hosts.
-struct Devices {
-  std::string interface;
-  /// Whether to use the interface's IPv6 address even if it has an IPv4 one.
-  bool prefers_ipv6 = false;
-  std::vector<std::string> rdma;
-};
 
 }  // namespace allfold::bootstrap

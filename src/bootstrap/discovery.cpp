@@ -54,6 +54,8 @@ Discovery::Discovery(Rendezvous rendezvous, Settings settings, Seconds timeout, 
         hints = std::move(suspicion);
     }
     if (head_search_) hints += head_search_->obstacle();
+    if (expects_other_hosts() && interface_wait_.is_pending(true))
+      hints += interface_wait_.obstacle();
     throw TimeoutError(error.what() + hints, error.ranks(), error.call());
   }
 }
@@ -120,7 +122,17 @@ void Discovery::introduce(Client& client, const Rendezvous& rendezvous) {
 void Discovery::watch() {
   if (callers_watch_) callers_watch_();
   for (SecretCheck& check : secret_checks_) check.advance();
-  if (head_search_) head_search_->throw_if_hopeless();
+  try {
+    if (head_search_) head_search_->throw_if_hopeless();
+  } catch (const Error&) {
+    if (!expects_other_hosts() || !interface_wait_.excuses_failure(true)) throw;
+  }
+}
+
+bool Discovery::expects_other_hosts() const {
+  if (head_search_) return !head_search_->is_at_loopback();
+  const std::uint64_t creator = server_address_of(rendezvous_.id).machine;
+  return rendezvous_.spans_hosts || (creator != 0 && is_other_machine(creator));
 }
 
 /// Ends the wait on the Unix socket, by throwing, once it is clear that not all ranks will come.
@@ -135,7 +147,7 @@ void Discovery::watch_other_hosts() {
 }
 
 // The process that generated an id listens from the start, so a refusal is final.
-void Discovery::throw_if_creator_is_out_of_reach() const {
+void Discovery::throw_if_creator_is_out_of_reach() {
   const ServerAddress creator = server_address_of(rendezvous_.id);
   if (creator.machine == 0) return;
   const bool is_elsewhere = is_other_machine(creator.machine);
@@ -154,7 +166,8 @@ void Discovery::throw_if_creator_is_out_of_reach() const {
                                "; it has ended, has withdrawn the id, or has used it already, "
                                "perhaps in a set-up that failed"));
   }
-  if (!is_elsewhere) return;
+  if (!is_elsewhere || (!creator.addresses.empty() && interface_wait_.excuses_failure(true)))
+    return;
   const std::string fault = creator.addresses.empty()
                                 ? "had no address but loopback, or was confined to that"
                                 : concat("cannot be reached at ", format_address(creator.addresses),

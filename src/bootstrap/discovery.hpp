@@ -12,6 +12,7 @@
 
 #include "bootstrap/client.hpp"
 #include "bootstrap/head_search.hpp"
+#include "bootstrap/interface_wait.hpp"
 #include "bootstrap/secret_check.hpp"
 #include "util/back_off.hpp"
 
@@ -56,7 +57,8 @@ class Discovery {
   void introduce(Client& client, const Rendezvous& rendezvous);
   void watch();
   void watch_other_hosts();
-  void throw_if_creator_is_out_of_reach() const;
+  void throw_if_creator_is_out_of_reach();
+  [[nodiscard]] bool expects_other_hosts() const;
   void throw_unless_ranks_span_hosts(const Error& error);
   void open_tcp_client(const Rendezvous& rendezvous);
   void search_for_head(bool waits);
@@ -68,6 +70,7 @@ class Discovery {
   const Watch callers_watch_;
   const Clock::time_point start_ = Clock::now();
   LateWarning warning_;
+  InterfaceWait interface_wait_{settings_};
 
   // For a launcher's job, until all ranks have arrived.
   std::list<SecretCheck> secret_checks_;

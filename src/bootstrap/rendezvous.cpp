@@ -2,6 +2,7 @@
 
 #include "allfold/error.hpp"
 #include "bootstrap/address.hpp"
+#include "bootstrap/interface_wait.hpp"
 #include "util/text.hpp"
 
 namespace allfold::bootstrap {
@@ -88,8 +89,18 @@ Rendezvous rendezvous_for(LaunchedJob job, const Settings& settings) {
   job.hosts = hosts_of(job, settings);
   // Jobs with different heads may share this host. Across hosts their servers are apart.
   if (job.is_named_by_head && !names_this_host(job.head)) job.name_on_host += job.head;
-  if (job.hosts == HostCount::several)
-    return rendezvous_at(find_head(job, settings, resolve(head_of(job, settings).host)), job);
+  if (job.hosts == HostCount::several) {
+    const std::string head = head_of(job, settings).host;
+    std::vector<Address> addresses = resolve(head);
+    InterfaceWait wait(settings);
+    if (const bool is_elsewhere = !includes_this_host(addresses);
+        !head.empty() && wait.is_pending(is_elsewhere)) {
+      wait.wait(is_elsewhere);
+      // The name server may have been out of reach.
+      addresses = resolve(head);
+    }
+    return rendezvous_at(find_head(job, settings, std::move(addresses)), job);
+  }
   Rendezvous result = from_name_and_secret(job, false);
   if (job.hosts == HostCount::unknown) result.job_of_unknown_extent = std::move(job);
   return result;

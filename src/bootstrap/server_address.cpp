@@ -9,6 +9,7 @@
 
 #include "bootstrap/devices.hpp"
 #include "bootstrap/handshake.hpp"
+#include "bootstrap/interface_wait.hpp"
 #include "bootstrap/rendezvous.hpp"
 #include "bootstrap/server.hpp"
 #include "util/standard_descriptors.hpp"
@@ -42,12 +43,12 @@ auto by_need(const std::vector<Interface>& all, const std::string& head) {
   std::map<std::pair<std::string, bool>, int> seen_of_kind;
   std::multimap<std::tuple<bool, bool, int, bool>, std::size_t> sorted;
   for (std::size_t index = 0; index < all.size(); ++index) {
-    const auto& [name, address, has_carrier] = all[index];
+    const auto& [name, address, is_running] = all[index];
     const bool is_routed = routed.contains(name);
     const std::string kind = is_routed ? name : name.substr(0, name.find_first_of("0123456789"));
     const int turn = seen_of_kind[{kind, is_ipv4(address)}]++;
     sorted.emplace(
-        std::tuple{std::ranges::count(heads, address) == 0, !has_carrier, turn, !is_routed}, index);
+        std::tuple{std::ranges::count(heads, address) == 0, !is_running, turn, !is_routed}, index);
   }
   return sorted;
 }
@@ -140,6 +141,12 @@ UniqueId UniqueId::generate() {
     // Set-up reports it.
   }
   try {
+    // The job may be on one host, so this waits only where it would otherwise fail.
+    const auto is_named = [&](const bootstrap::Interface& each) {
+      return bootstrap::is_named_by(settings, each.name) == true;
+    };
+    if (!settings.interface.empty() && std::ranges::none_of(bootstrap::interfaces(), is_named))
+      bootstrap::InterfaceWait(settings).wait(false);
     std::vector<bootstrap::Address> addresses =
         bootstrap::addresses_to_publish(bootstrap::allowed_interfaces(settings).interfaces, head);
     const std::uint16_t port = bootstrap::start_server(id, 0, settings);

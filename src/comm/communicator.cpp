@@ -56,7 +56,8 @@ Communicator::Communicator(int size, int rank, const UniqueId& id, const Options
 }
 
 Communicator Communicator::from_environment(const Options& options) {
-  const Settings settings = read_settings();
+  Settings settings = read_settings();
+  settings.timeout = options.timeout.value_or(settings.timeout);
   const std::optional<bootstrap::LaunchedJob> job = bootstrap::find_job();
   if (!job) return {1, 0, UniqueId::generate_local(), options};
   Options chosen = options;

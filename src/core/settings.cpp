@@ -93,6 +93,26 @@ Complaint read_ib_disable(const std::string& value, Settings& settings) {
                       settings.rdma_disabled);
 }
 
+/// NCCL takes a path's name or its number, and any higher number for the last.
+Complaint read_gdr_level(const std::string& value, Settings& settings) {
+  static constexpr std::array<std::string_view, 5> names{"loc", "pix", "pxb", "phb", "sys"};
+  const auto* found = std::ranges::find(names, value);
+  const int level = found != names.end() ? static_cast<int>(found - names.begin())
+                                         : parse_number<int>(value).value_or(-1);
+  if (level < 0) return suggest(value, names);
+  settings.gpu_direct_path =
+      static_cast<PciPath>(std::min(level, static_cast<int>(PciPath::system)));
+  return {};
+}
+
+Complaint read_gpu_direct_rdma(const std::string& value, Settings& settings) {
+  bool is_on = true;
+  Complaint complaint = parse_switch(value, is_on);
+  settings.gpu_direct_path =
+      is_on ? std::max(settings.gpu_direct_path, PciPath::switches) : PciPath::none;
+  return complaint;
+}
+
 Complaint read_p2p_disable(const std::string& value, Settings& settings) {
   bool is_disabled = false;
   Complaint complaint = parse_switch(value, is_disabled);
@@ -181,6 +201,7 @@ constexpr std::array variables{
     Variable{"ALLFOLD_SHRINK_MAJORITY", read_switch<&Settings::shrink_majority>},
     Variable{"ALLFOLD_SHRINK_CHECK_RETRY", read_switch<&Settings::shrink_check_retry>},
     Variable{"ALLFOLD_INTERFACE", read_text<&Settings::interface>},
+    Variable{"ALLFOLD_GPU_DIRECT_RDMA", read_gpu_direct_rdma},
     Variable{"ALLFOLD_HOST_ID", read_text<&Settings::host_id>},
     Variable{"ALLFOLD_ADDRESS", read_text<&Settings::address>},
     Variable{"ALLFOLD_HEARTBEAT", read_seconds<&Settings::heartbeat>},
@@ -198,6 +219,8 @@ constexpr std::array foreign_variables{
     Variable{"NCCL_SOCKET_FAMILY", read_family},
     Variable{"NCCL_IB_HCA", read_text<&Settings::nccl_ib_hca>},
     Variable{"NCCL_IB_DISABLE", read_ib_disable},
+    Variable{"NCCL_NET_GDR_LEVEL", read_gdr_level},
+    Variable{"UCX_NET_DEVICES", read_text<&Settings::ucx_net_devices>},
     Variable{"NCCL_P2P_DISABLE", read_p2p_disable},
 };
 

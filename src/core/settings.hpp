@@ -20,6 +20,10 @@ enum class GpuLink : std::uint8_t { automatic, peer, host };
 
 enum class AddressFamily : std::uint8_t { any, ipv4, ipv6 };
 
+/// What data crosses between two PCI devices, the nearest first. NCCL calls them LOC, PIX, PXB, PHB
+/// and SYS.
+enum class PciPath : std::uint8_t { none, one_switch, switches, host_bridge, system };
+
 /// "cpu", "cuda" or "cuda:1": a device whose index may be left open.
 struct DeviceName {
   static std::optional<DeviceName> parse(std::string_view text);
@@ -53,15 +57,18 @@ struct Settings {
   bool gpu_graph_order = true;
   /// How long an adapter leaves a failed GPU call to the program.
   Seconds failure_grace{10};
-  /// These six are in lower case, and empty if unset.
+  /// These seven are in lower case, and empty if unset.
   std::string interface;
   std::string nccl_socket_ifname;
   std::string gloo_socket_ifname;
   std::string nccl_ib_hca;
+  std::string ucx_net_devices;
   std::string host_id;
   std::string address;
   AddressFamily family = AddressFamily::any;
   bool rdma_disabled = false;
+  /// The longest path over which a NIC reads and writes GPU memory.
+  PciPath gpu_direct_path = PciPath::switches;
   /// How long another host may be silent.
   Seconds heartbeat{10};
   bool shrink_majority = true;

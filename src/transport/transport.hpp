@@ -70,7 +70,8 @@ class NetworkTransport {
 
   /// For messages to the user.
   [[nodiscard]] virtual const char* name() const = 0;
-  /// Whether data to other hosts travels over RDMA. Otherwise it travels over TCP.
+  /// Whether data to other hosts travels over RDMA, or else over TCP. All ranks get one answer.
+  /// Over RDMA, a send of more than `most_copied_bytes` ends only once its receive is posted.
   [[nodiscard]] virtual bool uses_rdma() const = 0;
   /// Readies host memory for zero-copy transfers, once for all the requests that will lie within
   /// it. The memory must outlive the transport.

@@ -7,8 +7,6 @@
 #include <cstdlib>
 #include <filesystem>
 #include <list>
-#include <map>
-#include <mutex>
 #include <vector>
 
 #include "allfold/error.hpp"
@@ -20,7 +18,6 @@
 namespace allfold::transport {
 namespace {
 
-constexpr unsigned least_minor_version = 12;
 constexpr const char* ucx_file = "libucp.so.0";
 /// It ends each message about a UCX that is missing or too old.
 constexpr const char* how_to_get_ucx =
@@ -114,7 +111,7 @@ Ucx open_library(const Settings& settings) {
       {"UCX_DEBUG_SIGNO", "0"},
       {"UCX_MEM_EVENTS", "n"},
       {"UCX_MEMTYPE_CACHE", "n"},
-      {"UCX_MODULES", "^cuda,rocm,ze,fuse,cma,knem,xpmem"},
+      {"UCX_MODULES", "^cuda,gda,rocm,ze,fuse,cma,knem,xpmem"},
       {"UCX_VFS_ENABLE", "n"},
       {"UCX_LOG_LEVEL", settings.log == LogLevel::info ? "warn" : "fatal"}};
   void* library = open_ucx_library();
@@ -132,6 +129,7 @@ Ucx open_library(const Settings& settings) {
   Ucx ucx{};
   ucx.info = {concat(major, ".", minor, ".", release),
               file_of(reinterpret_cast<const void*>(get_version))};
+  ucx.minor_version = minor;
   if (major == 1 && minor < least_minor_version) {
     throw ResourceError(concat("UCX ", ucx.info.version, " in ", ucx.info.file, " is too old: ",
                                how_to_get_ucx, ", and put its folder first in LD_LIBRARY_PATH"));
@@ -141,10 +139,13 @@ Ucx open_library(const Settings& settings) {
   find(ucx.config_modify, "ucp_config_modify");
   find(ucx.config_read, "ucp_config_read");
   find(ucx.config_release, "ucp_config_release");
+  find(ucx.context_query, "ucp_context_query");
   find(ucx.dt_create_generic, "ucp_dt_create_generic");
   find(ucx.ep_close_nbx, "ucp_ep_close_nbx");
   find(ucx.ep_create, "ucp_ep_create");
   find(ucx.init_version, "ucp_init_version");
+  find(ucx.mem_map, "ucp_mem_map");
+  find(ucx.mem_unmap, "ucp_mem_unmap");
   find(ucx.request_check_status, "ucp_request_check_status");
   find(ucx.request_cancel, "ucp_request_cancel");
   find(ucx.request_free, "ucp_request_free");
@@ -166,66 +167,6 @@ void Ucx::check(ucs_status_t status, std::string_view action) const {
     throw ResourceError(concat("UCX could not ", action, ": ", status_string(status)));
 }
 
-ucp_context_h Ucx::context(const bootstrap::Devices& devices) const {
-  // UCX prefers RDMA where that reaches the peer.
-  std::string names = devices.interface;
-  for (const std::string& device : devices.rdma) names += "," + device;
-  const std::string families = devices.prefers_ipv6 ? "inet6,inet" : "inet,inet6";
-  auto& [mutex, by_devices] = per_process<Guarded<std::map<std::string, ucp_context_h>>>();
-  const std::lock_guard lock(mutex);
-  ucp_context_h& context = by_devices[concat(names, " ", families)];
-  if (context != nullptr) return context;
-
-  ucp_config_t* config = nullptr;
-  check(config_read(nullptr, nullptr, &config), "read its settings");
-  const auto prefer = [&](const std::string& name, const std::string& value) {
-    if (std::getenv(("UCX_" + name).c_str()) != nullptr) return;
-    config_modify(config, name.c_str(), value.c_str());
-    // Older releases know a transport's settings only without its prefix.
-    constexpr std::string_view prefix = "TCP_";
-    if (name.starts_with(prefix))
-      config_modify(config, name.c_str() + prefix.size(), value.c_str());
-  };
-  prefer("NET_DEVICES", names);
-  prefer("TCP_AF_PRIO", families);
-  // Newer releases pass over bridges, though a host's only way out may be one.
-  prefer("TCP_BRIDGE_ENABLE", "y");
-  // Both need a handshake between the two ends, during which a death makes UCX 1.13 abort. Over
-  // TCP a rendezvous saves no copy, and gossip looks after liveness.
-  if (devices.rdma.empty()) prefer("RNDV_THRESH", "inf");
-  // Over RDMA, only a send without a copy is known to have arrived.
-  prefer("ZCOPY_THRESH", concat(devices.rdma.empty() ? zero_copy_bytes : 1));
-  // Otherwise UCX turns interfaces on and off as they are used, and aborts if it has no descriptor.
-  prefer("ADAPTIVE_PROGRESS", "n");
-  prefer("KEEPALIVE_INTERVAL", "inf");
-  // Ranks that share memory never get here, though network namespaces look like one host to UCX.
-  prefer("TLS", "^sm,self");
-  // A blocking connect waits minutes for a silent host, and aborts if the peer has just gone.
-  prefer("TCP_CONN_NB", "y");
-  prefer("TCP_TX_SEG_SIZE", "64K");
-  // Each segment takes system calls at both ends. This holds a GPU's longest message and its
-  // headers.
-  prefer("TCP_RX_SEG_SIZE", "513K");
-  // Otherwise every message over 1 KiB that finds no receive takes a whole segment.
-  prefer("RX_MPOOL_SIZES", "128,2K,32K");
-  ucp_params_t params{};
-  params.field_mask =
-      UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED | UCP_PARAM_FIELD_REQUEST_SIZE;
-  params.request_size = sizeof(UcxRequest);
-  params.features = UCP_FEATURE_TAG;
-  params.mt_workers_shared = 1;
-  const ucs_status_t status = init_version(1, least_minor_version, &params, config, &context);
-  config_release(config);
-  if (status != UCS_OK && !bootstrap::is_listed_in_sysfs(devices.interface)) {
-    throw ResourceError(concat(
-        "UCX could not start on ", devices.interface,
-        ", as /sys/class/net does not list it; in a network namespace, mount a sysfs of its own "
-        "(`ip netns exec` does, or `unshare -m` and then `mount -t sysfs sysfs /sys`)"));
-  }
-  check(status, concat("start on ", names));
-  return context;
-}
-
 const Ucx& load_ucx(const Settings& settings) {
   keep_standard_descriptors_taken();
   static const Ucx ucx = open_library(settings);
@@ -236,28 +177,6 @@ const Ucx& load_ucx(const Settings& settings) {
         "spawn or exec");
   }
   return ucx;
-}
-
-bootstrap::Devices devices_of(const bootstrap::Address& address, bool any_ipv4,
-                              const Settings& settings) {
-  const std::vector<bootstrap::Interface> all = bootstrap::interfaces();
-  const auto found = std::ranges::find(all, address, &bootstrap::Interface::address);
-  if (found == all.end())
-    throw ResourceError(
-        concat("no interface of this host has the address ", bootstrap::format_address(address)));
-  bootstrap::Devices devices{bootstrap::device_of(*found), !any_ipv4,
-                             bootstrap::allowed_rdma_devices(settings)};
-  // `choose_address` returns another address than UCX's only if that one cannot be reached.
-  const std::optional<bootstrap::Address> used = bootstrap::ucx_address_on(*found, all);
-  const bool has_other_way = !devices.rdma.empty() || std::getenv("UCX_NET_DEVICES") != nullptr;
-  if (used == address || bootstrap::is_loopback(address) || has_other_way) return devices;
-  throw ResourceError(
-      concat("the other hosts reach this one at ", bootstrap::format_address(address), " (",
-             found->name, "), but UCX listens only at the first address of an interface",
-             used ? concat(", and they cannot reach ", bootstrap::format_address(*used))
-                  : " that is not an alias",
-             "; make ", bootstrap::format_address(address),
-             " the first address of an interface other than lo, or add routes to one"));
 }
 
 bool built() { return true; }

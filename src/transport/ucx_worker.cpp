@@ -1,5 +1,6 @@
 #include "transport/ucx_worker.hpp"
 
+#include <algorithm>
 #include <limits>
 #include <mutex>
 #include <thread>
@@ -47,15 +48,21 @@ ucp_datatype_t make_reader_datatype(const Ucx& ucx) {
 
 }  // namespace
 
-UcxWorker::UcxWorker(const Ucx& ucx, const bootstrap::Devices& devices, int ranks)
-    : ucx_(ucx), sender_(make_worker(devices)), receiver_(make_worker(devices)), peers_(ranks) {}
+UcxWorker::UcxWorker(const Ucx& ucx, const UcxDevices& devices, int ranks)
+    : ucx_(ucx),
+      context_(ucx.context(devices)),
+      is_rdma_(devices.is_rdma),
+      sender_(make_worker()),
+      receiver_(make_worker()),
+      peers_(ranks),
+      inbound_(is_rdma_ ? ranks : 0) {}
 
-UcxWorker::WorkerHandle UcxWorker::make_worker(const bootstrap::Devices& devices) const {
+UcxWorker::WorkerHandle UcxWorker::make_worker() const {
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   ucp_worker_h worker = nullptr;
-  ucx_.check(ucx_.worker_create(ucx_.context(devices), &params, &worker), "make a worker");
+  ucx_.check(ucx_.worker_create(context_, &params, &worker), "make a worker");
   return {worker, ucx_.worker_destroy};
 }
 
@@ -63,28 +70,41 @@ UcxWorker::~UcxWorker() {
   for (UcxRequest* request : requests_) {
     if (!request->sends) ucx_.request_cancel(receiver_.get(), request);
   }
-  ucp_request_param_t force{};
-  force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
-  force.flags = UCP_EP_CLOSE_FLAG_FORCE;
-  for (const UcxEndpoint& peer : peers_) {
-    if (peer.endpoint == nullptr) continue;
-    void* request = ucx_.ep_close_nbx(peer.endpoint, &force);
-    if (!UCS_PTR_IS_PTR(request)) continue;
-    const Clock::time_point deadline = deadline_after(Seconds{0.1});
-    while (ucx_.request_check_status(request) == UCS_INPROGRESS && Clock::now() < deadline) {
-      if (ucx_.worker_progress(sender_.get()) == 0)
-        std::this_thread::sleep_for(std::chrono::microseconds{50});
-    }
-    ucx_.request_free(request);
+  for (const UcxEndpoint& peer : peers_) close(peer, sender_);
+  // A receive whose rendezvous has begun cannot be cancelled, and UCX aborts if it outlasts the
+  // endpoint that UCX made for it. Connecting back yields that endpoint, and closing it ends both.
+  for (UcxRequest* request : requests_) {
+    if (!is_rdma_ || request->sends || addresses_.empty() ||
+        inbound_[request->peer].endpoint != nullptr ||
+        ucx_.request_check_status(request) != UCS_INPROGRESS)
+      continue;
+    connect(inbound_[request->peer], receiver_, request->peer);
+    close(inbound_[request->peer], receiver_);
   }
   for (UcxRequest* request : requests_) ucx_.request_free(request);
-  // UCX aborts if it cannot open a socket while it destroys a worker. One that nobody advances
-  // moves no byte either, so it can wait for the next time.
+  if (is_rdma_) return;
+  // UCX aborts if it cannot open a socket while it destroys a worker. Over TCP, one that nobody
+  // advances moves no byte either, so it can wait for the next time.
   auto& [mutex, retired] = per_process<Guarded<std::vector<ucp_worker_h>>>();
   const std::lock_guard lock(mutex);
   retired.insert(retired.end(), {receiver_.release(), sender_.release()});
   if (!bootstrap::has_descriptors(2)) return;
   for (ucp_worker_h worker : std::exchange(retired, {})) ucx_.worker_destroy(worker);
+}
+
+void UcxWorker::close(const UcxEndpoint& peer, const WorkerHandle& worker) const {
+  if (peer.endpoint == nullptr) return;
+  ucp_request_param_t force{};
+  force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  force.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  void* request = ucx_.ep_close_nbx(peer.endpoint, &force);
+  if (!UCS_PTR_IS_PTR(request)) return;
+  const Clock::time_point deadline = deadline_after(Seconds{0.1});
+  while (ucx_.request_check_status(request) == UCS_INPROGRESS && Clock::now() < deadline) {
+    if (ucx_.worker_progress(worker.get()) == 0)
+      std::this_thread::sleep_for(std::chrono::microseconds{50});
+  }
+  ucx_.request_free(request);
 }
 
 bool UcxWorker::progress() {
@@ -98,35 +118,78 @@ bool UcxWorker::progress() {
   return received || sent;
 }
 
-std::vector<std::byte> UcxWorker::address() const {
+void UcxWorker::append_address(std::vector<std::byte>& bytes, const WorkerHandle& worker) const {
   ucp_address_t* address = nullptr;
-  std::size_t bytes = 0;
-  ucx_.check(ucx_.worker_get_address(receiver_.get(), &address, &bytes), "give its address");
+  std::size_t length = 0;
+  ucx_.check(ucx_.worker_get_address(worker.get(), &address, &length), "give its address");
   const auto* first = reinterpret_cast<const std::byte*>(address);
-  std::vector<std::byte> copy(first, first + bytes);
-  ucx_.worker_release_address(receiver_.get(), address);
-  return copy;
+  bytes.insert(bytes.end(), first, first + length);
+  ucx_.worker_release_address(worker.get(), address);
 }
 
-void UcxWorker::connect(UcxEndpoint& peer, int rank) {
-  keep_standard_descriptors_taken();
+// Over RDMA the sending worker's follows the receiving worker's, and each has half of the bytes.
+std::vector<std::byte> UcxWorker::address() const {
+  std::vector<std::byte> bytes;
+  append_address(bytes, receiver_);
+  if (!is_rdma_) return bytes;
+  std::vector<std::byte> second;
+  append_address(second, sender_);
+  const std::size_t half = std::max(bytes.size(), second.size());
+  bytes.resize(2 * half);
+  std::ranges::copy(second, &bytes[half]);
+  return bytes;
+}
+
+UcxRegistration UcxWorker::register_memory(std::span<std::byte> memory,
+                                           ucs_memory_type_t type) const {
+  ucp_mem_map_params_t params{};
+  params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                      UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
+  params.address = memory.data();
+  params.length = memory.size();
+  params.memory_type = type;
+  ucp_mem_h handle = nullptr;
+  ucx_.check(ucx_.mem_map(context_, &params, &handle), "register memory");
+  const auto unmap = [&ucx = ucx_, context = context_](ucp_mem_h handle) {
+    ucx.mem_unmap(context, handle);
+  };
+  return {memory, type, {handle, unmap}};
+}
+
+ucp_request_param_t UcxWorker::params_for(std::span<const std::byte> data) const {
+  ucp_request_param_t params = in_host_memory();
+  for (const auto& [memory, type, handle] : registrations_) {
+    if (std::less{}(data.data(), memory.data()) ||
+        std::less{}(memory.data() + memory.size(), data.data() + data.size()))
+      continue;
+    params.memory_type = type;
+    // UCX 1.12 takes no handle, and registers the memory again.
+#if UCP_API_VERSION >= UCP_VERSION(1, 13)
+    params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+    params.memh = handle.get();
+#endif
+    break;
+  }
+  return params;
+}
+
+void UcxWorker::connect(UcxEndpoint& peer, const WorkerHandle& from, int rank) {
+  const std::size_t offset = from == sender_ ? 0 : addresses_[rank].size() / 2;
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;
-  params.address = reinterpret_cast<const ucp_address_t*>(addresses_[rank].data());
+  params.address = reinterpret_cast<const ucp_address_t*>(addresses_[rank].data() + offset);
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   params.err_handler = {[](void* peer, ucp_ep_h, ucs_status_t status) {
                           static_cast<UcxEndpoint*>(peer)->status = status;
                         },
                         &peer};
-  const ucs_status_t status = ucx_.ep_create(sender_.get(), &params, &peer.endpoint);
-  if (status == UCS_OK) return;
-  peer = {nullptr, status};
-  bootstrap::require_descriptors(2, concat("connect to rank ", rank));
+  const ucs_status_t status = ucx_.ep_create(from.get(), &params, &peer.endpoint);
+  if (status != UCS_OK) peer = {nullptr, status};
 }
 
 UcxOperation UcxWorker::send(int peer, std::uint64_t tag, std::span<const std::byte> data) {
-  return start_send(peer, tag, data.data(), data.size(), in_host_memory());
+  return start_send(peer, tag, data.data(), data.size(), params_for(data));
 }
 
 UcxOperation UcxWorker::send(int peer, std::uint64_t tag, std::span<const ucp_dt_iov_t> parts) {
@@ -136,13 +199,17 @@ UcxOperation UcxWorker::send(int peer, std::uint64_t tag, std::span<const ucp_dt
 UcxOperation UcxWorker::start_send(int peer, std::uint64_t tag, const void* buffer,
                                    std::size_t count, const ucp_request_param_t& params) {
   UcxEndpoint& to = peers_[peer];
-  if (to.endpoint == nullptr && to.status == UCS_OK) connect(to, peer);
+  if (to.endpoint == nullptr && to.status == UCS_OK) {
+    keep_standard_descriptors_taken();
+    connect(to, sender_, peer);
+    if (to.endpoint == nullptr) bootstrap::require_descriptors(2, concat("connect to rank ", peer));
+  }
   if (to.status != UCS_OK) return {peer, nullptr, true};
   return note_start(peer, ucx_.tag_send_nbx(to.endpoint, buffer, count, tag, &params), true);
 }
 
 UcxOperation UcxWorker::receive(int peer, std::uint64_t tag, std::span<std::byte> data) {
-  const ucp_request_param_t params = in_host_memory();
+  const ucp_request_param_t params = params_for(data);
   return note_start(
       peer, ucx_.tag_recv_nbx(receiver_.get(), data.data(), data.size(), tag, -1, &params), false);
 }
@@ -158,7 +225,7 @@ UcxOperation UcxWorker::note_start(int peer, void* request, bool sends) {
     return {peer, nullptr, true};
   }
   if (request == nullptr) return {peer};
-  requests_.push_back(new (request) UcxRequest{requests_.size(), sends});
+  requests_.push_back(new (request) UcxRequest{requests_.size(), peer, sends});
   if (sends) ++sends_under_way_;
   return {peer, requests_.back()};
 }
@@ -167,14 +234,14 @@ bool UcxWorker::has_ended(UcxOperation& operation) {
   if (operation.request == nullptr) return !operation.failed;
   const ucs_status_t status = ucx_.request_check_status(operation.request);
   if (status == UCS_INPROGRESS) return false;
-  const auto [index, sends] = *operation.request;
+  const auto [index, peer, sends] = *operation.request;
   requests_[index] = requests_.back();
   requests_[index]->index = index;
   requests_.pop_back();
   if (sends) --sends_under_way_;
   ucx_.request_free(std::exchange(operation.request, nullptr));
   operation.failed = status != UCS_OK;
-  if (operation.failed) peers_[operation.peer].status = status;
+  if (operation.failed) peers_[peer].status = status;
   return !operation.failed;
 }
 

@@ -28,19 +28,33 @@ class UcxFragmentReader {
   ~UcxFragmentReader() = default;
 };
 
+struct UcxRegistration {
+  std::span<std::byte> memory;
+  ucs_memory_type_t type;
+  /// The last copy ends the registration.
+  std::shared_ptr<ucp_mem> handle;
+};
+
 /// One thread at a time calls it, and only `progress` and `flush` let UCX work.
 class UcxWorker {
  public:
-  UcxWorker(const Ucx& ucx, const bootstrap::Devices& devices, int ranks);
+  UcxWorker(const Ucx& ucx, const UcxDevices& devices, int ranks);
   UcxWorker(const UcxWorker&) = delete;
   UcxWorker& operator=(const UcxWorker&) = delete;
   /// Nothing can take a send back from UCX. But once its worker is gone, it moves no byte.
   ~UcxWorker();
 
   [[nodiscard]] std::vector<std::byte> address() const;
+  /// What `address` gives on each rank.
   void set_addresses(std::vector<std::vector<std::byte>> addresses) {
     addresses_ = std::move(addresses);
   }
+
+  /// Throws ResourceError. Any worker on the same devices can use the result.
+  [[nodiscard]] UcxRegistration register_memory(std::span<std::byte> memory,
+                                                ucs_memory_type_t type) const;
+  /// From now on, sends and receives within its memory use it.
+  void add(const UcxRegistration& registration) { registrations_.push_back(registration); }
 
   /// The first to a peer connects to it.
   UcxOperation send(int peer, std::uint64_t tag, std::span<const std::byte> data);
@@ -66,18 +80,27 @@ class UcxWorker {
 
   using WorkerHandle = std::unique_ptr<ucp_worker, decltype(Ucx::worker_destroy)>;
 
-  [[nodiscard]] WorkerHandle make_worker(const bootstrap::Devices& devices) const;
-  void connect(UcxEndpoint& peer, int rank);
+  [[nodiscard]] WorkerHandle make_worker() const;
+  [[nodiscard]] ucp_request_param_t params_for(std::span<const std::byte> data) const;
+  void append_address(std::vector<std::byte>& bytes, const WorkerHandle& worker) const;
+  /// From one of this rank's workers to the other worker of `rank`.
+  void connect(UcxEndpoint& peer, const WorkerHandle& from, int rank);
+  void close(const UcxEndpoint& peer, const WorkerHandle& worker) const;
   UcxOperation start_send(int peer, std::uint64_t tag, const void* buffer, std::size_t count,
                           const ucp_request_param_t& params);
   UcxOperation note_start(int peer, void* request, bool sends);
 
   const Ucx& ucx_;
+  ucp_context_h context_;
+  bool is_rdma_;
+  std::vector<UcxRegistration> registrations_;
   /// With one worker for both, two ranks would share a TCP connection. UCX aborts if a rank goes
   /// away while they agree on which.
   WorkerHandle sender_, receiver_;
   std::vector<std::vector<std::byte>> addresses_;
   std::vector<UcxEndpoint> peers_;
+  /// By rank, for the receiving worker. They are made only in order to be closed.
+  std::vector<UcxEndpoint> inbound_;
   /// Those under way.
   std::vector<UcxRequest*> requests_;
   std::size_t sends_under_way_ = 0;

@@ -136,6 +136,12 @@ TEST(RdmaDevices, FollowNcclsVariables) {
   EXPECT_EQ(allowed("NCCL_IB_HCA", "^=mlx5_1"), "irdma0:1 mlx5_10:1");
   EXPECT_EQ(allowed("NCCL_IB_DISABLE", "0"), "irdma0:1 mlx5_10:1 mlx5_1:1 mlx5_1:2");
   for (const char* yes : {"1", "2", "True"}) EXPECT_EQ(allowed("NCCL_IB_DISABLE", yes), "");
+  {
+    const ScopedVariable overridden("NCCL_IB_DISABLE", "1");
+    EXPECT_EQ(allowed("UCX_NET_DEVICES", "eth0,mlx5_1:2"), "mlx5_1:2");
+    EXPECT_EQ(allowed("UCX_NET_DEVICES", "eth0"), "");
+    EXPECT_EQ(allowed("UCX_NET_DEVICES", "all"), "irdma0:1 mlx5_10:1 mlx5_1:1 mlx5_1:2");
+  }
   expect_warning([&] { EXPECT_EQ(allowed("NCCL_IB_HCA", "mlx4"), ""); },
                  {"NCCL_IB_HCA=mlx4", "TCP", "irdma0:1"});
   fs::remove_all(folder);
@@ -148,8 +154,23 @@ TEST(NcclsVariables, DisablePeerAccessUnlessOursSaysOtherwise) {
             GpuLink::automatic);
 }
 
+TEST(NcclsVariables, LimitGpuDirectRdmaUnlessOursSaysOtherwise) {
+  const auto path = [](const Variables& variables) {
+    return settings_with(variables).gpu_direct_path;
+  };
+  EXPECT_EQ(path({}), PciPath::switches);
+  for (const char* off : {"LOC", "0"})
+    EXPECT_EQ(path({{"NCCL_NET_GDR_LEVEL", off}}), PciPath::none);
+  EXPECT_EQ(path({{"NCCL_NET_GDR_LEVEL", "PHB"}}), PciPath::host_bridge);
+  EXPECT_EQ(path({{"NCCL_NET_GDR_LEVEL", "5"}}), PciPath::system);
+  EXPECT_EQ(path({{"NCCL_NET_GDR_LEVEL", "SYS"}, {"ALLFOLD_GPU_DIRECT_RDMA", "0"}}), PciPath::none);
+  EXPECT_EQ(path({{"NCCL_NET_GDR_LEVEL", "0"}, {"ALLFOLD_GPU_DIRECT_RDMA", "1"}}),
+            PciPath::switches);
+}
+
 TEST(NcclsVariables, WithABadValueAreIgnoredWithAWarning) {
-  for (const char* name : {"NCCL_SOCKET_FAMILY", "NCCL_IB_DISABLE", "NCCL_P2P_DISABLE"}) {
+  for (const char* name :
+       {"NCCL_SOCKET_FAMILY", "NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_NET_GDR_LEVEL"}) {
     expect_warning(
         [&] {
           settings_with({{name, "maybe"}});

@@ -202,6 +202,10 @@ class Namespaces(Hosts):
         for holder in self._holders:
             self._wait_for_carrier(holder, name)
 
+    def set_cable(self, port, state):
+        """Sets a switch's port "up" or "down", which gives or takes the host's carrier."""
+        self._ip(self._switch, f"link set {port} {state}")
+
     def keep_outer_sysfs(self):
         """As `nsenter --net` does."""
         self._needs_own_sysfs = False

@@ -1,6 +1,8 @@
 """Hosts with many interfaces, and the variables that choose among them."""
 
 import sys
+import threading
+import time
 
 import pytest
 
@@ -8,6 +10,7 @@ from net.network import finish
 
 # Each rank sends more than this in `add_up`, and set-up far less.
 DATA_BYTES = 100_000
+DAD_TRANSMITS = "/proc/sys/net/ipv6/conf/fast0/dad_transmits"
 
 
 def add_up(network, layout="ab", **variables):
@@ -184,6 +187,104 @@ def test_a_variable_that_leaves_no_interface_fails_only_a_job_across_hosts(varia
     for line in add_up(network, "ab", **variables):
         assert line.startswith("InvalidArgumentError")
         assert f"{variable} leaves no interface with an address; there are eth0 (10.9.0." in line
+
+
+# How host 1's interface fast0 is stopped, how it starts, and what an error says meanwhile.
+NOT_RUNNING = {
+    "down": (["link set fast0 down"], ["link set fast0 up"], "fast0 is down"),
+    "no address": (
+        ["address flush dev fast0"],
+        ["address add 10.1.0.2/24 dev fast0"],
+        "fast0 has no address",
+    ),
+    "no carrier": ([], [], "fast0 has no carrier"),
+    "absent": (
+        ["link set fast0 down", "link set fast0 name late0"],
+        ["link set late0 name fast0", "link set fast0 up"],
+        "=fast0 leaves no interface",
+    ),
+}
+
+
+def stopped_network(namespaces, state):
+    """Returns it, and a function that starts host 1's fast0."""
+    network = namespaces(2)
+    network.add_switch("fast0", "10.1.0")
+    stop, start, _ = NOT_RUNNING[state]
+    if state == "no carrier":
+        network.set_cable("fast0port1", "down")
+        return network, lambda: network.set_cable("fast0port1", "up")
+    network.ip(1, *stop)
+    return network, lambda: network.ip(1, *start)
+
+
+def start_adding_up(network, launch, timeout, **variables):
+    """Host 1 has the rank that makes the id if `launch` is "maker", and otherwise rank 1."""
+    if launch in ("id", "maker"):
+        return network.start_ranks("ab" if launch == "id" else "ba", "add_up", timeout, **variables)
+    program = f"import net.programs as p; p.add_up(p.from_launcher, {timeout})"
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.1.0.1", "MASTER_PORT": "29500"}
+    if launch == "node count":
+        job["LOCAL_WORLD_SIZE"] = "1"
+    return [
+        network.start(rank, [sys.executable, "-c", program], RANK=str(rank), **job | variables)
+        for rank in range(2)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("state", "launch", "variable"),
+    [
+        ("down", "id", "ALLFOLD_INTERFACE"),
+        ("down", "maker", "ALLFOLD_INTERFACE"),
+        ("no address", "launcher", "ALLFOLD_INTERFACE"),
+        ("no carrier", "id", "NCCL_SOCKET_IFNAME"),
+        ("no address", "node count", "GLOO_SOCKET_IFNAME"),
+        ("absent", "node count", "ALLFOLD_INTERFACE"),
+    ],
+)
+def test_set_up_waits_for_an_interface_to_run(state, launch, variable, namespaces):
+    network, start = stopped_network(namespaces, state)
+    starter = threading.Timer(2.5, start)
+    starter.start()
+    ranks = start_adding_up(network, launch, 60, **{variable: "fast0"})
+    starter.join()
+    assert finish(ranks) == [["3"]] * 2
+    assert network.bytes_sent(1, "fast0") > DATA_BYTES
+
+
+@pytest.mark.parametrize(
+    ("state", "launch"), [("down", "id"), ("no address", "launcher"), ("no carrier", "node count")]
+)
+def test_an_interface_that_never_runs_is_named_at_the_timeout(state, launch, namespaces):
+    network, _ = stopped_network(namespaces, state)
+    _, (line,) = finish(start_adding_up(network, launch, 2, NCCL_SOCKET_IFNAME="fast0"))
+    assert line.startswith("TimeoutError")
+    assert f"the interface {NOT_RUNNING[state][2]}" in line
+
+
+def test_set_up_waits_for_the_only_interface_without_a_variable(namespaces):
+    network = namespaces(2)
+    network.ip(1, "link set eth0 down")
+    ranks = network.start_ranks("ab", "add_up")
+    time.sleep(2.5)
+    network.ip(1, "link set eth0 up")
+    assert finish(ranks) == [["3"]] * 2
+
+
+def test_set_up_waits_for_a_tentative_ipv6_address(namespaces):
+    network = namespaces(2)
+    network.link("fast0", 0, 1, "10.1.0")
+    for host in range(2):
+        finish([network.start(host, ["sh", "-c", f"echo 3 >{DAD_TRANSMITS}"])])
+        network.ip(
+            host,
+            "address flush dev fast0 scope global",
+            f"address add fd01::{host + 1}/64 dev fast0",
+        )
+    variables = {"ALLFOLD_INTERFACE": "fast0", "LOCAL_WORLD_SIZE": "1"}
+    assert add_up_under_a_launcher(network, 2, **variables) == ["3"] * 2
+    assert network.bytes_sent(1, "fast0") > DATA_BYTES
 
 
 def test_a_host_whose_address_is_on_a_bridge(namespaces):

@@ -1,81 +1,17 @@
 // The network transport by itself, used as a GPU's proxy uses it.
-#include "transport/transport.hpp"
+#include <dlfcn.h>
 
-#include <thread>
+#include <cstring>
 
-#include "net/hosts.hpp"
+#include "net/transports.hpp"
+#include "transport/self_test.hpp"
 
 namespace allfold::test {
 namespace {
 
-using transport::NetworkTransport;
-using transport::TransportRequest;
-
-constexpr std::array<std::size_t, 11> sizes{
-    0,         1,       1200,      16 << 10, (16 << 10) + 1, 64 << 10,
-    256 << 10, 300'001, 512 << 10, 1 << 20,  (1 << 20) + 1};
-
-class Transports : public AcrossHosts {
- protected:
-  using Body = std::function<void(NetworkTransport& network, int rank)>;
-
-  /// Each rank is a process and a host. The transports last until all ranks have ended `body`.
-  static void on_transports(int size, const Body& body) {
-    const auto id = shared<UniqueId>();
-    const auto posted = shared<std::atomic<bool>>();
-    const auto ended = shared<std::atomic<int>>();
-    std::vector<Child> ranks;
-    ranks.reserve(size);
-    for (int rank = 0; rank < size; ++rank) {
-      ranks.emplace_back([&] {
-        if (rank == 0) *id = UniqueId::generate();
-        if (rank == 0) *posted = true;
-        wait_until([&] { return posted->load(); });
-        const ScopedVariable host("ALLFOLD_HOST_ID", std::to_string(rank));
-        const Settings settings = read_settings();
-        bootstrap::Bootstrap all(bootstrap::rendezvous_for(*id, size, rank), Seconds{60}, nullptr,
-                                 settings);
-        const auto network =
-            transport::make_network_transport(all, bootstrap::loopback, true, settings);
-        all.finish();
-        body(*network, rank);
-        ++*ended;
-        progress_until(*network, [&] { return *ended == size; });
-      });
-    }
-    join_all(ranks);
-  }
-
-  static void progress_until(NetworkTransport& network, const std::function<bool()>& done) {
-    for (const double deadline = now() + 60; !done();) {
-      ASSERT_LT(now(), deadline);
-      if (!network.progress()) std::this_thread::yield();
-    }
-  }
-
-  static void complete(NetworkTransport& network, std::span<TransportRequest> requests) {
-    progress_until(network, [&] {
-      for (TransportRequest& request : requests) {
-        if (!request.done) network.advance(request);
-      }
-      return std::ranges::all_of(requests, &TransportRequest::done);
-    });
-  }
-};
-
-class ProcessesWithTransports : public Transports {};
-
-std::vector<std::byte> pattern(std::size_t bytes, unsigned seed) {
-  std::vector<std::byte> data(bytes);
-  std::byte* const first = data.data();
-  for (std::size_t index = 0; index < bytes; index += 61)
-    first[index] = static_cast<std::byte>(1 + (index / 61 + seed) % 251);
-  return data;
-}
-
-TransportRequest request_for(int peer, int channel, bool sends, std::span<std::byte> data) {
-  return {peer, channel, sends, data.data(), {1, {}, 0, data.size()}};
-}
+constexpr std::array<std::size_t, 12> sizes{
+    0,        1,         1200,    16300,     16 << 10, (16 << 10) + 1,
+    64 << 10, 256 << 10, 300'001, 512 << 10, 1 << 20,  (1 << 20) + 1};
 
 TEST_F(ProcessesWithTransports, EverySizeArrivesOnEveryChannelFromSeveralPeersAtOnce) {
   on_transports(3, [](NetworkTransport& network, int rank) {
@@ -143,6 +79,66 @@ TEST_F(ProcessesWithTransports, AnUnexpectedMessageWritesNothing) {
       ++*refused;
     }
   });
+}
+
+using transport::self_test_bytes;
+
+// Host memory stands in for the GPU's.
+TEST_F(ProcessesWithTransports, TheSelfTestOfGpuMemoryFindsBytesThatTheGpuDoesNotSee) {
+  on_transports(1, [](NetworkTransport& network, int /*rank*/) {
+    std::vector<std::byte> gpu(3 * self_test_bytes);
+    std::vector<std::byte> host(self_test_bytes);
+    const auto problem_if_wrong = [&](int wrong_copy) {
+      int copies = 0;
+      const auto copy = [&](void* to, const void* from, std::size_t bytes) {
+        std::memcpy(to, from, bytes);
+        if (++copies == wrong_copy) static_cast<std::byte*>(to)[bytes / 2] ^= std::byte{1};
+      };
+      return transport::test_gpu_memory(network, gpu, host, copy);
+    };
+    EXPECT_EQ(problem_if_wrong(0), "");
+    for (const int copy : {1, 2, 3, 4})
+      expect_mentions(problem_if_wrong(copy), {copy % 2 == 1 ? "NIC wrote" : "NIC read"});
+  });
+}
+
+TEST_F(ProcessesWithTransports, TheSelfTestOfALinkEndsIfThePartnerIsSilent) {
+  on_transports(2, [](NetworkTransport& network, int rank) {
+    static std::vector<std::byte> memory(2 * self_test_bytes);
+    const auto test = [&](double limit) {
+      return transport::test_links(
+          network, rank, std::array{1 - rank}, memory, [] {}, Seconds{limit});
+    };
+    EXPECT_EQ(test(60), "");
+    if (rank == 0) expect_mentions(test(0.2), {"rank 1 did not arrive within 0.2 s"});
+  });
+}
+
+TEST(SelfTestPartners, AreMutualAndOnOtherHosts) {
+  for (const Layout layout : {"ab", "aabb", "aaab", "abcabca", "aaaabbbbccccdddd"}) {
+    const std::vector<std::uint64_t> hosts(layout.begin(), layout.end());
+    for (int rank = 0; rank < std::ssize(hosts); ++rank) {
+      const std::vector<int> partners = transport::self_test_partners(hosts, rank);
+      EXPECT_FALSE(partners.empty()) << layout;
+      for (const int partner : partners) {
+        EXPECT_NE(hosts[partner], hosts[rank]);
+        EXPECT_EQ(std::ranges::count(transport::self_test_partners(hosts, partner), rank), 1);
+      }
+    }
+  }
+  EXPECT_EQ(transport::self_test_partners({1, 1, 2, 2}, 0), std::vector{3});
+}
+
+TEST_F(ProcessesWithTransports, OverTcpNoGpuMemoryIsRegisteredAndCudaIsNotLoaded) {
+  const ScopedVariable no_rdma("NCCL_IB_DISABLE", "1");
+  const auto body = [](NetworkTransport& network, int /*rank*/) {
+    std::vector<std::byte> memory(1 << 20);
+    EXPECT_FALSE(network.uses_rdma());
+    EXPECT_FALSE(network.may_reach_gpu_memory());
+    EXPECT_FALSE(network.register_gpu_memory(memory, nullptr));
+    EXPECT_EQ(dlopen("libuct_cuda.so.0", RTLD_LAZY | RTLD_NOLOAD), nullptr);
+  };
+  on_transports(2, body, "0000:1b:00.0");
 }
 
 }  // namespace

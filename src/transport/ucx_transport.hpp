@@ -1,0 +1,153 @@
+// The transport over UCX. Every message has an envelope, which encloses all but long data. That
+// travels apart, straight into the receiver's buffer, under a tag that is a hash of its header. So
+// it can only land in a receive that expects exactly that message.
+//
+// Over RDMA, UCX ends a long send when its notice to the receiver is only queued. So a trailer of
+// one byte follows, for which both ends wait, and whose send ends once the receiver's NIC has it.
+//
+// Flow control is by credit. Each message has a weight, a channel's position is the weight of its
+// messages so far, and every envelope says how far its sender has read the opposite direction.
+#pragma once
+
+#include <array>
+#include <cstdlib>
+#include <deque>
+
+#include "transport/transport.hpp"
+#include "transport/ucx_inbox.hpp"
+#include "transport/ucx_worker.hpp"
+
+namespace allfold::transport {
+
+class UcxTransport final : public NetworkTransport {
+ public:
+  /// `token` is the envelopes' tag, which only the communicator's ranks know.
+  UcxTransport(const Ucx& ucx, const UcxDevices& devices, int rank, int ranks, std::uint64_t token);
+
+  [[nodiscard]] std::vector<std::byte> address() const { return worker_.address(); }
+  /// Those of all ranks, before the first request.
+  void set_addresses(std::vector<std::vector<std::byte>> addresses) {
+    worker_.set_addresses(std::move(addresses));
+  }
+  /// Registered host memory that lasts as long as the transport. Throws ResourceError.
+  std::span<std::byte> allocate(std::size_t bytes);
+
+  [[nodiscard]] const char* name() const override { return "UCX"; }
+  [[nodiscard]] bool uses_rdma() const override { return devices_.is_rdma; }
+  void register_memory(std::span<std::byte> memory) override;
+  [[nodiscard]] bool may_reach_gpu_memory() const override;
+  [[nodiscard]] bool register_gpu_memory(std::span<std::byte> memory, const GpuCopy& copy) override;
+
+  bool advance(TransportRequest& request) override;
+  [[nodiscard]] bool has_message(int peer, int number) const override;
+  bool progress() override;
+  void flush(const std::function<bool(int)>& is_worth_waiting) override {
+    worker_.flush(is_worth_waiting);
+  }
+
+  [[nodiscard]] std::optional<std::string> connection_error(int peer) const override {
+    return worker_.connection_error(peer);
+  }
+  [[nodiscard]] bool has_heard(int peer) const override { return peers_[peer].is_heard; }
+  [[nodiscard]] Clock::time_point last_received() const override {
+    return Clock::time_point{std::chrono::nanoseconds{worker_.last_received()}};
+  }
+  [[nodiscard]] std::optional<int> inbound_connections() const override {
+    return inbound_ ? inbound_->connections() : std::nullopt;
+  }
+  [[nodiscard]] bool has_stopped_listening() const override {
+    return inbound_ && inbound_->has_stopped_listening();
+  }
+
+ private:
+  /// A sender waits while this much has not been taken, which bounds what piles up at a receiver.
+  static constexpr std::uint64_t most_untaken = 16;
+
+  /// One direction of a channel.
+  struct ChannelDirection {
+    TransportRequest* request = nullptr;
+    /// The weight of the earlier messages.
+    std::uint64_t position = 0;
+    bool started = false;
+    UcxOperation data{};
+    std::optional<UcxOperation> trailer{};
+  };
+
+  /// An envelope that is being sent.
+  struct OutgoingEnvelope {
+    /// Registered, with room for a copy of short data.
+    std::span<std::byte> bytes;
+    std::array<ucp_dt_iov_t, 2> parts{};
+    UcxOperation operation{};
+  };
+
+  struct UcxChannel {
+    ChannelDirection out, in;
+    OutgoingEnvelope* envelope = nullptr;
+    /// The weight of the messages that have been started, and of those that the peer has taken.
+    std::uint64_t sent = 0;
+    std::uint64_t taken_by_peer = 0;
+    /// What `sent` was after the latest message that was not short.
+    std::uint64_t long_until = 0;
+    /// The `in.position` that the peer knows.
+    std::uint64_t acknowledged = 0;
+    /// By position, modulo their number.
+    std::array<std::optional<ArrivedMessage>, most_untaken> arrived{};
+    int arrived_count = 0;
+    std::byte arrived_trailer{};
+  };
+
+  struct UcxPeer {
+    /// Whether the peer has taken nearly all that it was sent.
+    [[nodiscard]] bool socket_has_room() const;
+
+    /// Null until they are used.
+    std::array<std::unique_ptr<UcxChannel>, network_channels> channels;
+    /// The weight, on all channels.
+    std::uint64_t untaken = 0;
+    int channels_with_long_untaken = 0;
+    bool is_heard = false;
+  };
+
+  /// What went wrong, or an empty text.
+  std::string try_gpu_memory(std::span<std::byte> memory, const GpuCopy& copy);
+  void add_envelopes();
+  UcxChannel& channel_of(std::size_t peer, std::size_t number);
+  [[nodiscard]] std::uint64_t enclosed_bytes(const MessageHeader& header) const;
+  [[nodiscard]] bool has_trailer(const MessageHeader& header) const {
+    return uses_rdma() && header.bytes > most_copied_bytes;
+  }
+  /// That of data which travels apart. The trailer has the next.
+  [[nodiscard]] std::uint64_t tag_of(int source, const TransportRequest& request,
+                                     std::uint64_t position) const;
+  /// Starts to send an envelope, which is made up to `least_bytes`.
+  OutgoingEnvelope* send_envelope(UcxChannel& channel, const TransportRequest& request,
+                                  std::uint64_t position, const MessageHeader& header,
+                                  std::size_t least_bytes);
+  /// If UCX has done with the envelope, it becomes a spare one.
+  bool retire(OutgoingEnvelope* outgoing);
+  void start_send(UcxChannel& channel, const TransportRequest& request);
+  bool send(UcxChannel& channel, const TransportRequest& request);
+  bool receive(UcxChannel& channel, TransportRequest& request);
+  void give_credit(UcxChannel& channel, const TransportRequest& request);
+  static void take_credit(UcxPeer& peer, UcxChannel& channel, std::uint64_t taken);
+  ArrivedMessage* on_envelope(const UcxEnvelope& envelope);
+
+  const Ucx& ucx_;
+  UcxDevices devices_;
+  int rank_;
+  std::uint64_t token_;
+  std::vector<UcxPeer> peers_;
+  std::vector<std::unique_ptr<void, void (*)(void*)>> allocations_;
+  std::deque<OutgoingEnvelope> envelopes_;
+  std::vector<OutgoingEnvelope*> spare_envelopes_;
+  /// Those that are being sent.
+  std::vector<OutgoingEnvelope*> credits_;
+  UcxInbox inbox_;
+  /// Declared after the memory that it uses, so that it is destroyed first.
+  UcxWorker worker_;
+  /// Only over TCP.
+  std::optional<InboundSockets> inbound_;
+};
+
+}  // namespace allfold::transport
