@@ -26,7 +26,7 @@ std::vector<int> self_test_partners(const std::vector<std::uint64_t>& hosts, int
 /// then, and may throw.
 std::string test_links(NetworkTransport& network, int rank, std::span<const int> partners,
                        std::span<std::byte> memory, const std::function<void()>& check,
-                       Seconds limit = time_for_self_test);
+                       Seconds limit);
 
 /// Moves a pattern into and out of each end of `gpu_memory`, through a transport whose only rank
 /// sends to itself. `memory` has room for one message. The GPU memory's contents are lost.

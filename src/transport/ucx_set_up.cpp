@@ -91,7 +91,9 @@ class RdmaSetUp {
  public:
   RdmaSetUp(const Ucx& ucx, bootstrap::Bootstrap& bootstrap, const Settings& settings,
             const std::string& gpu_bus_id)
-      : ucx_(ucx), bootstrap_(bootstrap) {
+      : ucx_(ucx),
+        bootstrap_(bootstrap),
+        time_for_links_(std::max(time_for_self_test, settings.heartbeat)) {
     for (const std::uint64_t host : std::set(bootstrap.hosts().begin(), bootstrap.hosts().end()))
       hosts_ = mix_into(hosts_, host);
     find_devices(settings);
@@ -186,8 +188,9 @@ class RdmaSetUp {
     if (!all_succeed(problem)) return nullptr;
     has_run_self_test_ = true;
     transport->set_addresses(bootstrap_.all_gather_lists(transport->address()));
-    problem =
-        test_links(*transport, bootstrap_.rank(), partners, memory, [&] { bootstrap_.check(); });
+    problem = test_links(
+        *transport, bootstrap_.rank(), partners, memory, [&] { bootstrap_.check(); },
+        time_for_links_);
     if (!all_succeed(problem.empty() ? "" : concat(problem, " (", devices.names, ")")))
       return nullptr;
     log_once(LogLevel::info, concat("data travels over RDMA, on ", devices.names));
@@ -206,6 +209,7 @@ class RdmaSetUp {
 
   const Ucx& ucx_;
   bootstrap::Bootstrap& bootstrap_;
+  Seconds time_for_links_;
   /// A key for the communicator's set of hosts.
   std::uint64_t hosts_ = 0;
   std::vector<std::string> usable_;

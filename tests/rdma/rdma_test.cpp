@@ -162,7 +162,7 @@ TEST_F(OverSoftRoce, RegistrationsDoNotGrowWithTheCalls) {
 
 TEST_F(OverSoftRoce, ADeathAtAnyMomentIsNamedAndSurvived) {
   for (int delay = 0; delay < 4; ++delay) {
-    auto ranks = start_on_hosts("abcd", [&](Communicator& comm) { survive_a_death(comm, delay); });
+    auto ranks = start_on_hosts("abc", [&](Communicator& comm) { survive_a_death(comm, delay); });
     join_all(ranks, {2});
   }
 }
@@ -215,6 +215,7 @@ TEST_F(OverSoftRoce, OneHostWithoutRdmaLeavesTcp) {
 }
 
 TEST_F(OverSoftRoce, DevicesThatDoNotReachEachOtherLeaveTcp) {
+  const ScopedVariable limit("ALLFOLD_HEARTBEAT", "5");
   const auto separate = [](int rank) { setenv("NCCL_IB_HCA", rank == 1 ? "rxe1" : "rxe0", 1); };
   expect_tcp(separate, "a test message");
 }

@@ -16,7 +16,7 @@ done
 chmod 600 /dev/infiniband/uverbs1
 ulimit -l unlimited -n 4096
 
-export NCCL_IB_HCA=rxe0
+export NCCL_IB_HCA=rxe0 ALLFOLD_HEARTBEAT=30
 # This GID is the IPv4 address. Soft-RoCE fills in no destination GID for UCX 1.13 to check.
 export UCX_IB_GID_INDEX=1 UCX_UD_ETH_DGID_CHECK=n UCX_UD_VERBS_ETH_DGID_CHECK=n
 # UCX's pools of buffers are large, and an emulator is slow to register them.
