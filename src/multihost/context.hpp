@@ -10,7 +10,7 @@
 #include "core/fold.hpp"
 #include "cpu/engine.hpp"
 #include "cpu/hops.hpp"
-#include "health/gossip_messages.hpp"
+#include "health/gossip.hpp"
 #include "multihost/lane_memory.hpp"
 #include "plan/multihost_plan.hpp"
 #include "transport/transport.hpp"

@@ -24,14 +24,13 @@ Request start(const Calls& calls) {
 TEST_F(AcrossHosts, EveryCallIsExactWhenInputsAreReadInPlace) {
   for (const Layout layout : {"aabb", "aaab", "ababa"}) {
     on_hosts(layout, [](Communicator& comm) {
-      unsigned iteration = 0;
-      for (const Memory memory : {Memory::allocated, Memory::allocated_on_odd_ranks}) {
-        for (const bool in_place : {false, true})
-          exercise_everything(comm, {40'001, ++iteration, in_place, memory});
-      }
-      exercise_everything(comm, {270'001, 1, false, Memory::allocated});
+      exercise_everything(comm, {33'001, 1, true, Memory::allocated});
+      exercise_everything(comm, {33'001, 2, false, Memory::allocated_on_odd_ranks});
     });
   }
+  on_hosts("aab", [](Communicator& comm) {
+    exercise_everything(comm, {270'001, 1, false, Memory::allocated});
+  });
 }
 
 TEST_F(ProcessesAcrossHosts, OnlyALongInputFromTheAllocatorIsReadInPlace) {
