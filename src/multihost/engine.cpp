@@ -50,7 +50,7 @@ bool MultihostEngine::may_yet_deliver(int peer) {
   return has_message(peer);
 }
 
-void MultihostEngine::submit(const Call& call, std::shared_ptr<Completion> completion) {
+void MultihostEngine::submit(const Call& call, const std::shared_ptr<Completion>& completion) {
   monitor().throw_if_failed();
   const std::lock_guard lock(mutex_);
   if (!context_.network) std::rethrow_exception(failure_of(monitor()));
@@ -58,7 +58,7 @@ void MultihostEngine::submit(const Call& call, std::shared_ptr<Completion> compl
   losses_.check_new(call, collective);
   // A call that cannot be planned must leave no empty queue behind.
   std::pmr::list<PendingCall> made(&context_.pool);
-  const PendingCall& pending = made.emplace_back(context_, call, collective, std::move(completion));
+  const PendingCall& pending = made.emplace_back(context_, call, collective, completion);
   std::pmr::list<PendingCall>& queue = queues_[call.queue_key()];
   queue.splice(queue.end(), made);
   if (call.kind == CallKind::recv) ++pending_receives_;

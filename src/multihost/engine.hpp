@@ -27,7 +27,7 @@ class MultihostEngine {
   [[nodiscard]] bool may_yet_deliver(int peer);
 
   /// Its end, or its failure, finishes one part of `completion`.
-  void submit(const Call& call, std::shared_ptr<Completion> completion);
+  void submit(const Call& call, const std::shared_ptr<Completion>& completion);
   [[nodiscard]] bool busy() const { return pending_calls_.load() != 0; }
   /// Whether it has cut calls short, and takes no more.
   [[nodiscard]] bool has_given_up() const { return given_up_.load(); }
