@@ -77,10 +77,11 @@ in_guest() {
   guest_init >"$folder/init"
   chmod +x "$folder/init"
   echo "$reports" >"$folder/reports_path"
-  local variables=(PATH="$PATH" LD_LIBRARY_PATH="${LD_LIBRARY_PATH:-}" HOME=/run TMPDIR=/run)
+  local variables=(PATH="$PATH" LD_LIBRARY_PATH="${LD_LIBRARY_PATH:-}"
+    HOME=/run TMPDIR=/run TEST_TMPDIR=/run/)
   echo "cd ${PWD@Q} && env ${variables[*]@Q} ${*@Q}; echo \$? >${status@Q}" >"$folder/command"
   (cd "$folder" && find . -path ./initrd -o -print | busybox cpio -o -H newc >initrd 2>/dev/null)
-  timeout --foreground 1800 qemu-system-x86_64 -accel tcg -cpu Nehalem -m 3G -nic none \
+  timeout --foreground 1800 qemu-system-x86_64 -accel tcg -cpu Nehalem -smp 2 -m 4G -nic none \
     -nodefaults -display none -serial stdio -no-reboot -kernel "$guest/kernel" \
     -initrd "$folder/initrd" -append 'console=ttyS0 loglevel=1 panic=-1' \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \

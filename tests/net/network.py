@@ -283,8 +283,8 @@ class Namespaces(Hosts):
         return next(int(line.split()[9]) for line in lines if line.split()[0] == f"{interface}:")
 
 
-def finish(processes):
+def finish(processes, timeout=100):
     """Their lines of output, once all have ended well."""
-    outputs = [process.communicate(timeout=100)[0].splitlines() for process in processes]
+    outputs = [process.communicate(timeout=timeout)[0].splitlines() for process in processes]
     assert [process.returncode for process in processes] == [0] * len(processes), outputs
     return outputs

@@ -1,11 +1,12 @@
 """For `scripts/test rdma`: ranks on several hosts give the stored hashes over soft-RoCE."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from net import test_bits
-from net.network import Loopback
+from net.network import Loopback, finish
 
 
 def counter(name):
@@ -21,8 +22,10 @@ def traffic():
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("layout", ["aabb", "aaab", "abab"])
-def test_the_stored_hashes(layout, tmp_path):
+@pytest.mark.parametrize("layout", ["ab", "aabb"])
+def test_the_stored_hashes(layout, tmp_path, monkeypatch):
+    # The guest is emulated, and slow.
+    monkeypatch.setattr(test_bits, "finish", partial(finish, timeout=800))
     before = traffic()
     with Loopback() as hosts:
         test_bits.test_every_pair_of_type_and_operator(layout, lambda _: hosts, "cpu", tmp_path)

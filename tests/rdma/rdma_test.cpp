@@ -1,5 +1,6 @@
 // RDMA, on the soft-RoCE devices that with_soft_roce.sh makes.
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -101,9 +102,11 @@ class OverSoftRoce : public ProcessesWithTransports {
     const std::uint64_t before = tcp_bytes();
     std::vector<Child> ranks;
     ranks.reserve(3);
-    testing::internal::CaptureStderr();
+    const std::string log = testing::TempDir() + "warnings";
+    std::remove(log.c_str());
     for (int rank = 0; rank < 3; ++rank) {
       ranks.emplace_back([&] {
+        dup2(open(log.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600), STDERR_FILENO);
         break_rdma(rank);
         if (rank == 0) *id = UniqueId::generate();
         if (rank == 0) *posted = true;
@@ -115,7 +118,8 @@ class OverSoftRoce : public ProcessesWithTransports {
       });
     }
     join_all(ranks, {2});
-    const std::string warnings = testing::internal::GetCapturedStderr();
+    std::string warnings;
+    std::getline(std::ifstream(log), warnings, '\0');
     const std::string first = warnings.substr(0, warnings.find('\n'));
     expect_mentions(first, {"data travels over TCP", cause});
     EXPECT_EQ(warnings, first + '\n');
