@@ -202,6 +202,10 @@ class Namespaces(Hosts):
         for holder in self._holders:
             self._wait_for_carrier(holder, name)
 
+    def set_cable(self, port, state):
+        """Sets a switch's port "up" or "down", which gives or takes the host's carrier."""
+        self._ip(self._switch, f"link set {port} {state}")
+
     def keep_outer_sysfs(self):
         """As `nsenter --net` does."""
         self._needs_own_sysfs = False
@@ -279,8 +283,8 @@ class Namespaces(Hosts):
         return next(int(line.split()[9]) for line in lines if line.split()[0] == f"{interface}:")
 
 
-def finish(processes):
+def finish(processes, timeout=100):
     """Their lines of output, once all have ended well."""
-    outputs = [process.communicate(timeout=100)[0].splitlines() for process in processes]
+    outputs = [process.communicate(timeout=timeout)[0].splitlines() for process in processes]
     assert [process.returncode for process in processes] == [0] * len(processes), outputs
     return outputs
