@@ -97,9 +97,14 @@ class Proxy::QueueServer final : public ProxyClient {
   }
 
   void wake_other_threads() const {
-    for (std::size_t other = 1; other < proxy_.threads_.size(); ++other) {
+    const int lanes = proxy_.expected_lanes_.load(std::memory_order_relaxed) != 0
+                          ? proxy_.expected_lanes_.exchange(0)
+                          : 0;
+    for (int other = 1; other < std::ssize(proxy_.threads_); ++other) {
       ProxyThread& thread = *proxy_.threads_[other];
-      if (thread.is_asleep() && proxy_.servers_[other]->next_request() != nullptr) thread.wake();
+      if (thread.is_asleep() &&
+          (other < lanes || proxy_.servers_[other]->next_request() != nullptr))
+        thread.wake();
     }
   }
 
@@ -216,8 +221,9 @@ void Proxy::expect_call(int lanes, bool is_captured) {
   } else {
     ++eager_calls_;
   }
-  for (int index = 0; index < std::min<int>(is_captured ? 1 : lanes, threads_.size()); ++index)
-    threads_[index]->wake();
+  // Waking a thread takes longer than a launch, so the first thread wakes the others.
+  if (!is_captured && lanes > 1) expected_lanes_.store(lanes, std::memory_order_relaxed);
+  threads_[0]->wake();
 }
 
 // Replays count among the finished calls too, but then the proxy is always looking.

@@ -69,6 +69,8 @@ class Proxy {
   std::atomic<std::uint64_t> eager_calls_{0};
   /// As many of them as are known to have finished.
   mutable std::atomic<std::uint64_t> finished_calls_{0};
+  /// Of a call that has just been launched, or 0.
+  std::atomic<int> expected_lanes_{0};
   std::atomic<bool> has_graphs_{false};
   /// Only for time-sliced processes: the transfers that keep the gate closed.
   std::mutex gate_mutex_;

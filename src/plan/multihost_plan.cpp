@@ -22,7 +22,7 @@ constexpr std::size_t cache_line_bytes = 128;
 
 /// A transfer this long takes about twice as long as an empty one, so it is worth another rail or
 /// another connection.
-const std::size_t bytes_for_connection = knob("BC", 32) * kib;
+const std::size_t bytes_for_connection = knob("BC", 16) * kib;
 /// A CPU rank with a core of its own also takes over a share of the copies and the sums, and would
 /// otherwise only wait.
 constexpr std::size_t bytes_for_core = 4 * kib;
@@ -108,7 +108,8 @@ ChunkCost cost_of(const Call& call, const MultihostTopology& topology, const Mul
   const bool is_premultiplied = call.op == Op::premul_sum;
   const double sent = hosts.most_members() > 1 || is_premultiplied ? wide : width;
   return {(is_premultiplied ? wide : width) * offered, on_rail * wide * pattern.most_kept,
-          on_rail * (wide * pattern.most_moved + 2 * width), on_rail * sent / (is_doubling ? 1 : 2),
+          on_rail * ((wide + (is_doubling ? 0 : width)) * pattern.most_moved + 2 * width),
+          on_rail * sent / (is_doubling ? 1 : 2),
           pattern.most_edges + pattern.owners.size() + hosts.count()};
 }
 

@@ -141,7 +141,9 @@ class RailReduction {
       return input_of(nodes_[node].first, *run, extent);
     const BufferRef place = builder_.allocate(buffer, extent.count, is_partial(node));
     compute(node, extent, place);
-    held_.insert({node, {extent, place}});
+    // A GPU would read network memory across PCIe. It rather computes the value again as it waits.
+    if (buffer == BufferKind::scratch || !builder_.topology.on_gpus)
+      held_.insert({node, {extent, place}});
     return place;
   }
 
@@ -199,7 +201,10 @@ void reduce_on_rail(ScheduleBuilder& builder, std::optional<BufferRef> destinati
   const std::vector<TreeEdge> edges =
       is_to_root(builder.call.kind) ? edges_to_root(builder) : pattern.downward[builder.host];
   BufferRef results = destination.value_or(BufferRef{});
-  if (!edges.empty() || !destination) results = builder.transferable(results, own.count);
+  // A GPU keeps the slices that it has computed, and copies out only what it sends.
+  const bool copies_slices = builder.topology.on_gpus && !is_doubling;
+  if (!destination || (!edges.empty() && !copies_slices))
+    results = builder.transferable(results, own.count);
   const auto owners = static_cast<int>(pattern.owners.size());
   for (int position = 0; position < owners; ++position) {
     if (pattern.owners[position] != builder.host) continue;

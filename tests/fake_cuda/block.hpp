@@ -103,6 +103,7 @@ class HostBlock {
   }
 
   static void fence(bool /*system_scope*/) { std::atomic_thread_fence(std::memory_order_seq_cst); }
+  static void release(bool system_scope) { fence(system_scope); }
   static void acquire(bool /*system_scope*/) {}
   static void let_next_kernel_start() {}
   static void await_earlier_kernels() {}

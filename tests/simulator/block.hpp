@@ -127,6 +127,7 @@ class SimulatedBlock {
     if (defect_ != Defect::weakened_release) machine_.fence();
   }
 
+  void release(bool system_scope) { fence(system_scope); }
   /// Loads are never reordered here.
   void acquire(bool /*system_scope*/) {}
 

@@ -62,6 +62,8 @@ class Mpi:
             agent = Path(folder, "agent")
             agent.write_text(_LOCAL_AGENT, encoding="utf-8")
             options = ["--host", ",".join(slots), "--mca", "plm_rsh_agent", f"sh {agent}"]
+            # An image without ssh may have chosen another way to start daemons.
+            options += ["--mca", "plm", "rsh"]
             options += ["--mca", "plm_rsh_no_tree_spawn", "1", "--mca", "rtc", "^hwloc"]
             yield [*self.command(len(hosts)), *options, *as_rank], variables
 

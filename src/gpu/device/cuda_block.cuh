@@ -117,6 +117,14 @@ class CudaBlock {
     }
   }
 
+  __device__ static void release(bool system_scope) {
+    if (system_scope) {
+      asm volatile("fence.acq_rel.sys;" ::: "memory");
+    } else {
+      fence(false);
+    }
+  }
+
   __device__ static void acquire(bool system_scope) {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
     if (system_scope) {

@@ -35,7 +35,7 @@ struct PayloadOf {
 };
 using Payload = PayloadOf<800>;
 /// It has room for a collective's program on a few hosts.
-using MultihostPayload = PayloadOf<2560>;
+using MultihostPayload = PayloadOf<3072>;
 
 /// A task, and the blocks that share it. A block runs its tasks in the order of the list.
 struct Assignment {

@@ -131,10 +131,9 @@ std::vector<std::byte> describe(const TaskChains& chains, std::size_t count, int
     assignment.task.pause = pause;
     work.insert(work.end(), pieces.begin(), pieces.end());
     if (prepared.planned != nullptr) {
-      assignment.task.program_at = static_cast<std::uint32_t>(work.size());
-      algorithms::put_program(work, *prepared.planned, chain.first_slot,
-                              count == 1 && chain.blocks >= prepared.task.channels,
-                              prepared.inputs);
+      assignment.task.program_at = algorithms::put_program(
+          work, *prepared.planned, chain.first_slot,
+          count == 1 && chain.blocks >= prepared.task.channels, prepared.inputs);
     }
     std::memcpy(&work[at], &assignment, sizeof assignment);
     at += sizeof assignment;

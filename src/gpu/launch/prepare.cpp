@@ -115,8 +115,7 @@ void PreparedTask::offer_input(const Shifts& shifts) {
 }
 
 const std::uint64_t& PreparedTask::gate_after(int step) const {
-  if (planned == nullptr ||
-      planned->waits[step % planned->waits.size()] == plan::OperationKind::hop)
+  if (planned == nullptr || planned->waits[step % planned->waits.size()] == StepKind::hop)
     return task.at.mailbox().gate;
   return reinterpret_cast<const Program*>(planned->program.data())->proxy.mailbox->gate.value;
 }

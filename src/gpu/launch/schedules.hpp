@@ -16,8 +16,8 @@ namespace allfold::algorithms {
 struct PlannedCall {
   plan::MultihostPlan plan;
   bool allows_zero_copy;
-  /// The kinds of the operations that block, in their order.
-  std::vector<plan::OperationKind> waits;
+  /// The kinds of the steps that block, in their order.
+  std::vector<StepKind> waits;
   /// A `Program` and its lists.
   std::vector<std::byte> program;
 };
@@ -38,7 +38,6 @@ class Schedules {
 
  private:
   [[nodiscard]] PlannedCall plan(const Call& call) const;
-  [[nodiscard]] bool suits_network_on_gpu(const Call& call, const plan::Schedule& schedule) const;
 
   plan::MultihostTopology topology_;
   protocol::ProxyEndpoint proxy_;
@@ -47,11 +46,11 @@ class Schedules {
   std::map<std::array<std::uint64_t, 3>, std::shared_ptr<const PlannedCall>> known_;
 };
 
-/// Appends the program of `call` to a payload. It `is_alone` if its launch has no other call.
-/// `inputs` has the address at which each rank of the
-/// host can read this one's input, or is empty.
-void put_program(std::vector<std::byte>& payload, const PlannedCall& call, int first_slot,
-                 bool is_alone, std::span<const std::byte* const> inputs);
+/// Appends the program of `call` to a payload, and returns where it starts. It `is_alone` if its
+/// launch has no other call. `inputs` has the address at which each rank of the host can read this
+/// one's input, or is empty.
+std::size_t put_program(std::vector<std::byte>& payload, const PlannedCall& call, int first_slot,
+                        bool is_alone, std::span<const std::byte* const> inputs);
 
 /// The sizes that `limits` gives. The addresses are left to the caller.
 protocol::ProxyEndpoint proxy_endpoint(const plan::LaneLimits& limits, int rank, int ranks);

@@ -1,14 +1,11 @@
 #include "gpu/runtime/proxy_resources.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 
 #include "gpu/memory/deferred_free.hpp"
 #include "plan/gpu_selector.hpp"
 #include "util/math.hpp"
-#include "util/posix.hpp"
 #include "util/text.hpp"
 
 namespace allfold::gpu {
@@ -27,25 +24,18 @@ LaneRoom room_in(const RankResources& local) {
           geometry.channels, local.gpu_memory_bytes() != 0 ? 1U : 0U};
 }
 
-/// Zeroed, and in huge pages where the system has them, since the CPU copies through all of it.
+std::shared_ptr<std::byte> freed_when_idle(const GpuDevice& gpu, void* memory,
+                                           cudaError_t (*free)(void*)) {
+  return {static_cast<std::byte*>(memory),
+          [&gpu, free](std::byte* data) { release_when_idle(gpu, [=] { free(data); }); }};
+}
+
+/// Zeroed, since padding travels too, and must not be what the pages once held.
 std::shared_ptr<std::byte> pin(const GpuDevice& gpu, std::size_t bytes) {
-  constexpr std::size_t huge_page = 2 << 20;
-  const std::string action = concat("pin ", format_bytes(bytes), " of host memory");
-  const std::size_t length = round_up(bytes, huge_page) + huge_page;
-  void* const start =
-      mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) throw_system_error(action);
-  const std::shared_ptr<void> mapping(start, [length](void* mapped) { munmap(mapped, length); });
-  if (!std::getenv("KNOB_SMALL")) madvise(start, length, MADV_HUGEPAGE);
-  // Otherwise a fork would copy pinned pages, or leave this process with others than the GPU has.
-  madvise(start, length, MADV_DONTFORK);
-  auto* const data =
-      reinterpret_cast<std::byte*>(round_up(reinterpret_cast<std::uintptr_t>(start), huge_page));
-  std::memset(data, 0, bytes);
-  check(cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped), action);
-  return {data, [&gpu, mapping](std::byte* pinned) {
-            release_when_idle(gpu, [mapping, pinned] { cudaHostUnregister(pinned); });
-          }};
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped),
+        concat("pin ", format_bytes(bytes), " of host memory"));
+  return freed_when_idle(gpu, std::memset(memory, 0, bytes), cudaFreeHost);
 }
 
 /// Null unless a NIC may write to this GPU, and its kernels then see the writes with no flush.
@@ -55,8 +45,7 @@ std::shared_ptr<std::byte> allocate_for_nic(const GpuDevice& gpu, std::size_t by
           CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER ||
       cudaMalloc(&memory, bytes) != cudaSuccess)
     return nullptr;
-  return {static_cast<std::byte*>(memory),
-          [&gpu](std::byte* data) { release_when_idle(gpu, [data] { cudaFree(data); }); }};
+  return freed_when_idle(gpu, memory, cudaFree);
 }
 
 }  // namespace

@@ -35,9 +35,12 @@ class ScheduledShare {
     return static_cast<int>(tally / unit % one_failed);
   }
 
-  [[nodiscard]] ALLFOLD_HOST_DEVICE const Program& program() const { return program_of(block_); }
-  [[nodiscard]] ALLFOLD_HOST_DEVICE int index() const { return block_.workspace().index; }
-  [[nodiscard]] ALLFOLD_HOST_DEVICE int blocks() const { return block_.workspace().blocks; }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE ProgramWorkspace& work() const {
+    return program_workspace(block_);
+  }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE const Program& program() const { return work().program; }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE int index() const { return work().index; }
+  [[nodiscard]] ALLFOLD_HOST_DEVICE int blocks() const { return work().blocks; }
   [[nodiscard]] ALLFOLD_HOST_DEVICE protocol::CallCounter& counter() const {
     return task_.is_message() ? program().proxy.cursors->messages(task_.kind(), task_.peer)
                               : task_.at.progress().collectives;
@@ -46,6 +49,7 @@ class ScheduledShare {
   /// For one thread.
   ALLFOLD_HOST_DEVICE void begin() {
     const std::uint64_t begun = block_.fetch_add(counter().begun, 1) + 1;
+    work().begun = begun;
     if (task_.is_message()) return;
     protocol::ProxyMailbox& mailbox = *program().proxy.mailbox;
     block_.write(mailbox.running.call, task_.at.call);
@@ -147,9 +151,10 @@ class ScheduledShare {
   // These two are for one thread.
   ALLFOLD_HOST_DEVICE void record_success() {
     protocol::ProxyMailbox& mailbox = *program().proxy.mailbox;
-    block_.write(task_.is_message() ? mailbox.finished_messages(task_.kind(), task_.peer)
-                                    : mailbox.finished_collectives,
-                 block_.read(counter().begun));
+    block_.write(
+        task_.is_message() ? mailbox.finished_messages(task_.kind(), task_.peer)
+                           : mailbox.finished_collectives,
+        index() == 0 && task_.first_step == 0 ? work().begun : block_.read(counter().begun));
   }
 
   ALLFOLD_HOST_DEVICE void record_failure() {
@@ -161,17 +166,17 @@ class ScheduledShare {
   const GpuTask& task_;
 };
 
-/// Brings a program into the block's workspace if it fits, since every operation reads it.
+/// Brings a program into the block's workspace, with its lists if they fit.
 template <protocol::ThreadBlock T>
 ALLFOLD_HOST_DEVICE void load_program(T& block, const std::byte* start, std::uint32_t bytes) {
   using Word = std::uint64_t;
-  protocol::Workspace& work = block.workspace();
-  const bool fits = bytes <= sizeof work.unpacked;
-  auto* const words = reinterpret_cast<std::byte*>(work.unpacked);
-  for (std::uint32_t at = block.thread() * sizeof(Word); fits && at < bytes;
+  ProgramWorkspace& work = program_workspace(block);
+  const bool fits = bytes <= sizeof work.program + sizeof work.lists;
+  auto* const copy = reinterpret_cast<std::byte*>(&work);
+  for (std::uint32_t at = block.thread() * sizeof(Word); at < (fits ? bytes : sizeof work.program);
        at += block.threads() * sizeof(Word))
-    *reinterpret_cast<Word*>(words + at) = *reinterpret_cast<const Word*>(start + at);
-  if (block.thread() == 0) work.program = fits ? words : start;
+    *reinterpret_cast<Word*>(copy + at) = *reinterpret_cast<const Word*>(start + at);
+  if (block.thread() == 0) work.start = fits ? copy : start;
 }
 
 /// Runs the share of block `index` of `blocks`. The task's `program_at` counts from `payload`. It
@@ -181,8 +186,8 @@ ALLFOLD_HOST_DEVICE void run_scheduled(T& block, const GpuTask& task, const std:
                                        int index, int blocks) {
   load_program(block, payload + task.program_at, task.program_bytes);
   if (block.thread() == 0) {
-    block.workspace().index = index;
-    block.workspace().blocks = blocks;
+    program_workspace(block).index = index;
+    program_workspace(block).blocks = blocks;
   }
   block.await_earlier_kernels();
   block.sync();

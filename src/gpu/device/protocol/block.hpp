@@ -84,10 +84,6 @@ struct Workspace {
   ByteMove pieces[max_ranks];
   /// Unpacked packets, in a piece for each peer.
   Vector unpacked[plan::unpacked_bytes / sizeof(Vector)];
-  /// In a call across hosts: its program, and that this is block `index` of `blocks`. Here they
-  /// cost no registers.
-  const void* program;
-  int index, blocks;
 };
 
 template <class T>
@@ -121,7 +117,9 @@ concept ThreadBlock = requires(T& block, std::uint64_t& word, Vector& line, std:
   block.post(line, line);
   { block.peek(line) } -> std::same_as<Vector>;
   block.fence(/*system_scope=*/true);
-  // Half a fence: it keeps later accesses behind earlier loads.
+  // Half a fence, which orders earlier accesses only ahead of later stores.
+  block.release(/*system_scope=*/true);
+  // The other half: it keeps later accesses behind earlier loads.
   block.acquire(/*system_scope=*/true);
 
   // A warp's accesses to consecutive vectors, of which each cache line is atomic, and its vote.

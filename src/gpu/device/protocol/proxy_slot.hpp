@@ -65,7 +65,7 @@ class ProxySlot {
       for (const Vector& vector : vectors.each) block_.post(*to++, vector);
     }
     if (at_.time_sliced) block_.write(proxy_.mailbox->gate.value, 0);
-    block_.fence(true);
+    block_.release(true);
     for (std::uint32_t index = 0; index < count; ++index)
       block_.write(entry(index).ticket, first + index + 1);
     return true;
