@@ -14,7 +14,11 @@ void CommunicatorState::bootstrap_again(const Signature& signature,
   const auto take_steps = [&](const bootstrap::Rendezvous& rendezvous,
                               const bootstrap::Watch& watch_ranks) {
     bootstrap::Bootstrap bootstrap(rendezvous, monitor_->timeout(), watch_ranks, settings_);
-    bootstrap.run([&] { steps(bootstrap); });
+    bootstrap.run([&] {
+      steps(bootstrap);
+      // Otherwise the ranks of a host that finishes first would count as lost on the others.
+      bootstrap.finish();
+    });
   };
   const Call call{.kind = signature.kind(), .signature = signature};
   try {
