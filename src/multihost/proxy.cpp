@@ -241,7 +241,14 @@ void Proxy::close(const std::function<bool(int)>& is_worth_waiting) {
     const Pause pause(*this);
     if (pause.is_closed()) return;
     for (const auto& server : servers_) {
-      if (is_worth_waiting && server->transfers.empty()) server->transport->flush(is_worth_waiting);
+      if (!is_worth_waiting || !server->transfers.empty()) continue;
+      // A peer that is closing too may be waiting for an answer on another connection.
+      server->transport->flush([&](int peer) {
+        for (const auto& other : servers_) {
+          if (other != server) other->transport->progress();
+        }
+        return is_worth_waiting(peer);
+      });
     }
     for (const auto& server : servers_) server->transport.reset();
   }
