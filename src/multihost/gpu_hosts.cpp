@@ -92,8 +92,10 @@ class GpuHosts final : public gpu::RemoteHosts {
 
   void inspect(const std::optional<health::Wait>& on_host) override {
     const Proxy::Pause pause(*proxy_);
-    // The process is exiting, and its kernels must not keep it from that.
-    if (pause.is_closed()) throw UsageError("this communicator has been destroyed");
+    // The process is exiting, and its kernels must not keep it from that. The other ranks are to
+    // hear that it has left, and not of this failure.
+    if (has_left_) throw UsageError("this communicator has been destroyed");
+    if (pause.is_closed()) return;
     pause.progress();
     waits_->inspect(pause.transfers(), on_host);
   }
@@ -134,6 +136,7 @@ class GpuHosts final : public gpu::RemoteHosts {
       });
     }
     gossip_.leave();
+    has_left_ = true;
   }
 
   health::Monitor& monitor_;
@@ -149,6 +152,7 @@ class GpuHosts final : public gpu::RemoteHosts {
   std::optional<GpuWaits> waits_;
   std::optional<LeaveAtExit> at_exit_;
   std::atomic<bool> has_told_failure_{false};
+  std::atomic<bool> has_left_{false};
 };
 
 }  // namespace
