@@ -30,6 +30,11 @@ struct TaskChain {
   [[nodiscard]] bool needs_message_slots() const {
     return remote_from != nullptr && tasks[0].task.is_message();
   }
+  /// A peer that pauses moves all the channels of a collective in step. It would deadlock with a
+  /// block that runs several of them one after another.
+  [[nodiscard]] bool may_have_pausing_peers() const {
+    return !tasks[0].task.is_message() && (remote_from != nullptr || tasks[0].task.at.time_sliced);
+  }
 };
 
 /// A send's chain and its receive's differ only in the last field, so all ranks order them alike.
@@ -78,14 +83,24 @@ bool fit_message_slots(TaskChains& chains) {
   return true;
 }
 
-/// Gives each chain a block of its own, and shares out the rest. Returns the number used.
-int spread(TaskChains& chains, int budget) {
+/// Gives each chain a block of its own, and shares out the rest. Returns the number used. That
+/// exceeds `budget`, but not `resident`, for the chains that need all their blocks.
+int spread(TaskChains& chains, int budget, int resident) {
+  int needed = 0;
+  for (const auto& [key, chain] : chains)
+    needed += chain.may_have_pausing_peers() ? chain.blocks : 1;
+  const auto yields = [&](const TaskChain& chain) {
+    return !chain.may_have_pausing_peers() || needed > resident;
+  };
   int wanted = 0;
-  for (const auto& [key, chain] : chains) wanted += chain.blocks - 1;
-  const int spare = std::max(budget - static_cast<int>(chains.size()), 0);
+  int spare = budget;
+  for (const auto& [key, chain] : chains) {
+    wanted += yields(chain) ? chain.blocks - 1 : 0;
+    spare = std::max(spare - (yields(chain) ? 1 : chain.blocks), 0);
+  }
   int blocks = 0;
   for (auto& [key, chain] : chains) {
-    if (wanted > spare) chain.blocks = 1 + (chain.blocks - 1) * spare / wanted;
+    if (wanted > spare && yields(chain)) chain.blocks = 1 + (chain.blocks - 1) * spare / wanted;
     chain.first_block = blocks;
     blocks += chain.blocks;
   }
@@ -186,7 +201,7 @@ void launch_generic(Launcher& launcher, TaskChains& chains, std::span<const Laun
       requests, [](const LaunchRequest& request) { return request.planned != nullptr; });
   const bool has_room =
       std::ssize(chains) <= resident && (!spans_hosts || fit_message_slots(chains));
-  const int blocks = has_room ? spread(chains, budget) : share_blocks(chains, resident);
+  const int blocks = has_room ? spread(chains, budget, resident) : share_blocks(chains, resident);
   const int pauses = pauses_of(chains, !has_room);
   const auto count = static_cast<int>(requests.size());
   for (int step = 0;; ++step) {
