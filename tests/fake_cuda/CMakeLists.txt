@@ -25,7 +25,12 @@ function(fake_cuda_test name)
   set_tests_properties(${name} PROPERTIES LABELS fake_cuda)
 endfunction()
 
-fake_cuda_test(fake_cuda_test ../gpu/ranks.cpp across_hosts_test.cpp job.cpp links_test.cpp
+fake_cuda_test(fake_cuda_test ../gpu/ranks.cpp job.cpp links_test.cpp
                machines_test.cpp misuse_test.cpp ordering_test.cpp refusals_test.cpp)
 # These tests of the GPU suite need little enough of CUDA to run on the fake as they are.
 fake_cuda_test(fake_logical_gpus_test ../gpu/ranks.cpp ../gpu/logical_gpus_test.cpp)
+fake_cuda_test(fake_hosts_test ../gpu/ranks.cpp ../gpu/hosts.cpp ../gpu/hosts_exact_test.cpp
+               ../gpu/hosts_losses_test.cpp ../gpu/hosts_mismatch_test.cpp
+               ../gpu/hosts_usage_test.cpp across_hosts_test.cpp fake_hosts.cpp)
+# Under MPS the ranks run nearly the code that they do on GPUs of their own.
+set_tests_properties(fake_hosts_test PROPERTIES ENVIRONMENT GTEST_FILTER=-*under_mps)

@@ -75,6 +75,8 @@ int calls_of(const std::string& function);
 int longest_queue();
 /// How many bytes of GPU memory this process has mapped, its own and others'.
 std::size_t mapped_bytes();
+/// How many bytes of host memory it has pinned.
+std::size_t pinned_bytes();
 /// Lets the kernels that hang on a link go on.
 void repair_links();
 

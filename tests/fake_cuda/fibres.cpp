@@ -8,7 +8,7 @@
 namespace allfold::fake {
 namespace {
 
-constexpr std::size_t stack_bytes = std::size_t{32} * 1024;
+constexpr std::size_t stack_bytes = std::size_t{128} * 1024;
 
 // Only the scheduler's thread runs fibres.
 Fibre* running_fibre = nullptr;

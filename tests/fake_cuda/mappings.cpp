@@ -138,6 +138,13 @@ std::size_t mapped_bytes() {
   return bytes;
 }
 
+std::size_t pinned_bytes() {
+  const std::lock_guard lock(state().mutex);
+  std::size_t bytes = 0;
+  for (const Mapped* mapping : all_mappings()) bytes += mapping->memory ? 0 : mapping->bytes;
+  return bytes;
+}
+
 int AddressSpace::check(const void* address, std::size_t bytes) {
   if (bytes == 0) return gpu_;
   if (latest_ && latest_->holds(address, bytes)) return latest_->owner();

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <csignal>
 #include <cstring>
 
 #include "fake_cuda/mappings.hpp"
@@ -20,6 +19,11 @@ cudaError_t release_host_memory(ApiCall& call, void* address, MappingKind kind) 
   call.synchronize(host);
   remove_mapping(require_mapping(call, address, kind));
   return cudaSuccess;
+}
+
+/// A process that has been killed loses its program at once, but its id only when it is reaped.
+bool has_ended(pid_t process) {
+  return access(concat("/proc/", process, "/exe").c_str(), F_OK) != 0;
 }
 
 template <class Word>
@@ -55,7 +59,7 @@ cudaError_t cudaFree(void* address) {
   Mapped& mapping = require_mapping(call, address, MappingKind::allocated);
   mapping.memory->header().is_freed = true;
   for (const pid_t importer : mapping.memory->header().importers) {
-    call.require(importer == 0 || kill(importer, 0) != 0,
+    call.require(importer == 0 || has_ended(importer),
                  concat("freed while imported: another process has these ", mapping.bytes,
                         " bytes of GPU ", owner, " open"));
   }

@@ -17,18 +17,30 @@ struct Sweep {
   Drivers drivers = Drivers::processes;
   int victim = 1;
   Options options{};
+  /// Whether each rank is a host of its own.
+  bool spans_hosts = false;
   /// Functions that it must reach, which shows that it covers what it is meant to.
   std::vector<std::string> reaches;
 };
 
 void sweep(const Sweep& sweep, const std::function<void(const Join&, const Refusing&)>& body) {
   const auto refused = test::shared<std::array<char, 64>>();
+  const test::ScopedVariable interface("ALLFOLD_INTERFACE", "lo");
   std::set<std::string> reached;
   for (int nth = 1; !::testing::Test::HasFailure(); ++nth) {
     SCOPED_TRACE(concat("call ", nth, " of rank ", sweep.victim, " is refused"));
-    const UniqueId id = UniqueId::generate_local();
+    const auto shared_id = test::shared<UniqueId>();
+    const auto has_id = test::shared<std::atomic<bool>>();
     *refused = {};
     const auto run_rank = [&](int rank) {
+      std::optional<test::ScopedVariable> host;
+      if (sweep.spans_hosts) host.emplace("ALLFOLD_HOST_ID", std::to_string(rank));
+      if (rank == 0) {
+        *shared_id = sweep.spans_hosts ? UniqueId::generate() : UniqueId::generate_local();
+        *has_id = true;
+      }
+      test::wait_until([&] { return has_id->load(); });
+      const UniqueId id = *shared_id;
       const auto join = [&] {
         const int ordinal = sweep.machine.one_gpu_per_process ? 0 : rank;
         const Options options = options_on(ordinal, sweep.options);
@@ -109,6 +121,26 @@ TEST(ARefusal, InTheSetUpOfThreadsOnPcie) {
          .drivers = Drivers::threads,
          .reaches = {"cudaFuncGetAttributes", "cudaLaunchKernel", "cudaEventElapsedTime"}},
         refuse_in_set_up);
+}
+
+TEST(ARefusal, InTheSetUpAcrossHosts) {
+  sweep({.spans_hosts = true,
+         .reaches = {"cuMemCreate", "cudaHostAlloc", "cudaHostGetDevicePointer"}},
+        refuse_in_set_up);
+}
+
+TEST(ARefusal, InCallsAcrossHosts) {
+  sweep({.spans_hosts = true, .reaches = {"cudaLaunchKernel", "cudaEventRecord"}},
+        [](const Join& join, const Refusing& refusing) {
+          LocalRanks ranks = alone(join());
+          const Sums sums(ranks, 40 * testing::kib);
+          const std::shared_ptr<void> leave(nullptr, [&](void*) { ranks[0].comm.destroy(); });
+          refusing([&] {
+            sums.call();
+            ranks[0].comm.synchronize();
+          });
+          sums.check();
+        });
 }
 
 TEST(ARefusal, InASplitNamesItsOwnRankInTheParent) {

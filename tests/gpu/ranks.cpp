@@ -42,19 +42,13 @@ void run_threads(const Crowd& crowd, int process, const UniqueId& id, const Body
 }
 
 pid_t start_process(int process, const UniqueId& id) {
-  const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
-  const std::string filter = concat("--gtest_filter=", test.test_suite_name(), ".", test.name());
   const Variable number(process_variable, std::to_string(process).c_str());
   const Variable hex(id_variable, id.hex().c_str());
-  // In a sharded run, the child would otherwise find that its one test is another shard's.
-  const Variable shards("GTEST_TOTAL_SHARDS", "1");
-  const Variable shard("GTEST_SHARD_INDEX", "0");
   const pid_t pid = fork();
   if (pid != 0) return pid;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   alarm(process_deadline_seconds);
-  execl("/proc/self/exe", "gpu_test", filter.c_str(), "--gtest_brief=1", nullptr);
-  _exit(127);
+  exec_current_test();
 }
 
 std::vector<std::size_t> counts_of(const std::vector<Extent>& extents) {
@@ -94,6 +88,16 @@ void on_ranks(const Crowd& crowd, const Body& body) {
     waitpid(pids[process], &status, 0);
     EXPECT_EQ(status, process == crowd.victim ? SIGKILL : 0) << "process " << process;
   }
+}
+
+void exec_current_test() {
+  const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
+  const std::string filter = concat("--gtest_filter=", test.test_suite_name(), ".", test.name());
+  // In a sharded run, the new process would otherwise find that its one test is another shard's.
+  const Variable shards("GTEST_TOTAL_SHARDS", "1");
+  const Variable shard("GTEST_SHARD_INDEX", "0");
+  execl("/proc/self/exe", "gpu_test", filter.c_str(), "--gtest_brief=1", nullptr);
+  _exit(127);
 }
 
 Graph::Graph(cudaStream_t stream, const std::function<void()>& calls) : stream_(stream) {

@@ -46,6 +46,9 @@ struct Crowd {
 /// that uses processes makes only one. Whether they are under MPS is up to the environment.
 void on_ranks(const Crowd& crowd, const std::function<void(Communicator&)>& body);
 
+/// Replaces this process with one that runs the current test alone.
+[[noreturn]] void exec_current_test();
+
 /// Sets a variable for a while.
 class Variable {
  public:
