@@ -86,8 +86,8 @@ class GpuHosts final : public gpu::RemoteHosts {
     throw;
   }
 
-  void expect_call(int lanes, bool is_captured) override {
-    proxy_->expect_call(lanes, is_captured);
+  void expect_call(int lanes, std::size_t bytes, bool is_captured) override {
+    proxy_->expect_call(lanes, bytes, is_captured);
   }
 
   void inspect(const std::optional<health::Wait>& on_host) override {

@@ -85,7 +85,8 @@ class Proxy::QueueServer final : public ProxyClient {
     if (moved) return ProxyActivity::moving;
     const bool expects_more =
         !transfers.empty() || (index_ == 0 && (proxy_.has_graphs_ || proxy_.has_eager_calls()));
-    return expects_more ? ProxyActivity::waiting : ProxyActivity::none;
+    if (expects_more) return ProxyActivity::waiting;
+    return index_ == 0 ? ProxyActivity::lingering : ProxyActivity::none;
   }
 
   /// Null unless the queue has a request. Any thread.
@@ -215,15 +216,17 @@ Proxy::Proxy(health::Monitor& monitor, const gpu::ProxyMemory& memory,
   }
 }
 
-void Proxy::expect_call(int lanes, bool is_captured) {
+void Proxy::expect_call(int lanes, std::size_t bytes, bool is_captured) {
   if (is_captured) {
     has_graphs_ = true;
   } else {
     ++eager_calls_;
   }
-  // Waking a thread takes longer than a launch, so the first thread wakes the others.
+  // Waking a thread takes longer than a launch. So the first thread wakes the others, and a call
+  // that takes much longer than a nap lets that end by itself.
+  constexpr std::size_t longer_than_a_nap = 2 << 20;
   if (!is_captured && lanes > 1) expected_lanes_.store(lanes, std::memory_order_relaxed);
-  threads_[0]->wake();
+  if (bytes < longer_than_a_nap || !threads_[0]->is_napping()) threads_[0]->wake();
 }
 
 // Replays count among the finished calls too, but then the proxy is always looking.

@@ -51,7 +51,7 @@ class Proxy {
   ~Proxy() { close(nullptr); }
 
   /// As in `gpu::RemoteHosts`.
-  void expect_call(int lanes, bool is_captured);
+  void expect_call(int lanes, std::size_t bytes, bool is_captured);
   /// Whether a call has been launched outside a graph that has yet to finish.
   [[nodiscard]] bool has_eager_calls() const;
   /// For a communicator that has failed: streams wait for the proxy no longer.

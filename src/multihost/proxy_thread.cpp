@@ -7,6 +7,14 @@
 #include "util/process.hpp"
 
 namespace allfold::multihost {
+namespace {
+
+constexpr BackOff back_off = spin_then_sleep;
+/// The gaps between the calls of a step, or between steps, are mostly shorter than this.
+constexpr std::chrono::milliseconds time_for_naps{250};
+constexpr std::chrono::microseconds longest_nap{100};
+
+}  // namespace
 
 std::shared_ptr<ProxyThread> ProxyThread::get(int connection) {
   auto& [mutex, threads] = per_process<Guarded<std::map<int, std::weak_ptr<ProxyThread>>>>();
@@ -44,23 +52,34 @@ void ProxyThread::remove(const ProxyClient& client) {
 }
 
 void ProxyThread::wake() {
-  if (!is_asleep_.load()) return;
+  if (!is_asleep()) return;
   {
     const std::lock_guard lock(mutex_);
-    is_asleep_ = false;
+    state_ = ProxyState::awake;
   }
   woken_.notify_one();
 }
 
+bool ProxyThread::sleep(ProxyActivity activity, Clock::duration waited) {
+  std::unique_lock lock(mutex_);
+  const auto is_woken = [this] { return !is_asleep(); };
+  if (waited < time_for_naps)
+    return woken_.wait_for(
+        lock, std::min<Clock::duration>(waited / back_off.sleep_divisor, longest_nap), is_woken);
+  if (activity == ProxyActivity::waiting)
+    return woken_.wait_for(lock, back_off.longest_sleep, is_woken);
+  woken_.wait(lock, is_woken);
+  return true;
+}
+
 void ProxyThread::run() {
-  constexpr BackOff back_off = spin_then_sleep;
   std::vector<std::shared_ptr<ProxyClient>> clients;
   // It starts asleep.
-  for (Clock::time_point last_move = Clock::now() - back_off.yield_until;;) {
+  for (Clock::time_point last_move = Clock::now() - time_for_naps;;) {
     const Clock::duration waited = Clock::now() - last_move;
-    // Whoever gives it work after this last look sees that it has to be woken.
     const bool may_sleep = waited >= back_off.yield_until;
-    if (may_sleep) is_asleep_ = true;
+    // Whoever gives it work after the coming look at its clients sees whether it has to be woken.
+    if (may_sleep) state_ = waited < time_for_naps ? ProxyState::napping : ProxyState::asleep;
     if (has_changed_.load()) {
       const std::lock_guard lock(mutex_);
       if (ending_) return;
@@ -71,20 +90,15 @@ void ProxyThread::run() {
     for (const auto& client : clients) activity = std::max(activity, client->poll());
 
     if (activity == ProxyActivity::moving) {
-      if (may_sleep) is_asleep_ = false;
+      if (may_sleep) state_ = ProxyState::awake;
       last_move = Clock::now();
     } else if (!may_sleep) {
       back_off.pause(waited);
-    } else {
-      std::unique_lock lock(mutex_);
-      const auto is_woken = [this] { return !is_asleep_.load(); };
-      if (activity == ProxyActivity::none) {
-        woken_.wait(lock, is_woken);
-      } else {
-        woken_.wait_for(lock, std::min(waited / back_off.sleep_divisor, back_off.longest_sleep),
-                        is_woken);
-      }
-      if (is_woken()) last_move = Clock::now();
+    } else if (activity == ProxyActivity::none && waited < time_for_naps) {
+      // It must not be taken to be napping while it sleeps for good.
+      last_move = Clock::now() - time_for_naps;
+    } else if (sleep(activity, waited)) {
+      last_move = Clock::now();
     }
   }
 }

@@ -14,20 +14,16 @@ namespace allfold::plan {
 namespace {
 
 constexpr std::size_t kib = 1024;
-int knob(const char* name, int usual) {
-  const char* v = std::getenv(concat("KNOB_", name).c_str());
-  return v ? std::atoi(v) : usual;
-}
 constexpr std::size_t cache_line_bytes = 128;
 
 /// A transfer this long takes about twice as long as an empty one, so it is worth another rail or
 /// another connection.
-const std::size_t bytes_for_connection = knob("BC", 16) * kib;
+constexpr std::size_t bytes_for_connection = 16 * kib;
 /// A CPU rank with a core of its own also takes over a share of the copies and the sums, and would
 /// otherwise only wait.
 constexpr std::size_t bytes_for_core = 4 * kib;
 /// A connection gets several chunks, which overlap with the GPU's work, if each is this long.
-const std::size_t bytes_for_lane = knob("BL", 128) * kib;
+constexpr std::size_t bytes_for_lane = 64 * kib;
 
 /// Doubling takes half the steps of halving, but sends everything in each.
 Algorithm choose_across_hosts(const Call& call, const MultihostTopology& topology) {
@@ -161,7 +157,7 @@ LaneLimits LaneLimits::on_cpus() {
 LaneLimits LaneLimits::on_gpus(int blocks, std::size_t staging_bytes, int connections,
                                bool uses_rdma) {
   // A block takes half a multiprocessor from the program's kernels, and a few keep TCP busy.
-  const int lanes_for_tcp = knob("LANES", 3);
+  constexpr int lanes_for_tcp = 3;
   const int lanes =
       std::min({blocks, most_gpu_lanes, uses_rdma ? blocks : lanes_for_tcp * connections});
   return {.lanes = lanes,
@@ -169,12 +165,11 @@ LaneLimits LaneLimits::on_gpus(int blocks, std::size_t staging_bytes, int connec
           .staging_bytes = std::min(round_down(staging_bytes / lanes, kib), 1024 * kib),
           .scratch_bytes = 640 * kib,
           .network_bytes = 2048 * kib,
-          .message_bytes = knob("MSG", 512) * kib};
+          .message_bytes = 512 * kib};
 }
 
 int tcp_connections_for(const Hosts& hosts) {
-  return std::min<int>(most_connections,
-                       divide_up(knob("CONN", most_connections), hosts.fewest_members()));
+  return static_cast<int>(divide_up(most_connections, hosts.fewest_members()));
 }
 
 void check_forced_across_hosts(Protocol forced) {

@@ -232,7 +232,7 @@ PreparedTask prepare_across_hosts(Launcher& launcher, const LaunchRequest& reque
     }
     if (shifts) prepared.offer_input(*shifts);
   }
-  rank.remote->expect_call(prepared.task.channels, launcher.is_captured());
+  rank.remote->expect_call(prepared.task.channels, prepared.task.span, launcher.is_captured());
   return prepared;
 }
 

@@ -44,7 +44,7 @@ class RemoteHosts {
 
   /// The proxy cannot be woken by a kernel, so it is told of each call that is launched. After one
   /// that `is_captured` it keeps looking for replays.
-  virtual void expect_call(int lanes, bool is_captured) = 0;
+  virtual void expect_call(int lanes, std::size_t bytes, bool is_captured) = 0;
   /// For the watchdog, each `inspection_period`. It takes the place of `Monitor::inspect`, and adds
   /// the proxy's waits to the kernels' wait for a rank of this host, if there is one.
   virtual void inspect(const std::optional<health::Wait>& on_host) = 0;
