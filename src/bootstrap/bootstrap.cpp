@@ -48,7 +48,7 @@ void Bootstrap::on_this_host(const std::function<void(Bootstrap&)>& steps) {
     steps(host);
     host.finish();
   } catch (const Error& error) {
-    if (error.ranks().empty()) throw;
+    if (error.kind() != ErrorKind::peer_lost || error.ranks().empty()) throw;
     // This error has the host's numbers. The whole communicator soon hears of the same cause,
     // unless its server is stopped or cut off.
     poll_briefly(Seconds{1}, [&] {

@@ -116,13 +116,16 @@ int share_blocks(TaskChains& chains, int budget) {
                           [](const auto& entry) { return entry.second.needs_message_slots(); }))
     each = std::min(each, protocol::message_slots);
   int seen[activities] = {};
+  const auto collectives = std::ranges::count_if(
+      chains, [](const auto& entry) { return !entry.second.tasks[0].task.is_message(); });
   for (auto& [key, chain] : chains) {
     const int activity = std::get<3>(key);
     const int place = seen[activity]++ % each;
     chain.first_block = activity * each + place;
     if (chain.needs_message_slots())
       chain.first_slot = protocol::first_slot_for(chain.kind()) + place;
-    chain.blocks = 1;
+    chain.blocks =
+        collectives == 1 && chain.may_have_pausing_peers() ? std::min(chain.blocks, each) : 1;
   }
   return each * activities;
 }
