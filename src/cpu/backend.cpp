@@ -97,7 +97,7 @@ class CpuBackend final : public health::LocalBackend {
 
   CpuEngine engine_;
   BackgroundWorker worker_{engine_};
-  BufferCheck buffer_check_;
+  CpuBufferCheck buffer_check_;
 };
 
 }  // namespace

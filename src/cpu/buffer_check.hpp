@@ -13,9 +13,9 @@ namespace allfold::cpu {
 /// The GPU that owns an address, if the CPU cannot read it.
 using FindGpu = std::optional<int> (*)(const void* address);
 
-class BufferCheck {
+class CpuBufferCheck {
  public:
-  explicit BufferCheck(FindGpu find_gpu) : find_gpu_(find_gpu) {}
+  explicit CpuBufferCheck(FindGpu find_gpu) : find_gpu_(find_gpu) {}
 
   /// As `Backend::check_buffer`.
   void check(const char* argument, const void* data) {

@@ -76,7 +76,7 @@ struct Condition {
 };
 
 /// Awaiting this lets the thread's other calls run.
-struct Pause {};
+struct Yield {};
 
 /// It runs from its creation up to its first unmet `co_await Condition`.
 class CallCoroutine {
@@ -112,7 +112,7 @@ class CallCoroutine {
       condition.more_follow = next.more_follow;
       return {condition};
     }
-    std::suspend_always await_transform(Pause /*pause*/) {
+    std::suspend_always await_transform(Yield /*yield*/) {
       condition = {.ranks = 0};
       return {};
     }

@@ -88,7 +88,7 @@ CallCoroutine send(CpuEngine& engine, const Call& call, Receiving receiving) {
     cell.number.store(channel.sent, std::memory_order_release);
     engine.wake(peer);
     at += bytes;
-    if (receiving != Receiving::no && at < total && at >= lead(copier) * bytes) co_await Pause{};
+    if (receiving != Receiving::no && at < total && at >= lead(copier) * bytes) co_await Yield{};
     if (handle == 0) continue;
     co_await Condition{&credit.emptied, channel.sent, peer};
     if (credit.blocks[channel.sent % CpuScratch::cells_per_channel] == copy_refused) {
@@ -130,7 +130,7 @@ CallCoroutine receive(CpuEngine& engine, const Call& call) {
     credit.emptied.store(channel.received = number, std::memory_order_release);
     engine.wake(peer);
     at += bytes;
-    if (at < total) co_await Pause{};
+    if (at < total) co_await Yield{};
   } while (at < total);
 }
 

@@ -213,7 +213,7 @@ class MultihostBackend final : public Backend {
 
   health::Gossip gossip_;
   mutable MultihostEngine engine_;
-  cpu::BufferCheck buffer_check_;
+  cpu::CpuBufferCheck buffer_check_;
   std::mutex mutex_;
   std::condition_variable woken_;
   bool ending_ = false;

@@ -92,7 +92,7 @@ class Proxy::QueueServer final : public ProxyClient {
   /// Null unless the queue has a request. Any thread.
   [[nodiscard]] const protocol::TransferRequest* next_request() const {
     const std::uint64_t taken = taken_.load(std::memory_order_relaxed);
-    protocol::QueueEntry& entry =
+    protocol::PostedRequest& entry =
         mailbox_.queues[index_][taken % protocol::ProxyMailbox::queue_entries];
     return load_word(entry.ticket) == taken + 1 ? &entry.request : nullptr;
   }

@@ -201,8 +201,10 @@ void reduce_on_rail(ScheduleBuilder& builder, std::optional<BufferRef> destinati
   const std::vector<TreeEdge> edges =
       is_to_root(builder.call.kind) ? edges_to_root(builder) : pattern.downward[builder.host];
   BufferRef results = destination.value_or(BufferRef{});
-  // A GPU keeps the slices that it has computed, and copies out only what it sends.
-  const bool copies_slices = builder.topology.on_gpus && !is_doubling;
+  // A GPU keeps the slices that it has computed, and copies out only what it sends. But what it
+  // passes on in a later step must be sent from where it arrived.
+  const bool passes_on = !edges.empty() && edges.front().step != edges.back().step;
+  const bool copies_slices = builder.topology.on_gpus && !is_doubling && !passes_on;
   if (!destination || (!edges.empty() && !copies_slices))
     results = builder.transferable(results, own.count);
   const auto owners = static_cast<int>(pattern.owners.size());

@@ -127,7 +127,8 @@ class HostBlock {
   template <class MoveAt>
   void copy(int count, std::size_t /*longest*/, const MoveAt& move_at) {
     sync();
-    for (int i = 0; thread_ == 0 && i < count; ++i) {
+    // A GPU makes the moves side by side, so they must not rely on their order.
+    for (int i = count - 1; thread_ == 0 && i >= 0; --i) {
       const protocol::ByteMove move = move_at(i);
       if (move.bytes == 0 || move.to == move.from) continue;
       const bool reads = cross_link(check(move.from, move.bytes), move.bytes);

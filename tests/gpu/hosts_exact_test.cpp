@@ -56,6 +56,10 @@ TEST_P(GpusAcrossHosts, RandomCallsOnInterleavedHosts) {
 TEST_P(GpusAcrossHosts, RandomCallsOnThreeHosts) {
   on_hosts({"aabcc"}, random_calls_on(5, 45, 128 * kib));
 }
+/// From four hosts on, a rank passes on results that it has received.
+TEST_P(GpusAcrossHosts, RandomCallsOnFiveHosts) {
+  on_hosts({"aabcdee"}, random_calls_on(7, 30, 64 * kib));
+}
 
 TEST_P(GpusAcrossHosts, RandomCallsThroughHostMemory) {
   const Variable link("ALLFOLD_GPU_LINK", "host");

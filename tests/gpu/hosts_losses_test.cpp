@@ -1,5 +1,4 @@
 // Ranks on several hosts end or are late, in eager calls and in replays. Every survivor names them.
-// The tests that kill a process have "Kill" in their names, since MPS may not outlive that.
 #include <atomic>
 
 #include "gpu/hosts.hpp"
@@ -53,6 +52,8 @@ test::RankBody kill_in_third_call(const std::vector<int>& victims, std::size_t c
     comm.synchronize();
     const IssuedCalls calls(in_graph, stream.get(),
                             [&] { call_each(comm, sums, 2, is_victim ? 3 : 5); });
+    // MPS would fail every client's context along with a kernel that is running.
+    if (is_victim && gpu_info(0).under_mps) comm.synchronize();
     if (is_victim) die();
     const Error error = await_failure(comm, ErrorKind::peer_lost, {"died"});
     EXPECT_FALSE(error.ranks().empty());

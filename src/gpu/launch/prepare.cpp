@@ -76,7 +76,7 @@ PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, prot
 }
 
 PreparedTask::PreparedTask(const DeviceComm& device_comm, const protocol::ProxyEndpoint& proxy,
-                           const Call& call, protocol::Serial serial, const PlannedCall& planned)
+                           const Call& call, protocol::Serial serial, const PlannedProgram& planned)
     : route(call, proxy.rank, proxy.ranks),
       kernel(plan::GpuKernel::generic),
       fallback(kernel),

@@ -49,7 +49,7 @@ struct PreparedTask {
                bool is_alone);
   /// For a call across hosts, which `planned` must outlive.
   PreparedTask(const DeviceComm& device_comm, const protocol::ProxyEndpoint& proxy,
-               const Call& call, protocol::Serial serial, const PlannedCall& planned);
+               const Call& call, protocol::Serial serial, const PlannedProgram& planned);
   /// Points into `route`, whose pieces stay where they are when this is moved.
   PreparedTask(PreparedTask&&) = default;
   PreparedTask& operator=(PreparedTask&&) = default;
@@ -62,7 +62,7 @@ struct PreparedTask {
   /// How many times the task may pause before the kernel that finishes it.
   int pauses;
   /// Null unless it is a call across hosts.
-  const PlannedCall* planned = nullptr;
+  const PlannedProgram* planned = nullptr;
   /// As in `put_program`.
   std::vector<const std::byte*> inputs;
 

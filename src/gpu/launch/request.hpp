@@ -90,7 +90,7 @@ struct LaunchRequest {
   std::uint64_t capture;
   protocol::Serial serial;
   /// Null unless the call leaves this host.
-  std::shared_ptr<const algorithms::PlannedCall> planned{};
+  std::shared_ptr<const algorithms::PlannedProgram> planned{};
 };
 
 /// Requests that may run at the same time.

@@ -77,19 +77,19 @@ class StepList {
 
 }  // namespace
 
-std::shared_ptr<const PlannedCall> Schedules::find(const Call& call) {
+std::shared_ptr<const PlannedProgram> Schedules::find(const Call& call) {
   constexpr std::size_t most_kept = 256;
   if (is_point_to_point(call.kind) && hosts().of(call.peer) == hosts().of(proxy_.rank))
     return nullptr;
-  if (call.uneven) return std::make_shared<const PlannedCall>(plan(call));
+  if (call.uneven) return std::make_shared<const PlannedProgram>(plan(call));
   if (known_.size() == most_kept) known_.clear();
   auto& known = known_[{call.signature.word, call.signature.count, call.in_place ? 1U : 0U}];
-  if (!known) known = std::make_shared<const PlannedCall>(plan(call));
+  if (!known) known = std::make_shared<const PlannedProgram>(plan(call));
   return known;
 }
 
-PlannedCall Schedules::plan(const Call& call) const {
-  PlannedCall planned{};
+PlannedProgram Schedules::plan(const Call& call) const {
+  PlannedProgram planned{};
   planned.plan = plan::plan_across_hosts(call, topology_);
   const plan::Schedule schedule = plan::schedule_call(call, topology_, planned.plan, proxy_.rank);
   planned.allows_zero_copy = schedule.allows_zero_copy;
@@ -126,7 +126,7 @@ PlannedCall Schedules::plan(const Call& call) const {
   return planned;
 }
 
-std::size_t put_program(std::vector<std::byte>& payload, const PlannedCall& call, int first_slot,
+std::size_t put_program(std::vector<std::byte>& payload, const PlannedProgram& call, int first_slot,
                         bool is_alone, std::span<const std::byte* const> inputs) {
   const std::size_t start = round_up(payload.size(), alignof(Program));
   payload.resize(start);

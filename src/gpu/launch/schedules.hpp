@@ -13,7 +13,7 @@
 namespace allfold::algorithms {
 
 /// All of a call's program that does not depend on its buffers or its launch.
-struct PlannedCall {
+struct PlannedProgram {
   plan::MultihostPlan plan;
   bool allows_zero_copy;
   /// The kinds of the steps that block, in their order.
@@ -34,22 +34,22 @@ class Schedules {
   [[nodiscard]] const protocol::ProxyEndpoint& proxy() const { return proxy_; }
 
   /// Null for a send or a receive within this host.
-  std::shared_ptr<const PlannedCall> find(const Call& call);
+  std::shared_ptr<const PlannedProgram> find(const Call& call);
 
  private:
-  [[nodiscard]] PlannedCall plan(const Call& call) const;
+  [[nodiscard]] PlannedProgram plan(const Call& call) const;
 
   plan::MultihostTopology topology_;
   protocol::ProxyEndpoint proxy_;
   std::size_t most_copied_bytes_;
   /// By signature, and being in place.
-  std::map<std::array<std::uint64_t, 3>, std::shared_ptr<const PlannedCall>> known_;
+  std::map<std::array<std::uint64_t, 3>, std::shared_ptr<const PlannedProgram>> known_;
 };
 
 /// Appends the program of `call` to a payload, and returns where it starts. It `is_alone` if its
 /// launch has no other call. `inputs` has the address at which each rank of the host can read this
 /// one's input, or is empty.
-std::size_t put_program(std::vector<std::byte>& payload, const PlannedCall& call, int first_slot,
+std::size_t put_program(std::vector<std::byte>& payload, const PlannedProgram& call, int first_slot,
                         bool is_alone, std::span<const std::byte* const> inputs);
 
 /// The sizes that `limits` gives. The addresses are left to the caller.

@@ -43,7 +43,7 @@ struct alignas(16) TransferRequest {
   bool on_gpu : 1;
 };
 
-struct alignas(64) QueueEntry {
+struct alignas(64) PostedRequest {
   TransferRequest request;
   /// One more than the entry's position, once the request is there.
   std::uint64_t ticket;
@@ -78,7 +78,7 @@ struct ProxyMailbox {
   std::uint64_t begun_collectives;
   std::uint64_t finished_collectives;
   StallReport running;
-  QueueEntry queues[plan::most_connections][queue_entries];
+  PostedRequest queues[plan::most_connections][queue_entries];
 };
 
 /// In the rank's scratch memory, and zeroes at first. Only its own kernels use it.

@@ -52,7 +52,7 @@ class ProxySlot {
       block_.write(cursor.taken, taken);
     }
 
-    const auto entry = [&](std::uint32_t index) -> QueueEntry& {
+    const auto entry = [&](std::uint32_t index) -> PostedRequest& {
       return proxy_.mailbox->queues[connection][(first + index) & (proxy_.queue_entries - 1)];
     };
     for (std::uint32_t index = 0; index < count; ++index) {
