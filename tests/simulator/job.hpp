@@ -16,6 +16,7 @@ enum class Defect : std::uint8_t {
   none,
   removed_barrier,
   weakened_release,
+  weakened_proxy_release,
   early_reuse,
   torn_line
 };

@@ -8,7 +8,7 @@
 namespace allfold::simulator {
 namespace {
 
-constexpr std::size_t stack_bytes = std::size_t{64} * 1024;
+constexpr std::size_t stack_bytes = std::size_t{128} * 1024;
 constexpr std::uint64_t turns_between_commits = 8;
 
 /// `makecontext` cannot pass a pointer.
