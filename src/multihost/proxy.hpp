@@ -51,7 +51,7 @@ class Proxy {
   ~Proxy() { close(nullptr); }
 
   /// As in `gpu::RemoteHosts`.
-  void expect_call(int lanes, bool is_captured);
+  void expect_call(int lanes, std::size_t bytes, bool is_captured);
   /// Whether a call has been launched outside a graph that has yet to finish.
   [[nodiscard]] bool has_eager_calls() const;
   /// For a communicator that has failed: streams wait for the proxy no longer.
@@ -69,6 +69,8 @@ class Proxy {
   std::atomic<std::uint64_t> eager_calls_{0};
   /// As many of them as are known to have finished.
   mutable std::atomic<std::uint64_t> finished_calls_{0};
+  /// Of a call that has just been launched, or 0.
+  std::atomic<int> expected_lanes_{0};
   std::atomic<bool> has_graphs_{false};
   /// Only for time-sliced processes: the transfers that keep the gate closed.
   std::mutex gate_mutex_;

@@ -116,13 +116,16 @@ int share_blocks(TaskChains& chains, int budget) {
                           [](const auto& entry) { return entry.second.needs_message_slots(); }))
     each = std::min(each, protocol::message_slots);
   int seen[activities] = {};
+  const auto collectives = std::ranges::count_if(
+      chains, [](const auto& entry) { return !entry.second.tasks[0].task.is_message(); });
   for (auto& [key, chain] : chains) {
     const int activity = std::get<3>(key);
     const int place = seen[activity]++ % each;
     chain.first_block = activity * each + place;
     if (chain.needs_message_slots())
       chain.first_slot = protocol::first_slot_for(chain.kind()) + place;
-    chain.blocks = 1;
+    chain.blocks =
+        collectives == 1 && chain.may_have_pausing_peers() ? std::min(chain.blocks, each) : 1;
   }
   return each * activities;
 }
@@ -146,8 +149,9 @@ std::vector<std::byte> describe(const TaskChains& chains, std::size_t count, int
     assignment.task.pause = pause;
     work.insert(work.end(), pieces.begin(), pieces.end());
     if (prepared.planned != nullptr) {
-      assignment.task.program_at = static_cast<std::uint32_t>(work.size());
-      algorithms::put_program(work, *prepared.planned, chain.first_slot, prepared.inputs);
+      assignment.task.program_at = algorithms::put_program(
+          work, *prepared.planned, chain.first_slot,
+          count == 1 && chain.blocks >= prepared.task.channels, prepared.inputs);
     }
     std::memcpy(&work[at], &assignment, sizeof assignment);
     at += sizeof assignment;
@@ -231,7 +235,7 @@ PreparedTask prepare_across_hosts(Launcher& launcher, const LaunchRequest& reque
     }
     if (shifts) prepared.offer_input(*shifts);
   }
-  rank.remote->expect_call(prepared.task.channels, launcher.is_captured());
+  rank.remote->expect_call(prepared.task.channels, prepared.task.span, launcher.is_captured());
   return prepared;
 }
 

@@ -30,11 +30,12 @@ std::shared_ptr<std::byte> freed_when_idle(const GpuDevice& gpu, void* memory,
           [&gpu, free](std::byte* data) { release_when_idle(gpu, [=] { free(data); }); }};
 }
 
+/// Zeroed, since padding travels too, and must not be what the pages once held.
 std::shared_ptr<std::byte> pin(const GpuDevice& gpu, std::size_t bytes) {
   void* memory = nullptr;
   check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped),
         concat("pin ", format_bytes(bytes), " of host memory"));
-  return freed_when_idle(gpu, memory, cudaFreeHost);
+  return freed_when_idle(gpu, std::memset(memory, 0, bytes), cudaFreeHost);
 }
 
 /// Null unless a NIC may write to this GPU, and its kernels then see the writes with no flush.
@@ -72,8 +73,6 @@ ProxyResources::ProxyResources(bootstrap::Bootstrap& bootstrap, const GpuDevice&
       round_up(protocol::ProxyMailbox::bytes_for(bootstrap.size()), 4096);
   const std::size_t network_bytes = proxy.network_at(protocol::proxy_slots);
   pinned_ = pin(gpu, mailbox_bytes + network_bytes);
-  // Padding travels too, and must not be what the pages once held.
-  std::memset(pinned_.get(), 0, mailbox_bytes + network_bytes);
   if (remote_->may_reach_gpu_memory()) on_gpu_ = allocate_for_nic(gpu, network_bytes);
   if (on_gpu_) gpu.fill(on_gpu_.get(), network_bytes, 0);
 
