@@ -20,18 +20,33 @@ constexpr std::uint64_t most_turns_in_call = 400'000;
 /// A schedule's operations count on a copy or a fold to begin with a barrier, as on a GPU.
 class ScheduleBlock : public SimulatedBlock {
  public:
-  using SimulatedBlock::SimulatedBlock;
+  ScheduleBlock(Machine& machine, BlockState& state, int thread,
+                const protocol::GpuScratch& scratch, Defect defect)
+      : SimulatedBlock(machine, state, thread, scratch, defect),
+        lacks_barrier_(defect == Defect::removed_barrier) {}
+
+  /// Only the barrier that completes a copy or a fold can be removed. Without the others, a thread
+  /// would use addresses that nobody has worked out, and crash.
+  void sync() {
+    if (!std::exchange(has_just_worked_, false) || !lacks_barrier_) sync_all(true);
+  }
 
   template <class MoveAt>
   void copy(int count, std::size_t longest, const MoveAt& move_at) {
     sync_all(true);
     SimulatedBlock::copy(count, longest, move_at);
+    has_just_worked_ = true;
   }
   template <class BufferAt>
   void fold(const protocol::FoldShape& shape, const BufferAt& buffer) {
     sync_all(true);
     SimulatedBlock::fold(shape, buffer);
+    has_just_worked_ = true;
   }
+
+ private:
+  bool lacks_barrier_;
+  bool has_just_worked_ = false;
 };
 
 /// Zeroes that start on a cache line.
@@ -224,8 +239,9 @@ class HostsJob {
     }
     outcome_.calls_of_several_rounds +=
         std::cmp_greater(planned->plan.chunks, planned->plan.lanes) ? 1 : 0;
-    prepared.task.program_at = launch.payload.size();
-    put_program(launch.payload, *planned, protocol::first_slot_for(call.kind), prepared.inputs);
+    prepared.task.program_at =
+        put_program(launch.payload, *planned, protocol::first_slot_for(call.kind),
+                    /*is_alone=*/false, prepared.inputs);
   }
 
   void start(int rank) {
@@ -261,12 +277,6 @@ class HostsJob {
     for (task.first_step = 0; task.first_step <= launch.pauses; ++task.first_step) {
       if (task.first_step > 0) pass_gate(own, launch.tasks[0].gate_after(task.first_step - 1));
       task.pause = task.first_step < launch.pauses;
-      if (setting_.defect == Defect::removed_barrier && prepared.planned != nullptr) {
-        // With no program, a thread would only crash.
-        algorithms::load_program(block, &launch.payload[task.program_at], task.program_bytes);
-        block.workspace().index = index / count;
-        block.workspace().blocks = blocks;
-      }
       block.sync_all(true);
       prepared.planned != nullptr
           ? run_scheduled(block, task, launch.payload.data(), index / count, blocks)
