@@ -253,10 +253,11 @@ void Proxy::close(const std::function<bool(int)>& is_worth_waiting) {
       if (!is_worth_waiting || !server->transfers.empty()) continue;
       // A peer that is closing too may be waiting for an answer on another connection.
       server->transport->flush([&](int peer) {
+        if (!is_worth_waiting(peer)) return false;
         for (const auto& other : servers_) {
           if (other != server) other->transport->progress();
         }
-        return is_worth_waiting(peer);
+        return true;
       });
     }
     for (const auto& server : servers_) server->transport.reset();
