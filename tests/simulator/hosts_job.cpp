@@ -27,6 +27,7 @@ class ScheduleBlock : public SimulatedBlock {
 
   /// Only the barrier that completes a copy or a fold can be removed. Without the others, a thread
   /// would use addresses that nobody has worked out, and crash.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): algorithms are templates.
   void sync() {
     if (!std::exchange(has_just_worked_, false) || !lacks_barrier_) sync_all(true);
   }
