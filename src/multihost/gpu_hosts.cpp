@@ -118,11 +118,22 @@ class GpuHosts final : public gpu::RemoteHosts {
     return waits_->finished();
   }
 
-  /// The calls that the program has left on its streams get a moment to finish.
+  bool is_busy() {
+    const Proxy::Pause pause(*proxy_);
+    return proxy_->has_eager_calls() || !pause.transfers().empty() ||
+           load_word(mailbox_->begun_collectives) > load_word(mailbox_->finished_collectives);
+  }
+
+  /// The calls that the program has left on its streams get a moment to finish. Nothing tells of a
+  /// replay that has yet to begin, so with graphs the GPU must have been quiet for a while.
   void leave_at_exit() {
     const Clock::time_point deadline = deadline_after(Seconds{2});
-    poll_until(growing_sleeps, [&] {
-      return !proxy_->has_eager_calls() || monitor_.failed() || Clock::now() > deadline;
+    const Seconds quiet{proxy_->has_graphs() ? 0.02 : 0};
+    Clock::time_point end = deadline_after(quiet);
+    poll_until(BackOff::every(std::chrono::microseconds{200}), [&] {
+      const bool is_idle = !is_busy();
+      if (!is_idle) end = deadline_after(quiet);
+      return (is_idle && Clock::now() >= end) || monitor_.failed() || Clock::now() > deadline;
     });
     leave();
   }

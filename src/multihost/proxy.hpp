@@ -54,6 +54,7 @@ class Proxy {
   void expect_call(int lanes, std::size_t bytes, bool is_captured);
   /// Whether a call has been launched outside a graph that has yet to finish.
   [[nodiscard]] bool has_eager_calls() const;
+  [[nodiscard]] bool has_graphs() const { return has_graphs_; }
   /// For a communicator that has failed: streams wait for the proxy no longer.
   void open_gate();
   /// What has been sent still arrives at each peer for as long as it `is_worth_waiting` for.

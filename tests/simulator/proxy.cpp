@@ -43,7 +43,7 @@ bool ModelProxy::makes_sense(const TransferRequest& asked) const {
 }
 
 bool ModelProxy::take(int connection, std::uint64_t position, std::list<OpenTransfer>& transfers) {
-  protocol::QueueEntry& entry =
+  protocol::PostedRequest& entry =
       endpoint_.mailbox->queues[connection][position % endpoint_.queue_entries];
   std::uint64_t ticket = 0;
   read(&ticket, &entry.ticket, sizeof ticket);

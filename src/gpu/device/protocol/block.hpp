@@ -140,7 +140,8 @@ concept ThreadBlock = requires(T& block, std::uint64_t& word, Vector& line, std:
   { block.load_whole(bytes) } -> std::same_as<Vector>;
   block.store_whole(bytes, line);
 
-  // Work that all threads share. It is complete only after the next barrier.
+  // Work that all threads share. It is complete only after the next barrier. `copy` and `fold`
+  // begin with one. A copy's moves have no order.
   block.copy(/*moves=*/1, /*longest=*/16, move);
   block.reduce(DataType{}, Op{}, /*operands=*/1, operand, /*outputs=*/1, output, /*bytes=*/16);
   // Buffer 0 is the destination, and the sources follow it.
