@@ -96,7 +96,7 @@ struct SimulatedHost {
 /// each.
 struct SimulatedLaunch {
   testing::Bytes memory;
-  std::vector<std::shared_ptr<const algorithms::PlannedCall>> planned;
+  std::vector<std::shared_ptr<const algorithms::PlannedProgram>> planned;
   std::deque<algorithms::PreparedTask> tasks;
   /// No program starts at 0.
   std::vector<std::byte> payload = std::vector<std::byte>(16);
@@ -225,7 +225,7 @@ class HostsJob {
   }
 
   void add_task(const RankOnHost& own, SimulatedLaunch& launch, const Call& call,
-                const algorithms::PlannedCall* planned) {
+                const algorithms::PlannedProgram* planned) {
     const auto serial = protocol::Serial::make(call.number, false);
     if (planned == nullptr) {
       launch.tasks.emplace_back(own.device_comm, algorithms::within_host(call, topology_.hosts),
