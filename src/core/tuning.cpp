@@ -172,6 +172,11 @@ class Tuning::Parser {
           concat("the line format = ", newest_tuning_format, " must come before any section"));
     }
     std::vector<Text> words = words_of(heading, " \t,");
+    std::string joined;
+    if (words.size() >= 2 && words[1] == "hosts") {
+      words[1] = joined = concat(words[0], "_hosts");
+      words.erase(words.begin());
+    }
     if (words.size() == 3 && (words[2] == "ranks" || words[2] == "rank")) words.pop_back();
     ranks_ = words.size() == 2 ? parse_number<int>(words[1]).value_or(0) : 0;
     if (words.size() != 1 && ranks_ < 1) {

@@ -47,6 +47,8 @@ struct MultihostTopology {
   LaneLimits limits = LaneLimits::on_cpus();
   /// Whether transfers may use only `network` buffers. Ranks may differ in this.
   bool stages_transfers = false;
+  /// Whether `simple` is forced, so that no rank reads another's input in place.
+  bool stages_inputs = false;
   Algorithm forced = Algorithm::automatic;
   Thresholds thresholds{};
 };

@@ -178,6 +178,7 @@ Schedule ScheduleBuilder::finish() {
   wait();
   // Only a rank knows where its uneven pieces lie.
   schedule_.allows_zero_copy = has_offered_ && hops_ >= 2 && !call.uneven &&
+                               !topology.stages_inputs &&
                                !(call.in_place && copies_over_input_in_place(call.kind));
   return std::move(schedule_);
 }

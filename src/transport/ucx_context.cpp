@@ -160,7 +160,8 @@ ucp_context_h Ucx::context(const UcxDevices& devices) const {
         ", as /sys/class/net does not list it; in a network namespace, mount a sysfs of its own "
         "(`ip netns exec` does, or `unshare -m` and then `mount -t sysfs sysfs /sys`)"));
   }
-  check(status, concat("start on ", devices.names));
+  check(status, concat("start on ", devices.names,
+                       is_set_by_user("TLS") ? " with what UCX_TLS allows" : ""));
   return by_devices[devices] = context;
 }
 

@@ -59,7 +59,7 @@ one_shot_up_to = 4096
 
 TEST(TuningFormat, AcrossHostsEachDeviceHasItsSection) {
   const Tuning tuning = Tuning::parse(R"(format = 1
-[cuda_hosts]
+[cuda hosts]
 one_shot_up_to = 1
 [CUDA-hosts, 8 ranks]
 one_shot_up_to = 2

@@ -94,8 +94,9 @@ def test_a_gpu_that_never_gains_from_two_hops_keeps_to_one():
     assert "one_shot_up_to = always" in tune.section(crossovers.CUDA, 4, fit)
 
 
-def test_a_gpu_keeps_defaults_that_are_faster():
-    lines = tune.section(crossovers.CUDA, 4, crossovers.Fit({"ll_up_to": KIB}, gain=0.9))
+@pytest.mark.parametrize("medium", [crossovers.CUDA, crossovers.CPU])
+def test_defaults_that_are_faster_are_kept(medium):
+    lines = tune.section(medium, 4, crossovers.Fit({"ll_up_to": KIB}, gain=0.9))
     assert list(lines)[1:] == ["# ll_up_to = 1 KiB"]
 
 

@@ -190,6 +190,12 @@ TEST_P(GpusAcrossHosts, PeersReadRegisteredInputsInPlace) {
         EXPECT_TRUE(output.read() == std::vector<int>(count, 10)) << ranks;
       }
     }
+    Communicator staged = twin_of(comm, {.protocol = Protocol::simple});
+    for (int call = 0; call < 20; ++call) {
+      staged.all_reduce(registered, output, Op::sum, stream.get());
+      staged.synchronize();
+      EXPECT_EQ(staged.last_choice().protocol, Protocol::simple);
+    }
     comm.all_reduce({registered.data(), 1000}, Op::sum, stream.get());
     EXPECT_EQ(comm.last_choice().protocol, Protocol::simple);
     comm.synchronize();

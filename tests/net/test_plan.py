@@ -34,14 +34,15 @@ def test_the_steps_of_one_rank(capsys):
     _, text = plan(capsys, "--host-of-rank", "0,0,1,1", "--size", "1K", "--dtype", "float16")
     assert "cuda over tcp: hierarchical, one_shot" in text
     assert "1 chunk of 1 KiB on 1 lane; 1 rail; 1 connection to each peer" in text
-    assert text.splitlines()[-7:] == [
+    assert text.splitlines()[-8:] == [
         "    1  hop: meet rank 1",
         "    2  reduce input of ranks 0, 1 to 2 KiB of partials in network buffer",
         "    3  send 2 KiB of partials to rank 2; receive 2 KiB of partials from rank 2",
-        "    4  wait for the transfers",
-        "    5  reduce network buffer to 1 KiB in staging memory",
-        "    6  hop: meet rank 1",
-        "    7  copy 1 KiB from staging memory to output",
+        "    4  reduce input of ranks 0, 1 to 2 KiB of partials in scratch memory",
+        "    5  wait for the transfers",
+        "    6  reduce scratch memory and network buffer to 1 KiB in staging memory",
+        "    7  hop: meet rank 1",
+        "    8  copy 1 KiB from staging memory to output",
     ]
 
 
@@ -89,6 +90,7 @@ def test_each_device_has_its_own_threshold(capsys, tmp_path, monkeypatch):
         ("-n 4 --host-of-rank 0,1", "--host-of-rank has 2"),
         ("-n 4 --hosts 2 --root 4", "--root is 4"),
         ("-n 4 --device cpu", "--device cpu needs --hosts"),
+        ("-n 4 --device cuda:0 --network rdma", "--network rdma needs --hosts"),
         ("-n 130 --hosts 2", "at most 64 ranks"),
         ("allreduced -n 4 --hosts 2", "must be one of all_reduce"),
         ("-n 4 --hosts 2 --op bit_and", "float32 has no bit_and"),

@@ -128,8 +128,8 @@ def _format_threshold(size: float) -> str:
 
 def section(medium: Medium, ranks: int, fit: Fit) -> Iterator[str]:
     yield f"[{medium.name}, {ranks} ranks]  # {fit.gain:.2f} times the speed of the defaults"
-    # A GPU's defaults can change the algorithm more than once, which these cannot.
-    keeps_defaults = medium is crossovers.CUDA and fit.gain < 1 - _NOISE
+    # The defaults can change the algorithm more than once, which these cannot.
+    keeps_defaults = fit.gain < 1 - _NOISE
     for name, size in fit.thresholds.items():
         yield f"{'# ' * keeps_defaults}{name} = {_format_threshold(size)}"
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 from typing import Any
@@ -41,6 +42,10 @@ def _word(text: str) -> str:
     return text.strip().lower().replace("-", "_")
 
 
+def _device_kind(text: str) -> str:
+    return re.sub(r"^cuda:\d+$", "cuda", _word(text))
+
+
 def _numbers(text: str) -> list[int]:
     words = text.replace(",", " ").split()
     if not words or not all(word.isascii() and word.isdigit() and len(word) < 10 for word in words):
@@ -72,7 +77,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     where("--host-of-rank", type=_numbers, metavar="LIST", help="each rank's host: 0,1,0,1")
     add(
         "--device",
-        type=_word,
+        type=_device_kind,
         choices=("cuda", "cpu"),
         default="cuda",
         help="where the ranks of several hosts are (cuda)",
@@ -101,6 +106,8 @@ def _placement(given: argparse.Namespace) -> list[int]:
         raise InvalidArgumentError(f"plan: the hosts are {hosts}, but must be from 1 to {ranks}")
     if hosts == 1 and given.device == "cpu":
         raise InvalidArgumentError("plan: --device cpu needs --hosts or --host-of-rank")
+    if hosts == 1 and given.network == "rdma":
+        raise InvalidArgumentError("plan: --network rdma needs --hosts or --host-of-rank")
     if hosts == 1 and ranks > _MOST_ON_GPUS:
         raise InvalidArgumentError(
             f"plan: -n is {ranks}, but the GPUs of one host have at most {_MOST_ON_GPUS} ranks"

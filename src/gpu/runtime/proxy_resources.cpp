@@ -64,6 +64,7 @@ ProxyResources::ProxyResources(bootstrap::Bootstrap& bootstrap, const GpuDevice&
   topology.on_gpus = topology.stages_transfers = true;
   topology.limits = plan::LaneLimits::on_gpus(static_cast<int>(least.blocks), least.staging_bytes,
                                               remote_->connections(), remote_->uses_rdma());
+  topology.stages_inputs = options.protocol == Protocol::simple;
   topology.forced = plan::beyond_gpus(options.algorithm);
   topology.thresholds = settings.thresholds;
 
