@@ -13,7 +13,7 @@ from importlib import metadata
 #: With each one's name for adding 16-bit floats in float32. A plain `ADD` would add in 16 bits.
 ARCHITECTURES = {"sm_90": "F32ADD", "sm_100": "HPADD"}
 KERNELS = {
-    "run_generic": "_ZN7allfold3gpu11run_genericENS0_7PayloadEi",
+    "run_generic": "_ZN7allfold3gpu11run_genericENS0_9PayloadOfILm800EEEi",
     "run_nvls_test": "_ZN7allfold3gpu13run_nvls_testENS_8protocol7NvlsSumE",
 }
 #: Sums in float32 or wider, rounded to nearest, with subnormals kept and at system scope.
