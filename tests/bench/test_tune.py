@@ -121,7 +121,7 @@ def test_across_hosts_a_file_tunes_only_its_own_device(tmp_path, device):
     run = run_tune(*place.split(), cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     file = tmp_path / "allfold.tuning"
-    section = rf"\n\[{device}_hosts, 2 ranks\].*\none_shot_up_to = .*\n$"
+    section = rf"\n\[{device}_hosts, 2 ranks\].*\n(# )?one_shot_up_to = .*\n$"
     assert re.search(section, file.read_text())
 
     other = "cuda" if device == "cpu" else "cpu"
