@@ -52,6 +52,15 @@ inline MismatchError piece_mismatch(const Call& call, int sender, std::size_t se
       {std::min(sender, receiver), std::max(sender, receiver)}, call.number);
 }
 
+/// Two ranks agree on this call, but not on its place among their messages.
+inline MismatchError earlier_mismatch(std::uint64_t call, const Signature& signature, int rank,
+                                      int peer) {
+  const std::vector<int> pair{std::min(rank, peer), std::max(rank, peer)};
+  return MismatchError(concat("call ", call, ", ", describe(signature), ": ", format_ranks(pair),
+                              " disagreed on an earlier call"),
+                       pair, call);
+}
+
 /// Whether a call was refused before any peer saw it.
 inline bool is_refusal(const std::exception_ptr& thrown) {
   const ErrorKind kind = as_seen_by_peers(thrown, 0).kind();

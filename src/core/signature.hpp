@@ -35,6 +35,10 @@ struct Signature {
   [[nodiscard]] constexpr DataType type() const { return static_cast<DataType>(word >> 8U & 0xFU); }
   [[nodiscard]] constexpr Op op() const { return static_cast<Op>(word >> 12U & 0xFU); }
   [[nodiscard]] constexpr std::uint64_t detail() const { return word >> 16U; }
+  /// What `rank` expects its peer to have. For a receive, that is the matching send.
+  [[nodiscard]] constexpr Signature expected_by(int rank) const {
+    return kind() == CallKind::recv ? make(CallKind::send, type(), op(), rank, count) : *this;
+  }
   constexpr bool operator==(const Signature&) const = default;
 
   std::uint64_t word;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "plan/gpu_selector.hpp"
 #include "util/text.hpp"
 
 namespace allfold::multihost {
@@ -23,8 +22,7 @@ plan::MultihostTopology make_cpu_topology(bootstrap::Bootstrap& bootstrap, bool 
   plan::MultihostTopology topology{plan::Hosts(bootstrap.hosts())};
   topology.oversubscribed = cpu::has_more_ranks_than_cores(bootstrap);
   topology.stages_transfers = uses_rdma;
-  topology.stages_inputs = options.protocol == Protocol::simple;
-  topology.forced = plan::beyond_gpus(options.algorithm);
+  topology.force(options.algorithm, options.protocol);
   topology.thresholds = settings.thresholds;
   return topology;
 }

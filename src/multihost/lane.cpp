@@ -165,10 +165,7 @@ void CpuLane::start_transfer(const ScheduleOperation& operation) {
     data = address(place, operation.length);
   }
   const int channel = shared_.collective == 0 ? context_.message_channel(number_) : number_;
-  const Signature sent = call_.kind == CallKind::recv
-                             ? Signature::make(CallKind::send, call_.type, call_.op,
-                                               context_.monitor.rank(), call_.count)
-                             : call_.signature;
+  const Signature sent = call_.signature.expected_by(context_.monitor.rank());
   requests_.push_back({operation.peer,
                        channel,
                        operation.kind == OperationKind::send,
@@ -239,10 +236,7 @@ void CpuLane::throw_mismatch(int peer, const transport::MessageHeader& theirs,
     health::mismatch_error(call_.number, rank, call_.signature, peer, theirs.signature).raise();
   if (theirs.piece_count != expected.piece_count)
     throw piece_mismatch(call_, peer, theirs.piece_count, rank, expected.piece_count);
-  const std::vector<int> pair{std::min(rank, peer), std::max(rank, peer)};
-  throw MismatchError(concat("call ", call_.number, ", ", describe(call_.signature), ": ",
-                             format_ranks(pair), " disagreed on an earlier call"),
-                      pair, call_.number);
+  throw earlier_mismatch(call_.number, call_.signature, rank, peer);
 }
 
 }  // namespace allfold::multihost

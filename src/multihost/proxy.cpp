@@ -19,8 +19,7 @@ void store_word(std::uint64_t& word, std::uint64_t value) {
 Signature sent_signature(const protocol::TransferRequest& asked, int rank) {
   const Signature& own = asked.signature;
   if (own.kind() != CallKind::recv) return own;
-  return asked.serial.toggled(
-      Signature::make(CallKind::send, own.type(), own.op(), rank, own.count));
+  return asked.serial.toggled(own.expected_by(rank));
 }
 
 Error mismatch_in(const ProxyTransfer& transfer, const transport::MessageHeader& theirs, int rank) {
@@ -33,10 +32,7 @@ Error mismatch_in(const ProxyTransfer& transfer, const transport::MessageHeader&
     return piece_mismatch({.kind = ours.kind(), .type = ours.type(), .number = asked.call},
                           asked.peer, theirs.piece_count, rank, asked.total);
   }
-  const std::vector<int> pair{std::min<int>(rank, asked.peer), std::max<int>(rank, asked.peer)};
-  return MismatchError(concat("call ", asked.call, ", ", describe(ours), ": ", format_ranks(pair),
-                              " disagreed on an earlier call"),
-                       pair, asked.call);
+  return earlier_mismatch(asked.call, ours, rank, asked.peer);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "allfold/error.hpp"
 #include "plan/gpu_geometry.hpp"
+#include "plan/gpu_selector.hpp"
 #include "plan/schedule_builder.hpp"
 #include "util/math.hpp"
 #include "util/text.hpp"
@@ -170,6 +171,11 @@ LaneLimits LaneLimits::on_gpus(int blocks, std::size_t staging_bytes, int connec
 
 int tcp_connections_for(const Hosts& hosts) {
   return static_cast<int>(divide_up(most_connections, hosts.fewest_members()));
+}
+
+void MultihostTopology::force(Algorithm algorithm, Protocol protocol) {
+  forced = beyond_gpus(algorithm);
+  stages_inputs = protocol == Protocol::simple;
 }
 
 void check_forced_across_hosts(Protocol forced) {

@@ -37,6 +37,9 @@ int tcp_connections_for(const Hosts& hosts);
 struct MultihostTopology {
   explicit MultihostTopology(Hosts placed) : hosts(std::move(placed)), tree(hosts) {}
 
+  /// Follows the user's choice of `algorithm` and `protocol`, either of which may be automatic.
+  void force(Algorithm algorithm, Protocol protocol);
+
   Hosts hosts;
   HostTree tree;
   /// On GPUs, no rank ends a collective before it has heard from all. So the ranks that wait are

@@ -50,10 +50,7 @@ Error order_mismatch(std::uint64_t call, const Signature& signature,
 
 Error mismatch_between(std::uint64_t call, int rank, const Signature& ours, protocol::Serial serial,
                        int peer, const Signature& sent) {
-  const Signature expected =
-      ours.kind() == CallKind::recv
-          ? Signature::make(CallKind::send, ours.type(), ours.op(), rank, ours.count)
-          : ours;
+  const Signature expected = ours.expected_by(rank);
   const auto [theirs, their_serial] = decode(sent, {expected, serial});
   if (theirs == expected) return order_mismatch(call, ours, {{rank, serial}, {peer, their_serial}});
   if (ours.word != theirs.word || !has_pairwise_counts(ours.kind()))

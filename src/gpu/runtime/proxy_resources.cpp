@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "gpu/memory/deferred_free.hpp"
-#include "plan/gpu_selector.hpp"
 #include "util/math.hpp"
 #include "util/text.hpp"
 
@@ -64,8 +63,7 @@ ProxyResources::ProxyResources(bootstrap::Bootstrap& bootstrap, const GpuDevice&
   topology.on_gpus = topology.stages_transfers = true;
   topology.limits = plan::LaneLimits::on_gpus(static_cast<int>(least.blocks), least.staging_bytes,
                                               remote_->connections(), remote_->uses_rdma());
-  topology.stages_inputs = options.protocol == Protocol::simple;
-  topology.forced = plan::beyond_gpus(options.algorithm);
+  topology.force(options.algorithm, options.protocol);
   topology.thresholds = settings.thresholds;
 
   protocol::ProxyEndpoint proxy =

@@ -45,8 +45,7 @@ plan::MultihostTopology topology_for(const AssumedCluster& cluster, const Settin
   topology.on_gpus = cluster.placement != "cpu";
   topology.stages_transfers = topology.on_gpus || cluster.uses_rdma;
   if (topology.on_gpus) topology.limits = limits_on_gpus(cluster, settings.gpu_blocks);
-  topology.stages_inputs = settings.protocol == Protocol::simple;
-  topology.forced = plan::beyond_gpus(settings.algorithm);
+  topology.force(settings.algorithm, settings.protocol);
   topology.thresholds = Tuning::load(settings.tuning_path)
                             .select(medium_of(topology.on_gpus, true), cluster.hosts.ranks());
   return topology;
