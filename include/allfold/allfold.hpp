@@ -10,6 +10,7 @@
 #include "allfold/narrow_float.hpp"
 #include "allfold/options.hpp"
 #include "allfold/reduce_op.hpp"
+#include "allfold/rms_norm.hpp"
 #include "allfold/status.hpp"
 #include "allfold/system.hpp"
 #include "allfold/types.hpp"

@@ -13,6 +13,7 @@
 #include "allfold/hold.hpp"
 #include "allfold/options.hpp"
 #include "allfold/reduce_op.hpp"
+#include "allfold/rms_norm.hpp"
 #include "allfold/types.hpp"
 #include "allfold/unique_id.hpp"
 
@@ -91,7 +92,10 @@ class ALLFOLD_API Communicator {
   void all_reduce(Buffer in_place, const ReduceOp& op, Stream stream = {}) {
     all_reduce(in_place, in_place, op, stream);
   }
-  /// Only `root` gets it; the others' `recv` is ignored. In place: `send` is `recv`.
+  /// Sums rows over the ranks, adds a residual and applies RMSNorm, with bits that depend on no
+  /// other row. `recv` has the type of `send`, or float8_e4m3. In place: `send` is `recv`.
+  void all_reduce_rms_norm(ConstBuffer send, Buffer recv, const RmsNorm& norm, Stream stream = {});
+  /// Only `root` gets the reduction; the others' `recv` is ignored. In place: `send` is `recv`.
   void reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, int root, Stream stream = {});
   /// Rank r gets piece r of the reduction; `send` holds n pieces. In place: `recv` is piece r.
   void reduce_scatter(ConstBuffer send, Buffer recv, const ReduceOp& op, Stream stream = {});

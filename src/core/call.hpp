@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "allfold/types.hpp"
+#include "core/fused_norm.hpp"
 #include "core/signature.hpp"
 
 namespace allfold {
@@ -39,6 +40,8 @@ struct Call {
   /// counts are agreed pair by pair.
   std::size_t count = 0;
   std::shared_ptr<const UnevenPieces> uneven{};
+  /// Null unless the sum is normalized. `type` and `count` are then those of the input.
+  std::shared_ptr<const FusedNorm> norm{};
   /// Whether input and output overlap, in the one way that the call allows.
   bool in_place = false;
   /// The other end of a send or receive.

@@ -30,6 +30,7 @@ enum class CallKind : std::uint8_t {
   recv,
   suspend,
   resume,
+  all_reduce_rms_norm,
   /// Not a kind, but their number.
   kind_count,
 };
@@ -80,6 +81,7 @@ inline constexpr auto collective_table = [] {
       {recv, "recv", Flow::from_peer},
       {suspend, "suspend"},
       {resume, "resume"},
+      {all_reduce_rms_norm, "all_reduce_rms_norm", Flow::among_all, reduces},
   });
 }();
 

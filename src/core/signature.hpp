@@ -7,6 +7,7 @@
 
 #include "allfold/types.hpp"
 #include "core/collectives.hpp"
+#include "core/fused_norm.hpp"
 
 namespace allfold {
 
@@ -44,6 +45,13 @@ struct Signature {
   std::uint64_t word;
   std::uint64_t count;
 };
+
+/// The most rows that a fused call's signature can hold.
+inline constexpr std::uint64_t most_fused_rows = (std::uint64_t{1} << 36U) - 1;
+
+/// Its `detail` has the row length and then `eps`. Its `count` has the rows, the variant, and a
+/// digest of `eps`, the weight's offset and a given scale.
+Signature signature_of(const FusedNorm& norm);
 
 /// Such as "all_reduce(1000 × float32, sum)". Safe on any bits, since peers supply them.
 std::string describe(const Signature& signature);
