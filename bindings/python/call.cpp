@@ -65,6 +65,15 @@ Buffer ArgumentReader::accept(void* data, std::size_t bytes, nb::handle element_
   return {data, bytes / size_of(element.type), element.type};
 }
 
+Buffer ArgumentReader::real_buffer(nb::handle object, const char* name, bool writable) {
+  element_.reset();
+  const Buffer buffer = read(object, name, writable);
+  if (is_complex())
+    throw InvalidArgumentError(
+        concat(name, " holds complex ", buffer.type, ", but this call takes only real numbers"));
+  return buffer;
+}
+
 ReduceOp ArgumentReader::op(nb::handle object) {
   ReduceOp result;
   if (object.type().is(helpers().op_type) || PyLong_CheckExact(object.ptr())) {
@@ -119,7 +128,7 @@ void ArgumentReader::check_even_pieces(ConstBuffer send, std::size_t ranks) cons
 void ArgumentReader::follow(Stream stream) {
   if (stream_ && *stream_ != stream) {
     throw InvalidArgumentError(
-        "stream is None, but sendbuf and recvbuf have different current streams: name one");
+        "stream is None, but the buffers have different current streams: name one");
   }
   stream_ = stream;
 }

@@ -39,6 +39,8 @@ class ArgumentReader {
     return read(object, name, false);
   }
   Buffer output(nb::handle object) { return read(object, "recvbuf", true); }
+  /// For a call whose buffers differ in type, and hold no complex numbers.
+  Buffer real_buffer(nb::handle object, const char* name, bool writable);
   ReduceOp op(nb::handle object);
   [[nodiscard]] Stream stream() const;
   /// Refuses to cut a complex number in two, which the library would not notice.
@@ -68,7 +70,7 @@ class ArgumentReader {
   nb::handle stream_argument_;
   std::optional<Stream> stream_;
   std::optional<ElementType> element_;
-  std::array<nb::object, 3> owners_;
+  std::array<nb::object, 6> owners_;
   std::size_t owner_count_ = 0;
 };
 

@@ -13,6 +13,43 @@ void all_reduce(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any 
   call.run([&](Communicator& comm, Stream on) { comm.all_reduce(send, recv, how, on); });
 }
 
+double to_number(Any value, const char* name) {
+  const double number = PyFloat_AsDouble(value.ptr());
+  if (number == -1 && PyErr_Occurred() != nullptr) {
+    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+    PyErr_Clear();
+    refuse(name, value, "a real number");
+  }
+  return number;
+}
+
+/// An array of one element converts to a number too, but NumPy's scalars have no length.
+bool is_array(Any value) {
+  return !PyFloat_Check(value.ptr()) && !PyUnicode_Check(value.ptr()) &&
+         (nb::hasattr(value, "__len__") || nb::hasattr(value, "__dlpack__") ||
+          nb::hasattr(value, "__cuda_array_interface__"));
+}
+
+void all_reduce_rms_norm(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any weight, Any eps,
+                         Any residual, Any weight_offset, Any scale, Any row_scales, Any stream) {
+  CommunicatorCall call{self, stream};
+  const ConstBuffer send = call.real_buffer(sendbuf, "sendbuf", false);
+  const Buffer recv = call.real_buffer(recvbuf, "recvbuf", true);
+  RmsNorm norm{.weight = call.real_buffer(weight, "weight", false),
+               .eps = to_number(eps, "eps"),
+               .weight_offset = to_number(weight_offset, "weight_offset")};
+  if (!residual.is_none()) norm.residual = call.real_buffer(residual, "residual", true);
+  if (!row_scales.is_none()) norm.row_scales = call.real_buffer(row_scales, "row_scales", true);
+  if (!scale.is_none()) {
+    if (is_array(scale)) {
+      norm.scale = ConstBuffer{call.real_buffer(scale, "scale", false)};
+    } else {
+      norm.scale = to_number(scale, "scale");
+    }
+  }
+  call.run([&](Communicator& comm, Stream on) { comm.all_reduce_rms_norm(send, recv, norm, on); });
+}
+
 void reduce(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any root, Any stream) {
   CommunicatorCall call{self, stream};
   const int to = to_int(root, "root");
@@ -120,6 +157,7 @@ void define(nb::class_<CommunicatorHandle>& type, const char* name,
 
 void bind_collectives(nb::class_<CommunicatorHandle>& type) {
   define(type, "all_reduce", all_reduce);
+  define(type, "all_reduce_rms_norm", all_reduce_rms_norm);
   define(type, "reduce", reduce);
   define(type, "reduce_scatter", reduce_scatter);
   define(type, "all_gather", all_gather);

@@ -29,6 +29,31 @@ class Collectives:
         """Every rank gets the reduction of all inputs. In place: `sendbuf` is `recvbuf`."""
         self._handle.all_reduce(sendbuf, recvbuf, op, stream)
 
+    def allreduce_rms_norm(
+        self,
+        sendbuf: Array,
+        recvbuf: Array,
+        weight: Array,
+        eps: float = 1e-6,
+        residual: Array | None = None,
+        weight_offset: float = 0.0,
+        scale: float | Array | None = None,
+        row_scales: Array | None = None,
+        *,
+        stream: object = None,
+    ) -> None:
+        """Sums `sendbuf` over the ranks, adds that to `residual` in place, and applies RMSNorm.
+
+        A row is as long as `weight`, and its bits depend on no other row. `weight`, `residual` and
+        `scale` must hold the same values on every rank. In place: `sendbuf` is `recvbuf`.
+
+        A float8 e4m3 `recvbuf` takes either `scale`, which is a number or one float32 on the
+        device, or `row_scales`, which gets a float32 for each row.
+        """
+        self._handle.all_reduce_rms_norm(
+            sendbuf, recvbuf, weight, eps, residual, weight_offset, scale, row_scales, stream
+        )
+
     def reduce(
         self,
         sendbuf: Array,

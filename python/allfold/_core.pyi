@@ -72,6 +72,19 @@ class CommunicatorHandle:
     def abort(self) -> None: ...
     def destroy(self) -> None: ...
     def all_reduce(self, send: object, recv: object, op: object, stream: object, /) -> None: ...
+    def all_reduce_rms_norm(
+        self,
+        send: object,
+        recv: object,
+        weight: object,
+        eps: object,
+        residual: object,
+        weight_offset: object,
+        scale: object,
+        row_scales: object,
+        stream: object,
+        /,
+    ) -> None: ...
     def reduce(
         self, send: object, recv: object, op: object, root: object, stream: object, /
     ) -> None: ...

@@ -17,6 +17,14 @@ struct Argument {
     return reinterpret_cast<std::uintptr_t>(buffer.data);
   }
   [[nodiscard]] std::uintptr_t end() const { return begin() + buffer.bytes(); }
+  [[nodiscard]] bool overlaps(const Argument& other) const {
+    return buffer.count != 0 && other.buffer.count != 0 && begin() < other.end() &&
+           other.begin() < end();
+  }
+  /// Whether it is an empty `{}`, which has no type of its own.
+  [[nodiscard]] bool is_absent() const {
+    return buffer.data == nullptr && buffer.type == ConstBuffer{}.type;
+  }
 
   const char* name = "";
   ConstBuffer buffer{};
@@ -56,8 +64,8 @@ class ArgumentChecks {
   [[nodiscard]] DataType pair(const Argument& send, const Argument& recv) const {
     buffer(send);
     buffer(recv);
-    if (send.buffer.type == recv.buffer.type || is_absent(recv)) return send.buffer.type;
-    if (is_absent(send)) return recv.buffer.type;
+    if (send.buffer.type == recv.buffer.type || recv.is_absent()) return send.buffer.type;
+    if (send.is_absent()) return recv.buffer.type;
     refuse(recv.name, " has type ", recv.buffer.type, ", but ", send.name, " has type ",
            send.buffer.type);
   }
@@ -86,8 +94,7 @@ class ArgumentChecks {
   /// Whether `part` starts `offset` elements into `whole`. Any other overlap is refused.
   [[nodiscard]] bool in_place(const Argument& whole, const Argument& part,
                               std::size_t offset) const {
-    if (whole.buffer.count == 0 || part.buffer.count == 0) return false;
-    if (part.end() <= whole.begin() || whole.end() <= part.begin()) return false;
+    if (!part.overlaps(whole)) return false;
     if (part.begin() == whole.begin() + offset * size_of(whole.buffer.type)) return true;
     refuse(part.name, " at ", part.buffer.data, " overlaps ", whole.name, " at ", whole.buffer.data,
            "; to work in place it must start at element ", offset, " of ", whole.name);
@@ -108,10 +115,6 @@ class ArgumentChecks {
   void disjoint(const char* name, const std::vector<Extent>& pieces) const;
 
  private:
-  static bool is_absent(const Argument& argument) {
-    return argument.buffer.data == nullptr && argument.buffer.type == ConstBuffer{}.type;
-  }
-
   [[gnu::cold]] void length(Argument argument) const;
   void scalar(const ReduceOp::Scalar& scalar, Call& call) const;
 

@@ -1,6 +1,7 @@
 // The communicator's calls: each checks its arguments and becomes a plain description.
 #include "allfold/communicator.hpp"
 #include "comm/arguments.hpp"
+#include "comm/fused_norm.hpp"
 #include "comm/state.hpp"
 #include "util/math.hpp"
 
@@ -74,10 +75,14 @@ struct CallBuilder {
   }
 
   [[gnu::always_inline]] void submit() {
+    submit(Signature::make(call.kind, call.type, call.op, detail,
+                           call.uneven ? uneven_total : call.count));
+  }
+
+  [[gnu::always_inline]] void submit(Signature signature) {
     call.input = static_cast<const std::byte*>(send.buffer.data);
     call.output = static_cast<std::byte*>(const_cast<void*>(recv.buffer.data));
-    call.signature = Signature::make(call.kind, call.type, call.op, detail,
-                                     call.uneven ? uneven_total : call.count);
+    call.signature = signature;
     comm::or_resource_error([&] { state.submit(call, send, recv); });
   }
 
@@ -104,6 +109,20 @@ void Communicator::all_reduce(ConstBuffer send, Buffer recv, const ReduceOp& op,
   builder.set_whole();
   builder.check.reduction(op, builder.call);
   builder.submit();
+}
+
+void Communicator::all_reduce_rms_norm(ConstBuffer send, Buffer recv, const RmsNorm& norm,
+                                       Stream stream) {
+  CallBuilder builder(state(), CallKind::all_reduce_rms_norm, stream);
+  builder.send.buffer = send;
+  builder.recv.buffer = recv;
+  const FusedNorm fused = comm::check_fused_norm(builder.check, builder.send, builder.recv, norm);
+  Call& call = builder.call;
+  call.type = fused.type;
+  call.count = send.count;
+  call.in_place = builder.send.overlaps(builder.recv);
+  call.norm = comm::or_resource_error([&] { return std::make_shared<const FusedNorm>(fused); });
+  builder.submit(signature_of(fused));
 }
 
 void Communicator::reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, int root,

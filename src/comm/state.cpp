@@ -3,6 +3,7 @@
 
 #include <thread>
 
+#include "comm/fused_norm.hpp"
 #include "comm/group.hpp"
 #include "comm/options.hpp"
 #include "core/failure.hpp"
@@ -46,6 +47,7 @@ void CommunicatorState::check_memory(const Call& call, const Argument& send,
       backend_->check_buffer(recv.name, call.output, recv.buffer.bytes(), &call.stream);
     if (call.scalar_address != nullptr)
       backend_->check_buffer("op's scalar", call.scalar_address, size_of(call.type), &call.stream);
+    if (call.norm) check_norm_memory(*backend_, *call.norm, call.stream);
   } catch (const InvalidArgumentError& error) {
     throw InvalidArgumentError(concat(call.kind, ": ", error.what()));
   }

@@ -26,6 +26,7 @@ struct FusedNorm {
   const float* scale_address;
   std::size_t rows;
   std::uint32_t row_length;
+  /// Neither of these two is -0.
   float eps;
   float weight_offset;
   float scale;

@@ -52,6 +52,7 @@ std::string describe(const Signature& signature) {
   const CallKind kind = signature.kind();
   const Flow flow = row_of(kind).flow;
   if (flow == Flow::none) return concat(kind, "()");
+  if (kind == CallKind::all_reduce_rms_norm) return describe_fused_norm(signature);
   std::string text = has_pairwise_counts(kind) ? concat("uneven pieces of ", signature.type())
                                                : concat(signature.count, " × ", signature.type());
   if (is_uneven(kind) && !has_pairwise_counts(kind))

@@ -52,6 +52,8 @@ inline constexpr std::uint64_t most_fused_rows = (std::uint64_t{1} << 36U) - 1;
 /// Its `detail` has the row length and then `eps`. Its `count` has the rows, the variant, and a
 /// digest of `eps`, the weight's offset and a given scale.
 Signature signature_of(const FusedNorm& norm);
+/// `describe` for such a signature.
+std::string describe_fused_norm(const Signature& signature);
 
 /// Such as "all_reduce(1000 × float32, sum)". Safe on any bits, since peers supply them.
 std::string describe(const Signature& signature);

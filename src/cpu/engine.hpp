@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <exception>
+#include <memory>
 #include <vector>
 
 #include "core/call.hpp"
@@ -73,6 +74,9 @@ struct CpuEngine {
   std::uint64_t slot_phase = 0;
   std::uint64_t mailbox_phase = 0;
   OneWayStager one_way;
+  /// The sums of rows that are about to be normalized. A page costs nothing until it is touched.
+  const std::unique_ptr<std::byte[]> sums =
+      std::make_unique_for_overwrite<std::byte[]>(plan::cpu_sums_bytes);
   /// By peer.
   std::vector<PeerChannel> channels;
   /// By rank, for the collective in progress.
@@ -87,6 +91,7 @@ struct CpuEngine {
 
 CallCoroutine one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan);
 CallCoroutine two_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan);
+CallCoroutine normalize_in_blocks(CpuEngine& engine, const Call& call);
 CallCoroutine send(CpuEngine& engine, const Call& call, Receiving receiving);
 CallCoroutine receive(CpuEngine& engine, const Call& call);
 

@@ -12,7 +12,8 @@ namespace {
 [[gnu::always_inline]] inline std::size_t total_bytes(const Call& call, int ranks) {
   const bool counts_one_piece =
       !call.uneven && is_among_all(call.kind) && (scatters(call.kind) || gathers(call.kind));
-  return call.signature.count * size_of(call.type) * (counts_one_piece ? ranks : 1);
+  const std::size_t count = call.uneven ? call.signature.count : call.count;
+  return count * size_of(call.type) * (counts_one_piece ? ranks : 1);
 }
 
 /// A call in packets (`ll`) is even and never zero-copy. It is compiled apart, since it is so short

@@ -64,12 +64,16 @@ class MultihostContext {
   std::unique_ptr<HostMember> host;
   /// For the state of calls, so that a call like an earlier one allocates nothing.
   std::pmr::unsynchronized_pool_resource pool;
+  /// For the sums of a fused call's block, which is long because the lanes run dry at its end. A
+  /// page costs nothing until it is touched.
+  static constexpr std::size_t sums_bytes = 4 << 20;
+  const std::unique_ptr<std::byte[]> sums = std::make_unique_for_overwrite<std::byte[]>(sums_bytes);
   /// Of the fold in progress.
   std::vector<FoldBuffer> operands;
 
  private:
-  /// By signature, and being in place.
-  std::map<std::array<std::uint64_t, 3>, std::shared_ptr<const PlannedCall>> planned_;
+  /// By signature, count and being in place. The blocks of a fused call share its signature.
+  std::map<std::array<std::uint64_t, 4>, std::shared_ptr<const PlannedCall>> planned_;
 };
 
 }  // namespace allfold::multihost

@@ -29,15 +29,23 @@ PendingCall::PendingCall(MultihostContext& context, Call made, std::uint64_t col
     on_host_.peer = context.topology.hosts.index_of(call.peer);
     return;
   }
-  const cpu::CpuEngine& engine = context.host->engine;
-  const int ranks = context.monitor.size();
-  const std::shared_ptr<const PlannedCall> planned = context.planned(call);
-  const std::size_t pieces = scatters(call.kind) || gathers(call.kind) ? ranks : 1;
+  if (call.norm) {
+    blocks_.emplace(call, std::span{context.sums.get(), MultihostContext::sums_bytes},
+                    context.host->engine.instruction_set);
+  }
+  plan_chunks(blocks_ ? blocks_->sum() : call);
+}
+
+void PendingCall::plan_chunks(const Call& part) {
+  const cpu::CpuEngine& engine = context_.host->engine;
+  const int ranks = context_.monitor.size();
+  const std::shared_ptr<const PlannedCall> planned = context_.planned(part);
+  const std::size_t pieces = scatters(part.kind) || gathers(part.kind) ? ranks : 1;
   chunked_.emplace(
-      ChunkedCall{call, collective, planned, planned->plan.chunks,
-                  planned->schedule.allows_zero_copy ? export_input(engine, call, ranks) : 0,
-                  cpu::Copier(call.kind, call.count * size_of(call.type) * pieces, engine.size,
-                              cpu::overwrites_input(call))});
+      ChunkedCall{part, collective, planned, planned->plan.chunks,
+                  planned->schedule.allows_zero_copy ? export_input(engine, part, ranks) : 0,
+                  cpu::Copier(part.kind, part.count * size_of(part.type) * pieces, engine.size,
+                              cpu::overwrites_input(part))});
 }
 
 bool PendingCall::advance(cpu::Receiving receiving) {
@@ -55,7 +63,12 @@ bool PendingCall::advance_lanes() {
   }
   bool moved = false;
   for (CpuLane& lane : lanes_) moved |= lane.advance();
-  return moved;
+  if (!blocks_ || !std::ranges::all_of(lanes_, &CpuLane::finished)) return moved;
+  if (blocks_->normalize()) {
+    lanes_.clear();
+    plan_chunks(blocks_->sum());
+  }
+  return true;
 }
 
 bool PendingCall::advance_on_host(cpu::Receiving receiving) {
@@ -69,7 +82,8 @@ bool PendingCall::advance_on_host(cpu::Receiving receiving) {
 }
 
 bool PendingCall::finished() const {
-  return stays_on_host() ? coroutine_.finished() : std::ranges::all_of(lanes_, &CpuLane::finished);
+  if (stays_on_host()) return coroutine_.finished();
+  return !lanes_.empty() && std::ranges::all_of(lanes_, &CpuLane::finished);
 }
 
 bool PendingCall::has_transfers() const {

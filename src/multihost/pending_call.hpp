@@ -1,5 +1,6 @@
 // One call of a CPU rank, from its submission to its end. A send or a receive within the host is a
-// coroutine of the CPU engine. Any other call runs its schedule in lanes.
+// coroutine of the CPU engine. Any other call runs its schedule in lanes, and an all-reduce with
+// RMSNorm does so for each block of its rows.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <optional>
 
 #include "core/completion.hpp"
+#include "cpu/row_blocks.hpp"
 #include "multihost/lane.hpp"
 
 namespace allfold::multihost {
@@ -51,12 +53,16 @@ class PendingCall {
   Clock::time_point since{};
 
  private:
+  /// For the call, or the sum of its current block.
+  void plan_chunks(const Call& part);
   bool advance_lanes();
   bool advance_on_host(cpu::Receiving receiving);
 
   MultihostContext& context_;
+  /// Only in a fused call.
+  std::optional<cpu::RowBlocks> blocks_;
   std::optional<ChunkedCall> chunked_;
-  /// Empty until it begins.
+  /// Empty until the call, or its next block, begins.
   std::pmr::list<CpuLane> lanes_;
   /// If it stays on the host: the call with its peer's number there.
   Call on_host_;

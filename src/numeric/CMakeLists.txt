@@ -5,7 +5,8 @@ set_source_files_properties(partials.cpp PROPERTIES COMPILE_OPTIONS -ftree-vecto
 # Builds the kernels for one instruction set, into the namespace of that name.
 function(allfold_kernels set)
   set(target allfold_numeric_${set})
-  add_library(${target} OBJECT simd/kernels.cpp)
+  add_library(${target} OBJECT simd/kernels.cpp simd/row_kernels.cpp)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
   target_compile_definitions(${target} PRIVATE ALLFOLD_SIMD=${set})
   target_compile_options(${target} PRIVATE ${ARGN})
   target_include_directories(${target} PRIVATE

@@ -122,3 +122,42 @@ def _minimum(a, b):
 
 def _maximum(a, b):
     return np.where(np.isnan(a) | (a > b) | ((a == b) & ~np.signbit(a)), a, b)
+
+
+def rms_norm(
+    inputs: Sequence[np.ndarray],
+    weight: np.ndarray,
+    eps: float,
+    residual: np.ndarray | None = None,
+    weight_offset: float = 0.0,
+    fold: Fold = tree,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The output and the new residual, for inputs of shape (rows, len(weight)).
+
+    `fold` gives the order of a row's squares.
+    """
+    single = np.float32
+    summed = reduce(inputs, "sum")
+    with np.errstate(all="ignore"):
+        if residual is not None:
+            summed = narrow(summed.astype(single) + residual.astype(single), weight.dtype)
+        wide = summed.astype(single)
+        squares = fold((wide * wide).T, np.add)
+        factor = single(1) / np.sqrt(squares / single(len(weight)) + single(eps))
+        output = (wide * factor[:, None]) * (weight.astype(single) + single(weight_offset))
+    return narrow(output, weight.dtype), summed
+
+
+def row_scales(output: np.ndarray) -> np.ndarray:
+    """The scale that makes each row of `output` fill the range of float8."""
+    with np.errstate(all="ignore"):
+        largest = np.abs(output.astype(np.float32)).max(axis=1)
+        scales = np.maximum(largest / np.float32(448), np.float32(2**-126))
+    return narrow(scales, scales.dtype)
+
+
+def quantize(output: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """`output` as float8, with one float32 scale for all rows or one for each."""
+    with np.errstate(all="ignore"):
+        scaled = output.astype(np.float32) * (np.float32(1) / scales)[:, None]
+    return narrow(scaled, DTYPES["float8_e4m3"])

@@ -6,7 +6,7 @@ foreach(set IN ITEMS avx2 avx512)
   if(TARGET allfold_numeric_${set})
     add_test(NAME numeric_${set}_symbols
              COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DSET=${set}
-                     -DOBJECT=$<TARGET_OBJECTS:allfold_numeric_${set}>
+                     "-DOBJECTS=$<TARGET_OBJECTS:allfold_numeric_${set}>"
                      -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
   endif()
 endforeach()

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstring>
-#include <utility>
 
 #include "numeric/simd/codec.hpp"
 
@@ -32,7 +31,6 @@ class Conversions {
   using Four = VectorPair<Two>;
 
   static constexpr std::size_t narrow_bytes = size_of(Type);
-  static constexpr std::size_t lanes = vector_bytes / sizeof(float);
   static constexpr bool pairs_are_in_order = halves_keep_order && Type != DataType::bfloat16;
 
   template <std::size_t FromBytes, std::size_t ToBytes, class Convert>
@@ -48,21 +46,6 @@ class Conversions {
     const auto converted = convert(padded);
     std::memcpy(to + at * ToBytes, &converted, (count - at) * ToBytes);
   }
-
-  // From a vector of even elements and one of odd ones to two in order, and back. The compiler
-  // makes one shuffle of each vector.
-  template <std::size_t... Lane>
-  static Two interleave(Two pair, std::index_sequence<Lane...> /*lanes*/) {
-    return {Floats{(Lane % 2 == 0 ? pair.first : pair.second)[Lane / 2]...},
-            Floats{(Lane % 2 == 0 ? pair.first : pair.second)[(lanes + Lane) / 2]...}};
-  }
-  template <std::size_t... Lane>
-  static Two separate(Two pair, std::index_sequence<Lane...> /*lanes*/) {
-    return {Floats{(2 * Lane < lanes ? pair.first : pair.second)[2 * Lane % lanes]...},
-            Floats{(2 * Lane < lanes ? pair.first : pair.second)[2 * Lane % lanes + 1]...}};
-  }
-  static Two interleave(Two pair) { return interleave(pair, std::make_index_sequence<lanes>{}); }
-  static Two separate(Two pair) { return separate(pair, std::make_index_sequence<lanes>{}); }
 
   static Two in_order(Two pair) { return pairs_are_in_order ? pair : interleave(pair); }
   static Two in_codec_order(Two pair) { return pairs_are_in_order ? pair : separate(pair); }

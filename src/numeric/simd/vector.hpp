@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 namespace allfold::numeric::ALLFOLD_SIMD {
 
@@ -30,6 +31,7 @@ using Bytes = Vector<std::uint8_t>;
 using Shorts = Vector<std::uint16_t>;
 using Words = Vector<std::uint32_t>;
 using Floats = Vector<float>;
+inline constexpr std::size_t float_lanes = vector_bytes / sizeof(float);
 
 /// The same bits in other lanes.
 template <class Lane, class V>
@@ -68,6 +70,27 @@ struct VectorPair {
   friend VectorPair operator*(VectorPair a, float b) { return {a.first * b, a.second * b}; }
   friend VectorPair operator/(VectorPair a, float b) { return {a.first / b, a.second / b}; }
 };
+
+// From a vector of even elements and one of odd ones to two in order, and back. The compiler makes
+// one shuffle of each vector.
+
+template <std::size_t... Lane>
+VectorPair<Floats> interleave(VectorPair<Floats> pair, std::index_sequence<Lane...> /*lanes*/) {
+  return {Floats{(Lane % 2 == 0 ? pair.first : pair.second)[Lane / 2]...},
+          Floats{(Lane % 2 == 0 ? pair.first : pair.second)[(float_lanes + Lane) / 2]...}};
+}
+template <std::size_t... Lane>
+VectorPair<Floats> separate(VectorPair<Floats> pair, std::index_sequence<Lane...> /*lanes*/) {
+  constexpr std::size_t lanes = float_lanes;
+  return {Floats{(2 * Lane < lanes ? pair.first : pair.second)[2 * Lane % lanes]...},
+          Floats{(2 * Lane < lanes ? pair.first : pair.second)[2 * Lane % lanes + 1]...}};
+}
+inline VectorPair<Floats> interleave(VectorPair<Floats> pair) {
+  return interleave(pair, std::make_index_sequence<float_lanes>{});
+}
+inline VectorPair<Floats> separate(VectorPair<Floats> pair) {
+  return separate(pair, std::make_index_sequence<float_lanes>{});
+}
 
 template <class T>
 T load(const std::byte* from) {
