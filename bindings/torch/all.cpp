@@ -14,6 +14,7 @@
 #include "group_life.cpp"
 #include "message_progress.cpp"
 #include "module.cpp"
+#include "operators.cpp"
 #include "reservation.cpp"
 #include "sparse.cpp"
 #include "staging.cpp"

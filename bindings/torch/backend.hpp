@@ -53,6 +53,9 @@ class AllfoldBackend final : public c10d::Backend, GlooLayout {
                  Communicator shrunk = {});
   ~AllfoldBackend() override;
 
+  /// Null for a blocking operation, except under the name of Gloo, which always gives a work.
+  WorkPtr run(TorchOperation operation, Prepare prepare);
+
   // In collectives.cpp.
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -120,8 +123,6 @@ class AllfoldBackend final : public c10d::Backend, GlooLayout {
   /// Gloo moves a GPU's tensors through the host, so its ranks may differ in where theirs are.
   [[nodiscard]] bool is_on_gpu(c10::Device device) const { return device.is_cuda() && !is_gloo_; }
 
-  /// Null for a blocking operation, except under the name of Gloo, which always gives a work.
-  WorkPtr run(TorchOperation operation, Prepare prepare);
   WorkPtr run_on_cpu(const TorchOperation& operation, Prepare prepare);
   WorkPtr run_barrier(bool async, Milliseconds timeout);
   void finish_gpu_work(std::optional<c10::Device> device);

@@ -8,6 +8,7 @@
 
 #include "allfold/memory.hpp"
 #include "backend.hpp"
+#include "operators.hpp"
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 
@@ -145,8 +146,19 @@ void bind_flight_recorder(py::module_& module) {
   });
 }
 
-/// What allfold/torch uses to follow futures, memory and the end of Python.
+void bind_operators(py::module_& module) {
+  module.def("register_operators", [](py::function function) {
+    register_operators([&search = keep_for_ever(std::move(function))](const std::string& group,
+                                                                      const std::string& device) {
+      const py::gil_scoped_acquire gil;
+      return search(group, device).cast<c10::intrusive_ptr<AllfoldBackend>>();
+    });
+  });
+}
+
+/// What allfold/torch uses to follow futures, memory, operators and the end of Python.
 void bind_hooks(py::module_& module) {
+  bind_operators(module);
   bind_reservations(module);
   bind_gpu_memory(module);
   bind_flight_recorder(module);

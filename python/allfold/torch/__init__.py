@@ -1,12 +1,13 @@
 """The back end of torch.distributed: `init_process_group("allfold")`.
 
-PyTorch finds it by itself; import this for `process_group`, or where
-TORCH_DEVICE_BACKEND_AUTOLOAD is 0. docs/pytorch.md is the manual.
+PyTorch finds it by itself; import this for `process_group`, `all_reduce_rms_norm` and
+`torch.ops.allfold`, or where TORCH_DEVICE_BACKEND_AUTOLOAD is 0. docs/pytorch.md is the manual.
 """
 
 from _allfold_torch import register as _register
 from allfold.torch._backend import process_group
+from allfold.torch._operators import all_reduce_rms_norm
 
-__all__ = ["process_group"]
+__all__ = ["all_reduce_rms_norm", "process_group"]
 
 _register()

@@ -24,6 +24,7 @@ from allfold.torch import (
     _flight_recorder,
     _gpu_pool,
     _log,
+    _operators,
 )
 
 _loading = threading.Lock()
@@ -49,6 +50,7 @@ def _load() -> ModuleType:
     _exit.install(module)
     _flight_recorder.install(module)
     _gpu_pool.install(module)
+    _operators.install(module)
     # `split_group` deep-copies the parent's options, which PyTorch's base class cannot do.
     copyreg.pickle(module.Backend.Options, _rebuild_options)
     return module
@@ -71,7 +73,9 @@ def process_group(
     if not 0 <= rank < size:
         raise ValueError(f"allfold: a group of {size} has no rank {rank}")
     _error_log.install()
-    return _named_group(store, create(store, rank, size, timeout, NAME), DEVICES)
+    group = _named_group(store, create(store, rank, size, timeout, NAME), DEVICES)
+    _operators.name_standalone(group)
+    return group
 
 
 def offer_allocator_to_ddp(caller: Mapping[str, Any], name: str) -> None:
