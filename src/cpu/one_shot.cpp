@@ -162,7 +162,7 @@ class OneShot {
         plan::cpu_uses_single_copy(call_.kind, longest, !call_.in_place, engine_.topology))
       handle = engine_.zero_copy.export_single_copy(call_.input, end);
     exported_ = handle != 0;
-    rounds_.offer({handle, 0, longest});
+    rounds_.offer({handle, 0, longest, 0});
   }
 
   void read_pieces() {

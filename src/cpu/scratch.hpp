@@ -25,6 +25,7 @@ struct alignas(64) RoundHeader {
     BufferHandle output;
     /// The most bytes that the rank has for any other.
     std::uint64_t longest;
+    BufferHandle residual;
   };
 
   Counter round;

@@ -78,6 +78,16 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
       std::min(part, round_up(transfer, cache_line))};
 }
 
+std::optional<CpuPlan> plan_cpu_own_rows(const FusedNorm& norm, const CpuTopology& topology) {
+  const std::size_t ranks = topology.ranks;
+  if (norm.rows < ranks) return std::nullopt;
+  const std::size_t bytes = norm.rows * norm.row_bytes();
+  const CpuPlan plan = plan_cpu(CallKind::all_reduce, bytes, topology);
+  if (ranks == 1) return CpuPlan{plan.choice, cpu_direct_step};
+  if (plan.choice.algorithm != Algorithm::two_shot) return std::nullopt;
+  return CpuPlan{plan.choice, longest_step(CallKind::all_reduce, bytes, true, topology)};
+}
+
 bool cpu_may_use_single_copy(const CpuTopology& topology) {
   return topology.forced.protocol == Protocol::automatic
              ? topology.is_intel &&

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <optional>
 
 #include "allfold/options.hpp"
 #include "allfold/rms_norm.hpp"
@@ -55,6 +56,10 @@ bool cpu_is_worth_zero_copy(std::size_t bytes, const CpuTopology& topology);
 /// `bytes` is the most that one rank has for another; an uneven all-to-all, whose ranks do not
 /// know that, ignores it.
 CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology);
+
+/// The plan of an all-reduce with RMSNorm in which each rank normalizes only its own rows. Nothing
+/// if every rank is to normalize all of them.
+std::optional<CpuPlan> plan_cpu_own_rows(const FusedNorm& norm, const CpuTopology& topology);
 
 /// Whether a piece of `bytes` that should be zero-copy, but that the peers cannot map, is to be
 /// copied by the kernel (CMA) rather than staged. Each sender decides for itself; it is busy if it
