@@ -69,13 +69,13 @@ Quantization quantization_of(const ArgumentChecks& check, const Argument& recv, 
   const bool is_scaled = has_scale || norm.row_scales;
   const DataType type = recv.buffer.type;
   if (has_scale && norm.row_scales)
-    check.refuse("scale and row_scales are both given, but a float8 recv takes only one");
+    check.refuse("scale and row_scales are both given, but a float8 output takes only one");
   if (type == DataType::float8_e4m3) {
     if (!is_scaled) check.refuse("recv has type ", type, ", which needs scale or row_scales");
   } else if (!recv.is_absent()) {
     if (type != input_type) {
-      check.refuse("recv has type ", type, ", but must have send's type ", input_type,
-                   " or float8_e4m3");
+      check.refuse("recv has type ", type, ", but must have that of send, which is ", input_type,
+                   ", or float8_e4m3");
     }
     if (is_scaled) {
       check.refuse(has_scale ? "scale" : "row_scales", " is given, but recv has type ", type,
@@ -116,7 +116,7 @@ FusedNorm check_fused_norm(const ArgumentChecks& check, const Argument& send, co
   fused.quantization = quantization_of(check, recv, norm, fused.type);
   fused.has_residual = norm.residual.has_value();
   check.same_count(send, recv);
-  if (norm.residual) require(check, residual, send.buffer.count, fused.type, ", like send");
+  if (norm.residual) require(check, residual, send.buffer.count, fused.type, ", the count of send");
   if (norm.row_scales)
     require(check, row_scales, fused.rows, DataType::float32, ", one for each row");
   if (scale_buffer != nullptr) require(check, scale, 1, DataType::float32, "");

@@ -60,6 +60,11 @@ class Step:
     def __str__(self):
         return f"{self.collective}({self.send.count} x {self.type_name}, {self.op})"
 
+    def hashed(self) -> list[tuple[np.dtype, Span]]:
+        """The results that the stored hashes cover."""
+        is_whole = self.collective == "all_reduce"
+        return [(oracle.DTYPES[self.type_name], self.recv)] if is_whole else []
+
 
 def piece_counts(collective: str, count: int, ranks: int) -> list[int]:
     """How a reduce-scatter divides `count` elements. Uneven pieces grow with the rank."""
@@ -72,16 +77,17 @@ def piece_counts(collective: str, count: int, ranks: int) -> list[int]:
 class Block:
     """One rank's steps, and its memory `before` and `after` them."""
 
-    def __init__(self, rank: int, calls: Iterable[tuple[Problem, str]], shift: int | None):
+    def __init__(self, rank: int, calls: Iterable[tuple]):
+        """Each of `calls` has the arguments of `_plan`."""
         self.rank = rank
-        self.steps: list[Step] = []
+        self.steps = []
         self._size = GUARD_BYTES
         inputs, results = [], []
-        for number, (problem, collective) in enumerate(calls):
-            step, result = self._plan(number, problem, collective, shift)
+        for number, call in enumerate(calls):
+            step, step_inputs, step_results = self._plan(number, *call)
             self.steps.append(step)
-            inputs.append((step.send, problem.inputs[rank][: step.send.count]))
-            results.append((step.recv, result))
+            inputs += step_inputs
+            results += step_results
         self.before = _paint(np.full(self._size, POISON, np.uint8), inputs)
         self.after = _paint(self.before.copy(), results)
 
@@ -100,6 +106,7 @@ class Block:
         )
 
     def _plan(self, number, problem, collective, shift):
+        """A step, and what its spans hold before and after it."""
         ranks = len(problem.inputs)
         size = problem.expected.itemsize
         count = len(problem.expected)
@@ -121,7 +128,8 @@ class Block:
         root = number // len(COLLECTIVES) % ranks
         scalar = problem.scalars[self.rank]
         step = Step(collective, problem.type_name, problem.op, scalar, root, counts, send, recv)
-        return step, result[:0] if collective == "reduce" and self.rank != root else result
+        results = [] if collective == "reduce" and self.rank != root else [(recv, result)]
+        return step, [(send, problem.inputs[self.rank][:count])], results
 
     def _reserve(self, count, size, shift):
         offset = -(-self._size // 64) * 64 + shift * size
@@ -139,5 +147,5 @@ def lay_out(
     problems: Sequence[Problem], collectives: Sequence[str] = COLLECTIVES, shift: int | None = None
 ) -> list[Block]:
     """A block for each rank. `shift` puts every buffer so many elements past a cache line."""
-    calls = list(itertools.product(problems, collectives))
-    return [Block(rank, calls, shift) for rank in range(len(problems[0].inputs))]
+    calls = list(itertools.product(problems, collectives, [shift]))
+    return [Block(rank, calls) for rank in range(len(problems[0].inputs))]

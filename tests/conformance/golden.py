@@ -1,4 +1,7 @@
-"""The problems whose results are stored in hashes.txt. Users keep hashes too: never change one."""
+"""The problems whose results are stored in hashes.txt and fused_hashes.txt.
+
+Users keep hashes too: never change one.
+"""
 
 import functools
 import hashlib
@@ -7,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance import oracle, samples
+from conformance import fused, oracle, samples
 from conformance.batch import Block, Problem, lay_out
 
 RANK_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 16)
@@ -21,18 +24,30 @@ def blocks(ranks: int) -> list[Block]:
     return lay_out([Problem.of(name, op, inputs[name]) for name, op in oracle.PAIRS])
 
 
+@functools.lru_cache(1)
+def fused_blocks(ranks: int) -> list[Block]:
+    """Every type and variant with rows of every kind, and a few rows as long as a model's."""
+    problems = []
+    for name in fused.TYPES:
+        for length in (1, 7, 8, 328):
+            problems += [fused.problem(name, each, ranks, 12, length) for each in fused.VARIANTS]
+        problems.append(fused.problem(name, fused.VARIANTS[0], ranks, 4, 4096))
+        problems.append(fused.problem(name, fused.VARIANTS[3], ranks, 3, 7168))
+    return fused.lay_out(problems, [0, None])
+
+
 def hashes(block: Block, memory: np.ndarray) -> dict[str, str]:
     """For each type, the start of the SHA-256 of its all-reduce results in `memory`."""
     digests = defaultdict(hashlib.sha256)
     for step in block.steps:
-        if step.collective == "all_reduce":
-            size = step.recv.count * oracle.DTYPES[step.type_name].itemsize
-            digests[step.type_name].update(memory[step.recv.offset :][:size])
+        for dtype, span in step.hashed():
+            digests[step.type_name].update(memory[span.offset :][: span.count * dtype.itemsize])
     return {name: digest.hexdigest()[:12] for name, digest in digests.items()}
 
 
 @functools.cache
-def stored_hashes(ranks: int) -> dict[str, str]:
-    lines = Path(__file__).with_name("hashes.txt").read_text().splitlines()
+def stored_hashes(ranks: int, of_fused: bool = False) -> dict[str, str]:
+    name = "fused_hashes.txt" if of_fused else "hashes.txt"
+    lines = Path(__file__).with_name(name).read_text().splitlines()
     header, *rows = (line.split() for line in lines)
     return {row[0]: row[header.index(str(ranks))] for row in rows}

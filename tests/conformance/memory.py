@@ -38,5 +38,32 @@ class AllocatedMemory:
         return values
 
 
+class TensorMemory:
+    """A GPU's memory from another allocator."""
+
+    def __init__(self, size: int, device: str):
+        import torch
+
+        self._torch = torch
+        self._bytes = torch.empty(size, dtype=torch.uint8, device=str(device))
+
+    def view(self, dtype: np.dtype, count: int, offset: int):
+        torch_type = getattr(self._torch, dtype.name)
+        if count == 0:
+            return self._bytes.new_empty(0, dtype=torch_type)
+        return self._bytes[offset : offset + count * dtype.itemsize].view(torch_type)
+
+    def write(self, values: np.ndarray, offset: int = 0) -> None:
+        self.view(values.dtype, values.size, offset).copy_(self._torch.from_numpy(values))
+        self._torch.cuda.current_stream().synchronize()
+
+    def read(self, size: int, offset: int = 0) -> np.ndarray:
+        return self._bytes[offset : offset + size].cpu().numpy()
+
+
+def ordinary(size: int, device: str) -> NumpyMemory | TensorMemory:
+    return NumpyMemory(size) if device == "cpu" else TensorMemory(size, device)
+
+
 def allocate(size: int, device: str, shared: bool = False) -> NumpyMemory | AllocatedMemory:
     return AllocatedMemory(size, device) if shared or device != "cpu" else NumpyMemory(size)

@@ -47,6 +47,16 @@ def tree(values: Sequence[np.ndarray], combine: Combine) -> np.ndarray:
     return combine(tree(values[:half], combine), tree(values[half:], combine))
 
 
+def tree_of_rows(values: np.ndarray, combine: Combine) -> np.ndarray:
+    """`tree`, much faster for the many rows of one array."""
+    if len(values) & len(values) - 1:
+        half = 1 << len(values).bit_length() - 1
+        return combine(tree_of_rows(values[:half], combine), tree_of_rows(values[half:], combine))
+    while len(values) > 1:
+        values = combine(values[0::2], values[1::2])
+    return values[0]
+
+
 def reduce(
     inputs: Sequence[np.ndarray],
     op: str,
@@ -130,7 +140,7 @@ def rms_norm(
     eps: float,
     residual: np.ndarray | None = None,
     weight_offset: float = 0.0,
-    fold: Fold = tree,
+    fold: Callable[[np.ndarray, Combine], np.ndarray] = tree_of_rows,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The output and the new residual, for inputs of shape (rows, len(weight)).
 

@@ -16,10 +16,14 @@ import allfold
 from allfold.bench import mps
 from conformance import memory, oracle
 from conformance.batch import Block, Step
+from conformance.fused import NormStep
+from conformance.streams import stream_on
 
 TIMEOUT = 60
 #: Between processes on a GPU, `direct` cannot be forced: a tuning file asks for it instead.
 ZERO_COPY = {"tuning": "lend_from = always"}
+#: Between processes, this path forces nothing. It runs eagerly and replayed in each kind of memory.
+EVERY_MEMORY = {"memory": "every kind"}
 OPS = {
     "sum": allfold.SUM,
     "prod": allfold.PROD,
@@ -79,6 +83,9 @@ def local_ranks(size: int, device: str, **options: str) -> Iterator[Ranks]:
 
 def make_call(steps, places, comm, stream):
     step, place = steps[comm.rank], places[comm.rank]
+    if isinstance(step, NormStep):
+        step.call(comm, place, stream)
+        return
     dtype = oracle.DTYPES[step.type_name]
     send, recv = (place.view(dtype, span.count, span.offset) for span in (step.send, step.recv))
     op = comm.create_pre_mul_sum(step.scalar) if step.op == "premul_sum" else OPS[step.op]
@@ -93,7 +100,8 @@ def make_call(steps, places, comm, stream):
 
 
 def _assert_ran_as_forced(comm, step: Step, options):
-    if step.collective != "all_reduce" or comm.nranks == 1:
+    is_fused_on_cpu = isinstance(step, NormStep) and comm.device == "cpu" and step.send.count > 0
+    if (step.collective != "all_reduce" and not is_fused_on_cpu) or comm.nranks == 1:
         return
     if options == ZERO_COPY:
         assert comm.last_choice.protocol == "direct", step
@@ -119,6 +127,36 @@ def execute(ranks: Ranks, blocks: Sequence[Block], options: dict[str, str]) -> l
         _assert_ran_as_forced(first, steps[0], options)
     ranks.synchronize()
     return [places[block.rank].read(block.before.size) for block in blocks]
+
+
+def check_eager_and_replayed(comm, stream, block: Block, place) -> np.ndarray:
+    """Makes the block's calls eagerly and from a graph, in turn, and returns the memory."""
+
+    def calls():
+        for step in block.steps:
+            make_call({comm.rank: step}, {comm.rank: place}, comm, stream.handle)
+
+    replay = stream.capture(calls)
+    turns = [("eager", calls), ("replayed", replay)]
+    for how, run in turns[:1] if comm.device == "cpu" else turns * 2:
+        place.write(block.before)
+        run()
+        comm.synchronize()
+        result = place.read(block.before.size)
+        block.verify(result, how)
+    return result
+
+
+def _execute_in_every_memory(comm, block):
+    size, stream = block.before.size, stream_on(comm.device)
+    ordinary, allocated = (
+        memory.ordinary(size, comm.device),
+        memory.AllocatedMemory(size, comm.device),
+    )
+    for place in (ordinary, allocated, allocated if comm.rank % 2 == 1 else ordinary):
+        check_eager_and_replayed(comm, stream, block, place)
+    with comm.register_buffer(ordinary.view(block.before.dtype, size, 0)):
+        return check_eager_and_replayed(comm, stream, block, ordinary)
 
 
 def _in_this_process(blocks, device, paths):
@@ -154,8 +192,12 @@ def _serve_as_rank(folder, device):
     with allfold.init(device=device, timeout=TIMEOUT) as world:
         block, paths = pickle.loads(Path(folder, f"{world.rank}.job").read_bytes())
         for index, options in enumerate(paths):
-            with world.split(0, world.rank, **({} if options == ZERO_COPY else options)) as comm:
-                (result,) = execute(Ranks([comm]), [block], options)
+            is_forced = options not in (ZERO_COPY, EVERY_MEMORY)
+            with world.split(0, world.rank, **(options if is_forced else {})) as comm:
+                if options == EVERY_MEMORY:
+                    result = _execute_in_every_memory(comm, block)
+                else:
+                    (result,) = execute(Ranks([comm]), [block], options)
             np.save(Path(folder, f"{world.rank}.{index}.npy"), result)
 
 

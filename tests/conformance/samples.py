@@ -1,5 +1,7 @@
 """Inputs that are hard to reduce, from integer arithmetic alone, so that they never change."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 
@@ -112,6 +114,66 @@ def inputs(type_name: str, ranks: int, count: int, seed: int = 0) -> list[np.nda
         return _float_bits(dtype, ranks, rank, count, seed)
 
     return [make(rank).astype(f"u{dtype.itemsize}").view(dtype) for rank in range(ranks)]
+
+
+#: It is prime, so that repeating the rows puts each kind at every place.
+ROW_KINDS = 11
+
+
+def _row_bits(dtype, ranks, rank, length, row):
+    make = _FloatMaker(dtype, length)
+    bias, keys = make.bias, (row, rank)
+    ordinary = functools.partial(make.between, bias - 6, bias + 2, *keys, 20)
+
+    def but_one(values, codes):
+        """One element of one rank differs."""
+        if rank == row // ROW_KINDS % ranks:
+            values[_draw(1, length, row, 21)] = codes
+        return values
+
+    infinity = make.top << make.mantissa_bits
+    kinds = [
+        ordinary,
+        # A running sum that has met the large square would drop the small ones.
+        lambda: but_one(
+            make.between(bias - 9, bias - 7, *keys, 22), bias + 6 << make.mantissa_bits
+        ),
+        lambda: make.cancelling(ranks, rank, row) if rank < ranks and ranks > 1 else ordinary(),
+        lambda: make.between(bias - 1, bias, *keys, 23),
+        lambda: ordinary() & make.sign,
+        lambda: make.between(0, 0, *keys, 24),
+        lambda: but_one(ordinary(), infinity + 1 | int(make.sign)),
+        lambda: but_one(ordinary(), infinity),
+        # Outside float16, these squares overflow, and the next ones are subnormal.
+        lambda: make.between(make.top - 6, make.top - 5, *keys, 25),
+        lambda: make.between(max(bias - 76, 0), max(bias - 66, 2), *keys, 26),
+        lambda: make.specials(*keys),
+    ]
+    return kinds[row % ROW_KINDS]()
+
+
+def rows(type_name: str, ranks: int, count: int, length: int) -> list[np.ndarray]:
+    """One array of `count` rows for each rank, and a last one for the residual.
+
+    The first four kinds of row have ordinary results. Then come zeros, subnormals, a NaN, an
+    infinity, large values, small ones, and all the special values.
+    """
+    dtype = oracle.DTYPES[type_name]
+    codes = [
+        [_row_bits(dtype, ranks, rank, length, row) for row in range(count)]
+        for rank in range(ranks + 1)
+    ]
+    return list(np.array(codes).astype(f"u{dtype.itemsize}").view(dtype))
+
+
+def weight(type_name: str, length: int) -> np.ndarray:
+    """Finite values, of which a few are subnormal or a zero of either sign."""
+    dtype = oracle.DTYPES[type_name]
+    make = _FloatMaker(dtype, length)
+    usual = make.between(make.bias - 3, make.bias + 1, 27)
+    kinds = _draw(length, 32, 28)
+    codes = np.select([kinds == 0, kinds == 1], [usual & make.sign, make.between(0, 0, 29)], usual)
+    return codes.astype(f"u{dtype.itemsize}").view(dtype)
 
 
 def scalars(type_name: str, ranks: int) -> list[float]:

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from conformance import golden, oracle, samples
+from conformance import fused, golden, oracle, samples
 
 INFINITY = float("inf")
 EXAMPLES = [
@@ -86,3 +86,31 @@ def test_samples_expose_rounding_at_each_hop(type_name):
 def test_the_oracle_gives_the_stored_hashes(ranks):
     block = golden.blocks(ranks)[0]
     assert golden.hashes(block, block.after) == golden.stored_hashes(ranks)
+    block = golden.fused_blocks(ranks)[0]
+    assert golden.hashes(block, block.after) == golden.stored_hashes(ranks, of_fused=True)
+
+
+def test_the_fast_tree_is_the_tree():
+    for count in range(1, 70):
+        names = np.array([str(index) for index in range(count)], object)[:, None]
+        fast, plain = (
+            fold(names, lambda a, b: "(" + a + "+" + b + ")")
+            for fold in (oracle.tree_of_rows, oracle.tree)
+        )
+        assert fast == plain
+
+
+@pytest.mark.parametrize("type_name", fused.TYPES)
+def test_a_row_worked_by_hand(type_name):
+    def row(*values):
+        return np.array([values], oracle.DTYPES[type_name])
+
+    # The squares' mean is 15, so with this eps the factor is 1/4.
+    inputs, weight = [row(1, 1, -4, 0), row(1, 2, -1, 0)], row(1, 0, 3, -2)[0]
+    output, residual = oracle.rms_norm(inputs, weight, 1.0, row(-1, 0, 0, 5), weight_offset=1)
+    assert residual.tolist() == [[1, 3, -5, 5]]
+    assert output.tolist() == [[0.5, 0.75, -5, -1.25]]
+    assert oracle.row_scales(output) == np.float32(5) / np.float32(448)
+    assert oracle.quantize(output, oracle.row_scales(output)).tolist() == [[44, 64, -448, -112]]
+    assert oracle.row_scales(row(0, -0.0)) == 2.0**-126
+    assert oracle.bits(oracle.row_scales(row(INFINITY, -float("nan")))) == 0x7FFF_FFFF

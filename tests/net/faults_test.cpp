@@ -35,6 +35,17 @@ TEST_F(AcrossHosts, DisagreementFailsEveryRankAndShrinkMendsIt) {
          Floats data(odd ? 0 : 1'000'000);
          comm.all_reduce(data, Op::sum);
        }},
+      {"all_reduce_rms_norm(4 × 8 × float32, eps 1e-05, no residual)",
+       [](Communicator& comm, bool odd) {
+         Floats data(32);
+         comm.all_reduce_rms_norm(data, data, {.weight = Floats(8), .eps = odd ? 1e-5 : 1e-6});
+       }},
+      {"all_reduce(32 × float32",
+       [](Communicator& comm, bool odd) {
+         Floats data(32);
+         odd ? comm.all_reduce(data, Op::sum)
+             : comm.all_reduce_rms_norm(data, data, {.weight = Floats(8)});
+       }},
       {"root 1",
        [](Communicator& comm, bool odd) {
          Floats data(8);
@@ -135,6 +146,30 @@ TEST_F(ProcessesAcrossHosts, AKilledRankIsNamedInEveryCallAtSeededMoments) {
     });
     wait_until([&] { return *ready == 4; });
     sleep_for(static_cast<double>(random() % 50) / 1000);
+    ranks[victim].signal(SIGKILL);
+    join_all(ranks, {victim});
+  }
+}
+
+TEST_F(ProcessesAcrossHosts, ARankKilledAmongTheBlocksOfAFusedCallIsNamed) {
+  for (const int victim : {1, 2}) {
+    // Its residual shows when the first of 8 blocks is done.
+    constexpr std::size_t count = 8 << 20;
+    const std::shared_ptr<void> watched = map_shared(count * sizeof(float));
+    std::vector<Child> ranks = start_on_hosts("aab", [&](Communicator& comm) {
+      Floats data(count, 1);
+      Floats own(data.size());
+      const Buffer residual{comm.rank() == victim ? watched.get() : own.data(), data.size(),
+                            DataType::float32};
+      const Error error = expect_error<PeerLostError>(
+          [&] {
+            for (;;)
+              comm.all_reduce_rms_norm(data, data, {.weight = Floats(1024), .residual = residual});
+          },
+          {"all_reduce_rms_norm(8192 × 1024 ×", "rank " + std::to_string(victim) + " died"});
+      EXPECT_EQ(error.ranks(), std::vector{victim});
+    });
+    wait_until([&] { return *static_cast<volatile float*>(watched.get()) != 0; });
     ranks[victim].signal(SIGKILL);
     join_all(ranks, {victim});
   }

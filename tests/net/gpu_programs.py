@@ -10,28 +10,10 @@ import numpy as np
 import allfold
 from allfold._paths import NCCL_LIBRARY
 from conformance import golden, memory, runner
-from net.streams import stream_on
+from conformance.streams import stream_on
 
 INT32, SUM = 2, 0
 SUSPEND_MEM, STAT_SUSPEND = 1, 0
-
-
-def check_block(comm, stream, block, has_hashes):
-    """Makes the block's calls eagerly and from a graph, in turn."""
-    place = memory.allocate(block.before.size, comm.device)
-
-    def calls():
-        for step in block.steps:
-            runner.make_call({comm.rank: step}, {comm.rank: place}, comm, stream.handle)
-
-    replay = stream.capture(calls)
-    for how, run in [("eager", calls), ("replayed", replay)] * 2:
-        place.write(block.before)
-        run()
-        comm.synchronize()
-        result = place.read(block.before.size)
-        block.verify(result, how)
-        assert not has_hashes or golden.hashes(block, result) == golden.stored_hashes(comm.nranks)
 
 
 def check_calls_do_not_wait(world, stream):
@@ -54,9 +36,11 @@ def check_calls_do_not_wait(world, stream):
 def hashes(join, folder, device):
     stream = stream_on(device)
     with join(device=device) as world:
-        for block, options, has_hashes in pickle.loads(Path(folder, str(world.rank)).read_bytes()):
+        for block, options, stored in pickle.loads(Path(folder, str(world.rank)).read_bytes()):
             with world.split(0, world.rank, **options) as comm:
-                check_block(comm, stream, block, has_hashes)
+                place = memory.allocate(block.before.size, comm.device)
+                result = runner.check_eager_and_replayed(comm, stream, block, place)
+                assert stored is None or golden.hashes(block, result) == stored
         if device != "cpu":
             check_calls_do_not_wait(world, stream)
         print(*map(world.host_of, range(world.nranks)))

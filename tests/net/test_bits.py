@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from conformance import golden, samples
+from conformance import fused, golden, samples
 from conformance.batch import Problem, lay_out
 from net.network import finish
 
@@ -28,6 +28,22 @@ def test_every_pair_of_type_and_operator(layout, hosts, device, tmp_path):
             block.verify(memory, options)
             if blocks is not long:
                 assert golden.hashes(block, memory) == golden.stored_hashes(ranks)
+
+
+def test_the_fused_call(hosts, tmp_path):
+    layout = "aba"
+    ranks = len(layout)
+    norms = golden.fused_blocks(ranks)
+    shapes = fused.lay_out(fused.every_shape(ranks, [8, 8200, 65535]) + fused.long_batches(ranks))
+    jobs = [(norms, {"algorithm": name}) for name in ("one_shot", "two_shot")] + [(shapes, {})]
+    (tmp_path / "jobs").write_bytes(pickle.dumps(jobs))
+    finish(hosts(len(set(layout))).start_ranks(layout, "conformance", tmp_path, "cpu"))
+    for index, (blocks, options) in enumerate(jobs):
+        for block in blocks:
+            memory = np.load(tmp_path / f"{block.rank}.{index}.npy")
+            block.verify(memory, options)
+            if blocks is norms:
+                assert golden.hashes(block, memory) == golden.stored_hashes(ranks, of_fused=True)
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import pytest
 
 from allfold._paths import NCCL_LIBRARY
 from allfold.bench import mps
-from conformance import golden, samples
+from conformance import fused, golden, samples
 from conformance.batch import Problem, lay_out
 from net.network import Loopback, finish
 
@@ -41,9 +41,14 @@ def check_hashes(run, where, layout, folder):
     ranks = len(layout)
     inputs = samples.inputs("bfloat16", ranks, golden.COUNT)
     long = lay_out([Problem.of("bfloat16", "avg", inputs).resized(3_000_017)])
+    norms = golden.fused_blocks(ranks)
+    long_norms = fused.lay_out(fused.every_shape(ranks, [8200]) + fused.long_batches(ranks)[:2])
     for rank, block in enumerate(golden.blocks(ranks)):
-        jobs = [(block, {"algorithm": name}, True) for name in ("one_shot", "two_shot")]
-        (folder / str(rank)).write_bytes(pickle.dumps([*jobs, (long[rank], {}, False)]))
+        jobs = [(long[rank], {}, None), (long_norms[rank], {}, None)]
+        for name in ("one_shot", "two_shot"):
+            jobs.append((block, {"algorithm": name}, golden.stored_hashes(ranks)))
+        jobs.append((norms[rank], {}, golden.stored_hashes(ranks, of_fused=True)))
+        (folder / str(rank)).write_bytes(pickle.dumps(jobs))
     hosts = " ".join(str(ord(letter) - ord("a")) for letter in layout)
     assert run(where, layout, "gpu_programs.hashes", folder) == [[hosts]] * ranks
 

@@ -8,6 +8,7 @@
 #include "allfold/narrow_float.hpp"
 #include "numeric/cpu_reduce.hpp"
 #include "numeric/float_mode.hpp"
+#include "numeric/norm_reference.hpp"
 #include "numeric/reference.hpp"
 #include "numeric/scalar.hpp"
 
@@ -57,6 +58,19 @@ TEST_P(CallersMode, ChangesNoKernel) {
     for (const InstructionSet set : cpu_instruction_sets()) {
       EXPECT_TRUE(in_mode([&] { return reduce_by_kernel(set, problem); }) == expected)
           << name(set) << ' ' << name(pair.type) << ' ' << name(pair.op);
+    }
+  }
+}
+
+TEST_P(CallersMode, ChangesNoNorm) {
+  std::mt19937_64 random(6);
+  for (const DataType type : {DataType::bfloat16, DataType::float16, DataType::float32}) {
+    for (const NormProblem& problem : random_norm_problems(type, 203, random)) {
+      const NormResult expected = normalize_by_element(problem);
+      for (const InstructionSet set : cpu_instruction_sets()) {
+        EXPECT_TRUE(in_mode([&] { return normalize_by_kernel(set, problem); }) == expected)
+            << name(set) << ' ' << name(type);
+      }
     }
   }
 }

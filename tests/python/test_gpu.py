@@ -120,6 +120,21 @@ def test_allocated_memory_pinned_memory_and_a_scalar_on_the_gpu(gpu):
     assert torch.from_dlpack(buffer).tolist() == [0, 2, 4, 6]
 
 
+def test_a_fused_call_reads_its_scale_when_it_is_replayed(gpu):
+    rows, weight = torch.ones(2, 64, device="cuda"), torch.ones(64, device="cuda")
+    output = torch.empty_like(rows, dtype=torch.float8_e4m3fn)
+    scale = torch.ones(1, device="cuda")
+    error = failure_of(gpu.allreduce_rms_norm, rows, output, weight.cpu(), scale=scale)
+    assert "weight is on device cpu" in str(error)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        gpu.allreduce_rms_norm(rows, output, weight, eps=0, scale=scale)
+    for divisor in (0.5, 4):
+        scale.fill_(divisor)
+        graph.replay()
+        assert output.float().unique().tolist() == [1 / divisor]
+
+
 def test_ranks_as_threads_with_a_stream_each():
     ranks = allfold.Communicator.init_all(3, device=torch.device("cuda"), timeout=DEADLINE)
     tensors = [torch.full((COUNT,), rank + 1.0, device="cuda") for rank in range(3)]

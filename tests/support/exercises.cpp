@@ -1,6 +1,8 @@
 #include "support/exercises.hpp"
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <memory>
 #include <stdexcept>
 #include <vector>
@@ -59,6 +61,14 @@ class Trial {
     expect(words, {size * values(0, first).first + ranks * rank_step, size * index_step});
   }
   void expect_untouched(Words words) const { expect(words, poison); }
+  void expect(Words words, const Ramp& expected) const {
+    if (const std::size_t i = expected.matching(words); i < words.size())
+      throw std::logic_error(concat("rank ", rank, ": element ", i, " of ", words.size(), " is ",
+                                    words[i], ", not ", expected.at(i)));
+    for (const Words fence : guards_) {
+      if (poison.matching(fence) < fence.size()) throw std::logic_error("a guard was overwritten");
+    }
+  }
 
   /// The count that `from` has for `to`.
   [[nodiscard]] std::size_t uneven(int from, int to) const {
@@ -84,15 +94,6 @@ class Trial {
   [[nodiscard]] Ramp values(int owner, std::size_t first) const {
     return {owner * rank_step + static_cast<Word>(first) * index_step + workload_.iteration * 7919,
             index_step};
-  }
-
-  void expect(Words words, const Ramp& expected) const {
-    if (const std::size_t i = expected.matching(words); i < words.size())
-      throw std::logic_error(concat("rank ", rank, ": element ", i, " of ", words.size(), " is ",
-                                    words[i], ", not ", expected.at(i)));
-    for (const Words fence : guards_) {
-      if (poison.matching(fence) < fence.size()) throw std::logic_error("a guard was overwritten");
-    }
   }
 
   Workload workload_;
@@ -248,9 +249,43 @@ void exercise_all_reduce(Communicator& comm, const Workload& workload) {
   trial.expect_sum(recv);
 }
 
+// Each row's sum and residual add up to one power of two, or its negative, in every element. So
+// the output is the weight, with that sign.
+void exercise_rms_norm(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const std::size_t length = std::clamp<std::size_t>(trial.count / 7, 1, 1000);
+  const std::size_t rows = trial.count / length;
+  const Words send = trial.poisoned(rows * length);
+  const Words recv = trial.beside(send);
+  const Words residual = trial.poisoned(send.size());
+  const Words weight = trial.poisoned(length);
+  const auto floats = [](Words words) {
+    return Buffer{words.data(), words.size(), DataType::float32};
+  };
+  const auto from = [](float first, Word step) { return Ramp{std::bit_cast<Word>(first), step}; };
+  const auto total = [&](std::size_t row) {
+    const std::size_t turn = row + workload.iteration;
+    return static_cast<float>((turn % 2 == 0 ? 1 : -1) * (1 << turn % 13));
+  };
+  const int ranks_sum = trial.size * (trial.size + 1) / 2;
+  from(1, 1).write(weight);
+  for (std::size_t row = 0; row < rows; ++row) {
+    const auto unit = static_cast<float>(1 + (row + workload.iteration) % 11);
+    from(unit * (trial.rank + 1), 0).write(send.subspan(row * length, length));
+    from(total(row) - unit * ranks_sum, 0).write(residual.subspan(row * length, length));
+  }
+  comm.all_reduce_rms_norm(floats(send), floats(recv),
+                           {.weight = floats(weight), .eps = 0, .residual = floats(residual)});
+  for (std::size_t row = 0; row < rows; ++row) {
+    trial.expect(residual.subspan(row * length, length), from(total(row), 0));
+    trial.expect(recv.subspan(row * length, length), from(total(row) < 0 ? -1 : 1, 1));
+  }
+}
+
 std::span<const Exercise> exercises() {
   static constexpr std::array all{
       Exercise{"all_reduce", exercise_all_reduce},
+      Exercise{"all_reduce_rms_norm", exercise_rms_norm},
       Exercise{"reduce", reduce},
       Exercise{"reduce_scatter", reduce_scatter},
       Exercise{"uneven_reduce_scatter", uneven_reduce_scatter},

@@ -29,6 +29,7 @@ struct Exercise {
 std::span<const Exercise> exercises();
 
 void exercise_all_reduce(Communicator& comm, const Workload& workload);
+void exercise_rms_norm(Communicator& comm, const Workload& workload);
 void exercise_everything(Communicator& comm, const Workload& workload);
 
 }  // namespace allfold::test
