@@ -1,11 +1,13 @@
 // One rank's state in the CPU protocols. One thread at a time runs its calls.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <exception>
 #include <memory>
 #include <vector>
 
+#include "allfold/rms_norm.hpp"
 #include "core/call.hpp"
 #include "core/settings.hpp"
 #include "cpu/copy.hpp"
@@ -24,6 +26,11 @@ enum class Receiving : std::uint8_t { no, perhaps, yes };
 
 /// Collective. Whether that is so on any machine.
 bool has_more_ranks_than_cores(bootstrap::Bootstrap& bootstrap);
+
+/// The sums of rows that are about to be normalized. The longest row fits.
+struct alignas(plan::cache_line) RowSums {
+  std::array<std::byte, RmsNorm::longest_row * sizeof(float)> bytes;
+};
 
 struct CpuEngine {
   /// Collective.
@@ -74,9 +81,8 @@ struct CpuEngine {
   std::uint64_t slot_phase = 0;
   std::uint64_t mailbox_phase = 0;
   OneWayStager one_way;
-  /// The sums of rows that are about to be normalized. A page costs nothing until it is touched.
-  const std::unique_ptr<std::byte[]> sums =
-      std::make_unique_for_overwrite<std::byte[]>(plan::cpu_sums_bytes);
+  /// A page costs nothing until it is touched.
+  const std::unique_ptr<RowSums> sums = std::make_unique_for_overwrite<RowSums>();
   /// By peer.
   std::vector<PeerChannel> channels;
   /// By rank, for the collective in progress.

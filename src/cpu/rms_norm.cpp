@@ -172,8 +172,8 @@ class OwnRows {
               ? engine_.zero_copy.import_bytes(peer, handle, offset, part.bytes)
               : engine_.scratch.mailbox(peer, engine_.rank, engine_.mailbox_phase) + part.offset;
     }
-    rounds_.reduce(engine_.sums.get() + piece_at_, nullptr, part.bytes);
-    return engine_.sums.get();
+    rounds_.reduce(engine_.sums->bytes.data() + piece_at_, nullptr, part.bytes);
+    return engine_.sums->bytes.data();
   }
 
   /// Calls `visit(result, handle, staged)`. If the handle is 0, the step's rows of that result lie
@@ -245,7 +245,7 @@ CallCoroutine normalize_own_rows(CpuEngine& engine, const Call& call, plan::CpuP
 }
 
 CallCoroutine normalize_all_rows(CpuEngine& engine, const Call& call) {
-  RowBlocks blocks(call, {engine.sums.get(), plan::cpu_sums_bytes}, engine.instruction_set);
+  RowBlocks blocks(call, engine.sums->bytes, engine.instruction_set);
   for (bool more = true; more; more = blocks.normalize()) {
     const CallCoroutine sum = engine.start(blocks.sum());
     while (!sum.finished()) {

@@ -28,15 +28,16 @@ void normalize_rows(const FusedNorm& norm, std::size_t first, std::size_t rows,
   const RowKernels& kernels = row_kernels_of(set)[static_cast<std::size_t>(norm.type)];
   const DefaultFloatMode mode;
   for (std::size_t index = first; index < first + rows; ++index) {
-    WeightedRow row{sums, norm.weight, norm.row_length, 0, norm.weight_offset};
+    WeightedRow row{sums, norm.weight, norm.row_length, 0, norm.weight_offset, nullptr};
     float squares = 0;
     if (norm.has_residual) {
       std::byte* residual = norm.residual + index * norm.row_bytes();
-      squares = kernels.add_residual(sums, residual, row.length);
+      squares = kernels.add_residual(sums, residual, row.length, output);
       row.values = residual;
     } else {
-      squares = kernels.sum_squares(sums, row.length);
+      squares = kernels.sum_squares(sums, row.length, output);
     }
+    row.ahead = row.values + norm.row_bytes();
     row.factor = norm_factor(squares, norm.row_length, norm.eps);
     if (norm.is_quantized()) {
       kernels.write_float8(row, reciprocal(scale_of_row(norm, kernels, row, index)), output);

@@ -24,14 +24,19 @@ struct WeightedRow {
   std::size_t length;
   float factor;
   float weight_offset;
+  const std::byte* ahead;
 };
 
 /// The passes over one row of one type. They need the default floating-point mode.
+///
+/// A pass has enough arithmetic to hide the cache misses of the next one. So it prefetches as many
+/// bytes at `ahead` as the row has, which may be any address.
 struct RowKernels {
   /// Returns the tree sum of the row's squares.
-  float (*sum_squares)(const std::byte* sums, std::size_t length);
+  float (*sum_squares)(const std::byte* sums, std::size_t length, const std::byte* ahead);
   /// The same for the new residual, which it stores.
-  float (*add_residual)(const std::byte* sums, std::byte* residual, std::size_t length);
+  float (*add_residual)(const std::byte* sums, std::byte* residual, std::size_t length,
+                        const std::byte* ahead);
   /// The greatest `magnitude_bits` of what `write` would store.
   std::uint32_t (*largest)(const WeightedRow& row);
   void (*write)(const WeightedRow& row, std::byte* output);

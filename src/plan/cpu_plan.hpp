@@ -7,7 +7,6 @@
 #include <optional>
 
 #include "allfold/options.hpp"
-#include "allfold/rms_norm.hpp"
 #include "core/signature.hpp"
 #include "core/tuning.hpp"
 #include "util/math.hpp"
@@ -37,8 +36,6 @@ inline constexpr std::size_t cpu_ll_capacity = 4096 - 32;
 /// A step between ranks that have all exported their buffers. It bounds the time to notice an
 /// abort.
 inline constexpr std::size_t cpu_direct_step = 4 << 20;
-/// The most sums that wait to be normalized. The longest row fits.
-inline constexpr std::size_t cpu_sums_bytes = RmsNorm::longest_row * sizeof(float);
 
 /// What a rank can stage for all others in a round.
 constexpr std::size_t cpu_slot_bytes(int ranks) {

@@ -65,6 +65,14 @@ class RowPasses {
     std::byte bytes[Size]{};
   };
 
+  /// Into the second cache, since the first holds little more than the current rows.
+  template <std::size_t Size>
+  static void prefetch(const std::byte* from) {
+    constexpr std::size_t cache_line = 64;
+#pragma GCC unroll 8
+    for (std::size_t at = 0; at < Size; at += cache_line) __builtin_prefetch(from + at, 0, 2);
+  }
+
   static Two widen(const std::byte* from) {
     if constexpr (width == 4) {
       return {load<Floats>(from), load<Floats>(from + vector_bytes)};
@@ -103,20 +111,24 @@ class RowPasses {
     return fold_fixed<block_pairs>(leaf, [](Floats a, Floats b) { return SumTree::join(a, b); });
   }
 
-  [[gnu::flatten]] static float sum_squares(const std::byte* sums, std::size_t length) {
+  [[gnu::flatten]] static float sum_squares(const std::byte* sums, std::size_t length,
+                                            const std::byte* ahead) {
     SumTree tree;
     const auto add_block = [&](const std::byte* block) {
       tree.add(squares_of_block([&](std::size_t at) { return widen(block + at); }));
     };
     const std::size_t bytes = length * width;
     std::size_t at = 0;
-    for (; at + block_bytes <= bytes; at += block_bytes) add_block(sums + at);
+    for (; at + block_bytes <= bytes; at += block_bytes) {
+      prefetch<block_bytes>(ahead + at);
+      add_block(sums + at);
+    }
     if (at != bytes) add_block(Padded<block_bytes>(sums + at, bytes - at).bytes);
     return tree.total();
   }
 
   [[gnu::flatten]] static float add_residual(const std::byte* sums, std::byte* residual,
-                                             std::size_t length) {
+                                             std::size_t length, const std::byte* ahead) {
     SumTree tree;
     const auto add_block = [&](const std::byte* block, std::byte* updated) {
       tree.add(squares_of_block([&](std::size_t at) {
@@ -125,7 +137,10 @@ class RowPasses {
     };
     const std::size_t bytes = length * width;
     std::size_t at = 0;
-    for (; at + block_bytes <= bytes; at += block_bytes) add_block(sums + at, residual + at);
+    for (; at + block_bytes <= bytes; at += block_bytes) {
+      prefetch<block_bytes>(ahead + at);
+      add_block(sums + at, residual + at);
+    }
     if (at != bytes) {
       Padded<block_bytes> end(residual + at, bytes - at);
       add_block(Padded<block_bytes>(sums + at, bytes - at).bytes, end.bytes);
@@ -148,8 +163,10 @@ class RowPasses {
       });
     };
     std::size_t first = 0;
-    for (; first + elements <= row.length; first += elements)
+    for (; first + elements <= row.length; first += elements) {
+      prefetch<elements * width>(row.ahead + first * width);
       run(first, elements, row.values + first * width, row.weight + first * width);
+    }
     if (const std::size_t count = row.length - first; count != 0) {
       using End = Padded<Pairs * pair_bytes>;
       run(first, count, End(row.values + first * width, count * width).bytes,
