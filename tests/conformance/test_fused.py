@@ -43,6 +43,15 @@ def test_every_shape_in_one_process(ranks, device):
     runner.check(lay_out(fused.every_shape(ranks, LENGTHS)), device, paths=main_paths(device))
 
 
+def test_rows_that_take_several_rounds_to_reach_their_owner():
+    """On 13 ranks, a CPU rank stages less than 80 KiB for each other in a round."""
+    problems = [
+        problem("float32", VARIANTS[0], 13, 14, 65536),
+        problem("float16", VARIANTS[3], 13, 13, 65535),
+    ]
+    runner.check(lay_out(problems), "cpu", paths=[{"protocol": "simple"}])
+
+
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_long_batches_in_one_process(ranks, device):
     runner.check(lay_out(fused.long_batches(ranks)), device, paths=main_paths(device))
