@@ -76,6 +76,17 @@ print(dist.group.WORLD.name(), sys.modules["_allfold_torch"].__file__)
     assert f"allfold {environment}" in run(environment / "bin/python", "-c", program)
 
 
+def assert_vllm_would_find_the_plug_in(run, environment):
+    program = """
+import sys
+from importlib.metadata import entry_points
+entry_points(group="vllm.general_plugins")["allfold"].load()()
+assert not {"allfold", "vllm"} & sys.modules.keys()
+print(sys.modules["_allfold_vllm"].__file__)
+"""
+    assert str(environment) in run(environment / "bin/python", "-c", program)
+
+
 def build_example(run, language, prefix):
     source = ROOT / "examples" / language
     run("cmake", "-S", source, "-B", language, f"-DCMAKE_PREFIX_PATH={prefix}")
@@ -95,6 +106,7 @@ def test_a_wheel_built_from_the_source_archive(run, environment, tmp_path):
     assert run(allfold, "nccl-path") == f"{package.resolve()}/lib/allfold/libnccl.so.2\n"
     assert "hierarchical" in run(allfold, "plan", "-n", "4", "--hosts", "2")
     assert_pytorch_finds_the_back_end(run, environment)
+    assert_vllm_would_find_the_plug_in(run, environment)
     for language, *options in (["cpp"], ["c", "--nccl"]):
         example = build_example(run, language, package)
         output = run(allfold, "run", "-n", "4", *options, example, ALLFOLD_DEVICE="cpu")
