@@ -14,7 +14,9 @@ enum class Quantization : std::uint8_t { none, scale_given, scale_in_memory, row
 struct FusedNorm {
   [[nodiscard]] constexpr bool is_quantized() const { return quantization != Quantization::none; }
   /// The bytes in a row of the input or the residual, and in one of the output.
-  [[nodiscard]] constexpr std::uint32_t row_bytes() const { return row_length * size_of(type); }
+  [[nodiscard]] constexpr std::uint32_t row_bytes() const {
+    return row_length * (type == DataType::float32 ? 4 : 2);
+  }
   [[nodiscard]] constexpr std::uint32_t output_row_bytes() const {
     return is_quantized() ? row_length : row_bytes();
   }

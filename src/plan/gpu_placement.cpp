@@ -13,8 +13,8 @@ constexpr int kib = 1024;
 constexpr int most_channels = 128;
 /// Enough to fill the links between GPUs. The rest of each GPU stays free for computing.
 constexpr int most_multi_gpu_channels = 32;
-/// With the uploads, and in whole pages, that is under 64 MiB.
-constexpr std::uint32_t longest_region = 60 * kib * kib;
+/// With the uploads and a fused call's sums, and in whole pages, that is under 64 MiB.
+constexpr std::uint32_t longest_region = 59 * kib * kib;
 constexpr std::uint32_t all_slots_bytes = 33 * kib * kib;
 constexpr int all_queues_bytes = 16 * kib * kib;
 constexpr int longest_queue_chunk = 128 * kib;
@@ -90,6 +90,8 @@ GpuPlacement::GpuPlacement(std::span<const GpuPeerInfo> peers, int rank,
     if (info.block_limit > 0 && (block_limit == 0 || info.block_limit < block_limit))
       block_limit = info.block_limit;
     own_gpus &= std::ranges::count(peers, info.gpu, &GpuPeerInfo::gpu) == 1;
+    shares_launches |= std::ranges::any_of(
+        peers.first(peer), [&](const GpuPeerInfo& other) { return same_launch_group(info, other); });
     time_sliced |= std::ranges::any_of(everyone, [&](const GpuPeerInfo& other) {
       return info.gpu == other.gpu && !run_together(info, other);
     });
@@ -116,6 +118,7 @@ GpuTopology GpuPlacement::topology(const Thresholds& thresholds, bool relaxed,
                                    const Links& links) const {
   GpuTopology result = topology_of(geometry);
   result.shared_addresses = shared_addresses;
+  result.shares_launches = shares_launches;
   result.time_sliced = time_sliced;
   result.separate_gpus = separate_gpus;
   result.relaxed = relaxed;

@@ -61,6 +61,8 @@ struct GpuPlacement {
   bool separate_gpus = false;
   /// Whether no two ranks share a GPU.
   bool own_gpus = true;
+  /// Whether any launch group has several ranks.
+  bool shares_launches = false;
   bool through_host = false;
   bool time_sliced = false;
   /// Whether every rank is in the launch group, so that kernels can use the callers' buffers as

@@ -9,8 +9,7 @@ namespace {
 
 constexpr std::size_t kib = 1024;
 
-/// A channel is worth starting for this many bytes from all peers together.
-constexpr std::size_t packet_grain = 4 * kib;
+/// The same as `packet_grain` for the other protocols.
 constexpr std::size_t bulk_grain = 8 * kib;
 /// With nothing to stage, chunks only keep the channels on neighbouring memory.
 constexpr std::size_t direct_chunk = 256 * kib;

@@ -8,6 +8,9 @@
 
 namespace allfold::plan {
 
+/// A channel is worth starting for this many bytes of packets from all peers together.
+inline constexpr std::size_t packet_grain = 4096;
+
 struct GpuPlan {
   Choice choice;
   /// The length that `channels` share out, `chunk` bytes at a time.

@@ -23,11 +23,16 @@ constexpr std::size_t staged_one_shot_limit = 4 * mib;
 constexpr std::size_t nvlink_ll_limit = 128 * kib;
 
 // Between GPUs, in the buffer's bytes: the crossovers that torchtitan publishes for 8 H100s.
-constexpr std::size_t multi_gpu_one_shot_limit = 128 * kib;
 /// It suits one GPU too.
 constexpr std::size_t two_shot_limit = 16 * mib;
 constexpr std::size_t multimem_one_shot_limit = 64 * kib;
 constexpr std::size_t multimem_two_shot_limit = 32 * mib;
+
+/// On one GPU, zero-copy beats the fixed-rank LL kernel if a rank would receive this much. It beats
+/// the other kernels for packets at any size.
+constexpr std::size_t least_replayed_zero_copy = 144 * kib;
+/// What a block keeps of each of two ranks in its registers.
+constexpr std::size_t most_whole_sum_chunk = 16 * kib;
 
 /// The LL kernels' offsets have 32 bits.
 constexpr std::size_t longest_ll_piece = (std::size_t{1} << 31U) / register_ranks;
@@ -36,14 +41,6 @@ template <class Enum>
 using Reasoned = std::pair<Enum, Reason>;
 
 Reason because(const char* rule, std::size_t limit) { return {rule, Threshold{limit}}; }
-
-/// Packets need no fence, but take twice the bytes, and pay only while one round holds them all.
-std::size_t most_in_ll(const GpuTopology& topology) {
-  const std::size_t limit =
-      topology.separate_gpus && topology.ll128_bytes != 0 ? nvlink_ll_limit : packet_limit;
-  return topology.thresholds.ll_up_to.value_or(
-      std::min(limit / topology.peers(), topology.channels * topology.packet_bytes));
-}
 
 /// A file that has only `ll_up_to` says where `simple` starts.
 std::size_t most_in_ll128(const GpuTopology& topology) {
@@ -171,15 +168,22 @@ bool allows_direct(const GpuCall& call, Choice forced) {
            (forced.algorithm == Algorithm::one_shot || forced.algorithm == Algorithm::general));
 }
 
-/// One hop of packets beats the two of zero-copy. Packets or one hop also win where a tuning file
-/// asks for them, or the crossovers between GPUs do.
-bool is_worth_zero_copy(const GpuCall& call, const GpuTopology& topology, Choice agreed) {
+/// One hop of packets beats the two of zero-copy between GPUs, and in eager calls, which must ask
+/// the driver about their buffers. Packets or one hop also win where a tuning file asks for them,
+/// or the crossovers between GPUs do.
+bool is_worth_zero_copy(const GpuCall& call, const GpuTopology& topology, LaunchFacts facts,
+                        Choice agreed) {
   const Thresholds& thresholds = topology.thresholds;
   if (call.bytes < thresholds.direct_from.value_or(0)) return false;
   if (thresholds.lend_from.is_set()) return call.bytes >= thresholds.lend_from.value_or(0);
   const bool one_shot = agreed.algorithm == Algorithm::one_shot;
-  if (uses_packets(agreed.protocol))
-    return !one_shot && !thresholds.ll_up_to.is_set() && !thresholds.ll128_up_to.is_set();
+  if (uses_packets(agreed.protocol)) {
+    if (thresholds.ll_up_to.is_set() || thresholds.ll128_up_to.is_set()) return false;
+    return !one_shot ||
+           (facts.is_captured && facts.is_aligned && !topology.separate_gpus &&
+            !thresholds.one_shot_up_to.is_set() && has_zero_copy_loop(call, topology.ranks) &&
+            (!has_slices(call.kind) || call.bytes * topology.peers() >= least_replayed_zero_copy));
+  }
   return !(has_slices(call.kind) && one_shot &&
            (thresholds.one_shot_up_to.is_set() || topology.separate_gpus));
 }
@@ -240,7 +244,17 @@ bool takes_zero_copy(const GpuCall& call, const GpuTopology& topology, Choice fo
   if (call.bytes == 0 || !moves_data(call.kind) || is_uneven(call.kind)) return false;
   if (needs_staging(call, facts) || !allows_direct(call, forced) || is_multimem(agreed.algorithm))
     return false;
-  return forced.protocol == Protocol::direct || is_worth_zero_copy(call, topology, agreed);
+  return forced.protocol == Protocol::direct || is_worth_zero_copy(call, topology, facts, agreed);
+}
+
+/// Whether, in the zero-copy kernel, both of two ranks reduce the whole buffer. They must agree on
+/// that, so it depends on no `LaunchFacts`.
+bool sums_whole_buffer(const GpuCall& call, const GpuTopology& topology, Choice forced,
+                       const GpuPlan& plan) {
+  return topology.ranks == 2 && !topology.separate_gpus && forced == Choice{} &&
+         has_slices(call.kind) && has_zero_copy_loop(call, topology.ranks) &&
+         call.bytes <= std::min(plan.channels * most_whole_sum_chunk,
+                                topology.thresholds.one_shot_up_to.value_or(Threshold::unlimited));
 }
 
 /// These three kernels send the same bytes for one plan, so each rank may choose for itself.
@@ -263,9 +277,9 @@ std::pair<GpuKernel, const char*> choose_kernel(const GpuCall& call, const GpuTo
     if (has_one_vector) return {ll, "a lone collective in packets"};
     return {generic, "a buffer's address or size is no multiple of 16 bytes"};
   }
-  if (has_one_vector && is_among_all(call.kind) && plan.choice.protocol == Protocol::ll &&
-      plan.hops == 1 && is_common_rank_count(topology.ranks)) {
-    return {fixed_rank_ll, "a lone, aligned sum in one hop of LL packets, on 2, 4 or 8 ranks"};
+  if (has_one_vector && plan.choice.protocol == Protocol::ll && plan.hops == 1 &&
+      has_vector_loop(call, topology.ranks)) {
+    return {fixed_rank_ll, "a lone, aligned sum in one hop of LL packets"};
   }
   return {ll, "a lone collective in packets"};
 }
@@ -278,6 +292,14 @@ std::string format_reason(const Reason& reason) {
 }
 
 }  // namespace
+
+/// Packets need no fence, but take twice the bytes, and pay only while one round holds them all.
+std::size_t most_in_ll(const GpuTopology& topology) {
+  const std::size_t limit =
+      topology.separate_gpus && topology.ll128_bytes != 0 ? nvlink_ll_limit : packet_limit;
+  return topology.thresholds.ll_up_to.value_or(
+      std::min(limit / topology.peers(), topology.channels * topology.packet_bytes));
+}
 
 std::string_view name(GpuKernel kernel) {
   constexpr std::array names{
@@ -322,12 +344,18 @@ GpuSelection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice
       choose_kernel(call, topology, facts, selection.plan);
   selection.fallback = selection.kernel;
   if (!takes_zero_copy(call, topology, forced, facts, selection.choice)) return selection;
+  const bool sums_whole = sums_whole_buffer(call, topology, forced, selection.plan);
+  if (sums_whole && !facts.is_aligned) return selection;
 
   selection.kernel = GpuKernel::zero_copy;
   selection.kernel_reason = "a lone collective on buffers that peers can use in place";
   selection.choice = direct_choice(call.kind);
-  if (has_slices(call.kind))
+  if (sums_whole) {
+    selection.choice.algorithm = Algorithm::one_shot;
+    selection.algorithm_reason = {"on two ranks it saves a fence"};
+  } else if (has_slices(call.kind)) {
     selection.algorithm_reason = {"in place it reads each input only once"};
+  }
   selection.protocol_reason = {forced.protocol == Protocol::direct ? "forced"
                                : topology.shared_addresses
                                    ? "the ranks can reach each other's buffers"

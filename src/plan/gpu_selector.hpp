@@ -17,7 +17,7 @@ enum class GpuKernel : std::uint8_t {
   generic,
   /// Runs one short collective in registers.
   ll,
-  /// The same for a one-shot sum or average, compiled for each type and number of ranks.
+  /// The same for a one-shot sum or average, compiled for each type and for up to 2, 4 and 8 ranks.
   fixed_rank_ll,
   /// Runs one collective on the ranks' registered buffers.
   zero_copy,
@@ -43,6 +43,8 @@ struct LaunchFacts {
   /// Both buffers start on a multiple of `vector_bytes`.
   bool is_aligned = false;
   bool in_place = false;
+  /// The call is in a graph, whose replays cost the host nothing.
+  bool is_captured = false;
 };
 
 /// Words that cost a call nothing until somebody asks for them.
@@ -75,6 +77,9 @@ struct GpuSelection {
   /// The reasons for `choice`.
   [[nodiscard]] std::string explain() const;
 };
+
+/// The most bytes for each peer that go as LL packets.
+std::size_t most_in_ll(const GpuTopology& topology);
 
 /// Throws InvalidArgumentError if `forced` could serve no call in this topology.
 void check_forced(const GpuTopology& topology, Choice forced);

@@ -29,6 +29,9 @@ inline constexpr TypeSet all_nvls_types = [] {
 /// A launch has room for the addresses of this many.
 inline constexpr int most_zero_copy_ranks = 16;
 
+/// Between GPUs, in the buffer's bytes: the crossover that torchtitan publishes for 8 H100s.
+inline constexpr std::size_t multi_gpu_one_shot_limit = std::size_t{128} << 10U;
+
 constexpr bool uses_packets(Protocol protocol) {
   return protocol == Protocol::ll || protocol == Protocol::ll128;
 }
@@ -63,6 +66,8 @@ struct GpuTopology {
   int ranks = 1;
   /// Whether every rank's kernels can reach every rank's buffers.
   bool shared_addresses = false;
+  /// Whether some ranks share a process and a GPU, and so a launch.
+  bool shares_launches = false;
   /// Whether a rank may offer its buffers, which the others must map if they cannot reach them.
   bool can_zero_copy = false;
   /// Whether some ranks are time-sliced processes on one GPU.
@@ -97,5 +102,20 @@ struct GpuCall {
   DataType type = DataType::float32;
   Op op = Op::sum;
 };
+
+/// Whether a collective can stay in registers as whole vectors, one from each rank. Those loops
+/// take an average by an exact multiplication.
+constexpr bool has_vector_loop(const GpuCall& call, int ranks) {
+  if (ranks < 2 || ranks > register_ranks) return false;
+  if (!is_among_all(call.kind) || call.bytes % vector_bytes != 0) return false;
+  if (!is_reduction(call.kind)) return true;
+  return is_common_reduction(call.type, call.op) &&
+         (call.op == Op::sum || is_common_rank_count(ranks));
+}
+
+/// The zero-copy kernel has no such loop for float8 sums.
+constexpr bool has_zero_copy_loop(const GpuCall& call, int ranks) {
+  return has_vector_loop(call, ranks) && (!is_reduction(call.kind) || size_of(call.type) > 1);
+}
 
 }  // namespace allfold::plan

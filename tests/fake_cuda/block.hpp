@@ -10,6 +10,7 @@
 #include "gpu/launch/kernels.hpp"
 #include "numeric/cpu_reduce.hpp"
 #include "numeric/partials.hpp"
+#include "plan/gpu_rms_norm.hpp"
 #include "util/clock.hpp"
 
 namespace allfold::fake {
@@ -34,6 +35,9 @@ struct BlockState {
   Barrier barrier;
   std::array<Barrier, 32> warps;
   std::uint64_t word = 0;
+  std::array<std::uint32_t, 2 * plan::most_row_segments> row_partials{};
+  /// By warp and lane.
+  std::array<std::array<std::uint32_t, gpu::warp_threads>, 32> shuffled{};
   protocol::Workspace workspace{};
   std::vector<std::shared_ptr<Fibre>> fibres;
 };
@@ -56,12 +60,23 @@ class HostBlock {
   [[nodiscard]] int threads() const { return block_.threads; }
   [[nodiscard]] protocol::Workspace& workspace() const { return block_.workspace; }
   [[nodiscard]] std::uint64_t& shared_word() const { return block_.word; }
+  [[nodiscard]] std::uint32_t* row_partials() const { return block_.row_partials.data(); }
   static std::uint64_t nanoseconds() { return to_nanoseconds(Clock::now()); }
 
   void sync() { sync_all(true); }
   bool sync_all(bool value) { return pass(block_.barrier, threads(), value); }
   bool all_together(bool value) {
     return pass(block_.warps[thread_ / warp_lanes], warp_lanes, value);
+  }
+
+  /// The values of all of the warp's lanes.
+  std::array<std::uint32_t, warp_lanes> from_lanes(std::uint32_t value) {
+    auto& values = block_.shuffled[thread_ / warp_lanes];
+    values[thread_ % warp_lanes] = value;
+    all_together(true);
+    const auto all = values;
+    all_together(true);
+    return all;
   }
 
   /// This is not progress, since a thread that is stuck keeps writing to its mailbox.
@@ -106,11 +121,11 @@ class HostBlock {
   static void release(bool system_scope) { fence(system_scope); }
   static void acquire(bool /*system_scope*/) {}
   static void let_next_kernel_start() {}
-  static void await_earlier_kernels() {}
+  static void await_earlier_kernels(const Vector* /*first*/ = {}, const Vector* /*second*/ = {}) {}
   static void prefetch(const std::byte* /*address*/) {}
 
-  Vector load_whole(const std::byte* from) { return load(from, sizeof(Vector)); }
-  void store_whole(std::byte* to, Vector value) { store(to, sizeof value, value); }
+  Vector load_whole(const std::byte* from) { return load(aligned(from), sizeof(Vector)); }
+  void store_whole(std::byte* to, Vector value) { store(aligned(to), sizeof value, value); }
   Vector load(const std::byte* from, std::size_t bytes) {
     Vector value{};
     check(from, bytes = std::min(bytes, sizeof value));
@@ -202,7 +217,23 @@ class HostBlock {
     return result;
   }
 
+  static Vector reduced(DataType type, Op op, std::span<const Vector> vectors) {
+    std::vector<const std::byte*> inputs;
+    for (const Vector& vector : vectors)
+      inputs.push_back(reinterpret_cast<const std::byte*>(&vector));
+    Vector result;
+    std::memcpy(&result, reduced(type, op, inputs, nullptr, sizeof result).data(), sizeof result);
+    return result;
+  }
+
  private:
+  template <class Byte>
+  static Byte* aligned(Byte* address) {
+    if (reinterpret_cast<std::uintptr_t>(address) % sizeof(Vector) != 0)
+      report_misuse("a kernel uses a misaligned vector");
+    return address;
+  }
+
   static const std::uint64_t& half_of(const Vector& line, int half) {
     return reinterpret_cast<const std::uint64_t*>(&line)[half];
   }

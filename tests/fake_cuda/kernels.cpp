@@ -1,15 +1,20 @@
 // A stand-in for each kernel of gpu/device/kernels.cu. It unpacks the same arguments, and runs the
 // same algorithm templates.
 #include "fake_cuda/block.hpp"
+#include "fake_cuda/norm_math.hpp"
 #include "gpu/device/algorithms/fixed_rank_ll.hpp"
+#include "gpu/device/algorithms/local_norm.hpp"
 #include "gpu/device/algorithms/run.hpp"
 #include "gpu/device/algorithms/scheduled.hpp"
-#include "gpu/device/algorithms/zero_copy.hpp"
+#include "gpu/device/algorithms/split_rms_norm.hpp"
+#include "simulator/host_kernels.hpp"
+#include "util/math.hpp"
 
 namespace allfold::fake {
 namespace {
 
 using algorithms::GpuTask;
+using algorithms::NormTask;
 using gpu::Payload;
 using protocol::ByteMove;
 using protocol::Vector;
@@ -47,21 +52,11 @@ void run_generic(HostBlock& block, const Packed& payload, const int& count) {
   }
 }
 
-Vector reduce_vectors(DataType type, Op op, std::span<const Vector> vectors) {
-  std::vector<const std::byte*> inputs;
-  for (const Vector& vector : vectors)
-    inputs.push_back(reinterpret_cast<const std::byte*>(&vector));
-  Vector result;
-  std::memcpy(&result, HostBlock::reduced(type, op, inputs, nullptr, sizeof result).data(),
-              sizeof result);
-  return result;
-}
-
 template <bool Ll128>
 void run_ll(HostBlock& block, const GpuTask& task) {
   const Signature& call = task.at.signature;
   const auto reduce = [&](std::span<const Vector> vectors) {
-    return reduce_vectors(call.type(), call.op(), vectors.first(task.at.ranks()));
+    return HostBlock::reduced(call.type(), call.op(), vectors.first(task.at.ranks()));
   };
   const bool finished =
       algorithms::LlCollective<HostBlock, Ll128>(block, task, block.x()).run(reduce);
@@ -72,20 +67,41 @@ template <int Ranks>
 void run_fixed_rank_ll(HostBlock& block, const GpuTask& task) {
   const Signature& call = task.at.signature;
   const auto reduce = [&](std::span<const Vector> vectors) {
-    return reduce_vectors(call.type(), call.op(), vectors);
+    return HostBlock::reduced(call.type(), call.op(), vectors);
   };
   const bool finished = algorithms::fixed_rank_ll<Ranks>(block, task, block.x(), reduce);
   algorithms::finish_share(block, task, block.x(), finished);
 }
 
 void run_zero_copy(HostBlock& block, const algorithms::ZeroCopyTask& zero_copy) {
-  using algorithms::ZeroCopyOutcome;
-  const ZeroCopyOutcome outcome = algorithms::ZeroCopyCollective(block, zero_copy, block.x()).run();
-  if (outcome == ZeroCopyOutcome::ok) return;
-  block.sync();
-  const bool finished = outcome == ZeroCopyOutcome::declined &&
-                        algorithms::run_channel(block, zero_copy.task, block.x());
-  algorithms::finish_share(block, zero_copy.task, block.x(), finished);
+  const Signature& call = zero_copy.task.at.signature;
+  const auto reduce = [&](std::span<const Vector> vectors) {
+    return HostBlock::reduced(call.type(), call.op(), vectors);
+  };
+  testing::run_offer(block, zero_copy, block.x(), reduce);
+}
+
+template <Protocol Way>
+void run_split_rms_norm(HostBlock& block, const NormTask& fused) {
+  const HostNormMath math(block, fused.norm.type);
+  protocol::with_most_ranks(fused.task.at.ranks(), [&](auto most) {
+    algorithms::SplitRowCall<decltype(most)::value, HostBlock, HostNormMath>(block, fused, math,
+                                                                             block.y(), block.x())
+        .template run<Way>();
+  });
+}
+
+void run_rms_norm(HostBlock& block, const NormTask& fused) {
+  testing::run_whole_rows(block, fused, block.x());
+}
+
+void run_local_norm(HostBlock& block, const Payload& payload, const algorithms::LocalNorm& local) {
+  const std::size_t bytes =
+      local.inputs * sizeof(std::byte*) + local.outputs * sizeof(algorithms::NormResults);
+  read_payload<std::byte>(block, payload, bytes - 1);
+  testing::normalize_on_host(block, local.norm, rows_of(local, payload.start(), block.x()));
+  end_local_share(block, local, payload.start(), block.x(),
+                  divide_up(std::max<std::size_t>(local.rows, 1), local.block_rows));
 }
 
 void count_launch(HostBlock& block, std::uint64_t* counter) {
@@ -195,18 +211,39 @@ Step prepare_kernel(const std::string& name, int gpu, dim3 blocks, dim3 threads,
   };
   if (name == "run_ll<false>") return grid(run_ll<false>, threads.x);
   if (name == "run_ll<true>") return grid(run_ll<true>, threads.x);
-  if (name.starts_with("run_fixed_rank_ll<")) {
-    const auto& task = *static_cast<const GpuTask*>(arguments[0]);
-    const int ranks = task.at.ranks();
-    if (!name.ends_with(concat(")", static_cast<int>(task.at.signature.type()), ", ", ranks, ">")))
+  const auto expect_compiled_for = [&](const GpuTask& task) {
+    const int most = protocol::with_most_ranks(task.at.ranks(), [](int ranks) { return ranks; });
+    if (!name.ends_with(concat(")", static_cast<int>(task.at.signature.type()), ", ", most, ">")))
       report_misuse(concat(name, " is for another type or number of ranks than its task"));
-    if (ranks == 2) return grid(run_fixed_rank_ll<2>, threads.x);
-    return grid(ranks == 4 ? run_fixed_rank_ll<4> : run_fixed_rank_ll<8>, threads.x);
+    return most;
+  };
+  if (name.starts_with("run_fixed_rank_ll<")) {
+    const int most = expect_compiled_for(*static_cast<const GpuTask*>(arguments[0]));
+    if (most == 2) return grid(run_fixed_rank_ll<2>, threads.x);
+    return grid(most == 4 ? run_fixed_rank_ll<4> : run_fixed_rank_ll<8>, threads.x);
+  }
+  if (name.starts_with("run_split_rms_norm<")) {
+    expect_compiled_for(static_cast<const NormTask*>(arguments[0])->task);
+    const auto is_for = [&](Protocol way) {
+      return name.find(concat("Protocol)", static_cast<int>(way))) != std::string::npos;
+    };
+    return grid(is_for(Protocol::ll)       ? run_split_rms_norm<Protocol::ll>
+                : is_for(Protocol::simple) ? run_split_rms_norm<Protocol::simple>
+                                           : run_split_rms_norm<Protocol::direct>,
+                threads.x);
   }
   if (threads.x != gpu::block_threads) report_misuse(concat(name, " needs a whole block"));
   if (name == "run_generic") return grid(run_generic<Payload>, few_threads);
   if (name == "run_multihost") return grid(run_generic<gpu::MultihostPayload>, few_threads);
-  if (name == "run_zero_copy") return grid(run_zero_copy, few_threads);
+  if (name == "run_zero_copy") {
+    const auto loop = static_cast<const algorithms::ZeroCopyTask*>(arguments[0])->loop;
+    return grid(run_zero_copy,
+                loop == algorithms::ZeroCopyLoop::sum_whole ? threads.x : few_threads);
+  }
+  if (name == "run_direct_rms_norm<false>") return grid(run_rms_norm, threads.x);
+  if (name == "run_direct_rms_norm<true>" || name == "run_rms_norm")
+    return grid(run_rms_norm, few_threads);
+  if (name == "run_local_norm") return grid(run_local_norm, 1);
   if (name == "run_reductions") return grid(run_reductions, 1);
   if (name == "run_moves") return grid(run_moves, 1);
   if (name == "run_nvls_test") return grid(run_nvls_test, 1);

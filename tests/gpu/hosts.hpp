@@ -55,6 +55,9 @@ class GpusAcrossHosts : public ::testing::TestWithParam<GpuSharing> {
   int clusters_ = 0;
 };
 
+/// The same ranks, which may all be on one host.
+class FusedCalls : public GpusAcrossHosts {};
+
 // The rest is for the ranks of `on_hosts`.
 
 /// Waits for all ranks that have not ended, with no help from the library.

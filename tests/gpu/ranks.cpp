@@ -64,6 +64,21 @@ ReduceOp operator_of(const Part& part, const Call& call) {
                                         : ReduceOp::premul_sum(part.rank + 2);
 }
 
+void make_fused_call(Communicator& comm, const Call& call, cudaStream_t stream) {
+  const FusedNorm& fused = *call.norm;
+  RmsNorm norm{.weight = {fused.weight, fused.row_length, call.type},
+               .eps = fused.eps,
+               .weight_offset = fused.weight_offset};
+  if (fused.has_residual) norm.residual = {fused.residual, call.count, call.type};
+  if (fused.quantization == Quantization::scale_given) norm.scale = double{fused.scale};
+  if (fused.scale_address != nullptr) norm.scale = ConstBuffer{fused.scale_address, 1};
+  if (fused.row_scales != nullptr) norm.row_scales = {fused.row_scales, fused.rows};
+  comm.all_reduce_rms_norm(
+      {call.input, call.count, call.type},
+      {call.output, call.count, fused.is_quantized() ? DataType::float8_e4m3 : call.type}, norm,
+      stream);
+}
+
 }  // namespace
 
 Options gpu_options(Choice forced) {
@@ -114,6 +129,7 @@ void make_call(Communicator& comm, const Part& part, std::byte* base, cudaStream
   const Call call = part.calls_at(base)[0];
   const ConstBuffer send{call.input, part.input.count, call.type};
   const Buffer recv{call.output, part.output.count, call.type};
+  if (call.norm) return make_fused_call(comm, call, stream);
   const ReduceOp op = operator_of(part, call);
   const UnevenPieces uneven = call.uneven ? *call.uneven : UnevenPieces{};
   const std::vector<std::size_t> sent = counts_of(uneven.input);

@@ -1,4 +1,5 @@
-add_library(allfold_scenarios STATIC scenario.cpp ../numeric/reference.cpp)
+add_library(allfold_scenarios STATIC scenario.cpp fused_scenario.cpp ../numeric/reference.cpp
+                                     ../numeric/norm_reference.cpp)
 target_include_directories(allfold_scenarios PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(allfold_scenarios PRIVATE allfold_internal allfold_warnings)
 

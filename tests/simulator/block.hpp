@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <functional>
 #include <stdexcept>
 #include <utility>
 
@@ -118,9 +119,12 @@ class SimulatedBlock {
   }
   bool all_together(bool value) { return machine_.sync(warp().barrier, value); }
 
-  /// Kernels never overlap here.
+  /// The next kernel starts as this block ends its share, and its first wait runs `end_kernel`.
+  void start_next_early(std::function<void()> end_kernel) { end_kernel_ = std::move(end_kernel); }
   void let_next_kernel_start() {}
-  void await_earlier_kernels() {}
+  void await_earlier_kernels(const Vector* /*first*/ = {}, const Vector* /*second*/ = {}) {
+    if (end_kernel_) std::exchange(end_kernel_, nullptr)();
+  }
   void prefetch(const std::byte* /*address*/) {}
 
   void fence(bool /*system_scope*/) {
@@ -259,6 +263,7 @@ class SimulatedBlock {
   const protocol::GpuScratch& scratch_;
   Defect defect_;
   int deals_ = 0;
+  std::function<void()> end_kernel_;
 };
 
 }  // namespace allfold::simulator

@@ -7,10 +7,10 @@
 #include "gpu/device/algorithms/fixed_rank_ll.hpp"
 #include "gpu/device/algorithms/ll.hpp"
 #include "gpu/device/algorithms/run.hpp"
-#include "gpu/device/algorithms/zero_copy.hpp"
-#include "gpu/launch/prepare.hpp"
+#include "gpu/launch/prepare_norm.hpp"
 #include "plan/gpu_placement.hpp"
 #include "simulator/block.hpp"
+#include "simulator/host_kernels.hpp"
 #include "util/math.hpp"
 
 namespace allfold::simulator {
@@ -34,11 +34,16 @@ plan::Geometry random_geometry(std::uint32_t ranks, bool ll128, testing::Random&
 }
 
 struct Rank {
+  [[nodiscard]] bool makes_offer(std::size_t call) const {
+    return call < offers.size() && (offers[call] || (fused[call] && fused[call]->makes_offer));
+  }
+
   /// For each scenario, the rank's memory and its tasks: one, or a send and a receive.
   std::vector<Bytes> memories;
   std::vector<std::vector<PreparedTask>> tasks;
   /// For each scenario.
   std::vector<std::optional<algorithms::ZeroCopyTask>> offers;
+  std::vector<std::optional<algorithms::NormTask>> fused;
   std::deque<BlockState> blocks;
   Machine::Barrier end_of_kernel;
   /// Whether it has the blocks and threads for the LL kernels. Others run the same calls without.
@@ -54,7 +59,7 @@ bool run_ll(SimulatedBlock& block, const PreparedTask& prepared, int channel) {
   };
   if (prepared.fallback == plan::GpuKernel::ll)
     return algorithms::LlCollective<SimulatedBlock, Ll128>(block, task, channel).run(reduce);
-  return task.at.ranks() == 2 ? algorithms::fixed_rank_ll<2>(block, task, channel, reduce)
+  return task.at.ranks() <= 2 ? algorithms::fixed_rank_ll<2>(block, task, channel, reduce)
                               : algorithms::fixed_rank_ll<4>(block, task, channel, reduce);
 }
 
@@ -114,18 +119,35 @@ class Job {
     for (const Scenario& scenario : scenarios_) {
       Bytes& memory = ranks_[rank].memories.emplace_back(scenario[rank].memory);
       auto& tasks = ranks_[rank].tasks.emplace_back();
+      auto& offer = ranks_[rank].offers.emplace_back();
+      auto& fused = ranks_[rank].fused.emplace_back();
+      const bool is_registered = setting_.offers != 0 && random_() % 100 < setting_.offers;
       for (Call call : scenario[rank].calls_at(memory.data())) {
         call.number = ranks_[rank].tasks.size();
-        tasks.emplace_back(
-            device_comm, call,
-            protocol::Serial::make(call.number + (rank == setting_.out_of_step ? 1 : 0), false),
-            /*is_alone=*/true);
+        const auto serial = protocol::Serial::make(
+            call.number + (rank == setting_.out_of_step ? 1 : 0), setting_.is_captured);
+        tasks.emplace_back(device_comm, call, serial, /*is_alone=*/true);
+        if (call.norm) fused = prepare_fused(device_comm, call, serial, is_registered);
       }
-      auto& offer = ranks_[rank].offers.emplace_back();
-      if (tasks[0].kernel == plan::GpuKernel::zero_copy && random_() % 100 < setting_.offers)
-        offer = with_offer(tasks[0].task, {}, {});
+      if (!fused && tasks[0].kernel == plan::GpuKernel::zero_copy && is_registered)
+        offer = tasks[0].with_offer({}, {});
+      const std::size_t index = ranks_[rank].offers.size() - 1;
+      if (index > 0 && ranks_[rank].makes_offer(index - 1) && ranks_[rank].makes_offer(index))
+        (fused ? fused->task : offer->task).predecessor = algorithms::Predecessor::zero_copy;
       if (rank == 0) outcome_.choices.push_back(tasks[0].task.choice);
     }
+  }
+
+  algorithms::NormTask prepare_fused(const algorithms::DeviceComm& comm, const Call& call,
+                                     protocol::Serial serial, bool is_registered) {
+    const auto plan = plan::plan_fused_kernel(*call.norm, comm.topology, comm.forced).value();
+    algorithms::NormTask fused = make_norm_task(comm, call, serial, plan);
+    const auto algorithm =
+        zero_copy_algorithm(*call.norm, plan, comm.topology, comm.forced, setting_.is_captured);
+    if (algorithm && is_registered)
+      add_offer(fused, *algorithm, [](const void*) { return algorithms::Shifts{}; });
+    outcome_.fused_offers += fused.makes_offer ? 1 : 0;
+    return fused;
   }
 
   void start(int rank) {
@@ -158,13 +180,8 @@ class Job {
 
   /// A send and its receive have half of the blocks each.
   void run_call(SimulatedBlock& block, std::size_t call, int rank, int index) {
-    if (const auto& offer = ranks_[rank].offers[call]) {
-      if (index < offer->task.channels) run_offer(block, *offer, index);
-      end_kernel(rank);
-      // Peers' stores must have landed by now, and not only by the end of the job.
-      if (index == 0 && block.thread() == 0) judge(call, scenarios_[call][rank]);
-      return;
-    }
+    const Rank& own = ranks_[rank];
+    if (own.offers[call] || own.fused[call]) return run_lone_kernel(block, call, rank, index);
     const std::vector<PreparedTask>& tasks = ranks_[rank].tasks[call];
     const int count = static_cast<int>(tasks.size());
     const int blocks =
@@ -190,14 +207,32 @@ class Job {
     }
   }
 
-  void run_offer(SimulatedBlock& block, const algorithms::ZeroCopyTask& offer, int channel) {
-    const algorithms::ZeroCopyOutcome outcome =
-        algorithms::ZeroCopyCollective(block, offer, channel).run();
-    const bool declined = outcome == algorithms::ZeroCopyOutcome::declined;
-    if (block.thread() == 0) ++(declined ? outcome_.declined : outcome_.accepted);
-    finish_share(block, offer.task, channel,
-                 declined ? run_channel(block, offer.task, channel)
-                          : outcome == algorithms::ZeroCopyOutcome::ok);
+  /// The zero-copy kernel, or a fused call's.
+  void run_lone_kernel(SimulatedBlock& block, std::size_t call, int rank, int channel) {
+    const Rank& own = ranks_[rank];
+    const auto& offer = own.offers[call];
+    const algorithms::GpuTask& task = offer ? offer->task : own.fused[call]->task;
+    const auto reduce = [&](std::span<const protocol::Vector> values) {
+      const Signature& signature = task.at.signature;
+      return reduce_vectors(signature.type(), signature.op(), setting_.ranks, values.data(),
+                            nullptr);
+    };
+    if (channel >= task.channels) {
+      block.await_earlier_kernels();
+    } else if (!offer) {
+      testing::run_whole_rows(block, *own.fused[call], channel);
+    } else if (const bool is_declined = testing::run_offer(block, *offer, channel, reduce);
+               block.thread() == 0) {
+      ++(is_declined ? outcome_.declined : outcome_.accepted);
+    }
+    const auto end = [this, call, rank, is_first = channel == 0 && block.thread() == 0] {
+      end_kernel(rank);
+      // Peers' stores must have landed by now, and not only by the end of the job.
+      if (is_first) judge(call, scenarios_[call][rank]);
+    };
+    if (!own.makes_offer(call) || !own.makes_offer(call + 1)) return end();
+    block.sync_all(true);
+    block.start_next_early(end);
   }
 
   /// Only NVLS loses the rank's slots, so they are wiped only if nothing else reads them.
@@ -259,8 +294,8 @@ class Job {
   void judge(std::size_t call, const testing::Part& part) {
     Bytes memory = ranks_[part.rank].memories[call];
     if (memory != part.expected) outcome_.wrong_call = call;
-    std::copy_n(&part.memory[part.output.offset], part.output.count * size_of(part.call.type),
-                &memory[part.output.offset]);
+    for (const ByteRange range : part.results)
+      std::copy_n(&part.memory[range.offset], range.bytes, &memory[range.offset]);
     outcome_.overran |= memory != part.memory;
   }
 
@@ -275,7 +310,9 @@ class Job {
       const testing::Part& part = scenarios_[call][rank];
       const Bytes& memory = ranks_[rank].memories[call];
       Bytes right = ++collectives <= finished ? part.expected : part.memory;
-      if (collectives > finished) {
+      if (collectives > finished && part.fused) {
+        right = part.after_failure();
+      } else if (collectives > finished) {
         algorithms::for_each_written(task.kind(), task.route, task.input, task.output, rank,
                                      setting_.ranks, [&](const std::byte* data, std::size_t bytes) {
                                        std::fill_n(right.begin() + (data - memory.data()), bytes,

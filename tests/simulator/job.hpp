@@ -35,6 +35,8 @@ struct Setting {
   Thresholds thresholds{};
   /// How many in a hundred of a rank's calls come with an offer, where one is possible.
   unsigned offers = 0;
+  /// Whether the calls count as captured, which makes shorter ones worth an offer.
+  bool is_captured = false;
   /// A rank's calls are all in one kernel, as in a long group. They must be collectives.
   bool one_kernel = false;
   /// The turn at which rank 0 is told to give up, as by an abort. The others follow once stuck.
@@ -49,6 +51,8 @@ struct Outcome {
   /// How often a channel's offer was accepted, and declined.
   int accepted = 0;
   int declined = 0;
+  /// How many fused calls came with one.
+  int fused_offers = 0;
   /// The first call after which some rank's memory was not as expected.
   std::optional<std::size_t> wrong_call;
   /// Whether any rank's memory changed outside its output.

@@ -1,7 +1,10 @@
 #include <gtest/gtest.h>
 
+#include <set>
+
 #include "plan/gpu_placement.hpp"
 #include "plan/gpu_plan.hpp"
+#include "plan/gpu_rms_norm.hpp"
 #include "plan/gpu_selector.hpp"
 
 namespace allfold::plan {
@@ -131,6 +134,8 @@ TEST(GpuSelect, NamesTheKernel) {
   constexpr LaunchFacts lone{.is_alone = true, .is_aligned = true};
   constexpr LaunchFacts misaligned{.is_alone = true};
   constexpr LaunchFacts registered{.is_alone = true, .is_registered = true, .is_aligned = true};
+  constexpr LaunchFacts replayed{
+      .is_alone = true, .is_registered = true, .is_aligned = true, .is_captured = true};
   constexpr LaunchFacts all{.has_all_ranks = true};
   constexpr std::size_t mib = kib * kib;
   constexpr Choice packets{Algorithm::one_shot, Protocol::ll};
@@ -144,11 +149,14 @@ TEST(GpuSelect, NamesTheKernel) {
   const std::vector<Row> rows{
       {fixed_rank_ll, {all_reduce, kib}, mps, lone},
       {fixed_rank_ll, {all_reduce, kib, DataType::bfloat16, Op::avg}, with_ranks(8), lone},
+      {fixed_rank_ll, {all_reduce, kib}, with_ranks(3), lone},
       {fixed_rank_ll, {all_reduce, kib}, mps, registered},
+      {fixed_rank_ll, {all_reduce, kib}, mps, replayed},
+      {fixed_rank_ll, {all_reduce, 64 * kib}, mps, registered},
       {fixed_rank_ll, {all_reduce, 132 * kib}, mps, lone, packets},
 
       {ll, {all_reduce, 132 * kib + 16}, mps, lone, packets},
-      {ll, {all_reduce, kib}, with_ranks(3), lone},
+      {ll, {all_reduce, kib, DataType::float32, Op::avg}, with_ranks(3), lone},
       {ll, {all_reduce, kib}, mps, misaligned},
       {ll, {all_reduce, kib + 4}, mps, lone},
       {ll, {all_reduce, 256 * kib}, mps, lone},
@@ -172,6 +180,8 @@ TEST(GpuSelect, NamesTheKernel) {
 
       {zero_copy, {all_reduce, 16 * mib}, mps, registered},
       {zero_copy, {all_reduce, 256 * kib}, mps, registered},
+      {zero_copy, {all_reduce, 64 * kib}, mps, replayed},
+      {zero_copy, {all_gather, kib}, mps, replayed},
       {zero_copy, {all_to_all, 16 * mib}, mps, registered},
       {zero_copy, {all_reduce, kib}, threads, registered, {.protocol = Protocol::direct}},
       {generic, {all_reduce, 16 * mib}, under_mps, registered},
@@ -210,9 +220,13 @@ TEST(GpuSelect, NoLocalFactChangesWhatTheRanksMustAgreeOn) {
   for (const CollectiveRow& row : collective_table) {
     for (std::size_t bytes = 0; bytes < std::size_t{1} << 30U; bytes = bytes * 4 + 16) {
       const GpuCall call{row.kind, bytes};
-      for (unsigned bits = 0; bits < 16; ++bits) {
-        const LaunchFacts facts{false, (bits & 1U) != 0, (bits & 2U) != 0, (bits & 4U) != 0,
-                                (bits & 8U) != 0};
+      for (unsigned bits = 0; bits < 32; ++bits) {
+        const LaunchFacts facts{false,
+                                (bits & 1U) != 0,
+                                (bits & 2U) != 0,
+                                (bits & 4U) != 0,
+                                (bits & 8U) != 0,
+                                (bits & 16U) != 0};
         const GpuSelection selection = select_gpu(call, topology, {}, facts);
         EXPECT_EQ(agreed(selection.plan), agreed(select_gpu(call, topology, {}).plan));
 
@@ -220,6 +234,23 @@ TEST(GpuSelect, NoLocalFactChangesWhatTheRanksMustAgreeOn) {
         unregistered.is_registered = false;
         EXPECT_EQ(selection.fallback, select_gpu(call, topology, {}, unregistered).kernel);
       }
+    }
+  }
+}
+
+/// Ranks that offered different algorithms would write to buffers that their peers are reading.
+TEST(GpuSelect, NoLocalFactChangesWhatARankOffers) {
+  for (const int ranks : {2, 3}) {
+    const GpuTopology topology = with(&GpuTopology::can_zero_copy, with_ranks(ranks));
+    for (std::size_t bytes = 16; bytes < std::size_t{1} << 24U; bytes *= 2) {
+      std::set<Algorithm> offered;
+      for (unsigned bits = 0; bits < 8; ++bits) {
+        const GpuSelection selection =
+            select_gpu({CallKind::all_reduce, bytes}, topology, {},
+                       {false, true, true, (bits & 1U) != 0, (bits & 2U) != 0, (bits & 4U) != 0});
+        if (selection.kernel == GpuKernel::zero_copy) offered.insert(selection.choice.algorithm);
+      }
+      EXPECT_LE(offered.size(), 1U) << bytes;
     }
   }
 }
@@ -237,6 +268,40 @@ TEST(GpuPlacement, OnlyRanksWithAGpuEachTryMulticast) {
   EXPECT_FALSE(place("abcc").may_multicast());
   EXPECT_FALSE(place("aaaa", GpuLink::peer).may_multicast());
   EXPECT_FALSE(place("abcd", GpuLink::host).may_multicast());
+}
+
+/// Whether the channels of a plan cover all rows, within their scratch memory.
+bool fits(const FusedKernelPlan& plan, const FusedNorm& norm, const GpuTopology& topology) {
+  if (plan.channels < 1 || plan.channels > topology.channels) return false;
+  if (plan.row_channels != 0) {
+    const std::size_t room =
+        plan.choice.protocol == Protocol::ll ? topology.packet_bytes : longest_split_chunk;
+    return plan.split_chunk <= room && plan.split_chunk * plan.row_channels >= norm.row_bytes() &&
+           plan.split_chunk * (plan.row_channels - 1) < norm.row_bytes() &&
+           std::cmp_equal(plan.channels, norm.rows * plan.row_channels);
+  }
+  const bool two_shot = plan.choice.algorithm == Algorithm::two_shot;
+  return plan.shares.rank_rows * (two_shot ? topology.ranks : 1) >= norm.rows &&
+         plan.shares.channel_rows * plan.channels >= plan.shares.rank_rows &&
+         plan.shares.round_rows * norm.row_bytes() <=
+             (two_shot ? topology.piece_bytes : topology.slot_bytes);
+}
+
+TEST(GpuPlacement, FusedCallsFitTheScratchMemoryAndShareOutLongInputs) {
+  for (const std::string_view gpus : {"aa", "aaa", "aaaaaaaa", "ab", "abcde", "abcdefghijklmnop"}) {
+    const GpuTopology topology = place(gpus).topology({}, false, {.peer_access = true});
+    FusedNorm norm{};
+    norm.type = DataType::bfloat16;
+    for (const std::uint32_t length : {1, 8, 576, 4096, 4104, 7168, 8192, 8200, 16384}) {
+      for (norm.rows = 0; norm.rows < 20'000; norm.rows += norm.rows / 4 + 1) {
+        norm.row_length = length;
+        const auto plan = plan_fused_kernel(norm, topology, {});
+        ASSERT_TRUE(plan && fits(*plan, norm, topology))
+            << gpus << ": " << norm.rows << " × " << length;
+        EXPECT_TRUE(norm.rows <= 528 || plan->choice.algorithm == Algorithm::two_shot);
+      }
+    }
+  }
 }
 
 TEST(GpuPlacement, ScratchStaysWithin60MiBForAnyNumberOfRanks) {

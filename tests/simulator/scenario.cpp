@@ -14,7 +14,6 @@ namespace allfold::testing {
 namespace {
 
 using enum CallKind;
-constexpr std::size_t guard_bytes = 32;
 
 bool is_any(CallKind kind, std::initializer_list<CallKind> kinds) {
   return std::ranges::find(kinds, kind) != kinds.end();
@@ -108,6 +107,7 @@ class Builder {
       std::memcpy(&part.memory[at], &bits, sizeof bits);
     }
     part.call = make_call(rank, in_place);
+    part.results = {{part.output.offset, part.output.count * size_}};
   }
 
   [[nodiscard]] Call make_call(int rank, bool in_place) const {
@@ -230,6 +230,11 @@ std::vector<Call> Part::calls_at(std::byte* base) const {
   calls[0].input = base + input.offset;
   calls[0].output = base + output.offset;
   if (scalar_at != 0) calls[0].scalar_address = base + scalar_at;
+  if (fused) {
+    calls[0].norm = std::make_shared<FusedNorm>(fused->at(base));
+    calls[0].signature = signature_of(*calls[0].norm);
+    return calls;
+  }
   if (call.kind == send) {
     calls.push_back(calls[0]);
     calls[1].kind = recv;
@@ -241,6 +246,13 @@ std::vector<Call> Part::calls_at(std::byte* base) const {
                         is_point_to_point(each.kind) ? each.peer : each.root, each.count);
   }
   return calls;
+}
+
+Bytes Part::after_failure() const {
+  Bytes filled = memory;
+  for (const ByteRange range : results)
+    std::fill_n(&filled[range.offset], range.bytes, std::byte{0xFF});
+  return filled;
 }
 
 Scenario make_scenario(const Recipe& recipe, Random& random) {

@@ -3,11 +3,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <random>
 #include <string>
 #include <vector>
 
-#include "core/call.hpp"
+#include "core/route.hpp"
 
 namespace allfold::testing {
 
@@ -32,10 +33,40 @@ struct Recipe {
 Recipe random_recipe(int ranks, std::size_t most_bytes, Random& random);
 std::string describe(const Recipe& recipe);
 
+/// An all-reduce with RMSNorm.
+struct FusedRecipe {
+  int ranks = 1;
+  std::size_t rows = 0;
+  std::uint32_t row_length = 1;
+  DataType type = DataType::bfloat16;
+  Quantization quantization = Quantization::none;
+  bool has_residual = true;
+  /// As in `Recipe`.
+  bool in_place = false;
+  bool misaligned = false;
+};
+
+/// Any type and variant.
+FusedRecipe random_fused_recipe(int ranks, std::size_t rows, std::uint32_t row_length,
+                                Random& random);
+std::string describe(const FusedRecipe& recipe);
+
+/// Where a fused call's other buffers are in a rank's memory, or 0.
+struct FusedPlaces {
+  [[nodiscard]] FusedNorm at(std::byte* base) const;
+
+  FusedNorm norm;
+  std::size_t weight = 0, residual = 0, row_scales = 0, scale = 0;
+};
+
+inline constexpr std::size_t guard_bytes = 32;
+
 /// One rank's memory holds its buffers, with guard bytes around them.
 struct Part {
   /// The calls, for a copy of `memory` at `base`, which is 16-byte aligned.
   [[nodiscard]] std::vector<Call> calls_at(std::byte* base) const;
+  /// `memory` with all bits set in `results`.
+  [[nodiscard]] Bytes after_failure() const;
 
   Bytes memory;
   Bytes expected;
@@ -48,11 +79,15 @@ struct Part {
   Extent input, output;
   /// Where the scalar is, if it is read from memory.
   std::size_t scalar_at = 0;
+  std::optional<FusedPlaces> fused;
+  /// All that the call may write.
+  std::vector<ByteRange> results;
 };
 
 /// A part for each rank.
 using Scenario = std::vector<Part>;
 
 Scenario make_scenario(const Recipe& recipe, Random& random);
+Scenario make_scenario(const FusedRecipe& recipe, Random& random);
 
 }  // namespace allfold::testing

@@ -288,6 +288,69 @@ TEST(Offers, AWeakenedReleaseIsCaught) {
   EXPECT_GE(failures, 3);
 }
 
+/// Calls that have loops of their own in the zero-copy kernel, and fused calls whose rows fit in
+/// any scratch memory.
+std::vector<Scenario> decode_calls(int ranks, int calls, Random& random) {
+  constexpr std::array kinds{CallKind::all_reduce, CallKind::reduce_scatter, CallKind::all_gather};
+  std::vector<Scenario> scenarios;
+  while (std::ssize(scenarios) < calls) {
+    testing::FusedRecipe fused =
+        testing::random_fused_recipe(ranks, random() % (random() % 2 == 0 ? 4 : 30), 1, random);
+    fused.row_length = random() % 4 == 0 ? 1 + random() % 3 : 16 / size_of(fused.type);
+    const Recipe plain{.kind = kinds.at(random() % kinds.size()),
+                       .ranks = ranks,
+                       .count = 8 * (1 + random() % 12),
+                       .in_place = true,
+                       .misaligned = random() % 8 == 0};
+    scenarios.push_back(random() % 3 == 0 ? make_scenario(plain, random)
+                                          : make_scenario(fused, random));
+  }
+  return scenarios;
+}
+
+Setting decoding(std::uint64_t seed, int ranks) {
+  Setting setting = offering(std::array{100U, 70U, 1U}.at(seed % 3), ranks, seed);
+  setting.is_captured = true;
+  return setting;
+}
+
+TEST(Decode, GivesTheRightBytesOnEverySchedule) {
+  int offers = 0;
+  for (std::uint64_t seed = 0; seed < 15; ++seed) {
+    Random random(seed);
+    const int ranks = 2 + static_cast<int>(seed % 4);
+    const Outcome outcome = run_job(decoding(seed, ranks), decode_calls(ranks, 20, random));
+    EXPECT_TRUE(outcome.is_right() && !outcome.overran)
+        << "seed " << seed << ", call " << outcome.wrong_call.value_or(-1);
+    offers += outcome.fused_offers;
+  }
+  EXPECT_GT(offers, 100);
+}
+
+TEST(Decode, LeavesAllResultsRightOrAllOnesAfterAnAbort) {
+  int cut_short = 0;
+  for (std::uint64_t seed = 0; seed < 60; ++seed) {
+    Random random(seed);
+    Setting setting = decoding(seed, 2 + static_cast<int>(seed % 2));
+    setting.abort_at = random() % 4000;
+    const Outcome outcome = run_job(setting, decode_calls(setting.ranks, 6, random));
+    EXPECT_FALSE(outcome.misleads || outcome.overran) << "seed " << seed;
+    cut_short += outcome.finished[0] < 6 ? 1 : 0;
+  }
+  EXPECT_GT(cut_short, 10);
+}
+
+TEST(Decode, AWeakenedReleaseIsCaught) {
+  int failures = 0;
+  for (std::uint64_t seed = 0; seed < 9; ++seed) {
+    Random random(seed);
+    Setting setting = decoding(seed, 2);
+    setting.defect = Defect::weakened_release;
+    failures += run_job(setting, decode_calls(2, 20, random)).is_right() ? 0 : 1;
+  }
+  EXPECT_GE(failures, 4);
+}
+
 /// A sum that NVLS can make, of up to 12 vectors for each rank.
 Recipe nvls_recipe(int ranks, Random& random) {
   const DataType type = plan::nvls_types[random() % plan::nvls_types.size()];

@@ -168,8 +168,9 @@ def _make_plan(given: argparse.Namespace) -> dict[str, Any]:
                 f"plan: --size is {format_size(given.size)}, but the limit on the GPUs of one host"
                 f" is {format_size(_LONGEST_ON_GPUS)}"
             )
-        registered = ["registered"] * (gpus == "thread_graphs" or given.registered)
-        answer = _ask_planner(given, *call.values(), "gpus", len(placement), gpus, *registered)
+        flags = ["registered"] * (gpus == "thread_graphs" or given.registered)
+        flags += ["graph"] * given.graph
+        answer = _ask_planner(given, *call.values(), "gpus", len(placement), gpus, *flags)
         return {**facts, "topology": given.topology, **answer}
     where = "cpu" if given.device == "cpu" else gpus
     answer = _ask_planner(given, *call.values(), given.rank, where, given.network, *placement)

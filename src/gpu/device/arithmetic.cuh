@@ -41,7 +41,7 @@ template <DataType Type>
 using TypeTag = std::integral_constant<DataType, Type>;
 
 /// Calls `visit(TypeTag<type>{})` for a type that `is_common_reduction` accepts.
-#pragma nv_exec_check_disable
+ALLFOLD_FOR_HOST_OR_DEVICE
 template <class Visit>
 ALLFOLD_HOST_DEVICE auto with_common_type(DataType type, const Visit& visit) {
   if (type == DataType::bfloat16) return visit(TypeTag<DataType::bfloat16>{});
@@ -49,6 +49,15 @@ ALLFOLD_HOST_DEVICE auto with_common_type(DataType type, const Visit& visit) {
   if (type == DataType::float16) return visit(TypeTag<DataType::float16>{});
   if (type == DataType::float8_e4m3) return visit(TypeTag<DataType::float8_e4m3>{});
   return visit(TypeTag<DataType::float8_e5m2>{});
+}
+
+/// The same for the types that are wider than a byte.
+ALLFOLD_FOR_HOST_OR_DEVICE
+template <class Visit>
+ALLFOLD_HOST_DEVICE auto with_wide_type(DataType type, const Visit& visit) {
+  if (type == DataType::bfloat16) return visit(TypeTag<DataType::bfloat16>{});
+  if (type == DataType::float16) return visit(TypeTag<DataType::float16>{});
+  return visit(TypeTag<DataType::float32>{});
 }
 
 template <class R>
@@ -123,13 +132,13 @@ __device__ __forceinline__ Vector reduce_vector(const protocol::RankOperand* ope
 }
 
 /// For a power of two, both the reciprocal and the product are exact, before the one rounding that
-/// a division has too.
+/// a division has too. An average is therefore only for exactly `Ranks` ranks.
 template <int Ranks>
 __device__ __forceinline__ float scale_for(Op op) {
   return op == Op::avg ? 1.0F / Ranks : 1.0F;
 }
 
-/// The tree sum of exactly `Ranks` vectors of floats, times `scale`.
+/// The tree sum of `Ranks` vectors of floats, times `scale`.
 template <DataType Type, int Ranks>
 __device__ __forceinline__ Vector scaled_sum(const Vector (&inputs)[Ranks], float scale) {
   Vector result{};

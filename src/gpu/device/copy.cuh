@@ -24,6 +24,25 @@ __device__ __forceinline__ Vector& vector_at(std::byte* aligned) {
   return *reinterpret_cast<Vector*>(aligned);
 }
 
+// These two are for global memory, which the compiler cannot tell from an address that it has read.
+__device__ __forceinline__ Vector load_global(const std::byte* aligned) {
+  __builtin_assume(__isGlobal(aligned));
+  return vector_at(aligned);
+}
+/// Writes the first `Bytes` of the vector.
+template <int Bytes = sizeof(Vector)>
+__device__ __forceinline__ void store_global(std::byte* aligned, Vector value) {
+  __builtin_assume(__isGlobal(aligned));
+  if constexpr (Bytes == sizeof(Vector)) {
+    vector_at(aligned) = value;
+  } else if constexpr (Bytes == sizeof(uint2)) {
+    *reinterpret_cast<uint2*>(aligned) = {value.x, value.y};
+  } else {
+    static_assert(Bytes == sizeof value.x);
+    *reinterpret_cast<std::uint32_t*>(aligned) = value.x;
+  }
+}
+
 /// Reads at most 16 of `bytes`, and gives zeroes after them.
 __device__ __forceinline__ Vector load_vector(const std::byte* from, std::size_t bytes) {
   if (bytes >= sizeof(Vector) && low_bits(from) == 0) return vector_at(from);

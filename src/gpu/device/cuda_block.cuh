@@ -9,6 +9,7 @@
 #include "gpu/device/nvls.cuh"
 #include "gpu/device/protocol/block.hpp"
 #include "gpu/device/reduce.cuh"
+#include "plan/gpu_rms_norm.hpp"
 
 namespace allfold::gpu {
 
@@ -100,6 +101,11 @@ class CudaBlock {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
   }
+  __device__ static void await_earlier_kernels(const Vector* first, const Vector* second) {
+    if (first != nullptr && second != nullptr) await_earlier_kernels();
+  }
+  /// A return would first jump to the kernel's end, which the GPU has yet to fetch.
+  __device__ static void exit() { asm volatile("exit;"); }
   __device__ static void prefetch(const std::byte* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
   }
@@ -137,8 +143,8 @@ class CudaBlock {
 #endif
   }
 
-  __device__ static Vector load_whole(const std::byte* from) { return vector_at(from); }
-  __device__ static void store_whole(std::byte* to, Vector value) { vector_at(to) = value; }
+  __device__ static Vector load_whole(const std::byte* from) { return load_global(from); }
+  __device__ static void store_whole(std::byte* to, Vector value) { store_global(to, value); }
   __device__ static void store(std::byte* to, std::size_t bytes, Vector value) {
     store_vector(to, bytes, value);
   }
@@ -209,5 +215,20 @@ class CudaBlock {
     return value;
   }
 };
+
+/// A block of an LL kernel has only as many threads as the message needs.
+struct LlBlock : CudaBlock {
+  __device__ static int thread() { return static_cast<int>(threadIdx.x); }
+  __device__ static int threads() { return static_cast<int>(blockDim.x); }
+  __device__ static std::uint32_t* row_partials() {
+    __shared__ std::uint32_t partials[2 * plan::most_row_segments];
+    return partials;
+  }
+};
+
+/// More ranks have shorter packets, and the fewer threads may have more registers.
+template <int Most>
+inline constexpr int fixed_rank_ll_threads = Most <= 4 ? ll_threads : block_threads;
+static_assert(plan::unpacked_bytes / 5 / sizeof(Vector) + warp_threads <= block_threads);
 
 }  // namespace allfold::gpu

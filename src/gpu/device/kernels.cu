@@ -1,5 +1,4 @@
-// The kernels' entry points. They are in one unit, so that the reductions are compiled once for
-// each architecture.
+// The entry points of the kernels that stage their data, and of those that wait for nobody.
 
 #include <algorithm>
 #include <cstddef>
@@ -9,7 +8,6 @@
 #include "gpu/device/algorithms/ll.hpp"
 #include "gpu/device/algorithms/run.hpp"
 #include "gpu/device/algorithms/scheduled.hpp"
-#include "gpu/device/algorithms/zero_copy.hpp"
 #include "gpu/device/cuda_block.cuh"
 #include "gpu/launch/kernels.hpp"
 
@@ -87,12 +85,6 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
 
 // The LL kernel, for a lone, short collective.
 
-/// It has only as many threads as the message needs.
-struct LlBlock : CudaBlock {
-  __device__ static int thread() { return static_cast<int>(threadIdx.x); }
-  __device__ static int threads() { return static_cast<int>(blockDim.x); }
-};
-
 template <bool Ll128>
 __global__ void __launch_bounds__(ll_threads, blocks_per_multiprocessor)
     run_ll(const __grid_constant__ algorithms::GpuTask task) {
@@ -113,50 +105,18 @@ __global__ void __launch_bounds__(ll_threads, blocks_per_multiprocessor)
   algorithms::finish_share(block, task, blockIdx.x, finished);
 }
 
-// The fixed-rank LL kernels, for a lone, short sum or average. There is one for each type and
-// number of ranks.
+// The fixed-rank LL kernels, for a lone, short sum or average. There is one for each type, and for
+// up to 2, 4 and 8 ranks.
 
-/// More ranks have shorter packets, and the fewer threads may have more registers.
-template <int Ranks>
-inline constexpr int fixed_rank_ll_threads =
-    std::min<int>(ll_threads, plan::unpacked_bytes / Ranks / sizeof(Vector) + warp_threads);
-
-template <DataType Type, int Ranks>
-__global__ void __launch_bounds__(fixed_rank_ll_threads<Ranks>, blocks_per_multiprocessor)
+template <DataType Type, int Most>
+__global__ void __launch_bounds__(fixed_rank_ll_threads<Most>, blocks_per_multiprocessor)
     run_fixed_rank_ll(const __grid_constant__ algorithms::GpuTask task) {
   LlBlock block;
-  const float scale = scale_for<Ranks>(task.at.signature.op());
-  const bool finished = algorithms::fixed_rank_ll<Ranks>(
+  const float scale = scale_for<Most>(task.at.signature.op());
+  const bool finished = algorithms::fixed_rank_ll<Most>(
       block, task, blockIdx.x,
-      [&](const Vector(&inputs)[Ranks]) { return scaled_sum<Type>(inputs, scale); });
+      [&](const Vector(&inputs)[Most]) { return scaled_sum<Type>(inputs, scale); });
   algorithms::finish_share(block, task, blockIdx.x, finished);
-}
-
-// The zero-copy kernel, for a lone collective on registered buffers.
-
-/// Brings the task into shared memory, where it costs no registers.
-__device__ __forceinline__ bool run_declined(const algorithms::GpuTask& task) {
-  constexpr unsigned count = sizeof task / sizeof(std::uint64_t);
-  __shared__ std::uint64_t words[count];
-  if (threadIdx.x < count)
-    words[threadIdx.x] = reinterpret_cast<const std::uint64_t*>(&task)[threadIdx.x];
-  __syncthreads();
-  CudaBlock block;
-  return algorithms::run_channel(block, *reinterpret_cast<const algorithms::GpuTask*>(words),
-                                 blockIdx.x);
-}
-
-__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
-    run_zero_copy(const __grid_constant__ algorithms::ZeroCopyTask zero_copy) {
-  CudaBlock block;
-  CudaBlock::await_earlier_kernels();
-  using algorithms::ZeroCopyOutcome;
-  const ZeroCopyOutcome outcome =
-      algorithms::ZeroCopyCollective(block, zero_copy, blockIdx.x).run();
-  if (outcome == ZeroCopyOutcome::ok) [[likely]]
-    return;
-  algorithms::finish_share(block, zero_copy.task, blockIdx.x,
-                           outcome == ZeroCopyOutcome::declined && run_declined(zero_copy.task));
 }
 
 // The single-launch kernels, which have every rank's buffers at hand and wait for nobody.
@@ -223,13 +183,12 @@ const void* ll_kernel(bool ll128) {
 }
 const void* fixed_rank_ll_kernel(DataType type, int ranks) {
   const auto of_type = [&]<DataType Type>(TypeTag<Type>) {
-    return reinterpret_cast<const void*>(ranks == 2   ? run_fixed_rank_ll<Type, 2>
-                                         : ranks == 4 ? run_fixed_rank_ll<Type, 4>
+    return reinterpret_cast<const void*>(ranks <= 2   ? run_fixed_rank_ll<Type, 2>
+                                         : ranks <= 4 ? run_fixed_rank_ll<Type, 4>
                                                       : run_fixed_rank_ll<Type, 8>);
   };
   return with_common_type(type, of_type);
 }
-const void* zero_copy_kernel() { return reinterpret_cast<const void*>(run_zero_copy); }
 const void* reductions_kernel() { return reinterpret_cast<const void*>(run_reductions); }
 const void* moves_kernel() { return reinterpret_cast<const void*>(run_moves); }
 const void* nvls_test_kernel() { return reinterpret_cast<const void*>(run_nvls_test); }

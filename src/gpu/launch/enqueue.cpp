@@ -114,7 +114,7 @@ void Enqueuer::plan_batches() {
 
 void Enqueuer::launch_all_but_last() {
   LaunchBatch all;
-  for (; next_ + 1 < batches_.size(); ++next_)
+  for (; next_ + 1 < batches_.size() && !has_norm(batches_[next_]); ++next_)
     all.insert(all.end(), batches_[next_].begin(), batches_[next_].end());
   launch_per_rank(*launcher_, all, /*is_only_launch=*/false);
 }
@@ -122,9 +122,19 @@ void Enqueuer::launch_all_but_last() {
 bool Enqueuer::launch_next() {
   const OnGpu on(first().rank->gpu);
   Launcher& launcher = *launcher_;
-  if (next_ <= first_remote_) launcher.discount_entries();
-  if (launcher.room_in_queue() <= 0) launch_all_but_last();
-  LaunchBatch tasks = launch_complete_collectives(launcher, std::move(batches_[next_]));
+  if (!norms_) {
+    if (next_ <= first_remote_) launcher.discount_entries();
+    if (launcher.room_in_queue() <= 0) launch_all_but_last();
+    LaunchBatch& batch = batches_[next_];
+    batch = launch_complete_collectives(launcher, std::move(batch));
+    if (has_norm(batch)) norms_.emplace(batch, /*is_only_batch=*/batches_.size() == 1);
+  }
+  if (norms_) {
+    norms_->launch_next(launcher);
+    if (!norms_->are_done()) return false;
+    norms_.reset();
+  }
+  LaunchBatch tasks = std::move(batches_[next_]);
   const bool is_last = ++next_ == batches_.size();
   if (is_last) {
     launch_pairs(launcher, pairs_, tasks);

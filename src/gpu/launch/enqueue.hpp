@@ -9,6 +9,7 @@
 #include "gpu/device/protocol/block.hpp"
 #include "gpu/launch/launcher.hpp"
 #include "gpu/launch/request.hpp"
+#include "gpu/launch/rms_norm.hpp"
 
 namespace allfold::gpu {
 
@@ -21,7 +22,7 @@ class Enqueuer {
   Enqueuer(std::span<const LaunchRequest> requests, std::span<const LaunchRequest> pairs,
            std::vector<Sequence*> sequences);
 
-  /// Launches the next batch. Returns whether that was the last.
+  /// Launches the next batch, or a part of it. Returns whether that was the last.
   bool launch_next();
   void launch_all() {
     while (!launch_next()) {
@@ -40,6 +41,8 @@ class Enqueuer {
   std::optional<Launcher> launcher_;
   std::vector<LaunchBatch> batches_;
   std::size_t next_ = 0;
+  /// Those of the next batch, once it has begun.
+  std::optional<NormLaunches> norms_;
   /// The batches before this one wait for no rank outside this enqueuer.
   std::size_t first_remote_ = 0;
 };
@@ -55,7 +58,7 @@ void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests
                      bool is_only_launch);
 
 /// `batch` has at most one collective of each rank. This launches those that have all their ranks
-/// in it and select a single-launch kernel, and returns the other requests. Those include calls on
+/// in it and select a single-launch kernel, and returns the other requests, sorted by communicator. Those include calls on
 /// which the ranks disagree, which the generic kernel will report.
 LaunchBatch launch_complete_collectives(Launcher& launcher, LaunchBatch batch);
 

@@ -72,6 +72,13 @@ const void* ll_kernel(bool ll128);
 const void* fixed_rank_ll_kernel(DataType type, int ranks);
 /// Takes (algorithms::ZeroCopyTask), with a block for each channel.
 const void* zero_copy_kernel();
+/// These three take (algorithms::NormTask), with a block for each channel. The first has a row of
+/// blocks for each of the rows. The second is for rows in registers that take no rounds.
+const void* split_rms_norm_kernel(Protocol way, DataType type, int ranks);
+const void* direct_rms_norm_kernel(Algorithm algorithm);
+const void* rms_norm_kernel();
+/// Takes (Payload, algorithms::LocalNorm), with a block for each `block_rows`.
+const void* local_norm_kernel();
 /// Takes (Payload, Reductions, size_t share, uint64_t* counter). Block (x, y) does share x of
 /// reduction y. The kernel adds 1 to the counter, unless that is null.
 const void* reductions_kernel();

@@ -10,6 +10,8 @@
 namespace allfold::gpu {
 namespace {
 
+using algorithms::Predecessor;
+
 /// The headers have a warp to themselves, so that they travel beside the data.
 unsigned ll_threads_for(const algorithms::GpuTask& task) {
   const bool ll128 = task.choice.protocol == Protocol::ll128;
@@ -20,12 +22,27 @@ unsigned ll_threads_for(const algorithms::GpuTask& task) {
 }  // namespace
 
 void load_kernels() {
-  std::vector kernels{generic_kernel(),   ll_kernel(false),    ll_kernel(true),
-                      zero_copy_kernel(), reductions_kernel(), moves_kernel(),
-                      nvls_test_kernel(), upload_kernel(),     multihost_kernel()};
+  std::vector kernels{generic_kernel(),
+                      ll_kernel(false),
+                      ll_kernel(true),
+                      zero_copy_kernel(),
+                      reductions_kernel(),
+                      moves_kernel(),
+                      nvls_test_kernel(),
+                      upload_kernel(),
+                      multihost_kernel(),
+                      rms_norm_kernel(),
+                      direct_rms_norm_kernel(Algorithm::one_shot),
+                      direct_rms_norm_kernel(Algorithm::two_shot),
+                      local_norm_kernel()};
   for (const DataType type : all_data_types) {
     if (!plan::is_common_reduction(type, Op::sum)) continue;
-    for (const int ranks : {2, 4, 8}) kernels.push_back(fixed_rank_ll_kernel(type, ranks));
+    for (const int ranks : {2, 4, 8}) {
+      kernels.push_back(fixed_rank_ll_kernel(type, ranks));
+      if (size_of(type) == 1) continue;
+      for (const Protocol way : {Protocol::ll, Protocol::simple, Protocol::direct})
+        kernels.push_back(split_rms_norm_kernel(way, type, ranks));
+    }
   }
   for (const void* kernel : kernels) {
     cudaFuncAttributes attributes{};
@@ -83,19 +100,40 @@ void Launcher::launch_ll(algorithms::GpuTask task) {
          arguments);
 }
 
-void Launcher::launch_fixed_rank_ll(algorithms::GpuTask task) {
+void Launcher::launch_in_chain(const void* kernel, dim3 blocks, unsigned threads, void* argument,
+                               algorithms::GpuTask& task, Predecessor kind) {
   Sequence& sequence = *sequences_.front();
-  task.follows_fixed_rank_ll =
-      sequences_.size() == 1 && sequence.fixed_rank_ll_capture_ == capture_;
-  void* arguments[] = {&task};
-  launch(fixed_rank_ll_kernel(task.at.signature.type(), task.at.ranks()), task.channels,
-         ll_threads_for(task), arguments);
-  if (sequences_.size() == 1) sequence.fixed_rank_ll_capture_ = capture_;
+  const bool is_own = sequences_.size() == 1;
+  if (is_own && sequence.predecessor_capture_ == capture_) task.predecessor = sequence.predecessor_;
+  launch(kernel, blocks, threads, &argument);
+  if (!is_own) return;
+  sequence.predecessor_ = kind;
+  sequence.predecessor_capture_ = capture_;
+}
+
+void Launcher::launch_fixed_rank_ll(algorithms::GpuTask task) {
+  launch_in_chain(fixed_rank_ll_kernel(task.at.signature.type(), task.at.ranks()), task.channels,
+                  ll_threads_for(task), &task, task, Predecessor::fixed_rank_ll);
 }
 
 void Launcher::launch_zero_copy(algorithms::ZeroCopyTask zero_copy) {
-  void* arguments[] = {&zero_copy};
-  launch(zero_copy_kernel(), zero_copy.task.channels, block_threads, arguments);
+  launch_in_chain(zero_copy_kernel(), zero_copy.task.channels, block_threads, &zero_copy,
+                  zero_copy.task, Predecessor::zero_copy);
+}
+
+void Launcher::launch_rms_norm(algorithms::NormTask fused) {
+  algorithms::GpuTask& task = fused.task;
+  const Predecessor kind = fused.makes_offer ? Predecessor::zero_copy : Predecessor::unknown;
+  if (fused.row_channels != 0) {
+    const Protocol way = fused.makes_offer ? Protocol::direct : task.choice.protocol;
+    return launch_in_chain(
+        split_rms_norm_kernel(way, fused.norm.type, task.at.ranks()),
+        dim3(fused.row_channels, fused.norm.rows),
+        way == Protocol::ll ? ll_threads_for(task) : task.chunk / plan::vector_bytes, &fused, task,
+        kind);
+  }
+  launch_in_chain(fused.is_direct() ? direct_rms_norm_kernel(fused.algorithm) : rms_norm_kernel(),
+                  task.channels, block_threads, &fused, task, kind);
 }
 
 void Launcher::wait_at(const std::uint64_t& word) {
@@ -138,7 +176,7 @@ void Launcher::launch(const void* kernel, dim3 blocks, unsigned threads, void** 
   const bool with_pdl = !std::exchange(follows_wait_, false) && uses_pdl_;
   const cudaLaunchConfig_t config{blocks, threads, 0, stream(), &pdl, with_pdl ? 1U : 0U};
   ++entries_;
-  for (Sequence* sequence : sequences_) sequence->fixed_rank_ll_capture_.reset();
+  for (Sequence* sequence : sequences_) sequence->predecessor_ = Predecessor::unknown;
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 

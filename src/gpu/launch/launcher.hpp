@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "gpu/device/algorithms/norm_task.hpp"
 #include "gpu/launch/kernels.hpp"
 #include "gpu/launch/sequence.hpp"
 #include "gpu/memory/payload_pool.hpp"
@@ -53,6 +54,7 @@ class Launcher {
   void launch_ll(algorithms::GpuTask task);
   void launch_fixed_rank_ll(algorithms::GpuTask task);
   void launch_zero_copy(algorithms::ZeroCopyTask zero_copy);
+  void launch_rms_norm(algorithms::NormTask fused);
 
   /// Holds the stream, with no kernel running, until `word` is 1.
   void wait_at(const std::uint64_t& word);
@@ -68,6 +70,9 @@ class Launcher {
   std::shared_ptr<const PinnedPayload> pack(std::span<const std::byte> work,
                                             std::span<std::byte> room, const std::byte*& uploaded);
   void launch(const void* kernel, dim3 blocks, unsigned threads, void** arguments);
+  /// Launches a kernel whose one `argument` holds `task`, and which the next may know as `kind`.
+  void launch_in_chain(const void* kernel, dim3 blocks, unsigned threads, void* argument,
+                       algorithms::GpuTask& task, algorithms::Predecessor kind);
   [[nodiscard]] cudaStream_t stream() const { return streams_.front(); }
 
   bool uses_pdl_;

@@ -192,9 +192,9 @@ int pauses_of(const TaskChains& chains, bool take_turns) {
 
 /// Nothing unless the peers can use the task's buffers.
 std::optional<algorithms::ZeroCopyTask> export_buffers(Launcher& launcher, const GpuRank& rank,
-                                                       const algorithms::GpuTask& task) {
-  if (rank.exporter == nullptr) return algorithms::with_offer(task, {}, {});
-  return rank.exporter->offer(task, launcher);
+                                                       const PreparedTask& prepared) {
+  if (rank.exporter == nullptr) return prepared.with_offer({}, {});
+  return rank.exporter->offer(prepared, launcher);
 }
 
 void launch_generic(Launcher& launcher, TaskChains& chains, std::span<const LaunchRequest> requests,
@@ -266,11 +266,9 @@ void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests
   const PreparedTask& first = chains.begin()->second.tasks[0];
   if (first.kernel == plan::GpuKernel::zero_copy) {
     GpuRank& rank = *requests[0].rank;
-    if (const auto offer = export_buffers(launcher, rank, first.task)) {
+    if (const auto offer = export_buffers(launcher, rank, first)) {
       launcher.launch_zero_copy(*offer);
-      rank.offered_choice = first.choice;
-      rank.offered_call = first.task.at.call;
-      return;
+      return rank.note_offer(first.choice, first.task.at.call);
     }
   }
   switch (first.fallback) {

@@ -8,9 +8,12 @@
 namespace allfold::algorithms {
 namespace {
 
-template <class Byte>
-Byte* shifted(Byte* address, std::uintptr_t shift) {
-  return reinterpret_cast<Byte*>(reinterpret_cast<std::uintptr_t>(address) + shift);
+ZeroCopyLoop loop_for(const GpuTask& task, Algorithm algorithm, std::size_t bytes) {
+  const Signature& call = task.at.signature;
+  if (has_slices(call.kind()) && algorithm == Algorithm::one_shot) return ZeroCopyLoop::sum_whole;
+  const plan::GpuCall own{call.kind(), bytes, call.type(), call.op()};
+  if (!plan::has_zero_copy_loop(own, task.at.ranks())) return ZeroCopyLoop::any;
+  return is_reduction(call.kind()) ? ZeroCopyLoop::sum : ZeroCopyLoop::gather;
 }
 
 }  // namespace
@@ -34,9 +37,26 @@ void OwnedRoute::list_uneven(const Call& call, int rank, int ranks) {
   }
 }
 
+GpuTask task_for(const DeviceComm& device_comm, const Call& call, protocol::Serial serial,
+                 const KernelRoute& route) {
+  GpuTask task{};
+  task.at = device_comm.at;
+  task.at.call = call.number;
+  task.at.signature = serial.toggled(call.signature);
+  task.at.serial = serial;
+  task.route = route;
+  task.input = call.input;
+  task.output = call.output;
+  task.scalar = {call.scalar, call.scalar_address};
+  task.peer = static_cast<std::int16_t>(is_point_to_point(call.kind) ? call.peer : -1);
+  task.in_place = call.in_place;
+  return task;
+}
+
 PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, protocol::Serial serial,
                            bool is_alone)
-    : route(call, device_comm.at.rank, device_comm.at.ranks()) {
+    : route(call, device_comm.at.rank, device_comm.at.ranks()),
+      task(task_for(device_comm, call, serial, route.get())) {
   const auto addresses =
       reinterpret_cast<std::uintptr_t>(call.input) | reinterpret_cast<std::uintptr_t>(call.output);
   // Only the driver can say whether the buffers are registered. That is slow, so it is asked later,
@@ -46,31 +66,21 @@ PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, prot
       {.is_alone = is_alone,
        .is_registered = true,
        .is_aligned = addresses % plan::vector_bytes == 0,
-       .in_place = call.in_place});
+       .in_place = call.in_place,
+       .is_captured = serial.is_captured()});
   kernel = selection.kernel;
   fallback = selection.fallback;
   choice = selection.choice;
   const plan::GpuPlan& plan = selection.plan;
-  task = {.at = device_comm.at,
-          .route = route.get(),
-          .input = call.input,
-          .output = call.output,
-          .scalar = {call.scalar, call.scalar_address},
-          .span = plan.span,
-          .chunk = static_cast<std::uint32_t>(plan.chunk),
-          .channels = plan.channels,
-          .peer = static_cast<std::int16_t>(is_point_to_point(call.kind) ? call.peer : -1),
-          .first_step = 0,
-          .pause = false,
-          .in_place = call.in_place,
-          .choice = plan.choice};
-  task.at.call = call.number;
+  task.span = plan.span;
+  task.chunk = static_cast<std::uint32_t>(plan.chunk);
+  task.channels = plan.channels;
+  task.choice = plan.choice;
   // The receiver's kernel knows only its number in the team, which may not be the communicator's.
-  task.at.signature =
-      serial.toggled(call.kind == CallKind::send
-                         ? Signature::make(call.kind, call.type, call.op, call.peer, call.count)
-                         : call.signature);
-  task.at.serial = serial;
+  if (call.kind == CallKind::send) {
+    task.at.signature =
+        serial.toggled(Signature::make(call.kind, call.type, call.op, call.peer, call.count));
+  }
   const bool gated = device_comm.at.time_sliced && !is_point_to_point(call.kind);
   pauses = gated ? plan.hops : 0;
 }
@@ -78,26 +88,15 @@ PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, prot
 PreparedTask::PreparedTask(const DeviceComm& device_comm, const protocol::ProxyEndpoint& proxy,
                            const Call& call, protocol::Serial serial, const PlannedProgram& planned)
     : route(call, proxy.rank, proxy.ranks),
+      task(task_for(device_comm, call, serial, route.get())),
       kernel(plan::GpuKernel::generic),
       fallback(kernel),
       choice{planned.plan.algorithm, Protocol::simple},
       planned(&planned) {
-  task = {.at = device_comm.at,
-          .route = route.get(),
-          .input = call.input,
-          .output = call.output,
-          .scalar = {call.scalar, call.scalar_address},
-          .span = route.get().bytes,
-          .program_bytes = static_cast<std::uint32_t>(planned.program.size()),
-          .channels = planned.plan.lanes,
-          .peer = static_cast<std::int16_t>(is_point_to_point(call.kind) ? call.peer : -1),
-          .first_step = 0,
-          .pause = false,
-          .in_place = call.in_place,
-          .choice = choice};
-  task.at.call = call.number;
-  task.at.signature = serial.toggled(call.signature);
-  task.at.serial = serial;
+  task.span = task.route.bytes;
+  task.program_bytes = static_cast<std::uint32_t>(planned.program.size());
+  task.channels = planned.plan.lanes;
+  task.choice = choice;
   // Only a hop tells how many rounds an uneven all-to-all has.
   const std::size_t rounds =
       has_pairwise_counts(call.kind) ? 1 : divide_up(planned.plan.chunks, planned.plan.lanes);
@@ -125,31 +124,34 @@ Call within_host(Call call, const plan::Hosts& hosts) {
   return call;
 }
 
-bool peers_read_input(const GpuTask& task) {
+bool PreparedTask::peers_read_input() const {
   const int reader = task.route.input.only;
   return has_slices(task.kind()) || (reader != RouteSide::nobody && reader != task.at.rank);
 }
 
-bool peers_write_output(const GpuTask& task) {
-  return has_slices(task.kind()) && task.route.output.only != RouteSide::nobody;
+bool PreparedTask::peers_write_output() const {
+  return choice.algorithm == Algorithm::two_shot && task.route.output.only != RouteSide::nobody;
 }
 
-ZeroCopyTask with_offer(const GpuTask& task, const Shifts& input, const Shifts& output) {
+ZeroCopyTask PreparedTask::with_offer(const Shifts& input, const Shifts& output) const {
   const int ranks = task.at.ranks();
-  const KernelRoute& route = task.route;
-  const bool sliced = has_slices(task.kind());
-  const std::size_t slice_bytes = plan::slice_of(route.bytes, ranks);
+  const KernelRoute& pieces = task.route;
+  const bool sliced = choice.algorithm == Algorithm::two_shot;
+  const std::size_t slice_bytes = plan::slice_of(pieces.bytes, ranks);
   const auto slice = [&](int rank) {
-    return ByteRange{0, route.bytes}.clip({rank * slice_bytes, slice_bytes});
+    return ByteRange{0, pieces.bytes}.clip({rank * slice_bytes, slice_bytes});
   };
-  ZeroCopyTask zero_copy{.task = task, .bytes = 0, .chunk = 0, .buffers = {}};
-  if (sliced || route.output.only != RouteSide::nobody)
-    zero_copy.bytes = sliced ? slice(task.at.rank).bytes : route.bytes;
+  ZeroCopyTask zero_copy{};
+  zero_copy.task = task;
+  zero_copy.peers_write = sliced;
+  if (sliced || pieces.output.only != RouteSide::nobody)
+    zero_copy.bytes = sliced ? slice(task.at.rank).bytes : pieces.bytes;
   zero_copy.chunk = plan::chunk_in_place(zero_copy.bytes, task.channels);
+  zero_copy.loop = loop_for(task, choice.algorithm, zero_copy.bytes);
   for (int peer = 0; peer < ranks; ++peer) {
-    const std::size_t offset = (sliced ? slice(peer) : route.sent_to(peer)).offset;
+    const std::size_t offset = (sliced ? slice(peer) : pieces.sent_to(peer)).offset;
     zero_copy.buffers[peer].input = shifted(task.input, input[peer] + offset);
-    if (peers_write_output(task))
+    if (peers_write_output())
       zero_copy.buffers[peer].output = shifted(task.output, output[peer] + offset);
   }
   if (!sliced) zero_copy.buffers[task.at.rank].output = task.output;

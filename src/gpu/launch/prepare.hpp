@@ -35,6 +35,9 @@ struct DeviceComm {
   protocol::Endpoint at{};
   plan::GpuTopology topology;
   Choice forced;
+  /// For fused calls (plan/gpu_rms_norm.hpp).
+  std::byte* sums_scratch = nullptr;
+  std::uint64_t* row_partials = nullptr;
 };
 
 /// `call` as the ranks of one host see it, where the communicator has other hosts too.
@@ -42,6 +45,15 @@ Call within_host(Call call, const plan::Hosts& hosts);
 
 /// For each rank, what to add to an address in one of this rank's allocations to get its own.
 using Shifts = std::array<std::uintptr_t, plan::most_zero_copy_ranks>;
+
+template <class T>
+T* shifted(T* address, std::uintptr_t shift) {
+  return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(address) + shift);
+}
+
+/// All of a task but its plan.
+GpuTask task_for(const DeviceComm& device_comm, const Call& call, protocol::Serial serial,
+                 const KernelRoute& route);
 
 struct PreparedTask {
   /// `is_alone` says whether its launch has no other call.
@@ -70,13 +82,11 @@ struct PreparedTask {
   void offer_input(const Shifts& shifts);
   /// The word at which the stream waits after the task's `step`-th kernel has paused.
   [[nodiscard]] const std::uint64_t& gate_after(int step) const;
+
+  /// Whether peers would read the task's input, and write its output, in the zero-copy kernel.
+  [[nodiscard]] bool peers_read_input() const;
+  [[nodiscard]] bool peers_write_output() const;
+  [[nodiscard]] ZeroCopyTask with_offer(const Shifts& input, const Shifts& output) const;
 };
-
-/// Whether peers would read the task's input, and write its output, if it ran in place.
-bool peers_read_input(const GpuTask& task);
-bool peers_write_output(const GpuTask& task);
-
-/// For the zero-copy kernel.
-ZeroCopyTask with_offer(const GpuTask& task, const Shifts& input, const Shifts& output);
 
 }  // namespace allfold::algorithms

@@ -73,6 +73,10 @@ struct GpuRank {
     offered_call.store(0, std::memory_order_relaxed);
   }
 
+  void note_offer(Choice choice, std::uint64_t call) {
+    offered_choice = choice;
+    offered_call = call;
+  }
   [[nodiscard]] int index() const { return team.monitor().rank(); }
   [[nodiscard]] int size() const { return team.monitor().size(); }
   [[nodiscard]] std::uint64_t communicator() const { return team.monitor().id(); }

@@ -42,8 +42,8 @@ class Schedules {
   plan::MultihostTopology topology_;
   protocol::ProxyEndpoint proxy_;
   std::size_t most_copied_bytes_;
-  /// By signature, and being in place.
-  std::map<std::array<std::uint64_t, 3>, std::shared_ptr<const PlannedProgram>> known_;
+  /// By signature, count and being in place. The batches of a fused call differ only in the count.
+  std::map<std::array<std::uint64_t, 4>, std::shared_ptr<const PlannedProgram>> known_;
 };
 
 /// Appends the program of `call` to a payload, and returns where it starts. It `is_alone` if its

@@ -102,8 +102,9 @@ class Sequence {
   Event join_, last_;
   /// Where `last_` was recorded, unless a replay has done that since.
   std::optional<std::uint64_t> stream_;
-  /// If the latest launch was a fixed-rank LL kernel, its capture.
-  std::optional<std::uint64_t> fixed_rank_ll_capture_;
+  /// The latest launch, and its capture.
+  algorithms::Predecessor predecessor_ = algorithms::Predecessor::unknown;
+  std::uint64_t predecessor_capture_ = 0;
   /// The latest first.
   std::list<Captured> captures_;
   std::atomic<bool> ever_captured_{false};

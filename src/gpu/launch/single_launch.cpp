@@ -72,7 +72,9 @@ class AllRanksCall {
     // The host does not see a graph's replays, so there the kernel counts the call.
     std::uint64_t* const counter =
         launcher.is_captured() ? &first.device_comm.at.scratch.progress(0).single_launch : nullptr;
-    if (selection.kernel == plan::GpuKernel::single_launch_reduce) {
+    if (call(0).norm) {
+      launch_norm_for_all(launcher, requests_, counter);
+    } else if (selection.kernel == plan::GpuKernel::single_launch_reduce) {
       reduce(launcher, capacity, counter);
     } else {
       launch_moves(launcher, capacity, moves(), counter);

@@ -150,29 +150,32 @@ void IpcExporter::retire() {
   table_.wake();
 }
 
-std::optional<algorithms::ZeroCopyTask> IpcExporter::offer(const algorithms::GpuTask& task,
+std::optional<algorithms::ZeroCopyTask> IpcExporter::offer(const algorithms::PreparedTask& prepared,
                                                            Launcher& launcher) {
   if (!any_allocation_is_registered()) return std::nullopt;
+  const algorithms::GpuTask& task = prepared.task;
   const bool has_input = task.route.input.only != algorithms::RouteSide::nobody;
+  const bool gains_little =
+      task.choice.algorithm == Algorithm::one_shot && plan::uses_packets(task.choice.protocol);
   // A rank with nothing to export goes by its own buffer too: an offer that is declined costs time.
-  const auto input =
-      export_buffer(has_input ? task.input : task.output, peers_read_input(task), launcher);
+  const auto input = export_buffer(has_input ? task.input : task.output,
+                                   prepared.peers_read_input(), launcher, gains_little);
   if (!input) return std::nullopt;
-  const auto output = peers_write_output(task) && !task.in_place
-                          ? export_buffer(task.output, true, launcher)
+  const auto output = prepared.peers_write_output() && !task.in_place
+                          ? export_buffer(task.output, true, launcher, gains_little)
                           : input;
   if (!output) return std::nullopt;
-  return with_offer(task, *input, *output);
+  return prepared.with_offer(*input, *output);
 }
 
-std::optional<Shifts> IpcExporter::export_buffer(const void* data, bool is_used,
-                                                 Launcher& launcher) {
+std::optional<Shifts> IpcExporter::export_buffer(const void* data, bool is_used, Launcher& launcher,
+                                                 bool gains_little) {
   const std::optional<IpcAllocation> allocation = find_ipc_capable(data);
   const auto registration = allocation ? registration_of(allocation->identity) : nullptr;
   if (!registration) return std::nullopt;
   const bool graph_keeps_it = launcher.is_captured() && !registration->lasts_until_freed;
   // Such a graph's launch takes a second hardware queue, where another rank's could wait for ever.
-  if (graph_keeps_it && shares_launch_group_) return std::nullopt;
+  if (graph_keeps_it && (shares_launch_group_ || gains_little)) return std::nullopt;
   Shifts shifts{};
   if (!is_used) return shifts;
 

@@ -36,12 +36,14 @@ class IpcExporter {
 
   /// Nothing unless the task's buffers are registered, and every peer has those that it would use.
   /// A first export waits for their answers.
-  std::optional<algorithms::ZeroCopyTask> offer(const algorithms::GpuTask& task,
+  std::optional<algorithms::ZeroCopyTask> offer(const algorithms::PreparedTask& prepared,
                                                 Launcher& launcher);
 
-  /// The same for one buffer. Unless it `is_used` by peers, it need only be registered.
+  /// The same for one buffer. Unless it `is_used` by peers, it need only be registered. A graph
+  /// that holds a registration takes microseconds longer to launch, so a call that `gains_little`
+  /// from zero-copy does not make it hold one.
   std::optional<algorithms::Shifts> export_buffer(const void* data, bool is_used,
-                                                  Launcher& launcher);
+                                                  Launcher& launcher, bool gains_little = false);
 
   /// Has the threads look for exports that are no longer registered.
   static void wake_all();

@@ -10,6 +10,7 @@
 
 #include "allfold/error.hpp"
 #include "gpu/device/algorithms/epilogue.hpp"
+#include "gpu/device/algorithms/norm_task.hpp"
 #include "gpu/launch/prepare.hpp"
 #include "gpu/launch/sequence.hpp"
 #include "gpu/memory/exportable.hpp"
@@ -140,6 +141,8 @@ void fill_output(const Call& call, int rank, int ranks, const GpuDevice& gpu) no
   const auto fill = [&](std::byte* data, std::size_t bytes) {
     cudaMemsetAsync(data, 0xFF, bytes, static_cast<cudaStream_t>(call.stream.handle));
   };
+  if (const FusedNorm* norm = call.norm.get())
+    return for_each_result(*norm, algorithms::results_of(*norm, call.output), norm->rows, fill);
   algorithms::for_each_written(call.kind, route.get(), call.input, call.output, rank, ranks, fill);
 } catch (const std::exception&) {
   // The caller is about to hear of the failure.

@@ -6,6 +6,7 @@
 
 #include "gpu/launch/sequence.hpp"
 #include "gpu/runtime/links.hpp"
+#include "plan/gpu_rms_norm.hpp"
 #include "plan/gpu_selector.hpp"
 #include "util/math.hpp"
 #include "util/text.hpp"
@@ -17,14 +18,23 @@ enum HostMemoryPart : std::uint8_t { mailboxes_part, scratch_part, timing_part }
 
 static_assert(plan::most_packet_bytes <= block_vector_bytes);
 
-/// A region has the protocols' memory, then room for the rank's uploads and for its launch group's.
-/// Across hosts, the proxy's cursors and the lanes' scratch memory follow.
+/// A region has the protocols' memory, then room for the rank's uploads and for its launch group's,
+/// and then for a fused call's sums and partial results. Across hosts, the proxy's cursors and the
+/// lanes' scratch memory follow.
 std::size_t upload_at(const plan::Geometry& geometry, int index) {
   return round_up(geometry.region_bytes(), 4096) + index * Sequence::upload_bytes;
 }
 
-std::size_t cursors_at(const plan::Geometry& geometry) {
+std::size_t sums_at(const plan::Geometry& geometry) {
   return round_up(upload_at(geometry, 2), 4096);
+}
+
+std::size_t partials_at(const plan::Geometry& geometry) {
+  return sums_at(geometry) + plan::sums_scratch_bytes;
+}
+
+std::size_t cursors_at(const plan::Geometry& geometry) {
+  return partials_at(geometry) + round_up(geometry.channels * plan::channel_partials_bytes, 4096);
 }
 
 std::size_t lane_scratch_at(const plan::Geometry& geometry, int ranks) {
@@ -110,6 +120,8 @@ void start_region(const Setup& setup, std::byte* region) {
   const std::uint32_t epoch = setup.placement.first_epoch;
   setup.gpu.fill(region, geometry.progress_at(), epoch);
   setup.gpu.fill(region + geometry.progress_at(), sizeof(protocol::DeviceProgress), 0);
+  setup.gpu.fill(region + partials_at(geometry), geometry.channels * plan::channel_partials_bytes,
+                 0);
   struct alignas(protocol::EpochCell) EpochLine {
     std::array<std::uint32_t, sizeof(protocol::EpochCell) / sizeof epoch> words;
   };
@@ -146,7 +158,7 @@ RankResources::RankResources(bootstrap::Bootstrap& bootstrap, const health::Team
 
   const std::size_t bytes =
       spans_hosts ? region_bytes_across_hosts(placement_.geometry, team.monitor().size())
-                  : upload_at(placement_.geometry, 2);
+                  : cursors_at(placement_.geometry);
   const Interconnect interconnect = find_interconnect(setup, peers_);
   const bool is_forced = std::ranges::count(peers_, GpuLink::peer, &plan::GpuPeerInfo::link) != 0;
   if (!placement_.through_host) scratch_ = try_gpu_scratch(setup, bytes, interconnect, is_forced);
@@ -160,6 +172,9 @@ RankResources::RankResources(bootstrap::Bootstrap& bootstrap, const health::Team
   // Across hosts, only messages take these kernels' own algorithms.
   if (!spans_hosts) device_comm_.forced = {options.algorithm, options.protocol};
   plan::check_forced(device_comm_.topology, device_comm_.forced);
+  device_comm_.sums_scratch = scratch_.of(team.rank()) + sums_at(placement_.geometry);
+  device_comm_.row_partials =
+      reinterpret_cast<std::uint64_t*>(scratch_.of(team.rank()) + partials_at(placement_.geometry));
   auto& at = device_comm_.at;
   at.scratch = {placement_.geometry, scratch_.base, static_cast<std::uint32_t>(scratch_.stride)};
   at.mailboxes = reinterpret_cast<protocol::Mailbox*>(mailboxes_.base);

@@ -1,8 +1,9 @@
 // Usage: allfold-plan COLLECTIVE TYPE OP COUNT ROOT RANK cpu|PLACEMENT tcp|rdma HOST...
-//        allfold-plan COLLECTIVE TYPE OP COUNT ROOT gpus RANKS PLACEMENT [registered]
+//        allfold-plan COLLECTIVE TYPE OP COUNT ROOT gpus RANKS PLACEMENT [registered] [graph]
 //
 // Prints as JSON how a call runs on ranks with these host numbers, or on the GPUs of one host. It
 // reads the ALLFOLD_* variables. `allfold plan` checks the arguments before it runs this.
+#include <algorithm>
 #include <cstdio>
 #include <span>
 #include <stdexcept>
@@ -19,10 +20,11 @@
 namespace allfold::planner {
 namespace {
 
-/// The selector's choice and its reason, for ranks on the H100s of one host. With `registered`,
-/// every rank has registered its buffers. They are aligned, and not in place.
-std::string on_gpus(const Call& call, int ranks, std::string_view placement, bool registered,
+/// The selector's choice and its reason, for ranks on the H100s of one host. With "registered"
+/// among the `flags`, every rank has registered its buffers. They are aligned, and not in place.
+std::string on_gpus(const Call& call, int ranks, std::string_view placement, std::span<char*> flags,
                     const Settings& settings) {
+  const auto has = [&](std::string_view flag) { return std::ranges::count(flags, flag) != 0; };
   const plan::Links links{.peer_access = true,
                           .whole_lines = placement != "pcie",
                           .multicast = placement == "multicast" ? plan::all_nvls_types : 0};
@@ -38,8 +40,9 @@ std::string on_gpus(const Call& call, int ranks, std::string_view placement, boo
       {call.kind, call.count * size_of(call.type), call.type, call.op}, topology, forced,
       {.has_all_ranks = has_all_ranks,
        .is_alone = !has_all_ranks,
-       .is_registered = registered,
-       .is_aligned = true});
+       .is_registered = has("registered"),
+       .is_aligned = true,
+       .is_captured = has("graph")});
   return JsonObject{}
       .add("algorithm", name(selection.choice.algorithm))
       .add("protocol", name(selection.choice.protocol))
@@ -65,7 +68,8 @@ std::size_t number(std::string_view text) { return parse_number<std::size_t>(tex
 std::string answer(std::span<char*> arguments) {
   std::vector<CallKind> kinds;
   for (const CollectiveRow& row : collective_table) {
-    if (moves_data(row.kind) && !is_uneven(row.kind)) kinds.push_back(row.kind);
+    if (moves_data(row.kind) && !is_uneven(row.kind) && row.kind != CallKind::all_reduce_rms_norm)
+      kinds.push_back(row.kind);
   }
   kinds.push_back(CallKind::barrier);
   constexpr std::size_t first_host = 8;
@@ -80,7 +84,7 @@ std::string answer(std::span<char*> arguments) {
   const Settings settings = read_settings();
   if (arguments[5] == std::string_view{"gpus"})
     return on_gpus(call, static_cast<int>(number(arguments[6])), arguments[7],
-                   arguments.size() > first_host, settings);
+                   arguments.subspan(first_host), settings);
   std::vector<std::uint64_t> keys;
   for (const char* host : arguments.subspan(first_host)) keys.push_back(number(host));
   if (keys.size() < 2) throw std::invalid_argument("run this as allfold plan");

@@ -38,22 +38,28 @@ ALLFOLD_HOST_DEVICE void count_call(T& block, protocol::CallCounter& counter, in
   if (index == 0 && block.thread() == 0) block.add(counter.begun, 1);
 }
 
-/// Sets all bits, which in every floating-point type is a NaN, in one of `parts` of what the call
-/// of `rank` writes.
+/// Sets all bits, which in every floating-point type is a NaN, in one of `parts` of a buffer.
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE void fill_ones(T& block, std::byte* data, std::size_t bytes, std::size_t part,
+                                   std::size_t parts) {
+  constexpr std::size_t width = sizeof(protocol::Vector);
+  const protocol::Vector ones{~0U, ~0U, ~0U, ~0U};
+  const std::size_t head = std::min(-reinterpret_cast<std::uintptr_t>(data) % width, bytes);
+  if (block.thread() == block.threads() - 1 && head != 0) block.store(data, head, ones);
+  ALLFOLD_KEEP_LOOP
+  for (std::size_t at = head + (part * block.threads() + block.thread()) * width; at < bytes;
+       at += parts * block.threads() * width) {
+    block.store(data + at, bytes - at, ones);
+  }
+}
+
+/// The same for what the call of `rank` writes.
 template <protocol::ThreadBlock T>
 ALLFOLD_HOST_DEVICE void fill_written(T& block, const GpuTask& task, int rank, int ranks,
                                       std::size_t part, std::size_t parts) {
-  constexpr std::size_t width = sizeof(protocol::Vector);
-  const auto fill_piece = [&](std::byte* data, std::size_t bytes) {
-    const protocol::Vector ones{~0U, ~0U, ~0U, ~0U};
-    const std::size_t head = std::min(-reinterpret_cast<std::uintptr_t>(data) % width, bytes);
-    if (block.thread() == block.threads() - 1 && head != 0) block.store(data, head, ones);
-    for (std::size_t at = head + (part * block.threads() + block.thread()) * width; at < bytes;
-         at += parts * block.threads() * width) {
-      block.store(data + at, bytes - at, ones);
-    }
-  };
-  for_each_written(task.kind(), task.route, task.input, task.output, rank, ranks, fill_piece);
+  for_each_written(
+      task.kind(), task.route, task.input, task.output, rank, ranks,
+      [&](std::byte* data, std::size_t bytes) { fill_ones(block, data, bytes, part, parts); });
 }
 
 /// For one thread. `begun` counts the call that has failed.
@@ -100,14 +106,22 @@ class Epilogue {
     block_.sync();
   }
 
-  /// A call that pauses leaves the rest to its last kernel, which is refused too.
   ALLFOLD_HOST_DEVICE void give_up() {
+    give_up([&](std::size_t part, std::size_t parts) {
+      fill_written(block_, task_, task_.at.rank, task_.at.ranks(), part, parts);
+    });
+  }
+
+  /// `fill(part, parts)` fills a part of the output. A call that pauses leaves the rest to its last
+  /// kernel, which is refused too.
+  template <class Fill>
+  ALLFOLD_HOST_DEVICE void give_up(const Fill& fill) {
     protocol::close_epochs(block_, task_.at);
     if (task_.pause) return;
     // Other blocks may have finished their shares of the first call that fails, and so fill
     // nothing.
     const bool is_first = !block_.sync_all(!leads() || !record_if_first());
-    is_first ? fill(0, 1) : fill(index_, std::min(blocks_, task_.channels));
+    fill(is_first ? 0 : index_, is_first ? 1 : std::min(blocks_, task_.channels));
     if (leads()) hold_stream(block_, task_.at);
     block_.sync();
   }
@@ -158,10 +172,6 @@ class Epilogue {
     // A block that finishes returns its epoch while its last stores are still under way.
     for (start = block_.nanoseconds(); block_.nanoseconds() - start < T::grace_nanoseconds;)
       block_.read(cell(0));
-  }
-
-  ALLFOLD_HOST_DEVICE void fill(std::size_t part, std::size_t parts) {
-    fill_written(block_, task_, task_.at.rank, task_.at.ranks(), part, parts);
   }
 
   T& block_;

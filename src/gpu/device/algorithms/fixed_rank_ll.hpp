@@ -1,5 +1,5 @@
 // The commonest short call, a one-shot all-reduce of whole vectors in one round, in a fifth of the
-// instructions of ll.hpp: the number of ranks is a constant. It too sends what `run_task`
+// instructions of ll.hpp: the most ranks are a constant. It too sends what `run_task`
 // would.
 #pragma once
 
@@ -10,9 +10,9 @@
 
 namespace allfold::algorithms {
 
-/// It needs the threads that `LlCollective` does. `reduce(vectors)` gives the reduction of `Ranks`.
-/// False on failure.
-template <int Ranks, protocol::ThreadBlock T, class Reduce>
+/// It needs the threads that `LlCollective` does. `reduce(vectors)` gives the reduction of `Most`, of
+/// which those beyond the last rank are `negative_zeros`. False on failure.
+template <int Most, protocol::ThreadBlock T, class Reduce>
 ALLFOLD_HOST_DEVICE bool fixed_rank_ll(T& block, const GpuTask& task, int channel,
                                        const Reduce& reduce) {
   const protocol::Endpoint& at = task.at;
@@ -22,7 +22,7 @@ ALLFOLD_HOST_DEVICE bool fixed_rank_ll(T& block, const GpuTask& task, int channe
   const bool has_vector = thread * sizeof(Vector) < task.chunk;
   const bool has_data = has_vector && offset < static_cast<std::uint32_t>(task.span);
   if (has_data) block.prefetch(task.input + offset);
-  const bool is_open = task.follows_fixed_rank_ll && inboxes.try_open();
+  const bool is_open = task.predecessor == Predecessor::fixed_rank_ll && inboxes.try_open();
   block.await_earlier_kernels();
 
   const Vector own = has_data ? block.load_whole(task.input + offset) : Vector{};
@@ -34,10 +34,11 @@ ALLFOLD_HOST_DEVICE bool fixed_rank_ll(T& block, const GpuTask& task, int channe
   if (!is_open && !inboxes.open()) [[unlikely]]
     return count(false);
   inboxes.start_hop();
-  Vector vectors[Ranks] = {};
+  Vector vectors[Most] = {};
+  const Vector padding = protocol::negative_zeros(at.signature.type());
   const bool received = has_vector
-                            ? inboxes.exchange_with_all(protocol::data_at + thread, own, vectors)
-                            : exchange_signature(block, at, inboxes, Ranks);
+                            ? inboxes.exchange_with_all(protocol::data_at + thread, own, padding, vectors)
+                            : exchange_signature(block, at, inboxes, at.ranks());
   if (!inboxes.end_hop(received)) [[unlikely]]
     return count(false);
   // The next kernel takes longer to start than the epoch takes to return.

@@ -53,6 +53,14 @@ struct Scalar {
   const void* address;
 };
 
+/// The rank's previous kernel, where it is of a kind that lets the next one start only once it has
+/// taken its epochs and ended its first hop. The fixed-rank LL kernel can then no longer fail.
+enum class Predecessor : std::uint8_t { unknown, fixed_rank_ll, zero_copy };
+
+constexpr std::uint32_t hops_of(Predecessor kernel) {
+  return kernel == Predecessor::zero_copy ? 2 : 1;
+}
+
 struct GpuTask {
   protocol::Endpoint at;
   KernelRoute route;
@@ -70,9 +78,7 @@ struct GpuTask {
   int channels;
   /// The other end of a send or receive, or -1 in a collective.
   std::int16_t peer;
-  /// Whether the rank's previous kernel is a fixed-rank LL kernel, which lets the next one start
-  /// only once it has succeeded.
-  bool follows_fixed_rank_ll = false;
+  Predecessor predecessor = Predecessor::unknown;
   /// Whether the same kernel goes on to a call that must not start before this one is over.
   bool is_followed = false;
   /// A kernel runs from this step to the end, or with `pause` only to the next hop.
@@ -109,6 +115,9 @@ struct alignas(16) PeerBuffers {
   std::byte* output;
 };
 
+/// The loops of zero_copy.hpp. All but the first need whole vectors on at most `register_ranks`.
+enum class ZeroCopyLoop : std::uint8_t { any, sum, sum_whole, gather };
+
 /// A task with an offer to run it zero-copy (zero_copy.hpp).
 struct ZeroCopyTask {
   /// As it runs if the offer is declined. The offer has the same channels.
@@ -116,6 +125,9 @@ struct ZeroCopyTask {
   /// How much this rank takes from each input, and how much of that a channel takes at a time.
   std::size_t bytes;
   std::uint32_t chunk;
+  ZeroCopyLoop loop;
+  /// Whether the ranks write to each other's outputs.
+  bool peers_write;
   PeerBuffers buffers[plan::most_zero_copy_ranks];
 };
 

@@ -5,6 +5,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/fold.hpp"
 #include "core/signature.hpp"
@@ -13,10 +14,22 @@
 
 #ifdef __CUDA_ARCH__
 #define ALLFOLD_UNROLL _Pragma("unroll")
+#define ALLFOLD_KEEP_LOOP _Pragma("unroll 1")
 #define ALLFOLD_OUT_OF_LINE __host__ __device__ __noinline__
 #else
 #define ALLFOLD_UNROLL
+#define ALLFOLD_KEEP_LOOP
 #define ALLFOLD_OUT_OF_LINE ALLFOLD_HOST_DEVICE
+#endif
+
+/// nvcc leaves a long lambda out of line, where its captures are in memory.
+#define ALLFOLD_INLINE __attribute__((always_inline))
+
+/// For a template whose callback exists only on the host, or only on the device.
+#ifdef __CUDACC__
+#define ALLFOLD_FOR_HOST_OR_DEVICE _Pragma("nv_exec_check_disable")
+#else
+#define ALLFOLD_FOR_HOST_OR_DEVICE
 #endif
 
 namespace allfold::protocol {
@@ -30,6 +43,24 @@ struct alignas(plan::vector_bytes) Vector {
 
   constexpr bool operator==(const Vector&) const = default;
 };
+
+/// Adding these to floats of `type` changes no bit but a NaN's, so they can pad the tree.
+constexpr Vector negative_zeros(DataType type) {
+  const std::uint32_t signs = size_of(type) == 4   ? 0x8000'0000
+                              : size_of(type) == 2 ? 0x8000'8000
+                                                   : 0x8080'8080;
+  return {signs, signs, signs, signs};
+}
+
+/// Calls `visit(std::integral_constant<int, Most>{})` for the least of 2, 4 and 8 that is not below
+/// `ranks`.
+ALLFOLD_FOR_HOST_OR_DEVICE
+template <class Visit>
+ALLFOLD_HOST_DEVICE auto with_most_ranks(int ranks, const Visit& visit) {
+  if (ranks <= 2) return visit(std::integral_constant<int, 2>{});
+  if (ranks <= 4) return visit(std::integral_constant<int, 4>{});
+  return visit(std::integral_constant<int, register_ranks>{});
+}
 
 struct ByteMove {
   std::byte* to;
@@ -132,6 +163,8 @@ concept ThreadBlock = requires(T& block, std::uint64_t& word, Vector& line, std:
   block.let_next_kernel_start();
   // That wait. Before it, the callers' buffers may only be prefetched.
   block.await_earlier_kernels();
+  // The same, once two addresses are worked out, which a compiler would put off until after it.
+  block.await_earlier_kernels(&line, &line);
   block.prefetch(bytes);
 
   // One thread reads or writes up to 16 bytes at any address, or an aligned vector.

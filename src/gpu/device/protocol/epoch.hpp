@@ -37,18 +37,51 @@ ALLFOLD_HOST_DEVICE bool try_take_epoch(T& block, EpochCell& cell, std::uint32_t
   return true;
 }
 
-/// The same once all earlier kernels have ended, so that a second kernel cannot use it at the same
-/// time.
+/// For a block that has found its cell closed, or in use by another kernel.
 template <ThreadBlock T>
-ALLFOLD_HOST_DEVICE bool take_epoch(T& block, const Endpoint& at, EpochCell& cell,
-                                    std::uint32_t& epoch) {
-  if (try_take_epoch(block, cell, epoch)) [[likely]]
-    return true;
+ALLFOLD_HOST_DEVICE void report_refused_epoch(T& block, const Endpoint& at) {
   if (block.thread() == block.threads() - 1 && (block.shared_word() & EpochCell::closed) == 0) {
     block.write(at.mailbox().overlapping_call, at.call);
     wait_for_stop(block, at);
   }
   block.sync();
+}
+
+/// The same as `try_take_epoch` once all earlier kernels have ended, so that a second kernel cannot
+/// use it at the same time.
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool take_epoch(T& block, const Endpoint& at, EpochCell& cell,
+                                    std::uint32_t& epoch) {
+  if (try_take_epoch(block, cell, epoch)) [[likely]]
+    return true;
+  report_refused_epoch(block, at);
+  return false;
+}
+
+/// Works out what `take_epoch` will give, while the kernel ahead may still run. That one must have
+/// taken its epochs, and will return each `hops` later unless it fails. False if the cell is closed.
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool predict_epoch(T& block, EpochCell& cell, std::uint32_t hops,
+                                       std::uint32_t& epoch) {
+  // Threads may read it before and after its return, and still agree.
+  const std::uint64_t word = block.read(cell.word);
+  epoch = (word + ((word & EpochCell::taken) != 0 ? hops : 0)) & T::epoch_mask;
+  return block.sync_all((word & EpochCell::closed) == 0);
+}
+
+/// For the block's last thread: takes a predicted epoch, unless that was wrong.
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool confirm_epoch(T& block, EpochCell& cell, std::uint32_t epoch) {
+  const std::uint64_t word = block.fetch_or(cell.word, EpochCell::taken);
+  block.shared_word() = word;
+  return word == epoch;
+}
+
+/// After a barrier: whether the block has taken the epoch that comes before `hop`.
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE bool holds_epoch_before(T& block, const Endpoint& at, std::uint32_t hop) {
+  if (block.shared_word() == ((hop - 1) & T::epoch_mask)) return true;
+  report_refused_epoch(block, at);
   return false;
 }
 

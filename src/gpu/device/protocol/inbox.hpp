@@ -16,8 +16,8 @@ namespace allfold::protocol {
 template <ThreadBlock T>
 class Inboxes {
  public:
-  ALLFOLD_HOST_DEVICE Inboxes(T& block, const Endpoint& at, int channel)
-      : block_(block), at_(at), channel_(channel) {}
+  ALLFOLD_HOST_DEVICE Inboxes(T& block, const Endpoint& at, int channel, std::uint32_t epoch = 0)
+      : block_(block), at_(at), channel_(channel), epoch_(epoch) {}
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE int channel() const { return channel_; }
   /// The hop that was last started.
@@ -28,6 +28,11 @@ class Inboxes {
   /// May come before `await_earlier_kernels` if each of them has taken its epochs, and can no
   /// longer fail.
   ALLFOLD_HOST_DEVICE bool try_open() { return try_take_epoch(block_, cell(), epoch_); }
+  /// These two stand in for `open`, before and after that wait (epoch.hpp).
+  ALLFOLD_HOST_DEVICE bool predict(std::uint32_t hops) {
+    return predict_epoch(block_, cell(), hops, epoch_);
+  }
+  ALLFOLD_HOST_DEVICE bool confirm() { return confirm_epoch(block_, cell(), epoch_); }
   ALLFOLD_HOST_DEVICE void close() { return_epoch(block_, cell(), epoch_); }
   ALLFOLD_HOST_DEVICE void start_hop() { epoch_ = next_epoch<T>(epoch_); }
   /// For a hop that has carried nothing but an offer.
@@ -39,37 +44,42 @@ class Inboxes {
   }
   /// After a barrier that has shown that every thread has received.
   ALLFOLD_HOST_DEVICE void end_hop() {
-    if ((epoch_ & T::epoch_mask / 2) < 2) [[unlikely]]
+    if (is_near_wrap()) [[unlikely]]
       overwrite_old_packets();
+  }
+  /// Unless it is, that has nothing to do.
+  [[nodiscard]] ALLFOLD_HOST_DEVICE bool is_near_wrap() const {
+    return (epoch_ & T::epoch_mask / 2) < 2;
   }
 
   ALLFOLD_HOST_DEVICE void send(int peer, std::uint32_t vector, Vector data) {
     send_packets(block_, place(peer, at_.rank, vector), epoch_, data);
   }
 
-  /// Sends `own` to every peer, and gives each rank's. It leaves naming the late peers to the
-  /// threads that wait for their headers.
-  template <int Ranks>
-  ALLFOLD_HOST_DEVICE bool exchange_with_all(std::uint32_t vector, Vector own,
-                                             Vector (&all)[Ranks]) {
+  /// Sends `own` to every peer, and gives each rank's, and then `padding` up to `Most`. It leaves
+  /// naming the late peers to the threads that wait for their headers.
+  template <int Most>
+  ALLFOLD_HOST_DEVICE bool exchange_with_all(std::uint32_t vector, Vector own, Vector padding,
+                                             Vector (&all)[Most]) {
+    const auto is_rank = [&](int rank) { return rank <= Most / 2 || rank < at_.ranks(); };
     const std::uint32_t high = at_.scratch.inbox_vectors();
     Vector* const to = at_.scratch.inbox(0, channel_, epoch_, at_.rank) + vector;
     Vector* const from = at_.scratch.inbox(at_.rank, channel_, epoch_, 0) + vector;
     ALLFOLD_UNROLL
-    for (int rank = 0; rank < Ranks; ++rank) {
+    for (int rank = 0; rank < Most; ++rank) {
       Vector* const low = to + std::size_t{at_.scratch.region_lines()} * rank;
-      if (rank != at_.rank) send_packets(block_, {low[0], low[high]}, epoch_, own);
+      if (is_rank(rank) && rank != at_.rank) send_packets(block_, {low[0], low[high]}, epoch_, own);
     }
     return wait_for(block_, at_, at_.rank, [&] {
       // With no branch between them, the loads are in flight together. So it reads its own too.
       bool complete = true;
       ALLFOLD_UNROLL
-      for (int rank = 0; rank < Ranks; ++rank) {
-        Vector* const low = from + at_.scratch.inbox_lines() * rank;
+      for (int rank = 0; rank < Most; ++rank) {
+        Vector* const low = from + at_.scratch.inbox_lines() * (is_rank(rank) ? rank : 0);
         Vector data;
         complete &=
-            look_for_packets(block_, {low[0], low[high]}, epoch_, data) | (rank == at_.rank);
-        all[rank] = rank == at_.rank ? own : data;
+            look_for_packets(block_, {low[0], low[high]}, epoch_, data) | (rank == at_.rank) | !is_rank(rank);
+        all[rank] = rank == at_.rank ? own : is_rank(rank) ? data : padding;
       }
       return complete;
     });
@@ -129,6 +139,7 @@ class Inboxes {
   ALLFOLD_HOST_DEVICE void overwrite_old_packets() {
     Vector* lines = at_.scratch.inbox(at_.rank, channel_, epoch_, 0);
     const std::uint32_t count = at_.ranks() * at_.scratch.inbox_lines();
+    ALLFOLD_KEEP_LOOP
     for (std::uint32_t line = block_.thread(); line < count; line += block_.threads()) {
       block_.post(lines[line], Vector{0, epoch_, 0, epoch_});
     }
@@ -139,7 +150,7 @@ class Inboxes {
   T& block_;
   const Endpoint& at_;
   int channel_;
-  std::uint32_t epoch_ = 0;
+  std::uint32_t epoch_;
 };
 
 }  // namespace allfold::protocol

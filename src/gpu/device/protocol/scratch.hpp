@@ -38,6 +38,9 @@ struct DeviceProgress {
   alignas(128) std::uint64_t failed;
   /// In the first rank's region: the replayed collectives that one kernel ran for all ranks.
   alignas(128) std::uint64_t single_launch;
+  /// `collectives` counts each batch of a fused call in two steps. This has those that have
+  /// finished, and were not their call's last.
+  std::uint64_t extra_batches;
   CallCounter collectives;
   CallCounter sends[max_ranks];
   CallCounter receives[max_ranks];
