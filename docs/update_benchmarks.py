@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -25,6 +26,8 @@ KIB, MIB = 2**10, 2**20
 CPU_SIZES = (KIB, 16 * KIB, 256 * KIB, 4 * MIB, 64 * MIB)
 GPU_SIZES = (KIB, 16 * KIB, 256 * KIB, MIB, 16 * MIB, 256 * MIB)
 HOSTS_SIZES = (KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB)
+DECODE_ROWS = (1, 8, 32, 64, 128, 512, 2048)
+DECODE_SUBJECTS = ("decode", "decode-others", "decode-fused", "fused-gpu", "fused-cpu")
 PEER_NAMES = {"mpi": "MPI", "nccl": "NCCL", "nccl-tuned": "NCCL, tuned", "gloo": "Gloo"}
 STEP_NAMES = {"ddp": "DDP", "fsdp": "FSDP2", "decode": "Decode"}
 STEP_LIBRARIES = {
@@ -79,6 +82,18 @@ HEADLINES: list[tuple[str, str, str, dict[str, str]]] = [
         "gpu-registered",
         "NCCL",
         {"Buffers": "`allocator`"},
+    ),
+    (
+        "GPU decode, under MPS, CUDA graph, rows of 4,096",
+        "decode",
+        "vLLM",
+        {"Case": "allocator", "Row length": "4,096"},
+    ),
+    (
+        "GPU fused call, under MPS, CUDA graph, rows of 4,096",
+        "decode-fused",
+        "FlashInfer",
+        {"Case": "bfloat16", "Row length": "4,096"},
     ),
     ("GPU, time-sliced processes", "gpu-time-sliced", "NCCL", {"Peer": "NCCL"}),
     ("TCP between two network namespaces", "hosts", "MPI", {"Peer": "MPI"}),
@@ -355,6 +370,45 @@ def step_paragraphs(folder: Path) -> Iterator[str]:
     yield table(["Step", "Ranks"], STEP_LIBRARIES.values(), rows)
 
 
+def decode_paragraphs(folder: Path) -> Iterator[str]:
+    """Reads reports like those of bindings/torch/rms_norm_benchmark.py.
+
+    A result may name its `case`, and has no `ratio` if there is no peer.
+    """
+    captions = []
+    series: dict[tuple[str, int, int], dict[int, Json]] = {}
+    for path in sorted(folder.glob("*.json")):
+        report = json.loads(path.read_text(encoding="utf-8"))
+        against = f", against {report['peer']}" if "peer" in report else ""
+        captions.append(f"Measured on {report['hardware']}{against}")
+        for result in report["results"]:
+            key = (result.get("case", "bfloat16"), result["row_length"], result["ranks"])
+            series.setdefault(key, {})[result["rows"]] = result
+    sizes = (
+        f"{len(each)} sizes from {min(each)} to {max(each):,} rows" for each in series.values()
+    )
+    yield f"{common(captions, 'machine and peer')}, at {common(sizes, 'range of sizes')}."
+    shown = [rows for rows in DECODE_ROWS if all(rows in each for each in series.values())]
+    columns = [f"{rows:,}" for rows in shown]
+    lines = []
+    for (case, length, ranks), each in series.items():
+        ratios = {rows: result["ratio"] for rows, result in each.items() if "ratio" in result}
+        line = [case, f"{length:,}", str(ranks)]
+        for rows in shown:
+            line.append(
+                time_text(each[rows]["time_us"]) + (f" ({ratios[rows]:.2f})" if ratios else "")
+            )
+        if ratios:
+            lowest = min(ratios, key=ratios.__getitem__)
+            line += [
+                f"**{geometric_mean(ratios.values()):.2f}**",
+                f"{ratios[lowest]:.2f} at {lowest:,}",
+            ]
+        lines.append(line)
+    summary = ["Geometric mean", "Lowest"] if against else []
+    yield table(["Case", "Row length", "Ranks"], [*columns, *summary], lines)
+
+
 def table_rows(page: str, name: str) -> list[dict[str, str]]:
     """Of the subject's first table."""
     first = next(part for part in block(page, name)[1].split("\n\n") if part.startswith("|"))
@@ -391,6 +445,7 @@ def readme_from(page: str, readme: str) -> str:
 
 def main() -> None:
     special = {"pytorch": pytorch_paragraphs, "gpu-hosts-steps": step_paragraphs}
+    special |= dict.fromkeys(DECODE_SUBJECTS, decode_paragraphs)
     names = [*SUBJECTS, *special]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Subjects: {', '.join(names)}.")
     parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER")

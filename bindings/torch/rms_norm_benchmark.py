@@ -171,9 +171,9 @@ class Contest:
             "ranks": self.group.size(),
             "rows": shape[0],
             "row_length": shape[1],
-            "fused_us": 1e6 * statistics.median(first for first, _ in times),
-            "separate_us": 1e6 * statistics.median(second for _, second in times),
-            "speed_up": statistics.median(second / first for first, second in times),
+            "time_us": 1e6 * statistics.median(first for first, _ in times),
+            "peer_us": 1e6 * statistics.median(second for _, second in times),
+            "ratio": statistics.median(second / first for first, second in times),
         }
 
 
@@ -207,21 +207,21 @@ def report(results: list[dict[str, Any]], arguments: argparse.Namespace) -> None
     for ranks in arguments.ranks:
         for length in arguments.row_lengths:
             table = [r for r in results if (r["ranks"], r["row_length"]) == (ranks, length)]
-            mean = statistics.geometric_mean(row["speed_up"] for row in table)
-            means.append({"ranks": ranks, "row_length": length, "speed_up": mean})
+            mean = statistics.geometric_mean(row["ratio"] for row in table)
+            means.append({"ranks": ranks, "row_length": length, "ratio": mean})
             print(f"\n{ranks} ranks, bfloat16 rows of {length}: {mean:.2f}× in geometric mean")
             print(f"{'rows':>6}{'fused µs':>12}{'separate µs':>14}{'speed-up':>10}")
             for row in table:
                 print(
-                    f"{row['rows']:6}{row['fused_us']:12.2f}{row['separate_us']:14.2f}"
-                    f"{row['speed_up']:9.2f}×"
+                    f"{row['rows']:6}{row['time_us']:12.2f}{row['peer_us']:14.2f}"
+                    f"{row['ratio']:9.2f}×"
                 )
     if arguments.json:
         document = {
             "device": arguments.device,
             "hardware": hardware,
             "machine": dataclasses.asdict(machine),
-            "pytorch": torch.__version__,
+            "peer": f"Allfold's all-reduce and PyTorch {torch.__version__.partition('+')[0]}",
             "results": results,
             "geometric_means": means,
         }

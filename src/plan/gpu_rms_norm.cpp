@@ -27,9 +27,10 @@ std::size_t most_block_rows(const FusedNorm& norm) { return norm_block_warps / r
 
 Algorithm choose_algorithm(const FusedNorm& norm, const GpuTopology& topology, Choice forced) {
   if (forced.algorithm != Algorithm::automatic) return forced.algorithm;
-  // One-shot reads every rank's rows, but a block that has them all at once does little else.
+  // One-shot reads every rank's rows, but a block that has them all at once does little else. On
+  // one GPU that decides, and the crossovers of a plain all-reduce do not apply.
   bool is_short = norm.rows <= topology.channels * most_block_rows(norm);
-  if (topology.separate_gpus || topology.thresholds.one_shot_up_to.is_set()) {
+  if (topology.separate_gpus) {
     is_short &= norm.rows * norm.row_bytes() <=
                 topology.thresholds.one_shot_up_to.value_or(multi_gpu_one_shot_limit);
   }
@@ -39,8 +40,7 @@ Algorithm choose_algorithm(const FusedNorm& norm, const GpuTopology& topology, C
 /// Between GPUs, packets cross a link once, where staging takes three trips.
 bool prefers_packets(const FusedNorm& norm, const GpuTopology& topology, Choice forced) {
   if (forced.protocol != Protocol::automatic) return forced.protocol == Protocol::ll;
-  return (topology.separate_gpus || topology.thresholds.ll_up_to.is_set()) &&
-         norm.rows * norm.row_bytes() <= most_in_ll(topology);
+  return topology.separate_gpus && norm.rows * norm.row_bytes() <= most_in_ll(topology);
 }
 
 /// Nothing unless there is a thread for each vector.
@@ -126,11 +126,9 @@ std::optional<Algorithm> zero_copy_algorithm(const FusedNorm& norm, const FusedK
       plan.choice.protocol == Protocol::ll || bytes == 0 ||
       bytes < std::max(thresholds.direct_from.value_or(0), thresholds.lend_from.value_or(0)))
     return std::nullopt;
-  const bool may_slice =
-      forced.algorithm == Algorithm::automatic && !thresholds.one_shot_up_to.is_set();
   if (plan.choice.algorithm == Algorithm::two_shot ||
-      (may_slice && topology.ranks > 2 && bytes >= least_two_shot_bytes &&
-       plan.shares.channel_rows > 1))
+      (forced.algorithm == Algorithm::automatic && topology.ranks > 2 &&
+       bytes >= least_two_shot_bytes && plan.shares.channel_rows > 1))
     return Algorithm::two_shot;
   // Staging takes a hop less, and an eager call would have to ask the driver about its buffer.
   if ((plan.is_short || plan.row_channels != 0) &&

@@ -145,6 +145,30 @@ def test_the_pytorch_table_has_a_column_for_each_run(tree):
     assert "| `fsdp`, step | 2,000 (1.40) | 4,000 (1.40) |" in generated
 
 
+def test_a_decode_table_has_the_mean_and_the_lowest_ratio_and_reaches_the_readme(tree):
+    results = [
+        {
+            "case": "allocator",
+            "ranks": 2,
+            "row_length": 4096,
+            "rows": rows,
+            "time_us": 3,
+            "ratio": ratio,
+        }
+        for rows, ratio in ((1, 8.0), (2, 1.0), (8, 1.0))
+    ]
+    (tree / "decode").mkdir()
+    report = {"hardware": "1 × Abacus", "peer": "vLLM's beads", "results": results}
+    (tree / "decode/all.json").write_text(json.dumps(report))
+    assert update(tree, "decode").returncode == 0
+    row = "| allocator | 4,096 | 2 | 3.00 (8.00) | 3.00 (1.00) | **2.00** | 1.00 at 2 |"
+    assert row in split_at(tree, "decode")[1]
+    assert (
+        "1 to 8 rows | 1 × Abacus | vLLM's beads | 2 | 2.00 | 1.00 |"
+        in (tree / "README.md").read_text()
+    )
+
+
 def test_unfit_runs_are_refused_and_change_nothing(tree, measured):
     four_ranks = changed(measured, "settings", ranks=4)
     cases = [
