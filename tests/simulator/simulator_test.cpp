@@ -279,8 +279,8 @@ TEST(Offers, AWeakenedReleaseIsCaught) {
   int failures = 0;
   for (std::uint64_t seed = 0; seed < 10; ++seed) {
     Random random(seed);
-    Setting setting = offering(100, 2, 2 * seed);
-    const std::vector<Scenario> scenarios = repeat({.ranks = 2, .count = 160}, 16, random);
+    Setting setting = offering(100, 3, 2 * seed);
+    const std::vector<Scenario> scenarios = repeat({.ranks = 3, .count = 160}, 16, random);
     EXPECT_TRUE(run_job(setting, scenarios).is_right());
     setting.defect = Defect::weakened_release;
     failures += run_job(setting, scenarios).is_right() ? 0 : 1;
