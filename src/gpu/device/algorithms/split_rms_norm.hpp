@@ -163,11 +163,13 @@ class SplitRowCall {
     } else if (!must_wait) {
       store<Offered>(fused_.task.output + place_, value);
     }
-    if (!block_.sync_all(has_all)) [[unlikely]]
-      return false;
-    if (is_split() && thread_ < T::warp_lanes) {
-      for (const Exchange exchange : {squares, magnitudes})
-        block_.write(partial_at(hops_.channel(), exchange, thread_), 0);
+    if (is_split()) {
+      if (!block_.sync_all(has_all)) [[unlikely]]
+        return false;
+      if (thread_ < T::warp_lanes) {
+        for (const Exchange exchange : {squares, magnitudes})
+          block_.write(partial_at(hops_.channel(), exchange, thread_), 0);
+      }
     }
     if (Offered && !hops_.receive_signatures()) [[unlikely]]
       return false;

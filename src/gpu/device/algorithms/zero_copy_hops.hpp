@@ -135,11 +135,13 @@ class ZeroCopyHops : public protocol::ShortHops<T> {
         return offered | declined;
       });
       is_usual &= !declined;
-      is_usual &= own().part != 0 || this->is_own_signature(offer);
+      const bool agrees = this->is_own_signature(offer);
+      is_usual &= (own().part != 0) | agrees;
       block_.acquire(at.system_scope);
     }
     if (own().has_rank) is_usual &= keep_offer(block_, own(), offer);
-    if (is_last) count();
+    // That thread has nothing else to do.
+    if (block_.thread() == block_.threads() / 2) count();
     ZeroCopyState state = ZeroCopyState::accepted;
     if (!block_.sync_all(is_usual && !inboxes().is_near_wrap())) [[unlikely]] {
       state = await_offers(block_, at, channel(), inboxes().epoch());
