@@ -43,33 +43,32 @@ bool prefers_packets(const FusedNorm& norm, const GpuTopology& topology, Choice 
   return topology.separate_gpus && norm.rows * norm.row_bytes() <= most_in_ll(topology);
 }
 
-/// Nothing unless there is a thread for each vector.
+/// Nothing unless there are threads for all vectors.
 std::optional<FusedKernelPlan> plan_split_rows(const FusedNorm& norm, const GpuTopology& topology,
                                                Protocol protocol) {
   if (topology.ranks > register_ranks || !fits_in_registers(norm) || norm.rows == 0 ||
       std::cmp_greater(norm.rows, topology.channels))
     return std::nullopt;
   const bool packets = protocol == Protocol::ll;
+  const int steps =
+      packets || norm.row_bytes() <= longest_split_chunk ? 1 : most_split_steps(topology.ranks);
   const std::size_t longest =
       round_down(packets ? topology.packet_bytes
-                         : std::min<std::size_t>(longest_split_chunk, topology.slot_bytes),
+                         : std::min<std::size_t>(longest_split_chunk, topology.slot_bytes / steps),
                  segment_bytes);
-  const std::size_t even = divide_up(norm.row_bytes(), topology.channels / norm.rows);
+  const std::size_t step_bytes = divide_up(norm.row_bytes(), steps);
+  const std::size_t even = divide_up(step_bytes, topology.channels / norm.rows);
   if (even > longest) return std::nullopt;
-  std::size_t worthwhile = longest;
-  if (packets) {
-    worthwhile = std::min(packet_grain / topology.peers(), longest);
-  } else if (norm.row_bytes() > longest) {
-    // Channels take 0.5 µs to swap their results, which two ranks' short sums do not make up for.
-    if (topology.ranks == 2) return std::nullopt;
-    if (topology.ranks <= 4) worthwhile = longest / 2;
-  }
+  // Channels take 0.5 µs to swap their results, so a staged row is split among as few as can be.
+  const std::size_t worthwhile =
+      packets ? std::min(packet_grain / topology.peers(), longest) : longest;
   const std::size_t row_channels =
-      divide_up(norm.row_bytes(), round_up(std::max(even, worthwhile), segment_bytes));
-  const std::size_t chunk = round_up(divide_up(norm.row_bytes(), row_channels), segment_bytes);
+      divide_up(step_bytes, round_up(std::max(even, worthwhile), segment_bytes));
+  const std::size_t chunk = round_up(divide_up(step_bytes, row_channels), segment_bytes);
   return FusedKernelPlan{.choice = {Algorithm::one_shot, protocol},
                          .channels = static_cast<int>(norm.rows * row_channels),
                          .row_channels = static_cast<int>(row_channels),
+                         .split_steps = steps,
                          .split_chunk = static_cast<std::uint32_t>(chunk)};
 }
 

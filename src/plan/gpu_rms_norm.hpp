@@ -19,6 +19,8 @@ inline constexpr std::uint32_t row_vectors = 4;
 /// Where channels share a row, a warp has one of its segments, and a thread one vector of a chunk.
 inline constexpr std::uint32_t most_row_segments = norm_block_warps * row_vectors;
 inline constexpr std::uint32_t longest_split_chunk = 8192;
+/// How many chunks a block has the registers for, unless it uses packets.
+constexpr int most_split_steps(int ranks) { return ranks <= 4 ? 2 : 1; }
 /// A channel has a word for each segment's sum of squares, and one for its largest magnitude.
 inline constexpr std::size_t channel_partials_bytes = 2 * sizeof(std::uint64_t) * most_row_segments;
 /// In two steps, a float8 output's sums wait here, so a long call goes in batches.
@@ -42,8 +44,10 @@ struct FusedKernelPlan {
   /// The protocol is `ll` or `simple`.
   Choice choice{};
   int channels = 1;
-  /// How many channels share a row, and how much of it each has. With 0, they take whole rows.
+  /// How many channels share a row, and how many chunks of it each has. With 0, they take whole
+  /// rows.
   int row_channels = 0;
+  int split_steps = 1;
   std::uint32_t split_chunk = 0;
   /// For whole rows, which are staged.
   RowShares shares{};

@@ -81,12 +81,12 @@ void run_zero_copy(HostBlock& block, const algorithms::ZeroCopyTask& zero_copy) 
   testing::run_offer(block, zero_copy, block.x(), reduce);
 }
 
-template <Protocol Way>
+template <Protocol Way, int Steps>
 void run_split_rms_norm(HostBlock& block, const NormTask& fused) {
   const HostNormMath math(block, fused.norm.type);
   protocol::with_most_ranks(fused.task.at.ranks(), [&](auto most) {
-    algorithms::SplitRowCall<decltype(most)::value, HostBlock, HostNormMath>(block, fused, math,
-                                                                             block.y(), block.x())
+    algorithms::SplitRowCall<decltype(most)::value, Steps, HostBlock, HostNormMath>(
+        block, fused, math, block.y(), block.x())
         .template run<Way>();
   });
 }
@@ -224,12 +224,15 @@ Step prepare_kernel(const std::string& name, int gpu, dim3 blocks, dim3 threads,
   }
   if (name.starts_with("run_split_rms_norm<")) {
     expect_compiled_for(static_cast<const NormTask*>(arguments[0])->task);
-    const auto is_for = [&](Protocol way) {
-      return name.find(concat("Protocol)", static_cast<int>(way))) != std::string::npos;
+    const auto is_for = [&](Protocol way, int steps) {
+      return name.find(concat("Protocol)", static_cast<int>(way), ", ", steps, ",")) !=
+             std::string::npos;
     };
-    return grid(is_for(Protocol::ll)       ? run_split_rms_norm<Protocol::ll>
-                : is_for(Protocol::simple) ? run_split_rms_norm<Protocol::simple>
-                                           : run_split_rms_norm<Protocol::direct>,
+    return grid(is_for(Protocol::ll, 1)       ? run_split_rms_norm<Protocol::ll, 1>
+                : is_for(Protocol::simple, 1) ? run_split_rms_norm<Protocol::simple, 1>
+                : is_for(Protocol::simple, 2) ? run_split_rms_norm<Protocol::simple, 2>
+                : is_for(Protocol::direct, 1) ? run_split_rms_norm<Protocol::direct, 1>
+                                              : run_split_rms_norm<Protocol::direct, 2>,
                 threads.x);
   }
   if (threads.x != gpu::block_threads) report_misuse(concat(name, " needs a whole block"));

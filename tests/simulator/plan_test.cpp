@@ -276,8 +276,10 @@ bool fits(const FusedKernelPlan& plan, const FusedNorm& norm, const GpuTopology&
   if (plan.row_channels != 0) {
     const std::size_t room =
         plan.choice.protocol == Protocol::ll ? topology.packet_bytes : longest_split_chunk;
-    return plan.split_chunk <= room && plan.split_chunk * plan.row_channels >= norm.row_bytes() &&
-           plan.split_chunk * (plan.row_channels - 1) < norm.row_bytes() &&
+    const std::size_t share = std::size_t{plan.split_chunk} * plan.split_steps;
+    return plan.split_chunk <= room && share <= topology.slot_bytes &&
+           share * plan.row_channels >= norm.row_bytes() &&
+           share * (plan.row_channels - 1) < norm.row_bytes() &&
            std::cmp_equal(plan.channels, norm.rows * plan.row_channels);
   }
   const bool two_shot = plan.choice.algorithm == Algorithm::two_shot;

@@ -19,13 +19,13 @@ inline constexpr int split_threads = Way == Protocol::ll
                                          ? fixed_rank_ll_threads<Most>
                                          : plan::longest_split_chunk / sizeof(Vector);
 
-template <Protocol Way, DataType Type, int Most>
+template <Protocol Way, int Steps, DataType Type, int Most>
 __global__ void __launch_bounds__(split_threads<Way, Most>, blocks_per_multiprocessor)
     run_split_rms_norm(const __grid_constant__ NormTask fused) {
   LlBlock block;
   const NormMath<Type> math;
-  algorithms::SplitRowCall<Most, LlBlock, NormMath<Type>>(block, fused, math, blockIdx.y,
-                                                          blockIdx.x)
+  algorithms::SplitRowCall<Most, Steps, LlBlock, NormMath<Type>>(block, fused, math, blockIdx.y,
+                                                                 blockIdx.x)
       .template run<Way>();
 }
 
@@ -87,14 +87,19 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
   end_local_share(block, local, payload.start(), blockIdx.x, gridDim.x);
 }
 
-const void* split_rms_norm_kernel(Protocol way, DataType type, int ranks) {
+const void* split_rms_norm_kernel(Protocol way, int steps, DataType type, int ranks) {
   return with_wide_type(type, [&]<DataType Type>(TypeTag<Type>) {
     return protocol::with_most_ranks(ranks, [&](auto most_ranks) {
       constexpr int most = decltype(most_ranks)::value;
+      constexpr int most_steps = plan::most_split_steps(most);
+      using enum Protocol;
+      const auto of_steps = [&](auto* one, auto* several) { return steps == 1 ? one : several; };
       return reinterpret_cast<const void*>(
-          way == Protocol::ll       ? run_split_rms_norm<Protocol::ll, Type, most>
-          : way == Protocol::simple ? run_split_rms_norm<Protocol::simple, Type, most>
-                                    : run_split_rms_norm<Protocol::direct, Type, most>);
+          way == ll       ? run_split_rms_norm<ll, 1, Type, most>
+          : way == simple ? of_steps(run_split_rms_norm<simple, 1, Type, most>,
+                                     run_split_rms_norm<simple, most_steps, Type, most>)
+                          : of_steps(run_split_rms_norm<direct, 1, Type, most>,
+                                     run_split_rms_norm<direct, most_steps, Type, most>));
     });
   });
 }

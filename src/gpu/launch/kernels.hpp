@@ -74,7 +74,7 @@ const void* fixed_rank_ll_kernel(DataType type, int ranks);
 const void* zero_copy_kernel();
 /// These three take (algorithms::NormTask), with a block for each channel. The first has a row of
 /// blocks for each of the rows. The second is for rows in registers that take no rounds.
-const void* split_rms_norm_kernel(Protocol way, DataType type, int ranks);
+const void* split_rms_norm_kernel(Protocol way, int steps, DataType type, int ranks);
 const void* direct_rms_norm_kernel(Algorithm algorithm);
 const void* rms_norm_kernel();
 /// Takes (Payload, algorithms::LocalNorm), with a block for each `block_rows`.

@@ -40,8 +40,10 @@ void load_kernels() {
     for (const int ranks : {2, 4, 8}) {
       kernels.push_back(fixed_rank_ll_kernel(type, ranks));
       if (size_of(type) == 1) continue;
-      for (const Protocol way : {Protocol::ll, Protocol::simple, Protocol::direct})
-        kernels.push_back(split_rms_norm_kernel(way, type, ranks));
+      for (const Protocol way : {Protocol::ll, Protocol::simple, Protocol::direct}) {
+        for (const int steps : {1, 2})
+          kernels.push_back(split_rms_norm_kernel(way, steps, type, ranks));
+      }
     }
   }
   for (const void* kernel : kernels) {
@@ -127,7 +129,7 @@ void Launcher::launch_rms_norm(algorithms::NormTask fused) {
   if (fused.row_channels != 0) {
     const Protocol way = fused.makes_offer ? Protocol::direct : task.choice.protocol;
     return launch_in_chain(
-        split_rms_norm_kernel(way, fused.norm.type, task.at.ranks()),
+        split_rms_norm_kernel(way, fused.split_steps, fused.norm.type, task.at.ranks()),
         dim3(fused.row_channels, fused.norm.rows),
         way == Protocol::ll ? ll_threads_for(task) : task.chunk / plan::vector_bytes, &fused, task,
         kind);

@@ -61,6 +61,7 @@ NormTask make_norm_task(const DeviceComm& device_comm, const Call& call, protoco
   fused.task.chunk = plan.split_chunk;
   fused.norm = *call.norm;
   fused.row_channels = plan.row_channels;
+  fused.split_steps = plan.split_steps;
   fused.partials = device_comm.row_partials;
   fused.shares = plan.shares;
   fused.is_short = plan.is_short;

@@ -100,7 +100,7 @@ struct NormTask {
   GpuTask task;
   FusedNorm norm;
   /// As in `plan::FusedKernelPlan`. The channels that share a row swap results through `partials`.
-  int row_channels;
+  int row_channels, split_steps;
   std::uint64_t* partials;
   /// How whole rows are dealt out without offers.
   plan::RowShares shares;
