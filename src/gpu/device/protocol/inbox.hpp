@@ -77,17 +77,18 @@ class Inboxes {
       for (int rank = 0; rank < Most; ++rank) {
         Vector* const low = from + at_.scratch.inbox_lines() * (is_rank(rank) ? rank : 0);
         Vector data;
-        complete &=
-            look_for_packets(block_, {low[0], low[high]}, epoch_, data) | (rank == at_.rank) | !is_rank(rank);
+        complete &= look_for_packets(block_, {low[0], low[high]}, epoch_, data) |
+                    (rank == at_.rank) | !is_rank(rank);
         all[rank] = rank == at_.rank ? own : is_rank(rank) ? data : padding;
       }
       return complete;
     });
   }
 
-  /// Makes what was sent in this hop look as old as what it replaced.
+  /// Makes what was sent in this hop look older than any hop that the peer can be in. After a
+  /// predicted offer, that may be two hops back.
   ALLFOLD_HOST_DEVICE void retract(int peer, std::uint32_t vector) {
-    send_packets(block_, place(peer, at_.rank, vector), (epoch_ - 2) & T::epoch_mask, {});
+    send_packets(block_, place(peer, at_.rank, vector), (epoch_ - 4) & T::epoch_mask, {});
     block_.fence(at_.system_scope);
   }
 
