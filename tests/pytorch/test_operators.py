@@ -10,6 +10,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from allfold.torch import all_reduce_rms_norm, process_group
 from pytorch.fused import TYPES, Case
@@ -90,6 +91,9 @@ def test_kinds_of_group(rank, device):
             all_reduce_rms_norm(torch.ones(1), torch.ones(1), group=pair)
     else:
         check_group(pair, device)
+    case = Case(rank, 3, (5, 40), device)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)
+    case.check(all_reduce_rms_norm(case.input, case.weight, group=mesh))
     standalone = process_group(store("own"), rank, 3)
     check_group(standalone, device)
     start_again("gloo")
@@ -160,6 +164,8 @@ def test_refusals_write_nothing_and_leave_the_group_usable(rank, device):
         arguments = {"input": x, "weight": weight, "residual": residual, "out": output}
         with fails(pattern):
             all_reduce_rms_norm(**arguments | changes)
+    with pytest.raises(ValueError, match="eps is None"):
+        all_reduce_rms_norm(x, weight, eps=None, out=output)
     assert not output.any()
     with torch.no_grad():
         result = all_reduce_rms_norm(x, torch.nn.Parameter(weight), residual=residual)

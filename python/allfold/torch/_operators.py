@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _register_process_group, _resolve_process_group
+from torch.distributed.device_mesh import DeviceMesh
 
 _FUSED = (
     "(Tensor input, Tensor(a!) output, Tensor weight, str group_name, float eps=1e-06,"
@@ -37,7 +38,7 @@ def all_reduce_rms_norm(
     scale: torch.Tensor | float | None = None,
     row_scales: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
-    group: dist.ProcessGroup | None = None,
+    group: dist.ProcessGroup | DeviceMesh | None = None,
 ) -> torch.Tensor:
     """Sums the rows of `input` over `group`, adds the sum to `residual`, and applies RMSNorm.
 
@@ -47,11 +48,15 @@ def all_reduce_rms_norm(
     """
     if group is None:
         group = dist.group.WORLD
+    if isinstance(group, DeviceMesh):
+        group = group.get_group()
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(
             "allfold: there is no process group; call init_process_group first, or pass a group"
             " that this rank belongs to"
         )
+    if eps is None:
+        raise ValueError("allfold: eps is None; pass the number that the model's RMSNorm uses")
     if out is None:
         dtype = input.dtype if scale is None and row_scales is None else torch.float8_e4m3fn
         out = input.new_empty(input.shape, dtype=dtype)
@@ -101,7 +106,7 @@ def _refuse(operator: Any, *arguments: Any, **keywords: Any) -> None:
     """Runs where the back end has no kernel, which includes every call before it is loaded."""
     named = _by_name(operator, arguments, keywords)
     _find_backend(named["group_name"], named["input"].device.type)
-    raise dist.DistBackendError(f"allfold: {operator} takes only CPU and CUDA tensors")
+    raise dist.DistBackendError(f"allfold: {operator} takes only dense CPU and CUDA tensors")
 
 
 def _by_name(operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
