@@ -7,6 +7,8 @@ constexpr std::size_t kib = 1024;
 /// Zero-copy costs a closing round, which a saved copy must pay for.
 constexpr std::size_t least_for_zero_copy = 16 * kib;
 constexpr std::size_t least_for_zero_copy_when_oversubscribed = 64 * kib;
+/// Up to this many bytes of rows for each rank, the fused call measures faster without zero-copy.
+constexpr std::size_t most_staged_own_rows = 128 * kib;
 
 /// Beyond this, memory that changes direction each round is faster, where there is such memory and
 /// the ranks run at once.
@@ -82,9 +84,12 @@ std::optional<CpuPlan> plan_cpu_own_rows(const FusedNorm& norm, const CpuTopolog
   const std::size_t ranks = topology.ranks;
   if (norm.rows < ranks) return std::nullopt;
   const std::size_t bytes = norm.rows * norm.row_bytes();
-  const CpuPlan plan = plan_cpu(CallKind::all_reduce, bytes, topology);
+  CpuPlan plan = plan_cpu(CallKind::all_reduce, bytes, topology);
   if (ranks == 1) return CpuPlan{plan.choice, cpu_direct_step};
   if (plan.choice.algorithm != Algorithm::two_shot) return std::nullopt;
+  if (topology.forced.protocol == Protocol::automatic &&
+      !topology.thresholds.direct_from.is_set() && bytes <= ranks * most_staged_own_rows)
+    plan.choice.protocol = Protocol::simple;
   return CpuPlan{plan.choice, longest_step(CallKind::all_reduce, bytes, true, topology)};
 }
 
