@@ -162,7 +162,7 @@ class CudaBlock {
     copy_moves(moves, count, longest);
   }
 
-  template <class OperandAt, class OutputAt>
+  template <int Held = register_ranks, class OperandAt, class OutputAt>
   __device__ __forceinline__ static void reduce(DataType type, Op op, int ranks,
                                                 const OperandAt& operand, int outputs,
                                                 const OutputAt& output, std::size_t bytes) {
@@ -178,7 +178,7 @@ class CudaBlock {
     if (output_index >= 0 && output_index < outputs) {
       aligned = low_bits(job.outputs[output_index] = output(output_index)) == 0;
     }
-    run_reduce_job(job, type, op, ranks, outputs, bytes, sync_all(aligned));
+    run_reduce_job<Held>(job, type, op, ranks, outputs, bytes, sync_all(aligned));
   }
 
   template <class BufferAt>

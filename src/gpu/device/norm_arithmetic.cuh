@@ -149,7 +149,7 @@ __device__ __forceinline__ std::uint32_t warp_max(std::uint32_t value) {
 #endif
 }
 
-/// The steps for one type, as `algorithms::SplitRowCall` takes them.
+/// The arithmetic for one type, as `algorithms::SplitRowCall` takes them.
 template <DataType Type>
 struct NormMath {
   __device__ static constexpr std::uint32_t element_bytes() { return size_of(Type); }

@@ -14,6 +14,7 @@
 namespace allfold::gpu {
 
 using algorithms::given_scale;
+using algorithms::has_spare_registers;
 using algorithms::NormResults;
 using protocol::negative_zeros;
 
@@ -68,10 +69,11 @@ class RowInRegisters {
         at_(row * row_bytes() + offset_),
         segments_(segment_memory(turn)[thread_.row()].each) {}
 
-  /// The vectors whose loads are in flight together: those of all steps, or of a pair.
+  /// The vectors whose loads are in flight together: those of all steps, of a pair, or of one.
   template <int Most>
   struct Loads {
-    static constexpr unsigned depth = Most == 2 ? steps : 2;
+    static constexpr unsigned depth =
+        has_spare_registers ? (Most == 2 ? steps : 2) : (Most == 8 ? 1 : 2);
 
     Vector inputs[depth][Most];
     Vector residual[depth];
@@ -103,8 +105,11 @@ class RowInRegisters {
   __device__ __forceinline__ void add(const Loads<Most>& loads) {
 #pragma unroll
     for (unsigned i = 0; i < loads.depth; ++i) {
-      values_[steps - loads.depth + i] = values_[i];
-      squares_[steps - loads.depth + i] = squares_[i];
+#pragma unroll
+      for (unsigned j = steps - loads.depth + i; j > i; j -= loads.depth) {
+        values_[j] = values_[j - loads.depth];
+        squares_[j] = squares_[j - loads.depth];
+      }
       values_[i] = narrow_sum<Type>(sum_of<Type>(loads.inputs[i]), loads.residual[i]);
       squares_[i] = squares_of<Type>(values_[i]);
     }
@@ -113,8 +118,10 @@ class RowInRegisters {
   /// Both of those for all steps. A loop keeps the code short.
   template <int Most, class Rows>
   __device__ __forceinline__ void load_and_add(const Rows& rows) {
+    constexpr int depth = Loads<Most>::depth;
 #pragma unroll 1
-    for (int start = Most == 2 ? 0 : 2 * (pairs_ - 1); start >= 0; start -= Loads<Most>::depth)
+    for (int start = depth == steps ? 0 : 2 * (pairs_ - 1) + (2 - depth); start >= 0;
+         start -= depth)
       add(load_steps<Most>(rows, start));
   }
 
@@ -247,7 +254,7 @@ __device__ __forceinline__ void normalize_in_registers(const FusedNorm& norm,
     const std::size_t index = turn * thread.block_rows() + thread.row();
     return RowInRegisters<Type>(norm, layout, turn, work.first + index, index < rows.count);
   };
-  constexpr bool loads_ahead = Most == 2 && Kind == Turns::overlapped;
+  constexpr bool loads_ahead = Most == 2 && Kind == Turns::overlapped && has_spare_registers;
   typename RowInRegisters<Type>::template Loads<Most> ahead;
   if constexpr (loads_ahead) ahead = row_in(0).template load_steps<Most>(rows);
   std::size_t turn = 0;

@@ -47,11 +47,11 @@ __device__ __forceinline__ void reduce_vectors(const ReduceJob& job, int pair, i
 }
 
 /// A common reduction of whole, aligned vectors on a power of two of ranks, with no branch to slow
-/// it.
-template <DataType Type, int Ranks>
+/// it. A thread holds `Held` vectors at once.
+template <DataType Type, int Ranks, int Held>
 __device__ __forceinline__ void sum_vectors(const ReduceJob& job, Op op, int outputs,
                                             unsigned bytes) {
-  constexpr unsigned depth = register_ranks / Ranks;
+  constexpr unsigned depth = Held / Ranks;
   const float scale = scale_for<Ranks>(op);
 #pragma unroll 1
   for (unsigned first = threadIdx.x * sizeof(Vector); first < bytes;
@@ -109,17 +109,20 @@ __device__ __forceinline__ void reduce_any(const ReduceJob& job, DataType type, 
 }
 
 /// The block reduces `bytes` of each of `ranks` operands into each of `outputs`. `aligned` says
-/// whether all of them start on a vector.
-inline __device__ __noinline__ void run_reduce_job(const ReduceJob& job, DataType type, Op op,
-                                                   int ranks, int outputs, unsigned bytes,
-                                                   bool aligned) {
+/// whether all of them start on a vector. `Held` is 4 or 8.
+template <int Held = register_ranks>
+__device__ __noinline__ void run_reduce_job(const ReduceJob& job, DataType type, Op op, int ranks,
+                                            int outputs, unsigned bytes, bool aligned) {
   unsigned done = 0;
-  if (aligned && plan::is_common_reduction(type, op) && plan::is_common_rank_count(ranks)) {
+  if (aligned && plan::is_common_reduction(type, op) && plan::is_common_rank_count(ranks) &&
+      (Held == 8 || ranks != 8)) {
     done = bytes / sizeof(Vector) * sizeof(Vector);
     with_common_type(type, [&]<DataType Type>(TypeTag<Type>) {
-      if (ranks == 2) sum_vectors<Type, 2>(job, op, outputs, done);
-      if (ranks == 4) sum_vectors<Type, 4>(job, op, outputs, done);
-      if (ranks == 8) sum_vectors<Type, 8>(job, op, outputs, done);
+      if (ranks == 2) sum_vectors<Type, 2, Held>(job, op, outputs, done);
+      if (ranks == 4) sum_vectors<Type, 4, Held>(job, op, outputs, done);
+      if constexpr (Held == 8) {
+        if (ranks == 8) sum_vectors<Type, 8, Held>(job, op, outputs, done);
+      }
     });
   }
   if (done != bytes) reduce_any(job, type, op, ranks, outputs, done, bytes, aligned);

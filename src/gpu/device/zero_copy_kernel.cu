@@ -9,6 +9,18 @@
 
 namespace allfold::gpu {
 
+#if __CUDA_ARCH__ >= 1000
+/// Blackwell's code for the general reduction would leave this kernel too few registers.
+struct ZeroCopyBlock : CudaBlock {
+  template <class... Arguments>
+  __device__ __forceinline__ static void reduce(const Arguments&... arguments) {
+    CudaBlock::reduce<register_ranks / 2>(arguments...);
+  }
+};
+#else
+using ZeroCopyBlock = CudaBlock;
+#endif
+
 /// Brings the task into shared memory, where it costs no registers.
 __device__ __forceinline__ bool run_declined(const algorithms::GpuTask& task) {
   constexpr unsigned count = sizeof task / sizeof(std::uint64_t);
@@ -16,14 +28,15 @@ __device__ __forceinline__ bool run_declined(const algorithms::GpuTask& task) {
   if (threadIdx.x < count)
     words[threadIdx.x] = reinterpret_cast<const std::uint64_t*>(&task)[threadIdx.x];
   __syncthreads();
-  CudaBlock block;
+  ZeroCopyBlock block;
   return algorithms::run_channel(block, *reinterpret_cast<const algorithms::GpuTask*>(words),
                                  blockIdx.x);
 }
 
 /// It finds its loop before it waits for the kernel ahead of it, where the jump costs no time.
 __device__ __forceinline__ algorithms::ZeroCopyState run_loop(
-    algorithms::ZeroCopyCollective<CudaBlock>& call, const algorithms::ZeroCopyTask& zero_copy) {
+    algorithms::ZeroCopyCollective<ZeroCopyBlock>& call,
+    const algorithms::ZeroCopyTask& zero_copy) {
   using algorithms::ZeroCopyLoop;
   const protocol::Endpoint& at = zero_copy.task.at;
   const auto end = [](algorithms::ZeroCopyState state) ALLFOLD_INLINE {
@@ -35,9 +48,8 @@ __device__ __forceinline__ algorithms::ZeroCopyState run_loop(
     if (zero_copy.loop == ZeroCopyLoop::gather) return end(call.template gather<most>());
     return with_wide_type(at.signature.type(), [&]<DataType Type>(TypeTag<Type>) ALLFOLD_INLINE {
       const float scale = scale_for<most>(at.signature.op());
-      const auto reduce = [&](const Vector(&inputs)[most]) ALLFOLD_INLINE {
-        return scaled_sum<Type>(inputs, scale);
-      };
+      const auto reduce = [&](const Vector(&inputs)[most])
+                              ALLFOLD_INLINE { return scaled_sum<Type>(inputs, scale); };
       if constexpr (most == 2) {
         if (zero_copy.loop == ZeroCopyLoop::sum_whole) return end(call.sum_whole(reduce));
       }
@@ -48,10 +60,11 @@ __device__ __forceinline__ algorithms::ZeroCopyState run_loop(
 
 __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     run_zero_copy(const __grid_constant__ algorithms::ZeroCopyTask zero_copy) {
-  CudaBlock block;
-  const bool finished = algorithms::ZeroCopyCollective(block, zero_copy, blockIdx.x)
-                            .run([&](auto& call) ALLFOLD_INLINE { return run_loop(call, zero_copy); },
-                                 [&]() ALLFOLD_INLINE { return run_declined(zero_copy.task); });
+  ZeroCopyBlock block;
+  const bool finished =
+      algorithms::ZeroCopyCollective(block, zero_copy, blockIdx.x)
+          .run([&](auto& call) ALLFOLD_INLINE { return run_loop(call, zero_copy); },
+               [&]() ALLFOLD_INLINE { return run_declined(zero_copy.task); });
   algorithms::finish_share(block, zero_copy.task, blockIdx.x, finished);
 }
 

@@ -11,6 +11,13 @@
 
 namespace allfold::algorithms {
 
+/// Hopper's code has the registers to hold more at once. That of other GPUs would spill.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+inline constexpr bool has_spare_registers = true;
+#else
+inline constexpr bool has_spare_registers = false;
+#endif
+
 /// What a fused call writes besides its output. Each is null unless the call has it.
 struct alignas(16) NormExtras {
   std::byte* residual;

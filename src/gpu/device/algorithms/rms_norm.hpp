@@ -87,6 +87,8 @@ class FusedNormCall {
     };
     const NormRows rows{count, norm_.residual, ranks(), input, ranks(), results};
     if (count != 0) normalize(HookedRows{rows, first, [] {}, [] { return true; }});
+    // Keeping the lines until now would take registers that the rows need.
+    if (!has_spare_registers) hops_.find_lines();
     block_.sync();
     hops_.release(/*has_written=*/true);
     return hops_.await_release();

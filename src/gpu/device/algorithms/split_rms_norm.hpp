@@ -42,6 +42,9 @@ class SplitRowCall {
   }
 
  private:
+  /// Otherwise the weight takes the registers that the inputs leave.
+  static constexpr bool loads_weight_early = Steps == 1 || has_spare_registers;
+
   struct Operands {
     Vector inputs[Steps][Most];
     Vector residual[Steps], weight[Steps];
@@ -152,13 +155,18 @@ class SplitRowCall {
 
   /// With `Offered`, it gives the inputs back while it computes.
   template <bool Offered>
-  ALLFOLD_HOST_DEVICE bool finish(const Operands& operands) {
+  ALLFOLD_HOST_DEVICE bool finish(Operands& operands) {
     Vector values[Steps];
     for_each_step([&](int step) ALLFOLD_INLINE {
       values[step] = math_.add_residual(operands.inputs[step], operands.residual[step]);
     });
+    if constexpr (!loads_weight_early) {
+      for_each_step([&](int step)
+                        ALLFOLD_INLINE { operands.weight[step] = load_weight<Offered>(step); });
+      operands.scale = given_scale(norm_);
+    }
     // This many operands leave no registers to keep the lines in.
-    if (Offered && Steps > 1 && Most > 2) hops_.find_lines();
+    if (Offered && Steps > 1 && (Most > 2 || !loads_weight_early)) hops_.find_lines();
     float squares[Steps];
     for_each_step([&](int step) ALLFOLD_INLINE {
       squares[step] = math_.warp_sum(math_.squares(values[step]));
@@ -238,13 +246,17 @@ class SplitRowCall {
     return is_there ? block_.load_whole(from) : math_.padding();
   }
   template <bool Aligned>
+  ALLFOLD_HOST_DEVICE Vector load_weight(int step) {
+    return load<Aligned>(norm_.weight + offset(step), has(step));
+  }
+  template <bool Aligned>
   ALLFOLD_HOST_DEVICE void load_own(Operands& operands) {
     for_each_step([&](int step) ALLFOLD_INLINE {
       operands.residual[step] =
           load<Aligned>(norm_.residual + place(step), has(step) && norm_.has_residual);
-      operands.weight[step] = load<Aligned>(norm_.weight + offset(step), has(step));
+      if constexpr (loads_weight_early) operands.weight[step] = load_weight<Aligned>(step);
     });
-    operands.scale = given_scale(norm_);
+    if constexpr (loads_weight_early) operands.scale = given_scale(norm_);
   }
   template <bool Aligned>
   ALLFOLD_HOST_DEVICE void store(std::byte* buffer, const Vector (&values)[Steps]) {
