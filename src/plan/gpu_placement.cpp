@@ -90,8 +90,9 @@ GpuPlacement::GpuPlacement(std::span<const GpuPeerInfo> peers, int rank,
     if (info.block_limit > 0 && (block_limit == 0 || info.block_limit < block_limit))
       block_limit = info.block_limit;
     own_gpus &= std::ranges::count(peers, info.gpu, &GpuPeerInfo::gpu) == 1;
-    shares_launches |= std::ranges::any_of(
-        peers.first(peer), [&](const GpuPeerInfo& other) { return same_launch_group(info, other); });
+    shares_launches |= std::ranges::any_of(peers.first(peer), [&](const GpuPeerInfo& other) {
+      return same_launch_group(info, other);
+    });
     time_sliced |= std::ranges::any_of(everyone, [&](const GpuPeerInfo& other) {
       return info.gpu == other.gpu && !run_together(info, other);
     });

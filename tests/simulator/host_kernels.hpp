@@ -72,6 +72,7 @@ void normalize_hooked_rows(Block& block, const FusedNorm& norm, const Hooked& wo
     const std::size_t index = work.first + i;
     std::vector<Bytes> inputs;
     std::vector<const std::byte*> addresses;
+    addresses.reserve(rows.inputs);
     for (int rank = 0; rank < rows.inputs; ++rank)
       addresses.push_back(
           inputs.emplace_back(read(rows.input(rank) + index * row_bytes, row_bytes)).data());

@@ -58,8 +58,8 @@ void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests
                      bool is_only_launch);
 
 /// `batch` has at most one collective of each rank. This launches those that have all their ranks
-/// in it and select a single-launch kernel, and returns the other requests, sorted by communicator. Those include calls on
-/// which the ranks disagree, which the generic kernel will report.
+/// in it and select a single-launch kernel, and returns the other requests, sorted by communicator.
+/// Those include calls on which the ranks disagree, which the generic kernel will report.
 LaunchBatch launch_complete_collectives(Launcher& launcher, LaunchBatch batch);
 
 /// The kernel adds 1 to `counter`, unless that is null.

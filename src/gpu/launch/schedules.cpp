@@ -83,7 +83,8 @@ std::shared_ptr<const PlannedProgram> Schedules::find(const Call& call) {
     return nullptr;
   if (call.uneven) return std::make_shared<const PlannedProgram>(plan(call));
   if (known_.size() == most_kept) known_.clear();
-  auto& known = known_[{call.signature.word, call.signature.count, call.count, call.in_place ? 1U : 0U}];
+  auto& known =
+      known_[{call.signature.word, call.signature.count, call.count, call.in_place ? 1U : 0U}];
   if (!known) known = std::make_shared<const PlannedProgram>(plan(call));
   return known;
 }

@@ -20,7 +20,8 @@ struct NumberedSignature {
 /// bits are, which have more of that digest, or one of `eps`.
 NumberedSignature decode(const Signature& sent, const NumberedSignature& expected) {
   const auto [word, count] = expected.signature;
-  const bool has_digest = (is_uneven(sent.kind()) && !has_pairwise_counts(sent.kind())) || sent.kind() == CallKind::all_reduce_rms_norm;
+  const bool has_digest = (is_uneven(sent.kind()) && !has_pairwise_counts(sent.kind())) ||
+                          sent.kind() == CallKind::all_reduce_rms_norm;
   protocol::Serial serial{static_cast<std::uint32_t>(sent.word >> 32U)};
   if (has_digest) {
     const bool is_alike = static_cast<std::uint32_t>(sent.word ^ word) == 0 && sent.count == count;

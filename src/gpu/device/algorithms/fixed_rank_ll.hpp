@@ -10,8 +10,8 @@
 
 namespace allfold::algorithms {
 
-/// It needs the threads that `LlCollective` does. `reduce(vectors)` gives the reduction of `Most`, of
-/// which those beyond the last rank are `negative_zeros`. False on failure.
+/// It needs the threads that `LlCollective` does. `reduce(vectors)` gives the reduction of `Most`,
+/// of which those beyond the last rank are `negative_zeros`. False on failure.
 template <int Most, protocol::ThreadBlock T, class Reduce>
 ALLFOLD_HOST_DEVICE bool fixed_rank_ll(T& block, const GpuTask& task, int channel,
                                        const Reduce& reduce) {
@@ -36,9 +36,9 @@ ALLFOLD_HOST_DEVICE bool fixed_rank_ll(T& block, const GpuTask& task, int channe
   inboxes.start_hop();
   Vector vectors[Most] = {};
   const Vector padding = protocol::negative_zeros(at.signature.type());
-  const bool received = has_vector
-                            ? inboxes.exchange_with_all(protocol::data_at + thread, own, padding, vectors)
-                            : exchange_signature(block, at, inboxes, at.ranks());
+  const bool received =
+      has_vector ? inboxes.exchange_with_all(protocol::data_at + thread, own, padding, vectors)
+                 : exchange_signature(block, at, inboxes, at.ranks());
   if (!inboxes.end_hop(received)) [[unlikely]]
     return count(false);
   // The next kernel takes longer to start than the epoch takes to return.

@@ -59,7 +59,8 @@ ALLFOLD_HOST_DEVICE bool take_epoch(T& block, const Endpoint& at, EpochCell& cel
 }
 
 /// Works out what `take_epoch` will give, while the kernel ahead may still run. That one must have
-/// taken its epochs, and will return each `hops` later unless it fails. False if the cell is closed.
+/// taken its epochs, and will return each `hops` later unless it fails. False if the cell is
+/// closed.
 template <ThreadBlock T>
 ALLFOLD_HOST_DEVICE bool predict_epoch(T& block, EpochCell& cell, std::uint32_t hops,
                                        std::uint32_t& epoch) {
