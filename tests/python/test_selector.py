@@ -128,7 +128,7 @@ def test_each_placement(plan, arguments, choice):
     ("arguments", "kernel"),
     [
         ("-n 4 --topology mps --size 1K", "fixed_rank_ll"),
-        ("-n 3 --topology mps --size 1K", "ll"),
+        ("-n 3 --topology mps --size 1K", "fixed_rank_ll"),
         ("-n 4 --topology nvlink --size 64K", "ll"),
         ("-n 4 --topology mps --size 1K --op max", "generic"),
         ("-n 4 --topology mps --size 16M", "generic"),
