@@ -77,8 +77,9 @@ class Inboxes {
       for (int rank = 0; rank < Most; ++rank) {
         Vector* const low = from + at_.scratch.inbox_lines() * (is_rank(rank) ? rank : 0);
         Vector data;
-        complete &= look_for_packets(block_, {low[0], low[high]}, epoch_, data) |
-                    (rank == at_.rank) | !is_rank(rank);
+        const bool has_come = look_for_packets(block_, {low[0], low[high]}, epoch_, data);
+        const bool is_absent = !is_rank(rank);
+        complete &= has_come | (rank == at_.rank) | is_absent;
         all[rank] = rank == at_.rank ? own : is_rank(rank) ? data : padding;
       }
       return complete;
