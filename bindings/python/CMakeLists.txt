@@ -8,8 +8,8 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(allfold_python STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
-  call.cpp collectives.cpp communicator.cpp groups.cpp interpreter.cpp known_arrays.cpp
-  manager.cpp memory.cpp module.cpp)
+  accumulator.cpp call.cpp collectives.cpp communicator.cpp groups.cpp interpreter.cpp
+  known_arrays.cpp manager.cpp memory.cpp module.cpp)
 target_link_libraries(allfold_python PRIVATE allfold allfold_helpers allfold_warnings)
 # A RUNPATH would hide the interpreter's RPATH. Under conda, that would load the system's C++
 # library in place of the environment's, and break every later import that needs the newer one.

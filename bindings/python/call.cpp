@@ -49,10 +49,16 @@ Buffer ArgumentReader::read(nb::handle object, const char* name, bool writable) 
   return accept(reinterpret_cast<void*>(address), bytes, view[2], view[4]);
 }
 
+ArgumentReader::ElementType ArgumentReader::ElementType::of(nb::handle code) {
+  const long number = PyLong_AsLong(code.ptr());
+  return {static_cast<DataType>(number % complex_code), number >= complex_code};
+}
+
+void ArgumentReader::expect(nb::handle element_code) { element_ = ElementType::of(element_code); }
+
 Buffer ArgumentReader::accept(void* data, std::size_t bytes, nb::handle element_code,
                               nb::handle owner) {
-  const long code = PyLong_AsLong(element_code.ptr());
-  const ElementType element{static_cast<DataType>(code % complex_code), code >= complex_code};
+  const ElementType element = ElementType::of(element_code);
   if (element_ && element_->complex != element.complex) {
     const auto describe = [](ElementType of) {
       return concat(of.complex ? "complex " : "", of.type);
@@ -116,6 +122,22 @@ PieceLists CommunicatorCall::pieces(nb::handle counts, nb::handle offsets,
   PieceLists lists{sizes(counts, concat(prefix, "counts")), {}};
   if (!offsets.is_none()) lists.offsets = sizes(offsets, concat(prefix, "offsets"));
   return lists;
+}
+
+std::vector<int> CommunicatorCall::parts(nb::handle counts) const {
+  constexpr const char* expected = "a sequence of integers from 0 to 4096, one for each rank";
+  const Py_ssize_t length =
+      PySequence_Check(counts.ptr()) != 0 ? PySequence_Size(counts.ptr()) : -1;
+  PyErr_Clear();
+  if (length != handle_.comm.size()) refuse("parts", counts, expected);
+  std::vector<int> result(length);
+  for (Py_ssize_t rank = 0; rank < length; ++rank) {
+    const nb::object item = nb::steal(PySequence_GetItem(counts.ptr(), rank));
+    if (!item) throw nb::python_error();
+    if (PyIndex_Check(item.ptr()) == 0 || !nb::try_cast(item, result[rank]))
+      refuse("parts", counts, expected);
+  }
+  return result;
 }
 
 void ArgumentReader::check_even_pieces(ConstBuffer send, std::size_t ranks) const {

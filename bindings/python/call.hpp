@@ -41,22 +41,27 @@ class ArgumentReader {
   Buffer output(nb::handle object) { return read(object, "recvbuf", true); }
   /// For a call whose buffers differ in type, and hold no complex numbers.
   Buffer real_buffer(nb::handle object, const char* name, bool writable);
+  /// Stands in for reading an input whose elements have this code.
+  void expect(nb::handle element_code);
+  /// It is for the type of the buffer that was read last.
   ReduceOp op(nb::handle object);
   [[nodiscard]] Stream stream() const;
   /// Refuses to cut a complex number in two, which the library would not notice.
   void check_even_pieces(ConstBuffer send, std::size_t ranks) const;
+
+  [[nodiscard]] DataType element_type() const { return element_->type; }
+  [[nodiscard]] bool is_complex() const { return element_->complex; }
 
   /// What keeps the memory alive.
   [[nodiscard]] std::span<const nb::object> owners() const {
     return {owners_.data(), owner_count_};
   }
 
- protected:
-  [[nodiscard]] bool is_complex() const { return element_->complex; }
-
  private:
   /// A complex number is two elements of `type`.
   struct ElementType {
+    static ElementType of(nb::handle code);
+
     DataType type;
     bool complex;
     bool operator==(const ElementType&) const = default;
@@ -82,6 +87,8 @@ class CommunicatorCall : public ArgumentReader {
 
   /// `prefix` comes before "counts" and "offsets" in the arguments' names.
   PieceLists pieces(nb::handle counts, nb::handle offsets, const char* prefix = "") const;
+
+  [[nodiscard]] std::vector<int> parts(nb::handle counts) const;
 
   /// Runs `work(comm, stream)` without the GIL. In a group, the arguments then live until it ends.
   template <class Work>

@@ -5,8 +5,34 @@ namespace {
 
 using Any = nb::handle;
 
-void all_reduce(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any stream) {
+/// The arguments of a reduction over parts. Either buffer may be None.
+struct PartsArguments {
+  PartsArguments(CommunicatorCall& call, Any sendbuf, Any recvbuf, Any op, Any parts)
+      : counts(call.parts(parts)) {
+    // The operator belongs to the input's type, for which the output's stands in.
+    const bool has_input = !sendbuf.is_none() || recvbuf.is_none();
+    if (has_input) {
+      send = call.input(sendbuf);
+      how = call.op(op);
+    }
+    if (!recvbuf.is_none()) recv = call.output(recvbuf);
+    if (!has_input) how = call.op(op);
+  }
+
+  std::vector<int> counts;
+  ConstBuffer send;
+  Buffer recv;
+  ReduceOp how;
+};
+
+void all_reduce(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any parts, Any stream) {
   CommunicatorCall call{self, stream};
+  if (!parts.is_none()) {
+    const PartsArguments its(call, sendbuf, recvbuf, op, parts);
+    return call.run([&](Communicator& comm, Stream on) {
+      comm.all_reduce(its.send, Parts{its.counts}, its.recv, its.how, on);
+    });
+  }
   const ConstBuffer send = call.input(sendbuf);
   const Buffer recv = call.output(recvbuf);
   const ReduceOp how = call.op(op);
@@ -31,9 +57,11 @@ bool is_array(Any value) {
 }
 
 void all_reduce_rms_norm(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any weight, Any eps,
-                         Any residual, Any weight_offset, Any scale, Any row_scales, Any stream) {
+                         Any residual, Any weight_offset, Any scale, Any row_scales, Any parts,
+                         Any stream) {
   CommunicatorCall call{self, stream};
-  const ConstBuffer send = call.real_buffer(sendbuf, "sendbuf", false);
+  const bool has_input = parts.is_none() || !sendbuf.is_none();
+  const ConstBuffer send = has_input ? call.real_buffer(sendbuf, "sendbuf", false) : Buffer{};
   const Buffer recv = call.real_buffer(recvbuf, "recvbuf", true);
   RmsNorm norm{.weight = call.real_buffer(weight, "weight", false),
                .eps = to_number(eps, "eps"),
@@ -47,12 +75,50 @@ void all_reduce_rms_norm(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any
       norm.scale = to_number(scale, "scale");
     }
   }
-  call.run([&](Communicator& comm, Stream on) { comm.all_reduce_rms_norm(send, recv, norm, on); });
+  if (parts.is_none()) {
+    call.run(
+        [&](Communicator& comm, Stream on) { comm.all_reduce_rms_norm(send, recv, norm, on); });
+    return;
+  }
+  const std::vector<int> counts = call.parts(parts);
+  call.run([&](Communicator& comm, Stream on) {
+    comm.all_reduce_rms_norm(send, Parts{counts}, recv, norm, on);
+  });
 }
 
-void reduce(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any root, Any stream) {
+/// For a rank that has no parts and no output, whose input's shape is that of no parts.
+std::size_t length_of_a_part(Any sendbuf) {
+  const nb::tuple shape{nb::getattr(sendbuf, "shape", nb::tuple{})};
+  if (shape.size() < 2 || nb::cast<std::size_t>(shape[0]) != 0) {
+    throw InvalidArgumentError(
+        "reduce: this rank has no parts and no recvbuf, so it cannot tell their length; pass a "
+        "recvbuf, or a sendbuf of shape (0, length)");
+  }
+  std::size_t length = 1;
+  for (std::size_t axis = 1; axis < shape.size(); ++axis)
+    length *= nb::cast<std::size_t>(shape[axis]);
+  return length;
+}
+
+void reduce_parts(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, int root, Any parts,
+                  Any stream) {
   CommunicatorCall call{self, stream};
+  const int rank = self.comm.rank();
+  const bool has_parts = call.parts(parts)[rank] != 0;
+  PartsArguments its(call, sendbuf, rank != root && has_parts ? nb::none() : nb::borrow(recvbuf),
+                     op, parts);
+  if (rank != root && !has_parts && recvbuf.is_none())
+    its.recv = {nullptr, length_of_a_part(sendbuf) * (call.is_complex() ? 2 : 1), its.send.type};
+  call.run([&](Communicator& comm, Stream on) {
+    comm.reduce(its.send, Parts{its.counts}, its.recv, its.how, root, on);
+  });
+}
+
+void reduce(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any root, Any parts,
+            Any stream) {
   const int to = to_int(root, "root");
+  if (!parts.is_none()) return reduce_parts(self, sendbuf, recvbuf, op, to, parts, stream);
+  CommunicatorCall call{self, stream};
   const ConstBuffer send = call.input(sendbuf);
   const Buffer recv = to == self.comm.rank() ? call.output(recvbuf) : Buffer{};
   const ReduceOp how = call.op(op);
@@ -60,8 +126,18 @@ void reduce(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any root
 }
 
 void reduce_scatter(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any counts,
-                    Any offsets, Any stream) {
+                    Any offsets, Any parts, Any stream) {
   CommunicatorCall call{self, stream};
+  if (!parts.is_none()) {
+    const PartsArguments its(call, sendbuf, recvbuf, op, parts);
+    const bool is_even = counts.is_none() && offsets.is_none();
+    const PieceLists cut = is_even ? PieceLists{} : call.pieces(counts, offsets);
+    return call.run([&](Communicator& comm, Stream on) {
+      const Parts dealt{its.counts};
+      is_even ? comm.reduce_scatter(its.send, dealt, its.recv, its.how, on)
+              : comm.reduce_scatter(its.send, dealt, cut, its.recv, its.how, on);
+    });
+  }
   const ConstBuffer send = call.input(sendbuf);
   const Buffer recv = call.output(recvbuf);
   const ReduceOp how = call.op(op);

@@ -82,6 +82,7 @@ inline void* to_address(nb::handle value) { return PyLong_AsVoidPtr(value.ptr())
 
 void bind_interpreter(nb::module_& module);
 void bind_known_arrays(nb::module_& module);
+void bind_accumulator(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_communicator(nb::module_& module);
 void bind_groups(nb::module_& module);

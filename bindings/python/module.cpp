@@ -106,6 +106,7 @@ NB_MODULE(_core, module) {
   bind_known_arrays(module);
   bind_calls(module);
   bind_communicator(module);
+  bind_accumulator(module);
   bind_groups(module);
   bind_manager(module);
   bind_memory(module);

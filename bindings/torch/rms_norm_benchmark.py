@@ -21,13 +21,13 @@ import json
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from timing import CALLS_IN_A_GRAPH, Timer, capture
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -35,12 +35,9 @@ import allfold.torch  # noqa: F401
 from allfold.bench.machine import Machine
 from allfold.bench.mps import private_daemon
 
-Call = Callable[[], torch.Tensor]
 Shape = tuple[int, int]
 
 EPS = 1e-6
-CALLS_IN_A_GRAPH = 20
-SECONDS_A_TURN = {"cpu": 0.01, "cuda": 0.002}
 MOST_COMPILING_PROCESSES = 12
 VARIABLES = {
     "OMP_NUM_THREADS": "1",
@@ -96,27 +93,6 @@ class Contest:
         dist.all_reduce(value, dist.ReduceOp.MAX, self.group)
         return float(value)
 
-    def seconds_on_cpu(self, call: Call, rewrite: Call, repeats: int) -> float:
-        total = 0.0
-        for _ in range(repeats):
-            rewrite()
-            self.meet()
-            start = time.perf_counter()
-            call()
-            total += time.perf_counter() - start
-        return total / repeats
-
-    def seconds_on_gpu(self, replay: Call, repeats: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        # The ranks leave this replay together.
-        replay()
-        start.record()
-        for _ in range(repeats):
-            replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / repeats / CALLS_IN_A_GRAPH
-
     def meet(self) -> None:
         torch.ops.allfold.all_reduce.default(self.token, self.token, self.group.group_name)
 
@@ -158,41 +134,11 @@ class Contest:
             if not (torch.equal(residual, expected) and is_close):
                 raise RuntimeError(f"the {contender} call is wrong on {shape[0]} × {shape[1]}")
 
-        def seconds(call: Call, repeats: int) -> float:
-            self.meet()
-            if self.device == "cuda":
-                return self.slowest(self.seconds_on_gpu(call, repeats))
-            return self.slowest(self.seconds_on_cpu(call, lambda: input.copy_(source), repeats))
-
-        one_repeat = seconds(calls["separate"], 2) * (CALLS_IN_A_GRAPH if input.is_cuda else 1)
-        repeats = max(1, int(SECONDS_A_TURN[self.device] / one_repeat))
-        times = [[seconds(call, repeats) for call in calls.values()] for _ in range(rounds)]
-        return {
-            "ranks": self.group.size(),
-            "rows": shape[0],
-            "row_length": shape[1],
-            "time_us": 1e6 * statistics.median(first for first, _ in times),
-            "peer_us": 1e6 * statistics.median(second for _, second in times),
-            "ratio": statistics.median(second / first for first, second in times),
-        }
-
-
-def capture(call: Call) -> Call:
-    """`torch.cuda.graph` would collect garbage each time, which takes longer than the timing."""
-    call()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="thread_local")
-    for _ in range(CALLS_IN_A_GRAPH - 1):
-        call()
-    result = call()
-    graph.capture_end()
-
-    def replay() -> torch.Tensor:
-        graph.replay()
-        return result
-
-    return replay
+        timer = Timer(self.device, self.slowest, self.meet)
+        times = timer.compare(
+            calls["fused"], calls["separate"], lambda: input.copy_(source), rounds
+        )
+        return {"ranks": self.group.size(), "rows": shape[0], "row_length": shape[1], **times}
 
 
 def report(results: list[dict[str, Any]], arguments: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 // All of Allfold's C++ API. docs/cpp.md is its manual.
 #pragma once
 
+#include "allfold/accumulator.hpp"
 #include "allfold/buffer.hpp"
 #include "allfold/communicator.hpp"
 #include "allfold/error.hpp"

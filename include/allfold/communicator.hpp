@@ -30,6 +30,16 @@ struct Pieces {
   std::span<const std::size_t> offsets{};
 };
 
+/// How many parts each rank brings to a reduction. It is the same on all ranks, and may have zeros.
+struct Parts {
+  static constexpr int most = 4096;
+
+  /// Explicit, so that a list in braces is never ambiguous between this and `Pieces`.
+  constexpr explicit Parts(std::span<const int> each_rank) : counts(each_rank) {}
+
+  std::span<const int> counts;
+};
+
 /// How far a rank had got in the communicator that it shrank.
 struct Survivor {
   int old_rank = 0;
@@ -101,6 +111,23 @@ class ALLFOLD_API Communicator {
   void reduce_scatter(ConstBuffer send, Buffer recv, const ReduceOp& op, Stream stream = {});
   /// The same with uneven pieces of `send`. Every rank passes the same counts.
   void reduce_scatter(ConstBuffer send, Pieces pieces, Buffer recv, const ReduceOp& op,
+                      Stream stream = {});
+
+  // The same reductions over parts, whose result does not depend on which rank has which. `send`
+  // holds this rank's parts end to end, and each is like the `send` above. `recv` may have another
+  // float type with the same accumulator. In place, `recv` lies in the first part and has its type.
+
+  void all_reduce(ConstBuffer send, Parts parts, Buffer recv, const ReduceOp& op,
+                  Stream stream = {});
+  /// The sum has the type of the weight.
+  void all_reduce_rms_norm(ConstBuffer send, Parts parts, Buffer recv, const RmsNorm& norm,
+                           Stream stream = {});
+  /// A rank with no parts takes their length from `recv`, even if it is not `root`.
+  void reduce(ConstBuffer send, Parts parts, Buffer recv, const ReduceOp& op, int root,
+              Stream stream = {});
+  void reduce_scatter(ConstBuffer send, Parts parts, Buffer recv, const ReduceOp& op,
+                      Stream stream = {});
+  void reduce_scatter(ConstBuffer send, Parts parts, Pieces pieces, Buffer recv, const ReduceOp& op,
                       Stream stream = {});
 
   /// Piece r of every `recv` gets rank r's `send`. In place: `send` is this rank's piece.
@@ -184,6 +211,8 @@ class ALLFOLD_API Communicator {
   void destroy();
 
  private:
+  friend class Accumulator;
+
   explicit Communicator(std::shared_ptr<comm::CommunicatorState> state);
   [[nodiscard]] comm::CommunicatorState& state() const;
 

@@ -7,6 +7,7 @@ docs/python.md is the manual.
 """
 
 from allfold import _buffers, _core, _devices, _errors, _limits, _resources
+from allfold._accumulator import Accumulator
 from allfold._communicator import Choice, Communicator, Survivor, init
 from allfold._devices import Device, default_device, gpu_count, instruction_sets
 from allfold._errors import (
@@ -104,6 +105,7 @@ __all__ = [
     "UINT32",
     "UINT64",
     "AbortedError",
+    "Accumulator",
     "Buffer",
     "CTAPolicy",
     "Choice",

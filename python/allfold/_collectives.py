@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from allfold import _core
+from allfold._accumulator import Accumulator
 from allfold._resources import CustomRedOp
 from allfold._types import Op
 
@@ -19,15 +20,25 @@ class Collectives:
     are in elements, one for each rank; without offsets, the pieces lie end to end. On the CPU a
     call returns when its result is ready. On a GPU it is ordered on `stream`, which defaults to the
     current stream of the buffers' framework.
+
+    With `parts`, a reduction's result does not depend on the number of ranks. `parts` has each
+    rank's number of parts and is the same on all. `sendbuf` then holds this rank's end to end, and
+    `recvbuf` may have another float type.
     """
 
     _handle: _core.CommunicatorHandle
 
     def allreduce(
-        self, sendbuf: Array, recvbuf: Array, op: Operator, *, stream: object = None
+        self,
+        sendbuf: Array,
+        recvbuf: Array,
+        op: Operator,
+        *,
+        parts: Sizes = None,
+        stream: object = None,
     ) -> None:
         """Every rank gets the reduction of all inputs. In place: `sendbuf` is `recvbuf`."""
-        self._handle.all_reduce(sendbuf, recvbuf, op, stream)
+        self._handle.all_reduce(sendbuf, recvbuf, op, parts, stream)
 
     def allreduce_rms_norm(
         self,
@@ -40,6 +51,7 @@ class Collectives:
         scale: float | Array | None = None,
         row_scales: Array | None = None,
         *,
+        parts: Sizes = None,
         stream: object = None,
     ) -> None:
         """Sums `sendbuf` over the ranks, adds that to `residual` in place, and applies RMSNorm.
@@ -51,7 +63,7 @@ class Collectives:
         device, or `row_scales`, which gets a float32 for each row.
         """
         self._handle.all_reduce_rms_norm(
-            sendbuf, recvbuf, weight, eps, residual, weight_offset, scale, row_scales, stream
+            sendbuf, recvbuf, weight, eps, residual, weight_offset, scale, row_scales, parts, stream
         )
 
     def reduce(
@@ -61,13 +73,14 @@ class Collectives:
         op: Operator,
         root: int | None = None,
         *,
+        parts: Sizes = None,
         stream: object = None,
     ) -> None:
         """Only `root` gets the reduction, and the others' `recvbuf` is ignored. None: all do."""
         if root is None:
-            self._handle.all_reduce(sendbuf, recvbuf, op, stream)
+            self._handle.all_reduce(sendbuf, recvbuf, op, parts, stream)
         else:
-            self._handle.reduce(sendbuf, recvbuf, op, root, stream)
+            self._handle.reduce(sendbuf, recvbuf, op, root, parts, stream)
 
     def reduce_scatter(
         self,
@@ -77,13 +90,20 @@ class Collectives:
         *,
         counts: Sizes = None,
         offsets: Sizes = None,
+        parts: Sizes = None,
         stream: object = None,
     ) -> None:
         """Rank r gets piece r of the reduction. In place: `recvbuf` is piece r of `sendbuf`.
 
         `counts`, the same on every rank, cuts `sendbuf` into uneven pieces.
         """
-        self._handle.reduce_scatter(sendbuf, recvbuf, op, counts, offsets, stream)
+        self._handle.reduce_scatter(sendbuf, recvbuf, op, counts, offsets, parts, stream)
+
+    def accumulator(
+        self, count: int, dtype: object, op: Operator, *, parts: Sequence[int]
+    ) -> Accumulator:
+        """Takes this rank's parts one at a time. Each has `count` elements of `dtype`. Local."""
+        return Accumulator(self._handle, count, dtype, op, parts)
 
     def allgather(
         self,

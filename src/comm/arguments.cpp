@@ -32,6 +32,19 @@ void ArgumentChecks::scalar(const ReduceOp::Scalar& scalar, Call& call) const {
   }
 }
 
+void ArgumentChecks::parts(Parts parts) const {
+  if (std::ssize(parts.counts) != size_)
+    refuse("parts has ", parts.counts.size(), " counts, but there are ", size_, " ranks");
+  std::int64_t total = 0;
+  for (int rank = 0; rank < size_; ++rank) {
+    const int count = parts.counts[rank];
+    if (count < 0) refuse("parts has ", count, " for rank ", rank, ", but a count is 0 or more");
+    total += count;
+  }
+  if (total == 0 || total > Parts::most)
+    refuse("parts adds up to ", total, ", but there must be 1 to ", Parts::most, " in all");
+}
+
 std::vector<Extent> ArgumentChecks::extents(const char* name, Pieces pieces,
                                             const Argument& whole) const {
   const auto check_length = [&](std::size_t length, const char* what) {

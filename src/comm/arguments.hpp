@@ -34,10 +34,13 @@ struct Argument {
 class ArgumentChecks {
  public:
   ArgumentChecks(CallKind kind, int size) : kind_(kind), size_(size) {}
+  /// For a `method` that does a part of such a call's work.
+  ArgumentChecks(const char* method, CallKind kind, int size)
+      : method_(method), kind_(kind), size_(size) {}
 
-  template <class... Parts>
-  [[noreturn, gnu::cold, gnu::noinline]] void refuse(Parts... parts) const {
-    throw InvalidArgumentError(concat(kind_, ": ", parts...));
+  template <class... Words>
+  [[noreturn, gnu::cold, gnu::noinline]] void refuse(Words... words) const {
+    throw InvalidArgumentError(concat(method_ != nullptr ? method_ : name(kind_), ": ", words...));
   }
 
   void rank(const char* name, int value) const {
@@ -91,10 +94,11 @@ class ArgumentChecks {
            " ranks × the ", piece.buffer.count, " of ", piece.name);
   }
 
-  /// Whether `part` starts `offset` elements into `whole`. Any other overlap is refused.
+  /// Whether `part` starts `offset` elements into `whole`. Any other overlap is refused. A `whole`
+  /// with no address only gives a length.
   [[nodiscard]] bool in_place(const Argument& whole, const Argument& part,
                               std::size_t offset) const {
-    if (!part.overlaps(whole)) return false;
+    if (!part.overlaps(whole) || whole.buffer.data == nullptr) return false;
     if (part.begin() == whole.begin() + offset * size_of(whole.buffer.type)) return true;
     refuse(part.name, " at ", part.buffer.data, " overlaps ", whole.name, " at ", whole.buffer.data,
            "; to work in place it must start at element ", offset, " of ", whole.name);
@@ -108,6 +112,9 @@ class ArgumentChecks {
     if (call.op == Op::premul_sum) scalar(op.scalar(), call);
   }
 
+  /// Each rank's number of parts.
+  void parts(Parts parts) const;
+
   /// Where each rank's piece lies within `whole`.
   [[nodiscard]] std::vector<Extent> extents(const char* name, Pieces pieces,
                                             const Argument& whole) const;
@@ -118,6 +125,7 @@ class ArgumentChecks {
   [[gnu::cold]] void length(Argument argument) const;
   void scalar(const ReduceOp::Scalar& scalar, Call& call) const;
 
+  const char* method_ = nullptr;
   CallKind kind_;
   int size_;
 };

@@ -154,7 +154,9 @@ void Communicator::hold_failed_calls(const HoldWatcher& watcher) const {
   if (state_) state_->set_hold(watcher);
 }
 
-void Communicator::check_buffer(ConstBuffer buffer) { state().check_buffer({"buffer", buffer}); }
+void Communicator::check_buffer(ConstBuffer buffer) {
+  state().check_buffer("check_buffer", {"buffer", buffer});
+}
 
 void Communicator::abort() {
   if (state_) state_->abort();

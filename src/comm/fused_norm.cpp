@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 
+#include "comm/parts.hpp"
 #include "numeric/format.hpp"
 #include "numeric/scalar.hpp"
 
@@ -37,14 +38,15 @@ void set_numbers(const ArgumentChecks& check, const RmsNorm& norm, FusedNorm& fu
   }
 }
 
+/// `send` is one part.
 void set_shape(const ArgumentChecks& check, const Argument& send, const Argument& weight,
-               FusedNorm& fused) {
+               bool has_parts, FusedNorm& fused) {
   const auto [data, length, type] = weight.buffer;
   if (length == 0 || length > RmsNorm::longest_row) {
     check.refuse("weight has ", length, " elements, but a row must have 1 to ",
                  RmsNorm::longest_row);
   }
-  const Argument& typed = send.is_absent() ? weight : send;
+  const Argument& typed = send.is_absent() || has_parts ? weight : send;
   fused.type = typed.buffer.type;
   if (fused.type != DataType::bfloat16 && fused.type != DataType::float16 &&
       fused.type != DataType::float32) {
@@ -53,18 +55,20 @@ void set_shape(const ArgumentChecks& check, const Argument& send, const Argument
   }
   if (type != fused.type)
     check.refuse("weight has type ", type, ", but send has type ", fused.type);
+  if (has_parts && !send.is_absent() && !accumulates_in_float32(send.buffer.type))
+    check.refuse("send has type ", send.buffer.type, ", which is not summed in float32");
   fused.row_length = length;
   fused.rows = send.buffer.count / length;
   if (send.buffer.count % length != 0) {
-    check.refuse("send has ", send.buffer.count, " elements, which are not whole rows of the ",
-                 length, " of weight");
+    check.refuse(send.name, " has ", send.buffer.count,
+                 " elements, which are not whole rows of the ", length, " of weight");
   }
   if (fused.rows > most_fused_rows)
     check.refuse("send has ", fused.rows, " rows, but the most is ", most_fused_rows);
 }
 
 Quantization quantization_of(const ArgumentChecks& check, const Argument& recv, const RmsNorm& norm,
-                             DataType input_type) {
+                             DataType sum_type, bool has_parts) {
   const bool has_scale = !std::holds_alternative<std::monostate>(norm.scale);
   const bool is_scaled = has_scale || norm.row_scales;
   const DataType type = recv.buffer.type;
@@ -73,9 +77,9 @@ Quantization quantization_of(const ArgumentChecks& check, const Argument& recv, 
   if (type == DataType::float8_e4m3) {
     if (!is_scaled) check.refuse("recv has type ", type, ", which needs scale or row_scales");
   } else if (!recv.is_absent()) {
-    if (type != input_type) {
-      check.refuse("recv has type ", type, ", but must have that of send, which is ", input_type,
-                   ", or float8_e4m3");
+    if (type != sum_type) {
+      check.refuse("recv has type ", type, ", but must have that of ",
+                   has_parts ? "weight" : "send", ", which is ", sum_type, ", or float8_e4m3");
     }
     if (is_scaled) {
       check.refuse(has_scale ? "scale" : "row_scales", " is given, but recv has type ", type,
@@ -97,10 +101,10 @@ void require(const ArgumentChecks& check, const Argument& argument, std::size_t 
   }
 }
 
-}  // namespace
-
-FusedNorm check_fused_norm(const ArgumentChecks& check, const Argument& send, const Argument& recv,
-                           const RmsNorm& norm) {
+/// `part` is `send`, unless that is in parts.
+FusedNorm check_fused_norm(const ArgumentChecks& check, const Argument& send, const Argument& part,
+                           const Argument& recv, const RmsNorm& norm) {
+  const bool has_parts = &part != &send;
   const auto* scale_buffer = std::get_if<ConstBuffer>(&norm.scale);
   const Argument weight{"weight", norm.weight};
   const Argument residual{"residual", norm.residual.value_or(Buffer{})};
@@ -112,17 +116,20 @@ FusedNorm check_fused_norm(const ArgumentChecks& check, const Argument& send, co
   for (const Argument* buffer : buffers) check.buffer(*buffer);
 
   FusedNorm fused{};
-  set_shape(check, send, weight, fused);
-  fused.quantization = quantization_of(check, recv, norm, fused.type);
+  set_shape(check, part, weight, has_parts, fused);
+  fused.quantization = quantization_of(check, recv, norm, fused.type, has_parts);
   fused.has_residual = norm.residual.has_value();
-  check.same_count(send, recv);
-  if (norm.residual) require(check, residual, send.buffer.count, fused.type, ", the count of send");
+  check.same_count(part, recv);
+  if (norm.residual)
+    require(check, residual, part.buffer.count, fused.type,
+            has_parts ? ", the count of recv" : ", the count of send");
   if (norm.row_scales)
     require(check, row_scales, fused.rows, DataType::float32, ", one for each row");
   if (scale_buffer != nullptr) require(check, scale, 1, DataType::float32, "");
   set_numbers(check, norm, fused);
 
-  const bool is_in_place = send.begin() == recv.begin() && !fused.is_quantized();
+  const bool is_in_place =
+      send.begin() == recv.begin() && send.buffer.type == recv.buffer.type && !fused.is_quantized();
   for (std::size_t index = 0; index < written; ++index) {
     const Argument& one = *buffers[index];
     for (const Argument* other : std::span{buffers}.subspan(index + 1)) {
@@ -139,6 +146,23 @@ FusedNorm check_fused_norm(const ArgumentChecks& check, const Argument& send, co
   if (norm.residual) fused.residual = static_cast<std::byte*>(norm.residual->data);
   if (norm.row_scales) fused.row_scales = static_cast<float*>(norm.row_scales->data);
   return fused;
+}
+
+}  // namespace
+
+void submit_fused_norm(CallBuilder& builder, const RmsNorm& norm, const Parts* parts) {
+  const Argument& send = builder.send;
+  const Argument part =
+      parts != nullptr ? one_part(builder, *parts, builder.recv.buffer.count) : send;
+  const FusedNorm fused =
+      check_fused_norm(builder.check, send, parts != nullptr ? part : send, builder.recv, norm);
+  Call& call = builder.call;
+  call.type = send.is_absent() ? fused.type : send.buffer.type;
+  call.count = part.buffer.count;
+  call.in_place = send.overlaps(builder.recv);
+  call.norm = or_resource_error([&] { return std::make_shared<const FusedNorm>(fused); });
+  if (parts != nullptr) set_parts(call, *parts, fused.type, part.buffer.bytes());
+  builder.submit(signature_of(fused, call.type, call.parts.get()));
 }
 
 void check_norm_memory(Backend& backend, const FusedNorm& norm, const Stream& stream) {

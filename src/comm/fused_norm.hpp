@@ -1,4 +1,4 @@
-// The argument checks of an all-reduce with RMSNorm.
+// The arguments of an all-reduce with RMSNorm.
 #pragma once
 
 #include "allfold/rms_norm.hpp"
@@ -8,9 +8,11 @@
 
 namespace allfold::comm {
 
-/// Refuses all that can be told without asking the device whose memory an address is.
-FusedNorm check_fused_norm(const ArgumentChecks& check, const Argument& send, const Argument& recv,
-                           const RmsNorm& norm);
+struct CallBuilder;
+
+/// For a builder that has the buffers. It refuses all that can be told without asking the device
+/// whose memory an address is. `parts` may be null.
+void submit_fused_norm(CallBuilder& builder, const RmsNorm& norm, const Parts* parts);
 
 /// Asks that, for the buffers other than the input and the output.
 void check_norm_memory(Backend& backend, const FusedNorm& norm, const Stream& stream);

@@ -19,7 +19,7 @@ bool carries_data(const Signature& signature) { return moves_data(signature.kind
 /// the number of a step.
 bool resembles(const Signature& call, const Signature& old, std::size_t old_ranks) {
   return call.kind() == old.kind() && call.type() == old.type() && call.op() == old.op() &&
-         (call.count != 1 || old.count <= old_ranks);
+         (call.elements() != 1 || old.elements() <= old_ranks);
 }
 
 bool any_has(const std::vector<SurvivorProgress>& all, std::uint8_t SurvivorProgress::*flag) {

@@ -167,25 +167,27 @@ void CommunicatorState::fail(const std::exception_ptr& thrown) const {
   backend_->notice_failure();
 }
 
-void CommunicatorState::require_usable(const char* method, const Argument& buffer) const {
+void CommunicatorState::require_usable(const char* method, const Argument& buffer,
+                                       const Stream* stream) const {
   const auto [data, count, type] = buffer.buffer;
   if (count == 0) return;
   if (data == nullptr)
     throw InvalidArgumentError(concat(method, ": buffer is null, but has ", count, " elements"));
   if (const std::string flaw = flaw_in_length(data, count, size_of(type)); !flaw.empty())
     throw InvalidArgumentError(concat(method, ": buffer has ", count, " elements, ", flaw));
-  backend_->check_buffer(buffer.name, data, buffer.buffer.bytes(), nullptr);
+  backend_->check_buffer(buffer.name, data, buffer.buffer.bytes(), stream);
 }
 
-void CommunicatorState::check_buffer(const Argument& buffer) {
+void CommunicatorState::check_buffer(const char* method, const Argument& buffer,
+                                     const Stream* stream) {
   const CallLock call_lock(*this);
-  require_usable("check_buffer", buffer);
+  require_usable(method, buffer, stream);
 }
 
 Registration CommunicatorState::register_buffer(const Argument& buffer,
                                                 const std::shared_ptr<const void>& owner) {
   const CallLock call_lock(*this);
-  require_usable("register_buffer", buffer);
+  require_usable("register_buffer", buffer, nullptr);
   return buffer.buffer.count == 0 ? nullptr : backend_->register_buffer(buffer.buffer.data, owner);
 }
 

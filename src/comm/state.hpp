@@ -89,7 +89,8 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   /// For a call in a group that was refused before it began. If the communicator has failed, the
   /// call's output must not pass for a result.
   void discard_output_if_failed(Call& call);
-  void check_buffer(const Argument& buffer);
+  /// For local work that `method` does, on `stream` unless that is null.
+  void check_buffer(const char* method, const Argument& buffer, const Stream* stream = nullptr);
   [[nodiscard]] Registration register_buffer(const Argument& buffer,
                                              const std::shared_ptr<const void>& owner);
   void set_hold(const HoldWatcher& watcher) const;
@@ -122,7 +123,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   void throw_failure(Call& call, const Argument& send, const Argument& recv) const;
   /// For a call that the back end never gets, because the communicator has failed.
   void run_hooks_only(Call& call) const;
-  void require_usable(const char* method, const Argument& buffer) const;
+  void require_usable(const char* method, const Argument& buffer, const Stream* stream) const;
   void drain() const;
   void check_retry(Call& call);
   /// A collective call in which the ranks take `steps` as they do in set-up.

@@ -1,6 +1,7 @@
 // A checked call as plain data: what the API hands to a back end.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -9,7 +10,9 @@
 
 #include "allfold/types.hpp"
 #include "core/fused_norm.hpp"
+#include "core/parts.hpp"
 #include "core/signature.hpp"
+#include "util/math.hpp"
 
 namespace allfold {
 
@@ -42,6 +45,10 @@ struct Call {
   std::shared_ptr<const UnevenPieces> uneven{};
   /// Null unless the sum is normalized. `type` and `count` are then those of the input.
   std::shared_ptr<const FusedNorm> norm{};
+  /// Null unless the leaves of the tree are parts. `count` and the pieces then describe one part.
+  std::shared_ptr<const CallParts> parts{};
+  /// Null unless the input is the library's own memory.
+  std::shared_ptr<const void> input_owner{};
   /// Whether input and output overlap, in the one way that the call allows.
   bool in_place = false;
   /// The other end of a send or receive.
@@ -63,6 +70,29 @@ struct Call {
 
   /// If so, it has no place in the sequence of collectives that the ranks' histories share.
   [[nodiscard]] bool is_unordered_capture() const { return capture.value_or(0) != 0; }
+
+  [[nodiscard]] DataType output_type() const { return parts ? parts->output_type : type; }
+  /// A rank with no parts has no input to point into.
+  [[nodiscard]] const std::byte* input_from(std::size_t element) const {
+    return input == nullptr ? nullptr : input + element * size_of(type);
+  }
+  /// For a reduction on `ranks` ranks. It lacks a scalar that is in memory.
+  [[nodiscard]] FoldRule fold_rule(int ranks) const {
+    return {type, output_type(), op, parts ? parts->dealing.parts() : ranks, scalar};
+  }
+  /// The type in which the ranks pass a reduction's results on. With parts, a `reduce` leaves the
+  /// narrowing to its root, so that the others need not know the output's type.
+  [[nodiscard]] DataType shared_result_type() const {
+    return narrows_at_root() ? partial_type(type, op) : output_type();
+  }
+  [[nodiscard]] bool narrows_at_root() const { return parts && is_to_root(kind); }
+  /// Calls that are not uneven and have equal keys have the same schedule across hosts.
+  [[nodiscard]] std::array<std::uint64_t, 4> schedule_key() const {
+    const std::uint64_t local = static_cast<std::uint64_t>(output_type()) << 2U |
+                                (parts && parts->is_folded ? 2U : 0U) | (in_place ? 1U : 0U);
+    return {signature.word, signature.count, count,
+            parts ? mix_into(parts->dealing.checksum(), local) : local};
+  }
 
   /// Calls with one key run in order: the collectives, the sends to one peer, or the receives from
   /// one peer. Calls with different keys may run side by side.

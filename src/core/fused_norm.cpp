@@ -5,6 +5,7 @@
 #include <bit>
 #include <charconv>
 
+#include "core/parts.hpp"
 #include "core/signature.hpp"
 #include "util/math.hpp"
 #include "util/text.hpp"
@@ -12,7 +13,8 @@
 namespace allfold {
 namespace {
 
-enum class OffsetClass : std::uint8_t { zero, one, other };
+/// A call with parts has the last, whatever its offset is.
+enum class OffsetClass : std::uint8_t { zero, one, other, with_parts };
 
 // Where the fields lie in `Signature::count`, above the rows.
 constexpr unsigned residual_shift = std::bit_width(most_fused_rows);
@@ -30,15 +32,18 @@ std::string format_exactly(float number) {
 
 }  // namespace
 
-Signature signature_of(const FusedNorm& norm) {
+Signature signature_of(const FusedNorm& norm, DataType type, const CallParts* parts) {
   const std::uint64_t offset = bits_of(norm.weight_offset);
-  const OffsetClass offset_class = offset == 0            ? OffsetClass::zero
+  const OffsetClass offset_class = parts != nullptr       ? OffsetClass::with_parts
+                                   : offset == 0          ? OffsetClass::zero
                                    : offset == bits_of(1) ? OffsetClass::one
                                                           : OffsetClass::other;
   const bool has_scale = norm.quantization == Quantization::scale_given;
-  const std::uint64_t digest = mix_into(mix_into(mix_into(0, bits_of(norm.eps)), offset),
-                                        has_scale ? bits_of(norm.scale) : 0);
-  return Signature::make(CallKind::all_reduce_rms_norm, norm.type, Op::sum,
+  std::uint64_t digest = mix_into(mix_into(mix_into(0, bits_of(norm.eps)), offset),
+                                  has_scale ? bits_of(norm.scale) : 0);
+  if (parts != nullptr)
+    digest = mix_into(mix_into(digest, parts->dealing.checksum()), static_cast<int>(norm.type));
+  return Signature::make(CallKind::all_reduce_rms_norm, type, Op::sum,
                          (norm.row_length - 1) | bits_of(norm.eps) << 16U,
                          norm.rows | std::uint64_t{norm.has_residual} << residual_shift |
                              static_cast<std::uint64_t>(norm.quantization) << quantization_shift |
@@ -47,7 +52,8 @@ Signature signature_of(const FusedNorm& norm) {
 }
 
 std::string describe_fused_norm(const Signature& signature) {
-  static constexpr std::array offsets{"", ", weight_offset 1", ", weight_offset not 0 or 1"};
+  static constexpr std::array offsets{"", ", weight_offset 1", ", weight_offset not 0 or 1",
+                                      ", in parts"};
   static constexpr std::array outputs{
       "", ", float8 with a scale", ", float8 with a scale in memory", ", float8 with row_scales"};
   const std::uint64_t count = signature.count;
@@ -58,8 +64,12 @@ std::string describe_fused_norm(const Signature& signature) {
                             " × ", signature.type(), ", eps ", format_exactly(eps),
                             (count >> residual_shift & 1U) != 0 ? ", residual" : ", no residual",
                             name_in(offsets, offset), name_in(outputs, quantization));
-  if (offset == OffsetClass::other || quantization == Quantization::scale_given)
+  if (offset == OffsetClass::with_parts) {
+    text += concat(", checksum of parts, the weight's type, weight_offset and scale ",
+                   count >> digest_shift);
+  } else if (offset == OffsetClass::other || quantization == Quantization::scale_given) {
     text += concat(", checksum of weight_offset and scale ", count >> digest_shift);
+  }
   return concat(signature.kind(), "(", text, ")");
 }
 

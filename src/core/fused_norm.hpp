@@ -32,7 +32,7 @@ struct FusedNorm {
   float eps;
   float weight_offset;
   float scale;
-  /// The input's.
+  /// The sum's, which is the input's too unless that is in parts.
   DataType type;
   Quantization quantization;
   bool has_residual;

@@ -36,6 +36,14 @@ struct Signature {
   [[nodiscard]] constexpr DataType type() const { return static_cast<DataType>(word >> 8U & 0xFU); }
   [[nodiscard]] constexpr Op op() const { return static_cast<Op>(word >> 12U & 0xFU); }
   [[nodiscard]] constexpr std::uint64_t detail() const { return word >> 16U; }
+  /// Whether it is from `signature_with_parts`.
+  [[nodiscard]] constexpr bool has_parts() const {
+    return kind() != CallKind::all_reduce_rms_norm && count >> 63U != 0;
+  }
+  /// The count that the caller passed, unless the call is a fused one.
+  [[nodiscard]] constexpr std::uint64_t elements() const {
+    return has_parts() ? count % (std::uint64_t{1} << 48U) : count;
+  }
   /// What `rank` expects its peer to have. For a receive, that is the matching send.
   [[nodiscard]] constexpr Signature expected_by(int rank) const {
     return kind() == CallKind::recv ? make(CallKind::send, type(), op(), rank, count) : *this;
@@ -46,12 +54,22 @@ struct Signature {
   std::uint64_t count;
 };
 
+struct CallParts;
+
+/// Adds the parts to the signature of a reduction that is not fused. Its `detail` then has the
+/// root, the output's type, the number of parts and some bits of a checksum. The rest of that, and
+/// a flag, are above the elements in its `count`.
+Signature signature_with_parts(Signature plain, const CallParts& parts);
+/// What `describe` adds for such a signature.
+std::string describe_parts(const Signature& signature);
+
 /// The most rows that a fused call's signature can hold.
 inline constexpr std::uint64_t most_fused_rows = (std::uint64_t{1} << 36U) - 1;
 
 /// Its `detail` has the row length and then `eps`. Its `count` has the rows, the variant, and a
-/// digest of `eps`, the weight's offset and a given scale.
-Signature signature_of(const FusedNorm& norm);
+/// digest of `eps`, the weight's offset, a given scale and the parts. `type` is the input's, and
+/// `parts` may be null.
+Signature signature_of(const FusedNorm& norm, DataType type, const CallParts* parts);
 /// `describe` for such a signature.
 std::string describe_fused_norm(const Signature& signature);
 

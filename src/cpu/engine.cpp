@@ -67,6 +67,7 @@ CallCoroutine CpuEngine::start(const Call& call, Receiving receiving) {
   if (call.kind == CallKind::send) return send(*this, call, receiving);
   if (call.kind == CallKind::recv) return receive(*this, call);
   if (call.norm) return sum_and_normalize(*this, call);
+  if (call.parts) return reduce_parts(*this, call);
   const plan::CpuPlan plan = plan::plan_cpu(call.kind, call.count * size_of(call.type), topology);
   return plan.choice.algorithm == Algorithm::two_shot ? two_shot(*this, call, plan)
                                                       : one_shot(*this, call, plan);

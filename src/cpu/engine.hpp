@@ -97,6 +97,7 @@ struct CpuEngine {
 
 CallCoroutine one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan);
 CallCoroutine two_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan);
+CallCoroutine reduce_parts(CpuEngine& engine, const Call& call);
 CallCoroutine sum_and_normalize(CpuEngine& engine, const Call& call);
 CallCoroutine send(CpuEngine& engine, const Call& call, Receiving receiving);
 CallCoroutine receive(CpuEngine& engine, const Call& call);

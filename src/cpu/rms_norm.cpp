@@ -258,7 +258,8 @@ CallCoroutine normalize_all_rows(CpuEngine& engine, const Call& call) {
 }  // namespace
 
 CallCoroutine sum_and_normalize(CpuEngine& engine, const Call& call) {
-  const auto plan = plan::plan_cpu_own_rows(*call.norm, engine.topology);
+  const auto plan =
+      call.parts ? std::nullopt : plan::plan_cpu_own_rows(*call.norm, engine.topology);
   return plan ? normalize_own_rows(engine, call, *plan) : normalize_all_rows(engine, call);
 }
 

@@ -22,6 +22,7 @@ class RowBlocks {
         set_(set),
         sum_{.kind = CallKind::all_reduce,
              .type = call.type,
+             .parts = call.parts,
              .in_place = call.in_place,
              .signature = call.signature,
              .number = call.number} {
@@ -47,7 +48,7 @@ class RowBlocks {
   }
 
   void describe_sum() {
-    sum_.input = call_.input + first_ * norm_.row_bytes();
+    sum_.input = call_.input_from(first_ * norm_.row_length);
     sum_.output = norm_.is_quantized() ? scratch_ : output();
     sum_.count = rows() * norm_.row_length;
   }

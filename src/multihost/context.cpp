@@ -65,8 +65,7 @@ std::shared_ptr<const PlannedCall> MultihostContext::planned(const Call& call) {
   if (call.uneven) return make();
   constexpr std::size_t most_kept = 256;
   if (planned_.size() > most_kept) planned_.clear();
-  auto& kept =
-      planned_[{call.signature.word, call.signature.count, call.count, call.in_place ? 1U : 0U}];
+  auto& kept = planned_[call.schedule_key()];
   if (!kept) kept = make();
   return kept;
 }

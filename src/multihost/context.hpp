@@ -72,7 +72,7 @@ class MultihostContext {
   std::vector<FoldBuffer> operands;
 
  private:
-  /// By signature, count and being in place. The blocks of a fused call share its signature.
+  /// By `Call::schedule_key`.
   std::map<std::array<std::uint64_t, 4>, std::shared_ptr<const PlannedCall>> planned_;
 };
 

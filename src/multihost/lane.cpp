@@ -75,12 +75,12 @@ cpu::BufferHandle CpuLane::import_of(const BufferRef& place) const {
 }
 
 std::size_t CpuLane::bytes_of(const BufferRef& place, plan::Length length) const {
-  return length.in_chunk(chunk_) *
-         size_of(place.partial ? partial_type(call_.type, call_.op) : call_.type);
+  return length.in_chunk(chunk_) * plan::width_of(place.content, call_);
 }
 
 std::byte* CpuLane::address(const BufferRef& place, plan::Length length) const {
-  const std::size_t in_caller = place.offset + chunk_ * length.stride * size_of(call_.type);
+  const std::size_t in_caller =
+      place.offset + chunk_ * length.stride * plan::width_of(place.content, call_);
   switch (place.buffer) {
     case BufferKind::input: return const_cast<std::byte*>(call_.input) + in_caller;
     case BufferKind::output: return call_.output + in_caller;
@@ -138,11 +138,12 @@ void CpuLane::fold(const ScheduleOperation& operation) {
     operands.clear();
     const std::byte* cold = nullptr;
     for (const BufferRef& place : refs.subspan(1)) {
-      operands.push_back({address(place, operation.length), place.partial});
+      operands.push_back({address(place, operation.length), place.is_partial()});
       if (place.buffer == BufferKind::input && shared_.copier.cold()) cold = operands.back().data;
     }
-    numeric::fold_partials(engine_.instruction_set, call_, context_.monitor.size(), operands,
-                           {address(refs[0], operation.length), refs[0].partial}, count, cold);
+    numeric::fold_partials(engine_.instruction_set, call_.fold_rule(context_.monitor.size()),
+                           operands, {address(refs[0], operation.length), refs[0].is_partial()},
+                           count, cold);
   });
 }
 

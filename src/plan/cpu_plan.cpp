@@ -80,6 +80,22 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
       std::min(part, round_up(transfer, cache_line))};
 }
 
+CpuPlan plan_cpu_parts(const Call& call, const CpuTopology& topology) {
+  const Dealing& dealing = call.parts->dealing;
+  const std::size_t width = std::max(dealing.most_bytes(), size_of(call.shared_result_type()));
+  const std::size_t bytes = call.count * width;
+  const bool has_work_to_share = dealing.parts() > 1 && topology.ranks > 1;
+  const Algorithm algorithm =
+      has_work_to_share ? choose_algorithm(call.kind, bytes, topology) : Algorithm::one_shot;
+  const bool two_shot = algorithm == Algorithm::two_shot;
+  const std::size_t most =
+      longest_step(call.kind, bytes, two_shot || scatters(call.kind), topology) / width;
+  const std::size_t wanted =
+      round_up(divide_up(call.count, two_shot ? topology.ranks : 1), cache_line);
+  return {{algorithm, Protocol::simple},
+          std::min(wanted, most < cache_line ? most : round_down(most, cache_line))};
+}
+
 std::optional<CpuPlan> plan_cpu_own_rows(const FusedNorm& norm, const CpuTopology& topology) {
   const std::size_t ranks = topology.ranks;
   if (norm.rows < ranks) return std::nullopt;

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "allfold/options.hpp"
-#include "core/signature.hpp"
+#include "core/call.hpp"
 #include "core/tuning.hpp"
 #include "util/math.hpp"
 
@@ -53,6 +53,9 @@ bool cpu_is_worth_zero_copy(std::size_t bytes, const CpuTopology& topology);
 /// `bytes` is the most that one rank has for another; an uneven all-to-all, whose ranks do not
 /// know that, ignores it.
 CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology);
+
+/// For a call with parts, which is always staged. Its `step` is in elements.
+CpuPlan plan_cpu_parts(const Call& call, const CpuTopology& topology);
 
 /// The plan of an all-reduce with RMSNorm in which each rank normalizes only its own rows. Nothing
 /// if every rank is to normalize all of them.

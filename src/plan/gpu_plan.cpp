@@ -65,6 +65,23 @@ GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice choice
   return plan;
 }
 
+GpuPlan plan_gpu_parts(const Call& call, const GpuTopology& topology, Choice choice) {
+  const std::size_t width = call.parts->dealing.most_bytes();
+  const bool two_shot = choice.algorithm == Algorithm::two_shot;
+  GpuPlan plan{.choice = choice, .span = divide_up(call.count, two_shot ? topology.ranks : 1)};
+  std::size_t longest = (scatters(call.kind) ? topology.piece_bytes : topology.slot_bytes) / width;
+  if (two_shot)
+    longest = topology.slot_bytes / (topology.ranks * width + size_of(call.shared_result_type()));
+  if (choice.protocol == Protocol::ll) longest = topology.packet_bytes / width;
+  // Four elements keep the partials aligned that follow one-byte inputs.
+  longest = round_down(longest, longest > 1024 ? 128 : longest >= vector_bytes ? vector_bytes : 4);
+  const std::size_t grain = choice.protocol == Protocol::ll ? packet_grain : bulk_grain;
+  share_out(plan, topology.channels, in_whole_lines(divide_up(grain / topology.peers(), width)),
+            longest);
+  plan.hops += two_shot ? 1 : 0;
+  return plan;
+}
+
 std::uint32_t chunk_in_place(std::size_t bytes, int channels) {
   const std::size_t rounds = std::max<std::size_t>(divide_up(bytes, channels * direct_chunk), 1);
   return static_cast<std::uint32_t>(in_whole_lines(divide_up(bytes, channels * rounds)));

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/call.hpp"
 #include "plan/gpu_topology.hpp"
 
 namespace allfold::plan {
@@ -23,6 +24,8 @@ struct GpuPlan {
 
 /// For an algorithm and a protocol that `select_gpu` has chosen.
 GpuPlan plan_gpu(const GpuCall& call, const GpuTopology& topology, Choice choice);
+/// For a call with parts. Its `span` and `chunk` count elements.
+GpuPlan plan_gpu_parts(const Call& call, const GpuTopology& topology, Choice choice);
 
 /// How much of `bytes` each of `channels` takes at a time in the zero-copy kernel.
 std::uint32_t chunk_in_place(std::size_t bytes, int channels);

@@ -302,8 +302,9 @@ std::size_t most_in_ll(const GpuTopology& topology) {
 }
 
 std::string_view name(GpuKernel kernel) {
-  constexpr std::array names{
-      "generic", "ll", "fixed_rank_ll", "zero_copy", "single_launch_reduce", "single_launch_copy"};
+  constexpr std::array names{"generic",           "ll",    "fixed_rank_ll",
+                             "zero_copy",         "parts", "single_launch_reduce",
+                             "single_launch_copy"};
   return names.at(static_cast<std::size_t>(kernel));
 }
 
@@ -361,6 +362,35 @@ GpuSelection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice
                                    ? "the ranks can reach each other's buffers"
                                    : "every rank has registered its buffers"};
   return selection;
+}
+
+GpuSelection select_gpu_parts(const Call& call, const GpuTopology& topology, Choice forced,
+                              bool is_alone) {
+  const Dealing& dealing = call.parts->dealing;
+  const std::size_t bytes = call.count * dealing.most_bytes();
+  Choice choice{Algorithm::one_shot, Protocol::simple};
+  if (has_slices(call.kind) && dealing.parts() > 1 && topology.ranks > 1) {
+    const std::size_t most = topology.thresholds.one_shot_up_to.value_or(
+        topology.time_sliced     ? Threshold::unlimited
+        : topology.separate_gpus ? multi_gpu_one_shot_limit
+                                 : staged_one_shot_limit / topology.peers());
+    choice.algorithm = beyond_gpus(forced.algorithm);
+    if (choice.algorithm == Algorithm::automatic)
+      choice.algorithm = one_shot_up_to(bytes, most).first;
+  }
+  const bool wants_packets = forced.protocol == Protocol::automatic
+                                 ? !topology.time_sliced && bytes <= most_in_ll(topology)
+                                 : uses_packets(forced.protocol);
+  if (wants_packets && has_slices(call.kind) && choice.algorithm == Algorithm::one_shot &&
+      topology.ranks > 1 && dealing.most_bytes() * vector_bytes <= topology.packet_bytes)
+    choice.protocol = Protocol::ll;
+  const bool is_lone = is_alone && !topology.time_sliced && !call.uneven &&
+                       dealing.subtrees().size() <= most_lone_subtrees;
+  const GpuKernel kernel = is_lone ? GpuKernel::parts : GpuKernel::generic;
+  return {.kernel = kernel,
+          .fallback = kernel,
+          .choice = choice,
+          .plan = plan_gpu_parts(call, topology, choice)};
 }
 
 Algorithm beyond_gpus(Algorithm forced) {

@@ -21,6 +21,8 @@ enum class GpuKernel : std::uint8_t {
   fixed_rank_ll,
   /// Runs one collective on the ranks' registered buffers.
   zero_copy,
+  /// Runs one reduction over parts.
+  parts,
   // These two do the work of all ranks, and wait for none.
   single_launch_reduce,
   single_launch_copy,
@@ -88,6 +90,14 @@ void check_forced(const GpuTopology& topology, Choice forced);
 /// integer sums, and from shrinking to 7 ranks.
 GpuSelection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced,
                         LaunchFacts facts = {});
+
+/// The kernel `parts` has room for this many in its launch.
+inline constexpr std::size_t most_lone_subtrees = 32;
+
+/// For a call with parts, which is always staged or in LL packets. Its plan counts elements in
+/// place of bytes. `is_alone` is as in `LaunchFacts`.
+GpuSelection select_gpu_parts(const Call& call, const GpuTopology& topology, Choice forced,
+                              bool is_alone);
 
 /// What a forced choice means on the CPU and across hosts.
 Algorithm beyond_gpus(Algorithm forced);

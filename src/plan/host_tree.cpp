@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 #include <set>
 
 namespace allfold::plan {
@@ -12,12 +13,13 @@ constexpr int fan_out = 8;
 /// A node's edges take at most this many steps.
 constexpr int steps_per_height = 8;
 
-int add_nodes(std::vector<TreeNode>& nodes, const Hosts& hosts, int first, int ranks) {
-  TreeNode node{first, ranks};
-  if (!hosts.together(first, ranks)) {
-    const auto half = static_cast<int>(std::bit_floor(static_cast<unsigned>(ranks - 1)));
-    node.left = add_nodes(nodes, hosts, first, half);
-    node.right = add_nodes(nodes, hosts, first + half, ranks - half);
+/// `homes` has the host of each operand.
+int add_nodes(std::vector<TreeNode>& nodes, std::span<const int> homes, int first, int operands) {
+  TreeNode node{first, operands, homes[first]};
+  if (std::ranges::count(homes.subspan(first, operands), node.host) != operands) {
+    const auto half = static_cast<int>(std::bit_floor(static_cast<unsigned>(operands - 1)));
+    node.left = add_nodes(nodes, homes, first, half);
+    node.right = add_nodes(nodes, homes, first + half, operands - half);
     node.height = std::max(nodes[node.left].height, nodes[node.right].height) + 1;
   }
   nodes.push_back(node);
@@ -111,7 +113,7 @@ std::vector<TreeEdge> climb(TreePattern& pattern, const std::vector<TreeNode>& n
   std::vector<TreeEdge> edges;
   std::vector<OwnedNode> owned;
   for (const TreeNode& node : nodes) {
-    std::vector<int> owners{hosts.of(node.first)};
+    std::vector<int> owners{node.host};
     if (!node.is_leaf())
       owners = join(owned[node.left], owned[node.right], node.height * steps_per_height, edges);
     owned.push_back({static_cast<int>(owned.size()), std::move(owners)});
@@ -163,7 +165,7 @@ std::vector<TreeEdge> retrace(const std::vector<TreeEdge>& upward, const std::ve
   return edges;
 }
 
-/// In each step, every host that has the result gives it to one that has dropped out.
+/// In each step, every host that has the result gives it to one that lacks it.
 std::vector<TreeEdge> spread(std::vector<int> order, int root, int hosts) {
   const auto owners = static_cast<int>(order.size());
   const std::set<int> served(order.begin(), order.end());
@@ -180,10 +182,28 @@ std::vector<TreeEdge> spread(std::vector<int> order, int root, int hosts) {
 
 }  // namespace
 
-HostTree::HostTree(const Hosts& hosts) {
-  add_nodes(nodes, hosts, 0, hosts.ranks());
+HostTree::HostTree(const Hosts& hosts, const Dealing* dealing) : first_operands(hosts.count(), -1) {
+  std::vector<int> homes;
+  std::vector<int> contributors;
+  const auto add = [&](int rank, int operands) {
+    const int host = hosts.of(rank);
+    if (first_operands[host] < 0) {
+      first_operands[host] = static_cast<int>(homes.size());
+      contributors.push_back(host);
+    }
+    homes.insert(homes.end(), operands, host);
+  };
+  if (dealing != nullptr) {
+    for (const Subtree& subtree : dealing->subtrees()) add(subtree.rank, subtree.parts);
+  } else {
+    for (int rank = 0; rank < hosts.ranks(); ++rank) add(rank, 1);
+  }
+  add_nodes(nodes, homes, 0, static_cast<int>(homes.size()));
+
   const std::vector<TreeEdge> upward = climb(halving, nodes, hosts, join_by_halving);
-  halving.downward = by_host(retrace(upward, halving.owners, hosts.count()), hosts.count());
+  std::vector<TreeEdge> downward = retrace(upward, halving.owners, hosts.count());
+  std::ranges::copy(spread(contributors, root(), hosts.count()), std::back_inserter(downward));
+  halving.downward = by_host(downward, hosts.count());
   climb(doubling, nodes, hosts, join_by_doubling);
   doubling.downward = by_host(spread(doubling.owners, root(), hosts.count()), hosts.count());
 }

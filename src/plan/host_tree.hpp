@@ -2,20 +2,26 @@
 // that lie on one host. It says which host sends which node's value to which, whatever the call.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
+#include "core/parts.hpp"
 #include "plan/hosts.hpp"
 
 namespace allfold::plan {
 
-/// A run of ranks. A leaf has no children.
+/// A run of the reduction's operands, which are ranks or parts. A leaf has no children.
 struct TreeNode {
-  [[nodiscard]] bool holds(int rank) const { return rank >= first && rank < first + ranks; }
+  [[nodiscard]] bool holds(int operand) const {
+    return operand >= first && operand < first + operands;
+  }
   [[nodiscard]] bool is_leaf() const { return left < 0; }
 
   int first = 0;
-  int ranks = 1;
+  int operands = 1;
+  /// That of its first operand.
+  int host = 0;
   int left = -1;
   int right = -1;
   int height = 0;
@@ -54,12 +60,16 @@ struct TreePattern {
 };
 
 struct HostTree {
-  explicit HostTree(const Hosts& hosts);
+  /// Its operands are the ranks, or with a `dealing` their parts.
+  explicit HostTree(const Hosts& hosts, const Dealing* dealing = nullptr);
 
+  [[nodiscard]] bool has_every_host() const { return std::ranges::count(first_operands, -1) == 0; }
   [[nodiscard]] int root() const { return static_cast<int>(nodes.size()) - 1; }
 
   /// Children come before their parents.
   std::vector<TreeNode> nodes;
+  /// By host, or -1 for one with no operand. That host is on no upward edge.
+  std::vector<int> first_operands;
   /// Recursive halving sends the least, and recursive doubling takes half its steps.
   TreePattern halving, doubling;
 };

@@ -5,8 +5,7 @@
 
 namespace allfold::plan {
 
-Hosts::Hosts(std::span<const std::uint64_t> keys)
-    : run_ends_(keys.size()), fewest_members_(static_cast<int>(keys.size())) {
+Hosts::Hosts(std::span<const std::uint64_t> keys) : fewest_members_(static_cast<int>(keys.size())) {
   std::map<std::uint64_t, int> numbers;
   for (const std::uint64_t key : keys) {
     const auto [entry, is_new] = numbers.emplace(key, count());
@@ -14,10 +13,6 @@ Hosts::Hosts(std::span<const std::uint64_t> keys)
     indices_.push_back(static_cast<int>(members_[entry->second].size()));
     members_[entry->second].push_back(ranks());
     host_of_.push_back(entry->second);
-  }
-  for (int rank = ranks() - 1; rank >= 0; --rank) {
-    const bool runs_on = rank + 1 < ranks() && of(rank + 1) == of(rank);
-    run_ends_[rank] = runs_on ? run_ends_[rank + 1] : rank + 1;
   }
   for (const std::vector<int>& members : members_) {
     fewest_members_ = std::min(fewest_members_, static_cast<int>(members.size()));

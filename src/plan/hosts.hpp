@@ -20,9 +20,6 @@ class Hosts {
   [[nodiscard]] const std::vector<int>& members(int host) const { return members_[host]; }
   /// The rank's place among the members of its host.
   [[nodiscard]] int index_of(int rank) const { return indices_[rank]; }
-  [[nodiscard]] bool together(int first_rank, int ranks) const {
-    return first_rank + ranks <= run_ends_[first_rank];
-  }
   /// The ranks of the smallest host, and of the largest.
   [[nodiscard]] int fewest_members() const { return fewest_members_; }
   [[nodiscard]] int most_members() const { return most_members_; }
@@ -30,8 +27,6 @@ class Hosts {
  private:
   std::vector<int> host_of_;
   std::vector<int> indices_;
-  /// For each rank, the next one that is on another host.
-  std::vector<int> run_ends_;
   std::vector<std::vector<int>> members_;
   int fewest_members_;
   int most_members_ = 0;

@@ -1,6 +1,7 @@
 #include "plan/multihost_plan.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -27,15 +28,17 @@ constexpr std::size_t bytes_for_core = 4 * kib;
 constexpr std::size_t bytes_for_lane = 64 * kib;
 
 /// Doubling takes half the steps of halving, but sends everything in each.
-Algorithm choose_across_hosts(const Call& call, const MultihostTopology& topology) {
+Algorithm choose_across_hosts(const Call& call, const MultihostTopology& topology,
+                              const HostTree& tree) {
   if (!is_reduction(call.kind)) return Algorithm::one_shot;
   if (!has_slices(call.kind) || is_to_root(call.kind)) return Algorithm::two_shot;
   if (topology.forced != Algorithm::automatic) return topology.forced;
   const Hosts& hosts = topology.hosts;
   std::size_t most = 16 * kib;
   // Between two leaves it sends no more than halving, unless partials are wider than results.
-  const bool has_two_leaves = topology.tree.nodes.size() == 3;
-  const bool sends_more = hosts.ranks() > 2 && partial_type(call.type, call.op) != call.type;
+  const bool has_two_leaves = tree.nodes.size() <= 3;
+  const bool sends_more = tree.nodes.back().operands > 2 &&
+                          partial_type(call.type, call.op) != call.shared_result_type();
   if (topology.on_gpus) {
     if (has_two_leaves) most = sends_more ? 256 * kib : Threshold::unlimited;
   } else {
@@ -101,13 +104,26 @@ ChunkCost cost_of(const Call& call, const MultihostTopology& topology, const Mul
 
   const auto wide = static_cast<double>(size_of(partial_type(call.type, call.op)));
   const bool is_doubling = plan.algorithm == Algorithm::one_shot;
-  const TreePattern& pattern = is_doubling ? topology.tree.doubling : topology.tree.halving;
+  const HostTree& tree = plan.tree(topology);
+  const TreePattern& pattern = is_doubling ? tree.doubling : tree.halving;
   const bool is_premultiplied = call.op == Op::premul_sum;
-  const double sent = hosts.most_members() > 1 || is_premultiplied ? wide : width;
-  return {(is_premultiplied ? wide : width) * offered, on_rail * wide * pattern.most_kept,
-          on_rail * ((wide + (is_doubling ? 0 : width)) * pattern.most_moved + 2 * width),
-          on_rail * sent / (is_doubling ? 1 : 2),
-          pattern.most_edges + pattern.owners.size() + hosts.count()};
+  const auto result = static_cast<double>(size_of(call.shared_result_type()));
+  const double sent = hosts.most_members() > 1 || is_premultiplied || call.parts ? wide : width;
+  double staged = is_premultiplied ? wide : width;
+  // For the stack on which a host folds its parts.
+  unsigned places = 0;
+  if (call.parts) {
+    staged = std::max(static_cast<double>(call.parts->dealing.most_bytes()), result);
+    for (const TreeNode& node : tree.nodes)
+      places = std::max<unsigned>(places, std::bit_width(node.is_leaf() ? node.operands - 1U : 0U));
+  }
+  // A host that has the results may copy them out for each that has no parts.
+  const double spread = tree.has_every_host() ? 0 : std::bit_width(hosts.count() - 1U);
+  return {
+      staged * offered, on_rail * wide * (pattern.most_kept + places),
+      on_rail * ((wide + (is_doubling ? 0 : result)) * pattern.most_moved + (2 + spread) * result),
+      on_rail * sent / (is_doubling ? 1 : 2),
+      pattern.most_edges + pattern.owners.size() + hosts.count() + places};
 }
 
 /// The most elements, in multiples of `grain`, that a chunk has room for.
@@ -185,10 +201,13 @@ void check_forced_across_hosts(Protocol forced) {
 }
 
 MultihostPlan plan_across_hosts(const Call& call, const MultihostTopology& topology) {
-  MultihostPlan plan{choose_across_hosts(call, topology), choose_rails(call, topology)};
+  MultihostPlan plan{.rails = choose_rails(call, topology)};
+  if (call.parts)
+    plan.tree_of_parts = std::make_shared<const HostTree>(topology.hosts, &call.parts->dealing);
+  plan.algorithm = choose_across_hosts(call, topology, plan.tree(topology));
   const LaneLimits& limits = topology.limits;
   const ChunkCost cost = cost_of(call, topology, plan);
-  const std::size_t width = size_of(call.type);
+  const std::size_t width = std::min(size_of(call.type), size_of(call.shared_result_type()));
   const std::size_t longest = longest_piece(call);
   const bool is_pairwise = has_pairwise_counts(call.kind);
 

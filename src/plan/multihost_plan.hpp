@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 #include "allfold/options.hpp"
 #include "core/call.hpp"
@@ -68,6 +69,12 @@ struct MultihostPlan {
   std::size_t chunks = 1;
   /// How many lanes take part.
   int lanes = 1;
+  /// Null unless the call has parts, and so a tree of its own.
+  std::shared_ptr<const HostTree> tree_of_parts{};
+
+  [[nodiscard]] const HostTree& tree(const MultihostTopology& topology) const {
+    return tree_of_parts ? *tree_of_parts : topology.tree;
+  }
 };
 
 /// Throws InvalidArgumentError for a protocol that the network lacks.

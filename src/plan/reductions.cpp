@@ -5,7 +5,9 @@
 #include <map>
 #include <optional>
 
+#include "plan/host_operands.hpp"
 #include "plan/schedule_builder.hpp"
+#include "util/math.hpp"
 
 namespace allfold::plan {
 namespace {
@@ -30,12 +32,15 @@ void for_each_step(std::span<const TreeEdge> edges, const Visit& visit) {
 
 /// A run of the elements that a rail reduces, which is also one run of each input.
 struct InputRun {
+  /// Where the element with this number among the rail's is.
+  [[nodiscard]] InputPosition from(std::size_t element) const {
+    return {start.offset + element - extent.offset, start.staged_at + element - extent.offset};
+  }
+
   /// Among the rail's elements.
   Extent extent;
   Length length;
-  /// In an input, and in the memory to which that is offered.
-  std::size_t offset;
-  std::size_t staged_at;
+  InputPosition start;
 };
 
 /// One rank's part in reducing its rail's elements. A value is computed only when an edge asks for
@@ -43,8 +48,9 @@ struct InputRun {
 class RailReduction {
  public:
   /// `runs` lie end to end.
-  RailReduction(ScheduleBuilder& builder, const TreePattern& pattern, std::vector<InputRun> runs)
-      : builder_(builder), nodes_(builder.topology.tree.nodes), runs_(std::move(runs)) {
+  RailReduction(ScheduleBuilder& builder, HostOperands& operands, const TreePattern& pattern,
+                std::vector<InputRun> runs)
+      : builder_(builder), operands_(operands), nodes_(builder.tree.nodes), runs_(std::move(runs)) {
     for_each_step(pattern.upward[builder.host], [&](auto edges) { climb(edges); });
   }
 
@@ -60,9 +66,7 @@ class RailReduction {
   }
 
   /// For elements that this host owns.
-  void write_results(Extent extent, BufferRef to) {
-    compute(builder_.topology.tree.root(), extent, to);
-  }
+  void write_results(Extent extent, BufferRef to) { compute(builder_.tree.root(), extent, to); }
 
   /// Moves slices of the results, which start at `results`.
   void move_results(std::span<const TreeEdge> edges, BufferRef results) {
@@ -100,7 +104,7 @@ class RailReduction {
       if (edge.from == own) continue;
       const Extent extent = extent_of(edge.slice);
       const BufferRef place =
-          builder_.allocate(BufferKind::network, extent.count, is_partial(edge.node));
+          builder_.allocate(BufferKind::network, extent.count, content_of(edge.node));
       builder_.receive(builder_.counterpart(edge.from), place, length_of(extent));
       arriving.push_back({edge.node, {extent, place}});
     }
@@ -112,20 +116,14 @@ class RailReduction {
     held_.insert(arriving.begin(), arriving.end());
   }
 
-  [[nodiscard]] bool is_partial(int node) const {
-    return nodes_[node].ranks > 1 || builder_.call.op == Op::premul_sum;
+  [[nodiscard]] Content content_of(int node) const {
+    return operands_.content_of(nodes_[node].operands);
   }
 
   [[nodiscard]] const InputRun* run_around(Extent extent) const {
     const auto run = std::ranges::find_if(
         runs_, [&](const InputRun& each) { return contains(each.extent, extent); });
     return run == runs_.end() || extent.count == 0 ? nullptr : &*run;
-  }
-
-  [[nodiscard]] BufferRef input_of(int rank, const InputRun& run, Extent part) const {
-    const std::size_t skipped = part.offset - run.extent.offset;
-    return builder_.offered(builder_.hosts.index_of(rank), run.offset + skipped,
-                            run.staged_at + skipped);
   }
 
   /// Where the node's value is. If this host has yet to compute it, that goes to `buffer`.
@@ -136,10 +134,9 @@ class RailReduction {
         return builder_.after(place, extent.offset - held.offset);
     }
     if (const InputRun* run = run_around(extent);
-        run != nullptr && !is_partial(node) &&
-        builder_.hosts.of(nodes_[node].first) == builder_.host)
-      return input_of(nodes_[node].first, *run, extent);
-    const BufferRef place = builder_.allocate(buffer, extent.count, is_partial(node));
+        run != nullptr && content_of(node) == Content::inputs && nodes_[node].host == builder_.host)
+      return operands_.input(nodes_[node].first, run->from(extent.offset));
+    const BufferRef place = builder_.allocate(buffer, extent.count, content_of(node));
     compute(node, extent, place);
     // A GPU would read network memory across PCIe. It rather computes the value again as it waits.
     if (buffer == BufferKind::scratch || !builder_.topology.on_gpus)
@@ -158,54 +155,57 @@ class RailReduction {
     for (const InputRun& run : runs_) {
       const Extent part = overlap(run.extent, extent);
       if (part.count == 0) continue;
-      std::vector<BufferRef> inputs;
-      for (int rank = node.first; node.holds(rank); ++rank)
-        inputs.push_back(input_of(rank, run, part));
-      const BufferRef place = builder_.after(to, part.offset - extent.offset);
-      if (to.partial) {
-        builder_.fold(inputs, place, length_of(part));
-      } else {
-        builder_.copy(inputs[0], place, length_of(part));
-      }
+      operands_.fold(node, run.from(part.offset), builder_.after(to, part.offset - extent.offset),
+                     length_of(part));
     }
   }
 
   ScheduleBuilder& builder_;
+  HostOperands& operands_;
   const std::vector<TreeNode>& nodes_;
   std::vector<InputRun> runs_;
   /// By node.
   std::multimap<int, HeldValue> held_;
 };
 
-/// The results of a `reduce` go back only along the edges that the root's input came by.
+/// The results of a `reduce` go back only along the edges that an operand of the root's host came
+/// by. If that host has none, they go by way of the first operand's.
 std::vector<TreeEdge> edges_to_root(const ScheduleBuilder& builder) {
-  const HostTree& tree = builder.topology.tree;
+  const HostTree& tree = builder.tree;
   const std::vector<TreeEdge>& upward = tree.halving.upward[builder.host];
+  const int goal = builder.hosts.of(builder.call.root);
+  const int operand = tree.first_operands[goal];
   std::vector<TreeEdge> edges;
   for (auto edge = upward.rbegin(); edge != upward.rend(); ++edge) {
-    if (edge->from != edge->to && tree.nodes[edge->node].holds(builder.call.root))
+    if (edge->from != edge->to && tree.nodes[edge->node].holds(std::max(operand, 0)))
       edges.push_back({-edge->step, edge->node, edge->to, edge->from, edge->slice});
   }
+  const int relay = tree.nodes[0].host;
+  if (operand < 0 && (builder.host == relay || builder.host == goal))
+    edges.push_back({1, tree.root(), relay, goal, {}});
   return edges;
 }
 
-/// Leaves the results of this rank's rail at `destination`, if its host needs them.
-void reduce_on_rail(ScheduleBuilder& builder, std::optional<BufferRef> destination) {
+/// Leaves the results of this rank's rail at `destination`, if its host needs them. They travel as
+/// `content`.
+void reduce_on_rail(ScheduleBuilder& builder, HostOperands& operands, Content content,
+                    std::optional<BufferRef> destination) {
   const Extent own = builder.slice(builder.plan.step, builder.index, builder.plan.rails);
   const Length length = ScheduleBuilder::part(builder.share(builder.call.count), own);
   const bool is_doubling = builder.plan.algorithm == Algorithm::one_shot;
-  const HostTree& tree = builder.topology.tree;
-  const TreePattern& pattern = is_doubling ? tree.doubling : tree.halving;
-  RailReduction reduction(builder, pattern, {{{0, own.count}, length, own.offset, own.offset}});
+  const TreePattern& pattern = is_doubling ? builder.tree.doubling : builder.tree.halving;
+  RailReduction reduction(builder, operands, pattern,
+                          {{{0, own.count}, length, {own.offset, own.offset}}});
 
   const std::vector<TreeEdge> edges =
       is_to_root(builder.call.kind) ? edges_to_root(builder) : pattern.downward[builder.host];
-  BufferRef results = destination.value_or(BufferRef{});
+  const bool has_place = destination && destination->content == content;
+  BufferRef results = has_place ? *destination : BufferRef{.content = content};
   // A GPU keeps the slices that it has computed, and copies out only what it sends. But what it
   // passes on in a later step must be sent from where it arrived.
   const bool passes_on = !edges.empty() && edges.front().step != edges.back().step;
   const bool copies_slices = builder.topology.on_gpus && !is_doubling && !passes_on;
-  if (!destination || (!edges.empty() && !copies_slices))
+  if (!has_place || (!edges.empty() && !copies_slices))
     results = builder.transferable(results, own.count);
   const auto owners = static_cast<int>(pattern.owners.size());
   for (int position = 0; position < owners; ++position) {
@@ -215,7 +215,7 @@ void reduce_on_rail(ScheduleBuilder& builder, std::optional<BufferRef> destinati
     reduction.write_results(extent, builder.after(results, extent.offset));
   }
   reduction.move_results(edges, results);
-  if (destination) builder.copy(results, *destination, length);
+  if (destination) builder.convert(results, *destination, length);
 }
 
 /// Which rank's piece of a reduce-scatter lies where.
@@ -230,6 +230,7 @@ class PieceLayout {
     return builder_.share(builder_.call.input_piece(rank).count);
   }
   [[nodiscard]] std::size_t staged_at(int rank) const { return staged_at_[rank]; }
+  [[nodiscard]] std::size_t staged_count() const { return staged_at_.back(); }
   [[nodiscard]] int rail_of(int rank) const {
     return builder_.hosts.index_of(rank) % builder_.plan.rails;
   }
@@ -243,8 +244,9 @@ class PieceLayout {
     for (const int rank : builder_.hosts.members(host)) {
       if (rail_of(rank) != builder_.index) continue;
       const Length length = length_of(rank);
-      runs.push_back(
-          {{end(), length.count}, length, builder_.call.input_piece(rank).offset, staged_at(rank)});
+      runs.push_back({{end(), length.count},
+                      length,
+                      {builder_.call.input_piece(rank).offset, staged_at(rank)}});
     }
     return {start, end() - start};
   }
@@ -263,8 +265,9 @@ class PieceLayout {
 };
 
 /// Leaves the results for this host's pieces on this rank's rail at `destination`.
-void scatter_on_rail(ScheduleBuilder& builder, const PieceLayout& layout, BufferRef destination) {
-  const TreePattern& pattern = builder.topology.tree.halving;
+void scatter_on_rail(ScheduleBuilder& builder, HostOperands& operands, const PieceLayout& layout,
+                     BufferRef destination) {
+  const TreePattern& pattern = builder.tree.halving;
   const auto owners = static_cast<int>(pattern.owners.size());
   // In the owners' order, equal pieces on a power of two of hosts end up where they are needed.
   std::vector<InputRun> runs;
@@ -277,7 +280,7 @@ void scatter_on_rail(ScheduleBuilder& builder, const PieceLayout& layout, Buffer
     if (!extents[host]) extents[host] = layout.add_runs(host, runs);
   }
 
-  RailReduction reduction(builder, pattern, std::move(runs));
+  RailReduction reduction(builder, operands, pattern, std::move(runs));
   const auto deliver = [&](int position, int to) {
     const int from = pattern.owners[position];
     const Extent wanted = extents[to].value_or(Extent{});
@@ -310,20 +313,31 @@ void schedule_sliced_reduction(ScheduleBuilder& builder) {
   const auto slice_of = [&](int rail) {
     return builder.slice(builder.plan.step, rail, builder.plan.rails);
   };
+  HostOperands operands(builder, builder.plan.step,
+                        divide_up(builder.plan.step, builder.plan.rails));
   for (int rail = 0; rail < builder.plan.rails; ++rail) {
     const Extent slice = slice_of(rail);
     if (rail != builder.index)
-      builder.offer(slice.offset, slice.offset, ScheduleBuilder::part(whole, slice));
+      operands.offer({slice.offset, slice.offset}, ScheduleBuilder::part(whole, slice));
   }
   builder.hop();
 
   const bool to_all = is_among_all(call.kind);
   const bool host_needs_results = to_all || builder.hosts.of(call.root) == builder.host;
-  const bool has_barrier = !to_all && builder.topology.on_gpus;
+  const bool has_barrier = (!to_all && builder.topology.on_gpus) || !builder.tree.has_every_host();
+  const Content content = call.narrows_at_root()
+                              ? operands.content_of(builder.tree.nodes.back().operands)
+                              : Content::results;
+  const auto with_content = [&](BufferRef place) {
+    place.content = content;
+    return place;
+  };
   if (has_barrier) builder.begin_barrier();
   if (builder.is_on_rail()) {
-    const BufferRef destination = builder.is_alone() ? builder.output() : builder.staging();
-    reduce_on_rail(builder, host_needs_results ? std::optional{destination} : std::nullopt);
+    const BufferRef destination =
+        builder.is_alone() ? builder.output() : with_content(builder.staging());
+    reduce_on_rail(builder, operands, content,
+                   host_needs_results ? std::optional{destination} : std::nullopt);
   }
   if (has_barrier) builder.end_barrier();
   if (host_needs_results || has_barrier) builder.hop();
@@ -331,24 +345,29 @@ void schedule_sliced_reduction(ScheduleBuilder& builder) {
   if (builder.is_alone() || !(to_all || builder.rank == call.root)) return;
   for (int rail = 0; rail < builder.plan.rails; ++rail) {
     const Extent slice = slice_of(rail);
-    builder.copy(builder.staged(rail), builder.output(slice.offset),
-                 ScheduleBuilder::part(whole, slice));
+    builder.convert(with_content(builder.staged(rail)), builder.output(slice.offset),
+                    ScheduleBuilder::part(whole, slice));
   }
 }
 
 void schedule_reduce_scatter(ScheduleBuilder& builder) {
   const PieceLayout layout(builder);
+  HostOperands operands(builder, layout.staged_count(), builder.plan.step);
   for (int rank = 0; rank < builder.hosts.ranks(); ++rank) {
     if (layout.rail_of(rank) == builder.index) continue;
-    builder.offer(builder.call.input_piece(rank).offset, layout.staged_at(rank),
-                  layout.length_of(rank));
+    operands.offer({builder.call.input_piece(rank).offset, layout.staged_at(rank)},
+                   layout.length_of(rank));
   }
   builder.hop();
 
   const bool all_are_on_rails = builder.members() == builder.plan.rails;
+  const bool has_barrier = !builder.tree.has_every_host();
+  if (has_barrier) builder.begin_barrier();
   if (builder.is_on_rail())
-    scatter_on_rail(builder, layout, all_are_on_rails ? builder.output() : builder.staging());
-  if (all_are_on_rails) return builder.hop_for_zero_copy();
+    scatter_on_rail(builder, operands, layout,
+                    all_are_on_rails ? builder.output() : builder.staging());
+  if (has_barrier) builder.end_barrier();
+  if (all_are_on_rails) return has_barrier ? builder.hop() : builder.hop_for_zero_copy();
   builder.hop();
   builder.copy(builder.staged(layout.rail_of(builder.rank), layout.own_offset()), builder.output(),
                layout.length_of(builder.rank));

@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/call.hpp"
+
 namespace allfold::plan {
 
 enum class BufferKind : std::uint8_t {
@@ -27,16 +29,26 @@ enum class BufferKind : std::uint8_t {
   offered,
 };
 
+/// What a buffer holds, which gives its type. Only a call with parts has results unlike its inputs.
+enum class Content : std::uint8_t { results, inputs, partials };
+
+/// `partials` are the accumulators of a subtree.
+inline std::size_t width_of(Content content, const Call& call) {
+  if (content == Content::results) return size_of(call.output_type());
+  return size_of(content == Content::partials ? partial_type(call.type, call.op) : call.type);
+}
+
 /// Where some elements start.
 struct BufferRef {
+  [[nodiscard]] constexpr bool is_partial() const { return content == Content::partials; }
+
   /// In bytes, like `staged_at`.
   std::uint64_t offset = 0;
   std::uint32_t staged_at = 0;
   /// A rank's number on its host.
   std::uint16_t owner = 0;
   BufferKind buffer = BufferKind::scratch;
-  /// It holds the accumulators of a subtree, in `partial_type`, and neither inputs nor results.
-  bool partial = false;
+  Content content = Content::results;
 };
 
 /// How many elements an operation has in each chunk. Chunks are padded to one size, and only an
@@ -78,6 +90,8 @@ enum class OperationKind : std::uint8_t {
 };
 
 struct ScheduleOperation {
+  static constexpr unsigned ref_bits = 24;
+
   [[nodiscard]] constexpr bool is_copy() const { return kind <= OperationKind::offer; }
   [[nodiscard]] constexpr bool is_transfer() const {
     return kind == OperationKind::send || kind == OperationKind::receive;
@@ -90,7 +104,7 @@ struct ScheduleOperation {
   Length length;
   /// Its `refs` buffers start here in `Schedule::refs`: the destination, and then the sources. A
   /// transfer has one.
-  std::uint32_t first_ref : 24 = 0;
+  std::uint32_t first_ref : ref_bits = 0;
   OperationKind kind : 8 = OperationKind::wait;
   std::uint16_t refs = 0;
   /// The other end of a transfer, as the communicator numbers it.

@@ -4,7 +4,9 @@
 #include <array>
 #include <utility>
 
+#include "allfold/error.hpp"
 #include "util/math.hpp"
+#include "util/text.hpp"
 
 namespace allfold::plan {
 
@@ -14,6 +16,7 @@ ScheduleBuilder::ScheduleBuilder(const Call& call, const MultihostTopology& topo
       topology(topology),
       plan(plan),
       hosts(topology.hosts),
+      tree(plan.tree(topology)),
       rank(rank),
       host(hosts.of(rank)),
       index(hosts.index_of(rank)) {}
@@ -35,19 +38,15 @@ Extent ScheduleBuilder::slice(std::size_t count, int position, int parts) const 
   return {start(position), start(position + 1) - start(position)};
 }
 
-std::size_t ScheduleBuilder::width_of(bool partial) const {
-  return size_of(partial ? partial_type(call.type, call.op) : call.type);
-}
-
 BufferRef ScheduleBuilder::after(BufferRef place, std::size_t elements) const {
-  const std::size_t bytes = elements * width_of(place.partial);
+  const std::size_t bytes = elements * width_of(place.content, call);
   place.offset += bytes;
   if (place.buffer == BufferKind::offered) place.staged_at += bytes;
   return place;
 }
 
 BufferRef ScheduleBuilder::input(std::size_t offset) const {
-  return after({.buffer = BufferKind::input}, offset);
+  return after({.buffer = BufferKind::input, .content = Content::inputs}, offset);
 }
 
 BufferRef ScheduleBuilder::output(std::size_t offset) const {
@@ -65,30 +64,34 @@ BufferRef ScheduleBuilder::staged(int owner, std::size_t offset) const {
 BufferRef ScheduleBuilder::offered(int owner, std::size_t offset, std::size_t staged_at) const {
   if (owner == index) return input(offset);
   BufferRef place = staged(owner);
-  place.partial = offers_partials();
-  if (place.partial) return after(place, staged_at);
+  place.content = offers_partials() ? Content::partials : Content::inputs;
+  if (place.is_partial()) return after(place, staged_at);
   place.buffer = BufferKind::offered;
-  place.offset = offset * width_of(false);
-  place.staged_at = staged_at * width_of(false);
+  place.offset = offset * size_of(call.type);
+  place.staged_at = staged_at * size_of(call.type);
   return place;
 }
 
-BufferRef ScheduleBuilder::allocate(BufferKind buffer, std::size_t count, bool partial) {
+BufferRef ScheduleBuilder::allocate(BufferKind buffer, std::size_t count, Content content) {
   std::size_t& used =
       buffer == BufferKind::network ? schedule_.network_bytes : schedule_.scratch_bytes;
   const std::size_t offset = used;
-  used += round_up(count, plan.grain) * width_of(partial);
-  return {.offset = offset, .buffer = buffer, .partial = partial};
+  used += round_up(count, plan.grain) * width_of(content, call);
+  return {.offset = offset, .buffer = buffer, .content = content};
 }
 
 BufferRef ScheduleBuilder::transferable(BufferRef place, std::size_t count) {
   const bool is_usable = place.buffer == BufferKind::network ||
                          (!topology.stages_transfers && place.buffer != BufferKind::scratch);
-  return is_usable ? place : allocate(BufferKind::network, count, place.partial);
+  return is_usable ? place : allocate(BufferKind::network, count, place.content);
 }
 
 void ScheduleBuilder::add(OperationKind kind, Length length, std::span<const BufferRef> refs,
                           int peer) {
+  if (schedule_.refs.size() >> ScheduleOperation::ref_bits != 0) {
+    throw InvalidArgumentError(concat(call.kind, ": one rank has too many parts for a call on ",
+                                      hosts.ranks(), " ranks; deal them out more evenly"));
+  }
   ScheduleOperation& operation = schedule_.operations.emplace_back();
   operation.length = length;
   operation.first_ref = schedule_.refs.size();
@@ -105,11 +108,12 @@ void ScheduleBuilder::copy(BufferRef from, BufferRef to, Length length) {
 
 void ScheduleBuilder::offer(std::size_t offset, std::size_t staged_at, Length length) {
   if (length.in_chunk(0) == 0) return;
-  const BufferRef to =
-      after({.buffer = BufferKind::staging, .partial = offers_partials()}, staged_at);
-  add(to.partial ? OperationKind::fold : OperationKind::offer, length,
+  const BufferRef to = after({.buffer = BufferKind::staging,
+                              .content = offers_partials() ? Content::partials : Content::inputs},
+                             staged_at);
+  add(to.is_partial() ? OperationKind::fold : OperationKind::offer, length,
       std::array{to, input(offset)});
-  has_offered_ = !to.partial;
+  has_offered_ = !to.is_partial();
 }
 
 void ScheduleBuilder::fold(std::span<const BufferRef> sources, BufferRef to, Length length) {
@@ -117,6 +121,12 @@ void ScheduleBuilder::fold(std::span<const BufferRef> sources, BufferRef to, Len
   std::vector refs{to};
   refs.insert(refs.end(), sources.begin(), sources.end());
   add(OperationKind::fold, length, refs);
+}
+
+void ScheduleBuilder::convert(BufferRef from, BufferRef to, Length length) {
+  if (from.content == to.content || call.fold_rule(hosts.ranks()).copies())
+    return copy(from, to, length);
+  fold({&from, 1}, to, length);
 }
 
 void ScheduleBuilder::hop() {
@@ -127,7 +137,8 @@ void ScheduleBuilder::hop() {
 
 void ScheduleBuilder::hop_for_zero_copy() {
   constexpr std::size_t least_bytes = 128 << 10;
-  if (hops_ == 1 && !call.uneven && call.count * width_of(false) >= least_bytes) hop();
+  if (hops_ == 1 && !call.uneven && !call.parts && call.count * size_of(call.type) >= least_bytes)
+    hop();
 }
 
 void ScheduleBuilder::send(int peer, BufferRef from, Length length) {

@@ -37,7 +37,7 @@ class ScheduleBuilder {
   /// The input of a rank of this host at `offset`, which it has offered at `staged_at`.
   [[nodiscard]] BufferRef offered(int owner, std::size_t offset, std::size_t staged_at) const;
   /// In `scratch` or `network` memory.
-  BufferRef allocate(BufferKind buffer, std::size_t count, bool partial = false);
+  BufferRef allocate(BufferKind buffer, std::size_t count, Content content = Content::results);
   /// `place` itself if transfers can use it, and otherwise new memory that they can.
   BufferRef transferable(BufferRef place, std::size_t count);
 
@@ -45,6 +45,8 @@ class ScheduleBuilder {
   /// Only a rank knows its own scalar, so it offers the inputs of a pre-multiplied sum multiplied.
   void offer(std::size_t offset, std::size_t staged_at, Length length);
   void fold(std::span<const BufferRef> sources, BufferRef to, Length length);
+  /// The fold of one source, which is a copy if that would change no bit.
+  void convert(BufferRef from, BufferRef to, Length length);
   void hop();
   /// A last hop that only lets the ranks work zero-copy, if the call is long enough to gain by it.
   void hop_for_zero_copy();
@@ -67,6 +69,7 @@ class ScheduleBuilder {
   const MultihostTopology& topology;
   const MultihostPlan& plan;
   const Hosts& hosts;
+  const HostTree& tree;
   const int rank;
   const int host;
   /// The rank's number on its host.
@@ -85,7 +88,6 @@ class ScheduleBuilder {
     Length length;
   };
 
-  [[nodiscard]] std::size_t width_of(bool partial) const;
   [[nodiscard]] bool offers_partials() const { return call.op == Op::premul_sum; }
   void add(OperationKind kind, Length length, std::span<const BufferRef> refs, int peer = 0);
 

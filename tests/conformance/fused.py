@@ -44,6 +44,17 @@ class NormProblem:
     inputs: Sequence[np.ndarray]
     before: dict[str, np.ndarray]
     after: dict[str, np.ndarray]
+    #: If given, the inputs are parts, of which each rank has this many.
+    parts: list[int] | None = None
+
+    @property
+    def ranks(self) -> int:
+        return len(self.parts or self.inputs)
+
+    def input_of(self, rank: int) -> np.ndarray:
+        if self.parts is None:
+            return self.inputs[rank]
+        return np.array(self.inputs)[sum(self.parts[:rank]) :][: self.parts[rank]]
 
     @classmethod
     def of(cls, type_name, variant, inputs, weight, residual, fold=oracle.tree_of_rows):
@@ -99,6 +110,7 @@ class NormStep:
     variant: Variant
     #: By the names of the arguments.
     buffers: dict[str, tuple[np.dtype, Span]]
+    parts: list[int] | None
     collective = "all_reduce_rms_norm"
 
     @property
@@ -130,20 +142,22 @@ class NormStep:
             **arguments,
             eps=self.variant.eps,
             weight_offset=self.variant.weight_offset,
+            parts=self.parts,
             stream=stream,
         )
 
 
 class NormBlock(Block):
     def _plan(self, number, problem, shift):
-        before = {"sendbuf": problem.inputs[self.rank], **problem.before}
+        before = {"sendbuf": problem.input_of(self.rank), **problem.before}
         arrays = before | problem.after
-        dice = samples.random_words(len(arrays) + 1, number, len(problem.inputs), self.rank) >> 8
-        is_in_place = dice[-1] % 3 == 0 and not problem.variant.scaling
+        dice = samples.random_words(len(arrays) + 1, number, problem.ranks, self.rank) >> 8
+        send, recv = arrays["sendbuf"], arrays["recvbuf"]
+        is_in_place = dice[-1] % 3 == 0 and send.dtype == recv.dtype and send.size >= recv.size
         buffers = {}
         for (name, array), die in zip(arrays.items(), dice, strict=False):
             if name == "recvbuf" and is_in_place:
-                buffers[name] = buffers["sendbuf"]
+                buffers[name] = array.dtype, Span(buffers["sendbuf"][1].offset, array.size)
             else:
                 elements = int(die) % 9 if shift is None else shift
                 buffers[name] = array.dtype, self._reserve(array.size, array.itemsize, elements)
@@ -151,7 +165,7 @@ class NormBlock(Block):
             [(buffers[name][1], array.ravel()) for name, array in each.items()]
             for each in (before, problem.after)
         )
-        return NormStep(problem.type_name, problem.variant, buffers), inputs, results
+        return NormStep(problem.type_name, problem.variant, buffers, problem.parts), inputs, results
 
 
 def lay_out(problems: Sequence[NormProblem], shifts: Sequence[int | None] = ()) -> list[NormBlock]:
@@ -160,13 +174,13 @@ def lay_out(problems: Sequence[NormProblem], shifts: Sequence[int | None] = ()) 
     Each call is made once for each of `shifts`, with its buffers that many elements past a cache
     line, or anywhere for None. By default half of the calls have 0, and the others None.
     """
-    dice = samples.random_words(len(problems), len(problems[0].inputs))
+    dice = samples.random_words(len(problems), problems[0].ranks)
     calls = [
         (each, shift)
         for each, die in zip(problems, dice, strict=True)
         for shift in shifts or [0 if die % 2 == 0 else None]
     ]
-    return [NormBlock(rank, calls) for rank in range(len(problems[0].inputs))]
+    return [NormBlock(rank, calls) for rank in range(problems[0].ranks)]
 
 
 def every_shape(ranks: int, lengths: Sequence[int]) -> list[NormProblem]:

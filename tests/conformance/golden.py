@@ -1,4 +1,4 @@
-"""The problems whose results are stored in hashes.txt and fused_hashes.txt.
+"""The problems whose results are stored in hashes.txt, fused_hashes.txt and parts_hashes.txt.
 
 Users keep hashes too: never change one.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance import fused, oracle, samples
+from conformance import fused, oracle, parts, samples
 from conformance.batch import Block, Problem, lay_out
 
 RANK_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 16)
@@ -36,6 +36,15 @@ def fused_blocks(ranks: int) -> list[Block]:
     return fused.lay_out(problems, [0, None])
 
 
+@functools.lru_cache(1)
+def parts_blocks(ranks: int) -> dict[str, list[Block]]:
+    """The same 13 parts, dealt out differently for each problem and each number of ranks."""
+    return {
+        "reductions": parts.lay_out(parts.every_pair(ranks, 13, COUNT)),
+        "fused": parts.norms(ranks, 13, [(12, 7), (12, 328), (2, 4096)]),
+    }
+
+
 def hashes(block: Block, memory: np.ndarray) -> dict[str, str]:
     """For each type, the start of the SHA-256 of its all-reduce results in `memory`."""
     digests = defaultdict(hashlib.sha256)
@@ -46,8 +55,16 @@ def hashes(block: Block, memory: np.ndarray) -> dict[str, str]:
 
 
 @functools.cache
-def stored_hashes(ranks: int, of_fused: bool = False) -> dict[str, str]:
-    name = "fused_hashes.txt" if of_fused else "hashes.txt"
-    lines = Path(__file__).with_name(name).read_text().splitlines()
+def _column(file: str, heading: str) -> dict[str, str]:
+    lines = Path(__file__).with_name(file).read_text().splitlines()
     header, *rows = (line.split() for line in lines)
-    return {row[0]: row[header.index(str(ranks))] for row in rows}
+    return {row[0]: row[header.index(heading)] for row in rows if len(row) > header.index(heading)}
+
+
+def stored_hashes(ranks: int, of_fused: bool = False) -> dict[str, str]:
+    return _column("fused_hashes.txt" if of_fused else "hashes.txt", str(ranks))
+
+
+def stored_parts_hashes(name: str) -> dict[str, str]:
+    """`name` is a key of `parts_blocks`."""
+    return _column("parts_hashes.txt", name)

@@ -1,11 +1,20 @@
 """The kinds of memory that a caller can pass, behind one interface. Offsets are in bytes."""
 
+import functools
+
 import numpy as np
 
 import allfold
 
 
-class NumpyMemory:
+class Memory:
+    @functools.cached_property
+    def accumulators(self) -> dict:
+        """Those that calls on this memory have made, by their inputs."""
+        return {}
+
+
+class NumpyMemory(Memory):
     def __init__(self, size: int):
         spare = np.empty(size + 64, np.uint8)
         self._bytes = spare[-spare.ctypes.data % 64 :][:size]
@@ -20,7 +29,7 @@ class NumpyMemory:
         return self._bytes[offset : offset + size].copy()
 
 
-class AllocatedMemory:
+class AllocatedMemory(Memory):
     """From Allfold's allocator: on a GPU, or host memory that other processes read in place."""
 
     def __init__(self, size: int, device: str):
@@ -38,7 +47,7 @@ class AllocatedMemory:
         return values
 
 
-class TensorMemory:
+class TensorMemory(Memory):
     """A GPU's memory from another allocator."""
 
     def __init__(self, size: int, device: str):

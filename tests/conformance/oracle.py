@@ -62,17 +62,19 @@ def reduce(
     op: str,
     scalars: Sequence[float] | None = None,
     fold: Fold = tree,
+    output: np.dtype | None = None,
 ) -> np.ndarray:
-    """What reducing `inputs`, one array for each rank, must give. `op` is one of OPS."""
-    if len(inputs) == 1 and op != "premul_sum":
-        return inputs[0].copy()
+    """What reducing `inputs`, one array for each rank or part, must give. `op` is one of OPS."""
     dtype = inputs[0].dtype
+    output = dtype if output is None else output
+    if len(inputs) == 1 and op != "premul_sum" and output == dtype:
+        return inputs[0].copy()
     with np.errstate(all="ignore"):
         if dtype.kind == "b":
             return _reduce_bools(inputs, op, fold)
         if dtype.kind in "iu":
             return _reduce_integers(inputs, op, scalars, fold)
-        return _reduce_floats(inputs, op, scalars, fold)
+        return narrow(_reduce_floats(inputs, op, scalars, fold), output)
 
 
 def narrow(wide: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -117,13 +119,12 @@ def _reduce_integers(inputs, op, scalars, fold):
 
 
 def _reduce_floats(inputs, op, scalars, fold):
-    dtype = inputs[0].dtype
-    accumulator = np.float64 if dtype == np.float64 else np.float32
+    accumulator = np.float64 if inputs[0].dtype == np.float64 else np.float32
     leaves = [values.astype(accumulator) for values in inputs]
     if op == "premul_sum":
         leaves = [leaf * accumulator(scalar) for leaf, scalar in zip(leaves, scalars, strict=True)]
     root = fold(leaves, {"prod": np.multiply, "min": _minimum, "max": _maximum}.get(op, np.add))
-    return narrow(root / accumulator(len(inputs)) if op == "avg" else root, dtype)
+    return root / accumulator(len(inputs)) if op == "avg" else root
 
 
 def _minimum(a, b):
@@ -147,7 +148,7 @@ def rms_norm(
     `fold` gives the order of a row's squares.
     """
     single = np.float32
-    summed = reduce(inputs, "sum")
+    summed = reduce(inputs, "sum", output=weight.dtype)
     with np.errstate(all="ignore"):
         if residual is not None:
             summed = narrow(summed.astype(single) + residual.astype(single), weight.dtype)

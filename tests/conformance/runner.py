@@ -17,6 +17,7 @@ from allfold.bench import mps
 from conformance import memory, oracle
 from conformance.batch import Block, Step
 from conformance.fused import NormStep
+from conformance.operators import operator_of
 from conformance.streams import stream_on
 
 TIMEOUT = 60
@@ -24,16 +25,8 @@ TIMEOUT = 60
 ZERO_COPY = {"tuning": "lend_from = always"}
 #: Between processes, this path forces nothing. It runs eagerly and replayed in each kind of memory.
 EVERY_MEMORY = {"memory": "every kind"}
-OPS = {
-    "sum": allfold.SUM,
-    "prod": allfold.PROD,
-    "min": allfold.MIN,
-    "max": allfold.MAX,
-    "avg": allfold.AVG,
-    "bit_and": allfold.BAND,
-    "bit_or": allfold.BOR,
-    "bit_xor": allfold.BXOR,
-}
+#: The same in ordinary memory alone.
+EAGER_AND_REPLAYED = {"memory": "ordinary"}
 
 
 def every_path(device: str, every_set: bool = True) -> list[dict[str, str]]:
@@ -83,12 +76,12 @@ def local_ranks(size: int, device: str, **options: str) -> Iterator[Ranks]:
 
 def make_call(steps, places, comm, stream):
     step, place = steps[comm.rank], places[comm.rank]
-    if isinstance(step, NormStep):
+    if not isinstance(step, Step):
         step.call(comm, place, stream)
         return
     dtype = oracle.DTYPES[step.type_name]
     send, recv = (place.view(dtype, span.count, span.offset) for span in (step.send, step.recv))
-    op = comm.create_pre_mul_sum(step.scalar) if step.op == "premul_sum" else OPS[step.op]
+    op = operator_of(comm, step.op, step.scalar)
     if step.collective == "all_reduce":
         comm.allreduce(send, recv, op, stream=stream)
     elif step.collective == "reduce":
@@ -100,7 +93,8 @@ def make_call(steps, places, comm, stream):
 
 
 def _assert_ran_as_forced(comm, step: Step, options):
-    is_fused_on_cpu = isinstance(step, NormStep) and comm.device == "cpu" and step.send.count > 0
+    is_fused = isinstance(step, NormStep) and step.parts is None
+    is_fused_on_cpu = is_fused and comm.device == "cpu" and step.send.count > 0
     if (step.collective != "all_reduce" and not is_fused_on_cpu) or comm.nranks == 1:
         return
     if options == ZERO_COPY:
@@ -136,8 +130,9 @@ def check_eager_and_replayed(comm, stream, block: Block, place) -> np.ndarray:
         for step in block.steps:
             make_call({comm.rank: step}, {comm.rank: place}, comm, stream.handle)
 
-    replay = stream.capture(calls)
-    turns = [("eager", calls), ("replayed", replay)]
+    # The first eager calls come before the capture, since they may allocate.
+    graph = functools.cache(lambda: stream.capture(calls))
+    turns = [("eager", calls), ("replayed", lambda: graph()())]
     for how, run in turns[:1] if comm.device == "cpu" else turns * 2:
         place.write(block.before)
         run()
@@ -192,10 +187,13 @@ def _serve_as_rank(folder, device):
     with allfold.init(device=device, timeout=TIMEOUT) as world:
         block, paths = pickle.loads(Path(folder, f"{world.rank}.job").read_bytes())
         for index, options in enumerate(paths):
-            is_forced = options not in (ZERO_COPY, EVERY_MEMORY)
+            is_forced = options not in (ZERO_COPY, EVERY_MEMORY, EAGER_AND_REPLAYED)
             with world.split(0, world.rank, **(options if is_forced else {})) as comm:
                 if options == EVERY_MEMORY:
                     result = _execute_in_every_memory(comm, block)
+                elif options == EAGER_AND_REPLAYED:
+                    place = memory.allocate(block.before.size, comm.device)
+                    result = check_eager_and_replayed(comm, stream_on(comm.device), block, place)
                 else:
                     (result,) = execute(Ranks([comm]), [block], options)
             np.save(Path(folder, f"{world.rank}.{index}.npy"), result)

@@ -181,12 +181,37 @@ class HostBlock {
       std::vector<FoldBuffer> buffers;
       for (int i = 0; i <= shape.sources; ++i) {
         const auto [data, partial] = buffers.emplace_back(buffer(i));
-        check(data,
-              shape.count * size_of(partial ? partial_type(shape.type, shape.op) : shape.type));
+        check(data, shape.count * (i == 0 ? shape.rule.widths().of_output(partial)
+                                          : shape.rule.widths().of_source(partial)));
       }
-      numeric::fold_partials(InstructionSet::portable,
-                             {.type = shape.type, .op = shape.op, .scalar = shape.scalar},
-                             shape.ranks, std::span{buffers}.subspan(1), buffers[0], shape.count);
+      numeric::fold_partials(InstructionSet::portable, shape.rule, std::span{buffers}.subspan(1),
+                             buffers[0], shape.count);
+      note_progress();
+    }
+    sync();
+  }
+
+  template <class Describe>
+  void fold_tree(const Describe& describe) {
+    sync();
+    if (const protocol::TreeFold fold = describe(); thread_ == 0 && fold.count != 0) {
+      std::vector<numeric::SubtreeOperand> operands;
+      for (int i = 0; i < fold.sources; ++i) {
+        const auto [data, partial, merges] = fold.source(i);
+        check(data, fold.count * fold.rule.widths().of_source(partial));
+        operands.push_back({{const_cast<std::byte*>(data), partial}, merges});
+      }
+      std::vector<std::byte> result(
+          fold.count * (fold.copies ? fold.rule.widths().of_source(fold.partial)
+                                    : fold.rule.widths().of_output(fold.makes_partials)));
+      if (fold.copies) {
+        std::memcpy(result.data(), operands[0].buffer.data, result.size());
+      } else {
+        numeric::fold_subtrees(InstructionSet::portable, fold.rule, operands,
+                               {result.data(), fold.makes_partials}, fold.count);
+      }
+      put(fold.to, result);
+      if (fold.also_to != nullptr) put(fold.also_to, result);
       note_progress();
     }
     sync();

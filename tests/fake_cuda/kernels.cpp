@@ -4,6 +4,7 @@
 #include "fake_cuda/norm_math.hpp"
 #include "gpu/device/algorithms/fixed_rank_ll.hpp"
 #include "gpu/device/algorithms/local_norm.hpp"
+#include "gpu/device/algorithms/parts.hpp"
 #include "gpu/device/algorithms/run.hpp"
 #include "gpu/device/algorithms/scheduled.hpp"
 #include "gpu/device/algorithms/split_rms_norm.hpp"
@@ -32,7 +33,7 @@ T read_payload(HostBlock& block, const gpu::PayloadOf<Capacity>& payload, std::s
   return *reinterpret_cast<const T*>(payload.start() + offset);
 }
 
-template <class Packed>
+template <class Packed, bool TakesParts = false>
 void run_generic(HostBlock& block, const Packed& payload, const int& count) {
   for (int i = 0; i < count; ++i) {
     auto own = read_payload<gpu::Assignment>(block, payload, i * sizeof(gpu::Assignment));
@@ -44,12 +45,27 @@ void run_generic(HostBlock& block, const Packed& payload, const int& count) {
     if (own.task.program_at == 0) {
       algorithms::run_task(block, own.task, index, own.blocks);
     } else if constexpr (std::is_same_v<Packed, gpu::MultihostPayload>) {
+      if (own.task.has_parts != 0) {
+        if (!TakesParts) report_misuse("the multi-host kernel has a call with parts on one host");
+        algorithms::run_parts_task(block, own.task, payload.start() + own.task.program_at, index,
+                                   own.blocks);
+        continue;
+      }
       read_payload<std::byte>(block, payload, own.task.program_at + own.task.program_bytes - 1);
       algorithms::run_scheduled(block, own.task, payload.start(), index, own.blocks);
     } else {
-      report_misuse("the generic kernel has a call across hosts");
+      report_misuse("the generic kernel has a call with a program");
     }
   }
+}
+
+void run_parts(HostBlock& block, const algorithms::LoneParts& lone) {
+  algorithms::run_parts_task(block, lone.task, lone.program, block.x(), lone.task.channels);
+}
+
+void run_push(HostBlock& block, const StackPush& push, const std::size_t& share) {
+  const ByteRange own = ByteRange{0, push.count}.clip({block.x() * share, share});
+  block.fold_tree([&] { return algorithms::fold_of(push, own); });
 }
 
 template <bool Ll128>
@@ -238,6 +254,9 @@ Step prepare_kernel(const std::string& name, int gpu, dim3 blocks, dim3 threads,
   if (threads.x != gpu::block_threads) report_misuse(concat(name, " needs a whole block"));
   if (name == "run_generic") return grid(run_generic<Payload>, few_threads);
   if (name == "run_multihost") return grid(run_generic<gpu::MultihostPayload>, few_threads);
+  if (name == "run_mixed") return grid(run_generic<gpu::MultihostPayload, true>, few_threads);
+  if (name == "run_parts") return grid(run_parts, few_threads);
+  if (name == "run_push") return grid(run_push, 1);
   if (name == "run_zero_copy") {
     const auto loop = static_cast<const algorithms::ZeroCopyTask*>(arguments[0])->loop;
     return grid(run_zero_copy,

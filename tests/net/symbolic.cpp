@@ -120,7 +120,7 @@ class Machine {
   Symbol& at(int index, const ScheduleOperation& operation, int ref, std::size_t element) {
     Rank& rank = ranks_[index];
     const BufferRef& place = rank.schedule.refs[operation.first_ref + ref];
-    const std::size_t skipped = element * (place.partial ? sizeof(float) : 1);
+    const std::size_t skipped = element * (place.is_partial() ? sizeof(float) : 1);
     const std::size_t in_caller = place.offset + skipped + chunk_ * operation.length.stride;
     const auto growing = [&](Symbols& symbols, std::size_t start) -> Symbol& {
       if (symbols.size() <= start + skipped) symbols.resize(start + skipped + 1);
@@ -145,7 +145,7 @@ class Machine {
   Symbol read(int index, const ScheduleOperation& operation, int ref, std::size_t element) {
     const Symbol symbol = at(index, operation, ref, element);
     const BufferRef& place = ranks_[index].schedule.refs[operation.first_ref + ref];
-    require(symbol.ranks == 0 || (symbol.partial != 0) == place.partial,
+    require(symbol.ranks == 0 || (symbol.partial != 0) == place.is_partial(),
             "a read finds the wrong thing");
     return symbol;
   }
@@ -188,13 +188,13 @@ class Machine {
       operands.clear();
       for (int ref = 1; ref < operation.refs; ++ref) {
         const Symbol operand = operands.emplace_back(read(index, operation, ref, element));
-        if (places[ref].partial || operand.ranks == 0) continue;
+        if (places[ref].is_partial() || operand.ranks == 0) continue;
         require(operand.ranks == 1, "a result is narrowed twice");
         require(calls_[index].op != Op::premul_sum || operand.first == index,
                 "an input meets another rank's scalar");
       }
       Symbol& result = at(index, operation, 0, element) = fold(operands);
-      result.partial = places[0].partial && result.ranks != 0 ? 1 : 0;
+      result.partial = places[0].is_partial() && result.ranks != 0 ? 1 : 0;
     }
   }
 
@@ -244,7 +244,7 @@ class Machine {
 
   void deliver(const Started& send, const Started& receive) {
     const auto bytes_of = [&](const Started& end) {
-      const bool partial = ranks_[end.rank].schedule.refs[end.operation->first_ref].partial;
+      const bool partial = ranks_[end.rank].schedule.refs[end.operation->first_ref].is_partial();
       return end.operation->length.in_chunk(chunk_) * (partial ? sizeof(float) : 1);
     };
     require(bytes_of(send) == bytes_of(receive) &&

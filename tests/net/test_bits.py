@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from conformance import fused, golden, samples
+from conformance import fused, golden, parts, samples
 from conformance.batch import Problem, lay_out
 from net.network import finish
 
@@ -44,6 +44,26 @@ def test_the_fused_call(hosts, tmp_path):
             block.verify(memory, options)
             if blocks is norms:
                 assert golden.hashes(block, memory) == golden.stored_hashes(ranks, of_fused=True)
+
+
+@pytest.mark.parametrize("layout", ["ab", "aabb", "abcab", "aaabcc"])
+def test_parts(layout, hosts, tmp_path):
+    ranks = len(layout)
+    stored = golden.parts_blocks(ranks)
+    dealt = parts.lay_out(parts.every_pair(ranks, None, golden.COUNT) + parts.edges(ranks))
+    jobs = [(dealt, {"algorithm": name}) for name in ("one_shot", "two_shot")]
+    jobs += [
+        (parts.lay_out(parts.long_calls(ranks)), {}),
+        *((each, {}) for each in stored.values()),
+    ]
+    (tmp_path / "jobs").write_bytes(pickle.dumps(jobs))
+    finish(hosts(len(set(layout))).start_ranks(layout, "conformance", tmp_path, "cpu"))
+    for index, (blocks, options) in enumerate(jobs):
+        for block in blocks:
+            memory = np.load(tmp_path / f"{block.rank}.{index}.npy")
+            block.verify(memory, options)
+            for name in (name for name in stored if stored[name] is blocks):
+                assert golden.hashes(block, memory) == golden.stored_parts_hashes(name)
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import pytest
 
 from allfold._paths import NCCL_LIBRARY
 from allfold.bench import mps
-from conformance import fused, golden, samples
+from conformance import fused, golden, parts, samples
 from conformance.batch import Problem, lay_out
 from net.network import Loopback, finish
 
@@ -57,6 +57,21 @@ def check_hashes(run, where, layout, folder):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_stored_hashes_eager_and_replayed(run, where, layout, tmp_path):
     check_hashes(run, where, layout, tmp_path)
+
+
+@pytest.mark.parametrize("where", SHARING)
+@pytest.mark.parametrize("layout", ["aabb", "abcab"])
+def test_parts_eager_and_replayed(run, where, layout, tmp_path):
+    ranks = len(layout)
+    dealt = parts.lay_out(parts.every_pair(ranks, None, golden.COUNT)[::3] + parts.edges(ranks))
+    long = parts.lay_out(parts.long_calls(ranks, 1_000_008))
+    for rank in range(ranks):
+        jobs = [(long[rank], {}, None), (dealt[rank], {"algorithm": "two_shot"}, None)]
+        for name, blocks in golden.parts_blocks(ranks).items():
+            jobs.append((blocks[rank], {}, golden.stored_parts_hashes(name)))
+        (tmp_path / str(rank)).write_bytes(pickle.dumps(jobs))
+    hosts = " ".join(str(ord(letter) - ord("a")) for letter in layout)
+    assert run(where, layout, "gpu_programs.hashes", tmp_path) == [[hosts]] * ranks
 
 
 def test_the_stored_hashes_on_the_cpu(run, tmp_path):

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "core/call.hpp"
 #include "numeric/cpu_reduce.hpp"
 #include "numeric/reference.hpp"
 
@@ -22,7 +23,7 @@ Bytes reduce_in_stages(InstructionSet set, Problem problem) {
   const auto to_partial = [&](std::span<const FoldBuffer> operands) {
     const FoldBuffer output{
         partials.emplace_back(count * size_of(partial_type(call.type, call.op))).data(), true};
-    fold_partials(set, call, ranks, operands, output, count);
+    fold_partials(set, call.fold_rule(ranks), operands, output, count);
     return output;
   };
 
@@ -40,7 +41,7 @@ Bytes reduce_in_stages(InstructionSet set, Problem problem) {
   const std::array halves{subtree(std::span{leaves}.first(half)),
                           subtree(std::span{leaves}.subspan(half))};
   // In place, as an all-reduce may be.
-  fold_partials(set, call, ranks, halves, {problem.inputs.back().data()}, count);
+  fold_partials(set, call.fold_rule(ranks), halves, {problem.inputs.back().data()}, count);
   return problem.inputs.back();
 }
 

@@ -5,7 +5,7 @@ import pytest
 
 import allfold
 from conformance import oracle, samples
-from conformance.runner import OPS
+from conformance.operators import OPS
 
 from .harness import cpu_ranks, failure_of, on_threads
 

@@ -177,9 +177,9 @@ class SimulatedBlock {
 
   template <class BufferAt>
   void fold(const protocol::FoldShape& shape, const BufferAt& buffer) {
-    const std::size_t wide = size_of(partial_type(shape.type, shape.op));
+    const std::size_t wide = size_of(partial_type(shape.rule.type, shape.rule.op));
     const auto part_of = [&](int index, std::size_t at, std::size_t bytes) {
-      const std::size_t width = buffer(index).partial ? wide : size_of(shape.type);
+      const std::size_t width = buffer(index).partial ? wide : size_of(shape.rule.type);
       return std::span{buffer(index).data + at / wide * width, bytes / wide * width};
     };
     share(shape.count * wide, [&](std::size_t at, std::size_t bytes) {
@@ -189,9 +189,8 @@ class SimulatedBlock {
         if (i > 0) values[i] = load(part_of(i, at, bytes).data(), part_of(i, at, bytes).size());
         buffers.push_back({reinterpret_cast<std::byte*>(&values[i]), buffer(i).partial});
       }
-      numeric::fold_partials(InstructionSet::portable,
-                             {.type = shape.type, .op = shape.op, .scalar = shape.scalar},
-                             shape.ranks, std::span{buffers}.subspan(1), buffers[0], bytes / wide);
+      numeric::fold_partials(InstructionSet::portable, shape.rule, std::span{buffers}.subspan(1),
+                             buffers[0], bytes / wide);
       store(part_of(0, at, bytes).data(), part_of(0, at, bytes).size(), values[0]);
     });
   }

@@ -232,7 +232,7 @@ std::vector<Call> Part::calls_at(std::byte* base) const {
   if (scalar_at != 0) calls[0].scalar_address = base + scalar_at;
   if (fused) {
     calls[0].norm = std::make_shared<FusedNorm>(fused->at(base));
-    calls[0].signature = signature_of(*calls[0].norm);
+    calls[0].signature = signature_of(*calls[0].norm, calls[0].type, nullptr);
     return calls;
   }
   if (call.kind == send) {

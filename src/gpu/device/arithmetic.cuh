@@ -16,6 +16,10 @@ using protocol::Vector;
 inline constexpr int op_count = all_ops.size();
 inline constexpr int pair_count = all_data_types.size() * op_count;
 
+__device__ __forceinline__ int pair_of(numeric::TypeAndOp canonical) {
+  return static_cast<int>(canonical.type) * op_count + static_cast<int>(canonical.op);
+}
+
 /// Calls `visit(ElementReducer<...>{})` for a canonical pair, found by bisection.
 template <int First = 0, int Count = pair_count, class Visit>
 __device__ __forceinline__ void with_reducer(int pair, const Visit& visit) {

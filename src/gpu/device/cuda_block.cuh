@@ -9,6 +9,7 @@
 #include "gpu/device/nvls.cuh"
 #include "gpu/device/protocol/block.hpp"
 #include "gpu/device/reduce.cuh"
+#include "gpu/device/tree_fold.cuh"
 #include "plan/gpu_rms_norm.hpp"
 
 namespace allfold::gpu {
@@ -201,14 +202,37 @@ class CudaBlock {
       }
     }
     aligned = sync_all(aligned);
-    if (!partials_are_results(shape.type, shape.op)) return run_fold_job(job, fold, aligned);
-    run_reduce_job(job, shape.type, shape.op, shape.sources, 1, shape.count * size_of(shape.type),
+    const FoldRule& rule = shape.rule;
+    if (!partials_are_results(rule.type, rule.op) || rule.result_type != rule.type)
+      return run_fold_job(job, fold, aligned);
+    run_reduce_job(job, rule.type, rule.op, shape.sources, 1, shape.count * size_of(rule.type),
                    aligned);
+  }
+
+  template <class Describe>
+  __device__ __forceinline__ static void fold_tree(Describe describe) {
+    sync();
+    list_tree_job(describe);
+    sync();
+    run_tree_job();
   }
 
   __device__ static void nvls_sum(const protocol::NvlsSum& job) { run_nvls_sum(job); }
 
  private:
+  /// Out of line, or the compiler would work much of it out ahead of the caller's loops.
+  template <class Describe>
+  __device__ __noinline__ static void list_tree_job(Describe describe) {
+    const int index = thread();
+    if (index >= TreeJob::most_known) return;
+    TreeJob& job = tree_job();
+    const TreeFold fold = describe();
+    if (index < fold.sources) job.known[index] = fold.source(index);
+    if (index != 0) return;
+    job.fold = fold;
+    job.move = {fold.to, fold.source(0).data, fold.count * fold.widths.of_source(fold.partial)};
+  }
+
   template <class T>
   __device__ __forceinline__ static T& shared() {
     __shared__ T value;

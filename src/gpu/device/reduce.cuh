@@ -101,8 +101,7 @@ __device__ __forceinline__ void reduce_elements(const ReduceJob& job, int ranks,
 __device__ __forceinline__ void reduce_any(const ReduceJob& job, DataType type, Op op, int ranks,
                                            int outputs, unsigned start, unsigned bytes,
                                            bool aligned) {
-  const numeric::TypeAndOp canonical = numeric::canonical(type, op);
-  const int pair = static_cast<int>(canonical.type) * op_count + static_cast<int>(canonical.op);
+  const int pair = pair_of(numeric::canonical(type, op));
   if (ranks <= register_ranks)
     return reduce_vectors(job, pair, ranks, outputs, start, bytes, aligned);
   with_reducer(pair, [&]<class R>(R) { reduce_elements<R>(job, ranks, outputs, bytes); });

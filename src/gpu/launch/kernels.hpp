@@ -67,6 +67,12 @@ struct Upload {
 const void* generic_kernel();
 /// The same with a MultihostPayload, whose tasks may have programs.
 const void* multihost_kernel();
+/// The same again, for tasks that may also have parts on one host.
+const void* mixed_kernel();
+/// Takes (algorithms::LoneParts), with a block for each channel.
+const void* parts_kernel();
+/// Takes (StackPush, size_t share). Block x does that many elements.
+const void* push_kernel();
 /// These two take (algorithms::GpuTask), with a block for each channel.
 const void* ll_kernel(bool ll128);
 const void* fixed_rank_ll_kernel(DataType type, int ranks);

@@ -31,6 +31,9 @@ void load_kernels() {
                       nvls_test_kernel(),
                       upload_kernel(),
                       multihost_kernel(),
+                      mixed_kernel(),
+                      parts_kernel(),
+                      push_kernel(),
                       rms_norm_kernel(),
                       direct_rms_norm_kernel(Algorithm::one_shot),
                       direct_rms_norm_kernel(Algorithm::two_shot),
@@ -121,6 +124,11 @@ void Launcher::launch_fixed_rank_ll(algorithms::GpuTask task) {
 void Launcher::launch_zero_copy(algorithms::ZeroCopyTask zero_copy) {
   launch_in_chain(zero_copy_kernel(), zero_copy.task.channels, block_threads, &zero_copy,
                   zero_copy.task, Predecessor::zero_copy);
+}
+
+void Launcher::launch_parts(algorithms::LoneParts lone) {
+  void* arguments[] = {&lone};
+  launch(parts_kernel(), lone.task.channels, block_threads, arguments);
 }
 
 void Launcher::launch_rms_norm(algorithms::NormTask fused) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gpu/device/algorithms/norm_task.hpp"
+#include "gpu/device/algorithms/parts_program.hpp"
 #include "gpu/launch/kernels.hpp"
 #include "gpu/launch/sequence.hpp"
 #include "gpu/memory/payload_pool.hpp"
@@ -54,6 +55,7 @@ class Launcher {
   void launch_ll(algorithms::GpuTask task);
   void launch_fixed_rank_ll(algorithms::GpuTask task);
   void launch_zero_copy(algorithms::ZeroCopyTask zero_copy);
+  void launch_parts(algorithms::LoneParts lone);
   void launch_rms_norm(algorithms::NormTask fused);
 
   /// Holds the stream, with no kernel running, until `word` is 1.

@@ -10,6 +10,7 @@
 
 #include "gpu/memory/ipc_exporter.hpp"
 #include "gpu/runtime/remote_hosts.hpp"
+#include "util/bytes.hpp"
 
 namespace allfold::gpu {
 namespace {
@@ -153,6 +154,12 @@ std::vector<std::byte> describe(const TaskChains& chains, std::size_t count, int
           work, *prepared.planned, chain.first_slot,
           count == 1 && chain.blocks >= prepared.task.channels, prepared.inputs);
     }
+    if (prepared.task.has_parts != 0) {
+      work.resize(round_up(work.size(), alignof(algorithms::PartsProgram)));
+      assignment.task.program_at = work.size();
+      put_items(work, prepared.parts_program);
+      work.resize(round_up(work.size(), alignof(ByteRange)));
+    }
     std::memcpy(&work[at], &assignment, sizeof assignment);
     at += sizeof assignment;
   };
@@ -165,8 +172,8 @@ std::vector<std::byte> describe(const TaskChains& chains, std::size_t count, int
       }
     }
   }
-  if (work.size() > std::numeric_limits<std::uint32_t>::max())
-    throw ResourceError("the group's calls take more than 4 GiB to describe: split the group");
+  if (work.size() > std::numeric_limits<std::int32_t>::max())
+    throw ResourceError("the group's calls take more than 2 GiB to describe: split the group");
   return work;
 }
 
@@ -203,6 +210,9 @@ void launch_generic(Launcher& launcher, TaskChains& chains, std::span<const Laun
   const int resident = budget * blocks_per_multiprocessor;
   const bool spans_hosts = std::ranges::any_of(
       requests, [](const LaunchRequest& request) { return request.planned != nullptr; });
+  const bool has_parts = std::ranges::any_of(requests, [](const LaunchRequest& request) {
+    return request.call->parts && !request.planned;
+  });
   const bool has_room =
       std::ssize(chains) <= resident && (!spans_hosts || fit_message_slots(chains));
   const int blocks = has_room ? spread(chains, budget, resident) : share_blocks(chains, resident);
@@ -212,8 +222,12 @@ void launch_generic(Launcher& launcher, TaskChains& chains, std::span<const Laun
     const bool pause =
         step < pauses && ((is_only_launch && !spans_hosts) || launcher.room_in_queue() > 0);
     const std::vector<std::byte> work = describe(chains, count, step, pause);
-    spans_hosts ? launcher.launch<MultihostPayload>(multihost_kernel(), blocks, work, count)
-                : launcher.launch(generic_kernel(), blocks, work, count);
+    if (has_parts || spans_hosts) {
+      launcher.launch<MultihostPayload>(has_parts ? mixed_kernel() : multihost_kernel(), blocks,
+                                        work, count);
+    } else {
+      launcher.launch(generic_kernel(), blocks, work, count);
+    }
     if (!pause) return;
     launcher.wait_at(chains.begin()->second.tasks[0].gate_after(step));
   }
@@ -274,6 +288,7 @@ void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests
   switch (first.fallback) {
     case plan::GpuKernel::ll: return launcher.launch_ll(first.task);
     case plan::GpuKernel::fixed_rank_ll: return launcher.launch_fixed_rank_ll(first.task);
+    case plan::GpuKernel::parts: return launcher.launch_parts(first.lone_parts());
     default: return launch_generic(launcher, chains, requests, is_only_launch);
   }
 }

@@ -1,8 +1,10 @@
 #include "gpu/launch/prepare.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "plan/gpu_plan.hpp"
+#include "util/bytes.hpp"
 #include "util/math.hpp"
 
 namespace allfold::algorithms {
@@ -16,10 +18,44 @@ ZeroCopyLoop loop_for(const GpuTask& task, Algorithm algorithm, std::size_t byte
   return is_reduction(call.kind()) ? ZeroCopyLoop::sum : ZeroCopyLoop::gather;
 }
 
+std::vector<std::byte> describe_parts(const Call& call, int rank) {
+  const CallParts& parts = *call.parts;
+  const std::span<const Subtree> all = parts.dealing.subtrees();
+  const std::span<const Subtree> own = parts.dealing.of_rank(rank);
+  std::vector<protocol::TreeSource> sources;
+  bool is_regular = true;
+  for (const Subtree& subtree : all) {
+    const auto index = static_cast<int>(sources.size());
+    is_regular &= subtree.rank == index && subtree.partial == all[0].partial &&
+                  subtree.merges == merges_after(index, static_cast<int>(all.size()));
+    const std::size_t buffer = subtree.rank == rank ? parts.buffer_of(subtree) : 0;
+    sources.push_back(
+        {static_cast<std::uint8_t>(subtree.offset), static_cast<std::uint8_t>(subtree.rank),
+         static_cast<std::uint8_t>(subtree.merges), subtree.partial,
+         static_cast<std::uint16_t>(subtree.parts), static_cast<std::uint16_t>(buffer)});
+  }
+  const PartsProgram program{
+      .count = call.count,
+      .stride = parts.stride,
+      .subtrees = static_cast<std::uint16_t>(all.size()),
+      .own_first = static_cast<std::uint16_t>(own.data() - all.data()),
+      .own_end = static_cast<std::uint16_t>(own.data() - all.data() + own.size()),
+      .leaves = static_cast<std::uint16_t>(parts.dealing.parts()),
+      .most_bytes = static_cast<std::uint16_t>(parts.dealing.most_bytes()),
+      .result_type = parts.output_type,
+      .widths = call.fold_rule(1).widths(),
+      .is_folded = parts.is_folded,
+      .is_regular = is_regular};
+  std::vector<std::byte> bytes(sizeof program);
+  std::memcpy(bytes.data(), &program, sizeof program);
+  put_items(bytes, sources);
+  return bytes;
+}
+
 }  // namespace
 
 OwnedRoute::OwnedRoute(const Call& call, int rank, int ranks)
-    : bytes_(call.count * size_of(call.type)) {
+    : bytes_(call.count * size_of(call.output_type())) {
   const FlowPeers peers = peers_of(call, rank, ranks);
   input_ = {.only = peers.to, .whole = !scatters(call.kind)};
   output_ = {.only = peers.from, .whole = !gathers(call.kind)};
@@ -28,11 +64,12 @@ OwnedRoute::OwnedRoute(const Call& call, int rank, int ranks)
 
 void OwnedRoute::list_uneven(const Call& call, int rank, int ranks) {
   const Route route(call, rank, ranks);
+  const std::size_t width = size_of(call.output_type());
   bytes_ = 0;
   for (int peer = 0; peer < ranks; ++peer) {
-    for (const ByteRange range : {route.outgoing(peer), route.incoming(peer)}) {
-      uneven_.push_back(range);
-      bytes_ = std::max(bytes_, range.bytes);
+    for (const Extent piece : {route.piece_to(peer), route.piece_from(peer)}) {
+      uneven_.push_back({piece.offset * width, piece.count * width});
+      bytes_ = std::max(bytes_, piece.count * width);
     }
   }
 }
@@ -61,13 +98,15 @@ PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, prot
       reinterpret_cast<std::uintptr_t>(call.input) | reinterpret_cast<std::uintptr_t>(call.output);
   // Only the driver can say whether the buffers are registered. That is slow, so it is asked later,
   // and only if the answer matters.
-  const plan::GpuSelection selection = plan::select_gpu(
-      {call.kind, route.get().bytes, call.type, call.op}, device_comm.topology, device_comm.forced,
-      {.is_alone = is_alone,
-       .is_registered = true,
-       .is_aligned = addresses % plan::vector_bytes == 0,
-       .in_place = call.in_place,
-       .is_captured = serial.is_captured()});
+  const plan::GpuSelection selection =
+      call.parts ? plan::select_gpu_parts(call, device_comm.topology, device_comm.forced, is_alone)
+                 : plan::select_gpu({call.kind, route.get().bytes, call.type, call.op},
+                                    device_comm.topology, device_comm.forced,
+                                    {.is_alone = is_alone,
+                                     .is_registered = true,
+                                     .is_aligned = addresses % plan::vector_bytes == 0,
+                                     .in_place = call.in_place,
+                                     .is_captured = serial.is_captured()});
   kernel = selection.kernel;
   fallback = selection.fallback;
   choice = selection.choice;
@@ -76,6 +115,10 @@ PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, prot
   task.chunk = static_cast<std::uint32_t>(plan.chunk);
   task.channels = plan.channels;
   task.choice = plan.choice;
+  if (call.parts) {
+    task.has_parts = 1;
+    parts_program = describe_parts(call, device_comm.at.rank);
+  }
   // The receiver's kernel knows only its number in the team, which may not be the communicator's.
   if (call.kind == CallKind::send) {
     task.at.signature =
@@ -131,6 +174,12 @@ bool PreparedTask::peers_read_input() const {
 
 bool PreparedTask::peers_write_output() const {
   return choice.algorithm == Algorithm::two_shot && task.route.output.only != RouteSide::nobody;
+}
+
+LoneParts PreparedTask::lone_parts() const {
+  LoneParts lone{.task = task, .program = {}};
+  std::ranges::copy(parts_program, lone.program);
+  return lone;
 }
 
 ZeroCopyTask PreparedTask::with_offer(const Shifts& input, const Shifts& output) const {

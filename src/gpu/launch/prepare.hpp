@@ -6,13 +6,14 @@
 #include <vector>
 
 #include "core/call.hpp"
+#include "gpu/device/algorithms/parts_program.hpp"
 #include "gpu/device/algorithms/task.hpp"
 #include "gpu/launch/schedules.hpp"
 #include "plan/gpu_selector.hpp"
 
 namespace allfold::algorithms {
 
-/// A route together with the pieces that it points to.
+/// A route together with the pieces that it points to. Its bytes are those of the output's type.
 class OwnedRoute {
  public:
   OwnedRoute(const Call& call, int rank, int ranks);
@@ -75,6 +76,8 @@ struct PreparedTask {
   int pauses;
   /// Null unless it is a call across hosts.
   const PlannedProgram* planned = nullptr;
+  /// Empty unless it is a call with parts on one host. A `PartsProgram` and its lists.
+  std::vector<std::byte> parts_program;
   /// As in `put_program`.
   std::vector<const std::byte*> inputs;
 
@@ -86,6 +89,8 @@ struct PreparedTask {
   /// Whether peers would read the task's input, and write its output, in the zero-copy kernel.
   [[nodiscard]] bool peers_read_input() const;
   [[nodiscard]] bool peers_write_output() const;
+  /// For the kernel `parts`.
+  [[nodiscard]] LoneParts lone_parts() const;
   [[nodiscard]] ZeroCopyTask with_offer(const Shifts& input, const Shifts& output) const;
 };
 

@@ -30,7 +30,7 @@ bool launch_fused_kernel(Launcher& launcher, const LaunchRequest& request) {
   GpuRank& rank = *request.rank;
   const Call& call = *request.call;
   const algorithms::DeviceComm& comm = rank.device_comm;
-  if (rank.remote != nullptr) return false;
+  if (rank.remote != nullptr || call.parts) return false;
   const auto plan = plan::plan_fused_kernel(*call.norm, comm.topology, comm.forced);
   if (!plan) return false;
   algorithms::NormTask fused = algorithms::make_norm_task(comm, call, request.serial, *plan);
@@ -79,7 +79,7 @@ Call first_step(const LaunchRequest& request, ByteRange rows) {
   const FusedNorm& norm = *request.call->norm;
   Call sum = *request.call;
   sum.norm = nullptr;
-  sum.input += rows.offset * norm.row_bytes();
+  sum.input = sum.input_from(rows.offset * norm.row_length);
   sum.count = rows.bytes * norm.row_length;
   if (norm.is_quantized()) sum.output = request.rank->device_comm.sums_scratch;
   return sum;

@@ -35,8 +35,8 @@ class StepList {
         buffer.rank = operation.is_transfer() ? operation.peer : is_own ? own_index : ref.owner;
         buffer.kind = is_own ? plan::BufferKind::staged : ref.buffer;
         buffer.hop = is_own ? hops + 1 : hops;
-        buffer.width = size_of(ref.partial ? partial_type(call.type, call.op) : call.type);
-        buffer.partial = ref.partial;
+        buffer.width = plan::width_of(ref.content, call);
+        buffer.partial = ref.is_partial();
         buffer.is_offer = operation.kind == plan::OperationKind::offer;
         buffer.is_sent = operation.kind == plan::OperationKind::send;
         ++steps.back().buffers;
@@ -83,8 +83,7 @@ std::shared_ptr<const PlannedProgram> Schedules::find(const Call& call) {
     return nullptr;
   if (call.uneven) return std::make_shared<const PlannedProgram>(plan(call));
   if (known_.size() == most_kept) known_.clear();
-  auto& known =
-      known_[{call.signature.word, call.signature.count, call.count, call.in_place ? 1U : 0U}];
+  auto& known = known_[call.schedule_key()];
   if (!known) known = std::make_shared<const PlannedProgram>(plan(call));
   return known;
 }
@@ -101,6 +100,8 @@ PlannedProgram Schedules::plan(const Call& call) const {
   program.proxy = proxy_;
   program.chunks = planned.plan.chunks;
   program.step_bytes = planned.plan.step * size_of(call.type);
+  program.leaves = call.fold_rule(proxy_.ranks).leaves;
+  program.result_type = call.output_type();
   program.steps = list.steps.size();
   program.buffers = list.buffers.size();
   const bool has_one_round =

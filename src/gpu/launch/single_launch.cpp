@@ -55,7 +55,7 @@ class AllRanksCall {
 
   /// For ranks that agree.
   [[nodiscard]] plan::GpuSelection select() const {
-    plan::LaunchFacts facts{.has_all_ranks = true};
+    plan::LaunchFacts facts{.has_all_ranks = call(0).parts == nullptr};
     for (const LaunchRequest& request : requests_) {
       // Only a kernel on each rank would notice that an earlier call has failed.
       if (request.rank->has_disagreed && ranks() > 1) facts.has_all_ranks = false;

@@ -33,6 +33,7 @@ bool deallocate(void* /*memory*/) { return false; }
 void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stream /*stream*/) {
   refuse();
 }
+void push_part(const StackPush& /*push*/, int /*device*/, Stream /*stream*/) { refuse(); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps the last.
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& /*bootstrap*/,

@@ -40,6 +40,9 @@ bool deallocate(void* memory);
 /// At least one side is GPU memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);
 
+/// Enqueues it on `stream`.
+void push_part(const StackPush& push, int device, Stream stream);
+
 /// Collective. `options` is filled in. `remote` is null unless the ranks span hosts.
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
                                       const Options& options, const Settings& settings,

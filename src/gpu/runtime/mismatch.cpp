@@ -15,13 +15,13 @@ struct NumberedSignature {
   protocol::Serial serial;
 };
 
-/// Takes the serial number out of what a peer sent. Only a digest of counts and a fused call's
-/// `eps` reach as far into the word as that does. They are taken to be as expected if the other
-/// bits are, which have more of that digest, or one of `eps`.
+/// Takes the serial number out of what a peer sent. Only a digest of counts or parts, and a fused
+/// call's `eps`, reach as far into the word as that does. They are taken to be as expected if the
+/// other bits are, which have more of that digest, or one of `eps`.
 NumberedSignature decode(const Signature& sent, const NumberedSignature& expected) {
   const auto [word, count] = expected.signature;
   const bool has_digest = (is_uneven(sent.kind()) && !has_pairwise_counts(sent.kind())) ||
-                          sent.kind() == CallKind::all_reduce_rms_norm;
+                          sent.kind() == CallKind::all_reduce_rms_norm || sent.has_parts();
   protocol::Serial serial{static_cast<std::uint32_t>(sent.word >> 32U)};
   if (has_digest) {
     const bool is_alike = static_cast<std::uint32_t>(sent.word ^ word) == 0 && sent.count == count;

@@ -64,7 +64,7 @@ struct HostTraffic {
 /// What an operation writes, sends or receives.
 std::size_t bytes_in(const Call& call, const plan::Schedule& schedule,
                      const plan::ScheduleOperation& operation, std::size_t chunk) {
-  const bool partial = schedule.refs[operation.first_ref].partial;
+  const bool partial = schedule.refs[operation.first_ref].is_partial();
   return operation.length.in_chunk(chunk) *
          size_of(partial ? partial_type(call.type, call.op) : call.type);
 }
@@ -115,7 +115,7 @@ std::vector<JsonObject> describe_steps(const Call& call, const plan::Schedule& s
         .add("rank", int{each.peer})
         .add("host", hosts.of(each.peer))
         .add("bytes", bytes_in(call, schedule, each, 0))
-        .add("partial", schedule.refs[each.first_ref].partial);
+        .add("partial", schedule.refs[each.first_ref].is_partial());
   }
   std::vector<JsonObject> described;
   described.reserve(steps.size());
@@ -167,7 +167,8 @@ std::vector<JsonObject> describe_operations(const Call& call, const plan::Schedu
       operation.add("ranks", hosts.members(hosts.of(rank)));
     if (each.blocks()) continue;
     const auto places = std::span{schedule.refs}.subspan(each.first_ref, each.refs);
-    operation.add("bytes", bytes_in(call, schedule, each, 0)).add("partial", places[0].partial);
+    operation.add("bytes", bytes_in(call, schedule, each, 0))
+        .add("partial", places[0].is_partial());
     if (each.is_transfer()) {
       operation.add("rank", int{each.peer}).add("host", hosts.of(each.peer));
       operation.add("place", describe_place(places[0], hosts, rank));

@@ -208,12 +208,10 @@ class ScheduledChunk {
     if (count == 0) return;
     const Op op = task_.at.signature.op();
     const protocol::FoldShape shape{
-        .type = type(),
-        .op = op,
-        .ranks = program().proxy.ranks,
+        .rule = {type(), program().result_type, op, program().leaves,
+                 op == Op::premul_sum ? read_scalar(type(), task_.scalar) : 0},
         .sources = static_cast<int>(step.buffers - 1),
-        .count = count,
-        .scalar = op == Op::premul_sum ? read_scalar(type(), task_.scalar) : 0};
+        .count = count};
     block_.fold(shape, [&](int index) {
       const PlacedBuffer& own = placed(step.first_buffer + index);
       return FoldBuffer{own.data, own.partial};

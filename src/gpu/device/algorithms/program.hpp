@@ -67,6 +67,9 @@ struct alignas(16) Program {
   /// uneven all-to-all, the communicator's numbers for the ranks of this host; and where each of
   /// those has this rank's input, if that is not staged.
   std::uint32_t buffers_at, members_at, inputs_at;
+  /// As in `FoldRule`.
+  std::uint16_t leaves;
+  DataType result_type;
   /// The call's blocks have the slots from this one on.
   std::uint8_t first_slot;
   bool uses_network_on_gpu;

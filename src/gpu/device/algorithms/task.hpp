@@ -86,8 +86,10 @@ struct GpuTask {
   bool pause;
   bool in_place;
   Choice choice;
-  /// For a call across hosts, where its `Program` is in the launch's payload. Otherwise 0.
-  std::uint32_t program_at = 0;
+  /// Where in the launch's payload the `Program` of a call across hosts is, or the `PartsProgram`
+  /// of a call that `has_parts` on one host. Otherwise 0.
+  std::uint32_t program_at : 31 = 0;
+  std::uint32_t has_parts : 1 = 0;
 
   [[nodiscard]] constexpr CallKind kind() const { return at.signature.kind(); }
   /// Asked this way rather than of the kind, the compiler puts a message's code first. A GPU takes

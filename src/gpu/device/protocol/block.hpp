@@ -74,15 +74,11 @@ struct RankOperand {
   std::uint64_t scalar;
 };
 
-/// One node of the reduction tree, for a call on `ranks` ranks.
+/// One node of the reduction tree.
 struct FoldShape {
-  DataType type;
-  Op op;
-  int ranks;
+  FoldRule rule;
   int sources;
   std::uint32_t count;
-  /// For the sources of a pre-multiplied sum that are not partial.
-  std::uint64_t scalar;
 };
 
 /// Whole vectors for NVLS to add. `from` is a multicast address, and `to` may be one.
