@@ -1,6 +1,7 @@
 #include "operators.hpp"
 
 #include <c10/core/GradMode.h>
+#include <c10/util/accumulate.h>
 #include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
@@ -11,6 +12,7 @@ namespace allfold::pytorch {
 namespace {
 
 using OptionalTensor = std::optional<at::Tensor>;
+using PartCounts = std::optional<c10::SmallVector<int, 16>>;
 
 /// Never destroyed, since it holds a function of Python.
 const BackendSearch* backend_search = nullptr;
@@ -29,10 +31,32 @@ std::string type_name(const at::Tensor& tensor) {
   return std::string(c10::getDtypeNames(tensor.scalar_type()).first);
 }
 
+/// The communicator checks the counts against its size and the input's length.
+PartCounts counts_from(at::OptionalIntArrayRef parts) {
+  if (!parts.has_value()) return std::nullopt;
+  PartCounts counts(std::in_place);
+  for (const std::int64_t count : *parts) {
+    if (!std::in_range<int>(count))
+      refuse("parts holds ", count, ", which is not a possible number of parts");
+    counts->push_back(static_cast<int>(count));
+  }
+  return counts;
+}
+
 /// The tensors of an operator, checked under the names that its schema gives them.
 class NamedTensors {
  public:
-  explicit NamedTensors(const at::Tensor& input) : input_(input) { add_read("input", input); }
+  NamedTensors(const at::Tensor& input, bool has_parts) : input_(input), has_parts_(has_parts) {
+    add_read("input", input);
+    if (has_parts && input.dim() == 0)
+      refuse("input has no dimensions, but with parts its first one must count this rank's parts");
+  }
+
+  /// Of the input, or of one of its parts.
+  [[nodiscard]] at::IntArrayRef shape() const { return input_.sizes().slice(has_parts_ ? 1 : 0); }
+  [[nodiscard]] const char* name_of_shape() const {
+    return has_parts_ ? "a part of input" : "input";
+  }
 
   void add_read(const char* name, const at::Tensor& tensor) {
     check(name, tensor);
@@ -48,11 +72,13 @@ class NamedTensors {
   }
 
   void need_shape_of_input(const char* name, const at::Tensor& tensor) const {
-    if (tensor.sizes() != input_.sizes())
-      refuse(name, " has shape ", tensor.sizes(), ", but input has ", input_.sizes());
+    if (tensor.sizes() != shape())
+      refuse(name, " has shape ", tensor.sizes(), ", but ", name_of_shape(), " has ", shape());
   }
 
-  void need_type_of_input(const char* name, const at::Tensor& tensor) const {
+  /// The sum of parts may have another float type. The communicator checks which.
+  void need_type_of_sum(const char* name, const at::Tensor& tensor) const {
+    if (has_parts_ && tensor.is_floating_point() && input_.is_floating_point()) return;
     if (tensor.dtype() != input_.dtype())
       refuse(name, " has type ", type_name(tensor), ", but input has ", type_name(input_));
   }
@@ -77,58 +103,76 @@ class NamedTensors {
   }
 
   const at::Tensor& input_;
+  bool has_parts_;
   c10::SmallVector<at::Tensor, 3> read_;
   c10::SmallVector<at::Tensor, 3> written_;
 };
 
 void all_reduce_kernel(const at::Tensor& input, const at::Tensor& output,
-                       const std::string& group_name) {
+                       const std::string& group_name, at::OptionalIntArrayRef parts) {
   translating([&] {
-    NamedTensors tensors(input);
+    const PartCounts counts = counts_from(parts);
+    NamedTensors tensors(input, counts.has_value());
     tensors.add_written("output", output);
     tensors.need_shape_of_input("output", output);
-    tensors.need_type_of_input("output", output);
+    tensors.need_type_of_sum("output", output);
     tensors.run("all_reduce", group_name, [&](Staging& staging) -> Calls {
       const Buffer to = staging.write(output);
-      const ConstBuffer from = staging.apart(staging.read(input), to, 0);
+      const ConstBuffer given = staging.read(input);
+      const bool is_alike = given.count == to.count && given.type == to.type;
+      const ConstBuffer from =
+          staging.apart(given, to, is_alike ? std::optional<std::ptrdiff_t>(0) : std::nullopt);
       const ReduceOp op = staging.reduction(c10d::ReduceOp::SUM, input);
-      return [=](Communicator& comm, Stream stream) { comm.all_reduce(from, to, op, stream); };
+      return [=](Communicator& comm, Stream stream) {
+        if (counts) {
+          comm.all_reduce(from, Parts{*counts}, to, op, stream);
+        } else {
+          comm.all_reduce(from, to, op, stream);
+        }
+      };
     });
   });
 }
 
-/// A flat input is cut into rows, since the back end's allocator gives flat tensors.
-std::int64_t rows_of(const at::Tensor& input, const at::Tensor& weight) {
-  const c10::ScalarType type = input.scalar_type();
+void need_type_of_rows(const char* name, const at::Tensor& tensor) {
+  const c10::ScalarType type = tensor.scalar_type();
   if (type != at::kBFloat16 && type != at::kHalf && type != at::kFloat)
-    refuse("input has type ", type_name(input), ", but must have bfloat16, float16 or float32");
+    refuse(name, " has type ", type_name(tensor), ", but must have bfloat16, float16 or float32");
+}
+
+/// A flat input is cut into rows, since the back end's allocator gives flat tensors.
+void need_whole_rows(const NamedTensors& tensors, const at::Tensor& weight) {
   const std::int64_t length = weight.numel();
   if (weight.dim() != 1 || length == 0 || std::cmp_greater(length, RmsNorm::longest_row))
     refuse("weight has shape ", weight.sizes(), ", but must be one row of 1 to ",
            RmsNorm::longest_row, " elements");
-  if (input.dim() > 1 ? input.size(-1) != length : input.numel() % length != 0)
-    refuse("input has shape ", input.sizes(), ", but weight has ", length,
+  const at::IntArrayRef shape = tensors.shape();
+  if (shape.size() > 1 ? shape.back() != length : c10::multiply_integers(shape) % length != 0)
+    refuse(tensors.name_of_shape(), " has shape ", shape, ", but weight has ", length,
            " elements, which is the length of a row");
-  return input.numel() / length;
 }
 
 /// `norm` has the numbers. The communicator checks those, the scales and overlaps.
 void normalize(const at::Tensor& input, const at::Tensor& output, const at::Tensor& weight,
                const std::string& group_name, RmsNorm norm, const OptionalTensor& residual,
-               const OptionalTensor& scale, const OptionalTensor& row_scales) {
-  NamedTensors tensors(input);
-  const std::int64_t rows = rows_of(input, weight);
+               const OptionalTensor& scale, const OptionalTensor& row_scales,
+               at::OptionalIntArrayRef parts) {
+  const PartCounts counts = counts_from(parts);
+  NamedTensors tensors(input, counts.has_value());
+  need_type_of_rows(counts ? "weight" : "input", counts ? weight : input);
+  need_whole_rows(tensors, weight);
   tensors.add_read("weight", weight);
-  tensors.need_type_of_input("weight", weight);
+  tensors.need_type_of_sum("weight", weight);
   tensors.add_written("output", output);
   tensors.need_shape_of_input("output", output);
-  if (output.scalar_type() != at::kFloat8_e4m3fn && output.dtype() != input.dtype())
-    refuse("output has type ", type_name(output), ", but must have ", type_name(input),
-           ", as input does, or float8_e4m3fn");
+  if (output.scalar_type() != at::kFloat8_e4m3fn && output.dtype() != weight.dtype())
+    refuse("output has type ", type_name(output), ", but must have ", type_name(weight),
+           ", as weight does, or float8_e4m3fn");
   if (residual) {
     tensors.add_written("residual", *residual);
     tensors.need_shape_of_input("residual", *residual);
-    tensors.need_type_of_input("residual", *residual);
+    if (residual->dtype() != weight.dtype())
+      refuse("residual has type ", type_name(*residual), ", but weight has ", type_name(weight));
   }
   if (scale) tensors.add_read("scale", *scale);
   if (row_scales) tensors.add_written("row_scales", *row_scales);
@@ -140,7 +184,11 @@ void normalize(const at::Tensor& input, const at::Tensor& output, const at::Tens
     if (scale) norm.scale = staging.read(*scale);
     if (row_scales) norm.row_scales = staging.write(*row_scales);
     return [=](Communicator& comm, Stream stream) {
-      comm.all_reduce_rms_norm(from, to, norm, stream);
+      if (counts) {
+        comm.all_reduce_rms_norm(from, Parts{*counts}, to, norm, stream);
+      } else {
+        comm.all_reduce_rms_norm(from, to, norm, stream);
+      }
     };
   });
 }
@@ -148,20 +196,23 @@ void normalize(const at::Tensor& input, const at::Tensor& output, const at::Tens
 void number_scale_kernel(const at::Tensor& input, const at::Tensor& output,
                          const at::Tensor& weight, const std::string& group_name, double eps,
                          const OptionalTensor& residual, double weight_offset,
-                         std::optional<double> scale, const OptionalTensor& row_scales) {
+                         std::optional<double> scale, const OptionalTensor& row_scales,
+                         at::OptionalIntArrayRef parts) {
   RmsNorm norm{.eps = eps, .weight_offset = weight_offset};
   if (scale) norm.scale = *scale;
   translating(
-      [&] { normalize(input, output, weight, group_name, norm, residual, {}, row_scales); });
+      [&] { normalize(input, output, weight, group_name, norm, residual, {}, row_scales, parts); });
 }
 
 void tensor_scale_kernel(const at::Tensor& input, const at::Tensor& output,
                          const at::Tensor& weight, const std::string& group_name, double eps,
                          const OptionalTensor& residual, double weight_offset,
-                         const OptionalTensor& scale, const OptionalTensor& row_scales) {
+                         const OptionalTensor& scale, const OptionalTensor& row_scales,
+                         at::OptionalIntArrayRef parts) {
   const RmsNorm norm{.eps = eps, .weight_offset = weight_offset};
-  translating(
-      [&] { normalize(input, output, weight, group_name, norm, residual, scale, row_scales); });
+  translating([&] {
+    normalize(input, output, weight, group_name, norm, residual, scale, row_scales, parts);
+  });
 }
 
 }  // namespace

@@ -35,6 +35,7 @@ def test_opcheck(rank):
     fused = torch.ops.allfold.all_reduce_rms_norm
     output = torch.zeros_like(case.input)
     torch.library.opcheck(torch.ops.allfold.all_reduce, (case.input, output, name))
+    torch.library.opcheck(torch.ops.allfold.all_reduce, (case.input, output[0].float(), name, [3]))
     for operator in (fused.default, fused.number):
         torch.library.opcheck(
             operator, (case.input, output, case.weight, name, 1e-5, case.residual)
@@ -59,6 +60,7 @@ def test_one_graph_serves_any_number_of_rows(rank, device):
             all_reduce_rms_norm(x, weight, scale=scale, group=group),
             all_reduce_rms_norm(x, weight, scale=0.25),
             all_reduce_rms_norm(x, weight, row_scales=row_scales),
+            all_reduce_rms_norm(x[None], weight, parts=[1, 1]),
         )
 
     scale = torch.tensor([0.5], device=device)
@@ -70,6 +72,7 @@ def test_one_graph_serves_any_number_of_rows(rank, device):
         case.check(results[1], scale=scale)
         case.check(results[2], scale=0.25)
         case.check(results[3], row_scales=case.row_scales)
+        case.check(results[4])
 
 
 @on_ranks(2)

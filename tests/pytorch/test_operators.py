@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from allfold.torch import all_reduce_rms_norm, process_group
-from pytorch.fused import TYPES, Case
+from conformance import oracle
+from pytorch.fused import TYPES, Case, assert_same_bits, to_numpy
 from pytorch.ranks import assert_equal, meet, on_ranks
 from pytorch.test_as_gloo import start_again, store
 from pytorch.test_failures import fails
@@ -72,6 +73,44 @@ def test_layouts_and_the_operator_itself(rank, device):
     assert_equal(total, [[1, 7], [3, 9], [5, 11]])
     torch.ops.allfold.all_reduce(total, total, name)
     assert_equal(total, [[2, 14], [6, 18], [10, 22]])
+
+
+@on_ranks(3)
+def test_parts_give_the_bits_of_as_many_ranks(rank, device):
+    name = dist.group.WORLD.group_name
+    for parts in ([3, 3, 2], [0, 5, 1], [1, 1, 1]):
+        own = slice(sum(parts[:rank]), sum(parts[: rank + 1]))
+        for dtype in TYPES:
+            case = Case(0, sum(parts), (2, 3, 40), device, dtype)
+            input = case.inputs[own].to(device)
+            expected = oracle.reduce([to_numpy(each) for each in case.inputs], "sum")
+            # Widening is exact, so float32 parts have the same sum.
+            for given in (input, input.float(), input.mT.contiguous().mT):
+                torch.ops.allfold.all_reduce(given, total := case.input.clone(), name, parts)
+                assert_same_bits(total, expected)
+                for keywords in variants(case, device):
+                    case.residual.copy_(case.first_residual)
+                    result = all_reduce_rms_norm(given, case.weight, parts=parts, **keywords)
+                    case.check(result, **keywords)
+
+    input = torch.arange(8.0, device=device).view(2, 4)
+    for pattern, arguments in [
+        ("input has no dimensions", (input[0, 0], input[1, 0], name, [1, 1, 1])),
+        (
+            r"output has shape \[2, 4\], but a part of input has \[4\]",
+            (input, input, name, [2] * 3),
+        ),
+        ("output has type int32", (input, input[0].int(), name, [2] * 3)),
+        ("parts holds 4294967298", (input, input[0], name, [2, 2, 2 + 2**32])),
+        ("parts", (input, input[0], name, [2, 2])),
+        ("parts", (input, input[0], name, [3, 3, 3])),
+    ]:
+        with fails(pattern):
+            torch.ops.allfold.all_reduce(*arguments)
+    with fails("weight has type float64"):
+        all_reduce_rms_norm(input, input[0].double(), parts=[2] * 3)
+    torch.ops.allfold.all_reduce(input, input[0], name, [2] * 3)
+    assert_equal(input[0], [12, 18, 24, 30])
 
 
 @on_ranks(2)
@@ -149,7 +188,7 @@ def test_refusals_write_nothing_and_leave_the_group_usable(rank, device):
         (r"output has shape \[2, 8\]", {"out": output[:2]}),
         ("output is written in place, so it must be contiguous", {"out": strided}),
         ("residual is written in place, so it must be contiguous", {"residual": strided}),
-        ("residual has type float32", {"residual": residual.float()}),
+        ("residual has type float32, but weight has bfloat16", {"residual": residual.float()}),
         (r"residual has shape \[8\]", {"residual": residual[0]}),
         ("overlaps residual", {"residual": output}),
         ("needs scale or row_scales", quantized),

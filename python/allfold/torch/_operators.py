@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 import weakref
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,10 +16,10 @@ from torch.distributed.device_mesh import DeviceMesh
 _FUSED = (
     "(Tensor input, Tensor(a!) output, Tensor weight, str group_name, float eps=1e-06,"
     " Tensor(b!)? residual=None, float weight_offset=0.0, {}? scale=None,"
-    " Tensor(c!)? row_scales=None) -> ()"
+    " Tensor(c!)? row_scales=None, int[]? parts=None) -> ()"
 )
 _SCHEMAS = {
-    "all_reduce": "(Tensor input, Tensor(a!) output, str group_name) -> ()",
+    "all_reduce": "(Tensor input, Tensor(a!) output, str group_name, int[]? parts=None) -> ()",
     "all_reduce_rms_norm": _FUSED.format("Tensor"),
     "all_reduce_rms_norm.number": _FUSED.format("float"),
 }
@@ -39,13 +40,30 @@ def all_reduce_rms_norm(
     row_scales: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     group: dist.ProcessGroup | DeviceMesh | None = None,
+    parts: Sequence[int] | None = None,
 ) -> torch.Tensor:
     """Sums the rows of `input` over `group`, adds the sum to `residual`, and applies RMSNorm.
 
     `weight`, `residual` and `scale` must hold the same values on every rank. With `scale`, or with
     `row_scales` to receive a scale for each row, the result is float8_e4m3fn. It is written to
     `out`, which may be `input`, or else to a new tensor. `group` defaults to the world.
+
+    `parts` has each rank's number of parts. The first dimension of `input` then counts this rank's,
+    and the result has the shape of one part and the type of `weight`.
     """
+    name = resolve_group(group).group_name
+    if eps is None:
+        raise ValueError("allfold: eps is None; pass the number that the model's RMSNorm uses")
+    if out is None:
+        dtype = weight.dtype if scale is None and row_scales is None else torch.float8_e4m3fn
+        out = input.new_empty(input.shape if parts is None else input.shape[1:], dtype=dtype)
+    overloads = torch.ops.allfold.all_reduce_rms_norm
+    fused = overloads.default if isinstance(scale, torch.Tensor) else overloads.number
+    fused(input, out, weight, name, eps, residual, weight_offset, scale, row_scales, parts)
+    return out
+
+
+def resolve_group(group: dist.ProcessGroup | DeviceMesh | None) -> dist.ProcessGroup:
     if group is None:
         group = dist.group.WORLD
     if isinstance(group, DeviceMesh):
@@ -55,15 +73,7 @@ def all_reduce_rms_norm(
             "allfold: there is no process group; call init_process_group first, or pass a group"
             " that this rank belongs to"
         )
-    if eps is None:
-        raise ValueError("allfold: eps is None; pass the number that the model's RMSNorm uses")
-    if out is None:
-        dtype = input.dtype if scale is None and row_scales is None else torch.float8_e4m3fn
-        out = input.new_empty(input.shape, dtype=dtype)
-    overloads = torch.ops.allfold.all_reduce_rms_norm
-    fused = overloads.default if isinstance(scale, torch.Tensor) else overloads.number
-    fused(input, out, weight, group.group_name, eps, residual, weight_offset, scale, row_scales)
-    return out
+    return group
 
 
 def install(module: ModuleType) -> None:
