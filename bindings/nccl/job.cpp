@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <csignal>
 
 #include "allfold/group.hpp"
@@ -20,56 +19,6 @@ std::vector<CommPtr> comms_of(const std::vector<AsyncJob>& jobs) {
   return comms;
 }
 
-void run_watches(const std::vector<AsyncJob>& jobs, bool was_aborted) {
-  for (const AsyncJob& job : jobs) {
-    if (job.watch) job.watch(was_aborted);
-  }
-}
-
-/// Runs the jobs' watches, and interrupts the jobs once one throws.
-class JobWatcher {
- public:
-  explicit JobWatcher(const std::vector<AsyncJob>& jobs) : jobs_(jobs) {
-    if (std::ranges::any_of(jobs, [](const AsyncJob& job) { return job.watch != nullptr; }))
-      thread_ = start_background([this] { run(); });
-  }
-  JobWatcher(const JobWatcher&) = delete;
-  JobWatcher& operator=(const JobWatcher&) = delete;
-  ~JobWatcher() { stop(); }
-
-  /// Returns what a watch has thrown, if anything.
-  std::exception_ptr stop() {
-    if (thread_.joinable()) {
-      std::unique_lock lock(mutex_);
-      is_stopped_ = true;
-      lock.unlock();
-      stopped_.notify_one();
-      thread_.join();
-    }
-    return thrown_;
-  }
-
- private:
-  void run() {
-    std::unique_lock lock(mutex_);
-    while (!stopped_.wait_for(lock, watch_period, [&] { return is_stopped_; })) {
-      try {
-        run_watches(jobs_, false);
-      } catch (...) {
-        if (!thrown_) thrown_ = std::current_exception();
-        for (const AsyncJob& job : jobs_) job.comm->interrupt();
-      }
-    }
-  }
-
-  const std::vector<AsyncJob>& jobs_;
-  std::mutex mutex_;
-  std::condition_variable stopped_;
-  bool is_stopped_ = false;
-  std::exception_ptr thrown_;
-  std::thread thread_;
-};
-
 void take_step(const std::vector<AsyncJob>& jobs, std::function<void()> AsyncJob::*step) {
   group([&] {
     for (const AsyncJob& job : jobs) {
@@ -80,27 +29,13 @@ void take_step(const std::vector<AsyncJob>& jobs, std::function<void()> AsyncJob
   });
 }
 
-void take_steps(const std::vector<AsyncJob>& jobs) {
-  take_step(jobs, &AsyncJob::prepare);
-  take_step(jobs, &AsyncJob::agree);
-  JobWatcher watcher(jobs);
-  try {
-    take_step(jobs, &AsyncJob::finish);
-  } catch (const Error& error) {
-    if (!watcher.stop()) {
-      if (error.kind() == ErrorKind::aborted) run_watches(jobs, true);
-      throw;
-    }
-  }
-  if (const std::exception_ptr thrown = watcher.stop()) std::rethrow_exception(thrown);
-}
-
 std::optional<NcclFailure> execute(const std::vector<AsyncJob>& jobs) {
   std::optional<NcclFailure> outcome;
   std::vector<CommPtr> comms = comms_of(jobs);
   const CallLocks locks(comms);
   try {
-    take_steps(jobs);
+    take_step(jobs, &AsyncJob::prepare);
+    take_step(jobs, &AsyncJob::finish);
   } catch (...) {
     outcome = NcclFailure::current();
   }

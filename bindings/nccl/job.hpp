@@ -2,7 +2,6 @@
 // background.
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <thread>
 #include <vector>
@@ -10,8 +9,6 @@
 #include "comm.hpp"
 
 namespace allfold::nccl {
-
-inline constexpr std::chrono::milliseconds watch_period{100};
 
 struct AsyncJob {
   /// The communicator that it makes or changes.
@@ -21,14 +18,10 @@ struct AsyncJob {
   bool blocking = true;
 
   // Jobs that run together take each of these steps in one group, since they may be ranks that
-  // wait for each other. The first two may be empty.
+  // wait for each other. The first may be empty.
   std::function<void()> prepare{};
-  std::function<void()> agree{};
   std::function<void()> finish{};
 
-  /// If set, another thread runs it each `watch_period` during `finish`. What it throws fails the
-  /// job. It runs once more if that step is aborted, and may then throw the reason.
-  std::function<void(bool was_aborted)> watch{};
   /// If set, it runs after the job has failed.
   std::function<void()> clean_up{};
 };

@@ -178,35 +178,13 @@ ncclResult_t shrink(ncclComm_t handle, const int* exclude, int count, ncclComm_t
   return start(std::move(job), out);
 }
 
-/// The one id among those that the old ranks passed; all zeroes stands for none.
-UniqueId the_id_in(const std::vector<UniqueId>& passed) {
-  UniqueId found;
-  for (const UniqueId& id : passed) {
-    if (id == UniqueId{}) continue;
-    if (found != UniqueId{} && id != found)
-      fail(ncclInvalidUsage, "the ranks passed different ids");
-    found = id;
-  }
-  if (found == UniqueId{}) refuse("id is null on every rank of comm, but one must pass it");
-  return found;
-}
-
-/// Throws once an old rank has been lost for a while. Not at once, since a rank that has finished
-/// growing leaves the bootstrap communicator too. It counts its runs, so time spent stopped does
-/// not count.
-std::function<void(bool)> watch_old_ranks(const CommPtr& child) {
-  constexpr auto grace = std::chrono::seconds{2} / watch_period;
-  return [child, lost = -1, runs = 0](bool was_aborted) mutable {
-    if (lost < 0 && was_aborted) return;
-    if (lost < 0) {
-      const std::vector<int> ranks = child->bootstrap_comm().lost_ranks();
-      if (ranks.empty()) return;
-      const std::vector<Survivor> survivors = child->bootstrap_comm().survivors();
-      lost = survivors.empty() ? ranks.front() : survivors[ranks.front()].old_rank;
-    }
-    if (++runs > grace || was_aborted)
-      throw PeerLostError(concat("rank ", lost, " died or gave up during set-up"), {lost});
-  };
+/// For a `rest` that `shrink` made of `old`: throws if a rank was dropped.
+void require_every_rank(const Communicator& rest, const Communicator& old) {
+  if (rest.size() == old.size()) return;
+  const std::vector<Survivor> survivors = rest.survivors();
+  int lost = 0;
+  while (lost < rest.size() && survivors[lost].old_rank == lost) ++lost;
+  throw PeerLostError(concat("rank ", lost, " is lost; shrink comm before growing it"), {lost});
 }
 
 ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank, ncclComm_t& out,
@@ -220,27 +198,21 @@ ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank,
   if (size <= old_size) refuse("size is ", size, ", but comm has ", old_size, " ranks already");
   check_count("size", size, old_size + 1, most_ranks);
 
-  const UniqueId own = id == nullptr ? UniqueId{} : read_id("id", id);
-  const auto passed = std::make_shared<std::vector<UniqueId>>();
+  const auto own = id == nullptr ? std::nullopt : std::optional{read_id("id", id)};
   job.blocking = child->blocking();
-  // The id travels on the CPU, where it needs no stream and no GPU memory.
-  job.prepare = [=] {
-    Communicator& old = parent->joined();
-    child->adopt_bootstrap_comm(is_revoked(*parent) ? old.shrink({}, on_cpu, {.check_retry = false})
-                                                    : old.split(0, 0, on_cpu));
-  };
-  job.agree = [=] {
-    passed->resize(child->bootstrap_comm().size());
-    child->bootstrap_comm().all_gather(
-        own.bytes, {passed->data(), passed->size() * sizeof(UniqueId), DataType::uint8});
-  };
-  job.finish = [=] {
-    const Communicator& old = parent->joined();
-    child->adopt(Communicator(size, old.rank(), the_id_in(*passed), old.options()));
-  };
-  job.watch = watch_old_ranks(child);
-  // The new ranks may be waiting for old ones that never got as far as the id.
-  job.clean_up = [own] { own.withdraw(); };
+  if (is_revoked(*parent)) {
+    // A communicator that has failed can only be shrunk.
+    job.prepare = [=] {
+      child->adopt_bootstrap_comm(parent->joined().shrink({}, on_cpu, {.check_retry = false}));
+    };
+    job.finish = [=] {
+      require_every_rank(child->bootstrap_comm(), parent->joined());
+      child->adopt(child->bootstrap_comm().grow(size, own, parent->joined().options()));
+    };
+    job.clean_up = [own] { own.value_or(UniqueId{}).withdraw(); };
+  } else {
+    job.finish = [=] { child->adopt(parent->joined().grow(size, own)); };
+  }
   return start(std::move(job), out);
 }
 

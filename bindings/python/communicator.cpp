@@ -89,6 +89,13 @@ CommunicatorHandle shrink(CommunicatorHandle& self, const nb::list& exclude_rank
   })};
 }
 
+CommunicatorHandle grow(CommunicatorHandle& self, nb::handle nranks, const Text& hex,
+                        const Options& options) {
+  const int size = to_int(nranks, "nranks");
+  const auto id = hex ? std::optional{UniqueId::from_hex(*hex)} : std::nullopt;
+  return CommunicatorHandle{without_gil([&] { return self.comm.grow(size, id, options); })};
+}
+
 nb::list survivors(const CommunicatorHandle& self) {
   nb::list all;
   for (const auto& [old_rank, call, collectives] : self.comm.survivors())
@@ -158,6 +165,7 @@ void bind_communicator(nb::module_& module) {
            })
       .def("split", split, any, any, nb::arg())
       .def("shrink", shrink, nb::arg(), nb::arg(), any, any)
+      .def("grow", grow, any, any, nb::arg())
       .def("survivors", survivors)
       .def("lost_ranks", [](const CommunicatorHandle& self) { return self.comm.lost_ranks(); })
       .def("register_buffer", register_buffer)

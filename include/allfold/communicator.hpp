@@ -174,6 +174,12 @@ class ALLFOLD_API Communicator {
                                     const ShrinkOptions& safeguards = {});
   /// For a communicator that `shrink` made, one for each rank, the same on all; otherwise empty.
   [[nodiscard]] std::vector<Survivor> survivors() const;
+  /// A new communicator of `size` ranks, in which those of this one keep their numbers. Every old
+  /// rank calls it at the same place among its calls, and at least one passes a new `id`. The new
+  /// ranks join with `Communicator(size, rank, id)`. Unset options are inherited. This communicator
+  /// stays usable, even if a new rank is late or dies, or the arguments differ.
+  [[nodiscard]] Communicator grow(int size, const std::optional<UniqueId>& id = {},
+                                  const Options& options = {});
 
   /// Registers a buffer for zero-copy access by GPU peers. It is optional and local. Peers use a
   /// registered buffer only if it has an `owner`, which keeps the memory from being freed. The

@@ -14,7 +14,7 @@ from allfold._limits import MOST_RANKS, one_for_each_rank, show
 from allfold._nccl import CommShrinkFlag, NCCLConfig, Result, WindowFlag, check_config, result_of
 from allfold._options import Options, to_library
 from allfold._resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
-from allfold._unique_id import UniqueId, to_hex
+from allfold._unique_id import UniqueId, get_unique_id, to_hex
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -173,6 +173,40 @@ class Communicator(Collectives):
     def survivors(self) -> list[Survivor]:
         """For a communicator that `shrink` made, one for each rank; otherwise empty."""
         return [Survivor(*each) for each in self._handle.survivors()]
+
+    def get_unique_id(self) -> UniqueId:
+        """A new id for `grow`. One old rank makes it, and hands it to the new ranks."""
+        if not self.is_valid:
+            raise UsageError("get_unique_id: this communicator holds no rank")
+        return get_unique_id()
+
+    def grow(
+        self,
+        nranks: int,
+        unique_id: UniqueId | None = None,
+        rank: int | None = None,
+        config: NCCLConfig | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """A new communicator of `nranks` ranks, in which those of this one keep their numbers.
+
+        Every old rank calls it at the same place among its calls, and inherits the options. At
+        least one passes `unique_id`. A new rank calls `Communicator().grow(nranks, unique_id,
+        rank)`. The old communicator stays usable, even if a new rank is late or dies.
+        """
+        check_config(config)
+        if rank is not None:
+            if self._handle.is_held():
+                raise InvalidArgumentError(
+                    f"grow: rank is {show(rank)}, but an old rank keeps its number and passes none"
+                )
+            if unique_id is None:
+                raise InvalidArgumentError("grow: a new rank must pass unique_id")
+            return self.init(nranks, rank, unique_id, **options)
+        if not self._handle.is_held():
+            raise UsageError("grow: this communicator holds no rank; a new rank passes rank")
+        text = None if unique_id is None else to_hex(unique_id)
+        return self._of(self._handle.grow(nranks, text, to_library(options)))
 
     def lost_ranks(self) -> list[int]:
         """The ranks that are known to have ended, failed or been cut off. It never waits."""

@@ -79,7 +79,7 @@ _PYTHON_NAMES = (
     (r"^(send|recv): data\b", r"\1: \1buf"),
     (r"(: |but |so |equal |_)pieces\b", r"\1counts"),
     (r"(?<=: )exclude\b", "exclude_ranks"),
-    (r"^size is", "nranks is"),
+    (r"^(grow: )?size is", r"\1nranks is"),
     (r"^unique id", "unique_id"),
     (r"no_color \(-1\)", "None"),
 )

@@ -110,6 +110,20 @@ Communicator Communicator::shrink(std::span<const int> exclude, const Options& o
   return Communicator{child};
 }
 
+Communicator Communicator::grow(int size, const std::optional<UniqueId>& id,
+                                const Options& options) {
+  if (size <= this->size()) {
+    throw InvalidArgumentError(concat("grow: size is ", size, ", but the communicator has ",
+                                      this->size(), " ranks already"));
+  }
+  check_size(size);
+  if (id) bootstrap::check_id(*id);
+  const auto child = std::make_shared<CommunicatorState>(comm::inherit(options, this->options()));
+  comm::submit_set_up(
+      {child, state_, [=, parent = state_] { child->join_as_old_rank_of(*parent, size, id); }});
+  return Communicator{child};
+}
+
 void Communicator::suspend() {
   const std::shared_ptr<CommunicatorState> own = state().shared_from_this();
   comm::submit_set_up({own, own, [own] { own->suspend(); }});

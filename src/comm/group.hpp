@@ -21,7 +21,7 @@ struct QueuedCall {
   Call call;
 };
 
-/// A set-up, `split`, `shrink`, `suspend` or `resume`.
+/// A set-up, `split`, `shrink`, `grow`, `suspend` or `resume`.
 struct QueuedSetUp {
   /// If not, `state` is its own parent, and outlives a failure.
   [[nodiscard]] bool makes_communicator() const { return state != parent; }

@@ -1,5 +1,5 @@
-// The three ways to make a communicator: from a unique id or a launcher, by `split`, and by
-// `shrink`. All of them go through `set_up`.
+// Making a communicator from a unique id or a launcher, by `split`, and by `shrink`; grow.cpp has
+// `grow`. All of them go through `set_up`.
 #include <set>
 
 #include "allfold/system.hpp"

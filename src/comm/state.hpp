@@ -48,11 +48,12 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   CommunicatorState& operator=(const CommunicatorState&) = delete;
   ~CommunicatorState();
 
-  /// One of these three sets the communicator up; `parent` is used meanwhile.
+  /// One of these sets the communicator up; `parent` is used meanwhile.
   void join(const bootstrap::Rendezvous& rendezvous, const bootstrap::Watch& watch = nullptr);
   void join_split_of(CommunicatorState& parent, int color, int key);
   void join_survivors_of(CommunicatorState& parent, std::span<const int> exclude,
                          const ShrinkOptions& safeguards);
+  void join_as_old_rank_of(CommunicatorState& parent, int size, const std::optional<UniqueId>& id);
   /// Makes a set-up under way give up. Any thread.
   void cancel() { ++aborts_; }
   /// Ends a communicator whose set-up failed or never ran. Later calls throw `reason`, if there is
@@ -145,7 +146,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   const std::uint64_t process_ = process_token();
   Settings settings_ = read_settings();
   const Options options_;
-  /// A `split` or `shrink` keeps its parent's, whatever has become of the file.
+  /// A `split`, `shrink` or `grow` keeps its parent's, whatever has become of the file.
   std::optional<Tuning> tuning_;
   bool has_parent_ = false;
   std::atomic<Lifecycle> lifecycle_{Lifecycle::pending};

@@ -31,6 +31,7 @@ enum class CallKind : std::uint8_t {
   suspend,
   resume,
   all_reduce_rms_norm,
+  grow,
   /// Not a kind, but their number.
   kind_count,
 };
@@ -82,6 +83,7 @@ inline constexpr auto collective_table = [] {
       {suspend, "suspend"},
       {resume, "resume"},
       {all_reduce_rms_norm, "all_reduce_rms_norm", Flow::among_all, reduces},
+      {grow, "grow"},
   });
 }();
 

@@ -151,16 +151,15 @@ def test_one_host_may_use_an_id_again_while_its_maker_listens(start):
 
 @pytest.mark.parametrize("layout", ["aaaa", "abca"])
 @pytest.mark.parametrize("maker", [2, 3], ids=["an_old_rank_makes", "the_new_rank_makes"])
-def test_grow_fails_everywhere_if_an_old_rank_dies_before_it_joins(layout, maker, start):
+def test_grow_fails_everywhere_if_an_old_rank_dies_meanwhile(layout, maker, start):
     ranks = start(layout)
     join_all(ranks[:3], ranks[0].do("make"))
     unique_id = ranks[maker].do("make")
-    ranks[3].begin_and_wait("grow", 4, 3, unique_id)
-    for number in (0, 2):
-        ranks[number].begin("grow", 4, -1, unique_id)
-    assert ranks[1].do("begin_to_grow", 3) == "ok"
-    for number in (0, 2):
-        ranks[number].await_warning()
+    ranks[3].begin_and_wait("grow", 5, 3, unique_id)
+    for rank in ranks[:3]:
+        rank.begin("grow", 5, -1, unique_id)
+    for rank in ranks[:3]:
+        rank.await_warning()
     ranks[1].kill()
     assert all("rank 1 died" in ranks[number].answer() for number in (0, 2))
     assert ranks[3].answer().startswith("ncclCommGrow: ")

@@ -5,9 +5,7 @@ It answers each with one line: an id in hexadecimal, "ok", or the library's mess
 
 import ctypes
 import sys
-from ctypes import byref, c_size_t, c_void_p
-
-UINT8 = 1
+from ctypes import byref, c_void_p
 
 nccl = ctypes.CDLL(sys.argv[1])
 nccl.ncclGetLastError.restype = ctypes.c_char_p
@@ -45,14 +43,6 @@ def join_scalable(size, rank, *texts):
 def grow(size, rank, text):
     given = byref(parse(text))
     return outcome(nccl.ncclCommGrow(comm, int(size), given, int(rank), byref(child), None))
-
-
-def begin_to_grow(old_size):
-    """The calls with which the old ranks agree on the id, and no more."""
-    ids = (UniqueId * int(old_size))()
-    result = nccl.ncclCommSplit(comm, 0, 0, byref(child), None)
-    own = byref(UniqueId())
-    return outcome(result or nccl.ncclAllGather(own, ids, c_size_t(128), UINT8, child, None))
 
 
 print("ready")
