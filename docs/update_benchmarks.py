@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -36,6 +36,12 @@ STEP_LIBRARIES = {
     "nccl-tuned": "NCCL, tuned",
     "allfold-nccl": "Allfold as `nccl`",
     "allfold": "Allfold's backend",
+}
+ELASTIC_WAYS = {
+    "ddp": "DDP",
+    "elastic": "The trainer",
+    "elastic-nondeterministic": "With `deterministic=False`",
+    "ddp-deterministic": "DDP, deterministic",
 }
 
 
@@ -370,6 +376,34 @@ def step_paragraphs(folder: Path) -> Iterator[str]:
     yield table(["Step", "Ranks"], STEP_LIBRARIES.values(), rows)
 
 
+def elastic_paragraphs(folder: Path) -> Iterator[str]:
+    """Reads the reports of bindings/torch/elastic_benchmark.py."""
+    captions, gpus, steps, kills = [], set(), [], []
+    for path in sorted(folder.glob("*.json")):
+        report = json.loads(path.read_text(encoding="utf-8"))
+        given = report["settings"]
+        captions.append(f"Measured with PyTorch {report['pytorch']}, on {hardware(report)}")
+        gpus |= {report.get("gpu")} - {None}
+        gpu = "GPU, MPS" if given["mps"] else "GPU, time-sliced"
+        labels = ["CPU" if given["device"] == "cpu" else gpu, str(given["ranks"])]
+        labels.append(" × ".join(f"{each:,}" for each in (*given["sizes"][1:], given["sizes"][0])))
+        if ways := report.get("steps"):
+            cells = [
+                f"{time_text(each['time_ms'])} ({each['ratio']:.2f})"
+                for each in map(ways.get, ELASTIC_WAYS)
+            ]
+            steps.append([*labels, f"`{given['backend']}`", *cells])
+        if each_kill := report.get("kills"):
+            extras = [each["extra_ms"] for each in each_kill]
+            times = median(each["step_ms"] for each in each_kill), median(extras), max(extras)
+            kills.append([*labels, str(len(extras)), *(f"{time:,.0f}" for time in times)])
+    yield common(captions, "machine and version") + "".join(f" and 1 × {x}" for x in gpus) + "."
+    labels = ["Device", "Ranks", "Micro-batch"]
+    yield table([*labels, "DDP's backend"], ELASTIC_WAYS.values(), steps)
+    yield "From a kill to the end of the next step, in milliseconds:"
+    yield table(labels, ["Kills", "That step", "Beyond it, median", "Beyond it, most"], kills)
+
+
 def decode_paragraphs(folder: Path) -> Iterator[str]:
     """Reads reports like those of bindings/torch/rms_norm_benchmark.py.
 
@@ -445,6 +479,7 @@ def readme_from(page: str, readme: str) -> str:
 
 def main() -> None:
     special = {"pytorch": pytorch_paragraphs, "gpu-hosts-steps": step_paragraphs}
+    special["elastic"] = elastic_paragraphs
     special |= dict.fromkeys(DECODE_SUBJECTS, decode_paragraphs)
     names = [*SUBJECTS, *special]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Subjects: {', '.join(names)}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -315,4 +316,9 @@ def init(**options: Unpack[Options]) -> Communicator:
     With no launcher, it makes a communicator of one rank. The default GPU is the local rank modulo
     the number of GPUs. The options are those of `Communicator`.
     """
+    if os.environ.get("ALLFOLD_JOIN", "").strip():
+        raise UsageError(
+            "ALLFOLD_JOIN is set, so this process replaces a rank of a job that has begun; "
+            "it joins through allfold.torch.ElasticTrainer, and cannot call init()"
+        )
     return Communicator._of(_core.CommunicatorHandle.join_launch(to_library(options)))

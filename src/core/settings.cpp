@@ -206,6 +206,8 @@ constexpr std::array variables{
     Variable{"ALLFOLD_ADDRESS", read_text<&Settings::address>},
     Variable{"ALLFOLD_HEARTBEAT", read_seconds<&Settings::heartbeat>},
     Variable{"ALLFOLD_SECRET", [](const std::string&, Settings&) { return Complaint{}; }},
+    Variable{"ALLFOLD_JOIN", [](const std::string&, Settings&) { return Complaint{}; }},
+    Variable{"ALLFOLD_JOIN_PORT", check_count<1, 65'535>},
     Variable{"ALLFOLD_SIZE", check_count<1, 4096>},
     Variable{"ALLFOLD_RANK", check_count<0, 4095>},
     Variable{"ALLFOLD_LOCAL_RANK", check_count<0, 4095>},

@@ -169,6 +169,23 @@ def test_a_decode_table_has_the_mean_and_the_lowest_ratio_and_reaches_the_readme
     )
 
 
+def test_the_elastic_tables(tree):
+    ways = ("ddp", "elastic", "ddp-deterministic", "elastic-nondeterministic")
+    report = {
+        "settings": {"device": "cpu", "mps": False, "ranks": 4, "backend": "gloo"}
+        | {"sizes": [1024, 2, 128]},
+        "pytorch": "2.11",
+        "machine": {"gpu": None, "cores": 3, "cpu": "Abacus"},
+        "steps": {way: {"time_ms": 200 + n, "ratio": 1 + n / 100} for n, way in enumerate(ways)},
+        "kills": [{"step_ms": 300, "extra_ms": extra} for extra in (90, 10, 20)],
+    }
+    store(tree, "elastic", report)
+    assert update(tree, "elastic").returncode == 0
+    generated = split_at(tree, "elastic")[1]
+    assert "| CPU | 4 | 2 × 128 × 1,024 | `gloo` | 200 (1.00) | 201 (1.01) | 203" in generated
+    assert "| CPU | 4 | 2 × 128 × 1,024 | 3 | 300 | 20 | 90 |" in generated
+
+
 def test_unfit_runs_are_refused_and_change_nothing(tree, measured):
     four_ranks = changed(measured, "settings", ranks=4)
     cases = [

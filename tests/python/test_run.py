@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import allfold
+
 from .harness import ALLFOLD, DEADLINE, eventually, finish, launch, program, started, state_of
 
 # Prints its own id and those of a child and of a daemon, which has left its session and its parent.
@@ -167,3 +169,46 @@ def test_no_tcp_port_is_opened():
         for pid in (launcher.pid, parent_of(ranks[0]), *ranks):
             opened = {os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir()}
             assert not opened & {f"socket:[{inode}]" for inode in tcp}
+
+
+def test_failed_ranks_are_replaced_as_often_as_allowed(tmp_path):
+    script = f"""
+    if [ $ALLFOLD_RANK = 0 ]; then
+        until [ -e {tmp_path}/third ]; do sleep 0.01; done
+        sleep 0.2
+    else
+        echo "started with ${{ALLFOLD_JOIN:-nothing}}"
+        for n in first second third; do mkdir {tmp_path}/$n 2>/dev/null && kill -9 $$; done
+    fi"""
+    done = launch(2, "--replace", "2", "sh", "-c", script)
+    assert done.returncode == 0
+    expected = ["[1] started with localhost"] * 2 + ["[1] started with nothing"]
+    assert sorted(done.stdout.splitlines()) == expected
+    assert done.stderr.count("starting a replacement") == 2
+
+
+@pytest.mark.parametrize("error", ["allfold.PeerLostError", "ValueError"])
+def test_a_replacement_may_find_the_job_finished(error, tmp_path):
+    script = f"""
+    if [ $ALLFOLD_RANK = 0 ]; then
+        echo $$ > {tmp_path}/pid
+        until [ -e {tmp_path}/replaced ]; do sleep 0.01; done
+    elif [ -z "$ALLFOLD_JOIN" ]; then
+        kill -9 $$
+    else
+        echo {error} >&2
+        until [ -s {tmp_path}/pid ]; do sleep 0.01; done
+        touch {tmp_path}/replaced
+        while [ -e /proc/$(cat {tmp_path}/pid) ]; do sleep 0.01; done
+        sleep 0.2
+        exit 1
+    fi"""
+    done = launch(2, "--replace", "5", "sh", "-c", script)
+    assert (done.returncode == 0) == (error == "allfold.PeerLostError")
+    assert done.stderr.count("starting a replacement") == 1
+
+
+def test_a_replacement_cannot_start_a_job(monkeypatch):
+    monkeypatch.setenv("ALLFOLD_JOIN", "localhost")
+    with pytest.raises(allfold.UsageError, match="ElasticTrainer"):
+        allfold.init()

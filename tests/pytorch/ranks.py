@@ -12,8 +12,12 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "allfold.torch._backend"])
+import allfold
+
+FORK_SERVER = multiprocessing.get_context("forkserver")
+# Optimizers import this, which costs each rank seconds. It may start CUDA, which no fork survives.
+_FOR_OPTIMIZERS = [] if allfold.gpu_count() else ["torch._dynamo"]
+FORK_SERVER.set_forkserver_preload(["pytest", "allfold.torch._backend", *_FOR_OPTIMIZERS])
 
 
 def on_ranks(size, *, backend="allfold", timeout=60, bound=False, exits=None):
@@ -45,7 +49,7 @@ def on_ranks(size, *, backend="allfold", timeout=60, bound=False, exits=None):
 
 
 def _run(size, *details):
-    ranks = [_CONTEXT.Process(target=_rank, args=(rank, *details)) for rank in range(size)]
+    ranks = [FORK_SERVER.Process(target=_rank, args=(rank, *details)) for rank in range(size)]
     deadline = time.monotonic() + 100
     try:
         for process in ranks:

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import subprocess
-from collections.abc import Iterator
 
 from allfold import get_unique_id
 from allfold.cli._processes import die_with
@@ -19,10 +18,12 @@ class Job:
     variables: dict[str, str] = dataclasses.field(default_factory=dict)
     # Further variables that hold the rank.
     rank_variables: tuple[str, ...] = ()
+    #: How many failed ranks are replaced.
+    replacements: int = 0
 
-    def start(self) -> Iterator[subprocess.Popen[bytes]]:
-        """Starts each rank as the leader of a process group. Call it before starting a thread."""
-        environment = {
+    def environment(self) -> dict[str, str]:
+        """What all ranks share, with a new unique id."""
+        return {
             # Output arrives as it is printed, although it goes to a pipe.
             "PYTHONUNBUFFERED": "1",
             # Or every rank's BLAS takes every core.
@@ -32,6 +33,12 @@ class Job:
             "ALLFOLD_SIZE": str(self.size),
             "ALLFOLD_ID": get_unique_id(local=True).hex(),
         }
+
+    def start(self, rank: int, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+        """Starts a rank as the leader of a process group.
+
+        Python runs in the child before `exec`, so no thread but the relay may be running.
+        """
         supervisor = os.getpid()
 
         def prepare() -> None:
@@ -40,12 +47,11 @@ class Job:
 
         output = subprocess.PIPE if self.labels else None
         rank_variables = ("ALLFOLD_RANK", "ALLFOLD_LOCAL_RANK", *self.rank_variables)
-        for rank in range(self.size):
-            yield subprocess.Popen(
-                self.command,
-                env=environment | dict.fromkeys(rank_variables, str(rank)),
-                stdin=None if rank == 0 else subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                preexec_fn=prepare,
-            )
+        return subprocess.Popen(
+            self.command,
+            env=environment | dict.fromkeys(rank_variables, str(rank)),
+            stdin=None if rank == 0 else subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            preexec_fn=prepare,
+        )

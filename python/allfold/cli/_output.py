@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import queue
 import select
 import selectors
 import threading
@@ -84,11 +85,19 @@ class Relay(threading.Thread):
     def __init__(self, sources: list[Source]) -> None:
         super().__init__(daemon=True)
         self._selector = selectors.DefaultSelector()
+        self._added: queue.SimpleQueue[Source] = queue.SimpleQueue()
+        self.add(sources)
+
+    def add(self, sources: list[Source]) -> None:
+        """From any thread, while some source is still open."""
         for source in sources:
-            self._selector.register(source.pipe, selectors.EVENT_READ, source)
+            self._added.put(source)
 
     def run(self) -> None:
-        while self._selector.get_map():
+        while self._selector.get_map() or not self._added.empty():
+            while not self._added.empty():
+                source = self._added.get()
+                self._selector.register(source.pipe, selectors.EVENT_READ, source)
             ready = {key.data for key, _ in self._selector.select(_LONGEST_WAIT)}
             for key in list(self._selector.get_map().values()):
                 if not self._serve(key.data, key.data in ready):

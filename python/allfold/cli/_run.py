@@ -56,6 +56,13 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         help="when a rank fails, let the others carry on, so that they can shrink",
     )
     parser.add_argument(
+        "--replace",
+        type=_replacement_count,
+        default=0,
+        metavar="COUNT",
+        help="keep going, and replace up to COUNT failed ranks, for allfold.torch.ElasticTrainer",
+    )
+    parser.add_argument(
         "--no-labels", action="store_true", help="let the ranks write straight to the output"
     )
     parser.add_argument(
@@ -82,6 +89,12 @@ def _rank_count(text: str) -> int:
     return int(text)
 
 
+def _replacement_count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of replacements")
+    return int(text)
+
+
 def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) <= _LONGEST_GRACE:
@@ -105,13 +118,16 @@ def _start(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
     if arguments.ranks is None:
         if arguments.keep_going:
             parser.error("--keep-going needs -n")
+        if arguments.replace:
+            parser.error("--replace needs -n")
         return _become(command, variables)
     if arguments.gloo:
         variables |= _gloo.rendezvous(arguments.ranks)
     job = Job(
         command=command,
         size=arguments.ranks,
-        keep_going=arguments.keep_going,
+        keep_going=arguments.keep_going or arguments.replace > 0,
+        replacements=arguments.replace,
         labels=not arguments.no_labels,
         grace=arguments.grace,
         variables=variables,

@@ -1,4 +1,4 @@
-"""Watches the ranks of `allfold run`, ends them when one fails, and says which it was."""
+"""Watches the ranks of `allfold run`, and when one fails, replaces it or ends the others."""
 
 import contextlib
 import dataclasses
@@ -25,6 +25,7 @@ _LABEL = "allfold run: "
 class _RankProcess:
     index: int
     process: subprocess.Popen[bytes]
+    is_replacement: bool
     errors: Source | None = None
     code: int = 0
 
@@ -32,6 +33,9 @@ class _RankProcess:
         """A rank leaves before its process ends, so the peers that it fails can end sooner."""
         tail = self.errors.tail if self.errors else b""
         return b"allfold.PeerLostError" in tail or b"allfold.AbortedError" in tail
+
+    def may_have_found_no_job(self) -> bool:
+        return self.is_replacement and (self.errors is None or self.fell_with_a_peer())
 
     def __str__(self) -> str:
         return f"rank {self.index} (process {self.process.pid}) {describe_exit(self.code)}"
@@ -41,6 +45,8 @@ class Supervisor:
     def __init__(self, job: Job, from_launcher: int) -> None:
         """`from_launcher` carries a byte for each signal to forward, and ends if that dies."""
         self._job = job
+        self._environment = job.environment()
+        self._replacements_left = job.replacements
         self._from_launcher = from_launcher
         self._running: dict[int, _RankProcess] = {}
         #: In order, but without those that ended after we told them to.
@@ -54,16 +60,17 @@ class Supervisor:
         # Notices go through the relay too, so that they split no line and never block.
         notices, self._notices = os.pipe()
         self._own_source = Source(os.fdopen(notices, "rb"), _LABEL, self._stderr)
+        self._relay = Relay([self._own_source])
 
     def run(self) -> int:
         child_ended = _pipe_for_sigchld()
         try:
-            relay = Relay([*self._start_ranks(), self._own_source])
+            self._start_ranks()
         except OSError as error:
             self._say(f"cannot start {self._job.command[0]}: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126
         try:
-            relay.start()
+            self._relay.start()
         except RuntimeError as error:
             self._say(f"{error}; see `ulimit -u` and `ulimit -v`")
             return 126
@@ -72,23 +79,37 @@ class Supervisor:
                 return 1
         kill_descendants()
         os.close(self._notices)
-        while relay.is_alive():
-            relay.join(0.1)
-            if relay.is_alive() and self._told_to_end():
+        while self._relay.is_alive():
+            self._relay.join(0.1)
+            if self._relay.is_alive() and self._told_to_end():
                 return 1
         return self._conclude()
 
-    def _start_ranks(self) -> list[Source]:
-        sources = []
-        for index, process in enumerate(self._job.start()):
-            rank = self._running[process.pid] = _RankProcess(index, process)
-            if process.stdout and process.stderr:
-                rank.errors = Source(process.stderr, f"[{index}] ", self._stderr)
-                sources += [Source(process.stdout, f"[{index}] ", self._stdout), rank.errors]
+    def _start_ranks(self) -> None:
+        for index in range(self._job.size):
+            self._start_rank(index, is_replacement=False)
             # Starting thousands takes minutes, and whoever asked for too many must be able to stop.
             if index >= _QUICK_STARTS and self._told_to_end():
                 raise InterruptedError(errno.EINTR, f"interrupted after {index + 1} ranks")
-        return sources
+
+    def _start_rank(self, index: int, is_replacement: bool) -> None:
+        joining = {"ALLFOLD_JOIN": "localhost"} if is_replacement else {}
+        process = self._job.start(index, self._environment | joining)
+        rank = self._running[process.pid] = _RankProcess(index, process, is_replacement)
+        if process.stdout and process.stderr:
+            rank.errors = Source(process.stderr, f"[{index}] ", self._stderr)
+            self._relay.add([Source(process.stdout, f"[{index}] ", self._stdout), rank.errors])
+
+    def _replace(self, index: int) -> str:
+        """Returns what to add to the notice of the rank's failure."""
+        if not self._replacements_left or not self._running or self._succeeded:
+            return ""
+        self._replacements_left -= 1
+        try:
+            self._start_rank(index, is_replacement=True)
+        except OSError as error:
+            return f"; cannot start a replacement: {error.strerror}"
+        return "; starting a replacement"
 
     def _handle_next_event(self, child_ended: int) -> bool:
         """False if the launcher has died."""
@@ -148,11 +169,13 @@ class Supervisor:
         self._succeeded |= rank.code == 0
         if rank.code == 0 or self._terminating:
             return
-        self._failed.append(rank)
+        if not (self._succeeded and rank.may_have_found_no_job()):
+            self._failed.append(rank)
         if self._interrupted:
             return
         if self._job.keep_going:
-            os.write(self._notices, f"{rank}; {len(self._running)} still running\n".encode())
+            notice = f"{rank}; {len(self._running)} still running"
+            os.write(self._notices, f"{notice}{self._replace(rank.index)}\n".encode())
         elif self._deadline is None:
             self._deadline = time.monotonic() + _TIME_TO_REPORT
 

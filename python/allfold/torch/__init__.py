@@ -6,8 +6,9 @@ PyTorch finds it by itself; import this for `process_group`, `all_reduce_rms_nor
 
 from _allfold_torch import register as _register
 from allfold.torch._backend import process_group
+from allfold.torch._elastic import ElasticTrainer
 from allfold.torch._operators import all_reduce_rms_norm
 
-__all__ = ["all_reduce_rms_norm", "process_group"]
+__all__ = ["ElasticTrainer", "all_reduce_rms_norm", "process_group"]
 
 _register()
