@@ -39,6 +39,17 @@ Dealing::Dealing(std::span<const int> counts, DataType type, Op op) {
   }
 }
 
+bool Dealing::is_regular() const {
+  const auto count = static_cast<int>(subtrees_.size());
+  for (int index = 0; index < count; ++index) {
+    const Subtree& each = subtrees_[index];
+    if (each.rank != index || each.partial != subtrees_[0].partial ||
+        each.merges != merges_after(index, count))
+      return false;
+  }
+  return true;
+}
+
 std::span<const Subtree> Dealing::of_rank(int rank) const {
   return std::ranges::equal_range(subtrees_, rank, {}, &Subtree::rank);
 }

@@ -55,6 +55,8 @@ class Dealing {
   [[nodiscard]] std::span<const Subtree> below(int first, int parts) const;
   /// The most bytes that any rank sends for one element.
   [[nodiscard]] std::size_t most_bytes() const { return most_bytes_; }
+  /// Whether subtree r is rank r's only one, all have one type, and they are joined like leaves.
+  [[nodiscard]] bool is_regular() const;
   [[nodiscard]] std::uint64_t checksum() const { return checksum_; }
 
  private:

@@ -117,7 +117,7 @@ Reasoned<Algorithm> one_shot_or_two(const GpuCall& call, const GpuTopology& topo
     return {Algorithm::two_shot, {"packets carry a slice, but not the whole buffer"}};
   if (may_go_direct(call, topology))
     return {Algorithm::two_shot, {"in place it reads each input only once"}};
-  return one_shot_up_to(call.bytes, staged_one_shot_limit / topology.peers());
+  return one_shot_up_to(call.bytes, most_in_staged_one_shot(topology));
 }
 
 Reasoned<Algorithm> choose_algorithm(const GpuCall& call, const GpuTopology& topology,
@@ -301,9 +301,21 @@ std::size_t most_in_ll(const GpuTopology& topology) {
       std::min(limit / topology.peers(), topology.channels * topology.packet_bytes));
 }
 
+std::size_t most_in_staged_one_shot(const GpuTopology& topology) {
+  return topology.thresholds.one_shot_up_to.value_or(
+      topology.time_sliced     ? Threshold::unlimited
+      : topology.separate_gpus ? multi_gpu_one_shot_limit
+                               : staged_one_shot_limit / topology.peers());
+}
+
 std::string_view name(GpuKernel kernel) {
-  constexpr std::array names{"generic",           "ll",    "fixed_rank_ll",
-                             "zero_copy",         "parts", "single_launch_reduce",
+  constexpr std::array names{"generic",
+                             "ll",
+                             "fixed_rank_ll",
+                             "zero_copy",
+                             "parts",
+                             "fixed_rank_parts",
+                             "single_launch_reduce",
                              "single_launch_copy"};
   return names.at(static_cast<std::size_t>(kernel));
 }
@@ -362,35 +374,6 @@ GpuSelection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice
                                    ? "the ranks can reach each other's buffers"
                                    : "every rank has registered its buffers"};
   return selection;
-}
-
-GpuSelection select_gpu_parts(const Call& call, const GpuTopology& topology, Choice forced,
-                              bool is_alone) {
-  const Dealing& dealing = call.parts->dealing;
-  const std::size_t bytes = call.count * dealing.most_bytes();
-  Choice choice{Algorithm::one_shot, Protocol::simple};
-  if (has_slices(call.kind) && dealing.parts() > 1 && topology.ranks > 1) {
-    const std::size_t most = topology.thresholds.one_shot_up_to.value_or(
-        topology.time_sliced     ? Threshold::unlimited
-        : topology.separate_gpus ? multi_gpu_one_shot_limit
-                                 : staged_one_shot_limit / topology.peers());
-    choice.algorithm = beyond_gpus(forced.algorithm);
-    if (choice.algorithm == Algorithm::automatic)
-      choice.algorithm = one_shot_up_to(bytes, most).first;
-  }
-  const bool wants_packets = forced.protocol == Protocol::automatic
-                                 ? !topology.time_sliced && bytes <= most_in_ll(topology)
-                                 : uses_packets(forced.protocol);
-  if (wants_packets && has_slices(call.kind) && choice.algorithm == Algorithm::one_shot &&
-      topology.ranks > 1 && dealing.most_bytes() * vector_bytes <= topology.packet_bytes)
-    choice.protocol = Protocol::ll;
-  const bool is_lone = is_alone && !topology.time_sliced && !call.uneven &&
-                       dealing.subtrees().size() <= most_lone_subtrees;
-  const GpuKernel kernel = is_lone ? GpuKernel::parts : GpuKernel::generic;
-  return {.kernel = kernel,
-          .fallback = kernel,
-          .choice = choice,
-          .plan = plan_gpu_parts(call, topology, choice)};
 }
 
 Algorithm beyond_gpus(Algorithm forced) {

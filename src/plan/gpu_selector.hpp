@@ -23,6 +23,8 @@ enum class GpuKernel : std::uint8_t {
   zero_copy,
   /// Runs one reduction over parts.
   parts,
+  /// The same as `fixed_rank_ll` for parts of which each rank has one subtree.
+  fixed_rank_parts,
   // These two do the work of all ranks, and wait for none.
   single_launch_reduce,
   single_launch_copy,
@@ -83,6 +85,9 @@ struct GpuSelection {
 /// The most bytes for each peer that go as LL packets.
 std::size_t most_in_ll(const GpuTopology& topology);
 
+/// The most bytes for which ranks with these links take a one-shot that is staged.
+std::size_t most_in_staged_one_shot(const GpuTopology& topology);
+
 /// Throws InvalidArgumentError if `forced` could serve no call in this topology.
 void check_forced(const GpuTopology& topology, Choice forced);
 
@@ -90,14 +95,6 @@ void check_forced(const GpuTopology& topology, Choice forced);
 /// integer sums, and from shrinking to 7 ranks.
 GpuSelection select_gpu(const GpuCall& call, const GpuTopology& topology, Choice forced,
                         LaunchFacts facts = {});
-
-/// The kernel `parts` has room for this many in its launch.
-inline constexpr std::size_t most_lone_subtrees = 32;
-
-/// For a call with parts, which is always staged or in LL packets. Its plan counts elements in
-/// place of bytes. `is_alone` is as in `LaunchFacts`.
-GpuSelection select_gpu_parts(const Call& call, const GpuTopology& topology, Choice forced,
-                              bool is_alone);
 
 /// What a forced choice means on the CPU and across hosts.
 Algorithm beyond_gpus(Algorithm forced);

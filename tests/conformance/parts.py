@@ -198,6 +198,18 @@ def edges(ranks: int) -> list[PartsProblem]:
     return problems
 
 
+def short_sums(ranks: int) -> list[PartsProblem]:
+    """Each rank has one subtree, and the lengths are whole vectors, as in decode."""
+    types = ("bfloat16", "float16", "float32")
+    cases = itertools.product(types, (1, 2, 8, 16), ("sum", "avg"))
+    return [
+        PartsProblem.of(name, op, [own] * (ranks - 1) + [own - turn % 3 * own // 4], 328, output)
+        .resized((8, 328, 4096, 20_000)[turn // 2 % 3 + turn % 2])
+        for turn, (name, own, op) in enumerate(cases)
+        for output in (name, CONVERTIBLE[turn % 5])
+    ]  # fmt: skip
+
+
 def long_calls(ranks: int, count: int = 300_008) -> list[PartsProblem]:
     """Each takes several rounds."""
     uneven = [5, 0, 3, 1] * ranks

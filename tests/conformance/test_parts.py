@@ -63,7 +63,7 @@ def test_calls_of_several_rounds(ranks, device):
 )
 def test_ranks_in_separate_processes(device, placement, ranks):
     problems = parts.every_pair(ranks, None, golden.COUNT) + parts.edges(ranks)
-    blocks = lay_out(problems + parts.long_calls(ranks))
+    blocks = lay_out(problems + parts.short_sums(ranks) + parts.long_calls(ranks))
     runner.check(blocks, device, placement, [runner.EAGER_AND_REPLAYED, *paths_of(device)[1:]])
     check_golden(ranks, device, placement, [runner.EAGER_AND_REPLAYED])
 

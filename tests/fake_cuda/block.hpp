@@ -7,6 +7,7 @@
 
 #include "fake_cuda/fibres.hpp"
 #include "fake_cuda/state.hpp"
+#include "gpu/device/protocol/tree_fold.hpp"
 #include "gpu/launch/kernels.hpp"
 #include "numeric/cpu_reduce.hpp"
 #include "numeric/partials.hpp"

@@ -63,6 +63,40 @@ void run_parts(HostBlock& block, const algorithms::LoneParts& lone) {
   algorithms::run_parts_task(block, lone.task, lone.program, block.x(), lone.task.channels);
 }
 
+template <int Most>
+void run_fixed_rank_parts(HostBlock& block, const algorithms::ShortParts& fixed) {
+  constexpr std::size_t quad = sizeof(Vector) / sizeof(float);
+  const GpuTask& task = fixed.task;
+  const auto bytes_of = [](const Vector& vector) {
+    return reinterpret_cast<std::byte*>(const_cast<Vector*>(&vector));
+  };
+  const auto load = [&](std::uint32_t offset) {
+    std::vector<FoldBuffer> buffers;
+    for (int i = 0; i < fixed.buffers; ++i) {
+      const std::byte* data =
+          task.input + i * fixed.stride + offset / sizeof(float) * size_of(fixed.buffer_type);
+      block.check(data, quad * size_of(fixed.buffer_type));
+      buffers.push_back({const_cast<std::byte*>(data), fixed.buffer_type != fixed.rule.type});
+    }
+    Vector sum{};
+    numeric::fold_partials(InstructionSet::portable, fixed.rule, buffers, {bytes_of(sum), true},
+                           quad);
+    return sum;
+  };
+  const auto store = [&](std::uint32_t offset, std::span<const Vector> vectors) {
+    std::vector<FoldBuffer> buffers;
+    for (const Vector& vector : vectors) buffers.push_back({bytes_of(vector), true});
+    Vector results{};
+    numeric::fold_partials(InstructionSet::portable, fixed.rule, buffers, {bytes_of(results)},
+                           quad);
+    const std::size_t width = size_of(fixed.rule.result_type);
+    block.store(task.output + offset / sizeof(float) * width, quad * width, results);
+  };
+  const bool finished = algorithms::exchange_vectors<Most>(
+      block, task, block.x(), DataType::float32, [](std::uint32_t) {}, load, store);
+  algorithms::finish_share(block, task, block.x(), finished);
+}
+
 void run_push(HostBlock& block, const StackPush& push, const std::size_t& share) {
   const ByteRange own = ByteRange{0, push.count}.clip({block.x() * share, share});
   block.fold_tree([&] { return algorithms::fold_of(push, own); });
@@ -237,6 +271,12 @@ Step prepare_kernel(const std::string& name, int gpu, dim3 blocks, dim3 threads,
     const int most = expect_compiled_for(*static_cast<const GpuTask*>(arguments[0]));
     if (most == 2) return grid(run_fixed_rank_ll<2>, threads.x);
     return grid(most == 4 ? run_fixed_rank_ll<4> : run_fixed_rank_ll<8>, threads.x);
+  }
+  if (name.starts_with("run_fixed_rank_parts<")) {
+    return grid(name.ends_with(" 2>")   ? run_fixed_rank_parts<2>
+                : name.ends_with(" 4>") ? run_fixed_rank_parts<4>
+                                        : run_fixed_rank_parts<8>,
+                threads.x);
   }
   if (name.starts_with("run_split_rms_norm<")) {
     expect_compiled_for(static_cast<const NormTask*>(arguments[0])->task);

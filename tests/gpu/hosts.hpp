@@ -57,6 +57,7 @@ class GpusAcrossHosts : public ::testing::TestWithParam<GpuSharing> {
 
 /// The same ranks, which may all be on one host.
 class FusedCalls : public GpusAcrossHosts {};
+class PartsCalls : public GpusAcrossHosts {};
 
 // The rest is for the ranks of `on_hosts`.
 

@@ -81,11 +81,12 @@ std::vector<Symbol> expected_output(const std::vector<Call>& calls, int rank) {
   };
   if ((call.kind == CallKind::reduce || call.kind == CallKind::gather) && rank != call.root)
     return {};
+  const int leaves = call.fold_rule(ranks).leaves;
   switch (call.kind) {
     case CallKind::all_reduce:
-    case CallKind::reduce: add(0, ranks, {0, call.count}); break;
+    case CallKind::reduce: add(0, leaves, {0, call.count}); break;
     case CallKind::reduce_scatter:
-    case CallKind::reduce_scatter_uneven: add(0, ranks, call.input_piece(rank)); break;
+    case CallKind::reduce_scatter_uneven: add(0, leaves, call.input_piece(rank)); break;
     case CallKind::broadcast: add(call.root, 1, {0, call.count}); break;
     case CallKind::scatter: add(call.root, 1, call.input_piece(rank)); break;
     case CallKind::all_to_all:
@@ -98,7 +99,22 @@ std::vector<Symbol> expected_output(const std::vector<Call>& calls, int rank) {
   return output;
 }
 
-Outcome prove(const Call& model, const plan::MultihostTopology& topology, const Cutting& cutting) {
+void add_parts(Call& call, std::span<const int> counts, DataType output_type, std::size_t stride) {
+  call.parts =
+      std::make_shared<CallParts>(CallParts{{counts, call.type, call.op}, output_type, stride});
+}
+
+/// Most ranks have a few, some have none, and now and then one has many.
+std::vector<int> random_dealing(int ranks, std::mt19937_64& random) {
+  std::vector<int> counts(ranks);
+  const unsigned idle = random() % 5;
+  for (int& count : counts) count = random() % 4 < idle ? 0 : static_cast<int>(1 + random() % 5);
+  counts[random() % ranks] += random() % 4 == 0 ? static_cast<int>(1 + random() % 100) : 1;
+  return counts;
+}
+
+Outcome prove(const Call& model, const plan::MultihostTopology& topology, const Cutting& cutting,
+              std::span<const int> parts = {}) {
   const int ranks = topology.hosts.ranks();
   SCOPED_TRACE(testing::Message() << name(model.kind) << " (" << static_cast<int>(model.kind)
                                   << ") of " << model.count << ", root " << model.root << ", on "
@@ -109,6 +125,9 @@ Outcome prove(const Call& model, const plan::MultihostTopology& topology, const 
   const bool whole = model.kind == CallKind::all_reduce || model.kind == CallKind::reduce ||
                      model.kind == CallKind::broadcast;
   const std::size_t bytes = whole ? model.count : ranks * (calls[0].uneven ? 3 : model.count);
+  for (Call& call : calls) {
+    if (!parts.empty()) add_parts(call, parts, call.type, bytes);
+  }
   Outcome outcome;
   EXPECT_NO_THROW(outcome = run_symbolically(calls, topology, bytes, cutting));
   const bool to_root = model.kind == CallKind::reduce || model.kind == CallKind::gather;
@@ -195,6 +214,41 @@ TEST(Schedules, AHostSendsItsPartialsOnceAndItsResultsOnce) {
   }
 }
 
+TEST(Schedules, PartsMakeOneTreeHoweverTheyAreDealt) {
+  std::mt19937_64 random(2);
+  for (const int ranks : {2, 3, 4, 5, 8, 11, 17, 40}) {
+    for (const Spread spread : spreads) {
+      for (int variant = 0; variant < 64 && !HasFailure(); ++variant) {
+        const Call call{.kind = static_cast<CallKind>(1 + variant % 4),
+                        .op = random() % 4 == 0 ? Op::premul_sum : Op::sum,
+                        .root = static_cast<int>(random() % ranks),
+                        .count = random() % 8 == 0 ? 0U : 7U};
+        const Algorithm algorithm =
+            variant / 4 % 2 == 0 ? Algorithm::one_shot : Algorithm::two_shot;
+        const std::vector<int> parts = random_dealing(ranks, random);
+        SCOPED_TRACE(testing::PrintToString(parts));
+        prove(call, topology_of(ranks, spread, algorithm, variant / 8 % 2 == 0),
+              {variant % 3 == 0 ? 2U : 5U, variant % 5 != 0}, parts);
+      }
+    }
+  }
+}
+
+TEST(Schedules, AHostSendsOnlyTheSubtreesOfItsParts) {
+  constexpr std::size_t count = 1024;
+  const auto sent = [](const std::vector<int>& parts) {
+    return prove({.kind = CallKind::all_reduce, .count = count},
+                 topology_of(16, Spread::eight_a_host, Algorithm::two_shot), {count}, parts)
+        .bytes_sent;
+  };
+  // Each host has one subtree, however its ranks share that.
+  EXPECT_EQ(sent({3, 0, 9, 1, 1, 2, 5, 11, 0, 0, 0, 32, 0, 0, 0, 0}),
+            std::vector(2, (4 + 1) * count / 2));
+  // A host with no parts sends nothing, and gets only results.
+  EXPECT_EQ(sent({3, 3, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}),
+            (std::vector<std::size_t>{count, 0}));
+}
+
 void expect_to_fit(const Call& call, const plan::MultihostTopology& topology, int rank) {
   const plan::LaneLimits& limits = topology.limits;
   const plan::MultihostPlan plan = plan::plan_across_hosts(call, topology);
@@ -209,8 +263,7 @@ void expect_to_fit(const Call& call, const plan::MultihostTopology& topology, in
     for (const plan::BufferRef& place :
          std::span{schedule.refs}.subspan(operation.first_ref, operation.refs)) {
       if (place.buffer < plan::BufferKind::staging) continue;
-      const std::size_t width =
-          size_of(place.partial ? partial_type(call.type, call.op) : call.type);
+      const std::size_t width = plan::width_of(place.content, call);
       const std::size_t start =
           place.buffer == plan::BufferKind::offered ? place.staged_at : place.offset;
       ASSERT_LE(start + operation.length.count * width, limits.staging_bytes);
@@ -240,6 +293,29 @@ TEST(Schedules, ScratchMemoryDoesNotGrowWithTheMessage) {
             }
           }
         }
+      }
+    }
+  }
+}
+
+TEST(Schedules, NorWithTheParts) {
+  std::mt19937_64 random(3);
+  constexpr std::array floats{DataType::float8_e4m3, DataType::bfloat16, DataType::float32};
+  for (const int ranks : {2, 3, 4, 7, 9, 24, 65}) {
+    for (const Spread spread : spreads) {
+      for (int variant = 0; variant < 120 && !HasFailure(); ++variant) {
+        Call call{.kind = static_cast<CallKind>(1 + variant % 3),
+                  .type = floats.at(random() % 3),
+                  .op = std::array{Op::sum, Op::premul_sum, Op::max}.at(random() % 3),
+                  .root = static_cast<int>(random() % ranks),
+                  .count = random() >> (30 + random() % 20)};
+        const std::vector<int> parts = random_dealing(ranks, random);
+        SCOPED_TRACE(testing::PrintToString(parts));
+        add_parts(call, parts, floats.at(random() % 3), call.count * ranks * 4);
+        const Algorithm algorithm =
+            variant / 3 % 2 == 0 ? Algorithm::one_shot : Algorithm::two_shot;
+        expect_to_fit(call, topology_of(ranks, spread, algorithm, variant / 6 % 2 == 0),
+                      static_cast<int>(random() % ranks));
       }
     }
   }

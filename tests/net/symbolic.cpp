@@ -41,6 +41,16 @@ Symbol fold(std::span<const Symbol> operands) {
   return left;
 }
 
+/// The rank itself, or its parts.
+Extent leaves_of(const Call& call, int rank) {
+  if (!call.parts) return {static_cast<std::size_t>(rank), 1};
+  Extent leaves;
+  for (const Subtree& subtree : call.parts->dealing.subtrees()) {
+    if (subtree.rank <= rank) (subtree.rank < rank ? leaves.offset : leaves.count) += subtree.parts;
+  }
+  return leaves;
+}
+
 class Machine {
  public:
   Machine(const std::vector<Call>& calls, const plan::MultihostTopology& topology,
@@ -50,8 +60,11 @@ class Machine {
     at_hop_.resize(hosts_.count());
     for (int index = 0; index < std::ssize(calls); ++index) {
       Rank& rank = ranks_[index];
-      for (unsigned offset = 0; offset < bytes; ++offset)
-        rank.input.push_back({static_cast<short>(index), 1, offset});
+      const auto [first, count] = leaves_of(calls[index], index);
+      for (std::size_t leaf = first; leaf < first + count; ++leaf) {
+        for (unsigned offset = 0; offset < bytes; ++offset)
+          rank.input.push_back({static_cast<short>(leaf), 1, offset});
+      }
       rank.output.resize(bytes);
       rank.heard[index] = true;
 
@@ -183,6 +196,7 @@ class Machine {
 
   void reduce(int index, const ScheduleOperation& operation) {
     const BufferRef* places = &ranks_[index].schedule.refs[operation.first_ref];
+    const Extent own = leaves_of(calls_[index], index);
     std::vector<Symbol> operands;
     for (std::size_t element = 0; element < operation.length.in_chunk(chunk_); ++element) {
       operands.clear();
@@ -190,7 +204,7 @@ class Machine {
         const Symbol operand = operands.emplace_back(read(index, operation, ref, element));
         if (places[ref].is_partial() || operand.ranks == 0) continue;
         require(operand.ranks == 1, "a result is narrowed twice");
-        require(calls_[index].op != Op::premul_sum || operand.first == index,
+        require(calls_[index].op != Op::premul_sum || operand.first - own.offset < own.count,
                 "an input meets another rank's scalar");
       }
       Symbol& result = at(index, operation, 0, element) = fold(operands);

@@ -7,7 +7,7 @@
 
 namespace allfold::test {
 
-/// The contract's tree over a run of ranks, of the inputs at one byte offset.
+/// The contract's tree over a run of ranks or parts, of the inputs at one byte offset.
 struct Symbol {
   bool operator==(const Symbol&) const = default;
 
@@ -35,8 +35,8 @@ struct Cutting {
   bool uses_all_rails = true;
 };
 
-/// Every buffer has `bytes`. Throws std::logic_error for a fold that is no node of the tree, a
-/// transfer or a hop without its match, or a read of the wrong memory.
+/// Every buffer or part has `bytes`. Throws std::logic_error for a fold that is no node of the
+/// tree, a transfer or a hop without its match, or a read of the wrong memory.
 Outcome run_symbolically(const std::vector<Call>& calls, const plan::MultihostTopology& topology,
                          std::size_t bytes, const Cutting& cutting);
 

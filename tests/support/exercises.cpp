@@ -46,11 +46,12 @@ class Trial {
   /// `part` itself if the exercise is in place, else a buffer as long.
   Words beside(Words part) { return workload_.in_place ? part : poisoned(part.size()); }
 
-  /// Writes this rank's elements from index `first` on.
-  Words fill(Words words, std::size_t first = 0) const {
-    values(rank, first).write(words);
+  /// Writes the elements of `owner`, or of this rank, from index `first` on.
+  Words fill(Words words, std::size_t first, int owner) const {
+    values(owner, first).write(words);
     return words;
   }
+  Words fill(Words words, std::size_t first = 0) const { return fill(words, first, rank); }
   Words input(std::size_t length) { return fill(poisoned(length)); }
 
   void expect_from(int sender, Words words, std::size_t first = 0) const {
@@ -155,6 +156,45 @@ void uneven_reduce_scatter(Communicator& comm, const Workload& workload) {
   const Words recv = trial.beside(layout.piece(send, trial.rank));
   comm.reduce_scatter(send, layout.pieces(), recv, Op::sum);
   trial.expect_sum(recv, trial.rank * trial.count);
+}
+
+/// Some ranks have no part. The next rank then has that input as its second part.
+std::vector<int> dealing_of(const Trial& trial) {
+  std::vector<int> counts(trial.size, 1);
+  for (int rank = trial.root % 2; rank + 1 < trial.size; rank += 3) {
+    counts[rank] = 0;
+    counts[rank + 1] = 2;
+  }
+  return counts;
+}
+
+void uneven_reduce_scatter_of_parts(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const Layout layout = shared_counts(trial);
+  const std::vector<int> counts = dealing_of(trial);
+  const int own = counts[trial.rank];
+  const Words send = trial.poisoned(own * layout.total);
+  for (int part = 0; part < own; ++part) {
+    for (int to = 0; to < trial.size; ++to) {
+      const Words piece = layout.piece(send.subspan(part * layout.total), to);
+      trial.fill(piece, to * trial.count, trial.rank - part);
+    }
+  }
+  const Words recv = own == 0 ? trial.poisoned(layout.counts[trial.rank])
+                              : trial.beside(layout.piece(send, trial.rank));
+  comm.reduce_scatter(send, Parts{counts}, layout.pieces(), recv, Op::sum);
+  trial.expect_sum(recv, trial.rank * trial.count);
+}
+
+void accumulate(Communicator& comm, const Workload& workload) {
+  Trial trial(comm, workload);
+  const std::vector<int> counts = dealing_of(trial);
+  Accumulator accumulator(comm, Parts{counts}, trial.count, DataType::uint32, Op::sum);
+  const Words buffer = trial.poisoned(trial.count);
+  for (int part = 0; part < counts[trial.rank]; ++part)
+    accumulator.add(trial.fill(buffer, 0, trial.rank - part));
+  accumulator.all_reduce(buffer);
+  trial.expect_sum(buffer);
 }
 
 void all_gather(Communicator& comm, const Workload& workload) {
@@ -289,6 +329,8 @@ std::span<const Exercise> exercises() {
       Exercise{"reduce", reduce},
       Exercise{"reduce_scatter", reduce_scatter},
       Exercise{"uneven_reduce_scatter", uneven_reduce_scatter},
+      Exercise{"uneven_reduce_scatter_of_parts", uneven_reduce_scatter_of_parts},
+      Exercise{"accumulate", accumulate},
       Exercise{"all_gather", all_gather},
       Exercise{"uneven_all_gather", uneven_all_gather},
       Exercise{"gather", gather},

@@ -71,6 +71,8 @@ const void* multihost_kernel();
 const void* mixed_kernel();
 /// Takes (algorithms::LoneParts), with a block for each channel.
 const void* parts_kernel();
+/// The same with (algorithms::ShortParts).
+const void* fixed_rank_parts_kernel(DataType buffer_type, int ranks);
 /// Takes (StackPush, size_t share). Block x does that many elements.
 const void* push_kernel();
 /// These two take (algorithms::GpuTask), with a block for each channel.

@@ -43,6 +43,7 @@ void load_kernels() {
     for (const int ranks : {2, 4, 8}) {
       kernels.push_back(fixed_rank_ll_kernel(type, ranks));
       if (size_of(type) == 1) continue;
+      kernels.push_back(fixed_rank_parts_kernel(type, ranks));
       for (const Protocol way : {Protocol::ll, Protocol::simple, Protocol::direct}) {
         for (const int steps : {1, 2})
           kernels.push_back(split_rms_norm_kernel(way, steps, type, ranks));
@@ -124,6 +125,12 @@ void Launcher::launch_fixed_rank_ll(algorithms::GpuTask task) {
 void Launcher::launch_zero_copy(algorithms::ZeroCopyTask zero_copy) {
   launch_in_chain(zero_copy_kernel(), zero_copy.task.channels, block_threads, &zero_copy,
                   zero_copy.task, Predecessor::zero_copy);
+}
+
+void Launcher::launch_short_parts(algorithms::ShortParts fixed) {
+  algorithms::GpuTask& task = fixed.task;
+  launch_in_chain(fixed_rank_parts_kernel(fixed.buffer_type, task.at.ranks()), task.channels,
+                  ll_threads_for(task), &fixed, task, Predecessor::fixed_rank_ll);
 }
 
 void Launcher::launch_parts(algorithms::LoneParts lone) {

@@ -55,6 +55,7 @@ class Launcher {
   void launch_ll(algorithms::GpuTask task);
   void launch_fixed_rank_ll(algorithms::GpuTask task);
   void launch_zero_copy(algorithms::ZeroCopyTask zero_copy);
+  void launch_short_parts(algorithms::ShortParts fixed);
   void launch_parts(algorithms::LoneParts lone);
   void launch_rms_norm(algorithms::NormTask fused);
 

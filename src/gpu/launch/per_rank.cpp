@@ -288,6 +288,8 @@ void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests
   switch (first.fallback) {
     case plan::GpuKernel::ll: return launcher.launch_ll(first.task);
     case plan::GpuKernel::fixed_rank_ll: return launcher.launch_fixed_rank_ll(first.task);
+    case plan::GpuKernel::fixed_rank_parts:
+      return launcher.launch_short_parts(first.short_parts(*requests[0].call));
     case plan::GpuKernel::parts: return launcher.launch_parts(first.lone_parts());
     default: return launch_generic(launcher, chains, requests, is_only_launch);
   }

@@ -23,11 +23,7 @@ std::vector<std::byte> describe_parts(const Call& call, int rank) {
   const std::span<const Subtree> all = parts.dealing.subtrees();
   const std::span<const Subtree> own = parts.dealing.of_rank(rank);
   std::vector<protocol::TreeSource> sources;
-  bool is_regular = true;
   for (const Subtree& subtree : all) {
-    const auto index = static_cast<int>(sources.size());
-    is_regular &= subtree.rank == index && subtree.partial == all[0].partial &&
-                  subtree.merges == merges_after(index, static_cast<int>(all.size()));
     const std::size_t buffer = subtree.rank == rank ? parts.buffer_of(subtree) : 0;
     sources.push_back(
         {static_cast<std::uint8_t>(subtree.offset), static_cast<std::uint8_t>(subtree.rank),
@@ -45,7 +41,7 @@ std::vector<std::byte> describe_parts(const Call& call, int rank) {
       .result_type = parts.output_type,
       .widths = call.fold_rule(1).widths(),
       .is_folded = parts.is_folded,
-      .is_regular = is_regular};
+      .is_regular = parts.dealing.is_regular()};
   std::vector<std::byte> bytes(sizeof program);
   std::memcpy(bytes.data(), &program, sizeof program);
   put_items(bytes, sources);
@@ -99,7 +95,8 @@ PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, prot
   // Only the driver can say whether the buffers are registered. That is slow, so it is asked later,
   // and only if the answer matters.
   const plan::GpuSelection selection =
-      call.parts ? plan::select_gpu_parts(call, device_comm.topology, device_comm.forced, is_alone)
+      call.parts ? plan::select_gpu_parts(call, device_comm.topology, device_comm.forced,
+                                          device_comm.at.rank, is_alone)
                  : plan::select_gpu({call.kind, route.get().bytes, call.type, call.op},
                                     device_comm.topology, device_comm.forced,
                                     {.is_alone = is_alone,
@@ -117,7 +114,8 @@ PreparedTask::PreparedTask(const DeviceComm& device_comm, const Call& call, prot
   task.choice = plan.choice;
   if (call.parts) {
     task.has_parts = 1;
-    parts_program = describe_parts(call, device_comm.at.rank);
+    if (kernel != plan::GpuKernel::fixed_rank_parts)
+      parts_program = describe_parts(call, device_comm.at.rank);
   }
   // The receiver's kernel knows only its number in the team, which may not be the communicator's.
   if (call.kind == CallKind::send) {
@@ -174,6 +172,16 @@ bool PreparedTask::peers_read_input() const {
 
 bool PreparedTask::peers_write_output() const {
   return choice.algorithm == Algorithm::two_shot && task.route.output.only != RouteSide::nobody;
+}
+
+ShortParts PreparedTask::short_parts(const Call& call) const {
+  const CallParts& parts = *call.parts;
+  ShortParts fixed{task, call.fold_rule(task.at.ranks()), parts.stride,
+                   parts.buffers_of(parts.dealing.subtrees()[task.at.rank]),
+                   parts.is_folded ? DataType::float32 : call.type};
+  fixed.task.span *= sizeof(float);
+  fixed.task.chunk *= sizeof(float);
+  return fixed;
 }
 
 LoneParts PreparedTask::lone_parts() const {

@@ -89,7 +89,8 @@ struct PreparedTask {
   /// Whether peers would read the task's input, and write its output, in the zero-copy kernel.
   [[nodiscard]] bool peers_read_input() const;
   [[nodiscard]] bool peers_write_output() const;
-  /// For the kernel `parts`.
+  /// For the kernels `fixed_rank_parts` and `parts`.
+  [[nodiscard]] ShortParts short_parts(const Call& call) const;
   [[nodiscard]] LoneParts lone_parts() const;
   [[nodiscard]] ZeroCopyTask with_offer(const Shifts& input, const Shifts& output) const;
 };

@@ -10,22 +10,24 @@
 
 namespace allfold::algorithms {
 
-/// It needs the threads that `LlCollective` does. `reduce(vectors)` gives the reduction of `Most`,
-/// of which those beyond the last rank are `negative_zeros`. False on failure.
-template <int Most, protocol::ThreadBlock T, class Reduce>
-ALLFOLD_HOST_DEVICE bool fixed_rank_ll(T& block, const GpuTask& task, int channel,
-                                       const Reduce& reduce) {
+/// It needs the threads that `LlCollective` does. Each exchanges one vector of `type` with all
+/// ranks, which it gets from `load(offset)`, after a `prefetch(offset)`. `store(offset, vectors)`
+/// takes `Most`, of which those beyond the last rank are `negative_zeros`. False on failure.
+template <int Most, protocol::ThreadBlock T, class Prefetch, class Load, class Store>
+ALLFOLD_HOST_DEVICE bool exchange_vectors(T& block, const GpuTask& task, int channel, DataType type,
+                                          const Prefetch& prefetch, const Load& load,
+                                          const Store& store) {
   const protocol::Endpoint& at = task.at;
   protocol::Inboxes<T> inboxes(block, at, channel);
   const std::uint32_t thread = block.thread();
   const std::uint32_t offset = channel * task.chunk + thread * sizeof(Vector);
   const bool has_vector = thread * sizeof(Vector) < task.chunk;
   const bool has_data = has_vector && offset < static_cast<std::uint32_t>(task.span);
-  if (has_data) block.prefetch(task.input + offset);
+  if (has_data) prefetch(offset);
   const bool is_open = task.predecessor == Predecessor::fixed_rank_ll && inboxes.try_open();
   block.await_earlier_kernels();
 
-  const Vector own = has_data ? block.load_whole(task.input + offset) : Vector{};
+  const Vector own = has_data ? load(offset) : Vector{};
   // Last, since the next kernel waits for all that comes before.
   const auto count = [&](bool finished) {
     count_call(block, at.progress().collectives, channel);
@@ -35,7 +37,7 @@ ALLFOLD_HOST_DEVICE bool fixed_rank_ll(T& block, const GpuTask& task, int channe
     return count(false);
   inboxes.start_hop();
   Vector vectors[Most] = {};
-  const Vector padding = protocol::negative_zeros(at.signature.type());
+  const Vector padding = protocol::negative_zeros(type);
   const bool received =
       has_vector ? inboxes.exchange_with_all(protocol::data_at + thread, own, padding, vectors)
                  : exchange_signature(block, at, inboxes, at.ranks());
@@ -43,9 +45,22 @@ ALLFOLD_HOST_DEVICE bool fixed_rank_ll(T& block, const GpuTask& task, int channe
     return count(false);
   // The next kernel takes longer to start than the epoch takes to return.
   block.let_next_kernel_start();
-  if (has_data) block.store_whole(task.output + offset, reduce(vectors));
+  if (has_data) store(offset, vectors);
   inboxes.close();
   return count(true);
+}
+
+/// `reduce(vectors)` gives their reduction.
+template <int Most, protocol::ThreadBlock T, class Reduce>
+ALLFOLD_HOST_DEVICE bool fixed_rank_ll(T& block, const GpuTask& task, int channel,
+                                       const Reduce& reduce) {
+  return exchange_vectors<Most>(
+      block, task, channel, task.at.signature.type(),
+      [&](std::uint32_t offset) { block.prefetch(task.input + offset); },
+      [&](std::uint32_t offset) { return block.load_whole(task.input + offset); },
+      [&](std::uint32_t offset, const Vector(&vectors)[Most]) {
+        block.store_whole(task.output + offset, reduce(vectors));
+      });
 }
 
 }  // namespace allfold::algorithms

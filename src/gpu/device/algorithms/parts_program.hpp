@@ -6,7 +6,7 @@
 
 #include "gpu/device/algorithms/task.hpp"
 #include "gpu/device/protocol/tree_fold.hpp"
-#include "plan/gpu_selector.hpp"
+#include "plan/gpu_parts.hpp"
 
 namespace allfold::algorithms {
 
@@ -28,7 +28,7 @@ struct PartsProgram {
   DataType result_type;
   FoldWidths widths;
   bool is_folded;
-  /// Subtree r is rank r's only one, all have one type, and they are joined like leaves.
+  /// As in `Dealing`.
   bool is_regular;
 };
 
@@ -37,6 +37,17 @@ struct LoneParts {
   GpuTask task;
   alignas(PartsProgram) std::byte
       program[sizeof(PartsProgram) + plan::most_lone_subtrees * sizeof(protocol::TreeSource)];
+};
+
+/// The argument of a fixed-rank kernel, which sends what that one would. Its task's `span` and
+/// `chunk` count the bytes of partials.
+struct ShortParts {
+  GpuTask task;
+  FoldRule rule;
+  /// The buffers in the input.
+  std::size_t stride;
+  int buffers;
+  DataType buffer_type;
 };
 
 }  // namespace allfold::algorithms
