@@ -8,8 +8,11 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import allfold
+from allfold.torch import ElasticTrainer
 from allfold.torch._elastic import admission
 
 from .jobs import Job, results
@@ -115,6 +118,43 @@ def test_the_others_do_not_train_their_own_weights_if_rank_0_never_gave_its():
     with Job("aaa", die_before_sharing) as job:
         for rank in job.ranks[1:]:
             assert "before it had given another rank its state" in str(rank.error())
+
+
+def lose_a_rank_in_backward(pipe):
+    """Returns how many backward passes began and how many ended, and the weights."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(512), nn.Linear(512, 512))
+    began, ended = [], []
+    trainer = ElasticTrainer(model, torch.optim.SGD(model.parameters(), 0.1), micro_batches=2)
+
+    def begin(_):
+        began.append(None)
+        if trainer.step == 1 and trainer.nranks == 2:
+            if trainer.rank == 1:
+                pipe.poll(None)  # Until the test kills it.
+            pipe.send(("in backward", None))
+            while not trainer._members.comm.lost_ranks():
+                time.sleep(0.001)
+
+    def loss_of(step, micro_batch):
+        inputs = torch.randn(4, 512, requires_grad=True)
+        inputs.register_hook(ended.append)
+        loss = model(inputs).square().mean()
+        loss.register_hook(begin)
+        return loss
+
+    with trainer:
+        list(trainer.run(loss_of, 2))
+    weights = [each.numpy().tobytes() for each in model.state_dict().values()]
+    return len(began), len(ended), weights
+
+
+def test_a_backward_pass_is_given_up_once_a_rank_is_lost():
+    ((*_, weights),) = results("a", lose_a_rank_in_backward)
+    with Job("aa", lose_a_rank_in_backward) as job:
+        job.ranks[0].await_message("in backward")
+        job.ranks[1].kill()
+        assert job.ranks[0].result() == (4, 3, weights)
 
 
 def lose_one_call(pipe, method):

@@ -1,6 +1,7 @@
 """Averages the micro-batches' gradients, each micro-batch being one part."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -73,11 +74,23 @@ class Gradients:
         for parameter in self.parameters:
             parameter.grad = None
 
-    @torch.no_grad()  # type: ignore[untyped-decorator, unused-ignore]
+    @contextlib.contextmanager
+    def interruptible(self, check: Callable[[], None]) -> Iterator[None]:
+        """A backward pass calls `check`, which may raise, after each large parameter.
+
+        Only on the CPU, since a GPU's work is queued long before it runs.
+        """
+        with contextlib.ExitStack() as hooks:
+            for each in self.parameters:
+                if each.is_cpu and each.numel() >= _OWN_BUCKET:
+                    hooks.enter_context(each.register_post_accumulate_grad_hook(lambda _: check()))
+            yield
+
     def add(self) -> None:
         """Takes one micro-batch's gradients from the parameters."""
-        for bucket, accumulator in zip(self._buckets, self._accumulators, strict=True):
-            accumulator.add(bucket.pack())
+        with torch.no_grad():
+            for bucket, accumulator in zip(self._buckets, self._accumulators, strict=True):
+                accumulator.add(bucket.pack())
         for index, parameter in enumerate(self.parameters):
             if parameter.grad is not None:
                 self.used[index] = True

@@ -285,20 +285,15 @@ class ElasticTrainer:
         gradients.begin()
         self._buffers.begin()
         losses = []
-        for micro_batch in micro_batches:
-            if lost := gradients.comm.lost_ranks():
-                raise allfold.PeerLostError(f"rank {lost[0]} was lost in step {self.step}", lost)
-            self._seed(micro_batch)
-            with torch.enable_grad():
-                loss = loss_of(self.step, micro_batch)
-                if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-                    found = tuple(loss.shape) if isinstance(loss, torch.Tensor) else type(loss)
-                    raise allfold.UsageError(f"loss_of must return a scalar tensor, not {found}")
-                if loss.requires_grad:
-                    loss.backward()
-            losses.append(loss.detach().reshape(()).to(self._device, torch.float64, copy=True))
-            self._buffers.restore(micro_batch)
-            gradients.add()
+        with gradients.interruptible(self._give_up_step_if_lost):
+            for micro_batch in micro_batches:
+                self._give_up_step_if_lost()
+                self._seed(micro_batch)
+                try:
+                    losses.append(self._differentiate(loss_of, micro_batch))
+                finally:
+                    self._buffers.restore(micro_batch)
+                gradients.add()
         for parameter, version in zip(self._state.parameters, versions, strict=True):
             if parameter._version != version:
                 name = next(n for n, p in self._state.model.named_parameters() if p is parameter)
@@ -307,6 +302,21 @@ class ElasticTrainer:
                     "the result would depend on which rank ran which micro-batch"
                 )
         return losses
+
+    def _give_up_step_if_lost(self) -> None:
+        """The step would fail anyway, but only after all its micro-batches."""
+        if lost := self._members.comm.lost_ranks():
+            raise allfold.PeerLostError(f"rank {lost[0]} was lost in step {self.step}", lost)
+
+    def _differentiate(self, loss_of: LossFunction, micro_batch: int) -> torch.Tensor:
+        with torch.enable_grad():
+            loss = loss_of(self.step, micro_batch)
+            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+                found = tuple(loss.shape) if isinstance(loss, torch.Tensor) else type(loss)
+                raise allfold.UsageError(f"loss_of must return a scalar tensor, not {found}")
+            if loss.requires_grad:
+                loss.backward()
+        return loss.detach().reshape(()).to(self._device, torch.float64, copy=True)
 
     def _update(self, reduced: _ReducedStep) -> float:
         self._seed(self._micro_batches)
