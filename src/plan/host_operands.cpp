@@ -24,7 +24,8 @@ void HostOperands::fold(const TreeNode& node, InputPosition at, BufferRef to, Le
     Operands operands;
     for (const Subtree& subtree : parts_->dealing.below(node.first, node.operands))
       add(operands, subtree, at);
-    return fold(operands, to, length);
+    fold(operands, to, length);
+    return builder_.await_copy();
   }
   std::vector<BufferRef> inputs;
   for (int rank = node.first; node.holds(rank); ++rank) inputs.push_back(input(rank, at));

@@ -70,7 +70,7 @@ struct Length {
 };
 
 enum class OperationKind : std::uint8_t {
-  /// Copies in a row do not depend on each other.
+  /// Copies in a row do not depend on each other, up to one that `is_awaited`.
   copy,
   /// A copy of the input to `staging`, which a rank that works zero-copy leaves out.
   offer,
@@ -105,7 +105,9 @@ struct ScheduleOperation {
   /// Its `refs` buffers start here in `Schedule::refs`: the destination, and then the sources. A
   /// transfer has one.
   std::uint32_t first_ref : ref_bits = 0;
-  OperationKind kind : 8 = OperationKind::wait;
+  OperationKind kind : 7 = OperationKind::wait;
+  /// For a copy whose destination the next copy may read.
+  bool is_awaited : 1 = false;
   std::uint16_t refs = 0;
   /// The other end of a transfer, as the communicator numbers it.
   std::uint16_t peer = 0;

@@ -129,6 +129,10 @@ void ScheduleBuilder::convert(BufferRef from, BufferRef to, Length length) {
   fold({&from, 1}, to, length);
 }
 
+void ScheduleBuilder::await_copy() {
+  if (!schedule_.operations.empty()) schedule_.operations.back().is_awaited = true;
+}
+
 void ScheduleBuilder::hop() {
   if (is_alone()) return;
   add(OperationKind::hop, {}, {});

@@ -47,6 +47,8 @@ class ScheduleBuilder {
   void fold(std::span<const BufferRef> sources, BufferRef to, Length length);
   /// The fold of one source, which is a copy if that would change no bit.
   void convert(BufferRef from, BufferRef to, Length length);
+  /// Lets the next copy read what the last one has written.
+  void await_copy();
   void hop();
   /// A last hop that only lets the ranks work zero-copy, if the call is long enough to gain by it.
   void hop_for_zero_copy();

@@ -170,7 +170,9 @@ class Machine {
       const std::size_t first = rank.next++;
       const ScheduleOperation& operation = operations[first];
       if (operation.is_copy()) {
-        while (rank.next < operations.size() && operations[rank.next].is_copy()) ++rank.next;
+        while (rank.next < operations.size() && operations[rank.next].is_copy() &&
+               !operations[rank.next - 1].is_awaited)
+          ++rank.next;
         copy(index, std::span{operations}.subspan(first, rank.next - first));
       } else if (operation.kind == OperationKind::fold) {
         reduce(index, operation);

@@ -18,12 +18,13 @@ class StepList {
   StepList(const Call& call, const plan::Schedule& schedule, int own_index,
            std::uint32_t most_transfers) {
     std::uint8_t hops = 0;
+    bool is_step_over = true;
     for (const plan::ScheduleOperation& operation : schedule.operations) {
       const StepKind kind = kind_of(operation);
       const std::uint32_t most_buffers = kind == StepKind::copies      ? 2 * protocol::max_ranks
                                          : kind == StepKind::transfers ? most_transfers
                                                                        : 0;
-      if (steps.empty() || steps.back().kind != kind || steps.back().buffers >= most_buffers)
+      if (is_step_over || steps.back().kind != kind || steps.back().buffers >= most_buffers)
         steps.push_back({static_cast<std::uint32_t>(buffers.size()), 0, 0, kind, hops});
       for (const plan::BufferRef& ref :
            std::span{schedule.refs}.subspan(operation.first_ref, operation.refs)) {
@@ -43,6 +44,7 @@ class StepList {
         steps.back().longest =
             std::max(steps.back().longest, operation.length.in_chunk(0) * buffer.width);
       }
+      is_step_over = operation.is_copy() && operation.is_awaited;
       hops += kind == StepKind::hop ? 1 : 0;
     }
   }
