@@ -404,6 +404,30 @@ def elastic_paragraphs(folder: Path) -> Iterator[str]:
     yield table(labels, ["Kills", "That step", "Beyond it, median", "Beyond it, most"], kills)
 
 
+def parts_paragraphs(folder: Path) -> Iterator[str]:
+    """Reads the reports of bindings/torch/parts_benchmark.py."""
+    for path in sorted(folder.glob("*.json")):
+        report = json.loads(path.read_text(encoding="utf-8"))
+        counts = [result["count"] for result in report["series"][0]["results"]]
+        shown = counts[::2]
+        rows = []
+        for each in report["series"]:
+            results = {result["count"]: result for result in each["results"]}
+            ratios = {count: result["ratio"] for count, result in results.items()}
+            lowest = min(ratios, key=ratios.__getitem__)
+            rows.append(
+                [
+                    *(str(each[label]) for label in ("ranks", "parts", "dtype")),
+                    *(f"{time_text(results[n]['time_us'])} ({ratios[n]:.2f})" for n in shown),
+                    f"**{geometric_mean(ratios.values()):.2f}**",
+                    f"{ratios[lowest]:.2f} at {lowest:,}",
+                ]
+            )
+        yield f"Measured on {report['hardware']}, at {len(counts)} lengths of a part."
+        columns = [*(f"{count:,}" for count in shown), "Geometric mean", "Lowest"]
+        yield table(["Ranks", "Parts", "Type"], columns, rows)
+
+
 def decode_paragraphs(folder: Path) -> Iterator[str]:
     """Reads reports like those of bindings/torch/rms_norm_benchmark.py.
 
@@ -479,7 +503,7 @@ def readme_from(page: str, readme: str) -> str:
 
 def main() -> None:
     special = {"pytorch": pytorch_paragraphs, "gpu-hosts-steps": step_paragraphs}
-    special["elastic"] = elastic_paragraphs
+    special |= {"elastic": elastic_paragraphs, "parts": parts_paragraphs}
     special |= dict.fromkeys(DECODE_SUBJECTS, decode_paragraphs)
     names = [*SUBJECTS, *special]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Subjects: {', '.join(names)}.")
