@@ -126,16 +126,17 @@ PieceLists CommunicatorCall::pieces(nb::handle counts, nb::handle offsets,
 
 std::vector<int> CommunicatorCall::parts(nb::handle counts) const {
   constexpr const char* expected = "a sequence of integers from 0 to 4096, one for each rank";
-  const Py_ssize_t length =
-      PySequence_Check(counts.ptr()) != 0 ? PySequence_Size(counts.ptr()) : -1;
-  PyErr_Clear();
-  if (length != handle_.comm.size()) refuse("parts", counts, expected);
-  std::vector<int> result(length);
-  for (Py_ssize_t rank = 0; rank < length; ++rank) {
+  const int ranks = handle_.comm.size();
+  if (PySequence_Check(counts.ptr()) == 0 || PySequence_Size(counts.ptr()) != ranks) {
+    PyErr_Clear();
+    refuse("parts", counts, expected);
+  }
+  std::vector<int> result(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
     const nb::object item = nb::steal(PySequence_GetItem(counts.ptr(), rank));
     if (!item) throw nb::python_error();
-    if (PyIndex_Check(item.ptr()) == 0 || !nb::try_cast(item, result[rank]))
-      refuse("parts", counts, expected);
+    const bool is_whole = PyLong_CheckExact(item.ptr()) || PyIndex_Check(item.ptr()) != 0;
+    if (!is_whole || !nb::try_cast(item, result[rank])) refuse("parts", counts, expected);
   }
   return result;
 }

@@ -42,8 +42,7 @@ class Accumulator::State {
   void add(ConstBuffer part, Stream stream) {
     const auto comm = communicator();
     check_part(*comm, {"part", part}, stream);
-    // A call that is queued, or runs in the background, has yet to read the buffers.
-    if (added_ == 0 && memory_.use_count() > 1) allocate_buffers();
+    if (added_ == 0 && has_pending_call()) allocate_buffers();
     if (call_.count != 0) push(static_cast<const std::byte*>(part.data), stream);
     ++added_;
   }
@@ -84,6 +83,12 @@ class Accumulator::State {
     auto comm = comm_.lock();
     if (!comm) throw UsageError("this accumulator's communicator has been destroyed");
     return comm;
+  }
+
+  /// Whether a call that is queued, or runs in the background, has yet to read the buffers.
+  [[nodiscard]] bool has_pending_call() const {
+    // Dropping a copy also orders this thread after one that has dropped its own.
+    return std::shared_ptr{memory_}.use_count() > 2;
   }
 
   void allocate_buffers() {

@@ -9,6 +9,10 @@ namespace allfold {
 namespace comm {
 namespace {
 
+bool is_one_each(Parts parts) {
+  return std::ranges::all_of(parts.counts, [](int count) { return count == 1; });
+}
+
 /// The length of a part, for a rank that has none.
 std::size_t length_for(const PartsTarget& target, int ranks) {
   if (target.kind != CallKind::reduce_scatter_uneven)
@@ -99,8 +103,7 @@ void set_parts(Call& call, Parts parts, DataType output_type, std::size_t stride
   // The other ranks of a `reduce` cannot know that its root keeps the type.
   const bool may_convert =
       is_to_root(call.kind) ? accumulates_in_float32(call.type) : output_type != call.type;
-  if (!may_convert && std::ranges::all_of(parts.counts, [](int count) { return count == 1; }))
-    return;
+  if (!may_convert && is_one_each(parts)) return;
   call.parts = or_resource_error([&] {
     return std::make_shared<const CallParts>(
         CallParts{{parts.counts, call.type, call.op}, output_type, stride, is_folded});
@@ -122,6 +125,9 @@ void submit_accumulated(CommunicatorState& state, const AccumulatedInput& input,
 
 void Communicator::all_reduce(ConstBuffer send, Parts parts, Buffer recv, const ReduceOp& op,
                               Stream stream) {
+  // The general way finds that too, but the shortest calls would notice its checks.
+  if (send.type == recv.type && std::ssize(parts.counts) == size() && comm::is_one_each(parts))
+    return all_reduce(send, recv, op, stream);
   comm::submit_parts(state(), send, parts, op, {CallKind::all_reduce, recv, stream});
 }
 
