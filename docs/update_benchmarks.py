@@ -384,9 +384,8 @@ def elastic_paragraphs(folder: Path) -> Iterator[str]:
         given = report["settings"]
         captions.append(f"Measured with PyTorch {report['pytorch']}, on {hardware(report)}")
         gpus |= {report.get("gpu")} - {None}
-        gpu = "GPU, MPS" if given["mps"] else "GPU, time-sliced"
-        labels = ["CPU" if given["device"] == "cpu" else gpu, str(given["ranks"])]
-        labels.append(" × ".join(f"{each:,}" for each in (*given["sizes"][1:], given["sizes"][0])))
+        sizes = " × ".join(f"{each:,}" for each in (*given["sizes"][1:], given["sizes"][0]))
+        labels = ["CPU" if given["device"] == "cpu" else "GPU", str(given["ranks"]), sizes]
         if ways := report.get("steps"):
             cells = [
                 f"{time_text(each['time_ms'])} ({each['ratio']:.2f})"

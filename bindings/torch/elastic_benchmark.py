@@ -1,7 +1,7 @@
 """Times ElasticTrainer's step against DDP's, and its recovery from a kill.
 
     python bindings/torch/elastic_benchmark.py -n 4
-    python bindings/torch/elastic_benchmark.py -n 4 --device cuda --mps --kills 0
+    python bindings/torch/elastic_benchmark.py -n 4 --device cuda --mps
 
 The same processes take turns with each way of training. See docs/benchmarks.md.
 """
@@ -93,6 +93,10 @@ class Training:
                 self._optimizer.step()
                 yield ranks
 
+    def warm_up(self) -> None:
+        with deterministic_algorithms():
+            self._loss(self._model, 0).backward()
+
     def finish(self, steps: Iterator[int], count: int) -> int:
         *_, ranks = itertools.islice(steps, count)
         if self._given.device == "cuda":
@@ -110,7 +114,10 @@ class Training:
 def time_steps(given: argparse.Namespace, rank: int, pipe: Connection) -> None:
     """A rank sends each way's milliseconds for each round."""
     store = dist.FileStore(given.store, given.ranks)
-    dist.init_process_group(given.backend, store=store, rank=rank, world_size=given.ranks)
+    bound = torch.device("cuda", torch.cuda.current_device()) if given.device == "cuda" else None
+    dist.init_process_group(
+        given.backend, store=store, rank=rank, world_size=given.ranks, device_id=bound
+    )
     times: dict[str, list[float]] = {way: [] for way in WAYS}
     checksums = []
     for number in range(given.rounds):
@@ -134,6 +141,10 @@ def time_steps(given: argparse.Namespace, rank: int, pipe: Connection) -> None:
 def report_steps(given: argparse.Namespace, rank: int, pipe: Connection) -> None:
     """A rank sends the number of ranks and the time after each step, until it is killed."""
     training = Training(given)
+    if "ALLFOLD_JOIN" in os.environ:
+        training.warm_up()
+        pipe.send("ready")
+        pipe.recv()
     steps = training.elastic()
     while True:
         pipe.send((training.finish(steps, 1), time.monotonic()))
@@ -153,15 +164,14 @@ def serve(
 
 
 class Job(contextlib.AbstractContextManager["Job"]):
-    def __init__(self, body: RankBody, given: argparse.Namespace) -> None:
-        self._body, self._given = body, given
+    def __init__(self, body: RankBody, given: argparse.Namespace, variables: Json) -> None:
+        self._body, self._given, self._variables = body, given, variables
         self._id = allfold.get_unique_id(local=True)
-        self.ranks: dict[Connection, multiprocessing.Process] = {}
-        for rank in range(given.ranks):
-            self.start(rank)
+        self.processes: dict[Connection, multiprocessing.Process] = {}
+        self.ranks = [self.start(rank) for rank in range(given.ranks)]
 
-    def start(self, rank: int, **variables: str) -> None:
-        variables |= {
+    def start(self, rank: int, **variables: str) -> Connection:
+        variables |= self._variables | {
             "ALLFOLD_ID": self._id.hex(),
             "ALLFOLD_SIZE": str(self._given.ranks),
             "ALLFOLD_RANK": str(rank),
@@ -170,9 +180,10 @@ class Job(contextlib.AbstractContextManager["Job"]):
         starting = multiprocessing.get_context("spawn" if has_started_cuda() else "fork")
         ours, theirs = starting.Pipe()
         arguments = self._body, self._given, rank, variables, theirs
-        self.ranks[ours] = starting.Process(target=serve, args=arguments, daemon=True)
-        self.ranks[ours].start()
+        self.processes[ours] = starting.Process(target=serve, args=arguments, daemon=True)
+        self.processes[ours].start()
         theirs.close()
+        return ours
 
     def receive(self, pipe: Connection) -> Any:
         if wait([pipe], SECONDS_TO_ANSWER):
@@ -190,14 +201,17 @@ class Job(contextlib.AbstractContextManager["Job"]):
         return max(ends)
 
     def __exit__(self, *exception: object) -> None:
-        for process in self.ranks.values():
+        for process in self.processes.values():
             process.kill()
             process.join()
 
 
 def measure_steps(given: argparse.Namespace) -> Json:
-    with Job(time_steps, given) as job:
+    daemon = mps.private_daemon() if given.mps else contextlib.nullcontext({})
+    with daemon as variables, Job(time_steps, given, variables) as job:
         answers = [job.receive(pipe) for pipe in job.ranks]
+        for process in job.processes.values():
+            process.join(SECONDS_TO_ANSWER)
     if any(answer["checksums"] != answers[0]["checksums"] for answer in answers):
         sys.exit("the ranks ended with different weights, or with NaN")
     rounds = {way: list(map(max, *(each["times"][way] for each in answers))) for way in WAYS}
@@ -210,23 +224,32 @@ def measure_steps(given: argparse.Namespace) -> Json:
 
 
 def measure_kills(given: argparse.Namespace) -> Json:
-    """Kills each rank in turn, at a random moment of a step, and replaces it."""
+    """Kills each rank in turn, at a random moment of a step. MPS would spread the fault."""
     moments = random.Random(0)
     kills = []
-    with Job(report_steps, given) as job:
+    with Job(report_steps, given, {}) as job:
+        # They start now, so that their start slows no step that is timed.
+        spares = [
+            job.start(n % given.ranks, ALLFOLD_JOIN="localhost") for n in range(given.kills - 1)
+        ]
+        for spare in spares:
+            job.receive(spare)
+        ready = time.monotonic()
+        while job.next_step_on(given.ranks) < ready:
+            pass
         for number in range(given.kills):
             *_, before, after = (job.next_step_on(given.ranks) for _ in range(3))
             time.sleep(moments.uniform(0, after - before))
-            rank = number % given.ranks
-            victim = job.ranks.pop(list(job.ranks)[rank])
+            victim = job.processes[job.ranks.pop(number % given.ranks)]
             killed = time.monotonic()
             victim.kill()
             ends = [job.next_step_on(given.ranks - 1) for _ in range(4)]
             victim.join()
             step = statistics.median(b - a for a, b in itertools.pairwise(ends))
             kills.append({"step_ms": 1e3 * step, "extra_ms": 1e3 * (ends[0] - killed - step)})
-            if number + 1 < given.kills:
-                job.start(rank, ALLFOLD_JOIN="localhost")
+            if spares:
+                job.ranks.append(spares.pop(0))
+                job.ranks[-1].send("join")
     step = statistics.median(kill["step_ms"] for kill in kills)
     extras = [kill["extra_ms"] for kill in kills]
     print(
@@ -246,7 +269,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--backend", choices=["allfold", "gloo", "nccl"], default="allfold", help="DDP's")
     add("--micro-batches", type=int, default=8)
     add("--sizes", type=int, nargs=3, metavar=("WIDTH", "ROWS", "TOKENS"), help="of a micro-batch")
-    add("--mps", action="store_true", help="run under a private CUDA MPS daemon")
+    add("--mps", action="store_true", help="time the steps under a private CUDA MPS daemon")
     add("--rounds", type=int, default=5, help="turns of each way, or 0 (5)")
     add("--steps", type=int, default=5, help="timed in a turn (5)")
     add("--kills", type=int, default=12, help="or 0 (12)")
@@ -269,14 +292,12 @@ def main() -> None:
     report = {"settings": vars(given).copy(), "pytorch": torch.__version__}
     if given.rounds and given.backend == "allfold":
         _build.build()
-    with contextlib.ExitStack() as stack:
-        given.store = stack.enter_context(tempfile.TemporaryDirectory()) + "/store"
-        if given.mps:
-            os.environ.update(stack.enter_context(mps.private_daemon()))
-        if given.rounds:
+    if given.rounds:
+        with tempfile.TemporaryDirectory() as folder:
+            given.store = f"{folder}/store"
             report |= measure_steps(given)
-        if given.kills:
-            report |= measure_kills(given)
+    if given.kills:
+        report |= measure_kills(given)
     if given.json:
         report["machine"] = asdict(Machine())
         Path(given.json).write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")

@@ -172,8 +172,7 @@ def test_a_decode_table_has_the_mean_and_the_lowest_ratio_and_reaches_the_readme
 def test_the_elastic_tables(tree):
     ways = ("ddp", "elastic", "ddp-deterministic", "elastic-nondeterministic")
     report = {
-        "settings": {"device": "cpu", "mps": False, "ranks": 4, "backend": "gloo"}
-        | {"sizes": [1024, 2, 128]},
+        "settings": {"device": "cpu", "ranks": 4, "backend": "gloo", "sizes": [1024, 2, 128]},
         "pytorch": "2.11",
         "machine": {"gpu": None, "cores": 3, "cpu": "Abacus"},
         "steps": {way: {"time_ms": 200 + n, "ratio": 1 + n / 100} for n, way in enumerate(ways)},
