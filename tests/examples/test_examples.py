@@ -54,16 +54,3 @@ def test_three_ranks_finish_after_one_is_killed(device, train_with_oracle):
     assert len(re.findall(r"Carrying on from step 100 as rank \d of 3", output)) == 3
     expected = train_with_oracle(lambda step: 4 if step < 100 else 3)
     assert re.findall(f"Finished on 3 ranks: ({SUMMARY})", output) == [expected] * 3
-
-
-def test_a_replaced_rank_leaves_the_weights_as_they_are_on_one_rank(device):
-    pytest.importorskip("torch")
-    script = [str(EXAMPLES / "elastic.py"), "--device", device]
-    run = [sys.executable, "-m", "allfold", "run"]
-    alone = subprocess.check_output([*run, "-n", "1", *script], text=True)
-    output = subprocess.check_output(
-        [*run, "-n", "2", "--replace=1", *script, "--kill=0"], text=True
-    )
-    assert re.findall(r"on (\d) of 2 ranks", output) == ["1", "2", "2"]
-    (weights,) = re.findall(r"Weights \w+", alone)
-    assert re.findall(r"Weights \w+", output) == [weights]

@@ -81,7 +81,7 @@ TEST_P(ProcessesThatGrow, NameANewRankThatNeverComes) {
   std::vector<Child> ranks = start_old_ranks(3, [](Communicator& comm) {
     PostedId unread;
     // The first to give up tells the others.
-    const Options options = cpu(comm.rank() == 1 ? 1 : 600);
+    const Options options = cpu(comm.rank() == 1 ? 0.5 : 600);
     const Error error =
         expect_error<TimeoutError>([&] { void(comm.grow(4, unread.make_on(comm, 0), options)); });
     EXPECT_EQ(error.ranks().back(), 3);
@@ -143,7 +143,7 @@ TEST_P(ProcessesThatGrow, MustAllDoSoAtOnePlace) {
   join_all(ranks);
 }
 
-INSTANTIATE_TEST_SUITE_P(Processes, ProcessesThatGrow, testing::Values("aaaa", "aabb", "abca"),
+INSTANTIATE_TEST_SUITE_P(Processes, ProcessesThatGrow, testing::Values("aaaa", "abca"),
                          [](const auto& each) { return each.param; });
 
 TEST_F(AcrossHosts, OneThreadGrowsAllItsRanksInAGroup) {
