@@ -68,9 +68,48 @@ __device__ __noinline__ void sum_like_leaves(unsigned quads) {
   }
 }
 
+/// Four elements of `Element`'s size, from an address that is aligned only for one.
+template <class Element>
+__device__ __forceinline__ Vector load_unaligned_quad(const std::byte* source, unsigned quad) {
+  const Element* const own = reinterpret_cast<const Element*>(source) + quad * Quad::size;
+  std::uint32_t words[Quad::size] = {};
+#pragma unroll
+  for (unsigned i = 0; i < Quad::size; ++i)
+    words[i * sizeof(Element) / 4] |= std::uint32_t{own[i]} << i * sizeof(Element) % 4 * 8;
+  return {words[0], words[1], words[2], words[3]};
+}
+
+template <bool Aligned>
+__device__ __forceinline__ Vector load_quad_of_width(const std::byte* source, unsigned width,
+                                                     unsigned quad) {
+  if constexpr (Aligned) {
+    return width == 4   ? load_quad<DataType::float32>(source, false, quad)
+           : width == 2 ? load_quad<DataType::float16>(source, false, quad)
+                        : load_quad<DataType::float8_e5m2>(source, false, quad);
+  } else {
+    return width == 4   ? load_unaligned_quad<std::uint32_t>(source, quad)
+           : width == 2 ? load_unaligned_quad<std::uint16_t>(source, quad)
+                        : load_unaligned_quad<std::uint8_t>(source, quad);
+  }
+}
+
+__device__ __forceinline__ void store_unaligned_sum(unsigned quad, const Quad& sum) {
+  const TreeFold& fold = tree_job().fold;
+  const DataType type = fold.makes_partials ? DataType::float32 : fold.rule.result_type;
+#pragma unroll
+  for (unsigned i = 0; i < Quad::size; ++i) {
+    float value = sum.values[i];
+    if (fold.rule.op == Op::avg && !fold.makes_partials)
+      value = numeric::divide(value, fold.rule.leaves);
+    store_converted(type, fold.to, quad * Quad::size + i, value);
+    if (fold.also_to != nullptr) store_converted(type, fold.also_to, quad * Quad::size + i, value);
+  }
+}
+
 /// A sum of any sources. A few loads are in flight at a time, and the stack's top is in registers.
-inline __device__ __noinline__ void sum_on_stack(unsigned quads) {
-  constexpr int batch = 6;
+template <bool Aligned>
+__device__ __noinline__ void sum_on_stack(unsigned quads) {
+  constexpr int batch = Aligned ? 6 : 4;
   const TreeFold& fold = tree_job().fold;
 #pragma unroll 1
   for (unsigned quad = threadIdx.x; quad < quads; quad += block_threads) {
@@ -87,10 +126,8 @@ inline __device__ __noinline__ void sum_on_stack(unsigned quads) {
       for (int i = 0; i < batch; ++i) {
         if (first + i >= fold.sources) break;
         const TreeFold::Source source = source_of_tree(first + i);
-        const unsigned width = fold.widths.of_source(source.partial);
-        loaded[i] = width == 4   ? load_quad<DataType::float32>(source.data, false, quad)
-                    : width == 2 ? load_quad<DataType::float16>(source.data, false, quad)
-                                 : load_quad<DataType::float8_e5m2>(source.data, false, quad);
+        loaded[i] =
+            load_quad_of_width<Aligned>(source.data, fold.widths.of_source(source.partial), quad);
         merges |= static_cast<unsigned>(source.merges) << 4 * i;
         partials |= (source.partial ? 1U : 0U) << i;
       }
@@ -116,7 +153,7 @@ inline __device__ __noinline__ void sum_on_stack(unsigned quads) {
         top = value;
       }
     }
-    store_sum_of_tree(quad, top);
+    Aligned ? store_sum_of_tree(quad, top) : store_unaligned_sum(quad, top);
   }
 }
 
@@ -170,16 +207,17 @@ inline __device__ __noinline__ void run_tree_job() {
   const TreeFold& fold = tree_job().fold;
   if (fold.copies) return copy_moves(&tree_job().move, 1, tree_job().move.bytes);
   const FoldRule& rule = fold.rule;
-  const unsigned quads =
-      sums_floats(rule) && is_aligned_for_quads(fold) ? fold.count / Quad::size : 0;
-  if (fold.listed == nullptr && fold.pushed == nullptr && fold.sources <= register_ranks &&
-      (fold.partial || (fold.widths.input > 1 && rule.op != Op::premul_sum))) {
+  const unsigned quads = sums_floats(rule) ? fold.count / Quad::size : 0;
+  if (!is_aligned_for_quads(fold)) {
+    sum_on_stack<false>(quads);
+  } else if (fold.listed == nullptr && fold.pushed == nullptr && fold.sources <= register_ranks &&
+             (fold.partial || (fold.widths.input > 1 && rule.op != Op::premul_sum))) {
     with_wide_type(fold.partial ? DataType::float32 : rule.type, [&]<DataType Type>(TypeTag<Type>) {
       protocol::with_most_ranks(
           fold.sources, [&](auto most) { sum_like_leaves<Type, decltype(most)::value>(quads); });
     });
   } else {
-    sum_on_stack(quads);
+    sum_on_stack<true>(quads);
   }
   if (quads * Quad::size != fold.count) fold_elements_on_stack(quads * Quad::size);
 }
