@@ -382,10 +382,12 @@ def elastic_paragraphs(folder: Path) -> Iterator[str]:
     for path in sorted(folder.glob("*.json")):
         report = json.loads(path.read_text(encoding="utf-8"))
         given = report["settings"]
-        captions.append(f"Measured with PyTorch {report['pytorch']}, on {hardware(report)}")
+        machine = report["machine"]
+        captions.append(f"Measured with PyTorch {report['pytorch']}, on {machine['cpu']}")
         gpus |= {report.get("gpu")} - {None}
         sizes = " × ".join(f"{each:,}" for each in (*given["sizes"][1:], given["sizes"][0]))
-        labels = ["CPU" if given["device"] == "cpu" else "GPU", str(given["ranks"]), sizes]
+        device = f"{machine['cores']} CPU cores" if given["device"] == "cpu" else "GPU"
+        labels = [device, str(given["ranks"]), sizes]
         if ways := report.get("steps"):
             cells = [
                 f"{time_text(each['time_ms'])} ({each['ratio']:.2f})"

@@ -181,8 +181,10 @@ def test_the_elastic_tables(tree):
     store(tree, "elastic", report)
     assert update(tree, "elastic").returncode == 0
     generated = split_at(tree, "elastic")[1]
-    assert "| CPU | 4 | 2 × 128 × 1,024 | `gloo` | 200 (1.00) | 201 (1.01) | 203" in generated
-    assert "| CPU | 4 | 2 × 128 × 1,024 | 3 | 300 | 20 | 90 |" in generated
+    assert (
+        "| 3 CPU cores | 4 | 2 × 128 × 1,024 | `gloo` | 200 (1.00) | 201 (1.01) | 203" in generated
+    )
+    assert "| 3 CPU cores | 4 | 2 × 128 × 1,024 | 3 | 300 | 20 | 90 |" in generated
 
 
 def test_unfit_runs_are_refused_and_change_nothing(tree, measured):
