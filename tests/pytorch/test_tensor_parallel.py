@@ -66,7 +66,8 @@ def random_model(name, device, dtype=torch.float32, **changes):
 
 def random_batch(device, rows=2, length=11, padding=0):
     tokens = torch.randint(1, 101, (rows, length), generator=torch.Generator().manual_seed(1))
-    tokens[0, :padding] = 0
+    # Kernels disagree on what a position gives that may attend to nothing, so the first one stays.
+    tokens[0, 1 : 1 + padding] = 0
     return {"input_ids": tokens.to(device), "attention_mask": (tokens != 0).long().to(device)}
 
 
