@@ -27,7 +27,14 @@ CPU_SIZES = (KIB, 16 * KIB, 256 * KIB, 4 * MIB, 64 * MIB)
 GPU_SIZES = (KIB, 16 * KIB, 256 * KIB, MIB, 16 * MIB, 256 * MIB)
 HOSTS_SIZES = (KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB)
 DECODE_ROWS = (1, 8, 32, 64, 128, 512, 2048)
-DECODE_SUBJECTS = ("decode", "decode-others", "decode-fused", "fused-gpu", "fused-cpu")
+DECODE_SUBJECTS = (
+    "decode",
+    "decode-others",
+    "decode-fused",
+    "fused-gpu",
+    "fused-cpu",
+    "tensor-parallel",
+)
 PEER_NAMES = {"mpi": "MPI", "nccl": "NCCL", "nccl-tuned": "NCCL, tuned", "gloo": "Gloo"}
 STEP_NAMES = {"ddp": "DDP", "fsdp": "FSDP2", "decode": "Decode"}
 STEP_LIBRARIES = {
