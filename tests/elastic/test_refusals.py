@@ -17,6 +17,17 @@ def make(model=None, **options):
     return ElasticTrainer(model, optimizer, **{"micro_batches": 2} | options)
 
 
+class Holder:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
 OTHER_OPTIMIZER = torch.optim.SGD(nn.Linear(3, 1).parameters(), 0.1)
 PLATEAU = torch.optim.lr_scheduler.ReduceLROnPlateau(OTHER_OPTIMIZER)
 
@@ -32,6 +43,8 @@ PLATEAU = torch.optim.lr_scheduler.ReduceLROnPlateau(OTHER_OPTIMIZER)
         ({"timeout": "soon"}, "timeout is 'soon'"),
         ({"max_grad_norm": float("nan")}, "max_grad_norm is nan"),
         ({"stateful": [1]}, "has no state_dict"),
+        ({"stateful": [Holder(Holder(1))]}, r"\['value'\] cannot be sent .*it needs .*Holder"),
+        ({"stateful": [Holder(lambda: 1)]}, r"\['value'\] cannot be sent"),
         ({"scheduler": PLATEAU}, "pass it in stateful"),
         ({"optimizer": "adam"}, "optimizer is of type str"),
         ({"optimizer": OTHER_OPTIMIZER}, "that is not model's"),
@@ -57,10 +70,23 @@ class GrowingCache(nn.Embedding):
         return super().forward(tokens)
 
 
+class Changing(nn.Embedding):
+    def __init__(self, change):
+        super().__init__(4, 2)
+        self.calls = 0
+        self.register_forward_pre_hook(lambda *_: (change(self), None)[1])
+
+    def get_extra_state(self):
+        return self.calls
+
+
 @pytest.mark.parametrize(
     ("model", "summarize", "message"),
     [
         (nn.Embedding(4, 2, max_norm=0.1), torch.sum, "changed the parameter weight"),
+        (Changing(lambda own: own.weight.data.mul_(0.9)), torch.sum, "the parameter weight"),
+        (Changing(lambda own: setattr(own, "calls", 1)), torch.sum, "extra state"),
+        (Changing(lambda own: own.register_buffer("new", torch.ones(1))), torch.sum, "has gained"),
         (nn.Embedding(4, 2, sparse=True), torch.sum, "sparse=False"),
         (GrowingCache(), torch.sum, r"cache changed from None to \(3,\)"),
         (nn.Embedding(4, 2), torch.sin, r"a scalar tensor, not \(3, 2\)"),
@@ -75,6 +101,15 @@ def test_a_step_that_cannot_be_repeated_closes_the_trainer(model, summarize, mes
         next(trainer.run(loss_of, 1))
     with pytest.raises(allfold.UsageError, match="closed"):
         next(trainer.run(loss_of, 1))
+
+
+def test_a_later_group_of_parameters_must_be_the_models():
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with make(model, optimizer=optimizer) as trainer:
+        optimizer.add_param_group({"params": nn.Linear(1, 1).parameters()})
+        with pytest.raises(allfold.InvalidArgumentError, match="that is not model's"):
+            next(trainer.run(lambda *_: model.bias.sum(), 1))
 
 
 def differ_in_micro_batches(_pipe):

@@ -16,6 +16,7 @@ from allfold.torch._log import info
 RANK_LOST = (allfold.PeerLostError, allfold.TimeoutError, allfold.AbortedError)
 
 _MOST_INVITATIONS = 16
+_MESSAGE_BYTES = 512
 
 
 class Membership:
@@ -113,6 +114,15 @@ class Membership:
             self.comm.destroy()
             self.comm = grown
             info(f"rank {grown.rank}: a replacement joins as rank {grown.nranks - 1}")
+
+    def gather_rows(self, row: Sequence[int]) -> list[list[int]]:
+        """Collective."""
+        return self._allgather(row, torch.int64)
+
+    def first_message(self, own: str) -> str:
+        """Collective. That of the lowest rank whose message is not empty."""
+        rows = self._allgather(own.encode().ljust(_MESSAGE_BYTES)[:_MESSAGE_BYTES])
+        return next(filter(None, (bytes(row).decode(errors="replace").strip() for row in rows)), "")
 
     def shrink(self, cause: Exception) -> None:
         with self.comm as failed:

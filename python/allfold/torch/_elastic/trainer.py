@@ -3,12 +3,17 @@
 A step reduces the gradients, passes a barrier, and only then updates the model. So if any rank has
 made the update, every other one holds the gradients for it. After a failure the survivors finish
 the step if all of them hold its gradients, and otherwise redo it. No weights need to travel.
+
+A replacement is given the state in its constructor. Its program may then repeat what the job has
+long done, such as the ends of past epochs. So the job waits for the replacement's first step, and
+gives it the state again if that has changed.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -42,6 +47,10 @@ class _ReducedStep(NamedTuple):
     loss: float
     #: The lowest rank at which a replacement waits.
     inviter: int | None
+
+
+def _has_failed(comm: allfold.Communicator) -> bool:
+    return comm.error() is not None or bool(comm.lost_ranks())
 
 
 class ElasticTrainer:
@@ -101,6 +110,11 @@ class ElasticTrainer:
         self._reduced: _ReducedStep | None = None
         self._inviter: int | None = None
         self._has_state = self._is_open = False
+        #: From a replacement's constructor to its first step, and the checksums of what it got.
+        self._is_arriving = is_replacement()
+        self._received: list[int] | None = None
+        #: The step at which this rank joined, which is -1 for the job's first ranks.
+        self._first_step = -1
 
         settings = {
             "micro_batches": self._micro_batches,
@@ -172,7 +186,7 @@ class ElasticTrainer:
             yield self.step - 1, loss
 
     def _join(self) -> None:
-        if not is_replacement():
+        if not self._is_arriving:
             self._members.start_job()
             self._has_state = self.rank == 0
             self._resynchronize()
@@ -182,22 +196,36 @@ class ElasticTrainer:
             # The old ranks may drop the new communicator, if one of them dies meanwhile.
             with contextlib.suppress(allfold.PeerLostError):
                 self._resynchronize()
+        self._received, self._first_step = self._state.checksums_of_all(), self.step
         self._members.listen()
 
     def _agree_on_step(self, loss_of: LossFunction, is_last: bool) -> _ReducedStep:
         """Returns once every rank that is left holds the step's gradients."""
+        if self._is_arriving:
+            self._is_arriving = False
+            self._state.check_structure()
+            self._has_state = bool(self._received) and (
+                self._received == self._state.checksums_of_all()
+            )
+            self._resynchronize()
         if self._inviter is not None:
             self._members.admit(self._inviter)
             self._inviter = None
             self._resynchronize()
+        # Ranks that train different parameters make different calls. `_compare` then names them.
+        mendable: tuple[type[allfold.Error], ...] = (*RANK_LOST, allfold.MismatchError)
         while True:
             comm = self._members.comm
             try:
                 self._reduced = self._reduce(comm, loss_of, is_last)
                 comm.barrier()
                 comm.synchronize()
-            except RANK_LOST as error:
-                if comm.error() is None and not comm.lost_ranks():
+            except mendable as error:
+                if isinstance(error, allfold.MismatchError):
+                    if not isinstance(comm.error(), allfold.MismatchError):
+                        raise
+                    mendable = RANK_LOST
+                elif not _has_failed(comm):
                     raise  # It comes from `loss_of`, and concerns another communicator.
                 self._members.shrink(error)
                 self._resynchronize()
@@ -208,8 +236,13 @@ class ElasticTrainer:
                 return self._reduced
 
     def _resynchronize(self) -> None:
-        """Collective. Gives every rank the state, and drops gradients that some rank lacks."""
-        while True:
+        """Collective. Gives every rank the state, and drops gradients that some rank lacks.
+
+        A replacement that is arriving returns once it has the state, and the others wait for its
+        next call.
+        """
+        failure = ""
+        while not (self._is_arriving and self._has_state):
             own = self.step + (self._reduced is not None) if self._has_state else _NO_STATE
             try:
                 reached = self._members.gather(own)
@@ -218,13 +251,58 @@ class ElasticTrainer:
                     break
                 if min(reached[rank] for rank in holders) == self.step:
                     self._reduced = None
-                if len(holders) < len(reached):
-                    self._state.share(self._members.comm, holders[0], not self._has_state)
-                    self._has_state = True
-                return
+                if len(holders) == len(reached):
+                    return
+                if not (refusal := self._members.first_message(failure)):
+                    failure = self._share(holders[0])
+                elif not self._has_state:
+                    raise allfold.UsageError(refusal)
             except RANK_LOST as error:
                 self._members.shrink(error)
-        raise allfold.PeerLostError("rank 0 was lost before it had given another rank its state")
+        if not self._has_state:
+            raise allfold.PeerLostError(
+                "rank 0 was lost before it had given another rank its state"
+            )
+
+    def _share(self, root: int) -> str:
+        """Collective. A rank that has the state outlives its own failure, and returns the cause."""
+        comm = self._members.comm
+        try:
+            self._state.share(comm, root, not self._has_state, not self._is_arriving)
+        except Exception as error:
+            if not self._has_state or (isinstance(error, RANK_LOST) and _has_failed(comm)):
+                raise
+            failure = f"the job could not pass on its state: {type(error).__name__}: {error}"
+            warnings.warn(failure, stacklevel=1)
+            comm.abort()
+            return failure
+        self._has_state = True
+        return ""
+
+    def _compare(self, comm: allfold.Communicator, facts: int, checksums: list[int]) -> None:
+        """Collective. Raises if the ranks differ.
+
+        Replacements that differ leave alone, unless other weights have already entered a step.
+        """
+        rows = self._members.gather_rows([facts, hash(tuple(checksums)), self._first_step])
+        others = [rank for rank, row in enumerate(rows) if row[:2] != rows[0][:2]]
+        if not others:
+            return
+        _, first_weights, first_joined = rows[0]
+        can_leave = all(
+            joined > first_joined and (weights == first_weights or joined == self.step)
+            for _, weights, joined in (rows[rank] for rank in others)
+        )
+        if can_leave and comm.rank not in others:
+            comm.barrier()  # It fails when they leave.
+            comm.synchronize()
+        rank = comm.rank if can_leave else others[0]
+        raise allfold.MismatchError(
+            f"step {self.step}: rank 0 and rank {rank} differ in their weights, extra state, "
+            "learning rates, parameter groups, requires_grad, train() mode or last step; the loop "
+            "must do the same on all ranks",
+            (0, rank),
+        )
 
     def _reduce(
         self, comm: allfold.Communicator, loss_of: LossFunction, is_last: bool
@@ -232,9 +310,16 @@ class ElasticTrainer:
         each, extra = divmod(self._micro_batches, comm.nranks)
         parts = [each + (rank < extra) for rank in range(comm.nranks)]
         first = sum(parts[: comm.rank])
-        fingerprint = self._state.fingerprint(is_last or self.step % _STEPS_BETWEEN_CHECKSUMS == 0)
+        is_new = self._gradients is None or self._gradients.comm is not comm
+        is_checked = is_new or is_last or self.step % _STEPS_BETWEEN_CHECKSUMS == 0
+        checksums = self._state.checksums_of_model() if is_checked else []
+        facts = hash((self._state.fingerprint(), is_last))
+        if is_new:
+            self._compare(comm, facts, checksums)
+        fingerprint = hash((facts, *checksums)) % 2**52  # A float64 can hold it.
         gradients = self._gradients_for(comm, parts)
-        losses = self._accumulate(gradients, loss_of, range(first, first + parts[comm.rank]))
+        with self._state.unchanged(checksums):
+            losses = self._accumulate(gradients, loss_of, range(first, first + parts[comm.rank]))
 
         # One rank writes each loss, fingerprint and request, so their sums are exact.
         sizes = [self._micro_batches, len(gradients.used), comm.nranks, comm.nranks]
@@ -255,13 +340,8 @@ class ElasticTrainer:
         all_losses, users, fingerprints, requests = (
             list(itertools.islice(values, size)) for size in sizes
         )
-        for rank, other in enumerate(fingerprints):
-            if other != fingerprints[0]:
-                raise allfold.MismatchError(
-                    f"step {self.step}: rank 0 and rank {rank} differ in their weights, learning "
-                    "rates, requires_grad or train() mode; the loop must do the same on all ranks",
-                    (0, rank),
-                )
+        if len(set(fingerprints)) > 1:
+            self._compare(comm, facts, checksums or self._state.checksums_of_model())
         inviter = requests.index(1) if any(requests) else None
         loss = sum(all_losses) / self._micro_batches
         return _ReducedStep(gradients, [count > 0 for count in users], loss, inviter)
@@ -281,7 +361,6 @@ class ElasticTrainer:
         self, gradients: Gradients, loss_of: LossFunction, micro_batches: range
     ) -> list[torch.Tensor]:
         """Runs this rank's micro-batches, and returns their losses."""
-        versions = [each._version for each in self._state.parameters]
         gradients.begin()
         self._buffers.begin()
         losses = []
@@ -294,13 +373,6 @@ class ElasticTrainer:
                 finally:
                     self._buffers.restore(micro_batch)
                 gradients.add()
-        for parameter, version in zip(self._state.parameters, versions, strict=True):
-            if parameter._version != version:
-                name = next(n for n, p in self._state.model.named_parameters() if p is parameter)
-                raise allfold.UsageError(
-                    f"loss_of changed the parameter {name}, as an Embedding with max_norm does, so "
-                    "the result would depend on which rank ran which micro-batch"
-                )
         return losses
 
     def _give_up_step_if_lost(self) -> None:
