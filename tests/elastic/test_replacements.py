@@ -14,6 +14,7 @@ from torch import nn
 import allfold
 from allfold.torch import ElasticTrainer
 from allfold.torch._elastic import admission
+from allfold.torch._elastic.membership import Membership
 
 from .jobs import Job, results
 from .training import Training, train
@@ -106,6 +107,34 @@ def test_a_stopped_rank_is_dropped_and_cannot_carry_on_alone():
         expect_job_of(2, others)
         os.kill(stopped.process.pid, signal.SIGCONT)
         assert isinstance(stopped.error(), allfold.PeerLostError)
+
+
+def hang_if_first_to_listen(pipe, stops):
+    """Rank 0 hangs in its loop, or is stopped along with its threads."""
+    original = Training.after_step
+
+    def after_step(self, step, loss):
+        original(self, step, loss)
+        if step == 1 and os.environ.get("ALLFOLD_RANK") == "0":
+            os.kill(os.getpid(), signal.SIGSTOP) if stops else pipe.poll(None)
+
+    Training.after_step = after_step
+    if os.environ.get("ALLFOLD_RANK", "0") != "0":
+        pipe.recv()
+    original_listen = Membership.listen
+    Membership.listen = lambda self: (original_listen(self), pipe.send(("listens", None)))
+    train_and_report(pipe, {"timeout": 2})
+
+
+@pytest.mark.parametrize(("layout", "stops"), [("aaa", False), ("aab", True)])
+def test_a_rank_that_hangs_keeps_no_replacement_out(layout, stops):
+    with Job(layout, hang_if_first_to_listen, stops) as job:
+        hung, *others = job.ranks
+        hung.await_message("listens")
+        for rank in others:
+            rank.pipe.send("start")
+        expect_job_of(2, others)
+        expect_job_of(3, [*others, job.replace()])
 
 
 def die_before_sharing(pipe):

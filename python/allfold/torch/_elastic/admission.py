@@ -1,12 +1,13 @@
 """How a replacement finds a running job, and gets the unique id for a `grow`.
 
-On each host, whichever rank can bind the job's address listens there, and another takes over when
-that one dies. So no process has to outlive the others. The exchange is:
+The ranks of a host all listen at the job's address, and a replacement waits at each one that it
+reaches. So no process has to outlive the others, and one that hangs keeps nobody out. The exchange
+is:
 
     rank         a random challenge
     replacement  a random nonce, and a proof that it holds the job's secret
-    rank         whether the proof is right, and then the job's description, sealed
-    replacement  one byte, if its own description is the same
+    rank         whether the proof is right, and then its name and the job's description, sealed
+    replacement  one byte, if its own description is the same and it does not wait there already
     rank         before its next step: the new size and the unique id, sealed
 """
 
@@ -16,6 +17,7 @@ import errno
 import hashlib
 import hmac
 import os
+import queue
 import select
 import socket
 import struct
@@ -24,6 +26,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import allfold
 from allfold.torch._elastic.description import DESCRIPTION_BYTES, require_equal
@@ -31,9 +34,13 @@ from allfold.torch._elastic.description import DESCRIPTION_BYTES, require_equal
 _DIGEST_BYTES = 32
 _YES, _NO = b"\1", b"\0"
 _INVITATION = struct.Struct("!I128s")
+_NAME_BYTES = 16
 _MOST_HANDSHAKES = 64
+#: Ranks cannot share a Unix socket's name, so each takes one of this many.
+_UNIX_NAMES = 8
 _SECONDS_FOR_HANDSHAKE = 5.0
 _SECONDS_BETWEEN_TRIES = 0.1
+_SECONDS_BETWEEN_SEARCHES = 0.25
 #: A replacement that finds no listener for this long takes the job to have ended.
 _SECONDS_TO_FIND_JOB = 5.0
 
@@ -63,7 +70,7 @@ def is_replacement() -> bool:
 
 @dataclass(frozen=True, repr=False)
 class JobAddress:
-    """A TCP port on each of the job's hosts, or without one a Unix socket that has no file."""
+    """A TCP port on each of the job's hosts, or without one Unix sockets that have no file."""
 
     key: bytes
     port: int | None
@@ -89,19 +96,32 @@ class JobAddress:
 
     def listen(self) -> socket.socket:
         if self.port is None:
-            return socket.create_server(self._unix_name(), family=socket.AF_UNIX)
+            *names, last = self.places([])
+            for name in names:
+                with contextlib.suppress(OSError):
+                    return socket.create_server(name, family=socket.AF_UNIX)
+            return socket.create_server(last, family=socket.AF_UNIX)
+        # The system deals connections out among the processes of one user that share the port.
         if _variable("ALLFOLD_INTERFACE") == "lo":
-            return socket.create_server(("127.0.0.1", self.port))
+            return socket.create_server(("127.0.0.1", self.port), reuse_port=True)
         both = socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both else socket.AF_INET
-        return socket.create_server(("", self.port), family=family, dualstack_ipv6=both)
+        return socket.create_server(
+            ("", self.port), family=family, reuse_port=True, dualstack_ipv6=both
+        )
 
-    def connect(self, host: str) -> socket.socket:
+    def places(self, hosts: list[str]) -> list[str]:
+        """What to pass to `connect`."""
         if self.port is not None:
-            return socket.create_connection((host, self.port), _SECONDS_FOR_HANDSHAKE)
+            return hosts
+        return [f"{self._unix_name()}-{number}" for number in range(_UNIX_NAMES)]
+
+    def connect(self, place: str) -> socket.socket:
+        if self.port is not None:
+            return socket.create_connection((place, self.port), _SECONDS_FOR_HANDSHAKE)
         with socket.socket(socket.AF_UNIX) as stream:
             stream.settimeout(_SECONDS_FOR_HANDSHAKE)
-            stream.connect(self._unix_name())
+            stream.connect(place)
             return stream.dup()
 
     def _unix_name(self) -> str:
@@ -109,7 +129,7 @@ class JobAddress:
 
 
 class Connection:
-    """Between a replacement and the rank that listens. Any failure is an OSError."""
+    """Between a replacement and a rank that listens. Any failure is an OSError."""
 
     def __init__(self, stream: socket.socket, address: JobAddress) -> None:
         _sockets.add(stream)
@@ -118,7 +138,7 @@ class Connection:
         self._address = address
         self._session = b""
 
-    def check_replacement(self, description: bytes) -> None:
+    def check_replacement(self, name: bytes, description: bytes) -> None:
         self._require_own_user()
         challenge = os.urandom(_DIGEST_BYTES)
         self.stream.sendall(challenge)
@@ -126,25 +146,28 @@ class Connection:
         if not hmac.compare_digest(proof, self._receive(_DIGEST_BYTES)):
             self.stream.sendall(_NO)
             raise _SecretsDiffer
-        self.stream.sendall(_YES + self._seal(b"description", description))
+        self.stream.sendall(_YES + self._seal(b"description", name + description))
         self._receive(1)
 
-    def introduce(self, description: bytes) -> None:
-        """Raises MismatchError if the job has another description."""
+    def introduce(self, description: bytes) -> bytes:
+        """Returns the listener's name. Raises MismatchError if the job has another description."""
         self._require_own_user()
         nonce = os.urandom(_DIGEST_BYTES)
         self.stream.sendall(nonce + self._start_session(self._receive(_DIGEST_BYTES), nonce))
         if self._receive(1) != _YES:
             raise _SecretsDiffer
-        theirs = self._receive_sealed(b"description", DESCRIPTION_BYTES)
-        require_equal("the job", theirs, "this replacement", description)
+        theirs = self._receive_sealed(b"description", _NAME_BYTES + DESCRIPTION_BYTES)
+        require_equal("the job", theirs[_NAME_BYTES:], "this replacement", description)
+        return theirs[:_NAME_BYTES]
+
+    def ask_to_join(self) -> None:
         self.stream.sendall(_YES)
 
     def invite(self, nranks: int, unique_id: allfold.UniqueId) -> None:
         self.stream.sendall(self._seal(b"invitation", _INVITATION.pack(nranks, bytes(unique_id))))
 
-    def await_invitation(self, timeout: float) -> tuple[int, allfold.UniqueId]:
-        self.stream.settimeout(min(timeout, threading.TIMEOUT_MAX))
+    def await_invitation(self) -> tuple[int, allfold.UniqueId]:
+        self.stream.settimeout(None)
         nranks, data = _INVITATION.unpack(self._receive_sealed(b"invitation", _INVITATION.size))
         return nranks, allfold.UniqueId.from_bytes(data)
 
@@ -230,6 +253,7 @@ class Listener:
     def __init__(self, address: JobAddress, description: bytes) -> None:
         self._address = address
         self._description = description
+        self._name = os.urandom(_NAME_BYTES)
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._handshakes: list[Connection] = []
@@ -278,7 +302,7 @@ class Listener:
                 if server := self._bind():
                     self._start_handshake(Connection(server.accept()[0], self._address))
             except (OSError, RuntimeError):
-                # Another rank has the address, or descriptors or threads are short.
+                # Other processes have the address, or descriptors or threads are short.
                 self._closed.wait(_SECONDS_BETWEEN_TRIES)
 
     def _start_handshake(self, connection: Connection) -> None:
@@ -292,7 +316,7 @@ class Listener:
     def _handshake(self, connection: Connection) -> None:
         is_admitted = False
         with contextlib.suppress(OSError):
-            connection.check_replacement(self._description)
+            connection.check_replacement(self._name, self._description)
             is_admitted = True
         with self._lock:
             self._handshakes.remove(connection)
@@ -302,31 +326,103 @@ class Listener:
                 connection.stream.close()
 
 
-def find_job(address: JobAddress, description: bytes) -> Connection:
-    """A connection to one of the hosts in ALLFOLD_JOIN, on which an invitation will come."""
-    hosts = [host.strip(" []") for host in _variable("ALLFOLD_JOIN").split(",")]
-    deadline = time.monotonic() + _SECONDS_TO_FIND_JOB
-    failures: dict[str, OSError] = {}
-    while time.monotonic() < deadline:
-        for host in hosts:
-            try:
-                with contextlib.ExitStack() as unless_found:
-                    stream = unless_found.enter_context(address.connect(host))
-                    connection = Connection(stream, address)
-                    connection.introduce(description)
-                    unless_found.pop_all()
-                    return connection
-            except OSError as error:
-                failures[host] = error
-        time.sleep(_SECONDS_BETWEEN_TRIES)
-    for host, failure in failures.items():
-        if isinstance(failure, _SecretsDiffer):
-            raise allfold.MismatchError(
-                f"the job that listens at {host} has another secret or user than this "
-                "replacement; give both the same ALLFOLD_SECRET"
-            )
-    causes = "; ".join(f"{host}: {failure}" for host, failure in failures.items())
-    hint = "" if address.port else "; a job on other hosts needs ALLFOLD_JOIN_PORT"
-    raise allfold.PeerLostError(
-        f"this replacement found no job to join, which may have ended ({causes}){hint}"
-    )
+class Invitation(NamedTuple):
+    connection: Connection
+    nranks: int
+    unique_id: allfold.UniqueId
+
+
+class Search:
+    """Waits at every rank that it finds on the hosts in ALLFOLD_JOIN, until one invites it.
+
+    A rank that the job has dropped may still listen, or even answer, but it invites nobody.
+    """
+
+    def __init__(self, address: JobAddress, description: bytes) -> None:
+        self._address = address
+        self._description = description
+        self._hosts = [host.strip(" []") for host in _variable("ALLFOLD_JOIN").split(",")]
+        self._lock = threading.Lock()
+        self._has_ended = False
+        #: By the listener's name.
+        self._waiting: dict[bytes, Connection] = {}
+        self._failures: dict[str, OSError] = {}
+        self._outcomes: queue.SimpleQueue[Invitation | Exception] = queue.SimpleQueue()
+
+    def run(self, timeout: float) -> Invitation:
+        """Only once."""
+        try:
+            outcome = self._await_outcome(timeout)
+        finally:
+            with self._lock:
+                self._end()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _await_outcome(self, timeout: float) -> Invitation | Exception:
+        start = last_answered = time.monotonic()
+        while True:
+            now = time.monotonic()
+            if self._waiting:
+                last_answered = now
+                if now - start > timeout:
+                    message = f"the job did not admit this replacement within {timeout:g} s"
+                    return allfold.TimeoutError(message)
+            elif now - last_answered > _SECONDS_TO_FIND_JOB:
+                return self._why_not_found()
+            for place in self._address.places(self._hosts):
+                threading.Thread(target=self._try, args=(place,), daemon=True).start()
+            with contextlib.suppress(queue.Empty):
+                return self._outcomes.get(timeout=_SECONDS_BETWEEN_SEARCHES)
+
+    def _try(self, place: str) -> None:
+        try:
+            with contextlib.ExitStack() as unless_invited:
+                stream = unless_invited.enter_context(self._address.connect(place))
+                if invitation := self._wait_at(Connection(stream, self._address)):
+                    unless_invited.pop_all()
+                    self._outcomes.put(invitation)
+        except OSError as error:
+            host = place if self._address.port else self._hosts[0]
+            if not isinstance(self._failures.get(host), _SecretsDiffer):
+                self._failures[host] = error
+        except Exception as error:
+            self._outcomes.put(error)
+
+    def _wait_at(self, connection: Connection) -> Invitation | None:
+        name = connection.introduce(self._description)
+        with self._lock:
+            if self._has_ended or name in self._waiting:
+                return None
+            self._waiting[name] = connection
+        try:
+            connection.ask_to_join()
+            invitation = Invitation(connection, *connection.await_invitation())
+        finally:
+            with self._lock:
+                del self._waiting[name]
+        with self._lock:
+            is_first = not self._has_ended
+            self._end()
+        return invitation if is_first else None
+
+    def _end(self) -> None:
+        """With the lock held."""
+        self._has_ended = True
+        for each in self._waiting.values():
+            _shut_down(each.stream)
+
+    def _why_not_found(self) -> allfold.Error:
+        failures = dict.fromkeys(self._hosts, "no answer") | self._failures
+        for host, failure in failures.items():
+            if isinstance(failure, _SecretsDiffer):
+                return allfold.MismatchError(
+                    f"the job that listens at {host} has another secret or user than this "
+                    "replacement; give both the same ALLFOLD_SECRET"
+                )
+        causes = "; ".join(f"{host}: {failure}" for host, failure in failures.items())
+        hint = "" if self._address.port else "; a job on other hosts needs ALLFOLD_JOIN_PORT"
+        return allfold.PeerLostError(
+            f"this replacement found no job to join, which may have ended ({causes}){hint}"
+        )

@@ -51,21 +51,18 @@ class Membership:
         with allfold.Communicator.init_all(["cpu"], timeout=self._options["timeout"])[0] as alone:
             timeout = alone.timeout  # With ALLFOLD_TIMEOUT and the default applied.
         while True:
-            connection = admission.find_job(self._address, self._description)
+            invitation = admission.Search(self._address, self._description).run(timeout)
             self._invitations += 1
             try:
-                with connection.stream:
-                    return self._accept_invitation(connection, timeout)
-            except TimeoutError as error:
-                message = f"the job did not admit this replacement within {timeout:g} s"
-                raise allfold.TimeoutError(message) from error
+                with invitation.connection.stream:
+                    return self._accept(invitation)
             except (OSError, *RANK_LOST) as error:
                 if self._invitations >= _MOST_INVITATIONS:
                     message = f"this replacement failed to join {self._invitations} times: {error}"
                     raise allfold.PeerLostError(message) from error
 
-    def _accept_invitation(self, connection: admission.Connection, timeout: float) -> None:
-        nranks, unique_id = connection.await_invitation(timeout)
+    def _accept(self, invitation: admission.Invitation) -> None:
+        connection, nranks, unique_id = invitation
         # In a group the communicator exists before its set-up, so the watcher can abort that.
         with contextlib.ExitStack() as watching, allfold.group():
             self.comm = allfold.Communicator().grow(nranks, unique_id, nranks - 1, **self._options)
