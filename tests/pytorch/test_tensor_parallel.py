@@ -222,6 +222,11 @@ def check_refusals(device):
         model.train()(**batch)
     with pytest.raises(ValueError, match="the cache has 8 key and value heads"):
         model.eval()(batch["input_ids"], past_key_values=whole_cache)
+    with pytest.raises(TypeError, match="PagedCache cannot hold"):
+        model(**batch, pages=type("PagedCache", (), {"update": None})())
+    twins = nn.ModuleList(ColumnParallelLinear({"a": nn.Linear(8, 8)}, 8) for _ in range(2))
+    with pytest.raises(ValueError, match=r"two tensors are named 'a\.weight'"):
+        full_state_dict(twins)
     with pytest.raises(RuntimeError, match=r"cannot run under torch\.compile"):
         torch.compile(model.model.layers[0].mlp, backend="eager")(model.lm_head.weight)
     model.set_attn_implementation("eager")

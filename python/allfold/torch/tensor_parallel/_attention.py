@@ -57,7 +57,6 @@ class ParallelAttention(nn.Module):
         hidden_states: torch.Tensor,
         position_embeddings: tuple[torch.Tensor, torch.Tensor],
         attention_mask: torch.Tensor | None = None,
-        past_key_values: Any = None,
         **keywords: Any,
     ) -> tuple[torch.Tensor, None]:
         from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
@@ -66,8 +65,8 @@ class ParallelAttention(nn.Module):
         query, key, value = (each.transpose(1, 2) for each in self._project(hidden_states))
         # Each step of the rotation is one rounded operation on an element, so parts can share it.
         query, key = apply_rotary_pos_emb(query, key, *position_embeddings)
-        if past_key_values is not None:
-            key, value = self._update_cache(past_key_values, key, value)
+        if (cache := _cache_among(keywords)) is not None:
+            key, value = self._update_cache(cache, key, value)
         queries = query.split(self.own_heads, 1)
         keys, values = self._by_part(key), self._by_part(value)
         attend = functools.partial(
@@ -149,6 +148,22 @@ class ParallelAttention(nn.Module):
                 f"allfold: attention_dropout is {self.attention_dropout}, but a head's random"
                 " numbers would depend on which rank holds it; set it to 0, or call model.eval()"
             )
+
+
+def _cache_among(keywords: dict[str, Any]) -> Any:
+    """Its keyword depends on the version of transformers."""
+    from transformers import Cache
+
+    caches = [
+        each for each in keywords.values() if hasattr(each, "update") and not isinstance(each, dict)
+    ]
+    for cache in caches:
+        if not isinstance(cache, Cache):
+            raise TypeError(
+                f"allfold: {type(cache).__name__} cannot hold a rank's parts; use a DynamicCache or"
+                " a StaticCache"
+            )
+    return caches[0] if caches else None
 
 
 def _packed_by_head(states: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
     # Tied weights stay tied.
     copies = {each: _copy_to_cpu(each) for each in set(state.values()) - cut}
     replicated = {name: copies[each] for name, each in state.items() if each not in cut}
-    return replicated | _gather(model, torch.Tensor.detach)
+    return _with_gathered(replicated, model, torch.Tensor.detach)
 
 
 def full_gradients(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -26,7 +26,7 @@ def full_gradients(model: nn.Module) -> dict[str, torch.Tensor]:
         for name, each in model.named_parameters()
         if each not in cut and each.grad is not None
     }
-    return replicated | _gather(model, lambda parameter: parameter.grad)
+    return _with_gathered(replicated, model, lambda parameter: parameter.grad)
 
 
 @torch.no_grad()
@@ -66,10 +66,11 @@ def _cut_parameters(model: nn.Module) -> set[nn.Parameter]:
     return {each for *_, parameters in _cut_tensors(model) for each in parameters.values()}
 
 
-def _gather(
-    model: nn.Module, select: Callable[[nn.Parameter], torch.Tensor | None]
+def _with_gathered(
+    wholes: dict[str, torch.Tensor],
+    model: nn.Module,
+    select: Callable[[nn.Parameter], torch.Tensor | None],
 ) -> dict[str, torch.Tensor]:
-    wholes = {}
     for path, layer, kind, parameters in _cut_tensors(model):
         own = {int(part): select(parameter) for part, parameter in parameters.items()}
         if any(each is None for each in own.values()):
@@ -78,7 +79,10 @@ def _gather(
         for name, piece in zip(layer.sizes, pieces, strict=True):
             # Layers that share a product were its siblings.
             place = [*path.split(".")[:-1], name] if name else [path]
-            wholes[".".join(filter(None, [*place, kind]))] = torch.cat(piece, layer.cut_dim)
+            key = ".".join(filter(None, [*place, kind]))
+            if key in wholes:
+                raise ValueError(f"allfold: two tensors are named {key!r}; rename a layer of {path}")
+            wholes[key] = torch.cat(piece, layer.cut_dim)
     return wholes
 
 
