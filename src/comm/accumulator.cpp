@@ -36,7 +36,9 @@ class Accumulator::State {
   }
 
   [[nodiscard]] int missing() const { return own_parts_ - added_; }
-  [[nodiscard]] std::size_t bytes() const { return buffers_ * stride_; }
+  [[nodiscard]] std::size_t bytes() const {
+    return buffers_ * stride_ + (keeps_scalar() ? size_of(call_.type) : 0);
+  }
   void reset() { added_ = 0; }
 
   void add(ConstBuffer part, Stream stream) {
@@ -44,6 +46,7 @@ class Accumulator::State {
     check_part(*comm, {"part", part}, stream);
     if (added_ == 0 && has_pending_call()) allocate_buffers();
     if (call_.count != 0) push(static_cast<const std::byte*>(part.data), stream);
+    if (keeps_scalar()) keep_scalar(stream);
     ++added_;
   }
 
@@ -54,8 +57,9 @@ class Accumulator::State {
     }
     const auto comm = communicator();
     try {
-      comm::submit_accumulated(*comm, {memory_, call_.count, call_.type, stride_, is_folded()},
-                               Parts{counts_}, op_, target);
+      comm::submit_accumulated(
+          *comm, {memory_, call_.count, call_.type, stride_, is_folded()}, Parts{counts_},
+          keeps_scalar() ? ReduceOp::premul_sum_at(kept_scalar()) : op_, target);
     } catch (...) {
       if (!is_refusal(std::current_exception())) reset();
       throw;
@@ -78,6 +82,12 @@ class Accumulator::State {
 
   /// A lone part is kept as it is, so that one on each rank makes the ordinary call.
   [[nodiscard]] bool is_folded() const { return own_parts_ > 1; }
+
+  /// A scalar in memory is read when a part is added, so a lone part has a copy of it after it.
+  [[nodiscard]] bool keeps_scalar() const {
+    return own_parts_ == 1 && call_.scalar_address != nullptr;
+  }
+  [[nodiscard]] std::byte* kept_scalar() const { return memory_.get() + buffers_ * stride_; }
 
   [[nodiscard]] std::shared_ptr<comm::CommunicatorState> communicator() const {
     auto comm = comm_.lock();
@@ -117,14 +127,28 @@ class Accumulator::State {
     const int merges = merges_after(index, subtree->parts);
     const std::size_t place =
         subtree - subtrees_.begin() + std::popcount(static_cast<unsigned>(index)) - merges;
-    StackPush work{.rule = call_.fold_rule(dealing_.parts()),
-                   .scalar_address = call_.scalar_address,
-                   .part = part,
-                   .to = memory_.get() + place * stride_,
-                   .stride = stride_,
-                   .count = call_.count,
-                   .merges = merges,
-                   .copies = !is_folded() || !subtree->partial};
+    run({.rule = call_.fold_rule(dealing_.parts()),
+         .scalar_address = call_.scalar_address,
+         .part = part,
+         .to = memory_.get() + place * stride_,
+         .stride = stride_,
+         .count = call_.count,
+         .merges = merges,
+         .copies = !is_folded() || !subtree->partial},
+        stream);
+  }
+
+  void keep_scalar(Stream stream) {
+    StackPush copy{};
+    copy.rule = call_.fold_rule(1);
+    copy.part = static_cast<const std::byte*>(call_.scalar_address);
+    copy.to = kept_scalar();
+    copy.count = 1;
+    copy.copies = true;
+    run(copy, stream);
+  }
+
+  void run(StackPush work, Stream stream) {
     if (device_.is_cuda()) return gpu::push_part(work, device_.index(), stream);
     work.rule.scalar = numeric::scalar_of(call_);
     numeric::push_part(communicator()->options().instruction_set, work);

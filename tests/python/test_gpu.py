@@ -156,3 +156,16 @@ def test_a_registered_tensor_is_let_go_once_no_graph_or_peer_has_it():
     assert ended.returncode == 0, ended.stderr
     is_zero_copy = allfold._core.gpu_info(0)["under_mps"]
     assert ended.stdout.count("direct" if is_zero_copy else "simple") == 2
+
+
+@pytest.mark.parametrize("weights", [[10], [2, 3, 5]])
+def test_an_accumulator_reads_a_scalar_in_memory_when_a_part_is_added(gpu, weights):
+    scalar, part, total = (torch.ones(count, device="cuda") for count in (1, COUNT, COUNT))
+    op = gpu.create_pre_mul_sum(scalar)
+    accumulator = gpu.accumulator(COUNT, torch.float32, op, parts=[len(weights)])
+    for weight in weights:
+        scalar.fill_(weight)
+        accumulator.add(part)
+    scalar.fill_(100)
+    accumulator.allreduce(total)
+    assert total.tolist() == [10] * COUNT

@@ -211,6 +211,24 @@ def test_an_accumulator_is_filled_again_or_dropped_while_its_call_waits(own):
         assert (output == own * step + 1).all()
 
 
+@pytest.mark.parametrize("parts", [[3, 0], [2, 1], [1, 1, 1]])
+def test_an_accumulator_reads_a_scalar_in_memory_when_a_part_is_added(parts):
+    weights, outputs = iter([2, 3, 5]), []
+    comms = cpu_ranks(len(parts))
+    with allfold.group():
+        for comm in comms:
+            scalar = allfold.mem_alloc(4, "cpu").view(np.float32)
+            op = comm.create_pre_mul_sum(scalar)
+            accumulator = comm.accumulator(4, np.float32, op, parts=parts)
+            while accumulator.missing:
+                np.asarray(scalar)[0] = next(weights)
+                accumulator.add(ones(4))
+            np.asarray(scalar)[0] = 100
+            outputs.append(ones(4))
+            accumulator.allreduce(outputs[-1])
+    assert np.array(outputs).tolist() == [[10] * 4] * len(parts)
+
+
 def test_an_accumulator_ends_with_its_communicator(comm):
     accumulator = comm.accumulator(1, np.int8, SUM, parts=[2])
     assert isinstance(failure_of(pickle.dumps, accumulator), allfold.UsageError)
