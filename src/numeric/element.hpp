@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "allfold/types.hpp"
+#include "numeric/division.hpp"
 #include "numeric/format.hpp"
 #include "numeric/tree.hpp"
 
@@ -55,8 +56,8 @@ ALLFOLD_HOST_DEVICE T divide(T sum, int ranks) {
   if constexpr (std::is_integral_v<T>) {
     return static_cast<T>(sum / ranks);
 #ifdef __CUDA_ARCH__
-  } else if constexpr (std::is_same_v<T, float>) {
-    return __fdiv_rn(sum, static_cast<float>(ranks));
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return divide_without_branches(sum, ranks, __fdividef(1, static_cast<float>(ranks)));
 #endif
   } else {
     return sum / static_cast<T>(ranks);

@@ -1,6 +1,6 @@
-allfold_test(numeric_test contract_test.cpp float_mode_test.cpp kernels_test.cpp
-             norm_reference.cpp order_free_test.cpp partials_test.cpp reference.cpp
-             rms_norm_test.cpp)
+allfold_test(numeric_test contract_test.cpp division_test.cpp float_mode_test.cpp
+             kernels_test.cpp norm_reference.cpp order_free_test.cpp partials_test.cpp
+             reference.cpp rms_norm_test.cpp)
 set_tests_properties(numeric_test PROPERTIES LABELS address)
 
 foreach(set IN ITEMS avx2 avx512)

@@ -93,19 +93,6 @@ __device__ __forceinline__ Vector load_quad_of_width(const std::byte* source, un
   }
 }
 
-__device__ __forceinline__ void store_unaligned_sum(unsigned quad, const Quad& sum) {
-  const TreeFold& fold = tree_job().fold;
-  const DataType type = fold.makes_partials ? DataType::float32 : fold.rule.result_type;
-#pragma unroll
-  for (unsigned i = 0; i < Quad::size; ++i) {
-    float value = sum.values[i];
-    if (fold.rule.op == Op::avg && !fold.makes_partials)
-      value = numeric::divide(value, fold.rule.leaves);
-    store_converted(type, fold.to, quad * Quad::size + i, value);
-    if (fold.also_to != nullptr) store_converted(type, fold.also_to, quad * Quad::size + i, value);
-  }
-}
-
 /// A sum of any sources. A few loads are in flight at a time, and the stack's top is in registers.
 template <bool Aligned>
 __device__ __noinline__ void sum_on_stack(unsigned quads) {
@@ -153,7 +140,7 @@ __device__ __noinline__ void sum_on_stack(unsigned quads) {
         top = value;
       }
     }
-    Aligned ? store_sum_of_tree(quad, top) : store_unaligned_sum(quad, top);
+    store_sum_of_tree(quad, top);
   }
 }
 
@@ -189,26 +176,34 @@ inline __device__ __noinline__ void fold_elements_on_stack(unsigned start) {
   }
 }
 
-/// Whether every buffer starts on four of its elements.
-__device__ __forceinline__ bool is_aligned_for_quads(const TreeFold& fold) {
-  const auto is_off = [](auto position, unsigned width) {
-    return static_cast<unsigned>(position) & (Quad::size * width - 1);
-  };
-  const auto address = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data); };
+/// Whether `position`, an address or a distance, lies on four elements of `width` bytes.
+__device__ __forceinline__ bool is_on_quad(std::uintptr_t position, unsigned width) {
+  return (static_cast<unsigned>(position) & (Quad::size * width - 1)) == 0;
+}
+
+__device__ __forceinline__ std::uintptr_t address_of(const void* data) {
+  return reinterpret_cast<std::uintptr_t>(data);
+}
+
+__device__ __forceinline__ bool has_aligned_sources(const TreeFold& fold) {
   const bool has_partials = fold.partial || fold.listed != nullptr || fold.pushed != nullptr;
-  return (is_off(address(fold.start) | fold.stride, fold.widths.of_source(has_partials)) |
-          is_off(address(fold.pushed), fold.widths.input) |
-          is_off(address(fold.to) | address(fold.also_to),
-                 fold.widths.of_output(fold.makes_partials)) |
-          fold.row % sizeof(Vector) | is_off(fold.first, 1)) == 0;
+  return is_on_quad(address_of(fold.start) | fold.stride, fold.widths.of_source(has_partials)) &&
+         is_on_quad(address_of(fold.pushed), fold.widths.input) && fold.row % sizeof(Vector) == 0 &&
+         is_on_quad(fold.first, 1);
+}
+
+__device__ __forceinline__ bool has_aligned_outputs(const TreeFold& fold) {
+  return is_on_quad(address_of(fold.to) | address_of(fold.also_to),
+                    fold.widths.of_output(fold.makes_partials));
 }
 
 inline __device__ __noinline__ void run_tree_job() {
   const TreeFold& fold = tree_job().fold;
   if (fold.copies) return copy_moves(&tree_job().move, 1, tree_job().move.bytes);
   const FoldRule& rule = fold.rule;
-  const unsigned quads = sums_floats(rule) ? fold.count / Quad::size : 0;
-  if (!is_aligned_for_quads(fold)) {
+  const unsigned quads =
+      sums_floats(rule) && has_aligned_outputs(fold) ? fold.count / Quad::size : 0;
+  if (!has_aligned_sources(fold)) {
     sum_on_stack<false>(quads);
   } else if (fold.listed == nullptr && fold.pushed == nullptr && fold.sources <= register_ranks &&
              (fold.partial || (fold.widths.input > 1 && rule.op != Op::premul_sum))) {
