@@ -9,8 +9,9 @@ needs no mask. The embedding and the head, which cost all contenders the same, a
 
 There are two ordinary contenders, and the faster one counts. Both have a plain all-reduce after
 each block. One is Hugging Face's modules with a rank's slice of each weight. The other has one part
-for each rank, and so also has one product for q, k and v, and one for gate and up. The contenders
-alternate in short rounds, of which the slowest rank counts. Every result is checked.
+for each rank, and so also has one product for q, k and v, and one for gate and up. Both may use
+cuDNN's attention, which is not repeatable. The contenders alternate in short rounds, of which the
+slowest rank counts. Every result is checked.
 """
 
 import argparse
@@ -24,6 +25,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -32,7 +34,7 @@ from transformers import LlamaConfig, StaticCache
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 from allfold.bench.mps import private_daemon
-from allfold.torch.tensor_parallel import parallelize
+from allfold.torch.tensor_parallel import _attention, parallelize
 
 Step = Callable[[], torch.Tensor]
 
@@ -105,7 +107,7 @@ def decode_step(layers: nn.ModuleList, group: dist.ProcessGroup, rows: int, cont
 class Captured:
     """A step as a CUDA graph."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, is_repeatable: bool) -> None:
         # It holds the tensors that the graph reads.
         self.step = step
         eager = step()
@@ -115,7 +117,8 @@ class Captured:
         self.output = step()
         self.graph.capture_end()
         self.graph.replay()
-        check(torch.equal(self.output, eager), "a graph's result differs from the eager one")
+        if is_repeatable:
+            check(torch.equal(self.output, eager), "a graph's result differs from the eager one")
 
     def microseconds(self, group: dist.ProcessGroup) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -143,10 +146,13 @@ def contest(
     arguments: argparse.Namespace,
     first_outputs: dict[int, torch.Tensor],
 ) -> dict[str, Any]:
-    steps = {
-        name: Captured(decode_step(layers, group, rows, arguments.context))
-        for name, layers in contenders.items()
-    }
+    def capture(name: str) -> Captured:
+        step = decode_step(contenders[name], group, rows, arguments.context)
+        return Captured(step, is_repeatable=name == "parts")
+
+    steps = {"parts": capture("parts")}
+    with mock.patch.object(_attention, "_without_cudnn", contextlib.nullcontext):
+        steps |= {name: capture(name) for name in ("merged", "sliced")}
     rounds = [
         {name: step.microseconds(group) / arguments.layers for name, step in steps.items()}
         for _ in range(arguments.rounds)
@@ -216,8 +222,8 @@ def main() -> None:
     add("--ranks", nargs="+", type=int, choices=[1, 2, 4, 8], default=[1, 2, 4, 8])
     add("--rows", nargs="+", type=int, default=[1, 8, 32, 64], help="sequences in a step")
     add("--context", type=int, default=1024, help="positions in the cache")
-    add("--layers", type=int, default=8)
-    add("--rounds", type=int, default=7)
+    add("--layers", type=int, default=4)
+    add("--rounds", type=int, default=5)
     add("--json", type=Path, help="a file for the results")
     arguments = parser.parse_args()
     if min(*arguments.rows, arguments.context, arguments.layers, arguments.rounds) < 1:

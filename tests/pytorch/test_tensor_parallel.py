@@ -336,7 +336,22 @@ def test_long_sequences_and_graphs_on_a_gpu(rank):
         for padding in (0, 7):
             on_any_ranks(functools.partial(train, padding=padding))
         on_any_ranks(decode)
+    check_that_decode_repeats()
     assert not torch.are_deterministic_algorithms_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@torch.no_grad()
+def check_that_decode_repeats():
+    """At this shape, the result of cuDNN's attention on Hopper changes between runs."""
+    whole = random_model("llama", "cuda", torch.bfloat16, head_dim=128)
+    model = parallelize(whole, 8).eval()
+    tokens = random_batch("cuda", rows=32, length=1024)["input_ids"]
+    cache = model(tokens[:, :-1]).past_key_values
+    first, *others = (
+        model(tokens[:, -1:], past_key_values=copy.deepcopy(cache)).logits for _ in range(8)
+    )
+    assert all(torch.equal(first, other) for other in others)
 
 
 @needs_transformers

@@ -189,7 +189,7 @@ class _RepeatableOnGpu(torch.autograd.Function):
     """The default kernels add up gradients with atomics, in an order that changes between runs.
 
     So the backward pass computes the attention again, with the deterministic kernels. The forward
-    pass keeps the default ones, and gives the same bits with gradients as without.
+    pass only avoids cuDNN's, whose result in decode changes between runs too.
     """
 
     @staticmethod
@@ -197,15 +197,26 @@ class _RepeatableOnGpu(torch.autograd.Function):
     def forward(context: Any, attend: Any, *operands: torch.Tensor) -> torch.Tensor:
         context.attend = attend
         context.save_for_backward(*operands)
-        return attend(*operands)
+        with _without_cudnn():
+            return attend(*operands)
 
     @staticmethod
     @once_differentiable
     @torch.amp.custom_bwd(device_type="cuda")
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         operands = [each.detach().requires_grad_() for each in context.saved_tensors]
-        with torch.enable_grad(), _deterministic_algorithms():
+        with torch.enable_grad(), _without_cudnn(), _deterministic_algorithms():
             return None, *torch.autograd.grad(context.attend(*operands), operands, gradient)
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 @contextlib.contextmanager
