@@ -25,7 +25,7 @@ class Accumulator:
     ) -> None:
         if not hasattr(count, "__index__") or not 0 <= count <= _MOST_ELEMENTS:
             raise InvalidArgumentError(f"count is {show(count)}, not a number of elements")
-        name = str(dtype).removeprefix("torch.")
+        name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
         code = ELEMENT_CODES[name if name in ELEMENT_CODES else dtype_name(DataType(dtype))]
         self._handle = _core.AccumulatorHandle(rank, operator.index(count), code, op, parts)
 

@@ -229,6 +229,15 @@ def test_an_accumulator_reads_a_scalar_in_memory_when_a_part_is_added(parts):
     assert np.array(outputs).tolist() == [[10] * 4] * len(parts)
 
 
+@pytest.mark.parametrize("dtype", [np.complex64, np.dtype("complex64"), "complex64"])
+def test_an_accumulator_takes_complex_numbers(comm, dtype):
+    accumulator, output = comm.accumulator(1, dtype, SUM, parts=[2]), ones(1, np.complex64)
+    for part in (1 + 2j, 3 - 1j):
+        accumulator.add(np.array([part], np.complex64))
+    accumulator.allreduce(output)
+    assert output.item() == 4 + 1j
+
+
 def test_an_accumulator_ends_with_its_communicator(comm):
     accumulator = comm.accumulator(1, np.int8, SUM, parts=[2])
     assert isinstance(failure_of(pickle.dumps, accumulator), allfold.UsageError)
