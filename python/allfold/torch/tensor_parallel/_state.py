@@ -81,7 +81,9 @@ def _with_gathered(
             place = [*path.split(".")[:-1], name] if name else [path]
             key = ".".join(filter(None, [*place, kind]))
             if key in wholes:
-                raise ValueError(f"allfold: two tensors are named {key!r}; rename a layer of {path}")
+                raise ValueError(
+                    f"allfold: two tensors are named {key!r}; rename a layer of {path}"
+                )
             wholes[key] = torch.cat(piece, layer.cut_dim)
     return wholes
 
