@@ -51,7 +51,8 @@ bool Dealing::is_regular() const {
 }
 
 std::span<const Subtree> Dealing::of_rank(int rank) const {
-  return std::ranges::equal_range(subtrees_, rank, {}, &Subtree::rank);
+  return {std::ranges::lower_bound(subtrees_, rank, {}, &Subtree::rank),
+          std::ranges::upper_bound(subtrees_, rank, {}, &Subtree::rank)};
 }
 
 std::span<const Subtree> Dealing::below(int first, int parts) const {
