@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 import _allfold_torch
 from allfold.torch import _build
-from pytorch.ranks import on_ranks
 
 
 @pytest.fixture
@@ -37,9 +36,15 @@ def test_a_failure_to_register_does_not_break_the_import(monkeypatch):
         _allfold_torch.register()
 
 
-@on_ranks(1, backend="cpu:gloo")
-def test_other_groups_keep_their_default_back_end(rank):
-    assert dist.group.WORLD.name() == "gloo"
+def test_other_groups_keep_their_default_back_end(monkeypatch):
+    """In a new process, since `torch._dynamo` registers a back end that has the same effect."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    program = (
+        "import torch.distributed as dist, allfold.torch\n"
+        "dist.init_process_group('cpu:gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "assert dist.group.WORLD.name() == 'gloo'\n"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_ranks_that_start_together_compile_once(compiler, tmp_path):
