@@ -1,4 +1,4 @@
-"""Usage: disassembly.py LIBRARY
+"""Usage: disassembly.py LIBRARY_FOR_SM_90 LIBRARY_FOR_SM_100
 
 Checks the machine code of the multimem algorithms, which no GPU at hand can run.
 """
@@ -46,9 +46,9 @@ def _instructions(library: str, architecture: str, symbol: str) -> set[str]:
     return set(re.findall(r"\b(?:LDGMC|STG)\.\S+", listing.stdout))
 
 
-def main(library: str) -> int:
+def main(libraries: list[str]) -> int:
     wrong = 0
-    for architecture, wide in ARCHITECTURES.items():
+    for library, (architecture, wide) in zip(libraries, ARCHITECTURES.items(), strict=True):
         expected = {each.format(wide=wide) for each in SUMS}
         for kernel, symbol in KERNELS.items():
             found = _instructions(library, architecture, symbol)
@@ -61,4 +61,4 @@ def main(library: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main(sys.argv[1:]))

@@ -1,6 +1,7 @@
 """Each way of installing gives something that works outside the checkout. None needs a network."""
 
 import os
+import shutil
 import site
 import subprocess
 import sys
@@ -128,3 +129,12 @@ def test_cmake_install(run, tmp_path):
     for language in ("cpp", "c"):
         output = run(build_example(run, language, moved), ALLFOLD_DEVICE="cpu")
         assert output == "rank 0 of 1: the average is 0\n"
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no CUDA toolkit")
+def test_a_build_that_finds_no_gpu_is_for_several(run, tmp_path):
+    """`scripts/test` narrows the other builds with CUDAARCHS."""
+    (tmp_path / "nvidia-smi").symlink_to(shutil.which("false"))
+    configure = ["env", "-u", "CUDAARCHS", "cmake", "-S", ROOT, "-B", "build", "-G", "Ninja"]
+    output = run(*configure, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert " for 80-real;90" in output
