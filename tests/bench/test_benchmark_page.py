@@ -30,7 +30,7 @@ def measured():
 @pytest.fixture
 def tree(tmp_path):
     """A copy of the page, the README and the script."""
-    (tmp_path / "docs").mkdir()
+    shutil.copytree(ROOT / "docs/benchmark_tables", tmp_path / "docs/benchmark_tables")
     for name in ("README.md", PAGE, SCRIPT):
         shutil.copy(ROOT / name, tmp_path / name)
     return tmp_path

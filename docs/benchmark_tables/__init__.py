@@ -1,0 +1,1 @@
+"""The pieces of docs/update_benchmarks.py."""
