@@ -13,6 +13,17 @@ from conformance.batch import Problem, lay_out
 from net.network import finish
 
 
+def run_and_verify(jobs, layout, hosts, folder, device):
+    """Yields each block that has passed, with its job's blocks and its memory."""
+    (folder / "jobs").write_bytes(pickle.dumps(jobs))
+    finish(hosts(len(set(layout))).start_ranks(layout, "conformance", folder, device))
+    for index, (blocks, options) in enumerate(jobs):
+        for block in blocks:
+            memory = np.load(folder / f"{block.rank}.{index}.npy")
+            block.verify(memory, options)
+            yield blocks, block, memory
+
+
 @pytest.mark.parametrize("layout", ["aaaabbbb", "aabbccdd", "aaabcc", "ababa", "aabb", "ab"])
 def test_every_pair_of_type_and_operator(layout, hosts, device, tmp_path):
     ranks = len(layout)
@@ -20,14 +31,9 @@ def test_every_pair_of_type_and_operator(layout, hosts, device, tmp_path):
     long = lay_out([Problem.of("bfloat16", "avg", inputs).resized(600_011)])
     jobs = [(golden.blocks(ranks), {"algorithm": name}) for name in ("one_shot", "two_shot")]
     jobs.append((long, {}))
-    (tmp_path / "jobs").write_bytes(pickle.dumps(jobs))
-    finish(hosts(len(set(layout))).start_ranks(layout, "conformance", tmp_path, device))
-    for index, (blocks, options) in enumerate(jobs):
-        for block in blocks:
-            memory = np.load(tmp_path / f"{block.rank}.{index}.npy")
-            block.verify(memory, options)
-            if blocks is not long:
-                assert golden.hashes(block, memory) == golden.stored_hashes(ranks)
+    for blocks, block, memory in run_and_verify(jobs, layout, hosts, tmp_path, device):
+        if blocks is not long:
+            assert golden.hashes(block, memory) == golden.stored_hashes(ranks)
 
 
 def test_the_fused_call(hosts, tmp_path):
@@ -36,14 +42,9 @@ def test_the_fused_call(hosts, tmp_path):
     norms = golden.fused_blocks(ranks)
     shapes = fused.lay_out(fused.every_shape(ranks, [8, 8200, 65535]) + fused.long_batches(ranks))
     jobs = [(norms, {"algorithm": name}) for name in ("one_shot", "two_shot")] + [(shapes, {})]
-    (tmp_path / "jobs").write_bytes(pickle.dumps(jobs))
-    finish(hosts(len(set(layout))).start_ranks(layout, "conformance", tmp_path, "cpu"))
-    for index, (blocks, options) in enumerate(jobs):
-        for block in blocks:
-            memory = np.load(tmp_path / f"{block.rank}.{index}.npy")
-            block.verify(memory, options)
-            if blocks is norms:
-                assert golden.hashes(block, memory) == golden.stored_hashes(ranks, of_fused=True)
+    for blocks, block, memory in run_and_verify(jobs, layout, hosts, tmp_path, "cpu"):
+        if blocks is norms:
+            assert golden.hashes(block, memory) == golden.stored_hashes(ranks, of_fused=True)
 
 
 @pytest.mark.parametrize("layout", ["ab", "aabb", "abcab", "aaabcc"])
@@ -56,14 +57,9 @@ def test_parts(layout, hosts, tmp_path):
         (parts.lay_out(parts.long_calls(ranks)), {}),
         *((each, {}) for each in stored.values()),
     ]
-    (tmp_path / "jobs").write_bytes(pickle.dumps(jobs))
-    finish(hosts(len(set(layout))).start_ranks(layout, "conformance", tmp_path, "cpu"))
-    for index, (blocks, options) in enumerate(jobs):
-        for block in blocks:
-            memory = np.load(tmp_path / f"{block.rank}.{index}.npy")
-            block.verify(memory, options)
-            for name in (name for name in stored if stored[name] is blocks):
-                assert golden.hashes(block, memory) == golden.stored_parts_hashes(name)
+    for blocks, block, memory in run_and_verify(jobs, layout, hosts, tmp_path, "cpu"):
+        for name in (name for name in stored if stored[name] is blocks):
+            assert golden.hashes(block, memory) == golden.stored_parts_hashes(name)
 
 
 @pytest.mark.gpu
