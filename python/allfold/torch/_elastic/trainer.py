@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 import allfold
+from allfold.torch._dealing import MOST_PARTS, even_shares
 from allfold.torch._elastic import arguments, determinism
 from allfold.torch._elastic.admission import is_replacement
 from allfold.torch._elastic.buffers import Buffers
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 
 LossFunction = Callable[[int, int], torch.Tensor]
 
-_MOST_MICRO_BATCHES = 4096
 _STEPS_BETWEEN_CHECKSUMS = 100
 _NO_STATE = -1
 
@@ -96,9 +96,7 @@ class ElasticTrainer:
         arguments.check_scheduler(scheduler)
         arguments.check_stateful(others)
         arguments.check_max_grad_norm(max_grad_norm)
-        self._micro_batches = arguments.whole_number(
-            "micro_batches", micro_batches, 1, _MOST_MICRO_BATCHES
-        )
+        self._micro_batches = arguments.whole_number("micro_batches", micro_batches, 1, MOST_PARTS)
         threads = arguments.whole_number("threads", threads, 1, 4096)
         step = arguments.whole_number("step", step, 0)
         seed = arguments.whole_number("seed", seed, 0, 2**64 - 1)
@@ -307,8 +305,7 @@ class ElasticTrainer:
     def _reduce(
         self, comm: allfold.Communicator, loss_of: LossFunction, is_last: bool
     ) -> _ReducedStep:
-        each, extra = divmod(self._micro_batches, comm.nranks)
-        parts = [each + (rank < extra) for rank in range(comm.nranks)]
+        parts = even_shares(self._micro_batches, comm.nranks)
         first = sum(parts[: comm.rank])
         is_new = self._gradients is None or self._gradients.comm is not comm
         is_checked = is_new or is_last or self.step % _STEPS_BETWEEN_CHECKSUMS == 0

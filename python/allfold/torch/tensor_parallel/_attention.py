@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 
+from allfold.torch._dealing import even_shares
 from allfold.torch.tensor_parallel._layout import concatenate, packed
 from allfold.torch.tensor_parallel._linear import ColumnParallelLinear, RowParallelLinear
-from allfold.torch.tensor_parallel._partition import Group, even_shares
+from allfold.torch.tensor_parallel._partition import Group
 
 
 def heads_of_parts(heads: int, key_heads: int, parts: int) -> list[int]:

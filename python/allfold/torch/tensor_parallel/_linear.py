@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
+from allfold.torch._dealing import even_shares
 from allfold.torch.tensor_parallel._layout import packed
-from allfold.torch.tensor_parallel._partition import Group, Partition, even_shares
+from allfold.torch.tensor_parallel._partition import Group, Partition
 
 #: Matrix products are fastest on multiples of this many features.
 _FEATURE_MULTIPLE = 16

@@ -9,18 +9,14 @@ import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 
+from allfold.torch._dealing import MOST_PARTS, even_shares
 from allfold.torch._operators import resolve_group
 from allfold.torch.tensor_parallel._layout import packed
 
 Result = TypeVar("Result")
 Group: TypeAlias = dist.ProcessGroup | DeviceMesh | None
 
-_MOST_PARTS = 4096
 _MOST_STREAMS = 8
-
-
-def even_shares(total: int, shares: int) -> list[int]:
-    return [total // shares + (index < total % shares) for index in range(shares)]
 
 
 class Partition:
@@ -29,10 +25,10 @@ class Partition:
     def __init__(self, parts: int, group: Group, threads: int) -> None:
         self.group = resolve_group(group)
         ranks, rank = self.group.size(), self.group.rank()
-        if not isinstance(parts, int) or not ranks <= parts <= _MOST_PARTS:
+        if not isinstance(parts, int) or not ranks <= parts <= MOST_PARTS:
             raise ValueError(
                 f"allfold: parts is {parts!r}, but must be an integer from the number of ranks,"
-                f" {ranks}, to {_MOST_PARTS}"
+                f" {ranks}, to {MOST_PARTS}"
             )
         if not isinstance(threads, int) or threads < 1:
             raise ValueError(f"allfold: threads is {threads!r}, but must be a positive integer")
