@@ -7,8 +7,8 @@ using Any = nb::handle;
 
 /// The arguments of a reduction over parts. Either buffer may be None.
 struct PartsArguments {
-  PartsArguments(CommunicatorCall& call, Any sendbuf, Any recvbuf, Any op, Any parts)
-      : counts(call.parts(parts)) {
+  PartsArguments(CommunicatorCall& call, Any sendbuf, Any recvbuf, Any op, std::vector<int> parts)
+      : counts(std::move(parts)) {
     // The operator belongs to the input's type, for which the output's stands in.
     const bool has_input = !sendbuf.is_none() || recvbuf.is_none();
     if (has_input) {
@@ -28,7 +28,7 @@ struct PartsArguments {
 void all_reduce(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, Any parts, Any stream) {
   CommunicatorCall call{self, stream};
   if (!parts.is_none()) {
-    const PartsArguments its(call, sendbuf, recvbuf, op, parts);
+    const PartsArguments its(call, sendbuf, recvbuf, op, call.parts(parts));
     return call.run([&](Communicator& comm, Stream on) {
       comm.all_reduce(its.send, Parts{its.counts}, its.recv, its.how, on);
     });
@@ -104,9 +104,10 @@ void reduce_parts(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, in
                   Any stream) {
   CommunicatorCall call{self, stream};
   const int rank = self.comm.rank();
-  const bool has_parts = call.parts(parts)[rank] != 0;
+  std::vector<int> counts = call.parts(parts);
+  const bool has_parts = counts[rank] != 0;
   PartsArguments its(call, sendbuf, rank != root && has_parts ? nb::none() : nb::borrow(recvbuf),
-                     op, parts);
+                     op, std::move(counts));
   if (rank != root && !has_parts && recvbuf.is_none())
     its.recv = {nullptr, length_of_a_part(sendbuf) * (call.is_complex() ? 2 : 1), its.send.type};
   call.run([&](Communicator& comm, Stream on) {
@@ -129,7 +130,7 @@ void reduce_scatter(CommunicatorHandle& self, Any sendbuf, Any recvbuf, Any op, 
                     Any offsets, Any parts, Any stream) {
   CommunicatorCall call{self, stream};
   if (!parts.is_none()) {
-    const PartsArguments its(call, sendbuf, recvbuf, op, parts);
+    const PartsArguments its(call, sendbuf, recvbuf, op, call.parts(parts));
     const bool is_even = counts.is_none() && offsets.is_none();
     const PieceLists cut = is_even ? PieceLists{} : call.pieces(counts, offsets);
     return call.run([&](Communicator& comm, Stream on) {

@@ -64,9 +64,8 @@ struct HostTraffic {
 /// What an operation writes, sends or receives.
 std::size_t bytes_in(const Call& call, const plan::Schedule& schedule,
                      const plan::ScheduleOperation& operation, std::size_t chunk) {
-  const bool partial = schedule.refs[operation.first_ref].is_partial();
   return operation.length.in_chunk(chunk) *
-         size_of(partial ? partial_type(call.type, call.op) : call.type);
+         plan::width_of(schedule.refs[operation.first_ref].content, call);
 }
 
 /// What an even collective puts on the network, by host, counted from its schedules.
