@@ -7,6 +7,8 @@
 #include "bootstrap.cpp"
 #include "collective_queue.cpp"
 #include "collectives.cpp"
+#include "comms_range.cpp"
+#include "failure_watch.cpp"
 #include "flight_recorder.cpp"
 #include "gpu.cpp"
 #include "gpu_set_up.cpp"

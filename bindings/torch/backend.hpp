@@ -56,6 +56,9 @@ class AllfoldBackend final : public c10d::Backend, GlooLayout {
   /// Null for a blocking operation, except under the name of Gloo, which always gives a work.
   WorkPtr run(TorchOperation operation, Prepare prepare);
 
+  /// What PyTorch's tools are to call the group. It has no effect after the first operation.
+  void identify(GroupIdentity identity);
+
   // In collectives.cpp.
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -123,13 +126,15 @@ class AllfoldBackend final : public c10d::Backend, GlooLayout {
   /// Gloo moves a GPU's tensors through the host, so its ranks may differ in where theirs are.
   [[nodiscard]] bool is_on_gpu(c10::Device device) const { return device.is_cuda() && !is_gloo_; }
 
-  WorkPtr run_on_cpu(const TorchOperation& operation, Prepare prepare);
+  WorkPtr run_on_cpu(const TorchOperation& operation, Prepare prepare, const FlightRecord& entry);
   WorkPtr run_barrier(bool async, Milliseconds timeout);
   void finish_gpu_work(std::optional<c10::Device> device);
   WorkPtr transfer(c10d::OpType type, Tensors& tensors, int peer, int tag);
   /// Adds the work that `issue` gives to this thread's batch, if it has one open.
   template <class Issue>
   WorkPtr in_batch(const Issue& issue);
+  WorkPtr exchange_batch(std::span<const GpuMessage> messages);
+  const GroupIdentity& identity();
   FlightRecord record(const TorchOperation& operation);
   int checked_rank(const char* name, std::int64_t rank) const;
 
@@ -144,8 +149,10 @@ class AllfoldBackend final : public c10d::Backend, GlooLayout {
   std::shared_ptr<TensorAllocator> allocator_ = std::make_shared<TensorAllocator>();
   OpenBatches batches_;
   std::atomic<std::uint64_t> sequence_number_{0};
-  std::once_flag is_named_;
-  std::shared_ptr<const RecordedGroup> recorded_group_;
+  std::atomic<std::uint64_t> message_number_{0};
+  std::once_flag is_identified_;
+  std::atomic<bool> has_identity_{false};
+  std::shared_ptr<RecordedGroup> recorded_group_;
 };
 
 /// The one element of a list that PyTorch once allowed to have one for each GPU.

@@ -14,7 +14,9 @@ using Counts = std::vector<std::size_t>;
 template <class Options>
 TorchOperation operation(OpType type, const char* name, at::TensorList inputs,
                          at::TensorList outputs, const Options& options) {
-  return {type, name, inputs, outputs, options.asyncOp, options.timeout};
+  TorchOperation made{type, name, inputs, outputs, options.asyncOp, options.timeout};
+  if constexpr (requires { options.rootRank; }) made.peer = static_cast<int>(options.rootRank);
+  return made;
 }
 
 bool are_equal(const Counts& counts) {
@@ -308,11 +310,13 @@ WorkPtr AllfoldBackend::alltoall(Tensors& outputs, Tensors& inputs,
 
 WorkPtr AllfoldBackend::alltoall_base(at::Tensor& output, at::Tensor& input, Sizes& output_rows,
                                       Sizes& input_rows, const c10d::AllToAllOptions& options) {
-  return run(operation(OpType::ALLTOALL_BASE, "all_to_all", input, output, options),
-             [&](Staging& staging) {
-               return exchange_pieces(staging, input, row_counts(input, input_rows, size_), output,
-                                      row_counts(output, output_rows, size_));
-             });
+  TorchOperation exchange = operation(OpType::ALLTOALL_BASE, "all_to_all", input, output, options);
+  exchange.input_rows = input_rows;
+  exchange.output_rows = output_rows;
+  return run(exchange, [&](Staging& staging) {
+    return exchange_pieces(staging, input, row_counts(input, input_rows, size_), output,
+                           row_counts(output, output_rows, size_));
+  });
 }
 
 }  // namespace allfold::pytorch

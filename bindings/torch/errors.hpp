@@ -9,6 +9,7 @@
 
 #include "allfold/error.hpp"
 #include "allfold/types.hpp"
+#include "failure_watch.hpp"
 
 namespace allfold::pytorch {
 
@@ -53,12 +54,13 @@ inline const char* explain_timeout(const Error& error) {
 }
 
 /// Allfold's errors become `DistBackendError`, with `note` behind their text. Others, and null,
-/// stay as they are.
+/// stay as they are. Every error passes here on its way to the program, so this also notes it.
 inline std::exception_ptr translate(const std::exception_ptr& thrown,
                                     const std::string& note = {}) {
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Error& error) {
+    note_failure(error.kind());
     return std::make_exception_ptr(c10::DistBackendError(
         c10::str("allfold: ", error.what(), explain_checks(error), explain_timeout(error), note)));
   } catch (...) {

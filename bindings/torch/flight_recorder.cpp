@@ -24,10 +24,18 @@ void note_shapes(RecordedTensors& recorded, at::TensorList tensors) {
   }
 }
 
+void set_peer(RecordedGroup& group, RecordedMessage& message, int peer) {
+  const int rank = group.identity.rank;
+  message.peer = peer;
+  message.number =
+      ++group.messages[message.is_send ? std::pair{rank, peer} : std::pair{peer, rank}];
+}
+
 }  // namespace
 
-FlightRecord::FlightRecord(const std::shared_ptr<const RecordedGroup>& group,
-                           const TorchOperation& operation, Milliseconds timeout) {
+FlightRecord::FlightRecord(const std::shared_ptr<RecordedGroup>& group,
+                           const TorchOperation& operation, RecordedCounts counts,
+                           Milliseconds timeout, bool is_on_gpu) {
   if (most_recorded == 0) return;
   RecorderRing& ring = per_process<RecorderRing>();
   const std::lock_guard lock(ring.mutex);
@@ -36,7 +44,14 @@ FlightRecord::FlightRecord(const std::shared_ptr<const RecordedGroup>& group,
   RecordedCall& call = ring.calls[*id_ % most_recorded];
   call.id = *id_;
   if (call.group != group) call.group = group;
-  call.sequence_number = operation.sequence_number;
+  call.counts = counts;
+  call.message.reset();
+  if (operation.is_message) {
+    RecordedMessage& message =
+        call.message.emplace(RecordedMessage{operation.type == c10d::OpType::SEND});
+    lacks_source_ = !operation.peer;
+    if (operation.peer) set_peer(*group, message, *operation.peer);
+  }
   call.backend = operation.backend;
   call.name = operation.name;
   note_shapes(call.inputs, operation.inputs);
@@ -45,15 +60,31 @@ FlightRecord::FlightRecord(const std::shared_ptr<const RecordedGroup>& group,
       std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count();
   call.timeout = timeout;
   call.thread = pthread_self();
-  call.is_finished = false;
+  call.is_on_gpu = is_on_gpu;
+  call.is_completed = call.is_withdrawn = false;
 }
 
-void FlightRecord::finish() const {
+void FlightRecord::set_source(int source) const {
+  if (!lacks_source_ || source < 0) return;
+  change([&](RecordedCall& call) {
+    if (call.message) set_peer(*call.group, *call.message, source);
+  });
+}
+
+void FlightRecord::complete() const {
+  change([](RecordedCall& call) { call.is_completed = true; });
+}
+
+void FlightRecord::withdraw() const {
+  change([](RecordedCall& call) { call.is_withdrawn = true; });
+}
+
+void FlightRecord::change(c10::function_ref<void(RecordedCall&)> edit) const {
   if (!id_) return;
   RecorderRing& ring = per_process<RecorderRing>();
   const std::lock_guard lock(ring.mutex);
   RecordedCall& call = ring.calls[*id_ % most_recorded];
-  if (call.id == *id_) call.is_finished = true;
+  if (call.id == *id_) edit(call);
 }
 
 void start_flight_recorder(std::size_t capacity) { most_recorded = capacity; }
@@ -62,6 +93,7 @@ std::vector<RecordedCall> recorded_calls() {
   RecorderRing& ring = per_process<RecorderRing>();
   const std::lock_guard lock(ring.mutex);
   std::vector<RecordedCall> calls = ring.calls;
+  std::erase_if(calls, [](const RecordedCall& call) { return call.is_withdrawn; });
   std::ranges::sort(calls, {}, &RecordedCall::id);
   return calls;
 }

@@ -23,6 +23,8 @@ struct GpuComm {
   std::string note;
   /// Whether the program has been given its failure.
   std::atomic<bool> has_raised{false};
+  /// Whether `take_failure` has seen its failure.
+  std::atomic<bool> is_failure_noted{false};
   std::atomic<Milliseconds> timeout{};
   /// The stream of its latest operation, and whether copies follow the call there.
   std::optional<c10::Stream> latest_stream;

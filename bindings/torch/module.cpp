@@ -8,6 +8,7 @@
 
 #include "allfold/memory.hpp"
 #include "backend.hpp"
+#include "failure_watch.hpp"
 #include "operators.hpp"
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
@@ -127,23 +128,42 @@ py::list to_python(const RecordedTensors& tensors) {
   return all;
 }
 
+py::dict to_python(const RecordedCall& call) {
+  using namespace py::literals;
+  py::object message = py::none();
+  if (call.message) {
+    message = py::dict("is_send"_a = call.message->is_send, "peer"_a = call.message->peer,
+                       "number"_a = call.message->number);
+  }
+  return py::dict("id"_a = call.id, "group"_a = call.group->identity,
+                  "collectives"_a = call.counts.collectives, "messages"_a = call.counts.messages,
+                  "message"_a = message, "backend"_a = call.backend, "name"_a = call.name,
+                  "inputs"_a = to_python(call.inputs), "outputs"_a = to_python(call.outputs),
+                  "time_created_ns"_a = call.time_created_ns, "timeout_ms"_a = call.timeout.count(),
+                  "thread"_a = call.thread, "is_on_gpu"_a = call.is_on_gpu,
+                  "is_completed"_a = call.is_completed);
+}
+
 void bind_flight_recorder(py::module_& module) {
+  py::class_<GroupIdentity>(module, "GroupIdentity")
+      .def_readonly("name", &GroupIdentity::name)
+      .def_readonly("description", &GroupIdentity::description)
+      .def_readonly("ranks", &GroupIdentity::ranks)
+      .def_readonly("is_standalone", &GroupIdentity::is_standalone)
+      .def_readonly("is_shared", &GroupIdentity::is_shared)
+      .def_readonly("id", &GroupIdentity::id)
+      .def_readonly("rank", &GroupIdentity::rank);
+  module.def("identify", [](AllfoldBackend& backend, std::string name, std::string description,
+                            AllfoldBackend::Sizes ranks, bool is_shared) {
+    backend.identify({std::move(name), std::move(description), std::move(ranks), false, is_shared});
+  });
   module.def("start_flight_recorder", &start_flight_recorder);
   module.def("recorded_calls", [] {
-    using namespace py::literals;
     py::list all;
-    for (const RecordedCall& call : recorded_calls()) {
-      all.append(py::dict(
-          "id"_a = call.id, "group_id"_a = call.group->id,
-          "group"_a = py::make_tuple(call.group->name, call.group->description),
-          "sequence_number"_a = call.sequence_number,
-          "title"_a = c10::str(call.backend, ":", call.name), "inputs"_a = to_python(call.inputs),
-          "outputs"_a = to_python(call.outputs), "time_created_ns"_a = call.time_created_ns,
-          "timeout_ms"_a = call.timeout.count(), "thread"_a = call.thread,
-          "is_finished"_a = call.is_finished));
-    }
+    for (const RecordedCall& call : recorded_calls()) all.append(to_python(call));
     return all;
   });
+  module.def("take_failure", &take_failure, py::call_guard<py::gil_scoped_release>());
 }
 
 void bind_operators(py::module_& module) {

@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <functional>
+#include <optional>
 #include <string>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
@@ -38,8 +39,14 @@ struct TorchOperation {
   Milliseconds timeout{};
   /// Its later calls depend on the results of its earlier ones.
   bool is_composite = false;
+  /// The root, or the other end of a message. Like the rows, it is only for PyTorch's tools.
+  std::optional<int> peer{};
+  c10::IntArrayRef input_rows{};
+  c10::IntArrayRef output_rows{};
   /// The back end fills in the rest.
   const char* backend = "";
+  /// Messages and collectives are numbered apart.
+  bool is_message = false;
   std::uint64_t sequence_number = 0;
 
   [[nodiscard]] c10::Device device() const {

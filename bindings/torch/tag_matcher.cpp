@@ -284,6 +284,7 @@ void TagMatcher::end_finished_messages(Lock& lock) {
     } catch (...) {
       failure = std::current_exception();
     }
+    work->record.set_source(work->source_);
     work->end(failure);
   }
   stop_if_exited();

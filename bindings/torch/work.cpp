@@ -25,7 +25,7 @@ CpuWork::CpuWork(int rank, const TorchOperation& operation, Staging staging)
       outputs_(operation.outputs.vec()) {}
 
 void CpuWork::end(const std::exception_ptr& failure) {
-  record.finish();
+  if (!failure) record.complete();
   finish(translate(failure));
   std::unique_lock lock(futures_mutex_);
   has_ended_ = true;

@@ -43,7 +43,7 @@ class CpuWork : public ProfiledWork {
   bool hasFutureResult() const { return true; }
   std::vector<at::Tensor> result() override { return outputs_; }
 
-  /// Marked as finished when this is.
+  /// Marked as completed if this succeeds.
   FlightRecord record;
 
  protected:

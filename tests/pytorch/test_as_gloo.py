@@ -198,9 +198,7 @@ def test_flight_recorder(rank, backend):
     group = dist.new_group([0, 2])
     if rank != 1:
         dist.all_reduce(torch.ones(7), group=group)
-        dump = torch._C._distributed_c10d._dump_fr_trace_json
-        # The newer releases keep a recorder for each back end.
-        trace = json.loads(dump(backend=backend) if "backend: str" in dump.__doc__ else dump())
+        trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())
         (entry,) = [entry for entry in trace["entries"] if entry["input_sizes"] == [[7]]]
         assert entry["profiling_name"] == f"{backend}:all_reduce"
         assert entry["process_group"][0] == group.group_name

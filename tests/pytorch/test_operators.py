@@ -221,8 +221,7 @@ def test_disagreement_timeout_and_flight_recorder(rank):
         short.set_timeout(timedelta(seconds=0.2))
         with fails("rank 1 did not arrive within 0.2 s"):
             all_reduce_rms_norm(case.input, case.weight, group=short)
-    dump = torch._C._distributed_c10d._dump_fr_trace_json
-    trace = json.loads(dump(backend="allfold") if "backend: str" in dump.__doc__ else dump())
+    trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())
     assert trace["entries"][-1]["profiling_name"] == "allfold:all_reduce_rms_norm"
     assert trace["entries"][-1]["input_sizes"] == [[3, 11], [11]]
     meet("late")

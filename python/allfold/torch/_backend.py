@@ -21,8 +21,10 @@ from allfold.torch import (
     _callbacks,
     _error_log,
     _exit,
+    _failure_dump,
     _flight_recorder,
     _gpu_pool,
+    _group_identity,
     _log,
     _operators,
 )
@@ -50,6 +52,7 @@ def _load() -> ModuleType:
     _exit.install(module)
     _flight_recorder.install(module)
     _gpu_pool.install(module)
+    _group_identity.install(module)
     _operators.install(module)
     # `split_group` deep-copies the parent's options, which PyTorch's base class cannot do.
     copyreg.pickle(module.Backend.Options, _rebuild_options)
@@ -75,6 +78,9 @@ def process_group(
     _error_log.install()
     group = _named_group(store, create(store, rank, size, timeout, NAME), DEVICES)
     _operators.name_standalone(group)
+    _failure_dump.watch(
+        load(), torch.distributed.get_rank() if torch.distributed.is_initialized() else rank
+    )
     return group
 
 
