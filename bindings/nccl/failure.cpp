@@ -23,6 +23,8 @@ ncclResult_t result_of(ErrorKind kind) {
   switch (kind) {
     case ErrorKind::invalid_argument: return ncclInvalidArgument;
     case ErrorKind::usage:
+    case ErrorKind::non_finite:
+    case ErrorKind::divergence:
     case ErrorKind::mismatch: return ncclInvalidUsage;
     case ErrorKind::peer_lost:
     case ErrorKind::aborted: return ncclRemoteError;

@@ -15,7 +15,6 @@
 namespace allfold::nccl {
 namespace {
 
-constexpr Options on_cpu{.device = Device::cpu()};
 constexpr int most_ranks = 4096;
 
 void check_count(const char* name, int count, int least, int most) {
@@ -36,6 +35,23 @@ bool blocks(const ncclConfig_t* config, bool without_config = true) {
   const std::string_view forced = variable == nullptr ? "" : variable;
   if (forced == "0" || forced == "1") return forced == "1";
   return config == nullptr ? without_config : config->blocking != 0;
+}
+
+/// Empty if `config` has none, or is from a release before `commName`. After `blocks`.
+std::string name_in(const ncclConfig_t* config) {
+  constexpr unsigned first_version = NCCL_VERSION(2, 27, 0);
+  if (config == nullptr || config->version < first_version ||
+      config->size < offsetof(ncclConfig_t, commName) + sizeof config->commName ||
+      config->commName == nullptr)
+    return {};
+  return FixedText<Options::most_name_bytes>::of(config->commName).str();
+}
+
+/// `parent`'s options, for a communicator that comes from it by way of another.
+Options options_of(Comm& parent, const std::string& name) {
+  Options options = parent.joined().options();
+  options.name = name;
+  return options;
 }
 
 /// Nulls the caller's handle first, so that it is null after any refusal.
@@ -73,18 +89,22 @@ Options options_on(Device device) {
   return options;
 }
 
-AsyncJob joining(int size, int rank, const UniqueId& id, Device device, bool blocking) {
+AsyncJob joining(int size, int rank, const UniqueId& id, Device device, bool blocking,
+                 const std::string& name = {}) {
   check_count("size", size, 1, most_ranks);
   if (rank < 0 || rank >= size) refuse("rank is ", rank, ", but the ranks are 0 to ", size - 1);
   const auto comm = std::make_shared<Comm>(blocking);
-  return {.comm = comm, .blocking = blocking, .finish = [=, options = options_on(device)] {
+  Options options = options_on(device);
+  options.name = name;
+  return {.comm = comm, .blocking = blocking, .finish = [=] {
             comm->adopt(Communicator(size, rank, id, options));
           }};
 }
 
 ncclResult_t join(ncclComm_t& out, int size, int rank, const UniqueId& id,
                   const ncclConfig_t* config) {
-  return start(joining(size, rank, id, strict_default_device(), blocks(config)), out);
+  const bool blocking = blocks(config);
+  return start(joining(size, rank, id, strict_default_device(), blocking, name_in(config)), out);
 }
 
 /// One id is enough. This process may be listening for another, which no rank will use.
@@ -135,16 +155,18 @@ ncclResult_t split(ncclComm_t handle, int color, int key, ncclComm_t& out,
   AsyncJob job = child_job(handle, config);
   const CommPtr parent = job.parent;
   const CommPtr child = job.comm;
+  const std::string name = name_in(config);
   if (is_revoked(*parent)) {
     // A communicator that has failed can only be shrunk.
     job.prepare = [=] {
-      child->adopt_bootstrap_comm(parent->joined().shrink({}, on_cpu, {.check_retry = false}));
+      child->adopt_bootstrap_comm(
+          parent->joined().shrink({}, {.device = Device::cpu()}, {.check_retry = false}));
     };
     job.finish = [=] {
-      child->adopt(child->bootstrap_comm().split(color, key, parent->joined().options()));
+      child->adopt(child->bootstrap_comm().split(color, key, options_of(*parent, name)));
     };
   } else {
-    job.finish = [=] { child->adopt(parent->joined().split(color, key)); };
+    job.finish = [=] { child->adopt(parent->joined().split(color, key, {.name = name})); };
   }
   return color == NCCL_SPLIT_NOCOLOR ? submit_set_up(std::move(job)) : start(std::move(job), out);
 }
@@ -167,9 +189,9 @@ ncclResult_t shrink(ncclComm_t handle, const int* exclude, int count, ncclComm_t
   if (flags != NCCL_SHRINK_DEFAULT && flags != NCCL_SHRINK_ABORT)
     refuse("flags is ", flags, ", not NCCL_SHRINK_DEFAULT or NCCL_SHRINK_ABORT");
   AsyncJob job = child_job(handle, config);
-  job.finish = [parent = job.parent, child = job.comm,
+  job.finish = [parent = job.parent, child = job.comm, name = name_in(config),
                 dropped = read_exclusions(exclude, count, job.parent->joined())] {
-    child->adopt(parent->joined().shrink(dropped));
+    child->adopt(parent->joined().shrink(dropped, {.name = name}));
   };
   // Callers poll the parent to learn how the shrink went, and must not find its cause there.
   job.parent->advance(Comm::NcclPhase::open, Comm::NcclPhase::shrunk);
@@ -193,6 +215,7 @@ ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank,
   AsyncJob job = child_job(handle, config);
   const CommPtr parent = job.parent;
   const CommPtr child = job.comm;
+  const std::string name = name_in(config);
   const int old_size = parent->joined().size();
   if (rank != -1) refuse("rank is ", rank, ", but the ranks of comm keep theirs and pass -1");
   if (size <= old_size) refuse("size is ", size, ", but comm has ", old_size, " ranks already");
@@ -203,15 +226,16 @@ ncclResult_t grow(ncclComm_t handle, int size, const ncclUniqueId* id, int rank,
   if (is_revoked(*parent)) {
     // A communicator that has failed can only be shrunk.
     job.prepare = [=] {
-      child->adopt_bootstrap_comm(parent->joined().shrink({}, on_cpu, {.check_retry = false}));
+      child->adopt_bootstrap_comm(
+          parent->joined().shrink({}, {.device = Device::cpu()}, {.check_retry = false}));
     };
     job.finish = [=] {
       require_every_rank(child->bootstrap_comm(), parent->joined());
-      child->adopt(child->bootstrap_comm().grow(size, own, parent->joined().options()));
+      child->adopt(child->bootstrap_comm().grow(size, own, options_of(*parent, name)));
     };
     job.clean_up = [own] { own.value_or(UniqueId{}).withdraw(); };
   } else {
-    job.finish = [=] { child->adopt(parent->joined().grow(size, own)); };
+    job.finish = [=] { child->adopt(parent->joined().grow(size, own, {.name = name})); };
   }
   return start(std::move(job), out);
 }

@@ -9,7 +9,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(allfold_python STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   accumulator.cpp call.cpp collectives.cpp communicator.cpp groups.cpp interpreter.cpp
-  known_arrays.cpp manager.cpp memory.cpp module.cpp)
+  known_arrays.cpp manager.cpp memory.cpp module.cpp status.cpp)
 target_link_libraries(allfold_python PRIVATE allfold allfold_helpers allfold_warnings)
 # A RUNPATH would hide the interpreter's RPATH. Under conda, that would load the system's C++
 # library in place of the environment's, and break every later import that needs the newer one.

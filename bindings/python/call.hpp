@@ -108,6 +108,8 @@ class CommunicatorCall : public ArgumentReader {
 /// Keeps `object` alive until the calls of this thread's open group are done.
 void hold_for_group(nb::handle object);
 
+nb::dict statistics_of(const Communicator& comm);
+
 void bind_collectives(nb::class_<CommunicatorHandle>& type);
 
 }  // namespace allfold::python

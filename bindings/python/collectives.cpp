@@ -209,6 +209,12 @@ void barrier(CommunicatorHandle& self, Any stream) {
   CommunicatorCall{self, stream}.run([](Communicator& comm, Stream on) { comm.barrier(on); });
 }
 
+void check_equal(CommunicatorHandle& self, Any buffer, Any stream) {
+  CommunicatorCall call{self, stream};
+  const ConstBuffer data = call.input(buffer, "buffer");
+  call.run([&](Communicator& comm, Stream on) { comm.check_equal(data, on); });
+}
+
 void send(CommunicatorHandle& self, Any sendbuf, Any peer, Any stream) {
   CommunicatorCall call{self, stream};
   const int to = to_int(peer, "peer");
@@ -244,6 +250,7 @@ void bind_collectives(nb::class_<CommunicatorHandle>& type) {
   define(type, "all_to_all", all_to_all);
   define(type, "all_to_all_uneven", all_to_all_uneven);
   define(type, "barrier", barrier);
+  define(type, "check_equal", check_equal);
   define(type, "send", send);
   define(type, "recv", recv);
 }

@@ -24,8 +24,15 @@ Enum choose(const char* argument, nb::handle value, std::initializer_list<Enum> 
   refuse(argument, value, names.c_str());
 }
 
+std::optional<bool> to_switch(const char* argument, nb::handle value) {
+  if (value.is_none()) return std::nullopt;
+  if (!nb::isinstance<nb::bool_>(value)) refuse(argument, value, "True or False");
+  return nb::cast<bool>(value);
+}
+
 Options make_options(const Text& device, std::optional<double> timeout, nb::handle algorithm,
-                     nb::handle protocol, nb::handle instruction_set, nb::handle relaxed) {
+                     nb::handle protocol, nb::handle instruction_set, nb::handle relaxed,
+                     nb::handle check_finite, const nb::bytes& group_name) {
   Options options;
   if (device) options.device = Device::parse(*device);
   if (timeout) options.timeout = std::chrono::duration<double>{*timeout};
@@ -39,10 +46,9 @@ Options make_options(const Text& device, std::optional<double> timeout, nb::hand
   options.instruction_set = choose("instruction_set", instruction_set,
                                    {InstructionSet::automatic, InstructionSet::portable,
                                     InstructionSet::avx2, InstructionSet::avx512});
-  if (!relaxed.is_none()) {
-    if (!nb::isinstance<nb::bool_>(relaxed)) refuse("relaxed", relaxed, "True or False");
-    options.relaxed = nb::cast<bool>(relaxed);
-  }
+  options.relaxed = to_switch("relaxed", relaxed);
+  options.check_finite = to_switch("check_finite", check_finite);
+  options.name.assign(group_name.c_str(), group_name.size());
   return options;
 }
 
@@ -142,7 +148,7 @@ void destroy(CommunicatorHandle& self) {
 void bind_communicator(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<Options>(module, "ParsedOptions")
-      .def_static("make", make_options, any, any, any, any, any, any);
+      .def_static("make", make_options, any, any, any, any, any, any, any, nb::arg());
 
   nb::class_<CommunicatorHandle> type(module, "CommunicatorHandle");
   type.def_static("none", [] { return CommunicatorHandle{Communicator{}}; })
@@ -154,6 +160,12 @@ void bind_communicator(nb::module_& module) {
       .def("size", [](const CommunicatorHandle& self) { return self.comm.size(); })
       .def("host_of", [](const CommunicatorHandle& self,
                          nb::handle peer) { return self.comm.host_of(to_int(peer, "rank")); })
+      .def("global_rank_of",
+           [](const CommunicatorHandle& self, nb::handle peer) {
+             return self.comm.global_rank_of(to_int(peer, "rank"));
+           })
+      .def("name", [](const CommunicatorHandle& self) { return to_text(self.comm.name()); })
+      .def("statistics", [](const CommunicatorHandle& self) { return statistics_of(self.comm); })
       .def("device", [](const CommunicatorHandle& self) { return name(self.comm.device()); })
       .def("timeout",
            [](const CommunicatorHandle& self) { return self.comm.options().timeout->count(); })

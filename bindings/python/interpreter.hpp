@@ -88,5 +88,6 @@ void bind_communicator(nb::module_& module);
 void bind_groups(nb::module_& module);
 void bind_manager(nb::module_& module);
 void bind_memory(nb::module_& module);
+void bind_status(nb::module_& module);
 
 }  // namespace allfold::python

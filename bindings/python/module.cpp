@@ -3,7 +3,6 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "allfold/status.hpp"
 #include "allfold/system.hpp"
 #include "allfold/unique_id.hpp"
 #include "interpreter.hpp"
@@ -29,42 +28,6 @@ nb::dict to_dict(const UcxInfo& ucx) {
   return fields;
 }
 
-nb::dict to_dict(const CallRecord& call) {
-  nb::dict fields;
-  fields["number"] = call.number;
-  fields["description"] = call.description;
-  return fields;
-}
-
-nb::dict to_dict(const RankStatus& rank) {
-  nb::dict fields;
-  fields["rank"] = rank.rank;
-  fields["pid"] = rank.pid != 0 ? nb::cast(rank.pid) : nb::none();
-  fields["device"] = rank.device;
-  fields["state"] = rank.state;
-  fields["waiting_in"] = rank.waiting_in ? nb::object{to_dict(*rank.waiting_in)} : nb::none();
-  fields["waited_seconds"] = rank.waited_seconds;
-  fields["waiting_for"] = rank.waiting_for;
-  nb::list calls;
-  for (const CallRecord& call : rank.last_calls) calls.append(to_dict(call));
-  fields["last_calls"] = calls;
-  return fields;
-}
-
-nb::list jobs() {
-  nb::list all;
-  for (const JobStatus& job : without_gil(live_jobs)) {
-    nb::list ranks;
-    for (const RankStatus& rank : job.ranks) ranks.append(to_dict(rank));
-    nb::dict fields;
-    fields["name"] = job.name;
-    fields["error"] = job.error.empty() ? nb::none() : nb::cast(job.error);
-    fields["ranks"] = ranks;
-    all.append(fields);
-  }
-  return all;
-}
-
 nb::list instruction_set_names() {
   nb::list names;
   for (const InstructionSet set : instruction_sets()) names.append(name(set));
@@ -88,11 +51,9 @@ void bind_system(nb::module_& module) {
       .def("default_device", [] { return name(without_gil(default_device)); })
       .def("parse_device", [](std::string_view text) { return name(Device::parse(text)); })
       .def("check_environment", environment_problems)
-      .def("generate_id",
-           [](bool local) {
-             return (local ? UniqueId::generate_local() : UniqueId::generate()).hex();
-           })
-      .def("live_jobs", jobs);
+      .def("generate_id", [](bool local) {
+        return (local ? UniqueId::generate_local() : UniqueId::generate()).hex();
+      });
 }
 
 }  // namespace
@@ -110,5 +71,6 @@ NB_MODULE(_core, module) {
   bind_groups(module);
   bind_manager(module);
   bind_memory(module);
+  bind_status(module);
   bind_system(module);
 }

@@ -86,10 +86,22 @@ void AllfoldBackend::identify(GroupIdentity identity) {
     static std::atomic<std::uint64_t> groups{0};
     identity.id = groups++;
     identity.rank = rank_;
+    const std::string label = identity.label();
+    if (!label.empty()) {
+      collectives_->communicator().set_name(label);
+      messages_->communicator().set_name(label + " messages");
+      gpu_->set_name(label);
+    }
     recorded_group_ = std::make_shared<RecordedGroup>(RecordedGroup{std::move(identity)});
     watch_for_failure(gpu_);
     has_identity_ = true;
   });
+}
+
+std::shared_ptr<const Communicator> AllfoldBackend::communicator_for(c10::Device device) const {
+  if (!is_on_gpu(device)) return {collectives_, &collectives_->communicator()};
+  const std::shared_ptr<GpuComm> on_gpu = gpu_->for_collectives();
+  return {on_gpu, on_gpu ? &on_gpu->comm : nullptr};
 }
 
 const GroupIdentity& AllfoldBackend::identity() {

@@ -59,7 +59,12 @@ class AllfoldBackend final : public c10d::Backend, GlooLayout {
   /// What PyTorch's tools are to call the group. It has no effect after the first operation.
   void identify(GroupIdentity identity);
 
+  /// The communicator that serves the collectives on tensors of `device`, if there is one yet.
+  [[nodiscard]] std::shared_ptr<const Communicator> communicator_for(c10::Device device) const;
+
   // In collectives.cpp.
+  /// As `Communicator::check_equal`, but it returns the divergence.
+  std::optional<Error> check_equal(const at::Tensor& tensor);
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_coalesced(Tensors& tensors,

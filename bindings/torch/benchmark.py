@@ -6,6 +6,7 @@ torchrun --nproc-per-node 4 bindings/torch/benchmark.py all_reduce ddp fsdp --ag
 import argparse
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -114,6 +115,18 @@ def training_step(kind: str, group: dist.ProcessGroup, device: str) -> Step:
     return step
 
 
+def make_group(name: str, device: str) -> dist.ProcessGroup:
+    """`name` is a back end's, or "traced" for Allfold with ALLFOLD_TRACE set."""
+    if name != "traced":
+        return dist.new_group(backend=name)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["ALLFOLD_TRACE"] = folder
+        group = dist.new_group(backend="allfold")
+        dist.all_reduce(torch.zeros(1, device=device), group=group)
+        del os.environ["ALLFOLD_TRACE"]
+    return group
+
+
 def describe_run(device: str) -> str:
     machine = Machine()
     hardware = f"{machine.cores} cores of {machine.cpu}"
@@ -125,7 +138,7 @@ def describe_run(device: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subjects", nargs="+", choices=["all_reduce", "ring", "ddp", "fsdp"])
-    parser.add_argument("--against", default="gloo", help="back ends, with commas between them")
+    parser.add_argument("--against", default="gloo", help="back ends or 'traced', with commas")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
@@ -136,10 +149,10 @@ def main() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("allfold")
     names = ["allfold", *arguments.against.split(",")]
-    groups = {name: dist.new_group(backend=name) for name in names}
+    groups = {name: make_group(name, device) for name in names}
     if dist.get_rank() == 0:
         print(describe_run(device), flush=True)
     for subject in arguments.subjects:

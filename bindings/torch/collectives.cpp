@@ -308,6 +308,22 @@ WorkPtr AllfoldBackend::alltoall(Tensors& outputs, Tensors& inputs,
              });
 }
 
+std::optional<Error> AllfoldBackend::check_equal(const at::Tensor& tensor) {
+  const auto divergence = std::make_shared<std::optional<Error>>();
+  TorchOperation check{OpType::ALLGATHER, "check_equal", tensor, {}, false};
+  check.is_composite = true;
+  run(check, [&](Staging& staging) -> Calls {
+    return [divergence, buffer = staging.read(tensor)](Communicator& comm, Stream stream) {
+      try {
+        comm.check_equal(buffer, stream);
+      } catch (const DivergenceError& error) {
+        *divergence = error;
+      }
+    };
+  });
+  return *divergence;
+}
+
 WorkPtr AllfoldBackend::alltoall_base(at::Tensor& output, at::Tensor& input, Sizes& output_rows,
                                       Sizes& input_rows, const c10d::AllToAllOptions& options) {
   TorchOperation exchange = operation(OpType::ALLTOALL_BASE, "all_to_all", input, output, options);

@@ -53,9 +53,11 @@ class GpuOperations {
   /// happens in an exit waits for the GPU.
   static void end_calls_for_exit();
 
+  /// For its communicators, whenever they are made.
+  void set_name(const std::string& name);
   void connect(c10::Device device);
   /// Whether it has the communicator for collectives.
-  [[nodiscard]] bool is_connected() const;
+  [[nodiscard]] bool is_connected() const { return for_collectives() != nullptr; }
   /// Shrinks that of `old`, if it has one, so that a retry there is checked too.
   void take_over(GpuOperations& old, std::span<const int> exclude);
   /// Null, unless the operation is asynchronous.
@@ -69,6 +71,8 @@ class GpuOperations {
   void set_timeout(Milliseconds timeout);
   void abort() const;
   void destroy() const;
+  /// Null unless it `is_connected`.
+  [[nodiscard]] std::shared_ptr<GpuComm> for_collectives() const;
   /// Those that exist.
   [[nodiscard]] GpuComms communicators() const;
 
@@ -87,6 +91,8 @@ class GpuOperations {
   GpuComms communicators_to(c10::Device device, std::span<const int> peers);
   void start_exchange_of_id(int peer);
   void set_up(c10::Device device, std::span<const int> peers);
+  /// It needs `mutex_`.
+  void name_communicators() const;
 
   /// `prepare` gives what makes the calls on a stream.
   WorkPtr launch(const TorchOperation& operation, const GpuComms& comms,
@@ -99,6 +105,7 @@ class GpuOperations {
   /// Held through a set-up or a launch, which may block. Writers hold `mutex_` too.
   std::mutex launch_mutex_;
   mutable std::mutex mutex_;
+  std::string name_;
   std::optional<c10::Device> device_;
   std::map<int, std::shared_ptr<GpuComm>> comms_;
   /// Of the set-ups that have not succeeded yet.

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <thread>
 
+#include "allfold/stand_in.hpp"
 #include "bootstrap.hpp"
 #include "errors.hpp"
 #include "gpu.hpp"
@@ -139,9 +140,24 @@ void GpuOperations::set_up(c10::Device device, std::span<const int> peers) {
     put_into_service(made);
     ids_.erase(peer);
   }
+  if (!messages_->has_served_program()) Adapter::forget_calls(cpu_comm);
   const std::lock_guard lock(mutex_);
   device_ = device;
   comms_.merge(fresh);
+  name_communicators();
+}
+
+void GpuOperations::set_name(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  name_ = name;
+  name_communicators();
+}
+
+void GpuOperations::name_communicators() const {
+  for (const auto& [peer, each] : comms_) {
+    const std::string name = peer == everybody ? name_ : name_ + " messages";
+    if (!name_.empty() && each->comm.name() != name) each->comm.set_name(name);
+  }
 }
 
 GpuComms GpuOperations::communicators_to(c10::Device device, std::span<const int> peers) {
@@ -160,9 +176,10 @@ void GpuOperations::connect(c10::Device device) {
   communicators_to(device, {&everybody, 1});
 }
 
-bool GpuOperations::is_connected() const {
+std::shared_ptr<GpuComm> GpuOperations::for_collectives() const {
   const std::lock_guard lock(mutex_);
-  return comms_.contains(everybody);
+  const auto found = comms_.find(everybody);
+  return found == comms_.end() ? nullptr : found->second;
 }
 
 void GpuOperations::take_over(GpuOperations& old, std::span<const int> exclude) {

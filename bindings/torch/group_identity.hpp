@@ -8,6 +8,11 @@
 namespace allfold::pytorch {
 
 struct GroupIdentity {
+  /// What Allfold's errors and tools call it.
+  [[nodiscard]] std::string label() const {
+    return description.empty() || description == "undefined" ? name : description;
+  }
+
   std::string name;
   std::string description;
   /// Its members' ranks in the default group, or their own if it is standalone.

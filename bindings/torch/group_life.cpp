@@ -28,9 +28,12 @@ AllfoldBackend::AllfoldBackend(StorePtr store, int rank, int size, Milliseconds 
     // A later group may get the same store.
     store_ = c10::make_intrusive<c10d::PrefixStore>(
         c10::str("allfold/", std::hash<std::string>{}(id.hex())), store_);
-    messages_ = std::make_shared<TagMatcher>(std::move(shrunk ? second : first), timeout);
-    collectives_ =
-        std::make_shared<CollectiveQueue>(std::move(shrunk ? shrunk : second), store_, timeout);
+    Communicator& for_messages = shrunk ? second : first;
+    Communicator& for_collectives = shrunk ? shrunk : second;
+    Adapter::nest(for_messages, for_collectives);
+    Adapter::forget_calls(for_messages);
+    messages_ = std::make_shared<TagMatcher>(std::move(for_messages), timeout);
+    collectives_ = std::make_shared<CollectiveQueue>(std::move(for_collectives), store_, timeout);
     gpu_ = std::make_shared<GpuOperations>(messages_, timeout);
   });
   init();

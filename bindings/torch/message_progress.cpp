@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "allfold/stand_in.hpp"
 #include "errors.hpp"
 #include "tag_matcher.hpp"
 
@@ -137,6 +138,7 @@ void TagMatcher::time_out(const MessageWork& work) {
 void TagMatcher::wait(MessageWork& work, Milliseconds limit) {
   ++waiters_;
   bool needs_message = false;
+  const Clock::time_point start = Clock::now();
   const auto leave = c10::make_scope_exit([&] {
     --waiters_;
     if (needs_message) --waiters_for_receives_;
@@ -144,7 +146,11 @@ void TagMatcher::wait(MessageWork& work, Milliseconds limit) {
   std::optional<Seconds> since;
   for (MessageBackOff back_off(Milliseconds{1}, Milliseconds{1});;) {
     const bool moved = progress();
-    if (work.has_ended()) return;
+    if (work.has_ended()) {
+      // The communicator itself sees only the waits for data that is on its way.
+      if (needs_message) Adapter::count_wait(comm_, work.source_, start);
+      return;
+    }
     Lock lock(mutex_);
     const Seconds waited = time_ - *(since = since.value_or(time_));
     if (limit > Milliseconds::zero()) {

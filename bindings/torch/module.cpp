@@ -87,6 +87,12 @@ void bind_reservations(py::module_& module) {
   });
 }
 
+/// From the `_cdata` of a tensor in Python.
+at::Tensor tensor_at(std::uintptr_t address) {
+  return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(
+      reinterpret_cast<c10::TensorImpl*>(address)));
+}
+
 // The two functions of one of PyTorch's pluggable allocators.
 
 void* allocate_on_gpu(std::size_t bytes, int device, void* /*stream*/) {
@@ -109,9 +115,7 @@ void bind_gpu_memory(py::module_& module) {
                                                                                int device) {
       const py::gil_scoped_acquire gil;
       const py::object tensor = allocate(bytes, device);
-      auto* const body = reinterpret_cast<c10::TensorImpl*>(tensor.attr("_cdata").cast<size_t>());
-      return at::Tensor(
-          c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(body));
+      return tensor_at(tensor.attr("_cdata").cast<std::uintptr_t>());
     };
   });
 }
@@ -166,6 +170,26 @@ void bind_flight_recorder(py::module_& module) {
   module.def("take_failure", &take_failure, py::call_guard<py::gil_scoped_release>());
 }
 
+void bind_diagnostics(py::module_& module) {
+  module.def("check_equal", [](AllfoldBackend& backend, std::uintptr_t body) -> py::object {
+    const at::Tensor tensor = tensor_at(body);
+    const std::optional<Error> error = [&] {
+      const py::gil_scoped_release without_gil;
+      return backend.check_equal(tensor);
+    }();
+    if (!error) return py::none();
+    return py::make_tuple(py::bytes(error->what()), error->ranks(), error->call());
+  });
+  // allfold._core reads the communicator in the capsule, which lasts as long as the call.
+  module.def(
+      "with_communicator",
+      [](const AllfoldBackend& backend, bool is_on_gpu, const py::function& read) -> py::object {
+        const auto comm = backend.communicator_for(is_on_gpu ? c10::kCUDA : c10::kCPU);
+        if (!comm) return py::none();
+        return read(py::capsule(comm.get(), "allfold.Communicator"));
+      });
+}
+
 void bind_operators(py::module_& module) {
   module.def("register_operators", [](py::function function) {
     register_operators([&search = keep_for_ever(std::move(function))](const std::string& group,
@@ -182,6 +206,7 @@ void bind_hooks(py::module_& module) {
   bind_reservations(module);
   bind_gpu_memory(module);
   bind_flight_recorder(module);
+  bind_diagnostics(module);
   module.def("prepare_for_exit", [] {
     const py::gil_scoped_release without_gil;
     prepare_for_exit();

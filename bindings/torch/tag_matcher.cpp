@@ -60,6 +60,7 @@ void TagMatcher::check_arguments(const Calls& calls) {
 }
 
 void TagMatcher::start(const MessagePtr& work) {
+  if (std::in_range<int>(work->tag_)) has_served_program_.store(true, std::memory_order_relaxed);
   Lock lock(mutex_);
   if (is_closed_) throw destroyed_error();
   if (failure_) std::rethrow_exception(failure_);

@@ -77,6 +77,8 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
   void destroy();
 
   [[nodiscard]] std::optional<Error> error();
+  /// Whether any message has not been the back end's own.
+  [[nodiscard]] bool has_served_program() const { return has_served_program_; }
   void set_timeout(Milliseconds timeout) { timeout_ = timeout; }
   /// Only for the calls that suit any thread.
   Communicator& communicator() { return comm_; }
@@ -171,6 +173,7 @@ class TagMatcher : public std::enable_shared_from_this<TagMatcher> {
   Seconds next_inspection_{};
   std::atomic<int> waiters_{0};
   std::atomic<int> waiters_for_receives_{0};
+  std::atomic<bool> has_served_program_{false};
   bool has_thread_ = false;
   bool is_closed_ = false;
   bool is_destroyed_when_done_ = false;

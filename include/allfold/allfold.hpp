@@ -12,6 +12,7 @@
 #include "allfold/options.hpp"
 #include "allfold/reduce_op.hpp"
 #include "allfold/rms_norm.hpp"
+#include "allfold/statistics.hpp"
 #include "allfold/status.hpp"
 #include "allfold/system.hpp"
 #include "allfold/types.hpp"

@@ -5,6 +5,8 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "allfold/buffer.hpp"
@@ -14,6 +16,7 @@
 #include "allfold/options.hpp"
 #include "allfold/reduce_op.hpp"
 #include "allfold/rms_norm.hpp"
+#include "allfold/statistics.hpp"
 #include "allfold/types.hpp"
 #include "allfold/unique_id.hpp"
 
@@ -89,6 +92,11 @@ class ALLFOLD_API Communicator {
   [[nodiscard]] int size() const;
   /// Hosts are numbered from 0, in the order of their first ranks.
   [[nodiscard]] int host_of(int rank) const;
+  /// That rank's number in the whole job: the launcher's, or else that in the first communicator.
+  [[nodiscard]] int global_rank_of(int rank) const;
+  [[nodiscard]] std::string name() const;
+  /// Local. A longer name than `Options::most_name_bytes` is cut short.
+  void set_name(std::string_view name) const;
   [[nodiscard]] Device device() const;
   /// A random number that is the same on all ranks, and differs between communicators.
   [[nodiscard]] std::uint64_t hash() const;
@@ -96,6 +104,8 @@ class ALLFOLD_API Communicator {
   [[nodiscard]] Options options() const;
   /// How this rank's latest collective ran.
   [[nodiscard]] Choice last_choice() const;
+  /// Local, and never waits for a call. Other ranks' figures may be a moment old.
+  [[nodiscard]] Statistics statistics() const;
 
   /// Every rank gets the reduction of all inputs. In place: `send` is `recv`.
   void all_reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, Stream stream = {});
@@ -151,6 +161,10 @@ class ALLFOLD_API Communicator {
                   Stream stream = {});
   /// Completes on no rank before every rank has reached it.
   void barrier(Stream stream = {});
+  /// Compares a digest of every rank's `buffer`. If they differ, all ranks throw a DivergenceError
+  /// that names those outside the majority. It waits for `stream`, so no group or graph can hold
+  /// it.
+  void check_equal(ConstBuffer buffer, Stream stream = {});
 
   /// Sends to one peer are matched with its receives in order, and must agree in type and count.
   /// A send may wait for its receive: put an exchange, or a send to oneself, in a group.
@@ -218,6 +232,7 @@ class ALLFOLD_API Communicator {
 
  private:
   friend class Accumulator;
+  friend class Adapter;
 
   explicit Communicator(std::shared_ptr<comm::CommunicatorState> state);
   [[nodiscard]] comm::CommunicatorState& state() const;

@@ -20,6 +20,8 @@ enum class ErrorKind : std::uint8_t {
   aborted,
   resource,
   cuda,
+  non_finite,
+  divergence,
 };
 
 class ALLFOLD_API Error : public std::runtime_error {
@@ -67,5 +69,9 @@ using AbortedError = ErrorOfKind<ErrorKind::aborted>;
 using ResourceError = ErrorOfKind<ErrorKind::resource>;
 /// CUDA failed or is not there.
 using CudaError = ErrorOfKind<ErrorKind::cuda>;
+/// With `Options::check_finite`: some ranks' inputs to a reduction hold a NaN or an infinity.
+using NonFiniteError = ErrorOfKind<ErrorKind::non_finite>;
+/// `check_equal` found ranks whose buffers differ. The communicator still works.
+using DivergenceError = ErrorOfKind<ErrorKind::divergence>;
 
 }  // namespace allfold

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "allfold/export.hpp"
@@ -46,6 +48,8 @@ struct Choice {
 
 /// A field left unset or `automatic` takes its ALLFOLD_* variable's value, then the default.
 struct Options {
+  static constexpr std::size_t most_name_bytes = 256;
+
   /// Default: the current GPU, or the CPU if there is none.
   std::optional<Device> device{};
   /// How long set-up and each call wait for late ranks. Default: 10 minutes. With infinity a
@@ -63,6 +67,12 @@ struct Options {
   /// their shapes agree. Without the check, ranks may capture in any order, and any number of
   /// times. The same on every rank. Default: true.
   std::optional<bool> check_capture_order{};
+  /// Each reduction first scans its input, and fails with NonFiniteError if that holds a NaN or an
+  /// infinity on any rank. The same on every rank. Default: false.
+  std::optional<bool> check_finite{};
+  /// What errors, `allfold status` and traces call the communicator. It is never inherited, but the
+  /// default follows from the parent's name.
+  std::string name{};
 };
 
 /// The safeguards of `shrink`. A field left unset takes its ALLFOLD_SHRINK_* variable's value, then

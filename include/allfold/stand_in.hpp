@@ -1,8 +1,10 @@
 // For adapters that put Allfold behind the name of another library.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 
+#include "allfold/communicator.hpp"
 #include "allfold/export.hpp"
 
 namespace allfold {
@@ -12,5 +14,19 @@ enum class Library : std::uint8_t { nccl, gloo };
 /// Says that this process uses Allfold under the name of `library`. From then on, a variable that
 /// this library would not read only orders the network interfaces, and rules none out.
 ALLFOLD_API void stand_in_for(Library library) noexcept;
+
+/// For an adapter that serves one of its groups with several communicators.
+class ALLFOLD_API Adapter {
+ public:
+  /// Makes `helper` a child of `main`, which has the same ranks and takes its place among the job's
+  /// communicators. Every rank calls it.
+  static void nest(Communicator& helper, Communicator& main);
+  /// The rank's calls so far were the adapter's own, and leave its statistics. Any thread.
+  static void forget_calls(const Communicator& comm);
+  /// Counts the time from `since` until now, in which the adapter has polled for a message of
+  /// `peer`, as a wait for that rank. Any thread.
+  static void count_wait(const Communicator& comm, int peer,
+                         std::chrono::steady_clock::time_point since);
+};
 
 }  // namespace allfold

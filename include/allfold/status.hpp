@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "allfold/export.hpp"
+#include "allfold/statistics.hpp"
 
 namespace allfold {
 
@@ -17,6 +18,11 @@ struct CallRecord {
 
 struct RankStatus {
   int rank = 0;
+  int global_rank = 0;
+  int host = 0;  ///< As `Communicator::host_of`.
+  std::string host_name;
+  /// As the rank's own process sees it, on whichever host.
+  int own_pid = 0;
   int pid = 0;         ///< As this process sees it; 0 if that is not known.
   std::string device;  ///< "cpu" or "cuda:0".
   /// "running" (outside a wait), "waiting", "stopped", "left", "dead" or "remote" (on another
@@ -32,6 +38,12 @@ struct JobStatus {
   std::string name;   ///< Tells communicators apart; it does not admit anyone.
   std::string error;  ///< The first failure's message, or empty.
   std::vector<RankStatus> ranks;
+  std::string group;   ///< As `Communicator::name`.
+  std::string parent;  ///< The `name` of the communicator that it came from, or empty.
+  std::string job;     ///< The same for all communicators whose global ranks are numbered alike.
+  /// Whether a rank has made or captured a call that moves data, or a barrier.
+  bool is_used = false;
+  Statistics statistics;
 };
 
 /// One entry for each live communicator on this host whose processes this user may inspect.

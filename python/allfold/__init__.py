@@ -13,10 +13,12 @@ from allfold._devices import Device, default_device, gpu_count, instruction_sets
 from allfold._errors import (
     AbortedError,
     CudaError,
+    DivergenceError,
     Error,
     InvalidArgumentError,
     MismatchError,
     NcclInvalid,
+    NonFiniteError,
     PeerLostError,
     ResourceError,
     TimeoutError,
@@ -27,6 +29,7 @@ from allfold._manager import Manager
 from allfold._memory import Buffer, mem_alloc, mem_free
 from allfold._nccl import CommShrinkFlag, CTAPolicy, NCCLConfig, Result, WindowFlag
 from allfold._resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
+from allfold._statistics import LinkStatistics, RankStatistics, Statistics
 from allfold._types import DataType, Op
 from allfold._unique_id import UniqueId, get_unique_id
 
@@ -115,21 +118,26 @@ __all__ = [
     "CustomRedOp",
     "DataType",
     "Device",
+    "DivergenceError",
     "Error",
     "InvalidArgumentError",
+    "LinkStatistics",
     "Manager",
     "MismatchError",
     "NCCLConfig",
     "NcclDataType",
     "NcclInvalid",
     "NcclRedOp",
+    "NonFiniteError",
     "Op",
     "PeerLostError",
+    "RankStatistics",
     "RegisteredBufferHandle",
     "RegisteredWindowHandle",
     "Request",
     "ResourceError",
     "Result",
+    "Statistics",
     "Survivor",
     "TimeoutError",
     "UniqueId",

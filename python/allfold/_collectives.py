@@ -172,6 +172,14 @@ class Collectives:
         """Completes on no rank before every rank has reached it."""
         self._handle.barrier(stream)
 
+    def check_equal(self, buffer: Array, *, stream: object = None) -> None:
+        """Raises DivergenceError on every rank unless all pass the same bits.
+
+        The error's `ranks` differ from the majority. The communicator stays usable. The call waits
+        for its result, so it cannot be in a group or a graph.
+        """
+        self._handle.check_equal(buffer, stream)
+
     def send(self, sendbuf: Array, peer: int, *, stream: object = None) -> None:
         """Matched in order with `peer`'s receives. It may wait for one: group an exchange."""
         self._handle.send(sendbuf, peer, stream)

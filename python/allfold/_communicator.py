@@ -12,9 +12,10 @@ from allfold._collectives import Array, Collectives
 from allfold._devices import Device, device_name, gpu_count, to_device
 from allfold._errors import Error, InvalidArgumentError, UsageError
 from allfold._limits import MOST_RANKS, one_for_each_rank, show
-from allfold._nccl import CommShrinkFlag, NCCLConfig, Result, WindowFlag, check_config, result_of
+from allfold._nccl import CommShrinkFlag, NCCLConfig, Result, WindowFlag, result_of
 from allfold._options import Options, to_library
 from allfold._resources import CustomRedOp, RegisteredBufferHandle, RegisteredWindowHandle
+from allfold._statistics import Statistics
 from allfold._unique_id import UniqueId, get_unique_id, to_hex
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ class Communicator(Collectives):
     - `algorithm`, `protocol`, `instruction_set`: force a path. None of them changes a result.
     - `relaxed`: gives up the order of a sum's additions, so that an NVSwitch may make them.
       Ranks may then get different bits.
+    - `check_finite`: a reduction raises NonFiniteError if any rank's input has a NaN or infinity.
+    - `name`: what errors, `allfold status` and traces call the communicator.
     """
 
     def __init__(self) -> None:
@@ -75,9 +78,10 @@ class Communicator(Collectives):
         **options: Unpack[Options],
     ) -> Self:
         """Joins as `rank` of `nranks` and waits for the others. In a group, the end waits."""
-        check_config(config)
         return cls._of(
-            _core.CommunicatorHandle.join(nranks, rank, to_hex(unique_id), to_library(options))
+            _core.CommunicatorHandle.join(
+                nranks, rank, to_hex(unique_id), to_library(options, config)
+            )
         )
 
     @classmethod
@@ -102,6 +106,10 @@ class Communicator(Collectives):
         return self._handle.size()
 
     @property
+    def name(self) -> str:
+        return self._handle.name()
+
+    @property
     def device(self) -> Device:
         return Device(self._handle.device())
 
@@ -124,6 +132,14 @@ class Communicator(Collectives):
         """Hosts are numbered from 0, in the order of their first ranks."""
         return self._handle.host_of(rank)
 
+    def global_rank_of(self, rank: int) -> int:
+        """That rank's number in the whole job: the launcher's, or in the first communicator."""
+        return self._handle.global_rank_of(rank)
+
+    def statistics(self) -> Statistics:
+        """Each rank's calls and waits, and who has caused those. Local; it waits for no call."""
+        return Statistics.of(self._handle.statistics())
+
     def split(
         self,
         color: int | None = None,
@@ -135,8 +151,7 @@ class Communicator(Collectives):
 
         Every rank calls it; one that passes None joins none. Options are inherited.
         """
-        check_config(config)
-        return self._of(self._handle.split(color, key, to_library(options)))
+        return self._of(self._handle.split(color, key, to_library(options, config)))
 
     def shrink(
         self,
@@ -158,7 +173,6 @@ class Communicator(Collectives):
         had got unequally far, a first call that repeats the failed step raises MismatchError,
         unless `check_retry` is False.
         """
-        check_config(config)
         if exclude_ranks is not None and not isinstance(exclude_ranks, Iterable):
             raise InvalidArgumentError(
                 f"exclude_ranks is {show(exclude_ranks)}, not a list of ranks"
@@ -167,7 +181,9 @@ class Communicator(Collectives):
         for name, value in ("require_majority", require_majority), ("check_retry", check_retry):
             if not isinstance(value, (bool, type(None))):
                 raise InvalidArgumentError(f"{name} is {show(value)}, not True or False")
-        rank = self._handle.shrink(exclude, to_library(options), require_majority, check_retry)
+        rank = self._handle.shrink(
+            exclude, to_library(options, config), require_majority, check_retry
+        )
         return self._of(rank)
 
     @property
@@ -195,7 +211,6 @@ class Communicator(Collectives):
         least one passes `unique_id`. A new rank calls `Communicator().grow(nranks, unique_id,
         rank)`. The old communicator stays usable, even if a new rank is late or dies.
         """
-        check_config(config)
         if rank is not None:
             if self._handle.is_held():
                 raise InvalidArgumentError(
@@ -203,11 +218,11 @@ class Communicator(Collectives):
                 )
             if unique_id is None:
                 raise InvalidArgumentError("grow: a new rank must pass unique_id")
-            return self.init(nranks, rank, unique_id, **options)
+            return self.init(nranks, rank, unique_id, config, **options)
         if not self._handle.is_held():
             raise UsageError("grow: this communicator holds no rank; a new rank passes rank")
         text = None if unique_id is None else to_hex(unique_id)
-        return self._of(self._handle.grow(nranks, text, to_library(options)))
+        return self._of(self._handle.grow(nranks, text, to_library(options, config)))
 
     def lost_ranks(self) -> list[int]:
         """The ranks that are known to have ended, failed or been cut off. It never waits."""

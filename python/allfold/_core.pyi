@@ -31,6 +31,8 @@ class ParsedOptions:
         protocol: object,
         instruction_set: object,
         relaxed: object,
+        check_finite: object,
+        name: bytes,
         /,
     ) -> ParsedOptions: ...
 
@@ -50,6 +52,9 @@ class CommunicatorHandle:
     def rank(self) -> int: ...
     def size(self) -> int: ...
     def host_of(self, rank: object, /) -> int: ...
+    def global_rank_of(self, rank: object, /) -> int: ...
+    def name(self) -> str: ...
+    def statistics(self) -> StatisticsFields: ...
     def device(self) -> str: ...
     def timeout(self) -> float: ...
     def last_choice(self) -> tuple[str, str]: ...
@@ -124,6 +129,7 @@ class CommunicatorHandle:
         /,
     ) -> None: ...
     def barrier(self, stream: object, /) -> None: ...
+    def check_equal(self, buffer: object, stream: object, /) -> None: ...
     def send(self, data: object, peer: object, stream: object, /) -> None: ...
     def recv(self, data: object, peer: object, stream: object, /) -> None: ...
 
@@ -217,8 +223,36 @@ class CallRecord(TypedDict):
     description: str
 
 @type_check_only
-class RankStatus(TypedDict):
+class RankFields(TypedDict):
     rank: int
+    global_rank: int
+    calls: int
+    bytes: int
+    waiting_seconds: float
+    arrived_last: int
+    late_seconds: float
+    slowdown: float
+
+@type_check_only
+class LinkFields(TypedDict):
+    from_host: int
+    to_host: int
+    bytes: int
+    waiting_seconds: float
+    is_slow: bool
+
+@type_check_only
+class StatisticsFields(TypedDict):
+    rank: int
+    ranks: list[RankFields]
+    stragglers: list[int]
+    links: list[LinkFields]
+
+@type_check_only
+class RankStatus(RankFields):
+    host: int
+    host_name: str
+    own_pid: int
     pid: int | None
     device: str
     state: str
@@ -230,7 +264,13 @@ class RankStatus(TypedDict):
 @type_check_only
 class JobStatus(TypedDict):
     name: str
+    group: str
+    parent: str | None
+    job: str
+    is_used: bool
     error: str | None
+    stragglers: list[int]
+    links: list[LinkFields]
     ranks: list[RankStatus]
 
 def version() -> str: ...
@@ -245,3 +285,5 @@ def parse_device(text: str, /) -> str: ...
 def check_environment() -> list[str]: ...
 def generate_id(local: bool, /) -> str: ...
 def live_jobs() -> list[JobStatus]: ...
+def statistics_of(capsule: object, /) -> StatisticsFields: ...
+def find_slowdowns(size: int, ranks: object, seconds: object, times: object, /) -> list[float]: ...

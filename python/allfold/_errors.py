@@ -58,6 +58,14 @@ class CudaError(Error):
     """CUDA failed or is not there."""
 
 
+class NonFiniteError(Error):
+    """With `check_finite`: some ranks' inputs to a reduction hold a NaN or an infinity."""
+
+
+class DivergenceError(Error):
+    """`check_equal` found ranks whose buffers differ. The communicator still works."""
+
+
 # In the order of the C++ ErrorKind.
 _BY_KIND = (
     InvalidArgumentError,
@@ -68,6 +76,8 @@ _BY_KIND = (
     AbortedError,
     ResourceError,
     CudaError,
+    NonFiniteError,
+    DivergenceError,
 )
 for _type in (Error, NcclInvalid, *_BY_KIND):
     _type.__module__ = "allfold"

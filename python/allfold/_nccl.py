@@ -28,6 +28,7 @@ def result_of(error: _errors.Error | None) -> Result:
         _errors.InvalidArgumentError: Result.InvalidArgument,
         _errors.UsageError: Result.InvalidUsage,
         _errors.MismatchError: Result.InvalidUsage,
+        _errors.NonFiniteError: Result.InvalidUsage,
     }
     return results.get(type(error), Result.RemoteError)
 
@@ -51,7 +52,7 @@ class WindowFlag(enum.IntFlag):
 
 @dataclasses.dataclass(kw_only=True)
 class NCCLConfig:
-    """NCCL's tuning hints, accepted and ignored. Allfold's own options are keyword arguments."""
+    """`comm_name`, and NCCL's tuning hints, which are ignored. Allfold's options are keywords."""
 
     blocking: bool | None = None
     cga_cluster_size: int | None = None
@@ -72,9 +73,3 @@ class NCCLConfig:
     shrink_share: bool | None = None
     split_share: bool | None = None
     traffic_class: int | None = None
-
-
-def check_config(config: object) -> None:
-    """Something else in its place, such as a device or a timeout, must not be silently ignored."""
-    if config is not None and not isinstance(config, NCCLConfig):
-        raise _errors.InvalidArgumentError(f"config is {config!r}, not an NCCLConfig")

@@ -25,7 +25,7 @@ inline constexpr std::size_t max_message_bytes = 20 << 10;
 inline constexpr std::size_t max_error_text_bytes = 1536;
 
 constexpr bool is_error_kind(std::uint32_t number) {
-  return number <= static_cast<std::uint32_t>(ErrorKind::cuda);
+  return number <= static_cast<std::uint32_t>(ErrorKind::divergence);
 }
 
 PeerLostError lost_in_set_up(int rank);

@@ -9,7 +9,8 @@ namespace {
 
 struct AgreedConfiguration {
   std::uint64_t first_epoch;
-  std::uint16_t on_gpu;
+  std::uint8_t on_gpu;
+  std::uint8_t checks_finite;
   std::uint16_t relaxed;
   std::uint16_t algorithm;
   std::uint16_t protocol;
@@ -18,6 +19,7 @@ struct AgreedConfiguration {
   [[nodiscard]] std::vector<std::string> to_strings() const {
     std::vector<std::string> items{on_gpu != 0 ? "device cuda" : "device cpu",
                                    relaxed != 0 ? "relaxed mode" : "exact mode",
+                                   checks_finite != 0 ? "check_finite on" : "check_finite off",
                                    concat("algorithm ", static_cast<Algorithm>(algorithm)),
                                    concat("protocol ", static_cast<Protocol>(protocol)),
                                    concat("ALLFOLD_FIRST_EPOCH=", first_epoch)};
@@ -47,7 +49,8 @@ void agree_on_configuration(bootstrap::Bootstrap& bootstrap, const Options& opti
     log_thresholds(settings, bootstrap.size());
 
   std::vector<AgreedConfiguration> all = bootstrap.all_gather(AgreedConfiguration{
-      settings.first_epoch, static_cast<std::uint16_t>(options.device->is_cuda()),
+      settings.first_epoch, static_cast<std::uint8_t>(options.device->is_cuda()),
+      static_cast<std::uint8_t>(*options.check_finite),
       static_cast<std::uint16_t>(*options.relaxed), static_cast<std::uint16_t>(options.algorithm),
       static_cast<std::uint16_t>(options.protocol), settings.thresholds});
   // Files that agreed for the parent may differ for this size, and survivors must be able to go on.

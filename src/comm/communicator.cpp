@@ -75,8 +75,10 @@ std::vector<Communicator> Communicator::create_all(std::span<const Device> devic
   std::vector<Communicator> all;
   all.reserve(devices.size());
   group([&] {
+    Options own = options;
     for (const Device device : devices) {
-      all.emplace_back(devices.size(), all.size(), id, comm::inherit({device}, options));
+      own.device = device;
+      all.emplace_back(devices.size(), all.size(), id, own);
     }
   });
   return all;

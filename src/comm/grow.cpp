@@ -60,7 +60,7 @@ UniqueId agree_on_arguments(bootstrap::Bootstrap& old_ranks, int size,
 void CommunicatorState::join_as_old_rank_of(CommunicatorState& parent, int size,
                                             const std::optional<UniqueId>& id) try {
   const CallLock call_lock(parent);
-  tuning_ = parent.tuning_;
+  descend_from(parent, "");
   retry_check_ = parent.retry_check_;
   parent.drain();
   parent.monitor_->throw_if_failed();

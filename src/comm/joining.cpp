@@ -92,6 +92,7 @@ void CommunicatorState::set_up(const bootstrap::Rendezvous& rendezvous,
   // These outlive the report of a failure, so the peers hear its cause before anything else.
   std::unique_ptr<health::Monitor> monitor;
   std::unique_ptr<Backend> backend;
+  Lineage lineage;
   try {
     bootstrap.run([&] {
       // The file is read once all ranks have arrived, so that all hear at once if one cannot.
@@ -102,6 +103,11 @@ void CommunicatorState::set_up(const bootstrap::Rendezvous& rendezvous,
             *shrunk, bootstrap.all_gather(RetryCheck::progress_of(*shrunk)));
       }
       monitor = make_monitor(bootstrap, options_);
+      lineage = find_lineage(bootstrap, *monitor, parent_, settings_);
+      monitor->observe(settings_.trace_folder.empty()
+                           ? nullptr
+                           : health::TraceFile::open(settings_.trace_folder, settings_.trace_calls),
+                       *options_.check_finite);
       backend = make_backend(bootstrap, *monitor, options_, settings_);
       bootstrap.finish();
     });
@@ -114,8 +120,17 @@ void CommunicatorState::set_up(const bootstrap::Rendezvous& rendezvous,
   hosts_.reset();
   if (bootstrap.spans_hosts()) hosts_.emplace(bootstrap.hosts());
   const std::lock_guard lock(mutex_);
+  if (name_.empty()) name_ = lineage.default_name;
+  monitor->set_name(name_);
+  offer_ = std::move(lineage.offer);
   monitor_ = std::move(monitor);
   backend_ = std::move(backend);
+}
+
+void CommunicatorState::descend_from(CommunicatorState& parent, std::string_view suffix) {
+  tuning_ = parent.tuning_;
+  parent_ = Ancestor::of(*parent.monitor_);
+  if (name().empty()) set_name(concat(parent.name(), suffix));
 }
 
 void CommunicatorState::open() {
@@ -139,7 +154,7 @@ void CommunicatorState::join(const bootstrap::Rendezvous& rendezvous,
 void CommunicatorState::join_split_of(CommunicatorState& parent, int color, int key) {
   const CallLock call_lock(parent);
   has_parent_ = true;
-  tuning_ = parent.tuning_;
+  descend_from(parent, concat("/", color));
   retry_check_ = parent.retry_check_;
   ancestors_ = parent.ancestors_;
   std::erase_if(ancestors_, [](const auto& each) { return each.expired(); });
@@ -169,7 +184,7 @@ void CommunicatorState::join_survivors_of(CommunicatorState& parent, std::span<c
                                           const ShrinkOptions& safeguards) {
   const CallLock call_lock(parent);
   has_parent_ = true;
-  tuning_ = parent.tuning_;
+  descend_from(parent, "");
   const auto watch = [&, before = parent.aborts_.load()] {
     parent.throw_if_aborted(before);
     throw_if_aborted(0);
@@ -180,9 +195,14 @@ void CommunicatorState::join_survivors_of(CommunicatorState& parent, std::span<c
     const RetryCheck::ParentHistory history = parent.history_for_shrink(members);
     set_up(rendezvous, watch_members, &history);
   };
-  parent.backend_->shrink({parent.id_, exclude,
-                           safeguards.require_majority.value_or(settings_.shrink_majority),
-                           *options_.timeout, watch, set_up_at});
+  try {
+    parent.backend_->shrink({parent.id_, exclude,
+                             safeguards.require_majority.value_or(settings_.shrink_majority),
+                             *options_.timeout, watch, set_up_at});
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::peer_lost && error.kind() != ErrorKind::timeout) throw;
+    parent.monitor_->named(error).raise();
+  }
   survivors_ = retry_check_->survivors();
   if (!safeguards.check_retry.value_or(settings_.shrink_check_retry) || !retry_check_->is_armed())
     retry_check_.reset();

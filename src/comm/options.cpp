@@ -59,16 +59,23 @@ Options inherit(Options options, const Options& defaults) {
     options.instruction_set = defaults.instruction_set;
   if (!options.relaxed) options.relaxed = defaults.relaxed;
   if (!options.check_capture_order) options.check_capture_order = defaults.check_capture_order;
+  if (!options.check_finite) options.check_finite = defaults.check_finite;
   return options;
 }
 
 Options resolve(const Options& options, const Settings& settings) {
-  Options result =
-      inherit(options, {std::nullopt, settings.timeout, settings.algorithm, settings.protocol,
-                        settings.instruction_set, settings.relaxed, /*check_capture_order=*/true});
+  Options result = inherit(options, {std::nullopt, settings.timeout, settings.algorithm,
+                                     settings.protocol, settings.instruction_set, settings.relaxed,
+                                     /*check_capture_order=*/true, settings.check_finite});
   if (!result.device) result.device = choose_device(settings.device);
   check_device(*result.device);
   check_timeout(*result.timeout);
+  if (result.name.size() > Options::most_name_bytes) {
+    throw InvalidArgumentError(concat("name has ", result.name.size(), " bytes, but the most is ",
+                                      Options::most_name_bytes));
+  }
+  if (result.name.find('\0') != std::string::npos)
+    throw InvalidArgumentError("name holds a null character");
   check_known("algorithm", result.algorithm, Algorithm::multimem_two_shot);
   check_known("protocol", result.protocol, Protocol::ll128);
   if (result.device->is_cpu() && plan::beyond_gpus(result.algorithm) == Algorithm::two_shot &&

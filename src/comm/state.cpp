@@ -21,6 +21,7 @@ CommunicatorState::~CommunicatorState() {
   // A forked child has none of the threads, and must not tell the peers that this rank has left.
   static_cast<void>(backend_.release());
   static_cast<void>(monitor_.release());
+  static_cast<void>(new (std::nothrow) auto(std::move(digest_memory_)));
 }
 
 void CommunicatorState::refuse_use() const {
@@ -63,6 +64,7 @@ void CommunicatorState::submit(Call& call, const Argument& send, const Argument&
     throw UsageError(concat(call.kind, ": the communicator is suspended; resume it first"));
   }
   check_memory(call, send, recv);
+  call.bytes = std::max(send.buffer.bytes(), recv.buffer.bytes());
   if (retry_check_) [[unlikely]] {
     check_retry(call);
   }
@@ -129,7 +131,7 @@ void CommunicatorState::check_retry(Call& call) {
   monitor_->fail(*error);
   backend_->notice_failure();
   run_hooks_only(call);
-  error->raise();
+  monitor_->named(*error).raise();
 }
 
 RetryCheck::ParentHistory CommunicatorState::history_for_shrink(const std::vector<int>& members) {
@@ -206,11 +208,14 @@ void CommunicatorState::synchronize() {
   monitor_->throw_if_failed();
 }
 
+void CommunicatorState::check_rank(const char* method, int rank) const {
+  if (rank >= 0 && rank < size()) return;
+  throw InvalidArgumentError(
+      concat(method, ": rank is ", rank, ", but the ranks are 0 to ", size() - 1));
+}
+
 int CommunicatorState::host_of(int rank) const {
-  if (rank < 0 || rank >= size()) {
-    throw InvalidArgumentError(
-        concat("host_of: rank is ", rank, ", but the ranks are 0 to ", size() - 1));
-  }
+  check_rank("host_of", rank);
   return hosts_ ? hosts_->of(rank) : 0;
 }
 
@@ -269,7 +274,7 @@ std::optional<Error> CommunicatorState::loss_of_sender(int peer) const {
   // A rank sends before it is lost, so its loss is read before its messages.
   if (peer == rank_ || !monitor_->is_lost(peer)) return std::nullopt;
   if (backend_->has_message(peer) || backend_->may_yet_deliver(peer)) return std::nullopt;
-  return monitor_->loss_error({peer}, {});
+  return monitor_->named(monitor_->loss_error({peer}, {}));
 }
 
 bool CommunicatorState::has_message(int peer) const {
@@ -354,6 +359,8 @@ void CommunicatorState::release() {
   leave_trace();
   std::unique_lock lock(mutex_);
   if (monitor_) last_error_ = monitor_->failure();
+  offer_.reset();
+  const auto digest_memory = std::move(digest_memory_);
   const auto monitor = std::move(monitor_);
   const auto backend = std::move(backend_);
   lock.unlock();

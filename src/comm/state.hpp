@@ -10,6 +10,7 @@
 #include <span>
 
 #include "comm/arguments.hpp"
+#include "comm/lineage.hpp"
 #include "comm/progress.hpp"
 #include "comm/retry_check.hpp"
 #include "core/backend.hpp"
@@ -73,7 +74,17 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
     return size_;
   }
   [[nodiscard]] int host_of(int rank) const;
+  [[nodiscard]] int global_rank_of(int rank) const;
   [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] std::string name() const;
+  void set_name(std::string_view name);
+  [[nodiscard]] Statistics statistics() const;
+  /// These three are for `Adapter`.
+  void nest_under(CommunicatorState& main);
+  void forget_calls() const;
+  void count_wait(int peer, Clock::time_point since) const;
+  /// As `Monitor::named`, for an error that does not fail the communicator.
+  [[nodiscard]] Error named(const Error& error) const;
   [[nodiscard]] Choice last_choice() const;
   [[nodiscard]] std::optional<Error> error() const;
   [[nodiscard]] std::vector<int> lost_ranks() const;
@@ -94,6 +105,8 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   void check_buffer(const char* method, const Argument& buffer, const Stream* stream = nullptr);
   [[nodiscard]] Registration register_buffer(const Argument& buffer,
                                              const std::shared_ptr<const void>& owner);
+  /// Memory on the rank's device for `check_equal`, which always asks for the same length.
+  [[nodiscard]] std::byte* digest_memory(std::size_t bytes);
   void set_hold(const HoldWatcher& watcher) const;
   void synchronize();
   void suspend();
@@ -116,6 +129,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
 
   [[nodiscard]] bool in_own_process() const { return process_ == process_token(); }
   [[noreturn]] void refuse_use() const;
+  void check_rank(const char* method, int rank) const;
   void check_source(const char* method, int peer) const;
   /// The error for a peer that is lost, once all that it sent has been received.
   [[nodiscard]] std::optional<Error> loss_of_sender(int peer) const;
@@ -137,6 +151,8 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   /// Replaces any earlier result. `shrunk` is null except in a `shrink`.
   void set_up(const bootstrap::Rendezvous& rendezvous, const bootstrap::Watch& watch,
               const RetryCheck::ParentHistory* shrunk);
+  /// `suffix` is added to the parent's name, if this one has none.
+  void descend_from(CommunicatorState& parent, std::string_view suffix);
   void open();
   void release();
   void leave_trace() const noexcept;
@@ -149,6 +165,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   /// A `split`, `shrink` or `grow` keeps its parent's, whatever has become of the file.
   std::optional<Tuning> tuning_;
   bool has_parent_ = false;
+  std::optional<Ancestor> parent_;
   std::atomic<Lifecycle> lifecycle_{Lifecycle::pending};
   std::atomic<bool> has_joined_{false};
   std::atomic<bool> is_suspended_{false};
@@ -171,6 +188,9 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
 
   /// Keeps the rest alive for threads that do not have the call lock.
   mutable std::mutex mutex_;
+  std::string name_ = options_.name;
+  std::shared_ptr<const Ancestor> offer_;
+  std::shared_ptr<std::byte> digest_memory_;
   std::unique_ptr<health::Monitor> monitor_;
   std::unique_ptr<Backend> backend_;
   std::optional<Error> last_error_;

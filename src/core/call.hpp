@@ -58,6 +58,10 @@ struct Call {
   std::uint64_t scalar = 0;
   const void* scalar_address = nullptr;
   Stream stream{};
+  /// The length of the caller's longer buffer, for statistics.
+  std::size_t bytes = 0;
+  /// It is a later part of a call that has been counted.
+  bool continues = false;
 
   /// Errors show it to the user, so it names a root or a peer by the communicator's number. `root`
   /// and `peer` are in the numbering of the back end's team, which may be another.

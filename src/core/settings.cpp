@@ -145,6 +145,19 @@ Complaint read_gpu_blocks(const std::string& value, Settings& settings) {
   return check_count<0, 1 << 16>(value, settings);
 }
 
+Complaint read_trace(const std::string& value, Settings& settings) {
+  bool is_on = false;
+  if (parse_switch(normalised(value), is_on))
+    return read_text<&Settings::trace_folder>(value, settings);
+  settings.trace_folder = is_on ? "allfold-trace" : "";
+  return {};
+}
+
+Complaint read_trace_calls(const std::string& value, Settings& settings) {
+  settings.trace_calls = parse_number<int>(value).value_or(0);
+  return check_count<16, 1 << 24>(value, settings);
+}
+
 Complaint read_logical_gpus(const std::string& value, Settings& settings) {
   constexpr std::size_t most = 16;
   std::vector<std::string> rows(1);
@@ -190,6 +203,9 @@ constexpr std::array variables{
     Variable{"ALLFOLD_INSTRUCTION_SET",
              read_word<&Settings::instruction_set, InstructionSet::avx512>},
     Variable{"ALLFOLD_RELAXED", read_switch<&Settings::relaxed>},
+    Variable{"ALLFOLD_CHECK_FINITE", read_switch<&Settings::check_finite>},
+    Variable{"ALLFOLD_TRACE", read_trace, true},
+    Variable{"ALLFOLD_TRACE_CALLS", read_trace_calls},
     Variable{"ALLFOLD_TUNING", read_text<&Settings::tuning_path>, true},
     Variable{"ALLFOLD_FIRST_EPOCH", read_first_epoch},
     Variable{"ALLFOLD_GPU_LINK", read_word<&Settings::gpu_link, GpuLink::host>},

@@ -43,6 +43,11 @@ struct Settings {
   Protocol protocol = Protocol::automatic;
   InstructionSet instruction_set = InstructionSet::automatic;
   bool relaxed = false;
+  bool check_finite = false;
+  /// Empty unless calls are traced.
+  std::string trace_folder;
+  /// How many of its latest calls a process keeps there.
+  int trace_calls = 1 << 16;
   /// Where every protocol counter starts, so that a test can cross a wrap.
   std::uint64_t first_epoch = 0;
   GpuLink gpu_link = GpuLink::automatic;

@@ -40,6 +40,8 @@ bool has_more_ranks_than_cores(bootstrap::Bootstrap& bootstrap) {
 CpuEngine::CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team,
                      const Options& options, const Settings& settings)
     : team(team),
+      counters(team.monitor().counters()),
+      is_observed(team.monitor().is_observed()),
       rank(team.rank()),
       size(team.size()),
       communicator_rank(team.in_communicator(rank)),
@@ -61,9 +63,24 @@ CpuEngine::CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team,
   scratch.wait_status(rank).core.store(sched_getcpu());
 }
 
-CallCoroutine CpuEngine::start(const Call& call, Receiving receiving) {
-  // A call that was queued behind a failed one would find the peers in the middle of that one.
-  team.throw_if_failed();
+CallCoroutine observe(CpuEngine& engine, const Call& call, Receiving receiving) {
+  health::TracedScope traced(engine.team.monitor().tracer(), call);
+  if (!engine.team.monitor().passes_finite_check(call)) {
+    static const Counter never{0};
+    co_await Condition{&never, 1, engine.rank};
+  }
+  const CallCoroutine algorithm = engine.start_algorithm(call, receiving);
+  for (; !algorithm.finished(); algorithm.resume()) {
+    if (algorithm.condition().ranks == 0) {
+      co_await Yield{};
+    } else {
+      co_await algorithm.condition();
+    }
+  }
+  traced.finish();
+}
+
+CallCoroutine CpuEngine::start_algorithm(const Call& call, Receiving receiving) {
   if (call.kind == CallKind::send) return send(*this, call, receiving);
   if (call.kind == CallKind::recv) return receive(*this, call);
   if (call.norm) return sum_and_normalize(*this, call);

@@ -32,6 +32,11 @@ struct alignas(plan::cache_line) RowSums {
   std::array<std::byte, RmsNorm::longest_row * sizeof(float)> bytes;
 };
 
+struct CpuEngine;
+
+/// Runs the call's algorithm, with its trace and the check for NaN and infinity around it.
+CallCoroutine observe(CpuEngine& engine, const Call& call, Receiving receiving);
+
 struct CpuEngine {
   /// Collective.
   CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team, const Options& options,
@@ -39,7 +44,18 @@ struct CpuEngine {
 
   /// `call` must outlive the coroutine. Collectives run one at a time, as do the sends to one peer
   /// and the receives from one peer.
-  CallCoroutine start(const Call& call, Receiving receiving = Receiving::no);
+  CallCoroutine start(const Call& call, Receiving receiving = Receiving::no) {
+    // A call that was queued behind a failed one would find the peers in the middle of that one.
+    team.throw_if_failed();
+    counters.begin(call, static_cast<std::uint32_t>(round));
+    CallCoroutine started =
+        is_observed ? observe(*this, call, receiving) : start_algorithm(call, receiving);
+    // Only now, while the data is on its way to the peers.
+    counters.count(call);
+    return started;
+  }
+  /// The same without counting or observing it.
+  CallCoroutine start_algorithm(const Call& call, Receiving receiving);
 
   /// Whether a message has begun to arrive that no receive has taken. Any thread.
   [[nodiscard]] bool has_message(int peer) const {
@@ -63,6 +79,8 @@ struct CpuEngine {
   void give_up(const std::exception_ptr& thrown) const;
 
   const health::Team& team;
+  health::Counters& counters;
+  const bool is_observed;
   const int rank;
   const int size;
   /// Errors and signatures name this rank by this number. `rank` is its number in the team.

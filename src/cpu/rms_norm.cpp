@@ -247,7 +247,8 @@ CallCoroutine normalize_own_rows(CpuEngine& engine, const Call& call, plan::CpuP
 CallCoroutine normalize_all_rows(CpuEngine& engine, const Call& call) {
   RowBlocks blocks(call, engine.sums->bytes, engine.instruction_set);
   for (bool more = true; more; more = blocks.normalize()) {
-    const CallCoroutine sum = engine.start(blocks.sum());
+    engine.team.throw_if_failed();
+    const CallCoroutine sum = engine.start_algorithm(blocks.sum(), Receiving::no);
     while (!sum.finished()) {
       co_await sum.condition();
       sum.resume();

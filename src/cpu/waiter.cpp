@@ -17,6 +17,8 @@ using ActiveCalls = std::span<ActiveCall* const>;
 using BlockedSince = std::optional<Clock::time_point>;
 
 constexpr microseconds time_spinning_when_oversubscribed{3};
+/// A wait that is noted costs a look at the clock when it ends.
+constexpr microseconds shortest_noted_spin{10};
 /// A poll takes up to 50 ns.
 constexpr int polls_between_clocks = 64;
 constexpr int polls_between_clocks_when_oversubscribed = 16;
@@ -123,19 +125,21 @@ bool Waiter::spin(ActiveCalls calls) const {
   if (oversubscribed && should_yield()) return false;
   const int polls =
       oversubscribed ? polls_between_clocks_when_oversubscribed : polls_between_clocks;
-  for (Clock::time_point end{};;) {
+  const auto limit = oversubscribed ? time_spinning_when_oversubscribed : time_spinning;
+  for (Clock::time_point start{};;) {
     for (int poll = 0; poll < polls; ++poll) {
       if (has_work(calls)) return true;
       relax();
     }
     const Clock::time_point now = Clock::now();
-    if (end == Clock::time_point{})
-      end = now + (oversubscribed ? time_spinning_when_oversubscribed : time_spinning);
-    if (now >= end || should_yield()) return false;
+    if (start == Clock::time_point{}) start = now;
+    if (now - start >= shortest_noted_spin) note_blocked(calls, start);
+    if (now - start >= limit || should_yield()) return false;
   }
 }
 
 void Waiter::idle(ActiveCalls calls) {
+  if (calls[0]->engine->counters.should_time_yield()) note_blocked(calls, Clock::now());
   sched_yield();
   if (has_work(calls)) return;
   const Clock::time_point start = Clock::now();

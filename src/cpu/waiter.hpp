@@ -29,7 +29,10 @@ bool awaits_rank_on_own_core(const CpuEngine& engine, const Condition& condition
 /// A call that has been started.
 struct ActiveCall {
   void resume() {
-    since = {};
+    if (since != Clock::time_point{}) {
+      engine->counters.end_wait(*call, to_nanoseconds(since), now_nanoseconds());
+      since = {};
+    }
     coroutine.resume();
   }
 

@@ -8,8 +8,8 @@ if(NOT ALLFOLD_HAS_CUDA)
 endif()
 
 allfold_layer(gpu USES health numeric plan LIBRARIES CUDA::cudart_static EXCLUDE absent)
-set(kernels device/kernels.cu device/norm_kernels.cu device/parts_kernels.cu
-            device/zero_copy_kernel.cu)
+set(kernels device/kernels.cu device/norm_kernels.cu device/observation_kernels.cu
+            device/parts_kernels.cu device/zero_copy_kernel.cu)
 # A register spill is a warning, and so an error where warnings are. Only the mixed kernel has some.
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 list(APPEND kernels device/mixed_kernel.cu)

@@ -1,1 +1,1 @@
-allfold_layer(health USES bootstrap)
+allfold_layer(health USES bootstrap numeric)

@@ -7,12 +7,18 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "allfold/error.hpp"
+#include "allfold/options.hpp"
 #include "bootstrap/messages.hpp"
 #include "core/signature.hpp"
+#include "health/lateness.hpp"
 #include "health/vote.hpp"
+#include "health/wait_log.hpp"
+#include "util/shared_value.hpp"
+#include "util/text.hpp"
 
 namespace allfold::health {
 
@@ -20,7 +26,8 @@ inline constexpr const char* board_file_name = "allfold-board";
 
 /// Any other error fails only the calls that need the rank which has it.
 inline bool fails_every_rank(const Error& error) {
-  return error.kind() == ErrorKind::mismatch || error.kind() == ErrorKind::timeout;
+  return error.kind() == ErrorKind::mismatch || error.kind() == ErrorKind::timeout ||
+         error.kind() == ErrorKind::non_finite;
 }
 
 /// Of two reports on one rank, the lower stands. Only a replica has the last two, for a rank that
@@ -159,6 +166,52 @@ struct LastCounts {
   std::atomic<std::uint64_t> begun_by_all;
 };
 
+/// Who a rank is in its job.
+struct RankIdentity {
+  /// The communicators of a job share the first. The second is a communicator's id, or 0.
+  std::uint64_t job;
+  std::uint64_t parent;
+  std::int32_t global_rank;
+  std::int32_t host;
+  FixedText<64> host_name;
+};
+
+using GroupName = FixedText<Options::most_name_bytes>;
+
+/// What a rank has counted of its own calls. Times are in nanoseconds.
+struct RankCounts {
+  /// Those that its host has seen, and those that graphs have replayed.
+  std::atomic<std::uint64_t> calls, bytes, replayed_calls, replayed_bytes;
+  /// Its waits here, and those in all communicators as of its latest call here.
+  std::atomic<std::int64_t> waited, waited_anywhere;
+  /// 1 once it has captured a call.
+  std::atomic<std::uint64_t> has_captured;
+};
+
+/// The link to its host on which a rank has waited longest.
+struct WorstLink {
+  std::int32_t from_host;
+  std::int32_t is_slow;
+  std::uint64_t bytes;
+  std::int64_t waited;
+};
+
+/// The first NaN or infinity that a rank has found in the input of a reduction.
+struct NonFiniteValue {
+  /// Counts the reductions that the rank has scanned, this one included. 0 if there is none.
+  std::uint64_t scan;
+  std::uint64_t call;
+  Signature signature;
+  /// A `NonFiniteElement`'s bits.
+  std::uint64_t element;
+};
+
+struct FiniteCheckCell {
+  /// Written after `found`.
+  std::atomic<std::uint64_t> scans;
+  SharedValue<NonFiniteValue> found;
+};
+
 struct alignas(128) RankSlot {
   std::int32_t pid;
   std::int32_t device;
@@ -171,14 +224,20 @@ struct alignas(128) RankSlot {
   /// number mixed in.
   CallCell running;
   WaitCell wait;
-  alignas(128) History history;
+  SharedValue<RankIdentity> identity;
+  SharedValue<GroupName> group_name;
+  SharedValue<Lateness> lateness;
+  SharedValue<WorstLink> link;
+  FiniteCheckCell finite;
+  alignas(128) RankCounts counts;
+  History history;
   alignas(128) FailureReport report;
   VoteCell vote;
 };
 
 struct alignas(128) BoardHeader {
   /// Changes with the layout, so that `allfold status` skips the jobs of other releases.
-  static constexpr std::uint64_t current_layout = 0x0003'646C'6F66'6C61;
+  static constexpr std::uint64_t current_layout = 0x0004'646C'6F66'6C61;
 
   std::atomic<std::uint64_t> layout;
   std::uint64_t job;
@@ -192,18 +251,28 @@ struct alignas(128) BoardHeader {
   std::atomic<std::uint32_t> failed_ranks;
   /// In a replica: how many have ended.
   std::atomic<std::uint32_t> ended_ranks;
+  /// Odd while a rank is adding to `span` and the slots' `lateness`.
+  alignas(128) std::atomic<std::uint64_t> tallies;
+  SharedValue<RecentSpan> span;
 };
 
-/// A view of a board. All zeroes is a valid empty one.
+/// A view of a board. All zeroes is a valid empty one. Except in a replica, a log for each rank
+/// follows the slots.
 class Board {
  public:
-  static constexpr std::size_t bytes(int size) {
-    return sizeof(BoardHeader) + size * sizeof(RankSlot);
+  static constexpr std::size_t bytes(int size, bool is_replica) {
+    return sizeof(BoardHeader) + size * (sizeof(RankSlot) + (is_replica ? 0 : sizeof(WaitLog)));
   }
 
-  Board(std::byte* memory, int size) : memory_(memory), size_(size) {}
+  Board(std::byte* memory, int size, bool is_replica)
+      : memory_(memory), size_(size), is_replica_(is_replica) {}
 
   [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] bool is_replica() const { return is_replica_; }
+  [[nodiscard]] std::span<WaitLog> logs() const {
+    return {reinterpret_cast<WaitLog*>(memory_ + bytes(size_, true)),
+            static_cast<std::size_t>(is_replica_ ? 0 : size_)};
+  }
   [[nodiscard]] BoardHeader& header() const { return *reinterpret_cast<BoardHeader*>(memory_); }
   [[nodiscard]] RankSlot& slot(int rank) const {
     return reinterpret_cast<RankSlot*>(memory_ + sizeof(BoardHeader))[rank];
@@ -218,6 +287,7 @@ class Board {
  private:
   std::byte* memory_;
   int size_;
+  bool is_replica_;
 };
 
 }  // namespace allfold::health

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "bootstrap/late_warning.hpp"
+#include "health/naming.hpp"
 #include "util/text.hpp"
 
 namespace allfold::health {
@@ -129,7 +130,7 @@ Error timeout_error(const Board& board, const PostedWait& wait, Seconds timeout)
 void warn_of_late_ranks(const Board& board, int rank, const PostedWait& wait, Seconds delay) {
   const std::vector<int> late = ends_of_chains(board, wait);
   bootstrap::warn_of_wait(heading(wait.call), rank, delay, format_ranks(late),
-                          last_calls(board, late));
+                          last_calls(board, late) + names_in_brackets(board, rank, late));
 }
 
 std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t call) {

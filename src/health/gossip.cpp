@@ -113,6 +113,7 @@ void Gossip::start(std::function<void()> tick, std::function<FinishedCounts()> f
     monitor_.board().slot(rank).pid = entry.pid;
     monitor_.board().slot(rank).device = entry.device;
   }
+  monitor_.links().set_hosts(host_of);
   monitor_.cuts().set_hosts(std::move(host_of), std::move(addresses));
   for (int distance = 1; distance < size; distance *= 2)
     connect_to((monitor_.rank() + distance) % size);
@@ -252,6 +253,8 @@ void Gossip::advance() {
   for (const GossipLink& link : ended) lose(link);
   if (adverse_vote_) consider_consent(monitor_, *std::exchange(adverse_vote_, {}));
   tell_vote();
+  tell_scan();
+  tell_statistics();
   tell_neighbours();
   request_reports_if_due();
 }

@@ -16,6 +16,7 @@
 #include "core/settings.hpp"
 #include "health/gossip_messages.hpp"
 #include "health/monitor.hpp"
+#include "health/statistics_tree.hpp"
 
 namespace allfold::health {
 
@@ -39,6 +40,7 @@ class GossipLink {
 
   /// Whether the neighbour has read all that it was sent.
   [[nodiscard]] bool is_up_to_date() const { return unread_ == 0; }
+  [[nodiscard]] bool has_room_to_spare() const { return unread_ < most_unread / 8; }
   [[nodiscard]] std::size_t held_back() const { return held_.size(); }
 
   void send(const GossipMessage& message) {
@@ -162,12 +164,15 @@ class Gossip {
   bool apply(const HostCut& cut);
   bool apply(const Vote& vote);
   bool apply(const SplitChoice& choice);
+  bool apply(const ScanReport& report);
   void pass_on(const GossipMessage& update);
   void enter(const CallReport& report);
 
   [[nodiscard]] bool must_tell_failure() const;
   void tell_failure(const FinishedCounts& finished);
   void tell_vote();
+  void tell_scan();
+  void tell_statistics();
   void tell_neighbours();
   void request_reports_if_due();
   [[nodiscard]] CallReport report_on(int rank, std::uint64_t request) const;
@@ -198,6 +203,10 @@ class Gossip {
   std::map<int, PendingLink> connectors_;
   std::optional<Error> unreachable_;
   std::set<std::uint64_t> known_;
+  StatisticsTree statistics_{monitor_};
+  /// The earliest scan in which a rank is known to have found a NaN or an infinity, or 0.
+  std::uint64_t failed_scan_ = 0;
+  bool has_told_scan_ = false;
   /// What a new neighbour must be told.
   std::vector<GossipMessage> updates_;
   /// A vote that would drop this rank, and that it has yet to consider.

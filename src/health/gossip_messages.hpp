@@ -8,6 +8,7 @@
 
 #include "bootstrap/messages.hpp"
 #include "health/board.hpp"
+#include "health/counters.hpp"
 
 namespace allfold::health {
 
@@ -103,7 +104,52 @@ struct Acknowledgement {
   std::uint64_t bytes;
 };
 
-using GossipMessage = std::variant<RankEnded, RankFailed, FinishedCounts, BegunCount, HostCut, Vote,
-                                   ReportRequest, CallReport, Acknowledgement, SplitChoice>;
+/// Once some rank has found a NaN or an infinity: how far a rank has scanned, and what it found.
+struct ScanReport {
+  std::int64_t rank;
+  std::uint64_t scans;
+  NonFiniteValue found;
+};
+
+/// What a rank tells a neighbour in the tree of statistics_tree.hpp.
+struct StatisticsUpdate {
+  /// Of each list. The whole message then takes half of what a link may leave unread.
+  static constexpr std::size_t most_arrivals = 96;
+  static constexpr std::size_t most_ranks = 24;
+
+  struct RankUpdate {
+    std::int64_t rank;
+    /// As in `RankCounts`, with the replays included.
+    std::uint64_t calls, bytes;
+    std::int64_t waited, waited_anywhere;
+    WorstLink link;
+    Lateness lateness;
+  };
+
+  void write(std::vector<std::byte>& out) const {
+    put(out, sender, span);
+    put_list(out, arrivals.collectives, most_arrivals);
+    put_list(out, arrivals.messages, most_arrivals);
+    put_items(out, ranks);
+  }
+  static StatisticsUpdate read(ByteReader& in) {
+    return {in.get<std::int32_t>(),
+            in.get<RecentSpan>(),
+            {in.get_list<decltype(arrivals.collectives)>(most_arrivals),
+             in.get_list<decltype(arrivals.messages)>(most_arrivals)},
+            in.get_rest<std::vector<RankUpdate>>(most_ranks)};
+  }
+
+  std::int32_t sender;
+  /// This and the ranks' `lateness` count only if the sender is the parent.
+  RecentSpan span;
+  /// Only from a child.
+  ArrivalReport arrivals;
+  std::vector<RankUpdate> ranks;
+};
+
+using GossipMessage =
+    std::variant<RankEnded, RankFailed, FinishedCounts, BegunCount, HostCut, Vote, ReportRequest,
+                 CallReport, Acknowledgement, SplitChoice, ScanReport, StatisticsUpdate>;
 
 }  // namespace allfold::health

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "health/diagnosis.hpp"
+#include "health/finite_check.hpp"
 #include "health/gossip.hpp"
 #include "util/process.hpp"
 
@@ -26,6 +27,8 @@ void Gossip::handle(const GossipMessage& message) {
       monitor_.fail(*mismatch);
   } else if (report != nullptr || std::holds_alternative<ReportRequest>(message)) {
     spread_briefly(message);
+  } else if (const auto* update = std::get_if<StatisticsUpdate>(&message)) {
+    statistics_.enter(*update);
   } else {
     spread(message);
   }
@@ -137,6 +140,16 @@ bool Gossip::apply(const SplitChoice& choice) {
   return true;
 }
 
+bool Gossip::apply(const ScanReport& report) {
+  if (!is_peer(report.rank) || report.scans == 0) return false;
+  FiniteCheckCell& cell = monitor_.board().slot(static_cast<int>(report.rank)).finite;
+  if (cell.scans.load() != 0) return false;
+  cell.found.store(report.found);
+  cell.scans.store(report.scans);
+  failed_scan_ = first_failed_scan(monitor_.board());
+  return true;
+}
+
 void Gossip::enter(const CallReport& report) {
   if (!is_peer(report.rank)) return;
   RankSlot& slot = monitor_.board().slot(report.rank);
@@ -182,6 +195,22 @@ void Gossip::tell_vote() {
   const Vote vote = cell.load();
   vote_told_ = vote.version;
   pass_on(vote);
+}
+
+void Gossip::tell_scan() {
+  const FiniteCheckCell& own = monitor_.board().slot(monitor_.rank()).finite;
+  const ScanReport report{monitor_.rank(), own.scans.load(), own.found.load()};
+  const std::uint64_t due = report.found.scan != 0 ? report.found.scan : failed_scan_;
+  if (due != 0 && report.scans >= due && !std::exchange(has_told_scan_, true)) pass_on(report);
+}
+
+void Gossip::tell_statistics() {
+  statistics_.collect();
+  for (GossipLink& link : links_) {
+    // Word of a failure must never queue behind them.
+    if (!link.has_room_to_spare()) continue;
+    if (auto update = statistics_.update_for(link.rank)) link.send(std::move(*update));
+  }
 }
 
 void Gossip::tell_neighbours() {

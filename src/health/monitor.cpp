@@ -8,6 +8,9 @@
 #include "bootstrap/late_warning.hpp"
 #include "core/failure.hpp"
 #include "health/diagnosis.hpp"
+#include "health/finite_check.hpp"
+#include "health/naming.hpp"
+#include "numeric/inspection.hpp"
 
 namespace allfold::health {
 
@@ -16,8 +19,8 @@ Monitor::Monitor(bootstrap::Bootstrap& bootstrap, Device device, Seconds timeout
       rank_(bootstrap.rank()),
       timeout_(timeout),
       processes_(bootstrap.processes()),
-      memory_(bootstrap.share_memory(board_file_name, Board::bytes(size_))),
-      board_(memory_->data(), size_),
+      memory_(bootstrap.share_memory(board_file_name, Board::bytes(size_, false))),
+      board_(memory_->data(), size_, false),
       id_(bootstrap.hash()) {
   // After this barrier no thread of this process has a second descriptor of the board to close.
   bootstrap.barrier();
@@ -30,15 +33,39 @@ Monitor::Monitor(int size, int rank, std::uint64_t job, Device device, Seconds t
     : size_(size),
       rank_(rank),
       timeout_(timeout),
-      memory_(bootstrap::SharedMemory::attach(make_memory_file(board_file_name, Board::bytes(size)),
-                                              Board::bytes(size))),
-      board_(memory_->data(), size),
-      id_(job),
-      is_replica_(true) {
+      memory_(bootstrap::SharedMemory::attach(
+          make_memory_file(board_file_name, Board::bytes(size, true)), Board::bytes(size, true))),
+      board_(memory_->data(), size, true),
+      id_(job) {
   board_.header().owner = rank + 1;
   register_rank(device);
   publish();
 }
+
+void Monitor::note_failure() const noexcept try {
+  if (tracer_ && failed()) static_cast<void>(failure());
+} catch (const std::bad_alloc&) {
+  // The trace does without it.
+}
+
+void Monitor::observe(std::shared_ptr<TraceFile> file, bool checks_finite) {
+  if (file) tracer_ = std::make_unique<Tracer>(std::move(file), board_, rank_, id_);
+  checks_finite_ = checks_finite;
+}
+
+bool Monitor::passes_finite_check(const Call& call) const {
+  if (!checks_finite_ || !reduces_floats(call)) return true;
+  const NonFiniteElement found = numeric::find_non_finite(runs_of_input(call, rank_, size_));
+  post_scan(own().finite, own().finite.scans + 1, call.number, call.signature, found);
+  return found.bits == 0;
+}
+
+void Monitor::set_name(std::string_view name) const {
+  own().group_name.store(GroupName::of(name));
+  if (tracer_) tracer_->note_identity();
+}
+
+Error Monitor::named(const Error& error) const { return with_names(board_, rank_, error); }
 
 void Monitor::register_rank(Device device) {
   own().pid = getpid();
@@ -53,7 +80,10 @@ void Monitor::publish() const {
 }
 
 std::optional<Error> Monitor::failure() const {
-  return failed_.load() ? board_.failure_of(rank_) : board_.failure();
+  std::optional<Error> error = failed_.load() ? board_.failure_of(rank_) : board_.failure();
+  if (error) error = named(*error);
+  if (error && tracer_) tracer_->note_failure(*error);
+  return error;
 }
 
 void Monitor::fail(const Error& error) noexcept {
@@ -130,6 +160,11 @@ void Monitor::inspect(const Wait& wait) {
 std::optional<Error> Monitor::diagnose(const Wait& wait, const PostedWait& posted, Seconds waited,
                                        Seconds limit) const {
   if (auto mismatch = find_mismatch(board_, rank_, wait.call)) return mismatch;
+  if (own().finite.found.load().scan != 0) {
+    constexpr Seconds time_to_scan{10};
+    const bool is_patient = waited < std::min(time_to_scan, limit / 2);
+    return non_finite_error(board_, [&](int rank) { return is_patient && !is_lost(rank); });
+  }
 
   // A rank may have done its part just before it went, so this is asked once it is known to be
   // lost.
@@ -191,7 +226,7 @@ void Monitor::fail_for(const std::vector<int>& ranks, const Call& call) {
 }
 
 void Monitor::check_receiver(int peer, const Call& send) {
-  if (!is_replica_ && !any_failed() && board_.slot(peer).left.load() == 0) {
+  if (!is_replica() && !any_failed() && board_.slot(peer).left.load() == 0) {
     const std::int64_t now = coarse_nanoseconds();
     if (now < next_look_[peer].load(std::memory_order_relaxed)) return;
     next_look_[peer].store(now + std::chrono::nanoseconds{inspection_period}.count(),
@@ -215,7 +250,7 @@ PostedCall Monitor::latest_call() const {
 }
 
 Presence Monitor::presence(int rank) const {
-  if (is_replica_) return static_cast<Presence>(board_.slot(rank).left.load());
+  if (is_replica()) return static_cast<Presence>(board_.slot(rank).left.load());
   // A rank that leaves says so before its lock goes.
   const bool alive = processes_[rank] == processes_[rank_] || find_lock_holder(memory_->fd(), rank);
   if (board_.slot(rank).left.load() != 0) return Presence::left;

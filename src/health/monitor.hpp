@@ -21,8 +21,11 @@
 #include "core/settings.hpp"
 #include "core/signature.hpp"
 #include "health/board.hpp"
+#include "health/counters.hpp"
 #include "health/cuts.hpp"
+#include "health/link_meter.hpp"
 #include "health/liveness.hpp"
+#include "health/tracer.hpp"
 #include "util/clock.hpp"
 
 namespace allfold::health {
@@ -54,7 +57,26 @@ class Monitor {
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
   /// Tells the others that this rank has left. That fails only calls that need it.
-  ~Monitor() = default;
+  ~Monitor() { note_failure(); }
+
+  /// During set-up. `file` is null unless calls are traced.
+  void observe(std::shared_ptr<TraceFile> file, bool checks_finite);
+  /// Whether either of the next two asks anything of a back end.
+  [[nodiscard]] bool is_observed() const { return tracer_ || checks_finite_; }
+  /// Null unless calls are traced.
+  [[nodiscard]] Tracer* tracer() const { return tracer_.get(); }
+  /// A trace gets the rank's failure when that is first read, or else here.
+  void note_failure() const noexcept;
+  [[nodiscard]] bool checks_finite() const { return checks_finite_; }
+  /// For the CPU, as a call begins. If its input holds a NaN or an infinity, the call must not go
+  /// on, but wait until `inspect` fails it.
+  [[nodiscard]] bool passes_finite_check(const Call& call) const;
+  [[nodiscard]] Counters& counters() { return counters_; }
+  [[nodiscard]] LinkMeter& links() { return links_; }
+
+  void set_name(std::string_view name) const;
+  /// The error as the program is to see it, with the group's name and where the ranks are.
+  [[nodiscard]] Error named(const Error& error) const;
 
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int rank() const { return rank_; }
@@ -82,7 +104,7 @@ class Monitor {
   [[nodiscard]] bool failed() const {
     return failed_.load() || board_.header().shared_failure.load() != 0;
   }
-  /// This rank's first failure.
+  /// This rank's first failure, `named`.
   [[nodiscard]] std::optional<Error> failure() const;
   void throw_if_failed() const {
     if (failed()) [[unlikely]] {
@@ -124,7 +146,7 @@ class Monitor {
   /// Changes this rank's vote.
   void vote(const std::function<void(Vote&)>& change);
 
-  [[nodiscard]] bool is_replica() const { return is_replica_; }
+  [[nodiscard]] bool is_replica() const { return board_.is_replica(); }
   [[nodiscard]] Cuts& cuts() { return cuts_; }
   [[nodiscard]] const Cuts& cuts() const { return cuts_; }
   [[nodiscard]] const Board& board() const { return board_; }
@@ -148,7 +170,10 @@ class Monitor {
   std::shared_ptr<bootstrap::SharedMemory> memory_;
   Board board_;
   std::uint64_t id_ = 0;
-  bool is_replica_ = false;
+  Counters counters_{board_, rank_};
+  LinkMeter links_;
+  std::unique_ptr<Tracer> tracer_;
+  bool checks_finite_ = false;
   LivenessLock liveness_lock_;
   std::mutex wait_mutex_;
   /// For `time_waited`: the last inspection, the end of the last pause, and the pauses' length.

@@ -5,11 +5,14 @@
 #include <filesystem>
 #include <fstream>
 #include <map>
+#include <set>
 
 #include "bootstrap/shared_memory.hpp"
 #include "health/board.hpp"
 #include "health/diagnosis.hpp"
 #include "health/liveness.hpp"
+#include "health/naming.hpp"
+#include "health/statistics.hpp"
 #include "util/clock.hpp"
 #include "util/standard_descriptors.hpp"
 #include "util/text.hpp"
@@ -51,6 +54,11 @@ RankStatus read_rank(const Board& board, int rank, std::optional<int> pid) {
   const RankSlot& slot = board.slot(rank);
   RankStatus status;
   status.rank = rank;
+  const RankIdentity identity = slot.identity.load();
+  status.global_rank = identity.job != 0 ? identity.global_rank : rank;
+  status.host = identity.host;
+  status.host_name = identity.host_name.str();
+  status.own_pid = slot.pid;
   status.pid = pid.value_or(0);
   const int device = slot.device;
   status.device = name(device < 0 ? Device::cpu() : Device::cuda(device));
@@ -72,7 +80,7 @@ RankStatus read_rank(const Board& board, int rank, std::optional<int> pid) {
   if (const auto wait = slot.wait.load(board.size())) {
     status.state = "waiting";
     status.waiting_in = record_of(wait->call);
-    status.waited_seconds = static_cast<double>(to_nanoseconds(Clock::now()) - wait->since) / 1e9;
+    status.waited_seconds = to_seconds(now_nanoseconds() - wait->since);
     status.waiting_for = wait->awaited;
   }
   if (is_stopped(*pid)) status.state = "stopped";
@@ -83,24 +91,49 @@ bool is_live(const RankStatus& rank) {
   return rank.state != "left" && rank.state != "dead" && rank.state != "remote";
 }
 
+/// Across hosts, each rank has a replica that knows its own state best.
+void merge_replica(JobStatus& all, const JobStatus& replica) {
+  all.is_used |= replica.is_used;
+  for (const RankStatus& rank : replica.ranks) {
+    if (!is_live(rank) || rank.rank >= std::ssize(all.ranks)) continue;
+    all.ranks[rank.rank] = rank;
+    RankStatistics& known = all.statistics.ranks[rank.rank];
+    const RankStatistics& own = replica.statistics.ranks[rank.rank];
+    known.calls = own.calls;
+    known.bytes = own.bytes;
+    known.waiting_seconds = own.waiting_seconds;
+  }
+}
+
 }  // namespace
 
 std::optional<JobStatus> read_job(std::span<std::byte> memory,
                                   const std::function<std::optional<int>(int, int)>& find_pid) {
   if (memory.size() < sizeof(BoardHeader)) return std::nullopt;
-  const BoardHeader& header = Board(memory.data(), 0).header();
+  const BoardHeader& header = Board(memory.data(), 0, false).header();
   if (header.layout.load() != BoardHeader::current_layout) return std::nullopt;
   const int size = header.size;
-  if (size < 1 || size > max_ranks || Board::bytes(size) > memory.size()) return std::nullopt;
+  const int owner = header.owner;
+  if (size < 1 || size > max_ranks || owner < 0 || owner > size ||
+      Board::bytes(size, owner != 0) > memory.size())
+    return std::nullopt;
 
-  const Board board(memory.data(), size);
+  const Board board(memory.data(), size, owner != 0);
+  const int reader = std::max(owner - 1, 0);
+  const RankIdentity identity = board.slot(reader).identity.load();
   JobStatus job;
-  job.name = to_hex(std::as_bytes(std::span{&header.job, 1}));
+  job.name = to_hex(header.job);
+  job.group = group_name(board, reader);
+  job.job = to_hex(identity.job != 0 ? identity.job : header.job);
+  if (identity.parent != 0) job.parent = to_hex(identity.parent);
+  job.statistics = read_statistics(board);
   std::optional<Error> failure = board.failure();
   for (int rank = 0; rank < size && !failure; ++rank) failure = board.failure_of(rank);
-  if (failure) job.error = failure->what();
+  if (failure) job.error = with_names(board, reader, *failure).what();
   for (int rank = 0; rank < size; ++rank) {
     job.ranks.push_back(read_rank(board, rank, find_pid(rank, board.slot(rank).pid)));
+    job.is_used |=
+        job.statistics.ranks[rank].calls != 0 || board.slot(rank).counts.has_captured != 0;
   }
   return job;
 }
@@ -111,18 +144,20 @@ std::vector<JobStatus> live_jobs() {
   using namespace health;
   const StandardDescriptorGuard guard;
   std::map<std::string, JobStatus> found;
+  // Each rank of a host holds the same board.
+  std::set<std::uint64_t> shared_boards;
   const auto look = [&](const bootstrap::SharedMemory& memory) {
+    if (memory.size() < sizeof(BoardHeader)) return;
+    const BoardHeader& header = Board(memory.data(), 0, false).header();
+    if (header.layout != BoardHeader::current_layout) return;
+    if (header.owner == 0 && !shared_boards.insert(header.job).second) return;
     const auto job = read_job({memory.data(), memory.size()}, [&](int rank, int posted_pid) {
       const std::optional<int> pid = find_lock_holder(memory.fd(), rank);
       return !pid && posted_pid == getpid() ? posted_pid : pid;
     });
     // A forked child keeps the board of a job that is over.
     if (!job || std::ranges::none_of(job->ranks, is_live)) return;
-    // Across hosts, each rank has a replica that knows its own state best.
-    std::vector<RankStatus>& ranks = found.emplace(job->name, *job).first->second.ranks;
-    for (const RankStatus& rank : job->ranks) {
-      if (is_live(rank) && rank.rank < std::ssize(ranks)) ranks[rank.rank] = rank;
-    }
+    merge_replica(found.try_emplace(job->name, *job).first->second, *job);
   };
   for (const auto& process : entries_of("/proc")) {
     if (!parse_number<int>(process.filename().string())) continue;

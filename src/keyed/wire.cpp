@@ -58,7 +58,7 @@ void write(Bytes& message, const Fault& fault) {
 }
 
 Fault read_fault(ByteReader& message) {
-  Fault fault{.kind = message.get_up_to(ErrorKind::cuda),
+  Fault fault{.kind = message.get_up_to(ErrorKind::divergence),
               .text = message.get_list<std::string>(longest_text),
               .ranks = message.get_list<std::vector<int>>(most_ranks)};
   return unless_flawed(message, std::move(fault));

@@ -106,6 +106,7 @@ bool MultihostEngine::advance_calls() {
       moved |= queue.front().advance(pending_receives_ != 0 ? cpu::Receiving::yes
                                                             : cpu::Receiving::perhaps);
       if (!queue.front().finished()) break;
+      queue.front().count_time();
       const std::shared_ptr<Completion> completion = queue.front().completion;
       const Call& call = queue.front().call;
       losses_.done().count(call.kind, call.peer);

@@ -179,7 +179,10 @@ void CpuLane::start_transfer(const ScheduleOperation& operation) {
 bool CpuLane::advance_transfer(transport::TransportRequest& request) {
   const bool moved = context_.network->advance(request);
   if (request.unexpected) throw_mismatch(request.peer, *request.unexpected, request.header);
-  if (request.done) --unfinished_;
+  if (!request.done) return moved;
+  --unfinished_;
+  if (!request.sends)
+    context_.monitor.links().add(request.peer, request.header.bytes, request.transit);
   return moved;
 }
 

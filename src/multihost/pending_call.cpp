@@ -54,7 +54,26 @@ bool PendingCall::advance(cpu::Receiving receiving) {
   return moved;
 }
 
+void PendingCall::begin() {
+  health::Monitor& monitor = context_.monitor;
+  // The all-gather within a `split` is not one of the program's calls.
+  if (call.signature.kind() == call.kind) monitor.counters().count(call);
+  if (monitor.is_observed()) {
+    traced_.emplace(monitor.tracer(), call);
+    holds_non_finite_ = !monitor.passes_finite_check(call);
+  }
+  began_ = now_nanoseconds();
+}
+
+void PendingCall::count_time() {
+  if (traced_) traced_->finish();
+  if (began_ != 0)
+    context_.monitor.counters().end_call(call, collective, began_, now_nanoseconds());
+}
+
 bool PendingCall::advance_lanes() {
+  if (began_ == 0) begin();
+  if (holds_non_finite_) return false;
   if (lanes_.empty() && chunked_) {
     call.scalar = numeric::scalar_of(call);
     call.scalar_address = nullptr;
@@ -76,7 +95,11 @@ bool PendingCall::advance_on_host(cpu::Receiving receiving) {
     coroutine_ = context_.host->engine.start(on_host_, receiving);
     return true;
   }
-  if (!coroutine_.condition().met()) return false;
+  if (!coroutine_.condition().met()) {
+    constexpr int tries_before_timing = 4;
+    if (began_ == 0 && ++fruitless_tries_ == tries_before_timing) began_ = now_nanoseconds();
+    return false;
+  }
   coroutine_.resume();
   return true;
 }

@@ -26,6 +26,8 @@ class PendingCall {
   /// As far as it can go without waiting; true if it has moved.
   bool advance(cpu::Receiving receiving);
   [[nodiscard]] bool finished() const;
+  /// Once it has finished.
+  void count_time();
   [[nodiscard]] bool stays_on_host() const { return !chunked_; }
   [[nodiscard]] bool has_transfers() const;
   /// Whether `test` holds for any of the conditions on which it waits for ranks of this host.
@@ -55,10 +57,16 @@ class PendingCall {
  private:
   /// For the call, or the sum of its current block.
   void plan_chunks(const Call& part);
+  void begin();
   bool advance_lanes();
   bool advance_on_host(cpu::Receiving receiving);
 
   MultihostContext& context_;
+  /// When it began, or if it stays on the host, when it had waited for a moment. Until then 0.
+  std::int64_t began_ = 0;
+  int fruitless_tries_ = 0;
+  bool holds_non_finite_ = false;
+  std::optional<health::TracedScope> traced_;
   /// Only in a fused call.
   std::optional<cpu::RowBlocks> blocks_;
   std::optional<ChunkedCall> chunked_;

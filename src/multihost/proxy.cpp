@@ -143,6 +143,7 @@ class Proxy::QueueServer final : public ProxyClient {
       if (request.unexpected) mismatch_in(*transfer, *request.unexpected, monitor.rank()).raise();
       if (!request.done) continue;
       std::atomic_ref{mailbox_.done[transfer->asked.slot].value}.fetch_add(1);
+      if (!request.sends) monitor.links().add(request.peer, request.header.bytes, request.transit);
       spare_.splice(spare_.begin(), transfers, transfer);
       count_unfinished(-1);
     }

@@ -1,6 +1,6 @@
 allfold_layer(numeric USES core EXCLUDE ^simd/)
-# Its divisions are plain loops, which GCC leaves scalar at -O2.
-set_source_files_properties(partials.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+# Their divisions and scans are plain loops, which GCC leaves scalar at -O2.
+set_source_files_properties(inspection.cpp partials.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 # Builds the kernels for one instruction set, into the namespace of that name.
 function(allfold_kernels set)

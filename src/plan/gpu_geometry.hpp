@@ -33,7 +33,7 @@ struct Geometry {
   // The sizes of the device's structures, which scratch.hpp asserts.
   static constexpr std::size_t epoch_cell_bytes = 128;
   static constexpr std::size_t queue_control_bytes = 512;
-  static constexpr std::size_t progress_bytes = 6400;
+  static constexpr std::size_t progress_bytes = 7552;
 
   std::uint32_t ranks;
   /// A collective is split among channels, and channel c of one rank talks only to c of others.

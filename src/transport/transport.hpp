@@ -16,6 +16,7 @@
 #include "bootstrap/bootstrap.hpp"
 #include "core/settings.hpp"
 #include "core/signature.hpp"
+#include "core/transit.hpp"
 #include "util/clock.hpp"
 
 namespace allfold::transport {
@@ -48,6 +49,8 @@ struct TransportRequest {
   bool done = false;
   /// What came in place of `header`. Nothing has been written then.
   std::optional<MessageHeader> unexpected{};
+  /// Of a receive that is done.
+  Transit transit{};
 };
 
 /// Copies between host memory and GPU memory, in either direction, and waits for the copy.

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 
+#include "transport/transit_timer.hpp"
 #include "transport/transport.hpp"
 
 namespace allfold::transport {
@@ -26,6 +27,7 @@ struct UcxEnvelope {
   /// All of the message's bytes, or none.
   std::uint64_t enclosed;
   MessageHeader header;
+  SendTime sent;
 };
 
 /// Nothing unless `fragment` begins with an envelope from one of `ranks` ranks.

@@ -22,6 +22,7 @@ struct ArrivedMessage {
   std::size_t received = 0;
   /// The end of the last bytes received. Fragments on different connections may leave gaps.
   std::size_t extent = 0;
+  SendTime sent{};
 };
 
 class UcxInbox {

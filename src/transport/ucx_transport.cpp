@@ -110,7 +110,9 @@ bool UcxTransport::UcxPeer::socket_has_room() const {
 }
 
 bool UcxTransport::progress() {
+  const std::int64_t before = now_nanoseconds();
   const bool moved = worker_.progress();
+  if (!moved) last_empty_poll_ = before;
   std::erase_if(credits_, [&](OutgoingEnvelope* credit) { return retire(credit); });
   if (moved) inbox_.post_receives(worker_);
   return moved;
@@ -122,7 +124,10 @@ bool UcxTransport::advance(TransportRequest& request) {
   if (direction.request == nullptr) direction.request = &request;
   if (direction.request != &request) return false;
   request.done = request.sends ? send(channel, request) : receive(channel, request);
-  if (!request.done) return request.unexpected.has_value();
+  if (!request.done) {
+    if (!request.sends && direction.waiting_since == 0) direction.waiting_since = now_nanoseconds();
+    return request.unexpected.has_value();
+  }
   direction = {.position = direction.position + weight_of(request.header)};
   if (channel.in.position - channel.acknowledged >= most_untaken / 2) give_credit(channel, request);
   return true;
@@ -169,7 +174,8 @@ UcxTransport::OutgoingEnvelope* UcxTransport::send_envelope(UcxChannel& channel,
                              position,
                              channel.acknowledged,
                              enclosed_bytes(header),
-                             header};
+                             header,
+                             peers_[request.peer].timer.send(now_nanoseconds())};
   std::memcpy(outgoing.bytes.data(), &envelope, sizeof envelope);
   if (envelope.enclosed > most_copied_bytes) {
     outgoing.parts = {{{outgoing.bytes.data(), sizeof envelope}, {request.data, header.bytes}}};
@@ -247,6 +253,8 @@ bool UcxTransport::receive(UcxChannel& channel, TransportRequest& request) {
   inbox_.deliver_to(*next, request.data);
   if (next->received < enclosed || !worker_.has_ended(direction.data)) return false;
   if (direction.trailer && !worker_.has_ended(*direction.trailer)) return false;
+  if (direction.waiting_since != 0)
+    request.transit = next->sent.until(direction.waiting_since, last_empty_poll_);
   next.reset();
   --channel.arrived_count;
   return true;
@@ -268,6 +276,7 @@ ArrivedMessage* UcxTransport::on_envelope(const UcxEnvelope& envelope) {
   UcxPeer& peer = peers_[envelope.source];
   UcxChannel& channel = channel_of(envelope.source, envelope.channel);
   peer.is_heard = true;
+  peer.timer.receive(envelope.sent, last_empty_poll_, now_nanoseconds());
   take_credit(peer, channel, envelope.taken);
   std::optional<ArrivedMessage>& message = channel.arrived[envelope.position % most_untaken];
   if (envelope.position == UcxEnvelope::credit_only ||
@@ -280,6 +289,7 @@ ArrivedMessage* UcxTransport::on_envelope(const UcxEnvelope& envelope) {
   ++channel.arrived_count;
   message =
       ArrivedMessage{envelope.header, envelope.enclosed, is_awaited ? request->data : nullptr};
+  message->sent = envelope.sent;
   return &*message;
 }
 

@@ -69,6 +69,8 @@ class UcxTransport final : public NetworkTransport {
     /// The weight of the earlier messages.
     std::uint64_t position = 0;
     bool started = false;
+    /// When a receive first found its message missing, or 0.
+    std::int64_t waiting_since = 0;
     UcxOperation data{};
     std::optional<UcxOperation> trailer{};
   };
@@ -107,6 +109,7 @@ class UcxTransport final : public NetworkTransport {
     std::uint64_t untaken = 0;
     int channels_with_long_untaken = 0;
     bool is_heard = false;
+    TransitTimer timer;
   };
 
   /// What went wrong, or an empty text.
@@ -138,6 +141,7 @@ class UcxTransport final : public NetworkTransport {
   int rank_;
   std::uint64_t token_;
   std::vector<UcxPeer> peers_;
+  std::int64_t last_empty_poll_ = 0;
   std::vector<std::unique_ptr<void, void (*)(void*)>> allocations_;
   std::deque<OutgoingEnvelope> envelopes_;
   std::vector<OutgoingEnvelope*> spare_envelopes_;

@@ -23,6 +23,12 @@ inline std::int64_t to_nanoseconds(Clock::time_point time) {
   return std::chrono::nanoseconds{time.time_since_epoch()}.count();
 }
 
+inline std::int64_t now_nanoseconds() { return to_nanoseconds(Clock::now()); }
+
+inline double to_seconds(std::int64_t nanoseconds) {
+  return static_cast<double>(nanoseconds) / 1e9;
+}
+
 /// The same clock to within a few milliseconds, cheap enough to read in every call.
 inline std::int64_t coarse_nanoseconds() {
   timespec time{};

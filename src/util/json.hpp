@@ -10,6 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "util/text.hpp"
+
 namespace allfold {
 
 class JsonObject {
@@ -44,14 +46,7 @@ class JsonObject {
             std::to_chars(first, first + digits.size(), number, std::chars_format::general, 6).ptr};
   }
 
-  static std::string json(std::string_view text) {
-    std::string quoted = "\"";
-    for (const char letter : text) {
-      if (letter == '"' || letter == '\\') quoted += '\\';
-      quoted += static_cast<unsigned char>(letter) < ' ' ? ' ' : letter;
-    }
-    return quoted + '"';
-  }
+  static std::string json(std::string_view text) { return in_quotes(text); }
 
   template <class T>
   static std::string json(const std::optional<T>& value) {

@@ -51,6 +51,8 @@ void Error::raise() const {
     case ErrorKind::aborted: throw AbortedError(what(), ranks_, call_);
     case ErrorKind::resource: throw ResourceError(what(), ranks_, call_);
     case ErrorKind::cuda: throw CudaError(what(), ranks_, call_);
+    case ErrorKind::non_finite: throw NonFiniteError(what(), ranks_, call_);
+    case ErrorKind::divergence: throw DivergenceError(what(), ranks_, call_);
   }
   throw Error(*this);
 }

@@ -54,6 +54,24 @@ std::string normalised(std::string_view text) {
   return result;
 }
 
+std::string in_quotes(std::string_view text) {
+  std::string quoted = "\"";
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const auto byte = [&](std::size_t index) { return static_cast<unsigned char>(text[index]); };
+    // The controls from U+0080 to U+009F take two bytes, of which the second is their number.
+    const bool is_wide_control =
+        byte(at) == 0xC2 && at + 1 < text.size() && (byte(at + 1) & 0xE0U) == 0x80;
+    at += is_wide_control ? 1 : 0;
+    if (is_wide_control || byte(at) < ' ' || byte(at) == 0x7F) {
+      quoted += "\\u00" + to_hex(std::as_bytes(std::span{&text[at], 1}));
+    } else {
+      if (text[at] == '"' || text[at] == '\\') quoted += '\\';
+      quoted += text[at];
+    }
+  }
+  return quoted + '"';
+}
+
 std::string to_hex(std::span<const std::byte> bytes) {
   std::string text;
   for (const std::byte byte : bytes) text += format("%02x", std::to_integer<unsigned>(byte));

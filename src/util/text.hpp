@@ -1,6 +1,7 @@
 // Building messages and reading words.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstddef>
@@ -57,8 +58,27 @@ std::string_view trimmed(std::string_view text);
 /// The same, in lower case.
 std::string normalised(std::string_view text);
 
+/// In double quotes, with JSON's escapes, so that no control character reaches a terminal.
+std::string in_quotes(std::string_view text);
+
+/// Text in a field of fixed size. What does not fit is cut off, between two UTF-8 characters.
+template <std::size_t Size>
+struct FixedText {
+  static FixedText of(std::string_view text) {
+    std::size_t length = std::min(text.size(), Size);
+    while (length > 0 && length < text.size() && (text[length] & 0xC0) == 0x80) --length;
+    FixedText fixed{};
+    text.copy(fixed.letters.data(), length);
+    return fixed;
+  }
+  [[nodiscard]] std::string str() const { return {letters.begin(), std::ranges::find(letters, 0)}; }
+
+  std::array<char, Size> letters;
+};
+
 /// Two digits for each byte.
 std::string to_hex(std::span<const std::byte> bytes);
+inline std::string to_hex(std::uint64_t word) { return to_hex(std::as_bytes(std::span{&word, 1})); }
 
 /// "rank 2", "rank 2 and rank 5", "rank 1, rank 2 and rank 5"; a long list ends in a count.
 std::string format_ranks(std::span<const int> ranks);

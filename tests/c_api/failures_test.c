@@ -15,7 +15,7 @@ static void disagree(ncclComm_t comm, int rank) {
   GIVES(ncclBcast(data, 1, ncclInt, 0, comm, NULL), ncclInvalidUsage, both_sides);
   GIVES(ncclCommFinalize(comm), ncclInvalidUsage, both_sides);
   GIVES(ncclGetVersion(NULL), ncclInvalidArgument, "version is null");
-  CHECK(strcmp(ncclGetLastError(comm), both_sides) == 0);
+  CHECK(strncmp(ncclGetLastError(comm), both_sides, strlen(both_sides)) == 0);
 }
 
 static void test_disagreement(void) { on_ranks(2, disagree); }

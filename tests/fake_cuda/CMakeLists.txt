@@ -31,7 +31,7 @@ fake_cuda_test(fake_cuda_test ../gpu/ranks.cpp job.cpp links_test.cpp
 fake_cuda_test(fake_logical_gpus_test ../gpu/ranks.cpp ../gpu/logical_gpus_test.cpp)
 fake_cuda_test(fake_hosts_test ../gpu/ranks.cpp ../gpu/hosts.cpp ../gpu/hosts_exact_test.cpp
                ../gpu/hosts_losses_test.cpp ../gpu/hosts_mismatch_test.cpp
-               ../gpu/hosts_usage_test.cpp ../gpu/parts_test.cpp ../gpu/rms_norm_test.cpp
-               across_hosts_test.cpp fake_hosts.cpp)
+               ../gpu/hosts_usage_test.cpp ../gpu/observation_test.cpp ../gpu/parts_test.cpp
+               ../gpu/rms_norm_test.cpp across_hosts_test.cpp fake_hosts.cpp)
 # Across hosts, ranks under MPS run nearly the code that they do on GPUs of their own.
 set_tests_properties(fake_hosts_test PROPERTIES ENVIRONMENT GTEST_FILTER=-GpusAcrossHosts*under_mps)

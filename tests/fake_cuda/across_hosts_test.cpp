@@ -2,6 +2,7 @@
 #include <deque>
 
 #include "fake_cuda/fake.hpp"
+#include "gpu/device/protocol/wait_log.hpp"
 #include "gpu/hosts.hpp"
 
 namespace allfold::testing {
@@ -29,7 +30,8 @@ TEST_P(GpusAcrossHosts, ScratchMemoryIsBounded) {
   on_hosts({.layout = "aab", .multiprocessors = 132}, [](Communicator& comm) {
     EXPECT_LT(comm.gpu_memory_bytes(), 128 * mib);
     // That is all there is: a rank maps its own and that of its host's other ranks.
-    EXPECT_LE(fake::mapped_bytes(), (comm.rank() == 2 ? 1 : 2) * comm.gpu_memory_bytes());
+    EXPECT_LE(fake::mapped_bytes() - sizeof(protocol::WaitLogHead),
+              (comm.rank() == 2 ? 1 : 2) * comm.gpu_memory_bytes());
     const std::size_t pinned = fake::pinned_bytes();
     EXPECT_GT(pinned, mib);
     EXPECT_LT(pinned, 128 * mib);
@@ -82,7 +84,7 @@ TEST_P(GpusAcrossHosts, ARankThatCannotResumeIsNamed) {
     const Error error =
         test::expect_error<ResourceError>([&] { comm.resume(); }, {"rank 2 could not allocate"});
     EXPECT_EQ(error.ranks(), std::vector{2});
-    EXPECT_EQ(fake::mapped_bytes(), 0U);
+    EXPECT_EQ(fake::mapped_bytes(), sizeof(protocol::WaitLogHead));
     comm.resume();
     expect_working(comm);
   });

@@ -52,6 +52,7 @@ class HostBlock {
   static constexpr std::uint32_t warp_lanes = gpu::warp_threads;
   static constexpr std::uint64_t grace_nanoseconds = 1'000'000;
   static constexpr std::uint32_t polls_between_looks = 64;
+  static constexpr bool logs_waits = true;
 
   HostBlock(BlockState& block, int thread) : block_(block), thread_(thread) {}
 
@@ -82,6 +83,10 @@ class HostBlock {
 
   /// This is not progress, since a thread that is stuck keeps writing to its mailbox.
   void write(std::uint64_t& word, std::uint64_t value) { atomic(word).store(value); }
+  void write(std::uint32_t& word, std::uint32_t value) {
+    check(&word, sizeof word);
+    std::atomic_ref{word}.store(value);
+  }
   std::uint64_t read(const std::uint64_t& word) {
     give_way();
     return atomic(word).load();

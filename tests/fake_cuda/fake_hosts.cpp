@@ -23,6 +23,9 @@ INSTANTIATE_TEST_SUITE_P(, GpusAcrossHosts,
                          ::testing::Values(GpuSharing::own_gpus, GpuSharing::one_gpu,
                                            GpuSharing::one_gpu_under_mps),
                          ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, ObservedCalls,
+                         ::testing::Values(GpuSharing::own_gpus, GpuSharing::one_gpu),
+                         ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, PartsCalls, ::testing::Values(GpuSharing::own_gpus, GpuSharing::one_gpu),
                          ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, FusedCalls,

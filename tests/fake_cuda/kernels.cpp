@@ -4,6 +4,7 @@
 #include "fake_cuda/norm_math.hpp"
 #include "gpu/device/algorithms/fixed_rank_ll.hpp"
 #include "gpu/device/algorithms/local_norm.hpp"
+#include "gpu/device/algorithms/observation.hpp"
 #include "gpu/device/algorithms/parts.hpp"
 #include "gpu/device/algorithms/run.hpp"
 #include "gpu/device/algorithms/scheduled.hpp"
@@ -154,15 +155,15 @@ void run_local_norm(HostBlock& block, const Payload& payload, const algorithms::
                   divide_up(std::max<std::size_t>(local.rows, 1), local.block_rows));
 }
 
-void count_launch(HostBlock& block, std::uint64_t* counter) {
-  if (counter != nullptr && block.x() == 0 && block.y() == 0) block.add(*counter, 1);
+void count_launch(HostBlock& block, const protocol::LaunchCount& replay) {
+  if (block.x() == 0 && block.y() == 0) protocol::count_replay(block, replay);
 }
 
 void run_reductions(HostBlock& block, const Payload& payload, const gpu::Reductions& shape,
-                    const std::size_t& share, std::uint64_t* const& counter) {
+                    const std::size_t& share, const protocol::LaunchCount& replay) {
   using algorithms::Scalar;
   constexpr std::size_t word = sizeof(std::uint64_t);
-  count_launch(block, counter);
+  count_launch(block, replay);
   const std::size_t length_at =
       shape.ranks * sizeof(Scalar) + block.y() * (1 + shape.ranks + shape.outputs) * word;
   const ByteRange whole{0, read_payload<std::size_t>(block, payload, length_at)};
@@ -179,8 +180,8 @@ void run_reductions(HostBlock& block, const Payload& payload, const gpu::Reducti
 }
 
 void run_moves(HostBlock& block, const Payload& payload, const int& count, const std::size_t& share,
-               std::uint64_t* const& counter) {
-  count_launch(block, counter);
+               const protocol::LaunchCount& replay) {
+  count_launch(block, replay);
   const auto move = read_payload<ByteMove>(block, payload, block.x() % count * sizeof(ByteMove));
   const ByteRange part = ByteRange{0, move.bytes}.clip({block.x() / count * share, share});
   block.copy(1, part.bytes, [&](int) {
@@ -193,6 +194,21 @@ void run_nvls_test(HostBlock& block, const protocol::NvlsSum& job) { block.nvls_
 void run_upload(HostBlock& block, const gpu::Upload& upload) {
   block.check(upload.to, sizeof upload.bytes);
   std::memcpy(upload.to, upload.bytes, sizeof upload.bytes);
+}
+
+void run_scan(HostBlock& block, const algorithms::InputScan& scan) {
+  if (block.x() != 0) return;
+  block.check(scan.run.data, scan.run.count * size_of(scan.run.type));
+  block.write(*scan.found,
+              std::max(block.read(*scan.found), numeric::find_non_finite({&scan.run, 1}).bits));
+}
+
+void run_digest(HostBlock& block, const numeric::DigestedBuffer& buffer,
+                std::uint64_t* const& digests) {
+  block.check(buffer.data, buffer.bytes);
+  const std::size_t start = block.x() * buffer.block_bytes;
+  block.write(digests[block.x()],
+              digest_of(buffer, start, start + buffer.block_bytes, buffer.word_bytes));
 }
 
 /// One launch. Its blocks start in order, as the GPU has room for them.
@@ -291,6 +307,8 @@ Step prepare_kernel(const std::string& name, int gpu, dim3 blocks, dim3 threads,
                                               : run_split_rms_norm<Protocol::direct, 2>,
                 threads.x);
   }
+  if (name == "run_stamp") return grid(algorithms::post_stamp<HostBlock>, threads.x);
+  if (name == "run_report_scan") return grid(algorithms::report_scan<HostBlock>, threads.x);
   if (threads.x != gpu::block_threads) report_misuse(concat(name, " needs a whole block"));
   if (name == "run_generic") return grid(run_generic<Payload>, few_threads);
   if (name == "run_multihost") return grid(run_generic<gpu::MultihostPayload>, few_threads);
@@ -309,6 +327,10 @@ Step prepare_kernel(const std::string& name, int gpu, dim3 blocks, dim3 threads,
   if (name == "run_reductions") return grid(run_reductions, 1);
   if (name == "run_moves") return grid(run_moves, 1);
   if (name == "run_nvls_test") return grid(run_nvls_test, 1);
+  if (name == "run_scan") return grid(run_scan, 1);
+  if (name == "run_hold_scanned")
+    return grid(algorithms::hold_scanned_call<HostBlock>, few_threads);
+  if (name == "run_digest") return grid(run_digest, 1);
   if (name == "run_upload") return grid(run_upload, 1);
   report_misuse(concat("the fake lacks the kernel ", name));
 }

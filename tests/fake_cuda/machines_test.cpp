@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "fake_cuda/job.hpp"
+#include "gpu/device/protocol/wait_log.hpp"
 #include "gpu/script.hpp"
 
 namespace allfold::fake {
@@ -192,9 +193,9 @@ TEST_P(OnEveryMachine, AGraphSurvivesSuspendAndResumeAndTheRanksCanSplit) {
       const Sums sums(ranks, 1000);
       const auto graphs = capture(ranks, [&](LocalRank& rank, int i) { sums.call(rank, i); });
       together(ranks, [](LocalRank& rank, int) { rank.comm.suspend(); });
-      // Only the buffers are left.
+      // Only the buffers and the heads of the wait logs are left.
       if (expected.has_peer_access) {
-        EXPECT_LE(mapped_bytes(), 8000U * size);
+        EXPECT_LE(mapped_bytes(), (8000 + sizeof(protocol::WaitLogHead)) * size);
       }
       together(ranks, [](LocalRank& rank, int) { rank.comm.resume(); });
       replay(ranks, graphs);

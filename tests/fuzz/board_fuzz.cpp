@@ -12,6 +12,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   struct {
     BoardHeader header;
     std::array<RankSlot, ranks> slots;
+    std::array<WaitLog, ranks> logs;
   } layout{};
   layout.header.layout = BoardHeader::current_layout;
   layout.header.size = ranks;
@@ -25,7 +26,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
 
   const auto job = read_job(memory, [](int, int) { return 0; });
   if (job && job->ranks.size() > ranks) std::abort();
-  const Board board(memory.data(), ranks);
+  const Board board(memory.data(), ranks, false);
   const std::int64_t now = 1'000'000'000;
   for (const auto& error :
        {board.failure(), find_mismatch(board, 0, 100), find_deadlock(board, 0, now),

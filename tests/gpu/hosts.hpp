@@ -58,6 +58,7 @@ class GpusAcrossHosts : public ::testing::TestWithParam<GpuSharing> {
 /// The same ranks, which may all be on one host.
 class FusedCalls : public GpusAcrossHosts {};
 class PartsCalls : public GpusAcrossHosts {};
+class ObservedCalls : public GpusAcrossHosts {};
 
 // The rest is for the ranks of `on_hosts`.
 

@@ -12,6 +12,8 @@ void GpusAcrossHosts::enter_process(const Cluster& /*cluster*/, int /*process*/,
 
 INSTANTIATE_TEST_SUITE_P(, GpusAcrossHosts, ::testing::Values(GpuSharing::one_gpu),
                          ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, ObservedCalls, ::testing::Values(GpuSharing::one_gpu),
+                         ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, PartsCalls, ::testing::Values(GpuSharing::one_gpu),
                          ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, FusedCalls, ::testing::Values(GpuSharing::one_gpu),

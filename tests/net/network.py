@@ -256,6 +256,11 @@ class Namespaces(Hosts):
         self._ip(self._switch, f"link set port{host} nomaster")
         return time.monotonic()
 
+    def limit_rate(self, host, rate):
+        """Of all that the host sends, such as "40mbit"."""
+        limit = f"tc qdisc add dev eth0 root tbf rate {rate} burst 16k latency 200ms"
+        subprocess.run([*self._enter(self._holders[host]), *limit.split()], check=True)
+
     def block(self, source, target):
         """What one host sends to another vanishes. The other direction still works."""
         self.ip(

@@ -203,7 +203,11 @@ def main(size, rank, program, *arguments):
         allfold.Communicator.init, int(size), int(rank), unique_id, device="cpu", timeout=60
     )
     module, _, name = program.rpartition(".")
-    programs = vars(importlib.import_module(f"net.{module}")) if module else globals()
+    programs = (
+        vars(importlib.import_module(module if "." in module else f"net.{module}"))
+        if module
+        else globals()
+    )
     programs[name](join, *arguments)
 
 

@@ -52,6 +52,7 @@ class SimulatedBlock {
   static constexpr std::uint32_t warp_lanes = protocol::ll128_lanes;
   static constexpr std::uint64_t grace_nanoseconds = 1000;
   static constexpr std::uint32_t polls_between_looks = 64;
+  static constexpr bool logs_waits = false;
 
   SimulatedBlock(Machine& machine, BlockState& state, int thread,
                  const protocol::GpuScratch& scratch, Defect defect)

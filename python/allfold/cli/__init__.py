@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import allfold
 from allfold import bench
-from allfold.cli import _doctor, _nccl, _plan, _run, _status
+from allfold.cli import _doctor, _nccl, _plan, _run, _status, _trace
 
 
 def _open_closed_streams() -> None:
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"allfold {allfold.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (_run, bench, _plan, _status, _doctor, _nccl):
+    for command in (_run, bench, _plan, _status, _trace, _doctor, _nccl):
         command.add_parser(subparsers)
     arguments = parser.parse_args(argv)
     try:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterator
+import math
 
 from allfold import _core
+from allfold.cli import _status_prometheus, _status_text
+from allfold.cli._status_jobs import Group, Job, jobs_of
 
 _JSON_VERSION = 1
 
@@ -14,47 +16,70 @@ _JSON_VERSION = 1
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = subparsers.add_parser(
         "status",
-        help="show what the ranks of live jobs are doing",
-        description="Lists your live communicators on this host, and what each rank waits for.",
+        help="show what the ranks of live jobs are doing, and which are slow",
+        description="Lists your live jobs on this host: what each rank waits for, and which "
+        "ranks and links hold the others up.",
     )
     parser.add_argument("--calls", action="store_true", help="also list each rank's last calls")
-    parser.add_argument("--json", action="store_true", help="print everything as JSON")
+    parser.add_argument("--all", action="store_true", help="also show groups that were never used")
+    only = parser.add_argument_group("filters", "Show only the groups that pass all of these.")
+    only.add_argument("--job", metavar="ID", help="of the job whose id starts with this")
+    only.add_argument("--group", metavar="TEXT", help="with this in their name")
+    only.add_argument("--rank", type=int, help="that this global rank is in")
+    only.add_argument("--pid", type=int, help="that this process is in")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print everything as JSON")
+    form.add_argument("--prometheus", action="store_true", help="print Prometheus' text format")
+    form.add_argument(
+        "--watch",
+        nargs="?",
+        const=1.0,
+        type=_period,
+        metavar="SECONDS",
+        help="keep a live view up to date, every second by default",
+    )
     parser.set_defaults(run=_run)
 
 
+def _period(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0.1 <= seconds <= 3600:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0.1 to 3600")
+    return seconds
+
+
+def _passes(group: Group, arguments: argparse.Namespace) -> bool:
+    ranks = group["ranks"]
+    return (
+        group["job"].startswith((arguments.job or "").strip().lower())
+        and (arguments.group or "") in group["group"]
+        and arguments.rank in (None, *(rank["global_rank"] for rank in ranks))
+        and (arguments.pid is None or any(arguments.pid in (r["pid"], r["own_pid"]) for r in ranks))
+    )
+
+
+def _read_jobs(arguments: argparse.Namespace) -> list[Job]:
+    return jobs_of(_core.live_jobs(), lambda group: _passes(group, arguments), arguments.all)
+
+
 def _run(arguments: argparse.Namespace) -> int:
-    jobs = _core.live_jobs()
+    filters = (arguments.job, arguments.group, arguments.rank, arguments.pid)
+    nothing = "No live jobs." if filters.count(None) == len(filters) else "No live group matches."
     if arguments.json:
-        print(json.dumps({"version": _JSON_VERSION, "jobs": jobs}, indent=2))
-    elif jobs:
-        print("\n\n".join("\n".join(_job_lines(job, arguments.calls)) for job in jobs))
+        groups = [group for group in _core.live_jobs() if _passes(group, arguments)]
+        print(json.dumps({"version": _JSON_VERSION, "jobs": groups}, indent=2))
+    elif arguments.prometheus:
+        print(*_status_prometheus.lines(_read_jobs(arguments)), sep="\n")
+    elif arguments.watch:
+        from allfold.cli import _status_watch
+
+        _status_watch.watch(lambda: _read_jobs(arguments), arguments.watch, nothing)
     else:
-        print("No live jobs.")
+        texts = [
+            "\n".join(_status_text.lines(job, arguments.calls)) for job in _read_jobs(arguments)
+        ]
+        print("\n\n".join(texts) or nothing)
     return 0
-
-
-def _job_lines(job: _core.JobStatus, with_calls: bool) -> Iterator[str]:
-    ranks = job["ranks"]
-    yield f"job {job['name']}: {len(ranks)} rank{'s' * (len(ranks) != 1)}"
-    if job["error"]:
-        yield f"  failed: {job['error']}"
-    rows = [
-        (f"rank {rank['rank']}", f"pid {rank['pid'] or '?'}", rank["device"], rank["state"])
-        for rank in ranks
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for rank, row in zip(ranks, rows, strict=True):
-        yield "  ".join(["", *map(str.ljust, row, widths), _activity(rank)])
-        if with_calls:
-            yield from (f"      {_call(call)}" for call in rank["last_calls"])
-
-
-def _activity(rank: _core.RankStatus) -> str:
-    if call := rank["waiting_in"]:
-        peers = ", ".join(f"rank {peer}" for peer in rank["waiting_for"]) or "its peers"
-        return f"in {_call(call)}, has waited {rank['waited_seconds']:.1f} s for {peers}"
-    return f"last {_call(rank['last_calls'][-1])}" if rank["last_calls"] else "no call yet"
-
-
-def _call(call: _core.CallRecord) -> str:
-    return f"call {call['number']}: {call['description']}"

@@ -98,6 +98,10 @@ def _find_backend(group_name: str, device: str) -> Any:
                 " pass a group's `group_name`"
             ) from None
         _register_process_group(group_name, group)
+    return backend_of(group, device)
+
+
+def backend_of(group: dist.ProcessGroup, device: str) -> Any:
     server = "has no back end"
     if torch.device(device) in group._device_types:
         backend = group._get_backend(torch.device(device))
@@ -107,8 +111,8 @@ def _find_backend(group_name: str, device: str) -> Any:
             return backend
         server = f"uses {backend.name()}"
     raise dist.DistBackendError(
-        f"allfold: process group {group_name!r} {server} for {device} tensors, but this operator"
-        ' needs Allfold; make a group with new_group(backend="allfold")'
+        f"allfold: process group {group.group_name!r} {server} for {device} tensors, but this"
+        ' operator needs Allfold; make a group with new_group(backend="allfold")'
     )
 
 

@@ -22,6 +22,7 @@ class CudaBlock {
   static constexpr std::uint64_t grace_nanoseconds = 5'000'000;
   /// About a millisecond. A look at the mailbox crosses PCIe.
   static constexpr std::uint32_t polls_between_looks = 2048;
+  static constexpr bool logs_waits = true;
 
   /// Volatile, or the compiler keeps all that follows from it in registers across every loop.
   __device__ static int thread() {
@@ -44,6 +45,9 @@ class CudaBlock {
   // A volatile access is a relaxed one at system scope.
   __device__ static void write(std::uint64_t& word, std::uint64_t value) {
     asm volatile("st.volatile.global.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+  }
+  __device__ static void write(std::uint32_t& word, std::uint32_t value) {
+    asm volatile("st.global.u32 [%0], %1;" ::"l"(&word), "r"(value) : "memory");
   }
   __device__ static std::uint64_t read(const std::uint64_t& word) {
     std::uint64_t value;

@@ -53,7 +53,6 @@ template <bool Ll128>
 __global__ void __launch_bounds__(ll_threads, blocks_per_multiprocessor)
     run_ll(const __grid_constant__ algorithms::GpuTask task) {
   LlBlock block;
-  LlBlock::await_earlier_kernels();
   const bool finished =
       algorithms::LlCollective<LlBlock, Ll128>(block, task, blockIdx.x)
           .run([&](const Vector(&inputs)[register_ranks]) {
@@ -87,17 +86,17 @@ __global__ void __launch_bounds__(fixed_rank_ll_threads<Most>, blocks_per_multip
 
 using algorithms::Scalar;
 
-__device__ __forceinline__ void begin_single_launch(std::uint64_t* counter) {
+__device__ __forceinline__ void begin_single_launch(protocol::LaunchCount replay) {
   CudaBlock::await_earlier_kernels();
   CudaBlock::let_next_kernel_start();
-  if (counter != nullptr && (blockIdx.x | blockIdx.y | threadIdx.x) == 0)
-    CudaBlock::add(*counter, 1);
+  CudaBlock block;
+  if ((blockIdx.x | blockIdx.y | threadIdx.x) == 0) protocol::count_replay(block, replay);
 }
 
 __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     run_reductions(const __grid_constant__ Payload payload, Reductions shape, std::size_t share,
-                   std::uint64_t* counter) {
-  begin_single_launch(counter);
+                   protocol::LaunchCount replay) {
+  begin_single_launch(replay);
   constexpr std::size_t word = sizeof(std::uint64_t);
   const std::size_t length_at =
       shape.ranks * sizeof(Scalar) + blockIdx.y * (1 + shape.ranks + shape.outputs) * word;
@@ -116,8 +115,8 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
 
 __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     run_moves(const __grid_constant__ Payload payload, int count, std::size_t share,
-              std::uint64_t* counter) {
-  begin_single_launch(counter);
+              protocol::LaunchCount replay) {
+  begin_single_launch(replay);
   const auto move = read_payload<ByteMove>(payload, blockIdx.x % count * sizeof(ByteMove));
   const ByteRange part = ByteRange{0, move.bytes}.clip({blockIdx.x / count * share, share});
   const ByteMove own{move.to + part.offset, move.from + part.offset, part.bytes};

@@ -1,5 +1,5 @@
 // An accumulator's work, which needs no peer and so none of a rank's sequences.
-#include "gpu/launch/kernels.hpp"
+#include "gpu/launch/launcher.hpp"
 #include "gpu/memory/deferred_free.hpp"
 #include "gpu/runtime/backend.hpp"
 #include "gpu/runtime/gpu.hpp"
@@ -15,9 +15,8 @@ void push_part(const StackPush& push, int device, Stream stream) {
   StackPush work = push;
   std::size_t share = round_up(divide_up(push.count, most_blocks), least_share);
   void* arguments[] = {&work, &share};
-  const cudaLaunchConfig_t config{dim3(divide_up(push.count, share)),       block_threads, 0,
-                                  static_cast<cudaStream_t>(stream.handle), nullptr,       0};
-  check(cudaLaunchKernelExC(&config, push_kernel(), arguments), "launch a kernel");
+  launch_plainly(push_kernel(), divide_up(push.count, share), block_threads, arguments,
+                 static_cast<cudaStream_t>(stream.handle));
 }
 
 }  // namespace allfold::gpu

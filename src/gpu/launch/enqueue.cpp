@@ -5,10 +5,13 @@
 #include <utility>
 
 #include "gpu/launch/launch_group.hpp"
+#include "gpu/launch/observation.hpp"
 #include "util/stack_memory.hpp"
 
 namespace allfold::gpu {
 namespace {
+
+bool is_message(const LaunchRequest& request) { return is_point_to_point(request.call->kind); }
 
 std::vector<cudaStream_t> streams_of(std::span<const LaunchRequest> requests,
                                      std::span<const LaunchRequest> pairs) {
@@ -29,7 +32,7 @@ std::vector<LaunchBatch> batches_of(std::span<const LaunchRequest> requests) {
   StackMemory memory;
   std::pmr::map<const GpuRank*, std::size_t> collectives(&memory);
   for (const LaunchRequest& request : requests) {
-    if (is_point_to_point(request.call->kind)) continue;
+    if (is_message(request)) continue;
     const std::size_t batch = collectives[request.rank]++;
     if (batch == batches.size()) batches.emplace_back();
     batches[batch].push_back(request);
@@ -83,7 +86,9 @@ std::vector<Sequence*> own_sequences(std::span<const LaunchRequest> requests,
 
 Enqueuer::Enqueuer(std::span<const LaunchRequest> requests, std::span<const LaunchRequest> pairs,
                    std::vector<Sequence*> sequences)
-    : requests_(requests), pairs_(pairs) {
+    : requests_(requests),
+      pairs_(pairs),
+      is_observed_(is_observed(requests) || is_observed(pairs)) {
   plan_batches();
   const OnGpu on(first().rank->gpu);
   launcher_.emplace(first().rank->uses_pdl, streams_of(requests, pairs), first().capture,
@@ -102,8 +107,7 @@ void Enqueuer::plan_batches() {
            (rank.size() == 1 || rank.device_comm.topology.shared_addresses);
   };
   std::vector<LaunchRequest> sorted(requests_.begin(), requests_.end());
-  std::erase_if(sorted,
-                [](const LaunchRequest& request) { return is_point_to_point(request.call->kind); });
+  std::erase_if(sorted, is_message);
   const auto remote = std::stable_partition(sorted.begin(), sorted.end(), is_local);
   if (remote == sorted.begin()) return;
   batches_ = batches_of({sorted.begin(), remote});
@@ -119,12 +123,26 @@ void Enqueuer::launch_all_but_last() {
   launch_per_rank(*launcher_, all, /*is_only_launch=*/false);
 }
 
+void Enqueuer::begin_observed_batch() {
+  observed_ = batches_[next_];
+  if (next_ + 1 == batches_.size()) {
+    observed_.insert(observed_.end(), pairs_.begin(), pairs_.end());
+    std::ranges::copy_if(requests_, std::back_inserter(observed_), is_message);
+  }
+  launch_before(*launcher_, observed_);
+}
+
 bool Enqueuer::launch_next() {
   const OnGpu on(first().rank->gpu);
   Launcher& launcher = *launcher_;
   if (!norms_) {
     if (next_ <= first_remote_) launcher.discount_entries();
-    if (launcher.room_in_queue() <= 0) launch_all_but_last();
+    // A call's input may be the output of the one before, so it cannot be scanned any earlier.
+    if (is_observed_) {
+      begin_observed_batch();
+    } else if (launcher.room_in_queue() <= 0) {
+      launch_all_but_last();
+    }
     LaunchBatch& batch = batches_[next_];
     batch = launch_complete_collectives(launcher, std::move(batch));
     if (has_norm(batch)) norms_.emplace(batch, /*is_only_batch=*/batches_.size() == 1);
@@ -138,11 +156,10 @@ bool Enqueuer::launch_next() {
   const bool is_last = ++next_ == batches_.size();
   if (is_last) {
     launch_pairs(launcher, pairs_, tasks);
-    std::ranges::copy_if(requests_, std::back_inserter(tasks), [](const LaunchRequest& request) {
-      return is_point_to_point(request.call->kind);
-    });
+    std::ranges::copy_if(requests_, std::back_inserter(tasks), is_message);
   }
   launch_per_rank(launcher, tasks, /*is_only_launch=*/batches_.size() == 1);
+  if (is_observed_) launch_after(launcher, observed_);
   if (is_last) launcher.finish();
   return is_last;
 }

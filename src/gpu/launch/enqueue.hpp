@@ -35,9 +35,13 @@ class Enqueuer {
   }
   void plan_batches();
   void launch_all_but_last();
+  void begin_observed_batch();
 
   std::span<const LaunchRequest> requests_;
   std::span<const LaunchRequest> pairs_;
+  const bool is_observed_;
+  /// The calls of the batch that has begun, if they are.
+  LaunchBatch observed_;
   std::optional<Launcher> launcher_;
   std::vector<LaunchBatch> batches_;
   std::size_t next_ = 0;
@@ -62,8 +66,7 @@ void launch_per_rank(Launcher& launcher, std::span<const LaunchRequest> requests
 /// Those include calls on which the ranks disagree, which the generic kernel will report.
 LaunchBatch launch_complete_collectives(Launcher& launcher, LaunchBatch batch);
 
-/// The kernel adds 1 to `counter`, unless that is null.
 void launch_moves(Launcher& launcher, const Capacity& capacity,
-                  std::vector<protocol::ByteMove> moves, std::uint64_t* counter = nullptr);
+                  std::vector<protocol::ByteMove> moves, protocol::LaunchCount count = {});
 
 }  // namespace allfold::gpu

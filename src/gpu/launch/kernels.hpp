@@ -87,15 +87,24 @@ const void* direct_rms_norm_kernel(Algorithm algorithm);
 const void* rms_norm_kernel();
 /// Takes (Payload, algorithms::LocalNorm), with a block for each `block_rows`.
 const void* local_norm_kernel();
-/// Takes (Payload, Reductions, size_t share, uint64_t* counter). Block (x, y) does share x of
-/// reduction y. The kernel adds 1 to the counter, unless that is null.
+/// Takes (Payload, Reductions, size_t share, LaunchCount). Block (x, y) does share x of
+/// reduction y.
 const void* reductions_kernel();
-/// Takes (Payload of protocol::ByteMove, int count, size_t share, uint64_t* counter). Block x does
+/// Takes (Payload of protocol::ByteMove, int count, size_t share, LaunchCount). Block x does
 /// share x / count of move x % count, so that moves from one source find it in the cache.
 const void* moves_kernel();
 /// Takes (protocol::NvlsSum), in one block.
 const void* nvls_test_kernel();
 /// Takes (Upload), in one block.
 const void* upload_kernel();
+/// Takes (algorithms::Stamp), in one thread.
+const void* stamp_kernel();
+/// Takes (algorithms::InputScan), in any number of blocks.
+const void* scan_kernel();
+/// These take (protocol::Endpoint), the first in one thread and the second in one block.
+const void* report_scan_kernel();
+const void* hold_scanned_kernel();
+/// Takes (numeric::DigestedBuffer, uint64_t* digests), with a block for each of the buffer's.
+const void* digest_kernel();
 
 }  // namespace allfold::gpu

@@ -148,7 +148,12 @@ void LaunchGroup::wait(const WaitingRequest& waiter, bool is_only_call) {
   const health::Team& team = waiter.request.rank->team;
   const Call& call = *waiter.request.call;
   bool shown = false;
-  const Clock::time_point own_turn = Clock::now() + wait_for_leader;
+  // Where ranks also meet on the GPU, only the waits there can be compared.
+  const bool is_timed = has_every_rank_ && is_only_call;
+  health::Counters& counters = team.monitor().counters();
+  if (is_timed) counters.begin(call, ~waiter.request.serial.number());
+  const Clock::time_point start = Clock::now();
+  const Clock::time_point own_turn = start + wait_for_leader;
   const auto is_over = [&] {
     const bool overdue = Clock::now() > own_turn;
     if (waiter.leads || overdue) launch_matched(overdue);
@@ -164,6 +169,7 @@ void LaunchGroup::wait(const WaitingRequest& waiter, bool is_only_call) {
   });
   if (shown) team.monitor().end_wait();
   if (!waiter.done.load(std::memory_order_acquire) || !waiter.is_launched) team.throw_if_failed();
+  if (is_timed) counters.end_wait(call, to_nanoseconds(start), now_nanoseconds());
 }
 
 void LaunchGroup::withdraw(std::span<const WaitingRequest> waiters) {

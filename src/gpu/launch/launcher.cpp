@@ -34,6 +34,11 @@ void load_kernels() {
                       mixed_kernel(),
                       parts_kernel(),
                       push_kernel(),
+                      stamp_kernel(),
+                      scan_kernel(),
+                      report_scan_kernel(),
+                      hold_scanned_kernel(),
+                      digest_kernel(),
                       rms_norm_kernel(),
                       direct_rms_norm_kernel(Algorithm::one_shot),
                       direct_rms_norm_kernel(Algorithm::two_shot),
@@ -64,6 +69,12 @@ bool supports_pdl() {
   return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12030 &&
          cudaFuncGetAttributes(&attributes, moves_kernel()) == cudaSuccess &&
          attributes.ptxVersion >= 90;
+}
+
+void launch_plainly(const void* kernel, unsigned blocks, unsigned threads, void** arguments,
+                    cudaStream_t stream) {
+  const cudaLaunchConfig_t config{blocks, threads, 0, stream, nullptr, 0};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 
 Launcher::Launcher(bool uses_pdl, std::vector<cudaStream_t> streams, std::uint64_t capture,
@@ -101,9 +112,8 @@ void Launcher::keep(std::shared_ptr<const void> object, bool in_graph) {
 }
 
 void Launcher::launch_ll(algorithms::GpuTask task) {
-  void* arguments[] = {&task};
-  launch(ll_kernel(task.choice.protocol == Protocol::ll128), task.channels, ll_threads_for(task),
-         arguments);
+  launch_with(ll_kernel(task.choice.protocol == Protocol::ll128), task.channels,
+              ll_threads_for(task), task);
 }
 
 void Launcher::launch_in_chain(const void* kernel, dim3 blocks, unsigned threads, void* argument,
@@ -134,8 +144,7 @@ void Launcher::launch_short_parts(algorithms::ShortParts fixed) {
 }
 
 void Launcher::launch_parts(algorithms::LoneParts lone) {
-  void* arguments[] = {&lone};
-  launch(parts_kernel(), lone.task.channels, block_threads, arguments);
+  launch_with(parts_kernel(), lone.task.channels, block_threads, lone);
 }
 
 void Launcher::launch_rms_norm(algorithms::NormTask fused) {

@@ -21,6 +21,9 @@ namespace allfold::gpu {
 void load_kernels();
 /// Whether the current GPU has programmatic dependent launch (PDL) for them.
 bool supports_pdl();
+/// For a kernel that needs no peer, and so none of a rank's sequences.
+void launch_plainly(const void* kernel, unsigned blocks, unsigned threads, void** arguments,
+                    cudaStream_t stream);
 
 /// Works on the current GPU. The streams are distinct, and all in `capture` or in none. With
 /// `uses_pdl`, a kernel starts while the one ahead of it ends, which hides much of a launch's time.
@@ -50,6 +53,13 @@ class Launcher {
     void* list[] = {&payload, static_cast<void*>(&arguments)...};
     launch(kernel, blocks, block_threads, list);
     if (pinned && !is_captured()) pinned->read.record(stream());
+  }
+
+  /// Launches a kernel that takes one argument.
+  template <class Argument>
+  void launch_with(const void* kernel, unsigned blocks, unsigned threads, Argument argument) {
+    void* list[] = {&argument};
+    launch(kernel, blocks, threads, list);
   }
 
   void launch_ll(algorithms::GpuTask task);

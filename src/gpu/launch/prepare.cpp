@@ -77,6 +77,7 @@ GpuTask task_for(const DeviceComm& device_comm, const Call& call, protocol::Seri
   task.at.call = call.number;
   task.at.signature = serial.toggled(call.signature);
   task.at.serial = serial;
+  if (serial.is_captured() && !call.continues) task.at.replay_weight = call.bytes + 1;
   task.route = route;
   task.input = call.input;
   task.output = call.output;

@@ -84,6 +84,8 @@ LaunchRequest make_request(GpuRank& rank, const Call& call) {
   const std::uint64_t capture = call.capture ? *call.capture : find_capture();
   const std::uint64_t number =
       call.is_unordered_capture() ? 0 : ++(capture != 0 ? rank.captured : rank.eager).of(call);
+  health::Counters& counters = rank.team.monitor().counters();
+  capture != 0 ? counters.count_capture() : counters.count(call);
   return {&rank,
           &call,
           stream,

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/call.hpp"
+#include "gpu/device/algorithms/observation.hpp"
 #include "gpu/launch/launcher.hpp"
 #include "gpu/launch/prepare.hpp"
 #include "gpu/runtime/gpu.hpp"
@@ -54,6 +55,8 @@ struct GpuRank {
   /// Both are null unless the communicator spans hosts.
   RemoteHosts* remote = nullptr;
   algorithms::Schedules* schedules = nullptr;
+  /// Null unless its calls are traced.
+  algorithms::StampRing* stamps = nullptr;
   /// The calls that it has made.
   CallCounts eager{size()}, captured{size()};
   /// Apart, since the thread that launches for a launch group writes them.

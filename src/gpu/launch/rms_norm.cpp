@@ -79,6 +79,7 @@ Call first_step(const LaunchRequest& request, ByteRange rows) {
   const FusedNorm& norm = *request.call->norm;
   Call sum = *request.call;
   sum.norm = nullptr;
+  sum.continues = rows.offset != 0;
   sum.input = sum.input_from(rows.offset * norm.row_length);
   sum.count = rows.bytes * norm.row_length;
   if (norm.is_quantized()) sum.output = request.rank->device_comm.sums_scratch;
@@ -153,7 +154,7 @@ bool NormLaunches::launch_two_steps(Launcher& launcher, std::span<const LaunchRe
 }
 
 void launch_norm_for_all(Launcher& launcher, std::span<const LaunchRequest> requests,
-                         std::uint64_t* counter) {
+                         protocol::LaunchCount count) {
   std::vector<const std::byte*> inputs;
   std::vector<NormResults> results;
   for (const LaunchRequest& request : requests) {
@@ -164,7 +165,7 @@ void launch_norm_for_all(Launcher& launcher, std::span<const LaunchRequest> requ
   algorithms::LocalNorm local{};
   local.norm = *requests[0].call->norm;
   local.rows = local.norm.rows;
-  local.counter = counter;
+  local.count = count;
   launch_local_norm(launcher, requests[0].rank->capacity_for(static_cast<int>(requests.size())),
                     local, inputs, results);
 }

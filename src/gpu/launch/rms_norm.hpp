@@ -37,6 +37,6 @@ class NormLaunches {
 /// Does the work of all ranks, whose calls these are in rank order, in one kernel. That adds 1 to
 /// `counter`, unless it is null.
 void launch_norm_for_all(Launcher& launcher, std::span<const LaunchRequest> requests,
-                         std::uint64_t* counter);
+                         protocol::LaunchCount count);
 
 }  // namespace allfold::gpu

@@ -70,18 +70,18 @@ class AllRanksCall {
     const GpuRank& first = *requests_[0].rank;
     const Capacity capacity = first.capacity_for(ranks());
     // The host does not see a graph's replays, so there the kernel counts the call.
-    std::uint64_t* const counter =
-        launcher.is_captured() ? &first.device_comm.at.scratch.progress(0).single_launch : nullptr;
+    const protocol::LaunchCount count{&first.device_comm.at.scratch.progress(0).single_launch,
+                                      launcher.is_captured() ? call(0).bytes + 1 : 0};
     if (call(0).norm) {
-      launch_norm_for_all(launcher, requests_, counter);
+      launch_norm_for_all(launcher, requests_, count);
     } else if (selection.kernel == plan::GpuKernel::single_launch_reduce) {
-      reduce(launcher, capacity, counter);
+      reduce(launcher, capacity, count);
     } else {
-      launch_moves(launcher, capacity, moves(), counter);
+      launch_moves(launcher, capacity, moves(), count);
     }
     for (const LaunchRequest& request : requests_) {
       request.rank->note_choice(selection.choice);
-      if (counter == nullptr) ++request.rank->single_launch.collectives;
+      if (!launcher.is_captured()) ++request.rank->single_launch.collectives;
     }
   }
 
@@ -96,7 +96,7 @@ class AllRanksCall {
     return moves;
   }
 
-  void reduce(Launcher& launcher, const Capacity& capacity, std::uint64_t* counter) const {
+  void reduce(Launcher& launcher, const Capacity& capacity, protocol::LaunchCount count) const {
     const Call& first = call(0);
     const bool to_all = is_among_all(first.kind) && !scatters(first.kind);
     std::vector<std::uint64_t> words;
@@ -115,12 +115,11 @@ class AllRanksCall {
       longest = std::max(longest, bytes);
       ++pieces;
     }
-    if (pieces == 0) return launch_moves(launcher, capacity, {}, counter);
+    if (pieces == 0) return launch_moves(launcher, capacity, {}, count);
     const std::size_t share = share_of(capacity, longest, pieces, block_vector_bytes);
     launcher.launch(reductions_kernel(), dim3(divide_up(longest, share), pieces),
                     std::as_bytes(std::span{words}),
-                    Reductions{first.type, first.op, ranks(), to_all ? ranks() : 1}, share,
-                    counter);
+                    Reductions{first.type, first.op, ranks(), to_all ? ranks() : 1}, share, count);
   }
 
   [[nodiscard]] int ranks() const { return static_cast<int>(requests_.size()); }
@@ -167,10 +166,10 @@ LaunchBatch launch_complete_collectives(Launcher& launcher, LaunchBatch batch) {
 }
 
 void launch_moves(Launcher& launcher, const Capacity& capacity, std::vector<ByteMove> moves,
-                  std::uint64_t* counter) {
+                  protocol::LaunchCount count) {
   std::erase_if(moves,
                 [](const ByteMove& move) { return move.bytes == 0 || move.to == move.from; });
-  if (moves.empty() && counter == nullptr) return;
+  if (moves.empty() && count.weight == 0) return;
   if (moves.empty()) moves.push_back({});
   const std::size_t longest = std::ranges::max(moves, {}, &ByteMove::bytes).bytes;
   // Every move gets as many blocks as the longest needs, which must not go to millions.
@@ -180,7 +179,7 @@ void launch_moves(Launcher& launcher, const Capacity& capacity, std::vector<Byte
                  share_of(capacity, longest, moves.size(), block_copy_bytes), longest_share);
   launcher.launch(moves_kernel(),
                   std::max<std::size_t>(divide_up(longest, share), 1) * moves.size(),
-                  std::as_bytes(std::span{moves}), static_cast<int>(moves.size()), share, counter);
+                  std::as_bytes(std::span{moves}), static_cast<int>(moves.size()), share, count);
 }
 
 }  // namespace allfold::gpu

@@ -138,6 +138,13 @@ void* allocate(std::size_t bytes, int device, bool exportable) {
   return entry.memory->data = data;
 }
 
+std::shared_ptr<std::byte> allocate_scratch(std::size_t bytes, int device) {
+  const GpuDevice& gpu = GpuDevice::get(device);
+  const OnGpu on(gpu);
+  const RelaxedCapture relaxed;
+  return allocate_on(gpu, bytes);
+}
+
 bool deallocate(void* memory) {
   auto& allocations = per_process<Allocations>();
   std::unique_lock lock(allocations.mutex);

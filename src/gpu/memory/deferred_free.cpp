@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <condition_variable>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "gpu/launch/sequence.hpp"
 #include "util/clock.hpp"
 #include "util/process.hpp"
+#include "util/text.hpp"
 
 namespace allfold::gpu {
 namespace {
@@ -109,6 +111,29 @@ void drop_later(const GpuDevice& gpu, std::shared_ptr<const void> object) noexce
   const std::lock_guard lock(deferred.mutex);
   deferred.to_drop.emplace_back(&gpu, std::move(object));
   wake_free_thread(deferred);
+}
+
+std::shared_ptr<std::byte> freed_when_idle(const GpuDevice& gpu, void* memory,
+                                           cudaError_t (*free)(void*)) {
+  return {static_cast<std::byte*>(memory),
+          [&gpu, free](std::byte* data) { release_when_idle(gpu, [=] { free(data); }); }};
+}
+
+// Padding travels between hosts too, and must not be what the pages once held.
+std::shared_ptr<std::byte> allocate_pinned(const GpuDevice& gpu, std::size_t bytes) {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped),
+        concat("pin ", format_bytes(bytes), " of host memory"));
+  return freed_when_idle(gpu, std::memset(memory, 0, bytes), cudaFreeHost);
+}
+
+std::shared_ptr<std::byte> allocate_on(const GpuDevice& gpu, std::size_t bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes),
+        concat("allocate ", format_bytes(bytes), " on cuda:", gpu.index()));
+  auto owned = freed_when_idle(gpu, memory, cudaFree);
+  gpu.fill(owned.get(), bytes, 0);
+  return owned;
 }
 
 void drop_now() {

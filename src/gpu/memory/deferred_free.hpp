@@ -30,6 +30,13 @@ void release_later(const GpuDevice& gpu, std::function<void()> release);
 /// program's code. This calls neither that code nor CUDA.
 void drop_later(const GpuDevice& gpu, std::shared_ptr<const void> object) noexcept;
 
+/// Owns what `free` takes, and releases it when the process is idle.
+std::shared_ptr<std::byte> freed_when_idle(const GpuDevice& gpu, void* memory,
+                                           cudaError_t (*free)(void*));
+/// Such memory, which is zeroed: pinned on the host, and on `gpu`. That must be current.
+std::shared_ptr<std::byte> allocate_pinned(const GpuDevice& gpu, std::size_t bytes);
+std::shared_ptr<std::byte> allocate_on(const GpuDevice& gpu, std::size_t bytes);
+
 /// For a caller's thread that may wait for the GPU anyway, as in `cudaFree`.
 void drop_now();
 /// Those for `gpu`, or all if it is null.

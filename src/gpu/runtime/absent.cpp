@@ -34,6 +34,12 @@ void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stream /*st
   refuse();
 }
 void push_part(const StackPush& /*push*/, int /*device*/, Stream /*stream*/) { refuse(); }
+std::shared_ptr<std::byte> allocate_scratch(std::size_t /*bytes*/, int /*device*/) { refuse(); }
+bool is_capturing(int /*device*/, Stream /*stream*/) { refuse(); }
+void digest_blocks(const numeric::DigestedBuffer& /*buffer*/, std::uint64_t* /*digests*/,
+                   int /*device*/, Stream /*stream*/) {
+  refuse();
+}
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps the last.
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& /*bootstrap*/,

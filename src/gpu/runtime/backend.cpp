@@ -14,6 +14,7 @@
 #include "gpu/launch/request.hpp"
 #include "gpu/memory/ipc_exporter.hpp"
 #include "gpu/memory/memory.hpp"
+#include "gpu/runtime/observer.hpp"
 #include "gpu/runtime/position.hpp"
 #include "gpu/runtime/proxy_resources.hpp"
 #include "gpu/runtime/resources.hpp"
@@ -79,8 +80,9 @@ class GpuBackend final : public health::LocalBackend {
               launch_group_.get(),
               Sequence(gpu, resources_.own_uploads(), graph_policy(everyone, settings),
                        &launch_group_->sequence())},
+        observer_(rank_, resources_.mailboxes()[team().rank()], resources_.placement().first_epoch),
         watchdog_(team(), resources_.mailboxes(), resources_.placement().first_epoch,
-                  settings.failure_grace) {
+                  settings.failure_grace, [this] { observer_.collect(); }) {
     const plan::GpuTopology& topology = rank_.device_comm.topology;
     if (topology.can_zero_copy && !topology.shared_addresses) {
       exporter_ = IpcExporter::start(resources_.setup(bootstrap),
@@ -93,8 +95,9 @@ class GpuBackend final : public health::LocalBackend {
   ~GpuBackend() override {
     try {
       wait_for_kernels([] {});
-    } catch (const Error&) {
-      // That has set `may_have_untracked_kernels_`.
+      observer_.collect();
+    } catch (const std::exception&) {
+      // If CUDA has failed, that has set `may_have_untracked_kernels_`.
     }
     const OnGpu on(rank_.gpu);
     const RelaxedCapture relaxed;
@@ -177,12 +180,17 @@ class GpuBackend final : public health::LocalBackend {
   void drain() override {
     wait_for_kernels(check_interrupt);
     watchdog_.collect_reports();
+    if (rank_.stamps != nullptr) observer_.collect();
     if (rank_.team.failed()) hold().set(nullptr);
   }
   void notice_failure() noexcept override {
     hold().set(nullptr);
     watchdog_.collect_reports();
     if (proxy_) proxy_->remote().notice_failure();
+  }
+  void refresh_statistics() override {
+    observer_.fetch_replays();
+    observer_.collect();
   }
   void set_hold(const HoldWatcher& watcher) override { hold().set(watcher); }
   [[nodiscard]] std::optional<Position> position() override {
@@ -204,6 +212,8 @@ class GpuBackend final : public health::LocalBackend {
     const RelaxedCapture relaxed;
     if (rank_.sequence.has_unordered_graphs()) check(cudaDeviceSynchronize(), "finish the graphs");
     suspended_at_ = read_position(rank_);
+    observer_.fetch_replays();
+    observer_.set_suspended(true);
     bootstrap.on_this_host([&](bootstrap::Bootstrap& host) { resources_.suspend(host); });
   }
   [[nodiscard]] std::optional<Error> resume(bootstrap::Bootstrap& bootstrap) override {
@@ -213,6 +223,7 @@ class GpuBackend final : public health::LocalBackend {
     bootstrap.on_this_host([&](bootstrap::Bootstrap& host) { shortage = resources_.resume(host); });
     if (proxy_) shortage = agree_on_shortage(bootstrap, shortage);
     if (!shortage) suspended_at_.reset();
+    observer_.set_suspended(shortage.has_value());
     return shortage;
   }
 
@@ -279,6 +290,7 @@ class GpuBackend final : public health::LocalBackend {
   RankResources resources_;
   std::shared_ptr<LaunchGroup> launch_group_;
   GpuRank rank_;
+  Observer observer_;
   /// Only across hosts.
   std::optional<ProxyResources> proxy_;
   Watchdog watchdog_;

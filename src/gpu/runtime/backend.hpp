@@ -14,6 +14,7 @@
 #include "core/settings.hpp"
 #include "gpu/runtime/remote_hosts.hpp"
 #include "health/monitor.hpp"
+#include "numeric/inspection.hpp"
 
 namespace allfold::gpu {
 
@@ -37,11 +38,17 @@ std::optional<int> device_of(const void* address);
 void* allocate(std::size_t bytes, int device, bool exportable = false);
 /// False if `memory` is not from `allocate`.
 bool deallocate(void* memory);
+/// For the library's own use. Dropping it never waits for the GPU.
+std::shared_ptr<std::byte> allocate_scratch(std::size_t bytes, int device);
 /// At least one side is GPU memory.
 void copy(void* to, const void* from, std::size_t bytes, Stream stream);
 
-/// Enqueues it on `stream`.
+bool is_capturing(int device, Stream stream);
+
+// These enqueue their work on `stream`.
 void push_part(const StackPush& push, int device, Stream stream);
+void digest_blocks(const numeric::DigestedBuffer& buffer, std::uint64_t* digests, int device,
+                   Stream stream);
 
 /// Collective. `options` is filled in. `remote` is null unless the ranks span hosts.
 std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,

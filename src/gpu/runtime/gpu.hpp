@@ -47,6 +47,9 @@ class GpuDevice {
   /// Any GPU of this host, whether or not the process can see it.
   [[nodiscard]] Interconnect interconnect_to(const GpuUuid& peer) const;
 
+  /// For work that waits for no other stream.
+  [[nodiscard]] cudaStream_t own_stream() const { return stream_; }
+
   // These two need the GPU to be current. They wait for their work, and for no other stream.
   void fill(std::byte* memory, std::size_t bytes, std::uint32_t word) const;
   /// `action` says what the copy is for, in case it fails.

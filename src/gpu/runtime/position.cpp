@@ -37,7 +37,7 @@ Position read_position(const GpuRank& rank) {
     return counter.finished();
   };
   position.collectives = finished(progress->collectives) - progress->extra_batches +
-                         progress->single_launch + rank.single_launch.collectives;
+                         progress->single_launch.calls + rank.single_launch.collectives;
   position.failed_collective = progress->collectives.signature;
   for (std::size_t peer = 0; peer < messages.size() / 2; ++peer) {
     position.sent.push_back(finished(messages[2 * peer]) + rank.single_launch.sends[peer]);

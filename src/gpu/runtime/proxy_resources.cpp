@@ -1,7 +1,6 @@
 #include "gpu/runtime/proxy_resources.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "gpu/memory/deferred_free.hpp"
 #include "util/math.hpp"
@@ -21,20 +20,6 @@ LaneRoom room_in(const RankResources& local) {
   const plan::Geometry& geometry = local.placement().geometry;
   return {geometry.ranks == 1 ? SIZE_MAX : std::size_t{geometry.channels} * geometry.slot_bytes,
           geometry.channels, local.gpu_memory_bytes() != 0 ? 1U : 0U};
-}
-
-std::shared_ptr<std::byte> freed_when_idle(const GpuDevice& gpu, void* memory,
-                                           cudaError_t (*free)(void*)) {
-  return {static_cast<std::byte*>(memory),
-          [&gpu, free](std::byte* data) { release_when_idle(gpu, [=] { free(data); }); }};
-}
-
-/// Zeroed, since padding travels too, and must not be what the pages once held.
-std::shared_ptr<std::byte> pin(const GpuDevice& gpu, std::size_t bytes) {
-  void* memory = nullptr;
-  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped),
-        concat("pin ", format_bytes(bytes), " of host memory"));
-  return freed_when_idle(gpu, std::memset(memory, 0, bytes), cudaFreeHost);
 }
 
 /// Null unless a NIC may write to this GPU, and its kernels then see the writes with no flush.
@@ -71,7 +56,7 @@ ProxyResources::ProxyResources(bootstrap::Bootstrap& bootstrap, const GpuDevice&
   const std::size_t mailbox_bytes =
       round_up(protocol::ProxyMailbox::bytes_for(bootstrap.size()), 4096);
   const std::size_t network_bytes = proxy.network_at(protocol::proxy_slots);
-  pinned_ = pin(gpu, mailbox_bytes + network_bytes);
+  pinned_ = allocate_pinned(gpu, mailbox_bytes + network_bytes);
   if (remote_->may_reach_gpu_memory()) on_gpu_ = allocate_for_nic(gpu, network_bytes);
   if (on_gpu_) gpu.fill(on_gpu_.get(), network_bytes, 0);
 

@@ -102,8 +102,11 @@ void StreamHold::watch() {
 }
 
 Watchdog::Watchdog(const health::Team& team, protocol::Mailbox* mailboxes,
-                   std::uint32_t first_epoch, Seconds failure_grace)
-    : team_(team), mailboxes_(mailboxes), hold_(team, own(), failure_grace) {
+                   std::uint32_t first_epoch, Seconds failure_grace, std::function<void()> tick)
+    : team_(team),
+      mailboxes_(mailboxes),
+      hold_(team, own(), failure_grace),
+      tick_(std::move(tick)) {
   write_limit();
   write(own().arrived, first_epoch);
   write(own().gate, 1);
@@ -131,6 +134,7 @@ void Watchdog::run() {
   while (!wake_.wait_for(lock, inspection_period, [this] { return ending_; })) {
     write_limit();
     try {
+      tick_();
       team_.failed() ? hold_.watch() : inspect();
     } catch (...) {
       team_.monitor().fail(as_seen_by_peers(std::current_exception(), team_.monitor().rank()));

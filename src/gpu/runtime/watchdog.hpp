@@ -5,6 +5,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -61,8 +62,9 @@ class StreamHold {
 class Watchdog {
  public:
   /// `mailboxes` has one for each rank. This rank's is set up here, before any kernel uses it.
+  /// The thread calls `tick` before each inspection.
   Watchdog(const health::Team& team, protocol::Mailbox* mailboxes, std::uint32_t first_epoch,
-           Seconds failure_grace);
+           Seconds failure_grace, std::function<void()> tick);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
@@ -89,6 +91,7 @@ class Watchdog {
   const health::Team& team_;
   protocol::Mailbox* mailboxes_;
   StreamHold hold_;
+  std::function<void()> tick_;
   std::atomic<RemoteHosts*> remote_{nullptr};
   bool showing_ = false;
   /// The hop at which this rank was last seen at its gate, and since when.

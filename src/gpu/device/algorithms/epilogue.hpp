@@ -8,6 +8,7 @@
 
 #include "gpu/device/algorithms/task.hpp"
 #include "gpu/device/protocol/epoch.hpp"
+#include "gpu/device/protocol/wait_log.hpp"
 
 namespace allfold::algorithms {
 
@@ -32,10 +33,18 @@ ALLFOLD_HOST_DEVICE protocol::CallCounter& counter_of(const GpuTask& task) {
   return (task.kind() == CallKind::send ? progress.sends : progress.receives)[task.peer];
 }
 
+template <protocol::ThreadBlock T>
+ALLFOLD_HOST_DEVICE void count_in_one_thread(T& block, const protocol::Endpoint& at,
+                                             protocol::CallCounter& counter) {
+  block.add(counter.begun, 1);
+  protocol::count_replay(block, {&at.progress().replays, at.replay_weight});
+}
+
 /// For block `index`, once the earlier kernels have ended. The last threads have an epoch to take.
 template <protocol::ThreadBlock T>
-ALLFOLD_HOST_DEVICE void count_call(T& block, protocol::CallCounter& counter, int index) {
-  if (index == 0 && block.thread() == 0) block.add(counter.begun, 1);
+ALLFOLD_HOST_DEVICE void count_call(T& block, const protocol::Endpoint& at,
+                                    protocol::CallCounter& counter, int index) {
+  if (index == 0 && block.thread() == 0) count_in_one_thread(block, at, counter);
 }
 
 /// Sets all bits, which in every floating-point type is a NaN, in one of `parts` of a buffer.

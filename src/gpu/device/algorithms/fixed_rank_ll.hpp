@@ -30,7 +30,7 @@ ALLFOLD_HOST_DEVICE bool exchange_vectors(T& block, const GpuTask& task, int cha
   const Vector own = has_data ? load(offset) : Vector{};
   // Last, since the next kernel waits for all that comes before.
   const auto count = [&](bool finished) {
-    count_call(block, at.progress().collectives, channel);
+    count_call(block, at, at.progress().collectives, channel);
     return finished;
   };
   if (!is_open && !inboxes.open()) [[unlikely]]

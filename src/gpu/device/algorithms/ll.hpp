@@ -21,6 +21,22 @@ constexpr std::uint32_t data_threads(std::uint32_t chunk, bool ll128, std::uint3
   return ll128 ? protocol::positions_for(chunk, warp_lanes) : chunk / sizeof(Vector);
 }
 
+/// For a header that is late or wrong. It is out of line to keep the usual path short.
+template <protocol::ThreadBlock T>
+ALLFOLD_OUT_OF_LINE bool await_header(T block, const protocol::Endpoint& at, int channel,
+                                      std::uint32_t epoch, int peer, std::uint32_t index) {
+  const std::uint64_t begin = T::logs_waits ? block.nanoseconds() : 0;
+  protocol::Inboxes<T> inboxes(block, at, channel, epoch);
+  Vector data;
+  if (!inboxes.template receive</*LogsWait=*/false>(
+          peer, index, [&] { return at.signature; }, data))
+    return false;
+  if constexpr (T::logs_waits) {
+    if (index == 0 && channel == 0 && !at.time_sliced) protocol::log_wait(block, at, begin, peer);
+  }
+  return true;
+}
+
 /// The share of the headers of a thread that has no data. Only the signature matters to these
 /// calls.
 template <protocol::ThreadBlock T>
@@ -32,8 +48,10 @@ ALLFOLD_HOST_DEVICE bool exchange_signature(T& block, const protocol::Endpoint& 
   const std::uint32_t index = from_last % protocol::header_vectors;
   Vector data = numeric::bits_as<Vector>(at.signature);
   inboxes.send(peer, index, data);
-  return inboxes.receive(
-      peer, index, [&] { return at.signature; }, data);
+  if (protocol::wait_briefly<T, true>([&] { return inboxes.look(peer, index, data); }) &&
+      (index != 0 || numeric::bits_as<Signature>(data) == at.signature)) [[likely]]
+    return true;
+  return await_header(block, at, inboxes.channel(), inboxes.epoch(), peer, index);
 }
 
 /// Threads take the data from the first thread up, and the headers from the last thread down: the
@@ -47,6 +65,14 @@ class LlCollective {
   /// `reduce(vectors)` gives the reduction of the first `task.at.ranks()`. False on failure.
   template <class Reduce>
   ALLFOLD_HOST_DEVICE bool run(const Reduce& reduce) {
+    const protocol::Endpoint& at = task_.at;
+    const bool counts = inboxes_.channel() == 0 && thread() == 0;
+    // This costs nothing while the kernel ahead still runs.
+    if (counts) {
+      protocol::count_replay(block_, {&at.progress().replays, at.replay_weight});
+      if constexpr (T::logs_waits) block_.prefetch(reinterpret_cast<const std::byte*>(at.key));
+    }
+    block_.await_earlier_kernels();
     const std::uint32_t round_bytes = task_.channels * task_.chunk;
     bool second_hop = false;
     for (std::uint32_t start = 0;;) {
@@ -54,7 +80,7 @@ class LlCollective {
       if (!second_hop) load();
       // Only now, so that the first loads are under way meanwhile.
       if (start == 0 && !second_hop) {
-        count_call(block_, task_.at.progress().collectives, inboxes_.channel());
+        if (counts) block_.add(at.progress().collectives.begun, 1);
         if (!inboxes_.open()) return false;
       }
       if (!exchange()) return false;

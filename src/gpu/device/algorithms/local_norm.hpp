@@ -31,8 +31,7 @@ struct LocalNorm {
   RowLayout layout;
   /// Null, or the progress of the rank whose all-reduce has made the one input.
   protocol::DeviceProgress* progress;
-  /// Unless it is null, the kernel adds 1 to it.
-  std::uint64_t* counter;
+  protocol::LaunchCount count;
 };
 
 /// The `NormRows` of block `index`.
@@ -57,8 +56,9 @@ ALLFOLD_HOST_DEVICE void end_local_share(T& block, const LocalNorm& local, const
   const FusedNorm& norm = local.norm;
   const bool is_last = local.first + local.rows == norm.rows;
   if (local.progress == nullptr || block.read(local.progress->failed) == 0) [[likely]] {
-    std::uint64_t* const counter = is_last ? local.counter : &local.progress->extra_batches;
-    if (counter != nullptr && index == 0 && block.thread() == 0) block.add(*counter, 1);
+    if (index != 0 || block.thread() != 0) return;
+    is_last ? protocol::count_replay(block, local.count)
+            : block.add(local.progress->extra_batches, 1);
     return;
   }
   block.sync();

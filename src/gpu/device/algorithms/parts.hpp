@@ -251,7 +251,7 @@ class PartsChannel {
 template <protocol::ThreadBlock T>
 ALLFOLD_HOST_DEVICE void run_parts_task(T& block, const GpuTask& task, const std::byte* program,
                                         int index, int blocks) {
-  if (task.first_step == 0) count_call(block, counter_of(task), index);
+  if (task.first_step == 0) count_call(block, task.at, counter_of(task), index);
   bool finished = true;
   ALLFOLD_KEEP_LOOP
   for (int channel = index; channel < task.channels && finished; channel += blocks) {

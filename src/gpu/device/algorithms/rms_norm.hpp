@@ -155,7 +155,7 @@ class FusedNormCall {
     hops_.find_lines();
     block_.sync();
     hops_.send_signature(/*publish=*/true);
-    return hops_.receive_signatures();
+    return hops_.template receive_signatures</*IsLogged=*/true>();
   }
 
   /// The one hop of a short call without offers. It takes the epoch while its loads are under way,

@@ -91,7 +91,7 @@ ALLFOLD_OUT_OF_LINE void run_epilogue(T block, const GpuTask& task, int index, i
 /// The same as `run_collective` for any call, from counting it to its epilogue.
 template <protocol::ThreadBlock T>
 ALLFOLD_HOST_DEVICE void run_task(T& block, const GpuTask& task, int index, int blocks) {
-  if (task.first_step == 0) count_call(block, counter_of(task), index);
+  if (task.first_step == 0) count_call(block, task.at, counter_of(task), index);
   const bool finished = task.is_message() ? run_point_to_point(block, task, index, blocks)
                                           : run_collective(block, task, index, blocks);
   if (!finished || task.is_followed) [[unlikely]]

@@ -50,6 +50,8 @@ class ScheduledShare {
   ALLFOLD_HOST_DEVICE void begin() {
     const std::uint64_t begun = block_.fetch_add(counter().begun, 1) + 1;
     work().begun = begun;
+    protocol::count_replay(block_, {&task_.at.progress().replays, task_.at.replay_weight});
+    if constexpr (T::logs_waits) block_.write(counter().began_at, block_.nanoseconds());
     if (task_.is_message()) return;
     protocol::ProxyMailbox& mailbox = *program().proxy.mailbox;
     block_.write(mailbox.running.call, task_.at.call);
@@ -151,10 +153,25 @@ class ScheduledShare {
   // These two are for one thread.
   ALLFOLD_HOST_DEVICE void record_success() {
     protocol::ProxyMailbox& mailbox = *program().proxy.mailbox;
-    block_.write(
-        task_.is_message() ? mailbox.finished_messages(task_.kind(), task_.peer)
-                           : mailbox.finished_collectives,
-        index() == 0 && task_.first_step == 0 ? work().begun : block_.read(counter().begun));
+    const std::uint64_t finished =
+        index() == 0 && task_.first_step == 0 ? work().begun : block_.read(counter().begun);
+    block_.write(task_.is_message() ? mailbox.finished_messages(task_.kind(), task_.peer)
+                                    : mailbox.finished_collectives,
+                 finished);
+    if constexpr (T::logs_waits) log_call(finished);
+  }
+
+  ALLFOLD_HOST_DEVICE void log_call(std::uint64_t number) {
+    const protocol::Endpoint& at = task_.at;
+    const std::uint64_t began = block_.read(counter().began_at);
+    const std::uint64_t since = task_.is_message() ? began : block_.read(at.progress().last_end);
+    const std::uint64_t now = block_.nanoseconds();
+    if (now - since >= protocol::shortest_logged_period)
+      protocol::log_wait(block_, at, began, task_.peer, true, task_.is_message() ? 0 : number,
+                         since);
+    if (task_.is_message()) return;
+    block_.write(at.progress().last_end, now);
+    block_.write(*at.key, static_cast<std::uint32_t>(number));
   }
 
   ALLFOLD_HOST_DEVICE void record_failure() {

@@ -113,7 +113,7 @@ class SplitRowCall {
     hops_.find_lines();
     block_.sync();
     hops_.send_signature(/*publish=*/true);
-    if (!hops_.receive_signatures()) [[unlikely]]
+    if (!hops_.template receive_signatures</*IsLogged=*/true>()) [[unlikely]]
       return false;
     // After an offer, the next kernel would count on two hops.
     if (!after_offer) block_.let_next_kernel_start();

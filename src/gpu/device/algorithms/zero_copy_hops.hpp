@@ -77,6 +77,7 @@ ALLFOLD_OUT_OF_LINE ZeroCopyState await_offers(T block, const protocol::Endpoint
   if (!protocol::holds_epoch_before(block, at, epoch)) return failed_in_offers;
   protocol::Inboxes<T> inboxes(block, at, channel, epoch);
   const protocol::HeaderThread own(block, at);
+  protocol::begin_block_wait(block, at, channel);
   for (;;) {
     std::uint32_t looks = 0;
     protocol::Vector offer{};
@@ -85,11 +86,12 @@ ALLFOLD_OUT_OF_LINE ZeroCopyState await_offers(T block, const protocol::Endpoint
     const ZeroCopyState answer =
         own.has_peer ? await_offer(block, at, inboxes, own, offer, looks) : accepted;
     const bool is_aligned = !own.has_rank || keep_offer(block, own, offer);
-    if (block.sync_all(answer == accepted && looks < protocol::short_wait_polls<T>)) {
+    if (block.sync_all(answer == accepted && looks < protocol::short_wait_polls<T, true>)) {
       inboxes.end_hop();
       return block.sync_all(is_aligned) ? accepted : misaligned;
     }
     if (!block.sync_all(answer != failed_in_offers)) return failed_in_offers;
+    protocol::log_block_wait(block, at, channel);
     if (!block.sync_all(answer != declined)) return declined;
   }
 }
@@ -129,7 +131,7 @@ class ZeroCopyHops : public protocol::ShortHops<T> {
     if (own().has_peer) {
       this->send(protocol::offer_at, offer);
       bool declined = false;
-      is_usual &= protocol::wait_briefly<T>([&] {
+      is_usual &= protocol::wait_briefly<T, true>([&] {
         const bool offered = this->look(protocol::offer_at, offer);
         declined = this->has_signature_begun();
         return offered | declined;
@@ -166,7 +168,7 @@ class ZeroCopyHops : public protocol::ShortHops<T> {
 
   /// For one thread, once in a call.
   ALLFOLD_HOST_DEVICE void count() {
-    if (channel() == 0) block_.add(task_.at.progress().collectives.begun, 1);
+    if (channel() == 0) count_in_one_thread(block_, task_.at, task_.at.progress().collectives);
   }
 
   /// For a block that could not take its epoch.

@@ -123,6 +123,8 @@ concept ThreadBlock = requires(T& block, std::uint64_t& word, Vector& line, std:
   { T::grace_nanoseconds } -> std::convertible_to<std::uint64_t>;
   // Threads come in warps of this many, which can make an access together.
   { T::warp_lanes } -> std::convertible_to<std::uint32_t>;
+  // Whether waits are logged for statistics (wait_log.hpp), which no protocol depends on.
+  { T::logs_waits } -> std::convertible_to<bool>;
   { block.thread() } -> std::same_as<int>;
   { block.threads() } -> std::same_as<int>;
   { block.workspace() } -> std::same_as<Workspace&>;

@@ -19,6 +19,7 @@ namespace allfold::protocol {
 template <ThreadBlock T>
 ALLFOLD_HOST_DEVICE void arrive_at_gate(T& block, const Endpoint& at, std::uint32_t epoch) {
   Mailbox& own = at.mailbox();
+  begin_block_wait(block, at, 0);
   block.write(own.gate, 0);
   write_call(block, own.parked, at);
   block.write(own.arrived, epoch);
@@ -28,6 +29,11 @@ ALLFOLD_HOST_DEVICE void arrive_at_gate(T& block, const Endpoint& at, std::uint3
     if (!has_reached<T>(block.read(at.mailboxes[rank].arrived), epoch)) return;
   }
   for (int rank = 0; rank < at.ranks(); ++rank) block.write(at.mailboxes[rank].gate, 1);
+}
+
+template <ThreadBlock T>
+ALLFOLD_OUT_OF_LINE void log_wait_at_gate(T block, const Endpoint& at, int channel) {
+  log_block_wait(block, at, channel);
 }
 
 /// Every thread makes the same calls.
@@ -125,7 +131,10 @@ class GpuChannel {
     } while ((received = block_.sync_all(received)));
     // The barrier keeps a thread that has given up from leaving its warp one short.
     if (ll128_) received = block_.sync_all(received) && receive_ll128();
-    return inboxes_.end_hop(received);
+    if (!inboxes_.end_hop(received)) return false;
+    if (at_.time_sliced) [[unlikely]]
+      log_wait_at_gate(block_, at_, index());
+    return true;
   }
 
   /// After a failure, keeps late peers from ending the hop. That hop gave them access to this

@@ -33,7 +33,12 @@ class Inboxes {
     return predict_epoch(block_, cell(), hops, epoch_);
   }
   ALLFOLD_HOST_DEVICE bool confirm() { return confirm_epoch(block_, cell(), epoch_); }
-  ALLFOLD_HOST_DEVICE void close() { return_epoch(block_, cell(), epoch_); }
+  ALLFOLD_HOST_DEVICE void close() {
+    return_epoch(block_, cell(), epoch_);
+    if constexpr (T::logs_waits) {
+      if (channel_ == 0 && block_.thread() == block_.threads() - 1) block_.write(*at_.key, epoch_);
+    }
+  }
   ALLFOLD_HOST_DEVICE void start_hop() { epoch_ = next_epoch<T>(epoch_); }
   /// For a hop that has carried nothing but an offer.
   ALLFOLD_HOST_DEVICE void undo_hop() { epoch_ = (epoch_ - 1) & T::epoch_mask; }
@@ -108,12 +113,24 @@ class Inboxes {
 
   /// Vector 0 is a signature, which must be `expected()`. That is checked at once, since threads
   /// that wait for the rest of a different call would never finish.
-  template <class Expected>
+  template <bool LogsWait = true, class Expected>
   ALLFOLD_HOST_DEVICE bool receive(int peer, std::uint32_t vector, const Expected& expected,
                                    Vector& data) {
-    if (!receive_packets(block_, at_, peer, place(at_.rank, peer, vector), epoch_, data))
+    const PacketPlace from = place(at_.rank, peer, vector);
+    const auto has_come = [&] { return look_for_packets(block_, from, epoch_, data); };
+    const auto agrees = [&] {
+      return vector != 0 || numeric::bits_as<Signature>(data) == expected();
+    };
+    if constexpr (LogsWait) {
+      const bool is_prompt = wait_briefly<T, true>(has_come);
+      if (is_prompt && agrees()) [[likely]]
+        return true;
+      const bool is_logged = vector == 0 && channel_ == 0 && !at_.time_sliced;
+      if (!wait_longer(block_, at_, peer, is_logged, has_come)) return false;
+    } else if (!wait_for(block_, at_, peer, has_come)) {
       return false;
-    if (vector != 0 || numeric::bits_as<Signature>(data) == expected()) [[likely]]
+    }
+    if (agrees()) [[likely]]
       return true;
     disagree(block_, at_, peer, expected(), numeric::bits_as<Signature>(data));
     return false;

@@ -60,6 +60,13 @@ struct alignas(128) Mailbox {
   std::uint64_t overlapping_call;
   /// The latest call whose zero-copy offer some peer could not match.
   std::uint64_t declined_call;
+  /// For the check for NaN and infinity: how many reductions' inputs have been scanned. The first
+  /// that holds one is described before that, with its `NonFiniteElement` last.
+  std::uint64_t scans;
+  std::uint64_t failed_scan;
+  std::uint64_t scanned_call;
+  Signature scanned_signature;
+  std::uint64_t non_finite;
 
   /// For time-sliced processes: the hop that this rank has reached, in which call, and
   /// a word that is 1 once all ranks have, which the stream waits for in place of a kernel.
@@ -82,7 +89,12 @@ struct Endpoint {
   /// Whether the scratch memory is shared beyond this GPU.
   bool system_scope;
   bool time_sliced;
+  bool spans_hosts = false;
   Serial serial{};
+  /// This communicator's word in `WaitLogHead::keys`.
+  std::uint32_t* key = nullptr;
+  /// As `LaunchCount::weight`.
+  std::uint64_t replay_weight = 0;
 
   [[nodiscard]] constexpr int ranks() const { return static_cast<int>(scratch.geometry().ranks); }
   [[nodiscard]] constexpr Mailbox& mailbox() const { return mailboxes[rank]; }

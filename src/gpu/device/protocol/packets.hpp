@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "gpu/device/protocol/block.hpp"
-#include "gpu/device/protocol/wait.hpp"
+#include "gpu/device/protocol/wait_log.hpp"
 
 namespace allfold::protocol {
 
@@ -37,8 +37,9 @@ ALLFOLD_HOST_DEVICE bool look_for_packets(T& block, PacketPlace place, std::uint
 /// False if it gave up.
 template <ThreadBlock T>
 ALLFOLD_HOST_DEVICE bool receive_packets(T& block, const Endpoint& at, int peer, PacketPlace place,
-                                         std::uint32_t epoch, Vector& data) {
-  return wait_for(block, at, peer, [&] { return look_for_packets(block, place, epoch, data); });
+                                         std::uint32_t epoch, bool is_logged, Vector& data) {
+  return wait_and_log(block, at, peer, is_logged,
+                      [&] { return look_for_packets(block, place, epoch, data); });
 }
 
 // An LL128 line is a cache line: seven vectors and an epoch, which eight neighbouring lanes write

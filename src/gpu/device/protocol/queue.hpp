@@ -22,8 +22,8 @@ class PeerQueue {
     if (!take_epoch(block_, at_, own().sent, last)) return false;
     const std::uint32_t epoch = next_epoch<T>(last);
     if (!first_thread_acquires([&] {
-          return wait_for(block_, at_, peer_,
-                          [&] { return has_reached<T>(block_.read(own().credit), epoch - 2); });
+          return wait_and_log(block_, at_, peer_, index_ == 0,
+                              [&] { return has_reached<T>(block_.read(own().credit), epoch - 2); });
         })) {
       return false;
     }
@@ -59,7 +59,8 @@ class PeerQueue {
 
   ALLFOLD_HOST_DEVICE bool receive_label(std::uint32_t epoch, const Signature& expected) {
     Vector data;
-    if (!receive_packets(block_, at_, peer_, label(own(), epoch), epoch, data)) return false;
+    if (!receive_packets(block_, at_, peer_, label(own(), epoch), epoch, index_ == 0, data))
+      return false;
     const auto sent = numeric::bits_as<Signature>(data);
     if (sent != expected) disagree(block_, at_, peer_, at_.signature, sent);
     return sent == expected;

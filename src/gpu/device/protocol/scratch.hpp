@@ -19,6 +19,8 @@ struct CallCounter {
   std::uint64_t begun;
   /// The barrier between calls that share a kernel.
   std::uint64_t arrivals;
+  /// Across hosts: when the latest began, on the GPU's clock.
+  std::uint64_t began_at;
   /// Which call was the first to fail, counted from 1, or 0. Its number and signature follow.
   std::uint64_t first_failed;
   std::uint64_t call;
@@ -30,6 +32,12 @@ struct CallCounter {
   }
 };
 
+/// What graphs have replayed.
+struct alignas(16) ReplayCounts {
+  std::uint64_t calls;
+  std::uint64_t bytes;
+};
+
 /// How far a rank's calls have come on the device. Only its own kernels write this, and only they
 /// can: the host does not see a graph's replays. It starts as zeroes.
 struct DeviceProgress {
@@ -37,11 +45,22 @@ struct DeviceProgress {
   /// nothing, since its buffers may hold what a failed call left there.
   alignas(128) std::uint64_t failed;
   /// In the first rank's region: the replayed collectives that one kernel ran for all ranks.
-  alignas(128) std::uint64_t single_launch;
+  alignas(128) ReplayCounts single_launch;
+  ReplayCounts replays;
   /// `collectives` counts each batch of a fused call in two steps. This has those that have
   /// finished, and were not their call's last.
   std::uint64_t extra_batches;
   CallCounter collectives;
+  /// On the GPU's clock: when the rank began to wait at its gate or for offers, and across hosts,
+  /// when its latest collective ended.
+  std::uint64_t waiting_since;
+  std::uint64_t last_end;
+  /// The `NonFiniteElement` that a scan has found, and how many scans there have been.
+  std::uint64_t non_finite;
+  std::uint64_t scans;
+  /// For a trace: how many stamps there have been, and how many of them began a collective.
+  std::uint64_t stamps;
+  std::uint64_t stamped_collectives;
   CallCounter sends[max_ranks];
   CallCounter receives[max_ranks];
 };

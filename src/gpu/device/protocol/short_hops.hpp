@@ -8,20 +8,6 @@
 
 namespace allfold::protocol {
 
-/// How many looks count as a short wait.
-template <ThreadBlock T>
-inline constexpr std::uint32_t short_wait_polls = T::polls_between_looks / 16;
-
-/// Whether `ready` comes true within a short wait, which nobody is told of.
-template <ThreadBlock T, class Ready>
-ALLFOLD_HOST_DEVICE bool wait_briefly(const Ready& ready) {
-  bool is_ready = false;
-  ALLFOLD_KEEP_LOOP
-  for (std::uint32_t looks = 0; !is_ready && looks < short_wait_polls<T>; ++looks)
-    is_ready = ready();
-  return is_ready;
-}
-
 /// A thread serves one vector of one rank's header.
 struct HeaderThread {
   template <ThreadBlock T>
@@ -43,23 +29,25 @@ struct HeaderThread {
 
 /// Ends a hop of signatures in any case. After a long wait it looks again, since a signature that
 /// came early may have been retracted.
-template <ThreadBlock T>
+template <bool IsLogged, ThreadBlock T>
 ALLFOLD_OUT_OF_LINE bool await_signatures(T block, const Endpoint& at, int channel,
                                           std::uint32_t epoch) {
   Inboxes<T> inboxes(block, at, channel, epoch);
   const HeaderThread own(block, at);
+  if (IsLogged) begin_block_wait(block, at, channel);
   for (;;) {
     bool is_prompt = true;
     bool received = true;
     if (own.has_signature()) {
       Vector theirs;
-      is_prompt = wait_briefly<T>([&] { return inboxes.look(own.rank, 0, theirs); });
-      received = inboxes.receive(
+      is_prompt = wait_briefly<T, IsLogged>([&] { return inboxes.look(own.rank, 0, theirs); });
+      received = inboxes.template receive</*LogsWait=*/false>(
           own.rank, 0, [&] { return at.signature; }, theirs);
       block.acquire(at.system_scope);
     }
     if (block.sync_all(received && is_prompt)) break;
     if (!block.sync_all(received)) return false;
+    if (IsLogged) log_block_wait(block, at, channel);
   }
   inboxes.end_hop();
   return true;
@@ -113,18 +101,19 @@ class ShortHops {
   }
 
   /// Ends it, with a barrier. False on failure.
+  template <bool IsLogged = false>
   ALLFOLD_HOST_DEVICE bool receive_signatures() {
     bool is_usual = !inboxes_.is_near_wrap();
     if (own_.has_signature()) {
       Vector theirs;
-      is_usual &= wait_briefly<T>([&] { return look(0, theirs); });
+      is_usual &= wait_briefly<T, IsLogged>([&] { return look(0, theirs); });
       is_usual &= is_own_signature(theirs);
       block_.acquire(at_.system_scope);
     }
     swap_lines();
     if (block_.sync_all(is_usual)) [[likely]]
       return true;
-    return await_signatures(block_, at_, inboxes_.channel(), inboxes_.epoch());
+    return await_signatures<IsLogged>(block_, at_, inboxes_.channel(), inboxes_.epoch());
   }
 
   [[nodiscard]] ALLFOLD_HOST_DEVICE bool is_own_signature(Vector theirs) const {

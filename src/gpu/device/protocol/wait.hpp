@@ -72,6 +72,21 @@ ALLFOLD_HOST_DEVICE bool wait_for(T& block, const Endpoint& at, int peer, const 
   return true;
 }
 
+/// How many looks count as a short wait. If longer ones are logged, they take about 10 µs.
+template <ThreadBlock T, bool IsLogged = false>
+inline constexpr std::uint32_t short_wait_polls =
+    IsLogged ? T::polls_between_looks / 64 + 1 : T::polls_between_looks / 16;
+
+/// Whether `ready` comes true within a short wait, which nobody is told of.
+template <ThreadBlock T, bool IsLogged = false, class Ready>
+ALLFOLD_HOST_DEVICE bool wait_briefly(const Ready& ready) {
+  bool is_ready = false;
+  ALLFOLD_KEEP_LOOP
+  for (std::uint32_t looks = 0; !is_ready && looks < short_wait_polls<T, IsLogged>; ++looks)
+    is_ready = ready();
+  return is_ready;
+}
+
 template <ThreadBlock T>
 ALLFOLD_HOST_DEVICE void wait_for_stop(T& block, const Endpoint& at) {
   wait_for(block, at, at.rank, [] { return false; });

@@ -1,0 +1,62 @@
+"""How `allfold status` and `allfold trace` put names, figures and findings into words."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+
+# Controls, and the characters that would reorder or break the rest of a line.
+_HIDDEN = {"Cc", "Zl", "Zp", "Cs"}
+_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def printable(text: str) -> str:
+    """With escapes in place of what a terminal would act on."""
+    return "".join(
+        f"\\u{ord(letter):04x}"
+        if unicodedata.category(letter) in _HIDDEN
+        or unicodedata.bidirectional(letter) in _REORDERING
+        else letter
+        for letter in text
+    )
+
+
+def quoted(name: str) -> str:
+    escaped = name.replace("\\", "\\\\").replace('"', '\\"')
+    return f'"{printable(escaped)}"'
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def format_bytes(count: float) -> str:
+    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+    power = min(max(int(count).bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{count / 1024**power:.{1 if power else 0}f} {units[power]}"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 1 or seconds == 0:
+        return f"{seconds:,.1f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
+
+
+def columns(rows: Sequence[Sequence[str]], indent: str = "") -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return (indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def rank_label(global_rank: int, pid: int, host_name: str) -> str:
+    return f"global rank {global_rank} (pid {pid} on {printable(host_name)})"
+
+
+def straggler_line(
+    global_rank: int, pid: int, host_name: str, slowdowns: Iterable[tuple[float, str]]
+) -> str:
+    """`slowdowns` has each group in which the rank is a straggler."""
+    worst = sorted(slowdowns, reverse=True)[:3]
+    shares = ", ".join(f"{share:.1%} of the time in {quoted(group)}" for share, group in worst)
+    return f"straggler: {rank_label(global_rank, pid, host_name)}. The others wait for it {shares}"
+
+
+def host_label(number: int, name: str) -> str:
+    return f"host {number} ({printable(name)})"

@@ -1,0 +1,171 @@
+#include "comm/lineage.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <map>
+#include <set>
+
+#include "bootstrap/launcher.hpp"
+#include "util/process.hpp"
+
+namespace allfold::comm {
+namespace {
+
+/// A rank's number in some job, whose id is 0 if there is none.
+struct RankInJob {
+  std::uint64_t job;
+  std::int32_t rank;
+  std::int32_t size;
+};
+
+/// What each rank tells the others.
+struct RankOrigin {
+  RankInJob inherited;
+  std::uint64_t parent;
+  /// Whether that is the communicator that was split, shrunk or grown.
+  std::int32_t is_direct;
+  std::int32_t device;
+  RankInJob launched;
+  /// Tells that job from more others, but the ranks may differ in it.
+  std::uint64_t launch_id;
+  decltype(health::RankIdentity::host_name) host_name;
+};
+
+using Offers = Guarded<std::vector<std::weak_ptr<const Ancestor>>>;
+
+struct ProcessClock {
+  const std::shared_ptr<health::WaitClock> clock = std::make_shared<health::WaitClock>();
+};
+
+/// The oldest of the largest.
+std::optional<Ancestor> best_offer() {
+  auto& [mutex, offers] = per_process<Offers>();
+  const std::lock_guard lock(mutex);
+  std::erase_if(offers, [](const auto& each) { return each.expired(); });
+  std::optional<Ancestor> best;
+  for (const auto& each : offers) {
+    if (const auto offer = each.lock(); offer && (!best || offer->size > best->size)) best = *offer;
+  }
+  return best;
+}
+
+std::shared_ptr<const Ancestor> make_offer(health::Monitor& monitor) {
+  auto offer = std::make_shared<const Ancestor>(Ancestor::of(monitor));
+  auto& [mutex, offers] = per_process<Offers>();
+  const std::lock_guard lock(mutex);
+  offers.push_back(offer);
+  return offer;
+}
+
+void add_launch(RankOrigin& origin) try {
+  const std::optional<bootstrap::LaunchedJob> job = bootstrap::find_job();
+  if (!job) return;
+  const std::string name = job->id ? job->id->hex() : job->name;
+  origin.launched = {bootstrap::keyed_hash({}, name), job->launch.rank, job->launch.size};
+  origin.launch_id = bootstrap::keyed_hash({}, concat(name, job->scheduler_job, job->head));
+} catch (const InvalidArgumentError&) {
+  // A communicator from a unique id needs no launcher.
+}
+
+std::string host_name(const Settings& settings) {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), HOST_NAME_MAX);
+  return settings.host_id.empty() ? name.data() : concat(name.data(), "/", settings.host_id);
+}
+
+/// Nothing unless all are in one job, and differ in their numbers there.
+std::optional<std::vector<int>> ranks_in(std::span<const RankOrigin> all,
+                                         RankInJob RankOrigin::*which) {
+  std::vector<int> ranks;
+  for (const RankOrigin& each : all) {
+    if ((each.*which).job == 0 || (each.*which).job != (all[0].*which).job) return std::nullopt;
+    ranks.push_back((each.*which).rank);
+  }
+  if (std::set(ranks.begin(), ranks.end()).size() != ranks.size()) return std::nullopt;
+  return ranks;
+}
+
+/// The ranks that `grow` adds get the lowest free numbers, such as those of the ranks they replace.
+std::vector<int> ranks_from_parent(std::span<const RankOrigin> all) {
+  std::set<int> taken;
+  for (const RankOrigin& each : all) {
+    if (each.is_direct != 0) taken.insert(each.inherited.rank);
+  }
+  std::vector<int> ranks;
+  for (int next = 0; const RankOrigin& each : all) {
+    while (taken.contains(next)) ++next;
+    ranks.push_back(each.is_direct != 0 ? each.inherited.rank : next++);
+  }
+  return ranks;
+}
+
+struct PlaceInJob {
+  std::uint64_t job;
+  std::uint64_t parent;
+  /// Empty if they are the communicator's own.
+  std::vector<int> global_ranks;
+  bool is_whole_job;
+};
+
+PlaceInJob find_place(std::span<const RankOrigin> all, std::uint64_t id) {
+  const RankOrigin& first = all[0];
+  if (first.is_direct != 0)
+    return {first.inherited.job, first.parent, ranks_from_parent(all), false};
+  if (auto ranks = ranks_in(all, &RankOrigin::inherited)) {
+    const bool have_one_parent =
+        std::ranges::count(all, first.parent, &RankOrigin::parent) == std::ssize(all);
+    return {first.inherited.job, have_one_parent ? first.parent : 0, std::move(*ranks),
+            !have_one_parent && first.launched.size == std::ssize(all)};
+  }
+  if (auto ranks = ranks_in(all, &RankOrigin::launched))
+    return {first.launch_id, 0, std::move(*ranks), first.launched.size == std::ssize(all)};
+  return {id, 0, {}, true};
+}
+
+}  // namespace
+
+Ancestor Ancestor::of(health::Monitor& monitor) {
+  return {monitor.id(), monitor.size(), monitor.board().slot(monitor.rank()).identity.load(),
+          monitor.counters().clock()};
+}
+
+Lineage find_lineage(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
+                     const std::optional<Ancestor>& parent, const Settings& settings) {
+  const health::Board& board = monitor.board();
+  const int rank = monitor.rank();
+  const std::vector<std::uint64_t>& processes = bootstrap.processes();
+  const bool is_alone = std::ranges::count(processes, processes[rank]) == 1;
+  RankOrigin own{};
+  if (const auto from = parent || !is_alone ? parent : best_offer()) {
+    own.inherited = {from->identity.job, from->identity.global_rank, from->size};
+    own.parent = from->id;
+  }
+  own.is_direct = parent ? 1 : 0;
+  own.device = board.slot(rank).device;
+  if (!parent) add_launch(own);
+  own.host_name = own.host_name.of(host_name(settings));
+  const std::vector<RankOrigin> all = bootstrap.all_gather(own);
+
+  const PlaceInJob place = find_place(all, monitor.id());
+  std::map<std::uint64_t, int> hosts;
+  int sharers = 0;
+  for (int each = 0; each < monitor.size(); ++each) {
+    const auto host =
+        hosts.try_emplace(board.is_replica() ? bootstrap.hosts()[each] : 0, hosts.size());
+    sharers += processes[each] == processes[rank] && all[each].device == own.device ? 1 : 0;
+    if (each != rank && !board.is_replica()) continue;
+    board.slot(each).identity.store({place.job, place.parent,
+                                     place.global_ranks.empty() ? each : place.global_ranks[each],
+                                     host.first->second, all[each].host_name});
+  }
+  // Ranks that share a process and a device are threads, of which each has its own waits.
+  monitor.counters().share_clock(parent         ? parent->clock
+                                 : sharers == 1 ? per_process<ProcessClock>().clock
+                                                : std::make_shared<health::WaitClock>());
+  return {place.is_whole_job ? "world" : to_hex(monitor.id()),
+          is_alone ? make_offer(monitor) : nullptr};
+}
+
+}  // namespace allfold::comm

@@ -1,0 +1,85 @@
+// What a communicator says of itself: its name, its place in the job, and its statistics.
+#include "allfold/stand_in.hpp"
+#include "comm/state.hpp"
+#include "health/statistics.hpp"
+
+namespace allfold {
+namespace comm {
+
+int CommunicatorState::global_rank_of(int rank) const {
+  check_rank("global_rank_of", rank);
+  const auto held = keep_alive();
+  return monitor_->board().slot(rank).identity.load().global_rank;
+}
+
+std::string CommunicatorState::name() const {
+  if (!in_own_process()) refuse_use();
+  const std::lock_guard lock(mutex_);
+  return name_;
+}
+
+void CommunicatorState::set_name(std::string_view name) {
+  if (!in_own_process()) refuse_use();
+  const std::lock_guard lock(mutex_);
+  if (name.empty()) return;
+  name_ = health::GroupName::of(name).str();
+  if (monitor_) monitor_->set_name(name_);
+}
+
+Error CommunicatorState::named(const Error& error) const {
+  const std::lock_guard lock(mutex_);
+  return monitor_ ? monitor_->named(error) : error;
+}
+
+Statistics CommunicatorState::statistics() const {
+  const auto held = keep_alive();
+  backend_->refresh_statistics();
+  return health::read_statistics(monitor_->board());
+}
+
+void CommunicatorState::nest_under(CommunicatorState& main) {
+  const CallLock own_lock(*this);
+  const CallLock main_lock(main);
+  auto& own_cell = monitor_->board().slot(rank_).identity;
+  auto& main_cell = main.monitor_->board().slot(main.rank_).identity;
+  health::RankIdentity own = own_cell.load();
+  health::RankIdentity theirs = main_cell.load();
+  if (theirs.parent == monitor_->id()) theirs.parent = own.parent;
+  own.parent = main.monitor_->id();
+  own_cell.store(own);
+  main_cell.store(theirs);
+  const std::lock_guard lock(mutex_);
+  offer_.reset();
+}
+
+void CommunicatorState::forget_calls() const {
+  const auto held = keep_alive();
+  monitor_->counters().forget_calls();
+}
+
+void CommunicatorState::count_wait(int peer, Clock::time_point since) const {
+  if (!in_own_process()) return;
+  const Call receive{.kind = CallKind::recv,
+                     .signature = Signature::make(CallKind::recv, {}, {}, peer, 0)};
+  const std::lock_guard lock(mutex_);
+  if (monitor_) monitor_->counters().end_wait(receive, to_nanoseconds(since), now_nanoseconds());
+}
+
+}  // namespace comm
+
+int Communicator::global_rank_of(int rank) const { return state().global_rank_of(rank); }
+std::string Communicator::name() const { return state().name(); }
+void Communicator::set_name(std::string_view name) const { state().set_name(name); }
+Statistics Communicator::statistics() const { return state().statistics(); }
+
+void Adapter::nest(Communicator& helper, Communicator& main) {
+  helper.state().nest_under(main.state());
+}
+
+void Adapter::forget_calls(const Communicator& comm) { comm.state().forget_calls(); }
+
+void Adapter::count_wait(const Communicator& comm, int peer, Clock::time_point since) {
+  comm.state().count_wait(peer, since);
+}
+
+}  // namespace allfold

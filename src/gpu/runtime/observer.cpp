@@ -1,0 +1,59 @@
+#include "gpu/runtime/observer.hpp"
+
+#include "gpu/launch/launch_group.hpp"
+#include "health/finite_check.hpp"
+
+namespace allfold::gpu {
+
+Observer::Observer(GpuRank& rank, protocol::Mailbox& mailbox, std::uint32_t first_epoch)
+    : rank_(rank),
+      mailbox_(mailbox),
+      waits_(rank.team, rank.gpu, first_epoch, rank.launch_group->has_every_rank()) {
+  protocol::Endpoint& at = rank.device_comm.at;
+  at.key = waits_.key();
+  at.spans_hosts = rank.team.monitor().is_replica();
+  if (health::Tracer* tracer = rank.team.monitor().tracer())
+    rank.stamps = stamps_.emplace(*tracer, rank.gpu, at.progress()).ring();
+}
+
+void Observer::collect() {
+  const std::lock_guard lock(mutex_);
+  const health::Monitor& monitor = rank_.team.monitor();
+  waits_.collect();
+  if (stamps_) {
+    stamps_->collect();
+    monitor.note_failure();
+  }
+  if (!monitor.checks_finite()) return;
+  const auto load = [](std::uint64_t& word) { return std::atomic_ref{word}.load(); };
+  const std::uint64_t scans = load(mailbox_.scans);
+  const NonFiniteElement found{load(mailbox_.non_finite)};
+  Signature& signature = mailbox_.scanned_signature;
+  health::post_scan(monitor.board().slot(monitor.rank()).finite,
+                    found.bits != 0 ? load(mailbox_.failed_scan) : scans,
+                    load(mailbox_.scanned_call), {load(signature.word), load(signature.count)},
+                    found);
+}
+
+void Observer::fetch_replays() {
+  const std::lock_guard lock(fetch_mutex_);
+  health::Monitor& monitor = rank_.team.monitor();
+  if (is_suspended_ || monitor.board().slot(monitor.rank()).counts.has_captured == 0) return;
+  const OnGpu on(rank_.gpu);
+  const RelaxedCapture relaxed;
+  const protocol::Endpoint& at = rank_.device_comm.at;
+  protocol::ReplayCounts own{};
+  protocol::ReplayCounts shared{};
+  rank_.gpu.copy(&own, &at.progress().replays, sizeof own, "count the replays");
+  if (rank_.launch_group->has_every_rank())
+    rank_.gpu.copy(&shared, &at.scratch.progress(0).single_launch, sizeof shared,
+                   "count the replays");
+  monitor.counters().set_replayed(own.calls + shared.calls, own.bytes + shared.bytes);
+}
+
+void Observer::set_suspended(bool is_suspended) {
+  const std::lock_guard lock(fetch_mutex_);
+  is_suspended_ = is_suspended;
+}
+
+}  // namespace allfold::gpu

@@ -1,0 +1,38 @@
+// Brings what a rank's kernels have to say of their calls to its monitor: their waits, their
+// replays, their stamps, and what their scans have found.
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "gpu/launch/request.hpp"
+#include "gpu/runtime/stamp_reader.hpp"
+#include "gpu/runtime/wait_reader.hpp"
+
+namespace allfold::gpu {
+
+/// Any thread may call it.
+class Observer {
+ public:
+  /// Completes `rank`, whose GPU must be current. `mailbox` is its own, as the CPU sees it.
+  Observer(GpuRank& rank, protocol::Mailbox& mailbox, std::uint32_t first_epoch);
+
+  /// It does not call CUDA.
+  void collect();
+  /// Kernels report their replays only when they wait. This copies the counts from the GPU.
+  void fetch_replays();
+  /// While it is, the GPU has nothing to fetch.
+  void set_suspended(bool is_suspended);
+
+ private:
+  const GpuRank& rank_;
+  protocol::Mailbox& mailbox_;
+  std::mutex mutex_;
+  WaitReader waits_;
+  std::optional<StampReader> stamps_;
+  /// Apart, since the watchdog must not wait for CUDA.
+  std::mutex fetch_mutex_;
+  bool is_suspended_ = false;
+};
+
+}  // namespace allfold::gpu

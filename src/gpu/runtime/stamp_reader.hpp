@@ -1,0 +1,38 @@
+// The host's side of a traced rank's stamps (gpu/device/algorithms/observation.hpp).
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+
+#include "gpu/device/algorithms/observation.hpp"
+#include "gpu/runtime/gpu.hpp"
+#include "health/tracer.hpp"
+
+namespace allfold::gpu {
+
+/// One thread at a time may call it.
+class StampReader {
+ public:
+  /// `gpu` must be current.
+  StampReader(health::Tracer& tracer, const GpuDevice& gpu, protocol::DeviceProgress& progress);
+
+  [[nodiscard]] algorithms::StampRing* ring() const {
+    return reinterpret_cast<algorithms::StampRing*>(ring_.get());
+  }
+  /// Hands the new stamps to the tracer. It does not call CUDA.
+  void collect();
+
+ private:
+  std::int64_t measure_offset(const GpuDevice& gpu, protocol::DeviceProgress& progress);
+
+  health::Tracer& tracer_;
+  std::shared_ptr<std::byte> ring_;
+  std::uint64_t position_ = 0;
+  /// The host's time less the GPU's.
+  std::int64_t offset_;
+  /// By number, the calls that have begun and not ended, as the tracer knows them.
+  std::map<std::uint64_t, std::uint64_t> open_;
+};
+
+}  // namespace allfold::gpu

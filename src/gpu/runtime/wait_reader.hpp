@@ -1,0 +1,56 @@
+// The host's side of a rank's wait log (gpu/device/protocol/wait_log.hpp).
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "gpu/device/protocol/wait_log.hpp"
+#include "gpu/runtime/gpu.hpp"
+#include "health/team.hpp"
+
+namespace allfold::gpu {
+
+class SharedWaitLog;
+
+/// One thread at a time may call it.
+class WaitReader {
+ public:
+  /// `gpu` must be current. Where eager calls `meet_on_host`, only replays are counted here.
+  WaitReader(const health::Team& team, const GpuDevice& gpu, std::uint32_t first_epoch,
+             bool meet_on_host);
+  WaitReader(const WaitReader&) = delete;
+  WaitReader& operator=(const WaitReader&) = delete;
+  ~WaitReader();
+
+  /// For `Endpoint::key`.
+  [[nodiscard]] std::uint32_t* key() const;
+  /// Hands the new records to the rank's counters. It does not call CUDA.
+  void collect();
+
+ private:
+  /// Several threads of a kernel log the same wait, each up to its own peer's arrival.
+  struct MergedWaits {
+    /// Returns what the record adds.
+    std::int64_t add(const protocol::WaitRecord& record);
+
+    std::uint64_t until = 0;
+  };
+
+  void take(const protocol::WaitRecord& record);
+  void flush();
+
+  const health::Team& team_;
+  health::Counters& counters_;
+  const bool meet_on_host_;
+  std::uint32_t index_ = 0;
+  std::shared_ptr<SharedWaitLog> log_;
+  std::uint64_t position_ = 0;
+  MergedWaits own_, all_;
+  /// The waits in the collective with this key, and before it, that have yet to be counted.
+  std::uint32_t key_ = 0;
+  std::int64_t waited_ = 0;
+  std::int64_t held_up_ = 0;
+};
+
+}  // namespace allfold::gpu

@@ -1,0 +1,82 @@
+"""Usage: python -m net.programs SIZE RANK diagnostics.programs.PROGRAM [ARGUMENT...].
+
+Each prints "done" when it is ready to be looked at, and ends with its input.
+"""
+
+import importlib.util
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import allfold
+
+_EXAMPLE = importlib.util.spec_from_file_location(
+    "straggler", Path(__file__).parents[2] / "examples/straggler.py"
+)
+
+
+def pause():
+    print("done")
+    sys.stdin.read()
+
+
+def two_levels(join, device, *words):
+    example = importlib.util.module_from_spec(_EXAMPLE)
+    _EXAMPLE.loader.exec_module(example)
+    world = join(device=device)
+    groups = example.train(world, example.parse(list(words)))
+    pause()
+    del groups
+
+
+def killed_in_a_group(join, name):
+    world = join()
+    group = world.split(world.rank % 2, world.rank, name=name)
+    unused = world.split(0, world.rank, name="unused")
+    values = np.ones(100, np.float32)
+    for step in range(40):
+        if (world.rank, step) == (3, 30):
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            group.allreduce(values, values, allfold.MAX)
+        except allfold.PeerLostError as error:
+            print(ascii(str(error)))
+            break
+    pause()
+    del unused
+
+
+def stuck(join):
+    world = join()
+    world.barrier()
+    print("done")
+    if world.rank == 1:
+        time.sleep(600)
+    world.barrier()
+
+
+def stuck_in_groups(join, is_deadlock):
+    world = join()
+    groups = [world.split(world.rank // 2, 0, name="tp"), world.split(world.rank % 2, 0, name="dp")]
+    print("done")
+    if world.rank == 3 and is_deadlock == "no":
+        time.sleep(600)
+    for group in groups[::-1] if world.rank in (0, 3) else groups:
+        group.barrier()
+
+
+def planted_nan(join):
+    world = join()
+    values = np.ones(100_000, np.float32)
+    world.allreduce(values, values, allfold.SUM)
+    values[world.rank * 1000] = {1: np.nan, 3: np.inf}.get(world.rank, 0)
+    time.sleep(0.2 * (world.rank == 3))
+    try:
+        world.allreduce(values, values, allfold.SUM)
+    except allfold.NonFiniteError as error:
+        print(error.ranks, error)
+    pause()

@@ -1,0 +1,117 @@
+"""Who is blamed for the waiting. The stage `stragglers` repeats this with a rank only 5% slower."""
+
+import os
+import re
+import time
+
+import numpy as np
+import pytest
+
+import allfold
+from python.harness import eventually, on_threads
+
+from .jobs import command, groups_of, run_until_done
+
+#: How much slower the slow rank is, and how many steps it takes to tell.
+BY, STEPS = os.environ.get("STRAGGLER", "1 30").split()
+
+
+def test_counts():
+    def body(comm):
+        values, gathered = np.zeros(10, np.float32), np.zeros(20, np.float32)
+        comm.allreduce(values, values, allfold.SUM)
+        with pytest.raises(allfold.InvalidArgumentError):
+            comm.allgather(values, values)
+        with allfold.group(blocking=False) as request:
+            comm.allgather(values, gathered)
+        request.wait()
+        comm.split(0, 0)
+        (comm.send, comm.recv)[comm.rank](values[:2], 1 - comm.rank)
+        comm.barrier()
+        statistics = comm.statistics()
+        return statistics.calls, statistics.bytes
+
+    assert on_threads(2, body) == [(4, 40 + 80 + 8)] * 2
+
+
+def test_a_fused_call_in_several_blocks_counts_once():
+    def body(comm):
+        x, output = np.ones((2, 64, 4099), np.float32)
+        comm.allreduce_rms_norm(x, output, np.ones(4099, np.float32))
+        return comm.statistics().calls
+
+    assert on_threads(2, body) == [1, 1]
+
+
+def test_ranks_that_are_late_in_turn_are_each_counted():
+    def body(comm):
+        for step in range(7):
+            time.sleep(0.05 * (step > 0 and comm.rank == (step > 2)))
+            comm.barrier()
+        time.sleep(0.05)
+        return comm.statistics()
+
+    statistics = on_threads(3, body)[2]
+    first, second, third = statistics.ranks
+    assert first.arrived_last >= 2 and second.arrived_last >= 4
+    assert first.late_seconds > 0.07 and second.late_seconds > 0.15 > third.late_seconds
+    assert statistics.waiting_seconds > 0.25
+    assert statistics.stragglers == []
+
+
+def test_a_pipeline_blames_its_slow_stage_and_not_those_behind_it():
+    def body(comm):
+        values = np.zeros(1)
+        for _ in range(25):
+            if comm.rank > 0:
+                comm.recv(values, comm.rank - 1)
+            time.sleep(0.02 * (comm.rank == 1))
+            if comm.rank < 3:
+                comm.send(values, comm.rank + 1)
+        return comm.statistics()
+
+    statistics = on_threads(4, body)[3]
+    assert statistics.stragglers == [1]
+    assert statistics.ranks[2].late_seconds < statistics.ranks[1].late_seconds / 4
+
+
+def findings(ranks):
+    job = groups_of(ranks[0])[0]["job"]
+    return re.findall(r"^  (straggler|slow link): (.*)", command("status", "--job", job), re.M)
+
+
+@pytest.mark.parametrize("layout", ["aaaaaaaa", "aaaabbbb"])
+def test_blame_goes_to_the_cause_through_two_levels_of_groups(layout, device, loopback):
+    words = ("--slow", 5, "--by", BY, "--steps", STEPS, "--seconds", 0.01)
+    ranks, _ = run_until_done(loopback, layout, "two_levels", device, *words)
+    ((kind, text),) = eventually(lambda: findings(ranks))
+    assert kind == "straggler"
+    assert text.startswith(f"global rank 5 (pid {ranks[5].pid} on ")
+    late = [0] * len(ranks)
+    for group in groups_of(ranks[0]):
+        for rank in group["ranks"]:
+            late[rank["global_rank"]] += rank["late_seconds"] * (group["group"] != "world")
+    assert late[4] < late[5] / 2
+
+
+@pytest.mark.parametrize("layout", ["aaaaaaaa", "aaaabbbb"])
+def test_with_no_slow_rank_nobody_is_named(layout, device, loopback):
+    words = ("--steps", STEPS, "--seconds", 0.01)
+    ranks, _ = run_until_done(loopback, layout, "two_levels", device, *words)
+    time.sleep(0.3)
+    assert findings(ranks) == []
+
+
+@pytest.mark.parametrize("layout", ["aabb", "abcd"])
+def test_a_slow_link_is_shown_as_a_link(layout, namespaces, tmp_path):
+    hosts = namespaces(len(set(layout)))
+    # That also delays its acknowledgements, and so what it receives.
+    hosts.limit_rate(1, "40mbit")
+    words = ("cpu", "--steps", 30, "--seconds", 0.002, "--count", 16384)
+    ranks, _ = run_until_done(hosts, layout, "two_levels", *words, ALLFOLD_TRACE=str(tmp_path))
+    found = eventually(lambda: findings(ranks))
+    assert all(kind == "slow link" and "host 1 " in text for kind, text in found)
+    assert any(re.match(r"from host 1 \(.*\) to host 0 ", text) for _, text in found)
+    summary = command("trace", tmp_path, "-o", tmp_path / "merged.json")
+    assert "slow link: from host 1" in summary
+    assert "straggler" not in summary

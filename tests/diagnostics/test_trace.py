@@ -1,0 +1,119 @@
+"""ALLFOLD_TRACE and `allfold trace`."""
+
+import collections
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from allfold._trace import reading
+from allfold._trace.timeline import Timeline
+from net.network import Loopback
+from python.harness import ALLFOLD, cpu_ranks, eventually, failure_of, finish, is_waiting
+
+from .jobs import command, run_until_done
+
+
+def kill(ranks):
+    for rank in ranks:
+        rank.kill()
+        rank.wait()
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    """What a job on two hosts has left, whose rank 1 was slow. All ranks were killed."""
+    folder = tmp_path_factory.mktemp("traced") / "new folder"
+    words = ("cpu", "--slow", 1, "--by", 1, "--steps", 40, "--seconds", 0.01)
+    with Loopback() as hosts:
+        kill(run_until_done(hosts, "aabb", "two_levels", *words, ALLFOLD_TRACE=str(folder))[0])
+    return folder
+
+
+def merge(tmp_path, *words):
+    summary = command("trace", *words, "-o", tmp_path / "merged.json")
+    return summary, json.loads((tmp_path / "merged.json").read_text())["traceEvents"]
+
+
+def test_timeline_summary_and_plot(traced, tmp_path):
+    summary, events = merge(tmp_path, traced, "--plot", tmp_path / "late.png")
+    assert re.findall(r"^straggler: global rank (\d)", summary, re.M) == ["1"]
+    assert (tmp_path / "late.png").read_bytes().startswith(b"\x89PNG")
+    titles = [event["args"]["name"] for event in events if event["name"] == "process_name"]
+    assert [title.split(" (")[0] for title in titles] == [f"rank {rank}" for rank in range(4)]
+    tracks = collections.defaultdict(list)
+    for event in events:
+        if event["name"] == "all_reduce":
+            tracks[event["tid"]].append(event)
+    assert [len(track) for track in tracks.values()] == [40] * 8
+    for track in tracks.values():
+        assert [event["args"]["call"] for event in track] == list(range(1, 41))
+        assert {(e["args"]["bytes"], e["args"]["type"], e["args"]["op"]) for e in track} == {
+            (4096, "float32", "sum")
+        }
+
+
+def test_clocks_that_differ_and_drift_are_aligned(traced):
+    def ends(change):
+        processes = [reading.read_process(path) for path in reading.find_files([traced])]
+        first = min(process.opened for process in processes)
+        for process in processes:
+            process.opened = (process.opened - first) * 100
+            process.opened_wall = process.opened
+            for member in process.members:
+                for edge in ("begin", "end"):
+                    # A hundred times as long, so that the run is long enough to show a drift.
+                    times = (member.calls[edge] - first) * 100
+                    member.calls[edge] = change(times) if member.global_rank > 1 else times
+                    process.clock = str(member.global_rank > 1)
+        return np.concatenate([member.calls["end"] for member in Timeline(processes).members]) / 1e9
+
+    truth = ends(lambda times: times)
+    assert np.abs(ends(lambda times: times * 1.05 + 3.6e12) - truth).max() < 0.1
+
+
+def test_a_dead_rank_and_a_stuck_one(loopback, tmp_path):
+    variables = {"ALLFOLD_TRACE": str(tmp_path), "ALLFOLD_TRACE_CALLS": "16"}
+    kill(run_until_done(loopback, "aaaa", "killed_in_a_group", "t\np", **variables)[0])
+    ranks, _ = run_until_done(loopback, "aaa", "stuck", **variables)
+    eventually(lambda: is_waiting(ranks[0].pid) and is_waiting(ranks[2].pid))
+    kill(ranks)
+    assert all(path.stat().st_size < 8192 for path in tmp_path.iterdir())
+
+    summary, events = merge(tmp_path, tmp_path)
+    assert "run 1 of 2" in summary
+    assert "global ranks 0, 2 never returned from call 2, barrier" in summary
+    assert "global rank 1 last made call 1, barrier" in summary
+    assert sum(event["name"] == "barrier (unfinished)" for event in events) == 2
+
+    summary, events = merge(tmp_path, tmp_path, "--run", 2)
+    assert re.search(r"^failed: call 31, .* rank 1 died.* rank 1 is global rank 3", summary, re.M)
+    assert "dropped its first 24 calls" in summary
+    (failed,) = (event for event in events if event["name"] == "all_reduce (failed)")
+    assert failed["args"]["group"] == "t\np"
+
+
+def test_damaged_and_missing_files(traced, tmp_path):
+    folder = shutil.copytree(traced, tmp_path / "copy")
+    first, second, *_ = sorted(folder.iterdir())
+    first.write_bytes(first.read_bytes()[:5000])
+    second.write_bytes(second.read_bytes() + b'{"member": 0, "err')
+    (folder / "other.aftrace").write_text("text")
+    ended = finish([*ALLFOLD, "trace", folder, "-o", tmp_path / "merged.json"])
+    assert ended.returncode == 0
+    assert "is cut short" in ended.stderr and "is not a trace" in ended.stderr
+    assert ended.stdout.startswith("3 ranks in") and "There is no file for rank" in ended.stdout
+    for words, problem in (
+        ([tmp_path / "absent"], "does not exist"),
+        ([traced, "--run", "2"], "hold 1 run"),
+        ([traced, "--plot", "late.txt"], "does not end in .png"),
+    ):
+        ended = finish([*ALLFOLD, "trace", *words], cwd=tmp_path)
+        assert ended.returncode == 1 and problem in ended.stderr
+
+
+def test_a_folder_that_cannot_be_made(monkeypatch):
+    monkeypatch.setenv("ALLFOLD_TRACE", "/dev/null/traces")
+    assert '"/dev/null/traces" (ALLFOLD_TRACE)' in str(failure_of(cpu_ranks, 2))

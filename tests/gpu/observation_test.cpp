@@ -1,0 +1,145 @@
+// Statistics, traces, the check for NaN and `check_equal` on GPUs, on one host and on two.
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+#include <limits>
+#include <thread>
+
+#include "gpu/hosts.hpp"
+#include "health/trace_file.hpp"
+
+namespace allfold::testing {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// The last steps' figures come a moment later.
+Statistics once_late(const Communicator& comm, int rank, std::uint64_t times) {
+  const auto deadline = std::chrono::steady_clock::now() + 10s;
+  while (comm.statistics().ranks[rank].arrived_last < times &&
+         std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(10ms);
+  return comm.statistics();
+}
+
+void find_the_cause_under_graphs(Communicator& world) {
+  constexpr int steps = 10;
+  constexpr std::size_t count = 256;
+  constexpr auto delay = 60ms;
+  const OwnStream stream;
+  Communicator pair = world.split(world.rank() / 2, 0);
+  const InPlaceSums in_pair(pair, count, 1, stream.get());
+  const InPlaceSums in_world(world, count, 1, stream.get());
+  const Graph step(stream.get(), [&] {
+    in_pair.call(pair);
+    in_world.call(world);
+  });
+  for (int i = 0; i <= steps; ++i) {
+    meet();
+    // Rank 2 is held up in its pair, and so comes as late to the second sum.
+    if (world.rank() == 3) std::this_thread::sleep_for(delay);
+    step.launch();
+    world.synchronize();
+  }
+  const Statistics statistics = once_late(world, 3, steps - 1);
+  const RankStatistics& own = statistics.ranks[world.rank()];
+  EXPECT_EQ(own.calls, steps + 1U);
+  EXPECT_EQ(own.bytes, (steps + 1) * count * sizeof(int));
+  EXPECT_GE(statistics.ranks[3].arrived_last, steps - 1U);
+  for (int rank = 0; rank < 3; ++rank)
+    EXPECT_LT(statistics.ranks[rank].late_seconds, statistics.ranks[3].late_seconds / 3) << rank;
+  if (world.rank() == 0) {
+    EXPECT_GT(own.waiting_seconds, steps * std::chrono::duration<double>{delay}.count() / 2);
+  }
+  meet();
+}
+
+TEST_P(ObservedCalls, BlameGoesToTheCauseOnOneHost) {
+  on_hosts({"aaaa"}, find_the_cause_under_graphs);
+}
+TEST_P(ObservedCalls, BlameGoesToTheCauseOnTwo) { on_hosts({"aabb"}, find_the_cause_under_graphs); }
+
+void find_a_nan(Communicator& world) {
+  const OwnStream stream;
+  Communicator comm = world.split(0, world.rank(), {.check_finite = true});
+  std::vector<float> values(20'000, 1);
+  const OnDevice input(values, stream.get());
+  const OnDevice output(values, stream.get());
+  const Graph sum(stream.get(), [&] { comm.all_reduce(input, output, Op::sum, stream.get()); });
+  meet();
+  sum.launch();
+  comm.synchronize();
+  EXPECT_EQ(output.read().back(), 3);
+  if (comm.rank() == 0) values[19'999] = -std::numeric_limits<float>::infinity();
+  if (comm.rank() == 2) values[7'777] = values[15'000] = std::nanf("");
+  input.write(values);
+  meet();
+  sum.launch();
+  const Error error = await_failure(
+      comm, ErrorKind::non_finite,
+      {"rank 0 holds a negative infinity at element 19999", "rank 2 holds a NaN at element 7777"});
+  EXPECT_EQ(error.ranks(), (std::vector{0, 2}));
+  EXPECT_TRUE(std::isnan(output.read().front()));
+  meet();
+}
+
+TEST_P(ObservedCalls, AReplayNamesEveryRankWithANanOnOneHost) { on_hosts({"aaa"}, find_a_nan); }
+TEST_P(ObservedCalls, AReplayNamesEveryRankWithANanOnTwo) { on_hosts({"abb"}, find_a_nan); }
+
+TEST_P(ObservedCalls, CheckEqualFindsOneFlippedBit) {
+  on_hosts({"aab"}, [](Communicator& comm) {
+    const OwnStream stream;
+    std::vector<std::uint8_t> values(100'003, 5);
+    const OnDevice replica(values, stream.get());
+    // The ranks differ in alignment.
+    const ConstBuffer buffer{replica.data() + comm.rank(), values.size() - 2};
+    comm.check_equal(buffer, stream.get());
+    if (comm.rank() == 1) values[1 + 100'000] ^= 1U;
+    replica.write(values);
+    const Error error = test::expect_error<DivergenceError>(
+        [&] { comm.check_equal(buffer, stream.get()); }, {"elements 99328 to 100000"});
+    EXPECT_EQ(error.ranks(), std::vector{1});
+    expect_working(comm);
+  });
+}
+
+std::vector<health::TracedCall> calls_of_this_process(const std::filesystem::path& folder) {
+  std::vector<health::TracedCall> calls;
+  for (const auto& file : std::filesystem::directory_iterator(folder)) {
+    std::ifstream in(file.path(), std::ios::binary);
+    in.seekg(4096 + sizeof(health::TracedCall));
+    for (health::TracedCall call{};
+         in.read(reinterpret_cast<char*>(&call), sizeof call) && call.sequence != 0;)
+      calls.push_back(call);
+  }
+  return calls;
+}
+
+TEST_P(ObservedCalls, ATraceHasEachReplay) {
+  on_hosts({"aab"}, [](Communicator& world) {
+    const auto folder = std::filesystem::temp_directory_path() / concat("allfold-trace-", getpid());
+    const test::ScopedVariable trace("ALLFOLD_TRACE", folder.string());
+    Communicator comm = twin_of(world);
+    const OwnStream stream;
+    const InPlaceSums sums(comm, 100, 1, stream.get());
+    comm.barrier(stream.get());
+    const Graph graph(stream.get(), [&] { sums.call(comm); });
+    meet();
+    for (int i = 0; i < 3; ++i) graph.launch();
+    comm.synchronize();
+    const std::vector<health::TracedCall> calls = calls_of_this_process(folder);
+    std::filesystem::remove_all(folder);
+    ASSERT_EQ(calls.size(), 4U);
+    for (std::size_t i = 1; i < calls.size(); ++i) {
+      EXPECT_EQ(calls[i].collective, i + 1);
+      EXPECT_EQ(calls[i].number, 2U);
+      EXPECT_EQ(calls[i].bytes, 400U);
+      EXPECT_EQ(calls[i].flags, health::TracedCall::replayed);
+      EXPECT_LE(calls[i - 1].end, calls[i].begin);
+      EXPECT_LT(calls[i].begin, calls[i].end);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace allfold::testing

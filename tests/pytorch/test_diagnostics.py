@@ -1,0 +1,77 @@
+"""Names, statistics and bad numbers through PyTorch."""
+
+import os
+import re
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import allfold
+import allfold.torch
+from diagnostics.jobs import command
+from pytorch.ranks import assert_equal, meet, on_ranks
+
+
+@on_ranks(4)
+def test_one_job_is_one_tree_with_its_straggler(rank, device):
+    pair, _ = dist.new_subgroups(2, group_desc="tp")
+    dist.new_group([0, 1, 2], group_desc="unused")
+    x = torch.zeros(8, device=device)
+    for _ in range(25):
+        time.sleep(0.02 * (rank == 3))
+        dist.all_reduce(x, group=pair)
+        dist.all_reduce(x, async_op=True).wait()
+        x.sum().item()
+    time.sleep(0.2)
+    assert allfold.torch.statistics().stragglers == [3]
+    assert allfold.torch.statistics(pair, device).calls == 25
+    if rank == 3:
+        text = command("status", "--pid", os.getpid())
+        assert len(re.findall("^job .*: 4 ranks$", text, re.M)) == 1
+        assert re.findall(r'^( +)group "(.*)"', text, re.M) == [
+            ("  ", "default_pg"),
+            ("    ", "tp"),
+        ]
+        assert re.findall(r"straggler: global rank (\d)", text) == ["3"]
+    meet("looked")
+
+
+@on_ranks(3)
+def test_a_late_sender_is_counted(rank):
+    x = torch.zeros(1)
+    for _ in range(20):
+        if rank == 1:
+            time.sleep(0.02)
+            dist.send(x, 2)
+        elif rank == 2:
+            dist.recv(x, 1)
+    if rank == 2:
+        text = command("status", "--pid", os.getpid())
+        assert re.search(r'straggler: global rank 1 .* in "default_pg messages"', text)
+    meet("looked")
+
+
+@on_ranks(4)
+def test_bad_numbers_are_traced_to_their_rank(rank, device):
+    weights = torch.nn.Parameter(torch.arange(5000.0, device=device).view(50, 100).T)
+    allfold.torch.check_equal(weights)
+    if rank == 2:
+        weights.data.view(torch.int32)[20, 7] ^= 1
+    with pytest.raises(allfold.DivergenceError, match="rank 2 differs from the majority") as caught:
+        allfold.torch.check_equal(weights)
+    assert caught.value.ranks == (2,)
+
+    os.environ["ALLFOLD_CHECK_FINITE"] = "1"
+    odd = dist.new_group([1, 3], group_desc="odd")
+    x = torch.ones(10, device=device)
+    if rank % 2 == 1:
+        x[4] = torch.nan if rank == 3 else 1
+        words = r'rank 1 holds a NaN at element 4 \[group "odd": rank 1 is global rank 3, pid \d+'
+        with pytest.raises(dist.DistBackendError, match=words):
+            dist.all_reduce(x, group=odd)
+            dist.barrier(odd)
+    total = torch.ones(1, device=device)
+    dist.all_reduce(total)
+    assert_equal(total, [4])
