@@ -138,10 +138,12 @@ void TagMatcher::time_out(const MessageWork& work) {
 void TagMatcher::wait(MessageWork& work, Milliseconds limit) {
   ++waiters_;
   bool needs_message = false;
+  bool is_shown = false;
   const Clock::time_point start = Clock::now();
   const auto leave = c10::make_scope_exit([&] {
     --waiters_;
     if (needs_message) --waiters_for_receives_;
+    if (is_shown) Adapter::show_wait(comm_, 0, {});
   });
   std::optional<Seconds> since;
   for (MessageBackOff back_off(Milliseconds{1}, Milliseconds{1});;) {
@@ -162,6 +164,8 @@ void TagMatcher::wait(MessageWork& work, Milliseconds limit) {
     const bool needs_polling = !receives_.empty() || is_closed_;
     if (!request && !std::exchange(needs_message, true)) ++waiters_for_receives_;
     lock.unlock();
+    if (needs_message && waited > inspection_period && !std::exchange(is_shown, true))
+      Adapter::show_wait(comm_, work.peer_, start);
     if (moved) {
       back_off.reset();
     } else {

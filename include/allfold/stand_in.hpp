@@ -27,6 +27,9 @@ class ALLFOLD_API Adapter {
   /// `peer`, as a wait for that rank. Any thread.
   static void count_wait(const Communicator& comm, int peer,
                          std::chrono::steady_clock::time_point since);
+  /// Shows such a wait in `allfold status` while it lasts. A `since` of zero ends that.
+  static void show_wait(const Communicator& comm, int peer,
+                        std::chrono::steady_clock::time_point since);
 };
 
 }  // namespace allfold

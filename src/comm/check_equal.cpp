@@ -92,7 +92,7 @@ class DigestExchange {
 struct Majority {
   /// The first rank of the largest set of equal buffers.
   int rank;
-  /// Whether no other set is as large.
+  /// Whether they are more than half.
   bool is_clear;
 };
 
@@ -101,9 +101,7 @@ Majority find_majority(std::span<const BufferDigest> all) {
   for (const BufferDigest& each : all) ++counts[each];
   const auto count_of = [&](const BufferDigest& each) { return counts[each]; };
   const auto first = std::ranges::max_element(all, {}, count_of);
-  const auto equals =
-      std::ranges::count(counts, count_of(*first), [](const auto& entry) { return entry.second; });
-  return {static_cast<int>(first - all.begin()), equals == 1};
+  return {static_cast<int>(first - all.begin()), 2 * count_of(*first) > std::ssize(all)};
 }
 
 /// `first_blocks` has, by rank, the first block that differs from the majority's.

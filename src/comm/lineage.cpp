@@ -24,6 +24,7 @@ struct RankInJob {
 struct RankOrigin {
   RankInJob inherited;
   std::uint64_t parent;
+  std::int64_t reserved_ranks;
   /// Whether that is the communicator that was split, shrunk or grown.
   std::int32_t is_direct;
   std::int32_t device;
@@ -94,7 +95,7 @@ std::vector<int> ranks_from_parent(std::span<const RankOrigin> all) {
     if (each.is_direct != 0) taken.insert(each.inherited.rank);
   }
   std::vector<int> ranks;
-  for (int next = 0; const RankOrigin& each : all) {
+  for (auto next = static_cast<int>(all[0].reserved_ranks); const RankOrigin& each : all) {
     while (taken.contains(next)) ++next;
     ranks.push_back(each.is_direct != 0 ? each.inherited.rank : next++);
   }
@@ -141,6 +142,7 @@ Lineage find_lineage(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
   if (const auto from = parent || !is_alone ? parent : best_offer()) {
     own.inherited = {from->identity.job, from->identity.global_rank, from->size};
     own.parent = from->id;
+    own.reserved_ranks = from->identity.reserved_ranks;
   }
   own.is_direct = parent ? 1 : 0;
   own.device = board.slot(rank).device;
@@ -149,6 +151,12 @@ Lineage find_lineage(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
   const std::vector<RankOrigin> all = bootstrap.all_gather(own);
 
   const PlaceInJob place = find_place(all, monitor.id());
+  std::int64_t reserved = all[0].reserved_ranks;
+  if (const int around = std::max(all[0].inherited.size, all[0].launched.size);
+      all[0].is_direct == 0)
+    reserved = place.is_whole_job
+                   ? 0
+                   : std::max<std::int64_t>(reserved, around > monitor.size() ? around : 0);
   std::map<std::uint64_t, int> hosts;
   int sharers = 0;
   for (int each = 0; each < monitor.size(); ++each) {
@@ -158,7 +166,7 @@ Lineage find_lineage(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
     if (each != rank && !board.is_replica()) continue;
     board.slot(each).identity.store({place.job, place.parent,
                                      place.global_ranks.empty() ? each : place.global_ranks[each],
-                                     host.first->second, all[each].host_name});
+                                     host.first->second, reserved, all[each].host_name});
   }
   // Ranks that share a process and a device are threads, of which each has its own waits.
   monitor.counters().share_clock(parent         ? parent->clock

@@ -62,7 +62,17 @@ void CommunicatorState::count_wait(int peer, Clock::time_point since) const {
   const Call receive{.kind = CallKind::recv,
                      .signature = Signature::make(CallKind::recv, {}, {}, peer, 0)};
   const std::lock_guard lock(mutex_);
-  if (monitor_) monitor_->counters().end_wait(receive, to_nanoseconds(since), now_nanoseconds());
+  if (!monitor_) return;
+  const std::int64_t now = now_nanoseconds();
+  monitor_->counters().end_wait(receive, to_nanoseconds(since), now);
+  if (health::Tracer* tracer = monitor_->tracer())
+    tracer->add_polling(receive.signature, to_nanoseconds(since), now);
+}
+
+void CommunicatorState::show_wait(int peer, Clock::time_point since) const {
+  if (!in_own_process()) return;
+  const std::lock_guard lock(mutex_);
+  if (monitor_) monitor_->board().slot(rank_).polling.store({peer, to_nanoseconds(since)});
 }
 
 }  // namespace comm
@@ -77,6 +87,10 @@ void Adapter::nest(Communicator& helper, Communicator& main) {
 }
 
 void Adapter::forget_calls(const Communicator& comm) { comm.state().forget_calls(); }
+
+void Adapter::show_wait(const Communicator& comm, int peer, Clock::time_point since) {
+  comm.state().show_wait(peer, since);
+}
 
 void Adapter::count_wait(const Communicator& comm, int peer, Clock::time_point since) {
   comm.state().count_wait(peer, since);

@@ -82,6 +82,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   /// These three are for `Adapter`.
   void nest_under(CommunicatorState& main);
   void forget_calls() const;
+  void show_wait(int peer, Clock::time_point since) const;
   void count_wait(int peer, Clock::time_point since) const;
   /// As `Monitor::named`, for an error that does not fail the communicator.
   [[nodiscard]] Error named(const Error& error) const;

@@ -16,6 +16,8 @@
 
 namespace allfold {
 
+class Completion;
+
 /// A run of elements within a buffer.
 struct Extent {
   std::size_t offset = 0;
@@ -60,6 +62,8 @@ struct Call {
   Stream stream{};
   /// The length of the caller's longer buffer, for statistics.
   std::size_t bytes = 0;
+  /// Null unless it runs in the background, while the program may do other work.
+  const Completion* completion = nullptr;
   /// It is a later part of a call that has been counted.
   bool continues = false;
 

@@ -67,6 +67,8 @@ bool Completion::done() const {
 bool Completion::wait_until(Clock::time_point deadline) const {
   refuse_after_fork();
   std::unique_lock lock(mutex_);
+  if (const Clock::time_point now = Clock::now(); now < deadline && awaited_since_ == 0)
+    awaited_since_ = to_nanoseconds(now);
   const auto next_check = [&] { return std::min(deadline, Clock::now() + inspection_period); };
   while (!finished_.wait_until(lock, next_check(), [&] { return parts_ == 0; })) {
     if (Clock::now() >= deadline) return false;

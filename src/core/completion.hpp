@@ -1,6 +1,7 @@
 // What a Request waits for.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
@@ -27,6 +28,10 @@ class Completion {
   /// False if the deadline came first. Throws the failure, or what an interrupt throws.
   bool wait_until(Clock::time_point deadline) const;
   void on_done(Callback callback);
+  /// For a thread that drives the calls itself.
+  void set_awaited_throughout() { awaited_since_.store(1, std::memory_order_relaxed); }
+  /// When the program first blocked for it, in nanoseconds, or 0.
+  [[nodiscard]] std::int64_t awaited_since() const { return awaited_since_.load(); }
 
  private:
   void refuse_after_fork() const;
@@ -34,6 +39,7 @@ class Completion {
   const std::uint64_t process_ = process_token();
   mutable std::mutex mutex_;
   mutable std::condition_variable finished_;
+  mutable std::atomic<std::int64_t> awaited_since_{0};
   std::size_t parts_;
   std::exception_ptr failure_;
   std::vector<Callback> callbacks_;

@@ -19,6 +19,7 @@ void BackgroundWorker::submit(const Call& call, std::shared_ptr<Completion> comp
   {
     const std::lock_guard lock(mutex_);
     inbox_.push_back(std::make_shared<BackgroundCall>(BackgroundCall{call, std::move(completion)}));
+    inbox_.back()->call.completion = inbox_.back()->completion.get();
     ++pending_;
     has_new_calls_.store(true);
   }

@@ -173,6 +173,8 @@ struct RankIdentity {
   std::uint64_t parent;
   std::int32_t global_rank;
   std::int32_t host;
+  /// In a subgroup, the global ranks below this may be those of ranks outside it.
+  std::int64_t reserved_ranks;
   FixedText<64> host_name;
 };
 
@@ -212,6 +214,13 @@ struct FiniteCheckCell {
   SharedValue<NonFiniteValue> found;
 };
 
+/// An adapter polls for a message of `peer`, or of any rank if that is negative.
+struct MessagePolling {
+  std::int64_t peer;
+  /// On the steady clock, or 0 while it does not.
+  std::int64_t since;
+};
+
 struct alignas(128) RankSlot {
   std::int32_t pid;
   std::int32_t device;
@@ -224,6 +233,7 @@ struct alignas(128) RankSlot {
   /// number mixed in.
   CallCell running;
   WaitCell wait;
+  SharedValue<MessagePolling> polling;
   SharedValue<RankIdentity> identity;
   SharedValue<GroupName> group_name;
   SharedValue<Lateness> lateness;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/completion.hpp"
 #include "health/statistics.hpp"
 #include "util/clock.hpp"
 
@@ -16,6 +17,12 @@ constexpr std::uint64_t entries_between_tallies = WaitLog::capacity / 8;
 constexpr std::int64_t most_excused = 1'000'000'000;
 
 }  // namespace
+
+std::int64_t held_up_from(const Call& call, std::int64_t begin, std::int64_t end) {
+  if (call.completion == nullptr || !is_point_to_point(call.kind)) return begin;
+  const std::int64_t awaited = call.completion->awaited_since();
+  return awaited == 0 ? end : std::min(std::max(awaited, begin), end);
+}
 
 std::int64_t WaitClock::add(std::int64_t begin, std::int64_t end) {
   std::int64_t until = until_.load(std::memory_order_relaxed);
@@ -42,6 +49,7 @@ void Counters::note_waits_elsewhere(const Call& call) {
 }
 
 void Counters::end_wait(const Call& call, std::int64_t begin, std::int64_t end) {
+  begin = held_up_from(call, begin, end);
   const bool is_short = end - begin < shortest_logged;
   short_waits_.store(is_short ? short_waits_.load(std::memory_order_relaxed) + 1 : 0,
                      std::memory_order_relaxed);

@@ -26,6 +26,11 @@ class WaitClock {
   std::atomic<std::int64_t> until_{0};
 };
 
+/// The time from which a wait of `call` has held the program up. A message in the background does
+/// so only once the program waits for it. A collective always counts, as PyTorch waits out of
+/// sight.
+std::int64_t held_up_from(const Call& call, std::int64_t begin, std::int64_t end);
+
 /// What a rank on one of several hosts has yet to pass on towards rank 0.
 struct ArrivalReport {
   /// A message that was late because of its sender, or its receiver.

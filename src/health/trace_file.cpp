@@ -96,11 +96,14 @@ std::uint64_t TraceFile::add(TracedCall call) {
   return calls_;
 }
 
-void TraceFile::end(std::uint64_t sequence, std::int64_t time, bool has_failed) {
+void TraceFile::end(std::uint64_t sequence, std::int64_t time, std::uint8_t flags,
+                    std::int64_t unawaited) {
   const std::lock_guard lock(mutex_);
   TracedCall& place = place_of(sequence);
   if (place.sequence != sequence) return;
-  if (has_failed) place.flags |= TracedCall::failed;
+  place.flags |= flags;
+  place.unawaited_microseconds =
+      static_cast<std::uint32_t>(std::min<std::int64_t>(unawaited / 1000, UINT32_MAX));
   place.end = time;
 }
 

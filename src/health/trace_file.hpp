@@ -15,7 +15,8 @@
 namespace allfold::health {
 
 struct TracedCall {
-  enum CallFlag : std::uint8_t { failed = 1, replayed = 2 };
+  /// A `polled` record is no call, but a time for which an adapter has polled for a message.
+  enum CallFlag : std::uint8_t { failed = 1, replayed = 2, polled = 4 };
 
   /// Counts the process's calls from 1, and is 0 while the rest is being written.
   std::uint64_t sequence;
@@ -35,7 +36,8 @@ struct TracedCall {
   std::uint8_t type;
   std::uint8_t op;
   std::uint8_t flags;
-  std::uint32_t unused;
+  /// How long it ran in the background before the program waited for it, up to 71 minutes.
+  std::uint32_t unawaited_microseconds;
 };
 static_assert(sizeof(TracedCall) == 64);
 
@@ -51,7 +53,7 @@ class TraceFile {
   /// Returns the call's `sequence`.
   std::uint64_t add(TracedCall call);
   /// Does nothing if later calls have taken that one's place.
-  void end(std::uint64_t sequence, std::int64_t time, bool has_failed);
+  void end(std::uint64_t sequence, std::int64_t time, std::uint8_t flags, std::int64_t unawaited);
   /// Appends a line after the calls. If the disk refuses, the trace lacks it.
   void note(const JsonObject& fields) noexcept;
 

@@ -24,7 +24,11 @@ std::uint64_t Tracer::begin(std::uint64_t number, const Signature& signature, st
                  ? static_cast<std::uint8_t>(signature.op())
                  : none,
        .flags = static_cast<std::uint8_t>(is_replayed ? TracedCall::replayed : 0),
-       .unused = 0});
+       .unawaited_microseconds = 0});
+}
+
+void Tracer::add_polling(const Signature& receive, std::int64_t since, std::int64_t until) {
+  file_->end(begin(0, receive, 0, since), until, TracedCall::polled, 0);
 }
 
 void Tracer::note_identity() const {

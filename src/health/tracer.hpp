@@ -9,6 +9,7 @@
 
 #include "core/call.hpp"
 #include "health/board.hpp"
+#include "health/counters.hpp"
 #include "health/trace_file.hpp"
 #include "util/clock.hpp"
 
@@ -23,9 +24,11 @@ class Tracer {
   /// Returns what `end` takes. A rank on a GPU has a clock of its own.
   std::uint64_t begin(std::uint64_t number, const Signature& signature, std::uint64_t bytes,
                       std::int64_t time, bool is_replayed = false);
-  void end(std::uint64_t call, std::int64_t time, bool has_failed) const {
-    file_->end(call, time, has_failed);
+  void end(std::uint64_t call, std::int64_t time, bool has_failed,
+           std::int64_t unawaited = 0) const {
+    file_->end(call, time, has_failed ? TracedCall::failed : 0, unawaited);
   }
+  void add_polling(const Signature& receive, std::int64_t since, std::int64_t until);
   /// For collectives that ran, but that cannot be recorded.
   void skip_to(std::uint64_t collective) { collectives_ = collective - 1; }
 
@@ -53,9 +56,10 @@ class TracedScope {
   /// `tracer` may be null.
   TracedScope(Tracer* tracer, const Call& call)
       : tracer_(tracer),
-        call_(tracer != nullptr
-                  ? tracer->begin(call.number, call.signature, call.bytes, now_nanoseconds())
-                  : 0) {}
+        call_(call),
+        began_(now_nanoseconds()),
+        record_(tracer != nullptr ? tracer->begin(call.number, call.signature, call.bytes, began_)
+                                  : 0) {}
   TracedScope(const TracedScope&) = delete;
   TracedScope& operator=(const TracedScope&) = delete;
   ~TracedScope() { end(true); }
@@ -64,12 +68,17 @@ class TracedScope {
 
  private:
   void end(bool has_failed) {
-    if (tracer_ != nullptr)
-      std::exchange(tracer_, nullptr)->end(call_, now_nanoseconds(), has_failed);
+    if (tracer_ == nullptr) return;
+    const std::int64_t now = now_nanoseconds();
+    // A call that has failed may be gone.
+    const std::int64_t unawaited = has_failed ? 0 : held_up_from(call_, began_, now) - began_;
+    std::exchange(tracer_, nullptr)->end(record_, now, has_failed, unawaited);
   }
 
   Tracer* tracer_;
-  std::uint64_t call_;
+  const Call& call_;
+  std::int64_t began_;
+  std::uint64_t record_;
 };
 
 }  // namespace allfold::health

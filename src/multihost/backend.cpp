@@ -92,6 +92,7 @@ class MultihostBackend final : public Backend {
     }
     // No call outlasts this function, so none needs to own it.
     Completion completion(calls.size());
+    completion.set_awaited_throughout();
     try {
       submit_all(calls, {std::shared_ptr<void>{}, &completion});
       drive(engines, [&] {

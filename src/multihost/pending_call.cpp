@@ -24,6 +24,7 @@ PendingCall::PendingCall(MultihostContext& context, Call made, std::uint64_t col
       completion(std::move(completion)),
       context_(context),
       lanes_(&context.pool) {
+  call.completion = this->completion.get();
   if (collective == 0 && context.shares_host(call.peer)) {
     on_host_ = call;
     on_host_.peer = context.topology.hosts.index_of(call.peer);

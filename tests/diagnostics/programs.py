@@ -69,6 +69,22 @@ def stuck_in_groups(join, is_deadlock):
         group.barrier()
 
 
+def prefetch(join):
+    """The receive is pending while the ranks work, of which rank 2 is slow."""
+    world = join()
+    data, batch = world.split(0, 0, name="data"), np.zeros(1)
+    for _ in range(25):
+        with allfold.group(blocking=False) as request:
+            if world.rank > 0:
+                data.recv(batch, 0)
+        time.sleep(0.04 if world.rank == 2 else 0.01)
+        world.barrier()
+        for peer in range(1, world.nranks) if world.rank == 0 else ():
+            data.send(batch, peer)
+        request.wait()
+    pause()
+
+
 def planted_nan(join):
     world = join()
     values = np.ones(100_000, np.float32)

@@ -35,6 +35,17 @@ def test_names_and_global_ranks_follow_split_shrink_and_grow():
     assert on_threads(6, body) == [[0, 1, 3, 4, 5, 2]] * 6
 
 
+def test_a_subgroup_grows_by_a_global_rank_that_nobody_has():
+    def body(world):
+        if world is None:
+            return global_ranks(allfold.Communicator().grow(3, unique_id, 2, device="cpu"))
+        pair = world.split(world.rank // 2, 0)
+        return global_ranks(pair.grow(3, unique_id) if world.rank < 2 else pair)
+
+    unique_id = allfold.get_unique_id()
+    assert on_threads([*cpu_ranks(4), None], body) == [[0, 1, 4]] * 2 + [[2, 3]] * 2 + [[0, 1, 4]]
+
+
 def test_an_error_says_where_the_ranks_at_fault_are():
     def body(world):
         group = world.split(world.rank // 2, world.rank, name='t"p\n\x1b[2J\x9b')

@@ -149,6 +149,7 @@ def test_check_equal_without_a_clear_answer():
     assert at_fault == (0, 1, 2) and "there is no majority" in message
     at_fault, message = divergences(ranks, [zeros.view(np.int32), zeros, zeros])
     assert at_fault == (0,) and "it passed 4 × int32" in message
+    assert divergences(ranks_on("cpu", 4), [zeros, zeros, zeros + 1, zeros + 2])[0] == (0, 1, 2, 3)
     swapped = np.array([1, 2], np.int64)
     assert divergences(ranks, [swapped, swapped, swapped[::-1].copy()])[0] == (2,)
     with allfold.group():

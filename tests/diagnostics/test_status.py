@@ -84,6 +84,12 @@ def test_prometheus(job):
     assert {sample.value for sample in families["allfold_failed"].samples} == {1}
 
 
+def test_a_terminal_without_unicode(job):
+    words = ["status", "--pid", str(job[0][0].pid)]
+    with started([*ALLFOLD, *words], {"PYTHONIOENCODING": "ascii"}) as status:
+        assert r"\u65e5\u672c" in status.stdout.read()
+
+
 def test_watch(job):
     ranks, _ = job
     words = ["status", "--watch", "0.1", "--pid", str(ranks[0].pid)]

@@ -102,6 +102,15 @@ def test_with_no_slow_rank_nobody_is_named(layout, device, loopback):
     assert findings(ranks) == []
 
 
+@pytest.mark.parametrize("layout", ["aaaa", "aabb"])
+def test_a_receive_in_the_background_excuses_nobody(layout, loopback, tmp_path):
+    ranks, _ = run_until_done(loopback, layout, "prefetch", ALLFOLD_TRACE=str(tmp_path))
+    eventually(lambda: findings(ranks))
+    filtered = command("status", "--pid", ranks[0].pid, "--group", "data")
+    for text in (filtered, command("trace", tmp_path, "-o", tmp_path / "merged.json")):
+        assert re.findall(r"straggler: global rank (\d)", text) == ["2"]
+
+
 @pytest.mark.parametrize("layout", ["aabb", "abcd"])
 def test_a_slow_link_is_shown_as_a_link(layout, namespaces, tmp_path):
     hosts = namespaces(len(set(layout)))

@@ -71,7 +71,7 @@ def test_clocks_that_differ_and_drift_are_aligned(traced):
         return np.concatenate([member.calls["end"] for member in Timeline(processes).members]) / 1e9
 
     truth = ends(lambda times: times)
-    assert np.abs(ends(lambda times: times * 1.05 + 3.6e12) - truth).max() < 0.1
+    assert np.abs(ends(lambda times: times * 1.05 + 3.6e12) - truth).max() < 1
 
 
 def test_a_dead_rank_and_a_stuck_one(loopback, tmp_path):

@@ -7,10 +7,13 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import allfold
 import allfold.torch
 from diagnostics.jobs import command
+from python.harness import eventually
 from pytorch.ranks import assert_equal, meet, on_ranks
 
 
@@ -51,6 +54,27 @@ def test_a_late_sender_is_counted(rank):
         text = command("status", "--pid", os.getpid())
         assert re.search(r'straggler: global rank 1 .* in "default_pg messages"', text)
     meet("looked")
+
+
+@on_ranks(3)
+def test_a_chain_of_receives_is_followed(rank):
+    x = torch.zeros(1)
+    if rank == 0:
+        found = eventually(lambda: re.findall("stuck: .*", command("status", "--pid", os.getpid())))
+        assert [line.split(" (")[0] for line in found] == ["stuck: others wait for global rank 0"]
+    else:
+        dist.recv(x, rank - 1)
+    if rank < 2:
+        dist.send(x, rank + 1)
+
+
+@on_ranks(2)
+def test_dtensors_are_compared_by_their_local_parts(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    with pytest.raises(allfold.DivergenceError, match="no majority"):
+        allfold.torch.check_equal(DTensor.from_local(torch.tensor([rank]), mesh, [Replicate()]))
+    with pytest.raises(ValueError, match="same shard"):
+        allfold.torch.check_equal(DTensor.from_local(torch.ones(2), mesh, [Shard(0)]))
 
 
 @on_ranks(4)

@@ -36,6 +36,8 @@ class BusyTime:
     def __init__(self, members: list[Member]) -> None:
         calls = np.concatenate([member.calls for member in members])
         calls = calls[calls["end"] != 0]
+        unawaited = calls["unawaited_microseconds"].astype(np.int64) * 1000
+        calls["begin"] = np.minimum(calls["begin"] + unawaited, calls["end"])
         calls = calls[np.argsort(calls["begin"])]
         ends = np.maximum.accumulate(calls["end"])
         begins = np.maximum(calls["begin"], np.concatenate([[0], ends[:-1]]))
@@ -62,7 +64,9 @@ def busy_times(members: list[Member]) -> dict[Member, BusyTime]:
 def find_lateness(members: list[Member], busy: dict[Member, BusyTime]) -> dict[Member, Lateness]:
     by_communicator = collections.defaultdict(list)
     for member in members:
-        by_communicator[member.id].append(member)
+        # A rank whose ring has lost its collectives must not keep the others from being compared.
+        if len(member.finished_collectives()) > 1:
+            by_communicator[member.id].append(member)
     found: dict[Member, Lateness] = {}
     for ranks in by_communicator.values():
         if len(ranks) > 1:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 
-from allfold._trace.reading import FAILED, REPLAYED, Member
+from allfold._trace.reading import FAILED, POLLED, REPLAYED, Member
 from allfold._trace.timeline import Timeline
 
 Event = dict[str, object]
@@ -65,7 +65,7 @@ def _calls(timeline: Timeline, member: Member) -> Iterator[tuple[str, Event]]:
     for number, collective, begin, end, size, peer, kind, *codes, flags in member.calls[
         fields
     ].tolist():
-        name = process.name_of("kind", kind) or "unknown"
+        name = "wait" if flags & POLLED else process.name_of("kind", kind) or "unknown"
         track = title if collective else f"{title}: {name}, peer {peer}"
         details = {
             "group": member.group,

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 SUFFIX = ".aftrace"
-FAILED, REPLAYED = 1, 2
+FAILED, REPLAYED, POLLED = 1, 2, 4
 
 _FORMAT = 1
 _HEADER_BYTES = 4096
@@ -24,7 +24,7 @@ _CALL = np.dtype(
         ("member", "<u4"),
         ("peer", "<i4"),
         *((name, "u1") for name in ("kind", "type", "op", "flags")),
-        ("unused", "<u4"),
+        ("unawaited_microseconds", "<u4"),
     ]
 )
 
@@ -142,7 +142,7 @@ def _members(process: Process, calls: Calls, notes: Iterable[dict[str, Any]]) ->
 
 
 def split_into_runs(processes: list[Process]) -> list[list[Process]]:
-    """Processes that share a communicator are of one run. The latest run comes first."""
+    """Processes that share a communicator, or a launch, are of one run. The latest comes first."""
     runs: list[tuple[set[str], list[Process]]] = []
     for process in processes:
         ids, together = {member.id for member in process.members}, [process]
@@ -151,5 +151,17 @@ def split_into_runs(processes: list[Process]) -> list[list[Process]]:
             run[0].update(ids)
             ids, together = run[0], run[1] + together
         runs.append((ids, together))
-    with_calls = [run for _, run in runs if any(len(m.calls) for p in run for m in p.members)]
+    launches: list[list[Process]] = []
+    for _, part in sorted(runs, key=lambda run: run[1][0].opened_wall):
+        if launches and _are_of_one_launch(launches[-1], part):
+            launches[-1] += part
+        else:
+            launches.append(part)
+    with_calls = [run for run in launches if any(len(m.calls) for p in run for m in p.members)]
     return sorted(with_calls, key=lambda run: -max(process.opened_wall for process in run))
+
+
+def _are_of_one_launch(*parts: list[Process]) -> bool:
+    """A launcher may give a job's id to the next one too, but then the global ranks repeat."""
+    first, second = ({(m.job, m.global_rank) for p in part for m in p.members} for part in parts)
+    return first.isdisjoint(second) and len({job for job, _ in first | second}) == 1

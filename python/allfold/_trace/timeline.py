@@ -11,6 +11,10 @@ class Timeline:
     def __init__(self, processes: list[Process]) -> None:
         self.processes = processes
         everyone = [member for process in processes for member in process.members]
+        # The ranks that `grow` adds may not know the name.
+        names = {member.id: member.group for member in everyone if member.rank == 0}
+        for member in everyone:
+            member.group = names.get(member.id, member.group)
         #: With the largest groups first. Those that no rank used are left out.
         used = {member.id for member in everyone if len(member.calls)}
         self.members = sorted(

@@ -1,6 +1,7 @@
 """The `allfold` command. docs/cli.md is its manual."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -21,6 +22,8 @@ def _open_closed_streams() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a subcommand and returns its exit status."""
     _open_closed_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="allfold", description="Exact, fast collective communication on CPUs and GPUs."
     )

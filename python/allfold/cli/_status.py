@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import sys
 
 from allfold import _core
 from allfold.cli import _status_prometheus, _status_text
@@ -72,7 +73,8 @@ def _run(arguments: argparse.Namespace) -> int:
         groups = [group for group in _core.live_jobs() if _passes(group, arguments)]
         print(json.dumps({"version": _JSON_VERSION, "jobs": groups}, indent=2))
     elif arguments.prometheus:
-        print(*_status_prometheus.lines(_read_jobs(arguments)), sep="\n")
+        lines = _status_prometheus.lines(_read_jobs(arguments))
+        sys.stdout.buffer.writelines(f"{line}\n".encode(errors="replace") for line in lines)
     elif arguments.watch:
         from allfold.cli import _status_watch
 

@@ -13,7 +13,7 @@ from allfold.cli._wording import (
     host_label,
     quoted,
     rank_label,
-    straggler_line,
+    straggler_lines,
 )
 
 if TYPE_CHECKING:
@@ -52,16 +52,15 @@ class Job:
         yield from _ends_of_long_waits(self.members)
         yield from self._slow_links()
         slowdowns = collections.defaultdict(list)
-        for group in self.groups:
+        for group in self.members:
             for rank in map(group["ranks"].__getitem__, group["stragglers"]):
-                slowdowns[rank["global_rank"]].append((rank["slowdown"], group["group"]))
-        for number in sorted(slowdowns, key=lambda each: -max(slowdowns[each])[0]):
-            rank = self.ranks[number]
-            yield straggler_line(number, rank["own_pid"], rank["host_name"], slowdowns[number])
+                who = rank["global_rank"], rank["own_pid"], rank["host_name"]
+                slowdowns[who].append((rank["slowdown"], group["group"]))
+        yield from straggler_lines(slowdowns)
 
     def _slow_links(self) -> Iterator[str]:
         worst: dict[tuple[str, ...], tuple[float, int, str]] = {}
-        for group in self.groups:
+        for group in self.members:
             # Each group numbers its own hosts.
             hosts = {rank["host"]: self.ranks[rank["global_rank"]] for rank in group["ranks"]}
             for link in group["links"]:
@@ -99,7 +98,9 @@ def jobs_of(groups: list[Group], passes: Callable[[Group], bool], with_unused: b
 def _ends_of_long_waits(groups: list[Group]) -> Iterator[str]:
     waits = [(g, rank) for g in groups for rank in g["ranks"] if rank["state"] == "waiting"]
     long_waits = [(g, rank) for g, rank in waits if rank["waited_seconds"] >= _LONG_WAIT_SECONDS]
-    peers = (g["ranks"][peer] for g, rank in long_waits for peer in rank["waiting_for"])
+    peers = (
+        g["ranks"][n] for g, rank in long_waits for n in {*rank["waiting_for"]} - {rank["rank"]}
+    )
     awaited = {rank["global_rank"]: rank for rank in peers}
     for number in sorted(awaited.keys() - {rank["global_rank"] for _, rank in waits}):
         rank = awaited[number]
@@ -108,7 +109,7 @@ def _ends_of_long_waits(groups: list[Group]) -> Iterator[str]:
         yield f"stuck: others wait for {who}, which {what}"
     if awaited and awaited.keys() <= {rank["global_rank"] for _, rank in long_waits}:
         numbers = ", ".join(map(str, sorted(awaited)))
-        yield f"stuck: global ranks {numbers} wait for one another; compare their calls"
+        yield f"stuck: global ranks {numbers} wait for one another, if perhaps in the background"
 
 
 def _order(group: Group) -> tuple[object, ...]:

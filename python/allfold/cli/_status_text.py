@@ -57,4 +57,5 @@ def activity(rank: Rank) -> str:
 
 
 def _call(call: _core.CallRecord) -> str:
-    return f"call {call['number']}: {call['description']}"
+    number = f"call {call['number']}: " if call["number"] else ""
+    return number + call["description"]

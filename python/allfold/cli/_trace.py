@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -26,9 +27,9 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         "paths",
         nargs="*",
         type=Path,
-        default=[Path("allfold-trace")],
+        default=[_default_folder()],
         metavar="PATH",
-        help="folders or trace files (default: allfold-trace)",
+        help="folders or trace files (default: that of ALLFOLD_TRACE, or allfold-trace)",
     )
     parser.add_argument(
         "-o",
@@ -55,6 +56,11 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         help="which run, from 1 for the latest",
     )
     parser.set_defaults(run=_run)
+
+
+def _default_folder() -> Path:
+    named = os.environ.get("ALLFOLD_TRACE", "").strip()
+    return Path(named if os.path.isdir(named) else "allfold-trace")
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -17,7 +17,7 @@ from allfold.cli._wording import (
     host_label,
     printable,
     quoted,
-    straggler_line,
+    straggler_lines,
 )
 
 _MOST_ROWS = 16
@@ -38,8 +38,12 @@ def lines(timeline: Timeline) -> Iterator[str]:
     )
     yield from _caveats(timeline, groups)
     yield ""
-    findings = [*_failures(groups), *_slow_links(groups, by_rank), *_stragglers(timeline, by_rank)]
-    yield from findings or ["No rank or link stands out."]
+    findings = [*_failures(groups), *_slow_links(groups, by_rank), *_stragglers(timeline)]
+    yield from findings or [
+        "No rank or link stands out."
+        if timeline.lateness
+        else "There are too few collectives to compare the ranks."
+    ]
     for rows in (_rank_rows(timeline, by_rank), _call_rows(members)):
         yield ""
         yield from columns(rows[: 1 + _MOST_ROWS])
@@ -98,14 +102,13 @@ def _slow_links(groups: list[list[Member]], by_rank: dict[int, list[Member]]) ->
     return (f"slow link: from {source} to {target}" for source, target in sorted(links))
 
 
-def _stragglers(timeline: Timeline, by_rank: dict[int, list[Member]]) -> Iterator[str]:
+def _stragglers(timeline: Timeline) -> Iterator[str]:
     slowdowns = collections.defaultdict(list)
     for member, late in timeline.lateness.items():
         if late.slowdown:
-            slowdowns[member.global_rank].append((late.slowdown, member.group))
-    for number in sorted(slowdowns, key=lambda each: -max(slowdowns[each])[0]):
-        member = by_rank[number][0]
-        yield straggler_line(number, member.process.pid, member.host_name, slowdowns[number])
+            who = member.global_rank, member.process.pid, member.host_name
+            slowdowns[who].append((late.slowdown, member.group))
+    return straggler_lines(slowdowns)
 
 
 def _rank_rows(timeline: Timeline, by_rank: dict[int, list[Member]]) -> list[tuple[str, ...]]:

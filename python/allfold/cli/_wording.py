@@ -1,7 +1,7 @@
 """How `allfold status` and `allfold trace` put names, figures and findings into words."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 # Controls, and the characters that would reorder or break the rest of a line.
 _HIDDEN = {"Cc", "Zl", "Zp", "Cs"}
@@ -49,13 +49,14 @@ def rank_label(global_rank: int, pid: int, host_name: str) -> str:
     return f"global rank {global_rank} (pid {pid} on {printable(host_name)})"
 
 
-def straggler_line(
-    global_rank: int, pid: int, host_name: str, slowdowns: Iterable[tuple[float, str]]
-) -> str:
-    """`slowdowns` has each group in which the rank is a straggler."""
-    worst = sorted(slowdowns, reverse=True)[:3]
-    shares = ", ".join(f"{share:.1%} of the time in {quoted(group)}" for share, group in worst)
-    return f"straggler: {rank_label(global_rank, pid, host_name)}. The others wait for it {shares}"
+def straggler_lines(
+    slowdowns: Mapping[tuple[int, int, str], list[tuple[float, str]]],
+) -> Iterator[str]:
+    """For each global rank, pid and host, `slowdowns` has the groups in which it is a straggler."""
+    for who in sorted(slowdowns, key=lambda each: -max(slowdowns[each])[0]):
+        worst = sorted(slowdowns[who], reverse=True)[:3]
+        shares = ", ".join(f"{share:.1%} of the time in {quoted(group)}" for share, group in worst)
+        yield f"straggler: {rank_label(*who)}. The others wait for it {shares}"
 
 
 def host_label(number: int, name: str) -> str:

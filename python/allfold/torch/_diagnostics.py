@@ -15,6 +15,13 @@ def check_equal(tensor: torch.Tensor, group: dist.ProcessGroup | DeviceMesh | No
 
     The error's `ranks` are the group's ranks that differ from the majority. The group stays usable.
     """
+    if hasattr(tensor, "to_local") and hasattr(tensor, "placements"):
+        if group is None and not all(each.is_replicate() for each in tensor.placements):
+            raise ValueError(
+                f"allfold: a DTensor with the placements {tensor.placements} differs between ranks"
+                " by design; pass the group of the ranks that hold the same shard"
+            )
+        tensor = tensor.to_local()
     backend = _operators.backend_of(_operators.resolve_group(group), tensor.device.type)
     detached = tensor.detach()
     if found := _backend.load().check_equal(backend, detached._cdata):
