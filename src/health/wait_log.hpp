@@ -15,6 +15,7 @@
 namespace allfold::health {
 
 struct WaitEntry {
+  // NOLINTNEXTLINE(performance-enum-size): a narrower one would leave padding in shared memory
   enum class Kind : std::uint32_t {
     /// In the collective with this key.
     wait,

@@ -9,7 +9,9 @@ namespace allfold::gpu {
 namespace {
 
 void launch_stamps(Launcher& launcher, std::span<const LaunchRequest> requests, bool is_end) {
-  for (const auto& [rank, call, stream, capture, serial, planned] : requests) {
+  for (const LaunchRequest& request : requests) {
+    const GpuRank* const rank = request.rank;
+    const Call* const call = request.call;
     if (rank->stamps == nullptr) continue;
     const algorithms::StampRecord record{call->signature, call->number, call->bytes, is_end,
                                          launcher.is_captured()};
