@@ -25,7 +25,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   }
 
   const auto job = read_job(memory, [](int, int) { return 0; });
-  if (job && job->ranks.size() > ranks) std::abort();
+  // A replica has no logs, so more slots fit in its memory.
+  if (job && sizeof(BoardHeader) + job->ranks.size() * sizeof(RankSlot) > memory.size())
+    std::abort();
   const Board board(memory.data(), ranks, false);
   const std::int64_t now = 1'000'000'000;
   for (const auto& error :
