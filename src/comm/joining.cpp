@@ -130,11 +130,6 @@ void CommunicatorState::set_up(const bootstrap::Rendezvous& rendezvous,
 void CommunicatorState::descend_from(CommunicatorState& parent, std::string_view suffix) {
   tuning_ = parent.tuning_;
   parent_ = Ancestor::of(*parent.monitor_);
-  // Only a `split` has a suffix, and leaves living ranks out.
-  std::int64_t& reserved = parent_->identity.reserved_ranks;
-  for (int rank = 0; rank < parent.size_ && !suffix.empty(); ++rank)
-    reserved = std::max<std::int64_t>(
-        reserved, parent.monitor_->board().slot(rank).identity.load().global_rank + 1);
   if (name().empty()) set_name(concat(parent.name(), suffix));
 }
 
@@ -160,6 +155,11 @@ void CommunicatorState::join_split_of(CommunicatorState& parent, int color, int 
   const CallLock call_lock(parent);
   has_parent_ = true;
   descend_from(parent, concat("/", color));
+  // The parent's other ranks live on, and keep their global ranks.
+  std::int64_t& reserved = parent_->identity.reserved_ranks;
+  for (int rank = 0; rank < parent.size_; ++rank)
+    reserved = std::max<std::int64_t>(
+        reserved, parent.monitor_->board().slot(rank).identity.load().global_rank + 1);
   retry_check_ = parent.retry_check_;
   ancestors_ = parent.ancestors_;
   std::erase_if(ancestors_, [](const auto& each) { return each.expired(); });

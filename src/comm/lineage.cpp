@@ -125,6 +125,14 @@ PlaceInJob find_place(std::span<const RankOrigin> all, std::uint64_t id) {
   return {id, 0, {}, true};
 }
 
+/// As in `RankIdentity`, for a communicator that is not its whole job.
+std::int64_t reserved_ranks(std::span<const RankOrigin> all) {
+  const RankOrigin& first = all[0];
+  const int around = std::max(first.inherited.size, first.launched.size);
+  if (first.is_direct != 0 || around <= std::ssize(all)) return first.reserved_ranks;
+  return std::max<std::int64_t>(first.reserved_ranks, around);
+}
+
 }  // namespace
 
 Ancestor Ancestor::of(health::Monitor& monitor) {
@@ -151,12 +159,7 @@ Lineage find_lineage(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
   const std::vector<RankOrigin> all = bootstrap.all_gather(own);
 
   const PlaceInJob place = find_place(all, monitor.id());
-  std::int64_t reserved = all[0].reserved_ranks;
-  if (const int around = std::max(all[0].inherited.size, all[0].launched.size);
-      all[0].is_direct == 0)
-    reserved = place.is_whole_job
-                   ? 0
-                   : std::max<std::int64_t>(reserved, around > monitor.size() ? around : 0);
+  const std::int64_t reserved = place.is_whole_job ? 0 : reserved_ranks(all);
   std::map<std::uint64_t, int> hosts;
   int sharers = 0;
   for (int each = 0; each < monitor.size(); ++each) {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -37,11 +38,18 @@ class Job:
     id: str
     #: The groups to show with their depths, each ahead of its descendants.
     tree: list[tuple[int, Group]]
-    #: By global rank, as the largest group that has it shows it.
-    ranks: dict[int, Rank]
-    hosts: int
-    #: With the groups that are not shown.
+    #: With the groups that are not shown, and the largest first.
     members: list[Group]
+
+    @functools.cached_property
+    def ranks(self) -> dict[int, Rank]:
+        """By global rank, as the largest group that has it shows it."""
+        ranks = {r["global_rank"]: r for group in reversed(self.members) for r in group["ranks"]}
+        return dict(sorted(ranks.items()))
+
+    @functools.cached_property
+    def hosts(self) -> int:
+        return max(len({rank["host"] for rank in group["ranks"]}) for group in self.members)
 
     @property
     def groups(self) -> list[Group]:
@@ -88,10 +96,7 @@ def jobs_of(groups: list[Group], passes: Callable[[Group], bool], with_unused: b
         if not any(map(_is_active, members)) and not shown:
             shown = [group for _, group in _tree(wanted, members)[:1]]
         if shown:
-            ranks = {r["global_rank"]: r for group in reversed(members) for r in group["ranks"]}
-            hosts = max(len({rank["host"] for rank in group["ranks"]}) for group in members)
-            in_order = dict(sorted(ranks.items()))
-            jobs.append(Job(name, _tree(shown, members), in_order, hosts, members))
+            jobs.append(Job(name, _tree(shown, members), members))
     return jobs
 
 
