@@ -93,7 +93,8 @@ def test_a_terminal_without_unicode(job):
 def test_watch(job):
     ranks, _ = job
     words = ["status", "--watch", "0.1", "--pid", str(ranks[0].pid)]
-    with started([*ALLFOLD, *words], {"COLUMNS": "200"}) as watch:
+    # Tests that a script runs in the background would pass an ignored SIGINT on.
+    with started(["env", "--default-signal=INT", *ALLFOLD, *words], {"COLUMNS": "200"}) as watch:
         lines = [watch.stdout.readline() for _ in range(14)]
         watch.send_signal(signal.SIGINT)
         assert watch.wait(DEADLINE) == 128 + signal.SIGINT
