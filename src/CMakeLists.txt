@@ -5,8 +5,12 @@ foreach(layer IN ITEMS util core numeric plan bootstrap health transport cpu gpu
 endforeach()
 
 # A small call passes small structures along. Vectorised, their copies stall on store forwarding.
+# It also depends on inlining, which GCC by default stops once a unit has grown by 40%, so that
+# unrelated code would slow it down.
 foreach(layer IN ITEMS plan cpu comm)
-  target_compile_options(allfold_${layer} PRIVATE -fno-tree-vectorize -fno-plt)
+  target_compile_options(
+    allfold_${layer} PRIVATE -fno-tree-vectorize -fno-plt -fno-semantic-interposition
+                             $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=200>)
 endforeach()
 
 get_property(objects GLOBAL PROPERTY ALLFOLD_OBJECTS)

@@ -39,16 +39,23 @@ void CommunicatorState::refuse_use() const {
   throw UsageError("this communicator has been destroyed");
 }
 
-void CommunicatorState::check_memory(const Call& call, const Argument& send,
-                                     const Argument& recv) const {
+[[gnu::always_inline]] inline std::size_t CommunicatorState::check_memory(
+    const Call& call, const Argument& send, const Argument& recv) const {
   try {
-    if (send.buffer.count > 0)
-      backend_->check_buffer(send.name, call.input, send.buffer.bytes(), &call.stream);
-    if (recv.buffer.count > 0)
-      backend_->check_buffer(recv.name, call.output, recv.buffer.bytes(), &call.stream);
+    std::size_t input_bytes = 0;
+    std::size_t output_bytes = 0;
+    if (send.buffer.count > 0) {
+      input_bytes = send.buffer.bytes();
+      backend_->check_buffer(send.name, call.input, input_bytes, &call.stream);
+    }
+    if (recv.buffer.count > 0) {
+      output_bytes = recv.buffer.bytes();
+      backend_->check_buffer(recv.name, call.output, output_bytes, &call.stream);
+    }
     if (call.scalar_address != nullptr)
       backend_->check_buffer("op's scalar", call.scalar_address, size_of(call.type), &call.stream);
     if (call.norm) check_norm_memory(*backend_, *call.norm, call.stream);
+    return std::max(input_bytes, output_bytes);
   } catch (const InvalidArgumentError& error) {
     throw InvalidArgumentError(concat(call.kind, ": ", error.what()));
   }
@@ -63,8 +70,7 @@ void CommunicatorState::submit(Call& call, const Argument& send, const Argument&
   if (is_suspended()) [[unlikely]] {
     throw UsageError(concat(call.kind, ": the communicator is suspended; resume it first"));
   }
-  check_memory(call, send, recv);
-  call.bytes = std::max(send.buffer.bytes(), recv.buffer.bytes());
+  call.bytes = check_memory(call, send, recv);
   if (retry_check_) [[unlikely]] {
     check_retry(call);
   }

@@ -134,7 +134,8 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   void check_source(const char* method, int peer) const;
   /// The error for a peer that is lost, once all that it sent has been received.
   [[nodiscard]] std::optional<Error> loss_of_sender(int peer) const;
-  void check_memory(const Call& call, const Argument& send, const Argument& recv) const;
+  /// Returns the length of the longer buffer.
+  std::size_t check_memory(const Call& call, const Argument& send, const Argument& recv) const;
   /// For a call on a communicator that has failed. It discards the output first.
   void throw_failure(Call& call, const Argument& send, const Argument& recv) const;
   /// For a call that the back end never gets, because the communicator has failed.

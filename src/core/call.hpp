@@ -53,6 +53,8 @@ struct Call {
   std::shared_ptr<const void> input_owner{};
   /// Whether input and output overlap, in the one way that the call allows.
   bool in_place = false;
+  /// It is a later part of a call that has been counted.
+  bool continues = false;
   /// The other end of a send or receive.
   int peer = 0;
   /// The pre-multiplied sum's scalar: the accumulator's bits (numeric/scalar.hpp), unless
@@ -64,8 +66,6 @@ struct Call {
   std::size_t bytes = 0;
   /// Null unless it runs in the background, while the program may do other work.
   const Completion* completion = nullptr;
-  /// It is a later part of a call that has been counted.
-  bool continues = false;
 
   /// Errors show it to the user, so it names a root or a peer by the communicator's number. `root`
   /// and `peer` are in the numbering of the back end's team, which may be another.
