@@ -7,8 +7,8 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import allfold
 import allfold.torch
@@ -73,8 +73,43 @@ def test_dtensors_are_compared_by_their_local_parts(rank):
     mesh = init_device_mesh("cpu", (2,))
     with pytest.raises(allfold.DivergenceError, match="no majority"):
         allfold.torch.check_equal(DTensor.from_local(torch.tensor([rank]), mesh, [Replicate()]))
-    with pytest.raises(ValueError, match="same shard"):
-        allfold.torch.check_equal(DTensor.from_local(torch.ones(2), mesh, [Shard(0)]))
+    sharded = DTensor.from_local(torch.tensor([rank]), mesh, [Shard(0)])
+    assert differing(sharded) == ()
+    assert differing(sharded, dist.group.WORLD) == (0, 1)
+    assert differing(sharded.redistribute(placements=[Replicate()], async_op=True)) == ()
+    for wrong, words in ((None, "not NoneType"), (torch.nn.Linear(1, 1), "not Linear; call it")):
+        with pytest.raises(TypeError, match=words):
+            allfold.torch.check_equal(wrong)
+
+
+def differing(*arguments):
+    try:
+        allfold.torch.check_equal(*arguments)
+    except allfold.DivergenceError as error:
+        return error.ranks
+    return ()
+
+
+@on_ranks(4)
+def test_dtensors_are_compared_where_they_are_replicated(rank):
+    def spread(value, mesh, *placements):
+        return DTensor.from_local(torch.tensor([float(value)]), mesh, placements)
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+    assert differing(spread(rank // 2, mesh["dp"], Replicate())) == ()
+    for other in (Shard(0), Partial()):
+        assert differing(spread(rank // 2, mesh, other, Replicate())) == ()
+        assert differing(spread(rank // 2, mesh, other, Replicate()), mesh) == ()
+        assert differing(spread(rank == 3, mesh, other, Replicate())) == (2, 3)
+    assert differing(spread(rank == 3, mesh, Replicate(), Replicate())) == (1, 3)
+    assert differing(torch.ones(1), mesh) == ()
+    assert differing(torch.tensor([rank % 2]), mesh) == (0, 1)
+
+    three = DeviceMesh("cpu", [1, 2, 3])
+    assert differing(spread(rank == 3, three, Replicate())) == ((2,) if rank else ())
+    if rank == 0:
+        with pytest.raises(ValueError, match="a mesh that this rank is not in"):
+            allfold.torch.check_equal(torch.ones(1), three)
 
 
 @on_ranks(4)
