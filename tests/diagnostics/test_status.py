@@ -7,6 +7,7 @@ import signal
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from allfold.cli._status_jobs import jobs_of
 from net.network import Loopback
 from python.harness import ALLFOLD, DEADLINE, eventually, finish, started
 
@@ -69,6 +70,36 @@ def test_a_chain_of_waits_is_followed_through_hidden_groups(is_deadlock, finding
     words = ("status", "--pid", ranks[0].pid, "--group", "tp")
     (found,) = eventually(lambda: re.findall("stuck: (.*)", command(*words)))
     assert re.match(finding, found)
+
+
+def findings_of(group):
+    (job,) = jobs_of([group], lambda _: True, with_unused=True)
+    return list(job.findings())
+
+
+@pytest.mark.parametrize(
+    ("state", "finding"),
+    [
+        ("running", r"straggler: global rank 3 \(.*\)\. The others wait for it 25"),
+        ("dead", r"former straggler: global rank 3 .*, which is dead\. The others waited for"),
+        ("left", r"former straggler: global rank 3 .*, which has left\. The others waited for"),
+    ],
+)
+def test_a_straggler_that_is_gone_is_marked(state, finding, job):
+    (odd,) = groups_of(job[0][0], "--group", "日本", "--rank", 1)
+    odd["stragglers"] = [1]
+    odd["ranks"][1] |= {"state": state, "slowdown": 0.25}
+    (found,) = findings_of(odd)
+    assert re.match(finding, found)
+
+
+def test_a_slow_link_that_carried_no_data(job):
+    (world,) = groups_of(job[0][0], "--group", "wor")
+    world["ranks"][1]["host"] = 1
+    link = {"from_host": 1, "to_host": 0, "waiting_seconds": 2, "is_slow": True}
+    for count, words in ((0, "messages that were under way"), (9, "was under way, of 9 B")):
+        (found,) = findings_of(world | {"links": [link | {"bytes": count}], "stragglers": []})
+        assert found.endswith(words)
 
 
 def test_prometheus(job):

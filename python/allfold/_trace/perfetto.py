@@ -26,13 +26,17 @@ def _events(timeline: Timeline) -> Iterator[Event]:
     # for the main one.
     numbers = itertools.count(1)
     pids: dict[Hashable, int] = {}
-    for member in sorted(timeline.members, key=lambda member: member.global_rank):
+    jobs = {job: index for index, job in enumerate(timeline.jobs)}
+    for member in sorted(timeline.members, key=lambda each: (jobs[each.job], each.global_rank)):
         process = member.process
-        if (rank := (process, member.global_rank)) not in pids:
+        if (rank := (process, member.job_rank)) not in pids:
             pid = pids[rank] = next(numbers)
-            title = f"rank {member.global_rank} (pid {process.pid} on {member.host_name})"
+            title = (
+                f"rank {member.global_rank}{timeline.of_job(member.job)} "
+                f"(pid {process.pid} on {member.host_name})"
+            )
             yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}}
-            order = {"sort_index": member.global_rank}
+            order = {"sort_index": pid}
             yield {"ph": "M", "name": "process_sort_index", "pid": pid, "args": order}
         places: dict[str, Event] = {}
         for track, event in _calls(timeline, member):

@@ -27,6 +27,12 @@ _CALL = np.dtype(
         ("unawaited_microseconds", "<u4"),
     ]
 )
+_IDENTITY = {
+    **dict.fromkeys(("id", "job", "group", "host_name", "device"), str),
+    **dict.fromkeys(("size", "rank", "global_rank", "host"), int),
+}
+_NOTE_FIELDS = {"member": int, "error": str, "slow_link_from": int, **_IDENTITY}
+_NOTE_START = b'{"member"'
 
 Calls = NDArray[np.void]
 
@@ -74,6 +80,11 @@ class Member:
     error: str | None = None
     slow_links_from: list[int] = dataclasses.field(default_factory=list)
 
+    @property
+    def job_rank(self) -> tuple[str, int]:
+        """A process may be in several jobs, and each job numbers its own ranks."""
+        return self.job, self.global_rank
+
     def finished_collectives(self) -> Calls:
         calls = self.calls
         is_finished = (calls["end"] != 0) & (calls["flags"] & FAILED == 0)
@@ -120,24 +131,40 @@ def read_process(path: Path) -> Process:
 
 
 def _notes(text: bytes) -> Iterator[dict[str, Any]]:
-    # What follows the last line feed was cut off as it was written.
-    for line in text.split(b"\n")[:-1]:
-        yield json.loads(line.decode(errors="replace"))
+    """Those that are whole. A full disk may have cut any of them off."""
+    for line in text.split(b"\n"):
+        # The next note is appended to what there is of a torn one.
+        start = max(line.rfind(_NOTE_START), 0)
+        try:
+            note = json.loads(line[start:].decode(errors="replace"))
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(note, dict) and "member" in note and all(map(_is_valid, note.items())):
+            yield note
+
+
+def _is_valid(field: tuple[str, Any]) -> bool:
+    name, value = field
+    kind = _NOTE_FIELDS.get(name)
+    if kind is int:
+        return type(value) is int and 0 <= value < 2**31
+    return kind is None or isinstance(value, kind)
 
 
 def _members(process: Process, calls: Calls, notes: Iterable[dict[str, Any]]) -> list[Member]:
     members: dict[int, Member] = {}
     for note in notes:
-        number = note.pop("member")
+        number = note["member"]
         if number in members:
             member = members[number]
             member.group = note.get("group", member.group)
             member.error = note.get("error", member.error)
             if "slow_link_from" in note:
                 member.slow_links_from.append(note["slow_link_from"])
-        elif "id" in note:
+        elif note.keys() >= _IDENTITY.keys():
             first, last = np.searchsorted(calls["member"], [number, number + 1])
-            members[number] = Member(process, calls=calls[first:last].copy(), **note)
+            identity = {name: note[name] for name in _IDENTITY}
+            members[number] = Member(process, calls=calls[first:last].copy(), **identity)
     return list(members.values())
 
 
@@ -163,5 +190,6 @@ def split_into_runs(processes: list[Process]) -> list[list[Process]]:
 
 def _are_of_one_launch(*parts: list[Process]) -> bool:
     """A launcher may give a job's id to the next one too, but then the global ranks repeat."""
-    first, second = ({(m.job, m.global_rank) for p in part for m in p.members} for part in parts)
-    return first.isdisjoint(second) and len({job for job, _ in first | second}) == 1
+    first, second = ({m.job_rank for p in part for m in p.members} for part in parts)
+    shared_jobs = {job for job, _ in first} & {job for job, _ in second}
+    return first.isdisjoint(second) and bool(shared_jobs)

@@ -21,6 +21,8 @@ class Timeline:
             (member for member in everyone if member.id in used),
             key=lambda member: (-member.size, member.group, member.id, member.rank),
         )
+        #: The one with the largest group first.
+        self.jobs = list(dict.fromkeys(member.job for member in self.members))
         self.largest_correction = clocks.align(self.members)
         self.busy = busy_times(self.members)
         self.lateness = find_lateness(self.members, self.busy)
@@ -30,3 +32,7 @@ class Timeline:
             for member in self.members
             for edge in ("begin", "end")
         )
+
+    def of_job(self, job: str) -> str:
+        """The words that tell a rank or a group from its namesakes in other jobs, if any."""
+        return f" of job {job}" * (len(self.jobs) > 1)

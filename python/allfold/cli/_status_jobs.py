@@ -59,12 +59,19 @@ class Job:
         """The ranks that are awaited now, the slow links, and the stragglers, worst first."""
         yield from _ends_of_long_waits(self.members)
         yield from self._slow_links()
+        yield from self._stragglers()
+
+    def _stragglers(self) -> Iterator[str]:
         slowdowns = collections.defaultdict(list)
+        states = collections.defaultdict(set)
         for group in self.members:
             for rank in map(group["ranks"].__getitem__, group["stragglers"]):
-                who = rank["global_rank"], rank["own_pid"], rank["host_name"]
+                who = rank_label(rank["global_rank"], rank["own_pid"], rank["host_name"])
                 slowdowns[who].append((rank["slowdown"], group["group"]))
-        yield from straggler_lines(slowdowns)
+                states[who].add(rank["state"])
+        fates = {who: "has left" for who, own in states.items() if own == {"left"}}
+        fates |= {who: "is dead" for who, own in states.items() if "dead" in own}
+        return straggler_lines(slowdowns, fates)
 
     def _slow_links(self) -> Iterator[str]:
         worst: dict[tuple[str, ...], tuple[float, int, str]] = {}
@@ -78,9 +85,11 @@ class Job:
                     found = (link["waiting_seconds"], link["bytes"], group["group"])
                     worst[labels] = max(found, worst.get(labels, found))
         for (source, target), (seconds, count, name) in sorted(worst.items()):
+            # Some messages, such as those of a barrier, carry no data.
+            what = f"data that was under way, of {format_bytes(count)}"
             yield (
                 f"slow link: from {source} to {target}. In {quoted(name)}, a rank has waited "
-                f"{format_seconds(seconds)} for data that was under way, of {format_bytes(count)}"
+                f"{format_seconds(seconds)} for {what if count else 'messages that were under way'}"
             )
 
 

@@ -73,26 +73,27 @@ def _rank_table(job: Job, changes: _Changes) -> Table:
     memberships = collections.defaultdict(list)
     for group in job.groups:
         for rank in group["ranks"]:
-            memberships[rank["global_rank"]].append((group, rank))
+            # A rank from `grow` may have the number of one that has died.
+            memberships[rank["global_rank"], rank["own_pid"]].append((group, rank))
     late_now = {
-        number: max(changes.per_second(*each, lambda rank: rank["late_seconds"]) for each in own)
-        for number, own in memberships.items()
+        who: max(changes.per_second(*each, lambda rank: rank["late_seconds"]) for each in own)
+        for who, own in memberships.items()
     }
     late = {n: sum(rank["late_seconds"] for _, rank in own) for n, own in memberships.items()}
     names = ("global rank", "host", "pid", "state", "late now", "", "arrived last", "late in all")
     table = Table(*names, box=None, caption=_rest(len(memberships)))
-    for number in sorted(memberships, key=lambda n: (-late_now[n], -late[n]))[:_MOST_ROWS]:
-        ranks = [rank for _, rank in memberships[number]]
+    for who in sorted(memberships, key=lambda n: (-late_now[n], -late[n]))[:_MOST_ROWS]:
+        ranks = [rank for _, rank in memberships[who]]
         own = max(ranks, key=lambda rank: rank["state"] == "waiting")
         table.add_row(
-            str(number),
+            str(own["global_rank"]),
             Text(printable(own["host_name"])),
             str(own["pid"] or own["own_pid"]),
             own["state"],
-            f"{late_now[number]:.1%}",
-            ProgressBar(max(0.05, *late_now.values()), late_now[number], width=10),
+            f"{late_now[who]:.1%}",
+            ProgressBar(max(0.05, *late_now.values()), late_now[who], width=10),
             f"{sum(rank['arrived_last'] for rank in ranks):,}",
-            format_seconds(late[number]),
+            format_seconds(late[who]),
         )
     return table
 

@@ -45,18 +45,21 @@ def columns(rows: Sequence[Sequence[str]], indent: str = "") -> Iterator[str]:
     return (indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def rank_label(global_rank: int, pid: int, host_name: str) -> str:
-    return f"global rank {global_rank} (pid {pid} on {printable(host_name)})"
+def rank_label(global_rank: int, pid: int, host_name: str, of_job: str = "") -> str:
+    return f"global rank {global_rank}{printable(of_job)} (pid {pid} on {printable(host_name)})"
 
 
 def straggler_lines(
-    slowdowns: Mapping[tuple[int, int, str], list[tuple[float, str]]],
+    slowdowns: Mapping[str, list[tuple[float, str]]], fates: Mapping[str, str]
 ) -> Iterator[str]:
-    """For each global rank, pid and host, `slowdowns` has the groups in which it is a straggler."""
-    for who in sorted(slowdowns, key=lambda each: -max(slowdowns[each])[0]):
+    """By a rank's label: the groups in which it is a straggler, and its fate if it is gone."""
+    for who in sorted(slowdowns, key=lambda each: (each in fates, -max(slowdowns[each])[0])):
         worst = sorted(slowdowns[who], reverse=True)[:3]
         shares = ", ".join(f"{share:.1%} of the time in {quoted(group)}" for share, group in worst)
-        yield f"straggler: {rank_label(*who)}. The others wait for it {shares}"
+        if who in fates:
+            yield f"former straggler: {who}, which {fates[who]}. The others waited for it {shares}"
+        else:
+            yield f"straggler: {who}. The others wait for it {shares}"
 
 
 def host_label(number: int, name: str) -> str:
