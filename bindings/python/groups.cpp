@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "allfold/group.hpp"
+#include "allfold/stand_in.hpp"
 #include "call.hpp"
 
 namespace allfold::python {
@@ -31,7 +32,7 @@ std::size_t release_finished() {
   // Releasing an object can run any code, this function included, so that comes last.
   std::vector<RunningGroup> before = std::exchange(running(), {});
   for (RunningGroup& each : before) {
-    if (!each.request.done()) running().push_back(std::move(each));
+    if (!Adapter::is_done(each.request)) running().push_back(std::move(each));
   }
   return running().size();
 }

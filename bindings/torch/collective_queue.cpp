@@ -1,9 +1,17 @@
 // Running a queue's collectives. reservation.cpp has the places of callbacks.
 #include "collective_queue.hpp"
 
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "allfold/stand_in.hpp"
 #include "errors.hpp"
 
 namespace allfold::pytorch {
+
+void CollectiveWork::notice() {
+  if (Reservation::is_in_callback()) return;
+  if (const auto queue = queue_.lock()) queue->is_burst_over_ = true;
+}
 
 void CollectiveWork::block(Milliseconds limit) {
   const auto queue = queue_.lock();
@@ -41,6 +49,7 @@ bool CollectiveQueue::try_run(Staging& staging, const Calls& calls, Milliseconds
   if (running_ || !entries_.empty() || failure_ || Reservation::current != nullptr) return false;
   latest_ticket_ = ++shared_.tickets;
   Reservation::without_home = 0;
+  is_burst_over_.store(true, std::memory_order_relaxed);
   start(timeout, true);
   lock.unlock();
   std::exception_ptr failure;
@@ -74,10 +83,20 @@ void CollectiveQueue::push(const c10::intrusive_ptr<CollectiveWork>& work) {
     std::rethrow_exception(failure);
   }
   work->queue_ = weak_from_this();
+  work->burst_ = burst_of(*work);
   ++pending_;
   if (work->is_blocking_) return;
   changed_.notify_all();
   request_thread(lock);
+}
+
+std::uint64_t CollectiveQueue::burst_of(const CollectiveWork& work) {
+  // A callback's turn differs between ranks, and theirs must agree on the bursts.
+  if (work.is_from_callback_) return 0;
+  const int task = torch::autograd::get_current_graph_task_id();
+  const bool is_in_new_task = std::exchange(burst_graph_task_, task) != task;
+  if (is_burst_over_.exchange(work.is_blocking_) || is_in_new_task) ++burst_;
+  return work.is_blocking_ ? 0 : burst_;
 }
 
 void CollectiveQueue::exclusively(c10::function_ref<void(Communicator&)> use) {
@@ -185,11 +204,13 @@ bool CollectiveQueue::run_next(Lock& lock) {
   } catch (...) {
     fail(failure = std::current_exception());
   }
+  Adapter::set_burst(comm_, work->burst_);
   try {
     if (!failure) execute(work->staging(), work->calls_, work->is_blocking_);
   } catch (...) {
     failure = std::current_exception();
   }
+  Adapter::set_burst(comm_, 0);
   work->end(failure);
   lock.lock();
   entries_.erase(*std::exchange(work->position_, std::nullopt));

@@ -6,6 +6,7 @@
 // if every future were complete at once, as on a GPU.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <ctime>
 #include <list>
@@ -48,6 +49,7 @@ class CollectiveWork final : public CpuWork {
  private:
   friend class CollectiveQueue;
 
+  void notice() override;
   void block(Milliseconds limit) override;
   void poll() override;
   std::shared_ptr<Reservation> expect_callbacks() override;
@@ -61,6 +63,8 @@ class CollectiveWork final : public CpuWork {
   /// From a callback with no place: what the other ranks' callbacks must agree on.
   std::optional<std::uint64_t> label_;
   bool is_awaited_ = false;
+  /// As `Adapter::set_burst` takes it.
+  std::uint64_t burst_ = 0;
   std::weak_ptr<CollectiveQueue> queue_;
   /// Until it has run.
   std::optional<QueuePosition> position_;
@@ -162,6 +166,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   [[nodiscard]] QueuePosition position_for(std::uint64_t ticket);
   [[nodiscard]] QueuePosition position_by_ticket(std::uint64_t ticket);
   bool insert(const c10::intrusive_ptr<CollectiveWork>& work);
+  std::uint64_t burst_of(const CollectiveWork& work);
   void move_caller_behind(QueuePosition position);
   std::optional<std::uint64_t> label_to_check(const CollectiveWork& work);
   void follow(CollectiveQueue& leader);
@@ -192,6 +197,11 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   std::size_t awaited_ = 0;
   std::uint64_t started_ = 0;
   std::uint64_t latest_ticket_ = 0;
+  /// The latest burst, the backward pass that made it, and whether the program may have waited
+  /// since.
+  std::uint64_t burst_ = 0;
+  int burst_graph_task_ = -1;
+  std::atomic<bool> is_burst_over_{true};
   std::optional<RunningCollective> running_;
   bool has_thread_ = false;
   bool callbacks_make_calls_ = false;

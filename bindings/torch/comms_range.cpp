@@ -24,6 +24,15 @@ std::string name_in_traces(const TorchOperation& operation) {
   }
 }
 
+/// The profiler writes this text into JSON as it is.
+std::string plain(std::string text) {
+  const auto needs_escape = [](unsigned char letter) {
+    return letter < ' ' || letter == '"' || letter == '\\';
+  };
+  std::ranges::replace_if(text, needs_escape, '_');
+  return text;
+}
+
 std::int64_t elements_in(at::TensorList tensors) {
   std::int64_t total = 0;
   for (const at::Tensor& tensor : tensors) total += tensor.numel();
@@ -72,7 +81,7 @@ std::shared_ptr<Details> make_details(const TorchOperation& operation, Fields...
 void CommsRange::open(const GroupIdentity& group, const TorchOperation& operation) {
   const at::TensorList inputs = operation.inputs, outputs = operation.outputs;
   const at::TensorList typed = inputs.empty() ? outputs : inputs;
-  const std::tuple names{group.name, group.description};
+  const std::tuple names{group.name, plain(group.description)};
   const std::string name = name_in_traces(operation);
   const int rank = operation.peer.value_or(group.rank);
   const int size = static_cast<int>(group.ranks.size());

@@ -1,5 +1,7 @@
 #include "work.hpp"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include <algorithm>
 
 #include "collective_queue.hpp"
@@ -52,12 +54,14 @@ void CpuWork::complete(const Futures& futures) const {
 }
 
 bool CpuWork::isCompleted() {
+  notice();
   if (!has_ended_ && owner_.is_this_process()) poll();
   return has_ended_;
 }
 
 bool CpuWork::wait(Milliseconds timeout) {
   survive_exit();
+  notice();
   if (!has_ended_) {
     translating([&] { owner_.check(); });
     block(timeout);
@@ -69,6 +73,8 @@ bool CpuWork::wait(Milliseconds timeout) {
 
 FuturePtr CpuWork::getFuture() {
   translating([&] { owner_.check(); });
+  // DDP takes each bucket's future at once, but waits for them when the backward pass ends.
+  if (torch::autograd::get_current_graph_task_id() < 0) notice();
   std::shared_ptr<Reservation> reservation = has_ended_ ? nullptr : expect_callbacks();
   const std::lock_guard lock(futures_mutex_);
   if (futures_.outputs) return futures_.outputs;

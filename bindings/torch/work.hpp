@@ -47,6 +47,8 @@ class CpuWork : public ProfiledWork {
   FlightRecord record;
 
  protected:
+  /// The program may now depend on it, whether or not it has ended.
+  virtual void notice() {}
   /// Until it ends or, if that is positive, until `limit` has passed.
   virtual void block(Milliseconds limit) = 0;
   /// The program asks whether it has ended.

@@ -32,6 +32,10 @@ class ALLFOLD_API Request {
   void on_done(std::function<void(std::exception_ptr)> callback) const;
 
  private:
+  friend class Adapter;
+
+  [[nodiscard]] Completion& noticed() const;
+
   std::shared_ptr<Completion> completion_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "allfold/communicator.hpp"
 #include "allfold/export.hpp"
+#include "allfold/group.hpp"
 
 namespace allfold {
 
@@ -15,7 +16,7 @@ enum class Library : std::uint8_t { nccl, gloo };
 /// this library would not read only orders the network interfaces, and rules none out.
 ALLFOLD_API void stand_in_for(Library library) noexcept;
 
-/// For an adapter that serves one of its groups with several communicators.
+/// What an adapter says of its own doings, so that statistics describe the program.
 class ALLFOLD_API Adapter {
  public:
   /// Makes `helper` a child of `main`, which has the same ranks and takes its place among the job's
@@ -30,6 +31,11 @@ class ALLFOLD_API Adapter {
   /// Shows such a wait in `allfold status` while it lasts. A `since` of zero ends that.
   static void show_wait(const Communicator& comm, int peer,
                         std::chrono::steady_clock::time_point since);
+  /// The program has started the CPU collectives that follow, and all others with this number,
+  /// without waiting in between. Their waits then count once. Zero ends that.
+  static void set_burst(const Communicator& comm, std::uint64_t burst);
+  /// As `Request::done`, but it does not count as the program's look at the request.
+  [[nodiscard]] static bool is_done(const Request& request);
 };
 
 }  // namespace allfold

@@ -115,11 +115,13 @@ void stop_calls(std::span<QueuedCall> calls, const std::exception_ptr& thrown) {
   }
 }
 
-Request start_and_wait(std::span<QueuedCall> calls, std::span<Submission> room, Waiting waiting) {
+/// Returns what still runs in the background, or null.
+std::shared_ptr<Completion> start_and_wait(std::span<QueuedCall> calls, std::span<Submission> room,
+                                           Waiting waiting) {
   Started started;
   try {
     hand_over(calls, room, waiting, started);
-    if (waiting == Waiting::no) return Request{all_of(started)};
+    if (waiting == Waiting::no) return all_of(started);
     for (const auto& part : started) {
       if (part) part->wait_until(Clock::time_point::max());
     }
@@ -142,16 +144,16 @@ void end_calls_that_throw(std::span<QueuedCall> calls) {
 /// The caller holds the call lock of every communicator concerned.
 Request run_locked(std::span<QueuedCall> calls, std::span<Submission> room, Waiting waiting) try {
   begin_calls(calls);
-  Request request = start_and_wait(calls, room, waiting);
+  std::shared_ptr<Completion> completion = start_and_wait(calls, room, waiting);
   for (const auto& [state, call] : calls) {
     if (waiting == Waiting::yes) {
       state->progress().finish(call);
     } else {
-      state->progress().follow(call, request);
+      state->progress().follow(call, completion);
     }
   }
   for (const auto& [state, call] : calls) state->backend().end_call(call, false);
-  return request;
+  return Request{std::move(completion)};
 } catch (...) {
   end_calls_that_throw(calls);
   throw;

@@ -103,7 +103,7 @@ void CommunicatorState::set_up(const bootstrap::Rendezvous& rendezvous,
             *shrunk, bootstrap.all_gather(RetryCheck::progress_of(*shrunk)));
       }
       monitor = make_monitor(bootstrap, options_);
-      lineage = find_lineage(bootstrap, *monitor, parent_, settings_);
+      lineage = find_lineage(bootstrap, *monitor, parent_, name(), settings_);
       monitor->observe(settings_.trace_folder.empty()
                            ? nullptr
                            : health::TraceFile::open(settings_.trace_folder, settings_.trace_calls),

@@ -141,7 +141,8 @@ Ancestor Ancestor::of(health::Monitor& monitor) {
 }
 
 Lineage find_lineage(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
-                     const std::optional<Ancestor>& parent, const Settings& settings) {
+                     const std::optional<Ancestor>& parent, std::string_view name,
+                     const Settings& settings) {
   const health::Board& board = monitor.board();
   const int rank = monitor.rank();
   const std::vector<std::uint64_t>& processes = bootstrap.processes();
@@ -175,8 +176,10 @@ Lineage find_lineage(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
   monitor.counters().share_clock(parent         ? parent->clock
                                  : sharers == 1 ? per_process<ProcessClock>().clock
                                                 : std::make_shared<health::WaitClock>());
-  return {place.is_whole_job ? "world" : to_hex(monitor.id()),
-          is_alone ? make_offer(monitor) : nullptr};
+  std::string default_name = place.is_whole_job ? "world" : to_hex(monitor.id());
+  const bool has_grown = all.front().is_direct != 0 && all.back().is_direct == 0;
+  if (has_grown) default_name = bootstrap.all_gather(health::GroupName::of(name)).front().str();
+  return {std::move(default_name), is_alone ? make_offer(monitor) : nullptr};
 }
 
 }  // namespace allfold::comm

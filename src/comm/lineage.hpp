@@ -31,8 +31,10 @@ struct Lineage {
 /// Collective. Posts the ranks' identities on the board, and shares the rank's clock.
 ///
 /// Without a `parent`, that is the largest communicator which all the ranks' processes are in. If
-/// there is none, the global ranks are the launcher's, or else this communicator's own.
+/// there is none, the global ranks are the launcher's, or else this communicator's own. `name` is
+/// for the ranks that join in a `grow`.
 Lineage find_lineage(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
-                     const std::optional<Ancestor>& parent, const Settings& settings);
+                     const std::optional<Ancestor>& parent, std::string_view name,
+                     const Settings& settings);
 
 }  // namespace allfold::comm

@@ -1,6 +1,7 @@
 // What a communicator says of itself: its name, its place in the job, and its statistics.
 #include "allfold/stand_in.hpp"
 #include "comm/state.hpp"
+#include "core/completion.hpp"
 #include "health/statistics.hpp"
 
 namespace allfold {
@@ -72,7 +73,13 @@ void CommunicatorState::count_wait(int peer, Clock::time_point since) const {
 void CommunicatorState::show_wait(int peer, Clock::time_point since) const {
   if (!in_own_process()) return;
   const std::lock_guard lock(mutex_);
-  if (monitor_) monitor_->board().slot(rank_).polling.store({peer, to_nanoseconds(since)});
+  if (monitor_) monitor_->board().slot(rank_).polling.store({peer, to_nanoseconds(since), 0});
+}
+
+void CommunicatorState::set_burst(std::uint64_t burst) const {
+  if (!in_own_process()) return;
+  const std::lock_guard lock(mutex_);
+  if (monitor_) monitor_->counters().set_burst(burst);
 }
 
 }  // namespace comm
@@ -94,6 +101,14 @@ void Adapter::show_wait(const Communicator& comm, int peer, Clock::time_point si
 
 void Adapter::count_wait(const Communicator& comm, int peer, Clock::time_point since) {
   comm.state().count_wait(peer, since);
+}
+
+void Adapter::set_burst(const Communicator& comm, std::uint64_t burst) {
+  if (comm.state_) comm.state_->set_burst(burst);
+}
+
+bool Adapter::is_done(const Request& request) {
+  return !request.completion_ || request.completion_->done();
 }
 
 }  // namespace allfold

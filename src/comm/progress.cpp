@@ -11,16 +11,21 @@ void CallProgress::note_unfinished(Position& position, std::uint64_t number,
     position.failed_collective = signature;
 }
 
-void CallProgress::follow(const Call& call, const Request& request) {
+void CallProgress::follow(const Call& call, const std::shared_ptr<Completion>& completion) {
+  if (completion) {
+    if (is_burst_over_->exchange(false) || burst_last_ != calls_) burst_first_ = calls_ + 1;
+    burst_last_ = calls_ + 1;
+    completion->join_burst(burst_first_, is_burst_over_);
+  }
   if (pending_.size() >= next_collection_) collect_finished();
-  pending_.push_back({request, ++calls_, call.signature, call.peer});
+  pending_.push_back({completion, ++calls_, call.signature, call.peer});
 }
 
 void CallProgress::collect_finished() {
   std::erase_if(pending_, [&](const AsyncCall& call) {
-    if (!call.request.done()) return false;
+    if (call.completion && !call.completion->done()) return false;
     try {
-      call.request.wait();
+      if (call.completion) call.completion->wait_until({});
       done_.count(call.signature.kind(), call.peer);
     } catch (...) {
       note_unfinished(done_, call.number, call.signature);

@@ -2,11 +2,12 @@
 // at all, since the program would repeat it as a whole.
 #pragma once
 
+#include <memory>
 #include <vector>
 
-#include "allfold/group.hpp"
 #include "core/backend.hpp"
 #include "core/call.hpp"
+#include "core/completion.hpp"
 
 namespace allfold::comm {
 
@@ -32,15 +33,16 @@ class CallProgress {
     if (!has_failed_) note_unfinished(done_, calls_, call.signature);
   }
   void end_failed_group() { has_failed_ = true; }
-  /// For a call that finishes if and when `request` does.
-  void follow(const Call& call, const Request& request);
+  /// For a call that finishes if and when `completion` does, or has finished if that is null.
+  /// It also numbers the completion's burst.
+  void follow(const Call& call, const std::shared_ptr<Completion>& completion);
 
   /// Calls that are still under way count as not finished.
   [[nodiscard]] Position position();
 
  private:
   struct AsyncCall {
-    Request request;
+    std::shared_ptr<Completion> completion;
     std::uint64_t number;
     Signature signature;
     int peer;
@@ -54,6 +56,10 @@ class CallProgress {
   Position done_;
   std::vector<AsyncCall> pending_;
   std::size_t next_collection_ = 1;
+  /// The numbers of the latest burst's first and last call.
+  std::uint64_t burst_first_ = 0;
+  std::uint64_t burst_last_ = 0;
+  std::shared_ptr<std::atomic<bool>> is_burst_over_ = std::make_shared<std::atomic<bool>>(true);
 };
 
 }  // namespace allfold::comm

@@ -79,9 +79,10 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   [[nodiscard]] std::string name() const;
   void set_name(std::string_view name);
   [[nodiscard]] Statistics statistics() const;
-  /// These three are for `Adapter`.
+  /// These five are for `Adapter`.
   void nest_under(CommunicatorState& main);
   void forget_calls() const;
+  void set_burst(std::uint64_t burst) const;
   void show_wait(int peer, Clock::time_point since) const;
   void count_wait(int peer, Clock::time_point since) const;
   /// As `Monitor::named`, for an error that does not fail the communicator.

@@ -91,23 +91,38 @@ void Completion::on_done(Callback callback) {
   callback(failure_);
 }
 
+void Completion::join_burst(std::uint64_t burst,
+                            const std::shared_ptr<std::atomic<bool>>& is_over) {
+  burst_.store(burst, std::memory_order_relaxed);
+  if (burst_ends_.empty() || burst_ends_.back() != is_over) burst_ends_.push_back(is_over);
+}
+
+void Completion::end_bursts() const {
+  for (const auto& is_over : burst_ends_) is_over->store(true, std::memory_order_relaxed);
+}
+
 void Completion::refuse_after_fork() const {
   if (process_ != process_token()) throw UsageError("this request belongs to the parent process");
 }
 
-bool Request::done() const { return !completion_ || completion_->done(); }
+Completion& Request::noticed() const {
+  completion_->end_bursts();
+  return *completion_;
+}
+
+bool Request::done() const { return !completion_ || noticed().done(); }
 
 void Request::wait() const {
-  if (completion_) completion_->wait_until(Clock::time_point::max());
+  if (completion_) noticed().wait_until(Clock::time_point::max());
 }
 
 bool Request::wait_for(std::chrono::duration<double> limit) const {
   return !completion_ ||
-         completion_->wait_until(deadline_after(limit > Seconds{} ? limit : Seconds{}));
+         noticed().wait_until(deadline_after(limit > Seconds{} ? limit : Seconds{}));
 }
 
 void Request::on_done(std::function<void(std::exception_ptr)> callback) const {
-  if (completion_) return completion_->on_done(std::move(callback));
+  if (completion_) return noticed().on_done(std::move(callback));
   callback(nullptr);
 }
 

@@ -76,7 +76,7 @@ Complaint read_seconds(const std::string& value, Settings& settings) {
 Complaint parse_switch(const std::string& value, bool& is_on) {
   static constexpr std::array<std::string_view, 8> words{"0",   "1",  "false", "true",
                                                          "off", "on", "no",    "yes"};
-  const auto* found = std::ranges::find(words, value);
+  const auto* found = std::ranges::find(words, value == "y" ? "yes" : value == "n" ? "no" : value);
   if (found == words.end()) return suggest(value, words);
   is_on = (found - words.begin()) % 2 == 1;
   return {};
@@ -147,8 +147,12 @@ Complaint read_gpu_blocks(const std::string& value, Settings& settings) {
 
 Complaint read_trace(const std::string& value, Settings& settings) {
   bool is_on = false;
-  if (parse_switch(normalised(value), is_on))
+  const std::string word = normalised(value);
+  if (word != "none" && parse_switch(word, is_on)) {
+    if (value.find_first_of("\"'~") == 0)
+      return "starts with a character that only a shell reads; give the plain path, or 1";
     return read_text<&Settings::trace_folder>(value, settings);
+  }
   settings.trace_folder = is_on ? "allfold-trace" : "";
   return {};
 }

@@ -64,7 +64,7 @@ CpuEngine::CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team,
 }
 
 CallCoroutine observe(CpuEngine& engine, const Call& call, Receiving receiving) {
-  health::TracedScope traced(engine.team.monitor().tracer(), call);
+  health::TracedScope traced(engine.team.monitor().tracer(), engine.counters, call);
   if (!engine.team.monitor().passes_finite_check(call)) {
     static const Counter never{0};
     co_await Condition{&never, 1, engine.rank};

@@ -214,11 +214,13 @@ struct FiniteCheckCell {
   SharedValue<NonFiniteValue> found;
 };
 
-/// An adapter polls for a message of `peer`, or of any rank if that is negative.
-struct MessagePolling {
+/// A wait that is no call's: an adapter polls for a message of `peer`, or of any rank if that is
+/// negative, or a `shrink` waits for that rank.
+struct PolledWait {
   std::int64_t peer;
   /// On the steady clock, or 0 while it does not.
   std::int64_t since;
+  std::int64_t is_shrink;
 };
 
 struct alignas(128) RankSlot {
@@ -233,7 +235,7 @@ struct alignas(128) RankSlot {
   /// number mixed in.
   CallCell running;
   WaitCell wait;
-  SharedValue<MessagePolling> polling;
+  SharedValue<PolledWait> polling;
   SharedValue<RankIdentity> identity;
   SharedValue<GroupName> group_name;
   SharedValue<Lateness> lateness;

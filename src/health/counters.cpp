@@ -39,6 +39,12 @@ void Counters::share_clock(std::shared_ptr<WaitClock> clock) {
   last_end_ = now_nanoseconds();
 }
 
+std::uint64_t Counters::burst_of(const Call& call) const {
+  if (is_point_to_point(call.kind)) return 0;
+  const std::uint64_t own = call.completion != nullptr ? call.completion->burst() : 0;
+  return own != 0 ? own : adapters_burst_.load(std::memory_order_relaxed);
+}
+
 void Counters::note_waits_elsewhere(const Call& call) {
   const std::int64_t reading = clock_->read();
   own_.waited_anywhere.store(reading - first_seen_, std::memory_order_relaxed);
@@ -54,6 +60,8 @@ void Counters::end_wait(const Call& call, std::int64_t begin, std::int64_t end) 
   short_waits_.store(is_short ? short_waits_.load(std::memory_order_relaxed) + 1 : 0,
                      std::memory_order_relaxed);
   if (is_short) return;
+  begin += burst_waits_.repeated(burst_of(call), call.number, end - begin);
+  if (end - begin < shortest_logged) return;
   const std::int64_t added = clock_->add(begin, end);
   own_.waited_anywhere.store(clock_->read() - first_seen_, std::memory_order_relaxed);
   if (is_point_to_point(call.kind))
@@ -65,6 +73,7 @@ void Counters::end_wait(const Call& call, std::int64_t begin, std::int64_t end) 
 void Counters::end_call(const Call& call, std::uint64_t collective, std::int64_t begin,
                         std::int64_t end) {
   if (collective == 0) return end_wait(call, begin, end);
+  begin += burst_waits_.repeated(burst_of(call), call.number, end - begin);
   const std::int64_t last_end = std::exchange(last_end_, end);
   if (end - last_end < shortest_period) {
     seen_ = clock_->read();
@@ -92,7 +101,8 @@ void Counters::add_message_wait(int peer, std::int64_t waited) {
   const std::lock_guard lock(mutex_);
   add_alone(own_.waited, waited);
   if (peer == rank_ || peer < 0 || peer >= board_.size()) return;
-  const std::int64_t delay = settle(peer, waited);
+  const std::int64_t delay =
+      sender_blame_.add(board_, peer, settle(peer, waited), now_nanoseconds());
   if (delay < shortest_logged) return;
   if (!board_.is_replica()) return log(WaitEntry::Kind::message, peer, delay);
   if (unreported_.messages.size() < most_unreported) unreported_.messages.push_back({peer, delay});
@@ -103,7 +113,9 @@ std::int64_t Counters::settle(int peer, std::int64_t waited) {
   const std::int64_t waited_anywhere = theirs.waited_anywhere.load();
   const std::uint64_t calls = theirs.calls.load();
   MessageBalance& known = balances_[peer];
-  known.newest += waited;
+  const std::int64_t reading = own_.waited_anywhere.load();
+  known.newest.for_peer += waited;
+  known.newest.anywhere += std::max(reading - std::exchange(known.own_reading, reading), waited);
   const bool are_counts_late = board_.is_replica() || board_.logs()[peer].complete_until != 0;
   if (are_counts_late) {
     if (waited_anywhere == known.waited_anywhere && calls == known.calls && board_.is_replica())
@@ -111,9 +123,10 @@ std::int64_t Counters::settle(int peer, std::int64_t waited) {
     std::swap(known.earlier, known.newest);
   }
   known.calls = calls;
-  known.balance += std::exchange(known.newest, 0) -
-                   (waited_anywhere - std::exchange(known.waited_anywhere, waited_anywhere));
-  const std::int64_t delay = std::max<std::int64_t>(known.balance, 0);
+  const auto own = std::exchange(known.newest, {});
+  known.balance +=
+      own.anywhere - (waited_anywhere - std::exchange(known.waited_anywhere, waited_anywhere));
+  const std::int64_t delay = std::min(std::max<std::int64_t>(known.balance, 0), own.for_peer);
   known.balance = std::clamp<std::int64_t>(known.balance, -most_excused, 0);
   return delay;
 }

@@ -10,7 +10,9 @@
 
 #include "core/call.hpp"
 #include "health/board.hpp"
+#include "health/burst_waits.hpp"
 #include "health/lateness.hpp"
+#include "health/sender_blame.hpp"
 
 namespace allfold::health {
 
@@ -65,6 +67,11 @@ class Counters {
   void count_capture() { own_.has_captured.store(1, std::memory_order_relaxed); }
   void forget_calls() { own_.calls = own_.bytes = 0; }
 
+  /// For an adapter that makes blocking calls on the program's behalf.
+  void set_burst(std::uint64_t burst) { adapters_burst_.store(burst, std::memory_order_relaxed); }
+  /// As `BurstWaits` takes it.
+  [[nodiscard]] std::uint64_t burst_of(const Call& call) const;
+
   /// For ranks that wait on the CPUs of one host, as a call begins. `key` is as in `WaitEntry`, if
   /// it is a collective.
   void begin(const Call& call, std::uint32_t key) {
@@ -102,12 +109,19 @@ class Counters {
   ArrivalReport take_report();
 
  private:
-  /// How long this rank has waited for a peer's messages, beyond that peer's own waits.
+  /// How much less a peer has waited than this rank, which is how much more it has worked.
   struct MessageBalance {
+    struct OwnWaits {
+      std::int64_t for_peer = 0;
+      std::int64_t anywhere = 0;
+    };
+
     std::int64_t balance = 0;
     /// The waits that the peer's counts do not cover yet, and those from before its latest ones.
-    std::int64_t newest = 0;
-    std::int64_t earlier = 0;
+    OwnWaits newest;
+    OwnWaits earlier;
+    /// This rank's `waited_anywhere` at its latest wait for the peer.
+    std::int64_t own_reading = 0;
     /// The peer's counts.
     std::int64_t waited_anywhere = 0;
     std::uint64_t calls = 0;
@@ -130,10 +144,13 @@ class Counters {
   std::atomic<std::uint32_t> short_waits_{0};
   /// Across hosts: when the latest collective ended, or 0.
   std::int64_t last_end_ = 0;
+  std::atomic<std::uint64_t> adapters_burst_{0};
+  BurstWaits burst_waits_;
 
   std::mutex mutex_;
   std::uint64_t next_tally_ = 0;
   std::map<int, MessageBalance> balances_;
+  SenderBlame sender_blame_;
   ArrivalReport unreported_;
 };
 

@@ -31,6 +31,9 @@ class MembershipAgreement {
         deadline_(deadline_after(request.timeout)),
         warning_("shrink", self_, request.timeout),
         quorum_(monitor, request.exclude, request.require_majority) {}
+  MembershipAgreement(const MembershipAgreement&) = delete;
+  MembershipAgreement& operator=(const MembershipAgreement&) = delete;
+  ~MembershipAgreement() { monitor_.board().slot(self_).polling.store({}); }
 
   void run() {
     try {
@@ -78,6 +81,13 @@ class MembershipAgreement {
     });
   }
 
+  /// For `allfold status`. Ranks that have come may be missing too, until all agree.
+  void show_wait(Ranks missing, Clock::time_point since) const {
+    std::erase_if(missing, [&](int rank) { return quorum_.vote(rank).stage == Stage::voting; });
+    monitor_.board().slot(self_).polling.store(
+        {missing.empty() ? -1 : missing.front(), to_nanoseconds(since), 1});
+  }
+
   /// `done` is told whether the losses have been read again.
   void wait_until(const std::function<bool(bool)>& done, const std::function<Ranks()>& missing) {
     bool is_due = true;
@@ -88,8 +98,9 @@ class MembershipAgreement {
           is_due ? quorum_.read_losses() : quorum_.read_votes();
           return done(std::exchange(is_due, false));
         },
-        [&](Clock::time_point /*start*/) {
+        [&](Clock::time_point start) {
           is_due = true;
+          show_wait(missing(), start);
           check_interrupt();
           request_.watch();
           if (Clock::now() >= first_probe) probe(missing());

@@ -82,9 +82,9 @@ RankStatus read_rank(const Board& board, int rank, std::optional<int> pid) {
     status.waiting_in = record_of(wait->call);
     status.waited_seconds = to_seconds(now_nanoseconds() - wait->since);
     status.waiting_for = wait->awaited;
-  } else if (const MessagePolling polling = slot.polling.load(); polling.since > 0) {
+  } else if (const PolledWait polling = slot.polling.load(); polling.since > 0) {
     status.state = "waiting";
-    status.waiting_in = {{0, "recv"}};
+    status.waiting_in = {{0, polling.is_shrink != 0 ? "shrink" : "recv"}};
     status.waited_seconds = to_seconds(now_nanoseconds() - polling.since);
     if (polling.peer >= 0 && polling.peer < board.size())
       status.waiting_for = {static_cast<int>(polling.peer)};

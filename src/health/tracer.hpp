@@ -29,6 +29,7 @@ class Tracer {
     file_->end(call, time, has_failed ? TracedCall::failed : 0, unawaited);
   }
   void add_polling(const Signature& receive, std::int64_t since, std::int64_t until);
+  [[nodiscard]] BurstWaits& burst_waits() { return burst_waits_; }
   /// For collectives that ran, but that cannot be recorded.
   void skip_to(std::uint64_t collective) { collectives_ = collective - 1; }
 
@@ -48,14 +49,16 @@ class Tracer {
   std::uint64_t collectives_ = 0;
   std::atomic<bool> has_failed_{false};
   std::set<int> slow_links_;
+  BurstWaits burst_waits_;
 };
 
 /// A call on the CPU, which has failed unless it is told to `finish`.
 class TracedScope {
  public:
   /// `tracer` may be null.
-  TracedScope(Tracer* tracer, const Call& call)
+  TracedScope(Tracer* tracer, const Counters& counters, const Call& call)
       : tracer_(tracer),
+        counters_(counters),
         call_(call),
         began_(now_nanoseconds()),
         record_(tracer != nullptr ? tracer->begin(call.number, call.signature, call.bytes, began_)
@@ -71,11 +74,17 @@ class TracedScope {
     if (tracer_ == nullptr) return;
     const std::int64_t now = now_nanoseconds();
     // A call that has failed may be gone.
-    const std::int64_t unawaited = has_failed ? 0 : held_up_from(call_, began_, now) - began_;
+    const std::int64_t unawaited = has_failed ? 0 : unawaited_until(now);
     std::exchange(tracer_, nullptr)->end(record_, now, has_failed, unawaited);
   }
 
+  std::int64_t unawaited_until(std::int64_t end) {
+    return held_up_from(call_, began_, end) - began_ +
+           tracer_->burst_waits().repeated(counters_.burst_of(call_), call_.number, end - began_);
+  }
+
   Tracer* tracer_;
+  const Counters& counters_;
   const Call& call_;
   std::int64_t began_;
   std::uint64_t record_;

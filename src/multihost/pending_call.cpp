@@ -60,7 +60,7 @@ void PendingCall::begin() {
   // The all-gather within a `split` is not one of the program's calls.
   if (call.signature.kind() == call.kind) monitor.counters().count(call);
   if (monitor.is_observed()) {
-    traced_.emplace(monitor.tracer(), call);
+    traced_.emplace(monitor.tracer(), monitor.counters(), call);
     holds_non_finite_ = !monitor.passes_finite_check(call);
   }
   began_ = now_nanoseconds();

@@ -23,6 +23,14 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
   return row.back();
 }
 
+/// The number of the control at the start of `text`, if it is one that reorders a line, or else 0.
+unsigned direction_control(std::string_view text) {
+  if (text.size() < 3 || !(text.starts_with("\xE2\x80") || text.starts_with("\xE2\x81"))) return 0;
+  const unsigned code =
+      0x2000U + (text[1] == '\x81' ? 0x40U : 0U) + static_cast<unsigned char>(text[2]) - 0x80U;
+  return (code >= 0x202A && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069) ? code : 0;
+}
+
 template <class... Values>
 std::string format(const char* pattern, Values... values) {
   std::array<char, 48> text{};
@@ -62,7 +70,10 @@ std::string in_quotes(std::string_view text) {
     const bool is_wide_control =
         byte(at) == 0xC2 && at + 1 < text.size() && (byte(at + 1) & 0xE0U) == 0x80;
     at += is_wide_control ? 1 : 0;
-    if (is_wide_control || byte(at) < ' ' || byte(at) == 0x7F) {
+    if (const unsigned control = direction_control(text.substr(at)); control != 0) {
+      quoted += format("\\u%04x", control);
+      at += 2;
+    } else if (is_wide_control || byte(at) < ' ' || byte(at) == 0x7F) {
       quoted += "\\u00" + to_hex(std::as_bytes(std::span{&text[at], 1}));
     } else {
       if (text[at] == '"' || text[at] == '\\') quoted += '\\';

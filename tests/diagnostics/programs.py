@@ -96,3 +96,57 @@ def planted_nan(join):
     except allfold.NonFiniteError as error:
         print(error.ranks, error)
     pause()
+
+
+def stages(join, slow):
+    """Each step goes forward through the ranks and back."""
+    world, values = join(), np.zeros(1)
+    for _ in range(25):
+        for direction in (1, -1):
+            if 0 <= world.rank - direction < world.nranks:
+                world.recv(values, world.rank - direction)
+            time.sleep(0.015 if world.rank == int(slow) else 0.005)
+            if 0 <= world.rank + direction < world.nranks:
+                world.send(values, world.rank + direction)
+    pause()
+
+
+def workers(join, slow):
+    """Rank 0 only collects from the others, in their order, and answers them."""
+    world, values = join(), np.zeros(1)
+    for _ in range(40):
+        if world.rank == 0:
+            for call in (world.recv, world.send):
+                for peer in range(1, world.nranks):
+                    call(values, peer)
+        else:
+            time.sleep(0.04 if world.rank == int(slow) else 0.025)
+            world.send(values, 0)
+            world.recv(values, 0)
+    pause()
+
+
+def buckets(join):
+    """Rank 1 is a little late for a burst of ten calls, and rank 2 much later for a single one."""
+    world, values = join(), np.zeros((10, 1))
+    for _ in range(15):
+        time.sleep(0.005 * (world.rank == 1))
+        requests = []
+        for bucket in values:
+            time.sleep(0.006)
+            with allfold.group(blocking=False) as request:
+                world.allreduce(bucket, bucket, allfold.SUM)
+            requests.append(request)
+        for request in requests:
+            request.wait()
+        time.sleep(0.025 * (world.rank == 2))
+        world.barrier()
+    pause()
+
+
+def stuck_in_shrink(join):
+    world = join()
+    print("done")
+    if world.rank == 1:
+        time.sleep(600)
+    world.shrink([])

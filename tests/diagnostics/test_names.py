@@ -38,7 +38,9 @@ def test_names_and_global_ranks_follow_split_shrink_and_grow():
 def test_a_subgroup_grows_by_a_global_rank_that_nobody_has():
     def body(world):
         if world is None:
-            return global_ranks(allfold.Communicator().grow(3, unique_id, 2, device="cpu"))
+            grown = allfold.Communicator().grow(3, unique_id, 2, device="cpu")
+            assert grown.name == "world/0"
+            return global_ranks(grown)
         pair = world.split(world.rank // 2, 0)
         return global_ranks(pair.grow(3, unique_id) if world.rank < 2 else pair)
 
@@ -48,14 +50,14 @@ def test_a_subgroup_grows_by_a_global_rank_that_nobody_has():
 
 def test_an_error_says_where_the_ranks_at_fault_are():
     def body(world):
-        group = world.split(world.rank // 2, world.rank, name='t"p\n\x1b[2J\x9b')
+        group = world.split(world.rank // 2, world.rank, name='t"p\n\x1b[2J\x9b\u202e\u2067…')
         if world.rank == 3:
             return group.abort()
         return failure_of(group.barrier) if world.rank == 2 else None
 
     error = on_threads(4, body)[2]
     assert error.ranks == (1,)
-    name = r'"t\"p\u000a\u001b[2J\u009b"'
+    name = r'"t\"p\u000a\u001b[2J\u009b\u202e\u2067…"'
     assert str(error).endswith(f"[group {name}: rank 1 is global rank 3, {HERE}]")
 
 

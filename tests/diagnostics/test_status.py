@@ -102,6 +102,14 @@ def test_a_slow_link_that_carried_no_data(job):
         assert found.endswith(words)
 
 
+def test_a_shrink_shows_whom_it_waits_for(loopback):
+    ranks, _ = run_until_done(loopback, "aaa", "stuck_in_shrink")
+    words = ("status", "--pid", ranks[0].pid)
+    (found,) = eventually(lambda: re.findall("stuck: (.*)", command(*words)))
+    assert found.startswith("others wait for global rank 1 ")
+    assert "shrink" in command(*words)
+
+
 def test_prometheus(job):
     ranks, _ = job
     text = command("status", "--prometheus", "--pid", ranks[1].pid)

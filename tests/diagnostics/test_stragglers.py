@@ -111,6 +111,46 @@ def test_a_receive_in_the_background_excuses_nobody(layout, loopback, tmp_path):
         assert re.findall(r"straggler: global rank (\d)", text) == ["2"]
 
 
+def named(ranks):
+    return [int(text.split()[2]) for _, text in findings(ranks)]
+
+
+@pytest.mark.parametrize(("layout", "slow"), [("aaaa", 0), ("aaaa", 3), ("aabb", 0), ("abab", 3)])
+def test_the_end_of_a_pipeline_is_not_excused_by_its_bubble(layout, slow, loopback):
+    ranks, _ = run_until_done(loopback, layout, "stages", slow)
+    assert eventually(lambda: named(ranks))[0] == slow
+
+
+@pytest.mark.parametrize("layout", ["aaaa", "abbb"])
+def test_a_worker_is_not_blamed_for_being_asked_first(layout, loopback):
+    ranks, _ = run_until_done(loopback, layout, "workers", 3)
+    assert eventually(lambda: named(ranks))[0] == 3
+
+
+@pytest.mark.parametrize("layout", ["aaaa", "aabb"])
+def test_a_delay_counts_once_in_a_burst(layout, loopback, tmp_path):
+    ranks, _ = run_until_done(loopback, layout, "buckets", ALLFOLD_TRACE=str(tmp_path))
+    assert eventually(lambda: named(ranks))[0] == 2
+    summary = command("trace", tmp_path, "-o", tmp_path / "merged.json")
+    assert re.findall(r"straggler: global rank (\d)", summary)[0] == "2"
+
+
+def test_waiting_for_an_earlier_request_ends_a_burst():
+    def body(comm):
+        requests = []
+        for _ in range(20):
+            time.sleep(0.02 * comm.rank)
+            with allfold.group(blocking=False) as request:
+                comm.barrier()
+            requests.append(request)
+            if len(requests) > 1:
+                requests[-2].wait()
+        request.wait()
+        return comm.statistics().stragglers
+
+    assert on_threads(2, body)[0] == [1]
+
+
 @pytest.mark.parametrize("layout", ["aabb", "abcd"])
 def test_a_slow_link_is_shown_as_a_link(layout, namespaces, tmp_path):
     hosts = namespaces(len(set(layout)))

@@ -4,6 +4,7 @@ import collections
 import json
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -212,3 +213,18 @@ def test_damaged_and_missing_files(traced, tmp_path):
 def test_a_folder_that_cannot_be_made(monkeypatch):
     monkeypatch.setenv("ALLFOLD_TRACE", "/dev/null/traces")
     assert '"/dev/null/traces" (ALLFOLD_TRACE)' in str(failure_of(cpu_ranks, 2))
+
+
+@pytest.mark.parametrize("value", ['"1"', "'on'", "~/traces"])
+def test_a_value_that_no_shell_has_read_is_refused(value, monkeypatch):
+    monkeypatch.setenv("ALLFOLD_TRACE", value)
+    assert "give the plain path" in str(failure_of(cpu_ranks, 1))
+
+
+@pytest.mark.parametrize(("value", "made"), [("Y", ["allfold-trace"]), ("n", []), ("None", [])])
+def test_a_word_for_on_or_off_is_no_folder(value, made, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ALLFOLD_TRACE", value)
+    ended = finish([sys.executable, "-c", "import allfold; allfold.Communicator.init_all(['cpu'])"])
+    assert ended.returncode == 0, ended.stderr
+    assert [path.name for path in tmp_path.iterdir()] == made

@@ -41,6 +41,20 @@ def test_one_job_is_one_tree_with_its_straggler(rank, device):
     meet("looked")
 
 
+@on_ranks(4)
+def test_ddp_counts_a_delay_once_for_all_its_buckets(rank):
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(10)))
+    for layer in model:
+        layer.weight.register_hook(lambda _: time.sleep(0.006))
+    model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+    for _ in range(15):
+        time.sleep(0.005 * (rank == 1))
+        model(torch.ones(64)).sum().backward()
+        time.sleep(0.025 * (rank == 2))
+        dist.barrier()
+    assert allfold.torch.statistics().stragglers[0] == 2
+
+
 @on_ranks(3)
 def test_a_late_sender_is_counted(rank):
     x = torch.zeros(1)

@@ -77,6 +77,16 @@ def test_profiler(rank, device, tmp_path):
     assert all(each == (group.group_name, "uneven", "[0, 1, 3]") for each in groups[1:])
 
 
+@on_ranks(1)
+def test_a_description_does_not_break_the_profilers_json(rank, tmp_path):
+    group = dist.new_group([0], group_desc="a\tb")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        dist.all_reduce(torch.ones(1), group=group)
+    (arguments,), _ = comms_ranges(profile, tmp_path / "profile.json")
+    assert arguments["Process Group Description"] == "a_b"
+    dist.destroy_process_group(group)
+
+
 @on_ranks(2)
 def test_states_in_the_flight_recorder(rank, device):
     x = torch.ones(3, device=device)

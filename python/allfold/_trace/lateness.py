@@ -30,14 +30,18 @@ class Lateness:
     slowdown: float
 
 
+def _held_up_from(calls: NDArray[np.void]) -> NDArray[np.int64]:
+    unawaited = calls["unawaited_microseconds"].astype(np.int64) * 1000
+    return np.asarray(np.minimum(calls["begin"] + unawaited, calls["end"]))
+
+
 class BusyTime:
     """The time that one global rank has spent in calls on one device."""
 
     def __init__(self, members: list[Member]) -> None:
         calls = np.concatenate([member.calls for member in members])
         calls = calls[calls["end"] != 0]
-        unawaited = calls["unawaited_microseconds"].astype(np.int64) * 1000
-        calls["begin"] = np.minimum(calls["begin"] + unawaited, calls["end"])
+        calls["begin"] = _held_up_from(calls)
         calls = calls[np.argsort(calls["begin"])]
         ends = np.maximum.accumulate(calls["end"])
         begins = np.maximum(calls["begin"], np.concatenate([[0], ends[:-1]]))
@@ -57,7 +61,7 @@ class BusyTime:
 def busy_times(members: list[Member]) -> dict[Member, BusyTime]:
     together: dict[Hashable, list[Member]] = collections.defaultdict(list)
     for member in members:
-        together[member.process, member.global_rank, member.device].append(member)
+        together[member.process, member.job_rank, member.device].append(member)
     return {member: busy for own in together.values() for busy in [BusyTime(own)] for member in own}
 
 
@@ -78,6 +82,8 @@ def _in_communicator(ranks: list[Member], busy: dict[Member, BusyTime]) -> dict[
     finished = [member.finished_collectives() for member in ranks]
     shared = functools.reduce(np.intersect1d, [calls["collective"] for calls in finished])
     rows = [calls[np.searchsorted(calls["collective"], shared)] for calls in finished]
+    for row in rows:
+        row["begin"] = _held_up_from(row)
     # Each collective is measured from the end of the one before it.
     work = np.array(
         [
