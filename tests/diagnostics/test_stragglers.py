@@ -124,7 +124,7 @@ def test_the_end_of_a_pipeline_is_not_excused_by_its_bubble(layout, slow, loopba
 @pytest.mark.parametrize("layout", ["aaaa", "abbb"])
 def test_a_worker_is_not_blamed_for_being_asked_first(layout, loopback):
     ranks, _ = run_until_done(loopback, layout, "workers", 3)
-    assert eventually(lambda: named(ranks))[0] == 3
+    assert eventually(lambda: named(ranks)) == [3]
 
 
 @pytest.mark.parametrize("layout", ["aaaa", "aabb"])
