@@ -182,6 +182,9 @@ using GroupName = FixedText<Options::most_name_bytes>;
 
 /// What a rank has counted of its own calls. Times are in nanoseconds.
 struct RankCounts {
+  [[nodiscard]] std::uint64_t all_calls() const { return calls + replayed_calls; }
+  [[nodiscard]] std::uint64_t all_bytes() const { return bytes + replayed_bytes; }
+
   /// Those that its host has seen, and those that graphs have replayed.
   std::atomic<std::uint64_t> calls, bytes, replayed_calls, replayed_bytes;
   /// Its waits here, and those in all communicators as of its latest call here.

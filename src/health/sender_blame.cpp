@@ -10,8 +10,6 @@ constexpr std::int64_t longest_comparison = 300'000'000'000;
 /// A sample takes every rank's counts out of its cache.
 constexpr std::int64_t sample_period_per_rank = 100'000;
 
-std::uint64_t calls_of(const RankCounts& counts) { return counts.calls + counts.replayed_calls; }
-
 /// A peer wrote it, and differences must not overflow.
 std::int64_t waited_of(const RankCounts& counts) {
   return std::clamp<std::int64_t>(counts.waited_anywhere, 0, std::int64_t{1} << 60U);
@@ -39,7 +37,7 @@ void SenderBlame::start(const Board& board, std::int64_t now) {
   ranks_.resize(board.size());
   for (int rank = 0; rank < board.size(); ++rank) {
     const RankCounts& counts = board.slot(rank).counts;
-    ranks_[rank] = {.first_calls = calls_of(counts), .first_waited = waited_of(counts)};
+    ranks_[rank] = {.first_calls = counts.all_calls(), .first_waited = waited_of(counts)};
   }
   next_start_ = now + longest_comparison;
   next_sample_ = now;
@@ -51,7 +49,7 @@ void SenderBlame::sample(const Board& board) {
     const RankCounts& counts = board.slot(rank).counts;
     RankAccount& account = ranks_[rank];
     account.waited = std::max<std::int64_t>(waited_of(counts) - account.first_waited, 0);
-    if (calls_of(counts) != account.first_calls) waits.push_back(account.waited);
+    if (counts.all_calls() != account.first_calls) waits.push_back(account.waited);
   }
   median_wait_ = -1;
   if (waits.size() < 3) return;

@@ -74,8 +74,7 @@ Statistics read_statistics(const Board& board) {
   Statistics statistics{.ranks = {}, .stragglers = {}, .links = read_links(board)};
   for (int rank = 0; rank < board.size(); ++rank) {
     const RankCounts& counts = board.slot(rank).counts;
-    statistics.ranks.push_back({counts.calls + counts.replayed_calls,
-                                counts.bytes + counts.replayed_bytes, to_seconds(counts.waited),
+    statistics.ranks.push_back({counts.all_calls(), counts.all_bytes(), to_seconds(counts.waited),
                                 tally.ranks[rank].count, tally.ranks[rank].seconds,
                                 slowdowns[rank]});
     if (slowdowns[rank] > 0) statistics.stragglers.push_back(rank);

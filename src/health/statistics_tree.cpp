@@ -106,8 +106,8 @@ RankUpdate StatisticsTree::read(int rank) const {
   const RankSlot& slot = monitor_.board().slot(rank);
   const RankCounts& counts = slot.counts;
   return {rank,
-          counts.calls + counts.replayed_calls,
-          counts.bytes + counts.replayed_bytes,
+          counts.all_calls(),
+          counts.all_bytes(),
           counts.waited,
           counts.waited_anywhere,
           slot.link.load(),

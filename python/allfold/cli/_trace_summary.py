@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allfold._trace.lateness import busy_times
 from allfold._trace.reading import Member
 from allfold._trace.timeline import Timeline
 from allfold._trace.waits import awaited_ranks
@@ -163,7 +162,7 @@ def _rank_rows(timeline: Timeline, by_rank: ByRank) -> list[tuple[str, ...]]:
             str(number),
             printable(members[0].host_name),
             f"{sum(len(member.calls) for member in members):,}",
-            format_seconds(max(busy.seconds for busy in busy_times(members).values())),
+            format_seconds(max(timeline.busy[member].seconds for member in members)),
             f"{sum(map(len, delays)):,}",
             format_seconds(late),
         )
