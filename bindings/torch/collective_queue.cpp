@@ -1,8 +1,6 @@
 // Running a queue's collectives. reservation.cpp has the places of callbacks.
 #include "collective_queue.hpp"
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include "allfold/stand_in.hpp"
 #include "errors.hpp"
 
@@ -10,7 +8,7 @@ namespace allfold::pytorch {
 
 void CollectiveWork::notice() {
   if (Reservation::is_in_callback()) return;
-  if (const auto queue = queue_.lock()) queue->is_burst_over_ = true;
+  if (const auto queue = queue_.lock()) queue->bursts_.end();
 }
 
 void CollectiveWork::block(Milliseconds limit) {
@@ -49,7 +47,7 @@ bool CollectiveQueue::try_run(Staging& staging, const Calls& calls, Milliseconds
   if (running_ || !entries_.empty() || failure_ || Reservation::current != nullptr) return false;
   latest_ticket_ = ++shared_.tickets;
   Reservation::without_home = 0;
-  is_burst_over_.store(true, std::memory_order_relaxed);
+  bursts_.end();
   start(timeout, true);
   lock.unlock();
   std::exception_ptr failure;
@@ -83,20 +81,12 @@ void CollectiveQueue::push(const c10::intrusive_ptr<CollectiveWork>& work) {
     std::rethrow_exception(failure);
   }
   work->queue_ = weak_from_this();
-  work->burst_ = burst_of(*work);
+  // A callback's turn differs between ranks, and theirs must agree on the bursts.
+  if (!work->is_from_callback_) work->burst_ = bursts_.add(work->is_blocking_);
   ++pending_;
   if (work->is_blocking_) return;
   changed_.notify_all();
   request_thread(lock);
-}
-
-std::uint64_t CollectiveQueue::burst_of(const CollectiveWork& work) {
-  // A callback's turn differs between ranks, and theirs must agree on the bursts.
-  if (work.is_from_callback_) return 0;
-  const int task = torch::autograd::get_current_graph_task_id();
-  const bool is_in_new_task = std::exchange(burst_graph_task_, task) != task;
-  if (is_burst_over_.exchange(work.is_blocking_) || is_in_new_task) ++burst_;
-  return work.is_blocking_ ? 0 : burst_;
 }
 
 void CollectiveQueue::exclusively(c10::function_ref<void(Communicator&)> use) {

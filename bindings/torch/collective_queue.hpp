@@ -17,6 +17,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
+#include "bursts.hpp"
 #include "work.hpp"
 
 namespace allfold::pytorch {
@@ -166,7 +167,6 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   [[nodiscard]] QueuePosition position_for(std::uint64_t ticket);
   [[nodiscard]] QueuePosition position_by_ticket(std::uint64_t ticket);
   bool insert(const c10::intrusive_ptr<CollectiveWork>& work);
-  std::uint64_t burst_of(const CollectiveWork& work);
   void move_caller_behind(QueuePosition position);
   std::optional<std::uint64_t> label_to_check(const CollectiveWork& work);
   void follow(CollectiveQueue& leader);
@@ -197,11 +197,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   std::size_t awaited_ = 0;
   std::uint64_t started_ = 0;
   std::uint64_t latest_ticket_ = 0;
-  /// The latest burst, the backward pass that made it, and whether the program may have waited
-  /// since.
-  std::uint64_t burst_ = 0;
-  int burst_graph_task_ = -1;
-  std::atomic<bool> is_burst_over_{true};
+  BurstFinder bursts_;
   std::optional<RunningCollective> running_;
   bool has_thread_ = false;
   bool callbacks_make_calls_ = false;

@@ -7,6 +7,7 @@
 
 #include <thread>
 
+#include "allfold/stand_in.hpp"
 #include "errors.hpp"
 #include "gpu_work.hpp"
 
@@ -106,6 +107,8 @@ WorkPtr GpuOperations::run(const TorchOperation& operation, Prepare prepare) {
   GpuComm& all = *comms[0];
   const Milliseconds timeout = effective_timeout(operation.timeout, timeout_);
   if (all.timeout.exchange(timeout) != timeout) all.comm.set_timeout(timeout);
+  const std::uint64_t burst = all.bursts.add(!operation.async);
+  if (std::exchange(all.latest_burst, burst) != burst) Adapter::set_burst(all.comm, burst);
   Calls calls;
   return launch(operation, comms, [&](Staging& staging) {
     calls = prepare(staging);

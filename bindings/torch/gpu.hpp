@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "bursts.hpp"
 #include "tag_matcher.hpp"
 
 namespace allfold::pytorch {
@@ -29,6 +30,8 @@ struct GpuComm {
   /// The stream of its latest operation, and whether copies follow the call there.
   std::optional<c10::Stream> latest_stream;
   bool latest_copies_out = false;
+  BurstFinder bursts;
+  std::uint64_t latest_burst = 0;
 };
 
 using GpuComms = std::vector<std::shared_ptr<GpuComm>>;

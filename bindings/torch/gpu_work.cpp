@@ -59,7 +59,22 @@ void GpuWork::release_memory(bool caller_has_waited) {
     c10::impl::getDeviceGuardImpl(c10::kCUDA)->recordDataPtrOnStream(storage.data_ptr(), stream_);
 }
 
+void GpuWork::end_burst() const {
+  for (const auto& each : comms_) each->bursts.end();
+}
+
+bool GpuWork::isCompleted() {
+  end_burst();
+  return done_.query() || !isSuccess();
+}
+
+FuturePtr GpuWork::getFuture() {
+  if (may_await_future()) end_burst();
+  return future_;
+}
+
 void GpuWork::synchronize() {
+  end_burst();
   const c10::Stream waiting = current_stream(stream_.device());
   done_.block(waiting);
   release_memory(waiting == caller_);

@@ -20,7 +20,7 @@ class GpuWork final : public ProfiledWork {
           c10::Stream caller);
   ~GpuWork() override;
 
-  bool isCompleted() override { return done_.query() || !isSuccess(); }
+  bool isCompleted() override;
   bool isSuccess() const override { return exception() == nullptr; }
   std::exception_ptr exception() const override { return failure_of(comms_); }
   /// Makes the current stream wait.
@@ -28,10 +28,11 @@ class GpuWork final : public ProfiledWork {
   void blockCurrentStream() override { synchronize(); }
   /// The same; with a timeout, the host waits too.
   bool wait(Milliseconds timeout) override;
-  FuturePtr getFuture() override { return future_; }
+  FuturePtr getFuture() override;
   std::vector<at::Tensor> result() override { return outputs_; }
 
  private:
+  void end_burst() const;
   /// Lets go of the memory. Unless the caller's stream has waited, PyTorch's allocator must keep it
   /// until the operation is done, and notices that only once the GPU has got there.
   void release_memory(bool caller_has_waited);

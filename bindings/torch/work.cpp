@@ -1,9 +1,8 @@
 #include "work.hpp"
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include <algorithm>
 
+#include "bursts.hpp"
 #include "collective_queue.hpp"
 #include "errors.hpp"
 
@@ -73,8 +72,7 @@ bool CpuWork::wait(Milliseconds timeout) {
 
 FuturePtr CpuWork::getFuture() {
   translating([&] { owner_.check(); });
-  // DDP takes each bucket's future at once, but waits for them when the backward pass ends.
-  if (torch::autograd::get_current_graph_task_id() < 0) notice();
+  if (may_await_future()) notice();
   std::shared_ptr<Reservation> reservation = has_ended_ ? nullptr : expect_callbacks();
   const std::lock_guard lock(futures_mutex_);
   if (futures_.outputs) return futures_.outputs;

@@ -31,7 +31,7 @@ class ALLFOLD_API Adapter {
   /// Shows such a wait in `allfold status` while it lasts. A `since` of zero ends that.
   static void show_wait(const Communicator& comm, int peer,
                         std::chrono::steady_clock::time_point since);
-  /// The program has started the CPU collectives that follow, and all others with this number,
+  /// The program has started the collectives that follow, and all others with this number,
   /// without waiting in between. Their waits then count once. Zero ends that.
   static void set_burst(const Communicator& comm, std::uint64_t burst);
   /// As `Request::done`, but it does not count as the program's look at the request.

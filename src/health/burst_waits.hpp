@@ -12,11 +12,12 @@ namespace allfold::health {
 class BurstWaits {
  public:
   /// Notes a wait of the call with this number, and returns the part of it that an earlier call of
-  /// the burst has counted. Bursts are numbered from 1, and 0 is none.
+  /// the burst has counted. Bursts are numbered from 1, and 0 is none. Each replay of a graph
+  /// repeats both numbers, and is a burst of its own.
   std::int64_t repeated(std::uint64_t burst, std::uint64_t call, std::int64_t waited) {
     if (burst == 0) return 0;
     if (burst != burst_ || call != call_) {
-      longest_ = burst == burst_ ? std::max(longest_, in_call_) : 0;
+      longest_ = burst == burst_ && call > call_ ? std::max(longest_, in_call_) : 0;
       burst_ = burst;
       call_ = call;
       in_call_ = 0;

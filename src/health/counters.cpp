@@ -42,7 +42,7 @@ void Counters::share_clock(std::shared_ptr<WaitClock> clock) {
 std::uint64_t Counters::burst_of(const Call& call) const {
   if (is_point_to_point(call.kind)) return 0;
   const std::uint64_t own = call.completion != nullptr ? call.completion->burst() : 0;
-  return own != 0 ? own : adapters_burst_.load(std::memory_order_relaxed);
+  return own != 0 ? own : adapters_burst();
 }
 
 void Counters::note_waits_elsewhere(const Call& call) {

@@ -67,8 +67,11 @@ class Counters {
   void count_capture() { own_.has_captured.store(1, std::memory_order_relaxed); }
   void forget_calls() { own_.calls = own_.bytes = 0; }
 
-  /// For an adapter that makes blocking calls on the program's behalf.
+  /// For an adapter that sees the program's waits, which the library does not.
   void set_burst(std::uint64_t burst) { adapters_burst_.store(burst, std::memory_order_relaxed); }
+  [[nodiscard]] std::uint64_t adapters_burst() const {
+    return adapters_burst_.load(std::memory_order_relaxed);
+  }
   /// As `BurstWaits` takes it.
   [[nodiscard]] std::uint64_t burst_of(const Call& call) const;
 

@@ -5,6 +5,7 @@
 #include <random>
 #include <thread>
 
+#include "health/burst_waits.hpp"
 #include "health/link_meter.hpp"
 #include "health/wait_log.hpp"
 #include "support/ranks.hpp"
@@ -115,6 +116,17 @@ std::int64_t transit_of(std::int64_t latency, std::int64_t late, bool is_sender_
   const std::int64_t posted = start + ahead + (is_sender_late ? 0 : late);
   const Transit transit = sender.send(heard).until(posted, heard + latency + ahead);
   return std::max<std::int64_t>(transit.end - transit.begin, 0);
+}
+
+TEST(Bursts, EachReplayCountsAsItsLongestWait) {
+  health::BurstWaits waits;
+  for (int replay = 0; replay < 3; ++replay) {
+    EXPECT_EQ(waits.repeated(1, 7, 50), 0);
+    EXPECT_EQ(waits.repeated(1, 8, 30), 30);
+    EXPECT_EQ(waits.repeated(1, 8, 30), 20);
+    EXPECT_EQ(waits.repeated(1, 9, 100), 60);
+  }
+  EXPECT_EQ(waits.repeated(2, 10, 50), 0);
 }
 
 TEST(Links, OnlyTimeOnTheNetworkCounts) {

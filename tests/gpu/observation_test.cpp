@@ -5,6 +5,7 @@
 #include <limits>
 #include <thread>
 
+#include "allfold/stand_in.hpp"
 #include "gpu/hosts.hpp"
 #include "health/trace_file.hpp"
 
@@ -58,6 +59,36 @@ TEST_P(ObservedCalls, BlameGoesToTheCauseOnOneHost) {
   on_hosts({"aaaa"}, find_the_cause_under_graphs);
 }
 TEST_P(ObservedCalls, BlameGoesToTheCauseOnTwo) { on_hosts({"aabb"}, find_the_cause_under_graphs); }
+
+void count_a_burst_once(Communicator& comm) {
+  constexpr int steps = 4;
+  constexpr int buckets = 5;
+  constexpr std::chrono::duration<double> delay = 40ms;
+  const OwnStream stream;
+  const InPlaceSums sums(comm, 256, 1, stream.get());
+  comm.barrier(stream.get());
+  comm.synchronize();
+  for (int step = 1; step <= steps; ++step) {
+    meet();
+    if (comm.rank() == 1) std::this_thread::sleep_for(delay);
+    Adapter::set_burst(comm, step);
+    for (int bucket = 0; bucket < buckets; ++bucket) {
+      std::this_thread::sleep_for(delay * 1.25);
+      sums.call(comm);
+    }
+    comm.synchronize();
+  }
+  Adapter::set_burst(comm, 0);
+  comm.barrier(stream.get());
+  comm.synchronize();
+  const double late = once_late(comm, 1, steps).ranks[1].late_seconds;
+  EXPECT_GT(late, steps * delay.count() / 2);
+  EXPECT_LT(late, steps * delay.count() * buckets / 2);
+  meet();
+}
+
+TEST_P(ObservedCalls, ABurstCountsOnceOnOneHost) { on_hosts({"aa"}, count_a_burst_once); }
+TEST_P(ObservedCalls, ABurstCountsOnceOnTwo) { on_hosts({"ab"}, count_a_burst_once); }
 
 void find_a_nan(Communicator& world) {
   const OwnStream stream;

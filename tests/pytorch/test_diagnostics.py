@@ -42,16 +42,17 @@ def test_one_job_is_one_tree_with_its_straggler(rank, device):
 
 
 @on_ranks(4)
-def test_ddp_counts_a_delay_once_for_all_its_buckets(rank):
-    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(10)))
+def test_ddp_counts_a_delay_once_for_all_its_buckets(rank, device):
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(10))).to(device)
     for layer in model:
         layer.weight.register_hook(lambda _: time.sleep(0.006))
     model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
     for _ in range(15):
         time.sleep(0.005 * (rank == 1))
-        model(torch.ones(64)).sum().backward()
+        model(torch.ones(64, device=device)).sum().backward()
         time.sleep(0.025 * (rank == 2))
         dist.barrier()
+    time.sleep(0.2)
     assert allfold.torch.statistics().stragglers[0] == 2
 
 

@@ -13,8 +13,9 @@ void launch_stamps(Launcher& launcher, std::span<const LaunchRequest> requests, 
     const GpuRank* const rank = request.rank;
     const Call* const call = request.call;
     if (rank->stamps == nullptr) continue;
-    const algorithms::StampRecord record{call->signature, call->number, call->bytes, is_end,
-                                         launcher.is_captured()};
+    const algorithms::StampRecord record{
+        call->signature, call->number,           call->bytes,
+        is_end,          launcher.is_captured(), rank->device_comm.at.burst};
     launcher.launch_with(stamp_kernel(), 1, 1,
                          algorithms::Stamp{record, rank->stamps, &rank->device_comm.at.progress()});
   }

@@ -37,10 +37,13 @@ void StampReader::collect() {
     const std::int64_t time = static_cast<std::int64_t>(record->time) + offset_;
     if (record->is_end == 0) {
       if (record->collective != 0) tracer_.skip_to(record->collective);
-      open_[record->call] = tracer_.begin(record->call, record->signature, record->bytes, time,
-                                          record->is_replayed != 0);
+      open_[record->call] = {tracer_.begin(record->call, record->signature, record->bytes, time,
+                                           record->is_replayed != 0),
+                             time};
     } else if (const auto begun = open_.extract(record->call)) {
-      tracer_.end(begun.mapped(), time, record->has_failed != 0);
+      const std::uint32_t burst = is_point_to_point(record->signature.kind()) ? 0 : record->burst;
+      tracer_.end(begun.mapped().record, time, record->has_failed != 0,
+                  tracer_.burst_waits().repeated(burst, record->call, time - begun.mapped().began));
     }
   }
 }

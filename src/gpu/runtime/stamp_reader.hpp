@@ -24,6 +24,13 @@ class StampReader {
   void collect();
 
  private:
+  /// A call that has begun and not ended.
+  struct OpenCall {
+    /// From `Tracer::begin`.
+    std::uint64_t record;
+    std::int64_t began;
+  };
+
   std::int64_t measure_offset(const GpuDevice& gpu, protocol::DeviceProgress& progress);
 
   health::Tracer& tracer_;
@@ -31,8 +38,8 @@ class StampReader {
   std::uint64_t position_ = 0;
   /// The host's time less the GPU's.
   std::int64_t offset_;
-  /// By number, the calls that have begun and not ended, as the tracer knows them.
-  std::map<std::uint64_t, std::uint64_t> open_;
+  /// By number.
+  std::map<std::uint64_t, OpenCall> open_;
 };
 
 }  // namespace allfold::gpu

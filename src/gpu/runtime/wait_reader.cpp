@@ -70,6 +70,12 @@ std::int64_t WaitReader::MergedWaits::add(const protocol::WaitRecord& record) {
   return std::max<std::int64_t>(added, 0);
 }
 
+void WaitReader::CollectiveWaits::trim(protocol::WaitRecord& record) {
+  const std::int64_t added = merged.add(record);
+  record.begin =
+      record.end - added + bursts.repeated(record.source.burst, record.source.call, added);
+}
+
 WaitReader::WaitReader(const health::Team& team, const GpuDevice& gpu, std::uint32_t first_epoch,
                        bool meet_on_host)
     : team_(team),
@@ -96,10 +102,12 @@ void WaitReader::collect() {
   counters_.set_complete_until(now);
 }
 
-void WaitReader::take(const protocol::WaitRecord& record) {
+void WaitReader::take(protocol::WaitRecord record) {
   const bool is_own = record.source.key_index == index_;
   if (is_own) counters_.set_replayed(record.replays.calls, record.replays.bytes);
   if (meet_on_host_ && record.source.is_replayed == 0) return;
+  if (record.source.peer < 0) collectives_[record.source.key_index].trim(record);
+  const auto waited = static_cast<std::int64_t>(record.end - record.begin);
   const std::int64_t added = all_.add(record);
   counters_.add_waited_anywhere(added);
   const auto key = is_own && record.collective != 0
@@ -115,11 +123,11 @@ void WaitReader::take(const protocol::WaitRecord& record) {
                                      : team_.in_communicator(record.source.peer),
                                  added);
   } else if (record.collective == 0) {
-    waited_ += own_.add(record);
+    waited_ += waited;
   } else if (record.previous_end != 0) {
     const auto work =
         static_cast<std::int64_t>(record.begin - record.previous_end) - std::exchange(held_up_, 0);
-    counters_.add_arrival(record.collective, own_.add(record), std::max<std::int64_t>(work, 0));
+    counters_.add_arrival(record.collective, waited, std::max<std::int64_t>(work, 0));
   }
 }
 

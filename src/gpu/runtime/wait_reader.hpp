@@ -1,12 +1,14 @@
 // The host's side of a rank's wait log (gpu/device/protocol/wait_log.hpp).
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
 
 #include "gpu/device/protocol/wait_log.hpp"
 #include "gpu/runtime/gpu.hpp"
+#include "health/burst_waits.hpp"
 #include "health/team.hpp"
 
 namespace allfold::gpu {
@@ -37,7 +39,16 @@ class WaitReader {
     std::uint64_t until = 0;
   };
 
-  void take(const protocol::WaitRecord& record);
+  /// The waits in the collectives of one of the rank's communicators.
+  struct CollectiveWaits {
+    /// Moves the record's beginning past what has been counted.
+    void trim(protocol::WaitRecord& record);
+
+    MergedWaits merged;
+    health::BurstWaits bursts;
+  };
+
+  void take(protocol::WaitRecord record);
   void flush();
 
   const health::Team& team_;
@@ -46,7 +57,9 @@ class WaitReader {
   std::uint32_t index_ = 0;
   std::shared_ptr<SharedWaitLog> log_;
   std::uint64_t position_ = 0;
-  MergedWaits own_, all_;
+  MergedWaits all_;
+  /// By `WaitSource::key_index`.
+  std::array<CollectiveWaits, protocol::wait_log_keys> collectives_;
   /// The waits in the collective with this key, and before it, that have yet to be counted.
   std::uint32_t key_ = 0;
   std::int64_t waited_ = 0;

@@ -15,8 +15,10 @@ struct alignas(16) StampRecord {
   Signature signature;
   std::uint64_t call;
   std::uint64_t bytes;
-  std::uint32_t is_end;
-  std::uint32_t is_replayed;
+  std::uint16_t is_end;
+  std::uint16_t is_replayed;
+  /// As `Endpoint::burst`.
+  std::uint32_t burst;
   // The kernel fills in the rest.
   std::uint64_t time = 0;
   /// As a collective begins, how many have, itself included.

@@ -91,6 +91,8 @@ struct Endpoint {
   bool time_sliced;
   bool spans_hosts = false;
   Serial serial{};
+  /// As `health::BurstWaits` takes it.
+  std::uint32_t burst = 0;
   /// This communicator's word in `WaitLogHead::keys`.
   std::uint32_t* key = nullptr;
   /// As `LaunchCount::weight`.

@@ -17,11 +17,14 @@ inline constexpr std::uint32_t wait_log_keys = 16;
 
 struct WaitSource {
   /// The communicator's place among the keys.
-  std::uint32_t key_index;
+  std::uint16_t key_index;
   /// The other end of a message, or -1. Unless it `is_remote`, it has its number on the host.
-  std::int32_t peer;
-  std::uint32_t is_remote;
-  std::uint32_t is_replayed;
+  std::int16_t peer;
+  std::uint16_t is_remote;
+  std::uint16_t is_replayed;
+  /// As `health::BurstWaits` takes them.
+  std::uint32_t burst;
+  std::uint32_t call;
 };
 
 struct WaitRecord {
@@ -61,8 +64,9 @@ ALLFOLD_HOST_DEVICE void log_wait(T& block, const Endpoint& at, std::uint64_t be
   WaitRing::RecordWriter<T> record(block, *head.ring, block.fetch_add(head.records, 1));
   record.add(begin, block.nanoseconds());
   record.add(collective, previous_end);
-  record.add(WaitSource{static_cast<std::uint32_t>(at.key - head.keys), is_message ? peer : -1,
-                        is_remote, at.serial.is_captured()});
+  record.add(WaitSource{static_cast<std::uint16_t>(at.key - head.keys),
+                        static_cast<std::int16_t>(is_message ? peer : -1), is_remote,
+                        at.serial.is_captured(), at.burst, static_cast<std::uint32_t>(at.call)});
   record.add(block.peek(reinterpret_cast<const Vector&>(at.progress().replays)));
   const auto* const keys = reinterpret_cast<const Vector*>(head.keys);
   ALLFOLD_KEEP_LOOP
