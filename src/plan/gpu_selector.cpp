@@ -270,6 +270,9 @@ std::pair<GpuKernel, const char*> choose_kernel(const GpuCall& call, const GpuTo
   if (is_reduction(call.kind) && !is_common_reduction(call.type, call.op))
     return {generic, "the LL kernels only sum or average floats of up to 32 bits"};
 
+  if (call.kind == CallKind::barrier && plan.choice.protocol == Protocol::ll && topology.ranks > 1)
+    return {fixed_rank_ll, "a lone barrier is one hop of LL packets"};
+
   // A thread loads or stores a vector for each rank with no branch between them, so each must be
   // whole. The exception is a one-shot reduction of the whole buffer, which has only one.
   const bool has_one_vector = has_slices(call.kind) && plan.choice.algorithm == Algorithm::one_shot;

@@ -50,8 +50,10 @@ def test_ddp_counts_a_delay_once_for_all_its_buckets(rank, device):
     for _ in range(15):
         time.sleep(0.005 * (rank == 1))
         model(torch.ones(64, device=device)).sum().backward()
+        model.module[0].weight.grad.sum().item()
         time.sleep(0.025 * (rank == 2))
-        dist.barrier()
+        dist.all_reduce(metric := torch.zeros(1, device=device))
+        metric.item()
     time.sleep(0.2)
     assert allfold.torch.statistics().stragglers[0] == 2
 

@@ -164,7 +164,7 @@ TEST(GpuSelect, NamesTheKernel) {
       {ll, {reduce, kib}, mps, lone},
       {ll, {reduce_scatter, kib}, mps, lone},
       {ll, {all_gather, kib, DataType::int64}, mps, lone},
-      {ll, {barrier}, mps, registered},
+      {fixed_rank_ll, {barrier}, mps, registered},
 
       {generic, {all_reduce, kib}, mps, {.is_registered = true, .is_aligned = true}},
       {generic, {all_reduce, kib}, with_ranks(9), lone},

@@ -128,8 +128,10 @@ void Launcher::launch_in_chain(const void* kernel, dim3 blocks, unsigned threads
 }
 
 void Launcher::launch_fixed_rank_ll(algorithms::GpuTask task) {
-  launch_in_chain(fixed_rank_ll_kernel(task.at.signature.type(), task.at.ranks()), task.channels,
-                  ll_threads_for(task), &task, task, Predecessor::fixed_rank_ll);
+  const DataType type =
+      task.kind() == CallKind::barrier ? DataType::float32 : task.at.signature.type();
+  launch_in_chain(fixed_rank_ll_kernel(type, task.at.ranks()), task.channels, ll_threads_for(task),
+                  &task, task, Predecessor::fixed_rank_ll);
 }
 
 void Launcher::launch_zero_copy(algorithms::ZeroCopyTask zero_copy) {

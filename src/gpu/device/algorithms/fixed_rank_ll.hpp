@@ -1,6 +1,6 @@
 // The commonest short call, a one-shot all-reduce of whole vectors in one round, in a fifth of the
-// instructions of ll.hpp: the most ranks are a constant. It too sends what `run_task`
-// would.
+// instructions of ll.hpp: the most ranks are a constant. It too sends what `run_task` would. A
+// barrier runs as such a call with no data.
 #pragma once
 
 #include <cstdint>
