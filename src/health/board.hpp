@@ -269,6 +269,8 @@ struct alignas(128) BoardHeader {
   /// Odd while a rank is adding to `span` and the slots' `lateness`.
   alignas(128) std::atomic<std::uint64_t> tallies;
   SharedValue<RecentSpan> span;
+  /// In nanoseconds. Shorter delays are no rank's fault.
+  std::atomic<std::int64_t> scheduling_delay;
 };
 
 /// A view of a board. All zeroes is a valid empty one. Except in a replica, a log for each rank

@@ -13,7 +13,10 @@ DelayTally tally_with(const Board& board, std::span<const Delay> delays) {
   DelayTally tally{{}, board.header().span.load()};
   for (int rank = 0; rank < board.size(); ++rank)
     tally.ranks.push_back(board.slot(rank).lateness.load());
-  for (const Delay& delay : delays) tally.add(delay);
+  const double scheduling_delay = to_seconds(board.header().scheduling_delay.load());
+  for (const Delay& delay : delays) {
+    if (delay.seconds >= scheduling_delay) tally.add(delay);
+  }
   return tally;
 }
 

@@ -45,6 +45,7 @@ void Tracer::note_identity() const {
           .add("global_rank", identity.global_rank)
           .add("host", identity.host)
           .add("host_name", identity.host_name.str())
+          .add("scheduling_microseconds", static_cast<int>(board_.header().scheduling_delay / 1000))
           .add("device", name(slot.device < 0 ? Device::cpu() : Device::cuda(slot.device))));
 }
 

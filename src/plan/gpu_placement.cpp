@@ -1,6 +1,7 @@
 #include "plan/gpu_placement.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "allfold/error.hpp"
 #include "util/math.hpp"
@@ -66,6 +67,15 @@ std::uint32_t longest_slot_for(int ranks, bool spans_hosts) {
 }
 
 }  // namespace
+
+std::map<std::array<char, 16>, int> count_turns(std::span<const GpuPeerInfo> everyone) {
+  std::set<std::pair<std::array<char, 16>, std::uint64_t>> seen;
+  std::map<std::array<char, 16>, int> turns;
+  for (const GpuPeerInfo& info : everyone) {
+    if (seen.emplace(info.gpu, info.under_mps ? 0 : info.process).second) ++turns[info.gpu];
+  }
+  return turns;
+}
 
 GpuPlacement::GpuPlacement(std::span<const GpuPeerInfo> peers, int rank,
                            std::span<const GpuPeerInfo> elsewhere)

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -26,6 +27,9 @@ struct GpuPeerInfo {
   int block_limit;
   std::uint32_t first_epoch;
 };
+
+/// For each GPU, how many take turns on it: each process, or all those under MPS together.
+std::map<std::array<char, 16>, int> count_turns(std::span<const GpuPeerInfo> everyone);
 
 /// What set-up has found to work between the GPUs.
 struct Links {

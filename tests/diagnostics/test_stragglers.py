@@ -1,5 +1,6 @@
 """Who is blamed for the waiting. The stage `stragglers` repeats this with a rank only 5% slower."""
 
+import contextlib
 import os
 import re
 import time
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import allfold
+from allfold.bench import mps
 from python.harness import eventually, on_threads
 
 from .jobs import command, groups_of, run_until_done
@@ -80,10 +82,19 @@ def findings(ranks):
     return re.findall(r"^  (straggler|slow link): (.*)", command("status", "--job", job), re.M)
 
 
+@pytest.fixture
+def side_by_side(device):
+    """The variables with which ranks on one GPU do not take turns."""
+    with mps.private_daemon() if device == "cuda" else contextlib.nullcontext({}) as variables:
+        yield variables
+
+
 @pytest.mark.parametrize("layout", ["aaaaaaaa", "aaaabbbb"])
-def test_blame_goes_to_the_cause_through_two_levels_of_groups(layout, device, loopback):
+def test_blame_goes_to_the_cause_through_two_levels_of_groups(
+    layout, device, side_by_side, loopback
+):
     words = ("--slow", 5, "--by", BY, "--steps", STEPS, "--seconds", 0.01)
-    ranks, _ = run_until_done(loopback, layout, "two_levels", device, *words)
+    ranks, _ = run_until_done(loopback, layout, "two_levels", device, *words, **side_by_side)
     ((kind, text),) = eventually(lambda: findings(ranks))
     assert kind == "straggler"
     assert text.startswith(f"global rank 5 (pid {ranks[5].pid} on ")
@@ -95,9 +106,9 @@ def test_blame_goes_to_the_cause_through_two_levels_of_groups(layout, device, lo
 
 
 @pytest.mark.parametrize("layout", ["aaaaaaaa", "aaaabbbb"])
-def test_with_no_slow_rank_nobody_is_named(layout, device, loopback):
+def test_with_no_slow_rank_nobody_is_named(layout, device, side_by_side, loopback):
     words = ("--steps", STEPS, "--seconds", 0.01)
-    ranks, _ = run_until_done(loopback, layout, "two_levels", device, *words)
+    ranks, _ = run_until_done(loopback, layout, "two_levels", device, *words, **side_by_side)
     time.sleep(0.3)
     assert findings(ranks) == []
 
@@ -113,6 +124,17 @@ def test_a_receive_in_the_background_excuses_nobody(layout, loopback, tmp_path):
 
 def named(ranks):
     return [int(text.split()[2]) for _, text in findings(ranks)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slow", [[], [3]])
+def test_nobody_is_blamed_for_the_order_of_time_slices(slow, loopback, tmp_path):
+    words = ("cuda", "--slow", *(slow or [-1]), "--by", 5, "--steps", 40, "--seconds", 0.01)
+    ranks, _ = run_until_done(loopback, "aaaa", "two_levels", *words, ALLFOLD_TRACE=str(tmp_path))
+    time.sleep(0.3)
+    assert named(ranks) == slow
+    summary = command("trace", tmp_path, "-o", tmp_path / "merged.json")
+    assert list(map(int, re.findall(r"straggler: global rank (\d)", summary))) == slow
 
 
 @pytest.mark.parametrize(("layout", "slow"), [("aaaa", 0), ("aaaa", 3), ("aabb", 0), ("abab", 3)])

@@ -60,6 +60,26 @@ TEST_P(ObservedCalls, BlameGoesToTheCauseOnOneHost) {
 }
 TEST_P(ObservedCalls, BlameGoesToTheCauseOnTwo) { on_hosts({"aabb"}, find_the_cause_under_graphs); }
 
+TEST_P(ObservedCalls, DelaysWithinTheTimeSlicesAreNobodysFault) {
+  on_hosts({"aaaa"}, [](Communicator& world) {
+    Communicator pair = world.split(world.rank() / 2, 0);
+    constexpr int steps = 20;
+    for (int step = 0; step < steps; ++step) {
+      if (pair.rank() == 1) std::this_thread::sleep_for(5ms);
+      pair.barrier();
+      pair.synchronize();
+    }
+    // A busy machine may delay a few steps by more.
+    if (is_time_sliced()) {
+      std::this_thread::sleep_for(300ms);
+      EXPECT_LT(pair.statistics().ranks[1].arrived_last, steps / 2U);
+    } else {
+      EXPECT_GE(once_late(pair, 1, steps / 2).ranks[1].arrived_last, steps / 2U);
+    }
+    meet();
+  });
+}
+
 void count_a_burst_once(Communicator& comm) {
   constexpr int steps = 4;
   constexpr int buckets = 5;

@@ -95,7 +95,8 @@ def _in_communicator(ranks: list[Member], busy: dict[Member, BusyTime]) -> dict[
     most = work.max(axis=0)
     extra = most - (work.sum(axis=0) - most) / (len(ranks) - 1)
     delays = np.minimum(extra, np.ptp(waits, axis=0)) / 1e9
-    is_late = delays >= _SHORTEST_DELAY
+    scheduling_delay = max(member.scheduling_microseconds for member in ranks) / 1e6
+    is_late = delays >= max(_SHORTEST_DELAY, scheduling_delay)
     causes, delays = work.argmax(axis=0)[is_late], delays[is_late]
     times, collectives = rows[0]["end"][1:][is_late] / 1e9, shared[1:][is_late]
     slowdowns = _core.find_slowdowns(len(ranks), causes, delays, times)

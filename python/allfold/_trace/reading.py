@@ -31,7 +31,11 @@ _IDENTITY = {
     **dict.fromkeys(("id", "job", "group", "host_name", "device"), str),
     **dict.fromkeys(("size", "rank", "global_rank", "host"), int),
 }
-_NOTE_FIELDS = {"member": int, "error": str, "slow_link_from": int, **_IDENTITY}
+_NOTE_FIELDS = {
+    **dict.fromkeys(("member", "slow_link_from", "scheduling_microseconds"), int),
+    "error": str,
+    **_IDENTITY,
+}
 _NOTE_START = b'{"member"'
 
 Calls = NDArray[np.void]
@@ -79,6 +83,8 @@ class Member:
     calls: Calls
     error: str | None = None
     slow_links_from: list[int] = dataclasses.field(default_factory=list)
+    #: Shorter delays are no rank's fault.
+    scheduling_microseconds: int = 0
 
     @property
     def job_rank(self) -> tuple[str, int]:
@@ -165,6 +171,7 @@ def _members(process: Process, calls: Calls, notes: Iterable[dict[str, Any]]) ->
             first, last = np.searchsorted(calls["member"], [number, number + 1])
             identity = {name: note[name] for name in _IDENTITY}
             members[number] = Member(process, calls=calls[first:last].copy(), **identity)
+            members[number].scheduling_microseconds = note.get("scheduling_microseconds", 0)
     return list(members.values())
 
 

@@ -312,6 +312,7 @@ std::unique_ptr<Backend> make_backend(bootstrap::Bootstrap& bootstrap, health::M
   load_kernels();
   const std::vector<plan::GpuPeerInfo> everyone =
       bootstrap.all_gather(describe_rank(gpu, settings));
+  excuse_time_slices(monitor.board(), gpu, everyone);
   std::unique_ptr<GpuBackend> backend;
   bootstrap.on_this_host([&](bootstrap::Bootstrap& host) {
     backend = std::make_unique<GpuBackend>(host, monitor, gpu, everyone, options, settings);

@@ -1,9 +1,38 @@
 #include "gpu/runtime/observer.hpp"
 
+#include <algorithm>
+#include <map>
+
 #include "gpu/launch/launch_group.hpp"
 #include "health/finite_check.hpp"
+#include "util/process.hpp"
 
 namespace allfold::gpu {
+namespace {
+
+/// How long a busy process keeps an H200, with the switch to the next, in nanoseconds.
+constexpr std::int64_t time_slice = 2'400'000;
+
+/// A subgroup does not have all that share its GPU, but an earlier communicator may have had them.
+int most_turns_so_far(const GpuDevice& gpu, int turns) {
+  auto& [mutex, most] = per_process<Guarded<std::map<const GpuDevice*, int>>>();
+  const std::lock_guard lock(mutex);
+  return most[&gpu] = std::max(most[&gpu], turns);
+}
+
+}  // namespace
+
+void excuse_time_slices(const health::Board& board, const GpuDevice& gpu,
+                        std::span<const plan::GpuPeerInfo> everyone) {
+  const auto by_gpu = plan::count_turns(everyone);
+  int turns = most_turns_so_far(gpu, by_gpu.at(gpu.uuid()));
+  for (const auto& [uuid, count] : by_gpu) turns = std::max(turns, count);
+  if (turns < 2) return;
+  const std::int64_t own = time_slice * turns;
+  auto& shared = board.header().scheduling_delay;
+  for (std::int64_t seen = 0; seen < own && !shared.compare_exchange_weak(seen, own);) {
+  }
+}
 
 Observer::Observer(GpuRank& rank, protocol::Mailbox& mailbox, std::uint32_t first_epoch)
     : rank_(rank),

@@ -4,12 +4,19 @@
 
 #include <mutex>
 #include <optional>
+#include <span>
 
 #include "gpu/launch/request.hpp"
 #include "gpu/runtime/stamp_reader.hpp"
 #include "gpu/runtime/wait_reader.hpp"
+#include "plan/gpu_placement.hpp"
 
 namespace allfold::gpu {
+
+/// Processes that take turns on a GPU come to a call in the order of their turns. This keeps them
+/// from being blamed for that. `everyone` has all the communicator's ranks.
+void excuse_time_slices(const health::Board& board, const GpuDevice& gpu,
+                        std::span<const plan::GpuPeerInfo> everyone);
 
 /// Any thread may call it.
 class Observer {
