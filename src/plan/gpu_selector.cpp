@@ -276,13 +276,13 @@ std::pair<GpuKernel, const char*> choose_kernel(const GpuCall& call, const GpuTo
   // A thread loads or stores a vector for each rank with no branch between them, so each must be
   // whole. The exception is a one-shot reduction of the whole buffer, which has only one.
   const bool has_one_vector = has_slices(call.kind) && plan.choice.algorithm == Algorithm::one_shot;
-  if (!facts.is_aligned || call.bytes % vector_bytes != 0) {
-    if (has_one_vector) return {ll, "a lone collective in packets"};
+  if (!has_one_vector && (!facts.is_aligned || call.bytes % vector_bytes != 0))
     return {generic, "a buffer's address or size is no multiple of 16 bytes"};
-  }
+  GpuCall in_whole_vectors = call;
+  in_whole_vectors.bytes = round_up(call.bytes, vector_bytes);
   if (has_one_vector && plan.choice.protocol == Protocol::ll && plan.hops == 1 &&
-      has_vector_loop(call, topology.ranks)) {
-    return {fixed_rank_ll, "a lone, aligned sum in one hop of LL packets"};
+      has_vector_loop(in_whole_vectors, topology.ranks)) {
+    return {fixed_rank_ll, "a lone sum in one hop of LL packets"};
   }
   return {ll, "a lone collective in packets"};
 }

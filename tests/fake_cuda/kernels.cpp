@@ -114,13 +114,13 @@ void run_ll(HostBlock& block, const GpuTask& task) {
   algorithms::finish_share(block, task, block.x(), finished);
 }
 
-template <int Ranks>
+template <int Ranks, bool IsWhole>
 void run_fixed_rank_ll(HostBlock& block, const GpuTask& task) {
   const Signature& call = task.at.signature;
   const auto reduce = [&](std::span<const Vector> vectors) {
     return HostBlock::reduced(call.type(), call.op(), vectors);
   };
-  const bool finished = algorithms::fixed_rank_ll<Ranks>(block, task, block.x(), reduce);
+  const bool finished = algorithms::fixed_rank_ll<Ranks, IsWhole>(block, task, block.x(), reduce);
   algorithms::finish_share(block, task, block.x(), finished);
 }
 
@@ -288,8 +288,11 @@ Step prepare_kernel(const std::string& name, int gpu, dim3 blocks, dim3 threads,
   };
   if (name.starts_with("run_fixed_rank_ll<")) {
     const int most = expect_compiled_for(*static_cast<const GpuTask*>(arguments[0]));
-    if (most == 2) return grid(run_fixed_rank_ll<2>, threads.x);
-    return grid(most == 4 ? run_fixed_rank_ll<4> : run_fixed_rank_ll<8>, threads.x);
+    const bool is_whole = name.starts_with("run_fixed_rank_ll<true");
+    return protocol::with_most_ranks(most, [&]<int Most>(std::integral_constant<int, Most>) {
+      return grid(is_whole ? run_fixed_rank_ll<Most, true> : run_fixed_rank_ll<Most, false>,
+                  threads.x);
+    });
   }
   if (name.starts_with("run_fixed_rank_parts<")) {
     return grid(name.ends_with(" 2>")   ? run_fixed_rank_parts<2>

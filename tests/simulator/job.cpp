@@ -59,8 +59,12 @@ bool run_ll(SimulatedBlock& block, const PreparedTask& prepared, int channel) {
   };
   if (prepared.fallback == plan::GpuKernel::ll)
     return algorithms::LlCollective<SimulatedBlock, Ll128>(block, task, channel).run(reduce);
-  return task.at.ranks() <= 2 ? algorithms::fixed_rank_ll<2>(block, task, channel, reduce)
-                              : algorithms::fixed_rank_ll<4>(block, task, channel, reduce);
+  return protocol::with_most_ranks(
+      task.at.ranks(), [&]<int Most>(std::integral_constant<int, Most>) {
+        return algorithms::has_whole_vectors(task)
+                   ? algorithms::fixed_rank_ll<Most, true>(block, task, channel, reduce)
+                   : algorithms::fixed_rank_ll<Most, false>(block, task, channel, reduce);
+      });
 }
 
 class Job {

@@ -68,15 +68,15 @@ __global__ void __launch_bounds__(ll_threads, blocks_per_multiprocessor)
   algorithms::finish_share(block, task, blockIdx.x, finished);
 }
 
-// The fixed-rank LL kernels, for a lone, short sum or average. There is one for each type, and for
-// up to 2, 4 and 8 ranks.
+// The fixed-rank LL kernels, for a lone, short sum or average. There is one for each type, for
+// up to 2, 4 and 8 ranks, and for buffers that are whole vectors or not.
 
-template <DataType Type, int Most>
+template <bool IsWhole, DataType Type, int Most>
 __global__ void __launch_bounds__(fixed_rank_ll_threads<Most>, blocks_per_multiprocessor)
     run_fixed_rank_ll(const __grid_constant__ algorithms::GpuTask task) {
   LlBlock block;
   const float scale = scale_for<Most>(task.at.signature.op());
-  const bool finished = algorithms::fixed_rank_ll<Most>(
+  const bool finished = algorithms::fixed_rank_ll<Most, IsWhole>(
       block, task, blockIdx.x,
       [&](const Vector(&inputs)[Most]) { return scaled_sum<Type>(inputs, scale); });
   algorithms::finish_share(block, task, blockIdx.x, finished);
@@ -144,13 +144,13 @@ const void* multihost_kernel() { return reinterpret_cast<const void*>(run_multih
 const void* ll_kernel(bool ll128) {
   return reinterpret_cast<const void*>(ll128 ? run_ll<true> : run_ll<false>);
 }
-const void* fixed_rank_ll_kernel(DataType type, int ranks) {
-  const auto of_type = [&]<DataType Type>(TypeTag<Type>) {
-    return reinterpret_cast<const void*>(ranks <= 2   ? run_fixed_rank_ll<Type, 2>
-                                         : ranks <= 4 ? run_fixed_rank_ll<Type, 4>
-                                                      : run_fixed_rank_ll<Type, 8>);
-  };
-  return with_common_type(type, of_type);
+const void* fixed_rank_ll_kernel(DataType type, int ranks, bool is_whole) {
+  return with_common_type(type, [&]<DataType Type>(TypeTag<Type>) {
+    return protocol::with_most_ranks(ranks, [&]<int Most>(std::integral_constant<int, Most>) {
+      return reinterpret_cast<const void*>(is_whole ? run_fixed_rank_ll<true, Type, Most>
+                                                    : run_fixed_rank_ll<false, Type, Most>);
+    });
+  });
 }
 const void* reductions_kernel() { return reinterpret_cast<const void*>(run_reductions); }
 const void* moves_kernel() { return reinterpret_cast<const void*>(run_moves); }

@@ -77,7 +77,7 @@ const void* fixed_rank_parts_kernel(DataType buffer_type, int ranks);
 const void* push_kernel();
 /// These two take (algorithms::GpuTask), with a block for each channel.
 const void* ll_kernel(bool ll128);
-const void* fixed_rank_ll_kernel(DataType type, int ranks);
+const void* fixed_rank_ll_kernel(DataType type, int ranks, bool is_whole);
 /// Takes (algorithms::ZeroCopyTask), with a block for each channel.
 const void* zero_copy_kernel();
 /// These three take (algorithms::NormTask), with a block for each channel. The first has a row of

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "gpu/device/algorithms/ll.hpp"
+#include "gpu/device/algorithms/fixed_rank_ll.hpp"
 #include "util/math.hpp"
 
 namespace allfold::gpu {
@@ -46,7 +46,8 @@ void load_kernels() {
   for (const DataType type : all_data_types) {
     if (!plan::is_common_reduction(type, Op::sum)) continue;
     for (const int ranks : {2, 4, 8}) {
-      kernels.push_back(fixed_rank_ll_kernel(type, ranks));
+      for (const bool is_whole : {true, false})
+        kernels.push_back(fixed_rank_ll_kernel(type, ranks, is_whole));
       if (size_of(type) == 1) continue;
       kernels.push_back(fixed_rank_parts_kernel(type, ranks));
       for (const Protocol way : {Protocol::ll, Protocol::simple, Protocol::direct}) {
@@ -130,8 +131,8 @@ void Launcher::launch_in_chain(const void* kernel, dim3 blocks, unsigned threads
 void Launcher::launch_fixed_rank_ll(algorithms::GpuTask task) {
   const DataType type =
       task.kind() == CallKind::barrier ? DataType::float32 : task.at.signature.type();
-  launch_in_chain(fixed_rank_ll_kernel(type, task.at.ranks()), task.channels, ll_threads_for(task),
-                  &task, task, Predecessor::fixed_rank_ll);
+  launch_in_chain(fixed_rank_ll_kernel(type, task.at.ranks(), algorithms::has_whole_vectors(task)),
+                  task.channels, ll_threads_for(task), &task, task, Predecessor::fixed_rank_ll);
 }
 
 void Launcher::launch_zero_copy(algorithms::ZeroCopyTask zero_copy) {

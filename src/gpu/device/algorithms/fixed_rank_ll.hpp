@@ -1,4 +1,4 @@
-// The commonest short call, a one-shot all-reduce of whole vectors in one round, in a fifth of the
+// The commonest short call, a one-shot all-reduce in one round, in a fifth of the
 // instructions of ll.hpp: the most ranks are a constant. It too sends what `run_task` would. A
 // barrier runs as such a call with no data.
 #pragma once
@@ -50,16 +50,29 @@ ALLFOLD_HOST_DEVICE bool exchange_vectors(T& block, const GpuTask& task, int cha
   return count(true);
 }
 
-/// `reduce(vectors)` gives their reduction.
-template <int Most, protocol::ThreadBlock T, class Reduce>
+/// Whether the buffers are aligned, and end with a whole vector.
+inline bool has_whole_vectors(const GpuTask& task) {
+  const auto address = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data); };
+  return (address(task.input) | address(task.output) | task.span) % sizeof(Vector) == 0;
+}
+
+/// `reduce(vectors)` gives their reduction. `IsWhole` needs `has_whole_vectors`.
+template <int Most, bool IsWhole, protocol::ThreadBlock T, class Reduce>
 ALLFOLD_HOST_DEVICE bool fixed_rank_ll(T& block, const GpuTask& task, int channel,
                                        const Reduce& reduce) {
   return exchange_vectors<Most>(
       block, task, channel, task.at.signature.type(),
       [&](std::uint32_t offset) { block.prefetch(task.input + offset); },
-      [&](std::uint32_t offset) { return block.load_whole(task.input + offset); },
+      [&](std::uint32_t offset) {
+        return IsWhole ? block.load_whole(task.input + offset)
+                       : block.load(task.input + offset, task.span - offset);
+      },
       [&](std::uint32_t offset, const Vector(&vectors)[Most]) {
-        block.store_whole(task.output + offset, reduce(vectors));
+        if constexpr (IsWhole) {
+          block.store_whole(task.output + offset, reduce(vectors));
+        } else {
+          block.store(task.output + offset, task.span - offset, reduce(vectors));
+        }
       });
 }
 
