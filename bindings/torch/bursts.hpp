@@ -9,18 +9,16 @@
 
 namespace allfold::pytorch {
 
-/// Whether a program that takes a future now may wait for it at once. DDP takes each bucket's, but
-/// waits for them when the backward pass ends.
-inline bool may_await_future() { return torch::autograd::get_current_graph_task_id() < 0; }
+inline bool is_in_backward_pass() { return torch::autograd::get_current_graph_task_id() >= 0; }
 
 class BurstFinder {
  public:
   /// What `Adapter::set_burst` takes for the collective that starts now. One thread at a time.
-  std::uint64_t add(bool is_blocking) {
+  std::uint64_t add(bool stands_alone) {
     const int task = torch::autograd::get_current_graph_task_id();
     const bool is_in_new_task = std::exchange(graph_task_, task) != task;
-    if (is_over_.exchange(is_blocking) || is_in_new_task) ++burst_;
-    return is_blocking ? 0 : burst_;
+    if (is_over_.exchange(stands_alone) || is_in_new_task) ++burst_;
+    return stands_alone ? 0 : burst_;
   }
   /// The program may have waited for a collective. Any thread.
   void end() { is_over_.store(true, std::memory_order_relaxed); }

@@ -83,6 +83,7 @@ void CollectiveQueue::push(const c10::intrusive_ptr<CollectiveWork>& work) {
   work->queue_ = weak_from_this();
   // A callback's turn differs between ranks, and theirs must agree on the bursts.
   if (!work->is_from_callback_) work->burst_ = bursts_.add(work->is_blocking_);
+  if (work->burst_ != 0) work->ready_ = Clock::now();
   ++pending_;
   if (work->is_blocking_) return;
   changed_.notify_all();
@@ -194,13 +195,13 @@ bool CollectiveQueue::run_next(Lock& lock) {
   } catch (...) {
     fail(failure = std::current_exception());
   }
-  Adapter::set_burst(comm_, work->burst_);
+  Adapter::set_burst(comm_, work->burst_, work->ready_);
   try {
     if (!failure) execute(work->staging(), work->calls_, work->is_blocking_);
   } catch (...) {
     failure = std::current_exception();
   }
-  Adapter::set_burst(comm_, 0);
+  Adapter::set_burst(comm_, 0, Clock::time_point{});
   work->end(failure);
   lock.lock();
   entries_.erase(*std::exchange(work->position_, std::nullopt));

@@ -64,8 +64,9 @@ class CollectiveWork final : public CpuWork {
   /// From a callback with no place: what the other ranks' callbacks must agree on.
   std::optional<std::uint64_t> label_;
   bool is_awaited_ = false;
-  /// As `Adapter::set_burst` takes it.
+  /// As `Adapter::set_burst` takes them.
   std::uint64_t burst_ = 0;
+  Clock::time_point ready_;
   std::weak_ptr<CollectiveQueue> queue_;
   /// Until it has run.
   std::optional<QueuePosition> position_;

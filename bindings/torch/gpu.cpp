@@ -53,6 +53,15 @@ void order_copies(GpuComm& comm, const Staging& staging, c10::Stream stream, c10
     order_streams(*latest, stream);
 }
 
+/// A program can wait for a GPU in many ways that the back end does not see. So only a backward
+/// pass makes bursts, which end with it.
+void note_burst(GpuComm& comm, const TorchOperation& operation) {
+  const std::uint64_t burst = comm.bursts.add(!operation.async || !is_in_backward_pass());
+  const bool was_in_burst = std::exchange(comm.is_in_burst, burst != 0);
+  if ((burst != 0 || was_in_burst) && !comm.comm.error())
+    Adapter::set_burst(comm.comm, burst, current_handle(operation.device()));
+}
+
 /// It polls, since a failed call of `comms` may be holding the stream.
 void wait_for(c10::Stream stream, GpuComms comms) {
   using namespace std::chrono_literals;
@@ -107,8 +116,7 @@ WorkPtr GpuOperations::run(const TorchOperation& operation, Prepare prepare) {
   GpuComm& all = *comms[0];
   const Milliseconds timeout = effective_timeout(operation.timeout, timeout_);
   if (all.timeout.exchange(timeout) != timeout) all.comm.set_timeout(timeout);
-  const std::uint64_t burst = all.bursts.add(!operation.async);
-  if (std::exchange(all.latest_burst, burst) != burst) Adapter::set_burst(all.comm, burst);
+  note_burst(all, operation);
   Calls calls;
   return launch(operation, comms, [&](Staging& staging) {
     calls = prepare(staging);

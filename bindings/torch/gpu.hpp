@@ -31,7 +31,7 @@ struct GpuComm {
   std::optional<c10::Stream> latest_stream;
   bool latest_copies_out = false;
   BurstFinder bursts;
-  std::uint64_t latest_burst = 0;
+  bool is_in_burst = false;
 };
 
 using GpuComms = std::vector<std::shared_ptr<GpuComm>>;

@@ -72,7 +72,8 @@ bool CpuWork::wait(Milliseconds timeout) {
 
 FuturePtr CpuWork::getFuture() {
   translating([&] { owner_.check(); });
-  if (may_await_future()) notice();
+  // DDP takes each bucket's future at once, but waits for them when the backward pass ends.
+  if (!is_in_backward_pass()) notice();
   std::shared_ptr<Reservation> reservation = has_ended_ ? nullptr : expect_callbacks();
   const std::lock_guard lock(futures_mutex_);
   if (futures_.outputs) return futures_.outputs;

@@ -31,9 +31,14 @@ class ALLFOLD_API Adapter {
   /// Shows such a wait in `allfold status` while it lasts. A `since` of zero ends that.
   static void show_wait(const Communicator& comm, int peer,
                         std::chrono::steady_clock::time_point since);
-  /// The program has started the collectives that follow, and all others with this number,
-  /// without waiting in between. Their waits then count once. Zero ends that.
-  static void set_burst(const Communicator& comm, std::uint64_t burst);
+  /// The program has started the CPU collectives that follow, and all others with this number,
+  /// without waiting in between. Their waits then count once. It started these at `ready`. A
+  /// `burst` of zero ends that.
+  static void set_burst(const Communicator& comm, std::uint64_t burst,
+                        std::chrono::steady_clock::time_point ready);
+  /// The same on a GPU, for collectives whose input is ready once `stream` has got as far as it is
+  /// now. Unless `burst` is zero, this puts a small kernel there.
+  static void set_burst(Communicator& comm, std::uint64_t burst, Stream stream);
   /// As `Request::done`, but it does not count as the program's look at the request.
   [[nodiscard]] static bool is_done(const Request& request);
 };

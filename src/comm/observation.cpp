@@ -76,10 +76,15 @@ void CommunicatorState::show_wait(int peer, Clock::time_point since) const {
   if (monitor_) monitor_->board().slot(rank_).polling.store({peer, to_nanoseconds(since), 0});
 }
 
-void CommunicatorState::set_burst(std::uint64_t burst) const {
+void CommunicatorState::set_burst(const BurstPlace& place) const {
   if (!in_own_process()) return;
   const std::lock_guard lock(mutex_);
-  if (monitor_) monitor_->counters().set_burst(burst);
+  if (monitor_) monitor_->counters().set_burst(place);
+}
+
+void CommunicatorState::mark_ready(std::uint64_t burst, Stream stream) {
+  const CallLock lock(*this);
+  backend_->mark_ready(burst, stream);
 }
 
 }  // namespace comm
@@ -103,8 +108,12 @@ void Adapter::count_wait(const Communicator& comm, int peer, Clock::time_point s
   comm.state().count_wait(peer, since);
 }
 
-void Adapter::set_burst(const Communicator& comm, std::uint64_t burst) {
-  if (comm.state_) comm.state_->set_burst(burst);
+void Adapter::set_burst(const Communicator& comm, std::uint64_t burst, Clock::time_point ready) {
+  if (comm.state_) comm.state_->set_burst({burst, to_nanoseconds(ready)});
+}
+
+void Adapter::set_burst(Communicator& comm, std::uint64_t burst, Stream stream) {
+  comm.state().mark_ready(burst, stream);
 }
 
 bool Adapter::is_done(const Request& request) {

@@ -15,7 +15,9 @@ void CallProgress::follow(const Call& call, const std::shared_ptr<Completion>& c
   if (completion) {
     if (is_burst_over_->exchange(false) || burst_last_ != calls_) burst_first_ = calls_ + 1;
     burst_last_ = calls_ + 1;
-    completion->join_burst(burst_first_, is_burst_over_);
+    // The first call's wait counts in full, however early it was ready.
+    completion->join_burst({burst_first_, burst_first_ == burst_last_ ? 0 : now_nanoseconds()},
+                           is_burst_over_);
   }
   if (pending_.size() >= next_collection_) collect_finished();
   pending_.push_back({completion, ++calls_, call.signature, call.peer});

@@ -82,7 +82,8 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   /// These five are for `Adapter`.
   void nest_under(CommunicatorState& main);
   void forget_calls() const;
-  void set_burst(std::uint64_t burst) const;
+  void set_burst(const BurstPlace& place) const;
+  void mark_ready(std::uint64_t burst, Stream stream);
   void show_wait(int peer, Clock::time_point since) const;
   void count_wait(int peer, Clock::time_point since) const;
   /// As `Monitor::named`, for an error that does not fail the communicator.

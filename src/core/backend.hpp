@@ -112,6 +112,8 @@ class Backend {
   [[nodiscard]] virtual Choice last_choice() const = 0;
   /// Brings what the rank has posted of its own statistics up to date. Any thread.
   virtual void refresh_statistics() {}
+  /// As `Adapter::set_burst` for a GPU.
+  virtual void mark_ready(std::uint64_t /*burst*/, Stream /*stream*/) {}
   /// Any thread. Only asked of the CPU.
   [[nodiscard]] virtual bool has_message(int /*peer*/) const { return false; }
   /// Likewise: whether a message that `peer` sent before it was lost may still be on its way.

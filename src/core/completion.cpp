@@ -91,9 +91,10 @@ void Completion::on_done(Callback callback) {
   callback(failure_);
 }
 
-void Completion::join_burst(std::uint64_t burst,
+void Completion::join_burst(const BurstPlace& place,
                             const std::shared_ptr<std::atomic<bool>>& is_over) {
-  burst_.store(burst, std::memory_order_relaxed);
+  ready_.store(place.ready, std::memory_order_relaxed);
+  burst_.store(place.burst, std::memory_order_release);
   if (burst_ends_.empty() || burst_ends_.back() != is_over) burst_ends_.push_back(is_over);
 }
 

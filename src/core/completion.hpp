@@ -10,6 +10,7 @@
 #include <mutex>
 #include <vector>
 
+#include "core/burst.hpp"
 #include "util/clock.hpp"
 #include "util/process.hpp"
 
@@ -33,11 +34,11 @@ class Completion {
   void set_awaited_throughout() { awaited_since_.store(1, std::memory_order_relaxed); }
   /// When the program first blocked for it, in nanoseconds, or 0.
   [[nodiscard]] std::int64_t awaited_since() const { return awaited_since_.load(); }
-  /// Before the program gets it. `burst` is as in `health::BurstWaits`, and `is_over` is set when
-  /// the program waits for this, asks about it or attaches a callback.
-  void join_burst(std::uint64_t burst, const std::shared_ptr<std::atomic<bool>>& is_over);
+  /// Before the program gets it. `is_over` is set when the program waits for this, asks about it or
+  /// attaches a callback.
+  void join_burst(const BurstPlace& place, const std::shared_ptr<std::atomic<bool>>& is_over);
   void end_bursts() const;
-  [[nodiscard]] std::uint64_t burst() const { return burst_.load(); }
+  [[nodiscard]] BurstPlace burst_place() const { return {burst_.load(), ready_.load()}; }
 
  private:
   void refuse_after_fork() const;
@@ -47,6 +48,7 @@ class Completion {
   mutable std::condition_variable finished_;
   mutable std::atomic<std::int64_t> awaited_since_{0};
   std::atomic<std::uint64_t> burst_{0};
+  std::atomic<std::int64_t> ready_{0};
   /// One for each of its communicators.
   std::vector<std::shared_ptr<std::atomic<bool>>> burst_ends_;
   std::size_t parts_;

@@ -10,8 +10,6 @@
 namespace allfold::health {
 namespace {
 
-/// Ranks that share a core wait almost this long for each other in every call.
-constexpr std::int64_t shortest_logged = 25'000;
 constexpr std::uint64_t entries_between_tallies = WaitLog::capacity / 8;
 /// How much of a peer's own waiting can excuse its later messages.
 constexpr std::int64_t most_excused = 1'000'000'000;
@@ -39,10 +37,10 @@ void Counters::share_clock(std::shared_ptr<WaitClock> clock) {
   last_end_ = now_nanoseconds();
 }
 
-std::uint64_t Counters::burst_of(const Call& call) const {
-  if (is_point_to_point(call.kind)) return 0;
-  const std::uint64_t own = call.completion != nullptr ? call.completion->burst() : 0;
-  return own != 0 ? own : adapters_burst();
+BurstPlace Counters::burst_place(const Call& call) const {
+  if (is_point_to_point(call.kind)) return {};
+  const BurstPlace own = call.completion != nullptr ? call.completion->burst_place() : BurstPlace{};
+  return own.burst != 0 ? own : BurstPlace{adapters_burst_.load(), adapters_ready_.load()};
 }
 
 void Counters::note_waits_elsewhere(const Call& call) {
@@ -60,7 +58,7 @@ void Counters::end_wait(const Call& call, std::int64_t begin, std::int64_t end) 
   short_waits_.store(is_short ? short_waits_.load(std::memory_order_relaxed) + 1 : 0,
                      std::memory_order_relaxed);
   if (is_short) return;
-  begin += burst_waits_.repeated(burst_of(call), call.number, end - begin);
+  begin += burst_waits_.hidden(burst_place(call), begin, end);
   if (end - begin < shortest_logged) return;
   const std::int64_t added = clock_->add(begin, end);
   own_.waited_anywhere.store(clock_->read() - first_seen_, std::memory_order_relaxed);
@@ -73,7 +71,7 @@ void Counters::end_wait(const Call& call, std::int64_t begin, std::int64_t end) 
 void Counters::end_call(const Call& call, std::uint64_t collective, std::int64_t begin,
                         std::int64_t end) {
   if (collective == 0) return end_wait(call, begin, end);
-  begin += burst_waits_.repeated(burst_of(call), call.number, end - begin);
+  begin += burst_waits_.hidden(burst_place(call), begin, end);
   const std::int64_t last_end = std::exchange(last_end_, end);
   if (end - last_end < shortest_period) {
     seen_ = clock_->read();

@@ -67,13 +67,12 @@ class Counters {
   void count_capture() { own_.has_captured.store(1, std::memory_order_relaxed); }
   void forget_calls() { own_.calls = own_.bytes = 0; }
 
-  /// For an adapter that sees the program's waits, which the library does not.
-  void set_burst(std::uint64_t burst) { adapters_burst_.store(burst, std::memory_order_relaxed); }
-  [[nodiscard]] std::uint64_t adapters_burst() const {
-    return adapters_burst_.load(std::memory_order_relaxed);
+  /// For an adapter that makes blocking calls on the program's behalf.
+  void set_burst(const BurstPlace& place) {
+    adapters_burst_.store(place.burst, std::memory_order_relaxed);
+    adapters_ready_.store(place.ready, std::memory_order_relaxed);
   }
-  /// As `BurstWaits` takes it.
-  [[nodiscard]] std::uint64_t burst_of(const Call& call) const;
+  [[nodiscard]] BurstPlace burst_place(const Call& call) const;
 
   /// For ranks that wait on the CPUs of one host, as a call begins. `key` is as in `WaitEntry`, if
   /// it is a collective.
@@ -148,6 +147,7 @@ class Counters {
   /// Across hosts: when the latest collective ended, or 0.
   std::int64_t last_end_ = 0;
   std::atomic<std::uint64_t> adapters_burst_{0};
+  std::atomic<std::int64_t> adapters_ready_{0};
   BurstWaits burst_waits_;
 
   std::mutex mutex_;

@@ -35,18 +35,20 @@ Arrivals Arrivals::of(std::uint64_t collective, int rank, std::int64_t waited, s
 }
 
 void Arrivals::merge(const Arrivals& others) {
-  if (others.most_work > most_work) slowest = others.slowest;
+  if (others.most_work > most_work) {
+    slowest = others.slowest;
+    wait_of_slowest = others.wait_of_slowest;
+  }
   ranks += others.ranks;
   total_work += others.total_work;
   most_work = std::max(most_work, others.most_work);
-  shortest_wait = std::min(shortest_wait, others.shortest_wait);
   longest_wait = std::max(longest_wait, others.longest_wait);
 }
 
 std::optional<Delay> Arrivals::delay(std::int64_t time) const {
   if (ranks < 2) return std::nullopt;
   const std::int64_t extra_work = most_work - (total_work - most_work) / (ranks - 1);
-  const std::int64_t delay = std::min(extra_work, longest_wait - shortest_wait);
+  const std::int64_t delay = std::min(extra_work, longest_wait - wait_of_slowest);
   if (delay < shortest_delay) return std::nullopt;
   return Delay{slowest, to_seconds(delay), to_seconds(time)};
 }
@@ -69,9 +71,13 @@ void DelayTally::add(const Delay& delay) {
   ++lateness.count;
   lateness.seconds += delay.seconds;
   lateness.recent.add(delay.seconds);
-  if (span.time != 0 && delay.time <= span.time) return;
-  if (span.time != 0) span.gaps.add(delay.time - span.time);
-  span.time = delay.time;
+  pass(delay.time);
+}
+
+void DelayTally::pass(double time) {
+  if (span.time != 0 && time <= span.time) return;
+  if (span.time != 0) span.gaps.add(time - span.time);
+  span.time = time;
 }
 
 void DelayTally::age() {

@@ -15,7 +15,8 @@ namespace allfold::health {
 ///
 /// A rank's *work* is the time since the previous collective in which it waited for nobody, in any
 /// communicator. The cause of a delay is the rank with the most work, which need not be the one
-/// that came last. Only differences matter, so the ranks may all leave the same amount out.
+/// that came last, as far as others waited for it. Only differences matter, so the ranks may all
+/// leave the same amount out.
 struct Arrivals {
   /// For `ranks` ranks that came alike, of which `rank` is one.
   static Arrivals of(std::uint64_t collective, int rank, std::int64_t waited, std::int64_t work,
@@ -30,7 +31,7 @@ struct Arrivals {
   std::int32_t slowest;
   std::int64_t total_work;
   std::int64_t most_work;
-  std::int64_t shortest_wait;
+  std::int64_t wait_of_slowest;
   std::int64_t longest_wait;
 };
 
@@ -60,6 +61,8 @@ struct RecentSpan {
 
 struct DelayTally {
   void add(const Delay& delay);
+  /// Extends the span, with no delay.
+  void pass(double time);
   /// Halves the weight of the delays so far, if they span more than a minute.
   void age();
   /// By rank, as `RankStatistics::slowdown`.

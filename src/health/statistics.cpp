@@ -14,9 +14,8 @@ DelayTally tally_with(const Board& board, std::span<const Delay> delays) {
   for (int rank = 0; rank < board.size(); ++rank)
     tally.ranks.push_back(board.slot(rank).lateness.load());
   const double scheduling_delay = to_seconds(board.header().scheduling_delay.load());
-  for (const Delay& delay : delays) {
-    if (delay.seconds >= scheduling_delay) tally.add(delay);
-  }
+  for (const Delay& delay : delays)
+    delay.seconds >= scheduling_delay ? tally.add(delay) : tally.pass(delay.time);
   return tally;
 }
 

@@ -43,7 +43,7 @@ bool is_plausible(const Arrivals& arrivals, int size) {
   };
   return arrivals.ranks > 0 && arrivals.ranks <= size && arrivals.slowest >= 0 &&
          arrivals.slowest < size && is_time(arrivals.total_work, longest * arrivals.ranks) &&
-         is_time(arrivals.most_work, longest) && is_time(arrivals.shortest_wait, longest) &&
+         is_time(arrivals.most_work, longest) && is_time(arrivals.wait_of_slowest, longest) &&
          is_time(arrivals.longest_wait, longest);
 }
 

@@ -37,7 +37,7 @@ struct TracedCall {
   std::uint8_t op;
   std::uint8_t flags;
   /// How long it ran in the background before the program waited for it, up to 71 minutes. For a
-  /// collective, that is as long as the longest one before it in its burst.
+  /// collective, that is what `BurstWaits` hides.
   std::uint32_t unawaited_microseconds;
 };
 static_assert(sizeof(TracedCall) == 64);

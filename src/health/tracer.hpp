@@ -80,7 +80,7 @@ class TracedScope {
 
   std::int64_t unawaited_until(std::int64_t end) {
     return held_up_from(call_, began_, end) - began_ +
-           tracer_->burst_waits().repeated(counters_.burst_of(call_), call_.number, end - began_);
+           tracer_->burst_waits().hidden(counters_.burst_place(call_), began_, end);
   }
 
   Tracer* tracer_;

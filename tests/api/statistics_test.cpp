@@ -71,6 +71,14 @@ TEST(Stragglers, TheTallyTurnsToARankThatBecomesSlow) {
   EXPECT_EQ(tally.ranks[1].count, 35'999U);
 }
 
+TEST(Stragglers, TimeWithoutDelaysClearsARank) {
+  health::DelayTally tally{std::vector<health::Lateness>(2)};
+  for (int step = 1; step <= 20; ++step) tally.add({1, 0.01, step * 0.02});
+  EXPECT_GT(tally.slowdowns()[1], 0);
+  for (int step = 21; step <= 1000; ++step) tally.pass(step * 0.02);
+  EXPECT_EQ(tally.slowdowns()[1], 0);
+}
+
 TEST(WaitLogs, ARankThatWasHeldUpIsNotBlamed) {
   std::vector<health::WaitLog> logs(4);
   for (std::uint32_t key = 1; key <= 50; ++key) {
@@ -118,15 +126,34 @@ std::int64_t transit_of(std::int64_t latency, std::int64_t late, bool is_sender_
   return std::max<std::int64_t>(transit.end - transit.begin, 0);
 }
 
-TEST(Bursts, EachReplayCountsAsItsLongestWait) {
-  health::BurstWaits waits;
-  for (int replay = 0; replay < 3; ++replay) {
-    EXPECT_EQ(waits.repeated(1, 7, 50), 0);
-    EXPECT_EQ(waits.repeated(1, 8, 30), 30);
-    EXPECT_EQ(waits.repeated(1, 8, 30), 20);
-    EXPECT_EQ(waits.repeated(1, 9, 100), 60);
+TEST(WaitLogs, ARankThatNobodyWaitedForIsNotBlamed) {
+  std::vector<health::WaitLog> logs(2);
+  for (std::uint32_t key = 1; key <= 50; ++key) {
+    const std::int64_t time = key * 100 * millisecond;
+    logs[0].add({WaitEntry::Kind::wait, key, millisecond, time});
+    logs[1].add({WaitEntry::Kind::held_up, key, 10 * millisecond, time});
   }
-  EXPECT_EQ(waits.repeated(2, 10, 50), 0);
+  EXPECT_TRUE(health::find_delays(logs, 6000 * millisecond).delays.empty());
+}
+
+/// How much of its waiting counts for a rank that has 50 inputs ready, one each millisecond.
+std::int64_t counted_of_burst(std::int64_t first_lag, std::int64_t growth) {
+  health::BurstWaits waits;
+  std::int64_t counted = 0;
+  for (std::int64_t call = 1, end = 0; call <= 50; ++call) {
+    const std::int64_t ready = call * millisecond;
+    const std::int64_t begin = std::max(ready, end);
+    end = ready + first_lag + call * growth;
+    counted += end - begin - waits.hidden({1, ready}, begin, end);
+  }
+  return counted;
+}
+
+TEST(Bursts, EachCountsAsItsGreatestLag) {
+  EXPECT_EQ(counted_of_burst(millisecond / 2, 0), millisecond / 2);
+  EXPECT_EQ(counted_of_burst(20 * millisecond, 0), 20 * millisecond);
+  EXPECT_EQ(counted_of_burst(0, millisecond), 50 * millisecond);
+  EXPECT_EQ(counted_of_burst(0, 5'000), 250'000);
 }
 
 TEST(Links, OnlyTimeOnTheNetworkCounts) {

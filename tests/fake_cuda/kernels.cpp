@@ -313,6 +313,7 @@ Step prepare_kernel(const std::string& name, int gpu, dim3 blocks, dim3 threads,
                                               : run_split_rms_norm<Protocol::direct, 2>,
                 threads.x);
   }
+  if (name == "run_ready_mark") return grid(protocol::log_ready<HostBlock>, threads.x);
   if (name == "run_stamp") return grid(algorithms::post_stamp<HostBlock>, threads.x);
   if (name == "run_report_scan") return grid(algorithms::report_scan<HostBlock>, threads.x);
   if (threads.x != gpu::block_threads) report_misuse(concat(name, " needs a whole block"));

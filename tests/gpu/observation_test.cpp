@@ -80,35 +80,62 @@ TEST_P(ObservedCalls, DelaysWithinTheTimeSlicesAreNobodysFault) {
   });
 }
 
+/// In each step, rank 1 starts late and is slower for each bucket. The program's waits for the
+/// host stand in for its computing.
 void count_a_burst_once(Communicator& comm) {
   constexpr int steps = 4;
-  constexpr int buckets = 5;
-  constexpr std::chrono::duration<double> delay = 40ms;
+  constexpr int buckets = 10;
+  constexpr std::chrono::duration<double> first_lag = 40ms;
+  constexpr std::chrono::duration<double> growth = 10ms;
+  const OwnStream computing;
   const OwnStream stream;
   const InPlaceSums sums(comm, 256, 1, stream.get());
   comm.barrier(stream.get());
   comm.synchronize();
   for (int step = 1; step <= steps; ++step) {
     meet();
-    if (comm.rank() == 1) std::this_thread::sleep_for(delay);
-    Adapter::set_burst(comm, step);
+    std::this_thread::sleep_for(first_lag * comm.rank());
     for (int bucket = 0; bucket < buckets; ++bucket) {
-      std::this_thread::sleep_for(delay * 1.25);
+      std::this_thread::sleep_for(20ms + growth * comm.rank());
+      Adapter::set_burst(comm, step, computing.get());
+      ASSERT_EQ(cudaStreamSynchronize(computing.get()), cudaSuccess);
       sums.call(comm);
     }
     comm.synchronize();
   }
-  Adapter::set_burst(comm, 0);
+  Adapter::set_burst(comm, 0, computing.get());
   comm.barrier(stream.get());
   comm.synchronize();
-  const double late = once_late(comm, 1, steps).ranks[1].late_seconds;
-  EXPECT_GT(late, steps * delay.count() / 2);
-  EXPECT_LT(late, steps * delay.count() * buckets / 2);
+  // All waits together come to 2.4 times this, and the longest of each step to 0.36 times.
+  const double lag = steps * (first_lag + buckets * growth).count();
+  EXPECT_NEAR(once_late(comm, 1, steps * buckets / 2).ranks[1].late_seconds, lag, lag / 2);
   meet();
 }
 
-TEST_P(ObservedCalls, ABurstCountsOnceOnOneHost) { on_hosts({"aa"}, count_a_burst_once); }
-TEST_P(ObservedCalls, ABurstCountsOnceOnTwo) { on_hosts({"ab"}, count_a_burst_once); }
+TEST_P(ObservedCalls, ABurstCountsAsItsLagOnOneHost) { on_hosts({"aa"}, count_a_burst_once); }
+TEST_P(ObservedCalls, ABurstCountsAsItsLagOnTwo) { on_hosts({"ab"}, count_a_burst_once); }
+
+TEST_P(ObservedCalls, EachReplayIsABurstOfItsOwn) {
+  on_hosts({"aa"}, [](Communicator& comm) {
+    constexpr int steps = 8;
+    const OwnStream stream;
+    const InPlaceSums sums(comm, 256, 1, stream.get());
+    const Graph step(stream.get(), [&] {
+      for (int bucket = 0; bucket < 2; ++bucket) {
+        Adapter::set_burst(comm, 1, stream.get());
+        sums.call(comm);
+      }
+    });
+    for (int i = 0; i <= steps; ++i) {
+      meet();
+      std::this_thread::sleep_for(40ms * comm.rank());
+      step.launch();
+      comm.synchronize();
+    }
+    EXPECT_GT(once_late(comm, 1, steps - 1).ranks[1].late_seconds, steps * 0.02);
+    meet();
+  });
+}
 
 void find_a_nan(Communicator& world) {
   const OwnStream stream;

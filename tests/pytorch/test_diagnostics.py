@@ -58,6 +58,26 @@ def test_ddp_counts_a_delay_once_for_all_its_buckets(rank, device):
     assert allfold.torch.statistics().stragglers[0] == 2
 
 
+@on_ranks(4)
+def test_a_slow_backward_pass_is_named_and_its_partner_is_not(rank, device):
+    dp, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    tp, _ = dist.new_subgroups(2)
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(10))).to(device)
+    for layer in model:
+        layer.weight.register_hook(lambda _: time.sleep(0.024 if rank == 3 else 0.012))
+    model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01, process_group=dp)
+    for _ in range(15):
+        model(torch.ones(64, device=device)).sum().backward()
+        dist.all_reduce(metric := torch.zeros(1, device=device), group=tp)
+        metric.item()
+    time.sleep(0.2)
+    in_dp = allfold.torch.statistics(dp)
+    assert allfold.torch.statistics(tp).stragglers == ([1] if rank >= 2 else [])
+    assert in_dp.stragglers == ([1] if rank % 2 else [])
+    if rank == 3:
+        assert in_dp.ranks[1].late_seconds == pytest.approx(15 * 0.12, rel=0.4)
+
+
 @on_ranks(3)
 def test_a_late_sender_is_counted(rank):
     x = torch.zeros(1)

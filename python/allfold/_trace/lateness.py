@@ -94,14 +94,16 @@ def _in_communicator(ranks: list[Member], busy: dict[Member, BusyTime]) -> dict[
     waits = np.array([(row["end"] - row["begin"])[1:] for row in rows])
     most = work.max(axis=0)
     extra = most - (work.sum(axis=0) - most) / (len(ranks) - 1)
-    delays = np.minimum(extra, np.ptp(waits, axis=0)) / 1e9
-    scheduling_delay = max(member.scheduling_microseconds for member in ranks) / 1e6
-    is_late = delays >= max(_SHORTEST_DELAY, scheduling_delay)
-    causes, delays = work.argmax(axis=0)[is_late], delays[is_late]
+    causes = work.argmax(axis=0)
+    awaited = waits.max(axis=0) - waits[causes, np.arange(len(causes))]
+    delays = np.minimum(extra, awaited) / 1e9
+    is_late = delays >= _SHORTEST_DELAY
+    causes, delays = causes[is_late], delays[is_late]
     times, collectives = rows[0]["end"][1:][is_late] / 1e9, shared[1:][is_late]
-    slowdowns = _core.find_slowdowns(len(ranks), causes, delays, times)
+    is_fault = delays >= max(member.scheduling_microseconds for member in ranks) / 1e6
+    slowdowns = _core.find_slowdowns(len(ranks), causes, delays * is_fault, times)
     return {
         member: Lateness(collectives[own], delays[own], times[own], slowdowns[index])
         for index, member in enumerate(ranks)
-        for own in [causes == index]
+        for own in [is_fault & (causes == index)]
     }

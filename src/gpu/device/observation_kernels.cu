@@ -1,10 +1,17 @@
-// The entry points of the kernels for traces, the check for NaN and infinity, and `check_equal`.
+// The entry points of the kernels for statistics, traces, the check for NaN and infinity, and
+// `check_equal`.
 
 #include "gpu/device/algorithms/observation.hpp"
 #include "gpu/device/cuda_block.cuh"
+#include "gpu/device/protocol/wait_log.hpp"
 #include "gpu/launch/kernels.hpp"
 
 namespace allfold::gpu {
+
+__global__ void run_ready_mark(const __grid_constant__ protocol::ReadyMark mark) {
+  LlBlock block;
+  protocol::log_ready(block, mark);
+}
 
 __global__ void run_stamp(const __grid_constant__ algorithms::Stamp stamp) {
   LlBlock block;
@@ -46,6 +53,7 @@ __global__ void __launch_bounds__(block_threads)
   if (threadIdx.x == 0) digests[blockIdx.x] = sum;
 }
 
+const void* ready_mark_kernel() { return reinterpret_cast<const void*>(run_ready_mark); }
 const void* stamp_kernel() { return reinterpret_cast<const void*>(run_stamp); }
 const void* scan_kernel() { return reinterpret_cast<const void*>(run_scan); }
 const void* report_scan_kernel() { return reinterpret_cast<const void*>(run_report_scan); }

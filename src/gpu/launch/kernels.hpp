@@ -97,6 +97,8 @@ const void* moves_kernel();
 const void* nvls_test_kernel();
 /// Takes (Upload), in one block.
 const void* upload_kernel();
+/// Takes (protocol::ReadyMark), in one thread.
+const void* ready_mark_kernel();
 /// Takes (algorithms::Stamp), in one thread.
 const void* stamp_kernel();
 /// Takes (algorithms::InputScan), in any number of blocks.

@@ -34,6 +34,7 @@ void load_kernels() {
                       mixed_kernel(),
                       parts_kernel(),
                       push_kernel(),
+                      ready_mark_kernel(),
                       stamp_kernel(),
                       scan_kernel(),
                       report_scan_kernel(),

@@ -15,7 +15,7 @@ void launch_stamps(Launcher& launcher, std::span<const LaunchRequest> requests, 
     if (rank->stamps == nullptr) continue;
     const algorithms::StampRecord record{
         call->signature, call->number,           call->bytes,
-        is_end,          launcher.is_captured(), rank->device_comm.at.burst};
+        is_end,          launcher.is_captured(), rank->device_comm.at.mark};
     launcher.launch_with(stamp_kernel(), 1, 1,
                          algorithms::Stamp{record, rank->stamps, &rank->device_comm.at.progress()});
   }

@@ -86,7 +86,6 @@ LaunchRequest make_request(GpuRank& rank, const Call& call) {
       call.is_unordered_capture() ? 0 : ++(capture != 0 ? rank.captured : rank.eager).of(call);
   health::Counters& counters = rank.team.monitor().counters();
   capture != 0 ? counters.count_capture() : counters.count(call);
-  rank.device_comm.at.burst = static_cast<std::uint32_t>(counters.adapters_burst());
   return {&rank,
           &call,
           stream,

@@ -192,6 +192,9 @@ class GpuBackend final : public health::LocalBackend {
     observer_.fetch_replays();
     observer_.collect();
   }
+  void mark_ready(std::uint64_t burst, Stream stream) override {
+    observer_.mark_ready(burst, static_cast<cudaStream_t>(stream.handle));
+  }
   void set_hold(const HoldWatcher& watcher) override { hold().set(watcher); }
   [[nodiscard]] std::optional<Position> position() override {
     return suspended_at_ ? *suspended_at_ : read_position(rank_);

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "gpu/launch/launch_group.hpp"
+#include "gpu/memory/deferred_free.hpp"
 #include "health/finite_check.hpp"
 #include "util/process.hpp"
 
@@ -45,12 +46,24 @@ Observer::Observer(GpuRank& rank, protocol::Mailbox& mailbox, std::uint32_t firs
     rank.stamps = stamps_.emplace(*tracer, rank.gpu, at.progress()).ring();
 }
 
+void Observer::mark_ready(std::uint64_t burst, cudaStream_t stream) {
+  rank_.device_comm.at.mark = 0;
+  if (burst == 0) return;
+  // It stays above 0 when it is cut to 32 bits.
+  protocol::ReadyMark mark = waits_.ready_mark(static_cast<std::uint32_t>(burst * 2 + 1), ++marks_);
+  void* arguments[] = {&mark};
+  const OnGpu on(rank_.gpu);
+  const auto launching = hold_launching();
+  launch_plainly(ready_mark_kernel(), 1, 1, arguments, stream);
+  rank_.device_comm.at.mark = marks_;
+}
+
 void Observer::collect() {
   const std::lock_guard lock(mutex_);
   const health::Monitor& monitor = rank_.team.monitor();
-  waits_.collect();
+  const std::vector<protocol::WaitRecord> marks = waits_.collect();
   if (stamps_) {
-    stamps_->collect();
+    stamps_->collect(marks, monitor.board().shortest_counted());
     monitor.note_failure();
   }
   if (!monitor.checks_finite()) return;

@@ -24,6 +24,8 @@ class Observer {
   /// Completes `rank`, whose GPU must be current. `mailbox` is its own, as the CPU sees it.
   Observer(GpuRank& rank, protocol::Mailbox& mailbox, std::uint32_t first_epoch);
 
+  /// For the thread that makes the calls, as `Backend::mark_ready`.
+  void mark_ready(std::uint64_t burst, cudaStream_t stream);
   /// It does not call CUDA.
   void collect();
   /// Kernels report their replays only when they wait. This copies the counts from the GPU.
@@ -32,8 +34,9 @@ class Observer {
   void set_suspended(bool is_suspended);
 
  private:
-  const GpuRank& rank_;
+  GpuRank& rank_;
   protocol::Mailbox& mailbox_;
+  std::uint32_t marks_ = 0;
   std::mutex mutex_;
   WaitReader waits_;
   std::optional<StampReader> stamps_;

@@ -32,18 +32,22 @@ std::int64_t StampReader::measure_offset(const GpuDevice& gpu, protocol::DeviceP
   return offset;
 }
 
-void StampReader::collect() {
+void StampReader::collect(std::span<const protocol::WaitRecord> marks, std::int64_t least) {
+  later_marks_.insert(later_marks_.end(), marks.begin(), marks.end());
   while (const auto record = ring()->take(position_)) {
-    const std::int64_t time = static_cast<std::int64_t>(record->time) + offset_;
+    const auto time = static_cast<std::int64_t>(record->time);
+    for (; !later_marks_.empty() && later_marks_.front().end <= record->time;
+         later_marks_.pop_front())
+      marks_.add(later_marks_.front());
     if (record->is_end == 0) {
       if (record->collective != 0) tracer_.skip_to(record->collective);
-      open_[record->call] = {tracer_.begin(record->call, record->signature, record->bytes, time,
-                                           record->is_replayed != 0),
-                             time};
+      open_[record->call] = {tracer_.begin(record->call, record->signature, record->bytes,
+                                           time + offset_, record->is_replayed != 0),
+                             time, marks_.place_of(record->collective != 0 ? record->mark : 0)};
     } else if (const auto begun = open_.extract(record->call)) {
-      const std::uint32_t burst = is_point_to_point(record->signature.kind()) ? 0 : record->burst;
-      tracer_.end(begun.mapped().record, time, record->has_failed != 0,
-                  tracer_.burst_waits().repeated(burst, record->call, time - begun.mapped().began));
+      const OpenCall& call = begun.mapped();
+      tracer_.end(call.record, time + offset_, record->has_failed != 0,
+                  tracer_.burst_waits().hidden(call.place, call.began, time, least));
     }
   }
 }

@@ -70,10 +70,10 @@ std::int64_t WaitReader::MergedWaits::add(const protocol::WaitRecord& record) {
   return std::max<std::int64_t>(added, 0);
 }
 
-void WaitReader::CollectiveWaits::trim(protocol::WaitRecord& record) {
-  const std::int64_t added = merged.add(record);
-  record.begin =
-      record.end - added + bursts.repeated(record.source.burst, record.source.call, added);
+void WaitReader::CollectiveWaits::trim(protocol::WaitRecord& record, std::int64_t least) {
+  const auto end = static_cast<std::int64_t>(record.end);
+  const std::int64_t begin = end - merged.add(record);
+  record.begin = begin + bursts.hidden(marks.place_of(record.source.mark), begin, end, least);
 }
 
 WaitReader::WaitReader(const health::Team& team, const GpuDevice& gpu, std::uint32_t first_epoch,
@@ -94,19 +94,33 @@ WaitReader::~WaitReader() {
 
 std::uint32_t* WaitReader::key() const { return &log_->head()->keys[index_]; }
 
-void WaitReader::collect() {
+protocol::ReadyMark WaitReader::ready_mark(std::uint32_t burst, std::uint32_t number) const {
+  return {log_->head(), {static_cast<std::uint16_t>(index_), -1, 0, 0, number, burst}};
+}
+
+std::vector<protocol::WaitRecord> WaitReader::collect() {
   const std::int64_t now = now_nanoseconds();
-  while (const auto record = log_->ring().take(position_)) take(*record);
+  std::vector<protocol::WaitRecord> own_marks;
+  while (const auto record = log_->ring().take(position_)) {
+    if (record->source.burst == 0) {
+      take(*record);
+      continue;
+    }
+    collectives_[record->source.key_index].marks.add(*record);
+    if (record->source.key_index == index_) own_marks.push_back(*record);
+  }
   // Across hosts, what has held a collective up goes with that one's own record.
   if (!team_.monitor().is_replica()) flush();
   counters_.set_complete_until(now);
+  return own_marks;
 }
 
 void WaitReader::take(protocol::WaitRecord record) {
   const bool is_own = record.source.key_index == index_;
   if (is_own) counters_.set_replayed(record.replays.calls, record.replays.bytes);
   if (meet_on_host_ && record.source.is_replayed == 0) return;
-  if (record.source.peer < 0) collectives_[record.source.key_index].trim(record);
+  if (record.source.peer < 0)
+    collectives_[record.source.key_index].trim(record, team_.monitor().board().shortest_counted());
   const auto waited = static_cast<std::int64_t>(record.end - record.begin);
   const std::int64_t added = all_.add(record);
   counters_.add_waited_anywhere(added);

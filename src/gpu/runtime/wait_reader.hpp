@@ -4,10 +4,11 @@
 #include <array>
 #include <cstdint>
 #include <memory>
-#include <optional>
+#include <vector>
 
 #include "gpu/device/protocol/wait_log.hpp"
 #include "gpu/runtime/gpu.hpp"
+#include "gpu/runtime/ready_marks.hpp"
 #include "health/burst_waits.hpp"
 #include "health/team.hpp"
 
@@ -27,8 +28,10 @@ class WaitReader {
 
   /// For `Endpoint::key`.
   [[nodiscard]] std::uint32_t* key() const;
-  /// Hands the new records to the rank's counters. It does not call CUDA.
-  void collect();
+  [[nodiscard]] protocol::ReadyMark ready_mark(std::uint32_t burst, std::uint32_t number) const;
+  /// Hands the new records to the rank's counters, and returns those of this communicator's ready
+  /// marks. It does not call CUDA.
+  std::vector<protocol::WaitRecord> collect();
 
  private:
   /// Several threads of a kernel log the same wait, each up to its own peer's arrival.
@@ -41,10 +44,11 @@ class WaitReader {
 
   /// The waits in the collectives of one of the rank's communicators.
   struct CollectiveWaits {
-    /// Moves the record's beginning past what has been counted.
-    void trim(protocol::WaitRecord& record);
+    /// Moves the record's beginning past what does not count. `least` is as in `BurstWaits`.
+    void trim(protocol::WaitRecord& record, std::int64_t least);
 
     MergedWaits merged;
+    ReadyMarks marks;
     health::BurstWaits bursts;
   };
 

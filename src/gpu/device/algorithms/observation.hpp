@@ -17,8 +17,8 @@ struct alignas(16) StampRecord {
   std::uint64_t bytes;
   std::uint16_t is_end;
   std::uint16_t is_replayed;
-  /// As `Endpoint::burst`.
-  std::uint32_t burst;
+  /// As `Endpoint::mark`.
+  std::uint32_t mark;
   // The kernel fills in the rest.
   std::uint64_t time = 0;
   /// As a collective begins, how many have, itself included.
@@ -41,13 +41,7 @@ ALLFOLD_HOST_DEVICE void post_stamp(T& block, const Stamp& stamp) {
   record.has_failed = block.read(stamp.progress->failed);
   if (record.is_end == 0 && record.call != 0 && !is_point_to_point(record.signature.kind()))
     record.collective = block.fetch_add(stamp.progress->stamped_collectives, 1) + 1;
-  StampRing::RecordWriter<T> writer(block, *stamp.ring, block.fetch_add(stamp.progress->stamps, 1));
-  struct StampVectors {
-    protocol::Vector each[StampRing::vectors];
-  };
-  for (const protocol::Vector& vector : numeric::bits_as<StampVectors>(record).each)
-    writer.add(vector);
-  writer.finish();
+  stamp.ring->post(block, block.fetch_add(stamp.progress->stamps, 1), record);
 }
 
 /// Raises `DeviceProgress::non_finite` to what it finds.

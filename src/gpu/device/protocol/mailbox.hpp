@@ -91,8 +91,8 @@ struct Endpoint {
   bool time_sliced;
   bool spans_hosts = false;
   Serial serial{};
-  /// As `health::BurstWaits` takes it.
-  std::uint32_t burst = 0;
+  /// For a call in a burst, the number of its `ReadyMark`. Otherwise 0.
+  std::uint32_t mark = 0;
   /// This communicator's word in `WaitLogHead::keys`.
   std::uint32_t* key = nullptr;
   /// As `LaunchCount::weight`.

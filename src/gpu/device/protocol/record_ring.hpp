@@ -53,6 +53,17 @@ struct RecordRing {
     WordPair seal_;
   };
 
+  /// Writes a whole record, as a `RecordWriter` does.
+  template <ThreadBlock T>
+  ALLFOLD_HOST_DEVICE void post(T& block, std::uint64_t position, const Record& record) {
+    struct RecordVectors {
+      Vector each[vectors];
+    };
+    RecordWriter<T> writer(block, *this, position);
+    for (const Vector& vector : numeric::bits_as<RecordVectors>(record).each) writer.add(vector);
+    writer.finish();
+  }
+
   /// For the host. Returns the record at `position` and moves that on, past any that are lost.
   std::optional<Record> take(std::uint64_t& position) {
     constexpr std::size_t words = 2 * vectors;

@@ -22,9 +22,10 @@ struct WaitSource {
   std::int16_t peer;
   std::uint16_t is_remote;
   std::uint16_t is_replayed;
-  /// As `health::BurstWaits` takes them.
+  /// As `Endpoint::mark`.
+  std::uint32_t mark;
+  /// 0, unless the record is of a `ReadyMark` and no wait.
   std::uint32_t burst;
-  std::uint32_t call;
 };
 
 struct WaitRecord {
@@ -66,7 +67,7 @@ ALLFOLD_HOST_DEVICE void log_wait(T& block, const Endpoint& at, std::uint64_t be
   record.add(collective, previous_end);
   record.add(WaitSource{static_cast<std::uint16_t>(at.key - head.keys),
                         static_cast<std::int16_t>(is_message ? peer : -1), is_remote,
-                        at.serial.is_captured(), at.burst, static_cast<std::uint32_t>(at.call)});
+                        at.serial.is_captured(), at.mark, 0});
   record.add(block.peek(reinterpret_cast<const Vector&>(at.progress().replays)));
   const auto* const keys = reinterpret_cast<const Vector*>(head.keys);
   ALLFOLD_KEEP_LOOP
@@ -77,6 +78,21 @@ ALLFOLD_HOST_DEVICE void log_wait(T& block, const Endpoint& at, std::uint64_t be
     record.add(second);
   }
   record.finish();
+}
+
+/// A kernel on the stream that makes a call's input, which logs when that is ready. The call's own
+/// kernel cannot tell, since it may start much later, behind the earlier calls of its burst.
+struct ReadyMark {
+  WaitLogHead* head;
+  WaitSource source;
+};
+
+/// For one thread.
+template <ThreadBlock T>
+ALLFOLD_HOST_DEVICE void log_ready(T& block, const ReadyMark& mark) {
+  const std::uint64_t now = block.nanoseconds();
+  mark.head->ring->post(block, block.fetch_add(mark.head->records, 1),
+                        {now, now, 0, 0, mark.source, {}, {}});
 }
 
 // A GPU loses a tenth of a microsecond at each jump over unusual code. So a wait has one unusual
