@@ -82,7 +82,7 @@ void CollectiveQueue::push(const c10::intrusive_ptr<CollectiveWork>& work) {
   }
   work->queue_ = weak_from_this();
   // A callback's turn differs between ranks, and theirs must agree on the bursts.
-  if (!work->is_from_callback_) work->burst_ = bursts_.add(work->is_blocking_);
+  if (!work->is_from_callback_) work->burst_ = bursts_.add(work->is_blocking_, work->outputs());
   if (work->burst_ != 0) work->ready_ = Clock::now();
   ++pending_;
   if (work->is_blocking_) return;

@@ -56,7 +56,8 @@ void order_copies(GpuComm& comm, const Staging& staging, c10::Stream stream, c10
 /// A program can wait for a GPU in many ways that the back end does not see. So only a backward
 /// pass makes bursts, which end with it.
 void note_burst(GpuComm& comm, const TorchOperation& operation) {
-  const std::uint64_t burst = comm.bursts.add(!operation.async || !is_in_backward_pass());
+  const std::uint64_t burst =
+      comm.bursts.add(!operation.async || !is_in_backward_pass(), operation.outputs);
   const bool was_in_burst = std::exchange(comm.is_in_burst, burst != 0);
   if ((burst != 0 || was_in_burst) && !comm.comm.error())
     Adapter::set_burst(comm.comm, burst, current_handle(operation.device()));

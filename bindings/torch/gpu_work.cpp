@@ -68,6 +68,11 @@ bool GpuWork::isCompleted() {
   return done_.query() || !isSuccess();
 }
 
+FuturePtr GpuWork::getFuture() {
+  if (may_await_future()) end_burst();
+  return future_;
+}
+
 void GpuWork::synchronize() {
   end_burst();
   const c10::Stream waiting = current_stream(stream_.device());

@@ -28,7 +28,7 @@ class GpuWork final : public ProfiledWork {
   void blockCurrentStream() override { synchronize(); }
   /// The same; with a timeout, the host waits too.
   bool wait(Milliseconds timeout) override;
-  FuturePtr getFuture() override { return future_; }
+  FuturePtr getFuture() override;
   std::vector<at::Tensor> result() override { return outputs_; }
 
  private:

@@ -72,8 +72,7 @@ bool CpuWork::wait(Milliseconds timeout) {
 
 FuturePtr CpuWork::getFuture() {
   translating([&] { owner_.check(); });
-  // DDP takes each bucket's future at once, but waits for them when the backward pass ends.
-  if (!is_in_backward_pass()) notice();
+  if (may_await_future()) notice();
   std::shared_ptr<Reservation> reservation = has_ended_ ? nullptr : expect_callbacks();
   const std::lock_guard lock(futures_mutex_);
   if (futures_.outputs) return futures_.outputs;

@@ -30,6 +30,7 @@ class CpuWork : public ProfiledWork {
   Staging& staging() { return staging_; }
   [[nodiscard]] OwningProcess owner() const { return owner_; }
   [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] at::TensorList outputs() const { return outputs_; }
   [[nodiscard]] bool has_ended() const { return has_ended_; }
   /// Once, with a failure or null, and with no lock held. It does not wait for callbacks.
   void end(const std::exception_ptr& failure);

@@ -2,7 +2,6 @@
 // any rank may die in mid-write, so every reader checks what it finds.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -15,7 +14,6 @@
 #include "allfold/options.hpp"
 #include "bootstrap/messages.hpp"
 #include "core/signature.hpp"
-#include "health/burst_waits.hpp"
 #include "health/lateness.hpp"
 #include "health/vote.hpp"
 #include "health/wait_log.hpp"
@@ -295,10 +293,6 @@ class Board {
   [[nodiscard]] BoardHeader& header() const { return *reinterpret_cast<BoardHeader*>(memory_); }
   [[nodiscard]] RankSlot& slot(int rank) const {
     return reinterpret_cast<RankSlot*>(memory_ + sizeof(BoardHeader))[rank];
-  }
-  /// For `BurstWaits`.
-  [[nodiscard]] std::int64_t shortest_counted() const {
-    return std::max(shortest_logged, header().scheduling_delay.load());
   }
   /// The one that every rank shares.
   [[nodiscard]] std::optional<Error> failure() const;

@@ -17,14 +17,13 @@ inline constexpr std::int64_t shortest_logged = 25'000;
 class BurstWaits {
  public:
   /// Notes a wait, and returns the part of it that does not count. A lag that grows slowly counts
-  /// in steps of `least` or more.
-  std::int64_t hidden(const BurstPlace& place, std::int64_t begin, std::int64_t end,
-                      std::int64_t least = shortest_logged) {
+  /// in steps that are long enough to log.
+  std::int64_t hidden(const BurstPlace& place, std::int64_t begin, std::int64_t end) {
     if (place.burst == 0) return 0;
     if (place.burst != burst_) counted_ = 0;
     burst_ = place.burst;
     const std::int64_t added = std::min(end - place.ready - counted_, end - begin);
-    if (added < least) return end - begin;
+    if (added < shortest_logged) return end - begin;
     counted_ += added;
     return end - begin - added;
   }

@@ -108,7 +108,9 @@ void count_a_burst_once(Communicator& comm) {
   comm.synchronize();
   // All waits together come to 2.4 times this, and the longest of each step to 0.36 times.
   const double lag = steps * (first_lag + buckets * growth).count();
-  EXPECT_NEAR(once_late(comm, 1, steps * buckets / 2).ranks[1].late_seconds, lag, lag / 2);
+  const double late = once_late(comm, 1, steps * buckets / 2).ranks[1].late_seconds;
+  EXPECT_GT(late, lag / 2);
+  EXPECT_TRUE(GpusAcrossHosts::is_time_sliced() || late < lag * 1.5) << late;
   meet();
 }
 

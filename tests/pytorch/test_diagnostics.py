@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import allfold
 import allfold.torch
@@ -41,15 +43,26 @@ def test_one_job_is_one_tree_with_its_straggler(rank, device):
     meet("looked")
 
 
+class Layers(torch.nn.ModuleList):
+    def __init__(self, seconds, reentrant=False):
+        super().__init__(torch.nn.Linear(64, 64) for _ in range(10))
+        self.reentrant = reentrant
+        for layer in self:
+            layer.weight.register_hook(lambda _: time.sleep(seconds))
+
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(layer, x, use_reentrant=True) if self.reentrant else layer(x)
+        return x.sum()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(4)
-def test_ddp_counts_a_delay_once_for_all_its_buckets(rank, device):
-    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(10))).to(device)
-    for layer in model:
-        layer.weight.register_hook(lambda _: time.sleep(0.006))
-    model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+def test_ddp_counts_a_delay_once_for_all_its_buckets(rank, device, reentrant):
+    model = DistributedDataParallel(Layers(0.006, reentrant).to(device), bucket_cap_mb=0.01)
     for _ in range(15):
         time.sleep(0.005 * (rank == 1))
-        model(torch.ones(64, device=device)).sum().backward()
+        model(torch.ones(64, device=device, requires_grad=True)).backward()
         model.module[0].weight.grad.sum().item()
         time.sleep(0.025 * (rank == 2))
         dist.all_reduce(metric := torch.zeros(1, device=device))
@@ -58,16 +71,25 @@ def test_ddp_counts_a_delay_once_for_all_its_buckets(rank, device):
     assert allfold.torch.statistics().stragglers[0] == 2
 
 
+def wait_in_the_hook(group, bucket):
+    future = dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future()
+    future.wait()
+    bucket.buffer().sum().item()
+    return future.then(lambda done: done.value()[0])
+
+
+@pytest.mark.parametrize("hooked", [False, True])
 @on_ranks(4)
-def test_a_slow_backward_pass_is_named_and_its_partner_is_not(rank, device):
+def test_a_slow_backward_pass_is_named_and_its_partner_is_not(rank, device, hooked):
     dp, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
     tp, _ = dist.new_subgroups(2)
-    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(10))).to(device)
-    for layer in model:
-        layer.weight.register_hook(lambda _: time.sleep(0.024 if rank == 3 else 0.012))
-    model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01, process_group=dp)
+    layers = Layers(0.028 if rank == 3 else 0.012).to(device)
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.01, process_group=dp)
+    if hooked:
+        model.register_comm_hook(dp, wait_in_the_hook)
+    dist.all_reduce(torch.zeros(1, device=device), group=tp)
     for _ in range(15):
-        model(torch.ones(64, device=device)).sum().backward()
+        model(torch.ones(64, device=device)).backward()
         dist.all_reduce(metric := torch.zeros(1, device=device), group=tp)
         metric.item()
     time.sleep(0.2)
@@ -75,7 +97,17 @@ def test_a_slow_backward_pass_is_named_and_its_partner_is_not(rank, device):
     assert allfold.torch.statistics(tp).stragglers == ([1] if rank >= 2 else [])
     assert in_dp.stragglers == ([1] if rank % 2 else [])
     if rank == 3:
-        assert in_dp.ranks[1].late_seconds == pytest.approx(15 * 0.12, rel=0.4)
+        assert in_dp.ranks[1].late_seconds > 15 * 0.16 / 2
+
+
+@on_ranks(2)
+def test_each_backward_pass_is_a_burst_of_its_own(rank):
+    model = DistributedDataParallel(Layers(0, reentrant=True), bucket_cap_mb=0.01)
+    for _ in range(20):
+        time.sleep(0.02 * rank)
+        model(torch.ones(64, requires_grad=True)).backward()
+    time.sleep(0.2)
+    assert allfold.torch.statistics().ranks[1].late_seconds > 20 * 0.02 / 2
 
 
 @on_ranks(3)

@@ -193,7 +193,9 @@ class GpuBackend final : public health::LocalBackend {
     observer_.collect();
   }
   void mark_ready(std::uint64_t burst, Stream stream) override {
+    StreamHold::Calling calling(hold());
     observer_.mark_ready(burst, static_cast<cudaStream_t>(stream.handle));
+    calling.finish();
   }
   void set_hold(const HoldWatcher& watcher) override { hold().set(watcher); }
   [[nodiscard]] std::optional<Position> position() override {

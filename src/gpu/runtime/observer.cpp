@@ -48,7 +48,8 @@ Observer::Observer(GpuRank& rank, protocol::Mailbox& mailbox, std::uint32_t firs
 
 void Observer::mark_ready(std::uint64_t burst, cudaStream_t stream) {
   rank_.device_comm.at.mark = 0;
-  if (burst == 0) return;
+  // The steps by which a lag grows would each pass for the order of the time slices.
+  if (burst == 0 || rank_.team.monitor().board().header().scheduling_delay != 0) return;
   // It stays above 0 when it is cut to 32 bits.
   protocol::ReadyMark mark = waits_.ready_mark(static_cast<std::uint32_t>(burst * 2 + 1), ++marks_);
   void* arguments[] = {&mark};
@@ -63,7 +64,7 @@ void Observer::collect() {
   const health::Monitor& monitor = rank_.team.monitor();
   const std::vector<protocol::WaitRecord> marks = waits_.collect();
   if (stamps_) {
-    stamps_->collect(marks, monitor.board().shortest_counted());
+    stamps_->collect(marks);
     monitor.note_failure();
   }
   if (!monitor.checks_finite()) return;

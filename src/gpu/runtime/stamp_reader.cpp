@@ -32,7 +32,7 @@ std::int64_t StampReader::measure_offset(const GpuDevice& gpu, protocol::DeviceP
   return offset;
 }
 
-void StampReader::collect(std::span<const protocol::WaitRecord> marks, std::int64_t least) {
+void StampReader::collect(std::span<const protocol::WaitRecord> marks) {
   later_marks_.insert(later_marks_.end(), marks.begin(), marks.end());
   while (const auto record = ring()->take(position_)) {
     const auto time = static_cast<std::int64_t>(record->time);
@@ -47,7 +47,7 @@ void StampReader::collect(std::span<const protocol::WaitRecord> marks, std::int6
     } else if (const auto begun = open_.extract(record->call)) {
       const OpenCall& call = begun.mapped();
       tracer_.end(call.record, time + offset_, record->has_failed != 0,
-                  tracer_.burst_waits().hidden(call.place, call.began, time, least));
+                  tracer_.burst_waits().hidden(call.place, call.began, time));
     }
   }
 }

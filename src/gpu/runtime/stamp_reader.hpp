@@ -23,9 +23,9 @@ class StampReader {
   [[nodiscard]] algorithms::StampRing* ring() const {
     return reinterpret_cast<algorithms::StampRing*>(ring_.get());
   }
-  /// Hands the new stamps to the tracer. `marks` are the new ones of the wait log, and
-  /// `least` is as in `BurstWaits`. It does not call CUDA.
-  void collect(std::span<const protocol::WaitRecord> marks, std::int64_t least);
+  /// Hands the new stamps to the tracer. `marks` are the new ones of the wait log. It does not call
+  /// CUDA.
+  void collect(std::span<const protocol::WaitRecord> marks);
 
  private:
   /// A call that has begun and not ended.

@@ -70,10 +70,10 @@ std::int64_t WaitReader::MergedWaits::add(const protocol::WaitRecord& record) {
   return std::max<std::int64_t>(added, 0);
 }
 
-void WaitReader::CollectiveWaits::trim(protocol::WaitRecord& record, std::int64_t least) {
+void WaitReader::CollectiveWaits::trim(protocol::WaitRecord& record) {
   const auto end = static_cast<std::int64_t>(record.end);
   const std::int64_t begin = end - merged.add(record);
-  record.begin = begin + bursts.hidden(marks.place_of(record.source.mark), begin, end, least);
+  record.begin = begin + bursts.hidden(marks.place_of(record.source.mark), begin, end);
 }
 
 WaitReader::WaitReader(const health::Team& team, const GpuDevice& gpu, std::uint32_t first_epoch,
@@ -119,8 +119,7 @@ void WaitReader::take(protocol::WaitRecord record) {
   const bool is_own = record.source.key_index == index_;
   if (is_own) counters_.set_replayed(record.replays.calls, record.replays.bytes);
   if (meet_on_host_ && record.source.is_replayed == 0) return;
-  if (record.source.peer < 0)
-    collectives_[record.source.key_index].trim(record, team_.monitor().board().shortest_counted());
+  if (record.source.peer < 0) collectives_[record.source.key_index].trim(record);
   const auto waited = static_cast<std::int64_t>(record.end - record.begin);
   const std::int64_t added = all_.add(record);
   counters_.add_waited_anywhere(added);

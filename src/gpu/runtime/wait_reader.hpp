@@ -44,8 +44,8 @@ class WaitReader {
 
   /// The waits in the collectives of one of the rank's communicators.
   struct CollectiveWaits {
-    /// Moves the record's beginning past what does not count. `least` is as in `BurstWaits`.
-    void trim(protocol::WaitRecord& record, std::int64_t least);
+    /// Moves the record's beginning past what does not count.
+    void trim(protocol::WaitRecord& record);
 
     MergedWaits merged;
     ReadyMarks marks;
