@@ -134,6 +134,8 @@ class Killer:
                 self.kills += 1
 
 
+# On a GPU each replacement starts CUDA, and the reference repeats the steps made meanwhile.
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("seed", range(JOBS))
 @pytest.mark.parametrize("placement", ["one_host", "hosts"])
 def test_every_step_is_as_on_one_rank(placement, seed, device):
