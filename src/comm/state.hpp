@@ -79,7 +79,7 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   [[nodiscard]] std::string name() const;
   void set_name(std::string_view name);
   [[nodiscard]] Statistics statistics() const;
-  /// These five are for `Adapter`.
+  /// These six are for `Adapter`.
   void nest_under(CommunicatorState& main);
   void forget_calls() const;
   void set_burst(const BurstPlace& place) const;

@@ -111,21 +111,6 @@ TEST(WaitLogs, ARankWhoseEntriesAreLostOrOnTheirWayIsNotBlamed) {
   for (const Delay& delay : delays) EXPECT_EQ(delay.rank, 2);
 }
 
-/// How long the receiver finds a message to have been under way. It begins to poll `late` after the
-/// sender does, and its clock is an hour ahead.
-std::int64_t transit_of(std::int64_t latency, std::int64_t late, bool is_sender_late = false) {
-  constexpr std::int64_t ahead = 3'600'000 * millisecond;
-  constexpr std::int64_t start = 1000 * millisecond;
-  transport::TransitTimer sender;
-  transport::TransitTimer receiver;
-  // The sender hears from the receiver first, and may be in no call as that message comes.
-  const std::int64_t heard = start + latency + (is_sender_late ? late : 0);
-  sender.receive(receiver.send(start + ahead), is_sender_late ? start - late : heard, heard);
-  const std::int64_t posted = start + ahead + (is_sender_late ? 0 : late);
-  const Transit transit = sender.send(heard).until(posted, heard + latency + ahead);
-  return std::max<std::int64_t>(transit.end - transit.begin, 0);
-}
-
 TEST(WaitLogs, ARankThatNobodyWaitedForIsNotBlamed) {
   std::vector<health::WaitLog> logs(2);
   for (std::uint32_t key = 1; key <= 50; ++key) {
@@ -154,6 +139,21 @@ TEST(Bursts, EachCountsAsItsGreatestLag) {
   EXPECT_EQ(counted_of_burst(20 * millisecond, 0), 20 * millisecond);
   EXPECT_EQ(counted_of_burst(0, millisecond), 50 * millisecond);
   EXPECT_EQ(counted_of_burst(0, 5'000), 250'000);
+}
+
+/// How long the receiver finds a message to have been under way. It begins to poll `late` after the
+/// sender does, and its clock is an hour ahead.
+std::int64_t transit_of(std::int64_t latency, std::int64_t late, bool is_sender_late = false) {
+  constexpr std::int64_t ahead = 3'600'000 * millisecond;
+  constexpr std::int64_t start = 1000 * millisecond;
+  transport::TransitTimer sender;
+  transport::TransitTimer receiver;
+  // The sender hears from the receiver first, and may be in no call as that message comes.
+  const std::int64_t heard = start + latency + (is_sender_late ? late : 0);
+  sender.receive(receiver.send(start + ahead), is_sender_late ? start - late : heard, heard);
+  const std::int64_t posted = start + ahead + (is_sender_late ? 0 : late);
+  const Transit transit = sender.send(heard).until(posted, heard + latency + ahead);
+  return std::max<std::int64_t>(transit.end - transit.begin, 0);
 }
 
 TEST(Links, OnlyTimeOnTheNetworkCounts) {

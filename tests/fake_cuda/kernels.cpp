@@ -279,10 +279,9 @@ Step prepare_kernel(const std::string& name, int gpu, dim3 blocks, dim3 threads,
   if (name == "run_ll<true>") return grid(run_ll<true>, threads.x);
   const auto expect_compiled_for = [&](const GpuTask& task) {
     const int most = protocol::with_most_ranks(task.at.ranks(), [](int ranks) { return ranks; });
-    const std::string type = task.kind() == CallKind::barrier
-                                 ? ""
-                                 : concat(")", static_cast<int>(task.at.signature.type()));
-    if (!name.ends_with(concat(type, ", ", most, ">")))
+    const DataType type =
+        task.kind() == CallKind::barrier ? DataType::float32 : task.at.signature.type();
+    if (!name.ends_with(concat(")", static_cast<int>(type), ", ", most, ">")))
       report_misuse(concat(name, " is for another type or number of ranks than its task"));
     return most;
   };

@@ -80,8 +80,7 @@ TEST_P(ObservedCalls, DelaysWithinTheTimeSlicesAreNobodysFault) {
   });
 }
 
-/// In each step, rank 1 starts late and is slower for each bucket. The program's waits for the
-/// host stand in for its computing.
+/// In each step, rank 1 starts late and is slower for each bucket. Sleep stands in for computing.
 void count_a_burst_once(Communicator& comm) {
   constexpr int steps = 4;
   constexpr int buckets = 10;
