@@ -28,9 +28,29 @@ inline void prefetch_to_write(const void* address) {
 #endif
 }
 
+/// `memcpy`, without a call for the few bytes that fit beside a flag.
+[[gnu::always_inline]] inline void copy_short(std::byte* to, const std::byte* from,
+                                              std::size_t bytes) {
+  const auto copy_ends = [&]<std::size_t Width>() {
+    std::memcpy(to, from, Width);
+    std::memcpy(to + bytes - Width, from + bytes - Width, Width);
+  };
+  if (bytes > 32 || bytes < 4) {
+    if (bytes != 0) std::memcpy(to, from, bytes);
+  } else if (bytes >= 16) {
+    copy_ends.operator()<16>();
+  } else if (bytes >= 8) {
+    copy_ends.operator()<8>();
+  } else {
+    copy_ends.operator()<4>();
+  }
+}
+
 /// Serves one call. How it copies is each rank's own choice.
 class Copier {
  public:
+  /// For a short call.
+  Copier() = default;
   /// `bytes` is about the length of the call's longer buffer.
   Copier(CallKind kind, std::size_t bytes, int ranks, bool overwrites_input)
       : cold_(bytes * ranks >= least_cold_in_all &&
@@ -64,9 +84,9 @@ class Copier {
   static void stage_cold(std::byte* to, const std::byte* from, std::size_t bytes);
   void deliver_cold(std::byte* to, const std::byte* from, std::size_t bytes) const;
 
-  bool cold_;
+  bool cold_ = false;
   /// The output bypasses the caches, which saves reading it before it is written.
-  bool streams_;
+  bool streams_ = false;
 };
 
 /// Stages into memory that other cores were the last to read. If they share no cache with this one,

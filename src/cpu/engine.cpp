@@ -54,12 +54,13 @@ CpuEngine::CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team,
       scratch(bootstrap),
       zero_copy(bootstrap, team, scratch, topology),
       round(settings.first_epoch),
+      channels(scratch, rank, size, round),
       offers(size),
       scalars(size),
       piece_offsets(size),
       operands(size) {
-  channels.reserve(size);
-  for (int peer = 0; peer < size; ++peer) channels.emplace_back(rank, peer, round);
+  for (const CollectiveRow& row : collective_table)
+    packet_limits_[static_cast<std::size_t>(row.kind)] = plan::cpu_packet_limit(row.kind, topology);
   scratch.wait_status(rank).core.store(sched_getcpu());
 }
 
@@ -86,8 +87,29 @@ CallCoroutine CpuEngine::start_algorithm(const Call& call, Receiving receiving) 
   if (call.norm) return sum_and_normalize(*this, call);
   if (call.parts) return reduce_parts(*this, call);
   const plan::CpuPlan plan = plan::plan_cpu(call.kind, call.count * size_of(call.type), topology);
+  if (plan.choice.protocol == Protocol::ll) return exchange_packets(*this, call, plan.step);
   return plan.choice.algorithm == Algorithm::two_shot ? two_shot(*this, call, plan)
                                                       : one_shot(*this, call, plan);
+}
+
+bool CpuEngine::try_run(const Call& call) {
+  if (is_observed || call.norm || call.parts) return false;
+  const std::size_t bytes = call.count * size_of(call.type);
+  const bool is_message = is_point_to_point(call.kind);
+  if (is_message
+          ? bytes > CpuScratch::long_block_bytes || topology.forced.protocol == Protocol::direct
+          : bytes >= packet_limits_[static_cast<std::size_t>(call.kind)])
+    return false;
+  team.throw_if_failed();
+  counters.begin(call, static_cast<std::uint32_t>(round));
+  if (!is_message) {
+    run_one_packet(*this, call, plan::cpu_packed_bytes(bytes));
+    return true;
+  }
+  if (!(call.kind == CallKind::send ? try_send(*this, call) : try_receive(*this, call)))
+    return false;
+  counters.count(call);
+  return true;
 }
 
 void CpuEngine::wake_if_asleep(int peer) const {

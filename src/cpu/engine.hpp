@@ -10,9 +10,9 @@
 #include "allfold/rms_norm.hpp"
 #include "core/call.hpp"
 #include "core/settings.hpp"
+#include "cpu/channels.hpp"
 #include "cpu/copy.hpp"
 #include "cpu/coroutine.hpp"
-#include "cpu/peer_channel.hpp"
 #include "cpu/scratch.hpp"
 #include "cpu/zero_copy.hpp"
 #include "health/team.hpp"
@@ -56,6 +56,15 @@ struct CpuEngine {
   }
   /// The same without counting or observing it.
   CallCoroutine start_algorithm(const Call& call, Receiving receiving);
+
+  /// Runs a short call to its end, which spares it the coroutine. Only a send is sure not to wait.
+  /// For any other call it returns false, and has done nothing.
+  bool try_run(const Call& call);
+
+  [[nodiscard]] Condition next_cell_posted(int peer) {
+    const std::uint64_t number = channels[peer].received + 1;
+    return {&scratch.cell(peer, rank, number).number, number, peer};
+  }
 
   /// Whether a message has begun to arrive that no receive has taken. Any thread.
   [[nodiscard]] bool has_message(int peer) const {
@@ -101,8 +110,7 @@ struct CpuEngine {
   OneWayStager one_way;
   /// A page costs nothing until it is touched.
   const std::unique_ptr<RowSums> sums = std::make_unique_for_overwrite<RowSums>();
-  /// By peer.
-  std::vector<PeerChannel> channels;
+  Channels channels;
   /// By rank, for the collective in progress.
   std::vector<RoundHeader::Offer> offers;
   std::vector<std::uint64_t> scalars;
@@ -111,13 +119,23 @@ struct CpuEngine {
 
  private:
   void wake_if_asleep(int peer) const;
+
+  /// By kind of call, `cpu_packet_limit`.
+  std::array<std::size_t, collective_table.size()> packet_limits_{};
 };
 
+CallCoroutine exchange_packets(CpuEngine& engine, const Call& call, std::size_t step);
 CallCoroutine one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan);
 CallCoroutine two_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan);
 CallCoroutine reduce_parts(CpuEngine& engine, const Call& call);
 CallCoroutine sum_and_normalize(CpuEngine& engine, const Call& call);
 CallCoroutine send(CpuEngine& engine, const Call& call, Receiving receiving);
 CallCoroutine receive(CpuEngine& engine, const Call& call);
+
+// These run a call that takes one round or one cell to its end, without a coroutine. The last two
+// return false if it turns out to need more, and have then done nothing.
+void run_one_packet(CpuEngine& engine, const Call& call, std::size_t step);
+bool try_send(CpuEngine& engine, const Call& call);
+bool try_receive(CpuEngine& engine, const Call& call);
 
 }  // namespace allfold::cpu

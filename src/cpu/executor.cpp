@@ -12,16 +12,48 @@ constexpr std::size_t most_started_together = 4;
 
 bool is_receive(const Call* call) { return call->kind == CallKind::recv; }
 
+void run_to_end(ActiveCall active) {
+  ActiveCall* const calls = &active;
+  while (!active.coroutine.finished()) {
+    Waiter{}.wait({&calls, 1});
+    active.resume();
+  }
+}
+
+CallCoroutine await_condition(CpuEngine& /*engine*/, const Condition& condition) {
+  co_await condition;
+}
+
+/// The calls that `try_run` has left, in the order in which they start.
+void run_coroutines(CpuEngine& engine, std::span<const Call* const> calls, Receiving receiving) {
+  std::array<ActiveCall, most_started_together> started;
+  std::array<ActiveCall*, most_started_together> blocked{};
+  std::size_t count = 0;
+  for (const Call* call : calls) {
+    ActiveCall& active = started[count] = {&engine, call, engine.start(*call, receiving)};
+    if (!active.coroutine.finished()) blocked[count++] = &active;
+  }
+  for (Waiter waiter; count > 0;) {
+    waiter.wait({blocked.data(), count});
+    const auto resume_to_end = [](ActiveCall* active) {
+      if (active->coroutine.condition().met()) active->resume();
+      return active->coroutine.finished();
+    };
+    count =
+        std::remove_if(blocked.begin(), blocked.begin() + count, resume_to_end) - blocked.begin();
+    if (count > 0) waiter.inspect_if_due({blocked.data(), count});
+  }
+}
+
 }  // namespace
+
+void wait_until(CpuEngine& engine, const Call& call, const Condition& condition) {
+  run_to_end({&engine, &call, await_condition(engine, condition)});
+}
 
 void run_alone(CpuEngine& engine, const Call& call) {
   try {
-    ActiveCall active{&engine, &call, engine.start(call)};
-    ActiveCall* const calls = &active;
-    while (!active.coroutine.finished()) {
-      Waiter{}.wait({&calls, 1});
-      active.resume();
-    }
+    if (!engine.try_run(call)) run_to_end({&engine, &call, engine.start(call)});
   } catch (...) {
     engine.give_up(std::current_exception());
     throw;
@@ -42,29 +74,19 @@ bool can_start_together(std::span<const Submission> calls) {
 
 void run_together(CpuEngine& engine, std::span<const Submission> calls) {
   try {
-    std::array<ActiveCall, most_started_together> started;
-    std::array<ActiveCall*, most_started_together> blocked{};
+    std::array<const Call*, most_started_together> left{};
     std::size_t count = 0;
-    const auto receiving =
-        std::ranges::any_of(calls, is_receive, &Submission::call) ? Receiving::yes : Receiving::no;
+    for (const auto& [backend, call] : calls) {
+      if (!is_receive(call) && !(call->kind == CallKind::send && engine.try_run(*call)))
+        left[count++] = call;
+    }
     // Receives come last: polling a cell before it is written would make the write slow.
-    for (const bool receives : {false, true}) {
-      for (const auto& [backend, call] : calls) {
-        if (is_receive(call) != receives) continue;
-        ActiveCall& active = started[count] = {&engine, call, engine.start(*call, receiving)};
-        if (!active.coroutine.finished()) blocked[count++] = &active;
-      }
+    const std::size_t others = count;
+    for (const auto& [backend, call] : calls) {
+      if (is_receive(call)) left[count++] = call;
     }
-    for (Waiter waiter; count > 0;) {
-      waiter.wait({blocked.data(), count});
-      const auto resume_to_end = [](ActiveCall* active) {
-        if (active->coroutine.condition().met()) active->resume();
-        return active->coroutine.finished();
-      };
-      count =
-          std::remove_if(blocked.begin(), blocked.begin() + count, resume_to_end) - blocked.begin();
-      if (count > 0) waiter.inspect_if_due({blocked.data(), count});
-    }
+    if (count == 0 || (count == 1 && engine.try_run(*left[0]))) return;
+    run_coroutines(engine, {left.data(), count}, count > others ? Receiving::yes : Receiving::no);
   } catch (...) {
     engine.give_up(std::current_exception());
     throw;

@@ -8,7 +8,8 @@ Hops::Hops(bootstrap::Bootstrap& bootstrap, const CpuEngine& engine, int lanes,
            std::size_t slot_bytes)
     : rank_(engine.rank),
       ranks_(engine.size),
-      slot_at_(round_up(sizeof(HopHeader) + ranks_ * sizeof(std::uint64_t), 2 * plan::cache_line)),
+      slot_at_(round_up(sizeof(HopHeader) + ranks_ * sizeof(std::uint64_t),
+                        2 * engine.scratch.cache_line())),
       stride_(slot_at_ + slot_bytes),
       memory_(ranks_ == 1 ? nullptr
                           : bootstrap.share_memory("allfold-hops", 2 * stride_ * ranks_ * lanes)),

@@ -1,5 +1,5 @@
 // One hop: each rank reads what it needs from every other, and copies or reduces it. That serves
-// every collective; a barrier is the one with no bytes.
+// every collective. packets.cpp does the same for the shortest.
 #include <algorithm>
 
 #include "core/failure.hpp"
@@ -9,16 +9,13 @@ namespace allfold::cpu {
 namespace {
 
 /// The bytes that a rank moves in all, as far as the signature tells.
-[[gnu::always_inline]] inline std::size_t total_bytes(const Call& call, int ranks) {
+std::size_t total_bytes(const Call& call, int ranks) {
   const bool counts_one_piece =
       !call.uneven && is_among_all(call.kind) && (scatters(call.kind) || gathers(call.kind));
   const std::size_t count = call.uneven ? call.signature.count : call.count;
   return count * size_of(call.type) * (counts_one_piece ? ranks : 1);
 }
 
-/// A call in packets (`ll`) is even and never zero-copy. It is compiled apart, since it is so short
-/// that the tests for all else would show in its time.
-template <bool IsLl>
 class OneShot {
  public:
   OneShot(CpuEngine& engine, const Call& call, plan::CpuPlan plan)
@@ -34,21 +31,19 @@ class OneShot {
 
   /// Fills the first round's slot.
   void open() {
-    if (!IsLl) make_offer();
+    make_offer();
     rounds_.report(plan_.choice, exported_);
     stage();
   }
 
   /// As far as this rank can tell before the first.
   [[nodiscard]] bool takes_several_rounds() const {
-    if (IsLl) return longest_ > step_;
     return exported_ || (call_.uneven ? has_pairwise_counts(call_.kind) : longest_ > step_);
   }
 
   /// Reads what the others said in the first round.
   void read_first_round() {
     rounds_.agree();
-    if (IsLl) return reclaim_next_packet();
     rounds_.collect_offers();
     if (call_.uneven) read_pieces();
     bool all_exported = true;
@@ -64,25 +59,23 @@ class OneShot {
 
   /// Copies the current step of this rank's input into its next slot.
   void stage() const {
-    if (!IsLl && (exported_ || exchanged_ || is_delivered(engine_.rank))) return;
-    if (!route_.sends()) return;
+    if (exported_ || exchanged_ || is_delivered(engine_.rank) || !route_.sends()) return;
     if (!route_.scatters()) return stage_for(0);
-    // Downwards, so that the line with the flag, which the others poll, is written last.
-    for (int peer = engine_.size - 1; peer >= 0; --peer) {
+    for (int peer = 0; peer < engine_.size; ++peer) {
       if (peer != engine_.rank) stage_for(peer);
     }
   }
 
   /// Writes the current step of this rank's output. False if that was the last.
   bool deliver() {
-    const ZeroCopy::ReadGuard reading(engine_.zero_copy, call_, !IsLl && any_exported_);
+    const ZeroCopy::ReadGuard reading(engine_.zero_copy, call_, any_exported_);
     if (is_reduction(call_.kind)) {
       reduce();
     } else {
       exchanged_ = can_exchange();
       copy();
     }
-    if (!IsLl) ++(route_.scatters() ? engine_.mailbox_phase : engine_.slot_phase);
+    ++(route_.scatters() ? engine_.mailbox_phase : engine_.slot_phase);
     at_ += step_;
     return at_ < longest_;
   }
@@ -90,7 +83,7 @@ class OneShot {
   /// An exporter must know that all have finished reading. And in an uneven all-to-all, only its
   /// receiver knows of a piece with the wrong count.
   [[nodiscard]] bool needs_closing_round() const {
-    return !IsLl && (any_exported_ || (has_pairwise_counts(call_.kind) && !restarted_));
+    return any_exported_ || (has_pairwise_counts(call_.kind) && !restarted_);
   }
 
   /// Fills the closing round's slot.
@@ -126,22 +119,12 @@ class OneShot {
     return ZeroCopy::is_single_copy(engine_.offers[rank].input);
   }
   /// Whether the rank's data has arrived already.
-  [[nodiscard]] bool is_delivered(int rank) const {
-    return !IsLl && restarted_ && !uses_single_copy(rank);
-  }
+  [[nodiscard]] bool is_delivered(int rank) const { return restarted_ && !uses_single_copy(rank); }
 
-  [[nodiscard]] std::byte* staging(int from, int to, std::uint64_t round) const {
+  [[nodiscard]] std::byte* staging(int from, int to) const {
     const CpuScratch& scratch = engine_.scratch;
-    if (IsLl) return scratch.packet(from, round) + (route_.scatters() ? to * plan_.step : 0);
     return route_.scatters() ? scratch.mailbox(from, to, engine_.mailbox_phase)
                              : scratch.slot(from, engine_.slot_phase);
-  }
-
-  /// The next call is likely to be as long. The line with the flag is left to those that poll it.
-  void reclaim_next_packet() const {
-    constexpr std::size_t head = sizeof(RoundHeader::packet);
-    if (step_ <= head || !route_.sends()) return;
-    rounds_.reclaim(engine_.scratch.packet(engine_.rank, rounds_.next()) + head, step_ - head);
   }
 
   void make_offer() {
@@ -193,13 +176,9 @@ class OneShot {
   void stage_for(int peer) const {
     const auto [offset, bytes] = step_of(route_.outgoing(peer), at_, step_);
     if (bytes == 0 || engine_.size == 1) return;
-    std::byte* to = staging(engine_.rank, peer, rounds_.next());
+    std::byte* to = staging(engine_.rank, peer);
     const std::byte* from = call_.input + offset;
-    constexpr std::size_t head = sizeof(RoundHeader::packet);
-    if (IsLl && bytes > head) {
-      std::memcpy(to + head, from + head, bytes - head);
-      std::memcpy(to, from, head);
-    } else if (is_one_way()) {
+    if (is_one_way()) {
       engine_.one_way.stage(to, from, bytes);
     } else {
       rounds_.copier().stage(to, from, bytes);
@@ -207,7 +186,7 @@ class OneShot {
   }
 
   [[nodiscard]] BufferHandle handle_of(int peer) const {
-    return !IsLl && any_exported_ && peer != engine_.rank ? engine_.offers[peer].input : 0;
+    return any_exported_ && peer != engine_.rank ? engine_.offers[peer].input : 0;
   }
 
   /// Where the current step lies in what `peer` has exported.
@@ -221,7 +200,7 @@ class OneShot {
     const int rank = engine_.rank;
     if (peer == rank) return call_.input + route_.outgoing(rank).offset + at_;
     const BufferHandle handle = handle_of(peer);
-    if (handle == 0) return staging(peer, rank, rounds_.latest());
+    if (handle == 0) return staging(peer, rank);
     return engine_.zero_copy.import_bytes(peer, handle, exported_offset(peer), bytes);
   }
 
@@ -236,11 +215,11 @@ class OneShot {
   [[nodiscard]] bool can_exchange() const {
     const bool is_mutual = is_among_all(call_.kind) && gathers(call_.kind) && !call_.uneven &&
                            (route_.scatters() || engine_.size == 2);
-    return rounds_.copier().cold() && is_mutual && !IsLl && !any_exported_ && !restarted_ &&
+    return rounds_.copier().cold() && is_mutual && !any_exported_ && !restarted_ &&
            at_ + 2 * step_ <= longest_;
   }
 
-  [[gnu::always_inline]] void copy() {
+  void copy() {
     // Each rank starts with its own piece, which spreads the readers over the senders.
     for (int distance = 0, peer = engine_.rank; distance < engine_.size;
          ++distance, peer = peer + 1 == engine_.size ? 0 : peer + 1) {
@@ -251,9 +230,9 @@ class OneShot {
       if (const BufferHandle handle = handle_of(peer); handle != 0) {
         refused_ |= !engine_.zero_copy.copy(peer, handle, exported_offset(peer), bytes, to,
                                             rounds_.copier());
-      } else if (!IsLl && exchanged_ && peer != engine_.rank) {
+      } else if (exchanged_ && peer != engine_.rank) {
         const std::byte* next = call_.input + route_.outgoing(peer).offset + at_ + step_;
-        rounds_.copier().exchange(to, staging(peer, engine_.rank, rounds_.latest()), next, bytes);
+        rounds_.copier().exchange(to, staging(peer, engine_.rank), next, bytes);
       } else if (const std::byte* from = source(peer, bytes); from != to) {
         rounds_.copier().deliver(to, from, bytes);
       }
@@ -279,9 +258,10 @@ class OneShot {
   bool exchanged_ = false;
 };
 
-template <bool IsLl>
-CallCoroutine run_one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan) {
-  OneShot<IsLl> shot(engine, call, plan);
+}  // namespace
+
+CallCoroutine one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan) {
+  OneShot shot(engine, call, plan);
   Rounds& rounds = shot.rounds();
   shot.open();
   co_await rounds.post_first(shot.takes_several_rounds());
@@ -299,13 +279,6 @@ CallCoroutine run_one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan pl
     co_await rounds.post();
     rounds.passed();
   }
-}
-
-}  // namespace
-
-CallCoroutine one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan) {
-  return plan.choice.protocol == Protocol::ll ? run_one_shot<true>(engine, call, plan)
-                                              : run_one_shot<false>(engine, call, plan);
 }
 
 }  // namespace allfold::cpu

@@ -1,9 +1,9 @@
-// Sends and receives. A message takes at least one cell (peer_channel.hpp), and each has its
-// signature.
+// Sends and receives. A message takes at least one cell (channels.hpp), and each has its signature.
 #include <cstring>
 
 #include "cpu/copy.hpp"
 #include "cpu/engine.hpp"
+#include "cpu/waiter.hpp"
 
 namespace allfold::cpu {
 namespace {
@@ -12,10 +12,7 @@ namespace {
 /// stages instead.
 constexpr BlockIndex copy_refused = 1;
 
-void check_signature(const CpuEngine& engine, const Call& call, const Signature& sent) {
-  if (sent ==
-      Signature::make(CallKind::send, call.type, call.op, engine.communicator_rank, call.count))
-    return;
+[[gnu::cold]] void fail_on_signature(const CpuEngine& engine, const Call& call, Signature sent) {
   engine.team.fail_mismatch(call.number, call.peer, sent, engine.rank, call.signature);
   engine.team.throw_if_failed();
 }
@@ -30,8 +27,10 @@ BufferHandle export_send(const CpuEngine& engine, const Call& call, std::size_t 
 }
 
 /// False if the kernel refused.
-bool copy_imported(CpuEngine& engine, const Call& call, const Copier& copier, BufferHandle handle,
+bool copy_imported(CpuEngine& engine, const Call& call, const Copier& copier, const Cell& cell,
                    std::size_t total) {
+  BufferHandle handle = 0;
+  std::memcpy(&handle, cell.packet.data(), sizeof handle);
   for (std::size_t at = 0; at < total; at += plan::cpu_direct_step) {
     const std::size_t bytes = std::min(plan::cpu_direct_step, total - at);
     const ZeroCopy::ReadGuard reading(engine.zero_copy, call, true);
@@ -43,95 +42,131 @@ bool copy_imported(CpuEngine& engine, const Call& call, const Copier& copier, Bu
   return true;
 }
 
-/// How many blocks an exchange sends before it starts to receive. Between Intel's cores, a whole
+/// How many bytes an exchange sends before it starts to receive. Between Intel's cores, a whole
 /// ring's lead saves up to a fifth while the buffers are in the caches.
 std::size_t lead(const Copier& copier) {
-  return is_intel() && !copier.cold() ? CpuScratch::cells_per_channel : 2;
+  return (is_intel() && !copier.cold() ? CpuScratch::most_cells : 2) * CpuScratch::long_block_bytes;
+}
+
+/// Fills the peer's next cell, which must be free. `packet` has `bytes` for the cell itself.
+[[gnu::always_inline]] inline void post_cell(CpuEngine& engine, const Call& call, BlockIndex block,
+                                             const void* packet, std::size_t bytes) {
+  const std::uint64_t number = ++engine.channels[call.peer].sent;
+  Cell& cell = engine.scratch.cell(engine.rank, call.peer, number);
+  copy_short(cell.packet.data(), static_cast<const std::byte*>(packet), bytes);
+  cell.signature = call.signature;
+  cell.block = block;
+  cell.number.store(number, std::memory_order_release);
+  engine.wake(call.peer);
+}
+
+/// Posts the next part of what is left from `at` on, and returns its length.
+[[gnu::always_inline]] inline std::size_t send_part(CpuEngine& engine, const Call& call,
+                                                    const Copier& copier, std::size_t at,
+                                                    std::size_t left) {
+  const std::byte* from = call.input + at;
+  const BlockIndex block = left <= sizeof(Cell::packet)
+                               ? Cell::in_packet
+                               : engine.channels.stage(call.peer, from, left, copier);
+  const std::size_t bytes = std::min(left, engine.scratch.capacity(block));
+  post_cell(engine, call, block, from, block == Cell::in_packet ? bytes : 0);
+  return bytes;
+}
+
+/// Takes the line away from its last reader now, so that the next send need not wait for that.
+[[gnu::always_inline]] inline void reclaim_next_cell(CpuEngine& engine, int peer) {
+  const PeerChannel& channel = engine.channels[peer];
+  if (!engine.channels.seems_full(channel))
+    prefetch_to_write(&engine.scratch.cell(engine.rank, peer, channel.sent + 1));
+}
+
+/// Empties the peer's next cell, which has arrived, and returns how many bytes that brought.
+[[gnu::always_inline]] inline std::size_t receive_part(CpuEngine& engine, const Call& call,
+                                                       const Copier& copier, std::size_t at,
+                                                       std::size_t left) {
+  const CpuScratch& scratch = engine.scratch;
+  const std::uint64_t number = engine.channels[call.peer].received + 1;
+  const Cell& cell = scratch.cell(call.peer, engine.rank, number);
+  if (cell.signature != call.signature.expected_by(engine.communicator_rank))
+    fail_on_signature(engine, call, cell.signature);
+  Credit& credit = scratch.credit(call.peer, engine.rank);
+  BlockIndex& handed_back = credit.blocks[scratch.place_in_ring(number)];
+  const BlockIndex block = cell.block;
+  std::size_t bytes = std::min(left, scratch.capacity(block));
+  if (block == Cell::in_packet) {
+    copy_short(call.output + at, cell.packet.data(), bytes);
+  } else if (block == Cell::exported) {
+    bytes = copy_imported(engine, call, copier, cell, left) ? left : 0;
+    handed_back = bytes == 0 ? copy_refused : 0;
+  } else {
+    copier.deliver(call.output + at, scratch.block(block), bytes);
+    handed_back = engine.channels.trade(block);
+  }
+  credit.emptied.store(engine.channels[call.peer].received = number, std::memory_order_release);
+  engine.wake(call.peer);
+  return bytes;
 }
 
 }  // namespace
 
 CallCoroutine send(CpuEngine& engine, const Call& call, Receiving receiving) {
-  const int peer = call.peer;
   engine.team.check_receiver(call);
-  const CpuScratch& scratch = engine.scratch;
-  PeerChannel& channel = engine.channels[peer];
-  const Credit& credit = scratch.credit(engine.rank, peer);
+  const int peer = call.peer;
+  const PeerChannel& channel = engine.channels[peer];
+  const Credit& credit = engine.scratch.credit(engine.rank, peer);
   const std::size_t total = call.count * size_of(call.type);
   const Copier copier(call.kind, total, engine.size, false);
   BufferHandle handle = export_send(engine, call, total, receiving == Receiving::yes);
-
-  std::size_t at = 0;
-  do {
-    if (!channel.has_free_cell()) {
+  for (std::size_t at = 0;;) {
+    while (!engine.channels.has_free_cell(peer)) {
       co_await Condition{&credit.emptied, channel.credited + 1, peer};
-      channel.collect(credit);
       engine.team.throw_if_failed();
     }
-    Cell& cell = scratch.cell(engine.rank, peer, ++channel.sent);
-    const std::size_t bytes = handle != 0 ? total : std::min(scratch.block_capacity(), total - at);
-    if (handle == 0 && bytes > cell.packet.size()) {
-      const bool is_warm = channel.has_warm_block();
-      const BlockIndex block = channel.take_block();
-      std::byte* to = scratch.block(engine.rank, peer, block);
-      if (is_warm) {
-        copier.stage(to, call.input + at, bytes);
-      } else {
-        channel.one_way.stage(to, call.input + at, bytes);
-      }
-      cell.packet[0] = std::byte{block};
-    } else if (handle == 0 && bytes > 0) {
-      std::memcpy(cell.packet.data(), call.input + at, bytes);
-    }
-    cell.signature = call.signature;
-    cell.handle = handle;
-    cell.number.store(channel.sent, std::memory_order_release);
-    engine.wake(peer);
-    at += bytes;
-    if (receiving != Receiving::no && at < total && at >= lead(copier) * bytes) co_await Yield{};
-    if (handle == 0) continue;
-    co_await Condition{&credit.emptied, channel.sent, peer};
-    if (credit.blocks[channel.sent % CpuScratch::cells_per_channel] == copy_refused) {
+    if (handle != 0) {
+      post_cell(engine, call, Cell::exported, &handle, sizeof handle);
+      co_await Condition{&credit.emptied, channel.sent, peer};
+      if (credit.blocks[engine.scratch.place_in_ring(channel.sent)] != copy_refused) break;
       engine.zero_copy.disable_single_copy();
-      handle = at = 0;
+      handle = 0;
+      continue;
     }
-  } while (at < total);
-  // Takes the line away from its last reader now, so that the next send need not wait for that.
-  if (channel.has_free_cell())
-    prefetch_to_write(&scratch.cell(engine.rank, peer, channel.sent + 1));
+    at += send_part(engine, call, copier, at, total - at);
+    if (at == total) break;
+    if (receiving != Receiving::no && at >= lead(copier)) co_await Yield{};
+  }
+  reclaim_next_cell(engine, peer);
 }
 
 CallCoroutine receive(CpuEngine& engine, const Call& call) {
-  const int peer = call.peer;
-  const CpuScratch& scratch = engine.scratch;
-  PeerChannel& channel = engine.channels[peer];
-  Credit& credit = scratch.credit(peer, engine.rank);
   const std::size_t total = call.count * size_of(call.type);
   const Copier copier(call.kind, total, engine.size, false);
+  for (std::size_t at = 0;;) {
+    co_await engine.next_cell_posted(call.peer);
+    at += receive_part(engine, call, copier, at, total - at);
+    if (at == total) break;
+    co_await Yield{};
+  }
+}
 
-  std::size_t at = 0;
-  do {
-    const std::uint64_t number = channel.received + 1;
-    const Cell& cell = scratch.cell(peer, engine.rank, number);
-    co_await Condition{&cell.number, number, peer};
-    check_signature(engine, call, cell.signature);
-    const BufferHandle handle = at == 0 ? cell.handle : 0;
-    std::size_t bytes = handle != 0 ? total : std::min(scratch.block_capacity(), total - at);
-    if (handle != 0) {
-      if (!copy_imported(engine, call, copier, handle, total)) bytes = 0;
-      credit.blocks[number % CpuScratch::cells_per_channel] = bytes == 0 ? copy_refused : 0;
-    } else if (bytes > cell.packet.size()) {
-      const auto block = std::to_integer<BlockIndex>(cell.packet[0]);
-      copier.deliver(call.output + at, scratch.block(engine.rank, peer, block), bytes);
-      credit.blocks[number % CpuScratch::cells_per_channel] = channel.trade(block);
-    } else if (bytes > 0) {
-      std::memcpy(call.output + at, cell.packet.data(), bytes);
-    }
-    credit.emptied.store(channel.received = number, std::memory_order_release);
-    engine.wake(peer);
-    at += bytes;
-    if (at < total) co_await Yield{};
-  } while (at < total);
+bool try_send(CpuEngine& engine, const Call& call) {
+  engine.team.check_receiver(call);
+  const std::size_t bytes = call.count * size_of(call.type);
+  Channels& channels = engine.channels;
+  if (!channels.has_free_cell(call.peer)) return false;
+  if (bytes > sizeof(Cell::packet) && !channels.can_spare_block(call.peer, bytes)) return false;
+  send_part(engine, call, Copier{}, 0, bytes);
+  reclaim_next_cell(engine, call.peer);
+  return true;
+}
+
+bool try_receive(CpuEngine& engine, const Call& call) {
+  const std::size_t bytes = call.count * size_of(call.type);
+  const Condition posted = engine.next_cell_posted(call.peer);
+  block_until(engine, call, posted);
+  const BlockIndex block = engine.scratch.cell(call.peer, engine.rank, posted.target).block;
+  if (block == Cell::exported || engine.scratch.capacity(block) < bytes) return false;
+  receive_part(engine, call, Copier{}, 0, bytes);
+  return true;
 }
 
 }  // namespace allfold::cpu

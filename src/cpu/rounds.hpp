@@ -28,9 +28,9 @@ class Rounds {
  public:
   /// `bytes` is about the length of the call's longer buffer.
   Rounds(CpuEngine& engine, const Call& call, std::size_t bytes)
-      : engine_(engine),
-        call_(call),
-        copier_(call.kind, bytes, engine.size, overwrites_input(call)) {}
+      : Rounds(engine, call, {call.kind, bytes, engine.size, overwrites_input(call)}) {}
+  Rounds(CpuEngine& engine, const Call& call, Copier copier)
+      : engine_(engine), call_(call), copier_(copier) {}
 
   [[nodiscard]] const Copier& copier() const { return copier_; }
 
@@ -67,7 +67,8 @@ class Rounds {
       if (peer == engine_.rank) continue;
       const RoundHeader& header = engine_.scratch.header(peer, latest());
       engine_.scalars[peer] = header.scalar;
-      if (header.signature != call_.signature) fail_on_signature(peer, header.signature);
+      if (header.signature != call_.signature)
+        fail_on_signature(engine_, call_, peer, header.signature);
     }
   }
 
@@ -91,7 +92,8 @@ class Rounds {
   /// Takes memory that this rank will soon write back from the several cores that last read it.
   void reclaim(const std::byte* staging, std::size_t bytes) const {
     if (engine_.size <= 2 || engine_.topology.oversubscribed) return;
-    for (std::size_t at = 0; at < std::min(bytes, most_reclaimed); at += plan::cache_line)
+    for (std::size_t at = 0; at < std::min(bytes, most_reclaimed);
+         at += engine_.scratch.cache_line())
       prefetch_to_write(staging + at);
   }
 
@@ -110,10 +112,12 @@ class Rounds {
   static constexpr std::size_t most_reclaimed = 2048;
 
   /// Whichever rank gets here first, rank 0 is one side of the report.
-  [[gnu::cold]] void fail_on_signature(int peer, Signature theirs) const {
-    const int first = engine_.rank == 0 || peer == 0 ? engine_.rank : 0;
-    engine_.team.fail_mismatch(call_.number, first, call_.signature, peer, theirs);
-    engine_.team.throw_if_failed();
+  [[gnu::cold, gnu::noinline]] static void fail_on_signature(const CpuEngine& engine,
+                                                             const Call& call, int peer,
+                                                             Signature theirs) {
+    const int first = engine.rank == 0 || peer == 0 ? engine.rank : 0;
+    engine.team.fail_mismatch(call.number, first, call.signature, peer, theirs);
+    engine.team.throw_if_failed();
   }
 
   CpuEngine& engine_;

@@ -2,6 +2,7 @@
 // page costs nothing until a call touches it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -38,20 +39,24 @@ struct alignas(64) RoundHeader {
   };
 };
 
-/// Which of the blocks that two ranks trade (peer_channel.hpp).
-using BlockIndex = std::uint8_t;
+/// Numbers the blocks of all ranks (block_pool.hpp): first the long ones, and then the short ones.
+using BlockIndex = std::uint32_t;
 
 /// One part of a message from one rank to another.
 struct alignas(64) Cell {
+  static constexpr BlockIndex in_packet = ~BlockIndex{0};
+  /// The packet has the `BufferHandle` of the whole message.
+  static constexpr BlockIndex exported = in_packet - 1;
+
   Counter number;
   Signature signature;
-  BufferHandle handle;
-  /// A part that is longer lies in a block, whose number is the first of these bytes.
-  std::array<std::byte, 32> packet;
+  /// Where the part lies, or one of those two.
+  BlockIndex block;
+  alignas(8) std::array<std::byte, 96> packet;
 };
 
 /// What a receiver tells a sender.
-struct alignas(128) Credit {
+struct alignas(64) Credit {
   /// The number of the last cell that it has emptied.
   Counter emptied;
   /// By place in the ring, the block that it hands back.
@@ -59,21 +64,23 @@ struct alignas(128) Credit {
 };
 
 /// What the others need to know to wait for a rank, and to wake it. It rarely changes.
-struct alignas(128) WaitStatus {
+struct WaitStatus {
   /// A futex: 1 while the rank sleeps.
   std::atomic<std::uint32_t> asleep;
   /// The core on which it last waited.
   std::atomic<std::int32_t> core;
   /// 1 once it has given up a call, and so may have reused the buffers that it exported.
   std::atomic<std::uint32_t> has_revoked;
-  /// 1 while it reads the buffers of other ranks in its own process.
-  alignas(128) std::atomic<std::uint32_t> reading;
 };
 
 class CpuScratch {
  public:
-  static constexpr std::size_t cells_per_channel = sizeof(Credit::blocks);
-  static constexpr std::size_t blocks_per_channel = 2 * cells_per_channel;
+  static constexpr std::size_t most_cells = std::tuple_size_v<decltype(Credit::blocks)>;
+  /// Each rank has this many blocks for the messages that it sends, whatever their receivers.
+  static constexpr BlockIndex long_blocks = 64;
+  static constexpr BlockIndex short_blocks = 512;
+  static constexpr std::size_t long_block_bytes = 32 << 10;
+  static constexpr std::size_t short_block_bytes = 2 << 10;
 
   /// Collective.
   explicit CpuScratch(bootstrap::Bootstrap& bootstrap);
@@ -85,8 +92,13 @@ class CpuScratch {
   /// Not 0 once any rank `has_revoked`.
   [[nodiscard]] std::atomic<std::uint32_t>& revocations() const { return (&sleepers())[1]; }
   [[nodiscard]] WaitStatus& wait_status(int rank) const {
-    return reinterpret_cast<WaitStatus*>(base_)[1 + rank];
+    return *reinterpret_cast<WaitStatus*>(base_ + (1 + rank) * spacing_);
   }
+  /// 1 while the rank reads the buffers of other ranks in its own process.
+  [[nodiscard]] std::atomic<std::uint32_t>& reading(int rank) const {
+    return *reinterpret_cast<std::atomic<std::uint32_t>*>(base_ + (1 + ranks_ + rank) * spacing_);
+  }
+  [[nodiscard]] std::size_t cache_line() const { return spacing_ / 2; }
 
   // Writing a line that another core has read costs a trip to that core. Writing one that this
   // core has just read often costs none. So memory with one reader changes direction each phase.
@@ -122,47 +134,60 @@ class CpuScratch {
     return reinterpret_cast<Extent*>(&header(rank, round) + 1);
   }
 
+  /// How many cells the ring from one rank to another has. It is a power of two.
+  [[nodiscard]] std::size_t cells() const { return cells_; }
+  [[nodiscard]] std::size_t place_in_ring(std::uint64_t number) const {
+    return number & (cells_ - 1);
+  }
   [[nodiscard]] Credit& credit(int from, int to) const {
     return *reinterpret_cast<Credit*>(channel(from, to));
   }
   [[nodiscard]] Cell& cell(int from, int to, std::uint64_t number) const {
-    return *reinterpret_cast<Cell*>(channel(from, to) + sizeof(Credit) +
-                                    number % cells_per_channel * cell_stride);
+    return *reinterpret_cast<Cell*>(channel(from, to) + (1 + place_in_ring(number)) * spacing_);
   }
-  /// The same whichever way round the two ranks are. Any number is safe.
-  [[nodiscard]] std::byte* block(int one, int other, BlockIndex number) const {
-    if ((one < other) != (number < blocks_per_channel)) std::swap(one, other);
-    return channel(one, other) + blocks_at + number % blocks_per_channel * block_stride();
+
+  [[nodiscard]] static BlockIndex first_long_block(int rank) { return rank * long_blocks; }
+  [[nodiscard]] BlockIndex first_short_block(int rank) const {
+    return ranks_ * long_blocks + rank * short_blocks;
   }
-  [[nodiscard]] std::size_t block_capacity() const { return block_capacity_; }
+  // Any number is safe in these three.
+  [[nodiscard]] bool is_long(BlockIndex index) const { return index < first_short_block(0); }
+  /// How many bytes a cell with that `block` carries.
+  [[nodiscard]] std::size_t capacity(BlockIndex index) const {
+    if (index == Cell::in_packet) return sizeof(Cell::packet);
+    return is_long(index) ? long_block_bytes : short_block_bytes;
+  }
+  [[nodiscard]] std::byte* block(BlockIndex index) const {
+    if (is_long(index)) return long_blocks_ + index * (long_block_bytes + spacing_);
+    const std::size_t number =
+        std::min<std::size_t>(index - first_short_block(0), ranks_ * short_blocks - 1);
+    return short_blocks_ + number * (short_block_bytes + spacing_);
+  }
 
  private:
-  /// A core that fetches one line may fetch its neighbour too.
-  static constexpr std::size_t cell_stride = 2 * sizeof(Cell);
-  static constexpr std::size_t blocks_at = sizeof(Credit) + cells_per_channel * cell_stride;
-
   [[nodiscard]] std::size_t place(int rank, std::uint64_t phase) const {
     return ranks_ == 2 ? (rank + phase) % 2 : 2 * rank + phase % 2;
   }
-  [[nodiscard]] std::size_t block_stride() const { return block_capacity_ + cell_stride; }
-  [[nodiscard]] std::size_t channel_bytes() const {
-    return blocks_at + blocks_per_channel * block_stride();
-  }
   [[nodiscard]] std::byte* channel(int from, int to) const {
-    return channels_ + (from * ranks_ + to) * channel_bytes();
+    return channels_ + (from * ranks_ + to) * (1 + cells_) * spacing_;
   }
 
   std::size_t ranks_;
+  /// Between what different cores write: two cache lines, as a core that fetches one line may fetch
+  /// its neighbour too. Added to a stride, it also spreads the ranks' memory over the cache's sets.
+  std::size_t spacing_;
   std::size_t header_bytes_;
   std::size_t slot_bytes_;
   std::size_t mailbox_bytes_;
-  std::size_t block_capacity_;
+  std::size_t cells_;
   std::shared_ptr<bootstrap::SharedMemory> memory_;
   std::byte* base_ = nullptr;
   std::byte* headers_ = nullptr;
   std::byte* slots_ = nullptr;
   std::byte* mailboxes_ = nullptr;
   std::byte* channels_ = nullptr;
+  std::byte* long_blocks_ = nullptr;
+  std::byte* short_blocks_ = nullptr;
 };
 
 }  // namespace allfold::cpu

@@ -64,4 +64,16 @@ class Waiter {
   std::int64_t next_inspection_ = 0;
 };
 
+/// Waits as a `Waiter` does for one call.
+void wait_until(CpuEngine& engine, const Call& call, const Condition& condition);
+
+/// The same for a call that has no coroutine, with the first polls inline.
+[[gnu::always_inline]] inline void block_until(CpuEngine& engine, const Call& call,
+                                               const Condition& condition) {
+  constexpr int inline_polls = 32;
+  for (int polls = engine.topology.oversubscribed ? 0 : inline_polls; !condition.met(); relax()) {
+    if (polls-- == 0) return wait_until(engine, call, condition);
+  }
+}
+
 }  // namespace allfold::cpu

@@ -61,7 +61,7 @@ bool covers(const Mapping& mapping, std::uint64_t start, std::size_t offset, std
 }  // namespace
 
 std::atomic<std::uint32_t>& ZeroCopy::begin_reading(const Call& call) const {
-  auto& flag = scratch_.wait_status(team_.rank()).reading;
+  auto& flag = scratch_.reading(team_.rank());
   // Pairs with revoke_exports: either the exporter sees this flag, or this rank sees the failure.
   flag.store(1);
   try {
@@ -92,7 +92,7 @@ void ZeroCopy::fail_if_exporter_failed(const Call& call) const {
 
 void ZeroCopy::fail_for_revoked(int exporter, const Call& call) const {
   // The exporter may be waiting for this before it lets its gossip go on.
-  scratch_.wait_status(team_.rank()).reading.store(0);
+  scratch_.reading(team_.rank()).store(0);
   // Gossip brings the cause, which may be the death of another rank.
   const Clock::time_point deadline = deadline_after(Seconds{0.5});
   poll_until(growing_sleeps,
@@ -176,7 +176,7 @@ void ZeroCopy::revoke_exports() const {
   scratch_.revocations().store(1);
   for (int rank = 0; rank < team_.size(); ++rank) {
     if (!team_.same_process(rank)) continue;
-    while (scratch_.wait_status(rank).reading.load() != 0) std::this_thread::yield();
+    while (scratch_.reading(rank).load() != 0) std::this_thread::yield();
   }
 }
 

@@ -1,5 +1,7 @@
 #include "plan/cpu_plan.hpp"
 
+#include <bit>
+
 namespace allfold::plan {
 namespace {
 
@@ -60,15 +62,14 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
   const std::size_t parts = two_shot || scatters(kind) ? topology.ranks : 1;
   const Protocol forced = topology.forced.protocol;
 
-  constexpr std::size_t widest_element = 8;
-  const std::size_t packed = round_up(bytes, widest_element);
+  const std::size_t packed = cpu_packed_bytes(bytes);
   const bool wants_ll =
       forced == Protocol::automatic
           ? packed * parts <= topology.thresholds.ll_up_to.value_or(most_for_ll(kind, topology))
           : forced == Protocol::ll;
   if (wants_ll && !two_shot && !is_uneven(kind)) {
     if (packed * parts <= cpu_ll_capacity) return {{algorithm, Protocol::ll}, packed};
-    const std::size_t step = round_down(cpu_ll_capacity / parts, widest_element);
+    const std::size_t step = round_down(cpu_ll_capacity / parts, cpu_packed_bytes(1));
     if (step > 0) return {{algorithm, Protocol::ll}, step};
   }
 
@@ -78,6 +79,16 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
   return {
       {algorithm, cpu_is_worth_zero_copy(bytes, topology) ? Protocol::direct : Protocol::simple},
       std::min(part, round_up(transfer, cache_line))};
+}
+
+std::size_t cpu_packet_limit(CallKind kind, const CpuTopology& topology) {
+  std::size_t limit = 0;
+  for (std::size_t stride = std::bit_floor(cpu_ll_capacity); stride > 0; stride /= 2) {
+    const std::size_t bytes = limit + stride - 1;
+    const CpuPlan plan = plan_cpu(kind, bytes, topology);
+    if (plan.choice.protocol == Protocol::ll && plan.step >= bytes) limit += stride;
+  }
+  return limit;
 }
 
 CpuPlan plan_cpu_parts(const Call& call, const CpuTopology& topology) {

@@ -54,6 +54,12 @@ bool cpu_is_worth_zero_copy(std::size_t bytes, const CpuTopology& topology);
 /// know that, ignores it.
 CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology);
 
+/// The room that a piece takes in a packet, where the next one must be aligned for any type.
+constexpr std::size_t cpu_packed_bytes(std::size_t bytes) { return round_up(bytes, 8); }
+
+/// A call with fewer bytes than this takes one round of `ll`.
+std::size_t cpu_packet_limit(CallKind kind, const CpuTopology& topology);
+
 /// For a call with parts, which is always staged. Its `step` is in elements.
 CpuPlan plan_cpu_parts(const Call& call, const CpuTopology& topology);
 

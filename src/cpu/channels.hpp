@@ -1,0 +1,75 @@
+// One rank's end of its messages with all peers.
+//
+// Each ordered pair of ranks has a short ring of cells, and a credit that says how far the receiver
+// has emptied it. What does not fit in a cell lies in a block from the sender's pool. A sender with
+// no block to spare fills cells instead, so one peer that does not receive never blocks another.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "cpu/block_pool.hpp"
+#include "cpu/copy.hpp"
+#include "cpu/scratch.hpp"
+
+namespace allfold::cpu {
+
+struct PeerChannel {
+  /// Numbers of cells.
+  std::uint64_t sent;
+  std::uint64_t credited;
+  std::uint64_t received;
+  /// How many blocks are in flight to the peer, and a bit for each cell of the ring that has one.
+  std::uint8_t blocks = 0;
+  std::uint8_t cells_with_blocks = 0;
+  bool is_in_holders = false;
+  OneWayStager one_way{};
+};
+
+class Channels {
+ public:
+  Channels(const CpuScratch& scratch, int rank, int ranks, std::uint64_t first_epoch);
+
+  [[nodiscard]] PeerChannel& operator[](int peer) { return channels_[peer]; }
+
+  /// Reads the peer's credit only if the ring seems full.
+  [[nodiscard]] bool has_free_cell(int peer) {
+    if (!seems_full(channels_[peer])) return true;
+    collect(peer);
+    return !seems_full(channels_[peer]);
+  }
+  [[nodiscard]] bool seems_full(const PeerChannel& channel) const {
+    return channel.sent - channel.credited >= scratch_.cells();
+  }
+
+  /// Whether the peer may have a block of the size that suits `bytes`.
+  [[nodiscard]] bool can_spare_block(int peer, std::size_t bytes);
+
+  /// Copies the start of `bytes` into a block for the peer's next cell, which must be free, and
+  /// returns the block. It is `Cell::in_packet` if there is none to spare.
+  BlockIndex stage(int peer, const std::byte* from, std::size_t bytes, const Copier& copier);
+
+  /// The block to hand back for one that this rank has emptied.
+  BlockIndex trade(BlockIndex emptied) { return pool_of(emptied).trade(emptied); }
+
+ private:
+  BlockPool& pool_of(BlockIndex block) { return scratch_.is_long(block) ? long_ : short_; }
+  BlockPool& pool_for(std::size_t bytes) {
+    return bytes > CpuScratch::short_block_bytes ? long_ : short_;
+  }
+  /// Notes the cells that the peer has emptied, and takes the blocks that came back for them.
+  void collect(int peer);
+  void collect_from_holders();
+
+  const CpuScratch& scratch_;
+  int rank_;
+  /// By peer.
+  std::vector<PeerChannel> channels_;
+  BlockPool long_;
+  BlockPool short_;
+  /// The peers that may have blocks to hand back.
+  std::vector<int> holders_;
+};
+
+}  // namespace allfold::cpu
