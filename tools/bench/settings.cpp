@@ -27,7 +27,7 @@ Times and checks collectives, and prints a line of JSON for each size.
   --rotate N         sets of buffers to use in turn
   --algorithm A      --protocol P  --relaxed
   --rivals A/P,...   also time Allfold forced to each of these, interleaved
-  --against PEER     mpi[=LIBRARY], under that MPI's launcher, or nccl[=LIBRARY]
+  --against PEER     mpi[=LIBRARY] or ucc[=LIBRARY], under that MPI's launcher, or nccl[=LIBRARY]
   --warmup-iters N   --rounds N  --batches N (in a round)  --iters N (calls in a batch)
   --graph            replay each batch from a CUDA graph
   --kernel-between   run a small kernel on each rank before each call
@@ -116,7 +116,7 @@ void read_device(Text text, BenchSettings& settings) {
 void read_peer(Text text, BenchSettings& settings) {
   const std::size_t equals = text.find('=');
   const Text kind = text.substr(0, equals);
-  settings.peer = static_cast<PeerKind>(index_of(kind, {"none", "mpi", "nccl", "gloo"}));
+  settings.peer = static_cast<PeerKind>(index_of(kind, {"none", "mpi", "ucc", "nccl", "gloo"}));
   if (equals != Text::npos) settings.peer_library = text.substr(equals + 1);
 }
 
@@ -158,7 +158,8 @@ std::map<Text, Reader> options_of(BenchSettings& s) {
 }
 
 void check_combination(const BenchSettings& settings) {
-  if (settings.peer == PeerKind::mpi && (settings.cuda || settings.threads))
+  const bool is_mpi = settings.peer == PeerKind::mpi || settings.peer == PeerKind::ucc;
+  if (is_mpi && (settings.cuda || settings.threads))
     throw Refusal("MPI is compared on the CPU, with ranks as processes");
   if (settings.peer == PeerKind::gloo && (settings.graph || settings.threads))
     throw Refusal("Gloo is compared with ranks as processes, and without CUDA graphs");

@@ -21,7 +21,7 @@ struct Refusal : std::runtime_error {
 
 enum class BufferSource : std::uint8_t { ordinary, registered, allocator };
 enum class InPlaceMode : std::uint8_t { out_of_place, in_place, both };
-enum class PeerKind : std::uint8_t { none, mpi, nccl, gloo };
+enum class PeerKind : std::uint8_t { none, mpi, ucc, nccl, gloo };
 
 struct BenchSettings {
   std::vector<WorkKind> collectives{WorkKind::all_reduce};

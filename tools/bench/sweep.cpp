@@ -83,7 +83,8 @@ Sweep::Sweep(const BenchSettings& settings, ControlComm& control, GlooCallback g
   expect_progress("the peer's set-up", settings.timeout_seconds);
   switch (settings.peer) {
     case PeerKind::none: break;
-    case PeerKind::mpi: runs_.push_back({make_mpi(context_)}); break;
+    case PeerKind::mpi:
+    case PeerKind::ucc: runs_.push_back({make_mpi(context_)}); break;
     case PeerKind::nccl: runs_.push_back({make_nccl(context_)}); break;
     case PeerKind::gloo: runs_.push_back({make_gloo(context_, gloo)}); break;
   }

@@ -197,8 +197,8 @@ def _add_method(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PEER",
-        help="mpi[=PREFIX, LAUNCHER or LIBRARY], nccl[=LIBRARY], nccl-tuned[=LIBRARY] "
-        "(with socket threads) or gloo; may be repeated",
+        help="mpi[=PREFIX, LAUNCHER or LIBRARY], ucc[=the same, of an Open MPI], "
+        "nccl[=LIBRARY], nccl-tuned[=LIBRARY] (with socket threads) or gloo; may be repeated",
     )
     add(
         "--iters",
@@ -292,7 +292,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     """Adds the commands `bench` and `tune`."""
     parser = subparsers.add_parser(
         "bench",
-        help="time and check collectives, alone or against MPI, NCCL or Gloo",
+        help="time and check collectives, alone or against MPI, UCC, NCCL or Gloo",
         description="Times collectives over a range of sizes and checks every result.",
     )
     parser.add_argument(

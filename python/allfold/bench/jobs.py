@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from allfold.bench import mpi, worker
+from allfold.bench import mpi, ucc, worker
 from allfold.bench.errors import RefusedError
 from allfold.bench.settings import Settings
 
@@ -20,7 +20,7 @@ SOCKET_THREADS = {"NCCL_SOCKET_NTHREADS": "2", "NCCL_NSOCKS_PERTHREAD": "2"}
 
 @dataclass(frozen=True)
 class BenchJob:
-    #: "mpi", "nccl", "nccl-tuned", "gloo" or "none".
+    #: "mpi", "ucc", "nccl", "nccl-tuned", "gloo" or "none".
     kind: str = "none"
     library: str = ""
     #: Given if the worker cannot find it out.
@@ -53,14 +53,18 @@ class BenchJob:
         return worker.dry_run(self.arguments(settings, starts_ranks=True))
 
 
+def _is_oversubscribed(settings: Settings) -> bool:
+    return settings.ranks > len(os.sched_getaffinity(0))
+
+
 def _mpi_jobs(where: str, settings: Settings) -> list[BenchJob]:
     if settings.launcher:
         library = where if mpi.is_library(where) else mpi.find(where)[0].library
         return [BenchJob("mpi", library)]
-    oversubscribed = settings.ranks > len(os.sched_getaffinity(0))
+    oversubscribed = _is_oversubscribed(settings)
     jobs = []
     for found in mpi.find(where):
-        if oversubscribed and not found.is_open_mpi:
+        if oversubscribed and found.family is mpi.Family.MPICH:
             print(
                 f"allfold bench: leaving out {found.launcher}: MPICH does not give up its core, "
                 "so it is no fair peer when ranks outnumber cores",
@@ -77,6 +81,17 @@ def _mpi_jobs(where: str, settings: Settings) -> list[BenchJob]:
         environment = found.environment(oversubscribed, settings.simulate_hosts)
         jobs.append(BenchJob("mpi", found.library, launcher=found, environment=environment))
     return jobs
+
+
+def _ucc_job(where: str, settings: Settings) -> BenchJob:
+    if settings.launcher or settings.simulate_hosts or settings.ranks == 1:
+        raise RefusedError("--against: ucc needs 2 ranks or more on one host, and no launcher")
+    found = next((each for each in mpi.find(where) if each.family is mpi.Family.OPEN_MPI), None)
+    if found is None:
+        raise RefusedError(f"--against: ucc needs Open MPI, and {where or 'the PATH'} has none")
+    environment = ucc.environment(found, _is_oversubscribed(settings))
+    ucc.check(found, environment)
+    return BenchJob("ucc", found.library, launcher=found, environment=environment)
 
 
 def _nccl_job(where: str) -> BenchJob:
@@ -112,6 +127,8 @@ def _jobs_for(peer: str, settings: Settings) -> list[BenchJob]:
     kind, _, where = peer.strip().partition("=")
     if kind.lower() == "mpi":
         return _mpi_jobs(where, settings)
+    if kind.lower() == "ucc":
+        return [_ucc_job(where, settings)]
     if kind.lower() == "nccl":
         return [_nccl_job(where)]
     if kind.lower().replace("_", "-") == TUNED_NCCL:
@@ -122,7 +139,8 @@ def _jobs_for(peer: str, settings: Settings) -> list[BenchJob]:
     if kind.lower() == "gloo" and not where:
         return [_gloo_job(settings)]
     raise RefusedError(
-        f"--against: {peer!r} is not mpi[=PATH], nccl[=PATH], {TUNED_NCCL}[=PATH] or gloo"
+        f"--against: {peer!r} is not mpi[=PATH], ucc[=PATH], nccl[=PATH], "
+        f"{TUNED_NCCL}[=PATH] or gloo"
     )
 
 

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from enum import Enum
 from pathlib import Path
 
 import allfold
@@ -24,17 +25,29 @@ mkdir "$TMPDIR" && shift && exec sh -c "$*"
 """
 
 
+#: Makes a waiting rank of Intel MPI give up its core at once.
+_INTEL_YIELDS = {"I_MPI_WAIT_MODE": "1", "I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
+
+
+class Family(Enum):
+    """Each value matches what that family's launcher prints for `--version`."""
+
+    OPEN_MPI = "Open ?(MPI|RTE)"
+    INTEL_MPI = r"Intel\(R\) MPI"
+    MPICH = "HYDRA"
+
+
 @dataclass(frozen=True)
 class Mpi:
     launcher: Path
     library: str
-    is_open_mpi: bool
+    family: Family
     #: Whether it is Open MPI 4, the one that `on_simulated_hosts` is written for.
     can_simulate_hosts: bool
 
     def command(self, ranks: int) -> list[str]:
         """The worker binds its own ranks, so that all runs are bound alike."""
-        if self.is_open_mpi:
+        if self.family is Family.OPEN_MPI:
             options = ["--oversubscribe", "--bind-to", "none"]
         else:
             options = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
@@ -71,7 +84,7 @@ class Mpi:
         """Keeps to shared memory and loopback. The user's own values win."""
         # hwloc would look for X displays.
         variables = {"UCX_TLS": "self,sm", "HWLOC_COMPONENTS": "-gl"}
-        if self.is_open_mpi:
+        if self.family is Family.OPEN_MPI:
             variables |= {
                 "OMPI_MCA_mpi_yield_when_idle": str(int(oversubscribed)),
                 "OMPI_MCA_pml": "ob1",
@@ -87,25 +100,39 @@ class Mpi:
                 variables["OMPI_MCA_osc"] = "^ucx"
         else:
             variables["FI_SOCKETS_IFACE"] = variables["FI_TCP_IFACE"] = "lo"
+        if self.family is Family.INTEL_MPI:
+            variables |= {"I_MPI_FABRICS": "shm", "I_MPI_PIN": "0"}
+            variables |= _INTEL_YIELDS if oversubscribed else {}
         return {name: os.environ.get(name, value) for name, value in variables.items()}
 
 
 def _from_launcher(launcher: Path) -> Mpi:
+    # Intel's mpirun is a script that starts whichever mpiexec.hydra comes first on the PATH.
+    if (folder := launcher.resolve().parent).joinpath("impi_info").exists():
+        launcher = folder / "mpiexec.hydra"
     try:
         answer = subprocess.run(
             [launcher, "--version"], capture_output=True, text=True, timeout=30, check=False
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RefusedError(f"--against: {error}") from None
-    is_open_mpi = bool(re.search("Open ?(MPI|RTE)", answer.stdout))
-    if not is_open_mpi and "HYDRA" not in answer.stdout:
-        raise RefusedError(f"--against: {launcher} is not the launcher of Open MPI or MPICH")
+    family = next((each for each in Family if re.search(each.value, answer.stdout)), None)
+    if family is None:
+        raise RefusedError(
+            f"--against: {launcher} is not the launcher of Open MPI, Intel MPI or MPICH"
+        )
+    is_open_mpi = family is Family.OPEN_MPI
     names = ["libmpi.so.40"] if is_open_mpi else ["libmpi.so.12", "libmpich.so.12"]
     prefix = launcher.resolve().parent.parent
-    folders = [prefix / "lib", prefix / "lib64", *prefix.glob("lib/*-linux-gnu")]
+    folders = [
+        prefix / "lib",
+        prefix / "lib64",
+        prefix / "lib/release",
+        *prefix.glob("lib/*-linux-gnu"),
+    ]
     files = [folder / name for folder in folders for name in names if (folder / name).exists()]
     is_open_mpi_4 = is_open_mpi and bool(re.search(r"\) 4\.", answer.stdout))
-    return Mpi(launcher, str(files[0]) if files else names[0], is_open_mpi, is_open_mpi_4)
+    return Mpi(launcher, str(files[0]) if files else names[0], family, is_open_mpi_4)
 
 
 def _launchers_in(folders: list[Path]) -> list[Path]:
@@ -121,7 +148,8 @@ def _launchers_in(folders: list[Path]) -> list[Path]:
 def _from_library(library: Path) -> Mpi:
     is_open_mpi = ".so.40" in library.resolve().name
     for launcher in _launchers_in([folder / "bin" for folder in library.parents]):
-        if (found := _from_launcher(launcher)).is_open_mpi == is_open_mpi:
+        found = _from_launcher(launcher)
+        if (found.family is Family.OPEN_MPI) == is_open_mpi:
             return replace(found, library=str(library))
     raise RefusedError(f"--against: no launcher lies near {library}: name the launcher")
 

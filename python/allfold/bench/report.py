@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -162,13 +163,16 @@ class Report:
         self.machine.gpu = Gpu(**record["gpu"]) if "gpu" in record else None
         if (peer := record.get("peer")) is not None:
             # MPICH gives "MPICH Version:   5.0.2", and Open MPI "Open MPI v5.0.11".
-            words = peer.get("version", job.version).replace("MPI v", "MPI ").split()
-            name = " ".join(word for word in words if word != "Version:")
+            # Intel's says "Intel(R) MPI Library 2021.19.2 for Linux* OS".
+            version = peer.get("version", job.version).replace("MPI v", "MPI ")
+            name = " ".join(re.sub(r"Version:|\(R\)| Library| for Linux\* OS", "", version).split())
             if job.kind == TUNED_NCCL:
                 name += " with socket threads"
             environment = job.environment | peer.get("environment", {})
+            # Each size is compared with the best peer of a kind, and UCC competes with the MPIs.
+            kind = "mpi" if job.kind == "ucc" else job.kind
             self.peers.append(
-                Peer(name, job.kind, peer.get("library"), environment, peer.get("set_up_us"))
+                Peer(name, kind, peer.get("library"), environment, peer.get("set_up_us"))
             )
 
     def add_result(self, index: int, record: Record) -> None:

@@ -59,6 +59,7 @@ struct MpiApi {
   SharedObject library;
   bool is_open_mpi = library.find("ompi_mpi_comm_world") != nullptr;
   Handle world = constant("comm_world", 0x44000000);
+  Handle no_info = constant("info_null", 0x1c000000);
   Out in_place = reinterpret_cast<Out>(Handle{is_open_mpi ? 1 : -1});
   Out no_statuses = reinterpret_cast<Out>(Handle{is_open_mpi ? 0 : 1});
   std::size_t request_bytes = is_open_mpi ? sizeof(void*) : sizeof(int);
@@ -70,6 +71,8 @@ struct MpiApi {
   LoadedFunction<Handle, int*> size{library, "MPI_Comm_size"};
   LoadedFunction<Handle, int, int, Handle, Handle*> split_by_type{library, "MPI_Comm_split_type"};
   LoadedFunction<Handle*> free_comm{library, "MPI_Comm_free"};
+  LoadedFunction<std::intptr_t, Handle, std::byte**> allocate{library, "MPI_Alloc_mem"};
+  LoadedFunction<Out> deallocate{library, "MPI_Free_mem"};
   LoadedFunction<Handle> barrier{library, "MPI_Barrier"};
   LoadedFunction<In, Out, int, Handle, Handle, Handle> all_reduce{library, "MPI_Allreduce"};
   LoadedFunction<In, Out, int, Handle, Handle, int, Handle> reduce{library, "MPI_Reduce"};
@@ -114,7 +117,16 @@ class Mpi final : public TimedLibrary {
     int length = 0;
     api_.library_version(text.data(), &length);
     text.resize(std::strcspn(text.c_str(), ",\n"));
+    if (uses_ucc()) text += " with UCC " + ucc_version();
     return JsonObject{}.add("version", text).add("library", api_.init.file());
+  }
+
+  Memory allocate(std::size_t bytes) override {
+    constexpr std::size_t page = 4096;
+    std::byte* data = nullptr;
+    api_.allocate(static_cast<std::intptr_t>(bytes + page), api_.no_info, &data);
+    const Memory block{data, [this](std::byte* start) { api_.deallocate.clean_up(start); }};
+    return {block, data + (page - reinterpret_cast<std::uintptr_t>(data) % page)};
   }
 
   void call(const std::byte* send, std::byte* recv) override {
@@ -145,12 +157,26 @@ class Mpi final : public TimedLibrary {
   void settle() override { api_.barrier(api_.world); }
 
  private:
+  [[nodiscard]] bool uses_ucc() const { return context_.settings.peer == PeerKind::ucc; }
+
+  static std::string ucc_version() {
+    void* ucc = dlopen("libucc.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    void* version = ucc != nullptr ? dlsym(ucc, "ucc_get_version_string") : nullptr;
+    if (version == nullptr) throw Refusal("--against: this MPI has not loaded UCC");
+    return reinterpret_cast<const char* (*)()>(version)();
+  }
+
+  /// Open MPI would run these itself, under UCC's name.
+  [[nodiscard]] bool ucc_lacks_call() const {
+    return work_.collective == WorkKind::scatter ||
+           (work_.collective == WorkKind::all_to_all && work_.in_place);
+  }
+
   /// Of those that MPI lets share memory with this one.
   int lowest_rank_on_host() {
     const int shared_memory = api_.is_open_mpi ? 0 : 1;
     MpiApi::Handle on_host = 0;
-    api_.split_by_type(api_.world, shared_memory, 0, api_.constant("info_null", 0x1c000000),
-                       &on_host);
+    api_.split_by_type(api_.world, shared_memory, 0, api_.no_info, &on_host);
     int lowest = 0;
     api_.all_reduce(&rank_, &lowest, 1, api_.handle(DataType::int32).value(),
                     api_.handle(Op::min).value(), on_host);
@@ -159,6 +185,7 @@ class Mpi final : public TimedLibrary {
   }
 
   bool prepare() override {
+    if (uses_ucc() && ucc_lacks_call()) return false;
     const bool reduction = reduces(work_.collective);
     const auto type = api_.handle(reduction ? work_.type : unsigned_type_like(work_.type));
     const auto op = api_.handle(work_.op);
