@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "comm/arguments.hpp"
-#include "comm/state.hpp"
+#include "comm/submit.hpp"
 #include "util/math.hpp"
 
 namespace allfold::comm {
@@ -86,7 +86,11 @@ struct CallBuilder {
     call.input = static_cast<const std::byte*>(send.buffer.data);
     call.output = static_cast<std::byte*>(const_cast<void*>(recv.buffer.data));
     call.signature = signature;
-    or_resource_error([&] { state.submit(call, send, recv); });
+    try {
+      state.submit(call, send, recv);
+    } catch (const std::bad_alloc&) {
+      throw_out_of_memory();
+    }
   }
 
   CommunicatorState& state;

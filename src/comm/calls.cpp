@@ -12,7 +12,8 @@ comm::CommunicatorState& Communicator::state() const {
   return *state_;
 }
 
-void Communicator::all_reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, Stream stream) {
+[[gnu::flatten]] void Communicator::all_reduce(ConstBuffer send, Buffer recv, const ReduceOp& op,
+                                               Stream stream) {
   CallBuilder builder(state(), CallKind::all_reduce, stream);
   builder.set_buffers(send, recv);
   builder.set_whole();
@@ -39,8 +40,8 @@ void Communicator::reduce(ConstBuffer send, Buffer recv, const ReduceOp& op, int
   builder.submit();
 }
 
-void Communicator::reduce_scatter(ConstBuffer send, Buffer recv, const ReduceOp& op,
-                                  Stream stream) {
+[[gnu::flatten]] void Communicator::reduce_scatter(ConstBuffer send, Buffer recv,
+                                                   const ReduceOp& op, Stream stream) {
   CallBuilder builder(state(), CallKind::reduce_scatter, stream);
   builder.set_buffers(send, recv);
   builder.set_even(builder.send, builder.recv);
@@ -59,7 +60,7 @@ void Communicator::reduce_scatter(ConstBuffer send, Pieces pieces, Buffer recv, 
   builder.submit();
 }
 
-void Communicator::all_gather(ConstBuffer send, Buffer recv, Stream stream) {
+[[gnu::flatten]] void Communicator::all_gather(ConstBuffer send, Buffer recv, Stream stream) {
   CallBuilder builder(state(), CallKind::all_gather, stream);
   builder.set_buffers(send, recv);
   builder.set_even(builder.recv, builder.send);
@@ -93,7 +94,8 @@ void Communicator::scatter(ConstBuffer send, Buffer recv, int root, Stream strea
   builder.submit();
 }
 
-void Communicator::broadcast(ConstBuffer send, Buffer recv, int root, Stream stream) {
+[[gnu::flatten]] void Communicator::broadcast(ConstBuffer send, Buffer recv, int root,
+                                              Stream stream) {
   CallBuilder builder(state(), CallKind::broadcast, stream);
   const bool is_root = builder.set_root(root);
   builder.set_buffers(is_root ? send : ConstBuffer{}, recv);
@@ -102,7 +104,7 @@ void Communicator::broadcast(ConstBuffer send, Buffer recv, int root, Stream str
   builder.submit();
 }
 
-void Communicator::all_to_all(ConstBuffer send, Buffer recv, Stream stream) {
+[[gnu::flatten]] void Communicator::all_to_all(ConstBuffer send, Buffer recv, Stream stream) {
   CallBuilder builder(state(), CallKind::all_to_all, stream);
   builder.set_buffers(send, recv);
   builder.set_whole();
@@ -131,11 +133,11 @@ void Communicator::all_to_all(ConstBuffer send, Pieces send_pieces, Buffer recv,
   builder.submit();
 }
 
-void Communicator::barrier(Stream stream) {
+[[gnu::flatten]] void Communicator::barrier(Stream stream) {
   CallBuilder(state(), CallKind::barrier, stream).submit();
 }
 
-void Communicator::send(ConstBuffer data, int peer, Stream stream) {
+[[gnu::flatten]] void Communicator::send(ConstBuffer data, int peer, Stream stream) {
   CallBuilder builder(state(), CallKind::send, stream);
   builder.set_peer(peer);
   builder.send.name = "data";
@@ -144,7 +146,7 @@ void Communicator::send(ConstBuffer data, int peer, Stream stream) {
   builder.submit();
 }
 
-void Communicator::recv(Buffer data, int peer, Stream stream) {
+[[gnu::flatten]] void Communicator::recv(Buffer data, int peer, Stream stream) {
   CallBuilder builder(state(), CallKind::recv, stream);
   builder.set_peer(peer);
   builder.recv.name = "data";

@@ -180,7 +180,7 @@ std::byte* CommunicatorState::digest_memory(std::size_t bytes) {
 }  // namespace comm
 
 void Communicator::check_equal(ConstBuffer buffer, Stream stream) {
-  if (comm::in_group())
+  if (group_depth() > 0)
     throw UsageError("check_equal: it waits for its result, so it cannot be in a group");
   if (device().is_cuda() && gpu::is_capturing(device().index(), stream))
     throw UsageError("check_equal: it waits for its result, so it cannot be captured in a graph");

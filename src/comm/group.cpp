@@ -13,39 +13,20 @@ namespace allfold {
 namespace comm {
 namespace {
 
-struct GroupQueue {
-  /// How much was queued when a group started.
-  struct GroupStart {
-    std::size_t calls;
-    std::size_t set_ups;
-  };
-
-  std::vector<GroupStart> starts;
-  std::vector<QueuedCall> calls;
-  std::vector<QueuedSetUp> set_ups;
-};
-
-/// Not a `thread_local` object, which `exit` would destroy before the handlers that may still use
-/// it.
-GroupQueue& own_queue() {
-  thread_local constinit GroupQueue* queue = nullptr;
-  if (queue != nullptr) [[likely]] {
-    return *queue;
-  }
+[[gnu::cold]] GroupQueue* make_queue() {
   static const pthread_key_t key = [] {
     pthread_key_t made = PTHREAD_KEYS_MAX;
-    pthread_key_create(&made, [](void*) { delete std::exchange(queue, nullptr); });
+    pthread_key_create(&made, [](void*) { delete std::exchange(thread_queue, nullptr); });
     return made;
   }();
-  queue = new GroupQueue;
-  pthread_setspecific(key, queue);
-  return *queue;
+  thread_queue = new GroupQueue;
+  pthread_setspecific(key, thread_queue);
+  return thread_queue;
 }
 
 GroupQueue::GroupStart close_group(GroupQueue& queue) {
   const GroupQueue::GroupStart start = queue.starts.back();
   queue.starts.pop_back();
-  --open_groups;
   return start;
 }
 
@@ -66,38 +47,29 @@ Request run_or_fail(std::span<QueuedCall> calls, Waiting waiting) {
   }
 }
 
-Request end_group(Waiting waiting) {
-  if (!in_group()) throw UsageError("group_end: this thread has no group open");
-  GroupQueue& queue = own_queue();
+[[gnu::always_inline]] inline Request end_group(Waiting waiting) {
+  GroupQueue* const open = open_group();
+  if (open == nullptr) throw UsageError("group_end: this thread has no group open");
+  GroupQueue& queue = *open;
   close_group(queue);
-  if (in_group()) return {};
+  if (!queue.starts.empty()) return {};
   // An interrupt check may run code that opens a group of its own on this thread.
-  auto calls = std::exchange(queue.calls, {});
+  std::vector<QueuedCall> calls = std::move(queue.calls);
   if (!queue.set_ups.empty()) {
     auto set_ups = std::exchange(queue.set_ups, {});
     run_set_ups(set_ups);
   }
   Request request = run_or_fail(calls, waiting);
   calls.clear();
-  if (queue.calls.capacity() == 0 && calls.capacity() <= most_kept_calls)
-    queue.calls = std::move(calls);
+  if (queue.calls.capacity() == 0 && calls.capacity() <= most_kept_calls) queue.calls.swap(calls);
   return request;
 }
 
 }  // namespace
 
-void queue_call(CommunicatorState& state, Call&& call) {
-  std::vector<QueuedCall>& calls = own_queue().calls;
-  const bool is_held = !calls.empty() && calls.back().state.get() == &state;
-  calls.emplace_back(
-      is_held ? std::shared_ptr<CommunicatorState>{std::shared_ptr<CommunicatorState>{}, &state}
-              : state.shared_from_this(),
-      std::move(call));
-}
-
 void submit_set_up(QueuedSetUp set_up) {
   or_resource_error([&] {
-    if (in_group()) return own_queue().set_ups.push_back(std::move(set_up));
+    if (GroupQueue* const queue = open_group()) return queue->set_ups.push_back(std::move(set_up));
     run_set_ups({&set_up, 1});
   });
 }
@@ -106,10 +78,10 @@ void submit_set_up(QueuedSetUp set_up) {
 
 void group_start() {
   comm::or_resource_error([] {
-    comm::GroupQueue& queue = comm::own_queue();
-    queue.starts.push_back({queue.calls.size(), queue.set_ups.size()});
+    comm::GroupQueue* queue = comm::thread_queue;
+    if (queue == nullptr) queue = comm::make_queue();
+    queue->starts.push_back({queue->calls.size(), queue->set_ups.size()});
   });
-  ++comm::open_groups;
 }
 
 void group_end() {
@@ -117,7 +89,7 @@ void group_end() {
 }
 
 Request group_end_async() {
-  if (comm::open_groups > 1) {
+  if (group_depth() > 1) {
     group_discard();
     throw UsageError(
         "a non-blocking call cannot be made inside a group; make the whole group non-blocking");
@@ -126,8 +98,8 @@ Request group_end_async() {
 }
 
 void group_discard() noexcept {
-  if (!comm::in_group()) return;
-  comm::GroupQueue& queue = comm::own_queue();
+  if (comm::open_group() == nullptr) return;
+  comm::GroupQueue& queue = *comm::thread_queue;
   const auto [calls, set_ups] = comm::close_group(queue);
   while (queue.calls.size() > calls) queue.calls.pop_back();
   if (calls == 0 && queue.calls.capacity() > comm::most_kept_calls)
@@ -137,6 +109,9 @@ void group_discard() noexcept {
   }
 }
 
-int group_depth() { return comm::open_groups; }
+int group_depth() {
+  const comm::GroupQueue* const queue = comm::thread_queue;
+  return queue != nullptr ? static_cast<int>(queue->starts.size()) : 0;
+}
 
 }  // namespace allfold

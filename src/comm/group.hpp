@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "allfold/group.hpp"
 #include "core/call.hpp"
@@ -32,11 +33,28 @@ struct QueuedSetUp {
   std::function<void()> join;
 };
 
-inline thread_local constinit int open_groups = 0;
+struct GroupQueue {
+  /// How much was queued when a group started.
+  struct GroupStart {
+    std::size_t calls;
+    std::size_t set_ups;
+  };
 
-inline bool in_group() { return open_groups > 0; }
+  std::vector<GroupStart> starts;
+  std::vector<QueuedCall> calls;
+  std::vector<QueuedSetUp> set_ups;
+};
 
-void queue_call(CommunicatorState& state, Call&& call);
+/// Null until the thread's first group. The queue is not itself `thread_local`, since `exit` would
+/// then destroy it before the handlers that may still use it.
+inline thread_local constinit GroupQueue* thread_queue = nullptr;
+
+/// Null unless this thread has a group open.
+inline GroupQueue* open_group() {
+  GroupQueue* const queue = thread_queue;
+  return queue != nullptr && !queue->starts.empty() ? queue : nullptr;
+}
+
 /// Runs it now, unless a group is open.
 void submit_set_up(QueuedSetUp set_up);
 

@@ -6,6 +6,7 @@
 #include "comm/fused_norm.hpp"
 #include "comm/group.hpp"
 #include "comm/options.hpp"
+#include "comm/submit.hpp"
 #include "core/failure.hpp"
 
 namespace allfold::comm {
@@ -39,59 +40,23 @@ void CommunicatorState::refuse_use() const {
   throw UsageError("this communicator has been destroyed");
 }
 
-[[gnu::always_inline]] inline std::size_t CommunicatorState::check_memory(
-    const Call& call, const Argument& send, const Argument& recv) const {
-  try {
-    std::size_t input_bytes = 0;
-    std::size_t output_bytes = 0;
-    if (send.buffer.count > 0) {
-      input_bytes = send.buffer.bytes();
-      backend_->check_buffer(send.name, call.input, input_bytes, &call.stream);
-    }
-    if (recv.buffer.count > 0) {
-      output_bytes = recv.buffer.bytes();
-      backend_->check_buffer(recv.name, call.output, output_bytes, &call.stream);
-    }
-    if (call.scalar_address != nullptr)
-      backend_->check_buffer("op's scalar", call.scalar_address, size_of(call.type), &call.stream);
-    if (call.norm) check_norm_memory(*backend_, *call.norm, call.stream);
-    return std::max(input_bytes, output_bytes);
-  } catch (const InvalidArgumentError& error) {
-    throw InvalidArgumentError(concat(call.kind, ": ", error.what()));
-  }
+void CommunicatorState::refuse_memory(CallKind kind, const InvalidArgumentError& error) {
+  throw InvalidArgumentError(concat(kind, ": ", error.what()));
 }
 
-void CommunicatorState::submit(Call& call, const Argument& send, const Argument& recv) {
-  const CallLock call_lock(*this);
-  if (monitor_->failed()) [[unlikely]] {
+void CommunicatorState::refuse_while_suspended(CallKind kind) {
+  throw UsageError(concat(kind, ": the communicator is suspended; resume it first"));
+}
+
+void CommunicatorState::end_call_that_throws(const Call& call) {
+  const bool has_begun = call.number != 0;
+  if (has_begun && is_refusal(std::current_exception())) {
+    monitor_->retract(call);
+  } else if (has_begun) {
     progress_.fail(call);
-    throw_failure(call, send, recv);
+    fail(std::current_exception());
   }
-  if (is_suspended()) [[unlikely]] {
-    throw UsageError(concat(call.kind, ": the communicator is suspended; resume it first"));
-  }
-  call.bytes = check_memory(call, send, recv);
-  if (retry_check_) [[unlikely]] {
-    check_retry(call);
-  }
-  if (in_group()) return queue_call(*this, std::move(call));
-  try {
-    backend_->begin_call(call);
-    call.number = monitor_->record(call);
-    backend_->run(call);
-  } catch (...) {
-    const bool has_begun = call.number != 0;
-    if (has_begun && is_refusal(std::current_exception())) {
-      monitor_->retract(call);
-    } else if (has_begun) {
-      progress_.fail(call);
-      fail(std::current_exception());
-    }
-    backend_->end_call(call, true);
-    throw;
-  }
-  progress_.finish(call);
-  backend_->end_call(call, false);
+  backend_->end_call(call, true);
 }
 
 void CommunicatorState::run_hooks_only(Call& call) const {

@@ -22,6 +22,8 @@
 
 namespace allfold::comm {
 
+struct GroupQueue;
+
 class CommunicatorState : public std::enable_shared_from_this<CommunicatorState> {
  public:
   /// The right to make calls, which one thread at a time has.
@@ -99,8 +101,8 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   [[nodiscard]] Seconds timeout() const;
   void set_timeout(Seconds timeout);
 
-  /// Runs a call, or queues it if this thread has a group open.
-  void submit(Call& call, const Argument& send, const Argument& recv);
+  /// Runs a call, or queues it if this thread has a group open. It is in submit.hpp.
+  inline void submit(Call& call, const Argument& send, const Argument& recv);
   /// For a call in a group that was refused before it began. If the communicator has failed, the
   /// call's output must not pass for a result.
   void discard_output_if_failed(Call& call);
@@ -137,7 +139,13 @@ class CommunicatorState : public std::enable_shared_from_this<CommunicatorState>
   /// The error for a peer that is lost, once all that it sent has been received.
   [[nodiscard]] std::optional<Error> loss_of_sender(int peer) const;
   /// Returns the length of the longer buffer.
-  std::size_t check_memory(const Call& call, const Argument& send, const Argument& recv) const;
+  inline std::size_t check_memory(const Call& call, const Argument& send,
+                                  const Argument& recv) const;
+  [[noreturn]] static void refuse_memory(CallKind kind, const InvalidArgumentError& error);
+  [[noreturn]] static void refuse_while_suspended(CallKind kind);
+  inline void add_to(GroupQueue& queue, Call&& call);
+  /// For a `catch` block.
+  void end_call_that_throws(const Call& call);
   /// For a call on a communicator that has failed. It discards the output first.
   void throw_failure(Call& call, const Argument& send, const Argument& recv) const;
   /// For a call that the back end never gets, because the communicator has failed.

@@ -14,7 +14,9 @@ Channels::Channels(const CpuScratch& scratch, int rank, int ranks, std::uint64_t
 bool Channels::can_spare_block(int peer, std::size_t bytes) {
   // No peer gets more blocks than are left for the others.
   const auto has_enough = [&] { return pool_for(bytes).available() > channels_[peer].blocks; };
-  if (has_enough()) return true;
+  // Looking for used blocks costs little beside a long copy, and keeps the others untouched.
+  if (has_enough() && (bytes <= CpuScratch::short_block_bytes || long_.has_used_block()))
+    return true;
   collect_from_holders();
   return has_enough();
 }

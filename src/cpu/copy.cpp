@@ -64,6 +64,23 @@ void copy_ahead(std::byte* to, const std::byte* from, std::size_t bytes) {
   });
 }
 
+/// Calls `copy(at, bytes)` for each line or last part of one, and `prefetch(at)` a page before. It
+/// never asks for a line past the end, which another core may be writing.
+template <class Prefetch, class Copy>
+[[gnu::always_inline]] inline void for_each_line(std::size_t bytes, Prefetch prefetch, Copy copy) {
+  constexpr std::size_t distance = 4096;
+  for (std::size_t at = 0; at < std::min(distance, bytes); at += cache_line) prefetch(at);
+  std::size_t at = 0;
+  for (; at + cache_line <= bytes; at += cache_line) {
+    if (at + distance < bytes) prefetch(at + distance);
+    copy(at, cache_line);
+  }
+  if (at < bytes) copy(at, bytes - at);
+}
+
+/// The second level can have three times as many misses under way as the first.
+void prefetch_to_second_level(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
+
 /// Waits for this core's loads and stores.
 void drain() {
 #if defined(__x86_64__)
@@ -84,6 +101,31 @@ Clock::duration time_copy(std::byte* to, const std::byte* from, std::size_t byte
 }
 
 }  // namespace
+
+void stage_and_deliver(std::byte* staging, std::byte* output, const std::byte* from,
+                       std::size_t bytes) {
+  for_each_line(
+      bytes, [=](std::size_t at) { prefetch_to_write(staging + at); },
+      [=](std::size_t at, std::size_t part) {
+        std::memcpy(staging + at, from + at, part);
+        if (output != nullptr) std::memcpy(output + at, from + at, part);
+      });
+}
+
+void deliver_and_dirty(std::byte* to, std::byte* staging, std::size_t bytes) {
+  for_each_line(
+      bytes, [=](std::size_t at) { prefetch_to_second_level(staging + at); },
+      [=](std::size_t at, std::size_t part) {
+        std::memcpy(to + at, staging + at, part);
+        staging[at] = {};
+      });
+}
+
+void Copier::fetch_ahead(std::byte* to, const std::byte* from, std::size_t bytes) {
+  for_each_line(
+      bytes, [=](std::size_t at) { prefetch_to_second_level(from + at); },
+      [=](std::size_t at, std::size_t part) { std::memcpy(to + at, from + at, part); });
+}
 
 bool Copier::is_worth_streaming(std::size_t bytes) {
   return bytes >= std::size_t{is_intel() ? 4U : 32U} << 20U;

@@ -19,6 +19,14 @@ inline bool is_intel() {
 #endif
 }
 
+inline bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
+}
+
 inline void prefetch_to_write(const void* address) {
 #if defined(__x86_64__)
   // The builtin would only read, unless the whole library were built for newer processors.
@@ -46,6 +54,15 @@ inline void prefetch_to_write(const void* address) {
   }
 }
 
+/// Stages into lines that other cores have read, and asks for them well ahead. Meanwhile it fills
+/// `output` with the same bytes, unless that is null.
+void stage_and_deliver(std::byte* staging, std::byte* output, const std::byte* from,
+                       std::size_t bytes);
+
+/// For the only reader of staging memory. Between AMD's caches, the sender takes a line back five
+/// times as fast if its reader has written to it.
+void deliver_and_dirty(std::byte* to, std::byte* staging, std::size_t bytes);
+
 /// Serves one call. How it copies is each rank's own choice.
 class Copier {
  public:
@@ -55,7 +72,8 @@ class Copier {
   Copier(CallKind kind, std::size_t bytes, int ranks, bool overwrites_input)
       : cold_(bytes * ranks >= least_cold_in_all &&
               (is_reduction(kind) || is_intel() || bytes * ranks >= least_cold_to_move_on_amd)),
-        streams_(cold_ && !overwrites_input && is_worth_streaming(bytes)) {}
+        streams_(cold_ && !overwrites_input && is_worth_streaming(bytes)),
+        reads_one_peer_(ranks == 2 || is_point_to_point(kind) || is_from_root(kind)) {}
 
   /// Whether the ranks' buffers are unlikely to be in the caches.
   [[nodiscard]] bool cold() const { return cold_; }
@@ -72,6 +90,18 @@ class Copier {
     std::memcpy(to, from, bytes);
   }
 
+  /// Whether to prefetch `bytes` that another core has written. The processor's own prefetcher is
+  /// enough for a few lines, and for several peers' at once.
+  [[nodiscard]] bool prefetches_peer(std::size_t bytes) const {
+    return reads_one_peer_ && !cold_ && bytes >= least_prefetched;
+  }
+
+  /// As `deliver`, from memory that another core has written.
+  void fetch(std::byte* to, const std::byte* from, std::size_t bytes) const {
+    if (prefetches_peer(bytes) && is_intel()) return fetch_ahead(to, from, bytes);
+    deliver(to, from, bytes);
+  }
+
   /// Delivers `staging` and stages `from` over it, in one pass, so that the two buffers' misses
   /// overlap. That pays only if they are cold.
   void exchange(std::byte* to, std::byte* staging, const std::byte* from, std::size_t bytes) const;
@@ -79,7 +109,9 @@ class Copier {
  private:
   static constexpr std::size_t least_cold_in_all = 8 << 20;
   static constexpr std::size_t least_cold_to_move_on_amd = 64 << 20;
+  static constexpr std::size_t least_prefetched = 16 << 10;
 
+  static void fetch_ahead(std::byte* to, const std::byte* from, std::size_t bytes);
   static bool is_worth_streaming(std::size_t bytes);
   static void stage_cold(std::byte* to, const std::byte* from, std::size_t bytes);
   void deliver_cold(std::byte* to, const std::byte* from, std::size_t bytes) const;
@@ -87,6 +119,7 @@ class Copier {
   bool cold_ = false;
   /// The output bypasses the caches, which saves reading it before it is written.
   bool streams_ = false;
+  bool reads_one_peer_ = false;
 };
 
 /// Stages into memory that other cores were the last to read. If they share no cache with this one,

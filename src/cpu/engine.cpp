@@ -48,10 +48,11 @@ CpuEngine::CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team,
       instruction_set(options.instruction_set),
       topology{size,
                has_more_ranks_than_cores(bootstrap),
+               std::ranges::count(bootstrap.all_gather(std::uint8_t{is_amd()}), 0) == 0,
                {plan::beyond_gpus(options.algorithm), plan::beyond_gpus(options.protocol)},
                settings.thresholds,
                is_intel()},
-      scratch(bootstrap),
+      scratch(bootstrap, topology),
       zero_copy(bootstrap, team, scratch, topology),
       round(settings.first_epoch),
       channels(scratch, rank, size, round),
@@ -60,7 +61,7 @@ CpuEngine::CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team,
       piece_offsets(size),
       operands(size) {
   for (const CollectiveRow& row : collective_table)
-    packet_limits_[static_cast<std::size_t>(row.kind)] = plan::cpu_packet_limit(row.kind, topology);
+    short_limits_[static_cast<std::size_t>(row.kind)] = plan::cpu_short_limit(row.kind, topology);
   scratch.wait_status(rank).core.store(sched_getcpu());
 }
 
@@ -90,26 +91,6 @@ CallCoroutine CpuEngine::start_algorithm(const Call& call, Receiving receiving) 
   if (plan.choice.protocol == Protocol::ll) return exchange_packets(*this, call, plan.step);
   return plan.choice.algorithm == Algorithm::two_shot ? two_shot(*this, call, plan)
                                                       : one_shot(*this, call, plan);
-}
-
-bool CpuEngine::try_run(const Call& call) {
-  if (is_observed || call.norm || call.parts) return false;
-  const std::size_t bytes = call.count * size_of(call.type);
-  const bool is_message = is_point_to_point(call.kind);
-  if (is_message
-          ? bytes > CpuScratch::long_block_bytes || topology.forced.protocol == Protocol::direct
-          : bytes >= packet_limits_[static_cast<std::size_t>(call.kind)])
-    return false;
-  team.throw_if_failed();
-  counters.begin(call, static_cast<std::uint32_t>(round));
-  if (!is_message) {
-    run_one_packet(*this, call, plan::cpu_packed_bytes(bytes));
-    return true;
-  }
-  if (!(call.kind == CallKind::send ? try_send(*this, call) : try_receive(*this, call)))
-    return false;
-  counters.count(call);
-  return true;
 }
 
 void CpuEngine::wake_if_asleep(int peer) const {

@@ -120,8 +120,8 @@ struct CpuEngine {
  private:
   void wake_if_asleep(int peer) const;
 
-  /// By kind of call, `cpu_packet_limit`.
-  std::array<std::size_t, collective_table.size()> packet_limits_{};
+  /// By kind of call, `cpu_short_limit`.
+  std::array<std::size_t, collective_table.size()> short_limits_{};
 };
 
 CallCoroutine exchange_packets(CpuEngine& engine, const Call& call, std::size_t step);
@@ -137,5 +137,21 @@ CallCoroutine receive(CpuEngine& engine, const Call& call);
 void run_one_packet(CpuEngine& engine, const Call& call, std::size_t step);
 bool try_send(CpuEngine& engine, const Call& call);
 bool try_receive(CpuEngine& engine, const Call& call);
+
+[[gnu::always_inline]] inline bool CpuEngine::try_run(const Call& call) {
+  if (is_observed || call.norm || call.parts) return false;
+  const std::size_t bytes = call.count * size_of(call.type);
+  if (bytes >= short_limits_[static_cast<std::size_t>(call.kind)]) return false;
+  team.throw_if_failed();
+  counters.begin(call, static_cast<std::uint32_t>(round));
+  if (!is_point_to_point(call.kind)) {
+    run_one_packet(*this, call, plan::cpu_packed_bytes(bytes));
+    return true;
+  }
+  if (!(call.kind == CallKind::send ? try_send(*this, call) : try_receive(*this, call)))
+    return false;
+  counters.count(call);
+  return true;
+}
 
 }  // namespace allfold::cpu

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/failure.hpp"
+#include "cpu/broadcast_stream.hpp"
 #include "cpu/rounds.hpp"
 
 namespace allfold::cpu {
@@ -24,6 +25,9 @@ class OneShot {
         plan_(plan),
         rounds_(engine, call, total_bytes(call, engine.size)),
         route_(call, engine.rank, engine.size),
+        stream_(engine, call, rounds_.copier(),
+                plan::cpu_broadcast_chunk(plan.step, engine.topology)),
+        addressed_(plan::cpu_one_shot_is_addressed(call.kind, engine.topology)),
         step_(plan.step),
         longest_(call.count * size_of(call.type)) {}
 
@@ -34,11 +38,6 @@ class OneShot {
     make_offer();
     rounds_.report(plan_.choice, exported_);
     stage();
-  }
-
-  /// As far as this rank can tell before the first.
-  [[nodiscard]] bool takes_several_rounds() const {
-    return exported_ || (call_.uneven ? has_pairwise_counts(call_.kind) : longest_ > step_);
   }
 
   /// Reads what the others said in the first round.
@@ -58,12 +57,29 @@ class OneShot {
   }
 
   /// Copies the current step of this rank's input into its next slot.
-  void stage() const {
+  void stage() {
     if (exported_ || exchanged_ || is_delivered(engine_.rank) || !route_.sends()) return;
-    if (!route_.scatters()) return stage_for(0);
+    if (call_.kind == CallKind::broadcast) {
+      begin_stream(rounds_.next());
+      return stream_.write_chunk();
+    }
+    if (!addressed_) return stage_for(0);
     for (int peer = 0; peer < engine_.size; ++peer) {
       if (peer != engine_.rank) stage_for(peer);
     }
+  }
+
+  /// Posts the round of what `stage` has begun, and finishes that.
+  Condition post(bool is_first) {
+    const Condition posted = is_first ? rounds_.post_first(takes_several_rounds()) : rounds_.post();
+    if (streams() && route_.sends()) stream_.write_rest();
+    return posted;
+  }
+
+  /// After such a round: what is still to be read before `deliver`.
+  BroadcastStream& incoming_stream() {
+    if (streams() && !route_.sends()) begin_stream(rounds_.latest());
+    return stream_;
   }
 
   /// Writes the current step of this rank's output. False if that was the last.
@@ -71,11 +87,11 @@ class OneShot {
     const ZeroCopy::ReadGuard reading(engine_.zero_copy, call_, any_exported_);
     if (is_reduction(call_.kind)) {
       reduce();
-    } else {
+    } else if (!streams()) {
       exchanged_ = can_exchange();
       copy();
     }
-    ++(route_.scatters() ? engine_.mailbox_phase : engine_.slot_phase);
+    ++(addressed_ ? engine_.mailbox_phase : engine_.slot_phase);
     at_ += step_;
     return at_ < longest_;
   }
@@ -115,6 +131,19 @@ class OneShot {
   }
 
  private:
+  /// As far as this rank can tell before the first.
+  [[nodiscard]] bool takes_several_rounds() const {
+    return exported_ || (call_.uneven ? has_pairwise_counts(call_.kind) : longest_ > step_);
+  }
+
+  /// Whether it is a broadcast that its root stages.
+  [[nodiscard]] bool streams() const {
+    return call_.kind == CallKind::broadcast && engine_.size > 1 && !exported_ && !any_exported_;
+  }
+  void begin_stream(std::uint64_t round) {
+    stream_.begin(at_, step_of({0, longest_}, at_, step_).bytes, round);
+  }
+
   [[nodiscard]] bool uses_single_copy(int rank) const {
     return ZeroCopy::is_single_copy(engine_.offers[rank].input);
   }
@@ -123,8 +152,8 @@ class OneShot {
 
   [[nodiscard]] std::byte* staging(int from, int to) const {
     const CpuScratch& scratch = engine_.scratch;
-    return route_.scatters() ? scratch.mailbox(from, to, engine_.mailbox_phase)
-                             : scratch.slot(from, engine_.slot_phase);
+    return addressed_ ? scratch.mailbox(from, to, engine_.mailbox_phase)
+                      : scratch.slot(from, engine_.slot_phase);
   }
 
   void make_offer() {
@@ -169,8 +198,7 @@ class OneShot {
 
   /// Whether staging memory has the same writer in every round.
   [[nodiscard]] bool is_one_way() const {
-    return route_.has_root() ||
-           (!route_.scatters() && engine_.size > 2 && !is_reduction(call_.kind));
+    return route_.has_root() || (!addressed_ && engine_.size > 2 && !is_reduction(call_.kind));
   }
 
   void stage_for(int peer) const {
@@ -234,7 +262,8 @@ class OneShot {
         const std::byte* next = call_.input + route_.outgoing(peer).offset + at_ + step_;
         rounds_.copier().exchange(to, staging(peer, engine_.rank), next, bytes);
       } else if (const std::byte* from = source(peer, bytes); from != to) {
-        rounds_.copier().deliver(to, from, bytes);
+        distance == 0 ? rounds_.copier().deliver(to, from, bytes)
+                      : rounds_.copier().fetch(to, from, bytes);
       }
     }
   }
@@ -244,6 +273,9 @@ class OneShot {
   plan::CpuPlan plan_;
   Rounds rounds_;
   Route route_;
+  BroadcastStream stream_;
+  /// It stages in the mailboxes, and not in the slots.
+  bool addressed_;
   /// Every transfer advances by `step_` bytes a round, and has come to `at_`.
   std::size_t step_;
   std::size_t at_ = 0;
@@ -264,9 +296,11 @@ CallCoroutine one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan) 
   OneShot shot(engine, call, plan);
   Rounds& rounds = shot.rounds();
   shot.open();
-  co_await rounds.post_first(shot.takes_several_rounds());
+  co_await shot.post(true);
   shot.read_first_round();
   for (;;) {
+    for (BroadcastStream& stream = shot.incoming_stream(); !stream.finished(); stream.read_staged())
+      co_await stream.next_chunk_staged();
     if (!shot.deliver()) {
       if (!shot.needs_closing_round()) co_return;
       shot.close();
@@ -276,7 +310,7 @@ CallCoroutine one_shot(CpuEngine& engine, const Call& call, plan::CpuPlan plan) 
       shot.restart_with_staging();
     }
     shot.stage();
-    co_await rounds.post();
+    co_await shot.post(false);
     rounds.passed();
   }
 }

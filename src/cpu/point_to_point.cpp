@@ -42,10 +42,10 @@ bool copy_imported(CpuEngine& engine, const Call& call, const Copier& copier, co
   return true;
 }
 
-/// How many bytes an exchange sends before it starts to receive. Between Intel's cores, a whole
-/// ring's lead saves up to a fifth while the buffers are in the caches.
+/// How many bytes an exchange sends before it starts to receive. Between Intel's cores, a longer
+/// lead saves up to a fifth while the buffers are in the caches.
 std::size_t lead(const Copier& copier) {
-  return (is_intel() && !copier.cold() ? CpuScratch::most_cells : 2) * CpuScratch::long_block_bytes;
+  return std::size_t{is_intel() && !copier.cold() ? 256U : 64U} << 10U;
 }
 
 /// Fills the peer's next cell, which must be free. `packet` has `bytes` for the cell itself.
@@ -99,7 +99,7 @@ std::size_t lead(const Copier& copier) {
     bytes = copy_imported(engine, call, copier, cell, left) ? left : 0;
     handed_back = bytes == 0 ? copy_refused : 0;
   } else {
-    copier.deliver(call.output + at, scratch.block(block), bytes);
+    copier.fetch(call.output + at, scratch.block(block), bytes);
     handed_back = engine.channels.trade(block);
   }
   credit.emptied.store(engine.channels[call.peer].received = number, std::memory_order_release);

@@ -103,9 +103,13 @@ class Rounds {
       std::memmove(output, engine_.operands[0], bytes);
       return;
     }
-    numeric::find_kernel(engine_.instruction_set, call_.type, call_.op)(
-        {engine_.operands.data(), engine_.size, engine_.scalars.data(), output, second_output,
-         bytes, copier_.cold() ? engine_.operands[engine_.rank] : nullptr});
+    const std::byte* const prefetched = copier_.cold() ? engine_.operands[engine_.rank]
+                                        : copier_.prefetches_peer(bytes)
+                                            ? engine_.operands[1 - engine_.rank]
+                                            : nullptr;
+    numeric::find_kernel(engine_.instruction_set, call_.type,
+                         call_.op)({engine_.operands.data(), engine_.size, engine_.scalars.data(),
+                                    output, second_output, bytes, prefetched});
   }
 
  private:

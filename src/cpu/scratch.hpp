@@ -12,6 +12,7 @@
 #include "bootstrap/bootstrap.hpp"
 #include "core/call.hpp"
 #include "cpu/coroutine.hpp"
+#include "plan/cpu_plan.hpp"
 
 namespace allfold::cpu {
 
@@ -79,11 +80,10 @@ class CpuScratch {
   /// Each rank has this many blocks for the messages that it sends, whatever their receivers.
   static constexpr BlockIndex long_blocks = 64;
   static constexpr BlockIndex short_blocks = 512;
-  static constexpr std::size_t long_block_bytes = 32 << 10;
   static constexpr std::size_t short_block_bytes = 2 << 10;
 
   /// Collective.
-  explicit CpuScratch(bootstrap::Bootstrap& bootstrap);
+  CpuScratch(bootstrap::Bootstrap& bootstrap, const plan::CpuTopology& topology);
 
   /// How many ranks are asleep, or about to be.
   [[nodiscard]] std::atomic<std::uint32_t>& sleepers() const {
@@ -129,6 +129,10 @@ class CpuScratch {
   [[nodiscard]] std::byte* packet(int rank, std::uint64_t round) const {
     return reinterpret_cast<std::byte*>(&header(rank, round)) + offsetof(RoundHeader, packet);
   }
+  /// In a broadcast, how much of the round's step the root has staged (broadcast_stream.hpp).
+  [[nodiscard]] Counter& staged_bytes(int root, std::uint64_t round) const {
+    return *reinterpret_cast<Counter*>(&header(root, round) + 1);
+  }
   /// In an uneven call, where the rank's input has its piece for each other rank.
   [[nodiscard]] Extent* pieces(int rank, std::uint64_t round) const {
     return reinterpret_cast<Extent*>(&header(rank, round) + 1);
@@ -155,10 +159,10 @@ class CpuScratch {
   /// How many bytes a cell with that `block` carries.
   [[nodiscard]] std::size_t capacity(BlockIndex index) const {
     if (index == Cell::in_packet) return sizeof(Cell::packet);
-    return is_long(index) ? long_block_bytes : short_block_bytes;
+    return is_long(index) ? long_block_bytes_ : short_block_bytes;
   }
   [[nodiscard]] std::byte* block(BlockIndex index) const {
-    if (is_long(index)) return long_blocks_ + index * (long_block_bytes + spacing_);
+    if (is_long(index)) return long_blocks_ + index * (long_block_bytes_ + spacing_);
     const std::size_t number =
         std::min<std::size_t>(index - first_short_block(0), ranks_ * short_blocks - 1);
     return short_blocks_ + number * (short_block_bytes + spacing_);
@@ -180,6 +184,7 @@ class CpuScratch {
   std::size_t slot_bytes_;
   std::size_t mailbox_bytes_;
   std::size_t cells_;
+  std::size_t long_block_bytes_;
   std::shared_ptr<bootstrap::SharedMemory> memory_;
   std::byte* base_ = nullptr;
   std::byte* headers_ = nullptr;

@@ -2,8 +2,9 @@
 // gathered. The hops are pipelined: in one round a rank posts step k of its input in the other
 // ranks' mailboxes, and step k - 1 of its result in its slot.
 //
-// Two ranks that stage everything relay instead: each writes its result over the operand that it
-// was sent, and the next operand goes over that. Half as many cache lines then change hands.
+// Ranks that prefer mailboxes and stage everything relay instead: each writes its result over the
+// operands that it was sent, and the next operands go over those. No rank then writes a line that
+// another was the last to read.
 
 #include "cpu/rounds.hpp"
 #include "util/math.hpp"
@@ -62,7 +63,7 @@ class TwoShot {
   void stage_inputs(std::size_t at) const {
     if (mine_.input != 0) return;
     for (int distance = 1; distance < engine_.size; ++distance) {
-      const int owner = (engine_.rank + distance) % engine_.size;
+      const int owner = peer_at(distance);
       const auto [offset, bytes] = slice(owner, at);
       if (bytes > 0)
         rounds_.copier().stage(engine_.scratch.mailbox(engine_.rank, owner, engine_.mailbox_phase),
@@ -92,47 +93,54 @@ class TwoShot {
     if (call_.output == nullptr) return;
     const ZeroCopy::ReadGuard reading(engine_.zero_copy, call_, any_output_exported_);
     for (int distance = 1; distance < engine_.size; ++distance) {
-      const int owner = (engine_.rank + distance) % engine_.size;
+      const int owner = peer_at(distance);
       const auto [offset, bytes] = slice(owner, at);
       if (bytes == 0) continue;
       const BufferHandle handle = engine_.offers[owner].output;
       const std::byte* from = handle != 0
                                   ? engine_.zero_copy.import_bytes(owner, handle, offset, bytes)
                                   : engine_.scratch.slot(owner, engine_.slot_phase);
-      rounds_.copier().deliver(call_.output + offset, from, bytes);
+      rounds_.copier().fetch(call_.output + offset, from, bytes);
     }
   }
 
   [[nodiscard]] bool relays() const {
-    return engine_.size == 2 && is_among_all(call_.kind) && !any_input_exported_ &&
-           !any_output_exported_;
+    return plan::cpu_prefers_mailboxes(engine_.topology) && is_among_all(call_.kind) &&
+           !any_input_exported_ && !any_output_exported_;
   }
 
   void reduce_in_mailbox(std::size_t at) const {
     const auto [offset, bytes] = slice(engine_.rank, at);
     if (bytes == 0) return;
-    std::byte* mailbox = incoming_mailbox();
+    for (int peer = 0; peer < engine_.size; ++peer) engine_.operands[peer] = mailbox_from(peer);
     engine_.operands[engine_.rank] = call_.input + offset;
-    engine_.operands[1 - engine_.rank] = mailbox;
-    rounds_.reduce(call_.output + offset, mailbox, bytes);
+    rounds_.reduce(call_.output + offset, mailbox_from(peer_at(1)), bytes);
+    for (int distance = 2; distance < engine_.size; ++distance)
+      std::memcpy(mailbox_from(peer_at(distance)), call_.output + offset, bytes);
   }
 
   void swap_result_for_next_input(std::size_t at) const {
-    const ByteRange result = slice(1 - engine_.rank, at);
-    const ByteRange input = slice(1 - engine_.rank, at + step_);
-    std::byte* mailbox = incoming_mailbox();
-    if (rounds_.copier().cold() && result.bytes == input.bytes) {
-      return rounds_.copier().exchange(call_.output + result.offset, mailbox,
-                                       call_.input + input.offset, input.bytes);
+    const Copier& copier = rounds_.copier();
+    for (int distance = 1; distance < engine_.size; ++distance) {
+      const int owner = peer_at(distance);
+      const ByteRange result = slice(owner, at);
+      const ByteRange input = slice(owner, at + step_);
+      std::byte* const output = call_.output + result.offset;
+      std::byte* const mailbox = mailbox_from(owner);
+      if (copier.cold() && result.bytes == input.bytes) {
+        copier.exchange(output, mailbox, call_.input + input.offset, input.bytes);
+      } else {
+        copier.fetch(output, mailbox, result.bytes);
+        std::memcpy(mailbox, call_.input + input.offset, input.bytes);
+      }
     }
-    std::memcpy(call_.output + result.offset, mailbox, result.bytes);
-    std::memcpy(mailbox, call_.input + input.offset, input.bytes);
   }
 
  private:
-  /// Of two ranks. A phase later it is the outgoing one.
-  [[nodiscard]] std::byte* incoming_mailbox() const {
-    return engine_.scratch.mailbox(1 - engine_.rank, engine_.rank, engine_.mailbox_phase);
+  [[nodiscard]] int peer_at(int distance) const { return (engine_.rank + distance) % engine_.size; }
+  /// A phase later it is the mailbox to that rank.
+  [[nodiscard]] std::byte* mailbox_from(int peer) const {
+    return engine_.scratch.mailbox(peer, engine_.rank, engine_.mailbox_phase);
   }
 
   /// The step at `at` of the slice that `owner` reduces.

@@ -40,9 +40,7 @@ std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
   const std::size_t reduced = ranks == 2 && !topology.oversubscribed ? 128 * kib : 64 * kib;
   if (is_reduction(kind)) return std::min(room, (addressed ? 1 : ranks) * reduced);
   if (topology.oversubscribed) return room;
-  // The root stages a step while the others read the one before, so there must be several.
-  if (kind == CallKind::broadcast && bytes > 32 * kib)
-    return std::clamp(round_up(bytes / 4, cache_line), 16 * kib, 128 * kib);
+  if (kind == CallKind::broadcast) return std::min(room, (bytes <= 512 * kib ? 512 : 128) * kib);
   return std::min(room, std::max<std::size_t>(addressed ? 0 : ranks * 64 * kib, 256 * kib));
 }
 
@@ -73,7 +71,8 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
     if (step > 0) return {{algorithm, Protocol::ll}, step};
   }
 
-  const std::size_t part = longest_step(kind, bytes, parts > 1, topology);
+  const std::size_t part =
+      longest_step(kind, bytes, two_shot || cpu_one_shot_is_addressed(kind, topology), topology);
   if (has_pairwise_counts(kind)) bytes = cpu_slot_bytes(topology.ranks);
   const std::size_t transfer = two_shot ? divide_up(bytes, parts) : bytes;
   return {
@@ -81,7 +80,13 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
       std::min(part, round_up(transfer, cache_line))};
 }
 
-std::size_t cpu_packet_limit(CallKind kind, const CpuTopology& topology) {
+std::size_t cpu_broadcast_chunk(std::size_t step, const CpuTopology& topology) {
+  if (topology.oversubscribed) return step;
+  return std::clamp(round_up(step / 8, cache_line), 8 * kib, 32 * kib);
+}
+
+std::size_t cpu_short_limit(CallKind kind, const CpuTopology& topology) {
+  if (is_point_to_point(kind)) return topology.forced.protocol == Protocol::direct ? 0 : 16 * kib;
   std::size_t limit = 0;
   for (std::size_t stride = std::bit_floor(cpu_ll_capacity); stride > 0; stride /= 2) {
     const std::size_t bytes = limit + stride - 1;
@@ -148,7 +153,7 @@ bool cpu_uses_single_copy(CallKind kind, std::size_t bytes, bool sender_is_busy,
       return all >= (oversubscribed ? mib / 2 : mib) && all < (is_pair ? 8 : 4) * mib;
     case CallKind::all_gather: return is_pair && all >= 2 * mib && all < 8 * mib;
     case CallKind::broadcast:
-      return is_pair && sender_is_busy && bytes >= 512 * kib && bytes <= 8 * mib;
+      return is_pair && sender_is_busy && bytes > 512 * kib && bytes <= 8 * mib;
     case CallKind::scatter: return true;
     default: return false;
   }

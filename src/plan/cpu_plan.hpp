@@ -17,6 +17,8 @@ struct CpuTopology {
   int ranks = 1;
   /// There are more ranks than cores, so every round costs context switches.
   bool oversubscribed = false;
+  /// All ranks run on AMD's processors.
+  bool is_amd = false;
   Choice forced{};
   Thresholds thresholds{};
   /// Ranks may differ in this, so it bears only on what a sender decides for itself.
@@ -47,6 +49,28 @@ constexpr std::size_t cpu_mailbox_bytes(int ranks) {
   return round_down(cpu_slot_bytes(ranks) / ranks, cache_line);
 }
 
+/// The longest part of a staged message. Longer ones copy faster, but ranks that share a core also
+/// share its cache.
+constexpr std::size_t cpu_block_bytes(const CpuTopology& topology) {
+  return std::size_t{topology.oversubscribed ? 32U : 128U} << 10U;
+}
+
+/// Whether an all-reduce writes a copy for each peer, where one for all would do. A line with one
+/// reader can change direction (cpu/scratch.hpp). Between AMD's caches that is worth several
+/// copies.
+constexpr bool cpu_prefers_mailboxes(const CpuTopology& topology) {
+  return topology.ranks == 2 || (topology.is_amd && topology.ranks > 2 && topology.ranks <= 8);
+}
+
+/// Whether a one-shot stages in the mailboxes.
+constexpr bool cpu_one_shot_is_addressed(CallKind kind, const CpuTopology& topology) {
+  return scatters(kind) || (is_reduction(kind) && is_among_all(kind) && topology.ranks > 2 &&
+                            cpu_prefers_mailboxes(topology));
+}
+
+/// How much of a broadcast's step its receivers wait for at a time.
+std::size_t cpu_broadcast_chunk(std::size_t step, const CpuTopology& topology);
+
 /// Whether a collective whose pieces have `bytes` is zero-copy if it can be.
 bool cpu_is_worth_zero_copy(std::size_t bytes, const CpuTopology& topology);
 
@@ -57,8 +81,8 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology);
 /// The room that a piece takes in a packet, where the next one must be aligned for any type.
 constexpr std::size_t cpu_packed_bytes(std::size_t bytes) { return round_up(bytes, 8); }
 
-/// A call with fewer bytes than this takes one round of `ll`.
-std::size_t cpu_packet_limit(CallKind kind, const CpuTopology& topology);
+/// A call with fewer bytes than this takes one round of `ll`, or is a short, staged message.
+std::size_t cpu_short_limit(CallKind kind, const CpuTopology& topology);
 
 /// For a call with parts, which is always staged. Its `step` is in elements.
 CpuPlan plan_cpu_parts(const Call& call, const CpuTopology& topology);
