@@ -131,6 +131,9 @@ bool Waiter::spin(ActiveCalls calls) const {
       if (has_work(calls)) return true;
       relax();
     }
+    // In a collective, the other ranks on this core are by now waiting too. Otherwise they may have
+    // messages of their own to get on with.
+    if (oversubscribed && is_point_to_point(calls[0]->call->kind)) return false;
     const Clock::time_point now = Clock::now();
     if (start == Clock::time_point{}) start = now;
     if (now - start >= shortest_noted_spin) note_blocked(calls, start);
