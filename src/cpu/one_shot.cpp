@@ -59,7 +59,7 @@ class OneShot {
   /// Copies the current step of this rank's input into its next slot.
   void stage() {
     if (exported_ || exchanged_ || is_delivered(engine_.rank) || !route_.sends()) return;
-    if (call_.kind == CallKind::broadcast) {
+    if (streams()) {
       begin_stream(rounds_.next());
       return stream_.write_chunk();
     }
