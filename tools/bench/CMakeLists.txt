@@ -5,9 +5,9 @@ file(MAKE_DIRECTORY ${view})
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${view}/bench SYMBOLIC)
 
 add_library(allfold_bench SHARED
-  control.cpp cpu_runtime.cpp entry.cpp libraries/allfold.cpp libraries/floor.cpp libraries/gloo.cpp
-  libraries/mpi.cpp libraries/nccl.cpp library_threads.cpp plan.cpp reference.cpp rotation.cpp
-  settings.cpp sweep.cpp timer.cpp work.cpp)
+  control.cpp cpu_runtime.cpp entry.cpp libraries/allfold.cpp libraries/cpu_floor.cpp
+  libraries/floor.cpp libraries/gloo.cpp libraries/mpi.cpp libraries/nccl.cpp library_threads.cpp
+  plan.cpp reference.cpp rotation.cpp settings.cpp sweep.cpp timer.cpp work.cpp)
 if(ALLFOLD_HAS_CUDA)
   target_sources(allfold_bench PRIVATE gpu_runtime.cu)
   set_source_files_properties(gpu_runtime.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

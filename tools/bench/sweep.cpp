@@ -14,6 +14,10 @@ namespace {
 
 constexpr int floor_turns = 3;
 
+bool has_cpu_floor(const BenchSettings& settings) {
+  return settings.peer != PeerKind::none && !settings.cuda && !spans_hosts(settings);
+}
+
 std::unique_ptr<DeviceRuntime> make_runtime(const BenchSettings& settings, int rank) {
   if (!settings.cuda) return make_cpu_runtime();
   const int gpus = gpu_count();
@@ -72,7 +76,7 @@ Sweep::Sweep(const BenchSettings& settings, ControlComm& control, GlooCallback g
       threads_(spans_hosts(settings) ? std::make_optional<LibraryThreads>() : std::nullopt),
       runtime_(make_runtime(settings, control.rank())),
       context_{settings, control, *runtime_},
-      floor_(make_floor(context_)) {
+      floor_{has_cpu_floor(settings) ? make_cpu_floor(context_) : make_floor(context_)} {
   // Streams made one after another get different hardware queues; libraries make more below.
   control.barrier();
   if (threads_) threads_->assign_new(std::nullopt);
@@ -120,8 +124,8 @@ void Sweep::provide_buffers() {
   const bool own = settings.buffers == BufferSource::allocator;
   const std::size_t areas = 2 * settings.buffer_sets;
   const std::size_t arenas = own && has_peer() ? runs_.size() : 1;
-  refuse_unless_it_fits(context_,
-                        static_cast<double>(area_bytes) * static_cast<double>(areas * arenas));
+  const std::size_t all_areas = areas * (arenas + (has_cpu_floor(settings) ? 1 : 0));
+  refuse_unless_it_fits(context_, static_cast<double>(area_bytes) * static_cast<double>(all_areas));
 
   const std::size_t bytes = area_bytes * areas;
   std::shared_ptr<BufferArena> arena;
@@ -135,6 +139,10 @@ void Sweep::provide_buffers() {
       run.registration = run.library->register_buffer(arena->memory, bytes);
     }
   }
+  floor_.arena = runs_.front().arena;
+  if (has_cpu_floor(settings))
+    floor_.arena =
+        std::make_shared<BufferArena>(BufferArena{floor_.library->allocate(bytes), area_bytes});
 }
 
 JsonObject Sweep::describe_set_up() const {
@@ -270,11 +278,11 @@ JsonObject Sweep::report(std::size_t library, const Work& work, CallTimer& timer
 
 std::optional<double> Sweep::time_floor(Work work, const PatternTable& patterns) {
   work.in_place = false;
-  if (!floor_->select(work)) return std::nullopt;
-  Rotation rotation{context_, *runs_.front().arena, work, patterns};
+  if (!floor_.library->select(work)) return std::nullopt;
+  Rotation rotation{context_, *floor_.arena, work, patterns};
   BenchSettings unchecked = context_.settings;
   unchecked.check = false;
-  CallTimer timer{{unchecked, context_.control, *runtime_}, *floor_, rotation};
+  CallTimer timer{{unchecked, context_.control, *runtime_}, *floor_.library, rotation};
   for (int turn = 0; turn < floor_turns; ++turn) timer.take_turn();
   return median(timer.turn_times());
 }

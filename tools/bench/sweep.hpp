@@ -48,7 +48,7 @@ class Sweep {
   bool has_warned_of_threads_ = false;
   std::unique_ptr<DeviceRuntime> runtime_;
   RankContext context_;
-  std::unique_ptr<TimedLibrary> floor_;
+  LibraryRun floor_;
   /// The first is Allfold's; then come the peer or the rivals.
   std::vector<LibraryRun> runs_;
   /// The forced choices of the runs after the first.

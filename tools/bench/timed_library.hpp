@@ -106,6 +106,9 @@ std::unique_ptr<TimedLibrary> make_nccl(const RankContext& context);
 std::unique_ptr<TimedLibrary> make_gloo(const RankContext& context, GlooCallback callback);
 /// Reads and writes as many bytes as the call does, in a local copy. It gives no result.
 std::unique_ptr<TimedLibrary> make_floor(const RankContext& context);
+/// The same for the cores of one host, with the copies between them and a flag from each sender.
+/// It runs only on what its `allocate` gives, which is null if the ranks cannot share memory.
+std::unique_ptr<TimedLibrary> make_cpu_floor(const RankContext& context);
 
 /// Sets the variables that NCCL needs, unless the user has. Call it before any thread starts.
 void prepare_nccl_environment(const BenchSettings& settings, int ranks);

@@ -25,6 +25,8 @@ mkdir "$TMPDIR" && shift && exec sh -c "$*"
 """
 
 
+#: MPIs allocate scratch memory in each long call. With these, glibc keeps its pages for the next.
+_KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "-1"}
 #: Makes a waiting rank of Intel MPI give up its core at once.
 _INTEL_YIELDS = {"I_MPI_WAIT_MODE": "1", "I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
 
@@ -83,7 +85,7 @@ class Mpi:
     def environment(self, oversubscribed: bool, simulate_hosts: bool) -> dict[str, str]:
         """Keeps to shared memory and loopback. The user's own values win."""
         # hwloc would look for X displays.
-        variables = {"UCX_TLS": "self,sm", "HWLOC_COMPONENTS": "-gl"}
+        variables = {"UCX_TLS": "self,sm", "HWLOC_COMPONENTS": "-gl"} | _KEEP_HEAP
         if self.family is Family.OPEN_MPI:
             variables |= {
                 "OMPI_MCA_mpi_yield_when_idle": str(int(oversubscribed)),
@@ -103,6 +105,9 @@ class Mpi:
         if self.family is Family.INTEL_MPI:
             variables |= {"I_MPI_FABRICS": "shm", "I_MPI_PIN": "0"}
             variables |= _INTEL_YIELDS if oversubscribed else {}
+            # On AMD's processors its own choice is up to twice as slow, at a few MiB.
+            if {"AuthenticAMD", "avx512f"} <= set(Path("/proc/cpuinfo").read_text().split()):
+                variables["I_MPI_SHM"] = "skx_avx512"
         return {name: os.environ.get(name, value) for name, value in variables.items()}
 
 

@@ -59,7 +59,6 @@ struct MpiApi {
   SharedObject library;
   bool is_open_mpi = library.find("ompi_mpi_comm_world") != nullptr;
   Handle world = constant("comm_world", 0x44000000);
-  Handle no_info = constant("info_null", 0x1c000000);
   Out in_place = reinterpret_cast<Out>(Handle{is_open_mpi ? 1 : -1});
   Out no_statuses = reinterpret_cast<Out>(Handle{is_open_mpi ? 0 : 1});
   std::size_t request_bytes = is_open_mpi ? sizeof(void*) : sizeof(int);
@@ -71,8 +70,6 @@ struct MpiApi {
   LoadedFunction<Handle, int*> size{library, "MPI_Comm_size"};
   LoadedFunction<Handle, int, int, Handle, Handle*> split_by_type{library, "MPI_Comm_split_type"};
   LoadedFunction<Handle*> free_comm{library, "MPI_Comm_free"};
-  LoadedFunction<std::intptr_t, Handle, std::byte**> allocate{library, "MPI_Alloc_mem"};
-  LoadedFunction<Out> deallocate{library, "MPI_Free_mem"};
   LoadedFunction<Handle> barrier{library, "MPI_Barrier"};
   LoadedFunction<In, Out, int, Handle, Handle, Handle> all_reduce{library, "MPI_Allreduce"};
   LoadedFunction<In, Out, int, Handle, Handle, int, Handle> reduce{library, "MPI_Reduce"};
@@ -119,14 +116,6 @@ class Mpi final : public TimedLibrary {
     text.resize(std::strcspn(text.c_str(), ",\n"));
     if (uses_ucc()) text += " with UCC " + ucc_version();
     return JsonObject{}.add("version", text).add("library", api_.init.file());
-  }
-
-  Memory allocate(std::size_t bytes) override {
-    constexpr std::size_t page = 4096;
-    std::byte* data = nullptr;
-    api_.allocate(static_cast<std::intptr_t>(bytes + page), api_.no_info, &data);
-    const Memory block{data, [this](std::byte* start) { api_.deallocate.clean_up(start); }};
-    return {block, data + (page - reinterpret_cast<std::uintptr_t>(data) % page)};
   }
 
   void call(const std::byte* send, std::byte* recv) override {
@@ -176,7 +165,8 @@ class Mpi final : public TimedLibrary {
   int lowest_rank_on_host() {
     const int shared_memory = api_.is_open_mpi ? 0 : 1;
     MpiApi::Handle on_host = 0;
-    api_.split_by_type(api_.world, shared_memory, 0, api_.no_info, &on_host);
+    api_.split_by_type(api_.world, shared_memory, 0, api_.constant("info_null", 0x1c000000),
+                       &on_host);
     int lowest = 0;
     api_.all_reduce(&rank_, &lowest, 1, api_.handle(DataType::int32).value(),
                     api_.handle(Op::min).value(), on_host);
