@@ -25,7 +25,7 @@ class BlockPool {
 
   /// One must be available.
   BlockIndex take() {
-    if (wanted_ < CpuScratch::most_cells) ++wanted_;
+    if (wanted_ < CpuScratch::most_blocks_in_flight) ++wanted_;
     return warm_.empty() ? take_cold() : pop(warm_);
   }
 

@@ -30,7 +30,7 @@ class BroadcastStream {
     std::byte* const own = call_.in_place ? nullptr : call_.output + at_ + done_;
     const std::byte* const from = call_.input + at_ + done_;
     if (claims_lines()) {
-      stage_and_deliver(slot_ + done_, own, from, bytes);
+      stage_and_deliver(slot_ + done_, own, from, bytes, bytes_ - done_);
     } else if (returns_lines()) {
       copier_.stage(slot_ + done_, from, bytes);
     } else {
@@ -65,7 +65,7 @@ class BroadcastStream {
 
  private:
   [[nodiscard]] bool claims_lines() const {
-    return is_intel() && !copier_.cold() && bytes_ > chunk_;
+    return is_intel_with_avx512() && !copier_.cold() && bytes_ > chunk_;
   }
   [[nodiscard]] bool returns_lines() const {
     return engine_.topology.is_amd && engine_.size == 2 && !copier_.cold();

@@ -21,8 +21,8 @@ struct PeerChannel {
   std::uint64_t credited;
   std::uint64_t received;
   /// How many blocks are in flight to the peer, and a bit for each cell of the ring that has one.
-  std::uint8_t blocks = 0;
-  std::uint8_t cells_with_blocks = 0;
+  std::uint32_t blocks = 0;
+  std::uint32_t cells_with_blocks = 0;
   bool is_in_holders = false;
   OneWayStager one_way{};
 };
@@ -40,7 +40,8 @@ class Channels {
     return !seems_full(channels_[peer]);
   }
   [[nodiscard]] bool seems_full(const PeerChannel& channel) const {
-    return channel.sent - channel.credited >= scratch_.cells();
+    return channel.sent - channel.credited >= scratch_.cells() ||
+           channel.blocks >= CpuScratch::most_blocks_in_flight;
   }
 
   /// Whether the peer may have a block of the size that suits `bytes`.

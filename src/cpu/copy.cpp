@@ -14,6 +14,12 @@
 namespace allfold::cpu {
 namespace {
 
+#if defined(__x86_64__)
+#define ALLFOLD_WITH_AVX512 [[gnu::target("avx512f"), gnu::flatten]]
+#else
+#define ALLFOLD_WITH_AVX512
+#endif
+
 using numeric::prefetch_distance;
 using plan::cache_line;
 using Clock = std::chrono::steady_clock;
@@ -65,17 +71,29 @@ void copy_ahead(std::byte* to, const std::byte* from, std::size_t bytes) {
 }
 
 /// Calls `copy(at, bytes)` for each line or last part of one, and `prefetch(at)` a page before. It
-/// never asks for a line past the end, which another core may be writing.
+/// asks for no line past `end`, which another core may be writing.
 template <class Prefetch, class Copy>
-[[gnu::always_inline]] inline void for_each_line(std::size_t bytes, Prefetch prefetch, Copy copy) {
+[[gnu::always_inline]] inline void for_each_line(std::size_t bytes, std::size_t end,
+                                                 Prefetch prefetch, Copy copy) {
   constexpr std::size_t distance = 4096;
-  for (std::size_t at = 0; at < std::min(distance, bytes); at += cache_line) prefetch(at);
+  for (std::size_t at = 0; at < std::min(distance, end); at += cache_line) prefetch(at);
   std::size_t at = 0;
   for (; at + cache_line <= bytes; at += cache_line) {
-    if (at + distance < bytes) prefetch(at + distance);
+    if (at + distance < end) prefetch(at + distance);
     copy(at, cache_line);
   }
   if (at < bytes) copy(at, bytes - at);
+}
+
+/// `memcpy`, in one instruction for a whole line if the caller is built for that.
+[[gnu::always_inline]] inline void copy_line(std::byte* to, const std::byte* from,
+                                             std::size_t bytes) {
+  using Line [[gnu::vector_size(cache_line), gnu::aligned(1), gnu::may_alias]] = char;
+  if (bytes == cache_line) {
+    *reinterpret_cast<Line*>(to) = *reinterpret_cast<const Line*>(from);
+  } else {
+    std::memcpy(to, from, bytes);
+  }
 }
 
 /// The second level can have three times as many misses under way as the first.
@@ -102,29 +120,31 @@ Clock::duration time_copy(std::byte* to, const std::byte* from, std::size_t byte
 
 }  // namespace
 
-void stage_and_deliver(std::byte* staging, std::byte* output, const std::byte* from,
-                       std::size_t bytes) {
+ALLFOLD_WITH_AVX512 void stage_and_deliver(std::byte* staging, std::byte* output,
+                                           const std::byte* from, std::size_t bytes,
+                                           std::size_t claimable) {
   for_each_line(
-      bytes, [=](std::size_t at) { prefetch_to_write(staging + at); },
+      bytes, claimable, [=](std::size_t at) { prefetch_to_write(staging + at); },
       [=](std::size_t at, std::size_t part) {
-        std::memcpy(staging + at, from + at, part);
-        if (output != nullptr) std::memcpy(output + at, from + at, part);
+        copy_line(staging + at, from + at, part);
+        if (output != nullptr) copy_line(output + at, from + at, part);
       });
 }
 
 void deliver_and_dirty(std::byte* to, std::byte* staging, std::size_t bytes) {
   for_each_line(
-      bytes, [=](std::size_t at) { prefetch_to_second_level(staging + at); },
+      bytes, bytes, [=](std::size_t at) { prefetch_to_second_level(staging + at); },
       [=](std::size_t at, std::size_t part) {
         std::memcpy(to + at, staging + at, part);
         staging[at] = {};
       });
 }
 
-void Copier::fetch_ahead(std::byte* to, const std::byte* from, std::size_t bytes) {
+ALLFOLD_WITH_AVX512 void Copier::fetch_ahead(std::byte* to, const std::byte* from,
+                                             std::size_t bytes) {
   for_each_line(
-      bytes, [=](std::size_t at) { prefetch_to_second_level(from + at); },
-      [=](std::size_t at, std::size_t part) { std::memcpy(to + at, from + at, part); });
+      bytes, bytes, [=](std::size_t at) { prefetch_to_second_level(from + at); },
+      [=](std::size_t at, std::size_t part) { copy_line(to + at, from + at, part); });
 }
 
 bool Copier::is_worth_streaming(std::size_t bytes) {

@@ -19,6 +19,15 @@ inline bool is_intel() {
 #endif
 }
 
+/// Intel's string copy is so fast that a loop with prefetches beats it only by copying whole lines.
+inline bool is_intel_with_avx512() {
+#if defined(__x86_64__)
+  return is_intel() && __builtin_cpu_supports("avx512f") != 0;
+#else
+  return false;
+#endif
+}
+
 inline bool is_amd() {
 #if defined(__x86_64__)
   return __builtin_cpu_is("amd") != 0;
@@ -54,10 +63,11 @@ inline void prefetch_to_write(const void* address) {
   }
 }
 
-/// Stages into lines that other cores have read, and asks for them well ahead. Meanwhile it fills
-/// `output` with the same bytes, unless that is null.
+/// Stages into lines that other cores have read, and asks for them well ahead, up to `claimable`
+/// bytes from `staging`. Meanwhile it fills `output` with the same bytes, unless that is null. It
+/// needs `is_intel_with_avx512`.
 void stage_and_deliver(std::byte* staging, std::byte* output, const std::byte* from,
-                       std::size_t bytes);
+                       std::size_t bytes, std::size_t claimable);
 
 /// For the only reader of staging memory. Between AMD's caches, the sender takes a line back five
 /// times as fast if its reader has written to it.
@@ -98,7 +108,7 @@ class Copier {
 
   /// As `deliver`, from memory that another core has written.
   void fetch(std::byte* to, const std::byte* from, std::size_t bytes) const {
-    if (prefetches_peer(bytes) && is_intel()) return fetch_ahead(to, from, bytes);
+    if (prefetches_peer(bytes) && is_intel_with_avx512()) return fetch_ahead(to, from, bytes);
     deliver(to, from, bytes);
   }
 

@@ -36,7 +36,7 @@ CpuScratch::CpuScratch(bootstrap::Bootstrap& bootstrap, const plan::CpuTopology&
   const std::size_t slots_at = round_up(headers_at + 2 * ranks_ * header_bytes_, page);
   const std::size_t mailboxes_at = slots_at + 2 * ranks_ * slot_bytes_;
   const std::size_t channels_at = round_up(mailboxes_at + ranks_ * ranks_ * mailbox_bytes_, page);
-  const std::size_t long_at = channels_at + ranks_ * ranks_ * (1 + cells_) * spacing_;
+  const std::size_t long_at = channels_at + ranks_ * ranks_ * channel_bytes();
   const std::size_t short_at = long_at + ranks_ * long_blocks * (long_block_bytes_ + spacing_);
   memory_ = bootstrap.share_memory(
       "allfold-scratch", short_at + ranks_ * short_blocks * (short_block_bytes + spacing_));

@@ -61,7 +61,7 @@ struct alignas(64) Credit {
   /// The number of the last cell that it has emptied.
   Counter emptied;
   /// By place in the ring, the block that it hands back.
-  std::array<BlockIndex, 8> blocks;
+  std::array<BlockIndex, 32> blocks;
 };
 
 /// What the others need to know to wait for a rank, and to wake it. It rarely changes.
@@ -77,6 +77,8 @@ struct WaitStatus {
 class CpuScratch {
  public:
   static constexpr std::size_t most_cells = std::tuple_size_v<decltype(Credit::blocks)>;
+  /// How many blocks may be in flight to one peer. More would only crowd the caches.
+  static constexpr std::size_t most_blocks_in_flight = 8;
   /// Each rank has this many blocks for the messages that it sends, whatever their receivers.
   static constexpr BlockIndex long_blocks = 64;
   static constexpr BlockIndex short_blocks = 512;
@@ -147,7 +149,8 @@ class CpuScratch {
     return *reinterpret_cast<Credit*>(channel(from, to));
   }
   [[nodiscard]] Cell& cell(int from, int to, std::uint64_t number) const {
-    return *reinterpret_cast<Cell*>(channel(from, to) + (1 + place_in_ring(number)) * spacing_);
+    return *reinterpret_cast<Cell*>(channel(from, to) +
+                                    (credit_spacings + place_in_ring(number)) * spacing_);
   }
 
   [[nodiscard]] static BlockIndex first_long_block(int rank) { return rank * long_blocks; }
@@ -169,11 +172,15 @@ class CpuScratch {
   }
 
  private:
+  /// The room for a credit, as a cell takes one `spacing_`.
+  static constexpr std::size_t credit_spacings = divide_up(sizeof(Credit), sizeof(Cell));
+
   [[nodiscard]] std::size_t place(int rank, std::uint64_t phase) const {
     return ranks_ == 2 ? (rank + phase) % 2 : 2 * rank + phase % 2;
   }
+  [[nodiscard]] std::size_t channel_bytes() const { return (credit_spacings + cells_) * spacing_; }
   [[nodiscard]] std::byte* channel(int from, int to) const {
-    return channels_ + (from * ranks_ + to) * (1 + cells_) * spacing_;
+    return channels_ + (from * ranks_ + to) * channel_bytes();
   }
 
   std::size_t ranks_;

@@ -12,9 +12,15 @@ constexpr std::size_t least_for_zero_copy_when_oversubscribed = 64 * kib;
 /// Up to this many bytes of rows for each rank, the fused call measures faster without zero-copy.
 constexpr std::size_t most_staged_own_rows = 128 * kib;
 
+/// Two ranks with a core each.
+bool is_pair(const CpuTopology& topology) {
+  return topology.ranks == 2 && !topology.oversubscribed;
+}
+
 /// Beyond this, memory that changes direction each round is faster, where there is such memory and
 /// the ranks run at once.
 std::size_t most_for_ll(CallKind kind, const CpuTopology& topology) {
+  if (is_pair(topology)) return 3 * kib;
   return topology.oversubscribed || kind == CallKind::broadcast ? 2 * kib : kib;
 }
 
@@ -32,12 +38,20 @@ Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const CpuTopology& 
   return bytes <= most ? Algorithm::one_shot : Algorithm::two_shot;
 }
 
+/// Two ranks write only lines that they have just read when they stage an all-reduce. Zero-copy
+/// leaves their buffers in each other's caches, from which they must take them back.
+bool stages_faster(CallKind kind, std::size_t bytes, const CpuTopology& topology) {
+  return kind == CallKind::all_reduce && is_pair(topology) &&
+         topology.forced.protocol == Protocol::automatic &&
+         !topology.thresholds.direct_from.is_set() && bytes < (topology.is_amd ? 1024 : 512) * kib;
+}
+
 std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
                          const CpuTopology& topology) {
   const int ranks = topology.ranks;
   const std::size_t room = addressed ? cpu_mailbox_bytes(ranks) : cpu_slot_bytes(ranks);
   // A reduction has more buffers to keep in its core's cache.
-  const std::size_t reduced = ranks == 2 && !topology.oversubscribed ? 128 * kib : 64 * kib;
+  const std::size_t reduced = is_pair(topology) ? 128 * kib : 64 * kib;
   if (is_reduction(kind)) return std::min(room, (addressed ? 1 : ranks) * reduced);
   if (topology.oversubscribed) return room;
   if (kind == CallKind::broadcast) return std::min(room, (bytes <= 512 * kib ? 512 : 128) * kib);
@@ -75,9 +89,10 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
       longest_step(kind, bytes, two_shot || cpu_one_shot_is_addressed(kind, topology), topology);
   if (has_pairwise_counts(kind)) bytes = cpu_slot_bytes(topology.ranks);
   const std::size_t transfer = two_shot ? divide_up(bytes, parts) : bytes;
-  return {
-      {algorithm, cpu_is_worth_zero_copy(bytes, topology) ? Protocol::direct : Protocol::simple},
-      std::min(part, round_up(transfer, cache_line))};
+  const bool is_direct =
+      cpu_is_worth_zero_copy(bytes, topology) && !stages_faster(kind, bytes, topology);
+  return {{algorithm, is_direct ? Protocol::direct : Protocol::simple},
+          std::min(part, round_up(transfer, cache_line))};
 }
 
 std::size_t cpu_broadcast_chunk(std::size_t step, const CpuTopology& topology) {
@@ -141,7 +156,6 @@ bool cpu_uses_single_copy(CallKind kind, std::size_t bytes, bool sender_is_busy,
   constexpr std::size_t mib = kib * kib;
   const std::size_t all = bytes * topology.ranks;
   const bool oversubscribed = topology.oversubscribed;
-  const bool is_pair = topology.ranks == 2 && !oversubscribed;
   if (bytes < 64 * kib || !topology.is_intel) return false;
   switch (kind) {
     case CallKind::send:
@@ -150,10 +164,10 @@ bool cpu_uses_single_copy(CallKind kind, std::size_t bytes, bool sender_is_busy,
                             : sender_is_busy && bytes >= mib;
     case CallKind::all_to_all:
     case CallKind::all_to_all_uneven:
-      return all >= (oversubscribed ? mib / 2 : mib) && all < (is_pair ? 8 : 4) * mib;
-    case CallKind::all_gather: return is_pair && all >= 2 * mib && all < 8 * mib;
+      return all >= (oversubscribed ? mib / 2 : mib) && all < (is_pair(topology) ? 8 : 4) * mib;
+    case CallKind::all_gather: return is_pair(topology) && all >= 2 * mib && all < 8 * mib;
     case CallKind::broadcast:
-      return is_pair && sender_is_busy && bytes > 512 * kib && bytes <= 8 * mib;
+      return is_pair(topology) && sender_is_busy && bytes > 512 * kib && bytes <= 8 * mib;
     case CallKind::scatter: return true;
     default: return false;
   }

@@ -49,10 +49,10 @@ constexpr std::size_t cpu_mailbox_bytes(int ranks) {
   return round_down(cpu_slot_bytes(ranks) / ranks, cache_line);
 }
 
-/// The longest part of a staged message. Longer ones copy faster, but ranks that share a core also
-/// share its cache.
+/// The longest part of a staged message. Between two cores longer parts copy faster. Among more
+/// ranks, they crowd the caches.
 constexpr std::size_t cpu_block_bytes(const CpuTopology& topology) {
-  return std::size_t{topology.oversubscribed ? 32U : 128U} << 10U;
+  return std::size_t{topology.ranks == 2 && !topology.oversubscribed ? 128U : 32U} << 10U;
 }
 
 /// Whether an all-reduce writes a copy for each peer, where one for all would do. A line with one
