@@ -28,14 +28,6 @@ inline bool is_intel_with_avx512() {
 #endif
 }
 
-inline bool is_amd() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd") != 0;
-#else
-  return false;
-#endif
-}
-
 inline void prefetch_to_write(const void* address) {
 #if defined(__x86_64__)
   // The builtin would only read, unless the whole library were built for newer processors.

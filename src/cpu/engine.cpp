@@ -14,6 +14,21 @@
 
 namespace allfold::cpu {
 
+namespace {
+
+/// Collective. An emulator, such as Valgrind's, can make the ranks of one machine differ.
+plan::CpuVendor common_vendor(bootstrap::Bootstrap& bootstrap) {
+  auto own = plan::CpuVendor::other;
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("amd") != 0) own = plan::CpuVendor::amd;
+#endif
+  if (is_intel()) own = plan::CpuVendor::intel;
+  const bool all_agree = std::ranges::count(bootstrap.all_gather(own), own) == bootstrap.size();
+  return all_agree ? own : plan::CpuVendor::other;
+}
+
+}  // namespace
+
 bool has_more_ranks_than_cores(bootstrap::Bootstrap& bootstrap) {
   struct Affinity {
     std::uint64_t machine;
@@ -48,10 +63,9 @@ CpuEngine::CpuEngine(bootstrap::Bootstrap& bootstrap, const health::Team& team,
       instruction_set(options.instruction_set),
       topology{size,
                has_more_ranks_than_cores(bootstrap),
-               std::ranges::count(bootstrap.all_gather(std::uint8_t{is_amd()}), 0) == 0,
+               common_vendor(bootstrap),
                {plan::beyond_gpus(options.algorithm), plan::beyond_gpus(options.protocol)},
-               settings.thresholds,
-               is_intel()},
+               settings.thresholds},
       scratch(bootstrap, topology),
       zero_copy(bootstrap, team, scratch, topology),
       round(settings.first_epoch),

@@ -26,7 +26,7 @@ class OneShot {
         rounds_(engine, call, total_bytes(call, engine.size)),
         route_(call, engine.rank, engine.size),
         stream_(engine, call, rounds_.copier(),
-                plan::cpu_broadcast_chunk(plan.step, engine.topology)),
+                plan::cpu_broadcast_chunk(call.count * size_of(call.type), engine.topology)),
         addressed_(plan::cpu_one_shot_is_addressed(call.kind, engine.topology)),
         step_(plan.step),
         longest_(call.count * size_of(call.type)) {}

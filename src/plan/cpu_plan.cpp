@@ -12,6 +12,9 @@ constexpr std::size_t least_for_zero_copy_when_oversubscribed = 64 * kib;
 /// Up to this many bytes of rows for each rank, the fused call measures faster without zero-copy.
 constexpr std::size_t most_staged_own_rows = 128 * kib;
 
+/// A longer broadcast overlaps its steps instead of the chunks of one.
+constexpr std::size_t most_for_one_broadcast_step = 512 * kib;
+
 /// Two ranks with a core each.
 bool is_pair(const CpuTopology& topology) {
   return topology.ranks == 2 && !topology.oversubscribed;
@@ -43,7 +46,8 @@ Algorithm choose_algorithm(CallKind kind, std::size_t bytes, const CpuTopology& 
 bool stages_faster(CallKind kind, std::size_t bytes, const CpuTopology& topology) {
   return kind == CallKind::all_reduce && is_pair(topology) &&
          topology.forced.protocol == Protocol::automatic &&
-         !topology.thresholds.direct_from.is_set() && bytes < (topology.is_amd ? 1024 : 512) * kib;
+         !topology.thresholds.direct_from.is_set() &&
+         bytes < (topology.vendor == CpuVendor::amd ? 1024 : 512) * kib;
 }
 
 std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
@@ -54,7 +58,9 @@ std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
   const std::size_t reduced = is_pair(topology) ? 128 * kib : 64 * kib;
   if (is_reduction(kind)) return std::min(room, (addressed ? 1 : ranks) * reduced);
   if (topology.oversubscribed) return room;
-  if (kind == CallKind::broadcast) return std::min(room, (bytes <= 512 * kib ? 512 : 128) * kib);
+  if (kind == CallKind::broadcast)
+    return std::min(room,
+                    bytes <= most_for_one_broadcast_step ? most_for_one_broadcast_step : 128 * kib);
   return std::min(room, std::max<std::size_t>(addressed ? 0 : ranks * 64 * kib, 256 * kib));
 }
 
@@ -95,9 +101,9 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
           std::min(part, round_up(transfer, cache_line))};
 }
 
-std::size_t cpu_broadcast_chunk(std::size_t step, const CpuTopology& topology) {
-  if (topology.oversubscribed) return step;
-  return std::clamp(round_up(step / 8, cache_line), 8 * kib, 32 * kib);
+std::size_t cpu_broadcast_chunk(std::size_t bytes, const CpuTopology& topology) {
+  if (topology.oversubscribed || bytes > most_for_one_broadcast_step) return bytes;
+  return std::clamp(round_up(bytes / 8, cache_line), 8 * kib, 32 * kib);
 }
 
 std::size_t cpu_short_limit(CallKind kind, const CpuTopology& topology) {
@@ -142,7 +148,7 @@ std::optional<CpuPlan> plan_cpu_own_rows(const FusedNorm& norm, const CpuTopolog
 
 bool cpu_may_use_single_copy(const CpuTopology& topology) {
   return topology.forced.protocol == Protocol::automatic
-             ? topology.is_intel &&
+             ? topology.vendor == CpuVendor::intel &&
                    topology.thresholds.direct_from != Threshold{Threshold::unlimited}
              : topology.forced.protocol == Protocol::direct;
 }
@@ -156,7 +162,7 @@ bool cpu_uses_single_copy(CallKind kind, std::size_t bytes, bool sender_is_busy,
   constexpr std::size_t mib = kib * kib;
   const std::size_t all = bytes * topology.ranks;
   const bool oversubscribed = topology.oversubscribed;
-  if (bytes < 64 * kib || !topology.is_intel) return false;
+  if (bytes < 64 * kib || topology.vendor != CpuVendor::intel) return false;
   switch (kind) {
     case CallKind::send:
       if (bytes >= 16 * mib) return false;
@@ -167,7 +173,8 @@ bool cpu_uses_single_copy(CallKind kind, std::size_t bytes, bool sender_is_busy,
       return all >= (oversubscribed ? mib / 2 : mib) && all < (is_pair(topology) ? 8 : 4) * mib;
     case CallKind::all_gather: return is_pair(topology) && all >= 2 * mib && all < 8 * mib;
     case CallKind::broadcast:
-      return is_pair(topology) && sender_is_busy && bytes > 512 * kib && bytes <= 8 * mib;
+      return is_pair(topology) && sender_is_busy && bytes > most_for_one_broadcast_step &&
+             bytes <= 8 * mib;
     case CallKind::scatter: return true;
     default: return false;
   }

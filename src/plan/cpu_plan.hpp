@@ -13,16 +13,16 @@
 
 namespace allfold::plan {
 
+/// Whose processors all the ranks run on. Their caches pass lines to each other in different ways.
+enum class CpuVendor : std::uint8_t { other, intel, amd };
+
 struct CpuTopology {
   int ranks = 1;
   /// There are more ranks than cores, so every round costs context switches.
   bool oversubscribed = false;
-  /// All ranks run on AMD's processors.
-  bool is_amd = false;
+  CpuVendor vendor = CpuVendor::other;
   Choice forced{};
   Thresholds thresholds{};
-  /// Ranks may differ in this, so it bears only on what a sender decides for itself.
-  bool is_intel = false;
 };
 
 struct CpuPlan {
@@ -59,7 +59,8 @@ constexpr std::size_t cpu_block_bytes(const CpuTopology& topology) {
 /// reader can change direction (cpu/scratch.hpp). Between AMD's caches that is worth several
 /// copies.
 constexpr bool cpu_prefers_mailboxes(const CpuTopology& topology) {
-  return topology.ranks == 2 || (topology.is_amd && topology.ranks > 2 && topology.ranks <= 8);
+  return topology.ranks == 2 ||
+         (topology.vendor == CpuVendor::amd && topology.ranks > 2 && topology.ranks <= 8);
 }
 
 /// Whether a one-shot stages in the mailboxes.
@@ -68,8 +69,14 @@ constexpr bool cpu_one_shot_is_addressed(CallKind kind, const CpuTopology& topol
                             cpu_prefers_mailboxes(topology));
 }
 
-/// How much of a broadcast's step its receivers wait for at a time.
-std::size_t cpu_broadcast_chunk(std::size_t step, const CpuTopology& topology);
+/// Between Intel's cores, writing a line that has left its readers' caches is half again as fast.
+/// So broadcasts take turns through this much memory there, and use the root's slots otherwise.
+constexpr std::size_t cpu_broadcast_ring_bytes(const CpuTopology& topology) {
+  return topology.vendor == CpuVendor::intel && !topology.oversubscribed ? 4 << 20 : 0;
+}
+
+/// How much of a broadcast of `bytes` its receivers wait for at a time, if a step is that long.
+std::size_t cpu_broadcast_chunk(std::size_t bytes, const CpuTopology& topology);
 
 /// Whether a collective whose pieces have `bytes` is zero-copy if it can be.
 bool cpu_is_worth_zero_copy(std::size_t bytes, const CpuTopology& topology);
