@@ -15,7 +15,7 @@ class BroadcastStream {
 
   /// Begins the `bytes` at `at` of the buffers, which travel in `round`.
   void begin(std::size_t at, std::size_t bytes, std::uint64_t round) {
-    slot_ = take_memory(bytes);
+    slot_ = engine_.scratch.slot(call_.root, engine_.slot_phase);
     staged_ = &engine_.scratch.staged_bytes(call_.root, round);
     at_ = at;
     bytes_ = bytes;
@@ -64,17 +64,6 @@ class BroadcastStream {
   }
 
  private:
-  /// All ranks choose alike. The ring holds several steps, and no reader is more than one behind.
-  [[nodiscard]] std::byte* take_memory(std::size_t bytes) const {
-    constexpr std::size_t least_for_ring = 16 << 10;
-    const std::span<std::byte> ring = engine_.scratch.broadcast_ring();
-    if (ring.empty() || bytes < least_for_ring)
-      return engine_.scratch.slot(call_.root, engine_.slot_phase);
-    std::size_t& at = engine_.broadcast_ring_at;
-    if (at + bytes > ring.size()) at = 0;
-    return &ring[std::exchange(at, at + round_up(bytes, engine_.scratch.cache_line()))];
-  }
-
   [[nodiscard]] bool claims_lines() const {
     return is_intel_with_avx512() && !copier_.cold() && bytes_ > chunk_;
   }

@@ -147,8 +147,8 @@ ALLFOLD_WITH_AVX512 void Copier::fetch_ahead(std::byte* to, const std::byte* fro
       [=](std::size_t at, std::size_t part) { copy_line(to + at, from + at, part); });
 }
 
-bool Copier::is_worth_streaming(std::size_t bytes) {
-  return bytes >= std::size_t{is_intel() ? 4U : 32U} << 20U;
+bool Copier::is_worth_streaming(std::size_t bytes, int ranks) {
+  return is_intel() ? bytes >= 4U << 20U : bytes * ranks >= 32U << 20U;
 }
 
 void Copier::stage_cold(std::byte* to, const std::byte* from, std::size_t bytes) {

@@ -74,7 +74,7 @@ class Copier {
   Copier(CallKind kind, std::size_t bytes, int ranks, bool overwrites_input)
       : cold_(bytes * ranks >= least_cold_in_all &&
               (is_reduction(kind) || is_intel() || bytes * ranks >= least_cold_to_move_on_amd)),
-        streams_(cold_ && !overwrites_input && is_worth_streaming(bytes)),
+        streams_(cold_ && !overwrites_input && is_worth_streaming(bytes, ranks)),
         reads_one_peer_(ranks == 2 || is_point_to_point(kind) || is_from_root(kind)) {}
 
   /// Whether the ranks' buffers are unlikely to be in the caches.
@@ -114,7 +114,7 @@ class Copier {
   static constexpr std::size_t least_prefetched = 16 << 10;
 
   static void fetch_ahead(std::byte* to, const std::byte* from, std::size_t bytes);
-  static bool is_worth_streaming(std::size_t bytes);
+  static bool is_worth_streaming(std::size_t bytes, int ranks);
   static void stage_cold(std::byte* to, const std::byte* from, std::size_t bytes);
   void deliver_cold(std::byte* to, const std::byte* from, std::size_t bytes) const;
 

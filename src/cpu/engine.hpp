@@ -107,8 +107,6 @@ struct CpuEngine {
   /// The parity says which half of the double buffer comes next.
   std::uint64_t slot_phase = 0;
   std::uint64_t mailbox_phase = 0;
-  /// Where the next step of a broadcast goes in their ring.
-  std::size_t broadcast_ring_at = 0;
   OneWayStager one_way;
   /// A page costs nothing until it is touched.
   const std::unique_ptr<RowSums> sums = std::make_unique_for_overwrite<RowSums>();

@@ -35,8 +35,7 @@ CpuScratch::CpuScratch(bootstrap::Bootstrap& bootstrap, const plan::CpuTopology&
   const std::size_t headers_at = round_up((1 + 2 * ranks_) * spacing_, page);
   const std::size_t slots_at = round_up(headers_at + 2 * ranks_ * header_bytes_, page);
   const std::size_t mailboxes_at = slots_at + 2 * ranks_ * slot_bytes_;
-  const std::size_t ring_at = round_up(mailboxes_at + ranks_ * ranks_ * mailbox_bytes_, page);
-  const std::size_t channels_at = ring_at + plan::cpu_broadcast_ring_bytes(topology);
+  const std::size_t channels_at = round_up(mailboxes_at + ranks_ * ranks_ * mailbox_bytes_, page);
   const std::size_t long_at = channels_at + ranks_ * ranks_ * channel_bytes();
   const std::size_t short_at = long_at + ranks_ * long_blocks * (long_block_bytes_ + spacing_);
   memory_ = bootstrap.share_memory(
@@ -45,7 +44,6 @@ CpuScratch::CpuScratch(bootstrap::Bootstrap& bootstrap, const plan::CpuTopology&
   headers_ = base_ + headers_at;
   slots_ = base_ + slots_at;
   mailboxes_ = base_ + mailboxes_at;
-  broadcast_ring_ = {base_ + ring_at, base_ + channels_at};
   channels_ = base_ + channels_at;
   long_blocks_ = base_ + long_at;
   short_blocks_ = base_ + short_at;

@@ -8,7 +8,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <span>
 
 #include "bootstrap/bootstrap.hpp"
 #include "core/call.hpp"
@@ -132,8 +131,6 @@ class CpuScratch {
   [[nodiscard]] std::byte* packet(int rank, std::uint64_t round) const {
     return reinterpret_cast<std::byte*>(&header(rank, round)) + offsetof(RoundHeader, packet);
   }
-  /// Empty unless broadcasts have one (plan/cpu_plan.hpp).
-  [[nodiscard]] std::span<std::byte> broadcast_ring() const { return broadcast_ring_; }
   /// In a broadcast, how much of the round's step the root has staged (broadcast_stream.hpp).
   [[nodiscard]] Counter& staged_bytes(int root, std::uint64_t round) const {
     return *reinterpret_cast<Counter*>(&header(root, round) + 1);
@@ -200,7 +197,6 @@ class CpuScratch {
   std::byte* headers_ = nullptr;
   std::byte* slots_ = nullptr;
   std::byte* mailboxes_ = nullptr;
-  std::span<std::byte> broadcast_ring_;
   std::byte* channels_ = nullptr;
   std::byte* long_blocks_ = nullptr;
   std::byte* short_blocks_ = nullptr;

@@ -61,6 +61,8 @@ std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
   if (kind == CallKind::broadcast)
     return std::min(room,
                     bytes <= most_for_one_broadcast_step ? most_for_one_broadcast_step : 128 * kib);
+  if (topology.vendor == CpuVendor::intel && ranks > 2)
+    return std::min(room, (addressed ? 1 : ranks) * 32 * kib);
   return std::min(room, std::max<std::size_t>(addressed ? 0 : ranks * 64 * kib, 256 * kib));
 }
 

@@ -69,12 +69,6 @@ constexpr bool cpu_one_shot_is_addressed(CallKind kind, const CpuTopology& topol
                             cpu_prefers_mailboxes(topology));
 }
 
-/// Between Intel's cores, writing a line that has left its readers' caches is half again as fast.
-/// So broadcasts take turns through this much memory there, and use the root's slots otherwise.
-constexpr std::size_t cpu_broadcast_ring_bytes(const CpuTopology& topology) {
-  return topology.vendor == CpuVendor::intel && !topology.oversubscribed ? 4 << 20 : 0;
-}
-
 /// How much of a broadcast of `bytes` its receivers wait for at a time, if a step is that long.
 std::size_t cpu_broadcast_chunk(std::size_t bytes, const CpuTopology& topology);
 
