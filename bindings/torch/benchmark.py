@@ -10,10 +10,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import FakeProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
@@ -67,7 +69,7 @@ def time_all_reduce(groups: Groups, device: str, rounds: int) -> None:
                 name: partial(dist.all_reduce, x, group=group) for name, group in groups.items()
             }
             array = x.numpy() if device == "cpu" else x
-            steps["without torch.distributed"] = partial(comm.allreduce, array, array, allfold.SUM)
+            steps["Allfold alone"] = partial(comm.allreduce, array, array, allfold.SUM)
             compare(f"all_reduce {size} B", steps, device, rounds)
 
 
@@ -81,13 +83,22 @@ def pass_around(outgoing: torch.Tensor, incoming: torch.Tensor, group: dist.Proc
         work.wait()
 
 
+def pass_around_directly(outgoing: Any, incoming: Any, comm: allfold.Communicator) -> None:
+    with allfold.group():
+        comm.recv(incoming, (comm.rank - 1) % comm.nranks)
+        comm.send(outgoing, (comm.rank + 1) % comm.nranks)
+
+
 def time_ring(groups: Groups, device: str, rounds: int) -> None:
-    for size in SIZES[1::2]:
-        buffers = torch.zeros(2, size // 4, device=device)
-        steps: dict[str, Step] = {
-            name: partial(pass_around, *buffers, group) for name, group in groups.items()
-        }
-        compare(f"ring {size} B", steps, device, rounds)
+    with allfold.init(device=device) as comm:
+        for size in (8, *SIZES[1::2]):
+            buffers = torch.zeros(2, size // 4, device=device)
+            steps: dict[str, Step] = {
+                name: partial(pass_around, *buffers, group) for name, group in groups.items()
+            }
+            arrays = buffers.numpy() if device == "cpu" else buffers
+            steps["Allfold alone"] = partial(pass_around_directly, *arrays, comm)
+            compare(f"ring {size} B", steps, device, rounds)
 
 
 def training_step(kind: str, group: dist.ProcessGroup, device: str) -> Step:
@@ -127,6 +138,17 @@ def make_group(name: str, device: str) -> dist.ProcessGroup:
     return group
 
 
+def make_idle_group() -> dist.ProcessGroup:
+    """Its back end does nothing, so its times are PyTorch's own, which no back end can avoid."""
+    dist.Backend.register_backend(
+        "idle",
+        lambda common, _: FakeProcessGroup._create_internal(common.group_rank, common.group_size),
+        extended_api=True,
+        devices=["cpu", "cuda"],
+    )
+    return dist.new_group(backend="idle")
+
+
 def describe_run(device: str) -> str:
     machine = Machine()
     hardware = f"{machine.cores} cores of {machine.cpu}"
@@ -153,13 +175,14 @@ def main() -> None:
     dist.init_process_group("allfold")
     names = ["allfold", *arguments.against.split(",")]
     groups = {name: make_group(name, device) for name in names}
+    with_floor = groups | {"PyTorch alone": make_idle_group()}
     if dist.get_rank() == 0:
         print(describe_run(device), flush=True)
     for subject in arguments.subjects:
         if subject == "all_reduce":
-            time_all_reduce(groups, device, arguments.rounds)
+            time_all_reduce(with_floor, device, arguments.rounds)
         elif subject == "ring":
-            time_ring(groups, device, arguments.rounds)
+            time_ring(with_floor, device, arguments.rounds)
         else:
             steps = {name: training_step(subject, group, device) for name, group in groups.items()}
             if subject == "fsdp":

@@ -4,31 +4,16 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-
 #include "allfold/memory.hpp"
 #include "backend.hpp"
 #include "failure_watch.hpp"
+#include "named_group.hpp"
 #include "operators.hpp"
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 
 namespace allfold::pytorch {
 namespace {
-
-/// PyTorch's own group calls every outside back end "custom", in DDP's logs for one, and may
-/// refuse it sequence numbers. Python sees this as a plain ProcessGroup, which is the only kind
-/// that it coalesces for.
-class NamedGroup final : public c10d::ProcessGroup {
- public:
-  using ProcessGroup::ProcessGroup;
-  const std::string getBackendName() const override { return "allfold"; }
-  std::uint64_t getSequenceNumberForGroup() override {
-    return getDefaultBackend()->getSequenceNumberForGroup();
-  }
-  // NOLINTNEXTLINE(modernize-use-override): only the older releases have it.
-  void setSequenceNumberForGroup() {}
-};
 
 namespace py = pybind11;
 

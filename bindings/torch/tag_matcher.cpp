@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "allfold/stand_in.hpp"
 #include "errors.hpp"
 
 namespace allfold::pytorch {
@@ -102,7 +103,10 @@ void TagMatcher::start_send(const MessagePtr& work) {
     comm_.send(work->envelope_, work->peer_);
     comm_.send(work->buffer_, work->peer_);
   });
-  peers_[work->peer_].sends.push_back(work);
+  std::list<MessagePtr>& sends = peers_[work->peer_].sends;
+  if (sends.empty() && Adapter::is_done(*work->request_))
+    return finished_messages_.push_back({work, failure_of(*work->request_), {}});
+  sends.push_back(work);
   active_.insert(work->peer_);
 }
 

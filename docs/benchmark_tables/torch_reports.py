@@ -32,9 +32,24 @@ def summary_cells(ratios: dict[int, float]) -> list[str]:
     return [f"**{geometric_mean(ratios.values()):.2f}**", f"{ratios[lowest]:.2f} at {lowest:,}"]
 
 
+def case_text(call: str, size: str) -> str:
+    return f"`{call}`, {size if size == 'step' else size_text(int(size.removesuffix(' B')))}"
+
+
+def overhead_rows(ranks: int, text: str) -> Iterator[list[str]]:
+    """The short calls, beside the times of PyTorch alone and of Allfold alone."""
+    pattern = (
+        r"(?m)^(\w+) ((?:8|1024) B) +allfold (\S+) µs"
+        r".* PyTorch alone (\S+) µs.* Allfold alone (\S+) µs"
+    )
+    for call, size, *times in re.findall(pattern, text):
+        yield [case_text(call, size), str(ranks), *times]
+
+
 def pytorch_paragraphs(folder: Path) -> Iterator[str]:
     """Reads what bindings/torch/benchmark.py printed, in one file for each number of ranks."""
     cells: dict[int, dict[str, str]] = {}
+    overheads: list[list[str]] = []
     captions = []
     for path in folder.glob("*.txt"):
         text = path.read_text(encoding="utf-8")
@@ -47,13 +62,16 @@ def pytorch_paragraphs(folder: Path) -> Iterator[str]:
         captions.append(f"Measured on {header[2]}, against Gloo in {header[3]}.")
         column = cells[int(header[1])] = {}
         for call, size, time, ratio in lines:
-            amount = size if size == "step" else size_text(int(size.removesuffix(" B")))
-            column[f"`{call}`, {amount}"] = f"{time_text(float(time))} ({ratio})"
+            column[case_text(call, size)] = f"{time_text(float(time))} ({ratio})"
+        overheads += overhead_rows(int(header[1]), text)
     yield common(captions, "machine and version")
     common((", ".join(column) for column in cells.values()), "list of cases")
     counts = sorted(cells)
     rows = ([case, *(cells[ranks][case] for ranks in counts)] for case in cells[counts[0]])
     yield table(["Case"], [f"{ranks} ranks" for ranks in counts], rows)
+    if overheads:
+        figures = ["Ranks", "Through PyTorch", "PyTorch alone", "Allfold alone"]
+        yield table(["Short call"], figures, sorted(overheads, key=lambda row: int(row[1])))
 
 
 def step_paragraphs(folder: Path) -> Iterator[str]:

@@ -16,7 +16,8 @@ PAGE = "docs/benchmarks.md"
 SCRIPT = "docs/update_benchmarks.py"
 PYTORCH_OUTPUT = """\
 {ranks} ranks on 3 cores of Abacus, with PyTorch 2.13.0
-ring 1024 B               allfold 188.0 µs (1.00×)  gloo 145.0 µs (0.77×)
+ring 1024 B               allfold 188.0 µs (1.00×)  gloo 145.0 µs (0.77×)  PyTorch alone \
+9.5 µs (0.05×)  Allfold alone 2.0 µs (0.01×)
 fsdp step                 allfold {ranks}000.0 µs (1.00×)  gloo 9000.0 µs (1.40×)  with allocator \
 1.0 µs (0.99×)
 """
@@ -142,6 +143,7 @@ def test_the_pytorch_table_has_a_column_for_each_run(tree):
     generated = split_at(tree, "pytorch")[1]
     assert "3 cores of Abacus, against Gloo in PyTorch 2.13.0" in generated
     assert "| `ring`, 1 KiB | 188 (0.77) | 188 (0.77) |" in generated
+    assert "| `ring`, 1 KiB | 4 | 188.0 | 9.5 | 2.0 |" in generated
     assert "| `fsdp`, step | 2,000 (1.40) | 4,000 (1.40) |" in generated
 
 

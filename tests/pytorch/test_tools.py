@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.flight_recorder import fr_trace
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytorch.ranks import meet, on_ranks
 
@@ -75,6 +76,33 @@ def test_profiler(rank, device, tmp_path):
     ]
     assert groups[0] == (dist.group.WORLD.group_name, "default_pg", "[0, 1, 2, 3]")
     assert all(each == (group.group_name, "uneven", "[0, 1, 3]") for each in groups[1:])
+
+
+class NotingMode(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        self.names.append(operator.name())
+        return operator(*arguments, **(keywords or {}))
+
+
+@on_ranks(2)
+def test_short_calls_reach_the_dispatcher_when_something_watches_it(rank):
+    def make_calls():
+        x = torch.ones(2)
+        dist.all_reduce(x)
+        (dist.recv if rank else dist.send)(x, 1 - rank)
+        assert x.tolist() == [2, 2]
+
+    operators = {"c10d::allreduce_", "c10d::recv_" if rank else "c10d::send"}
+    with NotingMode() as mode:
+        make_calls()
+    assert operators <= set(mode.names)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        make_calls()
+    assert operators <= {event.name for event in profile.events()}
 
 
 @on_ranks(1)
