@@ -6,10 +6,13 @@ import sys
 import pytest
 from running import bench, report
 
+from allfold.bench import mpi
 from allfold.bench.arguments import COLLECTIVES
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
 SHARED_MEMORY = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
+#: Installations that CI lacks, as `--against` takes them, such as "mpi=/opt/impi,ucc=/opt/ompi".
+MORE_MPIS = os.environ.get("BENCH_TEST_MPIS", "mpi=mpirun")
 
 
 def compared(document):
@@ -31,7 +34,58 @@ def assert_same_results(document, collectives):
 @pytest.mark.parametrize("peer", ["mpi=mpirun", "gloo"])
 def test_a_peer_gets_the_same_integers(peer):
     arguments = "all -n 3 -r 1 --pairs 0,1,2,1,0,1,1,2 -d int32 -o sum,max -b 3K -e 3K --iters 2"
-    assert_same_results(report(f"{arguments} --against {peer}"), COLLECTIVES)
+    document = report(f"{arguments} --against {peer}")
+    assert_same_results(document, COLLECTIVES)
+    assert all(
+        each["floor_us"] > 0 for result in document["results"] for each in result["comparisons"]
+    )
+
+
+def test_each_size_meets_the_best_mpi():
+    arguments = "all_reduce,scatter,sendrecv -d int32 -b 8 -e 1K -f 128 --placement out"
+    document = report(f"{arguments} --against mpi=mpirun,{MORE_MPIS}")
+    assert_same_results(document, ["all_reduce", "scatter", "sendrecv"])
+    assert [summary["peer_kind"] for summary in document["summaries"]] == ["mpi"] * 3
+    for summary in document["summaries"]:
+        comparisons = [
+            each
+            for result in document["results"]
+            for each in result["comparisons"]
+            if result["call"]["collective"] == summary["collective"]
+        ]
+        assert summary["lowest_ratio"] == min(each["ratio"]["median"] for each in comparisons)
+        assert {each["peer"] for each in comparisons} == {
+            index
+            for index, peer in enumerate(document["peers"])
+            if summary["collective"] != "scatter" or "with UCC" not in peer["name"]
+        }
+
+
+def test_an_open_mpi_that_does_not_run_ucc_is_refused():
+    refused = bench("--against ucc=mpirun", OMPI_MCA_coll_ucc_enable="0")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "UCC does not run the collectives" in refused.stderr
+
+
+@pytest.mark.parametrize("named", ["", "bin/mpirun", "lib/libmpi.so.12"])
+def test_intel_mpi_is_started_by_its_own_hydra(tmp_path, named):
+    files = {
+        "bin/mpirun": 'exec mpiexec.hydra "$@"',
+        "bin/mpiexec.hydra": "echo 'Intel(R) MPI Library for Linux* OS, Version 2021.19'",
+        "bin/impi_info": "",
+        "lib/libmpi.so.12": "",
+    }
+    for name, script in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    (found,) = mpi.find(str(tmp_path / named))
+    assert found.command(2)[0] == str(tmp_path / "bin/mpiexec.hydra")
+    assert found.library == str(tmp_path / "lib/libmpi.so.12")
+    for oversubscribed in (False, True):
+        variables = found.environment(oversubscribed, simulate_hosts=False)
+        assert variables["I_MPI_FABRICS"] == "shm"
+        assert ("I_MPI_THREAD_YIELD" in variables) == oversubscribed
 
 
 @pytest.mark.gpu
