@@ -44,8 +44,10 @@ class CpuBackend final : public health::LocalBackend {
   std::shared_ptr<Completion> start_group(std::span<const Submission> calls) override {
     auto completion = std::make_shared<Completion>(calls.size());
     try {
-      for (const Submission& submission : calls)
-        of(submission).worker_.submit(*submission.call, completion);
+      for (const Submission& submission : calls) {
+        if (!of(submission).finish_at_once(*submission.call, *completion))
+          of(submission).worker_.submit(*submission.call, completion);
+      }
     } catch (...) {
       stop_all(calls, std::current_exception());
       throw;
@@ -72,6 +74,21 @@ class CpuBackend final : public health::LocalBackend {
 
  private:
   static CpuBackend& of(const Submission& submission) { return backend_of<CpuBackend>(submission); }
+
+  /// A short message that need not wait is over sooner than the worker would wake.
+  bool finish_at_once(const Call& call, Completion& completion) {
+    const bool is_ready = call.kind == CallKind::send ||
+                          (call.kind == CallKind::recv && engine_.has_message(call.peer));
+    if (!is_ready || worker_.busy()) return false;
+    std::exception_ptr failure;
+    try {
+      if (!engine_.try_run(call)) return false;
+    } catch (...) {
+      engine_.give_up(failure = std::current_exception());
+    }
+    completion.finish_part(failure);
+    return true;
+  }
 
   /// Fails the communicator, and returns when the worker has let go of every buffer.
   void stop(const Error& error) {
