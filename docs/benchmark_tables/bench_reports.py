@@ -4,8 +4,9 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import geometric_mean, median
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -30,14 +31,16 @@ class Subject:
     plotted: bool = False
     has_peer: bool = True
     simulates_hosts: bool = False
+    shows_floor: bool = False
 
 
 SUBJECTS = {
-    "cpu": Subject(("Ranks",), (8, *CPU_SIZES), plotted=True),
-    "cpu-many-cores": Subject(("Ranks",), (8, *CPU_SIZES)),
+    "cpu": Subject(("Ranks",), (8, *CPU_SIZES), plotted=True, shows_floor=True),
+    "cpu-many-cores": Subject(("Ranks",), (8, *CPU_SIZES), shows_floor=True),
     "cpu-allocator": Subject(("Ranks",), (256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB)),
-    "cpu-others": Subject(("Collective", "Ranks"), (64, *CPU_SIZES)),
-    "cpu-types": Subject(("Type",), (128 * KIB, 2 * MIB, 32 * MIB, 512 * MIB), has_peer=False),
+    "cpu-others": Subject(("Collective", "Ranks"), (64, *CPU_SIZES), shows_floor=True),
+    "cpu-others-many-cores": Subject(("Collective", "Ranks"), (64, *CPU_SIZES), shows_floor=True),
+    "cpu-types": Subject(("Type",), (256 * KIB, 4 * MIB, 64 * MIB), has_peer=False),
     "hosts": Subject(("Peer", "Ranks"), (8, *CPU_SIZES)),
     "cpu-simulated-hosts": Subject(("Ranks",), (8, *CPU_SIZES), simulates_hosts=True),
     "gpu": Subject(("Mode", "Ranks"), GPU_SIZES, plotted=True),
@@ -60,6 +63,8 @@ class Series:
     times: dict[int, float]
     ratios: dict[int, float]
     summary: Json | None
+    #: The floor's time in µs and the peer's, by size.
+    floors: dict[int, tuple[float, float]] = field(default_factory=dict)
 
 
 def load(path: Path, name: str) -> Json:
@@ -120,6 +125,8 @@ def series_of(report: Json, collective: str, dtype: str, summary: Json | None) -
             best = min(peers, key=lambda each: each["ratio"]["median"])
             series.times[call["bytes"]] = best["allfold_time_us"]
             series.ratios[call["bytes"]] = best["ratio"]["median"]
+            if floors := [each["floor_us"] for each in peers if each["floor_us"]]:
+                series.floors[call["bytes"]] = median(floors), best["timing"]["time_us"]
     return series
 
 
@@ -139,6 +146,16 @@ def figure_cells(series: Series, sizes: list[int]) -> Iterator[str]:
     if summary := series.summary:
         yield f"**{summary['geometric_mean_ratio']:.2f}**"
         yield f"{summary['lowest_ratio']:.2f} at {size_text(summary['lowest_ratio_bytes'])}"
+
+
+def floor_cells(series: Series, sizes: list[int]) -> Iterator[str]:
+    """As `figure_cells`, for a library that took no longer than the floor."""
+    ratios = {size: peer / floor for size, (floor, peer) in series.floors.items()}
+    for size in sizes:
+        yield f"{time_text(series.floors[size][0])} ({ratios[size]:.2f})"
+    yield f"{geometric_mean(ratios.values()):.2f}"
+    lowest = min(ratios, key=ratios.__getitem__)
+    yield f"{ratios[lowest]:.2f} at {size_text(lowest)}"
 
 
 def plot(rows: list[Series], peer: str, path: Path) -> None:
@@ -216,6 +233,10 @@ def bench_paragraphs(folder: Path) -> Iterator[str]:
         yield f"Measured on {machine}."
     cells = ([*map(str, key), *figure_cells(series, sizes)] for key, series in rows.items())
     yield table(subject.labels, columns, cells)
+    if subject.shows_floor:
+        yield "The [floor](#the-floor) in the same runs, and the peer's time divided by it:"
+        cells = ([*map(str, key), *floor_cells(series, sizes)] for key, series in rows.items())
+        yield table(subject.labels, columns, cells)
     if name == "gpu":
         yield set_up_times(reports)
     if name == "gpu-hosts":
