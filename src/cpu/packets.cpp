@@ -47,6 +47,16 @@ class Packets {
     }
   }
 
+  /// What a sole peer sends beyond the line with its flag. Polling a longer packet, or several,
+  /// would take lines away while they are being written.
+  [[nodiscard]] std::span<const std::byte> payload_to_poll() const {
+    constexpr std::size_t longest = 128;
+    const int peer = 1 - engine_.rank;
+    if (engine_.size != 2 || step_ <= head || step_ > longest || !peers_.receives_from(peer))
+      return {};
+    return {source(peer) + head, step_ - head};
+  }
+
   /// The next call is likely to be as long. The line with the flag is left to those that poll it.
   void reclaim_next_packet() const {
     if (step_ <= head || !sends()) return;
@@ -114,7 +124,7 @@ CallCoroutine exchange_packets(CpuEngine& engine, const Call& call, std::size_t 
   packets.stage();
   const Condition posted = packets.rounds().post_first(false);
   engine.counters.count(call);
-  block_until(engine, call, posted);
+  block_until(engine, call, posted, packets.payload_to_poll());
   packets.rounds().agree();
   packets.reclaim_next_packet();
   packets.deliver();

@@ -67,11 +67,16 @@ class Waiter {
 /// Waits as a `Waiter` does for one call.
 void wait_until(CpuEngine& engine, const Call& call, const Condition& condition);
 
-/// The same for a call that has no coroutine, with the first polls inline.
+/// The same for a call that has no coroutine, with the first polls inline. Each of those also
+/// prefetches `payload`, which then arrives with the flag and not after it.
 [[gnu::always_inline]] inline void block_until(CpuEngine& engine, const Call& call,
-                                               const Condition& condition) {
+                                               const Condition& condition,
+                                               std::span<const std::byte> payload = {}) {
   constexpr int inline_polls = 32;
-  for (int polls = engine.topology.oversubscribed ? 0 : inline_polls; !condition.met(); relax()) {
+  for (int polls = engine.topology.oversubscribed ? 0 : inline_polls;; relax()) {
+    for (std::size_t at = 0; at < payload.size(); at += plan::cache_line)
+      __builtin_prefetch(&payload[at]);
+    if (condition.met()) return;
     if (polls-- == 0) return wait_until(engine, call, condition);
   }
 }
