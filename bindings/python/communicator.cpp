@@ -43,9 +43,10 @@ Options make_options(const Text& device, std::optional<double> timeout, nb::hand
   options.protocol = choose(
       "protocol", protocol,
       {Protocol::automatic, Protocol::ll, Protocol::simple, Protocol::direct, Protocol::ll128});
-  options.instruction_set = choose("instruction_set", instruction_set,
-                                   {InstructionSet::automatic, InstructionSet::portable,
-                                    InstructionSet::avx2, InstructionSet::avx512});
+  options.instruction_set =
+      choose("instruction_set", instruction_set,
+             {InstructionSet::automatic, InstructionSet::portable, InstructionSet::avx2,
+              InstructionSet::avx512, InstructionSet::neon});
   options.relaxed = to_switch("relaxed", relaxed);
   options.check_finite = to_switch("check_finite", check_finite);
   options.name.assign(group_name.c_str(), group_name.size());

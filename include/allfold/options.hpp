@@ -32,7 +32,7 @@ enum class Protocol : std::uint8_t {
 };
 
 /// The CPU's reduction kernels.
-enum class InstructionSet : std::uint8_t { automatic, portable, avx2, avx512 };
+enum class InstructionSet : std::uint8_t { automatic, portable, avx2, avx512, neon };
 
 ALLFOLD_API std::string_view name(Algorithm algorithm);
 ALLFOLD_API std::string_view name(Protocol protocol);

@@ -34,7 +34,7 @@ std::string_view name(Protocol protocol) {
 }
 
 std::string_view name(InstructionSet instruction_set) {
-  static constexpr std::array names{"automatic", "portable", "avx2", "avx512"};
+  static constexpr std::array names{"automatic", "portable", "avx2", "avx512", "neon"};
   return name_in(names, instruction_set);
 }
 

@@ -205,7 +205,7 @@ constexpr std::array variables{
     Variable{"ALLFOLD_ALGORITHM", read_word<&Settings::algorithm, Algorithm::multimem_two_shot>},
     Variable{"ALLFOLD_PROTOCOL", read_word<&Settings::protocol, Protocol::ll128>},
     Variable{"ALLFOLD_INSTRUCTION_SET",
-             read_word<&Settings::instruction_set, InstructionSet::avx512>},
+             read_word<&Settings::instruction_set, InstructionSet::neon>},
     Variable{"ALLFOLD_RELAXED", read_switch<&Settings::relaxed>},
     Variable{"ALLFOLD_CHECK_FINITE", read_switch<&Settings::check_finite>},
     Variable{"ALLFOLD_TRACE", read_trace, true},

@@ -29,6 +29,8 @@ std::vector<InstructionSet> detect_instruction_sets() {
     }
     sets.push_back(InstructionSet::avx2);
   }
+#elif defined(__aarch64__)
+  sets.push_back(InstructionSet::neon);
 #endif
   sets.push_back(InstructionSet::portable);
   return sets;
@@ -38,6 +40,8 @@ const KernelTable& kernels_of([[maybe_unused]] InstructionSet set) {
 #ifdef __x86_64__
   if (set == InstructionSet::avx512) return avx512::kernels;
   if (set == InstructionSet::avx2) return avx2::kernels;
+#elif defined(__aarch64__)
+  if (set == InstructionSet::neon) return neon::kernels;
 #endif
   return portable::kernels;
 }
@@ -46,6 +50,8 @@ const ConversionTable& conversions_of([[maybe_unused]] InstructionSet set) {
 #ifdef __x86_64__
   if (set == InstructionSet::avx512) return avx512::conversions;
   if (set == InstructionSet::avx2) return avx2::conversions;
+#elif defined(__aarch64__)
+  if (set == InstructionSet::neon) return neon::conversions;
 #endif
   return portable::conversions;
 }

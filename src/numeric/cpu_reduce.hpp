@@ -50,6 +50,7 @@ using ConversionTable = std::array<ConversionKernels, all_data_types.size()>;
 namespace portable { extern const KernelTable kernels; extern const ConversionTable conversions; }
 namespace avx2 { extern const KernelTable kernels; extern const ConversionTable conversions; }
 namespace avx512 { extern const KernelTable kernels; extern const ConversionTable conversions; }
+namespace neon { extern const KernelTable kernels; extern const ConversionTable conversions; }
 // clang-format on
 
 /// `set` must be one of `cpu_instruction_sets()`, and `supports(type, op)` must hold.

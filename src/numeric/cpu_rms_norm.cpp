@@ -10,6 +10,8 @@ const RowKernelTable& row_kernels_of([[maybe_unused]] InstructionSet set) {
 #ifdef __x86_64__
   if (set == InstructionSet::avx512) return avx512::row_kernels;
   if (set == InstructionSet::avx2) return avx2::row_kernels;
+#elif defined(__aarch64__)
+  if (set == InstructionSet::neon) return neon::row_kernels;
 #endif
   return portable::row_kernels;
 }

@@ -47,6 +47,7 @@ using RowKernelTable = std::array<RowKernels, all_data_types.size()>;
 namespace portable { extern const RowKernelTable row_kernels; }
 namespace avx2 { extern const RowKernelTable row_kernels; }
 namespace avx512 { extern const RowKernelTable row_kernels; }
+namespace neon { extern const RowKernelTable row_kernels; }
 // clang-format on
 
 }  // namespace allfold::numeric

@@ -3,7 +3,7 @@ allfold_test(numeric_test contract_test.cpp division_test.cpp float_mode_test.cp
              reference.cpp rms_norm_test.cpp)
 set_tests_properties(numeric_test PROPERTIES LABELS address)
 
-foreach(set IN ITEMS avx2 avx512)
+foreach(set IN ITEMS avx2 avx512 avx512_bf16)
   if(TARGET allfold_numeric_${set})
     add_test(NAME numeric_${set}_symbols
              COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DSET=${set}

@@ -32,6 +32,8 @@ const Mode modes[] = {
     {"subnormals_are_zero", [] { set_float_mode(default_float_mode | 0x40); }},
 #elif defined(__aarch64__)
     {"flush_to_zero", [] { set_float_mode(1 << 24); }},
+    {"default_nan", [] { set_float_mode(1 << 25); }},
+    {"alternative_half", [] { set_float_mode(1 << 26); }},
 #endif
 };
 

@@ -39,7 +39,7 @@ class Kernels : public ::testing::TestWithParam<InstructionSet> {
 
 INSTANTIATE_TEST_SUITE_P(, Kernels,
                          ::testing::Values(InstructionSet::portable, InstructionSet::avx2,
-                                           InstructionSet::avx512),
+                                           InstructionSet::avx512, InstructionSet::neon),
                          [](const auto& test) { return std::string(name(test.param)); });
 
 TEST_P(Kernels, MatchForEveryPairAndRankCount) {
@@ -77,6 +77,32 @@ TEST_P(Kernels, MatchOnEveryPairOfBytes) {
                     {pack(type, low), pack(type, high)},
                     {encode_scalar(type, 0.3), encode_scalar(type, -1.7)}});
     }
+  }
+}
+
+// Two ranks cannot show a sum that needs more bits than float16 has, or the order of additions.
+TEST_P(Kernels, MatchOnEveryPairOfBytesAmongMoreRanks) {
+  std::mt19937_64 random(8);
+  for (const DataType type : {DataType::float8_e4m3, DataType::float8_e5m2}) {
+    for (const Op op : {Op::sum, Op::avg}) {
+      for (const int ranks : {3, 4}) {
+        Problem problem = random_problem({type, op}, ranks, 65536, random);
+        for (std::size_t at = 0; at < 65536; ++at) {
+          problem.inputs[1][at] = static_cast<std::byte>(at);
+          problem.inputs[2][at] = static_cast<std::byte>(at >> 8);
+        }
+        expect_match(problem);
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, SumEveryByteFromEachOfManyRanks) {
+  std::vector<std::uint64_t> codes(256);
+  std::iota(codes.begin(), codes.end(), 0);
+  for (const DataType type : {DataType::float8_e4m3, DataType::float8_e5m2}) {
+    for (std::size_t ranks = 1; ranks <= 40; ++ranks)
+      expect_match({type, Op::sum, std::vector<Bytes>(ranks, pack(type, codes))});
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "numeric/format.hpp"
 #include "numeric/simd/half.hpp"
+#include "numeric/simd/lanes.hpp"
 #include "numeric/simd/vector.hpp"
 
 namespace allfold::numeric::ALLFOLD_SIMD {
@@ -19,10 +20,9 @@ template <class Lane>
 struct Split {
   template <class V>
   Split(V even, V odd) {
-    constexpr int bits = 8 * sizeof(Lane);
-    constexpr Lane lower_half = static_cast<Lane>(-1);
-    upper = as<Lane>(even >> bits | (odd & ~(V{} + lower_half)));
-    lower = as<Lane>((even & lower_half) | odd << bits);
+    const VectorPair<Vector<Lane>> halves = transpose_halves(even, odd);
+    lower = halves.first;
+    upper = halves.second;
   }
 
   /// `upper`, rounded to nearest even. Only signed lanes compare in one instruction.
@@ -118,23 +118,25 @@ template <>
 struct VectorCodec<DataType::float8_e4m3> {
   static constexpr float scale = 0x1p-8F;
 
-  static VectorPair<Floats> widen_upper(Shorts shorts) {
-    // The shift copies the sign into the fifth bit. Adding one to the code flips that copy for NaN
+  /// `shifted` is the code, as a signed number, times 128.
+  static VectorPair<Floats> widen_shifted(Shorts shifted) {
+    // It has a copy of the sign in the fifth bit. Adding one to the code flips that copy for NaN
     // alone, so the exclusive or leaves the bit set for NaN and clear for all else.
-    const Shorts shifted = as<std::uint16_t>(as<std::int16_t>(shorts) >> 1);
     return widen_halves(shifted ^ ((shifted + 0x80) & 0x4000));
   }
   static VectorPair<VectorPair<Floats>> widen(const std::byte* from) {
-    const auto shorts = load<Shorts>(from);
-    return {widen_upper(shorts << 8), widen_upper(shorts & 0xFF00)};
+    const VectorPair<Shorts> shifted = signed_bytes_times_128(load<Shorts>(from));
+    return {widen_shifted(shifted.first), widen_shifted(shifted.second)};
   }
   static Bytes narrow(VectorPair<VectorPair<Floats>> value) {
-    const Shorts even = saturate_halves(value.first);
-    const Shorts odd = saturate_halves(value.second);
-    const Bytes upper = Split<std::uint8_t>(even, odd).upper;
-    const Bytes rounded = Split<std::uint8_t>(even + even, odd + odd).rounded();
+    const Split<std::uint8_t> split(narrow_halves(value.first), narrow_halves(value.second));
+    // The code's last bit is the first of `lower`, so that has a tie at 0x40 and one at 0xC0.
+    const Bytes doubled = split.upper + split.upper;
+    const auto centred = as<std::int8_t>(split.lower ^ 0x80);
+    const Bytes rounded =
+        doubled - as<std::uint8_t>(centred > -0x40) - as<std::uint8_t>(centred > 0x3F);
     const Bytes code = lesser(rounded, splat<std::uint8_t>(0x7E));
-    return mark_nans<std::uint8_t>(code | (upper & 0x80), upper, 0x7C);
+    return mark_nans<std::uint8_t>(code | (split.upper & 0x80), split.upper, 0x7C);
   }
 };
 

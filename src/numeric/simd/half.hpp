@@ -9,6 +9,8 @@
 
 #if defined(__AVX2__) && defined(__F16C__)
 #include <immintrin.h>
+#elif defined(ALLFOLD_NEON)
+#include <arm_neon.h>
 #endif
 
 #include "numeric/format.hpp"
@@ -70,6 +72,32 @@ inline Shorts narrow_halves(VectorPair<Floats> floats) {
 }
 inline Shorts saturate_halves(VectorPair<Floats> floats) {
   return convert_to_halves<_MM_FROUND_TO_ZERO>(floats);
+}
+
+#elif defined(ALLFOLD_NEON)
+
+inline constexpr bool halves_keep_order = true;
+
+inline VectorPair<Floats> widen_halves(Shorts halves) {
+  const auto all = reinterpret_cast<float16x8_t>(halves);
+  return {vcvt_f32_f16(vget_low_f16(all)), vcvt_high_f32_f16(all)};
+}
+
+template <class Prepare>
+VectorPair<Floats> load_halves(const std::byte* from, const Prepare& prepare) {
+  return widen_halves(prepare(load<Shorts>(from)));
+}
+
+inline Shorts narrow_halves(VectorPair<Floats> floats) {
+  return as<std::uint16_t>(vcvt_high_f16_f32(vcvt_f16_f32(floats.first), floats.second));
+}
+
+/// The conversion cannot round toward zero, so a finite value that overflows is stepped back.
+inline Shorts saturate_halves(VectorPair<Floats> floats) {
+  const Shorts halves = narrow_halves(floats);
+  const Shorts exponents =
+      vuzp2q_u16(as<std::uint16_t>(floats.first), as<std::uint16_t>(floats.second));
+  return halves + as<std::uint16_t>(((halves << 1) == 0xF800) & ((exponents << 1) < 0xFF00));
 }
 
 #else

@@ -6,6 +6,8 @@
 #include "numeric/dispatch.hpp"
 #include "numeric/float_mode.hpp"
 #include "numeric/simd/conversions.hpp"
+#include "numeric/simd/float8_sums.hpp"
+#include "numeric/simd/outputs.hpp"
 #include "numeric/simd/partial.hpp"
 #include "numeric/simd/reducers.hpp"
 #include "numeric/tree.hpp"
@@ -31,26 +33,6 @@ struct ShortInputs {
 
   Bytes vectors[block_ranks];
   const std::byte* inputs[block_ranks];
-};
-
-/// Where a result goes. A local copy stays in registers, since no store can change it.
-struct Outputs {
-  explicit Outputs(const Reduction& reduction)
-      : first(reduction.output), second(reduction.second_output) {}
-
-  void write(std::size_t at, Bytes result) const {
-    store(first + at, result);
-    if (second != nullptr) store(second + at, result);
-  }
-
-  template <class Ends>
-  void write_ends(Ends ends, std::size_t at, std::size_t size, Bytes result) const {
-    ends.write(first + at, size, as<std::uint64_t>(result));
-    if (second != nullptr) ends.write(second + at, size, as<std::uint64_t>(result));
-  }
-
-  std::byte* first;
-  std::byte* second;
 };
 
 [[gnu::noinline]] void write_short(Outputs outputs, std::size_t at, std::size_t size,
@@ -104,10 +86,7 @@ struct Kernel {
     const std::size_t end = reduction.bytes - reduction.bytes % vector_bytes;
     const std::byte* const cold = reduction.cold_input;
     for (std::size_t at = 0; at != end; at += vector_bytes) {
-      if (cold != nullptr) {
-        __builtin_prefetch(cold + at + prefetch_distance);
-        __builtin_prefetch(outputs.first + at + prefetch_distance, 1);
-      }
+      outputs.prefetch(cold, at);
       auto leaf = [&](int rank) { return Arithmetic::leaf(inputs[rank] + at, scalars[rank]); };
       outputs.write(at, arithmetic.finish(fold_fixed<Ranks>(leaf, arithmetic)));
     }
@@ -122,6 +101,19 @@ struct Kernel {
                                       : try_fixed<Ranks + 1>(reduction);
     }
     return 0;
+  }
+
+  /// Reduces the whole vectors if there is a loop for them, and returns where it ended.
+  static std::size_t try_whole_vectors(const Reduction& reduction) {
+#ifdef __AVX512BW__
+    if constexpr (is_common && is_floating(Type) && size_of(Type) == 1) {
+      if (__builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16")) {
+        const std::size_t done = avx512_bf16::reduce_float8<Type, Operator>(reduction);
+        if (done != 0) return done;
+      }
+    }
+#endif
+    return try_fixed(reduction);
   }
 
   /// Folds one vector of the block that starts with rank `first`, where `size` bytes are left.
@@ -163,7 +155,7 @@ struct Kernel {
       const bool is_tiny = reduction.bytes != 0 && reduction.bytes < vector_bytes;
       if (is_tiny && reduction.ranks <= block_ranks) return reduce_tiny(reduction);
     }
-    const std::size_t done = reduction.bytes < vector_bytes ? 0 : try_fixed(reduction);
+    const std::size_t done = reduction.bytes < vector_bytes ? 0 : try_whole_vectors(reduction);
     if (done != reduction.bytes) reduce_any(reduction, done);
   }
 

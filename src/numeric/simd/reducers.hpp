@@ -93,6 +93,17 @@ Vector<Integer> divide_lanes(Vector<Integer> sums, int ranks) {
   if constexpr (sizeof(Integer) == 8) {
     return sums / static_cast<Integer>(ranks);
   } else if constexpr (sizeof(Integer) == 4) {
+#ifdef ALLFOLD_NEON
+    // It converts only between lanes of one width.
+    using Extending = std::conditional_t<std::is_signed_v<Integer>, std::int64_t, std::uint64_t>;
+    const auto divide_upper = [&](Vector<std::uint64_t> pairs) {
+      const auto real = __builtin_convertvector(as<Extending>(pairs) >> 32, Vector<double>);
+      return as<Integer>(
+          __builtin_convertvector(real / static_cast<double>(ranks), Vector<Extending>));
+    };
+    const auto pairs = as<std::uint64_t>(sums);
+    return __builtin_shufflevector(divide_upper(pairs << 32), divide_upper(pairs), 0, 4, 2, 6);
+#else
     // In halves: without optimisation, GCC 12 crashes on a conversion to two AVX-512 vectors.
     using Half = Vector<Integer, vector_bytes / 2>;
     const auto divide_half = [&](Half half) {
@@ -102,10 +113,12 @@ Vector<Integer> divide_lanes(Vector<Integer> sums, int ranks) {
     const auto halves = __builtin_bit_cast(VectorPair<Half>, sums);
     return __builtin_bit_cast(
         Vector<Integer>, (VectorPair<Half>{divide_half(halves.first), divide_half(halves.second)}));
+#endif
   } else {
     using Extending = std::conditional_t<std::is_signed_v<Integer>, std::int32_t, std::uint32_t>;
     constexpr int bits = 8 * sizeof(Integer);
     Words quotients{};
+#pragma GCC unroll 4
     for (int shift = 0; shift < 32; shift += bits) {
       const auto part = as<Extending>(as<std::uint32_t>(sums) << shift) >> (32 - bits);
       const auto real = __builtin_convertvector(as<std::int32_t>(part), Floats);
