@@ -41,6 +41,8 @@ Bytes look_up_192(const std::uint8_t* table, Bytes index) {
   return look_up_64(table + 128, index, _mm512_movepi8_mask(raw(index)), look_up_128(table, index));
 }
 
+Bytes subtract_saturating(Bytes a, Bytes b) { return bytes(_mm512_subs_epu8(raw(a), raw(b))); }
+
 template <class Reduce>
 std::size_t each_vector(const Reduction& reduction, const Reduce& reduce) {
   const Outputs outputs(reduction);
@@ -67,29 +69,23 @@ class TwoRanks {
   }
 
  private:
-  using Tables = TwoRankTables<Type, Operator>;
-  static constexpr Tables tables{};
+  static constexpr TwoRankTables<Type, Operator> tables{};
 
   static Bytes add(Bytes a, Bytes b) {
-    // Where the signs differ, `second` has the minus, and so has `sign` unless `first` is greater
-    // in magnitude.
-    const __m512i first = raw(lesser(a, b));
-    const __m512i second = raw(greater(a, b));
-    const __mmask64 subtracts = _mm512_cmpgt_epi8_mask(first, second);
-    const Bytes sign = bytes(_mm512_mask_sub_epi8(first, subtracts, second, first)) & sign_bit;
+    const Bytes a_signed_as_b = a ^ ((a ^ b) & sign_bit);
+    const __mmask64 subtracts = _mm512_cmpneq_epu8_mask(raw(a_signed_as_b), raw(a));
+    const __mmask64 a_is_greater = _mm512_cmpgt_epu8_mask(raw(a_signed_as_b), raw(b));
+    const Bytes high = bytes(_mm512_mask_blend_epi8(a_is_greater, raw(b), raw(a)));
+    const Bytes low = bytes(_mm512_mask_blend_epi8(a_is_greater, raw(a), raw(b)));
 
-    const Bytes a_position = look_up_128(tables.position, a);
-    const Bytes b_position = look_up_128(tables.position, b);
-    const Bytes high = greater(a_position, b_position);
-    const Bytes binade_end = high | (Tables::binade - 1);
-    const Bytes distance =
-        lesser(binade_end - lesser(a_position, b_position), splat<std::uint8_t>(63));
+    const Bytes end = look_up_128(tables.binade_end, high);
+    const Bytes nearness = subtract_saturating(look_up_128(tables.raised_position, low), end);
     const Bytes quarters =
-        look_up_64(tables.greater, high) +
-        look_up_64(tables.subtracted, distance, subtracts, look_up_64(tables.added, distance));
-    const Bytes descent = look_up_128(tables.descent, quarters);
-    const Bytes result = bytes(_mm512_subs_epu8(raw(binade_end), raw(descent)));
-    return high == Tables::nan ? splat(float8_nan) : look_up_192(tables.code, result) ^ sign;
+        look_up_128(tables.greater, high) +
+        look_up_64(tables.subtracted, nearness, subtracts, look_up_64(tables.added, nearness));
+    const Bytes code =
+        look_up_192(tables.code, subtract_saturating(end, look_up_128(tables.descent, quarters)));
+    return code ^ ((code | high) & sign_bit);
   }
 };
 
@@ -175,8 +171,8 @@ std::size_t reduce_float8(const Reduction& reduction) {
   using Many = ManyRanks<Type>;
   if (reduction.ranks == 2) return TwoRanks<Type, Operator>::reduce(reduction);
   if (Operator != Op::sum || reduction.ranks > Many::most_ranks) return 0;
-  return reduction.ranks <= 8 ? Many::template reduce<8>(reduction)
-                              : Many::template reduce<Many::most_ranks>(reduction);
+  if (reduction.ranks <= 8) return Many::template reduce<8>(reduction);
+  return Many::template reduce<Many::most_ranks>(reduction);
 }
 
 template std::size_t reduce_float8<DataType::float8_e4m3, Op::sum>(const Reduction&);

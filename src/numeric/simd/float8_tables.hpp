@@ -56,28 +56,37 @@ struct TwoRankTables : Float8Positions<Type> {
   using Base = Float8Positions<Type>;
   using Base::binade, Base::infinity, Base::logarithm;
 
-  /// By a code without its sign.
-  std::uint8_t position[128]{};
-  /// The greater operand in quarters, by its position.
-  std::uint8_t greater[64]{};
-  /// The lesser operand in quarters, by its distance below the end of the greater one's binade.
+  // By the greater operand's code: the last position of its binade, and the operand in quarters.
+  std::uint8_t binade_end[128]{};
+  std::uint8_t greater[128]{};
+  /// By the lesser operand's code. Less `binade_end`, this is its *nearness*, from 0 to 63.
+  std::uint8_t raised_position[128]{};
+  // By the nearness: the lesser operand in quarters.
   std::uint8_t added[64]{};
   std::uint8_t subtracted[64]{};
-  /// By a sum of quarters: what to take from the end of that binade to get the *result*, which is
-  /// the sum's position less one binade.
+  /// By a sum of quarters: what to take from `binade_end` to get the *result*, which is the sum's
+  /// position less one binade.
   std::uint8_t descent[128]{};
-  /// By a result.
+  /// By a result. A code with its top bit set does not take the greater operand's sign.
   std::uint8_t code[192]{};
 
   constexpr TwoRankTables() {
-    for (int each = 0; each < 128; ++each) position[each] = Base::position_of(each);
-    for (int each = 0; each < 64; ++each) {
-      const int significand = 2 * binade - 1 - each % binade;
-      greater[each] = 4 * (binade + each % binade);
-      added[each] = shift_to_odd(4 * significand, each / binade);
-      subtracted[each] = -quarters_to_subtract(shift_to_odd(16 * significand, each / binade));
+    // Beyond any finite sum, and a negligible operand adds at most 1.
+    constexpr int nan_quarters = 126;
+    for (int each = 0; each < 128; ++each) {
+      const int position = Base::position_of(each);
+      const bool is_nan = position == Base::nan;
+      binade_end[each] = position | (binade - 1);
+      greater[each] = is_nan ? nan_quarters : 4 * (binade + position % binade);
+      raised_position[each] = is_nan ? 0 : position + 63;
     }
-    for (int sum = 1; sum < 128; ++sum) {
+    for (int nearness = 0; nearness < 64; ++nearness) {
+      const int significand = binade + nearness % binade;
+      const int shift = (63 - nearness) / binade;
+      added[nearness] = shift_to_odd(4 * significand, shift);
+      subtracted[nearness] = -quarters_to_subtract(shift_to_odd(16 * significand, shift));
+    }
+    for (int sum = 1; sum < nan_quarters; ++sum) {
       const int value = sum < 4 * binade && sum % 2 != 0 ? sum / 4 * 4 + 2 : sum;
       descent[sum] = 2 * binade - 1 - (logarithm(value) - logarithm(4 * binade));
     }
@@ -87,10 +96,10 @@ struct TwoRankTables : Float8Positions<Type> {
                          ? Format<Type>::infinite
                          : Base::code_at(Operator == Op::avg ? result : result + binade);
     }
-    // x - x has the result 0, or 2 if x is infinite. Their codes undo the minus that it is given.
+    // x - x has the result 0, or 2 if x is infinite. A NaN keeps its position, which counts as 191.
     descent[0] = (infinity | (binade - 1)) - 2;
     code[0] = 0x80;
-    code[2] = 0x80 | Format<Type>::nan;
+    code[2] = code[Base::nan - 64] = 0x80 | Format<Type>::nan;
   }
 
  private:
