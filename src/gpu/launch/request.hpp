@@ -73,7 +73,7 @@ struct GpuRank {
 
   void note_choice(Choice choice) {
     last_choice.store(choice, std::memory_order_relaxed);
-    offered_call.store(0, std::memory_order_relaxed);
+    offered_call.store(0, std::memory_order_release);
   }
 
   void note_offer(Choice choice, std::uint64_t call) {

@@ -24,6 +24,9 @@ LaneRoom room_in(const RankResources& local) {
 
 /// Null unless a NIC may write to this GPU, and its kernels then see the writes with no flush.
 std::shared_ptr<std::byte> allocate_for_nic(const GpuDevice& gpu, std::size_t bytes) {
+  // Over NVLink-C2C, the proxy's word could overtake what the NIC writes over PCIe.
+  if (gpu.attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0)
+    return nullptr;
   void* memory = nullptr;
   if (gpu.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
           CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER ||
