@@ -18,7 +18,8 @@ inline void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+  // `yield` takes no time on a core that has one thread.
+  asm volatile("isb");
 #endif
 }
 

@@ -174,6 +174,7 @@ const std::byte* ZeroCopy::import_bytes(int exporter, BufferHandle handle, std::
 void ZeroCopy::revoke_exports() const {
   scratch_.wait_status(team_.rank()).has_revoked.store(1);
   scratch_.revocations().store(1);
+  release_fence();
   for (int rank = 0; rank < team_.size(); ++rank) {
     if (!team_.same_process(rank)) continue;
     while (scratch_.reading(rank).load() != 0) std::this_thread::yield();

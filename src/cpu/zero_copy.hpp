@@ -13,6 +13,7 @@
 #include "cpu/single_copy.hpp"
 #include "health/team.hpp"
 #include "plan/cpu_plan.hpp"
+#include "util/fence.hpp"
 
 namespace allfold::cpu {
 
@@ -66,6 +67,7 @@ class ZeroCopy {
   /// Throws if this rank has failed, or one that may export to `call`. No rank finishes a call
   /// while another reads its buffer, so one that has failed has not done its part.
   void check_exporters(const Call& call) const {
+    acquire_fence();
     if (failures_.load() != 0 || team_.failed()) [[unlikely]] {
       fail_if_exporter_failed(call);
     }

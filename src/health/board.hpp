@@ -55,7 +55,7 @@ struct PostedCall {
 class CallCell {
  public:
   void store(const PostedCall& call) {
-    number_.store(0, std::memory_order_relaxed);
+    number_.store(0, std::memory_order_release);
     collective_.store(call.collective, std::memory_order_release);
     word_.store(call.signature.word, std::memory_order_release);
     count_.store(call.signature.count, std::memory_order_release);
