@@ -10,7 +10,8 @@
 namespace allfold::pytorch {
 namespace {
 
-/// A message this short is whole as soon as it has begun, so receiving it never blocks.
+/// A message this short is whole when it shows, or follows at once, so receiving it waits for no
+/// call.
 constexpr std::size_t longest_short_message = 256;
 /// A busy peer gives way to the others after this many.
 constexpr int most_messages_in_a_row = 32;

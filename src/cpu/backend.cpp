@@ -77,9 +77,11 @@ class CpuBackend final : public health::LocalBackend {
 
   /// A short message that need not wait is over sooner than the worker would wake.
   bool finish_at_once(const Call& call, Completion& completion) {
-    const bool is_ready = call.kind == CallKind::send ||
-                          (call.kind == CallKind::recv && engine_.has_message(call.peer));
-    if (!is_ready || worker_.busy()) return false;
+    // This comes first, since a busy worker may take the message that has arrived.
+    if (worker_.busy()) return false;
+    if (call.kind != CallKind::send &&
+        !(call.kind == CallKind::recv && engine_.has_message(call.peer)))
+      return false;
     std::exception_ptr failure;
     try {
       if (!engine_.try_run(call)) return false;

@@ -19,7 +19,6 @@ class BlockPool {
   [[nodiscard]] std::size_t available() const {
     return warm_.size() + cold_.size() + (end_ - untouched_);
   }
-  [[nodiscard]] bool has_used_block() const { return !warm_.empty() || !cold_.empty(); }
   /// Whether this rank was the last to read the block that it would take next.
   [[nodiscard]] bool has_warm_block() const { return !warm_.empty(); }
 

@@ -1,6 +1,9 @@
 #include "cpu/channels.hpp"
 
 #include <algorithm>
+#include <utility>
+
+#include "util/pages.hpp"
 
 namespace allfold::cpu {
 
@@ -8,27 +11,34 @@ Channels::Channels(const CpuScratch& scratch, int rank, int ranks, std::uint64_t
     : scratch_(scratch),
       rank_(rank),
       channels_(ranks, {first_epoch, first_epoch, first_epoch}),
-      long_(CpuScratch::first_long_block(rank), CpuScratch::long_blocks),
-      short_(scratch.first_short_block(rank), CpuScratch::short_blocks) {}
+      streaming_(CpuScratch::first_long_block(rank), streaming_blocks),
+      spare_(CpuScratch::first_long_block(rank) + streaming_blocks,
+             CpuScratch::long_blocks - streaming_blocks),
+      short_(scratch.first_short_block(rank), CpuScratch::short_blocks),
+      has_blocks_to_map_(ranks > 2) {}
 
-bool Channels::can_spare_block(int peer, std::size_t bytes) {
-  // No peer gets more blocks than are left for the others.
-  const auto has_enough = [&] { return pool_for(bytes).available() > channels_[peer].blocks; };
-  // Looking for used blocks costs little beside a long copy, and keeps the others untouched.
-  if (has_enough() && (bytes <= CpuScratch::short_block_bytes || long_.has_used_block()))
-    return true;
-  collect_from_holders();
-  return has_enough();
+void Channels::map_streaming_blocks() {
+  if (!std::exchange(has_blocks_to_map_, false)) return;
+  const BlockIndex first = CpuScratch::first_long_block(rank_);
+  populate({scratch_.block(first), scratch_.block(first + streaming_blocks)});
 }
 
-BlockIndex Channels::stage(int peer, const std::byte* from, std::size_t bytes,
+BlockPool* Channels::find_pool(int peer, std::size_t bytes, BlockClaim claim) {
+  const bool is_short = bytes <= CpuScratch::short_block_bytes;
+  BlockPool& pool = is_short ? short_ : streaming_;
+  const std::size_t kept =
+      is_short || claim == BlockClaim::matched ? 0 : CpuScratch::most_blocks_in_flight;
+  // No peer gets more blocks than are left for the others.
+  const auto has_enough = [&] { return pool.available() > kept + channels_[peer].blocks; };
+  if (has_enough()) return &pool;
+  collect_from_holders();
+  if (has_enough()) return &pool;
+  return claim == BlockClaim::buffered && spare_.available() > 0 ? &spare_ : nullptr;
+}
+
+BlockIndex Channels::stage(int peer, BlockPool& pool, const std::byte* from, std::size_t bytes,
                            const Copier& copier) {
   PeerChannel& channel = channels_[peer];
-  if (!can_spare_block(peer, bytes)) {
-    if (short_.available() <= channel.blocks) return Cell::in_packet;
-    bytes = std::min(bytes, CpuScratch::short_block_bytes);
-  }
-  BlockPool& pool = pool_for(bytes);
   if (!channel.is_in_holders) holders_.push_back(peer);
   channel.is_in_holders = true;
   ++channel.blocks;

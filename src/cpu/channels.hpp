@@ -3,6 +3,9 @@
 // Each ordered pair of ranks has a short ring of cells, and a credit that says how far the receiver
 // has emptied it. What does not fit in a cell lies in a block from the sender's pool. A sender with
 // no block to spare fills cells instead, so one peer that does not receive never blocks another.
+//
+// Messages stream through a few long blocks, however many peers they go to. The other long blocks
+// are spares, for a program that sends to many peers before it receives from any.
 #pragma once
 
 #include <array>
@@ -27,6 +30,16 @@ struct PeerChannel {
   OneWayStager one_way{};
 };
 
+/// How strong a message's claim to a long block is.
+enum class BlockClaim : std::uint8_t {
+  /// Its receive may be far off, so it leaves some blocks for the next kind.
+  unmatched,
+  /// Its receive has begun, and will soon hand the block back.
+  matched,
+  /// It can end before its receive begins, and the program may rely on that.
+  buffered,
+};
+
 class Channels {
  public:
   Channels(const CpuScratch& scratch, int rank, int ranks, std::uint64_t first_epoch);
@@ -44,20 +57,26 @@ class Channels {
            channel.blocks >= CpuScratch::most_blocks_in_flight;
   }
 
-  /// Whether the peer may have a block of the size that suits `bytes`.
-  [[nodiscard]] bool can_spare_block(int peer, std::size_t bytes);
+  /// For a message that streams. Among several peers such messages come to use every block for
+  /// that, so the first maps them all in one system call, and later ones meet no page fault.
+  void map_streaming_blocks();
 
-  /// Copies the start of `bytes` into a block for the peer's next cell, which must be free, and
-  /// returns the block. It is `Cell::in_packet` if there is none to spare.
-  BlockIndex stage(int peer, const std::byte* from, std::size_t bytes, const Copier& copier);
+  /// The pool whose block the peer may have for the start of `bytes`, or null.
+  [[nodiscard]] BlockPool* find_pool(int peer, std::size_t bytes, BlockClaim claim);
+
+  /// Copies the start of `bytes` into a block for the peer's next cell, which must be free.
+  BlockIndex stage(int peer, BlockPool& pool, const std::byte* from, std::size_t bytes,
+                   const Copier& copier);
 
   /// The block to hand back for one that this rank has emptied.
   BlockIndex trade(BlockIndex emptied) { return pool_of(emptied).trade(emptied); }
 
  private:
-  BlockPool& pool_of(BlockIndex block) { return scratch_.is_long(block) ? long_ : short_; }
-  BlockPool& pool_for(std::size_t bytes) {
-    return bytes > CpuScratch::short_block_bytes ? long_ : short_;
+  static constexpr BlockIndex streaming_blocks = 32;
+
+  BlockPool& pool_of(BlockIndex block) {
+    if (!scratch_.is_long(block)) return short_;
+    return block % CpuScratch::long_blocks < streaming_blocks ? streaming_ : spare_;
   }
   /// Notes the cells that the peer has emptied, and takes the blocks that came back for them.
   void collect(int peer);
@@ -67,8 +86,10 @@ class Channels {
   int rank_;
   /// By peer.
   std::vector<PeerChannel> channels_;
-  BlockPool long_;
+  BlockPool streaming_;
+  BlockPool spare_;
   BlockPool short_;
+  bool has_blocks_to_map_;
   /// The peers that may have blocks to hand back.
   std::vector<int> holders_;
 };

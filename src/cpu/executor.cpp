@@ -85,7 +85,8 @@ void run_together(CpuEngine& engine, std::span<const Submission> calls) {
     for (const auto& [backend, call] : calls) {
       if (is_receive(call)) left[count++] = call;
     }
-    if (count == 0 || (count == 1 && engine.try_run(*left[0]))) return;
+    if (count == 0 || (count == 1 && left[0]->kind != CallKind::send && engine.try_run(*left[0])))
+      return;
     run_coroutines(engine, {left.data(), count}, count > others ? Receiving::yes : Receiving::no);
   } catch (...) {
     engine.give_up(std::current_exception());

@@ -60,14 +60,15 @@ std::size_t lead(const Copier& copier) {
   engine.wake(call.peer);
 }
 
-/// Posts the next part of what is left from `at` on, and returns its length.
+/// Posts the next part of what is left from `at` on, and returns its length. Without a `pool`, the
+/// part lies in its cell.
 [[gnu::always_inline]] inline std::size_t send_part(CpuEngine& engine, const Call& call,
-                                                    const Copier& copier, std::size_t at,
-                                                    std::size_t left) {
+                                                    BlockPool* pool, const Copier& copier,
+                                                    std::size_t at, std::size_t left) {
   const std::byte* from = call.input + at;
-  const BlockIndex block = left <= sizeof(Cell::packet)
+  const BlockIndex block = pool == nullptr
                                ? Cell::in_packet
-                               : engine.channels.stage(call.peer, from, left, copier);
+                               : engine.channels.stage(call.peer, *pool, from, left, copier);
   const std::size_t bytes = std::min(left, engine.scratch.capacity(block));
   post_cell(engine, call, block, from, block == Cell::in_packet ? bytes : 0);
   return bytes;
@@ -117,6 +118,11 @@ CallCoroutine send(CpuEngine& engine, const Call& call, Receiving receiving) {
   const std::size_t total = call.count * size_of(call.type);
   const Copier copier(call.kind, total, engine.size, false);
   BufferHandle handle = export_send(engine, call, total, receiving == Receiving::yes);
+  const std::uint64_t earlier_cells = channel.sent;
+  const bool streams =
+      total > CpuScratch::most_blocks_in_flight * plan::cpu_block_bytes(engine.topology);
+  const bool is_buffered = !streams && receiving != Receiving::yes;
+  if (streams && handle == 0) engine.channels.map_streaming_blocks();
   for (std::size_t at = 0;;) {
     while (!engine.channels.has_free_cell(peer)) {
       co_await Condition{&credit.emptied, channel.credited + 1, peer};
@@ -130,7 +136,13 @@ CallCoroutine send(CpuEngine& engine, const Call& call, Receiving receiving) {
       handle = 0;
       continue;
     }
-    at += send_part(engine, call, copier, at, total - at);
+    const std::size_t left = total - at;
+    const BlockClaim claim = channel.credited > earlier_cells ? BlockClaim::matched
+                             : is_buffered                    ? BlockClaim::buffered
+                                                              : BlockClaim::unmatched;
+    BlockPool* const pool =
+        left > sizeof(Cell::packet) ? engine.channels.find_pool(peer, left, claim) : nullptr;
+    at += send_part(engine, call, pool, copier, at, left);
     if (at == total) break;
     if (receiving != Receiving::no && at >= lead(copier)) co_await Yield{};
   }
@@ -153,8 +165,12 @@ bool try_send(CpuEngine& engine, const Call& call) {
   const std::size_t bytes = call.count * size_of(call.type);
   Channels& channels = engine.channels;
   if (!channels.has_free_cell(call.peer)) return false;
-  if (bytes > sizeof(Cell::packet) && !channels.can_spare_block(call.peer, bytes)) return false;
-  send_part(engine, call, Copier{}, 0, bytes);
+  BlockPool* pool = nullptr;
+  if (bytes > sizeof(Cell::packet)) {
+    pool = channels.find_pool(call.peer, bytes, BlockClaim::unmatched);
+    if (pool == nullptr) return false;
+  }
+  send_part(engine, call, pool, Copier{}, 0, bytes);
   reclaim_next_cell(engine, call.peer);
   return true;
 }

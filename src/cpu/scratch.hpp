@@ -80,7 +80,7 @@ class CpuScratch {
   /// How many blocks may be in flight to one peer. More would only crowd the caches.
   static constexpr std::size_t most_blocks_in_flight = 8;
   /// Each rank has this many blocks for the messages that it sends, whatever their receivers.
-  static constexpr BlockIndex long_blocks = 64;
+  static constexpr BlockIndex long_blocks = 256;
   static constexpr BlockIndex short_blocks = 512;
   static constexpr std::size_t short_block_bytes = 2 << 10;
 

@@ -57,7 +57,26 @@ TEST(MessageMemory, IsBoundedForEachRankWhenAllPairsExchange) {
   EXPECT_EQ(received, sent);
   // The pairs' messages come to 5.75 MiB for each rank.
   EXPECT_GT(scratch_kibibytes(), 0U);
-  EXPECT_LT(scratch_kibibytes(), ranks * 2560U);
+  EXPECT_LT(scratch_kibibytes(), ranks * 1280U);
+}
+
+TEST(MessageMemory, HoldsEightPartsForEachOfManyPeersThatHaveYetToReceive) {
+  constexpr int ranks = 32;
+  auto comms = Communicator::create_all(ranks, staged());
+  comms[0].set_timeout(Seconds{5});
+  for (const std::size_t count : {20, 525, 8192}) {
+    for (int peer = 1; peer < ranks; ++peer) {
+      for (std::size_t number = 0; number < 8; ++number)
+        comms[0].send(message(content_of(0, peer, number), count), peer);
+    }
+    Words received(count);
+    for (int peer = 1; peer < ranks; ++peer) {
+      for (std::size_t number = 0; number < 8; ++number) {
+        comms[peer].recv(received, 0);
+        ASSERT_EQ(content_of(0, peer, number).matching(received), count) << peer;
+      }
+    }
+  }
 }
 
 TEST(MessageMemory, LetsASendPassPeersThatHoldAllOfIt) {
