@@ -57,6 +57,9 @@ class Channels {
            channel.blocks >= CpuScratch::most_blocks_in_flight;
   }
 
+  /// Notes the cells that the peer has emptied, and takes the blocks that came back for them.
+  void collect(int peer);
+
   /// For a message that streams. Among several peers such messages come to use every block for
   /// that, so the first maps them all in one system call, and later ones meet no page fault.
   void map_streaming_blocks();
@@ -78,8 +81,6 @@ class Channels {
     if (!scratch_.is_long(block)) return short_;
     return block % CpuScratch::long_blocks < streaming_blocks ? streaming_ : spare_;
   }
-  /// Notes the cells that the peer has emptied, and takes the blocks that came back for them.
-  void collect(int peer);
   void collect_from_holders();
 
   const CpuScratch& scratch_;

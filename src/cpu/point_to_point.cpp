@@ -142,6 +142,14 @@ CallCoroutine send(CpuEngine& engine, const Call& call, Receiving receiving) {
                                                               : BlockClaim::unmatched;
     BlockPool* const pool =
         left > sizeof(Cell::packet) ? engine.channels.find_pool(peer, left, claim) : nullptr;
+    if (pool == nullptr && left > CpuScratch::short_block_bytes &&
+        channel.sent > std::max(channel.credited, earlier_cells)) {
+      // The receiver's answer may bring a block, and more cells would hardly advance this message.
+      co_await Condition{&credit.emptied, channel.credited + 1, peer};
+      engine.team.throw_if_failed();
+      engine.channels.collect(peer);
+      continue;
+    }
     at += send_part(engine, call, pool, copier, at, left);
     if (at == total) break;
     if (receiving != Receiving::no && at >= lead(copier)) co_await Yield{};
