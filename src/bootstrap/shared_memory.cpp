@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -15,6 +16,15 @@ namespace {
 
 /// By device and inode.
 using Attached = Guarded<std::map<std::pair<dev_t, ino_t>, std::weak_ptr<SharedMemory>>>;
+
+struct flock byte_of(int rank) {
+  struct flock range {};
+  range.l_type = F_WRLCK;
+  range.l_whence = SEEK_SET;
+  range.l_start = rank;
+  range.l_len = 1;
+  return range;
+}
 
 }  // namespace
 
@@ -59,5 +69,18 @@ void SharedMemory::peek(const std::string& path,
 
 SharedMemory::SharedMemory(Descriptor file, std::size_t bytes, Mapping::Access access)
     : file_(std::move(file)), mapping_(file_.get(), 0, bytes, access) {}
+
+void SharedMemory::lock(int rank) const {
+  struct flock range = byte_of(rank);
+  if (fcntl(fd(), F_SETLK, &range) != 0) throw_system_error("lock shared memory");
+}
+
+std::optional<int> SharedMemory::lock_holder(int rank) const {
+  struct flock range = byte_of(rank);
+  // Without an answer the rank counts as alive: the timeout still bounds the wait.
+  if (fcntl(fd(), F_GETLK, &range) != 0) return 0;
+  if (range.l_type == F_UNLCK) return std::nullopt;
+  return std::max(range.l_pid, 0);
+}
 
 }  // namespace allfold::bootstrap

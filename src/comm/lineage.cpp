@@ -84,15 +84,18 @@ std::optional<std::vector<int>> ranks_in(std::span<const RankOrigin> all,
     if ((each.*which).job == 0 || (each.*which).job != (all[0].*which).job) return std::nullopt;
     ranks.push_back((each.*which).rank);
   }
-  if (std::set(ranks.begin(), ranks.end()).size() != ranks.size()) return std::nullopt;
+  std::vector<int> sorted = ranks;
+  std::ranges::sort(sorted);
+  if (std::ranges::adjacent_find(sorted) != sorted.end()) return std::nullopt;
   return ranks;
 }
 
 /// The ranks that `grow` adds get the lowest free numbers, such as those of the ranks they replace.
 std::vector<int> ranks_from_parent(std::span<const RankOrigin> all) {
   std::set<int> taken;
+  const bool has_grown = std::ranges::count(all, 0, &RankOrigin::is_direct) > 0;
   for (const RankOrigin& each : all) {
-    if (each.is_direct != 0) taken.insert(each.inherited.rank);
+    if (has_grown && each.is_direct != 0) taken.insert(each.inherited.rank);
   }
   std::vector<int> ranks;
   for (auto next = static_cast<int>(all[0].reserved_ranks); const RankOrigin& each : all) {

@@ -83,6 +83,14 @@ void inspect(ActiveCalls calls, Clock::time_point now, BlockedSince blocked_sinc
   for (CpuEngine* engine : engines) inspect_rank(*engine, calls, now, blocked_since);
 }
 
+/// The shortest inspection period of the calls' communicators.
+std::chrono::milliseconds period_of(ActiveCalls calls) {
+  auto period = std::chrono::milliseconds::max();
+  for (const ActiveCall* active : calls)
+    period = std::min(period, active->engine->team.monitor().board().inspection_period());
+  return period;
+}
+
 void note_blocked(ActiveCalls calls, Clock::time_point now) {
   for (ActiveCall* active : calls) {
     if (active->since == Clock::time_point{}) active->since = now;
@@ -151,7 +159,8 @@ void Waiter::idle(ActiveCalls calls) {
   // A thread can sleep on only one rank's futex; if it drives others too, it must keep polling.
   const bool one_rank = std::ranges::all_of(
       calls, [&](const ActiveCall* active) { return active->engine == &first; });
-  Clock::time_point next_inspection = start + inspection_period;
+  const auto period = period_of(calls);
+  Clock::time_point next_inspection = start + period;
   bool inspected = false;
   for (Clock::time_point now = start; !has_work(calls); now = Clock::now()) {
     throw_if_peer_lost(calls);
@@ -159,7 +168,7 @@ void Waiter::idle(ActiveCalls calls) {
     if (now >= next_inspection) {
       inspected = true;
       inspect(calls, now, has_new_calls_ == nullptr ? BlockedSince{start} : std::nullopt);
-      next_inspection = Clock::now() + inspection_period;
+      next_inspection = Clock::now() + period;
     } else if (waited < time_awake) {
       if (!spin(calls)) sched_yield();
     } else {

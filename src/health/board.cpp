@@ -1,6 +1,7 @@
 #include "health/board.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <string_view>
 
 namespace allfold::health {
@@ -14,8 +15,10 @@ void RankSet::assign(const std::vector<int>& ranks) {
 
 std::vector<int> RankSet::list(int size) const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < size; ++rank) {
-    if ((words_[rank / 64].load() >> (rank % 64) & 1U) != 0) ranks.push_back(rank);
+  for (int first = 0; first < size; first += 64) {
+    for (std::uint64_t word = words_[first / 64].load(); word != 0; word &= word - 1) {
+      if (const int rank = first + std::countr_zero(word); rank < size) ranks.push_back(rank);
+    }
   }
   return ranks;
 }
@@ -91,7 +94,7 @@ bool Board::post_failure(int rank, const Error& error) const {
   report.store(error);
   if (std::uint32_t none = 0; fails_every_rank(error))
     header().shared_failure.compare_exchange_strong(none, rank + 1);
-  report.posted.store(1);
+  header().failed.add(rank);
   ++header().failed_ranks;
   return true;
 }

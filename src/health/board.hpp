@@ -13,6 +13,7 @@
 #include "allfold/error.hpp"
 #include "allfold/options.hpp"
 #include "bootstrap/messages.hpp"
+#include "bootstrap/polling.hpp"
 #include "core/signature.hpp"
 #include "health/lateness.hpp"
 #include "health/vote.hpp"
@@ -37,6 +38,12 @@ enum class Presence : std::uint8_t { present, left, dead, vanished, ended };
 class RankSet {
  public:
   void assign(const std::vector<int>& ranks);
+  void add(int rank) {
+    if (!contains(rank)) words_[rank / 64].fetch_or(std::uint64_t{1} << (rank % 64));
+  }
+  [[nodiscard]] bool contains(int rank) const {
+    return (words_[rank / 64].load() >> (rank % 64) & 1U) != 0;
+  }
   /// Those below `size`, ascending.
   [[nodiscard]] std::vector<int> list(int size) const;
 
@@ -106,8 +113,8 @@ struct FailureReport {
   void store(const Error& error);
   [[nodiscard]] Error load(int size) const;
 
-  /// Set before it is written, and after.
-  std::atomic<std::uint32_t> claimed, posted;
+  /// Set before it is written. Afterwards the rank is in the header's `failed`.
+  std::atomic<std::uint32_t> claimed;
   std::uint32_t kind;
   std::uint64_t call;
   RankSet ranks;
@@ -250,9 +257,19 @@ struct alignas(128) RankSlot {
   VoteCell vote;
 };
 
+/// What the ranks of a host have found out for each other (survey.hpp).
+struct SurveyCell {
+  bootstrap::SharedTimer turn;
+  /// From the start of the latest test of all locks that has finished.
+  bootstrap::SharedTimer locks_tested;
+  std::atomic<std::uint32_t> found_mismatch, found_deadlock;
+  /// The latest split at which all histories were seen to agree.
+  std::atomic<std::uint64_t> agreed_split;
+};
+
 struct alignas(128) BoardHeader {
   /// Changes with the layout, so that `allfold status` skips the jobs of other releases.
-  static constexpr std::uint64_t current_layout = 0x0004'646C'6F66'6C61;
+  static constexpr std::uint64_t current_layout = 0x0005'646C'6F66'6C61;
 
   std::atomic<std::uint64_t> layout;
   std::uint64_t job;
@@ -271,6 +288,10 @@ struct alignas(128) BoardHeader {
   SharedValue<RecentSpan> span;
   /// In nanoseconds. Shorter delays are no rank's fault.
   std::atomic<std::int64_t> scheduling_delay;
+  /// The ranks that have posted a failure, and on one host those that were found dead or gone.
+  alignas(128) RankSet failed;
+  RankSet ended;
+  SurveyCell survey;
 };
 
 /// A view of a board. All zeroes is a valid empty one. Except in a replica, a log for each rank
@@ -286,6 +307,10 @@ class Board {
 
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] bool is_replica() const { return is_replica_; }
+  /// The longest that a waiting rank goes without an inspection.
+  [[nodiscard]] std::chrono::milliseconds inspection_period() const {
+    return bootstrap::inspection_period_for(is_replica_ ? 1 : size_);
+  }
   [[nodiscard]] std::span<WaitLog> logs() const {
     return {reinterpret_cast<WaitLog*>(memory_ + bytes(size_, true)),
             static_cast<std::size_t>(is_replica_ ? 0 : size_)};
@@ -296,7 +321,7 @@ class Board {
   }
   /// The one that every rank shares.
   [[nodiscard]] std::optional<Error> failure() const;
-  [[nodiscard]] bool has_failed(int rank) const { return slot(rank).report.posted.load() != 0; }
+  [[nodiscard]] bool has_failed(int rank) const { return header().failed.contains(rank); }
   [[nodiscard]] std::optional<Error> failure_of(int rank) const;
   /// False if the rank has one already, or another thread is posting one.
   bool post_failure(int rank, const Error& error) const;

@@ -11,7 +11,6 @@
 namespace allfold::health {
 namespace {
 
-constexpr std::int64_t period = std::chrono::nanoseconds{inspection_period}.count();
 constexpr std::size_t most_ranks_described = 8;
 
 std::string last_calls(const Board& board, const std::vector<int>& ranks) {
@@ -34,7 +33,7 @@ std::vector<int> ends_of_chains(const Board& board, const PostedWait& wait) {
     const int rank = open.back();
     open.pop_back();
     const auto next = board.slot(rank).wait.load(board.size());
-    if (!next || !is_current(*next, wait.seen)) {
+    if (!next || !is_current(*next, wait.seen, board.inspection_period())) {
       ends.push_back(rank);
       continue;
     }
@@ -60,8 +59,11 @@ Error deadlock_error(const std::map<int, PostedCall>& cycle, std::uint64_t call)
   return MismatchError(text, std::move(ranks), call);
 }
 
-/// The ranks that stood still at `moment`, and that only others of them could set going.
-std::map<int, PostedWait> find_stuck(const Board& board, std::int64_t moment) {
+/// The ranks that stood still a moment ago, and that only others of them could set going.
+std::map<int, PostedWait> find_stuck(const Board& board, std::int64_t now) {
+  // Waits that all span one moment were all unmet at that moment, whenever they are read.
+  const std::chrono::nanoseconds age = board.inspection_period() + 4 * inspection_period;
+  const std::int64_t moment = now - age.count();
   std::map<int, PostedWait> stuck;
   for (int rank = 0; rank < board.size(); ++rank) {
     auto wait = board.slot(rank).wait.load(board.size());
@@ -85,7 +87,9 @@ std::string heading(const PostedCall& call) {
   return call.number == 0 ? "" : concat("call ", call.number, ", ", describe(call.signature), ": ");
 }
 
-bool is_current(const PostedWait& wait, std::int64_t now) { return now - wait.seen < 10 * period; }
+bool is_current(const PostedWait& wait, std::int64_t now, std::chrono::nanoseconds period) {
+  return now - wait.seen < (2 * period + 8 * inspection_period).count();
+}
 
 Error mismatch_error(std::uint64_t call, int rank_a, const Signature& a, int rank_b,
                      const Signature& b) {
@@ -152,9 +156,21 @@ std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t c
   return first;
 }
 
+bool any_histories_differ(const Board& board) {
+  std::map<std::uint64_t, Signature> first_seen;
+  for (int rank = 0; rank < board.size(); ++rank) {
+    for (const auto& [number, collective, signature] : board.slot(rank).history.calls()) {
+      if (collective == 0 || is_point_to_point(signature.kind())) continue;
+      if (first_seen.try_emplace(collective, signature).first->second != signature) return true;
+    }
+  }
+  return false;
+}
+
+bool any_is_stuck(const Board& board, std::int64_t now) { return !find_stuck(board, now).empty(); }
+
 std::optional<Error> find_deadlock(const Board& board, int rank, std::int64_t now) {
-  // Waits that all span one moment were all unmet at that moment, whenever they are read.
-  const std::map<int, PostedWait> stuck = find_stuck(board, now - 5 * period);
+  const std::map<int, PostedWait> stuck = find_stuck(board, now);
   // For each rank that this one waits for, directly or not: the rank through which it was reached.
   std::map<int, int> reached_from{{rank, rank}};
   for (std::vector<int> open{rank}; !open.empty();) {

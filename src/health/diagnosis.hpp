@@ -36,13 +36,20 @@ void warn_of_late_ranks(const Board& board, int rank, const PostedWait& wait, Se
 /// The first collective, up to `call`, for which another rank's history has a different one.
 std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t call);
 
+/// Whether `find_mismatch` could find one for any rank.
+bool any_histories_differ(const Board& board);
+
+/// Whether `find_deadlock` could find one for any rank.
+bool any_is_stuck(const Board& board, std::int64_t now);
+
 /// A cycle of standstills through `rank`, such as two ranks that both receive first.
 std::optional<Error> find_deadlock(const Board& board, int rank, std::int64_t now);
 
 /// Whether its rank has inspected it lately. A stopped rank leaves its last one behind.
-bool is_current(const PostedWait& wait, std::int64_t now);
+bool is_current(const PostedWait& wait, std::int64_t now,
+                std::chrono::nanoseconds period = inspection_period);
 
-/// Nothing unless `memory` holds a board. `find_pid` answers as `find_lock_holder` does.
+/// Nothing unless `memory` holds a board. `find_pid` answers as `lock_holder` does.
 std::optional<JobStatus> read_job(
     std::span<std::byte> memory,
     const std::function<std::optional<int>(int rank, int posted_pid)>& find_pid);

@@ -5,7 +5,8 @@
 
 #include <atomic>
 #include <cstdint>
-#include <optional>
+
+#include "bootstrap/shared_memory.hpp"
 
 namespace allfold::health {
 
@@ -18,14 +19,10 @@ class LivenessLock {
 
   /// Takes the lock; from then on the process may close no descriptor of that file. `left` is set
   /// when this object is destroyed or the process exits in good order.
-  void take(int fd, int rank, std::atomic<std::uint32_t>& left);
+  void take(const bootstrap::SharedMemory& board, int rank, std::atomic<std::uint32_t>& left);
 
  private:
   std::atomic<std::uint32_t>* left_ = nullptr;
 };
-
-/// The pid that holds a rank's lock (0 if it has none in this namespace), or nothing if no process
-/// does. A process does not see its own locks.
-std::optional<int> find_lock_holder(int fd, int rank);
 
 }  // namespace allfold::health

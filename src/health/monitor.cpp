@@ -70,7 +70,7 @@ Error Monitor::named(const Error& error) const { return with_names(board_, rank_
 void Monitor::register_rank(Device device) {
   own().pid = getpid();
   own().device = device.index();
-  liveness_lock_.take(memory_->fd(), rank_, own().left);
+  liveness_lock_.take(*memory_, rank_, own().left);
 }
 
 void Monitor::publish() const {
@@ -159,7 +159,11 @@ void Monitor::inspect(const Wait& wait) {
 
 std::optional<Error> Monitor::diagnose(const Wait& wait, const PostedWait& posted, Seconds waited,
                                        Seconds limit) const {
-  if (auto mismatch = find_mismatch(board_, rank_, wait.call)) return mismatch;
+  const Survey::Suspicions suspected = survey_.take_turn();
+  const bool is_overdue = waited >= limit;
+  if (suspected.mismatch || is_overdue) {
+    if (auto mismatch = find_mismatch(board_, rank_, wait.call)) return mismatch;
+  }
   if (own().finite.found.load().scan != 0) {
     constexpr Seconds time_to_scan{10};
     const bool is_patient = waited < std::min(time_to_scan, limit / 2);
@@ -168,14 +172,15 @@ std::optional<Error> Monitor::diagnose(const Wait& wait, const PostedWait& poste
 
   // A rank may have done its part just before it went, so this is asked once it is known to be
   // lost.
-  const bool is_overdue = waited >= limit;
-  std::vector<int> needed = lost_ranks();
+  std::vector<int> needed = is_overdue ? lost_ranks() : known_lost_ranks();
   std::erase_if(needed, [&](int rank) {
     return !(wait.needs ? wait.needs(rank) || (is_overdue && wait.awaits(rank))
                         : wait.awaits(rank));
   });
   if (!needed.empty()) return loss_error(needed, posted.call);
-  if (auto deadlock = find_deadlock(board_, rank_, posted.seen)) return deadlock;
+  if (suspected.deadlock) {
+    if (auto deadlock = find_deadlock(board_, rank_, posted.seen)) return deadlock;
+  }
   if (is_overdue && !posted.awaited.empty()) return timeout_error(board_, posted, limit);
   return std::nullopt;
 }
@@ -187,28 +192,34 @@ void Monitor::end_wait() {
 }
 
 std::vector<int> Monitor::lost_ranks() const {
+  if (!is_replica()) survey_.find_ended_ranks();
+  return known_lost_ranks();
+}
+
+std::vector<int> Monitor::known_lost_ranks() const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < size_; ++rank) {
-    if (rank != rank_ && is_lost(rank)) ranks.push_back(rank);
+  if (is_replica()) {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (is_lost(rank)) ranks.push_back(rank);
+    }
+  } else {
+    std::ranges::set_union(board_.header().failed.list(size_), board_.header().ended.list(size_),
+                           std::back_inserter(ranks));
   }
+  std::erase(ranks, rank_);
   return ranks;
 }
 
 Error Monitor::loss_error(const std::vector<int>& ranks, const PostedCall& call) const {
   std::vector<int> dead;
   std::vector<int> left;
-  std::optional<Error> cause;
+  std::vector<int> failed;
   bool is_cut = false;
   for (const int rank : ranks) {
-    const Presence state = presence(rank);
-    if (const std::optional<Error> theirs = board_.failure_of(rank)) {
-      if (!cause || (theirs->kind() == ErrorKind::peer_lost && cause->kind() != theirs->kind()))
-        cause = theirs;
-      // That rank could not reach this one, which is here all the same.
-      if (cause->kind() == ErrorKind::peer_lost && std::ranges::count(cause->ranks(), rank_) > 0) {
-        is_cut |= cuts_.count() > 0;
-        cause = PeerLostError(cause->what(), {rank});
-      }
+    // A rank fails before it ends, so its failure is read afterwards.
+    const Presence state = board_.has_failed(rank) ? Presence::present : presence(rank);
+    if (board_.has_failed(rank)) {
+      failed.push_back(rank);
     } else if (state == Presence::present) {
       is_cut = true;
     } else {
@@ -216,6 +227,20 @@ Error Monitor::loss_error(const std::vector<int>& ranks, const PostedCall& call)
     }
   }
   if (!dead.empty()) return death_error(board_, dead, call);
+
+  std::optional<Error> cause;
+  if (!failed.empty()) {
+    const auto found = std::ranges::find_if(failed, [&](int rank) {
+      return board_.slot(rank).report.kind == static_cast<std::uint32_t>(ErrorKind::peer_lost);
+    });
+    const int witness = found != failed.end() ? *found : failed.front();
+    cause = board_.slot(witness).report.load(size_);
+    // That rank could not reach this one, which is here all the same.
+    if (cause->kind() == ErrorKind::peer_lost && std::ranges::count(cause->ranks(), rank_) > 0) {
+      is_cut |= cuts_.count() > 0;
+      cause = PeerLostError(cause->what(), {witness});
+    }
+  }
   if (is_cut) return cuts_.error(rank_, call);
   return cause ? inherited_error(*cause, call) : departure_error(board_, left, call);
 }
@@ -229,7 +254,7 @@ void Monitor::check_receiver(int peer, const Call& send) {
   if (!is_replica() && !any_failed() && board_.slot(peer).left.load() == 0) {
     const std::int64_t now = coarse_nanoseconds();
     if (now < next_look_[peer].load(std::memory_order_relaxed)) return;
-    next_look_[peer].store(now + std::chrono::nanoseconds{inspection_period}.count(),
+    next_look_[peer].store(now + std::chrono::nanoseconds{board_.inspection_period()}.count(),
                            std::memory_order_relaxed);
   }
   if (is_lost(peer)) fail_for({peer}, send);
@@ -251,10 +276,7 @@ PostedCall Monitor::latest_call() const {
 
 Presence Monitor::presence(int rank) const {
   if (is_replica()) return static_cast<Presence>(board_.slot(rank).left.load());
-  // A rank that leaves says so before its lock goes.
-  const bool alive = processes_[rank] == processes_[rank_] || find_lock_holder(memory_->fd(), rank);
-  if (board_.slot(rank).left.load() != 0) return Presence::left;
-  return alive ? Presence::present : Presence::dead;
+  return survey_.presence(rank);
 }
 
 }  // namespace allfold::health

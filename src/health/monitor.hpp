@@ -25,6 +25,7 @@
 #include "health/cuts.hpp"
 #include "health/link_meter.hpp"
 #include "health/liveness.hpp"
+#include "health/survey.hpp"
 #include "health/tracer.hpp"
 #include "util/clock.hpp"
 
@@ -115,7 +116,7 @@ class Monitor {
   /// Records a failure, unless one came first.
   void fail(const Error& error) noexcept;
 
-  /// The slow path of every wait, to be run each `inspection_period`. Shows the wait to
+  /// The slow path of every wait, to be run each inspection period. Shows the wait to
   /// `allfold status`, and records a failure if a rank that it needs is lost, a rank has made
   /// a different call, or the timeout has passed. Without a timeout, it warns once of a long wait.
   void inspect(const Wait& wait);
@@ -133,14 +134,15 @@ class Monitor {
     return board_.has_failed(rank) || presence(rank) != Presence::present ||
            cuts_.separate(rank_, rank);
   }
-  /// Ascending, and without this rank.
+  /// Ascending, and without this rank. Among many ranks on one host, it may lack one that has
+  /// ended within half an inspection period.
   [[nodiscard]] std::vector<int> lost_ranks() const;
   /// The first cause of the loss of `ranks`, for a call that needs them.
   [[nodiscard]] Error loss_error(const std::vector<int>& ranks, const PostedCall& call) const;
   /// Fails a call that needs the lost `ranks`, and throws this rank's first failure.
   [[noreturn]] void fail_for(const std::vector<int>& ranks, const Call& call);
   /// Fails a send to a lost rank, which could otherwise succeed without ever waiting. On one host
-  /// it looks for that rank's death at most once each `inspection_period`.
+  /// it looks for that rank's death at most once each inspection period.
   void check_receiver(int peer, const Call& send);
 
   /// Changes this rank's vote.
@@ -150,8 +152,11 @@ class Monitor {
   [[nodiscard]] Cuts& cuts() { return cuts_; }
   [[nodiscard]] const Cuts& cuts() const { return cuts_; }
   [[nodiscard]] const Board& board() const { return board_; }
+  [[nodiscard]] const Survey& survey() const { return survey_; }
 
  private:
+  /// `lost_ranks`, from what is on the board already.
+  [[nodiscard]] std::vector<int> known_lost_ranks() const;
   [[nodiscard]] RankSlot& own() const { return board_.slot(rank_); }
   [[nodiscard]] std::optional<Error> diagnose(const Wait& wait, const PostedWait& posted,
                                               Seconds waited, Seconds limit) const;
@@ -169,6 +174,7 @@ class Monitor {
   std::vector<std::uint64_t> processes_;
   std::shared_ptr<bootstrap::SharedMemory> memory_;
   Board board_;
+  Survey survey_{board_, *memory_, processes_};
   std::uint64_t id_ = 0;
   Counters counters_{board_, rank_};
   LinkMeter links_;

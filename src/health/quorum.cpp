@@ -48,7 +48,7 @@ NoMajority::NoMajority(const Ranks& against)
 void Quorum::read_votes() {
   for (int rank = 0; rank < size_; ++rank) {
     const VoteCell& cell = monitor_.board().slot(rank).vote;
-    if (cell.version() != votes_[rank].version) votes_[rank] = cell.load();
+    if (cell.version() != votes_[rank].version) votes_[rank] = cell.summary_for(self_);
   }
 }
 
@@ -56,8 +56,11 @@ void Quorum::read_losses() {
   const Cuts& cuts = monitor_.cuts();
   std::vector<Presence> presences(size_);
   std::set<int> hosts_in_doubt;
+  const bool is_replica = monitor_.is_replica();
+  if (!is_replica) monitor_.survey().find_ended_ranks();
   for (int rank = 0; rank < size_; ++rank) {
-    presences[rank] = monitor_.presence(rank);
+    if (is_replica || monitor_.board().header().ended.contains(rank))
+      presences[rank] = monitor_.presence(rank);
     if (presences[rank] == Presence::vanished || cuts.separate(self_, rank))
       hosts_in_doubt.insert(cuts.host_of(rank));
   }
@@ -91,8 +94,8 @@ RankBits Quorum::late_ranks() const {
 RankBits Quorum::find_voters() const {
   RankBits voters = ~RankBits{};
   for (int rank = 0; rank < size_; ++rank) {
-    const Vote& vote = votes_[rank];
-    if (vote.superseded == 0) continue;
+    if (votes_[rank].superseded == 0) continue;
+    const Vote vote = monitor_.board().slot(rank).vote.load();
     if (vote.successors[self_]) {
       voters &= vote.successors;
       continue;
@@ -125,9 +128,9 @@ void Quorum::hold_members() {
 }
 
 bool Quorum::stays_out(int rank, std::uint64_t members) const {
-  const Vote& vote = votes_[rank];
+  const VoteSummary& vote = votes_[rank];
   if (monitor_.is_replica()) return vote.dropped != 0 || vote.consents_to == members;
-  return vote.stage != Vote::Stage::voting || vote.members[self_] || votes_[self_].exclusive == 0;
+  return vote.stage != Vote::Stage::voting || vote.includes_reader || votes_[self_].exclusive == 0;
 }
 
 Ranks Quorum::outnumbering(const Ranks& side, const std::function<bool(int)>& counts) const {

@@ -36,7 +36,7 @@ class Quorum {
   void read_votes();
   /// A rank votes before it ends, so this reads the votes too, last.
   void read_losses();
-  [[nodiscard]] const Vote& vote(int rank) const { return votes_[rank]; }
+  [[nodiscard]] const VoteSummary& vote(int rank) const { return votes_[rank]; }
   [[nodiscard]] bool has_ended(int rank) const { return ended_[rank]; }
   [[nodiscard]] std::size_t cuts() const { return cuts_; }
 
@@ -71,7 +71,7 @@ class Quorum {
   const int self_;
   const int size_;
 
-  std::vector<Vote> votes_;
+  std::vector<VoteSummary> votes_;
   RankBits ended_;
   /// Without those that may have carried on first, unheard, or that gave up for lack of a majority.
   RankBits surely_ended_;

@@ -64,7 +64,7 @@ class MembershipAgreement {
   }
 
  private:
-  [[nodiscard]] const Vote& own() const { return quorum_.vote(self_); }
+  [[nodiscard]] const VoteSummary& own() const { return quorum_.vote(self_); }
 
   [[nodiscard]] const Ranks& members() const { return quorum_.members(); }
 
@@ -92,8 +92,8 @@ class MembershipAgreement {
   void wait_until(const std::function<bool(bool)>& done, const std::function<Ranks()>& missing) {
     bool is_due = true;
     const Clock::time_point first_probe = Clock::now() + 5 * inspection_period;
-    poll_until(
-        growing_sleeps,
+    bootstrap::poll_ranks_until(
+        monitor_.board().inspection_period(),
         [&] {
           is_due ? quorum_.read_losses() : quorum_.read_votes();
           return done(std::exchange(is_due, false));
@@ -154,7 +154,8 @@ class MembershipAgreement {
   void propose(bool afresh) {
     const RankBits bits = bits_of(members());
     const bool exclusive = monitor_.any_failed() || quorum_.cuts() > 0;
-    const bool changes = afresh || bits != own().members || exclusive != (own().exclusive != 0);
+    const bool changes = afresh || bits != monitor_.board().slot(self_).vote.load().members ||
+                         exclusive != (own().exclusive != 0);
     std::uint32_t attempt = own().attempt + (changes ? 1 : 0);
     for (const int rank : members()) {
       if (quorum_.vote(rank).stage == Stage::voting)
@@ -173,10 +174,10 @@ class MembershipAgreement {
 
   void compare_lists() {
     for (const int rank : members()) {
-      const Vote& vote = quorum_.vote(rank);
+      const VoteSummary& vote = quorum_.vote(rank);
       // After a failure, one that would drop this rank is a rival, until it has been refused.
       const bool is_rival =
-          vote.stage == Stage::voting && vote.exclusive != 0 && !vote.members[self_];
+          vote.stage == Stage::voting && vote.exclusive != 0 && !vote.includes_reader;
       if (vote.stage == Stage::idle || is_rival || vote.attempt != own().attempt ||
           vote.exclusion == exclusion_)
         continue;
@@ -191,7 +192,7 @@ class MembershipAgreement {
   /// It may not even have reached the others' bootstrap server to tell them.
   void throw_if_a_member_ran_short() const {
     for (const int rank : members()) {
-      const Vote& vote = quorum_.vote(rank);
+      const VoteSummary& vote = quorum_.vote(rank);
       if (vote.stage == Stage::out_of_resources && vote.proposal == last_set_up_) {
         throw ResourceError(concat("shrink: rank ", rank, " ran short of descriptors or memory"),
                             {rank});

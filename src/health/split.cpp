@@ -25,13 +25,13 @@ std::vector<ColorAndKey> gather_on_board(Monitor& monitor, const SplitRequest& r
   const PostedCall& call = request.call;
   const Wait wait{call.number, call.signature, Clock::now(),
                   [&](int rank) { return ballot_of(monitor, rank).round.load() < round; }};
+  int voted = 0;
   const auto all_voted = [&] {
-    for (int rank = 0; rank < monitor.size(); ++rank) {
-      if (wait.awaits(rank)) return false;
-    }
-    return true;
+    while (voted < monitor.size() && !wait.awaits(voted)) ++voted;
+    return voted == monitor.size();
   };
-  poll_until(growing_sleeps, all_voted, [&](Clock::time_point /*start*/) {
+  const auto period = monitor.board().inspection_period();
+  bootstrap::poll_ranks_until(period, all_voted, [&](Clock::time_point /*start*/) {
     check_interrupt();
     request.watch();
     monitor.inspect(wait);
@@ -39,9 +39,11 @@ std::vector<ColorAndKey> gather_on_board(Monitor& monitor, const SplitRequest& r
   });
   monitor.end_wait();
   // A ballot does not say which call it is for.
-  if (const auto mismatch = find_mismatch(monitor.board(), monitor.rank(), call.number)) {
-    monitor.fail(*mismatch);
-    monitor.throw_if_failed();
+  if (monitor.survey().may_disagree_at_split(round)) {
+    if (const auto mismatch = find_mismatch(monitor.board(), monitor.rank(), call.number)) {
+      monitor.fail(*mismatch);
+      monitor.throw_if_failed();
+    }
   }
   std::vector<ColorAndKey> all(monitor.size());
   for (int rank = 0; rank < monitor.size(); ++rank)
@@ -80,8 +82,9 @@ void set_up_child(Monitor& monitor, const SplitRequest& request, const Gossip* g
     // Its ranks are the new communicator's, which the caller will never see. The same loss soon
     // shows in the old one.
     const Clock::time_point limit = deadline_after(Seconds{0.5});
-    poll_until(
-        growing_sleeps, [&] { return !lost_members().empty() || Clock::now() >= limit; },
+    bootstrap::poll_ranks_until(
+        monitor.board().inspection_period(),
+        [&] { return !lost_members().empty() || Clock::now() >= limit; },
         [&](Clock::time_point /*start*/) {
           check_interrupt();
           request.watch();

@@ -10,7 +10,6 @@
 #include "bootstrap/shared_memory.hpp"
 #include "health/board.hpp"
 #include "health/diagnosis.hpp"
-#include "health/liveness.hpp"
 #include "health/naming.hpp"
 #include "health/statistics.hpp"
 #include "util/clock.hpp"
@@ -158,7 +157,7 @@ std::vector<JobStatus> live_jobs() {
     if (header.layout != BoardHeader::current_layout) return;
     if (header.owner == 0 && !shared_boards.insert(header.job).second) return;
     const auto job = read_job({memory.data(), memory.size()}, [&](int rank, int posted_pid) {
-      const std::optional<int> pid = find_lock_holder(memory.fd(), rank);
+      const std::optional<int> pid = memory.lock_holder(rank);
       return !pid && posted_pid == getpid() ? posted_pid : pid;
     });
     // A forked child keeps the board of a job that is over.

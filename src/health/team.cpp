@@ -1,5 +1,7 @@
 #include "health/team.hpp"
 
+#include <algorithm>
+
 #include "health/diagnosis.hpp"
 #include "util/math.hpp"
 
@@ -20,9 +22,10 @@ Team::Team(Monitor& monitor, std::vector<int> members, std::vector<std::uint64_t
 
 std::vector<int> Team::lost_ranks() const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < size(); ++rank) {
-    if (rank != rank_ && is_lost(rank)) ranks.push_back(rank);
+  for (const int rank : monitor_.lost_ranks()) {
+    if (numbers_[rank] >= 0) ranks.push_back(numbers_[rank]);
   }
+  std::ranges::sort(ranks);
   return ranks;
 }
 

@@ -1,8 +1,10 @@
 // What a rank tells the others about its calls to `shrink`.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <bitset>
 #include <cstdint>
 #include <cstring>
@@ -13,9 +15,9 @@ namespace allfold::health {
 
 using RankBits = std::bitset<max_ranks>;
 
-/// All zeroes is a rank that has never called it. A proposal is known by a digest of its attempt
-/// and its members, which is never 0.
-struct Vote {
+/// A vote but for its sets of ranks. All zeroes is a rank that has never called it. A proposal is
+/// known by a digest of its attempt and its members, which is never 0.
+struct VoteHead {
   /// All but `voting` say how its latest call ended.
   enum class Stage : std::uint8_t { idle, voting, lists_differ, refused, out_of_resources };
 
@@ -39,8 +41,17 @@ struct Vote {
   std::array<std::uint64_t, 4> committed;
   /// A checksum of the members of the latest proposal by which it has agreed to be dropped.
   std::uint64_t consents_to;
+};
+
+struct Vote : VoteHead {
   RankBits members;
   RankBits successors;
+};
+
+/// What one rank needs of another's vote.
+struct VoteSummary : VoteHead {
+  /// Whether the reader is among the members.
+  bool includes_reader;
 };
 
 /// A vote that one thread at a time writes while others may read. There are two copies, so a writer
@@ -61,22 +72,38 @@ class VoteCell {
 
   [[nodiscard]] Vote load() const {
     Words words{};
-    for (std::uint32_t writes = writes_.load(), before = writes + 1; writes != before;
-         writes = writes_.load()) {
-      before = writes;
-      for (std::size_t i = 0; i < words.size(); ++i) words[i] = copies_[writes % 2][i].load();
-    }
+    read([&](const Copy& copy) { std::ranges::copy(copy, words.begin()); });
     Vote vote{};
     std::memcpy(static_cast<void*>(&vote), words.data(), sizeof vote);
     return vote;
   }
 
+  [[nodiscard]] VoteSummary summary_for(int reader) const {
+    std::array<std::uint64_t, sizeof(VoteHead) / sizeof(std::uint64_t)> head{};
+    std::uint64_t members = 0;
+    read([&](const Copy& copy) {
+      std::copy_n(copy.begin(), head.size(), head.begin());
+      members = copy[head.size() + reader / 64].load();
+    });
+    return {std::bit_cast<VoteHead>(head), (members >> (reader % 64) & 1U) != 0};
+  }
+
  private:
   static constexpr std::size_t length = sizeof(Vote) / sizeof(std::uint64_t);
   using Words = std::array<std::uint64_t, length>;
+  using Copy = std::array<std::atomic<std::uint64_t>, length>;
+
+  template <class Reader>
+  void read(const Reader& reader) const {
+    for (std::uint32_t writes = writes_.load(), before = writes + 1; writes != before;
+         writes = writes_.load()) {
+      before = writes;
+      reader(copies_[writes % 2]);
+    }
+  }
 
   std::atomic<std::uint32_t> version_, writes_;
-  std::array<std::array<std::atomic<std::uint64_t>, length>, 2> copies_;
+  std::array<Copy, 2> copies_;
 };
 
 }  // namespace allfold::health
