@@ -51,10 +51,9 @@ SingleCopy::SingleCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team
     processes_.clear();
     return;
   }
-  std::uint8_t reads_all = 1;
-  for (int rank = 0; rank < team.size() && reads_all != 0; ++rank)
-    reads_all = read_from(rank, 0, nullptr, 0) ? 1 : 0;
-  offers_ = std::ranges::count(bootstrap.all_gather(reads_all), 0) == 0;
+  // Each rank tries the next. If another refuses it later, that one stages its data.
+  const std::uint8_t reads_next = read_from((team.rank() + 1) % team.size(), 0, nullptr, 0) ? 1 : 0;
+  offers_ = std::ranges::count(bootstrap.all_gather(reads_next), 0) == 0;
 }
 
 bool SingleCopy::read_from(int rank, std::uint64_t address, std::byte* to,
