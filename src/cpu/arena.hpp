@@ -1,5 +1,6 @@
-// The one memory file of a process from which `allocate` serves. Peers get its descriptor at
-// set-up, so a buffer from it is registered with them, and an offset is enough to find it.
+// The one memory file of a process from which `allocate` serves. Peers can map it
+// (peer_arenas.hpp), so a buffer from it is registered with them, and an offset is enough to find
+// it.
 #pragma once
 
 #include <cstddef>

@@ -1,51 +1,14 @@
 #include "cpu/zero_copy.hpp"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <functional>
-#include <map>
 #include <thread>
 
 #include "util/back_off.hpp"
 #include "util/process.hpp"
-#include "util/standard_descriptors.hpp"
 #include "util/text.hpp"
 
 namespace allfold::cpu {
-
-/// An arena as its importers see it. A process has one view of each, for all its communicators.
-class ArenaView {
- public:
-  static std::shared_ptr<ArenaView> of(Descriptor file) {
-    struct stat facts {};
-    if (!file || fstat(file.get(), &facts) != 0) throw_system_error("open a rank's memory");
-    auto& [mutex, views] = per_process<Guarded<std::map<ino_t, std::weak_ptr<ArenaView>>>>();
-    const std::lock_guard lock(mutex);
-    std::erase_if(views, [](const auto& entry) { return entry.second.expired(); });
-    std::shared_ptr<ArenaView> view = views[facts.st_ino].lock();
-    if (!view) views[facts.st_ino] = view = std::make_shared<ArenaView>(std::move(file));
-    return view;
-  }
-
-  explicit ArenaView(Descriptor file) : file_(std::move(file)) {}
-
-  /// All of the file as it is now.
-  std::shared_ptr<const Mapping> map() {
-    const std::lock_guard lock(mutex_);
-    const std::uint64_t bytes = file_size(file_.get());
-    if (bytes > mapping_->size())
-      mapping_ = std::make_shared<Mapping>(file_.get(), 0, bytes, Mapping::Access::read);
-    return mapping_;
-  }
-
- private:
-  Descriptor file_;
-  std::mutex mutex_;
-  std::shared_ptr<const Mapping> mapping_ = std::make_shared<Mapping>();
-};
-
 namespace {
 
 /// Marks a handle that is an offset in the exporter's arena. Any other is an address.
@@ -113,23 +76,13 @@ ZeroCopy::ZeroCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team,
       one_process_(std::ranges::count(bootstrap.processes(), process_token()) == team.size()),
       single_copy_(bootstrap, team, !one_process_ && plan::cpu_may_use_single_copy(topology),
                    topology.forced.protocol == Protocol::direct),
-      peers_(team.size()) {
-  if (one_process_) return;
-  arena_ = SharedArena::of_this_process();
-  if (std::ranges::count(bootstrap.processes(), process_token()) > 1) {
-    const StandardDescriptorGuard guard;
-    const auto own = ArenaView::of(Descriptor{fcntl(arena_->fd(), F_DUPFD_CLOEXEC, 0)});
-    for (ImportedArena& peer : peers_) peer.arena = own;
-  }
-  bootstrap.share_descriptors(arena_->fd(), [&](int rank, Descriptor file) {
-    peers_[rank].arena = ArenaView::of(std::move(file));
-  });
-}
+      arenas_(bootstrap, team),
+      mappings_(team.size()) {}
 
 BufferHandle ZeroCopy::make_handle(const void* data, std::size_t bytes, bool within_process) const {
   if (bytes == 0) return 0;
   if (within_process) return reinterpret_cast<BufferHandle>(data);
-  const auto offset = arena_->offset_of(data, bytes);
+  const auto offset = arenas_.offset_of(data, bytes);
   return offset ? arena_bit | *offset : 0;
 }
 
@@ -162,10 +115,10 @@ const std::byte* ZeroCopy::import_bytes(int exporter, BufferHandle handle, std::
                                         std::size_t bytes) {
   if ((handle & arena_bit) == 0 && team_.same_process(exporter))
     return reinterpret_cast<const std::byte*>(handle) + offset;
-  auto& [arena, mapping] = peers_[exporter];
+  std::shared_ptr<const Mapping>& mapping = mappings_[exporter];
   const std::uint64_t start = handle ^ arena_bit;
   if (mapping && covers(*mapping, start, offset, bytes)) return mapping->data() + start + offset;
-  if (arena) mapping = arena->map();
+  mapping = arenas_.map(exporter);
   if (mapping && covers(*mapping, start, offset, bytes)) return mapping->data() + start + offset;
   const int rank = team_.in_communicator(exporter);
   throw MismatchError(concat("rank ", rank, " registered memory that it does not have"), {rank});

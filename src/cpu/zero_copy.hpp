@@ -7,8 +7,8 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/arena.hpp"
 #include "cpu/copy.hpp"
+#include "cpu/peer_arenas.hpp"
 #include "cpu/scratch.hpp"
 #include "cpu/single_copy.hpp"
 #include "health/team.hpp"
@@ -16,8 +16,6 @@
 #include "util/fence.hpp"
 
 namespace allfold::cpu {
-
-class ArenaView;
 
 class ZeroCopy {
  public:
@@ -78,11 +76,6 @@ class ZeroCopy {
   void revoke_exports() const;
 
  private:
-  struct ImportedArena {
-    std::shared_ptr<ArenaView> arena;
-    std::shared_ptr<const Mapping> mapping;
-  };
-
   /// Sets the flag that exporters wait for, and returns it.
   [[nodiscard]] std::atomic<std::uint32_t>& begin_reading(const Call& call) const;
   void fail_if_exporter_failed(const Call& call) const;
@@ -97,8 +90,9 @@ class ZeroCopy {
   const std::atomic<std::uint32_t>& failures_;
   bool one_process_;
   SingleCopy single_copy_;
-  std::shared_ptr<SharedArena> arena_;
-  std::vector<ImportedArena> peers_;
+  PeerArenas arenas_;
+  /// By rank, as much of its arena as this one has mapped.
+  std::vector<std::shared_ptr<const Mapping>> mappings_;
 };
 
 }  // namespace allfold::cpu
