@@ -20,8 +20,8 @@ Bootstrap::Bootstrap(const Rendezvous& rendezvous, Seconds timeout, Watch watch,
 
 Bootstrap::~Bootstrap() = default;
 
-bool Bootstrap::spans_hosts() const { return !discovery_->client().is_local(); }
-const Address& Bootstrap::address() const { return discovery_->client().address(); }
+bool Bootstrap::spans_hosts() const { return discovery_->spans_hosts(); }
+const Address& Bootstrap::address() const { return discovery_->address(); }
 const UniqueId& Bootstrap::id() const { return discovery_->id(); }
 std::uint64_t Bootstrap::hash() const { return discovery_->ranks().front().nonce; }
 void Bootstrap::finish() { discovery_->client().finish(); }
@@ -62,12 +62,7 @@ void Bootstrap::on_this_host(const std::function<void(Bootstrap&)>& steps) {
 }
 
 Descriptor Bootstrap::pass_descriptor(int from, int fd) {
-  if (size() == 1) return {};
-  Client& client = discovery_->client();
-  client.exchange({}, from == rank_ ? fd : -1);
-  Descriptor received = client.take_file();
-  if (!received) throw lost_in_set_up(from);
-  return received;
+  return discovery_->host_client().pass_file(from, fd);
 }
 
 void Bootstrap::share_descriptors(int fd, const std::function<void(int, Descriptor)>& take) {

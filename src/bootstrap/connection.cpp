@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
 
 #include "core/signature.hpp"
 #include "util/posix.hpp"
@@ -18,9 +17,6 @@ namespace {
 using Length = std::uint32_t;
 
 constexpr int socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
-
-/// Room for the control message that carries one descriptor.
-using FileSpace = std::array<std::byte, CMSG_SPACE(sizeof(int))>;
 
 bool must_try_again() { return errno == EAGAIN || errno == EINTR; }
 
@@ -81,15 +77,6 @@ Connection Connection::open(SocketAddress address) {
     connection.socket_ = {};
   }
   return connection;
-}
-
-std::pair<Connection, Connection> Connection::open_pair() {
-  std::array<int, 2> ends{};
-  Socket first([&] {
-    return socketpair(AF_UNIX, SOCK_STREAM | socket_flags, 0, ends.data()) == 0 ? ends[0] : -1;
-  });
-  if (!first) throw_system_error("open a socket");
-  return {Connection{std::move(first), true}, Connection{Socket([&] { return ends[1]; }), true}};
 }
 
 Connection::Connection(Socket socket, bool is_local)
@@ -164,19 +151,7 @@ void Connection::note_error() {
 
 void Connection::flush(int file) {
   if (flushed()) return;
-  iovec payload{outgoing_.data(), outgoing_.size()};
-  msghdr header{nullptr, 0, &payload, 1, nullptr, 0, 0};
-  alignas(cmsghdr) FileSpace space{};
-  if (file >= 0) {
-    header.msg_control = space.data();
-    header.msg_controllen = space.size();
-    cmsghdr* control = CMSG_FIRSTHDR(&header);
-    control->cmsg_level = SOL_SOCKET;
-    control->cmsg_type = SCM_RIGHTS;
-    control->cmsg_len = CMSG_LEN(sizeof file);
-    std::memcpy(CMSG_DATA(control), &file, sizeof file);
-  }
-  const ssize_t sent = sendmsg(socket_.get(), &header, MSG_NOSIGNAL);
+  const ssize_t sent = send_with_file(socket_.get(), outgoing_, file);
   if (sent < 0 && is_local_ && !peer_has_gone() && (file >= 0 || !must_try_again())) {
     outgoing_.clear();
     throw_system_error("send to another rank");
@@ -189,29 +164,13 @@ void Connection::flush(int file) {
 ssize_t Connection::read_up_to(std::size_t size) {
   const std::size_t have = incoming_.size();
   incoming_.resize(size);
-  iovec payload{&incoming_[have], size - have};
-  alignas(cmsghdr) FileSpace space{};
-  msghdr header{nullptr, 0, &payload, 1, space.data(), space.size(), 0};
-  ssize_t got = recvmsg(socket_.get(), &header, MSG_CMSG_CLOEXEC);
-  // A kernel may report the end of a Unix socket once ahead of the peer's last message.
-  if (is_local_ && (got == 0 || (got < 0 && peer_has_gone()))) {
-    header.msg_controllen = space.size();
-    got = recvmsg(socket_.get(), &header, MSG_CMSG_CLOEXEC);
-  }
+  const std::span room = std::span{incoming_}.subspan(have);
+  const ssize_t got = is_local_ ? file_.receive(socket_.get(), room)
+                                : recv(socket_.get(), room.data(), room.size(), 0);
   incoming_.resize(have + std::max<ssize_t>(got, 0));
   if (got < 0 && is_local_ && !peer_has_gone() && !must_try_again())
     throw_system_error("receive from another rank");
   if (got < 0) note_error();
-  if (got <= 0 || !is_local_) return got;
-  has_missed_file_ |= (header.msg_flags & MSG_CTRUNC) != 0;
-  const cmsghdr* control = CMSG_FIRSTHDR(&header);
-  if (control == nullptr || control->cmsg_type != SCM_RIGHTS) return got;
-  // Padding leaves room for a second descriptor; if a peer sends one, the first is closed.
-  for (std::size_t at = 0; CMSG_LEN(at + sizeof(int)) <= control->cmsg_len; at += sizeof(int)) {
-    int fd = -1;
-    std::memcpy(&fd, CMSG_DATA(control) + at, sizeof fd);
-    file_ = Descriptor{fd};
-  }
   return got;
 }
 
@@ -238,14 +197,6 @@ std::optional<std::vector<std::byte>> Connection::receive_frame() {
 void Connection::close() {
   socket_ = {};
   outgoing_.clear();
-}
-
-Descriptor Connection::take_file() {
-  if (std::exchange(has_missed_file_, false) && !file_) {
-    errno = EMFILE;
-    throw_system_error("receive another rank's memory");
-  }
-  return std::move(file_);
 }
 
 ListeningSocket::ListeningSocket(std::uint16_t port, bool loopback_only) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "bootstrap/address.hpp"
+#include "bootstrap/descriptor_passing.hpp"
 #include "bootstrap/messages.hpp"
 #include "util/clock.hpp"
 #include "util/posix.hpp"
@@ -33,8 +34,6 @@ class Connection {
 
   /// Messages can be sent at once. If it cannot be made, it ends.
   static Connection open(SocketAddress address);
-  /// Both ends of a Unix socket.
-  static std::pair<Connection, Connection> open_pair();
 
   Connection() = default;
   Connection(Socket socket, bool is_local);
@@ -63,7 +62,7 @@ class Connection {
   /// caller needs a `StandardDescriptorGuard`.
   std::optional<Message> receive() { return receive_as<Message>(); }
   /// The file that was received last, or none. Throws if this process had no descriptor for it.
-  Descriptor take_file();
+  Descriptor take_file() { return file_.take(); }
 
   /// The same for the messages of another protocol.
   void send_frame(std::span<const std::byte> frame, int file = -1);
@@ -78,7 +77,7 @@ class Connection {
 
  private:
   std::optional<std::vector<std::byte>> receive_frame();
-  /// Reads until `incoming_` has at most `size` bytes. Returns what `recvmsg` does.
+  /// Reads until `incoming_` has at most `size` bytes. Returns what `recv` does.
   ssize_t read_up_to(std::size_t size);
   void flush(int file = -1);
   void note_error();
@@ -89,8 +88,7 @@ class Connection {
   std::vector<std::byte> outgoing_;
   /// One message at most, after its length.
   std::vector<std::byte> incoming_;
-  Descriptor file_;
-  bool has_missed_file_ = false;
+  ReceivedFile file_;
   int error_ = 0;
   /// Until when a reset counts as one after silence.
   Clock::time_point in_doubt_until_{};

@@ -109,7 +109,7 @@ void Discovery::introduce(Client& client, const Rendezvous& rendezvous) {
     id_ = derive_id(rendezvous.id, concat("communicator ", ranks_.front().nonce));
     secret_checks_.clear();
     head_search_.reset();
-    if (client.is_local() && tcp_) tcp_->withdraw();
+    if (local_ && tcp_) tcp_->withdraw();
     require_equal(ranks_, &Introduction::secret,
                   " hold the same unique id, but their secrets differ; give every rank the same "
                   "ALLFOLD_SECRET, and each job an id of its own");

@@ -10,10 +10,11 @@
 #include <optional>
 #include <vector>
 
-#include "bootstrap/client.hpp"
 #include "bootstrap/head_search.hpp"
+#include "bootstrap/host_client.hpp"
 #include "bootstrap/interface_wait.hpp"
 #include "bootstrap/secret_check.hpp"
+#include "bootstrap/tcp_client.hpp"
 #include "util/back_off.hpp"
 
 namespace allfold::bootstrap {
@@ -45,8 +46,15 @@ class Discovery {
   Discovery& operator=(const Discovery&) = delete;
   ~Discovery() = default;
 
-  /// It is on a Unix socket unless the ranks span hosts.
-  [[nodiscard]] Client& client() { return local_ ? *local_ : *tcp_; }
+  [[nodiscard]] bool spans_hosts() const { return !local_; }
+  [[nodiscard]] Client& client() { return local_ ? static_cast<Client&>(*local_) : *tcp_; }
+  /// Unless the ranks span hosts.
+  [[nodiscard]] HostClient& host_client() { return local_.value(); }
+  /// If they do: this rank's address, as the server sees it.
+  [[nodiscard]] const Address& address() const {
+    static constexpr Address none{};
+    return local_ ? none : tcp_->address();
+  }
   [[nodiscard]] const std::vector<Introduction>& ranks() const { return ranks_; }
   /// The same on all ranks. Unlike the caller's id, it is never used for a second communicator.
   [[nodiscard]] const UniqueId& id() const { return id_; }
@@ -78,10 +86,10 @@ class Discovery {
 
   /// Both are set once the way to the TCP server is known.
   std::optional<Rendezvous> tcp_rendezvous_;
-  std::optional<Client> tcp_;
+  std::optional<TcpClient> tcp_;
   Clock::time_point first_tcp_try_;
   bool has_seen_other_hosts_ = false;
-  std::optional<Client> local_;
+  std::optional<HostClient> local_;
 
   /// Empty until all ranks have arrived.
   std::vector<Introduction> ranks_;

@@ -35,6 +35,21 @@ Hello hello_of(const UniqueId& id, int size, int rank, std::uint64_t host) {
   return {handler_name(id), {}, 0, protocol_version, size, rank, host, process_token()};
 }
 
+std::optional<Error> find_conflict(const Hello& first, const Hello& hello, bool is_rank_taken) {
+  const auto differ = [&](const char* what, std::uint64_t of_first, std::uint64_t of_new) {
+    std::vector<int> ranks{std::min(first.rank, hello.rank), std::max(first.rank, hello.rank)};
+    if (first.rank == hello.rank) ranks.pop_back();
+    return MismatchError(
+        concat("set-up: rank ", first.rank, what, of_first, ", rank ", hello.rank, what, of_new),
+        ranks);
+  };
+  if (hello.version != first.version)
+    return differ(" runs an Allfold with protocol ", first.version, hello.version);
+  if (hello.size != first.size) return differ(" passed size ", first.size, hello.size);
+  if (!is_rank_taken) return std::nullopt;
+  return MismatchError(concat("set-up: two callers claim to be rank ", hello.rank), {hello.rank});
+}
+
 Connector::Connector(const UniqueId& id, const Hello& hello) : id_(id), hello_(hello) {
   candidates_.push_back({local_address_of(id)});
 }
@@ -170,29 +185,34 @@ std::vector<const ListeningSocket*> Acceptor::sockets() const {
   return all;
 }
 
+bool Acceptor::has_room() const {
+  return unauthenticated_.size() < capacity_ ||
+         Clock::now() - unauthenticated_.front().since >= patience_;
+}
+
 // It takes only some at a time, so that a flood leaves each connection time to answer.
 void Acceptor::accept() {
   for (const ListeningSocket* socket : sockets()) {
-    for (std::size_t turn = 0; turn < capacity_ / 4; ++turn) {
+    for (std::size_t turn = 0; turn < capacity_ / 4 && has_room(); ++turn) {
       Connection connection = socket->accept();
       if (!connection) break;
       const Challenge challenge{random_word()};
       connection.send(challenge);
       if (unauthenticated_.size() == capacity_) unauthenticated_.pop_front();
-      unauthenticated_.emplace_back(std::move(connection), challenge.nonce);
+      unauthenticated_.push_back({std::move(connection), challenge.nonce, Clock::now()});
     }
   }
 }
 
 void Acceptor::serve() {
-  for (auto& [connection, challenge] : unauthenticated_) {
+  for (auto& [connection, challenge, since] : unauthenticated_) {
     const auto message = connection.receive();
     if (!message) continue;
     if (const auto* hello = std::get_if<Hello>(&*message))
       admit(std::move(connection), challenge, *hello);
     connection = {};
   }
-  std::erase_if(unauthenticated_, [](const auto& each) { return !each.first; });
+  std::erase_if(unauthenticated_, [](const auto& each) { return !each.connection; });
   for (const auto& [name, service] : services_) service.handler->serve();
 }
 
@@ -207,9 +227,11 @@ void Acceptor::admit(Connection connection, std::uint64_t challenge, const Hello
   handler->admit(std::move(connection), hello);
 }
 
-void Acceptor::add_events(std::vector<pollfd>& events) const {
-  for (const ListeningSocket* socket : sockets()) events.push_back(socket->event());
-  for (const auto& [connection, challenge] : unauthenticated_) events.push_back(connection.event());
+void Acceptor::add_events(std::vector<pollfd>& events, bool accepts) const {
+  if (accepts && has_room()) {
+    for (const ListeningSocket* socket : sockets()) events.push_back(socket->event());
+  }
+  for (const Stranger& each : unauthenticated_) events.push_back(each.connection.event());
   for (const auto& [name, service] : services_) service.handler->add_events(events);
 }
 

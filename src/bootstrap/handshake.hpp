@@ -16,6 +16,10 @@ namespace allfold::bootstrap {
 /// A rank's `Hello`, but for the proof and the nonce.
 Hello hello_of(const UniqueId& id, int size, int rank, std::uint64_t host = 0);
 
+/// The error if a caller differs from the `first` in its release or its size, or another has its
+/// rank.
+std::optional<Error> find_conflict(const Hello& first, const Hello& hello, bool is_rank_taken);
+
 /// The connecting end. It tries all addresses side by side, so a dead end delays nothing.
 class Connector {
  public:
@@ -97,8 +101,9 @@ class ConnectionHandler {
 class Acceptor {
  public:
   /// It keeps at most `capacity` connections that have yet to prove themselves. The oldest gives
-  /// way, so stray connections cannot keep a rank out.
-  explicit Acceptor(std::size_t capacity) : capacity_(capacity) {}
+  /// way, so stray connections cannot keep a rank out; but only once it has had `patience`.
+  explicit Acceptor(std::size_t capacity, Clock::duration patience = {})
+      : capacity_(capacity), patience_(patience) {}
 
   /// Replaces any earlier handler of the id. Several ids may share a socket.
   void add(const UniqueId& id, std::shared_ptr<ConnectionHandler> handler,
@@ -111,22 +116,31 @@ class Acceptor {
   void accept();
   /// Admits those that have answered, and lets every handler serve.
   void serve();
-  void add_events(std::vector<pollfd>& events) const;
+  /// `accepts` says whether the caller will `accept`.
+  void add_events(std::vector<pollfd>& events, bool accepts = true) const;
 
  private:
+  struct Stranger {
+    Connection connection;
+    /// The nonce that it was sent, and when.
+    std::uint64_t challenge;
+    Clock::time_point since;
+  };
+
   struct Service {
     UniqueId id;
     std::shared_ptr<ConnectionHandler> handler;
     std::shared_ptr<ListeningSocket> socket;
   };
 
+  [[nodiscard]] bool has_room() const;
   [[nodiscard]] std::vector<const ListeningSocket*> sockets() const;
   void admit(Connection connection, std::uint64_t challenge, const Hello& hello);
 
   std::size_t capacity_;
+  Clock::duration patience_;
   std::map<Digest, Service> services_;
-  /// Each with the nonce of its challenge.
-  std::deque<std::pair<Connection, std::uint64_t>> unauthenticated_;
+  std::deque<Stranger> unauthenticated_;
 };
 
 // A process's TCP ports. One thread runs the handshake on them and serves their handlers. The

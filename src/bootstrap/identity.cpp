@@ -24,7 +24,7 @@ enum class IdKind : std::uint8_t { random, job, address };
 
 struct IdLayout {
   /// The last byte changes with this layout, and with `protocol_version`.
-  static constexpr std::array<char, 8> expected_magic{'a', 'l', 'l', 'f', 'o', 'l', 'd', 3};
+  static constexpr std::array<char, 8> expected_magic{'a', 'l', 'l', 'f', 'o', 'l', 'd', 4};
 
   std::array<char, 8> magic = expected_magic;
   Digest secret{};

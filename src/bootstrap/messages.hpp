@@ -18,7 +18,7 @@ namespace allfold::bootstrap {
 
 /// Changes whenever ranks of different releases could no longer work together, along with the
 /// version in a unique id.
-inline constexpr std::uint64_t protocol_version = 6;
+inline constexpr std::uint64_t protocol_version = 7;
 
 inline constexpr std::size_t max_data_bytes = 16 << 10;
 inline constexpr std::size_t max_message_bytes = 20 << 10;
@@ -60,7 +60,8 @@ struct Admission {
   std::uint64_t reserved = 0;
 };
 
-/// One rank's record, or a part of the list of all ranks' records.
+/// One rank's record, or a part of the list of all ranks' records. On one host, the key of the
+/// `RoundFiles`, with one end of their queue.
 struct Data {
   void write(std::vector<std::byte>& out) const { put_items(out, bytes); }
   static Data read(ByteReader& in) { return {in.get_rest<std::vector<std::byte>>(max_data_bytes)}; }

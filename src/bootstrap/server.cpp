@@ -8,33 +8,14 @@
 #include "bootstrap/devices.hpp"
 #include "core/signature.hpp"
 #include "util/process.hpp"
-#include "util/text.hpp"
 
 namespace allfold::bootstrap {
-namespace {
-
-/// How long a server on one host, once it knows that set-up must fail, waits for more ranks to
-/// tell. Those that come later find nobody.
-constexpr std::chrono::milliseconds time_for_stragglers{500};
-
-}  // namespace
-
-// An id may be used again at once, and its next ranks must not be taken for these.
-bool Server::is_open() const {
-  return is_local_ ? !failure_ && arrivals_ < expected_arrivals_ : !is_over_;
-}
 
 void Server::admit(Connection connection, const Hello& hello) {
   connection.end_after_silence(silence_);
-  ++arrivals_;
-  expected_arrivals_ = std::max(expected_arrivals_, hello.size);
-  if (!clients_.empty() && !failure_ && !conflict_) {
-    conflict_ = conflict_with(hello);
-    conflict_found_ = Clock::now();
-  }
+  if (!clients_.empty() && !failure_ && !conflict_) conflict_ = conflict_with(hello);
   ServerStatus status = status_;
-  if (is_local_ ? clients_.empty() : hello.process == process_token())
-    status.server_rank = static_cast<std::int16_t>(hello.rank);
+  if (hello.process == process_token()) status.server_rank = static_cast<std::int16_t>(hello.rank);
   if (!clients_.empty() && hello.host != clients_.front().hello.host) status.spans_hosts = 1;
   update_status(status);
   connection.send(status);
@@ -43,28 +24,10 @@ void Server::admit(Connection connection, const Hello& hello) {
 }
 
 std::optional<Error> Server::conflict_with(const Hello& hello) const {
-  const Hello& first = clients_.front().hello;
-  const auto differ = [&](const char* what, std::uint64_t of_first, std::uint64_t of_new) {
-    std::vector<int> ranks{std::min(first.rank, hello.rank), std::max(first.rank, hello.rank)};
-    if (first.rank == hello.rank) ranks.pop_back();
-    return MismatchError(
-        concat("set-up: rank ", first.rank, what, of_first, ", rank ", hello.rank, what, of_new),
-        ranks);
-  };
-  if (hello.version != first.version)
-    return differ(" runs an Allfold with protocol ", first.version, hello.version);
-  if (hello.size != first.size) return differ(" passed size ", first.size, hello.size);
   const auto has_same_rank = [&](const AdmittedRank& client) {
     return client.hello.rank == hello.rank;
   };
-  if (std::ranges::none_of(clients_, has_same_rank)) return std::nullopt;
-  return MismatchError(concat("set-up: two callers claim to be rank ", hello.rank), {hello.rank});
-}
-
-bool Server::must_report_conflict() const {
-  if (!conflict_) return false;
-  if (!is_local_) return status_.spans_hosts != 0;
-  return arrivals_ >= expected_arrivals_ || Clock::now() >= conflict_found_ + time_for_stragglers;
+  return find_conflict(clients_.front().hello, hello, std::ranges::any_of(clients_, has_same_rank));
 }
 
 void Server::serve() {
@@ -76,7 +39,7 @@ void Server::serve() {
   for (AdmittedRank& client : clients_) {
     if ((event++)->revents != 0) receive_from(client);
   }
-  if (must_report_conflict()) fail(*conflict_);
+  if (conflict_ && status_.spans_hosts != 0) fail(*conflict_);
   clients_.remove_if([](const AdmittedRank& client) { return !client.connection; });
   if (clients_.empty()) conflict_.reset();
 
@@ -98,9 +61,8 @@ void Server::receive_from(AdmittedRank& client) {
     const auto* notice = std::get_if<ClientNotice>(&*message);
     if (auto* data = std::get_if<Data>(&*message); data != nullptr && !client.record) {
       client.record = std::move(data->bytes);
-      if (Descriptor file = client.connection.take_file()) file_ = std::move(file);
       // A client sends a record over TCP only if it knows that it has to.
-      if (!is_local_) update_status({1, status_.server_rank, status_.lost_rank});
+      update_status({1, status_.server_rank, status_.lost_rank});
     } else if (const auto* overdue = std::get_if<Overdue>(&*message)) {
       if (auto late = missing_ranks(); conflict_ || !late.empty())
         give_up(late_for_set_up(std::move(late), Seconds{overdue->seconds}));
@@ -116,7 +78,7 @@ void Server::receive_from(AdmittedRank& client) {
     }
   }
   if (client.connection || is_over_) return;
-  if (is_local_ || status_.spans_hosts != 0) return give_up(lost_in_set_up(rank));
+  if (status_.spans_hosts != 0) return give_up(lost_in_set_up(rank));
   if (has_met_on_host) return lost_.clear();
   lost_.push_back(rank);
 }
@@ -153,18 +115,16 @@ void Server::send_addresses() {
 void Server::finish_round() {
   if (std::exchange(is_first_round_, false)) {
     clients_.sort([](const auto& a, const auto& b) { return a.hello.rank < b.hello.rank; });
-    if (!is_local_) send_addresses();
+    send_addresses();
   }
   is_over_ = is_last_round_;
   std::vector<std::byte> records;
   for (AdmittedRank& client : clients_)
     put_list(records, *std::exchange(client.record, std::nullopt), max_data_bytes);
-  const Descriptor file = std::move(file_);
   for (std::size_t start = 0; start <= records.size(); start += max_data_bytes) {
     const std::size_t end = std::min(start + max_data_bytes, records.size());
     const Message part = Data{{records.data() + start, records.data() + end}};
-    for (AdmittedRank& client : clients_)
-      client.connection.send(part, start == 0 ? file.get() : -1);
+    for (AdmittedRank& client : clients_) client.connection.send(part);
   }
 }
 
@@ -172,10 +132,6 @@ void Server::fail(const Error& error) {
   if (failure_) return;
   failure_ = error;
   for (AdmittedRank& client : clients_) client.connection.send(SetUpFailure{error});
-}
-
-bool Server::flushed() const {
-  return std::ranges::all_of(clients_, &Connection::flushed, &AdmittedRank::connection);
 }
 
 void Server::add_events(std::vector<pollfd>& events) const {

@@ -1,9 +1,6 @@
-// The bootstrap server of one communicator. It works in rounds: once every client has sent a
-// record, it sends all the records to each, with the descriptor that one of them may have added.
-//
-// On one host it listens on a Unix socket, and the first rank to arrive runs it inside its own
-// waits. So no rank has to come before another, and no thread is needed. Across hosts it listens on
-// TCP, and runs on the listener thread of the process that the unique id names.
+// The bootstrap server of a communicator that may span hosts. It works in rounds: once every client
+// has sent a record, it sends all the records to each. It listens on TCP, and runs on the listener
+// thread of the process that the unique id names.
 #pragma once
 
 #include <list>
@@ -17,20 +14,13 @@ namespace allfold::bootstrap {
 
 class Server final : public ConnectionHandler {
  public:
-  /// For a Unix socket. Its first client is the rank that runs it.
-  Server() : is_local_(true) {}
-  /// For TCP. A client is lost after `silence` without an answer from its host.
+  /// A client is lost after `silence` without an answer from its host.
   explicit Server(Seconds silence) : silence_(silence) {}
 
-  [[nodiscard]] bool is_open() const override;
+  [[nodiscard]] bool is_open() const override { return !is_over_; }
   void admit(Connection connection, const Hello& hello) override;
   void serve() override;
   void add_events(std::vector<pollfd>& events) const override;
-
-  /// Whether the kernel has all that it has sent.
-  [[nodiscard]] bool flushed() const;
-  /// Fails set-up on every client, unless it has failed already.
-  void fail(const Error& error);
 
  private:
   struct AdmittedRank {
@@ -41,27 +31,21 @@ class Server final : public ConnectionHandler {
   };
 
   [[nodiscard]] std::optional<Error> conflict_with(const Hello& hello) const;
-  [[nodiscard]] bool must_report_conflict() const;
   [[nodiscard]] std::vector<int> missing_ranks() const;
   void receive_from(AdmittedRank& client);
   void update_status(const ServerStatus& status);
   void send_addresses();
   void finish_round();
+  /// Fails set-up on every client, unless it has failed already.
+  void fail(const Error& error);
   /// A conflict is the better explanation of whatever goes wrong after it.
   void give_up(const Error& error) { fail(conflict_.value_or(error)); }
 
-  bool is_local_ = false;
   Seconds silence_{};
   std::list<AdmittedRank> clients_;
   ServerStatus status_;
-  int arrivals_ = 0;
-  /// The largest size that a client has passed.
-  int expected_arrivals_ = 1;
-  /// The descriptor of the current round.
-  Descriptor file_;
   /// Two clients disagree on the size or the version, or have the same rank.
   std::optional<Error> conflict_;
-  Clock::time_point conflict_found_;
   std::optional<Error> failure_;
   /// The ranks that have disconnected and have not come back, in the order in which they left.
   std::vector<int> lost_;
