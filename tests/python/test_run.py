@@ -46,6 +46,12 @@ def test_variables_and_labels():
     assert len(bytes.fromhex(unique_id)) == 128
 
 
+def test_labels_need_no_higher_soft_limit_of_descriptors():
+    run = [*ALLFOLD, "run", "-n", "40", *shell("ulimit -Sn")]
+    ended = finish([*shell('ulimit -Sn 64; exec "$@"'), "sh", *run])
+    assert [line.split()[1] for line in ended.stdout.splitlines()] == ["64"] * 40
+
+
 def test_long_and_binary_lines_stay_whole():
     script = "import os; [os.write(1, b'\\xff' * 100000 + b'\\n') for _ in range(20)]"
     lines = launch(3, sys.executable, "-c", script, text=False).stdout.splitlines()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import resource
 import subprocess
 
 from allfold import get_unique_id
@@ -20,6 +21,10 @@ class Job:
     rank_variables: tuple[str, ...] = ()
     #: How many failed ranks are replaced.
     replacements: int = 0
+    #: The ranks keep the caller's, although the supervisor raises its own.
+    descriptor_limits: tuple[int, int] = dataclasses.field(
+        default_factory=lambda: resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
 
     def environment(self) -> dict[str, str]:
         """What all ranks share, with a new unique id."""
@@ -44,6 +49,7 @@ class Job:
         def prepare() -> None:
             os.setpgid(0, 0)
             die_with(supervisor)
+            resource.setrlimit(resource.RLIMIT_NOFILE, self.descriptor_limits)
 
         output = subprocess.PIPE if self.labels else None
         rank_variables = ("ALLFOLD_RANK", "ALLFOLD_LOCAL_RANK", *self.rank_variables)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import os
+import resource
 import select
 import signal
 import subprocess
@@ -86,6 +87,10 @@ class Supervisor:
         return self._conclude()
 
     def _start_ranks(self) -> None:
+        # Labelled output takes two pipes for each rank.
+        most = self._job.descriptor_limits[1]
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         for index in range(self._job.size):
             self._start_rank(index, is_replacement=False)
             # Starting thousands takes minutes, and whoever asked for too many must be able to stop.
