@@ -37,10 +37,10 @@ int main(int count, char** arguments) try {
   std::vector<std::vector<StepCost>> costs;
   for (const std::string& job : jobs) {
     const std::size_t slash = job.find('/');
-    costs.push_back(allfold::scale::run_job(
-        {.ranks = std::stoi(job),
-         .hosts = slash == job.npos ? 1 : std::stoi(job.substr(slash + 1)),
-         .idle_seconds = idle_seconds}));
+    costs.push_back(
+        allfold::scale::run_job({.ranks = std::stoi(job),
+                                 .hosts = slash == job.npos ? 1 : std::stoi(job.substr(slash + 1)),
+                                 .idle_seconds = idle_seconds}));
   }
   print_table("Wall time, ms", 1, jobs, costs, [](auto& cost) { return 1e3 * cost.seconds; });
   print_table("CPU time of all ranks, ms", 1, jobs, costs,

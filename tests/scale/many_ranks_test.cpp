@@ -1,0 +1,149 @@
+// What changes with the number of ranks on a host: beyond 8 they open each other's memory through
+// /proc, beyond 16 they take turns to inspect each other, and beyond 64 they queue at set-up.
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+
+#include "scale/job.hpp"
+#include "support/exercises.hpp"
+#include "support/ranks.hpp"
+
+namespace allfold::test {
+namespace {
+
+constexpr int ranks_using_proc = 9;
+constexpr int ranks_taking_turns = 18;
+
+std::ptrdiff_t descriptors() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+}
+
+TEST(ManyRanks, HoldNoMoreDescriptorsThanFewAndNeedFewerThanTheirNumber) {
+  const auto few = scale::run_job({.ranks = 18});
+  const auto many = scale::run_job({.ranks = 200, .descriptor_limit = 170});
+  for (std::size_t step = 0; step < few.size(); ++step)
+    EXPECT_EQ(many[step].descriptors, few[step].descriptors) << few[step].name;
+}
+
+TEST(ManyRanks, NameOneThatNeverComesToSetUp) {
+  const UniqueId id = UniqueId::generate_local();
+  in_parallel(ranks_taking_turns - 1, [&](int rank) {
+    const Error error = expect_error<TimeoutError>(
+        [&] { return Communicator(ranks_taking_turns, rank, id, cpu(rank == 3 ? 1 : 60)); });
+    EXPECT_EQ(error.ranks(), std::vector{ranks_taking_turns - 1});
+  });
+}
+
+TEST(ManyRanks, FindAMismatchWhileAnotherIsLate) {
+  const auto failures = shared<std::atomic<int>>();
+  on_processes(ranks_taking_turns, [&](Communicator& comm) {
+    if (comm.rank() == 0) return wait_until([&] { return *failures == comm.size() - 1; });
+    std::vector<float> data(comm.rank() == 7 ? 9 : 10);
+    expect_error<MismatchError>([&] { comm.all_reduce(data, Op::sum); }, {"rank 7 passed"});
+    ++*failures;
+  });
+}
+
+TEST(ManyRanks, FindASplitThatMeetsAnotherCall) {
+  on_processes(ranks_taking_turns, [](Communicator& comm) {
+    const auto call = [&] {
+      return comm.rank() == 5 ? comm.grow(comm.size() + 1, std::nullopt)
+                              : comm.split(comm.rank() % 2, 0);
+    };
+    expect_error<MismatchError>(call, {"rank 5 passed"});
+  });
+}
+
+TEST(ManyRanks, FindACycleOfReceives) {
+  on_processes(ranks_taking_turns, [](Communicator& comm) {
+    std::array<int, 1> data{};
+    expect_error<MismatchError>([&] { comm.recv(data, (comm.rank() + 1) % comm.size()); },
+                                {"each waits for another"});
+  });
+}
+
+TEST(ManyRanks, BlameTheEndOfAChainOfWaits) {
+  const auto failures = shared<std::atomic<int>>();
+  on_processes(ranks_taking_turns, [&](Communicator& comm) {
+    comm.barrier();
+    const int last = comm.size() - 1;
+    if (comm.rank() == last) return wait_until([&] { return *failures == last; });
+    comm.set_timeout(Seconds{comm.rank() == 0 ? 1 : 60});
+    std::array<int, 1> data{};
+    const Error error = expect_error<TimeoutError>([&] { comm.recv(data, comm.rank() + 1); });
+    EXPECT_EQ(error.ranks(), std::vector{last});
+    ++*failures;
+  });
+}
+
+/// Whether this rank's peers read its allocated input in place.
+bool sums_in_place(Communicator& comm, std::size_t count) {
+  exercise_all_reduce(comm, {.count = count, .memory = Memory::allocated});
+  return comm.last_choice().protocol == Protocol::direct;
+}
+
+Options zero_copy() {
+  Options options = cpu();
+  options.protocol = Protocol::direct;
+  return options;
+}
+
+TEST(PeerArenas, AreReadAsTheyGrowWithoutADescriptorForEach) {
+  for (const Placement placement : {Placement::processes, Placement::two_threads_a_process}) {
+    on_ranks(
+        placement, ranks_using_proc,
+        [&](Communicator& comm) {
+          const std::ptrdiff_t before = descriptors();
+          for (const std::size_t count : {1000, 300'000}) EXPECT_TRUE(sums_in_place(comm, count));
+          exercise_everything(comm, {.count = 1000, .memory = Memory::allocated_on_odd_ranks});
+          if (placement == Placement::processes) {
+            EXPECT_EQ(descriptors(), before);
+          }
+        },
+        zero_copy());
+  }
+}
+
+TEST(PeerArenas, AreReadWhereProcIsClosedUnlessTheRanksAreTooMany) {
+  Child user([] {
+    // Root may open any process's files.
+    constexpr uid_t nobody = 65534;
+    ASSERT_TRUE(geteuid() != 0 || setuid(nobody) == 0);
+    prctl(PR_SET_DUMPABLE, 0);
+    for (const int size : {ranks_using_proc, 65}) {
+      on_processes(
+          size, [](Communicator& comm) { EXPECT_EQ(sums_in_place(comm, 1000), comm.size() <= 64); },
+          zero_copy());
+    }
+  });
+  EXPECT_EQ(user.join(), 0);
+}
+
+TEST(PeerArenas, OfASenderThatDiedNameIt) {
+  const auto stage = shared<std::atomic<int>>();
+  auto ranks = start_ranks(
+      ranks_using_proc,
+      [&](Communicator& comm) {
+        constexpr std::size_t count = 100'000;
+        const auto memory = allocate_array<int>(count, Device::cpu());
+        const std::span data{memory.get(), count};
+        if (comm.rank() == 0) return comm.send(data, 1);
+        if (comm.rank() != 1) return;
+        wait_until([&] { return comm.has_message(0); });
+        *stage = 1;
+        wait_until([&] { return *stage == 2; });
+        const Error error = expect_error<PeerLostError>([&] { comm.recv(data, 0); }, {"died"});
+        EXPECT_EQ(error.ranks(), std::vector{0});
+      },
+      zero_copy());
+  wait_until([&] { return *stage == 1; });
+  ranks[0].signal(SIGKILL);
+  EXPECT_EQ(ranks[0].join(), -SIGKILL);
+  *stage = 2;
+  join_all(ranks, {0});
+}
+
+}  // namespace
+}  // namespace allfold::test
