@@ -91,6 +91,20 @@ std::chrono::milliseconds period_of(ActiveCalls calls) {
   return period;
 }
 
+/// For a long wait among many ranks. It looks at one that was missing before it looks at all.
+class LastMissing {
+ public:
+  [[nodiscard]] bool still_blocks(ActiveCalls calls) {
+    if (calls.size() != 1) return false;
+    const Condition& condition = calls[0]->coroutine.condition();
+    while (index_ < condition.ranks && condition.reached_by(index_)) ++index_;
+    return index_ < condition.ranks;
+  }
+
+ private:
+  int index_ = 0;
+};
+
 void note_blocked(ActiveCalls calls, Clock::time_point now) {
   for (ActiveCall* active : calls) {
     if (active->since == Clock::time_point{}) active->since = now;
@@ -116,7 +130,7 @@ bool Waiter::has_work(ActiveCalls calls) const {
   for (const ActiveCall* active : calls) {
     if (active->coroutine.condition().met()) return true;
   }
-  return has_new_calls_ != nullptr && has_new_calls_->load();
+  return has_new_calls();
 }
 
 void Waiter::wait(ActiveCalls calls) {
@@ -162,7 +176,11 @@ void Waiter::idle(ActiveCalls calls) {
   const auto period = period_of(calls);
   Clock::time_point next_inspection = start + period;
   bool inspected = false;
-  for (Clock::time_point now = start; !has_work(calls); now = Clock::now()) {
+  LastMissing missing;
+  const auto may_go_on = [&] {
+    return missing.still_blocks(calls) ? has_new_calls() : has_work(calls);
+  };
+  for (Clock::time_point now = start; !may_go_on(); now = Clock::now()) {
     throw_if_peer_lost(calls);
     const auto waited = std::chrono::duration_cast<microseconds>(now - start);
     if (now >= next_inspection) {
@@ -174,7 +192,7 @@ void Waiter::idle(ActiveCalls calls) {
     } else {
       const auto until_inspection = std::chrono::ceil<microseconds>(next_inspection - now);
       first.sleep(std::min(until_inspection, one_rank ? waited : waited / 16),
-                  [&] { return has_work(calls); });
+                  std::cref(may_go_on));
     }
   }
   if (!inspected) return;

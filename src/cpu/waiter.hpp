@@ -57,6 +57,9 @@ class Waiter {
   void inspect_if_due(std::span<ActiveCall* const> calls);
 
  private:
+  [[nodiscard]] bool has_new_calls() const {
+    return has_new_calls_ != nullptr && has_new_calls_->load();
+  }
   [[nodiscard]] bool has_work(std::span<ActiveCall* const> calls) const;
   bool spin(std::span<ActiveCall* const> calls) const;
   void idle(std::span<ActiveCall* const> calls);
