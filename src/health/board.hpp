@@ -99,13 +99,19 @@ class History {
     collectives_ -= is_unordered || is_point_to_point(signature.kind()) ? 0 : 1;
   }
   /// Enters a call of a rank on another host.
-  void mirror(const PostedCall& call) { ring_[call.number % length].store(call); }
+  void mirror(const PostedCall& call) {
+    is_mirrored_.store(1);
+    ring_[call.number % length].store(call);
+  }
+  /// A replica has the calls of few ranks, as a rule.
+  [[nodiscard]] bool is_mirrored() const { return is_mirrored_.load() != 0; }
   /// Oldest first.
   [[nodiscard]] std::vector<PostedCall> calls() const;
 
  private:
   std::uint64_t calls_, collectives_;  // The owner's alone.
   std::array<CallCell, length> ring_;
+  std::atomic<std::uint64_t> is_mirrored_;
 };
 
 /// Why a rank's communicator has failed.

@@ -145,6 +145,7 @@ std::optional<Error> find_mismatch(const Board& board, int rank, std::uint64_t c
   }
   std::optional<Error> first;
   for (int peer = 0; peer < board.size(); ++peer) {
+    if (board.is_replica() && !board.slot(peer).history.is_mirrored()) continue;
     for (const PostedCall& theirs : board.slot(peer).history.calls()) {
       const auto own = mine.find(theirs.collective);
       if (is_point_to_point(theirs.signature.kind()) || own == mine.end()) continue;

@@ -91,9 +91,11 @@ class MembershipAgreement {
   /// `done` is told whether the losses have been read again.
   void wait_until(const std::function<bool(bool)>& done, const std::function<Ranks()>& missing) {
     bool is_due = true;
-    const Clock::time_point first_probe = Clock::now() + 5 * inspection_period;
+    // A new link carries all that its ends know, so probes wait until votes have stopped coming.
+    Clock::time_point first_probe = Clock::now() + 5 * period_;
+    std::size_t fewest_missing = monitor_.size();
     bootstrap::poll_ranks_until(
-        monitor_.board().inspection_period(),
+        period_,
         [&] {
           is_due ? quorum_.read_losses() : quorum_.read_votes();
           return done(std::exchange(is_due, false));
@@ -103,6 +105,10 @@ class MembershipAgreement {
           show_wait(missing(), start);
           check_interrupt();
           request_.watch();
+          if (const std::size_t count = missing().size(); count < fewest_missing) {
+            fewest_missing = count;
+            first_probe = Clock::now() + 5 * period_;
+          }
           if (Clock::now() >= first_probe) probe(missing());
           if (warning_.is_due()) warning_.print(missing());
           // The timeout waits for a host that may be about to turn out silent.
@@ -279,7 +285,7 @@ class MembershipAgreement {
     const bootstrap::Rendezvous rendezvous = rendezvous_among(
         monitor_, gossip_, request_.parent_id, members(), concat("shrink ", own().proposal));
     last_set_up_ = own().proposal;
-    const Clock::time_point first_probe = Clock::now() + 25 * inspection_period;
+    const Clock::time_point first_probe = Clock::now() + 25 * period_;
     const auto watch = [&] {
       request_.watch();
       quorum_.read_losses();
@@ -309,6 +315,7 @@ class MembershipAgreement {
   const ShrinkRequest& request_;
   Gossip* const gossip_;
   const int self_;
+  const std::chrono::milliseconds period_ = bootstrap::inspection_period_for(monitor_.size());
   const std::uint64_t exclusion_;
   const Clock::time_point deadline_;
   bootstrap::LateWarning warning_;
