@@ -54,6 +54,15 @@ class Bootstrap {
     return records_as<Record>(exchange(std::as_bytes(std::span{&mine, 1})));
   }
 
+  /// The same without a list of its own: calls `visit(rank, record)` in the ranks' order. That must
+  /// make no collective call.
+  template <class Record, class Visit>
+  void visit_all(const Record& mine, const Visit& visit) {
+    static_assert(std::is_trivially_copyable_v<Record> && sizeof(Record) <= max_record_bytes);
+    const auto records = exchange(std::as_bytes(std::span{&mine, 1}));
+    for (int rank = 0; rank < size(); ++rank) visit(rank, record_as<Record>(records, rank));
+  }
+
   /// For lists whose lengths may differ, up to 16 KiB each.
   template <class Item>
   std::vector<std::vector<Item>> all_gather_lists(const std::vector<Item>& mine) {

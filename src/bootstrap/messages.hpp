@@ -174,12 +174,17 @@ std::optional<Variant> decode(std::span<const std::byte> bytes) {
 
 /// A rank whose record has another size counts as lost.
 template <class Record>
+Record record_as(const std::vector<std::span<const std::byte>>& records, int rank) {
+  if (records[rank].size() != sizeof(Record)) throw lost_in_set_up(rank);
+  Record record{};
+  std::memcpy(static_cast<void*>(&record), records[rank].data(), sizeof record);
+  return record;
+}
+
+template <class Record>
 std::vector<Record> records_as(const std::vector<std::span<const std::byte>>& records) {
   std::vector<Record> all(records.size());
-  for (std::size_t rank = 0; rank < all.size(); ++rank) {
-    if (records[rank].size() != sizeof(Record)) throw lost_in_set_up(static_cast<int>(rank));
-    std::memcpy(static_cast<void*>(&all[rank]), records[rank].data(), sizeof(Record));
-  }
+  for (int rank = 0; rank < std::ssize(all); ++rank) all[rank] = record_as<Record>(records, rank);
   return all;
 }
 

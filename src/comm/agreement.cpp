@@ -48,23 +48,25 @@ void agree_on_configuration(bootstrap::Bootstrap& bootstrap, const Options& opti
   if (bootstrap.rank() == 0 && !settings.tuning_path.empty())
     log_thresholds(settings, bootstrap.size());
 
-  std::vector<AgreedConfiguration> all = bootstrap.all_gather(AgreedConfiguration{
-      settings.first_epoch, static_cast<std::uint8_t>(options.device->is_cuda()),
-      static_cast<std::uint8_t>(*options.check_finite),
-      static_cast<std::uint16_t>(*options.relaxed), static_cast<std::uint16_t>(options.algorithm),
-      static_cast<std::uint16_t>(options.protocol), settings.thresholds});
-  // Files that agreed for the parent may differ for this size, and survivors must be able to go on.
-  if (has_parent) {
-    settings.thresholds = all[0].thresholds;
-    for (AgreedConfiguration& each : all) each.thresholds = settings.thresholds;
-  }
-  for (int rank = 1; rank < bootstrap.size(); ++rank) {
-    if (all[rank] == all[0]) continue;
-    const auto first = all[0].to_strings();
-    const auto other = all[rank].to_strings();
+  const AgreedConfiguration own{settings.first_epoch,
+                                static_cast<std::uint8_t>(options.device->is_cuda()),
+                                static_cast<std::uint8_t>(*options.check_finite),
+                                static_cast<std::uint16_t>(*options.relaxed),
+                                static_cast<std::uint16_t>(options.algorithm),
+                                static_cast<std::uint16_t>(options.protocol),
+                                settings.thresholds};
+  AgreedConfiguration of_rank_0{};
+  bootstrap.visit_all(own, [&](int rank, AgreedConfiguration theirs) {
+    if (rank == 0) of_rank_0 = theirs;
+    // Files that agreed for the parent may differ for this size, and survivors must be able to go
+    // on.
+    if (has_parent) settings.thresholds = theirs.thresholds = of_rank_0.thresholds;
+    if (theirs == of_rank_0) return;
+    const auto first = of_rank_0.to_strings();
+    const auto other = theirs.to_strings();
     const auto [a, b] = std::mismatch(first.begin(), first.end() - 1, other.begin());
     throw MismatchError(concat("set-up: rank 0 has ", *a, ", rank ", rank, " has ", *b), {0, rank});
-  }
+  });
 }
 
 }  // namespace allfold::comm

@@ -31,8 +31,9 @@ struct RankOrigin {
   RankInJob launched;
   /// Tells that job from more others, but the ranks may differ in it.
   std::uint64_t launch_id;
-  decltype(health::RankIdentity::host_name) host_name;
 };
+
+using HostName = decltype(health::RankIdentity::host_name);
 
 using Offers = Guarded<std::vector<std::weak_ptr<const Ancestor>>>;
 
@@ -159,8 +160,11 @@ Lineage find_lineage(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
   own.is_direct = parent ? 1 : 0;
   own.device = board.slot(rank).device;
   if (!parent) add_launch(own);
-  own.host_name = own.host_name.of(host_name(settings));
   const std::vector<RankOrigin> all = bootstrap.all_gather(own);
+  // On one host, each rank posts its own.
+  const HostName own_host = HostName::of(host_name(settings));
+  const auto host_names =
+      board.is_replica() ? bootstrap.all_gather(own_host) : std::vector<HostName>{};
 
   const PlaceInJob place = find_place(all, monitor.id());
   const std::int64_t reserved = place.is_whole_job ? 0 : reserved_ranks(all);
@@ -171,9 +175,9 @@ Lineage find_lineage(bootstrap::Bootstrap& bootstrap, health::Monitor& monitor,
         hosts.try_emplace(board.is_replica() ? bootstrap.hosts()[each] : 0, hosts.size());
     sharers += processes[each] == processes[rank] && all[each].device == own.device ? 1 : 0;
     if (each != rank && !board.is_replica()) continue;
-    board.slot(each).identity.store({place.job, place.parent,
-                                     place.global_ranks.empty() ? each : place.global_ranks[each],
-                                     host.first->second, reserved, all[each].host_name});
+    board.slot(each).identity.store(
+        {place.job, place.parent, place.global_ranks.empty() ? each : place.global_ranks[each],
+         host.first->second, reserved, each == rank ? own_host : host_names[each]});
   }
   // Ranks that share a process and a device are threads, of which each has its own waits.
   monitor.counters().share_clock(parent         ? parent->clock
