@@ -41,11 +41,11 @@ bool has_more_ranks_than_cores(bootstrap::Bootstrap& bootstrap) {
     for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &own.cores);
   }
   std::map<std::uint64_t, std::pair<int, cpu_set_t>> machines;
-  for (const Affinity& theirs : bootstrap.all_gather(own)) {
+  bootstrap.visit_all(own, [&](int /*rank*/, const Affinity& theirs) {
     auto& [ranks, cores] = machines[theirs.machine];
     ++ranks;
     CPU_OR(&cores, &cores, &theirs.cores);
-  }
+  });
   return std::ranges::any_of(machines, [](const auto& machine) {
     const auto& [ranks, cores] = machine.second;
     return CPU_COUNT(&cores) < ranks;
