@@ -146,7 +146,7 @@ void HostClient::check_time() {
     if (is_overdue(connection_ ? time_to_answer : Seconds{})) throw_unanswered();
     return;
   }
-  rounds_->look_for_deaths(period() / 2);
+  rounds_->look_for_deaths();
   if (is_in_round_ && warning().is_due()) warning().print(late_ranks(time_before_blaming_server));
   if (!is_overdue()) return;
   std::vector<int> late = late_ranks(time_to_answer);

@@ -35,23 +35,39 @@ void poll_ranks_until(std::chrono::milliseconds period, const Done& done, const 
 class SharedTimer {
  public:
   void restart(std::int64_t now) { start_.store(now); }
-  [[nodiscard]] bool has_expired(std::int64_t now, std::chrono::nanoseconds interval) const {
-    return is_apart(start_.load(), now, interval);
-  }
   /// True for one caller in each interval.
   bool restart_if_expired(std::chrono::nanoseconds interval) {
     std::int64_t start = start_.load();
     const std::int64_t now = now_nanoseconds();
-    return is_apart(start, now, interval) && start_.compare_exchange_strong(start, now);
+    // Another rank's clock may be ahead, in a time namespace.
+    const bool has_expired = start <= now - interval.count() || start >= now + interval.count();
+    return has_expired && start_.compare_exchange_strong(start, now);
   }
 
  private:
-  /// Another rank's clock may be ahead, in a time namespace.
-  static bool is_apart(std::int64_t start, std::int64_t now, std::chrono::nanoseconds interval) {
-    return start <= now - interval.count() || start >= now + interval.count();
+  std::atomic<std::int64_t> start_;
+};
+
+/// In shared memory: a pass over all ranks, which whoever comes by helps to finish. So it is made
+/// once however many want it, and a rank that is stopped in the middle holds nobody up.
+class SharedScan {
+ public:
+  /// Begins a pass, unless one is under way or has ended within `pause`.
+  template <class Visit>
+  void help(std::uint32_t ranks, std::chrono::nanoseconds pause, const Visit& visit) {
+    if (next_.load() >= ranks) {
+      if (!timer_.restart_if_expired(pause)) return;
+      next_.store(0);
+    }
+    for (std::uint32_t rank = next_++; rank < ranks; rank = next_++) {
+      if (rank == ranks - 1) timer_.restart(now_nanoseconds());
+      visit(static_cast<int>(rank));
+    }
   }
 
-  std::atomic<std::int64_t> start_;
+ private:
+  SharedTimer timer_;
+  std::atomic<std::uint32_t> next_;
 };
 
 }  // namespace allfold::bootstrap

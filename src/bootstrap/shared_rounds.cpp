@@ -38,7 +38,7 @@ struct alignas(64) RoundsHeader {
   /// By the round's parity, as all that a rank may still read while another begins the next round.
   std::array<std::atomic<std::uint32_t>, 2> record_bytes;
   std::atomic<std::uint64_t> server_heartbeat;
-  SharedTimer look_for_deaths;
+  SharedScan lock_tests;
 };
 
 struct RecordPlace {
@@ -260,13 +260,12 @@ void SharedRounds::fail_for(std::uint32_t cause) const noexcept {
   }
 }
 
-void SharedRounds::look_for_deaths(std::chrono::nanoseconds interval) const {
-  if (!layout().header().look_for_deaths.restart_if_expired(interval)) return;
-  for (int rank = 0; rank < size_; ++rank) {
+void SharedRounds::look_for_deaths() const {
+  layout().header().lock_tests.help(size_, inspection_period_for(size_) / 2, [&](int rank) {
     const std::uint64_t process = layout().entry(rank).process.load();
     if (process != 0 && process != process_token() && !files_->memory.lock_holder(rank))
-      return report_lost(rank);
-  }
+      report_lost(rank);
+  });
 }
 
 std::atomic<std::uint64_t>& SharedRounds::server_heartbeat() const {

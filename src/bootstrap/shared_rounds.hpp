@@ -74,8 +74,8 @@ class SharedRounds {
   void report_lost(int rank) const noexcept;
   /// Makes `error` the cause of whatever failure comes later.
   void explain_failure_by(const Error& error);
-  /// Reports a rank that has died. The ranks take turns, so that one looks in each `interval`.
-  void look_for_deaths(std::chrono::nanoseconds interval) const;
+  /// Reports a rank that has died. The ranks share this work, so it may be called often.
+  void look_for_deaths() const;
 
   /// A count that changes while the server is admitting ranks, and is 0 afterwards.
   [[nodiscard]] std::atomic<std::uint64_t>& server_heartbeat() const;

@@ -265,9 +265,9 @@ struct alignas(128) RankSlot {
 
 /// What the ranks of a host have found out for each other (survey.hpp).
 struct SurveyCell {
+  bootstrap::SharedScan lock_tests;
+  /// For the next two.
   bootstrap::SharedTimer turn;
-  /// From the start of the latest test of all locks that has finished.
-  bootstrap::SharedTimer locks_tested;
   std::atomic<std::uint32_t> found_mismatch, found_deadlock;
   /// The latest split at which all histories were seen to agree.
   std::atomic<std::uint64_t> agreed_split;

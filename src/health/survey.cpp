@@ -17,22 +17,19 @@ Presence Survey::presence(int rank) const {
 }
 
 void Survey::find_ended_ranks() const {
-  bootstrap::SharedTimer& timer = board_.header().survey.locks_tested;
-  const std::int64_t now = now_nanoseconds();
-  if (is_shared() && !timer.has_expired(now, board_.inspection_period() / 2)) return;
-  for (int rank = 0; rank < board_.size(); ++rank) static_cast<void>(presence(rank));
-  timer.restart(now);
+  const auto test = [&](int rank) { static_cast<void>(presence(rank)); };
+  if (is_shared())
+    return board_.header().survey.lock_tests.help(board_.size(), board_.inspection_period() / 2,
+                                                  test);
+  for (int rank = 0; rank < board_.size(); ++rank) test(rank);
 }
 
 Survey::Suspicions Survey::take_turn() const {
   if (board_.is_replica()) return {};
-  if (!is_shared()) {
-    find_ended_ranks();
-    return {};
-  }
+  find_ended_ranks();
+  if (!is_shared()) return {};
   SurveyCell& cell = board_.header().survey;
   if (cell.turn.restart_if_expired(board_.inspection_period() / 2)) {
-    find_ended_ranks();
     cell.found_mismatch.store(any_histories_differ(board_) ? 1 : 0);
     cell.found_deadlock.store(any_is_stuck(board_, now_nanoseconds()) ? 1 : 0);
   }

@@ -1,6 +1,6 @@
 // Testing every rank's lock, history and wait takes longer the more ranks there are. So on a host
-// with many, one rank at a time does it for all, and posts what it finds on the board. With few
-// ranks, and in a replica, each looks for itself.
+// with many, it is done once for all, by whoever inspects, and the findings go on the board. With
+// few ranks, and in a replica, each looks for itself.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +28,7 @@ class Survey {
   [[nodiscard]] Presence presence(int rank) const;
   /// On one host. Brings the board's `ended` up to date, to within half an inspection period.
   void find_ended_ranks() const;
-  /// For each inspection. It also does `find_ended_ranks`, unless that is left to another rank.
+  /// For each inspection. It also does `find_ended_ranks`.
   [[nodiscard]] Suspicions take_turn() const;
   /// False if all ranks made the same collectives up to a split, for which all have voted.
   [[nodiscard]] bool may_disagree_at_split(std::uint64_t round) const;

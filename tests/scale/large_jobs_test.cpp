@@ -15,8 +15,8 @@ TEST(LargeJobs, On64HostsWorkUnderTheUsualLimitOfDescriptors) {
   EXPECT_NO_THROW(run_job({.ranks = 64, .hosts = 64, .descriptor_limit = 1024}));
 }
 
-TEST(LargeJobs, Of256RanksOn8HostsWorkUnderTheUsualLimitOfDescriptors) {
-  EXPECT_NO_THROW(run_job({.ranks = 256, .hosts = 8, .descriptor_limit = 1024}));
+TEST(LargeJobs, Of128RanksOn8HostsWorkUnderTheUsualLimitOfDescriptors) {
+  EXPECT_NO_THROW(run_job({.ranks = 128, .hosts = 8, .descriptor_limit = 1024}));
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 #include <csignal>
 #include <filesystem>
 
+#include "bootstrap/bootstrap.hpp"
+#include "bootstrap/polling.hpp"
 #include "scale/job.hpp"
 #include "support/exercises.hpp"
 #include "support/ranks.hpp"
@@ -25,6 +27,35 @@ TEST(ManyRanks, HoldNoMoreDescriptorsThanFewAndNeedFewerThanTheirNumber) {
   const auto many = scale::run_job({.ranks = 200, .descriptor_limit = 170});
   for (std::size_t step = 0; step < few.size(); ++step)
     EXPECT_EQ(many[step].descriptors, few[step].descriptors) << few[step].name;
+}
+
+TEST(ManyRanks, ShareOnePassOverTheLocksHoweverManyComeDuringIt) {
+  constexpr std::chrono::seconds pause{10};
+  bootstrap::SharedScan scan{};
+  std::vector<int> visits(100);
+  const std::function<void(int)> visit = [&](int rank) {
+    ++visits[rank];
+    scan.help(visits.size(), pause, visit);
+  };
+  for (int caller = 0; caller < 3; ++caller) scan.help(visits.size(), pause, visit);
+  EXPECT_EQ(visits, std::vector(visits.size(), 1));
+  scan.help(visits.size(), {}, [&](int rank) { ++visits[rank]; });
+  EXPECT_EQ(visits, std::vector(visits.size(), 2));
+}
+
+TEST(ManyRanks, NameOneThatDiesInSetUp) {
+  const UniqueId id = UniqueId::generate_local();
+  constexpr int victim = 11;
+  std::vector<Child> ranks;
+  ranks.reserve(ranks_taking_turns);
+  for (int rank = 0; rank < ranks_taking_turns; ++rank) {
+    ranks.emplace_back([&] {
+      bootstrap::Bootstrap all({id, ranks_taking_turns, rank}, Seconds{60}, nullptr);
+      if (rank == victim) raise(SIGKILL);
+      EXPECT_EQ(expect_error<PeerLostError>([&] { all.barrier(); }).ranks(), std::vector{victim});
+    });
+  }
+  join_all(ranks, {victim});
 }
 
 TEST(ManyRanks, NameOneThatNeverComesToSetUp) {
