@@ -223,7 +223,7 @@ std::optional<Error> SharedRounds::failure() const {
   if ((cause & cause_is_error) == 0) return lost_in_set_up(rank);
   const std::size_t bytes = layout().entry(rank).error_bytes;
   ByteReader in(layout().error(rank).first(std::min(bytes, max_message_bytes)));
-  const Error error = get_error(in);
+  Error error = get_error(in);
   if (in.flaw() != nullptr) return lost_in_set_up(rank);
   return error;
 }
