@@ -1,4 +1,4 @@
-// The connections of gossip. gossip_updates.cpp has what is sent on them.
+// The links of gossip. gossip_updates.cpp has what is sent on them.
 #include "health/gossip.hpp"
 
 #include <algorithm>
@@ -23,83 +23,58 @@ constexpr Seconds time_for_goodbye{0.2};
 
 /// Stands in for a rank that has carried on without ranks that may be alive. If they come back,
 /// they must not take its absence for a death, and count a majority of their own.
-class Tombstone final : public bootstrap::ConnectionHandler {
+class Tombstone final : public GossipClient {
  public:
-  explicit Tombstone(std::vector<GossipMessage> updates) : updates_(std::move(updates)) {}
+  Tombstone(const GossipClient& of, std::vector<GossipMessage> updates)
+      : GossipClient(of.id, of.own_rank, of.silence), updates_(std::move(updates)) {}
 
-  void admit(bootstrap::Connection connection, const bootstrap::Hello& /*hello*/) override {
-    for (const GossipMessage& update : updates_) connection.send_frame(bootstrap::encode(update));
-    connections_.push_back(std::move(connection));
-  }
-
-  void serve() override {
-    for (bootstrap::Connection& connection : connections_) {
-      while (connection.receive_as<GossipMessage>()) {
+  bool step(GossipLock& /*lock*/) noexcept override try {
+    for (; !admitted.empty(); links_.splice(links_.end(), admitted, admitted.begin())) {
+      for (const GossipMessage& update : updates_) admitted.front().send(update);
+    }
+    for (GossipLink& link : links_) {
+      while (link.receive()) {
       }
     }
-    connections_.remove_if([](const bootstrap::Connection& each) { return !each; });
-  }
-
-  void add_events(std::vector<pollfd>& events) const override {
-    for (const bootstrap::Connection& each : connections_) events.push_back(each.event());
+    links_.remove_if([](const GossipLink& each) { return each.is_drained(); });
+    return false;
+  } catch (const std::bad_alloc&) {
+    return true;
   }
 
  private:
   std::vector<GossipMessage> updates_;
-  std::list<bootstrap::Connection> connections_;
+  std::list<GossipLink> links_;
 };
 
-UniqueId handler_id(const UniqueId& id, int rank) {
+UniqueId client_id(const UniqueId& id, int rank) {
   return bootstrap::derive_id(id, concat("gossip ", rank));
 }
 
 }  // namespace
 
-/// Takes connections on the listener thread, for the gossip thread.
-class Gossip::LinkInbox final : public bootstrap::ConnectionHandler {
- public:
-  void admit(bootstrap::Connection connection, const bootstrap::Hello& hello) override {
-    const std::lock_guard lock(mutex_);
-    links_.emplace_back(hello.rank, std::move(connection));
-    event_fd.signal();
-  }
-
-  std::list<GossipLink> take() {
-    const std::lock_guard lock(mutex_);
-    event_fd.reset();
-    return std::exchange(links_, {});
-  }
-
-  bootstrap::EventFd event_fd;
-
- private:
-  std::mutex mutex_;
-  std::list<GossipLink> links_;
-};
-
 Gossip::Gossip(Monitor& monitor, const UniqueId& id, const Settings& settings)
-    : monitor_(monitor),
-      id_(id),
-      handler_id_(handler_id(id, monitor.rank())),
-      silence_(settings.heartbeat),
-      loopback_only_(bootstrap::is_loopback_only(settings)),
-      inbox_(std::make_shared<LinkInbox>()) {}
+    : GossipClient(client_id(id, monitor.rank()), monitor.rank(), settings.heartbeat),
+      monitor_(monitor),
+      communicator_id_(id),
+      loopback_only_(bootstrap::is_loopback_only(settings)) {}
 
-// It delegates, so that the destructor removes the handler if a step here throws.
+// It delegates, so that the destructor cleans up if a step here throws.
 Gossip::Gossip(Monitor& monitor, bootstrap::Bootstrap& bootstrap, const Settings& settings)
     : Gossip(monitor, bootstrap.id(), settings) {
-  const std::uint16_t port = bootstrap::add_handler(handler_id_, inbox_, 0, loopback_only_);
+  const std::uint16_t port = thread_.hold(loopback_only_);
+  GossipLock lock = thread_.lock();
+  left_ = false;
+  thread_.add(*this);
+  lock.unlock();
   const bootstrap::Address address = bootstrap::choose_address(bootstrap, port, settings);
   const RankSlot& own = monitor.board().slot(monitor.rank());
-  peers_ = bootstrap.all_gather(
-      PeerEntry{address, bootstrap.hosts()[monitor.rank()], own.pid, own.device, port});
+  peers_ =
+      bootstrap.all_gather(PeerEntry{address, bootstrap.hosts()[monitor.rank()], own.pid,
+                                     own.device, port, GossipThread::listener(loopback_only_)});
 }
 
-void Gossip::start(std::function<void()> tick, std::function<FinishedCounts()> finished,
-                   std::function<std::uint64_t()> begun) {
-  begun_ = std::move(begun);
-  tick_ = std::move(tick);
-  finished_ = std::move(finished);
+void Gossip::start(GossipHooks hooks) {
   const int size = monitor_.size();
   std::map<std::uint64_t, int> hosts;
   std::vector<int> host_of;
@@ -115,36 +90,53 @@ void Gossip::start(std::function<void()> tick, std::function<FinishedCounts()> f
   }
   monitor_.links().set_hosts(host_of);
   monitor_.cuts().set_hosts(std::move(host_of), std::move(addresses));
+  const GossipLock lock = thread_.lock();
+  hooks_ = std::move(hooks);
+  thread_.set_tick(hooks_.process_tick);
   for (int distance = 1; distance < size; distance *= 2)
     connect_to((monitor_.rank() + distance) % size);
-  thread_ = start_thread("allfold-peers", [this] { run(); });
+  schedule();
+  thread_.wake();
 }
 
 bool Gossip::linked() const {
-  const std::lock_guard lock(mutex_);
+  const GossipLock lock = thread_.lock();
   if (unreachable_) unreachable_->raise();
-  return connectors_.empty();
+  return connecting_.empty();
 }
 
 void Gossip::leave() {
-  std::unique_lock lock(mutex_);
+  GossipLock lock = thread_.lock();
   if (std::exchange(left_, true)) return;
-  lock.unlock();
-  inbox_->event_fd.signal();
-  if (thread_.joinable()) thread_.join();
+  thread_.remove(*this, lock);
+  bool has_tombstone = false;
   try {
-    leave_tombstone();
-    if (finished_) say_goodbye(finished_());
+    if (needs_tombstone()) {
+      const Vote vote = monitor_.board().slot(monitor_.rank()).vote.load();
+      const RankEnded ended{monitor_.rank(), static_cast<std::uint32_t>(Presence::left)};
+      const GossipClient& self = *this;
+      thread_.keep(std::make_unique<Tombstone>(self, std::vector<GossipMessage>{vote, ended}));
+      has_tombstone = true;
+    }
+    if (hooks_.finished) {
+      lock.unlock();
+      const FinishedCounts finished = hooks_.finished();
+      lock.lock();
+      say_goodbye(finished, lock);
+    }
   } catch (const std::exception&) {
     // The others will take this rank for dead.
-    bootstrap::remove_handler(handler_id_);
   }
-  lock.lock();
-  connectors_.clear();
+  if (!lock) lock.lock();
+  admitted.clear();
+  connecting_.clear();
   links_.clear();
+  thread_.wake();
+  lock.unlock();
+  if (!has_tombstone) thread_.release(loopback_only_);
 }
 
-void Gossip::leave_tombstone() {
+bool Gossip::needs_tombstone() const {
   const Vote vote = monitor_.board().slot(monitor_.rank()).vote.load();
   // With no successors this was only an attempt at `shrink`, whose ranks have all moved on.
   bool is_needed = false;
@@ -153,92 +145,86 @@ void Gossip::leave_tombstone() {
                                              !shares_host(rank, monitor_.rank())
                                        : monitor_.cuts().count() > 0;
   }
-  if (!is_needed) return bootstrap::remove_handler(handler_id_);
-  const RankEnded ended{monitor_.rank(), static_cast<std::uint32_t>(Presence::left)};
-  bootstrap::add_handler(handler_id_,
-                         std::make_shared<Tombstone>(std::vector<GossipMessage>{vote, ended}), 0,
-                         loopback_only_);
+  return is_needed;
 }
 
-void Gossip::say_goodbye(const FinishedCounts& finished) {
-  const std::lock_guard lock(mutex_);
+void Gossip::say_goodbye(const FinishedCounts& finished, GossipLock& lock) {
   advance();
   if (must_tell_failure()) tell_failure(finished);
   spread_briefly(report_on(monitor_.rank(), final_report));
   pass_on(finished);
   pass_on(RankEnded{monitor_.rank(), static_cast<std::uint32_t>(Presence::left)});
-  for (GossipLink& link : links_) link.send_all();
-  for (const auto deadline = deadline_after(time_for_goodbye); Clock::now() < deadline;) {
-    std::vector<pollfd> events;
-    for (GossipLink& link : links_) {
-      while (link.receive()) {
-      }
-      if (link.connection && !link.is_up_to_date()) events.push_back(link.connection.event());
-    }
-    if (events.empty()) return;
-    bootstrap::wait_for_any(events, inspection_period);
-  }
+  // A process that has stopped reading is waited for once, and not by each communicator in turn.
+  const auto is_reading = [](const GossipLink& link) {
+    return !link.is_up_to_date() && link.unread_for() < time_for_goodbye;
+  };
+  const Clock::time_point deadline = deadline_after(time_for_goodbye);
+  while (std::ranges::any_of(links_, is_reading) && Clock::now() < deadline) thread_.wait(lock);
 }
 
-void Gossip::wake() const { inbox_->event_fd.signal(); }
+void Gossip::wake() noexcept {
+  const GossipLock lock = thread_.lock();
+  if (left_) return;
+  schedule();
+  thread_.wake();
+}
 
 void Gossip::announce_vote() {
-  const std::lock_guard lock(mutex_);
+  const GossipLock lock = thread_.lock();
   if (left_) return;
   tell_vote();
-  if (!std::exchange(keeps_ring_, true)) wake();
+  schedule();
+  if (!std::exchange(keeps_ring_, true)) thread_.wake();
 }
 
 void Gossip::announce_split() {
-  const std::lock_guard lock(mutex_);
+  const GossipLock lock = thread_.lock();
   const SplitBallot& ballot = monitor_.board().slot(monitor_.rank()).split;
   const std::uint64_t round = ballot.round.load();
   pass_on(SplitChoice{monitor_.rank(), round, ballot.color_and_key[round % 2].load()});
 }
 
 void Gossip::probe(const std::vector<int>& ranks) {
-  const std::lock_guard lock(mutex_);
-  const std::size_t before = connectors_.size();
+  const GossipLock lock = thread_.lock();
+  if (left_) return;
   for (const int rank : ranks) connect_unless_linked(rank);
-  if (connectors_.size() != before) wake();
+  schedule();
 }
 
 bool Gossip::is_stalled() {
-  const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(links_,
-                             [](GossipLink& link) { return link.connection.look_for_silence(); }) ||
-         std::ranges::any_of(connectors_,
-                             [](auto& entry) { return entry.second.connector.is_stalled(); });
+  const GossipLock lock = thread_.lock();
+  return std::ranges::any_of(links_, &GossipLink::is_stalled) ||
+         std::ranges::any_of(connecting_, &GossipLink::is_stalled);
 }
 
-void Gossip::run() {
-  for (std::unique_lock lock(mutex_); !left_; lock.lock()) {
-    std::vector<pollfd> events{inbox_->event_fd.event()};
-    try {
-      lock.unlock();
-      tick_();
-      std::optional<FinishedCounts> finished;
-      if (must_tell_failure()) finished = finished_();
-      lock.lock();
-      if (finished) tell_failure(*finished);
-      advance();
-      if (left_) return;
-      for (const GossipLink& link : links_) events.push_back(link.connection.event());
-      for (const auto& [rank, attempt] : connectors_) attempt.connector.add_events(events);
-    } catch (...) {
-      monitor_.fail(as_seen_by_peers(std::current_exception(), monitor_.rank()));
-    }
-    if (lock) lock.unlock();
-    // `advance` may have reset the eventfd that was signalled for a failure.
-    bootstrap::wait_for_any(events,
-                            must_tell_failure() ? inspection_period / 20 : inspection_period);
+bool Gossip::step(GossipLock& lock) noexcept {
+  if (left_ || !hooks_.tick) return false;
+  bool is_busy = true;
+  try {
+    lock.unlock();
+    is_busy = hooks_.tick();
+    std::optional<FinishedCounts> finished;
+    if (must_tell_failure()) finished = hooks_.finished();
+    lock.lock();
+    if (finished) tell_failure(*finished);
+    advance();
+    // `advance` may have found the failure.
+    if (must_tell_failure()) schedule();
+  } catch (...) {
+    if (!lock) lock.lock();
+    fail(std::current_exception());
   }
+  return std::exchange(has_more_to_tell_, false) || is_busy || !connecting_.empty() ||
+         must_tell_failure();
+}
+
+void Gossip::fail(const std::exception_ptr& thrown) noexcept {
+  monitor_.fail(as_seen_by_peers(thrown, monitor_.rank()));
 }
 
 void Gossip::advance() {
-  for (GossipLink& link : inbox_->take()) {
-    if (is_peer(link.rank)) add_link(link.rank, std::move(link.connection));
-  }
+  admitted.remove_if([&](const GossipLink& link) { return !is_peer(link.rank); });
+  while (!admitted.empty()) add_link(admitted, admitted.begin());
   if (keeps_ring_ && !left_) close_ring();
   if (!left_) connect_to_awaited();
   advance_connectors();
@@ -248,7 +234,7 @@ void Gossip::advance() {
   std::list<GossipLink> ended;
   for (auto link = links_.begin(); link != links_.end();) {
     const auto each = link++;
-    if (!each->connection) ended.splice(ended.end(), links_, each);
+    if (each->is_drained()) ended.splice(ended.end(), links_, each);
   }
   for (const GossipLink& link : ended) lose(link);
   if (adverse_vote_) consider_consent(monitor_, *std::exchange(adverse_vote_, {}));
@@ -259,55 +245,58 @@ void Gossip::advance() {
   request_reports_if_due();
 }
 
-void Gossip::connect_to(int rank, Presence if_absent) {
+GossipDestination Gossip::destination_of(int rank) const {
   const PeerEntry& peer = peers_[rank];
   // Whatever becomes of the network, the ranks of one host reach each other.
-  const bootstrap::Address address =
-      shares_host(rank, monitor_.rank()) ? bootstrap::loopback : peer.address;
+  return {shares_host(rank, monitor_.rank()) ? bootstrap::loopback : peer.address,
+          static_cast<std::uint16_t>(peer.port), peer.listener, silence};
+}
+
+void Gossip::connect_to(int rank, Presence if_absent) {
+  const auto known = std::ranges::find(connecting_, rank, &GossipLink::rank);
+  if (known != connecting_.end()) {
+    known->if_absent = std::min(known->if_absent, if_absent);
+    return;
+  }
   const bool in_doubt = if_absent != Presence::ended || monitor_.cuts().count() > 0;
-  const UniqueId id = handler_id(id_, rank);
-  bootstrap::Connector connector(id, bootstrap::hello_of(id, monitor_.size(), monitor_.rank()),
-                                 {address}, peer.port,
-                                 in_doubt ? std::min(silence_, short_silence) : silence_);
-  const auto [attempt, is_new] =
-      connectors_.try_emplace(rank, PendingLink{std::move(connector), if_absent});
-  attempt->second.if_absent = std::min(attempt->second.if_absent, if_absent);
+  GossipConnection& connection = thread_.connection_to(
+      destination_of(rank), in_doubt ? std::min(silence, short_silence) : silence);
+  GossipClient& self = *this;
+  connecting_.emplace_back(self, rank, connection, client_id(communicator_id_, rank)).if_absent =
+      if_absent;
 }
 
 void Gossip::connect_unless_linked(int rank) {
   if (is_peer(rank) && is_present(rank) && !monitor_.cuts().separate(monitor_.rank(), rank) &&
-      !connectors_.contains(rank) && std::ranges::count(links_, rank, &GossipLink::rank) == 0)
+      std::ranges::count(links_, rank, &GossipLink::rank) == 0)
     connect_to(rank);
 }
 
 void Gossip::advance_connectors() {
-  std::erase_if(connectors_, [&](const auto& entry) { return !is_present(entry.first); });
-  for (auto entry = connectors_.begin(); entry != connectors_.end();) {
-    const int rank = entry->first;
-    auto& [connector, if_absent] = entry->second;
-    std::optional<bootstrap::Connection> connection;
-    try {
-      connection = connector.advance();
-    } catch (const ResourceError& error) {
-      // After set-up the other links may do, until there is a descriptor for this one.
-      unreachable_ = error;
+  using enum GossipLink::State;
+  connecting_.remove_if([&](const GossipLink& link) { return !is_present(link.rank); });
+  std::list<GossipLink> failed;
+  for (auto next = connecting_.begin(); next != connecting_.end();) {
+    const auto link = next++;
+    // After set-up the other links may do, until there is a descriptor for this one.
+    if (auto shortage = link->shortage()) unreachable_ = std::move(shortage);
+    if (link->state() == open || link->state() == ended) {
+      add_link(connecting_, link);
+    } else if (link->state() != connecting) {
+      failed.splice(failed.end(), connecting_, link);
     }
-    if (!connection && (connector.found_nobody() || connector.found_silence())) {
-      unreachable_ = PeerLostError(concat("set-up: rank ", monitor_.rank(), " cannot reach rank ",
-                                          rank, " at ", connector.destination()),
-                                   {rank});
-    }
-    if (connection) {
-      add_link(rank, std::move(*connection));
-    } else if (connector.found_nobody()) {
-      find_ended(rank, if_absent);
-    } else if (connector.found_silence()) {
-      find_silent(rank);
-    } else {
-      ++entry;
+  }
+  for (const GossipLink& link : failed) {
+    if (link.state() == interrupted) {
+      connect_to(link.rank, link.if_absent);
       continue;
     }
-    entry = connectors_.erase(entry);
+    const GossipDestination tried = destination_of(link.rank);
+    unreachable_ = PeerLostError(
+        concat("set-up: rank ", monitor_.rank(), " cannot reach rank ", link.rank, " at ",
+               bootstrap::format_address(tried.address), ", port ", tried.port),
+        {link.rank});
+    link.state() == found_nobody ? find_ended(link.rank, link.if_absent) : find_silent(link.rank);
   }
 }
 
@@ -337,18 +326,17 @@ void Gossip::connect_to_awaited() {
   }
 }
 
-void Gossip::add_link(int rank, bootstrap::Connection connection) {
-  connection.end_after_silence(silence_);
-  GossipLink& link = links_.emplace_back(rank, std::move(connection));
-  link.send(report_on(monitor_.rank(), 0));
-  for (const GossipMessage& update : updates_) link.send(update);
+void Gossip::add_link(std::list<GossipLink>& from, std::list<GossipLink>::iterator link) {
+  links_.splice(links_.end(), from, link);
+  link->send(report_on(monitor_.rank(), 0));
+  for (const GossipMessage& update : updates_) link->send(update);
 }
 
-// Only a process that ends closes a link that it has spoken on. A reset may also come from a host
+// Only a rank that ends closes a link that it has spoken on. A reset may also come from a host
 // that gave the link up while the network was down, so this rank connects again.
 void Gossip::lose(const GossipLink& link) {
   if (!is_present(link.rank)) return;
-  const bootstrap::Connection::Ending ending = link.connection.ending();
+  const bootstrap::Connection::Ending ending = link.ending();
   if (ending == bootstrap::Connection::Ending::silence) return find_silent(link.rank);
   if (ending == bootstrap::Connection::Ending::closed && link.has_spoken)
     return find_ended(link.rank, Presence::dead);

@@ -1,20 +1,15 @@
-// Keeps a rank's replica of the board up to date. Each rank has a TCP connection to those 1, 2, 4
-// and so on places away, and updates spread from neighbour to neighbour.
+// Keeps a rank's replica of the board up to date. Each rank has a link to those 1, 2, 4 and so on
+// places away, and updates spread from neighbour to neighbour.
 #pragma once
 
 #include <atomic>
-#include <deque>
 #include <functional>
 #include <list>
-#include <map>
-#include <mutex>
 #include <set>
-#include <thread>
 #include <variant>
 
-#include "bootstrap/handshake.hpp"
 #include "core/settings.hpp"
-#include "health/gossip_messages.hpp"
+#include "health/gossip_thread.hpp"
 #include "health/monitor.hpp"
 #include "health/statistics_tree.hpp"
 
@@ -28,94 +23,46 @@ struct PeerEntry {
   std::int32_t device;
   /// Where its process listens.
   std::uint64_t port;
+  std::uint64_t listener;
 };
 using PeerTable = std::vector<PeerEntry>;
 
-/// A connection to a neighbour that never fills the neighbour's socket. If that rank were stopped,
-/// the kernel would take the full socket for a silent host.
-class GossipLink {
- public:
-  GossipLink(int rank, bootstrap::Connection connection)
-      : rank(rank), connection(std::move(connection)) {}
-
-  /// Whether the neighbour has read all that it was sent.
-  [[nodiscard]] bool is_up_to_date() const { return unread_ == 0; }
-  [[nodiscard]] bool has_room_to_spare() const { return unread_ < most_unread / 8; }
-  [[nodiscard]] std::size_t held_back() const { return held_.size(); }
-
-  void send(const GossipMessage& message) {
-    held_.push_back(bootstrap::encode(message));
-    release(most_unread);
-  }
-  /// Before this rank disconnects.
-  void send_all() { release(SIZE_MAX); }
-
-  std::optional<GossipMessage> receive() {
-    while (auto message = connection.receive_as<GossipMessage>()) {
-      has_spoken = true;
-      const auto* acknowledgement = std::get_if<Acknowledgement>(&*message);
-      if (acknowledgement == nullptr) {
-        read_ += bootstrap::encode(*message).size();
-        return message;
-      }
-      unread_ -= std::min<std::size_t>(unread_, acknowledgement->bytes);
-      release(most_unread);
-    }
-    if (read_ > 0) {
-      connection.send_frame(
-          bootstrap::encode(GossipMessage{Acknowledgement{std::exchange(read_, 0)}}));
-    }
-    return std::nullopt;
-  }
-
-  int rank;
-  bootstrap::Connection connection;
-  /// The last of this rank's calls that the neighbour has been told of.
-  std::uint64_t told = 0;
-  Clock::time_point told_at = Clock::now();
-  /// Whether the neighbour has sent anything. If so, it says that it leaves before it disconnects.
-  bool has_spoken = false;
-
- private:
-  static constexpr std::size_t most_unread = 16 << 10;
-
-  void release(std::size_t limit) {
-    for (; !held_.empty() && unread_ < limit; held_.pop_front()) {
-      unread_ += held_.front().size();
-      connection.send_frame(held_.front());
-    }
-  }
-
-  std::deque<std::vector<std::byte>> held_;
-  std::size_t unread_ = 0;
-  /// Since the last acknowledgement.
-  std::size_t read_ = 0;
+/// What the gossip thread asks of a rank's back end. It holds no lock meanwhile. All communicators
+/// share that thread, so none of these may wait for a peer.
+struct GossipHooks {
+  /// Called each `inspection_period`, once for the whole process.
+  void (*process_tick)();
+  /// Called that often while the rank is active. If it returns true, the rank stays so.
+  std::function<bool()> tick;
+  /// Called once this rank has failed or is leaving, after which no call may finish.
+  std::function<FinishedCounts()> finished;
+  /// For a rank on a GPU, whose history runs ahead of its kernels and lacks their replays: it
+  /// counts the collectives that have begun there. It alone is called with the lock.
+  std::function<std::uint64_t()> begun{};
 };
 
 /// Any thread may call it.
-class Gossip {
+class Gossip final : private GossipClient {
  public:
   /// Collective. Listens for the neighbours, and exchanges the peer table.
   Gossip(Monitor& monitor, bootstrap::Bootstrap& bootstrap, const Settings& settings);
   Gossip(const Gossip&) = delete;
   Gossip& operator=(const Gossip&) = delete;
-  ~Gossip() { leave(); }
+  ~Gossip() override { leave(); }
 
   [[nodiscard]] const PeerTable& peers() const { return peers_; }
 
-  /// Starts the thread, which connects to the neighbours. It calls `tick` each `inspection_period`,
-  /// and `finished` once this rank has failed or is leaving, after which no call may finish. It
-  /// holds no lock meanwhile. A rank on a GPU, whose history runs ahead of its kernels and lacks
-  /// their replays, passes `begun`, which counts the collectives that have begun there.
-  void start(std::function<void()> tick, std::function<FinishedCounts()> finished,
-             std::function<std::uint64_t()> begun = nullptr);
+  /// Connects to the neighbours.
+  void start(GossipHooks hooks);
   /// Whether all the neighbours have answered. Throws if one cannot be reached.
   [[nodiscard]] bool linked() const;
-  /// Tells the others that this rank has left, and ends the thread.
+  /// Tells the others that this rank has left. No hook is called afterwards.
   void leave();
 
+  /// For each call that this rank makes, which the others should hear of.
+  using GossipClient::note_activity;
   /// This rank's communicator has failed, which the others should hear soon.
-  void wake() const;
+  void wake() noexcept;
   /// Sends this rank's vote. From then on it links up with the next live rank, so that the
   /// survivors stay connected, and each death is found, however many there are.
   void announce_vote();
@@ -127,29 +74,24 @@ class Gossip {
   bool is_stalled();
 
  private:
-  class LinkInbox;
-
-  /// A connector, and what it means if nobody is there.
-  struct PendingLink {
-    bootstrap::Connector connector;
-    Presence if_absent;
-  };
-
   Gossip(Monitor& monitor, const UniqueId& id, const Settings& settings);
 
-  void run();
+  bool step(GossipLock& lock) noexcept override;
+  void fail(const std::exception_ptr& thrown) noexcept override;
   void advance();
+  [[nodiscard]] GossipDestination destination_of(int rank) const;
   void connect_to(int rank, Presence if_absent = Presence::ended);
   void connect_unless_linked(int rank);
   void advance_connectors();
   void close_ring();
   void connect_to_awaited();
-  void add_link(int rank, bootstrap::Connection connection);
+  /// Moves the link out of `from`.
+  void add_link(std::list<GossipLink>& from, std::list<GossipLink>::iterator link);
   void lose(const GossipLink& link);
   void find_ended(int rank, Presence presence);
   void find_silent(int rank);
-  void leave_tombstone();
-  void say_goodbye(const FinishedCounts& finished);
+  [[nodiscard]] bool needs_tombstone() const;
+  void say_goodbye(const FinishedCounts& finished, GossipLock& lock);
 
   void handle(const GossipMessage& message);
   /// Applies an update and passes it on, unless it is known.
@@ -187,20 +129,15 @@ class Gossip {
   }
 
   Monitor& monitor_;
-  const UniqueId id_;
-  const UniqueId handler_id_;
-  const Seconds silence_;
+  const UniqueId communicator_id_;
   const bool loopback_only_;
-  const std::shared_ptr<LinkInbox> inbox_;
   PeerTable peers_;
-  std::function<void()> tick_;
-  std::function<FinishedCounts()> finished_;
-  std::function<std::uint64_t()> begun_;
-  std::thread thread_;
 
-  mutable std::mutex mutex_;
+  // The gossip thread's lock guards the rest.
+  /// Empty until `start`.
+  GossipHooks hooks_{};
   std::list<GossipLink> links_;
-  std::map<int, PendingLink> connectors_;
+  std::list<GossipLink> connecting_;
   std::optional<Error> unreachable_;
   std::set<std::uint64_t> known_;
   StatisticsTree statistics_{monitor_};
@@ -215,9 +152,12 @@ class Gossip {
   Clock::time_point next_report_;
   Clock::time_point next_request_;
   std::atomic<bool> failure_told_{false};
+  /// Whether the next step may have something to send, with nothing new on the board.
+  bool has_more_to_tell_ = false;
   /// Set by `announce_vote`.
   bool keeps_ring_ = false;
-  bool left_ = false;
+  /// Whenever it has no hold on the thread, or is about to give that up.
+  bool left_ = true;
 };
 
 }  // namespace allfold::health

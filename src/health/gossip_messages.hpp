@@ -99,11 +99,6 @@ struct SplitChoice {
   std::uint64_t color_and_key;
 };
 
-/// A neighbour has read this much more.
-struct Acknowledgement {
-  std::uint64_t bytes;
-};
-
 /// Once some rank has found a NaN or an infinity: how far a rank has scanned, and what it found.
 struct ScanReport {
   std::int64_t rank;
@@ -150,6 +145,50 @@ struct StatisticsUpdate {
 
 using GossipMessage =
     std::variant<RankEnded, RankFailed, FinishedCounts, BegunCount, HostCut, Vote, ReportRequest,
-                 CallReport, Acknowledgement, SplitChoice, ScanReport, StatisticsUpdate>;
+                 CallReport, SplitChoice, ScanReport, StatisticsUpdate>;
+
+// The rest is what travels on a connection, which carries many links (gossip_connection.hpp).
+
+/// `rank` asks for a link, which it numbers from 1.
+struct LinkRequest {
+  std::uint64_t link;
+  bootstrap::Digest client;
+  bootstrap::Digest proof;
+  std::uint64_t nonce;
+  std::int64_t rank;
+};
+
+struct LinkAdmission {
+  std::uint64_t link;
+  bootstrap::Digest proof;
+};
+
+struct LinkData {
+  void write(std::vector<std::byte>& out) const {
+    put(out, link);
+    put_items(out, message);
+  }
+  static LinkData read(ByteReader& in) {
+    return {in.get<std::uint64_t>(),
+            in.get_rest<std::vector<std::byte>>(bootstrap::max_message_bytes)};
+  }
+
+  std::uint64_t link;
+  /// A `GossipMessage`.
+  std::vector<std::byte> message;
+};
+
+/// It closes a link, or refuses one.
+struct LinkEnd {
+  std::uint64_t link;
+};
+
+/// The other end has read this much more of the other frames. With 0 it is a heartbeat.
+struct Acknowledgement {
+  std::uint64_t bytes;
+};
+
+using GossipFrame = std::variant<bootstrap::Challenge, LinkRequest, LinkAdmission, LinkData,
+                                 LinkEnd, Acknowledgement>;
 
 }  // namespace allfold::health

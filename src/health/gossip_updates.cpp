@@ -22,7 +22,7 @@ void Gossip::handle(const GossipMessage& message) {
     enter(*report);
     // Ranks that disagree may wait for different peers, and never get each other's data. But some
     // two of them are neighbours. A GPU may have earlier calls to finish, so its own wait looks.
-    if (begun_) return;
+    if (hooks_.begun) return;
     if (const auto mismatch = find_mismatch(monitor_.board(), monitor_.rank(), -1))
       monitor_.fail(*mismatch);
   } else if (report != nullptr || std::holds_alternative<ReportRequest>(message)) {
@@ -46,7 +46,8 @@ void Gossip::spread(const GossipMessage& update) {
   pass_on(update);
   const auto* ended = std::get_if<RankEnded>(&update);
   if (ended == nullptr || monitor_.presence(ended->rank) == Presence::left) return;
-  spread(BegunCount{ended->rank, begun_ ? begun_() : monitor_.latest_call().collective});
+  spread(
+      BegunCount{ended->rank, hooks_.begun ? hooks_.begun() : monitor_.latest_call().collective});
 }
 
 void Gossip::pass_on(const GossipMessage& update) {
@@ -209,7 +210,10 @@ void Gossip::tell_statistics() {
   for (GossipLink& link : links_) {
     // Word of a failure must never queue behind them.
     if (!link.has_room_to_spare()) continue;
-    if (auto update = statistics_.update_for(link.rank)) link.send(std::move(*update));
+    if (auto update = statistics_.update_for(link.rank)) {
+      link.send(std::move(*update));
+      has_more_to_tell_ = true;
+    }
   }
 }
 
@@ -218,13 +222,16 @@ void Gossip::tell_neighbours() {
   next_report_ = Clock::now() + 2 * inspection_period;
   const CallReport report = report_on(monitor_.rank(), 0);
   const std::uint64_t latest = report.calls.empty() ? 0 : report.calls.back().number;
-  // The kernel's probes are too rare to show both ends a short silence.
+  // What a GPU is running changes with no new call.
   constexpr Seconds longest_pause{0.2};
   for (GossipLink& link : links_) {
-    link.connection.look_for_silence();
-    if (!link.is_up_to_date() ||
-        (link.told == latest && Clock::now() - link.told_at < longest_pause))
+    const bool is_due =
+        link.told != latest || (hooks_.begun && Clock::now() - link.told_at >= longest_pause);
+    if (!is_due) continue;
+    if (!link.is_up_to_date()) {
+      has_more_to_tell_ = true;
       continue;
+    }
     link.send(report);
     link.told = latest;
     link.told_at = Clock::now();

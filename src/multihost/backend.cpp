@@ -48,8 +48,11 @@ class MultihostBackend final : public Backend {
         engine_(bootstrap, gossip_.peers(), monitor, options, settings),
         buffer_check_(find_gpu) {
     try {
-      gossip_.start([this] { engine_.progress_while_idle(); },
-                    [this] { return engine_.stop_counting(); });
+      const auto tick = [this] {
+        engine_.check_listener();
+        return engine_.busy();
+      };
+      gossip_.start({transport::answer_peers, tick, [this] { return engine_.stop_counting(); }});
       poll_until(BackOff::every(std::chrono::microseconds{200}), [&] {
         bootstrap.check();
         return gossip_.linked();
@@ -168,8 +171,10 @@ class MultihostBackend final : public Backend {
 
   static void submit_all(std::span<const Submission> calls,
                          const std::shared_ptr<Completion>& completion) {
-    for (const Submission& submission : calls)
+    for (const Submission& submission : calls) {
+      of(submission).gossip_.note_activity();
       of(submission).engine_.submit(*submission.call, completion);
+    }
   }
 
   static void stop_all(std::span<const Submission> calls, const std::exception_ptr& thrown) {

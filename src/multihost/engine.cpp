@@ -6,8 +6,6 @@
 
 #include "core/failure.hpp"
 #include "cpu/waiter.hpp"
-#include "multihost/leaving.hpp"
-#include "util/standard_descriptors.hpp"
 
 namespace allfold::multihost {
 namespace {
@@ -187,14 +185,10 @@ void MultihostEngine::inspect(Clock::time_point now) {
   }
 }
 
-void MultihostEngine::progress_while_idle() {
+void MultihostEngine::check_listener() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || !context_.network) return;
   try {
-    keep_standard_descriptors_taken();
-    constexpr int most_polls = 16;
-    for (int poll = 0; poll < most_polls && context_.network->progress(); ++poll) {
-    }
     losses_.check_listeners();
   } catch (...) {
     monitor().fail(as_seen_by_peers(std::current_exception(), monitor().rank()));
@@ -216,7 +210,7 @@ void MultihostEngine::give_up(const Error& error) {
 void MultihostEngine::close() {
   const std::lock_guard lock(mutex_);
   // Gossip about this rank's leaving must not overtake its data.
-  const auto is_worth_waiting = [&, deadline = deadline_after(time_to_flush)](int peer) {
+  const auto is_worth_waiting = [&, deadline = deadline_after(transport::time_to_flush)](int peer) {
     return !monitor().failed() && !monitor().is_lost(peer) && Clock::now() < deadline;
   };
   if (context_.network && !busy()) context_.network->flush(is_worth_waiting);

@@ -35,8 +35,8 @@ class MultihostEngine {
   bool advance();
   /// Between two tries to `advance`, when nothing has moved for `waited`.
   void pause(Clock::duration waited);
-  /// Keeps the network transport answering its peers while this rank is in no call.
-  void progress_while_idle();
+  /// Fails the communicator if its peers can no longer connect, even while it is in no call.
+  void check_listener();
   /// What this rank has finished. No call finishes afterwards.
   health::FinishedCounts stop_counting();
 

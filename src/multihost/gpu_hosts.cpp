@@ -28,8 +28,9 @@ class GpuHosts final : public gpu::RemoteHosts {
         std::ranges::any_of(peers, bootstrap::is_ipv4, &health::PeerEntry::address);
     const std::string gpu = gpu::pci_address(options.device->index());
     const auto connect = [&] {
-      transports_.push_back(transport::make_network_transport(
-          bootstrap, peers[monitor.rank()].address, any_ipv4, settings, gpu));
+      transports_.push_back(
+          transport::make_network_transport(bootstrap, peers[monitor.rank()].address, any_ipv4,
+                                            settings, gpu, static_cast<int>(transports_.size())));
     };
     connect();
     uses_rdma_ =
@@ -73,8 +74,9 @@ class GpuHosts final : public gpu::RemoteHosts {
     proxy_.emplace(monitor_, memory, std::move(transports_));
     waits_.emplace(monitor_, *mailbox_,
                    LossTracker(monitor_, hosts_, heartbeat_, std::move(connections)));
-    gossip_.start([] {}, [this] { return finished(); },
-                  [this] { return load_word(mailbox_->begun_collectives); });
+    // Nothing tells of a replay, so a rank on a GPU is always active.
+    gossip_.start({transport::answer_peers, [] { return true; }, [this] { return finished(); },
+                   [this] { return load_word(mailbox_->begun_collectives); }});
     poll_until(BackOff::every(std::chrono::microseconds{200}), [&] {
       bootstrap.check();
       return gossip_.linked();
@@ -140,7 +142,7 @@ class GpuHosts final : public gpu::RemoteHosts {
 
   /// Gossip about this rank's leaving must not overtake its data.
   void leave() {
-    const Clock::time_point deadline = deadline_after(time_to_flush);
+    const Clock::time_point deadline = deadline_after(transport::time_to_flush);
     if (proxy_) {
       proxy_->close([&](int peer) {
         return !monitor_.failed() && !monitor_.is_lost(peer) && Clock::now() < deadline;

@@ -3,13 +3,7 @@
 
 #include <functional>
 
-#include "util/clock.hpp"
-
 namespace allfold::multihost {
-
-/// How long a leaving rank waits for its data to arrive, over a slow link or at a peer that is
-/// stopped.
-inline constexpr Seconds time_to_flush{10};
 
 /// While it exists, the process's exit calls `leave`, after the handlers of the program itself.
 class LeaveAtExit {

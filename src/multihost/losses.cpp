@@ -87,24 +87,19 @@ bool LossTracker::has_gone_silent(int rank, bool owes_data, Clock::time_point si
   // The caller has looked again since then, so it has taken what shared memory held.
   if (shares_host(rank)) return now > since;
   return std::ranges::all_of(connections_, [&](const transport::NetworkTransport* connection) {
-    const Seconds gap = owes_data ? heartbeat_ : longest_gap(*connection);
+    const Seconds gap = owes_data ? heartbeat_ : longest_gap(*connection, rank);
     if (gap == Seconds{}) return now > since;
     return now - std::max(since, connection->last_received()) >= gap;
   });
 }
 
-// Each rank that has sent to this one has a connection, which ends after the last of its data.
-Seconds LossTracker::longest_gap(const transport::NetworkTransport& connection) const {
-  const std::optional<int> open = connection.inbound_connections();
-  if (!open) return usual_gap;
-  int of_healthy_ranks = 0;
-  int of_failed_ranks = 0;
-  for (int rank = 0; rank < monitor_.size(); ++rank) {
-    if (connection.has_heard(rank) && monitor_.presence(rank) == health::Presence::present)
-      ++(monitor_.board().has_failed(rank) ? of_failed_ranks : of_healthy_ranks);
-  }
-  if (*open > of_healthy_ranks + of_failed_ranks) return heartbeat_;
-  return *open > of_healthy_ranks ? usual_gap : Seconds{};
+// A process that has sent to this one has a connection, which ends after the last of its data.
+Seconds LossTracker::longest_gap(const transport::NetworkTransport& connection, int rank) const {
+  const transport::InboundState state = connection.inbound_state(rank);
+  if (state == transport::InboundState::closed) return {};
+  // A rank that nobody saw die may have left, and its process still use the connection.
+  const bool is_gone = monitor_.presence(rank) != health::Presence::ended;
+  return state == transport::InboundState::open && is_gone ? heartbeat_ : usual_gap;
 }
 
 void LossTracker::check_blocked(const BlockedCall& blocked, Clock::time_point now) {

@@ -63,7 +63,7 @@ class LossTracker {
   bool has_gone_silent(int rank, bool owes_data, Clock::time_point since, Clock::time_point now);
 
   /// How long the network may be quiet while data from a dead rank is still on its way.
-  [[nodiscard]] Seconds longest_gap(const transport::NetworkTransport& connection) const;
+  [[nodiscard]] Seconds longest_gap(const transport::NetworkTransport& connection, int rank) const;
   [[nodiscard]] bool shares_host(int rank) const {
     return hosts_.of(rank) == hosts_.of(monitor_.rank());
   }

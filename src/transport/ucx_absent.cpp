@@ -15,13 +15,13 @@ namespace {
 
 bool built() { return false; }
 
+void answer_peers() {}
+
 UcxInfo describe_ucx() { refuse_without_ucx(); }
 
-std::unique_ptr<NetworkTransport> make_network_transport(bootstrap::Bootstrap& /*bootstrap*/,
-                                                         const bootstrap::Address& /*address*/,
-                                                         bool /*any_ipv4*/,
-                                                         const Settings& /*settings*/,
-                                                         const std::string& /*gpu_bus_id*/) {
+std::unique_ptr<NetworkTransport> make_network_transport(
+    bootstrap::Bootstrap& /*bootstrap*/, const bootstrap::Address& /*address*/, bool /*any_ipv4*/,
+    const Settings& /*settings*/, const std::string& /*gpu_bus_id*/, int /*connection*/) {
   refuse_without_ucx();
 }
 

@@ -12,14 +12,20 @@
 namespace allfold::transport {
 
 struct UcxEnvelope {
-  static constexpr std::size_t most_enclosed = 1 << 20;
+  static constexpr std::size_t most_enclosed = 64 << 20;
   /// A shorter message may be padded to this length (ucx.hpp has why).
   static constexpr std::size_t padded_bytes = 1344;
   /// The `position` of one that only brings credit.
   static constexpr std::uint64_t credit_only = -1;
 
+  /// Names the communicator and the rank that it is for. Only that communicator's ranks know it.
+  std::uint64_t key;
+  /// The id of the worker that sends it.
+  std::uint64_t sender;
   std::uint32_t source;
-  std::uint32_t channel;
+  std::uint16_t channel;
+  /// That of its TCP connection at the sender, or 0.
+  std::uint16_t port;
   /// The weight of the channel's earlier messages.
   std::uint64_t position;
   /// The same for those that the source has taken from the opposite channel.

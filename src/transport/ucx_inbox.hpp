@@ -2,6 +2,7 @@
 // its receive has been posted.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <exception>
 #include <functional>
@@ -12,8 +13,33 @@
 
 namespace allfold::transport {
 
+struct ArrivedMessage;
+
+/// One of the transports that use a worker.
+class UcxClient {
+ public:
+  /// Returns where the message is to be kept, or null to drop it.
+  virtual ArrivedMessage* on_envelope(const UcxEnvelope& envelope) = 0;
+
+  void note_bytes() {
+    has_news.store(true, std::memory_order_relaxed);
+    last_bytes_at.store(coarse_nanoseconds(), std::memory_order_relaxed);
+  }
+
+  /// Set when any thread has moved its bytes.
+  std::atomic<bool> has_news{false};
+  /// By `coarse_nanoseconds`.
+  std::atomic<std::int64_t> last_bytes_at{0};
+  /// An exception must not pass through UCX, so it waits here.
+  std::exception_ptr failure;
+
+ protected:
+  ~UcxClient() = default;
+};
+
 /// A message whose envelope has arrived.
 struct ArrivedMessage {
+  UcxClient* client = nullptr;
   MessageHeader header{};
   std::size_t enclosed = 0;
   /// Where the enclosed data goes: to its receive, or to `buffer` until there is one.
@@ -27,16 +53,17 @@ struct ArrivedMessage {
 
 class UcxInbox {
  public:
-  /// Returns where the message is to be kept, or null to drop it.
+  /// As `UcxClient::on_envelope`. It must not throw.
   using Handler = std::function<ArrivedMessage*(const UcxEnvelope&)>;
 
-  UcxInbox(int rank, int ranks, std::uint64_t tag, Handler handler)
-      : rank_(rank), ranks_(ranks), tag_(tag), handler_(std::move(handler)) {}
+  UcxInbox(std::uint64_t tag, Handler handler) : tag_(tag), handler_(std::move(handler)) {}
 
   /// Replaces the receives that UCX has used. The inbox must outlive the worker.
   void post_receives(UcxWorker& worker);
   /// Gives the enclosed data its destination, and moves there what has already come.
   void deliver_to(ArrivedMessage& message, std::byte* data);
+  /// Drops the rest of each message for `client` that has begun to arrive.
+  void forget(const UcxClient& client);
 
  private:
   struct EnvelopeReceive final : UcxFragmentReader {
@@ -50,16 +77,12 @@ class UcxInbox {
     ArrivedMessage* message = nullptr;
   };
 
-  ArrivedMessage* open(std::span<const std::byte> fragment);
+  ArrivedMessage* open(std::span<const std::byte> fragment) noexcept;
 
-  int rank_;
-  int ranks_;
   std::uint64_t tag_;
   Handler handler_;
   std::deque<EnvelopeReceive> receives_;
   std::vector<std::vector<std::byte>> spare_buffers_;
-  /// An exception must not pass through UCX, so it waits here.
-  std::exception_ptr failure_;
 };
 
 }  // namespace allfold::transport

@@ -6,7 +6,6 @@
 #include <set>
 #include <sstream>
 
-#include "bootstrap/connection.hpp"
 #include "bootstrap/devices.hpp"
 #include "bootstrap/identity.hpp"
 #include "bootstrap/rdma_devices.hpp"
@@ -60,12 +59,10 @@ UcxDevices tcp_devices_of(const bootstrap::Address& address, bool any_ipv4) {
 }
 
 std::unique_ptr<UcxTransport> open_transport(const Ucx& ucx, const bootstrap::Bootstrap& bootstrap,
-                                             const UcxDevices& devices) {
-  // UCX aborts if they run out while it starts.
-  constexpr int descriptors_to_start = 16;
-  bootstrap::require_descriptors(descriptors_to_start,
-                                 concat("find ", descriptors_to_start, " descriptors for UCX"));
-  return std::make_unique<UcxTransport>(ucx, devices, bootstrap.rank(), bootstrap.size(),
+                                             const UcxDevices& devices,
+                                             std::shared_ptr<UcxSharedWorker> worker) {
+  return std::make_unique<UcxTransport>(ucx, devices, std::move(worker), bootstrap.rank(),
+                                        bootstrap.size(),
                                         bootstrap::prove(bootstrap.id(), "token", 0)[0]);
 }
 
@@ -180,7 +177,8 @@ class RdmaSetUp {
     std::span<std::byte> memory;
     std::string problem;
     try {
-      transport = open_transport(ucx_, bootstrap_, devices);
+      transport = open_transport(ucx_, bootstrap_, devices,
+                                 std::make_shared<UcxSharedWorker>(ucx_, devices));
       memory = transport->allocate(2 * partners.size() * self_test_bytes);
     } catch (const ResourceError& error) {
       problem = error.what();
@@ -228,11 +226,17 @@ class RdmaSetUp {
 std::unique_ptr<NetworkTransport> make_network_transport(bootstrap::Bootstrap& bootstrap,
                                                          const bootstrap::Address& address,
                                                          bool any_ipv4, const Settings& settings,
-                                                         const std::string& gpu_bus_id) {
+                                                         const std::string& gpu_bus_id,
+                                                         int connection) {
   const Ucx& ucx = load_ucx(settings);
   std::unique_ptr<UcxTransport> transport = RdmaSetUp(ucx, bootstrap, settings, gpu_bus_id).run();
   if (transport) return transport;
-  transport = open_transport(ucx, bootstrap, tcp_devices_of(address, any_ipv4));
+  const UcxDevices devices = tcp_devices_of(address, any_ipv4);
+  // The ranks that a communicator has in one process run side by side, so each has its own worker.
+  const auto earlier_ranks =
+      std::ranges::count(std::span{bootstrap.processes()}.first(bootstrap.rank()), process_token());
+  const std::string purpose = concat(gpu_bus_id, " ", connection, " ", earlier_ranks);
+  transport = open_transport(ucx, bootstrap, devices, UcxSharedWorker::get(ucx, devices, purpose));
   transport->set_addresses(bootstrap.all_gather_lists(transport->address()));
   return transport;
 }

@@ -1,10 +1,13 @@
+#include "transport/ucx_sockets.hpp"
+
+#include <fcntl.h>
+
 #include <algorithm>
 #include <array>
 #include <filesystem>
-#include <vector>
 
 #include "bootstrap/address.hpp"
-#include "transport/ucx_worker.hpp"
+#include "util/posix.hpp"
 #include "util/text.hpp"
 
 namespace allfold::transport {
@@ -27,6 +30,17 @@ std::optional<TcpSocket> tcp_socket(int fd) {
   if (option(SO_PROTOCOL) != IPPROTO_TCP || getsockname(fd, own.get(), &own.size) != 0)
     return std::nullopt;
   return TcpSocket{fd, own.port(), option(SO_ACCEPTCONN) != 0};
+}
+
+std::uint16_t remote_port_of(const TcpSocket& socket) {
+  bootstrap::SocketAddress remote;
+  if (getpeername(socket.fd, remote.get(), &remote.size) == 0) return remote.port();
+  // This answers before the connection is made and after it has broken, but only to so short a
+  // size.
+  remote.size = sizeof(sockaddr_in);
+  return getsockopt(socket.fd, SOL_SOCKET, SO_PEERNAME, remote.get(), &remote.size) == 0
+             ? remote.port()
+             : 0;
 }
 
 /// Empty if they cannot be listed.
@@ -56,16 +70,37 @@ InboundSockets::InboundSockets(std::span<const std::byte> address) {
   port_ = found[0].port;
 }
 
-std::optional<int> InboundSockets::connections() const {
+std::optional<std::vector<std::uint16_t>> InboundSockets::remote_ports() const {
   if (listener_ < 0) return std::nullopt;
-  const auto sockets = static_cast<int>(std::ranges::count(tcp_sockets(), port_, &TcpSocket::port));
-  return sockets == 0 ? std::nullopt : std::optional{sockets - 1};
+  std::vector<std::uint16_t> ports;
+  bool listens = false;
+  for (const TcpSocket& socket : tcp_sockets()) {
+    if (socket.port != port_) continue;
+    listens |= socket.listens;
+    if (!socket.listens) ports.push_back(remote_port_of(socket));
+  }
+  return listens ? std::optional{ports} : std::nullopt;
 }
 
 bool InboundSockets::has_stopped_listening() const {
   if (listener_ < 0) return false;
   const std::optional<TcpSocket> socket = tcp_socket(listener_);
   return !socket || !socket->listens || socket->port != port_;
+}
+
+// A new socket takes the lowest free descriptor, unless another thread opens or closes one.
+std::uint16_t find_local_port(std::uint16_t remote_port, const std::function<void()>& connect) {
+  const int likeliest = Descriptor{open("/", O_PATH | O_CLOEXEC)}.get();
+  connect();
+  if (remote_port == 0) return 0;
+  const auto leads_elsewhere = [&](const TcpSocket& each) {
+    return remote_port_of(each) != remote_port;
+  };
+  if (const auto socket = tcp_socket(likeliest); socket && !leads_elsewhere(*socket))
+    return socket->port;
+  std::vector<TcpSocket> found = tcp_sockets();
+  std::erase_if(found, leads_elsewhere);
+  return found.size() == 1 ? found[0].port : 0;
 }
 
 }  // namespace allfold::transport

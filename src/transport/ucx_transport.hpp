@@ -1,6 +1,6 @@
-// The transport over UCX. Every message has an envelope, which encloses all but long data. That
-// travels apart, straight into the receiver's buffer, under a tag that is a hash of its header. So
-// it can only land in a receive that expects exactly that message.
+// The transport over UCX. Every message has an envelope, which encloses its data, unless that is
+// long and goes over RDMA. It then travels apart, straight into the receiver's buffer, under a tag
+// that is a hash of its header. So it can only land in a receive that expects exactly that message.
 //
 // Over RDMA, UCX ends a long send when its notice to the receiver is only queued. So a trailer of
 // one byte follows, for which both ends wait, and whose send ends once the receiver's NIC has it.
@@ -14,21 +14,20 @@
 #include <deque>
 
 #include "transport/transport.hpp"
-#include "transport/ucx_inbox.hpp"
-#include "transport/ucx_worker.hpp"
+#include "transport/ucx_shared_worker.hpp"
 
 namespace allfold::transport {
 
-class UcxTransport final : public NetworkTransport {
+class UcxTransport final : public NetworkTransport, private UcxClient {
  public:
-  /// `token` is the envelopes' tag, which only the communicator's ranks know.
-  UcxTransport(const Ucx& ucx, const UcxDevices& devices, int rank, int ranks, std::uint64_t token);
+  /// Only the communicator's ranks know `token`. Over RDMA, nobody else may hold `shared`.
+  UcxTransport(const Ucx& ucx, UcxDevices devices, std::shared_ptr<UcxSharedWorker> shared,
+               int rank, int ranks, std::uint64_t token);
+  ~UcxTransport() override;
 
-  [[nodiscard]] std::vector<std::byte> address() const { return worker_.address(); }
+  [[nodiscard]] std::vector<std::byte> address() const;
   /// Those of all ranks, before the first request.
-  void set_addresses(std::vector<std::vector<std::byte>> addresses) {
-    worker_.set_addresses(std::move(addresses));
-  }
+  void set_addresses(const std::vector<std::vector<std::byte>>& addresses);
   /// Registered host memory that lasts as long as the transport. Throws ResourceError.
   std::span<std::byte> allocate(std::size_t bytes);
 
@@ -41,22 +40,16 @@ class UcxTransport final : public NetworkTransport {
   bool advance(TransportRequest& request) override;
   [[nodiscard]] bool has_message(int peer, int number) const override;
   bool progress() override;
-  void flush(const std::function<bool(int)>& is_worth_waiting) override {
-    worker_.flush(is_worth_waiting);
-  }
+  void flush(const std::function<bool(int)>& is_worth_waiting) override;
 
-  [[nodiscard]] std::optional<std::string> connection_error(int peer) const override {
-    return worker_.connection_error(peer);
-  }
-  [[nodiscard]] bool has_heard(int peer) const override { return peers_[peer].is_heard; }
+  [[nodiscard]] std::optional<std::string> connection_error(int peer) const override;
+  [[nodiscard]] bool has_heard(int peer) const override;
   [[nodiscard]] Clock::time_point last_received() const override {
-    return Clock::time_point{std::chrono::nanoseconds{worker_.last_received()}};
+    return Clock::time_point{std::chrono::nanoseconds{last_bytes_at.load()}};
   }
-  [[nodiscard]] std::optional<int> inbound_connections() const override {
-    return inbound_ ? inbound_->connections() : std::nullopt;
-  }
+  [[nodiscard]] InboundState inbound_state(int peer) const override;
   [[nodiscard]] bool has_stopped_listening() const override {
-    return inbound_ && inbound_->has_stopped_listening();
+    return shared_->has_stopped_listening();
   }
 
  private:
@@ -73,14 +66,6 @@ class UcxTransport final : public NetworkTransport {
     std::int64_t waiting_since = 0;
     UcxOperation data{};
     std::optional<UcxOperation> trailer{};
-  };
-
-  /// An envelope that is being sent.
-  struct OutgoingEnvelope {
-    /// Registered, with room for a copy of short data.
-    std::span<std::byte> bytes;
-    std::array<ucp_dt_iov_t, 2> parts{};
-    UcxOperation operation{};
   };
 
   struct UcxChannel {
@@ -100,9 +85,11 @@ class UcxTransport final : public NetworkTransport {
   };
 
   struct UcxPeer {
-    /// Whether the peer has taken nearly all that it was sent.
-    [[nodiscard]] bool socket_has_room() const;
-
+    UcxAddress address;
+    /// What its connection's `envelopes` was after this transport's latest.
+    std::uint64_t last_envelope = 0;
+    /// Whether the socket may hold what other transports have sent since this one's latest message.
+    bool follows_others = false;
     /// Null until they are used.
     std::array<std::unique_ptr<UcxChannel>, network_channels> channels;
     /// The weight, on all channels.
@@ -114,7 +101,13 @@ class UcxTransport final : public NetworkTransport {
 
   /// What went wrong, or an empty text.
   std::string try_gpu_memory(std::span<std::byte> memory, const GpuCopy& copy);
+  void add_registration(const UcxRegistration& registration);
+  // The rest needs the worker's lock.
+  std::span<std::byte> allocate_with_lock(std::size_t bytes);
   void add_envelopes();
+  UcxConnection& connection_to(int peer);
+  /// Whether a short send to `rank` is sure to find room in the socket.
+  bool socket_has_room(int rank);
   UcxChannel& channel_of(std::size_t peer, std::size_t number);
   [[nodiscard]] std::uint64_t enclosed_bytes(const MessageHeader& header) const;
   [[nodiscard]] bool has_trailer(const MessageHeader& header) const {
@@ -134,24 +127,22 @@ class UcxTransport final : public NetworkTransport {
   bool receive(UcxChannel& channel, TransportRequest& request);
   void give_credit(UcxChannel& channel, const TransportRequest& request);
   static void take_credit(UcxPeer& peer, UcxChannel& channel, std::uint64_t taken);
-  ArrivedMessage* on_envelope(const UcxEnvelope& envelope);
+  ArrivedMessage* on_envelope(const UcxEnvelope& envelope) override;
 
   const Ucx& ucx_;
   UcxDevices devices_;
   int rank_;
   std::uint64_t token_;
   std::vector<UcxPeer> peers_;
-  std::int64_t last_empty_poll_ = 0;
+  /// By rank, and null until they are used.
+  std::vector<UcxConnection*> connections_;
   std::vector<std::unique_ptr<void, void (*)(void*)>> allocations_;
   std::deque<OutgoingEnvelope> envelopes_;
   std::vector<OutgoingEnvelope*> spare_envelopes_;
   /// Those that are being sent.
   std::vector<OutgoingEnvelope*> credits_;
-  UcxInbox inbox_;
   /// Declared after the memory that it uses, so that it is destroyed first.
-  UcxWorker worker_;
-  /// Only over TCP.
-  std::optional<InboundSockets> inbound_;
+  std::shared_ptr<UcxSharedWorker> shared_;
 };
 
 }  // namespace allfold::transport

@@ -8,8 +8,6 @@
 
 #include "bootstrap/connection.hpp"
 #include "util/process.hpp"
-#include "util/standard_descriptors.hpp"
-#include "util/text.hpp"
 
 namespace allfold::transport {
 namespace {
@@ -48,14 +46,12 @@ ucp_datatype_t make_reader_datatype(const Ucx& ucx) {
 
 }  // namespace
 
-UcxWorker::UcxWorker(const Ucx& ucx, const UcxDevices& devices, int ranks)
+UcxWorker::UcxWorker(const Ucx& ucx, const UcxDevices& devices)
     : ucx_(ucx),
       context_(ucx.context(devices)),
       is_rdma_(devices.is_rdma),
       sender_(make_worker()),
-      receiver_(make_worker()),
-      peers_(ranks),
-      inbound_(is_rdma_ ? ranks : 0) {}
+      receiver_(make_worker()) {}
 
 UcxWorker::WorkerHandle UcxWorker::make_worker() const {
   ucp_worker_params_t params{};
@@ -70,16 +66,16 @@ UcxWorker::~UcxWorker() {
   for (UcxRequest* request : requests_) {
     if (!request->sends) ucx_.request_cancel(receiver_.get(), request);
   }
-  for (const UcxEndpoint& peer : peers_) close(peer, sender_);
+  for (const UcxRemoteWorker& peer : peers_) close(peer.out, sender_);
   // A receive whose rendezvous has begun cannot be cancelled, and UCX aborts if it outlasts the
   // endpoint that UCX made for it. Connecting back yields that endpoint, and closing it ends both.
   for (UcxRequest* request : requests_) {
-    if (!is_rdma_ || request->sends || addresses_.empty() ||
-        inbound_[request->peer].endpoint != nullptr ||
+    if (!is_rdma_ || request->sends || request->peer < 0 ||
+        peers_[request->peer].in.endpoint != nullptr ||
         ucx_.request_check_status(request) != UCS_INPROGRESS)
       continue;
-    connect(inbound_[request->peer], receiver_, request->peer);
-    close(inbound_[request->peer], receiver_);
+    connect(peers_[request->peer].in, receiver_, request->peer);
+    close(peers_[request->peer].in, receiver_);
   }
   for (UcxRequest* request : requests_) ucx_.request_free(request);
   if (is_rdma_) return;
@@ -107,9 +103,21 @@ void UcxWorker::close(const UcxEndpoint& peer, const WorkerHandle& worker) const
   ucx_.request_free(request);
 }
 
+int UcxWorker::add_peer(std::vector<std::byte> address) {
+  const auto is_free = [](const UcxRemoteWorker& each) { return each.address.empty(); };
+  const auto peer = static_cast<int>(std::ranges::find_if(peers_, is_free) - peers_.begin());
+  if (peer == std::ssize(peers_)) peers_.emplace_back();
+  peers_[peer].address = std::move(address);
+  return peer;
+}
+
+void UcxWorker::disconnect(int peer) {
+  close(peers_[peer].out, sender_);
+  peers_[peer].out.endpoint = nullptr;
+}
+
 bool UcxWorker::progress() {
   const bool received = ucx_.worker_progress(receiver_.get()) != 0;
-  if (received) last_received_ = coarse_nanoseconds();
   // With no send under way, all that the other worker can find is a connection that has broken.
   constexpr unsigned polls_between_checks = 16;
   const bool is_due =
@@ -173,19 +181,20 @@ ucp_request_param_t UcxWorker::params_for(std::span<const std::byte> data) const
   return params;
 }
 
-void UcxWorker::connect(UcxEndpoint& peer, const WorkerHandle& from, int rank) {
-  const std::size_t offset = from == sender_ ? 0 : addresses_[rank].size() / 2;
+void UcxWorker::connect(UcxEndpoint& end, const WorkerHandle& from, int peer) {
+  const std::vector<std::byte>& address = peers_[peer].address;
+  const std::size_t offset = from == sender_ ? 0 : address.size() / 2;
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;
-  params.address = reinterpret_cast<const ucp_address_t*>(addresses_[rank].data() + offset);
+  params.address = reinterpret_cast<const ucp_address_t*>(address.data() + offset);
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
-  params.err_handler = {[](void* peer, ucp_ep_h, ucs_status_t status) {
-                          static_cast<UcxEndpoint*>(peer)->status = status;
+  params.err_handler = {[](void* end, ucp_ep_h, ucs_status_t status) {
+                          static_cast<UcxEndpoint*>(end)->status = status;
                         },
-                        &peer};
-  const ucs_status_t status = ucx_.ep_create(from.get(), &params, &peer.endpoint);
-  if (status != UCS_OK) peer = {nullptr, status};
+                        &end};
+  const ucs_status_t status = ucx_.ep_create(from.get(), &params, &end.endpoint);
+  if (status != UCS_OK) end = {nullptr, status};
 }
 
 UcxOperation UcxWorker::send(int peer, std::uint64_t tag, std::span<const std::byte> data) {
@@ -198,12 +207,7 @@ UcxOperation UcxWorker::send(int peer, std::uint64_t tag, std::span<const ucp_dt
 
 UcxOperation UcxWorker::start_send(int peer, std::uint64_t tag, const void* buffer,
                                    std::size_t count, const ucp_request_param_t& params) {
-  UcxEndpoint& to = peers_[peer];
-  if (to.endpoint == nullptr && to.status == UCS_OK) {
-    keep_standard_descriptors_taken();
-    connect(to, sender_, peer);
-    if (to.endpoint == nullptr) bootstrap::require_descriptors(2, concat("connect to rank ", peer));
-  }
+  const UcxEndpoint& to = peers_[peer].out;
   if (to.status != UCS_OK) return {peer, nullptr, true};
   return note_start(peer, ucx_.tag_send_nbx(to.endpoint, buffer, count, tag, &params), true);
 }
@@ -214,14 +218,14 @@ UcxOperation UcxWorker::receive(int peer, std::uint64_t tag, std::span<std::byte
       peer, ucx_.tag_recv_nbx(receiver_.get(), data.data(), data.size(), tag, -1, &params), false);
 }
 
-UcxOperation UcxWorker::receive(int peer, std::uint64_t tag, UcxFragmentReader& reader) {
+UcxOperation UcxWorker::receive(std::uint64_t tag, UcxFragmentReader& reader) {
   static const ucp_request_param_t params = of_datatype(make_reader_datatype(ucx_));
-  return note_start(peer, ucx_.tag_recv_nbx(receiver_.get(), &reader, 1, tag, -1, &params), false);
+  return note_start(-1, ucx_.tag_recv_nbx(receiver_.get(), &reader, 1, tag, -1, &params), false);
 }
 
 UcxOperation UcxWorker::note_start(int peer, void* request, bool sends) {
   if (UCS_PTR_IS_ERR(request)) {
-    peers_[peer].status = UCS_PTR_STATUS(request);
+    if (peer >= 0) peers_[peer].out.status = UCS_PTR_STATUS(request);
     return {peer, nullptr, true};
   }
   if (request == nullptr) return {peer};
@@ -234,36 +238,32 @@ bool UcxWorker::has_ended(UcxOperation& operation) {
   if (operation.request == nullptr) return !operation.failed;
   const ucs_status_t status = ucx_.request_check_status(operation.request);
   if (status == UCS_INPROGRESS) return false;
+  forget(operation);
+  operation.failed = status != UCS_OK;
+  if (operation.failed && operation.peer >= 0) peers_[operation.peer].out.status = status;
+  return !operation.failed;
+}
+
+void UcxWorker::forget(UcxOperation& operation) {
   const auto [index, peer, sends] = *operation.request;
   requests_[index] = requests_.back();
   requests_[index]->index = index;
   requests_.pop_back();
   if (sends) --sends_under_way_;
   ucx_.request_free(std::exchange(operation.request, nullptr));
-  operation.failed = status != UCS_OK;
-  if (operation.failed) peers_[peer].status = status;
-  return !operation.failed;
 }
 
 // Unlike the worker's flush, an endpoint's waits for the peer to have the data.
-void UcxWorker::flush(const std::function<bool(int)>& is_worth_waiting) {
+UcxOperation UcxWorker::flush(int peer) {
+  const UcxEndpoint& to = peers_[peer].out;
+  if (to.status != UCS_OK || to.endpoint == nullptr) return {peer};
   const ucp_request_param_t plain{};
-  std::vector<UcxOperation> flushes;
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    const UcxEndpoint& peer = peers_[rank];
-    if (peer.status == UCS_OK && peer.endpoint != nullptr && is_worth_waiting(rank))
-      flushes.push_back(note_start(rank, ucx_.ep_flush_nbx(peer.endpoint, &plain), true));
-  }
-  for (UcxOperation& flush : flushes) {
-    while (!has_ended(flush) && !flush.failed && is_worth_waiting(flush.peer)) {
-      if (!progress()) std::this_thread::sleep_for(std::chrono::microseconds{50});
-    }
-  }
+  return note_start(peer, ucx_.ep_flush_nbx(to.endpoint, &plain), true);
 }
 
 std::optional<std::string> UcxWorker::connection_error(int peer) const {
-  if (peers_[peer].status == UCS_OK) return std::nullopt;
-  return ucx_.status_string(peers_[peer].status);
+  if (peers_[peer].out.status == UCS_OK) return std::nullopt;
+  return ucx_.status_string(peers_[peer].out.status);
 }
 
 }  // namespace allfold::transport

@@ -1,7 +1,7 @@
-// One rank's end of UCX: tagged messages to and from the other ranks.
+// One end of UCX: tagged messages to and from other workers.
 #pragma once
 
-#include <functional>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
@@ -35,20 +35,30 @@ struct UcxRegistration {
   std::shared_ptr<ucp_mem> handle;
 };
 
-/// One thread at a time calls it, and only `progress` and `flush` let UCX work.
+/// One thread at a time calls it, and only `progress` and `disconnect` let UCX work.
 class UcxWorker {
  public:
-  UcxWorker(const Ucx& ucx, const UcxDevices& devices, int ranks);
+  UcxWorker(const Ucx& ucx, const UcxDevices& devices);
   UcxWorker(const UcxWorker&) = delete;
   UcxWorker& operator=(const UcxWorker&) = delete;
   /// Nothing can take a send back from UCX. But once its worker is gone, it moves no byte.
   ~UcxWorker();
 
   [[nodiscard]] std::vector<std::byte> address() const;
-  /// What `address` gives on each rank.
-  void set_addresses(std::vector<std::vector<std::byte>> addresses) {
-    addresses_ = std::move(addresses);
+  /// Returns a number for the worker that has that `address`.
+  int add_peer(std::vector<std::byte> address);
+  /// Once it is disconnected, and no operation with it is left.
+  void remove_peer(int peer) { peers_[peer] = {}; }
+  [[nodiscard]] bool leads_to(int peer, const std::vector<std::byte>& address) const {
+    return peers_[peer].address == address;
   }
+  /// Whether it is neither connected nor broken.
+  [[nodiscard]] bool must_connect(int peer) const {
+    return peers_[peer].out.endpoint == nullptr && peers_[peer].out.status == UCS_OK;
+  }
+  void connect(int peer) { connect(peers_[peer].out, sender_, peer); }
+  /// Drops the sends that are under way, which must then be forgotten.
+  void disconnect(int peer);
 
   /// Throws ResourceError. Any worker on the same devices can use the result.
   [[nodiscard]] UcxRegistration register_memory(std::span<std::byte> memory,
@@ -56,20 +66,19 @@ class UcxWorker {
   /// From now on, sends and receives within its memory use it.
   void add(const UcxRegistration& registration) { registrations_.push_back(registration); }
 
-  /// The first to a peer connects to it.
+  /// Not while it `must_connect`.
   UcxOperation send(int peer, std::uint64_t tag, std::span<const std::byte> data);
   /// The parts travel as one message. The list, too, must stay in place until the send has ended.
   UcxOperation send(int peer, std::uint64_t tag, std::span<const ucp_dt_iov_t> parts);
-  /// From anyone who has the tag. A failure is put down to `peer`.
+  /// From anyone who has the tag. A failure is put down to `peer`, if there is one.
   UcxOperation receive(int peer, std::uint64_t tag, std::span<std::byte> data);
-  UcxOperation receive(int peer, std::uint64_t tag, UcxFragmentReader& reader);
+  UcxOperation receive(std::uint64_t tag, UcxFragmentReader& reader);
+  /// It ends once the peer has all that was sent to it.
+  UcxOperation flush(int peer);
   bool has_ended(UcxOperation& operation);
+  void forget(UcxOperation& operation);
 
   bool progress();
-  /// When `progress` last found bytes from anyone, by `coarse_nanoseconds`.
-  [[nodiscard]] std::int64_t last_received() const { return last_received_; }
-  /// Until each peer has all that was sent to it, or is no longer worth waiting for.
-  void flush(const std::function<bool(int)>& is_worth_waiting);
   [[nodiscard]] std::optional<std::string> connection_error(int peer) const;
 
  private:
@@ -78,13 +87,21 @@ class UcxWorker {
     ucs_status_t status = UCS_OK;
   };
 
+  struct UcxRemoteWorker {
+    /// Empty if its number is free.
+    std::vector<std::byte> address;
+    UcxEndpoint out;
+    /// For the receiving worker. It is made only in order to be closed.
+    UcxEndpoint in;
+  };
+
   using WorkerHandle = std::unique_ptr<ucp_worker, decltype(Ucx::worker_destroy)>;
 
   [[nodiscard]] WorkerHandle make_worker() const;
   [[nodiscard]] ucp_request_param_t params_for(std::span<const std::byte> data) const;
   void append_address(std::vector<std::byte>& bytes, const WorkerHandle& worker) const;
-  /// From one of this rank's workers to the other worker of `rank`.
-  void connect(UcxEndpoint& peer, const WorkerHandle& from, int rank);
+  /// From one of these two workers to the other one of `peer`.
+  void connect(UcxEndpoint& end, const WorkerHandle& from, int peer);
   void close(const UcxEndpoint& peer, const WorkerHandle& worker) const;
   UcxOperation start_send(int peer, std::uint64_t tag, const void* buffer, std::size_t count,
                           const ucp_request_param_t& params);
@@ -97,33 +114,11 @@ class UcxWorker {
   /// With one worker for both, two ranks would share a TCP connection. UCX aborts if a rank goes
   /// away while they agree on which.
   WorkerHandle sender_, receiver_;
-  std::vector<std::vector<std::byte>> addresses_;
-  std::vector<UcxEndpoint> peers_;
-  /// By rank, for the receiving worker. They are made only in order to be closed.
-  std::vector<UcxEndpoint> inbound_;
+  std::deque<UcxRemoteWorker> peers_;
   /// Those under way.
   std::vector<UcxRequest*> requests_;
   std::size_t sends_under_way_ = 0;
   unsigned idle_polls_ = 0;
-  std::int64_t last_received_ = 0;
-};
-
-/// The TCP sockets on which a UCX worker receives. UCX does not tell a receiver that a connection
-/// has ended, or that it has stopped listening, so this asks the kernel.
-class InboundSockets {
- public:
-  /// Finds this process's listening socket whose port is in the worker's `address`.
-  explicit InboundSockets(std::span<const std::byte> address);
-
-  /// How many connections it has accepted and not yet read to their end. Nothing if that cannot be
-  /// told, as when data does not travel over TCP.
-  [[nodiscard]] std::optional<int> connections() const;
-  /// UCX closes the socket for good when it cannot accept a connection.
-  [[nodiscard]] bool has_stopped_listening() const;
-
- private:
-  int listener_ = -1;
-  std::uint16_t port_ = 0;
 };
 
 }  // namespace allfold::transport

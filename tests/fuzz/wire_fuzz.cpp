@@ -22,6 +22,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const auto bytes = std::as_bytes(std::span{data, size});
   check_round_trip<allfold::bootstrap::Message>(bytes);
   check_round_trip<allfold::health::GossipMessage>(bytes);
+  check_round_trip<allfold::health::GossipFrame>(bytes);
   const auto envelope = allfold::transport::read_envelope(bytes, 3);
   if (envelope &&
       (envelope->source >= 3 || envelope->channel >= allfold::transport::network_channels ||

@@ -1,0 +1,185 @@
+// A *link* joins two ranks of one communicator. All the links that one process opens to another
+// share a TCP connection, along with its heartbeat and its flow control. The connection proves
+// nothing, so the ends of each link prove that they hold their communicator's id.
+//
+// Everything here needs the lock of gossip_thread.hpp.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "bootstrap/handshake.hpp"
+#include "health/gossip_messages.hpp"
+
+namespace allfold::health {
+
+class GossipClient;
+class GossipConnection;
+
+/// Where a process takes connections, and how long its host may be silent.
+struct GossipDestination {
+  bool operator==(const GossipDestination&) const = default;
+
+  bootstrap::Address address;
+  std::uint16_t port;
+  /// As `GossipThread::listener` gives it.
+  std::uint64_t listener;
+  Seconds silence;
+};
+
+/// The id for the handshake with a listener. It tells processes apart, and is no secret.
+UniqueId id_of_listener(std::uint64_t listener);
+/// What a `LinkRequest` calls the client that has this id.
+bootstrap::Digest name_of_client(const UniqueId& id);
+
+class GossipLink {
+ public:
+  enum class State : std::uint8_t {
+    connecting,
+    /// Three ends of `connecting`: the rank is not there, its host does not answer, or the
+    /// connection has ended with neither known.
+    found_nobody,
+    found_silence,
+    interrupted,
+    open,
+    /// After `open`. Messages may be left to receive.
+    ended,
+  };
+
+  /// Asks for a link to `rank`, whose client has `id`.
+  GossipLink(GossipClient& client, int rank, GossipConnection& connection, const UniqueId& id);
+  /// Admits the link that `request` asks for.
+  GossipLink(GossipClient& client, GossipConnection& connection, const LinkRequest& request);
+  GossipLink(const GossipLink&) = delete;
+  GossipLink& operator=(const GossipLink&) = delete;
+  ~GossipLink();
+
+  [[nodiscard]] State state() const { return state_; }
+  /// Once it has `ended`.
+  [[nodiscard]] bool is_drained() const { return state_ == State::ended && received_.empty(); }
+  [[nodiscard]] bootstrap::Connection::Ending ending() const { return ending_; }
+  /// Why its connection cannot be opened for now, if this process is short of something.
+  [[nodiscard]] std::optional<Error> shortage() const;
+  /// Whether its packets are going unanswered.
+  [[nodiscard]] bool is_stalled() const;
+
+  /// Whether the neighbour's process has read all that this link was given.
+  [[nodiscard]] bool is_up_to_date() const;
+  /// For how long that process has had something to read, and has read nothing.
+  [[nodiscard]] Seconds unread_for() const;
+  [[nodiscard]] bool has_room_to_spare() const;
+  [[nodiscard]] std::size_t held_back() const { return held_back_; }
+
+  void send(const GossipMessage& message);
+  std::optional<GossipMessage> receive();
+
+  const int rank;
+  /// The last of this rank's calls that the neighbour has been told of.
+  std::uint64_t told = 0;
+  Clock::time_point told_at = Clock::now();
+  /// Whether the neighbour has sent anything. If so, it says that it leaves before it disconnects.
+  bool has_spoken = false;
+  /// While it is connecting: what it means if nobody is there.
+  Presence if_absent = Presence::ended;
+
+ private:
+  friend class GossipConnection;
+
+  void end(State state, bootstrap::Connection::Ending ending);
+
+  GossipClient& client_;
+  /// Null once it has ended.
+  GossipConnection* connection_;
+  const std::uint64_t number_;
+  State state_;
+  bootstrap::Connection::Ending ending_{};
+  UniqueId id_{};
+  std::uint64_t nonce_ = 0;
+  std::deque<GossipMessage> received_;
+  std::size_t held_back_ = 0;
+  /// What the connection's `queued_` was after this link's latest message.
+  std::uint64_t queued_until_ = 0;
+};
+
+/// It never fills the other end's socket. If that process were stopped, the kernel would take the
+/// full socket for a silent host.
+class GossipConnection {
+ public:
+  /// Null if no client has that name.
+  using FindClient = std::function<GossipClient*(const bootstrap::Digest& name)>;
+
+  /// Connects. It gives up once the host has been silent for `patience`.
+  GossipConnection(const GossipDestination& destination, Seconds patience);
+  /// One that has been accepted. Only the other end opens links on it.
+  GossipConnection(bootstrap::Connection accepted, FindClient find_client);
+  GossipConnection(const GossipConnection&) = delete;
+  GossipConnection& operator=(const GossipConnection&) = delete;
+
+  /// Whether a new link to `destination` can use it.
+  [[nodiscard]] bool serves(const GossipDestination& destination, Seconds patience) const;
+  [[nodiscard]] bool is_connecting() const { return connector_.has_value(); }
+  [[nodiscard]] bool is_unused(Clock::time_point now) const;
+  void add_events(std::vector<pollfd>& events) const;
+
+  /// Connects, or reads what has come and wakes the clients that it is for.
+  void advance() noexcept;
+  /// Each `inspection_period`.
+  void keep_alive(Clock::time_point now) noexcept;
+
+ private:
+  friend class GossipLink;
+
+  struct HeldFrame {
+    std::uint64_t link;
+    std::vector<std::byte> bytes;
+  };
+
+  static constexpr std::size_t most_unread = 16 << 10;
+
+  void connect();
+  void read();
+  void handle(const bootstrap::Challenge& challenge);
+  void handle(const LinkRequest& request);
+  void handle(const LinkAdmission& admission);
+  void handle(const LinkData& data);
+  void handle(const LinkEnd& end);
+  void handle(const Acknowledgement& acknowledgement);
+  void request(GossipLink& link);
+  void queue(std::uint64_t link, const GossipFrame& frame);
+  void release(std::size_t limit);
+  void acknowledge();
+  void end_links(GossipLink::State of_connecting);
+  /// In a handler of an exception.
+  void fail_clients() noexcept;
+  [[nodiscard]] GossipLink* find(std::uint64_t link) const;
+
+  /// The first two are for the end that connects, and the third for the other.
+  std::optional<GossipDestination> destination_;
+  Seconds patience_{};
+  FindClient find_client_;
+  std::optional<bootstrap::Connector> connector_;
+  std::optional<Error> shortage_;
+  bootstrap::Connection connection_;
+  /// It makes the proofs on this connection useless on any other.
+  std::optional<std::uint64_t> challenge_;
+  std::map<std::uint64_t, GossipLink*> links_;
+  std::uint64_t last_link_ = 0;
+  Clock::time_point last_used_ = Clock::now();
+
+  std::deque<HeldFrame> held_;
+  /// Bytes of frames so far: those that have been queued, sent, and read by the other end.
+  std::uint64_t queued_ = 0;
+  std::uint64_t sent_ = 0;
+  std::uint64_t acknowledged_ = 0;
+  Clock::time_point unread_since_;
+  /// By this end, since its last acknowledgement.
+  std::uint64_t read_ = 0;
+  Clock::time_point next_look_;
+  Clock::time_point next_heartbeat_;
+  int unanswered_heartbeats_ = 0;
+};
+
+}  // namespace allfold::health
