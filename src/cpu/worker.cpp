@@ -5,25 +5,21 @@
 namespace allfold::cpu {
 
 BackgroundWorker::~BackgroundWorker() {
-  if (!thread_.joinable()) return;
-  {
-    const std::lock_guard lock(mutex_);
-    closing_ = true;
-  }
-  submitted_.notify_one();
-  thread_.join();
+  std::unique_lock lock(mutex_);
+  drained_.wait(lock, [&] { return !has_thread_; });
 }
 
 void BackgroundWorker::submit(const Call& call, std::shared_ptr<Completion> completion) {
-  if (!thread_.joinable()) thread_ = start_thread("allfold-calls", [this] { serve(); });
+  if (!pool_) pool_ = ThreadPool::get();
   {
     const std::lock_guard lock(mutex_);
+    if (!has_thread_) pool_->run([this] { serve(); });
+    has_thread_ = true;
     inbox_.push_back(std::make_shared<BackgroundCall>(BackgroundCall{call, std::move(completion)}));
     inbox_.back()->call.completion = inbox_.back()->completion.get();
     ++pending_;
     has_new_calls_.store(true);
   }
-  submitted_.notify_one();
   engine_.wake(engine_.rank);
 }
 
@@ -40,8 +36,10 @@ void BackgroundWorker::serve() {
   Executor executor(std::pmr::new_delete_resource(), &has_new_calls_);
   for (;;) {
     std::unique_lock lock(mutex_);
-    submitted_.wait(lock, [&] { return !executor.idle() || !inbox_.empty() || closing_; });
-    if (executor.idle() && inbox_.empty()) return;
+    if (executor.idle() && inbox_.empty()) {
+      has_thread_ = false;
+      return drained_.notify_all();
+    }
     const auto submitted = std::exchange(inbox_, {});
     has_new_calls_.store(false);
     lock.unlock();

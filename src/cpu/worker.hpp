@@ -1,15 +1,15 @@
-// The thread that runs one rank's non-blocking calls. It starts with the first of them.
+// Runs one rank's non-blocking calls, on a thread of the process's pool for as long as it has any.
 #pragma once
 
 #include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "core/completion.hpp"
 #include "cpu/engine.hpp"
+#include "util/thread_pool.hpp"
 
 namespace allfold::cpu {
 
@@ -42,11 +42,11 @@ class BackgroundWorker {
   /// The inbox is not empty.
   std::atomic<bool> has_new_calls_{false};
   std::mutex mutex_;
-  std::condition_variable submitted_;
   std::condition_variable drained_;
   std::vector<std::shared_ptr<BackgroundCall>> inbox_;
-  bool closing_ = false;
-  std::thread thread_;
+  bool has_thread_ = false;
+  /// Null until the first call.
+  std::shared_ptr<ThreadPool> pool_;
 };
 
 }  // namespace allfold::cpu

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <condition_variable>
 #include <optional>
-#include <thread>
 
 #include "core/failure.hpp"
 #include "health/gossip.hpp"
@@ -15,6 +14,7 @@
 #include "util/back_off.hpp"
 #include "util/process.hpp"
 #include "util/stack_memory.hpp"
+#include "util/thread_pool.hpp"
 
 namespace allfold::multihost {
 namespace {
@@ -67,11 +67,9 @@ class MultihostBackend final : public Backend {
 
   ~MultihostBackend() override {
     {
-      const std::lock_guard lock(mutex_);
-      ending_ = true;
+      std::unique_lock lock(mutex_);
+      thread_left_.wait(lock, [&] { return !has_thread_; });
     }
-    woken_.notify_one();
-    if (background_.joinable()) background_.join();
     at_exit_.reset();
     leave();
   }
@@ -194,21 +192,22 @@ class MultihostBackend final : public Backend {
     drive(std::array{&engine_}, [&] { return !engine_.busy(); });
   }
 
-  /// After a non-blocking call has been submitted. The first one starts the thread.
+  /// After a non-blocking call has been submitted. It keeps a thread until it has none left.
   void wake_background() {
     const std::lock_guard lock(mutex_);
-    if (!background_.joinable())
-      background_ = start_thread("allfold-net", [this] { run_background(); });
-    woken_.notify_one();
+    if (!pool_) pool_ = ThreadPool::get();
+    if (!has_thread_) pool_->run([this] { run_background(); });
+    has_thread_ = true;
   }
 
   void run_background() {
-    for (std::unique_lock lock(mutex_);; lock.lock()) {
-      woken_.wait(lock, [&] { return ending_ || engine_.busy(); });
-      if (!engine_.busy()) return;
+    std::unique_lock lock(mutex_);
+    for (; engine_.busy(); lock.lock()) {
       lock.unlock();
       drive_until_idle();
     }
+    has_thread_ = false;
+    thread_left_.notify_all();
   }
 
   /// Ends this rank's part in good order.
@@ -221,9 +220,9 @@ class MultihostBackend final : public Backend {
   mutable MultihostEngine engine_;
   cpu::CpuBufferCheck buffer_check_;
   std::mutex mutex_;
-  std::condition_variable woken_;
-  bool ending_ = false;
-  std::thread background_;
+  std::condition_variable thread_left_;
+  bool has_thread_ = false;
+  std::shared_ptr<ThreadPool> pool_;
   std::optional<LeaveAtExit> at_exit_;
 };
 
