@@ -1,0 +1,200 @@
+// A process's communicators share its threads, connections and files, and yet fail one by one.
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <numeric>
+
+#include "allfold/system.hpp"
+#include "net/hosts.hpp"
+#include "support/exercises.hpp"
+
+namespace allfold::test {
+namespace {
+
+std::ptrdiff_t count_entries(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), {});
+}
+std::ptrdiff_t open_descriptors() { return count_entries("/proc/self/fd"); }
+std::ptrdiff_t running_threads() { return count_entries("/proc/self/task"); }
+
+std::vector<Communicator> copies_of(Communicator& comm, int count) {
+  std::vector<Communicator> copies;
+  copies.reserve(count);
+  for (int copy = 0; copy < count; ++copy) copies.push_back(comm.split(0, comm.rank()));
+  return copies;
+}
+
+/// Blocking and non-blocking, between all pairs.
+void use(Communicator& comm) {
+  std::vector<int> data(comm.size(), comm.rank());
+  async([&] { comm.all_to_all(data, data); }).wait();
+  for (int rank = 0; rank < comm.size(); ++rank) EXPECT_EQ(data[rank], rank);
+  exercise_all_reduce(comm, {10});
+}
+
+std::vector<int> counting(std::size_t count, int first) {
+  std::vector<int> data(count);
+  std::iota(data.begin(), data.end(), first);
+  return data;
+}
+
+TEST_F(ProcessesAcrossHosts, MoreCommunicatorsTakeNoMoreDescriptorsOrThreads) {
+  for (const Layout layout : {"aab", "aaa"}) {
+    on_hosts(layout, [](Communicator& comm) {
+      use(comm);
+      comm.barrier();
+      const std::ptrdiff_t descriptors = open_descriptors();
+      const std::ptrdiff_t threads = running_threads();
+      std::vector<Communicator> copies = copies_of(comm, 20);
+      for (Communicator& copy : copies) use(copy);
+      wait_until([&] { return open_descriptors() <= descriptors && running_threads() <= threads; });
+      const auto is_copy = [&](const JobStatus& job) {
+        return job.group == "world/0" && std::ssize(job.ranks) == comm.size() &&
+               job.ranks[comm.rank()].pid == getpid();
+      };
+      EXPECT_EQ(std::ranges::count_if(live_jobs(), is_copy), 20);
+      comm.barrier();
+    });
+  }
+}
+
+TEST_F(ProcessesAcrossHosts, TheLastCommunicatorTakesAllThatWasSharedWithIt) {
+  const auto ids = shared<std::array<UniqueId, 2>>();
+  const auto posted = shared<std::atomic<int>>();
+  std::vector<Child> ranks;
+  ranks.reserve(2);
+  for (int rank = 0; rank < 2; ++rank) {
+    ranks.emplace_back([&] {
+      std::array<std::ptrdiff_t, 2> descriptors{};
+      std::array<std::ptrdiff_t, 2> threads{};
+      // UCX keeps some of what the first round makes it open.
+      for (const int round : {0, 1}) {
+        if (rank == 0) (*ids)[round] = UniqueId::generate();
+        if (rank == 0) ++*posted;
+        wait_until([&] { return *posted > round; });
+        {
+          Communicator comm = join("ab", rank, (*ids)[round]);
+          for (Communicator& copy : copies_of(comm, 1 + 3 * round)) use(copy);
+        }
+        descriptors[round] = open_descriptors();
+        threads[round] = running_threads();
+      }
+      EXPECT_EQ(descriptors[1], descriptors[0]);
+      wait_until([&] { return running_threads() <= threads[0]; });
+      for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+        std::error_code ignored;
+        const std::string file = std::filesystem::read_symlink(entry, ignored);
+        EXPECT_EQ(file.find("allfold-"), file.npos) << file;
+      }
+    });
+  }
+  join_all(ranks);
+}
+
+TEST_F(AcrossHosts, ThreadsRunCommunicatorsSideBySideWhileOthersFail) {
+  on_hosts("aab", [](Communicator& comm) {
+    std::vector<Communicator> copies = copies_of(comm, 6);
+    in_parallel(3, [&](int thread) {
+      if (thread < 2) {
+        for (unsigned iteration = 0; iteration < 30; ++iteration)
+          exercise_all_reduce(copies[thread], {iteration % 3 == 0 ? 200'000U : 7U, iteration});
+        return;
+      }
+      std::vector<float> data(1'000'000 + comm.rank() / 2);
+      expect_error<MismatchError>([&] { copies[2].all_reduce(data, Op::sum); });
+      if (comm.rank() == 2) copies[3].abort();
+      expect_error<AbortedError>([&] { copies[3].all_reduce(data, Op::sum); });
+      Communicator shrunk = copies[3].shrink({}, {}, {.check_retry = false});
+      use(shrunk);
+      if (comm.rank() == 2) return copies[4].destroy();
+      expect_error<PeerLostError>([&] { copies[4].barrier(); }, {"rank 2"});
+    });
+    use(copies[5]);
+    use(comm);
+  });
+}
+
+// The receiver is stopped, so the long send is cut short in the middle of a full socket.
+TEST_F(ProcessesAcrossHosts, AnAbortedSendCostsItsNeighboursNoMessage) {
+  const auto step = shared<std::atomic<int>>();
+  std::vector<Child> ranks = start_on_hosts("ab", [&](Communicator& comm) {
+    std::vector<Communicator> copies = copies_of(comm, 12);
+    use(comm);
+    constexpr std::size_t count = 256 << 10;
+    if (comm.rank() == 1) {
+      ++*step;
+      wait_until([&] { return *step == 4; });
+      for (int copy = 0; copy < std::ssize(copies); ++copy) {
+        std::vector<int> data(count);
+        try {
+          copies[copy].recv(data, 0);
+          EXPECT_TRUE(data == counting(count, copy)) << copy;
+        } catch (const AbortedError&) {
+          EXPECT_EQ(copy % 2, 1);
+          EXPECT_EQ(std::ranges::count(data, -1), 0);
+        }
+      }
+      return use(comm);
+    }
+    ++*step;
+    wait_until([&] { return *step == 3; });
+    std::vector<std::vector<int>> buffers;
+    std::vector<Request> sends;
+    buffers.reserve(copies.size());
+    sends.reserve(copies.size());
+    for (int copy = 0; copy < std::ssize(copies); ++copy) {
+      const std::vector<int>& data = buffers.emplace_back(counting(count, copy));
+      sends.push_back(async([&] { copies[copy].send(data, 1); }));
+      sleep_for(0.01);
+    }
+    int cut_short = 0;
+    for (int copy = 1; copy < std::ssize(copies); copy += 2) {
+      copies[copy].abort();
+      try {
+        sends[copy].wait();
+      } catch (const AbortedError&) {
+        ++cut_short;
+      }
+      std::ranges::fill(buffers[copy], -1);
+    }
+    EXPECT_GT(cut_short, 0);
+    ++*step;
+    for (int copy = 0; copy < std::ssize(copies); copy += 2) sends[copy].wait();
+    use(comm);
+  });
+  wait_until([&] { return *step == 2; });
+  ranks[1].signal(SIGSTOP);
+  ++*step;
+  wait_until([&] { return *step == 4; });
+  ranks[1].signal(SIGCONT);
+  join_all(ranks);
+}
+
+TEST_F(ProcessesAcrossHosts, ADeathIsNamedInEveryIdleCommunicator) {
+  for (const Layout layout : {"abb", "aaa"}) {
+    std::vector<Child> ranks = start_on_hosts(layout, [](Communicator& comm) {
+      std::vector<Communicator> copies = copies_of(comm, 8);
+      // Its process keeps a connection that the dead rank's must not be taken for.
+      Communicator others = comm.split(comm.rank() == 2 ? Communicator::no_color : 0, 0);
+      if (others) use(others);
+      use(comm);
+      std::array data{comm.rank()};
+      if (comm.rank() == 2) {
+        for (Communicator& copy : copies) copy.send(data, 0);
+        raise(SIGKILL);
+      }
+      for (Communicator& copy : copies) {
+        wait_until([&] { return copy.lost_ranks().size() > 0; });
+        if (comm.rank() == 0) copy.recv(data, 2);
+        EXPECT_EQ(data[0], comm.rank() == 0 ? 2 : 1);
+        expect_error<PeerLostError>([&] { copy.recv(data, 2); }, {"rank 2 died"});
+      }
+      use(others);
+    });
+    join_all(ranks, {2});
+  }
+}
+
+}  // namespace
+}  // namespace allfold::test
