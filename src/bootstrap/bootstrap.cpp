@@ -76,12 +76,11 @@ void Bootstrap::share_descriptors(int fd, const std::function<void(int, Descript
   }
 }
 
-std::shared_ptr<SharedMemory> Bootstrap::share_memory(const char* name, std::size_t bytes) {
-  std::shared_ptr<SharedMemory> memory;
-  if (rank_ == 0) memory = SharedMemory::attach(make_memory_file(name, bytes), bytes);
-  Descriptor received = pass_descriptor(0, memory ? memory->fd() : -1);
-  if (!memory) memory = SharedMemory::attach(std::move(received), bytes);
-  return memory;
+std::shared_ptr<SharedMemory> Bootstrap::share_memory(const char* name, std::size_t bytes,
+                                                      SharedMemory::File use) {
+  Descriptor made = rank_ == 0 ? make_memory_file(name, bytes) : Descriptor{};
+  Descriptor received = pass_descriptor(0, made.get());
+  return SharedMemory::attach(std::move(rank_ == 0 ? made : received), bytes, use);
 }
 
 }  // namespace allfold::bootstrap

@@ -86,7 +86,8 @@ class Bootstrap {
 
   /// On one host. Zeroed memory that all ranks map; pages cost nothing until touched. The ranks of
   /// one process get the same object.
-  std::shared_ptr<SharedMemory> share_memory(const char* name, std::size_t bytes);
+  std::shared_ptr<SharedMemory> share_memory(const char* name, std::size_t bytes,
+                                             SharedMemory::File use = SharedMemory::File::closed);
 
   /// For other waits during set-up: throws once this rank has to give up. It is not collective.
   void check();

@@ -28,7 +28,7 @@ struct flock byte_of(int rank) {
 
 }  // namespace
 
-std::shared_ptr<SharedMemory> SharedMemory::attach(Descriptor file, std::size_t bytes) {
+std::shared_ptr<SharedMemory> SharedMemory::attach(Descriptor file, std::size_t bytes, File use) {
   struct stat facts {};
   if (fstat(file.get(), &facts) != 0) throw_system_error("inspect shared memory");
   if (static_cast<std::size_t>(facts.st_size) != bytes) {
@@ -45,6 +45,7 @@ std::shared_ptr<SharedMemory> SharedMemory::attach(Descriptor file, std::size_t 
     return known;
   }
   auto made = std::make_shared<SharedMemory>(std::move(file), bytes, Mapping::Access::read_write);
+  if (use == File::closed) made->file_ = {};
   entry = made;
   return made;
 }

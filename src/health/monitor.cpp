@@ -7,6 +7,7 @@
 
 #include "bootstrap/late_warning.hpp"
 #include "core/failure.hpp"
+#include "health/board_file.hpp"
 #include "health/diagnosis.hpp"
 #include "health/finite_check.hpp"
 #include "health/naming.hpp"
@@ -19,11 +20,9 @@ Monitor::Monitor(bootstrap::Bootstrap& bootstrap, Device device, Seconds timeout
       rank_(bootstrap.rank()),
       timeout_(timeout),
       processes_(bootstrap.processes()),
-      memory_(bootstrap.share_memory(board_file_name, Board::bytes(size_, false))),
+      memory_(share_board_memory(bootstrap, Board::bytes(size_, false))),
       board_(memory_->data(), size_, false),
       id_(bootstrap.hash()) {
-  // After this barrier no thread of this process has a second descriptor of the board to close.
-  bootstrap.barrier();
   register_rank(device);
   bootstrap.barrier();
   if (rank_ == 0) publish();
@@ -33,8 +32,7 @@ Monitor::Monitor(int size, int rank, std::uint64_t job, Device device, Seconds t
     : size_(size),
       rank_(rank),
       timeout_(timeout),
-      memory_(bootstrap::SharedMemory::attach(
-          make_memory_file(board_file_name, Board::bytes(size, true)), Board::bytes(size, true))),
+      memory_(make_replica_memory(Board::bytes(size, true))),
       board_(memory_->data(), size, true),
       id_(job) {
   board_.header().owner = rank + 1;

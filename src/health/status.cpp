@@ -9,6 +9,7 @@
 
 #include "bootstrap/shared_memory.hpp"
 #include "health/board.hpp"
+#include "health/board_file.hpp"
 #include "health/diagnosis.hpp"
 #include "health/naming.hpp"
 #include "health/statistics.hpp"
@@ -154,7 +155,6 @@ std::vector<JobStatus> live_jobs() {
   const auto look = [&](const bootstrap::SharedMemory& memory) {
     if (memory.size() < sizeof(BoardHeader)) return;
     const BoardHeader& header = Board(memory.data(), 0, false).header();
-    if (header.layout != BoardHeader::current_layout) return;
     if (header.owner == 0 && !shared_boards.insert(header.job).second) return;
     const auto job = read_job({memory.data(), memory.size()}, [&](int rank, int posted_pid) {
       const std::optional<int> pid = memory.lock_holder(rank);
@@ -167,7 +167,9 @@ std::vector<JobStatus> live_jobs() {
   for (const auto& process : entries_of("/proc")) {
     if (!parse_number<int>(process.filename().string())) continue;
     for (const auto& descriptor : entries_of(process / "fd")) {
-      if (is_board(descriptor)) bootstrap::SharedMemory::peek(descriptor, look);
+      if (!is_board(descriptor)) continue;
+      bootstrap::SharedMemory::peek(descriptor,
+                                    [&](const auto& file) { for_each_board(file, look); });
     }
   }
   std::vector<JobStatus> jobs;

@@ -154,7 +154,8 @@ std::vector<int> ranks_where(const Setup& setup, bool condition) {
 }
 
 Regions share_host_memory(const Setup& setup, int part, std::size_t bytes) {
-  const auto memory = setup.bootstrap.share_memory("allfold-gpu", setup.bootstrap.size() * bytes);
+  const auto memory = setup.bootstrap.share_memory("allfold-gpu", setup.bootstrap.size() * bytes,
+                                                   bootstrap::SharedMemory::File::kept);
   const auto pinned = once_in_process<PinnedMemory>(setup.team.id(), part, setup.gpu, *memory);
   Regions regions{.on_host = pinned->data(), .stride = bytes, .keeper = pinned};
   check(cudaHostGetDevicePointer(reinterpret_cast<void**>(&regions.base), pinned->data(), 0),
