@@ -13,6 +13,11 @@ using std::chrono::microseconds;
 
 constexpr Milliseconds inspection_period{20};
 
+/// How many groups have a thread that serves their messages.
+struct MessageThreads {
+  std::atomic<int> count{0};
+};
+
 /// Nothing wakes a rank for an envelope. So it yields for a while after the last move, and then
 /// sleeps for a small part of the time that it has waited.
 class MessageBackOff {
@@ -184,6 +189,10 @@ void TagMatcher::serve() {
   // It stays a while, so that a stream of messages need not wake a thread for each.
   constexpr Milliseconds time_idle{50};
   constexpr Milliseconds idle_sleep{1};
+  // A program that goes through many groups must not leave a thread in each.
+  constexpr int most_idle_threads = 4;
+  std::atomic<int>& threads = per_process<MessageThreads>().count;
+  ++threads;
   Clock::time_point last_needed = Clock::now();
   for (MessageBackOff back_off(microseconds{0}, Milliseconds{2});;) {
     Lock lock(mutex_);
@@ -191,7 +200,9 @@ void TagMatcher::serve() {
         is_exiting() ? is_moving_data() : !active_.empty() || receives_from_any_ > 0;
     if (is_needed) {
       last_needed = Clock::now();
-    } else if (is_exiting() || is_closed_ || Clock::now() - last_needed > time_idle) {
+    } else if (is_exiting() || is_closed_ || threads > most_idle_threads ||
+               Clock::now() - last_needed > time_idle) {
+      --threads;
       if (is_destroyed_when_done_) free_communicator();
       has_thread_ = false;
       return;
