@@ -12,11 +12,6 @@ namespace {
 using Ending = bootstrap::Connection::Ending;
 using LinkState = GossipLink::State;
 
-bootstrap::Digest request_proof(const UniqueId& id, std::uint64_t link, std::int64_t rank,
-                                std::uint64_t challenge) {
-  return bootstrap::prove(id, concat("link ", link, " from ", rank), challenge);
-}
-
 bootstrap::Digest admission_proof(const UniqueId& id, std::uint64_t nonce) {
   return bootstrap::prove(id, "link admitted", nonce);
 }
@@ -28,6 +23,11 @@ UniqueId id_of_listener(std::uint64_t listener) {
 }
 
 bootstrap::Digest name_of_client(const UniqueId& id) { return bootstrap::prove(id, "link to", 0); }
+
+bootstrap::Digest request_proof(const UniqueId& id, std::uint64_t link, std::int64_t rank,
+                                std::uint64_t challenge) {
+  return bootstrap::prove(id, concat("link ", link, " from ", rank), challenge);
+}
 
 GossipLink::GossipLink(GossipClient& client, int rank, GossipConnection& connection,
                        const UniqueId& id)

@@ -34,6 +34,9 @@ struct GossipDestination {
 UniqueId id_of_listener(std::uint64_t listener);
 /// What a `LinkRequest` calls the client that has this id.
 bootstrap::Digest name_of_client(const UniqueId& id);
+/// Its `proof`, on a connection that began with `challenge`.
+bootstrap::Digest request_proof(const UniqueId& id, std::uint64_t link, std::int64_t rank,
+                                std::uint64_t challenge);
 
 class GossipLink {
  public:

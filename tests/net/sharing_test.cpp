@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "allfold/system.hpp"
+#include "health/gossip_thread.hpp"
 #include "net/hosts.hpp"
 #include "support/exercises.hpp"
 
@@ -194,6 +195,56 @@ TEST_F(ProcessesAcrossHosts, ADeathIsNamedInEveryIdleCommunicator) {
     });
     join_all(ranks, {2});
   }
+}
+
+struct QuietClient final : health::GossipClient {
+  using GossipClient::GossipClient;
+  bool step(health::GossipLock& /*lock*/) noexcept override { return false; }
+};
+
+TEST_F(ProcessesAcrossHosts, AConnectionForOneCommunicatorOpensNoLinkToAnother) {
+  Child process([] {
+    using namespace health;
+    GossipThread& thread = GossipThread::get();
+    const std::uint16_t port = thread.hold(true);
+    QuietClient client(UniqueId::generate_local(), 0, Seconds{10});
+    GossipLock lock = thread.lock();
+    thread.add(client);
+    lock.unlock();
+
+    const UniqueId listener = id_of_listener(GossipThread::listener(true));
+    bootstrap::Connector connector(listener, bootstrap::hello_of(listener, 1, 0),
+                                   {bootstrap::loopback}, port, Seconds{10});
+    std::optional<bootstrap::Connection> connection;
+    wait_until([&] { return (connection = connector.advance()).has_value(); });
+    const auto answer = [&] {
+      std::optional<GossipFrame> frame;
+      wait_until([&] {
+        frame = connection->receive_as<GossipFrame>();
+        return frame && !std::holds_alternative<Acknowledgement>(*frame);
+      });
+      return *frame;
+    };
+    const std::uint64_t challenge = std::get<bootstrap::Challenge>(answer()).nonce;
+    std::uint64_t link = 0;
+    const auto is_admitted = [&](const UniqueId& id, std::uint64_t nonce) {
+      const bootstrap::Digest proof = request_proof(id, ++link, 1, nonce);
+      connection->send_frame(bootstrap::encode(
+          GossipFrame{LinkRequest{link, name_of_client(client.id), proof, 7, 1}}));
+      return std::holds_alternative<LinkAdmission>(answer());
+    };
+    EXPECT_TRUE(is_admitted(client.id, challenge));
+    EXPECT_FALSE(is_admitted(UniqueId::generate_local(), challenge));
+    EXPECT_FALSE(is_admitted(client.id, challenge + 1));
+
+    lock.lock();
+    EXPECT_EQ(client.admitted.size(), 1U);
+    thread.remove(client, lock);
+    client.admitted.clear();
+    lock.unlock();
+    thread.release(true);
+  });
+  EXPECT_EQ(process.join(), 0);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -85,6 +86,34 @@ def test_groups_leave_nothing_behind(rank):
 
     first = use_a_group()
     assert [use_a_group() for _ in range(20)][-1] <= first
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+@on_ranks(2)
+def test_more_groups_keep_no_more_descriptors_or_threads(rank, hosts):
+    os.environ.update(ALLFOLD_HOST_ID=hosts[rank], ALLFOLD_INTERFACE="lo")
+
+    def use_a_new_group():
+        group = dist.new_group()
+        total, received = torch.ones(3), torch.zeros(3)
+        dist.all_reduce(total, group=group, async_op=True).wait()
+        send = dist.isend(total + rank, 1 - rank, group=group)
+        dist.recv(received, 1 - rank, group=group)
+        send.wait()
+        assert received.tolist() == [3 - rank] * 3
+
+    def counts():
+        return [len(os.listdir(f"/proc/self/{folder}")) for folder in ("fd", "task")]
+
+    use_a_new_group()
+    descriptors, threads = counts()
+    for _ in range(15):
+        use_a_new_group()
+    deadline = time.monotonic() + 30
+    while (now := counts())[0] > descriptors or now[1] > threads:
+        assert time.monotonic() < deadline, (now, descriptors, threads)
+        time.sleep(0.05)
+    dist.barrier()
 
 
 @on_ranks(2)
