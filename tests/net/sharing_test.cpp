@@ -116,11 +116,13 @@ TEST_F(AcrossHosts, ThreadsRunCommunicatorsSideBySideWhileOthersFail) {
   });
 }
 
-// The receiver is stopped, so the long send is cut short in the middle of a full socket.
+// The receiver is stopped. One send is cut short in a full socket, the next while it connects, and
+// a third while it waits for its turn.
 TEST_F(ProcessesAcrossHosts, AnAbortedSendCostsItsNeighboursNoMessage) {
   const auto step = shared<std::atomic<int>>();
+  const auto aborted = shared<std::array<std::atomic<bool>, 16>>();
   std::vector<Child> ranks = start_on_hosts("ab", [&](Communicator& comm) {
-    std::vector<Communicator> copies = copies_of(comm, 12);
+    std::vector<Communicator> copies = copies_of(comm, aborted->size());
     use(comm);
     constexpr std::size_t count = 256 << 10;
     if (comm.rank() == 1) {
@@ -128,12 +130,12 @@ TEST_F(ProcessesAcrossHosts, AnAbortedSendCostsItsNeighboursNoMessage) {
       wait_until([&] { return *step == 4; });
       for (int copy = 0; copy < std::ssize(copies); ++copy) {
         std::vector<int> data(count);
-        try {
+        if ((*aborted)[copy]) {
+          expect_error<AbortedError>([&] { copies[copy].recv(data, 0); });
+          EXPECT_EQ(std::ranges::count(data, -1), 0);
+        } else {
           copies[copy].recv(data, 0);
           EXPECT_TRUE(data == counting(count, copy)) << copy;
-        } catch (const AbortedError&) {
-          EXPECT_EQ(copy % 2, 1);
-          EXPECT_EQ(std::ranges::count(data, -1), 0);
         }
       }
       return use(comm);
@@ -147,21 +149,20 @@ TEST_F(ProcessesAcrossHosts, AnAbortedSendCostsItsNeighboursNoMessage) {
     for (int copy = 0; copy < std::ssize(copies); ++copy) {
       const std::vector<int>& data = buffers.emplace_back(counting(count, copy));
       sends.push_back(async([&] { copies[copy].send(data, 1); }));
-      sleep_for(0.01);
+      const bool has_room = copy == 0 || sends[copy - 1].done();
+      static_cast<void>(sends.back().wait_for(Seconds{has_room ? 0.3 : 0.01}));
     }
-    int cut_short = 0;
-    for (int copy = 1; copy < std::ssize(copies); copy += 2) {
-      copies[copy].abort();
-      try {
-        sends[copy].wait();
-      } catch (const AbortedError&) {
-        ++cut_short;
-      }
+    const auto first = std::ranges::find_if_not(sends, &Request::done) - sends.begin();
+    for (const auto copy : {first, first + 1, first + 3}) {
+      copies.at(copy).abort();
+      expect_error<AbortedError>([&] { sends[copy].wait(); });
       std::ranges::fill(buffers[copy], -1);
+      (*aborted)[copy] = true;
     }
-    EXPECT_GT(cut_short, 0);
     ++*step;
-    for (int copy = 0; copy < std::ssize(copies); copy += 2) sends[copy].wait();
+    for (int copy = 0; copy < std::ssize(copies); ++copy) {
+      if (!(*aborted)[copy]) sends[copy].wait();
+    }
     use(comm);
   });
   wait_until([&] { return *step == 2; });
