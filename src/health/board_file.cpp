@@ -141,9 +141,15 @@ void for_each_board(const SharedMemory& file,
     offset = std::max(offset, next / page * page);
     std::uint64_t layout = 0;
     static_assert(offsetof(BoardHeader, layout) == 0);
-    if (offset < end && pread(file.fd(), &layout, sizeof layout, offset) == sizeof layout &&
-        layout == BoardHeader::current_layout)
-      look(SharedMemory(file, offset, end - offset, Mapping::Access::read));
+    if (end - offset < static_cast<off_t>(sizeof(BoardHeader)) ||
+        pread(file.fd(), &layout, sizeof layout, offset) != sizeof layout ||
+        layout != BoardHeader::current_layout)
+      continue;
+    const SharedMemory board(file, offset, end - offset, Mapping::Access::read);
+    look(board);
+    const BoardHeader& header = Board(board.data(), 0, false).header();
+    const int size = std::clamp<int>(header.size, 1, max_ranks);
+    offset += static_cast<off_t>(room_for_board(Board::bytes(size, header.owner != 0))) - page;
   }
 }
 

@@ -153,7 +153,6 @@ std::vector<JobStatus> live_jobs() {
   // Each rank of a host holds the same board.
   std::set<std::uint64_t> shared_boards;
   const auto look = [&](const bootstrap::SharedMemory& memory) {
-    if (memory.size() < sizeof(BoardHeader)) return;
     const BoardHeader& header = Board(memory.data(), 0, false).header();
     if (header.owner == 0 && !shared_boards.insert(header.job).second) return;
     const auto job = read_job({memory.data(), memory.size()}, [&](int rank, int posted_pid) {
