@@ -87,7 +87,7 @@ std::shared_ptr<SharedMemory> map_board(const std::shared_ptr<BoardFile>& file,
 
 std::shared_ptr<SharedMemory> share_board_memory(bootstrap::Bootstrap& bootstrap,
                                                  std::size_t bytes) {
-  struct Offer {
+  struct BoardPlace {
     std::uint64_t file;
     /// Only rank 0 has one.
     std::uint64_t offset;
@@ -96,11 +96,13 @@ std::shared_ptr<SharedMemory> share_board_memory(bootstrap::Bootstrap& bootstrap
   auto& [mutex, files] = per_process<BoardFiles>();
   std::unique_lock lock(mutex);
   std::shared_ptr<BoardFile> file = files[bootstrap.processes()].lock();
-  const Offer own{file ? file->id : 0, file && bootstrap.rank() == 0 ? extend(*file, room) : 0};
+  const BoardPlace own{file ? file->id : 0,
+                       file && bootstrap.rank() == 0 ? extend(*file, room) : 0};
   lock.unlock();
-  const std::vector<Offer> all = bootstrap.all_gather(own);
+  const std::vector<BoardPlace> all = bootstrap.all_gather(own);
   const std::uint64_t offset = all[0].offset;
-  if (file && offset != 0 && std::ranges::count(all, file->id, &Offer::file) == std::ssize(all)) {
+  if (file && offset != 0 &&
+      std::ranges::count(all, file->id, &BoardPlace::file) == std::ssize(all)) {
     const std::uint64_t end = file_size(file->memory->fd());
     if (offset > end || room > end - offset) throw bootstrap::lost_in_set_up(0);
     lock.lock();

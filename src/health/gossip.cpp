@@ -38,7 +38,7 @@ class Tombstone final : public GossipClient {
     }
     links_.remove_if([](const GossipLink& each) { return each.is_drained(); });
     return false;
-  } catch (const std::bad_alloc&) {
+  } catch (const std::exception&) {
     return true;
   }
 
@@ -273,7 +273,7 @@ void Gossip::connect_unless_linked(int rank) {
 }
 
 void Gossip::advance_connectors() {
-  using enum GossipLink::State;
+  using enum LinkState;
   connecting_.remove_if([&](const GossipLink& link) { return !is_present(link.rank); });
   std::list<GossipLink> failed;
   for (auto next = connecting_.begin(); next != connecting_.end();) {

@@ -10,7 +10,6 @@ namespace allfold::health {
 namespace {
 
 using Ending = bootstrap::Connection::Ending;
-using LinkState = GossipLink::State;
 
 bootstrap::Digest admission_proof(const UniqueId& id, std::uint64_t nonce) {
   return bootstrap::prove(id, "link admitted", nonce);
@@ -35,7 +34,7 @@ GossipLink::GossipLink(GossipClient& client, int rank, GossipConnection& connect
       client_(client),
       connection_(&connection),
       number_(++connection.last_link_),
-      state_(State::connecting),
+      state_(LinkState::connecting),
       id_(id) {
   if (connection.challenge_) connection.request(*this);
   connection.links_[number_] = this;
@@ -47,7 +46,7 @@ GossipLink::GossipLink(GossipClient& client, GossipConnection& connection,
       client_(client),
       connection_(&connection),
       number_(request.link),
-      state_(State::open) {
+      state_(LinkState::open) {
   connection.queue(0, LinkAdmission{number_, admission_proof(client.id, request.nonce)});
   connection.links_[number_] = this;
 }
@@ -59,7 +58,7 @@ GossipLink::~GossipLink() {
     if (connection_->challenge_) connection_->queue(0, LinkEnd{number_});
     // The process may be about to end, and no other link can be harmed.
     if (connection_->links_.empty()) connection_->release(SIZE_MAX);
-  } catch (const std::bad_alloc&) {
+  } catch (const std::exception&) {
     // The other end keeps its link until the connection closes.
   }
 }
@@ -88,7 +87,7 @@ bool GossipLink::has_room_to_spare() const {
 }
 
 void GossipLink::send(const GossipMessage& message) {
-  if (state_ != State::open) return;
+  if (state_ != LinkState::open) return;
   ++held_back_;
   connection_->queue(number_, LinkData{number_, bootstrap::encode(message)});
   queued_until_ = connection_->queued_;
@@ -101,7 +100,7 @@ std::optional<GossipMessage> GossipLink::receive() {
   return message;
 }
 
-void GossipLink::end(State state, Ending ending) {
+void GossipLink::end(LinkState state, Ending ending) {
   std::exchange(connection_, nullptr)->links_.erase(number_);
   state_ = state;
   ending_ = ending;
@@ -295,7 +294,7 @@ void GossipConnection::keep_alive(Clock::time_point now) noexcept {
   ++unanswered_heartbeats_;
   try {
     acknowledge();
-  } catch (const std::bad_alloc&) {
+  } catch (const std::exception&) {
     // The kernel still probes.
   }
 }

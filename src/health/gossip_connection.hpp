@@ -38,20 +38,20 @@ bootstrap::Digest name_of_client(const UniqueId& id);
 bootstrap::Digest request_proof(const UniqueId& id, std::uint64_t link, std::int64_t rank,
                                 std::uint64_t challenge);
 
+enum class LinkState : std::uint8_t {
+  connecting,
+  /// Three ends of `connecting`: the rank is not there, its host does not answer, or the
+  /// connection has ended with neither known.
+  found_nobody,
+  found_silence,
+  interrupted,
+  open,
+  /// After `open`. Messages may be left to receive.
+  ended,
+};
+
 class GossipLink {
  public:
-  enum class State : std::uint8_t {
-    connecting,
-    /// Three ends of `connecting`: the rank is not there, its host does not answer, or the
-    /// connection has ended with neither known.
-    found_nobody,
-    found_silence,
-    interrupted,
-    open,
-    /// After `open`. Messages may be left to receive.
-    ended,
-  };
-
   /// Asks for a link to `rank`, whose client has `id`.
   GossipLink(GossipClient& client, int rank, GossipConnection& connection, const UniqueId& id);
   /// Admits the link that `request` asks for.
@@ -60,9 +60,9 @@ class GossipLink {
   GossipLink& operator=(const GossipLink&) = delete;
   ~GossipLink();
 
-  [[nodiscard]] State state() const { return state_; }
+  [[nodiscard]] LinkState state() const { return state_; }
   /// Once it has `ended`.
-  [[nodiscard]] bool is_drained() const { return state_ == State::ended && received_.empty(); }
+  [[nodiscard]] bool is_drained() const { return state_ == LinkState::ended && received_.empty(); }
   [[nodiscard]] bootstrap::Connection::Ending ending() const { return ending_; }
   /// Why its connection cannot be opened for now, if this process is short of something.
   [[nodiscard]] std::optional<Error> shortage() const;
@@ -91,13 +91,13 @@ class GossipLink {
  private:
   friend class GossipConnection;
 
-  void end(State state, bootstrap::Connection::Ending ending);
+  void end(LinkState state, bootstrap::Connection::Ending ending);
 
   GossipClient& client_;
   /// Null once it has ended.
   GossipConnection* connection_;
   const std::uint64_t number_;
-  State state_;
+  LinkState state_;
   bootstrap::Connection::Ending ending_{};
   UniqueId id_{};
   std::uint64_t nonce_ = 0;
@@ -154,7 +154,7 @@ class GossipConnection {
   void queue(std::uint64_t link, const GossipFrame& frame);
   void release(std::size_t limit);
   void acknowledge();
-  void end_links(GossipLink::State of_connecting);
+  void end_links(LinkState of_connecting);
   /// In a handler of an exception.
   void fail_clients() noexcept;
   [[nodiscard]] GossipLink* find(std::uint64_t link) const;

@@ -7,9 +7,9 @@
 namespace allfold::health {
 
 /// Takes connections on the listener thread.
-class GossipThread::Doorway final : public bootstrap::ConnectionHandler {
+class GossipThread::ConnectionInbox final : public bootstrap::ConnectionHandler {
  public:
-  explicit Doorway(GossipThread& thread) : thread_(thread) {}
+  explicit ConnectionInbox(GossipThread& thread) : thread_(thread) {}
 
   void admit(bootstrap::Connection connection, const bootstrap::Hello& /*hello*/) override {
     const GossipLock lock = thread_.lock();
@@ -59,7 +59,7 @@ std::uint16_t GossipThread::hold(bool loopback_only) {
     }
     return ports_[index] =
                bootstrap::add_handler(id_of_listener(listener(loopback_only)),
-                                      std::make_shared<Doorway>(*this), 0, loopback_only);
+                                      std::make_shared<ConnectionInbox>(*this), 0, loopback_only);
   } catch (...) {
     release_with_lock(loopback_only);
     throw;

@@ -99,7 +99,7 @@ class GossipThread {
 
  private:
   friend class GossipClient;
-  class Doorway;
+  class ConnectionInbox;
 
   /// With `start_mutex_`.
   void release_with_lock(bool loopback_only);

@@ -17,7 +17,7 @@ Guarded<std::set<UcxSharedWorker*>>& live_workers() {
   return per_process<Guarded<std::set<UcxSharedWorker*>>>();
 }
 
-const UcxDevices& with_descriptors_to_start(const UcxDevices& devices) {
+UcxDevices with_descriptors_to_start(const UcxDevices& devices) {
   // UCX aborts if they run out while it starts.
   constexpr int needed = 16;
   bootstrap::require_descriptors(needed, concat("find ", needed, " descriptors for UCX"));

@@ -187,7 +187,7 @@ TEST_F(ProcessesAcrossHosts, ADeathIsNamedInEveryIdleCommunicator) {
         raise(SIGKILL);
       }
       for (Communicator& copy : copies) {
-        wait_until([&] { return copy.lost_ranks().size() > 0; });
+        wait_until([&] { return !copy.lost_ranks().empty(); });
         if (comm.rank() == 0) copy.recv(data, 2);
         EXPECT_EQ(data[0], comm.rank() == 0 ? 2 : 1);
         expect_error<PeerLostError>([&] { copy.recv(data, 2); }, {"rank 2 died"});
