@@ -132,6 +132,7 @@ void SharedArena::take_range(std::uint64_t offset, std::uint64_t bytes) {
     const std::uint64_t grown =
         std::max(offset + bytes, file_bytes_ + std::min(file_bytes_, most_to_spare));
     grow_file(fd(), grown);
+    reinterpret_cast<ArenaHeader*>(header_.data())->bytes = grown;
     const std::uint64_t end = std::exchange(file_bytes_, grown);
     return_range(end, grown - end);
   }

@@ -3,6 +3,9 @@
 // it.
 #pragma once
 
+#include <unistd.h>
+
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -13,6 +16,12 @@
 #include "util/posix.hpp"
 
 namespace allfold::cpu {
+
+/// The first page of the file.
+struct ArenaHeader {
+  /// The file's length, for peers that have no descriptor to ask.
+  std::atomic<std::uint64_t> bytes;
+};
 
 class SharedArena : public std::enable_shared_from_this<SharedArena> {
  public:
@@ -47,9 +56,10 @@ class SharedArena : public std::enable_shared_from_this<SharedArena> {
   void take_range(std::uint64_t offset, std::uint64_t bytes);
   void return_range(std::uint64_t offset, std::uint64_t bytes);
 
-  Descriptor file_ = make_memory_file("allfold-memory", 0);
+  std::uint64_t file_bytes_ = getpagesize();
+  Descriptor file_ = make_memory_file("allfold-memory", file_bytes_);
+  Mapping header_{fd(), 0, sizeof(ArenaHeader), Mapping::Access::read_write};
   mutable std::mutex mutex_;
-  std::uint64_t file_bytes_ = 0;
   std::map<std::uintptr_t, ArenaBlock> blocks_;
   /// Lengths by offset. No two touch.
   std::map<std::uint64_t, std::uint64_t> free_;

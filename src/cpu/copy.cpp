@@ -21,13 +21,13 @@ namespace {
 #endif
 
 using numeric::prefetch_distance;
-using plan::cache_line;
+using plan::shortest_cache_line;
 using Clock = std::chrono::steady_clock;
 
 struct CachedLines {
   static void write(std::byte* to, const std::byte* from) {
     __builtin_prefetch(to + prefetch_distance, 1);
-    std::memcpy(to, from, cache_line);
+    std::memcpy(to, from, shortest_cache_line);
   }
   static void finish() {}
 };
@@ -36,7 +36,7 @@ struct CachedLines {
 struct StreamedLines {
   static void write(std::byte* to, const std::byte* from) {
 #pragma GCC unroll 4
-    for (std::size_t at = 0; at < cache_line; at += sizeof(__m128i)) {
+    for (std::size_t at = 0; at < shortest_cache_line; at += sizeof(__m128i)) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
     }
@@ -51,12 +51,12 @@ using StreamedLines = CachedLines;
 /// Copies `from` to `to`, and calls `then(at, bytes)` after each line of `to` or part of one.
 template <class Lines, class Then>
 void copy_lines(std::byte* to, const std::byte* from, std::size_t bytes, Then then) {
-  std::size_t at = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % cache_line);
+  std::size_t at = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % shortest_cache_line);
   std::memcpy(to, from, at);
   then(0, at);
-  for (; at + cache_line <= bytes; at += cache_line) {
+  for (; at + shortest_cache_line <= bytes; at += shortest_cache_line) {
     Lines::write(to + at, from + at);
-    then(at, cache_line);
+    then(at, shortest_cache_line);
   }
   std::memcpy(to + at, from + at, bytes - at);
   then(at, bytes - at);
@@ -76,11 +76,11 @@ template <class Prefetch, class Copy>
 [[gnu::always_inline]] inline void for_each_line(std::size_t bytes, std::size_t end,
                                                  Prefetch prefetch, Copy copy) {
   constexpr std::size_t distance = 4096;
-  for (std::size_t at = 0; at < std::min(distance, end); at += cache_line) prefetch(at);
+  for (std::size_t at = 0; at < std::min(distance, end); at += shortest_cache_line) prefetch(at);
   std::size_t at = 0;
-  for (; at + cache_line <= bytes; at += cache_line) {
+  for (; at + shortest_cache_line <= bytes; at += shortest_cache_line) {
     if (at + distance < end) prefetch(at + distance);
-    copy(at, cache_line);
+    copy(at, shortest_cache_line);
   }
   if (at < bytes) copy(at, bytes - at);
 }
@@ -88,8 +88,8 @@ template <class Prefetch, class Copy>
 /// `memcpy`, in one instruction for a whole line if the caller is built for that.
 [[gnu::always_inline]] inline void copy_line(std::byte* to, const std::byte* from,
                                              std::size_t bytes) {
-  using Line [[gnu::vector_size(cache_line), gnu::aligned(1), gnu::may_alias]] = char;
-  if (bytes == cache_line) {
+  using Line [[gnu::vector_size(shortest_cache_line), gnu::aligned(1), gnu::may_alias]] = char;
+  if (bytes == shortest_cache_line) {
     *reinterpret_cast<Line*>(to) = *reinterpret_cast<const Line*>(from);
   } else {
     std::memcpy(to, from, bytes);
@@ -109,7 +109,7 @@ void drain() {
 template <class Lines>
 Clock::duration time_copy(std::byte* to, const std::byte* from, std::size_t bytes) {
   // The source's own misses must not count.
-  for (std::size_t at = 0; at < bytes; at += cache_line)
+  for (std::size_t at = 0; at < bytes; at += shortest_cache_line)
     static_cast<void>(*static_cast<const volatile std::byte*>(from + at));
   drain();
   const Clock::time_point start = Clock::now();

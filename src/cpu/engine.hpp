@@ -28,7 +28,7 @@ enum class Receiving : std::uint8_t { no, perhaps, yes };
 bool has_more_ranks_than_cores(bootstrap::Bootstrap& bootstrap);
 
 /// The sums of rows that are about to be normalized. The longest row fits.
-struct alignas(plan::cache_line) RowSums {
+struct alignas(plan::shortest_cache_line) RowSums {
   std::array<std::byte, RmsNorm::longest_row * sizeof(float)> bytes;
 };
 

@@ -20,8 +20,9 @@ class PartsReduction {
         rule_(call.fold_rule(engine.size)),
         rounds_(engine, call, call.count * size_of(call.output_type())),
         route_(call, engine.rank, engine.size),
-        span_(is_two_shot() ? round_up(divide_up(call.count, engine.size), plan::cache_line)
-                            : call.count) {
+        span_(is_two_shot()
+                  ? round_up(divide_up(call.count, engine.size), plan::shortest_cache_line)
+                  : call.count) {
     rule_.scalar = numeric::scalar_of(call);
     rounds_.report(plan_.choice, false);
   }

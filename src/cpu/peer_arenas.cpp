@@ -5,10 +5,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <map>
 
-#include "util/back_off.hpp"
 #include "util/process.hpp"
 #include "util/standard_descriptors.hpp"
 #include "util/text.hpp"
@@ -16,10 +14,7 @@
 namespace allfold::cpu {
 namespace {
 
-/// Up to this many ranks always pass descriptors.
-constexpr int few_ranks = 8;
-/// Up to this many do if /proc is closed to them. More stage what they would read in place.
-constexpr int most_ranks_passing_descriptors = 64;
+constexpr int most_ranks_passing_descriptors = 16;
 
 struct stat facts_of(int fd) {
   struct stat facts {};
@@ -38,52 +33,66 @@ class ArenaView {
     const std::lock_guard lock(mutex);
     std::erase_if(views, [](const auto& entry) { return entry.second.expired(); });
     std::shared_ptr<ArenaView> view = views[inode].lock();
-    if (!view) views[inode] = view = std::make_shared<ArenaView>();
+    if (!view) views[inode] = view = std::make_shared<ArenaView>(fd);
     return view;
   }
 
-  void keep(Descriptor file) {
-    const std::lock_guard lock(mutex_);
-    if (!file_) file_ = std::move(file);
-  }
+  explicit ArenaView(int fd)
+      : mapping_(std::make_shared<Mapping>(fd, 0, sizeof(ArenaHeader), Mapping::Access::read)) {}
 
-  /// All of the file as it is now. Without `fd`, it uses the descriptor that it keeps.
-  std::shared_ptr<const Mapping> map(int fd = -1) {
+  /// All of the file as it is now.
+  std::shared_ptr<const Mapping> map() {
     const std::lock_guard lock(mutex_);
-    if (fd < 0) fd = file_.get();
-    if (const std::uint64_t bytes = file_size(fd); bytes > mapping_->size())
-      mapping_ = std::make_shared<Mapping>(fd, 0, bytes, Mapping::Access::read);
+    const std::uint64_t bytes = reinterpret_cast<const ArenaHeader*>(mapping_->data())->bytes;
+    if (bytes > mapping_->size()) mapping_ = std::make_shared<Mapping>(*mapping_, bytes);
     return mapping_;
   }
 
  private:
   std::mutex mutex_;
-  Descriptor file_;
-  std::shared_ptr<const Mapping> mapping_ = std::make_shared<Mapping>();
+  std::shared_ptr<const Mapping> mapping_;
 };
 
-PeerArenas::PeerArenas(bootstrap::Bootstrap& bootstrap, const health::Team& team) : team_(team) {
-  if (std::ranges::count(bootstrap.processes(), process_token()) == team.size()) return;
+PeerArenas::PeerArenas(bootstrap::Bootstrap& bootstrap, const health::Team& team,
+                       const CpuScratch& scratch)
+    : team_(team), scratch_(scratch) {
+  const auto own_ranks = std::ranges::count(bootstrap.processes(), process_token());
+  if (own_ranks == team.size()) return;
   own_ = SharedArena::of_this_process();
-  views_.resize(team.size());
-  if (team.size() > few_ranks && find_files(bootstrap)) return;
-  files_.clear();
   if (team.size() > most_ranks_passing_descriptors) {
-    own_.reset();
+    const struct stat facts = facts_of(own_->fd());
+    files_ = bootstrap.all_gather(ArenaFile{getpid(), own_->fd(), facts.st_dev, facts.st_ino});
     return;
   }
-  bootstrap.share_descriptors(own_->fd(), [&](int rank, Descriptor file) {
-    views_[rank] = ArenaView::of(file.get());
-    views_[rank]->keep(std::move(file));
-  });
+  views_.resize(team.size(), own_ranks > 1 ? ArenaView::of(own_->fd()) : nullptr);
+  bootstrap.share_descriptors(
+      own_->fd(), [&](int rank, Descriptor file) { views_[rank] = ArenaView::of(file.get()); });
 }
 
-// If each rank may open the next one's, all have the same user and the same pids for each other.
-bool PeerArenas::find_files(bootstrap::Bootstrap& bootstrap) {
-  const struct stat facts = facts_of(own_->fd());
-  files_ = bootstrap.all_gather(ArenaFile{getpid(), own_->fd(), facts.st_dev, facts.st_ino});
-  const std::uint8_t can_open = open_file_of((team_.rank() + 1) % team_.size()) ? 1 : 0;
-  return std::ranges::count(bootstrap.all_gather(can_open), 0) == 0;
+std::optional<std::uint64_t> PeerArenas::offset_of(const void* data, std::size_t bytes) {
+  answer_requests();
+  const auto offset = own_ ? own_->offset_of(data, bytes) : std::nullopt;
+  if (!offset || files_.empty()) return offset;
+  std::atomic<std::int32_t>& readers = scratch_.wait_status(team_.rank()).arena_readers;
+  if (readers.load() == team_.size()) return offset;
+  if (readers.load() == 0) {
+    readers.store(1);
+    ++scratch_.arena_requests();
+  }
+  return std::nullopt;
+}
+
+void PeerArenas::open_requested() {
+  seen_requests_ = scratch_.arena_requests().load();
+  views_.resize(files_.size());
+  for (int rank = 0; rank < std::ssize(files_); ++rank) {
+    std::atomic<std::int32_t>& readers = scratch_.wait_status(rank).arena_readers;
+    if (rank == team_.rank() || views_[rank] || readers.load() == 0) continue;
+    if (const Descriptor file = open_file_of(rank)) {
+      views_[rank] = ArenaView::of(file.get());
+      ++readers;
+    }
+  }
 }
 
 Descriptor PeerArenas::open_file_of(int rank) const {
@@ -92,37 +101,13 @@ Descriptor PeerArenas::open_file_of(int rank) const {
   // After a death the pid may be some other process's, whose file must not even be opened.
   const Descriptor name{open(concat("/proc/", pid, "/fd/", fd).c_str(), O_PATH | O_CLOEXEC)};
   if (!name) return {};
-  if (const struct stat facts = facts_of(name.get());
-      facts.st_dev != device || facts.st_ino != inode) {
-    errno = ENOENT;
-    return {};
-  }
+  const struct stat facts = facts_of(name.get());
+  if (facts.st_dev != device || facts.st_ino != inode) return {};
   return Descriptor{open(concat("/proc/self/fd/", name.get()).c_str(), O_RDONLY | O_CLOEXEC)};
 }
 
-std::shared_ptr<const Mapping> PeerArenas::map(int rank) {
-  if (!own_) return nullptr;
-  std::shared_ptr<ArenaView>& view = views_[rank];
-  const bool is_own = team_.same_process(rank);
-  if (!is_own && files_.empty()) return view->map();
-  const Descriptor file = is_own ? Descriptor{} : open_file_of(rank);
-  if (!is_own && !file) fail_to_open(rank);
-  const int fd = is_own ? own_->fd() : file.get();
-  if (!view) view = ArenaView::of(fd);
-  return view->map(fd);
-}
-
-// A process that is ending loses its entries in /proc a moment before it is seen to be lost.
-void PeerArenas::fail_to_open(int rank) const {
-  const int reason = errno;
-  const int owner = team_.in_communicator(rank);
-  const Clock::time_point deadline = deadline_after(Seconds{0.5});
-  poll_until(growing_sleeps, [&] { return team_.is_lost(rank) || Clock::now() >= deadline; });
-  health::Monitor& monitor = team_.monitor();
-  if (team_.is_lost(rank)) monitor.fail(monitor.loss_error({owner}, monitor.latest_call()));
-  monitor.throw_if_failed();
-  errno = reason;
-  throw_system_error(concat("open the memory of rank ", owner, " through /proc"));
+std::shared_ptr<const Mapping> PeerArenas::map(int rank) const {
+  return rank < std::ssize(views_) && views_[rank] ? views_[rank]->map() : nullptr;
 }
 
 }  // namespace allfold::cpu

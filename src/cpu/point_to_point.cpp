@@ -17,7 +17,7 @@ constexpr BlockIndex copy_refused = 1;
   engine.team.throw_if_failed();
 }
 
-BufferHandle export_send(const CpuEngine& engine, const Call& call, std::size_t total,
+BufferHandle export_send(CpuEngine& engine, const Call& call, std::size_t total,
                          bool receives_too) {
   if (!plan::cpu_send_is_zero_copy(total, engine.topology)) return 0;
   const BufferHandle handle = engine.zero_copy.export_to(call.peer, call.input, total);
@@ -158,6 +158,7 @@ CallCoroutine send(CpuEngine& engine, const Call& call, Receiving receiving) {
 }
 
 CallCoroutine receive(CpuEngine& engine, const Call& call) {
+  engine.zero_copy.prepare_to_import();
   const std::size_t total = call.count * size_of(call.type);
   const Copier copier(call.kind, total, engine.size, false);
   for (std::size_t at = 0;;) {

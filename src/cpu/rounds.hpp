@@ -73,6 +73,7 @@ class Rounds {
   }
 
   void offer(const RoundHeader::Offer& offer) const {
+    engine_.zero_copy.prepare_to_import();
     engine_.offers[engine_.rank] = engine_.scratch.header(engine_.rank, next()).offer = offer;
   }
 

@@ -72,6 +72,9 @@ struct WaitStatus {
   std::atomic<std::int32_t> core;
   /// 1 once it has given up a call, and so may have reused the buffers that it exported.
   std::atomic<std::uint32_t> has_revoked;
+  /// 0 until it asks the others to open its arena (peer_arenas.hpp), and then how many ranks can
+  /// read that.
+  std::atomic<std::int32_t> arena_readers;
 };
 
 class CpuScratch {
@@ -93,6 +96,8 @@ class CpuScratch {
   }
   /// Not 0 once any rank `has_revoked`.
   [[nodiscard]] std::atomic<std::uint32_t>& revocations() const { return (&sleepers())[1]; }
+  /// How many ranks have asked the others to open their arenas.
+  [[nodiscard]] std::atomic<std::uint32_t>& arena_requests() const { return (&sleepers())[2]; }
   [[nodiscard]] WaitStatus& wait_status(int rank) const {
     return *reinterpret_cast<WaitStatus*>(base_ + (1 + rank) * spacing_);
   }

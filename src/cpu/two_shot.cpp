@@ -20,7 +20,7 @@ class TwoShot {
         plan_(plan),
         rounds_(engine, call, call.count * size_of(call.type)),
         bytes_(call.count * size_of(call.type)),
-        slice_bytes_(round_up(divide_up(bytes_, engine.size), plan::cache_line)),
+        slice_bytes_(round_up(divide_up(bytes_, engine.size), plan::shortest_cache_line)),
         step_(plan.step) {}
 
   [[nodiscard]] Rounds& rounds() { return rounds_; }
@@ -57,7 +57,8 @@ class TwoShot {
       all_exported &= offer.input != 0 && offer.output != 0;
     }
     if (all_exported)
-      step_ = plan::cpu_direct_step / engine_.size / plan::cache_line * plan::cache_line;
+      step_ = plan::cpu_direct_step / engine_.size / plan::shortest_cache_line *
+              plan::shortest_cache_line;
   }
 
   void stage_inputs(std::size_t at) const {

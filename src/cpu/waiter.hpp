@@ -78,7 +78,7 @@ void wait_until(CpuEngine& engine, const Call& call, const Condition& condition)
                                                std::span<const std::byte> payload = {}) {
   constexpr int inline_polls = 32;
   for (int polls = engine.topology.oversubscribed ? 0 : inline_polls;; relax()) {
-    for (std::size_t at = 0; at < payload.size(); at += plan::cache_line)
+    for (std::size_t at = 0; at < payload.size(); at += plan::shortest_cache_line)
       __builtin_prefetch(&payload[at]);
     if (condition.met()) return;
     if (polls-- == 0) return wait_until(engine, call, condition);

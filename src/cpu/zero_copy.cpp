@@ -76,10 +76,10 @@ ZeroCopy::ZeroCopy(bootstrap::Bootstrap& bootstrap, const health::Team& team,
       one_process_(std::ranges::count(bootstrap.processes(), process_token()) == team.size()),
       single_copy_(bootstrap, team, !one_process_ && plan::cpu_may_use_single_copy(topology),
                    topology.forced.protocol == Protocol::direct),
-      arenas_(bootstrap, team),
+      arenas_(bootstrap, team, scratch),
       mappings_(team.size()) {}
 
-BufferHandle ZeroCopy::make_handle(const void* data, std::size_t bytes, bool within_process) const {
+BufferHandle ZeroCopy::make_handle(const void* data, std::size_t bytes, bool within_process) {
   if (bytes == 0) return 0;
   if (within_process) return reinterpret_cast<BufferHandle>(data);
   const auto offset = arenas_.offset_of(data, bytes);

@@ -41,12 +41,15 @@ class ZeroCopy {
            const plan::CpuTopology& topology);
 
   /// For every rank, or for one. The handle is 0 if the buffer cannot be exported.
-  [[nodiscard]] BufferHandle export_buffer(const void* data, std::size_t bytes) const {
+  [[nodiscard]] BufferHandle export_buffer(const void* data, std::size_t bytes) {
     return make_handle(data, bytes, one_process_);
   }
-  [[nodiscard]] BufferHandle export_to(int peer, const void* data, std::size_t bytes) const {
+  [[nodiscard]] BufferHandle export_to(int peer, const void* data, std::size_t bytes) {
     return make_handle(data, bytes, team_.same_process(peer));
   }
+
+  /// For a call in which this rank may import, but exports nothing.
+  void prepare_to_import() { arenas_.answer_requests(); }
 
   /// For a buffer that those two refuse, if its importers will only `copy` it.
   [[nodiscard]] BufferHandle export_single_copy(const void* data, std::size_t bytes) const;
@@ -80,8 +83,7 @@ class ZeroCopy {
   [[nodiscard]] std::atomic<std::uint32_t>& begin_reading(const Call& call) const;
   void fail_if_exporter_failed(const Call& call) const;
   void fail_for_revoked(int exporter, const Call& call) const;
-  [[nodiscard]] BufferHandle make_handle(const void* data, std::size_t bytes,
-                                         bool within_process) const;
+  [[nodiscard]] BufferHandle make_handle(const void* data, std::size_t bytes, bool within_process);
 
   const health::Team& team_;
   const CpuScratch& scratch_;

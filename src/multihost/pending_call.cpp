@@ -9,7 +9,7 @@ namespace allfold::multihost {
 namespace {
 
 /// 0 if the rank is to stage what it offers.
-cpu::BufferHandle export_input(const cpu::CpuEngine& engine, const Call& call, int ranks) {
+cpu::BufferHandle export_input(cpu::CpuEngine& engine, const Call& call, int ranks) {
   const std::size_t piece = call.count * size_of(call.type);
   if (!plan::cpu_is_worth_zero_copy(piece, engine.topology)) return 0;
   return engine.zero_copy.export_buffer(call.input, piece * (scatters(call.kind) ? ranks : 1));
@@ -38,7 +38,7 @@ PendingCall::PendingCall(MultihostContext& context, Call made, std::uint64_t col
 }
 
 void PendingCall::plan_chunks(const Call& part) {
-  const cpu::CpuEngine& engine = context_.host->engine;
+  cpu::CpuEngine& engine = context_.host->engine;
   const int ranks = context_.monitor.size();
   const std::shared_ptr<const PlannedCall> planned = context_.planned(part);
   const std::size_t pieces = scatters(part.kind) || gathers(part.kind) ? ranks : 1;

@@ -100,12 +100,12 @@ CpuPlan plan_cpu(CallKind kind, std::size_t bytes, const CpuTopology& topology) 
   const bool is_direct =
       cpu_is_worth_zero_copy(bytes, topology) && !stages_faster(kind, bytes, topology);
   return {{algorithm, is_direct ? Protocol::direct : Protocol::simple},
-          std::min(part, round_up(transfer, cache_line))};
+          std::min(part, round_up(transfer, shortest_cache_line))};
 }
 
 std::size_t cpu_broadcast_chunk(std::size_t bytes, const CpuTopology& topology) {
   if (topology.oversubscribed || bytes > most_for_one_broadcast_step) return bytes;
-  return std::clamp(round_up(bytes / 8, cache_line), 8 * kib, 32 * kib);
+  return std::clamp(round_up(bytes / 8, shortest_cache_line), 8 * kib, 32 * kib);
 }
 
 std::size_t cpu_short_limit(CallKind kind, const CpuTopology& topology) {
@@ -130,9 +130,10 @@ CpuPlan plan_cpu_parts(const Call& call, const CpuTopology& topology) {
   const std::size_t most =
       longest_step(call.kind, bytes, two_shot || scatters(call.kind), topology) / width;
   const std::size_t wanted =
-      round_up(divide_up(call.count, two_shot ? topology.ranks : 1), cache_line);
-  return {{algorithm, Protocol::simple},
-          std::min(wanted, most < cache_line ? most : round_down(most, cache_line))};
+      round_up(divide_up(call.count, two_shot ? topology.ranks : 1), shortest_cache_line);
+  return {
+      {algorithm, Protocol::simple},
+      std::min(wanted, most < shortest_cache_line ? most : round_down(most, shortest_cache_line))};
 }
 
 std::optional<CpuPlan> plan_cpu_own_rows(const FusedNorm& norm, const CpuTopology& topology) {

@@ -32,7 +32,9 @@ struct CpuPlan {
   std::size_t step = 0;
 };
 
-inline constexpr std::size_t cache_line = 64;
+/// Steps and copies work in these. The layout of shared memory follows the machine
+/// (util/cache_line.hpp).
+inline constexpr std::size_t shortest_cache_line = 64;
 /// What fits beside and behind a round's flag.
 inline constexpr std::size_t cpu_ll_capacity = 4096 - 32;
 /// A step between ranks that have all exported their buffers. It bounds the time to notice an
@@ -46,7 +48,7 @@ constexpr std::size_t cpu_slot_bytes(int ranks) {
 
 /// What one rank can stage for one other in a round.
 constexpr std::size_t cpu_mailbox_bytes(int ranks) {
-  return round_down(cpu_slot_bytes(ranks) / ranks, cache_line);
+  return round_down(cpu_slot_bytes(ranks) / ranks, shortest_cache_line);
 }
 
 /// The longest part of a staged message. Between two cores longer parts copy faster. Among more

@@ -125,6 +125,13 @@ Mapping::Mapping(int fd, std::uint64_t offset, std::size_t bytes, Access access)
   size_ = bytes;
 }
 
+Mapping::Mapping(const Mapping& other, std::size_t bytes) {
+  void* address = mremap(other.data_, 0, bytes, MREMAP_MAYMOVE);
+  if (address == MAP_FAILED) throw_system_error(concat("map ", format_bytes(bytes), " of memory"));
+  data_ = static_cast<std::byte*>(address);
+  size_ = bytes;
+}
+
 Mapping::~Mapping() {
   if (data_ != nullptr) munmap(data_, size_);
 }

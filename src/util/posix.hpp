@@ -74,6 +74,8 @@ class Mapping {
 
   Mapping() = default;
   Mapping(int fd, std::uint64_t offset, std::size_t bytes, Access access);
+  /// A second mapping of the same file, from the same offset.
+  Mapping(const Mapping& other, std::size_t bytes);
   Mapping(Mapping&& other) noexcept
       : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
   Mapping& operator=(Mapping&& other) noexcept {

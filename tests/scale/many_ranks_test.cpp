@@ -1,5 +1,5 @@
-// What changes with the number of ranks on a host: beyond 8 they open each other's memory through
-// /proc, beyond 16 they take turns to inspect each other, and beyond 64 they queue at set-up.
+// What changes with the number of ranks on a host: beyond 16 they take turns to inspect each other
+// and open each other's memory on request, and beyond 64 they queue at set-up.
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -15,7 +15,6 @@
 namespace allfold::test {
 namespace {
 
-constexpr int ranks_using_proc = 9;
 constexpr int ranks_taking_turns = 18;
 
 std::ptrdiff_t descriptors() {
@@ -121,13 +120,28 @@ Options zero_copy() {
   return options;
 }
 
+/// Many ranks stage their first calls, while they open each other's arenas.
+bool comes_to_sum_in_place(Communicator& comm) {
+  sums_in_place(comm, 1000);
+  sums_in_place(comm, 1000);
+  return sums_in_place(comm, 1000);
+}
+
+void drop_privileges() {
+  // Root may open any process's files.
+  constexpr uid_t nobody = 65534;
+  ASSERT_TRUE(geteuid() != 0 || setuid(nobody) == 0);
+  prctl(PR_SET_DUMPABLE, 0);
+}
+
 TEST(PeerArenas, AreReadAsTheyGrowWithoutADescriptorForEach) {
   for (const Placement placement : {Placement::processes, Placement::two_threads_a_process}) {
     on_ranks(
-        placement, ranks_using_proc,
+        placement, ranks_taking_turns,
         [&](Communicator& comm) {
           const std::ptrdiff_t before = descriptors();
-          for (const std::size_t count : {1000, 300'000}) EXPECT_TRUE(sums_in_place(comm, count));
+          EXPECT_TRUE(comes_to_sum_in_place(comm));
+          EXPECT_TRUE(sums_in_place(comm, 300'000));
           exercise_everything(comm, {.count = 1000, .memory = Memory::allocated_on_odd_ranks});
           if (placement == Placement::processes) {
             EXPECT_EQ(descriptors(), before);
@@ -137,43 +151,28 @@ TEST(PeerArenas, AreReadAsTheyGrowWithoutADescriptorForEach) {
   }
 }
 
-TEST(PeerArenas, AreReadWhereProcIsClosedUnlessTheRanksAreTooMany) {
-  Child user([] {
-    // Root may open any process's files.
-    constexpr uid_t nobody = 65534;
-    ASSERT_TRUE(geteuid() != 0 || setuid(nobody) == 0);
-    prctl(PR_SET_DUMPABLE, 0);
-    for (const int size : {ranks_using_proc, 65}) {
-      on_processes(
-          size, [](Communicator& comm) { EXPECT_EQ(sums_in_place(comm, 1000), comm.size() <= 64); },
-          zero_copy());
-    }
-  });
-  EXPECT_EQ(user.join(), 0);
+TEST(PeerArenas, AreStagedOnlyByManyRanksThatHaveDroppedTheirPrivileges) {
+  for (const int size : {4, ranks_taking_turns}) {
+    on_processes(
+        size,
+        [](Communicator& comm) {
+          drop_privileges();
+          comm.barrier();
+          EXPECT_EQ(comes_to_sum_in_place(comm), comm.size() <= 16);
+        },
+        zero_copy());
+  }
 }
 
-TEST(PeerArenas, OfASenderThatDiedNameIt) {
-  const auto stage = shared<std::atomic<int>>();
-  auto ranks = start_ranks(
-      ranks_using_proc,
-      [&](Communicator& comm) {
-        constexpr std::size_t count = 100'000;
-        const auto memory = allocate_array<int>(count, Device::cpu());
-        const std::span data{memory.get(), count};
-        if (comm.rank() == 0) return comm.send(data, 1);
-        if (comm.rank() != 1) return;
-        wait_until([&] { return comm.has_message(0); });
-        *stage = 1;
-        wait_until([&] { return *stage == 2; });
-        const Error error = expect_error<PeerLostError>([&] { comm.recv(data, 0); }, {"died"});
-        EXPECT_EQ(error.ranks(), std::vector{0});
+TEST(PeerArenas, OnceOpenAreReadWhateverTheUser) {
+  on_processes(
+      ranks_taking_turns,
+      [](Communicator& comm) {
+        EXPECT_TRUE(comes_to_sum_in_place(comm));
+        drop_privileges();
+        EXPECT_TRUE(sums_in_place(comm, 300'000));
       },
       zero_copy());
-  wait_until([&] { return *stage == 1; });
-  ranks[0].signal(SIGKILL);
-  EXPECT_EQ(ranks[0].join(), -SIGKILL);
-  *stage = 2;
-  join_all(ranks, {0});
 }
 
 }  // namespace
