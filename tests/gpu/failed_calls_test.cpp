@@ -4,7 +4,7 @@
 #include <chrono>
 #include <thread>
 
-#include "comm/state.hpp"
+#include "comm/submit.hpp"
 #include "gpu/ranks.hpp"
 
 namespace allfold::testing {
