@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "bootstrap/connection.hpp"
 #include "util/process.hpp"
@@ -93,7 +94,7 @@ UcxSharedWorker::Lock UcxSharedWorker::try_lock() {
 UcxConnection& UcxSharedWorker::take_connection(const UcxAddress& address) {
   auto found = std::ranges::find_if(connections_, [&](const UcxConnection& each) {
     return each.remote_id == address.id && worker_.leads_to(each.peer, address.of_ucx) &&
-           !worker_.connection_error(each.peer);
+           !worker_.connection_error(each.peer) && !each.socket.is_stalled();
   });
   if (found == connections_.end()) {
     busy_.reserve(connections_.size() + 1);
@@ -144,6 +145,7 @@ void UcxSharedWorker::remove(std::uint64_t key, std::span<UcxConnection* const> 
 
 void UcxSharedWorker::disconnect(UcxConnection& connection) {
   worker_.disconnect(connection.peer);
+  connection.socket = {};
   for (OutgoingEnvelope* envelope : connection.started) {
     worker_.forget(envelope->operation);
     envelope->connection = nullptr;
@@ -154,8 +156,7 @@ void UcxSharedWorker::disconnect(UcxConnection& connection) {
 void UcxSharedWorker::connect(UcxConnection& connection) {
   if (!worker_.must_connect(connection.peer)) return;
   keep_standard_descriptors_taken();
-  connection.local_port =
-      find_local_port(connection.remote_port, [&] { worker_.connect(connection.peer); });
+  connection.socket = {connection.remote_port, [&] { worker_.connect(connection.peer); }};
 }
 
 void UcxSharedWorker::send(UcxConnection& connection, int rank, OutgoingEnvelope& envelope) {
@@ -187,8 +188,8 @@ void UcxSharedWorker::start(UcxConnection& connection, OutgoingEnvelope& envelop
     envelope.operation = worker_.flush(connection.peer);
   } else {
     connect(connection);
-    std::memcpy(&envelope.bytes[offsetof(UcxEnvelope, port)], &connection.local_port,
-                sizeof connection.local_port);
+    const std::uint16_t port = connection.socket.port();
+    std::memcpy(&envelope.bytes[offsetof(UcxEnvelope, port)], &port, sizeof port);
     const auto& [first, second] = envelope.parts;
     envelope.operation = second.length != 0
                              ? worker_.send(connection.peer, connection.remote_id, envelope.parts)
@@ -248,7 +249,8 @@ ArrivedMessage* UcxSharedWorker::on_envelope(const UcxEnvelope& envelope) {
   const auto found = clients_.find(envelope.key);
   UcxClient* const client = found == clients_.end() ? nullptr : found->second;
   try {
-    ports_[envelope.sender] = envelope.port;
+    auto& [latest, earlier] = ports_[envelope.sender];
+    if (envelope.port != latest) earlier = std::exchange(latest, envelope.port);
     if (client == nullptr) return nullptr;
     client->note_bytes();
     return client->on_envelope(envelope);
@@ -263,8 +265,11 @@ InboundState UcxSharedWorker::inbound_state(const UcxAddress& from) const {
   auto open = inbound_ ? inbound_->remote_ports() : std::nullopt;
   if (!open) return InboundState::unknown;
   const auto own = ports_.find(from.id);
-  if (own != ports_.end() && std::ranges::count(*open, own->second) > 0) return InboundState::open;
-  for (const auto& [sender, port] : ports_) std::erase(*open, port);
+  if (own != ports_.end() && std::ranges::find_first_of(*open, own->second) != open->end())
+    return InboundState::open;
+  for (const auto& [sender, ports] : ports_) {
+    for (const std::uint16_t port : ports) std::erase(*open, port);
+  }
   if (open->empty()) return InboundState::closed;
   return own == ports_.end() ? InboundState::open : InboundState::unknown;
 }

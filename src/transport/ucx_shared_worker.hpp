@@ -50,7 +50,7 @@ struct UcxConnection {
   int peer;
   std::uint64_t remote_id;
   std::uint16_t remote_port;
-  std::uint16_t local_port = 0;
+  OutboundSocket socket{};
   int clients = 0;
   /// How many envelopes it has been given.
   std::uint64_t envelopes = 0;
@@ -97,7 +97,7 @@ class UcxSharedWorker {
   /// Over TCP. Afterwards nothing of the client is touched. It gives back `connections`, and may
   /// unlock meanwhile.
   void remove(std::uint64_t key, std::span<UcxConnection* const> connections, Lock& lock) noexcept;
-  /// One that has not broken. It connects only once there is something to send.
+  /// One that has neither broken nor stalled. It connects only once there is something to send.
   UcxConnection& take_connection(const UcxAddress& address);
 
   /// Throws ResourceError if there is no descriptor with which to connect to `rank`.
@@ -129,8 +129,10 @@ class UcxSharedWorker {
   std::list<UcxConnection> connections_;
   /// Those with an envelope that has not ended.
   std::vector<UcxConnection*> busy_;
-  /// By the id of each worker that has sent to this one: the port that it did so from, or 0.
-  std::unordered_map<std::uint64_t, std::uint16_t> ports_;
+  /// By the id of each worker that has sent to this one: the port that it last did so from, or 0,
+  /// and the one before that, since a connection that has stalled may be in use beside its
+  /// successor.
+  std::unordered_map<std::uint64_t, std::array<std::uint16_t, 2>> ports_;
   std::int64_t last_empty_poll_ = 0;
   UcxInbox inbox_;
   /// Declared after the memory that it uses, so that it is destroyed first.

@@ -1,6 +1,7 @@
 #include "transport/ucx_sockets.hpp"
 
 #include <fcntl.h>
+#include <netinet/tcp.h>
 
 #include <algorithm>
 #include <array>
@@ -89,18 +90,31 @@ bool InboundSockets::has_stopped_listening() const {
 }
 
 // A new socket takes the lowest free descriptor, unless another thread opens or closes one.
-std::uint16_t find_local_port(std::uint16_t remote_port, const std::function<void()>& connect) {
+OutboundSocket::OutboundSocket(std::uint16_t remote_port, const std::function<void()>& connect) {
   const int likeliest = Descriptor{open("/", O_PATH | O_CLOEXEC)}.get();
   connect();
-  if (remote_port == 0) return 0;
+  if (remote_port == 0) return;
   const auto leads_elsewhere = [&](const TcpSocket& each) {
     return remote_port_of(each) != remote_port;
   };
-  if (const auto socket = tcp_socket(likeliest); socket && !leads_elsewhere(*socket))
-    return socket->port;
-  std::vector<TcpSocket> found = tcp_sockets();
-  std::erase_if(found, leads_elsewhere);
-  return found.size() == 1 ? found[0].port : 0;
+  std::optional<TcpSocket> socket = tcp_socket(likeliest);
+  if (!socket || leads_elsewhere(*socket)) {
+    std::vector<TcpSocket> found = tcp_sockets();
+    std::erase_if(found, leads_elsewhere);
+    if (found.size() != 1) return;
+    socket = found[0];
+  }
+  fd_ = socket->fd;
+  port_ = socket->port;
+}
+
+bool OutboundSocket::is_stalled() const {
+  const std::optional<TcpSocket> socket = tcp_socket(fd_);
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  return socket && socket->port == port_ &&
+         getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 &&
+         (info.tcpi_retransmits > 0 || info.tcpi_probes > 0);
 }
 
 }  // namespace allfold::transport

@@ -29,8 +29,22 @@ class InboundSockets {
   std::uint16_t port_ = 0;
 };
 
-/// Runs `connect`, which opens a connection to `remote_port`. Returns the port at this end, or 0 if
-/// that cannot be told.
-std::uint16_t find_local_port(std::uint16_t remote_port, const std::function<void()>& connect);
+/// The socket on which a UCX worker sends to another.
+class OutboundSocket {
+ public:
+  OutboundSocket() = default;
+  /// Runs `connect`, which opens a connection to `remote_port`, and looks for its socket.
+  OutboundSocket(std::uint16_t remote_port, const std::function<void()>& connect);
+
+  /// That at this end, or 0 if it was not found.
+  [[nodiscard]] std::uint16_t port() const { return port_; }
+  /// Whether its latest packets have gone unanswered. TCP may then wait for up to two minutes
+  /// before it tries again, and the other end may have given the connection up.
+  [[nodiscard]] bool is_stalled() const;
+
+ private:
+  int fd_ = -1;
+  std::uint16_t port_ = 0;
+};
 
 }  // namespace allfold::transport

@@ -256,6 +256,17 @@ class Namespaces(Hosts):
         self._ip(self._switch, f"link set port{host} nomaster")
         return time.monotonic()
 
+    def cut_connections(self, host):
+        """What it sends on its present TCP connections vanishes. New ones work."""
+        sockets = Path(f"/proc/{self._holders[host]}/net/tcp").read_text().splitlines()[1:]
+        ports = [[int(end.split(":")[1], 16) for end in line.split()[1:3]] for line in sockets]
+        self.ip(
+            host,
+            "neighbour add 10.9.0.254 lladdr 02:00:00:00:00:01 nud permanent dev eth0",
+            "route add default via 10.9.0.254 table 1",
+            *(f"rule add sport {own} dport {other} table 1" for own, other in ports if other),
+        )
+
     def limit_rate(self, host, rate):
         """Of all that the host sends, such as "40mbit"."""
         limit = f"tc qdisc add dev eth0 root tbf rate {rate} burst 16k latency 200ms"

@@ -100,6 +100,28 @@ def send_on_cue(join):
     os._exit(0)
 
 
+def start_again_on_cue(join):
+    """An idle communicator keeps the old connections open."""
+    comm = join()
+    idle = comm.split(0, comm.rank)
+    total(idle)
+    next_id = np.frombuffer(bytearray(bytes(allfold.get_unique_id())), np.uint8)
+    comm.broadcast(next_id, next_id, 0)
+    comm.barrier()
+    print("running")
+    input()
+    try:
+        total(comm)
+    except allfold.PeerLostError:
+        comm.abort()
+    # By then each connection for failure detection has been given up.
+    time.sleep(1)
+    unique_id = allfold.UniqueId.from_bytes(next_id.tobytes())
+    with allfold.Communicator.init(*join.args[:2], unique_id, device="cpu", timeout=5) as fresh:
+        print(total(fresh))
+    idle.abort()
+
+
 def drop_on_cue(join):
     """Ranks 0 and 1 exclude rank 2, which later finds them gone."""
     with join() as comm:

@@ -96,6 +96,15 @@ def test_a_send_that_returned_during_a_short_outage_outlasts_its_sender(namespac
     assert receiver.stdout.readline() == "1\n"
 
 
+def test_a_new_communicator_does_not_inherit_a_stalled_connection(namespaces):
+    network = namespaces(2)
+    ranks = start_training(network, "ab", "start_again_on_cue")
+    for host in range(2):
+        network.cut_connections(host)
+    cue(*ranks)
+    assert finish(ranks) == [["3"]] * 2
+
+
 def test_a_killed_host_is_named_and_the_others_carry_on(hosts):
     ranks = hosts(3).start_ranks("aabcc", "carry_on")
     assert [rank.stdout.readline() for rank in ranks] == ["running\n"] * 5
