@@ -2,13 +2,18 @@
 
 #include <fcntl.h>
 #include <netinet/tcp.h>
+#include <pthread.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <map>
 
 #include "bootstrap/address.hpp"
 #include "util/posix.hpp"
+#include "util/process.hpp"
 #include "util/text.hpp"
 
 namespace allfold::transport {
@@ -56,6 +61,29 @@ std::vector<TcpSocket> tcp_sockets() {
   }
   return sockets;
 }
+
+/// 0 unless it is an open socket.
+ino_t inode_of_socket(int fd) {
+  struct stat facts {};
+  return fstat(fd, &facts) == 0 && S_ISSOCK(facts.st_mode) ? facts.st_ino : 0;
+}
+
+/// Their inodes, by descriptor. UCX may have closed one since, and its number may have another use.
+Guarded<std::map<int, ino_t>>& outbound_sockets() {
+  static auto* all = new Guarded<std::map<int, ino_t>>;
+  return *all;
+}
+
+void close_outbound_sockets_in_child() {
+  for (const auto& [fd, inode] : outbound_sockets().value) {
+    if (inode != 0 && inode_of_socket(fd) == inode) close(fd);
+  }
+  outbound_sockets().mutex.unlock();
+}
+
+[[maybe_unused]] const int outbound_fork_handler =
+    pthread_atfork([] { outbound_sockets().mutex.lock(); },
+                   [] { outbound_sockets().mutex.unlock(); }, close_outbound_sockets_in_child);
 
 }  // namespace
 
@@ -106,6 +134,8 @@ OutboundSocket::OutboundSocket(std::uint16_t remote_port, const std::function<vo
   }
   fd_ = socket->fd;
   port_ = socket->port;
+  const std::lock_guard lock(outbound_sockets().mutex);
+  outbound_sockets().value[fd_] = inode_of_socket(fd_);
 }
 
 bool OutboundSocket::is_stalled() const {

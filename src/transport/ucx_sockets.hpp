@@ -29,7 +29,8 @@ class InboundSockets {
   std::uint16_t port_ = 0;
 };
 
-/// The socket on which a UCX worker sends to another.
+/// The socket on which a UCX worker sends to another. No forked child keeps it, since the other end
+/// waits for a dead rank's last data for as long as the connection is open.
 class OutboundSocket {
  public:
   OutboundSocket() = default;

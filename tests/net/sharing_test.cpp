@@ -60,6 +60,34 @@ TEST_F(ProcessesAcrossHosts, MoreCommunicatorsTakeNoMoreDescriptorsOrThreads) {
   }
 }
 
+TEST_F(ProcessesAcrossHosts, AForkedChildDoesNotKeepADeadRanksConnectionOpen) {
+  const auto has_forked = shared<std::atomic<bool>>();
+  const auto is_named = shared<std::atomic<bool>>();
+  const auto has_child_ended = shared<std::atomic<bool>>();
+  std::vector<Child> ranks = start_on_hosts("ab", [&](Communicator& comm) {
+    std::vector<Communicator> unused = copies_of(comm, 1);
+    use(comm);
+    comm.barrier();
+    if (comm.rank() == 0) {
+      std::vector<int> data(1);
+      for (Communicator* each : {unused.data(), &comm})
+        expect_error<PeerLostError>([&] { each->recv(data, 1); }, {"rank 1 died"});
+      EXPECT_FALSE(has_child_ended->load());
+      *is_named = true;
+    } else if (fork() == 0) {
+      *has_forked = true;
+      for (int nap = 0; nap < 800 && !is_named->load(); ++nap) sleep_for(0.01);
+      *has_child_ended = true;
+      _exit(0);
+    } else {
+      sleep_for(60);
+    }
+  });
+  wait_until([&] { return has_forked->load(); });
+  ranks[1].signal(SIGKILL);
+  join_all(ranks, {1});
+}
+
 TEST_F(ProcessesAcrossHosts, TheLastCommunicatorTakesAllThatWasSharedWithIt) {
   const auto ids = shared<std::array<UniqueId, 2>>();
   const auto posted = shared<std::atomic<int>>();
