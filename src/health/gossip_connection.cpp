@@ -121,8 +121,10 @@ GossipConnection::GossipConnection(bootstrap::Connection accepted, FindClient fi
   queue(0, bootstrap::Challenge{*challenge_});
 }
 
-bool GossipConnection::serves(const GossipDestination& destination, Seconds patience) const {
-  return destination_ == destination && (connector_ ? patience_ == patience : !!connection_);
+// One that has stalled may time out before it next tries, even if the network is back.
+bool GossipConnection::serves(const GossipDestination& destination, Seconds patience) {
+  return destination_ == destination &&
+         (connector_ ? patience_ == patience : connection_ && !connection_.look_for_silence());
 }
 
 // The end that has connected closes first, since only it knows that no request is on its way.

@@ -122,7 +122,7 @@ class GossipConnection {
   GossipConnection& operator=(const GossipConnection&) = delete;
 
   /// Whether a new link to `destination` can use it.
-  [[nodiscard]] bool serves(const GossipDestination& destination, Seconds patience) const;
+  [[nodiscard]] bool serves(const GossipDestination& destination, Seconds patience);
   [[nodiscard]] bool is_connecting() const { return connector_.has_value(); }
   [[nodiscard]] bool is_unused(Clock::time_point now) const;
   void add_events(std::vector<pollfd>& events) const;

@@ -111,9 +111,8 @@ void GossipThread::keep(std::unique_ptr<GossipClient> client) {
 
 GossipConnection& GossipThread::connection_to(const GossipDestination& destination,
                                               Seconds patience) {
-  const auto found = std::ranges::find_if(connections_, [&](const GossipConnection& each) {
-    return each.serves(destination, patience);
-  });
+  const auto found = std::ranges::find_if(
+      connections_, [&](GossipConnection& each) { return each.serves(destination, patience); });
   if (found != connections_.end()) return *found;
   wake();
   return connections_.emplace_back(destination, patience);

@@ -258,7 +258,8 @@ class Namespaces(Hosts):
 
     def cut_connections(self, host):
         """What it sends on its present TCP connections vanishes. New ones work."""
-        sockets = Path(f"/proc/{self._holders[host]}/net/tcp").read_text().splitlines()[1:]
+        tables = Path(f"/proc/{self._holders[host]}/net").glob("tcp*")
+        sockets = [line for table in tables for line in table.read_text().splitlines()[1:]]
         ports = [[int(end.split(":")[1], 16) for end in line.split()[1:3]] for line in sockets]
         self.ip(
             host,

@@ -110,11 +110,9 @@ def start_again_on_cue(join):
     comm.barrier()
     print("running")
     input()
-    try:
-        total(comm)
-    except allfold.PeerLostError:
-        comm.abort()
-    # By then each connection for failure detection has been given up.
+    comm.send(next_id, 1 - comm.rank)
+    comm.abort()
+    # By then each connection has had to send something again.
     time.sleep(1)
     unique_id = allfold.UniqueId.from_bytes(next_id.tobytes())
     with allfold.Communicator.init(*join.args[:2], unique_id, device="cpu", timeout=5) as fresh:

@@ -98,7 +98,8 @@ def test_a_send_that_returned_during_a_short_outage_outlasts_its_sender(namespac
 
 def test_a_new_communicator_does_not_inherit_a_stalled_connection(namespaces):
     network = namespaces(2)
-    ranks = start_training(network, "ab", "start_again_on_cue")
+    ranks = network.start_ranks("ab", "start_again_on_cue")
+    assert [rank.stdout.readline() for rank in ranks] == ["running\n"] * 2
     for host in range(2):
         network.cut_connections(host)
     cue(*ranks)
