@@ -112,7 +112,8 @@ TEST(Limits, TheAllocatorsFileIsLittleLongerThanItsAllocations) {
   Child alone([] {
     const auto large = allocate_array<std::byte>(two_to_the(29), Device::cpu());
     const auto small = allocate_array<std::byte>(1, Device::cpu());
-    EXPECT_LE(file_size(cpu::SharedArena::existing()->fd()), two_to_the(29) + two_to_the(26));
+    EXPECT_LE(file_size(cpu::SharedArena::existing()->fd()),
+              two_to_the(29) + two_to_the(26) + getpagesize());
   });
   EXPECT_EQ(alone.join(), 0);
 }

@@ -82,7 +82,9 @@ def test_a_run_replaces_its_table_its_plot_and_its_row_of_the_readme(tree, measu
     assert (same_before, same_after) == (before, after)
     assert "Abacus" not in generated
     assert f"Slide Rule, against {measured['peers'][0]['name']}, at 2 sizes" in generated
-    header, _, row = re.findall(r"(?m)^\|.*", generated)
+    header, _, row, _, _, floors = re.findall(r"(?m)^\|.*", generated)
+    beside = measured["results"][1]["comparisons"][0]
+    assert f"({beside['timing']['time_us'] / beside['floor_us']:.2f}) |" in floors
     assert header == "| Ranks | 8 B | 1 KiB | Geometric mean | Lowest |"
     ratio = measured["results"][1]["comparisons"][0]["ratio"]["median"]
     assert f"({ratio:.2f}) | **{mean}** |" in row
