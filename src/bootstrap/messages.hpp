@@ -135,16 +135,16 @@ struct SecretAnswer {
 using Message = std::variant<Challenge, ClientNotice, Admission, Data, Overdue, SetUpFailure, Hello,
                              ServerStatus, Address, LateRanks, SecretProof, SecretAnswer>;
 
-/// A message is its index in the variant, in one byte, and then its body. A body of fixed size is
-/// copied as it is. Any other has `write` and `read`.
+/// A message is its index in the variant, in one byte, and then its body. A body is copied as it
+/// is, unless it has `write` and `read`.
 template <class... Bodies>
 std::vector<std::byte> encode(const std::variant<Bodies...>& message) {
   std::vector<std::byte> out{static_cast<std::byte>(message.index())};
   const auto put_body = [&]<class Body>(const Body& body) {
-    if constexpr (std::is_trivially_copyable_v<Body>) {
-      put(out, body);
-    } else {
+    if constexpr (requires { &Body::write; }) {
       body.write(out);
+    } else {
+      put(out, body);
     }
   };
   std::visit(put_body, message);
@@ -162,10 +162,10 @@ std::optional<Variant> decode(std::span<const std::byte> bytes) {
     using Body = std::variant_alternative_t<Index, Variant>;
     ByteReader in(bytes.subspan(1));
     std::optional<Variant> message;
-    if constexpr (std::is_trivially_copyable_v<Body>) {
-      message.emplace(in.get<Body>());
-    } else {
+    if constexpr (requires { &Body::write; }) {
       message.emplace(Body::read(in));
+    } else {
+      message.emplace(in.get<Body>());
     }
     if (in.flaw() != nullptr || !in.unread().empty()) return std::nullopt;
     return message;

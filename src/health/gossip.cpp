@@ -152,8 +152,8 @@ void Gossip::say_goodbye(const FinishedCounts& finished, GossipLock& lock) {
   advance();
   if (must_tell_failure()) tell_failure(finished);
   spread_briefly(report_on(monitor_.rank(), final_report));
-  pass_on(finished);
-  pass_on(RankEnded{monitor_.rank(), static_cast<std::uint32_t>(Presence::left)});
+  log_.add(finished);
+  announce(RankEnded{monitor_.rank(), static_cast<std::uint32_t>(Presence::left)});
   // A process that has stopped reading is waited for once, and not by each communicator in turn.
   const auto is_reading = [](const GossipLink& link) {
     return !link.is_up_to_date() && link.unread_for() < time_for_goodbye;
@@ -181,7 +181,7 @@ void Gossip::announce_split() {
   const GossipLock lock = thread_.lock();
   const SplitBallot& ballot = monitor_.board().slot(monitor_.rank()).split;
   const std::uint64_t round = ballot.round.load();
-  pass_on(SplitChoice{monitor_.rank(), round, ballot.color_and_key[round % 2].load()});
+  announce(SplitChoice{monitor_.rank(), round, ballot.color_and_key[round % 2].load()});
 }
 
 void Gossip::probe(const std::vector<int>& ranks) {
@@ -215,7 +215,7 @@ bool Gossip::step(GossipLock& lock) noexcept {
     fail(std::current_exception());
   }
   return std::exchange(has_more_to_tell_, false) || is_busy || !connecting_.empty() ||
-         must_tell_failure();
+         must_tell_failure() || log_.has_unsent();
 }
 
 void Gossip::fail(const std::exception_ptr& thrown) noexcept {
@@ -228,9 +228,7 @@ void Gossip::advance() {
   if (keeps_ring_ && !left_) close_ring();
   if (!left_) connect_to_awaited();
   advance_connectors();
-  for (GossipLink& link : links_) {
-    while (const auto message = link.receive()) handle(*message);
-  }
+  for (GossipLink& link : links_) receive_from(link);
   std::list<GossipLink> ended;
   for (auto link = links_.begin(); link != links_.end();) {
     const auto each = link++;
@@ -243,13 +241,15 @@ void Gossip::advance() {
   tell_statistics();
   tell_neighbours();
   request_reports_if_due();
+  send_updates_if_due();
 }
 
 GossipDestination Gossip::destination_of(int rank) const {
   const PeerEntry& peer = peers_[rank];
+  const bool is_here = shares_host(rank, monitor_.rank());
   // Whatever becomes of the network, the ranks of one host reach each other.
-  return {shares_host(rank, monitor_.rank()) ? bootstrap::loopback : peer.address,
-          static_cast<std::uint16_t>(peer.port), peer.listener, silence};
+  return {is_here ? bootstrap::loopback : peer.address, static_cast<std::uint16_t>(peer.port),
+          peer.listener, silence, is_here};
 }
 
 void Gossip::connect_to(int rank, Presence if_absent) {
@@ -328,8 +328,8 @@ void Gossip::connect_to_awaited() {
 
 void Gossip::add_link(std::list<GossipLink>& from, std::list<GossipLink>::iterator link) {
   links_.splice(links_.end(), from, link);
-  link->send(report_on(monitor_.rank(), 0));
-  for (const GossipMessage& update : updates_) link->send(update);
+  link->add(bootstrap::encode(GossipMessage{report_on(monitor_.rank(), 0)}));
+  log_.catch_up(*link);
 }
 
 // Only a rank that ends closes a link that it has spoken on. A reset may also come from a host
@@ -350,11 +350,13 @@ void Gossip::lose(const GossipLink& link) {
 void Gossip::find_ended(int rank, Presence presence) {
   spread_briefly(report_on(rank, final_report));
   spread(RankEnded{rank, static_cast<std::uint32_t>(presence)});
+  send_updates();
 }
 
 void Gossip::find_silent(int rank) {
   const Cuts& cuts = monitor_.cuts();
   spread(HostCut{cuts.host_of(monitor_.rank()), cuts.host_of(rank)});
+  send_updates();
 }
 
 }  // namespace allfold::health

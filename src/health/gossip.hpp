@@ -9,6 +9,7 @@
 #include <variant>
 
 #include "core/settings.hpp"
+#include "health/gossip_log.hpp"
 #include "health/gossip_thread.hpp"
 #include "health/monitor.hpp"
 #include "health/statistics_tree.hpp"
@@ -93,8 +94,9 @@ class Gossip final : private GossipClient {
   [[nodiscard]] bool needs_tombstone() const;
   void say_goodbye(const FinishedCounts& finished, GossipLock& lock);
 
+  void receive_from(GossipLink& link);
   void handle(const GossipMessage& message);
-  /// Applies an update and passes it on, unless it is known.
+  /// Applies an update and adds it to the log, unless it is known.
   void spread(const GossipMessage& update);
   /// The same for an update that only matters for a moment, and that a slow neighbour may miss.
   void spread_briefly(const GossipMessage& update);
@@ -107,7 +109,10 @@ class Gossip final : private GossipClient {
   bool apply(const Vote& vote);
   bool apply(const SplitChoice& choice);
   bool apply(const ScanReport& report);
-  void pass_on(const GossipMessage& update);
+  /// Sends an update of this rank's own at once, after all that it has learnt before.
+  void announce(const GossipMessage& update);
+  void send_updates();
+  void send_updates_if_due();
   void enter(const CallReport& report);
 
   [[nodiscard]] bool must_tell_failure() const;
@@ -144,8 +149,9 @@ class Gossip final : private GossipClient {
   /// The earliest scan in which a rank is known to have found a NaN or an infinity, or 0.
   std::uint64_t failed_scan_ = 0;
   bool has_told_scan_ = false;
-  /// What a new neighbour must be told.
-  std::vector<GossipMessage> updates_;
+  GossipLog log_;
+  /// Until then, other ranks' updates collect in the log.
+  Clock::time_point next_batch_;
   /// A vote that would drop this rank, and that it has yet to consider.
   std::optional<Vote> adverse_vote_;
   std::uint32_t vote_told_ = 0;

@@ -47,7 +47,7 @@ GossipLink::GossipLink(GossipClient& client, GossipConnection& connection,
       connection_(&connection),
       number_(request.link),
       state_(LinkState::open) {
-  connection.queue(0, LinkAdmission{number_, admission_proof(client.id, request.nonce)});
+  connection.queue(LinkAdmission{number_, admission_proof(client.id, request.nonce)});
   connection.links_[number_] = this;
 }
 
@@ -55,7 +55,7 @@ GossipLink::~GossipLink() {
   if (connection_ == nullptr) return;
   connection_->links_.erase(number_);
   try {
-    if (connection_->challenge_) connection_->queue(0, LinkEnd{number_});
+    if (connection_->challenge_) connection_->queue(LinkEnd{number_});
     // The process may be about to end, and no other link can be harmed.
     if (connection_->links_.empty()) connection_->release(SIZE_MAX);
   } catch (const std::exception&) {
@@ -86,18 +86,49 @@ bool GossipLink::has_room_to_spare() const {
          queued_until_ < connection_->acknowledged_ + GossipConnection::most_unread / 8;
 }
 
-void GossipLink::send(const GossipMessage& message) {
+void GossipLink::add(std::span<const std::byte> message) {
   if (state_ != LinkState::open) return;
-  ++held_back_;
-  connection_->queue(number_, LinkData{number_, bootstrap::encode(message)});
+  if (batch_.size() + message.size() > GossipConnection::most_unread / 2) flush();
+  // Once there is room, a message cannot be left half written.
+  const std::size_t size = batch_.size() + sizeof(std::uint32_t) + message.size();
+  if (size > batch_.capacity()) batch_.reserve(2 * size);
+  put_list(batch_, message, message.size());
+  ++batched_;
+}
+
+void GossipLink::flush() {
+  if (state_ != LinkState::open || batch_.empty()) return;
+  const std::size_t messages = std::exchange(batched_, 0);
+  held_back_ += messages;
+  connection_->queue(LinkData{number_, std::exchange(batch_, {})}, number_, messages);
   queued_until_ = connection_->queued_;
 }
 
-std::optional<GossipMessage> GossipLink::receive() {
-  if (received_.empty()) return std::nullopt;
-  std::optional<GossipMessage> message = std::move(received_.front());
-  received_.pop_front();
-  return message;
+void GossipLink::send(const GossipMessage& message) {
+  add(bootstrap::encode(message));
+  flush();
+}
+
+std::optional<std::span<const std::byte>> GossipLink::receive() {
+  if (taken_ < received_.size()) {
+    ByteReader in(std::span{received_}.subspan(taken_));
+    const auto length = in.get<std::uint32_t>();
+    if (in.flaw() == nullptr && length <= in.unread().size()) {
+      taken_ += sizeof length + length;
+      return in.unread().first(length);
+    }
+    reject();
+  }
+  received_ = std::vector<std::byte>{};
+  taken_ = 0;
+  return std::nullopt;
+}
+
+void GossipLink::reject() {
+  taken_ = received_.size();
+  if (connection_ == nullptr) return;
+  connection_->queue(LinkEnd{number_});
+  end(LinkState::ended, Ending::closed);
 }
 
 void GossipLink::end(LinkState state, Ending ending) {
@@ -108,17 +139,19 @@ void GossipLink::end(LinkState state, Ending ending) {
 }
 
 GossipConnection::GossipConnection(const GossipDestination& destination, Seconds patience)
-    : destination_(destination), patience_(patience) {
+    : destination_(destination), patience_(patience), spans_hosts_(!destination.is_on_this_host) {
   const UniqueId id = id_of_listener(destination.listener);
-  connector_.emplace(id, bootstrap::hello_of(id, 1, 0), std::vector{destination.address},
-                     destination.port, patience);
+  connector_.emplace(id, bootstrap::hello_of(id, 1, 0, spans_hosts_ ? 1 : 0),
+                     std::vector{destination.address}, destination.port, patience);
 }
 
-GossipConnection::GossipConnection(bootstrap::Connection accepted, FindClient find_client)
+GossipConnection::GossipConnection(bootstrap::Connection accepted, const bootstrap::Hello& hello,
+                                   FindClient find_client)
     : find_client_(std::move(find_client)),
+      spans_hosts_(hello.host != 0),
       connection_(std::move(accepted)),
       challenge_(random_word()) {
-  queue(0, bootstrap::Challenge{*challenge_});
+  queue(bootstrap::Challenge{*challenge_});
 }
 
 bool GossipConnection::serves(const GossipDestination& destination, Seconds patience) const {
@@ -200,8 +233,7 @@ GossipLink* GossipConnection::find(std::uint64_t link) const {
 void GossipConnection::request(GossipLink& link) {
   link.nonce_ = random_word();
   const int rank = link.client_.own_rank;
-  queue(0,
-        LinkRequest{link.number_, name_of_client(link.id_),
+  queue(LinkRequest{link.number_, name_of_client(link.id_),
                     request_proof(link.id_, link.number_, rank, *challenge_), link.nonce_, rank});
 }
 
@@ -223,7 +255,7 @@ void GossipConnection::handle(const LinkRequest& request) {
     return client->schedule();
   }
   // Refusals must not pile up for a stranger who reads none of them.
-  if (held_.size() < most_unread) queue(0, LinkEnd{request.link});
+  if (held_.size() < most_unread) queue(LinkEnd{request.link});
 }
 
 void GossipConnection::handle(const LinkAdmission& admission) {
@@ -238,13 +270,8 @@ void GossipConnection::handle(const LinkAdmission& admission) {
 void GossipConnection::handle(const LinkData& data) {
   GossipLink* link = find(data.link);
   if (link == nullptr || link->state_ != LinkState::open) return;
-  std::optional<GossipMessage> message = bootstrap::decode<GossipMessage>(data.message);
-  if (!message) {
-    queue(0, LinkEnd{data.link});
-    return link->end(LinkState::ended, Ending::closed);
-  }
   link->has_spoken = true;
-  link->received_.push_back(std::move(*message));
+  put_items(link->received_, data.messages);
   link->client_.schedule();
 }
 
@@ -262,9 +289,9 @@ void GossipConnection::handle(const Acknowledgement& acknowledgement) {
   release(most_unread);
 }
 
-void GossipConnection::queue(std::uint64_t link, const GossipFrame& frame) {
+void GossipConnection::queue(const GossipFrame& frame, std::uint64_t link, std::size_t messages) {
   if (acknowledged_ == queued_) unread_since_ = Clock::now();
-  queued_ += held_.emplace_back(link, bootstrap::encode(frame)).bytes.size();
+  queued_ += held_.emplace_back(link, messages, bootstrap::encode(frame)).bytes.size();
   release(most_unread);
 }
 
@@ -272,7 +299,7 @@ void GossipConnection::release(std::size_t limit) {
   for (; !held_.empty() && sent_ - acknowledged_ < limit; held_.pop_front()) {
     connection_.send_frame(held_.front().bytes);
     sent_ += held_.front().bytes.size();
-    if (GossipLink* link = find(held_.front().link)) --link->held_back_;
+    if (GossipLink* link = find(held_.front().link)) link->held_back_ -= held_.front().messages;
   }
 }
 
@@ -288,6 +315,7 @@ void GossipConnection::keep_alive(Clock::time_point now) noexcept {
   if (!connection_ || links_.empty() || now < next_look_) return;
   last_used_ = now;
   next_look_ = now + 2 * inspection_period;
+  if (!spans_hosts_) return;
   connection_.look_for_silence();
   constexpr int most_unanswered = 16;
   if (now < next_heartbeat_ || unanswered_heartbeats_ >= most_unanswered) return;

@@ -28,6 +28,7 @@ struct GossipDestination {
   /// As `GossipThread::listener` gives it.
   std::uint64_t listener;
   Seconds silence;
+  bool is_on_this_host;
 };
 
 /// The id for the handshake with a listener. It tells processes apart, and is no secret.
@@ -76,13 +77,22 @@ class GossipLink {
   [[nodiscard]] bool has_room_to_spare() const;
   [[nodiscard]] std::size_t held_back() const { return held_back_; }
 
+  /// Adds an encoded message to those that the next `flush` sends in one frame.
+  void add(std::span<const std::byte> message);
+  void flush();
   void send(const GossipMessage& message);
-  std::optional<GossipMessage> receive();
+  /// The next message, still encoded. It is valid until the next call, or until the lock is
+  /// released.
+  std::optional<std::span<const std::byte>> receive();
+  /// Ends the link because of a malformed message.
+  void reject();
 
   const int rank;
   /// The last of this rank's calls that the neighbour has been told of.
   std::uint64_t told = 0;
   Clock::time_point told_at = Clock::now();
+  /// What stands for it in the sets of gossip_log.hpp.
+  std::uint64_t bit = 0;
   /// Whether the neighbour has sent anything. If so, it says that it leaves before it disconnects.
   bool has_spoken = false;
   /// While it is connecting: what it means if nobody is there.
@@ -101,7 +111,11 @@ class GossipLink {
   bootstrap::Connection::Ending ending_{};
   UniqueId id_{};
   std::uint64_t nonce_ = 0;
-  std::deque<GossipMessage> received_;
+  /// Both as in `LinkData`. The first `taken_` bytes of the second have been handed out.
+  std::vector<std::byte> batch_, received_;
+  std::size_t taken_ = 0;
+  /// Messages in `batch_`, and in the frames that the connection has yet to send.
+  std::size_t batched_ = 0;
   std::size_t held_back_ = 0;
   /// What the connection's `queued_` was after this link's latest message.
   std::uint64_t queued_until_ = 0;
@@ -117,7 +131,8 @@ class GossipConnection {
   /// Connects. It gives up once the host has been silent for `patience`.
   GossipConnection(const GossipDestination& destination, Seconds patience);
   /// One that has been accepted. Only the other end opens links on it.
-  GossipConnection(bootstrap::Connection accepted, FindClient find_client);
+  GossipConnection(bootstrap::Connection accepted, const bootstrap::Hello& hello,
+                   FindClient find_client);
   GossipConnection(const GossipConnection&) = delete;
   GossipConnection& operator=(const GossipConnection&) = delete;
 
@@ -137,6 +152,7 @@ class GossipConnection {
 
   struct HeldFrame {
     std::uint64_t link;
+    std::size_t messages;
     std::vector<std::byte> bytes;
   };
 
@@ -151,7 +167,8 @@ class GossipConnection {
   void handle(const LinkEnd& end);
   void handle(const Acknowledgement& acknowledgement);
   void request(GossipLink& link);
-  void queue(std::uint64_t link, const GossipFrame& frame);
+  /// `frame` holds that many messages of `link`.
+  void queue(const GossipFrame& frame, std::uint64_t link = 0, std::size_t messages = 0);
   void release(std::size_t limit);
   void acknowledge();
   void end_links(LinkState of_connecting);
@@ -163,6 +180,8 @@ class GossipConnection {
   std::optional<GossipDestination> destination_;
   Seconds patience_{};
   FindClient find_client_;
+  /// Otherwise no path can fail, and it needs no heartbeat. Its `Hello` has this as the host.
+  bool spans_hosts_;
   std::optional<bootstrap::Connector> connector_;
   std::optional<Error> shortage_;
   bootstrap::Connection connection_;

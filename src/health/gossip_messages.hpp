@@ -166,7 +166,7 @@ struct LinkAdmission {
 struct LinkData {
   void write(std::vector<std::byte>& out) const {
     put(out, link);
-    put_items(out, message);
+    put_items(out, messages);
   }
   static LinkData read(ByteReader& in) {
     return {in.get<std::uint64_t>(),
@@ -174,8 +174,8 @@ struct LinkData {
   }
 
   std::uint64_t link;
-  /// A `GossipMessage`.
-  std::vector<std::byte> message;
+  /// Each is a `GossipMessage`, after its length in 32 bits.
+  std::vector<std::byte> messages;
 };
 
 /// It closes a link, or refuses one.

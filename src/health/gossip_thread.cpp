@@ -11,13 +11,13 @@ class GossipThread::ConnectionInbox final : public bootstrap::ConnectionHandler 
  public:
   explicit ConnectionInbox(GossipThread& thread) : thread_(thread) {}
 
-  void admit(bootstrap::Connection connection, const bootstrap::Hello& /*hello*/) override {
+  void admit(bootstrap::Connection connection, const bootstrap::Hello& hello) override {
     const GossipLock lock = thread_.lock();
     const auto find_client = [&clients = thread_.clients_](const bootstrap::Digest& name) {
       const auto found = clients.find(name);
       return found == clients.end() ? nullptr : found->second;
     };
-    thread_.connections_.emplace_back(std::move(connection), find_client);
+    thread_.connections_.emplace_back(std::move(connection), hello, find_client);
     thread_.wake();
   }
 
@@ -138,6 +138,10 @@ void GossipThread::run() {
       wait(held);
     }
     if (Clock::now() >= next_tick_) tick(held);
+    if (Clock::now() >= next_step_) {
+      next_step_ = Clock::time_point::max();
+      for (GossipClient* client : active_) make_due(*client);
+    }
     step_due_clients(held);
     const Clock::time_point now = Clock::now();
     connections_.remove_if([&](const GossipConnection& each) { return each.is_unused(now); });
@@ -155,7 +159,8 @@ std::vector<GossipConnection*> GossipThread::sleep(GossipLock& lock) {
   }
   const bool needs_ticks = clients_.size() > kept_.size() || !connections_.empty();
   const auto limit = std::chrono::ceil<std::chrono::milliseconds>(
-      needs_ticks ? std::max(next_tick_ - Clock::now(), {}) : std::chrono::hours{1});
+      needs_ticks ? std::max(std::min(next_tick_, next_step_) - Clock::now(), {})
+                  : std::chrono::hours{1});
   lock.unlock();
   // `poll` refuses more descriptors than the process may open, and that limit can be lowered.
   const bool has_polled = bootstrap::wait_for_any(events, limit);
@@ -180,7 +185,7 @@ void GossipThread::tick(GossipLock& lock) {
     lock.lock();
   }
   for (GossipConnection& connection : connections_) connection.keep_alive(now);
-  for (GossipClient* client : active_) make_due(*client);
+  next_step_ = now;
   // Idle clients take turns, for whatever has changed without telling them.
   if (!idle_.empty()) {
     make_due(*idle_.front());

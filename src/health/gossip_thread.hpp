@@ -3,6 +3,7 @@
 // so idle ones cost no time, however many there are.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <condition_variable>
@@ -92,6 +93,8 @@ class GossipThread {
   void keep(std::unique_ptr<GossipClient> client);
   /// The thread calls it each `inspection_period`, without the lock.
   void set_tick(void (*tick)()) { tick_ = tick; }
+  /// For `step`: has the active clients take another by then.
+  void step_again_by(Clock::time_point time) { next_step_ = std::min(next_step_, time); }
   /// For a new link.
   GossipConnection& connection_to(const GossipDestination& destination, Seconds patience);
   /// Until the thread has read its connections again.
@@ -132,6 +135,7 @@ class GossipThread {
   std::vector<GossipClient*> due_;
   const GossipClient* stepping_ = nullptr;
   Clock::time_point next_tick_;
+  Clock::time_point next_step_ = Clock::time_point::max();
   Clock::time_point next_review_;
 };
 

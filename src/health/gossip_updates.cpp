@@ -16,6 +16,18 @@ constexpr std::chrono::milliseconds report_lifetime{600};
 
 }  // namespace
 
+void Gossip::receive_from(GossipLink& link) {
+  while (const auto bytes = link.receive()) {
+    if (log_.note_arrival(*bytes, link)) continue;
+    if (const auto message = bootstrap::decode<GossipMessage>(*bytes)) {
+      handle(*message);
+      log_.note_arrival(*bytes, link);
+    } else {
+      link.reject();
+    }
+  }
+}
+
 void Gossip::handle(const GossipMessage& message) {
   const auto* report = std::get_if<CallReport>(&message);
   if (report != nullptr && report->request == 0) {
@@ -43,38 +55,38 @@ void Gossip::spread(const GossipMessage& update) {
     }
   };
   if (!std::visit(take, update)) return;
-  pass_on(update);
+  log_.add(update);
   const auto* ended = std::get_if<RankEnded>(&update);
   if (ended == nullptr || monitor_.presence(ended->rank) == Presence::left) return;
   spread(
       BegunCount{ended->rank, hooks_.begun ? hooks_.begun() : monitor_.latest_call().collective});
 }
 
-void Gossip::pass_on(const GossipMessage& update) {
-  if (const auto* vote = std::get_if<Vote>(&update)) {
-    std::erase_if(updates_, [&](const GossipMessage& old) {
-      const auto* earlier = std::get_if<Vote>(&old);
-      return earlier != nullptr && earlier->rank == vote->rank;
-    });
-  }
-  if (const auto* choice = std::get_if<SplitChoice>(&update)) {
-    std::erase_if(updates_, [&](const GossipMessage& old) {
-      const auto* earlier = std::get_if<SplitChoice>(&old);
-      return earlier != nullptr && earlier->rank == choice->rank &&
-             earlier->round + 1 < choice->round;
-    });
-  }
-  updates_.push_back(update);
-  for (GossipLink& link : links_) link.send(update);
+void Gossip::announce(const GossipMessage& update) {
+  log_.add(update);
+  send_updates();
+}
+
+// When every rank has something to say, a frame for each update would cost far more than the
+// updates do. The pause delays nothing that comes after a quiet time.
+void Gossip::send_updates() {
+  if (!log_.has_unsent()) return;
+  log_.send_to_all(links_, 2 * peers_.size());
+  constexpr int ranks_per_millisecond = 8;
+  const std::chrono::milliseconds pause{monitor_.size() / ranks_per_millisecond};
+  next_batch_ = Clock::now() + std::min<Clock::duration>(pause, inspection_period);
+}
+
+void Gossip::send_updates_if_due() {
+  if (Clock::now() >= next_batch_) return send_updates();
+  if (log_.has_unsent()) thread_.step_again_by(next_batch_);
 }
 
 void Gossip::spread_briefly(const GossipMessage& update) {
   const std::vector<std::byte> bytes = bootstrap::encode(update);
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   if (!known_.insert(bootstrap::keyed_hash({}, text)).second) return;
-  for (GossipLink& link : links_) {
-    if (link.held_back() < 2 * peers_.size()) link.send(update);
-  }
+  log_.add(update, true);
   if (const auto* report = std::get_if<CallReport>(&update)) {
     enter(*report);
   } else if (const auto* request = std::get_if<ReportRequest>(&update)) {
@@ -82,6 +94,7 @@ void Gossip::spread_briefly(const GossipMessage& update) {
     spread_briefly(report_on(monitor_.rank(), request->nonce));
     // The next rank may be stopped, and unable to answer for itself.
     spread_briefly(report_on((monitor_.rank() + 1) % monitor_.size(), request->nonce));
+    send_updates();
   }
 }
 
@@ -186,8 +199,8 @@ bool Gossip::must_tell_failure() const {
 
 void Gossip::tell_failure(const FinishedCounts& finished) {
   failure_told_.store(true);
-  pass_on(finished);
-  pass_on(RankFailed{monitor_.rank(), *monitor_.board().failure_of(monitor_.rank())});
+  log_.add(finished);
+  announce(RankFailed{monitor_.rank(), *monitor_.board().failure_of(monitor_.rank())});
 }
 
 void Gossip::tell_vote() {
@@ -195,14 +208,14 @@ void Gossip::tell_vote() {
   if (cell.version() == vote_told_) return;
   const Vote vote = cell.load();
   vote_told_ = vote.version;
-  pass_on(vote);
+  announce(vote);
 }
 
 void Gossip::tell_scan() {
   const FiniteCheckCell& own = monitor_.board().slot(monitor_.rank()).finite;
   const ScanReport report{monitor_.rank(), own.scans.load(), own.found.load()};
   const std::uint64_t due = report.found.scan != 0 ? report.found.scan : failed_scan_;
-  if (due != 0 && report.scans >= due && !std::exchange(has_told_scan_, true)) pass_on(report);
+  if (due != 0 && report.scans >= due && !std::exchange(has_told_scan_, true)) announce(report);
 }
 
 void Gossip::tell_statistics() {

@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "core/signature.hpp"
+#include "util/bytes.hpp"
 
 namespace allfold::health {
 
@@ -44,6 +45,10 @@ struct VoteHead {
 };
 
 struct Vote : VoteHead {
+  /// A set travels without the empty words at its end.
+  void write(std::vector<std::byte>& out) const;
+  static Vote read(ByteReader& in);
+
   RankBits members;
   RankBits successors;
 };
@@ -65,7 +70,10 @@ class VoteCell {
     Words words{};
     std::memcpy(words.data(), &vote, sizeof vote);
     const std::uint32_t writes = writes_.load() + 1;
-    for (std::size_t i = 0; i < words.size(); ++i) copies_[writes % 2][i].store(words[i]);
+    Copy& copy = copies_[writes % 2];
+    for (std::size_t i = 0; i < words.size(); ++i) {
+      if (copy[i].load() != words[i]) copy[i].store(words[i]);
+    }
     writes_.store(writes);
     version_.store(vote.version);
   }
