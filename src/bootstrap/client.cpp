@@ -9,8 +9,19 @@
 namespace allfold::bootstrap {
 
 std::chrono::milliseconds Client::period() const {
-  const auto waited = std::chrono::ceil<std::chrono::milliseconds>(Clock::now() - start_);
-  return std::clamp(waited / 2, inspection_period, inspection_period_for(size()));
+  using std::chrono::milliseconds;
+  const Clock::time_point now = Clock::now();
+  const auto waited = std::chrono::ceil<milliseconds>(now - start_);
+  const milliseconds usual =
+      std::clamp(waited / 2, inspection_period, inspection_period_for(size()));
+  if (!close_watch_) return usual;
+  const auto left = std::chrono::ceil<milliseconds>(*close_watch_ - now);
+  return std::clamp(std::max(left, -left / 2), milliseconds{1}, usual);
+}
+
+void Client::watch_closely_from(Clock::time_point time) {
+  close_watch_ = time;
+  next_watch_ = std::min(next_watch_, time);
 }
 
 void Client::wait_until(const std::function<bool()>& done) {

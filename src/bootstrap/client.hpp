@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 
 #include "bootstrap/handshake.hpp"
@@ -32,6 +33,9 @@ class Client {
   virtual void fail(const Error& error) noexcept = 0;
   /// Runs steps of set-up. If they throw, it calls `fail` and throws too.
   virtual void run(const std::function<void()>& steps);
+  /// For a watch that begins a handshake at `time`, and whose answers wake nobody: it runs then,
+  /// and often for a while afterwards.
+  void watch_closely_from(Clock::time_point time);
 
  protected:
   /// How long a rank that gives up waits for the server's answer.
@@ -72,6 +76,7 @@ class Client {
   Clock::time_point deadline_ = deadline_after(timeout_);
   Watch watch_;
   Clock::time_point next_watch_ = start_ + inspection_period;
+  std::optional<Clock::time_point> close_watch_;
   LateWarning& warning_;
 };
 

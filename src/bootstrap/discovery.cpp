@@ -80,9 +80,9 @@ void Discovery::find_on_host() {
     }
   };
   try {
-    introduce(
-        local_.emplace(id, rendezvous_.size, rendezvous_.rank, timeout_, watch_both, warning_),
-        rendezvous_);
+    local_.emplace(id, rendezvous_.size, rendezvous_.rank, timeout_, watch_both, warning_);
+    if (tcp_) local_->watch_closely_from(std::max(first_tcp_try_, Clock::now()));
+    introduce(*local_, rendezvous_);
   } catch (const Error& error) {
     local_.reset();
     if (!may_span_hosts || !ranks_.empty()) throw;

@@ -121,7 +121,9 @@ void HostClient::sleep() {
     connector_.add_events(events);
   }
   // With no events, the rank that has taken the socket's name is about to listen, or to accept.
-  const auto limit = events.empty() ? period() / 20 : server_ ? inspection_period : period();
+  const auto limit = events.empty() ? std::max(period() / 20, std::chrono::milliseconds{1})
+                     : server_      ? std::min(period(), inspection_period)
+                                    : period();
   if (!wait_for_any(events, limit)) throw_system_error("wait for the other ranks");
 }
 

@@ -53,7 +53,7 @@ class MultihostBackend final : public Backend {
         return engine_.busy();
       };
       gossip_.start({transport::answer_peers, tick, [this] { return engine_.stop_counting(); }});
-      poll_until(BackOff::every(std::chrono::microseconds{200}), [&] {
+      poll_until(growing_sleeps, [&] {
         bootstrap.check();
         return gossip_.linked();
       });
