@@ -8,7 +8,7 @@ target_link_libraries(hosts_test PRIVATE allfold_test_support)
 set_tests_properties(hosts_test PROPERTIES LABELS "thread;address")
 
 # Who may join, and the process around a rank. Here ranks are always processes.
-allfold_test(joining_test ../faults/sandbox.cpp devices_test.cpp hosts.cpp rdma_devices_test.cpp
-             secrets_test.cpp surroundings_test.cpp transport_test.cpp)
+allfold_test(joining_test ../faults/sandbox.cpp devices_test.cpp gossip_log_test.cpp hosts.cpp
+             rdma_devices_test.cpp secrets_test.cpp surroundings_test.cpp transport_test.cpp)
 target_link_libraries(joining_test PRIVATE allfold_test_support)
 set_tests_properties(joining_test PROPERTIES LABELS address)

@@ -15,6 +15,10 @@ TEST(LargeJobs, On64HostsWorkUnderTheUsualLimitOfDescriptors) {
   EXPECT_NO_THROW(run_job({.ranks = 64, .hosts = 64, .descriptor_limit = 1024}));
 }
 
+TEST(LargeJobs, Of128RanksOn8HostsSplitAndShrink) {
+  EXPECT_NO_THROW(run_job({.ranks = 128, .hosts = 8, .descriptor_limit = 1024}));
+}
+
 TEST(LargeJobs, Of48RanksOn2HostsWorkUnderTheUsualLimitOfDescriptors) {
   EXPECT_NO_THROW(run_job({.ranks = 48, .hosts = 2, .descriptor_limit = 1024}));
 }
