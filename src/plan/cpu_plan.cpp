@@ -54,6 +54,10 @@ std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
                          const CpuTopology& topology) {
   const int ranks = topology.ranks;
   const std::size_t room = addressed ? cpu_mailbox_bytes(ranks) : cpu_slot_bytes(ranks);
+  // Many peers' steps must fit in a core's own cache, since Intel's shared one is slow.
+  if (topology.vendor == CpuVendor::intel && ranks > 2 && !topology.oversubscribed &&
+      kind != CallKind::broadcast)
+    return std::min(room, (addressed ? 1 : ranks) * 32 * kib);
   // A reduction has more buffers to keep in its core's cache.
   const std::size_t reduced = is_pair(topology) ? 128 * kib : 64 * kib;
   if (is_reduction(kind)) return std::min(room, (addressed ? 1 : ranks) * reduced);
@@ -61,8 +65,6 @@ std::size_t longest_step(CallKind kind, std::size_t bytes, bool addressed,
   if (kind == CallKind::broadcast)
     return std::min(room,
                     bytes <= most_for_one_broadcast_step ? most_for_one_broadcast_step : 128 * kib);
-  if (topology.vendor == CpuVendor::intel && ranks > 2)
-    return std::min(room, (addressed ? 1 : ranks) * 32 * kib);
   return std::min(room, std::max<std::size_t>(addressed ? 0 : ranks * 64 * kib, 256 * kib));
 }
 
