@@ -137,13 +137,13 @@ void MultihostEngine::pause(Clock::duration waited) {
   if (waited < cpu::time_awake) return std::this_thread::yield();
   // The ranks of its host wake this one, but the network does not. So it sleeps for only a small
   // part of the time that it has waited.
-  constexpr std::chrono::microseconds longest_sleep{2000};
-  context_.host->engine.sleep(
-      std::min(std::chrono::duration_cast<std::chrono::microseconds>(waited / 16), longest_sleep),
-      [&] {
-        const std::lock_guard lock(mutex_);
-        return any_running(&PendingCall::is_released_by_host);
-      });
+  using std::chrono::microseconds;
+  const auto so_far = std::chrono::duration_cast<microseconds>(waited);
+  const auto longest_sleep = std::clamp(so_far / 64, microseconds{2000}, microseconds{10'000});
+  context_.host->engine.sleep(std::min(so_far / 16, longest_sleep), [&] {
+    const std::lock_guard lock(mutex_);
+    return any_running(&PendingCall::is_released_by_host);
+  });
 }
 
 void MultihostEngine::inspect(Clock::time_point now) {
