@@ -293,7 +293,8 @@ void GossipConnection::handle(const Acknowledgement& acknowledgement) {
 
 void GossipConnection::queue(const GossipFrame& frame, std::uint64_t link, std::size_t messages) {
   if (acknowledged_ == queued_) unread_since_ = Clock::now();
-  queued_ += held_.emplace_back(link, messages, bootstrap::encode(frame)).bytes.size();
+  held_.push_back({link, messages, bootstrap::encode(frame)});
+  queued_ += held_.back().bytes.size();
   release(most_unread);
 }
 
